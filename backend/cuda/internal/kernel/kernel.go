@@ -1,0 +1,82 @@
+// Package kernel describes kernel launches as data. Each kernel family turns a
+// plan step into a Recipe without touching the driver, so plans can be costed
+// and their kernels compiled on a machine with no GPU.
+package kernel
+
+import "github.com/fusegraph/fusegraph/internal/plan"
+
+// GPU is what a kernel family must know of a card.
+type GPU struct {
+	Arch        string // NVRTC's name, such as "sm_90a" or "sm_80"
+	Hopper      bool   // wgmma and TMA may be used; false also when the portable path is forced
+	SMs         int
+	SharedBytes int // the most shared memory that one block may have
+}
+
+// Recipe runs one step: its launches, in order, on one stream.
+type Recipe struct {
+	Launches []Launch
+	Scratch  int // bytes, aligned to plan.Align, with arbitrary contents
+}
+
+// Launch is one kernel launch.
+type Launch struct {
+	// Name is the extern "C" kernel in Source. Source includes files of csrc by
+	// name, and holds neither addresses nor the user's text, so that equal work
+	// shares one compiled kernel.
+	Name, Source string
+	Grid, Block  [3]int // 0 counts as 1
+	Cluster      int    // blocks in a cluster, along x; 0 for none
+	SharedBytes  int    // dynamic shared memory
+	// Overlaps lets the kernel start while the one before it drains. It must
+	// then execute griddepcontrol.wait before it touches global memory.
+	Overlaps bool
+	Args     []Arg
+}
+
+// Arg is a kernel parameter: a Pointer, a TensorMap, State or Fault.
+type Arg interface{ arg() }
+
+// Pointer is an address in a buffer, or in the step's scratch memory if Buffer is nil.
+type Pointer struct {
+	Buffer *plan.Buffer
+	Bytes  int
+}
+
+// At points to an element of a buffer.
+func At(b *plan.Buffer, element int) Pointer { return Pointer{b, element * b.DType.Size()} }
+
+// TensorMap is a tiled TMA descriptor, passed by value as a __grid_constant__
+// parameter. Axes run innermost first, and reads out of range give zeros.
+type TensorMap struct {
+	Base    Pointer
+	Elem    Elem
+	Sizes   []int // in elements
+	Strides []int // in bytes, for every axis but the first
+	Box     []int // in elements
+	Swizzle int   // 0, 32, 64 or 128 bytes
+}
+
+// Elem is a tensor map's element type. Its values are the driver's.
+type Elem uint32
+
+const (
+	U8   Elem = 0
+	F16  Elem = 6
+	F32  Elem = 7
+	BF16 Elem = 9
+)
+
+// State points to the run's random state in device memory: the seed and the
+// run number, as two 64-bit words.
+type State struct{}
+
+// Fault points to the step's two 64-bit fault words, zero before a run. A
+// kernel that meets an index out of range stores 1 in the first and the index
+// in the second.
+type Fault struct{}
+
+func (Pointer) arg()   {}
+func (TensorMap) arg() {}
+func (State) arg()     {}
+func (Fault) arg()     {}

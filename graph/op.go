@@ -1,0 +1,4 @@
+package graph
+
+// Op names an operation.
+type Op string

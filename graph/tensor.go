@@ -1,0 +1,75 @@
+package graph
+
+import "github.com/fusegraph/fusegraph/internal/mem"
+
+// Tensor is row-major data on the host, in the machine's byte order.
+type Tensor struct {
+	Type
+	Bytes []byte
+}
+
+// NewTensor returns a tensor of the given type that holds values, rounded to
+// the element type. With no values it holds zeros.
+func NewTensor(t Type, values []float64) Tensor {
+	out := Tensor{t, mem.Alloc(t.Len() * t.DType.Size())}
+	for i, v := range values {
+		out.Set(i, v)
+	}
+	return out
+}
+
+// At returns element i in row-major order.
+func (t Tensor) At(i int) float64 {
+	switch t.DType {
+	case F32:
+		return float64(mem.As[float32](t.Bytes)[i])
+	case F64:
+		return mem.As[float64](t.Bytes)[i]
+	case BF16:
+		return float64(mem.FromBF16(mem.As[uint16](t.Bytes)[i]))
+	case F16:
+		return float64(mem.FromF16(mem.As[uint16](t.Bytes)[i]))
+	case I64:
+		return float64(mem.As[int64](t.Bytes)[i])
+	case I32:
+		return float64(mem.As[int32](t.Bytes)[i])
+	default:
+		return float64(t.Bytes[i])
+	}
+}
+
+// Set stores v, rounded to the element type, as element i.
+func (t Tensor) Set(i int, v float64) {
+	switch t.DType {
+	case F32:
+		mem.As[float32](t.Bytes)[i] = float32(v)
+	case F64:
+		mem.As[float64](t.Bytes)[i] = v
+	case BF16:
+		mem.As[uint16](t.Bytes)[i] = mem.ToBF16(float32(v))
+	case F16:
+		mem.As[uint16](t.Bytes)[i] = mem.ToF16(float32(v))
+	case I64:
+		mem.As[int64](t.Bytes)[i] = int64(v)
+	case I32:
+		mem.As[int32](t.Bytes)[i] = int32(v)
+	default:
+		t.Bytes[i] = byte(truth(v != 0))
+	}
+}
+
+// Float64s returns a copy of the elements.
+func (t Tensor) Float64s() []float64 {
+	out := make([]float64, t.Len())
+	for i := range out {
+		out[i] = t.At(i)
+	}
+	return out
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}

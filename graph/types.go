@@ -1,0 +1,114 @@
+// Package graph is fusegraph's intermediate representation: typed tensor
+// operations in single-assignment form, with a builder, a verifier, a text
+// form, automatic differentiation and a float64 reference interpreter.
+//
+// It knows nothing of Gorgonia or of devices.
+package graph
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// DType is an element type.
+type DType uint8
+
+// Values in a graph are F64 or F32, or an integer or Bool type where they are
+// only moved, converted or used as indices. BF16 and F16 are storage types that
+// lowering picks for F32 values.
+const (
+	F32 DType = iota + 1
+	F64
+	BF16
+	F16
+	I64
+	I32
+	Bool
+)
+
+var dtypes = [...]struct {
+	name string
+	size int
+}{
+	F32: {"f32", 4}, F64: {"f64", 8}, BF16: {"bf16", 2}, F16: {"f16", 2},
+	I64: {"i64", 8}, I32: {"i32", 4}, Bool: {"bool", 1},
+}
+
+func (d DType) valid() bool { return d != 0 && int(d) < len(dtypes) }
+
+func (d DType) String() string {
+	if !d.valid() {
+		return fmt.Sprintf("dtype(%d)", uint8(d))
+	}
+	return dtypes[d].name
+}
+
+// Size is the number of bytes in one element.
+func (d DType) Size() int { return dtypes[d].size }
+
+// IsFloat reports whether d is a floating-point type.
+func (d DType) IsFloat() bool { return d >= F32 && d <= F16 }
+
+// Shape holds the size of each axis, outermost first. A scalar has none.
+type Shape []int
+
+// Len is the number of elements.
+func (s Shape) Len() int {
+	n := 1
+	for _, d := range s {
+		n *= d
+	}
+	return n
+}
+
+// Strides gives the distance between neighbours on each axis of a row-major tensor.
+func (s Shape) Strides() []int {
+	strides := make([]int, len(s))
+	for i, n := len(s)-1, 1; i >= 0; i-- {
+		strides[i] = n
+		n *= s[i]
+	}
+	return strides
+}
+
+// With returns a copy of s in which one axis has another size.
+func (s Shape) With(axis, size int) Shape {
+	out := slices.Clone(s)
+	out[axis] = size
+	return out
+}
+
+func (s Shape) String() string {
+	parts := make([]string, len(s))
+	for i, d := range s {
+		parts[i] = strconv.Itoa(d)
+	}
+	return "[" + strings.Join(parts, ",") + "]"
+}
+
+// Type is the element type and shape of a value.
+type Type struct {
+	DType DType
+	Shape Shape
+}
+
+// Rank is the number of axes.
+func (t Type) Rank() int { return len(t.Shape) }
+
+// Dim is the size of an axis; a negative axis counts from the end.
+func (t Type) Dim(axis int) int {
+	if axis < 0 {
+		axis += len(t.Shape)
+	}
+	return t.Shape[axis]
+}
+
+// Len is the number of elements.
+func (t Type) Len() int { return t.Shape.Len() }
+
+// Equal reports whether both the element types and the shapes agree.
+func (t Type) Equal(u Type) bool { return t.DType == u.DType && slices.Equal(t.Shape, u.Shape) }
+
+func (t Type) String() string { return t.DType.String() + t.Shape.String() }

@@ -1,0 +1,68 @@
+package plan
+
+import (
+	"fmt"
+)
+
+// Indexed pairs a table of shape [Outer, Size, Inner] with a selection from it
+// of shape [Outer, Count, Inner]. Both fill their buffers, row-major, and may
+// differ in floating-point type. An index outside [0, Size) fails the run with
+// an IndexError, and touches no memory.
+type Indexed struct {
+	Outer, Size, Count, Inner int
+	Table, Selection          *Buffer
+	Indices                   *Buffer // Count elements of I64
+}
+
+// Gather copies the rows of Table that Indices names into Selection.
+type Gather struct{ Indexed }
+
+// Scatter sets Table to zero and adds each row of Selection to the row that
+// Indices names, summing in float32 at least.
+type Scatter struct {
+	Indexed
+	// Deterministic forbids atomics whose order changes the result.
+	Deterministic bool
+}
+
+// IndexError reports an index outside its table.
+type IndexError struct {
+	Step  *Step
+	Index int64
+	Size  int
+}
+
+func (e *IndexError) Error() string {
+	return fmt.Sprintf("node %q: index %d is outside [0, %d)", e.Step.Sources, e.Index, e.Size)
+}
+
+func (x *Indexed) String() string {
+	return fmt.Sprintf("table=b%d[%d,%d,%d] indices=b%d[%d] selection=b%d",
+		x.Table.ID, x.Outer, x.Size, x.Inner, x.Indices.ID, x.Count, x.Selection.ID)
+}
+
+// Buffers implements Work.
+func (g *Gather) Buffers() (reads, writes []*Buffer) {
+	return []*Buffer{g.Table, g.Indices}, []*Buffer{g.Selection}
+}
+
+// Buffers implements Work.
+func (s *Scatter) Buffers() (reads, writes []*Buffer) {
+	return []*Buffer{s.Selection, s.Indices}, []*Buffer{s.Table}
+}
+
+func (g *Gather) String() string  { return "gather " + g.Indexed.String() }
+func (s *Scatter) String() string { return "scatter " + s.Indexed.String() }
+
+// Host runs an op that the compiler does not know, on host copies of whole buffers.
+type Host struct {
+	Name    string // may hold any text of the user's
+	In, Out []*Buffer
+	// Do reads in and fills out, which match In and Out. It keeps neither.
+	Do func(in, out [][]byte) error
+}
+
+// Buffers implements Work.
+func (h *Host) Buffers() (reads, writes []*Buffer) { return h.In, h.Out }
+
+func (h *Host) String() string { return fmt.Sprintf("host %q", h.Name) }

@@ -1,0 +1,139 @@
+package plan
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// Loop evaluates straight-line code at every point of a Rows × Cols grid. It is
+// the form of all elementwise work, copies and reductions: a softmax is a loop
+// with a RowMax and a RowSum, and a bias gradient is a store of a ColumnSum.
+//
+// In a loop with no reduction the split into rows means nothing, so either
+// extent may be 1 or huge.
+type Loop struct {
+	Rows, Cols int
+	Compute    graph.DType // F32 or F64; loads and stores convert
+	Instrs     []Instr     // each refers only to earlier ones
+	Stores     []Store
+}
+
+// Kind says where an instruction's value comes from.
+type Kind uint8
+
+const (
+	Load    Kind = iota // the element of View.Buffer at View
+	Const               // Value
+	Apply               // the elementwise Op of Args
+	Index               // View's offset itself, as a number; View has no buffer
+	Keep                // philox's Keep for the element number that View gives, as 1 or 0
+	Uniform             // philox's Uniform for the element number that View gives
+	RowSum              // the sum of Args[0] over the row, at every column
+	RowMax              // the maximum of Args[0] over the row, NaN if any is
+	First               // in an epilogue: the element of A·B
+	Second              // in an epilogue: the element of A·B2
+)
+
+// Instr computes one value at each point of the grid.
+type Instr struct {
+	Kind      Kind
+	Op        graph.Op
+	Args      []int // indices in Loop.Instrs
+	Value     float64
+	View      View
+	Ordinal   int    // Keep, Uniform
+	Threshold uint32 // Keep
+}
+
+// Mode says how a store maps the grid to memory.
+type Mode uint8
+
+const (
+	Each      Mode = iota // every point, at View.At(row, col)
+	PerRow                // a value that is the same along its row, once, at View.At(row, 0)
+	ColumnSum             // the sum over all rows, at View.At(0, col)
+)
+
+// Store writes an instruction's value, rounded to the buffer's type. A Bool is
+// 1 for any value but 0, and integers truncate.
+type Store struct {
+	Mode  Mode
+	Value int
+	View  View
+}
+
+// Reduces reports whether the loop has any row reduction, and any column sum.
+func (l *Loop) Reduces() (rows, cols bool) {
+	for _, in := range l.Instrs {
+		rows = rows || in.Kind == RowSum || in.Kind == RowMax
+	}
+	for _, s := range l.Stores {
+		cols = cols || s.Mode == ColumnSum
+	}
+	return rows, cols
+}
+
+// PerRow reports, for each instruction, whether its value is the same along a row.
+func (l *Loop) PerRow() []bool {
+	fixed := make([]bool, len(l.Instrs))
+	for i, in := range l.Instrs {
+		switch in.Kind {
+		case Const, RowSum, RowMax:
+			fixed[i] = true
+		case Load, Index, Keep, Uniform:
+			fixed[i] = in.View.Cols.Fixed()
+		case Apply:
+			fixed[i] = true
+			for _, a := range in.Args {
+				fixed[i] = fixed[i] && fixed[a]
+			}
+		case First, Second:
+		}
+	}
+	return fixed
+}
+
+// Buffers implements Work.
+func (l *Loop) Buffers() (reads, writes []*Buffer) {
+	for _, in := range l.Instrs {
+		if in.Kind == Load {
+			reads = append(reads, in.View.Buffer)
+		}
+	}
+	for _, s := range l.Stores {
+		writes = append(writes, s.View.Buffer)
+	}
+	return reads, writes
+}
+
+func (l *Loop) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "loop %dx%d %v", l.Rows, l.Cols, l.Compute)
+	for i, in := range l.Instrs {
+		fmt.Fprintf(&b, "\n    r%d = %v", i, in)
+	}
+	for _, s := range l.Stores {
+		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum "}[s.Mode], s.Value)
+	}
+	return b.String()
+}
+
+func (in Instr) String() string {
+	switch in.Kind {
+	case Load, Index:
+		return in.View.String()
+	case Const:
+		return fmt.Sprint(in.Value)
+	case Keep:
+		return fmt.Sprintf("keep #%d >=%d %v", in.Ordinal, in.Threshold, in.View)
+	case Uniform:
+		return fmt.Sprintf("uniform #%d %v", in.Ordinal, in.View)
+	}
+	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", First: "A·B", Second: "A·B2"}[in.Kind]
+	for _, a := range in.Args {
+		text += fmt.Sprintf(" r%d", a)
+	}
+	return text
+}

@@ -1,0 +1,75 @@
+// Package plan describes a lowered program: buffers, and the steps that read
+// and write them, in order. Package lower writes plans and back ends run them.
+package plan
+
+import "github.com/fusegraph/fusegraph/graph"
+
+// Align is the alignment, in bytes, of every buffer in the arena, and of every
+// buffer on a GPU. Host memory passed as a parameter is aligned only for its type.
+const Align = 256
+
+// Plan is a program for one device.
+type Plan struct {
+	Buffers    []*Buffer
+	Params     []*Buffer // the buffers that the caller supplies on each run
+	Steps      []*Step
+	ArenaBytes int
+}
+
+// Home says who owns a buffer's memory.
+type Home uint8
+
+const (
+	Arena    Home = iota // a temporary, at Buffer.Offset in the plan's arena
+	Constant             // holds Buffer.Data for the life of the plan
+	Input                // a parameter that is only read
+	Output               // a parameter that every run writes whole
+	InOut                // a parameter that is updated in place
+)
+
+// Buffer is a flat array of elements.
+type Buffer struct {
+	ID       int    // its index in Plan.Buffers
+	Name     string // for people; may hold any text of the user's
+	DType    graph.DType
+	Len      int
+	Home     Home
+	Offset   int    // Arena: bytes from the start of the arena
+	Data     []byte // Constant
+	Resident bool   // parameters: passed as device memory, not as host memory
+}
+
+// Bytes is the size of the buffer.
+func (b *Buffer) Bytes() int { return b.Len * b.DType.Size() }
+
+// Step is one unit of work. Unless a parameter is InOut, and then only at the
+// very element being stored, a step never writes memory that it reads.
+type Step struct {
+	Name     string   // an identifier that says what the step does, such as "dual_gemm_glu"
+	Sources  []string // names of the user's nodes, for errors; may hold any text
+	Work     Work
+	Launches int
+	Scratch  *Buffer // Needs.Scratch bytes with arbitrary contents, or nil
+}
+
+// Work is a *Loop, *Product, *Attention, *AttentionGrad, *Gather, *Scatter or *Host.
+type Work interface {
+	// Buffers lists what the work reads and what it writes.
+	Buffers() (reads, writes []*Buffer)
+	String() string
+}
+
+// Target is what lowering must know of a device. It needs no such device to be present.
+type Target interface {
+	// Fuses reports whether p, which is not Plain, should run as one step.
+	// Otherwise lowering gives the target plain products, and then a Loop.
+	Fuses(p *Product) bool
+	// Needs says what running w takes, or why the target cannot.
+	Needs(w Work) (Needs, error)
+}
+
+// Needs is what a target uses to run one step.
+type Needs struct {
+	Launches int
+	Scratch  int // bytes
+}

@@ -1,0 +1,67 @@
+package plan
+
+import "fmt"
+
+// Matrix is a batch of matrices.
+//
+// Usually Batch, Rows and Cols each have at most one digit, and rows or columns
+// are contiguous. The operands of a convolution are the exception: they view an
+// image through overlapping windows, with several digits and strides of either
+// sign, and must be read in place.
+type Matrix struct {
+	View
+	Batch Dims
+}
+
+func (m Matrix) String() string {
+	if len(m.Batch) == 0 {
+		return m.View.String()
+	}
+	return fmt.Sprintf("%v each (%v)", m.View, m.Batch)
+}
+
+// Product multiplies A (M × K) by B (K × N), and by B2 too in a dual GEMM, and
+// hands the sums to an epilogue. The operands share one element type, and sums
+// are kept in Epilogue.Compute.
+type Product struct {
+	Batch, M, N, K int
+	A, B           Matrix
+	B2             *Matrix
+	// Epilogue has Batch*M rows and N columns, and no reductions. It may load
+	// other buffers, and store several results, of any type.
+	Epilogue Loop
+	TF32     bool // F32 operands may be rounded to TF32
+}
+
+// Plain reports whether p only stores A·B, and where. Every target runs plain products.
+func (p *Product) Plain() (Matrix, bool) {
+	e := &p.Epilogue
+	if p.B2 != nil || len(e.Instrs) != 1 || len(e.Stores) != 1 {
+		return Matrix{}, false
+	}
+	out := Matrix{View: e.Stores[0].View}
+	var ok bool
+	out.Batch, out.Rows, ok = out.Rows.Split(p.M)
+	return out, ok
+}
+
+// Buffers implements Work.
+func (p *Product) Buffers() (reads, writes []*Buffer) {
+	reads, writes = p.Epilogue.Buffers()
+	reads = append(reads, p.A.Buffer, p.B.Buffer)
+	if p.B2 != nil {
+		reads = append(reads, p.B2.Buffer)
+	}
+	return reads, writes
+}
+
+func (p *Product) String() string {
+	text := fmt.Sprintf("product batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
+	if p.B2 != nil {
+		text += fmt.Sprintf(" B2=%v", *p.B2)
+	}
+	if out, ok := p.Plain(); ok {
+		return fmt.Sprintf("%s into %v", text, out)
+	}
+	return fmt.Sprintf("%s\n  then %v", text, &p.Epilogue)
+}
