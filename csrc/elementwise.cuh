@@ -1,0 +1,60 @@
+// The elementwise functions that generated code calls and CUDA lacks.
+#pragma once
+#include "types.cuh"
+
+namespace op {
+
+template <class T> FG_INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+template <class T> FG_INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+
+// max and min give NaN if either operand is, unlike fmax and fmin.
+FG_INLINE f64 max(f64 a, f64 b) { return a > b || a != a ? a : b; }
+FG_INLINE f64 min(f64 a, f64 b) { return a < b || a != a ? a : b; }
+FG_INLINE f32 max(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+FG_INLINE f32 min(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+template <class T> FG_INLINE T softplus(T x) { return max(x, T(0)) + log1p(exp(-fabs(x))); }
+
+// rounded_mul is a product that the compiler may not merge into a following sum.
+FG_INLINE f32 rounded_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
+FG_INLINE f64 rounded_mul(f64 a, f64 b) { return __dmul_rn(a, b); }
+
+}  // namespace op
+
+// Approximations whose relative error is below that of rounding to 16 bits.
+namespace fast {
+
+FG_INLINE f32 div(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FG_INLINE f32 sqrt(f32 x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FG_INLINE f32 sigmoid(f32 x) {
+  x *= -1.4426950408889634f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  x += 1.0f;
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Near zero the subtraction cancels, and there tanh(x) is x to one part in 30,000.
+FG_INLINE f32 tanh(f32 x) { return fabs(x) < 0.01f ? x : 2.0f * sigmoid(2.0f * x) - 1.0f; }
+
+// coarse_tanh is one instruction, good to 11 bits: enough for bf16, not for f16.
+FG_INLINE f32 coarse_tanh(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace fast
