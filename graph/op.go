@@ -1,4 +1,132 @@
 package graph
 
+import (
+	"fmt"
+	"slices"
+)
+
 // Op names an operation.
 type Op string
+
+// Class is the family of an op. Passes ask for it, so none keeps a list of ops.
+type Class uint8
+
+const (
+	Source      Class = iota + 1 // has no operands
+	Elementwise                  // see Apply
+	View                         // picks elements of its operand; see Node.Walk
+	Composite                    // means its decomposition
+	Other
+)
+
+// def is all that there is to know of an op.
+type def struct {
+	class Class
+	arity int    // -1 for one or more
+	attrs string // the names of the attributes that it may carry
+	infer func(in []Type, a *Attrs) ([]Type, error)
+
+	// Exactly one of these gives the meaning.
+	scalar    func(x, y, z float64) float64
+	walk      func(n *Node) (start []int, along []Along)
+	decompose func(b *Builder, n *Node) []*Value
+	eval      func(e *evaluator, n *Node, in [][]float64) ([][]float64, error)
+
+	// grad maps the results' gradients to the operands', with nil for zero. It
+	// may skip what is not needed. Without it the decomposition is
+	// differentiated, and an op that has neither has zero gradients.
+	grad func(b *Builder, n *Node, dy []*Value, need []bool) []*Value
+}
+
+// defs is filled by init functions: ops name each other in their gradients, so
+// a literal would form an initialization cycle.
+var defs = map[Op]*def{}
+
+// Class returns the op's family, or 0 if there is no such op.
+func (op Op) Class() Class {
+	if d := defs[op]; d != nil {
+		return d.class
+	}
+	return 0
+}
+
+// infer checks a use of op, and returns the types of its results.
+func (op Op) infer(in []*Value, a *Attrs) ([]Type, error) {
+	d := defs[op]
+	switch {
+	case d == nil:
+		return nil, fmt.Errorf("there is no op %q", string(op))
+	case d.arity >= 0 && len(in) != d.arity:
+		return nil, fmt.Errorf("%s: want %d operands, got %d", op, d.arity, len(in))
+	case d.arity < 0 && len(in) == 0 && op != Host:
+		return nil, fmt.Errorf("%s: want at least one operand", op)
+	case slices.Contains(in, nil):
+		return nil, fmt.Errorf("%s: an operand is nil", op)
+	}
+	if err := a.only(d.attrs); err != nil {
+		return nil, fmt.Errorf("%s: %w", op, err)
+	}
+	out, err := d.infer(typesOf(in), a)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", op, err)
+	}
+	for _, t := range out {
+		if err := t.check(); err != nil {
+			return nil, fmt.Errorf("%s: %w", op, err)
+		}
+	}
+	return out, nil
+}
+
+// maxLen bounds a tensor's length, so that offsets in bytes cannot overflow.
+const maxLen = 1 << 56
+
+func (t Type) check() error {
+	if !t.DType.valid() || t.DType == BF16 || t.DType == F16 {
+		return fmt.Errorf("a value cannot have the element type %v", t.DType)
+	}
+	n := int64(1)
+	for _, d := range t.Shape {
+		if d < 1 || int64(d) > maxLen/n {
+			return fmt.Errorf("the shape %v is empty or too large", t.Shape)
+		}
+		n *= int64(d)
+	}
+	return nil
+}
+
+func typesOf(values []*Value) []Type {
+	types := make([]Type, len(values))
+	for i, v := range values {
+		types[i] = v.Type
+	}
+	return types
+}
+
+// sameFloat is the shape rule of ops whose operands and result share one type.
+func sameFloat(in []Type, _ *Attrs) ([]Type, error) {
+	for _, t := range in {
+		if !t.DType.IsFloat() || !t.Equal(in[0]) {
+			return nil, fmt.Errorf("want floating-point operands of one type, got %v", in)
+		}
+	}
+	return in[:1], nil
+}
+
+// checkAxes wants distinct axes of t, in ascending order; n of them if n is positive.
+func checkAxes(t Type, axes []int, n int) error {
+	if len(axes) == 0 || n > 0 && len(axes) != n {
+		return fmt.Errorf("got %d axes", len(axes))
+	}
+	for i, axis := range axes {
+		if axis < 0 || axis >= t.Rank() || i > 0 && axis <= axes[i-1] {
+			return fmt.Errorf("want ascending axes of %v, got %v", t, axes)
+		}
+	}
+	return nil
+}
+
+// unary adapts the gradient of an op with one result and one differentiable operand, its first.
+func unary(f func(b *Builder, n *Node, dy *Value) *Value) func(*Builder, *Node, []*Value, []bool) []*Value {
+	return func(b *Builder, n *Node, dy []*Value, _ []bool) []*Value { return []*Value{f(b, n, dy[0])} }
+}

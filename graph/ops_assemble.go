@@ -1,0 +1,138 @@
+package graph
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Ops that place their operands' elements in a new tensor.
+const (
+	Concat Op = "concat" // joins along the one axis in Axes
+	// Pad undoes a Slice: the result, of Attrs.Type, holds the operand at Start
+	// and Step, and Value everywhere else.
+	Pad Op = "pad"
+	// Gather takes a table and a vector of I64 indices into the one axis in Axes.
+	Gather Op = "gather"
+	// Scatter undoes a Gather: it adds each slice of its first operand, at the
+	// index that its second gives, into zeros of Attrs.Type.
+	Scatter Op = "scatter"
+)
+
+// Concat joins parts along an axis.
+func (b *Builder) Concat(axis int, parts ...*Value) *Value {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	return b.With(Concat, Attrs{Axes: []int{axis}}, parts...)
+}
+
+// around gives the number of elements before, on and after an axis.
+func around(s Shape, axis int) (outer, size, inner int) {
+	return s[:axis].Len(), s[axis], s[axis+1:].Len()
+}
+
+func gathered(table, indices Type, axes []int) (Type, error) {
+	if indices.DType != I64 || indices.Rank() != 1 || !table.DType.IsFloat() {
+		return Type{}, fmt.Errorf("want a floating-point table and a vector of i64, got %v and %v", table, indices)
+	}
+	if err := checkAxes(table, axes, 1); err != nil {
+		return Type{}, err
+	}
+	return Type{table.DType, table.Shape.With(axes[0], indices.Len())}, nil
+}
+
+// eachIndexed calls f with every pair of positions in a table and in its selection.
+func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSelection int)) error {
+	outer, size, inner := around(table, axis)
+	for j, index := range indices {
+		if index < 0 || index >= float64(size) {
+			return fmt.Errorf("index %v is outside [0, %d)", index, size)
+		}
+		for i := range outer * inner {
+			o, k := i/inner, i%inner
+			f((o*size+int(index))*inner+k, (o*len(indices)+j)*inner+k)
+		}
+	}
+	return nil
+}
+
+func init() {
+	defs[Concat] = &def{
+		class: Other, arity: -1, attrs: "axes",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			if err := checkAxes(in[0], a.Axes, 1); err != nil {
+				return nil, err
+			}
+			axis, total := a.Axes[0], 0
+			for _, t := range in {
+				if t.DType != in[0].DType || t.Rank() != in[0].Rank() || !slices.Equal(t.Shape.With(axis, 0), in[0].Shape.With(axis, 0)) {
+					return nil, fmt.Errorf("want operands that differ only on axis %d, got %v", axis, in)
+				}
+				total += t.Shape[axis]
+			}
+			return []Type{{in[0].DType, in[0].Shape.With(axis, total)}}, nil
+		},
+		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+			outer, _, _ := around(n.Out[0].Shape, n.Axes[0])
+			out := make([]float64, 0, n.Out[0].Len())
+			for o := range outer {
+				for _, part := range in {
+					run := len(part) / outer
+					out = append(out, part[o*run:(o+1)*run]...)
+				}
+			}
+			return [][]float64{out}, nil
+		},
+		grad: func(b *Builder, n *Node, dy []*Value, _ []bool) []*Value {
+			var grads []*Value
+			axis, start := n.Axes[0], 0
+			for _, part := range n.In {
+				grads = append(grads, b.Slice(dy[0], axis, start, 1, part.Shape[axis]))
+				start += part.Shape[axis]
+			}
+			return grads
+		},
+	}
+	defs[Pad] = &def{
+		class: Other, arity: 1, attrs: "type start step value",
+		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{a.Type}, checkSlice(a.Type, in[0], a) },
+		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+			out := slices.Repeat([]float64{n.Value}, n.Type.Len())
+			along := walkAxes(n, func(axis int) int { return n.Step[axis] })
+			eachWalked(n.In[0].Shape, n.Type.Shape, n.Start, along, func(i, at int) { out[at] = in[0][i] })
+			return [][]float64{out}, nil
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
+			return b.With(Slice, Attrs{Type: n.In[0].Type, Start: n.Start, Step: n.Step}, dy)
+		}),
+	}
+	defs[Gather] = &def{
+		class: Other, arity: 2, attrs: "axes",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			t, err := gathered(in[0], in[1], a.Axes)
+			return []Type{t}, err
+		},
+		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+			out := make([]float64, n.Out[0].Len())
+			return [][]float64{out}, eachIndexed(n.In[0].Shape, n.Axes[0], in[1], func(t, s int) { out[s] = in[0][t] })
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
+			return b.With(Scatter, Attrs{Type: n.In[0].Type, Axes: n.Axes}, dy, n.In[1])
+		}),
+	}
+	defs[Scatter] = &def{
+		class: Other, arity: 2, attrs: "type axes",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			want, err := gathered(a.Type, in[1], a.Axes)
+			if err == nil && !want.Equal(in[0]) {
+				err = fmt.Errorf("want a first operand of type %v, got %v", want, in[0])
+			}
+			return []Type{a.Type}, err
+		},
+		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+			out := make([]float64, n.Type.Len())
+			return [][]float64{out}, eachIndexed(n.Type.Shape, n.Axes[0], in[1], func(t, s int) { out[t] += in[0][s] })
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Gather, Attrs{Axes: n.Axes}, dy, n.In[1]) }),
+	}
+}

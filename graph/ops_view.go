@@ -1,0 +1,170 @@
+package graph
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Views pick elements of their operand, of any type, and cost nothing once lowered.
+const (
+	Reshape   Op = "reshape"   // to the shape of Attrs.Type
+	Transpose Op = "transpose" // result axis i is operand axis Axes[i]
+	Broadcast Op = "broadcast" // repeats axes of size 1 to reach the shape of Attrs.Type, of equal rank
+	// Slice takes, on each axis, the indices Start, Start+Step, ..., as many as
+	// Attrs.Type has. A step may be negative.
+	Slice Op = "slice"
+	// Unfold turns [..., H, W] into [..., OH, OW, KH, KW]: the windows of a Stencil with no padding.
+	Unfold Op = "unfold"
+)
+
+// Along says how one axis of a view moves through its operand.
+type Along struct{ Axis, Step int }
+
+// Walk describes a view other than Reshape: its first element is at the index
+// start of the operand, and axis i of the result moves as along[i] says.
+func (n *Node) Walk() (start []int, along []Along) { return defs[n.Op].walk(n) }
+
+// Reshape gives x another shape with the same number of elements.
+func (b *Builder) Reshape(x *Value, shape ...int) *Value {
+	if slices.Equal(x.Shape, shape) {
+		return x
+	}
+	return b.With(Reshape, Attrs{Type: Type{x.DType, slices.Clone(shape)}}, x)
+}
+
+// Transpose permutes the axes of x. With no axes it swaps the last two.
+func (b *Builder) Transpose(x *Value, axes ...int) *Value {
+	if r := x.Rank(); len(axes) == 0 && r >= 2 {
+		axes = append(count(r-2), r-1, r-2)
+	}
+	if slices.Equal(axes, count(x.Rank())) {
+		return x
+	}
+	return b.With(Transpose, Attrs{Axes: slices.Clone(axes)}, x)
+}
+
+// Broadcast repeats x to the given shape, first adding leading axes if it has fewer.
+func (b *Builder) Broadcast(x *Value, shape Shape) *Value {
+	if missing := len(shape) - x.Rank(); missing > 0 {
+		x = b.Reshape(x, append(slices.Repeat(Shape{1}, missing), x.Shape...)...)
+	}
+	if slices.Equal(x.Shape, shape) {
+		return x
+	}
+	return b.With(Broadcast, Attrs{Type: Type{x.DType, shape}}, x)
+}
+
+// Slice takes size indices of one axis, from start and step apart.
+func (b *Builder) Slice(x *Value, axis, start, step, size int) *Value {
+	if err := checkAxes(x.Type, []int{axis}, 1); err != nil {
+		b.Fail(err)
+	}
+	if start == 0 && size == x.Shape[axis] && (step == 1 || size == 1) {
+		return x
+	}
+	a := Attrs{Type: Type{x.DType, x.Shape.With(axis, size)}, Start: make([]int, x.Rank()), Step: slices.Repeat([]int{1}, x.Rank())}
+	a.Start[axis], a.Step[axis] = start, step
+	return b.With(Slice, a, x)
+}
+
+// count returns 0, 1, ..., n-1.
+func count(n int) []int {
+	s := make([]int, n)
+	for i := range s {
+		s[i] = i
+	}
+	return s
+}
+
+// checkSlice wants every index that part's axes reach to lie within whole.
+func checkSlice(whole, part Type, a *Attrs) error {
+	r := whole.Rank()
+	if part.Rank() != r || len(a.Start) != r || len(a.Step) != r || part.DType != whole.DType {
+		return fmt.Errorf("want %v to have the element type and rank of %v, with a start and a step for each axis", part, whole)
+	}
+	for i, size := range whole.Shape {
+		first, step := a.Start[i], a.Step[i]
+		last := float64(first) + float64(step)*float64(part.Shape[i]-1) // an int could overflow
+		if step == 0 || first < 0 || first >= size || last < 0 || last >= float64(size) {
+			return fmt.Errorf("%d indices from %d by %d do not fit axis %d of %v", part.Shape[i], first, step, i, whole)
+		}
+	}
+	return nil
+}
+
+// walkAxes makes the walk of a view that keeps the order of the axes.
+func walkAxes(n *Node, step func(axis int) int) []Along {
+	along := make([]Along, n.In[0].Rank())
+	for i := range along {
+		along[i] = Along{i, step(i)}
+	}
+	return along
+}
+
+func init() {
+	defs[Reshape] = &def{
+		class: View, arity: 1, attrs: "type",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			if a.Type.Len() != in[0].Len() || a.Type.DType != in[0].DType {
+				return nil, fmt.Errorf("cannot turn %v into %v", in[0], a.Type)
+			}
+			return []Type{a.Type}, nil
+		},
+		eval: passThrough,
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Reshape(dy, n.In[0].Shape...) }),
+	}
+	defs[Transpose] = &def{
+		class: View, arity: 1, attrs: "axes",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			if !slices.Equal(slices.Sorted(slices.Values(a.Axes)), count(in[0].Rank())) {
+				return nil, fmt.Errorf("%v is not a permutation of the axes of %v", a.Axes, in[0])
+			}
+			shape := make(Shape, len(a.Axes))
+			for i, axis := range a.Axes {
+				shape[i] = in[0].Shape[axis]
+			}
+			return []Type{{in[0].DType, shape}}, nil
+		},
+		walk: func(n *Node) ([]int, []Along) {
+			along := make([]Along, len(n.Axes))
+			for i, axis := range n.Axes {
+				along[i] = Along{axis, 1}
+			}
+			return make([]int, len(along)), along
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
+			inverse := make([]int, len(n.Axes))
+			for i, axis := range n.Axes {
+				inverse[axis] = i
+			}
+			return b.Transpose(dy, inverse...)
+		}),
+	}
+	defs[Broadcast] = &def{
+		class: View, arity: 1, attrs: "type",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			repeats := func(from, to int) bool { return from == to || from == 1 }
+			if !slices.EqualFunc(in[0].Shape, a.Type.Shape, repeats) || a.Type.DType != in[0].DType {
+				return nil, fmt.Errorf("cannot repeat %v to %v", in[0], a.Type)
+			}
+			return []Type{a.Type}, nil
+		},
+		walk: func(n *Node) ([]int, []Along) {
+			return make([]int, n.Type.Rank()), walkAxes(n, func(axis int) int { return min(n.In[0].Shape[axis]-1, 1) })
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
+			kept := func(axis int) bool { return n.In[0].Shape[axis] == dy.Shape[axis] }
+			return b.Reduce(ReduceSum, dy, slices.DeleteFunc(count(dy.Rank()), kept)...)
+		}),
+	}
+	defs[Slice] = &def{
+		class: View, arity: 1, attrs: "type start step",
+		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{a.Type}, checkSlice(in[0], a.Type, a) },
+		walk: func(n *Node) ([]int, []Along) {
+			return n.Start, walkAxes(n, func(axis int) int { return n.Step[axis] })
+		},
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
+			return b.With(Pad, Attrs{Type: n.In[0].Type, Start: n.Start, Step: n.Step}, dy)
+		}),
+	}
+}
