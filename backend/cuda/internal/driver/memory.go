@@ -1,0 +1,74 @@
+package driver
+
+import (
+	"fmt"
+	"unsafe"
+)
+
+// Ptr is an address in device memory.
+type Ptr uint64
+
+// Add offsets the address.
+func (p Ptr) Add(bytes int) Ptr { return p + Ptr(bytes) }
+
+// OutOfMemoryError reports an allocation that the card has no room for.
+type OutOfMemoryError struct{ Wanted, Free, Total int }
+
+func (e *OutOfMemoryError) Error() string {
+	return fmt.Sprintf("out of GPU memory: %s needed, %s of %s free", Size(e.Wanted), Size(e.Free), Size(e.Total))
+}
+
+// Size formats a number of bytes for people.
+func Size(bytes int) string {
+	switch {
+	case bytes >= 1<<30:
+		return fmt.Sprintf("%.2f GiB", float64(bytes)/(1<<30))
+	case bytes >= 1<<20:
+		return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20))
+	}
+	return fmt.Sprintf("%d bytes", bytes)
+}
+
+// Alloc returns device memory with arbitrary contents, aligned to 256 bytes.
+func (c *Context) Alloc(bytes int) (Ptr, error) {
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	p, err := memAlloc(max(bytes, 1))
+	if hasCode(err, codeOutOfMemory) {
+		if free, total, infoErr := MemoryInfo(); infoErr == nil {
+			return 0, &OutOfMemoryError{bytes, free, total}
+		}
+	}
+	return p, err
+}
+
+// Free releases memory from Alloc, which no queued work may still use.
+func (c *Context) Free(p Ptr) error {
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	return memFree(p)
+}
+
+// MemoryInfo gives the card's free and total bytes.
+func MemoryInfo() (free, total int, err error) {
+	err = call(&api.memGetInfo, uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total)))
+	return free, total, err
+}
+
+// AllocPinned returns page-locked host memory, which the card copies at full speed.
+func (c *Context) AllocPinned(bytes int) ([]byte, error) {
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	var start *byte
+	if err := call(&api.memHostAlloc, uintptr(unsafe.Pointer(&start)), uintptr(bytes), 0); err != nil {
+		return nil, fmt.Errorf("pinning %s of host memory: %w", Size(bytes), err)
+	}
+	return unsafe.Slice(start, bytes), nil
+}
+
+// FreePinned releases memory from AllocPinned.
+func (c *Context) FreePinned(b []byte) error {
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	return call(&api.memFreeHost, uintptr(unsafe.Pointer(&b[0])))
+}

@@ -1,0 +1,77 @@
+// Package launch runs kernel recipes on a card.
+package launch
+
+import (
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
+)
+
+// Card is a GPU, with the kernels that the process has loaded on it. As in
+// package driver, its methods must be called from within Do.
+type Card struct {
+	*driver.Context
+	GPU    kernel.GPU
+	Stream driver.Stream // orders all work on the card
+
+	loading   sync.Mutex
+	modules   map[*nvrtc.Binary]driver.Module
+	functions map[symbol]*function
+}
+
+var cards struct {
+	sync.Mutex
+	open map[int]*Card
+}
+
+// Open returns the process's one Card for an ordinal.
+func Open(ordinal int) (*Card, error) {
+	cards.Lock()
+	defer cards.Unlock()
+	if c := cards.open[ordinal]; c != nil {
+		return c, nil
+	}
+	// Loading the compiler and starting the driver are both slow, so they overlap.
+	compiler := make(chan error, 1)
+	go func() { compiler <- nvrtc.Available() }()
+	ctx, err := driver.Open(ordinal)
+	if missing := <-compiler; err == nil {
+		err = missing
+	}
+	if err != nil {
+		return nil, err
+	}
+	if ctx.Major < 8 {
+		return nil, fmt.Errorf("GPU %d, %s, has compute capability %d.%d; the kernels need 8.0 (Ampere) or later",
+			ordinal, ctx.Name, ctx.Major, ctx.Minor)
+	}
+	c := &Card{
+		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes),
+		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
+	}
+	if err := ctx.Do(func() (err error) {
+		c.Stream, err = driver.NewStream()
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	if cards.open == nil {
+		cards.open = map[int]*Card{}
+	}
+	cards.open[ordinal] = c
+	return c, nil
+}
+
+// Describe is what kernel families are told of a card with the given compute
+// capability. FUSEGRAPH_PORTABLE=1 hides Hopper's instructions from them.
+func Describe(major, minor, sms, sharedBytes int) kernel.GPU {
+	gpu := kernel.GPU{Arch: fmt.Sprintf("sm_%d%d", major, minor), SMs: sms, SharedBytes: sharedBytes}
+	if gpu.Arch == "sm_90" && os.Getenv("FUSEGRAPH_PORTABLE") != "1" {
+		gpu.Arch, gpu.Hopper = "sm_90a", true
+	}
+	return gpu
+}

@@ -1,0 +1,135 @@
+// Package nvrtc compiles CUDA C++ to machine code, and remembers the results in
+// the process and on disk. It needs no GPU.
+package nvrtc
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"regexp"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/fusegraph/fusegraph/csrc"
+)
+
+// Binary is a compiled source.
+type Binary struct {
+	Cubin []byte
+	Log   string // the compiler's warnings, and ptxas's report
+}
+
+var (
+	registersLine = regexp.MustCompile(`Used (\d+) registers`)
+	spillLine     = regexp.MustCompile(`(\d+) bytes spill`)
+	stackLine     = regexp.MustCompile(`(\d+) bytes stack frame`)
+)
+
+// Registers is the most registers that a thread of any of its kernels starts with.
+func (b *Binary) Registers() int { return b.largest(registersLine) }
+
+// SpillBytes is the most that any of its functions spills or reloads.
+func (b *Binary) SpillBytes() int { return b.largest(spillLine) }
+
+// StackBytes is the largest stack frame, which holds spills and arrays indexed at run time.
+func (b *Binary) StackBytes() int { return b.largest(stackLine) }
+
+func (b *Binary) largest(line *regexp.Regexp) int {
+	most := 0
+	for _, match := range line.FindAllStringSubmatch(b.Log, -1) {
+		n, _ := strconv.Atoi(match[1]) // the pattern admits only digits
+		most = max(most, n)
+	}
+	return most
+}
+
+// Available says why nothing can be compiled, or returns nil.
+func Available() error {
+	_, err := load()
+	return err
+}
+
+type unit struct{ arch, source string }
+
+var (
+	compiled sync.Map // unit to func() (*Binary, error)
+	// cores bounds the compilers that run at once: the scheduler does not count threads in C.
+	cores = make(chan struct{}, runtime.GOMAXPROCS(0))
+)
+
+// Compile builds source, which may include files of csrc by name, for an
+// architecture such as "sm_90a". Equal calls return the same Binary.
+func Compile(arch, source string) (*Binary, error) {
+	entry, ok := compiled.Load(unit{arch, source})
+	if !ok {
+		entry, _ = compiled.LoadOrStore(unit{arch, source}, sync.OnceValues(func() (*Binary, error) {
+			return compileCached(userCache(), arch, source)
+		}))
+	}
+	return entry.(func() (*Binary, error))()
+}
+
+// CompileAll compiles sources in parallel. A source that fails has a nil Binary.
+func CompileAll(arch string, sources []string) ([]*Binary, error) {
+	binaries, errs := make([]*Binary, len(sources)), make([]error, len(sources))
+	var wg sync.WaitGroup
+	for i, source := range sources {
+		wg.Go(func() { binaries[i], errs[i] = Compile(arch, source) })
+	}
+	wg.Wait()
+	return binaries, errors.Join(errs...)
+}
+
+func compileCached(disk cache, arch, source string) (*Binary, error) {
+	lib, err := load()
+	if err != nil {
+		return nil, err
+	}
+	headers, flags := included(source, nil), lib.flags(arch)
+	name := key(lib.identity, flags, headers, source)
+	if b := disk.read(name); b != nil {
+		return b, nil
+	}
+	cores <- struct{}{}
+	b, err := lib.build(source, headers, flags)
+	<-cores
+	if err != nil {
+		return nil, err
+	}
+	disk.write(name, b)
+	return b, nil
+}
+
+// key names a compilation by everything that its result depends on.
+func key(compiler string, flags []string, headers []header, source string) string {
+	parts := append([]string{compiler, source}, flags...)
+	for _, h := range headers {
+		parts = append(parts, h.name, h.text)
+	}
+	var all []byte
+	for _, part := range parts {
+		all = fmt.Appendf(all, "%d:%s", len(part), part)
+	}
+	return fmt.Sprintf("%x", sha256.Sum256(all))
+}
+
+type header struct{ name, text string }
+
+var includeLine = regexp.MustCompile(`#\s*include\s*["<]([^">]+)[">]`)
+
+// included adds to found the files of csrc that text includes, directly or not.
+// One that does not exist is left for the compiler to report.
+func included(text string, found []header) []header {
+	for _, match := range includeLine.FindAllStringSubmatch(text, -1) {
+		name := match[1]
+		if slices.ContainsFunc(found, func(h header) bool { return h.name == name }) {
+			continue
+		}
+		if body, err := csrc.Files.ReadFile(name); err == nil {
+			found = included(string(body), append(found, header{name, string(body)}))
+		}
+	}
+	return found
+}

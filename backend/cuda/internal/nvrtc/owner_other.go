@@ -1,0 +1,7 @@
+//go:build !unix
+
+package nvrtc
+
+import "os"
+
+func ownedByUser(os.FileInfo) bool { return false }
