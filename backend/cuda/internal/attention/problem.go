@@ -1,0 +1,124 @@
+package attention
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Operand is a plan.Heads with its sizes, by batch entry, head, position and column.
+type Operand struct {
+	plan.Heads
+	Size [4]int
+}
+
+// Operands holds the tensors of an attention step.
+type Operands struct{ Q, K, V, Bias, Out Operand }
+
+// OperandsOf gives each tensor of a its sizes.
+func OperandsOf(a *plan.Attention) Operands {
+	return Operands{
+		Q:    Operand{a.Q, [4]int{a.Batch, a.Heads, a.Queries, a.Dim}},
+		K:    Operand{a.K, [4]int{a.Batch, a.KVHeads, a.Keys, a.Dim}},
+		V:    Operand{a.V, [4]int{a.Batch, a.KVHeads, a.Keys, a.ValueDim}},
+		Bias: Operand{a.Bias, [4]int{a.Batch, a.Heads, a.Queries, a.Keys}},
+		Out:  Operand{a.Out, [4]int{a.Batch, a.Heads, a.Queries, a.ValueDim}},
+	}
+}
+
+// stride is 0 on an axis of size 1, where a plan may hold anything.
+func (o Operand) stride(axis int) int {
+	if o.Size[axis] == 1 {
+		return 0
+	}
+	return o.Stride[axis]
+}
+
+// aligned is the most elements, up to 8, that divide the address of every row.
+func (o Operand) aligned() int {
+	all := 8 | o.Offset | o.stride(0) | o.stride(1) | o.stride(2)
+	return all & -all
+}
+
+// Type is the operand's Strides type, of attention_problem.cuh.
+func (o Operand) Type() string {
+	return fmt.Sprintf("Strides<%d, %d, %d, %d, %d>", o.stride(0), o.stride(1), o.stride(2), o.stride(3), o.aligned())
+}
+
+// Pointer is the address of the operand's first element.
+func (o Operand) Pointer() kernel.Pointer { return kernel.At(o.Buffer, o.Offset) }
+
+// Mappable reports whether Map can describe the operand: 16-bit rows on 16-byte
+// boundaries, and no axis broadcast or reversed.
+func (o Operand) Mappable() bool {
+	const strideLimit = 1 << 39 // TMA takes strides below 2^40 bytes
+	for axis := range 3 {
+		if o.Size[axis] > 1 && (o.Stride[axis] <= 0 || o.Stride[axis] >= strideLimit) {
+			return false
+		}
+	}
+	return o.Buffer.DType.Size() == 2 && o.aligned() == 8 && o.Size[3]%8 == 0
+}
+
+// Map describes the operand to TMA, with coordinates (column, position, head,
+// batch entry), in boxes of 64 columns with the 128-byte swizzle.
+func (o Operand) Map(boxRows int) kernel.TensorMap {
+	elem := kernel.BF16
+	if o.Buffer.DType == graph.F16 {
+		elem = kernel.F16
+	}
+	bytes := func(axis int) int { return 2 * cmp.Or(o.stride(axis), o.Size[3]) }
+	return kernel.TensorMap{
+		Base: o.Pointer(), Elem: elem, Swizzle: 128,
+		Sizes:   []int{o.Size[3], o.Size[2], o.Size[1], o.Size[0]},
+		Strides: []int{bytes(2), bytes(1), bytes(0)},
+		Box:     []int{64, boxRows, 1, 1},
+	}
+}
+
+// ProblemSource declares the struct Problem that the templates of
+// attention_problem.cuh take as P. It follows that file's #include.
+func ProblemSource(a *plan.Attention) string {
+	o := OperandsOf(a)
+	var s strings.Builder
+	line := func(format string, args ...any) { fmt.Fprintf(&s, format+"\n", args...) }
+	line("struct Problem {")
+	line("  using Elem = %v;\n  using Real = %v;", a.Q.Buffer.DType, a.Compute)
+	line("  static constexpr int kBatch = %d, kHeads = %d, kKVHeads = %d, kGroup = %d;", a.Batch, a.Heads, a.KVHeads, a.Heads/a.KVHeads)
+	line("  static constexpr int kQueries = %d, kKeys = %d, kDim = %d, kValueDim = %d;", a.Queries, a.Keys, a.Dim, a.ValueDim)
+	line("  static constexpr int kLo = %d, kHi = %d;", a.Lo, a.Hi)
+	line("  using Q = %s;\n  using K = %s;\n  using V = %s;", o.Q.Type(), o.K.Type(), o.V.Type())
+	line("  using Bias = %s;\n  using Out = %s;", o.Bias.Type(), o.Out.Type())
+	line("  static constexpr bool kScaleAtRunTime = %t, kBias = %t, kDropout = %t, kLSE = %t, kTF32 = %t;",
+		a.ScaleAt.Buffer != nil, a.Bias.Buffer != nil, a.Dropout.Scale != 0, a.LSE != nil, a.TF32)
+	line("  static constexpr Real kScale = %s, kKeptScale = %s;", literal(a.Scale, a.Compute), literal(a.Dropout.Scale, a.Compute))
+	line("  static constexpr u32 kOrdinal = %d, kThreshold = %d;", a.Dropout.Ordinal, a.Dropout.Threshold)
+	line("};")
+	return s.String()
+}
+
+// literal spells x exactly, as a constant expression of type t.
+func literal(x float64, t graph.DType) string {
+	if t == graph.F32 {
+		return fmt.Sprintf("__builtin_bit_cast(f32, %#xu) /* %g */", math.Float32bits(float32(x)), x)
+	}
+	return fmt.Sprintf("__builtin_bit_cast(f64, %#xull) /* %g */", math.Float64bits(x), x)
+}
+
+// OptionalArgs gives the kernel parameters (const Real* scale, const Real* bias,
+// Real* lse, const RandomState* random). A pointer that a lacks is never
+// followed, and stands at Q.
+func OptionalArgs(a *plan.Attention) []kernel.Arg {
+	or := func(b *plan.Buffer, offset int) kernel.Pointer {
+		if b == nil {
+			return kernel.At(a.Q.Buffer, 0)
+		}
+		return kernel.At(b, offset)
+	}
+	return []kernel.Arg{or(a.ScaleAt.Buffer, a.ScaleAt.Offset), or(a.Bias.Buffer, a.Bias.Offset), or(a.LSE, 0), kernel.State{}}
+}
