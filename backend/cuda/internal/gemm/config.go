@@ -1,0 +1,158 @@
+package gemm
+
+import "fmt"
+
+// schedule says how a block's warpgroups divide the work.
+type schedule uint8
+
+const (
+	alone     schedule = iota // one warpgroup
+	together                  // two share each tile, half its rows each
+	takeTurns                 // two have a tile each, and one finishes while the other multiplies
+)
+
+// config is one way to run a product.
+type config struct {
+	schedule           schedule
+	tileM, width       int // width counts the columns of both products in a dual GEMM
+	clusterM, clusterN int // blocks that share B, and blocks that share A
+	strip              int // clusters' rows of tiles that are swept across N together
+	stages             int
+	loadDepth          int // chunks of each staged load that a warp has in flight
+	storeSlots         int
+}
+
+func (c config) String() string {
+	return fmt.Sprintf("%dx%d-%s-cluster%dx%d-stages%d", c.tileM, c.width,
+		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.stages)
+}
+
+// tiles lists the shapes worth trying.
+var tiles = []config{
+	{schedule: together, tileM: 128, width: 256},
+	{schedule: together, tileM: 256, width: 128},
+	{schedule: together, tileM: 128, width: 192},
+	{schedule: together, tileM: 128, width: 128},
+	{schedule: together, tileM: 128, width: 64},
+	{schedule: takeTurns, tileM: 128, width: 192},
+	{schedule: takeTurns, tileM: 128, width: 128},
+	{schedule: takeTurns, tileM: 64, width: 256},
+	{schedule: takeTurns, tileM: 64, width: 128},
+	{schedule: alone, tileM: 64, width: 256},
+	{schedule: alone, tileM: 64, width: 192},
+	{schedule: alone, tileM: 64, width: 128},
+	{schedule: alone, tileM: 64, width: 64},
+}
+
+const (
+	barrierBytes = 1024
+	maxStages    = 8
+	// stripBytes is how much of A stays in L2 while B streams past. Each half of
+	// the cache keeps its own copy, so only about 25 MB of distinct data fit.
+	stripBytes = 16 << 20
+)
+
+func (c config) consumers() int {
+	if c.schedule == alone {
+		return 1
+	}
+	return 2
+}
+
+// sums is the number of accumulators in a thread.
+func (c config) sums() int {
+	if c.schedule == together {
+		return c.tileM * c.width / 256
+	}
+	return c.tileM * c.width / 128
+}
+
+// movesRegisters reports whether consumers need more than an even share of the
+// registers. The producer is then a whole warpgroup, which can give its own up.
+func (c config) movesRegisters() bool { return c.consumers() == 2 && c.sums() > 64 }
+
+func (c config) threads() int {
+	if c.movesRegisters() {
+		return 384
+	}
+	return 128*c.consumers() + 32
+}
+
+func (c config) cluster() int    { return c.clusterM * c.clusterN }
+func (c config) stageBytes() int { return (c.tileM + c.width) * square * 2 }
+
+func (p *problem) tileN(c config) int { return c.width / len(p.b) }
+func (p *problem) steps() int         { return ceilDiv(p.K, square) }
+
+// chunks is the number of chunks of a tile that one warp finishes.
+func (p *problem) chunks(c config) int { return c.sums() / 32 / len(p.b) }
+
+// units counts the clusters' worth of tiles.
+func (p *problem) units(c config) int {
+	return p.Batch * ceilDiv(p.M, c.tileM*c.clusterM) * ceilDiv(p.N, p.tileN(c)*c.clusterN)
+}
+
+// waves is the most tiles that one block computes.
+func (p *problem) waves(c config) int { return ceilDiv(p.units(c), p.gpu.SMs/c.cluster()) }
+
+func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.cluster()) * c.cluster() }
+
+func (p *problem) sharedBytes(c config) int {
+	slots := count(p.epilogue.loads, staged)*c.loadDepth + c.storeSlots
+	return c.stages*c.stageBytes() + 4*c.consumers()*slots*chunkBytes + barrierBytes
+}
+
+// candidates lists the configurations that can run p without spilling.
+func (p *problem) candidates() []config {
+	var all []config
+	for _, c := range tiles {
+		if c.width%(square*len(p.b)) != 0 || c.sums()+p.epilogue.registers() > c.registerLimit() {
+			continue
+		}
+		for _, cluster := range [][2]int{{1, 1}, {2, 1}, {1, 2}} {
+			c.clusterM, c.clusterN = cluster[0], cluster[1]
+			if c.cluster() > p.gpu.SMs || c.clusterM > ceilDiv(p.M, c.tileM) || c.clusterN > ceilDiv(p.N, p.tileN(c)) {
+				continue
+			}
+			if fitted, ok := p.fit(c); ok {
+				all = append(all, fitted)
+			}
+		}
+	}
+	return all
+}
+
+func (c config) registerLimit() int {
+	if c.consumers() == 2 && !c.movesRegisters() {
+		return 168
+	}
+	return 240
+}
+
+// fit divides shared memory. Four stages come first, since with fewer the tensor
+// cores wait for L2; then the epilogue's slots; then further stages.
+func (p *problem) fit(c config) (config, bool) {
+	rows := ceilDiv(p.M, c.tileM*c.clusterM)
+	c.strip = ceilDiv(rows, ceilDiv(rows, max(4, min(8, stripBytes/(c.tileM*c.clusterM*p.K*2)))))
+
+	loads, stores := count(p.epilogue.loads, staged), count(p.epilogue.stores, staged)
+	useful := min(maxStages, p.steps()*p.waves(c))
+	c.stages, c.loadDepth, c.storeSlots = min(2, useful), 1, min(1, stores)
+	grow := func(n *int, limit int) {
+		for *n < limit {
+			if *n++; p.sharedBytes(c) > p.gpu.SharedBytes {
+				*n--
+				return
+			}
+		}
+	}
+	grow(&c.stages, min(4, useful))
+	grow(&c.storeSlots, min(2, stores*p.chunks(c)))
+	if loads > 0 {
+		grow(&c.loadDepth, min(2, p.chunks(c)))
+	}
+	grow(&c.stages, min(5, useful))
+	grow(&c.storeSlots, min(4, stores*p.chunks(c)))
+	grow(&c.stages, useful)
+	return c, p.sharedBytes(c) <= p.gpu.SharedBytes
+}

@@ -1,0 +1,207 @@
+package gemm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	chunkRows     = 16 // a warp finishes chunks of 16 × 64
+	chunkBytes    = chunkRows * square * 2
+	maxStaged     = 3 // matrices loaded by TMA; each takes 16 registers and slots in every warp
+	keepsPerBlock = 8
+)
+
+// route is how a load or a store of the epilogue reaches memory.
+type route uint8
+
+const (
+	direct route = iota
+	staged       // by TMA, through shared memory
+	vector       // a load that is the same in every row, shared out by shuffles
+	scalar
+	mask // a dropout mask, drawn once for a quad of threads
+)
+
+// access is a load, a mask or a store.
+type access struct {
+	index int // in Loop.Instrs, or in Loop.Stores
+	route route
+	view  plan.View
+	tiled tiled // if staged
+}
+
+// epilogue is the plan for a product's epilogue: see csrc/gemm_epilogue.cuh.
+type epilogue struct {
+	loop          *plan.Loop
+	body          *emit.Body
+	loads, stores []access
+	// standIn is the buffer that masks pose as loads from, so that body takes
+	// them as operands instead of drawing them for each pair. It is never read.
+	standIn *plan.Buffer
+}
+
+func planEpilogue(p *plan.Product) (*epilogue, error) {
+	if rows, cols := p.Epilogue.Reduces(); rows || cols {
+		return nil, errors.New("its epilogue reduces")
+	}
+	e := &epilogue{loop: &p.Epilogue, standIn: &plan.Buffer{DType: graph.F32}}
+	posed := p.Epilogue
+	posed.Instrs = slices.Clone(posed.Instrs)
+	for i, in := range p.Epilogue.Instrs {
+		switch {
+		case in.Kind == plan.Load:
+			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
+		case in.Kind == plan.Keep && emit.Run(in.View, keepsPerBlock) == keepsPerBlock:
+			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
+			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.standIn
+		case in.Kind == plan.Second && p.B2 == nil:
+			return nil, errors.New("its epilogue uses a second product, and there is none")
+		}
+	}
+	for i, s := range p.Epilogue.Stores {
+		if s.Mode != plan.Each {
+			return nil, errors.New("its epilogue stores one value a row")
+		}
+		e.stores = append(e.stores, routeMatrix(i, s.View, p.M))
+	}
+	var err error
+	e.body, err = emit.New(&posed)
+	return e, err
+}
+
+func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
+	a := access{index: i, view: v}
+	switch size := v.Buffer.DType.Size(); {
+	case v.Rows.Fixed() && v.Cols.Fixed():
+		a.route = scalar
+	case v.Rows.Fixed() && (size == 2 || size == 4) && emit.Run(v, 2) == 2:
+		a.route = vector
+	case count(e.loads, staged) < maxStaged:
+		return routeMatrix(i, v, m)
+	}
+	return a
+}
+
+func routeMatrix(i int, v plan.View, m int) access {
+	a := access{index: i, view: v}
+	if batch, rows, ok := v.Rows.Split(m); ok {
+		if a.tiled, ok = tile(v, v.Cols, rows, batch, chunkRows); ok {
+			a.route = staged
+		}
+	}
+	return a
+}
+
+func on(all []access, routes ...route) []access {
+	return slices.DeleteFunc(slices.Clone(all), func(a access) bool { return !slices.Contains(routes, a.route) })
+}
+
+func count(all []access, routes ...route) int { return len(on(all, routes...)) }
+
+// list joins a piece of code for each access. k counts the accesses.
+func list(all []access, separator string, code func(k int, a access) string) string {
+	pieces := make([]string, len(all))
+	for k, a := range all {
+		pieces[k] = code(k, a)
+	}
+	return strings.Join(pieces, separator)
+}
+
+// source defines the struct Epilogue.
+func (e *epilogue) source() string {
+	var b strings.Builder
+	line := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
+	early := on(e.loads, vector, scalar)
+	b.WriteString(e.body.Struct("Generated", 2))
+	line("struct Epilogue {")
+	line("  using Body = Generated;")
+	line("  using Index = Body::Index;")
+	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d;",
+		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
+	line("  static constexpr bool kHasVectors = %t;", len(early) > 0)
+	line("  Body body;")
+	line("  Staged loads[kLoads + 1], stores[kStores + 1];")
+	line("  RandomState random;")
+	line("  struct Vectors { %s };", list(early, " ", func(_ int, a access) string {
+		return fmt.Sprintf("decltype(Body::Loaded::r%d) r%[1]d;", a.index)
+	}))
+	line("  FG_INLINE Vectors vectors(Index col) const { return {%s}; }", list(early, ", ", func(_ int, a access) string {
+		return fmt.Sprintf("body.load_r%d(0, col)", a.index)
+	}))
+	line("  static FG_INLINE Vectors vectors_from(const Vectors& v, u32 lane) { return {%s}; }", list(early, ", ", sharedOut))
+	line("  FG_INLINE u32 draw(int k, Index row, Index col) const {\n%s    return 0;\n  }", list(on(e.loads, mask), "", e.draw))
+	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Vectors& v, const u32* masks) const {")
+	line("    return {%s};\n  }", list(e.loads, ", ", e.gathered))
+	line("  static FG_INLINE u32 staged_result(int k, const Body::Results& out) { return %s0; }",
+		list(on(e.stores, staged), "", func(k int, a access) string {
+			return fmt.Sprintf("k == %d ? out.s%d.word[0] : ", k, a.index)
+		}))
+	line("  FG_INLINE void store_direct(const Body::Results& out, Index row, Index col) const { %s }",
+		list(on(e.stores, direct), " ", func(_ int, a access) string {
+			return fmt.Sprintf("body.store_s%d(out.s%[1]d, row, col);", a.index)
+		}))
+	line("};")
+	return b.String()
+}
+
+func sharedOut(_ int, a access) string {
+	if a.route == scalar {
+		return fmt.Sprint("v.r", a.index)
+	}
+	return fmt.Sprintf("from_lane(v.r%d, lane)", a.index)
+}
+
+func (e *epilogue) draw(k int, a access) string {
+	in := e.loop.Instrs[a.index]
+	return fmt.Sprintf("    if (k == %d) return kept_bits(philox(random, %du, (Index(%d) + %s + %s) / %d), %du);\n",
+		k, in.Ordinal, a.view.Offset, emit.Offset(a.view.Rows, "row"), emit.Offset(a.view.Cols, "col"), keepsPerBlock, in.Threshold)
+}
+
+// gathered is the expression for load k's pair.
+func (e *epilogue) gathered(k int, a access) string {
+	switch before := count(e.loads[:k], a.route); a.route {
+	case staged:
+		return fmt.Sprintf("{{staged[%d]}}", before)
+	case mask:
+		return fmt.Sprintf("kept_pair(masks[%d])", before)
+	case vector, scalar:
+		return fmt.Sprint("v.r", a.index)
+	default:
+		return fmt.Sprintf("body.load_r%d(row, col)", a.index)
+	}
+}
+
+// bind returns the epilogue's kernel parameters, their values, and the braced
+// list that builds an Epilogue from them.
+func (e *epilogue) bind() (params []string, args []kernel.Arg, init string) {
+	maps := func(name string, all []access) string {
+		return list(on(all, staged), ", ", func(k int, a access) string {
+			params = append(params, mapParam(fmt.Sprint(name, k)))
+			args = append(args, a.tiled.TensorMap)
+			return fmt.Sprintf("{&%s%d, %d}", name, k, a.tiled.batchStep)
+		})
+	}
+	init = fmt.Sprintf("{%s, {%s}, {%s}", e.body.Init(), maps("load", e.loads), maps("store", e.stores))
+	params = append(params, e.body.Params())
+	for _, arg := range e.body.Args() {
+		if arg == kernel.Arg(kernel.At(e.standIn, 0)) {
+			arg = kernel.At(e.stores[0].view.Buffer, 0)
+		}
+		args = append(args, arg)
+	}
+	if count(e.loads, mask) > 0 {
+		params, args = append(params, "const RandomState* state"), append(args, kernel.State{})
+		init += ", *state"
+	}
+	return params, args, init + "}"
+}
+
+func mapParam(name string) string { return "const __grid_constant__ TensorMap " + name }

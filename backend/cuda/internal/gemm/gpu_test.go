@@ -1,0 +1,180 @@
+package gemm
+
+import (
+	"bytes"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/plantest"
+)
+
+// awkward products are ragged on every axis, and between them take every layout and route.
+var awkward = []spec{
+	{m: 520, n: 776, k: 328, tail: "plain"},
+	{m: 301, n: 522, k: 75, tail: "plain", flipA: true, flipB: true, f16: true},
+	{m: 333, n: 394, k: 520, tail: "wide", flipA: true},
+	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", flipB: true},
+	{m: 290, n: 262, k: 40, tail: "dropout", f16: true},
+	{batch: 2, m: 400, n: 392, k: 136, tail: "residual", sharedB: true},
+	{m: 515, n: 328, k: 264, tail: "geglu"},
+	{batch: 2, m: 260, n: 200, k: 200, tail: "geglu_saving", flipA: true},
+	{m: 300, n: 266, k: 129, tail: "swiglu", flipB: true, f16: true},
+	{m: 530, n: 520, k: 272, tail: "gate_gradient", flipB: true},
+	{m: 270, n: 264, k: 64, tail: "in_place"},
+	{batch: 5, m: 70, n: 72, k: 24, tail: "shared_rows"},
+	{batch: 2, m: 131, n: 134, k: 70, tail: "scattered"},
+	{m: 1, n: 2, k: 1, tail: "residual"},
+	{m: 16, n: 1000, k: 1100, tail: "geglu"},
+}
+
+// trial is a product and some ways to run it.
+type trial struct {
+	spec
+	*problem
+	configs []config
+}
+
+func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
+	t.Helper()
+	p, err := analyze(s.product(), gpu)
+	if err != nil {
+		t.Fatalf("%v: %v", s, err)
+	}
+	return trial{s, p, []config{p.best()}}
+}
+
+// awkwardTrials gives each awkward product every nth of its configurations. Its
+// card has six SMs, so that every block goes through several tiles.
+func awkwardTrials(t testing.TB, gpu kernel.GPU, nth int) []trial {
+	gpu.SMs = 6
+	var trials []trial
+	for i, s := range awkward {
+		tr := newTrial(t, s, gpu)
+		for j, c := range tr.candidates() {
+			if (i+j)%nth == 0 && c != tr.configs[0] {
+				tr.configs = append(tr.configs, c)
+			}
+		}
+		trials = append(trials, tr)
+	}
+	return trials
+}
+
+func recipes(trials []trial) []kernel.Recipe {
+	var all []kernel.Recipe
+	for _, tr := range trials {
+		for _, c := range tr.configs {
+			all = append(all, tr.recipe(c))
+		}
+	}
+	return all
+}
+
+// prepare uploads inputs whose sums have variance 1, and computes the sampled rows in float64.
+func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sample) (plantest.Memory, plantest.Result) {
+	t.Helper()
+	in := plantest.Memory{}
+	reads, _ := tr.Buffers()
+	for i, b := range reads {
+		scale := 1.0
+		if b == tr.A.Buffer {
+			scale = 1 / math.Sqrt(float64(tr.K))
+		}
+		in[b] = rig.Random(b, uint64(i), scale).Bytes
+	}
+	want, err := plantest.Eval(tr.Product, in, rig.State, sample)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return in, want
+}
+
+// tolerance bounds the largest error over the largest value: a unit in the last
+// place for 16-bit results, and what a long sum in float32 loses for the others.
+func tolerance(b *plan.Buffer) float64 {
+	return map[graph.DType]float64{graph.BF16: 0x1p-7, graph.F16: 0x1p-10, graph.F32: 2e-5}[b.DType]
+}
+
+// spilledOver reports whether anything but the wanted elements has changed.
+func spilledOver(b *plan.Buffer, before, after []byte, want []plantest.Element) bool {
+	after, size := slices.Clone(after), b.DType.Size()
+	for _, e := range want {
+		copy(after[e.Index*size:][:size], before[e.Index*size:])
+	}
+	return !bytes.Equal(before, after)
+}
+
+func TestAwkwardProducts(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	trials := awkwardTrials(t, rig.GPU, 7)
+	rig.Precompile(recipes(trials)...)
+	for _, tr := range trials {
+		in, want := tr.prepare(t, rig, plantest.All)
+		for _, c := range tr.configs {
+			for b := range want {
+				if in[b] == nil {
+					in[b] = bytes.Repeat([]byte{0xff}, b.Bytes())
+				}
+				rig.Upload(b, in[b])
+			}
+			rig.Run(tr.recipe(c))
+			for b, elements := range want {
+				got := rig.Read(b).Bytes
+				if e := want.BufferError(b, got); e > tolerance(b) {
+					t.Errorf("%v as %v: a %v result is off by %.3g", tr.spec, c, b.DType, e)
+				}
+				if spilledOver(b, in[b], got, elements) {
+					t.Errorf("%v as %v: wrote to the padding of a %v result", tr.spec, c, b.DType)
+				}
+			}
+		}
+		tr.free(rig)
+	}
+}
+
+func (tr trial) free(rig *kerneltest.Rig) {
+	reads, writes := tr.Buffers()
+	for _, b := range slices.Concat(reads, writes) {
+		rig.Free(b)
+	}
+}
+
+// checkRows runs c, and compares the sampled rows of results that are row-major.
+func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, c config, want plantest.Result) {
+	t.Helper()
+	_, writes := tr.Buffers()
+	rig.Poison(writes...)
+	rig.Run(tr.recipe(c))
+	for b, elements := range want {
+		var got, exact []float64
+		for row := range slices.Chunk(elements, tr.N) {
+			got = append(got, rig.ReadPart(b, row[0].Index, tr.N).Float64s()...)
+		}
+		for _, e := range elements {
+			exact = append(exact, e.Value)
+		}
+		if e := plantest.RelativeError(got, exact); e > tolerance(b) {
+			t.Errorf("%v as %v: a %v result is off by %.3g", tr.spec, c, b.DType, e)
+		}
+	}
+}
+
+func TestLargeProducts(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	for _, s := range []spec{
+		{m: 3000, n: 5000, k: 1000, tail: "geglu"},
+		{batch: 70000, m: 8, n: 8, k: 8, tail: "residual"},
+		{m: 65537, n: 32768, k: 8, tail: "plain"}, // more than 2^31 results
+		{m: 65537, n: 32768, k: 8, tail: "wide"},
+	} {
+		tr := newTrial(t, s, rig.GPU)
+		_, want := tr.prepare(t, rig, plantest.Some(48))
+		tr.checkRows(t, rig, tr.best(), want)
+		tr.free(rig)
+	}
+}

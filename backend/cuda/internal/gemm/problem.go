@@ -1,0 +1,120 @@
+package gemm
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	square     = 64      // the side of an operand's TMA box, and the depth of a step along K
+	tmaAlign   = 8       // elements: TMA wants addresses and strides in multiples of 16 bytes
+	maxExtent  = 1 << 30 // keeps coordinates and tile numbers, overhang included, in 31 bits
+	maxTMAStep = 1 << 39 // elements
+)
+
+// problem is a product that the kernel can run.
+type problem struct {
+	*plan.Product
+	gpu      kernel.GPU
+	a        operand
+	b        []operand // B, and B2 if there is one
+	epilogue *epilogue
+}
+
+// operand is A, B or B2.
+type operand struct {
+	tiled
+	kMajor bool // contiguous along K, rather than along M or N
+}
+
+// tiled is a batch of matrices as TMA sees it.
+type tiled struct {
+	kernel.TensorMap
+	batchStep int // 0 if all batch entries are the same matrix, else 1
+}
+
+func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
+	switch dtype := p.A.Buffer.DType; {
+	case !gpu.Hopper:
+		return nil, errors.New("the GPU has no wgmma")
+	case !sixteenBit(dtype) || p.Epilogue.Compute != graph.F32:
+		return nil, fmt.Errorf("it multiplies bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
+	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
+		p.Batch > maxExtent/ceilDiv(p.M, square)/ceilDiv(p.N, square):
+		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
+	case p.N%2 != 0:
+		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
+	}
+	pr := &problem{Product: p, gpu: gpu}
+	var err error
+	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
+		return nil, err
+	}
+	for _, m := range []*plan.Matrix{&p.B, p.B2} {
+		if m == nil {
+			continue
+		}
+		b, err := operandOf(*m, m.Cols, m.Rows)
+		if err != nil {
+			return nil, err
+		}
+		pr.b = append(pr.b, b)
+		if b.kMajor != pr.b[0].kMajor {
+			return nil, errors.New("only one of the two right operands is transposed")
+		}
+	}
+	if pr.epilogue, err = planEpilogue(p); err != nil {
+		return nil, err
+	}
+	if len(pr.candidates()) == 0 {
+		return nil, fmt.Errorf("no tile fits in %d bytes of shared memory", gpu.SharedBytes)
+	}
+	return pr, nil
+}
+
+func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+func operandOf(m plan.Matrix, mn, k plan.Dims) (operand, error) {
+	if t, ok := tile(m.View, k, mn, m.Batch, square); ok {
+		return operand{t, true}, nil
+	}
+	if t, ok := tile(m.View, mn, k, m.Batch, square); ok {
+		return operand{t, false}, nil
+	}
+	return operand{}, fmt.Errorf("TMA needs contiguous rows or columns on 16-byte boundaries, and %v has neither", m)
+}
+
+// tile describes v to TMA, in swizzled boxes of 64 along inner and boxRows along outer.
+func tile(v plan.View, inner, outer, batch plan.Dims, boxRows int) (tiled, bool) {
+	step, ok := inner.Stride()
+	if !sixteenBit(v.Buffer.DType) || !ok || step != 1 && inner.Len() > 1 || v.Offset%tmaAlign != 0 {
+		return tiled{}, false
+	}
+	t := tiled{batchStep: 1, TensorMap: kernel.TensorMap{
+		Base: kernel.At(v.Buffer, v.Offset), Elem: kernel.BF16,
+		Sizes: []int{inner.Len()}, Box: []int{square, boxRows, 1}, Swizzle: 128,
+	}}
+	if v.Buffer.DType == graph.F16 {
+		t.Elem = kernel.F16
+	}
+	if batch.Fixed() {
+		batch, t.batchStep = nil, 0
+	}
+	for _, axis := range []plan.Dims{outer, batch} {
+		stride, ok := axis.Stride()
+		if axis.Len() == 1 {
+			stride = ceilDiv(inner.Len(), tmaAlign) * tmaAlign // never used, but must be valid
+		}
+		if !ok || stride <= 0 || stride%tmaAlign != 0 || stride >= maxTMAStep {
+			return tiled{}, false
+		}
+		t.Sizes, t.Strides = append(t.Sizes, axis.Len()), append(t.Strides, stride*v.Buffer.DType.Size())
+	}
+	return t, true
+}

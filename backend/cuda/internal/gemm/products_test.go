@@ -1,0 +1,197 @@
+package gemm
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// spec describes a product for a test.
+type spec struct {
+	batch, m, n, k int // a batch of 0 counts as 1
+	flipA, flipB   bool
+	f16, sharedB   bool
+	tail           string // a key of tails
+}
+
+func (s spec) String() string {
+	text := fmt.Sprintf("%s-%dx%dx%dx%d", s.tail, max(s.batch, 1), s.m, s.n, s.k)
+	for i, set := range []bool{s.flipA, s.flipB, s.f16, s.sharedB} {
+		if set {
+			text += [...]string{"-flipA", "-flipB", "-f16", "-sharedB"}[i]
+		}
+	}
+	return text
+}
+
+func dims(size, stride int) plan.Dims { return plan.Dims{{Size: size, Stride: stride}}.Merged() }
+
+// builder writes a product's epilogue.
+type builder struct {
+	*plan.Product
+	dtype graph.DType
+}
+
+func (s spec) product() *plan.Product {
+	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k}, graph.BF16}
+	if s.f16 {
+		b.dtype = graph.F16
+	}
+	b.Epilogue = plan.Loop{Rows: b.Batch * s.m, Cols: s.n, Compute: graph.F32}
+	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.flipA), b.matrix(b.dtype, s.k, s.n, s.flipB)
+	if s.sharedB {
+		b.B.Batch = dims(b.Batch, 0)
+	}
+	tails[s.tail](b)
+	return b.Product
+}
+
+// matrix pads its rows, or its columns if flipped, to a multiple of 16 bytes.
+func (b builder) matrix(dtype graph.DType, rows, cols int, flipped bool) plan.Matrix {
+	if flipped {
+		m := b.matrix(dtype, cols, rows, false)
+		m.Rows, m.Cols = m.Cols, m.Rows
+		return m
+	}
+	stride := ceilDiv(cols, tmaAlign) * tmaAlign
+	buffer := &plan.Buffer{DType: dtype, Len: b.Batch * rows * stride}
+	return plan.Matrix{View: plan.View{Buffer: buffer, Rows: dims(rows, stride), Cols: dims(cols, 1)}, Batch: dims(b.Batch, rows*stride)}
+}
+
+func flatten(m plan.Matrix) plan.View {
+	m.Rows = append(m.Batch, m.Rows...).Merged()
+	return m.View
+}
+
+func (b builder) full(dtype graph.DType) plan.View { return flatten(b.matrix(dtype, b.M, b.N, false)) }
+
+// strided views a new buffer with the given distances between rows and between columns.
+func (b builder) strided(dtype graph.DType, down, across int) plan.View {
+	v := plan.View{Rows: dims(b.Epilogue.Rows, down), Cols: dims(b.N, across)}
+	v.Buffer = &plan.Buffer{DType: dtype, Len: v.At(b.Epilogue.Rows-1, b.N-1) + 1}
+	return v
+}
+
+func (b builder) push(in plan.Instr) int {
+	b.Epilogue.Instrs = append(b.Epilogue.Instrs, in)
+	return len(b.Epilogue.Instrs) - 1
+}
+
+func (b builder) first() int                  { return b.push(plan.Instr{Kind: plan.First}) }
+func (b builder) load(v plan.View) int        { return b.push(plan.Instr{Kind: plan.Load, View: v}) }
+func (b builder) constant(x float64) int      { return b.push(plan.Instr{Kind: plan.Const, Value: x}) }
+func (b builder) add(x, y int) int            { return b.apply(graph.Add, x, y) }
+func (b builder) mul(x, y int) int            { return b.apply(graph.Mul, x, y) }
+func (b builder) bias(d graph.DType) int      { return b.load(b.strided(d, 0, 1)) }
+func (b builder) result(value int)            { b.store(value, b.full(b.dtype)) }
+func (b builder) scaled(x int, c float64) int { return b.mul(x, b.constant(c)) }
+
+func (b builder) apply(op graph.Op, args ...int) int {
+	return b.push(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
+}
+
+func (b builder) store(value int, v plan.View) {
+	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Value: value, View: v})
+}
+
+func (b builder) second() int {
+	b2 := b.B
+	b2.Buffer = &plan.Buffer{DType: b.dtype, Len: b.B.Buffer.Len}
+	b.B2 = &b2
+	return b.push(plan.Instr{Kind: plan.Second})
+}
+
+func (b builder) dropout(x int) int {
+	elements := plan.Dense(nil, b.Epilogue.Rows, b.N)
+	return b.scaled(b.mul(x, b.push(plan.Instr{Kind: plan.Keep, View: elements, Ordinal: 2, Threshold: philox.Threshold(0.1)})), 1/0.9)
+}
+
+// gelu returns the tanh form of GELU, and its derivative if asked.
+func (b builder) gelu(x int, withSlope bool) (y, slope int) {
+	root, square, half := math.Sqrt(2/math.Pi), b.mul(x, x), b.constant(0.5)
+	t := b.apply(graph.Tanh, b.mul(x, b.add(b.scaled(square, root*0.044715), b.constant(root))))
+	gate := b.add(b.mul(t, half), half)
+	if withSlope {
+		inner := b.add(b.scaled(square, 1.5*root*0.044715), b.constant(root/2))
+		slope = b.add(gate, b.mul(b.mul(x, inner), b.apply(graph.Sub, b.constant(1), b.mul(t, t))))
+	}
+	return b.mul(x, gate), slope
+}
+
+// tails are epilogues: first those of a transformer, then ones that reach the other routes.
+var tails = map[string]func(b builder){
+	"plain": func(b builder) { b.result(b.first()) },
+	"wide":  func(b builder) { b.store(b.first(), b.full(graph.F32)) },
+	"residual": func(b builder) {
+		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.load(b.full(b.dtype))))
+	},
+	"dropout": func(b builder) {
+		b.result(b.add(b.dropout(b.add(b.first(), b.bias(graph.F32))), b.load(b.full(b.dtype))))
+	},
+	"geglu": func(b builder) {
+		gate, _ := b.gelu(b.first(), false)
+		b.result(b.mul(gate, b.second()))
+	},
+	"geglu_saving": func(b builder) {
+		g, u := b.first(), b.second()
+		gate, _ := b.gelu(g, false)
+		b.result(b.mul(gate, u))
+		b.result(g)
+		b.result(u)
+	},
+	"gate_gradient": func(b builder) {
+		d, u := b.first(), b.load(b.full(b.dtype))
+		gate, slope := b.gelu(b.load(b.full(b.dtype)), true)
+		b.result(b.mul(b.mul(d, u), slope))
+		b.result(b.mul(d, gate))
+	},
+	"swiglu": func(b builder) {
+		g := b.add(b.first(), b.bias(b.dtype))
+		b.result(b.mul(b.mul(g, b.apply(graph.Sigmoid, g)), b.add(b.second(), b.bias(graph.F32))))
+	},
+	"in_place": func(b builder) {
+		v := b.full(b.dtype)
+		b.store(b.add(b.first(), b.load(v)), v)
+	},
+	"shared_rows": func(b builder) {
+		table := b.matrix(b.dtype, b.M, b.N, false)
+		table.Batch = dims(b.Batch, 0)
+		b.result(b.add(b.first(), b.load(flatten(table))))
+	},
+	"scattered": func(b builder) {
+		x := b.mul(b.mul(b.first(), b.load(b.strided(graph.F32, 0, 0))), b.load(b.strided(b.dtype, 1, 0)))
+		x = b.add(x, b.load(b.full(graph.F32)))
+		b.store(x, flatten(b.matrix(b.dtype, b.M, b.N, true)))
+		b.store(b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)), b.full(graph.Bool))
+	},
+}
+
+// workloads are the products of the benchmark cases: the dual GEMMs, then the
+// forward and backward products of a large and of a small transformer layer.
+var workloads = []spec{
+	{m: 8192, k: 4096, n: 14336, tail: "geglu"},
+	{m: 4096, k: 2304, n: 9216, tail: "geglu"},
+	{m: 16384, k: 768, n: 1152, tail: "geglu"},
+	{m: 16, k: 4096, n: 14336, tail: "geglu"},
+
+	{m: 8192, k: 2048, n: 3072, tail: "plain"},
+	{m: 8192, k: 2048, n: 2048, tail: "residual"},
+	{m: 8192, k: 2048, n: 2048, tail: "dropout"},
+	{m: 8192, k: 2048, n: 8192, tail: "geglu"},
+	{m: 8192, k: 2048, n: 8192, tail: "geglu_saving"},
+	{m: 8192, k: 8192, n: 2048, tail: "dropout"},
+	{m: 8192, k: 2048, n: 8192, tail: "gate_gradient", flipB: true},
+	{m: 8192, k: 8192, n: 2048, tail: "plain", flipB: true},
+	{m: 2048, k: 8192, n: 8192, tail: "plain", flipA: true},
+	{m: 2048, k: 8192, n: 3072, tail: "wide", flipA: true},
+
+	{m: 2048, k: 256, n: 768, tail: "plain"},
+	{m: 2048, k: 256, n: 256, tail: "dropout"},
+	{m: 2048, k: 256, n: 1024, tail: "geglu"},
+	{m: 2048, k: 1024, n: 256, tail: "residual"},
+	{m: 2048, k: 256, n: 1024, tail: "gate_gradient", flipB: true},
+	{m: 256, k: 2048, n: 1024, tail: "plain", flipA: true},
+}
