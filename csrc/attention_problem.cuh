@@ -19,6 +19,9 @@ template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
   }
 };
 
+// Two is a pair of neighbours that moves in one access.
+template <class T> struct alignas(2 * sizeof(T)) Two { T first, second; };
+
 // Span is the half-open range [first, end), empty if end <= first.
 struct Span { int first, end; };
 

@@ -1,0 +1,92 @@
+package attention
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	consumerRows = 64
+	panelCols    = 64
+	panelBytes   = 128 // in one row of a panel
+)
+
+// tiling is the T of attention_hopper.cuh and attention_schedule.cuh.
+type tiling struct {
+	consumers   int // warpgroups that multiply, in a block
+	cluster     int // blocks in a team
+	packedHeads int // heads that a team takes at once
+	skewed      bool
+	keys        int // in a tile
+	stages      int
+
+	queriesInRegisters bool
+	stagedOutput       bool
+	takesTurns         bool
+
+	teams   int
+	section int // bundles of packed heads whose keys stay in L2 together
+}
+
+// rows is the number of consecutive queries that a team takes.
+func (t tiling) rows() int { return consumerRows * t.consumers * t.cluster / t.packedHeads }
+
+// skew is the number of keys that a stage holds beyond one tile.
+func (t tiling) skew() int {
+	if t.skewed {
+		return t.rows() - consumerRows
+	}
+	return 0
+}
+
+// stageBytes is the size of one stage of keys and one of values.
+func (t tiling) stageBytes(a *plan.Attention) int {
+	return (t.keys + t.skew()) * (tilesOf(a.Dim, panelCols) + tilesOf(a.ValueDim, panelCols)) * panelBytes
+}
+
+func (t tiling) sharedBytes(a *plan.Attention) int {
+	const ringStageBytes = 16
+	panels := tilesOf(a.Dim, panelCols)
+	if t.stagedOutput {
+		panels += tilesOf(a.ValueDim, panelCols)
+	}
+	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
+}
+
+const hopperSource = `#include "attention_hopper.cuh"
+%s
+struct Tiling {
+  static constexpr int kConsumers = %d, kCluster = %d, kPackedHeads = %d, kKeys = %d, kStages = %d;
+  static constexpr bool kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t, kTakesTurns = %t;
+  static constexpr u32 kTeams = %d, kSection = %d, kSharedBytes = %d;
+};
+
+extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgroupThreads, 1) attention_hopper(
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+    const __grid_constant__ TensorMap out_map, Problem::Elem* out,
+    ` + optionalParams + `) {
+  hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, {scale, bias, lse, random});
+}
+`
+
+func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
+	const warpRows, warpgroupThreads = 16, 128
+	o, share := OperandsOf(a), (t.keys+t.skew())/t.cluster
+	launch := kernel.Launch{
+		Name: "attention_hopper",
+		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.cluster, t.packedHeads, t.keys, t.stages,
+			t.skewed, t.queriesInRegisters, t.stagedOutput, t.takesTurns, t.teams, t.section, t.sharedBytes(a)),
+		Grid:        [3]int{t.teams * t.cluster},
+		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
+		SharedBytes: t.sharedBytes(a),
+		Overlaps:    true,
+		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(share), o.V.Map(share), o.Out.Map(warpRows), o.Out.Pointer()},
+			OptionalArgs(a)...),
+	}
+	if t.cluster > 1 {
+		launch.Cluster = t.cluster
+	}
+	return kernel.Recipe{Launches: []kernel.Launch{launch}}
+}

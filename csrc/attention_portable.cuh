@@ -1,0 +1,91 @@
+// Flash attention for sm_80 and later: any element type, size and alignment.
+//
+// A block takes 16 queries a warp and walks the tiles of keys that they see. The
+// values of a tile arrive during its scores, and the next keys during its output.
+// Where a whole output row would not fit in registers, each block takes a slice
+// of T::kValueCols columns and computes the scores again.
+#pragma once
+#include "attention_softmax.cuh"
+#include "attention_warp.cuh"
+
+template <class P, class T> struct PortableAttention {
+  using Elem = typename P::Elem;
+  using Real = typename P::Real;
+  static constexpr int kThreads = 32 * T::kWarps, kRows = 16 * T::kWarps, N = T::kKeys;
+  static constexpr int kSlices = tiles_of(P::kValueDim, T::kValueCols), kRowTiles = tiles_of(P::kQueries, kRows);
+  static constexpr u64 kItems = u64(P::kBatch) * P::kHeads * kRowTiles * kSlices;
+
+  struct Shared {
+    PaddedTile<Elem, kRows, padded_to(P::kDim, 16), true> queries;
+    PaddedTile<Elem, N, padded_to(P::kDim, 16), true> keys;
+    PaddedTile<Elem, N, T::kValueCols, false> values;
+  };
+  static_assert(sizeof(Shared) == T::kSharedBytes);
+
+  const Elem *q, *k, *v;
+  Elem* out;
+  Optional<P> optional;
+
+  FG_INLINE void run() const {
+    for (u64 item = blockIdx.x; item < kItems; item += gridDim.x) {
+      const u64 tile = item / kSlices, head = tile / kRowTiles;
+      // Under a causal band the last queries have the most work, so they start first.
+      const int query = (kRowTiles - 1 - int(tile % kRowTiles)) * kRows;
+      attend({int(head / P::kHeads), int(head % P::kHeads), query}, int(item % kSlices) * T::kValueCols);
+      __syncthreads();
+    }
+  }
+
+  FG_INLINE void attend(Rows block, int col) const {
+    Shared& shared = shared_storage<Shared>();
+    const int row = threadIdx.x / 32 * 16, kv_head = block.head / P::kGroup;
+    const Rows rows{block.batch, block.head, block.query + row};
+    const Span seen = keys_seen_by<P>(block.query, kRows), seen_by_warp = keys_seen_by<P>(rows.query, 16);
+    const auto fetch_keys = [&](int key) {
+      shared.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(block.batch, kv_head, key), P::kKeys - key, P::kDim);
+    };
+    Softmax<P> softmax(optional);
+    Real sums[T::kValueCols / 2] = {};
+
+    const int first = seen.first / 8 * 8;
+    if (first < seen.end) {
+      shared.queries.template fetch<typename P::Q, P::kDim, kThreads>(q + P::Q::at(block.batch, block.head, block.query),
+                                                                      P::kQueries - block.query, P::kDim);
+      fetch_keys(first);
+    }
+    for (int key = first; key < seen.end; key += N) {
+      const bool visible = rows.query < P::kQueries && key < seen_by_warp.end && key + N > seen_by_warp.first;
+      Real scores[N / 2];
+      await_fetches();
+      shared.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(block.batch, kv_head, key) + col,
+                                                                          P::kKeys - key, P::kValueDim - col);
+      if (visible) multiply_transposed<P>(scores, shared.queries, row, shared.keys);
+      await_fetches();
+      if (key + N < seen.end) fetch_keys(key + N);
+      if (!visible) continue;
+      if (softmax.weigh(scores, Modifiers<P, N>(optional, rows, key), rows, key)) scale_rows(sums, softmax.shrink);
+      add_product<P>(sums, scores, shared.values);
+    }
+
+    Real normalizer[2];
+    softmax.finish(normalizer, optional, rows);  // every slice stores the same LSE
+    scale_rows(sums, normalizer);
+    store(sums, rows, col + first_column());
+  }
+
+  FG_INLINE void store(const Real (&sums)[T::kValueCols / 2], Rows rows, int first) const {
+#pragma unroll
+    for (int i = 0; i < T::kValueCols / 2; i += 2) {
+      const int query = rows.mine(half_of(i)), col = first + column_of(i);
+      if (query >= P::kQueries || col >= P::kValueDim) continue;
+      Elem* to = out + P::Out::at(rows.batch, rows.head, query) + col;
+      const Two<Elem> pair{cast<Elem>(sums[i]), cast<Elem>(sums[i + 1])};
+      if constexpr (P::Out::kAligned >= 2 && P::kValueDim % 2 == 0) {
+        *reinterpret_cast<Two<Elem>*>(to) = pair;
+      } else {
+        to[0] = pair.first;
+        if (col + 1 < P::kValueDim) to[1] = pair.second;
+      }
+    }
+  }
+};

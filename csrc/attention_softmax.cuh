@@ -1,0 +1,212 @@
+// The online softmax of both forward kernels, on a warp's 16 queries by N keys.
+// Lane l holds in scores[i] the query l/4 + 8(i/2%2) and the key 8(i/4) + 2(l%4) + i%2,
+// which is how both mma and wgmma lay out an accumulator.
+#pragma once
+#include "attention_problem.cuh"
+
+// Rows names the first of a warp's 16 queries. They may lie past the last query.
+struct Rows {
+  int batch, head, query;
+
+  // mine is the query of this thread's upper (0) or lower (1) row.
+  FG_INLINE int mine(int half) const { return query + threadIdx.x % 32 / 4 + 8 * half; }
+};
+
+FG_INLINE constexpr int half_of(int i) { return i / 2 % 2; }
+FG_INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+FG_INLINE int first_column() { return threadIdx.x % 4 * 2; }
+
+// Optional holds the operands that a problem may lack.
+template <class P> struct Optional {
+  const typename P::Real *scale, *bias;
+  typename P::Real* lse;
+  const RandomState* random;
+};
+
+// Modifiers holds a tile's bias and dropout bits. They do not depend on the
+// scores, so a kernel fetches them while it waits for those.
+template <class P, int N> struct Modifiers {
+  using Real = typename P::Real;
+  Real bias[N / 2];
+  u32 kept[2];
+
+  // key is a multiple of 8.
+  FG_INLINE Modifiers(const Optional<P>& from, Rows rows, int key) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = min(rows.mine(half), P::kQueries - 1);
+      if constexpr (P::kBias) load_bias(from.bias + P::Bias::at(rows.batch, rows.head, query), half, key + first_column());
+      if constexpr (P::kDropout) kept[half] = kept_in_row<P, N>(*from.random, row_number<P>(rows.batch, rows.head, query), key);
+    }
+  }
+
+ private:
+  FG_INLINE void load_bias(const Real* row, int half, int key) {
+    constexpr bool kPaired = P::Bias::kCol == 1 && P::Bias::kAligned >= 2 && P::kKeys % 2 == 0;
+    const Real* first = row + key * P::Bias::kCol;
+#pragma unroll
+    for (int i = 2 * half; i < N / 2; i += 4) {
+      const Real* at = first + column_of(i) * P::Bias::kCol;
+      const u32 column = key + column_of(i);  // a negative key wraps out of range
+      Two<Real> pair{};
+      if constexpr (kPaired) {
+        if (column < P::kKeys) pair = *reinterpret_cast<const Two<Real>*>(at);
+      } else {
+        if (column < P::kKeys) pair.first = *at;
+        if (column + 1 < P::kKeys) pair.second = at[P::Bias::kCol];
+      }
+      bias[i] = pair.first, bias[i + 1] = pair.second;
+    }
+  }
+};
+
+// hide_outside_band sets to -Inf the scores of keys that a query does not see.
+// Only a run of keys that an edge crosses pays for comparisons.
+template <class P, class Real, int Count> FG_INLINE void hide_outside_band(Real (&scores)[Count], Rows rows, int key) {
+  constexpr int N = 2 * Count, kRun = 64;
+  const int hidden_below = max(rows.query + 15 + P::kLo, 0) - key;
+  const int hidden_above = min(rows.query + P::kHi, P::kKeys - 1) - key;
+  if (hidden_below <= 0 && hidden_above >= N - 1) return;
+  int lowest[2], highest[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    lowest[half] = max(rows.mine(half) + P::kLo, 0) - key - first_column();
+    highest[half] = min(rows.mine(half) + P::kHi, P::kKeys - 1) - key - first_column();
+  }
+#pragma unroll
+  for (int run = 0; run < N; run += kRun) {
+    const int end = min(run + kRun, N);
+    if (run < hidden_below) {
+#pragma unroll
+      for (int i = run / 2; i < end / 2; ++i) scores[i] = column_of(i) < lowest[half_of(i)] ? -infinity<Real>() : scores[i];
+    }
+    if (end - 1 > hidden_above) {
+#pragma unroll
+      for (int i = run / 2; i < end / 2; ++i) scores[i] = column_of(i) > highest[half_of(i)] ? -infinity<Real>() : scores[i];
+    }
+  }
+}
+
+// power is the exponential in the base that is cheapest for its type.
+FG_INLINE f64 power(f64 x) { return exp(x); }
+FG_INLINE f32 power(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Softmax turns tiles of scores into weights relative to a running peak.
+//
+// The peak need not be the maximum, only near enough that no weight overflows.
+// So it moves only when a score passes it by kSlack, and most tiles need neither
+// an exchange between lanes nor a rescaling of the output.
+template <class P> class Softmax {
+  using Real = typename P::Real;
+  static constexpr bool kNarrow = sizeof(typename P::Elem) == 2;
+  static constexpr Real kSlack = kNarrow ? 6 : 0;  // weights up to 64 suit f16
+  // Folding the peak into the scale's multiply-add rounds peak·rate. Below this
+  // size that costs less than the rounding of a 16-bit weight.
+  static constexpr Real kFoldLimit = 256;
+
+  Real scale;
+  Real peak[2], total[2];  // total is this thread's share of the row's sum
+  bool far;                // some peak in the warp is past kFoldLimit
+
+  // unit is the positive factor that scores still lack after adjust.
+  FG_INLINE Real unit() const { return P::kBias || scale == 0 ? 1 : fabs(scale); }
+  FG_INLINE Real rate() const { return kSame<Real, f32> ? unit() * kLog2E : unit(); }
+
+  // origin is the peak, or 0 for a row that has seen no key yet.
+  FG_INLINE Real origin(int half) const { return peak[half] == -infinity<Real>() ? 0 : peak[half]; }
+
+  template <int N> FG_INLINE void adjust(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers) const {
+    if constexpr (P::kBias) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale, modifiers.bias[i]);
+    } else if (scale <= 0) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) scores[i] *= scale < 0 ? -1 : 0;
+    }
+  }
+
+  template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count]) {
+    Real top[4] = {scores[0], scores[1], scores[2], scores[3]};  // two chains a row
+#pragma unroll
+    for (int i = 4; i < Count; ++i) top[i % 4] = fmax(top[i % 4], scores[i]);
+    Real best[2] = {fmax(top[0], top[1]), fmax(top[2], top[3])};
+    if (!__any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate() > kSlack)) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Real raised = fmax(best[half], peak[half]);
+      raised = fmax(raised, __shfl_xor_sync(kAllLanes, raised, 1));
+      raised = fmax(raised, __shfl_xor_sync(kAllLanes, raised, 2));
+      const Real before = peak[half];
+      peak[half] = raised;
+      shrink[half] = power((before - origin(half)) * rate());
+      total[half] *= shrink[half];
+    }
+    far = __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate() > kFoldLimit);
+    return true;
+  }
+
+  template <int Count> FG_INLINE void exponentiate(Real (&scores)[Count]) {
+    Real shift[2] = {-origin(0) * rate(), -origin(1) * rate()};
+    if (!kNarrow || far) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
+      shift[0] = shift[1] = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) scores[i] = power(fma(scores[i], rate(), shift[half_of(i)]));
+    // Summing the tile apart keeps the rounding error from growing with each key.
+    Real sum[2] = {scores[0] + scores[1], scores[2] + scores[3]};
+#pragma unroll
+    for (int i = 4; i < Count; ++i) sum[half_of(i)] += scores[i];
+    total[0] += sum[0], total[1] += sum[1];
+  }
+
+ public:
+  Real shrink[2];  // see weigh
+
+  FG_INLINE explicit Softmax(const Optional<P>& from) : scale(score_scale<P>(from.scale)) { restart(); }
+
+  FG_INLINE void restart() {
+    peak[0] = peak[1] = -infinity<Real>();
+    total[0] = total[1] = 0;
+    far = false;
+  }
+
+  // weigh replaces the products Q·Kᵀ for the keys from `key` on by their weights.
+  // If it returns true, as it then does in the whole warp, the output so far
+  // must be multiplied by shrink before these weights add to it.
+  template <int N> FG_INLINE bool weigh(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers, Rows rows, int key) {
+    adjust(scores, modifiers);
+    hide_outside_band<P>(scores, rows, key);
+    const bool raised = raise_peaks(scores);
+    exponentiate(scores);
+    if constexpr (P::kDropout) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) scores[i] = modifiers.kept[half_of(i)] >> (i / 4 * 2 + i % 2) & 1 ? scores[i] : 0;
+    }
+    return raised;
+  }
+
+  // finish stores the LSE, and gives the factor that normalizes each row's output.
+  FG_INLINE void finish(Real (&normalizer)[2], const Optional<P>& to, Rows rows) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Real sum = total[half];
+      sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const Real kept = P::kDropout ? P::kKeptScale : 1;
+      normalizer[half] = sum == 0 ? 0 : kNarrow ? __fdividef(kept, sum) : kept / sum;
+      if (P::kLSE && threadIdx.x % 4 == 0 && rows.mine(half) < P::kQueries) {
+        to.lse[row_number<P>(rows.batch, rows.head, rows.mine(half))] = origin(half) * unit() + (kNarrow ? __logf(sum) : log(sum));
+      }
+    }
+  }
+};
+
+template <class Real, int Count> FG_INLINE void scale_rows(Real (&values)[Count], const Real (&by)[2]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) values[i] *= by[half_of(i)];
+}
