@@ -36,6 +36,7 @@ type Buffer struct {
 	Home     Home
 	Offset   int    // Arena: bytes from the start of the arena
 	Data     []byte // Constant
+	Index    int    // parameters: its place among the graph's outputs if it is an Output, else among its inputs
 	Resident bool   // parameters: passed as device memory, not as host memory
 }
 

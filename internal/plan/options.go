@@ -1,0 +1,24 @@
+package plan
+
+import "github.com/fusegraph/fusegraph/graph"
+
+// Options says how a graph is to be planned.
+type Options struct {
+	Target Target
+	// Storage, if BF16 or F16, is the type in which float32 values are multiplied
+	// and, unless they are masks, indices or statistics, kept in memory.
+	Storage       graph.DType
+	TF32          bool
+	Deterministic bool
+	// Inputs and Outputs parallel the graph's.
+	Inputs, Outputs []Param
+	// InPlace maps an output to the input that it overwrites. No output may be
+	// just a view of such an input.
+	InPlace map[int]int
+}
+
+// Param says how an input or output is passed. In host memory it has its own type.
+type Param struct {
+	Resident bool
+	DType    graph.DType // of a resident one; 0 leaves that to lowering
+}

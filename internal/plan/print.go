@@ -1,0 +1,51 @@
+package plan
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Launches is the number of kernels that one run starts.
+func (p *Plan) Launches() int {
+	n := 0
+	for _, s := range p.Steps {
+		n += s.Launches
+	}
+	return n
+}
+
+// PeakBytes is all the memory that a run needs: the arena, constants and parameters.
+func (p *Plan) PeakBytes() int {
+	n := p.ArenaBytes
+	for _, b := range p.Buffers {
+		if b.Home != Arena {
+			n += b.Bytes()
+		}
+	}
+	return n
+}
+
+func (b *Buffer) String() string {
+	where := [...]string{Arena: "", Constant: "constant", Input: "input", Output: "output", InOut: "updated input"}[b.Home]
+	switch {
+	case b.Home == Arena:
+		where = fmt.Sprint("arena+", b.Offset)
+	case b.Resident:
+		where = "resident " + where
+	}
+	return fmt.Sprintf("b%d %v[%d] %s %q", b.ID, b.DType, b.Len, where, b.Name)
+}
+
+// String lists the buffers, and then the steps. A view prints as its buffer and
+// the size:stride digits of its rows and of its columns.
+func (p *Plan) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "plan: %d launches, arena of %d bytes\n", p.Launches(), p.ArenaBytes)
+	for _, buffer := range p.Buffers {
+		fmt.Fprintln(&b, buffer)
+	}
+	for i, s := range p.Steps {
+		fmt.Fprintf(&b, "step %d %s: %v\n", i, s.Name, s.Work)
+	}
+	return b.String()
+}

@@ -1,0 +1,51 @@
+package lower
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// life is the steps, both included, between which a buffer holds something.
+type life struct {
+	*plan.Buffer
+	first, last int
+}
+
+func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*plan.Align }
+
+// allocate lists the buffers that p's steps use, and places the temporaries so
+// that two share memory only if no step needs both. Placing the largest first,
+// each at the lowest free offset, comes close to the peak of live bytes.
+func allocate(p *plan.Plan) {
+	var lives []life
+	for i, s := range p.Steps {
+		reads, writes := s.Work.Buffers()
+		for _, b := range slices.Concat(reads, writes, []*plan.Buffer{s.Scratch}) {
+			if b == nil {
+				continue
+			}
+			if b.ID >= len(p.Buffers) || p.Buffers[b.ID] != b {
+				b.ID, p.Buffers, lives = len(p.Buffers), append(p.Buffers, b), append(lives, life{b, i, i})
+				if b.Home != plan.Arena && b.Home != plan.Constant {
+					p.Params = append(p.Params, b)
+				}
+			}
+			lives[b.ID].last = i
+		}
+	}
+	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Home != plan.Arena })
+	slices.SortStableFunc(lives, func(a, b life) int { return cmp.Compare(b.Bytes(), a.Bytes()) })
+	var placed []life // by offset
+	for _, l := range lives {
+		for _, other := range placed {
+			if other.first <= l.last && l.first <= other.last && other.Offset < l.end() {
+				l.Offset = max(l.Offset, other.end())
+			}
+		}
+		at, _ := slices.BinarySearchFunc(placed, l.Offset, func(other life, offset int) int { return cmp.Compare(other.Offset, offset) })
+		placed = slices.Insert(placed, at, l)
+		p.ArenaBytes = max(p.ArenaBytes, l.end())
+	}
+}

@@ -1,0 +1,126 @@
+package lower
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// maxHeadSize is the widest head that the attention kernels hold.
+const maxHeadSize = 256
+
+// The operands of graph.Attention and graph.AttentionGrad after q, k and v.
+const (
+	scaleOperand = iota + 3
+	maskOperand
+	outOperand
+	lseOperand
+	dOutOperand
+)
+
+// heads gives an access one stride for each of four axes, if it can.
+func heads(a access, shape graph.Shape) (plan.Heads, bool) {
+	h := plan.Heads{Buffer: a.buffer, Offset: a.offset}
+	axes, ok := a.byAxis(shape)
+	for i := 0; ok && i < len(axes); i++ {
+		h.Stride[i], ok = axes[i].Stride()
+		ok = ok && h.Stride[i] >= 0
+	}
+	if shape[3] == 1 {
+		h.Stride[3] = 1
+	}
+	return h, ok
+}
+
+// attentionOperands collects the loads of one attention step.
+type attentionOperands struct {
+	*cutter
+	reads []*expr
+}
+
+func (o *attentionOperands) read(v *graph.Value, d graph.DType, anyStride bool) plan.Heads {
+	e := o.operand(v, d, func(e *expr) bool {
+		h, ok := heads(e.at, v.Shape)
+		return ok && (anyStride || h.Stride[3] == 1)
+	})
+	o.reads = append(o.reads, e)
+	h, _ := heads(e.at, v.Shape)
+	return h
+}
+
+// describe fills in all that the forward and backward steps share.
+func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
+	q, k, v := n.In[0], n.In[1], n.In[2]
+	d := o.narrow(q.DType)
+	a := plan.Attention{
+		Batch: q.Dim(0), Heads: q.Dim(1), KVHeads: k.Dim(1), Queries: q.Dim(2), Keys: k.Dim(2),
+		Dim: q.Dim(3), ValueDim: v.Dim(3), Compute: q.DType, TF32: o.opts.TF32 && q.DType == graph.F32,
+		Q: o.read(q, d, false), K: o.read(k, d, false), V: o.read(v, d, false),
+	}
+	a.Lo, a.Hi = n.Window.Bounds(a.Queries, a.Keys)
+	if scale := o.exprs[n.In[scaleOperand]]; scale.kind == plan.Const {
+		a.Scale = scale.value
+	} else {
+		e := o.operand(n.In[scaleOperand], q.DType, func(*expr) bool { return true })
+		a.ScaleAt, o.reads = plan.View{Buffer: e.at.buffer, Offset: e.at.offset}, append(o.reads, e)
+	}
+	if mask := o.exprs[n.In[maskOperand]]; mask.kind != plan.Const || mask.value != 0 {
+		a.Bias = o.read(n.In[maskOperand], q.DType, true)
+	}
+	switch scale := n.Drop.Scale(); {
+	case scale == 0: // a threshold that no 16-bit draw reaches
+		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(1), Scale: 1}
+	case n.Drop.Random():
+		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(n.Drop.P), Scale: scale}
+	case scale != 1:
+		a.Dropout = plan.Dropout{Scale: scale}
+	}
+	return a
+}
+
+// resultLike finds a place for a result of attention. Without a home it takes
+// the axis order of the operand like, so that joining heads that were split by
+// a transpose is again only a change of strides.
+func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (home, plan.Heads) {
+	if h, ok := c.homes[v]; ok && h.at.buffer.DType == like.Buffer.DType {
+		if at, ok := heads(h.at, v.Shape); ok && at.Stride[3] == 1 {
+			return h, at
+		}
+	}
+	inward := []int{2, 1, 0}
+	slices.SortStableFunc(inward, func(a, b int) int { return cmp.Compare(like.Stride[a], like.Stride[b]) })
+	strides, next := []int{0, 0, 0, 1}, v.Dim(3)
+	for _, axis := range inward {
+		strides[axis], next = next, next*v.Dim(axis)
+	}
+	b := c.temporary(v, like.Buffer.DType)
+	return home{at: strided(b, v.Shape, strides)}, plan.Heads{Buffer: b, Stride: [4]int(strides)}
+}
+
+func (c *cutter) attention(n *graph.Node) {
+	o := attentionOperands{cutter: c}
+	a := o.describe(n)
+	results := make([]home, 1, 2)
+	results[0], a.Out = c.resultLike(n.Out[0], a.Q)
+	if lse := n.Out[1]; c.usage.of(lse).users > 0 {
+		a.LSE = c.temporary(lse, lse.DType)
+		results = append(results, home{at: dense(a.LSE, lse.Len())})
+	}
+	c.addWork(&a, o.reads, results...)
+}
+
+func (c *cutter) attentionGrad(n *graph.Node) {
+	o := attentionOperands{cutter: c}
+	g := &plan.AttentionGrad{Attention: o.describe(n), Deterministic: c.opts.Deterministic}
+	g.Out, g.DOut = o.read(n.In[outOperand], g.Q.Buffer.DType, false), o.read(n.In[dOutOperand], g.Q.Buffer.DType, false)
+	lse := c.wholeOperand(n.In[lseOperand], g.Compute)
+	g.LSE = lse.at.buffer
+	var results [3]home
+	results[0], g.DQ = c.resultLike(n.Out[0], g.Q)
+	results[1], g.DK = c.resultLike(n.Out[1], g.K)
+	results[2], g.DV = c.resultLike(n.Out[2], g.V)
+	c.addWork(g, append(o.reads, lse), results[:]...)
+}

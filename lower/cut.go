@@ -1,0 +1,288 @@
+package lower
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Limits on the nodes in an expression that is left to its users to compute.
+const (
+	maxInlined    = 64 // for one user
+	maxRecomputed = 40 // for several
+	maxPerRow     = 12 // for a broadcast along rows, which a loop computes once a row
+)
+
+// piece computes one stored value, or runs one step that nothing merges with.
+type piece struct {
+	node  *graph.Node
+	reads []*expr  // its loads
+	after []*piece // must run before it, though it reads nothing of theirs
+	lazy  bool     // best run just before the first piece that needs it
+
+	work plan.Work // if set, the fields below are not
+
+	value   *expr
+	mode    plan.Mode
+	at      access
+	compute graph.DType
+	len     int           // of the grid
+	cols    int           // of the grid, if it matters
+	product *plan.Product // without its epilogue; value is then its First
+	rounds  bool          // the store changes the value's type, so users must load it
+}
+
+// cutter cuts a graph into pieces. It leaves each value as an expression for
+// its users to compute, unless storing it is necessary or cheaper.
+type cutter struct {
+	g          *graph.Graph
+	opts       plan.Options
+	usage      usages
+	homes      map[*graph.Value]home
+	assemblies map[*graph.Node]assembly
+	exprs      map[*graph.Value]*expr
+	converted  map[conversion]*stored
+	pieces     []*piece
+	node       *graph.Node // the one being lowered
+}
+
+// cut returns pieces in an order in which they can run.
+func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
+	c := &cutter{
+		g: g, opts: opts, usage: survey(g),
+		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{},
+		exprs: map[*graph.Value]*expr{}, converted: map[conversion]*stored{},
+	}
+	inputs, outputs := make([]*plan.Buffer, len(g.Inputs)), make([]*plan.Buffer, len(g.Outputs))
+	for i, v := range g.Inputs {
+		inputs[i] = c.parameter(v, plan.Input, i, opts.Inputs[i])
+		c.exprs[v] = load(&stored{at: dense(inputs[i], v.Len())})
+	}
+	for i, v := range g.Outputs {
+		outputs[i] = c.parameter(v, plan.Output, i, opts.Outputs[i])
+		if over, ok := opts.InPlace[i]; ok {
+			outputs[i] = inputs[over]
+			outputs[i].Home = plan.InOut
+		}
+	}
+	c.findHomes(outputs)
+	for _, n := range g.Nodes {
+		if c.node = n; !c.lower(n) {
+			return nil, fmt.Errorf("node %q: %s cannot be lowered", n.Names, n.Op)
+		}
+	}
+	c.finish(outputs)
+	return c.pieces, nil
+}
+
+// finish copies each output to its buffer, unless it was computed there.
+func (c *cutter) finish(outputs []*plan.Buffer) {
+	for _, kind := range []plan.Home{plan.Output, plan.InOut} { // updates go last: the others read the old values
+		for i, v := range c.g.Outputs {
+			if outputs[i].Home != kind {
+				continue
+			}
+			h := home{at: dense(outputs[i], v.Len())}
+			for _, p := range c.pieces {
+				if kind == plan.InOut && slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.buffer == outputs[i] }) {
+					h.after = append(h.after, p)
+				}
+			}
+			c.node = v.Node
+			c.place(v, h)
+		}
+	}
+}
+
+// storage is the element type in which v is kept in memory.
+func (c *cutter) storage(v *graph.Value) graph.DType {
+	if c.usage.of(v).exact {
+		return v.DType
+	}
+	return c.narrow(v.DType)
+}
+
+// narrow is the element type of the operands of products.
+func (c *cutter) narrow(d graph.DType) graph.DType {
+	if d == graph.F32 {
+		return cmp.Or(c.opts.Storage, d)
+	}
+	return d
+}
+
+func (c *cutter) temporary(v *graph.Value, d graph.DType) *plan.Buffer {
+	b := &plan.Buffer{Name: string(v.Node.Op), DType: d, Len: v.Len()}
+	if names := v.Node.Names; len(names) > 0 {
+		b.Name = names[len(names)-1]
+	}
+	return b
+}
+
+func (c *cutter) parameter(v *graph.Value, kind plan.Home, index int, p plan.Param) *plan.Buffer {
+	b := c.temporary(v, v.DType)
+	b.Home, b.Index, b.Resident = kind, index, p.Resident
+	if p.Resident {
+		b.DType = cmp.Or(p.DType, c.storage(v))
+	}
+	return b
+}
+
+func (c *cutter) lower(n *graph.Node) bool {
+	out := n.Out[0]
+	switch class := n.Op.Class(); {
+	case class == graph.Source:
+		c.settle(out, c.source(n))
+	case class == graph.Elementwise:
+		e := &expr{kind: plan.Apply, op: n.Op}
+		for _, v := range n.In {
+			e.args = append(e.args, c.exprs[v])
+		}
+		c.settle(out, e)
+	case class == graph.View:
+		c.view(n)
+	case isReduction(n.Op):
+		c.reduction(n)
+	case n.Op == graph.Convert:
+		p := c.newPiece(n.In[0], c.exprs[n.In[0]], home{at: dense(c.temporary(out, out.DType), out.Len())})
+		p.rounds = true
+		c.exprs[out] = p.result()
+	case n.Op == graph.Concat || n.Op == graph.Pad:
+		a := c.assemblies[n]
+		s := &stored{at: a.at, writers: slices.Clone(a.after)}
+		for i, v := range n.In {
+			s.writers = append(s.writers, c.place(v, a.parts[i])...)
+		}
+		c.exprs[out] = load(s)
+	default:
+		return c.step(n)
+	}
+	return true
+}
+
+func (c *cutter) source(n *graph.Node) *expr {
+	position := dense(nil, n.Type.Len())
+	switch n.Op {
+	case graph.Const:
+		b := c.temporary(n.Out[0], n.Type.DType)
+		b.Home, b.Data = plan.Constant, n.Data
+		return load(&stored{at: dense(b, b.Len)})
+	case graph.Iota:
+		strides := make([]int, n.Type.Rank())
+		strides[n.Axes[0]] = 1
+		return &expr{kind: plan.Index, at: strided(nil, n.Type.Shape, strides)}
+	case graph.Keep:
+		return &expr{kind: plan.Keep, at: position, ordinal: n.Drop.Ordinal, threshold: philox.Threshold(n.Drop.P)}
+	case graph.Uniform:
+		return &expr{kind: plan.Uniform, at: position, ordinal: n.Drop.Ordinal}
+	default:
+		return &expr{kind: plan.Const, value: n.Value}
+	}
+}
+
+// settle decides whether the users of v compute it, or load it. Recomputing is
+// free for a memory-bound loop as long as it takes no more than one full-size load.
+func (c *cutter) settle(v *graph.Value, e *expr) {
+	c.exprs[v] = e
+	u := c.usage.of(v)
+	size, loads := e.cost(v.Len())
+	if e.kind != plan.Const && u.store || size > maxInlined || u.users > 1 && (loads > 1 || size > maxRecomputed) {
+		c.store(v)
+	}
+}
+
+// store makes v's expression a load.
+func (c *cutter) store(v *graph.Value) {
+	if e := c.exprs[v]; e.kind != plan.Load {
+		c.exprs[v] = c.newPiece(v, e, c.destination(v, func(access) bool { return true })).result()
+	}
+}
+
+// destination returns v's home if it has one that suits, and otherwise a new buffer.
+func (c *cutter) destination(v *graph.Value, suits func(access) bool) home {
+	if h, ok := c.homes[v]; ok && suits(h.at) {
+		return h
+	}
+	return c.freshHome(v)
+}
+
+// copyOf returns a load of a new row-major copy of v.
+func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
+	return c.newPiece(v, c.exprs[v], home{at: dense(c.temporary(v, d), v.Len())}).result()
+}
+
+// place puts v at h, unless it is there, and returns the pieces that write it.
+func (c *cutter) place(v *graph.Value, h home) []*piece {
+	e := c.exprs[v]
+	if e.kind == plan.Load && e.at.equal(h.at) {
+		return e.from.writers
+	}
+	return []*piece{c.newPiece(v, e, h)}
+}
+
+// newPiece adds a piece that evaluates e at each position of v and stores it at h.
+func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
+	p := &piece{node: c.node, value: e, at: h.at, after: h.after, len: v.Len(), compute: graph.F64}
+	if v.DType == graph.F32 || v.DType == graph.Bool {
+		p.compute = graph.F32
+	}
+	for _, n := range e.nodes() {
+		if n.kind == plan.Load {
+			p.reads = append(p.reads, n)
+		}
+	}
+	c.pieces = append(c.pieces, p)
+	return p
+}
+
+func (p *piece) result() *expr { return load(&stored{at: p.at, writers: []*piece{p}}) }
+
+func (c *cutter) view(n *graph.Node) {
+	x := n.In[0]
+	if n.Op == graph.Broadcast && !cheapToRepeat(n, c.exprs[x]) {
+		c.store(x)
+	}
+	through := func(a access) (access, bool) { return a.through(n) }
+	e, ok := c.exprs[x].moved(through)
+	if !ok { // any view of a row-major tensor is an access
+		c.exprs[x] = c.copyOf(x, c.storage(x))
+		e, _ = c.exprs[x].moved(through)
+	}
+	if n.Op == graph.Unfold && e.kind == plan.Load {
+		e.from.windowed = true
+	}
+	c.exprs[n.Out[0]] = e
+}
+
+// cheapToRepeat reports whether the operand e of a broadcast costs its users
+// little: it is a single node, or is small and stays the same along their rows.
+func cheapToRepeat(n *graph.Node, e *expr) bool {
+	size, loads := e.cost(1)
+	from, to := n.In[0].Shape, n.Out[0].Shape
+	lead := 0
+	for lead < len(from) && from[lead] == to[lead] {
+		lead++
+	}
+	return size == 1 || from[lead:].Len() == 1 && size <= maxPerRow && loads <= 3
+}
+
+// reduction lowers the two forms that legalize leaves.
+func (c *cutter) reduction(n *graph.Node) {
+	x, out := n.In[0], n.Out[0]
+	e, mode := c.exprs[x], plan.ColumnSum
+	if !e.splits(x.Dim(1)) {
+		e = c.copyOf(x, c.storage(x))
+	}
+	if n.Axes[0] == 1 {
+		e, mode = &expr{kind: plan.RowSum, args: []*expr{e}}, plan.PerRow
+		if n.Op == graph.ReduceMax {
+			e.kind = plan.RowMax
+		}
+	}
+	p := c.newPiece(x, e, c.destination(out, func(access) bool { return true }))
+	p.mode, p.cols = mode, x.Dim(1)
+	c.exprs[out] = p.result()
+}

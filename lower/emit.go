@@ -1,0 +1,148 @@
+package lower
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func (g *group) step() *plan.Step {
+	first := g.pieces[0]
+	s := &plan.Step{Name: g.name(), Work: first.work}
+	switch {
+	case first.product != nil:
+		s.Work = g.product()
+	case first.work == nil:
+		s.Work = g.loop()
+	}
+	for _, p := range g.pieces {
+		for _, name := range p.node.Names {
+			if !slices.Contains(s.Sources, name) {
+				s.Sources = append(s.Sources, name)
+			}
+		}
+	}
+	return s
+}
+
+// name says what the group does, by the composite op that it comes from if there is one.
+func (g *group) name() string {
+	first := g.pieces[0]
+	origin := graph.Op("")
+	for _, p := range slices.Backward(g.pieces) {
+		if origin == "" {
+			origin = p.node.Origin
+		}
+	}
+	switch {
+	case first.work != nil:
+		return string(first.node.Op)
+	case g.second() != nil && origin == graph.DualGemmGLU, first.node.Origin == graph.Conv2D && first.product != nil:
+		return string(first.node.Origin)
+	case first.product != nil && origin != "" && origin != graph.DualGemmGLU:
+		return "matmul_" + string(origin)
+	case first.product != nil:
+		return "matmul"
+	case origin != "":
+		return string(origin)
+	case g.cols > 0:
+		return "reduction"
+	}
+	return "elementwise"
+}
+
+func (g *group) product() *plan.Product {
+	p := *g.pieces[0].product
+	p.Epilogue = *g.loop()
+	if second := g.second(); second != nil {
+		p.B2 = &second.product.B
+	}
+	return &p
+}
+
+// emitter writes the instructions of one loop, each distinct one once.
+type emitter struct {
+	*plan.Loop
+	known  map[string]int
+	values map[*piece]int
+}
+
+func (g *group) loop() *plan.Loop {
+	cols := g.cols
+	if cols == 0 {
+		cols = g.commonRun()
+	}
+	e := emitter{&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute}, map[string]int{}, map[*piece]int{}}
+	second := g.second()
+	for _, p := range g.pieces {
+		value, mode := p.value, p.mode
+		switch {
+		case p == second:
+			value = &expr{kind: plan.Second}
+		case p.len < g.len:
+			value, _ = value.moved(func(a access) (access, bool) { return a.repeated(cols), true })
+			mode = plan.PerRow
+		}
+		e.values[p] = e.emit(value)
+		if p.at.buffer.Home == plan.Arena && !slices.ContainsFunc(g.readers[p], func(r *piece) bool { return g.groupOf[r] != g }) {
+			continue // nobody loads it
+		}
+		view := plan.View{Buffer: p.at.buffer, Offset: p.at.offset}
+		switch mode {
+		case plan.Each:
+			view, _ = p.at.view(cols)
+		case plan.PerRow:
+			view.Rows = p.at.dims
+		case plan.ColumnSum:
+			view.Cols = p.at.dims
+		}
+		e.Stores = append(e.Stores, plan.Store{Mode: mode, Value: e.values[p], View: view})
+	}
+	return e.Loop
+}
+
+// commonRun is the longest row along which every access of the group has one stride.
+func (g *group) commonRun() int {
+	run := g.len
+	limit := func(a access) {
+		if len(a.dims) > 0 {
+			for size := a.dims[len(a.dims)-1].Size; size != 0; {
+				run, size = size, run%size
+			}
+		}
+	}
+	for _, p := range g.pieces {
+		limit(p.at)
+		for _, n := range p.value.nodes() {
+			limit(n.at)
+		}
+	}
+	return run
+}
+
+func (e *emitter) emit(root *expr) int {
+	index := map[*expr]int{}
+	for _, n := range root.nodes() {
+		if n.kind == plan.Load && len(n.from.writers) == 1 {
+			if i, inRegister := e.values[n.from.writers[0]]; inRegister {
+				index[n] = i
+				continue
+			}
+		}
+		in := plan.Instr{Kind: n.kind, Op: n.op, Value: n.value, Ordinal: n.ordinal, Threshold: n.threshold}
+		for _, a := range n.args {
+			in.Args = append(in.Args, index[a])
+		}
+		if n.positional() {
+			in.View, _ = n.at.view(e.Cols)
+		}
+		key := fmt.Sprintf("%d %p %v", in.Kind, in.View.Buffer, in)
+		if _, ok := e.known[key]; !ok {
+			e.known[key], e.Instrs = len(e.Instrs), append(e.Instrs, in)
+		}
+		index[n] = e.known[key]
+	}
+	return index[root]
+}

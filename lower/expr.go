@@ -1,0 +1,101 @@
+package lower
+
+import (
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// expr says how to compute each element of a value from stored ones. Views are
+// folded into the accesses at its leaves. An expr is never changed once made.
+type expr struct {
+	kind      plan.Kind
+	op        graph.Op
+	args      []*expr
+	value     float64
+	at        access  // Load, Index, Keep, Uniform
+	from      *stored // Load
+	ordinal   int
+	threshold uint32
+}
+
+// stored is a value in memory.
+type stored struct {
+	at      access
+	writers []*piece // none for an input or a constant
+	// windowed marks the image of a convolution, which products read in place whatever the strides.
+	windowed bool
+}
+
+func load(s *stored) *expr { return &expr{kind: plan.Load, at: s.at, from: s} }
+
+func (e *expr) positional() bool {
+	return e.kind == plan.Load || e.kind == plan.Index || e.kind == plan.Keep || e.kind == plan.Uniform
+}
+
+// nodes lists each node of e once, operands first.
+func (e *expr) nodes() []*expr {
+	var all []*expr
+	seen := map[*expr]bool{}
+	var visit func(*expr)
+	visit = func(e *expr) {
+		if seen[e] {
+			return
+		}
+		seen[e] = true
+		for _, a := range e.args {
+			visit(a)
+		}
+		all = append(all, e)
+	}
+	visit(e)
+	return all
+}
+
+// moved returns e with move applied to every access, if it applies to all.
+func (e *expr) moved(move func(access) (access, bool)) (*expr, bool) {
+	image := map[*expr]*expr{}
+	for _, old := range e.nodes() {
+		n := *old
+		n.args = make([]*expr, len(old.args))
+		for i, a := range old.args {
+			n.args[i] = image[a]
+		}
+		if old.positional() {
+			var ok bool
+			if n.at, ok = move(old.at); !ok {
+				return nil, false
+			}
+		}
+		image[old] = &n
+	}
+	return image[e], true
+}
+
+// splits reports whether every access of e can be split into rows of cols elements.
+func (e *expr) splits(cols int) bool {
+	for _, n := range e.nodes() {
+		if _, ok := n.at.view(cols); n.positional() && !ok {
+			return false
+		}
+	}
+	return true
+}
+
+// cost returns the number of nodes in e, and how many different loads read at least the given number of elements.
+func (e *expr) cost(atLeast int) (size, loads int) {
+	var seen []access
+	all := e.nodes()
+next:
+	for _, n := range all {
+		if n.kind != plan.Load || n.at.distinct() < atLeast {
+			continue
+		}
+		for _, a := range seen {
+			if a.equal(n.at) {
+				continue next
+			}
+		}
+		seen = append(seen, n.at)
+	}
+	return len(all), len(seen)
+}

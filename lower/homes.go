@@ -1,0 +1,85 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// home is a place where a value has to end up: an output, or a part of a
+// concatenation or of a padded tensor. Computing it there saves a copy.
+type home struct {
+	at    access
+	after []*piece // must run before anything is written there
+}
+
+// assembly is the result of a Concat or a Pad, with a home for each operand.
+type assembly struct {
+	home
+	parts []home
+}
+
+// findHomes pushes destinations from the outputs back towards the nodes that compute them.
+func (c *cutter) findHomes(outputs []*plan.Buffer) {
+	for i, v := range c.g.Outputs {
+		if outputs[i].Home == plan.Output {
+			c.offer(v, home{at: dense(outputs[i], v.Len())})
+		}
+	}
+	for _, n := range slices.Backward(c.g.Nodes) {
+		c.node = n
+		h, housed := c.homes[n.Out[0]]
+		switch {
+		case n.Op == graph.Concat || n.Op == graph.Pad:
+			if !housed || !c.assemble(n, h) {
+				c.assemble(n, c.freshHome(n.Out[0]))
+			}
+		case housed && n.Op.Class() == graph.View:
+			if at, ok := h.at.before(n); ok {
+				c.offer(n.In[0], home{at, h.after})
+			}
+		}
+	}
+}
+
+// offer gives v a home, unless it has one or would lose precision that its other users need.
+func (c *cutter) offer(v *graph.Value, h home) {
+	u := c.usage.of(v)
+	if _, taken := c.homes[v]; !taken && (!u.exact || u.users == 1 || h.at.buffer.DType == v.DType) {
+		c.homes[v] = h
+	}
+}
+
+func (c *cutter) freshHome(v *graph.Value) home {
+	return home{at: dense(c.temporary(v, c.storage(v)), v.Len())}
+}
+
+// assemble puts the result of a Concat or Pad at h, if its parts can be addressed there.
+func (c *cutter) assemble(n *graph.Node, h home) bool {
+	out, start := n.Out[0], make([]int, n.Out[0].Rank())
+	if n.Op == graph.Pad {
+		start = n.Start
+	}
+	parts := make([]home, len(n.In))
+	for i, v := range n.In {
+		var ok bool
+		if parts[i].at, ok = h.at.part(out.Shape, v.Shape, start, n.Step); !ok {
+			return false
+		}
+		if n.Op == graph.Concat {
+			start[n.Axes[0]] += v.Dim(n.Axes[0])
+		}
+	}
+	if n.Op == graph.Pad {
+		fill := c.newPiece(out, &expr{kind: plan.Const, value: n.Value}, h)
+		fill.lazy = true
+		h.after = []*piece{fill}
+	}
+	for i, v := range n.In {
+		parts[i].after = h.after
+		c.offer(v, parts[i])
+	}
+	c.assemblies[n] = assembly{h, parts}
+	return true
+}

@@ -1,0 +1,103 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+const (
+	// A pooling window of at most this many taps is cheaper as a chain of elementwise ops.
+	maxUnrolled = 9
+	// Fewer than fewRows rows, each longer than longRow, would leave most of a
+	// device idle, so they are reduced in two stages, first in parts of partMin
+	// to partMax elements.
+	fewRows, longRow = 64, 1 << 15
+	partMin, partMax = 128, 1 << 13
+)
+
+// legalize leaves only ops that a step can run: attention, primitives, and
+// reductions of a matrix's rows or sums of its columns.
+func legalize(g *graph.Graph) (*graph.Graph, error) {
+	g, err := graph.Expand(g, func(n *graph.Node) bool {
+		return (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) <= maxHeadSize
+	})
+	if err != nil {
+		return nil, err
+	}
+	return graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
+		if !isReduction(n.Op) {
+			return nil
+		}
+		return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
+	})
+}
+
+func isReduction(op graph.Op) bool { return op == graph.ReduceSum || op == graph.ReduceMax }
+
+// reduce returns the elements of a reduction, in any shape.
+func reduce(b *graph.Builder, op graph.Op, x *graph.Value, axes []int) *graph.Value {
+	// Merge neighbouring axes of one kind, so that kept and reduced runs alternate.
+	var runs graph.Shape
+	var kept, reduced []int
+	extent := 1
+	for axis, size := range x.Shape {
+		kind := &kept
+		if slices.Contains(axes, axis) {
+			kind, extent = &reduced, extent*size
+		}
+		switch {
+		case size == 1:
+		case len(runs) > 0 && slices.Contains(*kind, len(runs)-1):
+			runs[len(runs)-1] *= size
+		default:
+			*kind, runs = append(*kind, len(runs)), append(runs, size)
+		}
+	}
+	if extent == 1 {
+		return x
+	}
+	natural, last := x.Dim(-1), len(runs)-1
+	x = b.Reshape(x, runs...)
+	rows := b.Reshape(b.Transpose(x, slices.Concat(kept, reduced)...), x.Len()/extent, extent)
+	switch {
+	case len(axes) > 1 && extent <= maxUnrolled:
+		return unroll(b, op, rows)
+	case len(reduced) > 1 && slices.Contains(reduced, last):
+		inner := reduce(b, op, x, []int{last})
+		return reduce(b, op, b.Reshape(inner, runs[:last]...), reduced[:len(reduced)-1])
+	case op == graph.ReduceSum && last == 1 && reduced[0] == 0:
+		return b.Reduce(op, x, 0)
+	}
+	if part := partSize(extent, natural); rows.Dim(0) < fewRows && extent > longRow && part > 0 {
+		parts := b.Reduce(op, b.Reshape(rows, rows.Len()/part, part), 1)
+		return reduce(b, op, b.Reshape(parts, rows.Dim(0), extent/part), []int{1})
+	}
+	return b.Reduce(op, rows, 1)
+}
+
+// partSize returns a divisor of extent to reduce by first, or 0. The operand's
+// own row length comes first, since it lets the loop merge with its neighbours.
+func partSize(extent, natural int) int {
+	if natural >= partMin && natural <= partMax && extent%natural == 0 {
+		return natural
+	}
+	for part := partMax; part >= partMin; part-- {
+		if extent%part == 0 {
+			return part
+		}
+	}
+	return 0
+}
+
+func unroll(b *graph.Builder, op graph.Op, rows *graph.Value) *graph.Value {
+	combine := graph.Add
+	if op == graph.ReduceMax {
+		combine = graph.Max
+	}
+	result := b.Slice(rows, 1, 0, 1, 1)
+	for col := 1; col < rows.Dim(1); col++ {
+		result = b.Op(combine, result, b.Slice(rows, 1, col, 1, 1))
+	}
+	return result
+}

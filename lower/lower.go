@@ -1,0 +1,42 @@
+// Package lower turns a graph into a plan: it groups elementwise work and
+// reductions into loops and product epilogues, turns views into strides, picks
+// storage types, and lays buffers out in one arena. It touches no device.
+package lower
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Lower plans g, which must be free of Grad nodes, for the target in opts.
+func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
+	if len(opts.Inputs) != len(g.Inputs) || len(opts.Outputs) != len(g.Outputs) {
+		return nil, fmt.Errorf("lower: the options describe %d inputs and %d outputs, and the graph has %d and %d",
+			len(opts.Inputs), len(opts.Outputs), len(g.Inputs), len(g.Outputs))
+	}
+	g, err := legalize(g)
+	if err != nil {
+		return nil, err
+	}
+	pieces, err := cut(g, opts)
+	if err != nil {
+		return nil, err
+	}
+	p := &plan.Plan{}
+	for _, group := range schedule(pieces, opts.Target) {
+		step := group.step()
+		needs, err := opts.Target.Needs(step.Work)
+		if err != nil {
+			return nil, fmt.Errorf("node %q: %s: %w", step.Sources, step.Name, err)
+		}
+		step.Launches = needs.Launches
+		if needs.Scratch > 0 {
+			step.Scratch = &plan.Buffer{Name: "scratch", DType: graph.Bool, Len: needs.Scratch}
+		}
+		p.Steps = append(p.Steps, step)
+	}
+	allocate(p)
+	return p, nil
+}

@@ -1,0 +1,180 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+type conversion struct {
+	from *plan.Buffer
+	to   graph.DType
+}
+
+// operand returns a load of v with the element type d and an access that suits.
+// A row-major access must suit.
+func (c *cutter) operand(v *graph.Value, d graph.DType, suits func(e *expr) bool) *expr {
+	e := c.exprs[v]
+	if e.kind == plan.Load && suits(e) {
+		if e.at.buffer.DType == d {
+			return e
+		}
+		// Converting the whole buffer serves every view of it, and keeps windows and broadcasts as strides.
+		if e.from.at.whole() {
+			s := c.convert(e.from, d)
+			return &expr{kind: plan.Load, from: s, at: access{s.at.buffer, e.at.offset, e.at.dims}}
+		}
+	}
+	return c.copyOf(v, d)
+}
+
+func (c *cutter) convert(s *stored, d graph.DType) *stored {
+	from := s.at.buffer
+	key := conversion{from, d}
+	if c.converted[key] != nil {
+		return c.converted[key]
+	}
+	to := &plan.Buffer{Name: from.Name, DType: d, Len: from.Len}
+	result := &stored{at: dense(to, to.Len), windowed: s.windowed}
+	flat := graph.Type{DType: from.DType, Shape: graph.Shape{from.Len}}
+	if from.Home == plan.Constant {
+		values := graph.Tensor{Type: flat, Bytes: from.Data}.Float64s()
+		to.Home, to.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: flat.Shape}, values).Bytes
+	} else {
+		flat.DType = graph.F32 // only float32 values have several storage types
+		result.writers = []*piece{c.newPiece(&graph.Value{Type: flat}, load(s), home{at: result.at})}
+	}
+	c.converted[key] = result
+	return result
+}
+
+// wholeOperand returns a load of v that fills its buffer.
+func (c *cutter) wholeOperand(v *graph.Value, d graph.DType) *expr {
+	return c.operand(v, d, func(e *expr) bool { return e.at.whole() })
+}
+
+// held is the element type in which v is stored now, or would be.
+func (c *cutter) held(v *graph.Value) graph.DType {
+	if e := c.exprs[v]; e.kind == plan.Load {
+		return e.at.buffer.DType
+	}
+	return c.storage(v)
+}
+
+// step lowers a node that has a kind of step of its own.
+func (c *cutter) step(n *graph.Node) bool {
+	switch n.Op {
+	case graph.MatMul:
+		c.product(n)
+	case graph.Attention:
+		c.attention(n)
+	case graph.AttentionGrad:
+		c.attentionGrad(n)
+	case graph.Gather, graph.Scatter:
+		c.indexed(n)
+	case graph.Host:
+		c.host(n)
+	default:
+		return false
+	}
+	return true
+}
+
+// addWork adds a piece that runs w, which writes the results of the current node at the given homes.
+func (c *cutter) addWork(w plan.Work, reads []*expr, results ...home) {
+	p := &piece{node: c.node, work: w, reads: reads}
+	for i, h := range results {
+		p.after = append(p.after, h.after...)
+		c.exprs[c.node.Out[i]] = load(&stored{at: h.at, writers: []*piece{p}})
+	}
+	c.pieces = append(c.pieces, p)
+}
+
+// matrix splits an access into a batch of matrices of the shape of t's last two
+// axes, and reports whether a BLAS could read it.
+func matrix(a access, t graph.Type) (m plan.Matrix, ok, simple bool) {
+	axes, ok := a.byAxis(graph.Shape{t.Shape[:t.Rank()-2].Len(), t.Dim(-2), t.Dim(-1)})
+	if !ok {
+		return m, false, false
+	}
+	m = plan.Matrix{View: plan.View{Buffer: a.buffer, Offset: a.offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
+	batch, oneBatch := m.Batch.Stride()
+	row, oneRow := m.Rows.Stride()
+	col, oneCol := m.Cols.Stride()
+	lines := func(inner, outer, innerSize, outerSize int) bool {
+		return (innerSize == 1 || inner == 1) && (outerSize == 1 || outer >= innerSize)
+	}
+	return m, true, oneBatch && oneRow && oneCol && batch >= 0 &&
+		(lines(col, row, t.Dim(-1), t.Dim(-2)) || lines(row, col, t.Dim(-2), t.Dim(-1)))
+}
+
+func (c *cutter) product(n *graph.Node) {
+	out := n.Out[0]
+	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
+		return c.exprs[v].kind == plan.Load && c.exprs[v].from.windowed
+	})
+	var reads []*expr
+	var operands [2]plan.Matrix
+	for i, v := range n.In {
+		e := c.operand(v, c.narrow(v.DType), func(e *expr) bool {
+			_, ok, simple := matrix(e.at, v.Type)
+			return simple || ok && convolution
+		})
+		reads = append(reads, e)
+		operands[i], _, _ = matrix(e.at, v.Type)
+	}
+	p := c.newPiece(out, &expr{kind: plan.First}, c.destination(out, func(a access) bool {
+		m, _, simple := matrix(a, out.Type)
+		stride, _ := m.Cols.Stride()
+		return simple && stride <= 1
+	}))
+	p.reads, p.cols = reads, out.Dim(-1)
+	p.product = &plan.Product{
+		Batch: out.Shape[:out.Rank()-2].Len(), M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1),
+		A: operands[0], B: operands[1], TF32: c.opts.TF32 && out.DType == graph.F32,
+	}
+	c.exprs[out] = p.result()
+}
+
+func (c *cutter) indexed(n *graph.Node) {
+	out, axis := n.Out[0], n.Axes[0]
+	data, indices := c.wholeOperand(n.In[0], c.held(n.In[0])), c.wholeOperand(n.In[1], graph.I64)
+	h := c.destination(out, access.whole)
+	x := plan.Indexed{
+		Outer: out.Shape[:axis].Len(), Count: n.In[1].Len(), Inner: out.Shape[axis+1:].Len(), Indices: indices.at.buffer,
+	}
+	var work plan.Work
+	if n.Op == graph.Gather {
+		x.Size, x.Table, x.Selection = n.In[0].Dim(axis), data.at.buffer, h.at.buffer
+		work = &plan.Gather{Indexed: x}
+	} else {
+		x.Size, x.Table, x.Selection = out.Dim(axis), h.at.buffer, data.at.buffer
+		work = &plan.Scatter{Indexed: x, Deterministic: c.opts.Deterministic}
+	}
+	c.addWork(work, []*expr{data, indices}, h)
+}
+
+func (c *cutter) host(n *graph.Node) {
+	tensors := func(values []*graph.Value, data [][]byte) []graph.Tensor {
+		out := make([]graph.Tensor, len(values))
+		for i, v := range values {
+			out[i] = graph.Tensor{Type: v.Type, Bytes: data[i]}
+		}
+		return out
+	}
+	work := &plan.Host{Name: n.Host.Name(), Do: func(in, out [][]byte) error {
+		return n.Host.Do(tensors(n.In, in), tensors(n.Out, out))
+	}}
+	var reads []*expr
+	for _, v := range n.In {
+		e := c.wholeOperand(v, v.DType)
+		reads, work.In = append(reads, e), append(work.In, e.at.buffer)
+	}
+	var results []home
+	for _, v := range n.Out {
+		b := c.temporary(v, v.DType)
+		results, work.Out = append(results, home{at: dense(b, b.Len)}), append(work.Out, b)
+	}
+	c.addWork(work, reads, results...)
+}

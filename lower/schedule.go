@@ -1,0 +1,263 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Limits on one group, which keep its kernel within a thread's registers.
+const (
+	maxGroupNodes  = 400
+	maxGroupPieces = 16
+)
+
+// ambition is how much a product may take on. It falls each time the target declines.
+type ambition uint8
+
+const (
+	withSecond ambition = iota
+	withEpilogue
+	plain
+)
+
+// group is the pieces that run as one step.
+type group struct {
+	*scheduler
+	pieces    []*piece
+	len, cols int // of the grid; cols is 0 while it is free
+	nodes     int
+	needs     []*group
+	visited   int
+}
+
+type scheduler struct {
+	groupOf  map[*piece]*group
+	readers  map[*piece][]*piece
+	loadedBy map[*plan.Buffer][]*group
+	ambition map[*piece]ambition
+	epoch    int
+}
+
+// schedule merges pieces into groups, and orders those. Products first take all
+// they can; where the target declines the outcome, they try again with less.
+func schedule(pieces []*piece, target plan.Target) []*group {
+	s := &scheduler{readers: map[*piece][]*piece{}, ambition: map[*piece]ambition{}}
+	for _, p := range pieces {
+		for _, e := range p.reads {
+			for _, w := range e.from.writers {
+				s.readers[w] = append(s.readers[w], p)
+			}
+		}
+	}
+	for {
+		groups, settled := s.merge(pieces), true
+		for _, g := range groups {
+			if len(g.pieces) == 1 || g.pieces[0].product == nil {
+				continue
+			}
+			product := g.product()
+			if _, isPlain := product.Plain(); isPlain || target.Fuses(product) {
+				continue
+			}
+			settled, s.ambition[g.pieces[0]] = false, plain
+			if product.B2 != nil {
+				s.ambition[g.pieces[0]] = withEpilogue
+			}
+		}
+		if settled {
+			return groups
+		}
+	}
+}
+
+func (s *scheduler) merge(pieces []*piece) []*group {
+	s.groupOf, s.loadedBy = map[*piece]*group{}, map[*plan.Buffer][]*group{}
+	for _, p := range pieces {
+		needs := s.needsOf(p)
+		candidates := s.candidates(p, needs)
+		i := slices.IndexFunc(candidates, func(g *group) bool { return g.admits(p) && !s.leadsTo(needs, g) })
+		g := &group{scheduler: s, len: p.len}
+		if i >= 0 {
+			g = candidates[i]
+		}
+		g.add(p, needs)
+	}
+	// A group runs where its first piece stood, or once what it needs has run.
+	var order []*group
+	var visit func(g *group)
+	s.epoch++
+	visit = func(g *group) {
+		if g.visited == s.epoch {
+			return
+		}
+		g.visited = s.epoch
+		for _, n := range g.needs {
+			visit(n)
+		}
+		order = append(order, g)
+	}
+	for _, p := range pieces {
+		if !p.lazy {
+			visit(s.groupOf[p])
+		}
+	}
+	return order
+}
+
+func (s *scheduler) needsOf(p *piece) []*group {
+	var needs []*group
+	earlier := slices.Clone(p.after)
+	for _, e := range p.reads {
+		earlier = append(earlier, e.from.writers...)
+	}
+	for _, w := range earlier {
+		if g := s.groupOf[w]; !slices.Contains(needs, g) {
+			needs = append(needs, g)
+		}
+	}
+	return needs
+}
+
+// candidates lists the groups that p would save memory traffic by joining: those
+// that compute its operands, and then those that load the same large ones.
+func (s *scheduler) candidates(p *piece, needs []*group) []*group {
+	if p.work != nil || p.lazy {
+		return nil
+	}
+	if p.product != nil {
+		return s.partners(p)
+	}
+	candidates := slices.Clone(needs)
+	slices.Reverse(candidates)
+	for _, e := range p.reads {
+		const recent = 4
+		if loaders := s.loadedBy[e.at.buffer]; e.at.distinct() == p.len {
+			candidates = append(candidates, loaders[max(0, len(loaders)-recent):]...)
+		}
+	}
+	return candidates
+}
+
+// partners lists the products that p could be the second half of: they have the
+// same left operand, and some piece combines the two results element by element.
+func (s *scheduler) partners(p *piece) []*group {
+	var partners []*group
+	for _, reader := range s.readers[p] {
+		if reader.value == nil || reader.cols != 0 || !reader.follows(p, 0) {
+			continue
+		}
+		for _, e := range reader.reads {
+			for _, w := range e.from.writers {
+				if g := s.groupOf[w]; g != nil && w.product != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
+					w.reads[0].at.equal(p.reads[0].at) && w.product.M == p.product.M && w.cols == p.cols && w.product.K == p.product.K {
+					partners = append(partners, g)
+				}
+			}
+		}
+	}
+	return partners
+}
+
+// follows reports whether p reads w's result only at the grid point where w
+// computes it, so that the value can stay in a register. If p's grid has rows
+// of cols points, it may also read there what w computes once a row.
+func (p *piece) follows(w *piece, cols int) bool {
+	for _, e := range p.reads {
+		if !slices.Contains(e.from.writers, w) {
+			continue
+		}
+		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || p.product != nil ||
+			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols))) || e.at.dims.Len() != p.len {
+			return false
+		}
+	}
+	return true
+}
+
+// admits reports whether p fits the group's grid, and can run without the others' stores having landed.
+func (g *group) admits(p *piece) bool {
+	first := g.pieces[0]
+	if first.work != nil || first.lazy || first.compute != p.compute ||
+		len(g.pieces) >= maxGroupPieces || g.nodes+len(p.value.nodes()) > maxGroupNodes {
+		return false
+	}
+	if first.product != nil && (g.ambition[first] == plain || p.mode != plan.Each || p.len != g.len || p.product != nil && g.second() != nil) {
+		return false
+	}
+	cols := max(g.cols, p.cols)
+	perRow := g.cols > 0 && p.cols == 0 && p.len*g.cols == g.len
+	if !perRow && (p.len != g.len || g.cols != 0 && p.cols != 0 && g.cols != p.cols || !p.splits(cols)) {
+		return false
+	}
+	for _, member := range g.pieces {
+		if !p.follows(member, cols) || g.cols == 0 && !member.splits(cols) || !p.mayOverwrite(member) {
+			return false
+		}
+	}
+	return true
+}
+
+// splits reports whether p can run on a grid with rows of cols points; 0 leaves that free.
+func (p *piece) splits(cols int) bool {
+	if cols == 0 || p.cols == cols {
+		return true
+	}
+	_, ok := p.at.view(cols)
+	return ok && p.value.splits(cols)
+}
+
+// mayOverwrite reports whether p can share a step with a piece that it may have
+// to follow: one that reads the input which p updates, each element where p writes it.
+func (p *piece) mayOverwrite(earlier *piece) bool {
+	if !slices.Contains(p.after, earlier) {
+		return true
+	}
+	return earlier.cols == 0 && earlier.len == p.len && !slices.ContainsFunc(earlier.reads, func(e *expr) bool {
+		return e.at.buffer == p.at.buffer && !e.at.equal(p.at)
+	})
+}
+
+// leadsTo reports whether any of from, other than g itself, needs g. Merging a
+// piece that needs those into g would then form a cycle.
+func (s *scheduler) leadsTo(from []*group, g *group) bool {
+	s.epoch++
+	var reaches func(at *group) bool
+	reaches = func(at *group) bool {
+		if at.visited == s.epoch {
+			return false
+		}
+		at.visited = s.epoch
+		return at == g || slices.ContainsFunc(at.needs, reaches)
+	}
+	return slices.ContainsFunc(from, func(at *group) bool { return at != g && reaches(at) })
+}
+
+func (g *group) add(p *piece, needs []*group) {
+	g.groupOf[p] = g
+	g.pieces, g.cols = append(g.pieces, p), max(g.cols, p.cols)
+	for _, n := range needs {
+		if n != g && !slices.Contains(g.needs, n) {
+			g.needs = append(g.needs, n)
+		}
+	}
+	if p.work != nil {
+		return
+	}
+	g.nodes += len(p.value.nodes())
+	for _, e := range p.reads {
+		if b := e.at.buffer; g.pieces[0].product == nil && !slices.Contains(g.loadedBy[b], g) {
+			g.loadedBy[b] = append(g.loadedBy[b], g)
+		}
+	}
+}
+
+// second returns the group's second product, if it has two.
+func (g *group) second() *piece {
+	for _, p := range g.pieces[1:] {
+		if p.product != nil {
+			return p
+		}
+	}
+	return nil
+}

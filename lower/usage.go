@@ -1,0 +1,82 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// usage is what the rest of the graph wants of a value.
+type usage struct {
+	users int  // counting through views, which cost nothing themselves
+	store bool // some user needs it in memory
+	exact bool // it must not be stored in a 16-bit type
+	// sensitive values make a mask, a scale or an index, which rounding would
+	// change the meaning of; so they and all that they are computed from are exact.
+	sensitive bool
+}
+
+type usages map[*graph.Value]*usage
+
+func (us usages) of(v *graph.Value) *usage {
+	if us[v] == nil {
+		us[v] = &usage{exact: v.Len() == 1}
+	}
+	return us[v]
+}
+
+func survey(g *graph.Graph) usages {
+	us := usages{}
+	for _, v := range g.Outputs {
+		us.of(v).users++
+		us.of(v).store = true
+	}
+	for _, n := range slices.Backward(g.Nodes) {
+		result := us.of(n.Out[0])
+		for i, v := range n.In {
+			if slices.Index(n.In, v) == i || n.Op.Class() != graph.Elementwise {
+				us.of(v).note(n, i, result)
+			}
+		}
+	}
+	// Row statistics are few, and their rounding error would spread over whole rows.
+	statistic := map[*graph.Value]bool{}
+	for _, n := range g.Nodes {
+		derived := n.Op == graph.Reshape || n.Op.Class() == graph.Elementwise
+		for _, v := range n.In {
+			derived = derived && (statistic[v] || v.Node.Op == graph.Fill)
+		}
+		if derived || isReduction(n.Op) {
+			statistic[n.Out[0]], us.of(n.Out[0]).exact = true, true
+		}
+	}
+	return us
+}
+
+// note records that the value is operand i of n, whose first result is used as given.
+func (u *usage) note(n *graph.Node, i int, result *usage) {
+	u.users++
+	switch class := n.Op.Class(); {
+	case class == graph.View:
+		u.users += result.users - 1
+		u.store = u.store || result.store || n.Op == graph.Unfold
+		u.exact = u.exact || result.exact && n.Out[0].Len() > 1
+		u.sensitive = u.sensitive || result.sensitive
+	case class == graph.Elementwise || isReduction(n.Op) || n.Op == graph.Concat || n.Op == graph.Pad:
+		u.sensitive = u.sensitive || result.sensitive
+		// Two kernels may round one formula differently, so equality is only
+		// meaningful, as between a value and its maximum, for what was computed once.
+		if (n.Op == graph.Eq || n.Op == graph.Ne) && n.In[1-i].Node.Op != graph.Fill {
+			u.store, u.exact = true, true
+		}
+	case n.Op == graph.Convert:
+		u.sensitive = true
+	case n.Op == graph.Attention || n.Op == graph.AttentionGrad:
+		u.store = true
+		u.sensitive = u.sensitive || i == scaleOperand || i == maskOperand
+	default:
+		u.store = true
+		u.exact = u.exact || n.Op == graph.Host
+	}
+	u.exact = u.exact || u.sensitive
+}
