@@ -16,8 +16,8 @@ import (
 //	static constexpr int kReductions, kStages, kColumnSums;
 //	static constexpr int stage(int k);
 //	static constexpr bool is_max(int k);
-//	void store_row(const Results&, Index row) const;       // the PerRow stores
-//	void store_sum(int k, Index col, Real sum) const;      // of Results::column_term[k]
+//	void store_row(const Results&, Index row) const;              // the PerRow stores
+//	void store_sum(int k, Index row, Index col, Real sum) const;  // of Results::column_term[k]
 
 // Reductions lists the instructions that reduce a row.
 func Reductions(l *plan.Loop) []int {
@@ -83,10 +83,10 @@ func (w *writer) reducedStores() {
 		}
 	}
 	w.line("  }")
-	w.line("  FG_INLINE void store_sum(int k, Index col, Real sum) const {")
+	w.line("  FG_INLINE void store_sum(int k, Index row, Index col, Real sum) const {")
 	for k, index := range ColumnSums(w.loop) {
 		s := w.loop.Stores[index]
-		w.line("    if (k == %d) %s", k, assign(s, Offset(s.View.Cols, "col"), "sum"))
+		w.line("    if (k == %d) %s", k, assign(s, Offset(s.View.Rows, "row")+" + "+Offset(s.View.Cols, "col"), "sum"))
 	}
 	w.line("  }")
 }

@@ -70,7 +70,7 @@ func Run(v plan.View, limit int, outer ...plan.Dim) int {
 	if last < 0 || v.Cols[last].Stride != 1 {
 		return 1
 	}
-	bits := limit | v.Offset
+	bits := v.Offset
 	if last > 0 {
 		bits |= v.Cols[last].Size
 	}
@@ -79,7 +79,7 @@ func Run(v plan.View, limit int, outer ...plan.Dim) int {
 			bits |= d.Stride
 		}
 	}
-	return bits & -bits
+	return Pow2Factor(bits, limit)
 }
 
 // step gives the distance between the columns of a pack, if there is just one.

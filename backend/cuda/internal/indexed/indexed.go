@@ -1,0 +1,103 @@
+// Package indexed runs gathers and scatters.
+package indexed
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const warpSize, blockThreads = 32, 256
+
+// Gather gives the launch that runs g.
+func Gather(g *plan.Gather, gpu kernel.GPU) (kernel.Recipe, error) {
+	s := &emit.Sequence{GPU: gpu}
+	width := packWidth(&g.Indexed)
+	k := call(&g.Indexed, "gather", width, g.Outer*g.Count*g.Inner/width)
+	k.Params = fmt.Sprintf("const %s* table, %s* selection, const i64* indices, i64* fault", emit.Type(g.Table.DType), emit.Type(g.Selection.DType))
+	k.Args = []kernel.Arg{kernel.At(g.Table, 0), kernel.At(g.Selection, 0), kernel.At(g.Indices, 0), kernel.Fault{}}
+	k.Statements = "gather<X>(table, selection, indices, fault);"
+	s.Add(k)
+	return s.Recipe()
+}
+
+// Scatter gives the launches that run x.
+func Scatter(x *plan.Scatter, gpu kernel.GPU) (kernel.Recipe, error) {
+	s := &emit.Sequence{GPU: gpu}
+	if x.Deterministic {
+		scatterInOrder(s, &x.Indexed)
+	} else {
+		scatterAtomically(s, &x.Indexed)
+	}
+	return s.Recipe()
+}
+
+func scatterAtomically(s *emit.Sequence, x *plan.Indexed) {
+	sums, n := x.Table, x.Outer*x.Size*x.Inner
+	if sumType(x) != x.Table.DType {
+		sums = s.Scratch(sumType(x), n)
+	}
+	fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
+	k := call(x, "scatter_add", 1, x.Outer*x.Count*x.Inner)
+	k.Params = fmt.Sprintf("X::Real* sums, const %s* selection, const i64* indices, i64* fault", emit.Type(x.Selection.DType))
+	k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
+	k.Statements = "scatter_add<X>(sums, selection, indices, fault);"
+	s.Add(k)
+	if sums != x.Table {
+		fill(s, "scatter_round", x.Table, n, plan.Instr{Kind: plan.Load, View: plan.Dense(sums, 1, n)})
+	}
+}
+
+func scatterInOrder(s *emit.Sequence, x *plan.Indexed) {
+	spans := s.Scratch(graph.I64, 2*x.Size)
+	fill(s, "scatter_clear", spans, spans.Len, plan.Instr{Kind: plan.Const})
+
+	k := call(x, "find_spans", 1, x.Count)
+	k.Params, k.Statements = "Span* spans, const i64* indices, i64* fault", "find_spans<X>(spans, indices, fault);"
+	k.Args = []kernel.Arg{kernel.At(spans, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
+	s.Add(k)
+
+	width := packWidth(x)
+	k = call(x, "scatter_in_order", width, x.Size*emit.CeilDiv(x.Outer*x.Inner/width, warpSize)*warpSize)
+	k.Params = fmt.Sprintf("%s* table, const %s* selection, const i64* indices, const Span* spans", emit.Type(x.Table.DType), emit.Type(x.Selection.DType))
+	k.Args = []kernel.Arg{kernel.At(x.Table, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.At(spans, 0)}
+	k.Statements = "scatter_in_order<X>(table, selection, indices, spans);"
+	s.Add(k)
+}
+
+// fill sets the first n elements of b to a value.
+func fill(s *emit.Sequence, name string, b *plan.Buffer, n int, value plan.Instr) {
+	l := &plan.Loop{Rows: 1, Cols: n, Compute: graph.F32, Instrs: []plan.Instr{value}, Stores: []plan.Store{{View: plan.Dense(b, 1, n)}}}
+	loop.Append(s, l, name)
+}
+
+func sumType(x *plan.Indexed) graph.DType {
+	if x.Table.DType == graph.F64 || x.Selection.DType == graph.F64 {
+		return graph.F64
+	}
+	return graph.F32
+}
+
+func packWidth(x *plan.Indexed) int {
+	return emit.Pow2Factor(x.Inner, emit.VectorBytes/max(x.Table.DType.Size(), x.Selection.DType.Size()))
+}
+
+// call starts a kernel of indexed.cuh that has at least the given number of threads.
+func call(x *plan.Indexed, name string, width, threads int) emit.Kernel {
+	wide := emit.Wide(plan.View{Offset: max(x.Outer*max(x.Size, x.Count)*x.Inner, threads)})
+	definition := fmt.Sprintf(`struct X {
+  using Index = %s;
+  using Real = %s;
+  static constexpr Index kOuter = %d, kSize = %d, kCount = %d, kInner = %d;
+  static constexpr int kWidth = %d;
+};
+`, emit.IndexType(wide), emit.Type(sumType(x)), x.Outer, x.Size, x.Count, x.Inner, width)
+	return emit.Kernel{
+		Name: name + "_rows", Header: "indexed.cuh", Definitions: definition,
+		Blocks: emit.CeilDiv(threads, blockThreads), Threads: blockThreads,
+	}
+}

@@ -1,0 +1,77 @@
+package indexed
+
+import (
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit/emittest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func indexed(outer, size, count, inner int, table, selection graph.DType) plan.Indexed {
+	return plan.Indexed{
+		Outer: outer, Size: size, Count: count, Inner: inner,
+		Table:     &plan.Buffer{DType: table, Len: outer * size * inner},
+		Selection: &plan.Buffer{DType: selection, Len: outer * count * inner},
+		Indices:   &plan.Buffer{DType: graph.I64, Len: count},
+	}
+}
+
+// cases gathers from each table, and scatters to it in both ways.
+func cases(tables map[string]plan.Indexed) emittest.Cases[plan.Work] {
+	c := emittest.Cases[plan.Work]{Steps: map[string]plan.Work{}, Recipe: func(w plan.Work, gpu kernel.GPU) (kernel.Recipe, error) {
+		if g, ok := w.(*plan.Gather); ok {
+			return Gather(g, gpu)
+		}
+		return Scatter(w.(*plan.Scatter), gpu)
+	}}
+	for name, x := range tables {
+		c.Steps["gather "+name] = &plan.Gather{Indexed: x}
+		c.Steps["scatter "+name] = &plan.Scatter{Indexed: x}
+		c.Steps["ordered scatter "+name] = &plan.Scatter{Indexed: x, Deterministic: true}
+	}
+	return c
+}
+
+func TestCompiles(t *testing.T) {
+	c := cases(map[string]plan.Indexed{"narrow": indexed(2, 50, 70, 24, graph.BF16, graph.F32), "wide": indexed(1, 1<<20, 9, 4096, graph.F64, graph.F64)})
+	kerneltest.Compile(t, kerneltest.A100, c.Recipes(t, kerneltest.A100)...)
+}
+
+func TestMatchesReference(t *testing.T) {
+	cases(map[string]plan.Indexed{
+		"embedding": indexed(1, 1000, 700, 264, graph.F32, graph.BF16),
+		"repeats":   indexed(3, 5, 300, 16, graph.BF16, graph.BF16),
+		"labels":    indexed(40, 10, 7, 1, graph.F64, graph.F64),
+		"odd":       indexed(2, 33, 1, 7, graph.F16, graph.F32),
+	}).Check(t)
+}
+
+func TestOrderedScatterRepeatsExactly(t *testing.T) {
+	x := &plan.Scatter{Indexed: indexed(1, 7, 5000, 64, graph.F32, graph.F32), Deterministic: true}
+	recipe, err := Scatter(x, kerneltest.Open(t).GPU)
+	if err != nil {
+		t.Fatal(err)
+	}
+	emittest.Repeats(t, x, recipe)
+}
+
+func TestReportsAnIndexOutsideTheTable(t *testing.T) {
+	rig, x := kerneltest.Open(t), indexed(2, 10, 50, 8, graph.F32, graph.F32)
+	for _, recipe := range cases(map[string]plan.Indexed{"": x}).Recipes(t, rig.GPU) {
+		for _, bad := range []int64{-1, 10, 1 << 32} {
+			rig.Fill(x.Indices, func(i int) float64 {
+				if i == 37 {
+					return float64(bad)
+				}
+				return float64(i % 10)
+			})
+			rig.Run(recipe)
+			if index, faulted := rig.Fault(); !faulted || index != bad {
+				t.Errorf("%s reported (%d, %t) for index %d", recipe.Launches[len(recipe.Launches)-1].Name, index, faulted, bad)
+			}
+		}
+	}
+}

@@ -1,0 +1,96 @@
+package loop
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	// A thread spends cozyRegisters on its share of a row if there are threads to
+	// spare, and up to heldRegisters to avoid reading the row twice.
+	cozyRegisters, heldRegisters = 40, 80
+	// maxHeld bounds the unrolled code, and so the time to compile it.
+	maxHeld = 16
+	// cellBytes is the shared memory that row reductions may take.
+	cellBytes = 24 << 10
+)
+
+// reduceRows runs a loop with row reductions.
+func reduceRows(s *emit.Sequence, l *plan.Loop, name string) {
+	width := packWidth(l)
+	y := rowLayout(l, width, s.GPU.SMs)
+	_, sumsColumns := l.Reduces()
+	if sumsColumns && y.lanes*y.held*width < l.Cols {
+		reduce, rest := splitReductions(s, l)
+		Append(s, reduce, name+"_rows")
+		Append(s, rest, name)
+		return
+	}
+	k := y.kernel(name)
+	k.Blocks, k.Statements = emit.CeilDiv(l.Rows, y.groups), fmt.Sprintf("reduce_rows<%v>", y)
+	if !sumsColumns {
+		add(s, l, width, k)
+		return
+	}
+	k.Resident = resident(l, y, width*y.held)
+	k.Blocks = evenSlabs(k.Blocks, k.Resident*s.GPU.SMs)
+	addSlabs(s, l, width, k.Blocks, k)
+}
+
+// rowLayout shares each row among as few threads as keep the memory busy:
+// fewer threads spend less on reducing.
+func rowLayout(l *plan.Loop, width, sms int) layout {
+	t, packs := trafficOf(l), l.Cols/width
+	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
+	inFlight := min(t.packsInFlight(width, 8), fit(cozyRegisters))
+	share := min(inFlight, max(l.Rows*packs/(busyThreads*sms), 1))
+
+	y := layout{across: Across(l)}
+	if y.across {
+		y.lanes, y.groups = acrossRows(l, emit.CeilDiv(packs, share), sms)
+	} else {
+		y.lanes, y.groups = alongRows(l, packs, share, sms)
+	}
+	if y.held = emit.CeilDiv(packs, y.lanes); y.held > fit(heldRegisters) {
+		y.held = inFlight
+	}
+	return y
+}
+
+func alongRows(l *plan.Loop, packs, share, sms int) (lanes, groups int) {
+	const lineLanes = 8 // as many 16-byte packs as fill a cache line
+	lanes = max(emit.CeilDiv(packs, share), min(packs, lineLanes))
+	if lanes <= warpSize {
+		lanes = emit.CeilPow2(lanes)
+	} else {
+		lanes = min(emit.CeilDiv(lanes, warpSize)*warpSize, maxThreads)
+	}
+	threads := blockThreads / 2
+	if _, sumsColumns := l.Reduces(); sumsColumns { // fewer blocks leave fewer partial sums
+		threads = maxThreads
+	}
+	groups = emit.CeilPow2(max(threads/lanes, 1)+1) / 2
+	for groups > 1 && groups*lanes > warpSize && l.Rows < groups*sms*3/4 {
+		groups /= 2
+	}
+	return lanes, groups
+}
+
+// acrossRows gives a row at most `wanted` lanes.
+func acrossRows(l *plan.Loop, wanted, sms int) (lanes, groups int) {
+	threads := maxThreads
+	for threads > warpSize && threads*len(emit.Reductions(l))*l.Compute.Size() > cellBytes {
+		threads /= 2
+	}
+	groups = min(emit.CeilPow2(l.Rows), warpSize)
+	lanes = min(emit.CeilPow2(wanted), threads/groups)
+	// Where there are rows enough, a row that is read once needs no team.
+	readOnce := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode != plan.PerRow })
+	for readOnce && lanes > 1 && l.Rows*lanes >= 2*busyThreads*sms {
+		lanes /= 2
+	}
+	return lanes, max(groups, min(blockThreads, threads)/lanes)
+}

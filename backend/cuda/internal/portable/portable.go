@@ -1,0 +1,113 @@
+// Package portable runs any plan.Product on sm_80 and later: every element
+// type, size, alignment and view, so convolutions too.
+package portable
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Recipe gives the launches that run p, which are named after name, an identifier.
+func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+	if min(p.Batch, p.M, p.N, p.K) < 1 {
+		return kernel.Recipe{}, fmt.Errorf("product %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
+	}
+	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, func(s plan.Store) bool { return s.Mode != plan.Each }) {
+		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
+	}
+	s := &emit.Sequence{GPU: gpu}
+	t := chooseTiling(p, gpu)
+	if t.splits == 1 {
+		multiply(s, p, &p.Epilogue, t, name)
+	} else {
+		partial, finish := splitEpilogue(s, p, t.splits)
+		multiply(s, p, partial, t, name)
+		loop.Append(s, finish, name+"_sums")
+	}
+	return s.Recipe()
+}
+
+// splitEpilogue returns an epilogue that leaves each range's sums in scratch
+// memory, and a loop that adds them in order and then does p's own epilogue.
+func splitEpilogue(s *emit.Sequence, p *plan.Product, splits int) (partial, finish *plan.Loop) {
+	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
+	sums := s.Scratch(p.Epilogue.Compute, splits*n)
+	partial = &plan.Loop{
+		Rows: rows, Cols: p.N, Compute: sums.DType,
+		Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
+	}
+
+	// Each element of the product becomes a row, with a column for each range.
+	turned := func(v plan.View) plan.View {
+		v.Rows, v.Cols = v.Cols, plan.Dims{{Size: splits}}
+		return v
+	}
+	ranges := plan.Dense(sums, splits, n)
+	ranges.Rows, ranges.Cols = ranges.Cols, ranges.Rows
+	finish = &plan.Loop{Rows: n, Cols: splits, Compute: sums.DType, Instrs: []plan.Instr{{Kind: plan.Load, View: ranges}}}
+	flat := loop.Flatten(&p.Epilogue)
+	for _, in := range flat.Instrs {
+		args := make([]int, len(in.Args))
+		for k, a := range in.Args {
+			args[k] = a + 1
+		}
+		in.Args, in.View = args, turned(in.View)
+		if in.Kind == plan.First {
+			in = plan.Instr{Kind: plan.RowSum, Args: []int{0}}
+		}
+		finish.Instrs = append(finish.Instrs, in)
+	}
+	for _, store := range flat.Stores {
+		finish.Stores = append(finish.Stores, plan.Store{Mode: plan.PerRow, Value: store.Value + 1, View: turned(store.View)})
+	}
+	return partial, finish
+}
+
+func multiply(s *emit.Sequence, p *plan.Product, epilogue *plan.Loop, t tiling, name string) {
+	body, err := emit.New(epilogue)
+	if err != nil {
+		s.Fail(fmt.Errorf("product %s: %w", name, err))
+		return
+	}
+	second := p.B
+	if p.B2 != nil {
+		second = *p.B2
+	}
+	operands := []operand{leftOperand(p.A), rightOperand(p.B), rightOperand(second)}
+	wide := emit.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)})
+	for _, o := range operands {
+		wide = wide || emit.Wide(o.View, o.Batch...)
+	}
+
+	element, across := emit.Type(p.A.Buffer.DType), loop.Across(epilogue)
+	var text strings.Builder
+	var args []kernel.Arg
+	for i, o := range operands {
+		text.WriteString(o.define([]string{"A", "B", "B2"}[i], []int{p.M, p.N, p.N}[i], p.K, wide))
+		args = append(args, kernel.At(o.Buffer, 0))
+	}
+	fmt.Fprintf(&text, `struct P {
+  using Index = %s;
+  static constexpr Index kBatch = %d, kRows = %d, kCols = %d, kK = %d, kSplits = %d, kSplitDepth = %d;
+  static constexpr int kM = %d, kN = %d, kDepth = %d, kSharedBytes = %d;
+  static constexpr bool kDual = %t, kAcross = %t;
+  using Core = %s<%s, %s, kM, kN, kDepth>;
+};
+`, emit.IndexType(wide), p.Batch, p.M, p.N, p.K, t.splits, t.splitDepth, t.m, t.n, t.depth, t.sharedBytes(p),
+		p.B2 != nil, across, t.core(), element, emit.Type(epilogue.Compute))
+	text.WriteString(body.Struct("Epilogue", emit.Pow2Factor(p.N, loop.Width(epilogue))))
+
+	s.Add(emit.Kernel{
+		Name: name, Header: "portable_gemm.cuh", Definitions: text.String(),
+		Params:     fmt.Sprintf("const %s* a, const %[1]s* b, const %[1]s* b2, %s", element, body.Params()),
+		Args:       append(args, body.Args()...),
+		Statements: "product<P>(A{a}, B{b}, B2{b2}, Epilogue" + body.Init() + ");",
+		Blocks:     t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
+	})
+}

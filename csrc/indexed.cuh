@@ -1,0 +1,95 @@
+// Gather and scatter between a table [kOuter, kSize, kInner] and a selection
+// [kOuter, kCount, kInner]. X is generated: it gives those extents, the types
+// Index and Real, and kWidth, a power of two that divides kInner.
+#pragma once
+#include "grid.cuh"
+#include "pack.cuh"
+
+// in_table checks an index, and reports a bad one in the step's fault words.
+template <class X> FG_INLINE bool in_table(i64 index, i64* fault) {
+  if (u64(index) < X::kSize) return true;
+  fault[0] = 1;
+  fault[1] = index;
+  return false;
+}
+
+template <class X, class T> FG_INLINE void load_reals(typename X::Real (&x)[X::kWidth], const T* from) {
+  const auto pack = load_pack<X::kWidth, X::kWidth>(from, [](int) { return 0; });
+#pragma unroll
+  for (int i = 0; i < X::kWidth; ++i) x[i] = pack.template get<typename X::Real>(i);
+}
+
+template <class X, class T> FG_INLINE void store_reals(T* to, const typename X::Real (&x)[X::kWidth]) {
+  Pack<T, X::kWidth> pack;
+  pack.set(x);
+  store_pack<X::kWidth, X::kWidth>(to, pack, [](int) { return 0; });
+}
+
+// each_selected calls f(offset in the selection, offset in the table) on this thread's pack.
+template <class X, class F> FG_INLINE void each_selected(const i64* indices, i64* fault, F f) {
+  using Index = typename X::Index;
+  const Index at = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * X::kWidth, row = at / X::kInner;
+  if (row >= X::kOuter * X::kCount) return;
+  const i64 index = indices[row % X::kCount];
+  if (in_table<X>(index, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
+}
+
+template <class X, class Table, class Selection>
+FG_INLINE void gather(const Table* table, Selection* selection, const i64* indices, i64* fault) {
+  each_selected<X>(indices, fault, [=](auto selected, auto source) {
+    if constexpr (kSame<Table, Selection>) {  // a conversion would round large integers
+      const auto first = [](int) { return 0; };
+      store_pack<X::kWidth, X::kWidth>(selection + selected, load_pack<X::kWidth, X::kWidth>(table + source, first), first);
+    } else {
+      typename X::Real x[X::kWidth];
+      load_reals<X>(x, table + source);
+      store_reals<X>(selection + selected, x);
+    }
+  });
+}
+
+// scatter_add adds to a zeroed table, in no fixed order. kWidth is 1, so that
+// the atomics of a warp fall in the same cache lines.
+template <class X, class Selection>
+FG_INLINE void scatter_add(typename X::Real* sums, const Selection* selection, const i64* indices, i64* fault) {
+  each_selected<X>(indices, fault, [=](auto selected, auto target) { atomicAdd(sums + target, cast<typename X::Real>(selection[selected])); });
+}
+
+// Span bounds the positions at which the indices name one row of the table.
+// Both fields start at zero and only grow, so the order of updates is immaterial.
+struct Span {
+  u64 from_end;  // kCount minus the first position
+  u64 end;       // one past the last position
+};
+
+template <class X> FG_INLINE void find_spans(Span* spans, const i64* indices, i64* fault) {
+  const u64 position = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (position >= X::kCount) return;
+  const i64 index = indices[position];
+  if (!in_table<X>(index, fault)) return;
+  atomicMax(&spans[index].from_end, X::kCount - position);
+  atomicMax(&spans[index].end, position + 1);
+}
+
+// scatter_in_order gives each warp 32 packs of one row of the table, counting
+// over all outer entries. The warp scans that row's span, 32 indices at a time,
+// and adds the matches in order.
+template <class X, class Table, class Selection>
+FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const i64* indices, const Span* spans) {
+  using Index = typename X::Index;
+  constexpr Index kColumns = X::kOuter * X::kInner, kWarps = (kColumns / X::kWidth + 31) / 32;
+  const Index warp = Index(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32, row = warp / kWarps;
+  if (row >= X::kSize) return;
+  const Index column = (warp % kWarps * 32 + lane_id()) * X::kWidth, outer = column / X::kInner, inner = column % X::kInner;
+  const Span span = spans[row];
+  typename X::Real sum[X::kWidth] = {}, x[X::kWidth];
+  for (Index start = X::kCount - span.from_end; start < span.end; start += 32) {
+    u32 matches = __ballot_sync(~0u, start + lane_id() < span.end && indices[start + lane_id()] == i64(row));
+    for (; matches != 0 && column < kColumns; matches &= matches - 1) {
+      load_reals<X>(x, selection + (outer * X::kCount + start + __ffs(matches) - 1) * X::kInner + inner);
+#pragma unroll
+      for (int i = 0; i < X::kWidth; ++i) sum[i] += x[i];
+    }
+  }
+  if (column < kColumns) store_reals<X>(table + (outer * X::kSize + row) * X::kInner + inner, sum);
+}

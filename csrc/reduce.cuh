@@ -1,0 +1,226 @@
+// Loops that reduce rows, sum columns, or both. Body is generated.
+//
+// No atomics are used, so every sum has one order and results repeat exactly.
+// A thread beyond the last row or column reads a valid one and discards the
+// result. That keeps the code straight, so that the compiler can issue all loads
+// first and carry values from one stage to the next.
+#pragma once
+#include "elementwise.cuh"
+#include "grid.cuh"
+
+template <class Real> FG_INLINE Real fold(bool is_max, Real a, Real b) { return is_max ? op::max(a, b) : a + b; }
+
+// Team is kCount threads of a block, kStride apart, that reduce a value together.
+// Either number is a power of two, or a multiple of 32.
+template <int kCount, int kStride, int kThreads> struct Team {
+  static constexpr int kInWarp = kStride >= 32 ? 1 : least(kCount, 32 / kStride);
+  static constexpr int kParts = kCount / kInWarp;
+  static constexpr int kCells = kParts > 1 ? kThreads / kInWarp : 1;  // of shared memory, for each value
+
+  static FG_INLINE u32 rank() { return threadIdx.x / kStride % kCount; }
+  static FG_INLINE u32 cell(u32 part) { return (threadIdx.x / (kStride * kCount) * kParts + part) * kStride + threadIdx.x % kStride; }
+
+  // A reduction is post, then meet, then collect; several may share one meeting.
+  template <class Real> static FG_INLINE void post(bool is_max, Real& x, Real* cells) {
+#pragma unroll
+    for (int apart = kStride; apart < kStride * kInWarp; apart *= 2) x = fold(is_max, x, __shfl_xor_sync(~0u, x, apart));
+    if (kParts > 1 && rank() % kInWarp == 0) cells[cell(rank() / kInWarp)] = x;
+  }
+  static FG_INLINE void meet() {
+    if constexpr (kParts > 1) __syncthreads();
+  }
+  template <class Real> static FG_INLINE void collect(bool is_max, Real& x, const Real* cells) {
+    if constexpr (kParts > 1) {
+      x = cells[cell(0)];
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) x = fold(is_max, x, cells[cell(part)]);
+    }
+  }
+};
+
+// Layout arranges a block as kGroups groups of kLanes threads. A group works on
+// one row at a time, and each thread on kHeld packs at a time. Neighbouring
+// threads take neighbouring columns, or neighbouring rows if kAcross.
+template <int Lanes, int Groups, int Held, bool kAcross> struct Layout {
+  static constexpr int kLanes = Lanes, kGroups = Groups, kHeld = Held, kThreads = Lanes * Groups;
+  using Row = Team<kLanes, kAcross ? kGroups : 1, kThreads>;
+  using Column = Team<kGroups, kAcross ? 1 : kLanes, kThreads>;
+  static FG_INLINE u32 lane() { return Row::rank(); }
+  static FG_INLINE u32 group() { return Column::rank(); }
+};
+
+// ColumnSums is a thread's share of the sums under one pack.
+template <class Body, class L> struct ColumnSums {
+  using Real = typename Body::Real;
+  using Index = typename Body::Index;
+  Real sum[slots(Body::kColumnSums)][Body::kWidth] = {};
+
+  FG_INLINE void add(const typename Body::Results& out) {
+    if constexpr (Body::kColumnSums > 0) {
+#pragma unroll
+      for (int k = 0; k < Body::kColumnSums; ++k) {
+#pragma unroll
+        for (int i = 0; i < Body::kWidth; ++i) sum[k][i] += out.column_term[k][i];
+      }
+    }
+  }
+
+  // store adds up the block's groups, and stores the sums as those of one slab of rows.
+  FG_INLINE void store(const Body& body, Index slab, Index col) {
+    using Column = typename L::Column;
+    __shared__ Real cells[Body::kWidth][Column::kCells];
+#pragma unroll
+    for (int k = 0; k < Body::kColumnSums; ++k) {
+#pragma unroll
+      for (int i = 0; i < Body::kWidth; ++i) Column::post(false, sum[k][i], cells[i]);
+      Column::meet();
+      if (L::group() == 0 && col < Body::kCols) {
+#pragma unroll
+        for (int i = 0; i < Body::kWidth; ++i) {
+          Column::collect(false, sum[k][i], cells[i]);
+          body.store_sum(k, slab, col + i, sum[k][i]);
+        }
+      }
+      Column::meet();
+    }
+  }
+};
+
+// sum_columns runs a loop with column sums and no row reduction. A block takes
+// kLanes packs of columns, in every kSlabs-th band of rows.
+template <class L, u32 kSlabs, class Body> FG_INLINE void sum_columns(const Body& body) {
+  using Index = typename Body::Index;
+  constexpr Index kTile = L::kLanes * Body::kWidth, kTiles = (Body::kCols + kTile - 1) / kTile;
+  constexpr Index kBand = L::kGroups * L::kHeld;
+  const Index slab = blockIdx.x / kTiles, own = blockIdx.x % kTiles * kTile + L::lane() * Body::kWidth;
+  const bool inside = Body::kCols % kTile == 0 || own < Body::kCols;
+  const Index col = inside ? own : 0;
+  ColumnSums<Body, L> sums;
+#pragma unroll 1
+  for (Index first = slab * kBand + L::group(); first < Body::kRows; first += kSlabs * kBand) {
+    const auto present = [=](int h) { return Body::kRows % kBand == 0 || first + h * L::kGroups < Body::kRows; };
+    typename Body::Loaded in[L::kHeld];
+#pragma unroll
+    for (int h = 0; h < L::kHeld; ++h) in[h] = body.load(present(h) ? first + h * L::kGroups : first, col);
+#pragma unroll
+    for (int h = 0; h < L::kHeld; ++h) {
+      const Index row = first + h * L::kGroups;
+      const auto out = body.compute(in[h], row, col);
+      if (!present(h)) continue;
+      if (inside) body.store(out, row, col);
+      sums.add(out);
+    }
+  }
+  sums.store(body, slab, own);
+}
+
+// RowReader passes over one thread's share of a row. A row that fits the
+// group's registers is read once, however many passes follow.
+template <class Body, class L> struct RowReader {
+  using Index = typename Body::Index;
+  static constexpr Index kStep = L::kLanes * Body::kWidth, kChunk = kStep * L::kHeld;
+  static constexpr bool kFits = Body::kCols <= kChunk;
+
+  const Body& body;
+  const Index row;
+  typename Body::Loaded in[L::kHeld];
+
+  static FG_INLINE Index column(Index start, int h) { return start + h * kStep + L::lane() * Body::kWidth; }
+  static FG_INLINE bool inside(Index start, int h) {
+    return Body::kCols % kChunk == 0 || (kFits && (h + 1) * kStep <= Body::kCols) || column(start, h) < Body::kCols;
+  }
+
+  FG_INLINE RowReader(const Body& body, Index row) : body(body), row(row) {
+    if constexpr (kFits) load(0);
+  }
+
+  FG_INLINE void load(Index start) {
+#pragma unroll
+    for (int h = 0; h < L::kHeld; ++h) in[h] = body.load(row, inside(start, h) ? column(start, h) : 0);
+  }
+
+  // pass calls use(results, h, col, inside) on each pack.
+  template <class Use> FG_INLINE void pass(const typename Body::Real* reduced, Use use) {
+#pragma unroll 1
+    for (Index start = 0; start < Body::kCols; start += kChunk) {
+      if constexpr (!kFits) load(start);
+#pragma unroll
+      for (int h = 0; h < L::kHeld; ++h) {
+        const Index col = column(start, h);
+        use(body.compute(in[h], row, col, nullptr, nullptr, reduced), h, col, inside(start, h));
+      }
+      if constexpr (kFits) break;
+    }
+  }
+};
+
+// reduce_stages finds the reductions of stage kStage and of those after it.
+template <int kStage, class Body, class L, class Real>
+FG_INLINE void reduce_stages(RowReader<Body, L>& reader, Real* reduced, Real (*cells)[L::Row::kCells]) {
+  const auto each = [](auto f) {
+#pragma unroll
+    for (int k = 0; k < Body::kReductions; ++k) {
+      if (Body::stage(k) == kStage) f(k, Body::is_max(k));
+    }
+  };
+  Real own[Body::kReductions];
+  each([&](int k, bool is_max) { own[k] = is_max ? -infinity<Real>() : 0; });
+  reader.pass(reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
+    each([&](int k, bool is_max) {
+      Real x = out.row_term[k][0];
+#pragma unroll
+      for (int i = 1; i < Body::kWidth; ++i) x = fold(is_max, x, out.row_term[k][i]);
+      own[k] = inside ? fold(is_max, own[k], x) : own[k];
+    });
+  });
+  each([&](int k, bool is_max) { L::Row::post(is_max, own[k], cells[k]); });
+  L::Row::meet();
+  each([&](int k, bool is_max) {
+    L::Row::collect(is_max, own[k], cells[k]);
+    reduced[k] = own[k];
+  });
+  if constexpr (kStage + 1 < Body::kStages) reduce_stages<kStage + 1>(reader, reduced, cells);
+}
+
+// reduce_band runs kGroups rows, starting at `first`.
+template <class L, class Body> FG_INLINE void reduce_band(const Body& body, typename Body::Index first, ColumnSums<Body, L>* sums) {
+  using Index = typename Body::Index;
+  using Real = typename Body::Real;
+  __shared__ Real cells[Body::kReductions][L::Row::kCells];
+  const bool present = Body::kRows % L::kGroups == 0 || first + L::group() < Body::kRows;
+  const Index row = present ? first + L::group() : first;
+  RowReader<Body, L> reader(body, row);
+  Real reduced[Body::kReductions] = {};
+  reduce_stages<0>(reader, reduced, cells);
+  reader.pass(reduced, [&](const typename Body::Results& out, int h, Index col, bool inside) {
+    if (!present || !inside) return;
+    body.store(out, row, col);
+    sums[h].add(out);
+  });
+  // A per-row store may replace a value that the last pass has just read again.
+  if constexpr (!RowReader<Body, L>::kFits) {
+    __syncthreads();
+    reader.load(0);
+  }
+  if (present && L::lane() == 0) body.store_row(body.compute(reader.in[0], row, 0, nullptr, nullptr, reduced), row);
+}
+
+// reduce_rows runs a loop with row reductions. With column sums too, rows must
+// fit in registers, and each block is a slab: it takes every gridDim.x-th band.
+template <class L, class Body> FG_INLINE void reduce_rows(const Body& body) {
+  using Index = typename Body::Index;
+  ColumnSums<Body, L> sums[L::kHeld];
+  if constexpr (Body::kColumnSums == 0) {
+    reduce_band<L>(body, Index(blockIdx.x) * L::kGroups, sums);
+  } else {
+    static_assert(RowReader<Body, L>::kFits, "column sums need the whole row in registers");
+#pragma unroll 1
+    for (Index first = blockIdx.x * L::kGroups; first < Body::kRows; first += gridDim.x * L::kGroups) {
+      reduce_band<L>(body, first, sums);
+      // With more stages, each one's meeting guards the cells of the others.
+      if constexpr (Body::kStages == 1) L::Row::meet();
+    }
+#pragma unroll
+    for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, RowReader<Body, L>::column(0, h));
+  }
+}
