@@ -8,6 +8,7 @@
 #pragma once
 #include "attention_problem.cuh"
 #include "hopper.cuh"
+#include "mma.cuh"
 
 // PaddedTile holds Rows × Cols elements, Cols a multiple of 16. The padding puts
 // the rows that a warp reads together in different banks: products sum along a
@@ -38,16 +39,6 @@ template <class T, int Rows, int Cols, bool Along> struct alignas(16) PaddedTile
 FG_INLINE void await_fetches() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
-}
-
-// add_16bit adds a (16 × 16) · b (16 × 8) to d[0..3].
-template <class T> FG_INLINE void add_16bit(f32* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#define FG_MMA_SYNC(type)                                                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kSame<T, bf16>) FG_MMA_SYNC("bf16");
-  else FG_MMA_SYNC("f16");
-#undef FG_MMA_SYNC
 }
 
 // Terms holds terms 2(l%4) and 2(l%4)+1 of eight, for lane l. The instruction

@@ -1,6 +1,7 @@
 // The two ways in which the portable GEMM multiplies tiles. A core holds one
 // thread's share of a block's kM × kN sums.
 #pragma once
+#include "mma.cuh"
 #include "portable_tiles.cuh"
 
 // FmaCore uses ordinary arithmetic, on any element type. Threads form a 16 × 16
@@ -45,20 +46,6 @@ template <class T, class Real, int kM, int kN, int kDepth> struct FmaCore {
   }
 };
 
-// mma_16x8x16 adds A·B to d, with all three spread over a warp as mma.sync lays them out.
-template <class T> FG_INLINE void mma_16x8x16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define FG_MMA(type)                                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                            \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kSame<T, bf16>) {
-    FG_MMA("bf16");
-  } else {
-    FG_MMA("f16");
-  }
-#undef FG_MMA
-}
-
 // MmaCore uses the tensor cores, on 16-bit elements. Warps form a 2 × 4 grid.
 // Tiles keep their operand's orientation, since ldmatrix can transpose.
 template <class T, class Real, int kM, int kN, int kDepth> struct MmaCore {
@@ -89,7 +76,7 @@ template <class T, class Real, int kM, int kN, int kDepth> struct MmaCore {
         u32 rows[4];
         read(rows, a, top() + 16 * i + matrix % 2 * 8, 16 * half + matrix / 2 * 8);
 #pragma unroll
-        for (int j = 0; j < kOver; ++j) mma_16x8x16<T>(sum[i][j], rows, right[j][2 * half], right[j][2 * half + 1]);
+        for (int j = 0; j < kOver; ++j) add_16bit<T>(sum[i][j], rows, right[j][2 * half], right[j][2 * half + 1]);
       }
     }
   }
