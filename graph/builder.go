@@ -149,16 +149,21 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 	return lookup(g.Outputs)
 }
 
+// InputsLike adds an input for each of g's, with its type and names.
+func (b *Builder) InputsLike(g *Graph) []*Value {
+	defer func(names []string) { b.Names = names }(b.Names)
+	inputs := make([]*Value, len(g.Inputs))
+	for i, v := range g.Inputs {
+		b.Names = v.Node.Names
+		inputs[i] = b.Input(v.Type)
+	}
+	return inputs
+}
+
 // Rewrite copies g, with replace working as it does for Inline.
 func Rewrite(g *Graph, replace func(b *Builder, n *Node, in []*Value) []*Value) (*Graph, error) {
 	return Build(func(b *Builder) []*Value {
-		inputs := make([]*Value, len(g.Inputs))
-		for i, v := range g.Inputs {
-			b.Names = v.Node.Names
-			inputs[i] = b.Input(v.Type)
-		}
-		b.Names = nil
-		return b.Inline(g, inputs, func(n *Node, in []*Value) []*Value { return replace(b, n, in) })
+		return b.Inline(g, b.InputsLike(g), func(n *Node, in []*Value) []*Value { return replace(b, n, in) })
 	})
 }
 
