@@ -1,7 +1,7 @@
 // Package driver binds the CUDA driver API.
 //
 // The driver keeps the current context in thread-local storage, so everything
-// here but Open, Version and Context.Do must be called from within Context.Do.
+// that touches a card, but for Open, must be called from within Context.Do.
 package driver
 
 import (
@@ -16,9 +16,9 @@ var api struct {
 	init, driverGetVersion, getErrorName, getErrorString                dl.Func
 	deviceGetCount, deviceGet, deviceGetName, deviceGetAttribute        dl.Func
 	primaryCtxRetain, ctxPush, ctxPop                                   dl.Func
-	memAlloc, memFree, memGetInfo, memHostAlloc, memFreeHost            dl.Func
-	memcpyHtoD, memcpyDtoH, memcpyDtoD, memset                          dl.Func
-	streamCreate, streamSynchronize, streamWaitEvent                    dl.Func
+	memAlloc, memFree, memGetInfo, memGetAddressRange, memHostAlloc     dl.Func
+	memcpyHtoD, memcpyDtoH, memset                                      dl.Func
+	streamCreate, streamSynchronize                                     dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
 	moduleLoad, moduleGetFunction, funcSetAttribute, launch, encodeTile dl.Func
 	beginCapture, endCapture, graphDestroy, graphInstantiate            dl.Func
@@ -48,14 +48,12 @@ var load = sync.OnceValue(func() error {
 		"cuMemFree_v2":                &api.memFree,
 		"cuMemGetInfo_v2":             &api.memGetInfo,
 		"cuMemHostAlloc":              &api.memHostAlloc,
-		"cuMemFreeHost":               &api.memFreeHost,
 		"cuMemcpyHtoDAsync_v2":        &api.memcpyHtoD,
 		"cuMemcpyDtoHAsync_v2":        &api.memcpyDtoH,
-		"cuMemcpyDtoDAsync_v2":        &api.memcpyDtoD,
+		"cuMemGetAddressRange_v2":     &api.memGetAddressRange,
 		"cuMemsetD8Async":             &api.memset,
 		"cuStreamCreate":              &api.streamCreate,
 		"cuStreamSynchronize":         &api.streamSynchronize,
-		"cuStreamWaitEvent":           &api.streamWaitEvent,
 		"cuEventCreate":               &api.eventCreate,
 		"cuEventDestroy_v2":           &api.eventDestroy,
 		"cuEventRecord":               &api.eventRecord,
@@ -75,6 +73,9 @@ var load = sync.OnceValue(func() error {
 		"cuGraphExecDestroy":          &api.graphExecDestroy,
 	})
 })
+
+// Available says why the driver cannot be loaded, or returns nil.
+func Available() error { return load() }
 
 // Error is a failed driver call.
 type Error struct {

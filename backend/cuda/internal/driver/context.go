@@ -51,7 +51,7 @@ func Open(ordinal int) (*Context, error) {
 		return nil, err
 	}
 	return c, c.Do(func() (err error) {
-		c.recorder, err = NewStream()
+		c.recorder, err = streamCreate(nonBlocking)
 		return err
 	})
 }

@@ -46,10 +46,12 @@ func copyToHost(dst unsafe.Pointer, src Ptr, bytes int, s Stream) error {
 	return call(&api.memcpyDtoH, uintptr(dst), uintptr(src), uintptr(bytes), uintptr(s))
 }
 
-func streamCreate() (Stream, error) {
-	const nonBlocking = 1 // no implicit order with the default stream
+// workStream has no order with the default stream, so other CUDA users in the process do not delay it.
+const workStream = nonBlocking
+
+func streamCreate(flags uintptr) (Stream, error) {
 	var s Stream
-	err := call(&api.streamCreate, uintptr(unsafe.Pointer(&s)), nonBlocking)
+	err := call(&api.streamCreate, uintptr(unsafe.Pointer(&s)), flags)
 	return s, err
 }
 

@@ -56,6 +56,7 @@ func MemoryInfo() (free, total int, err error) {
 }
 
 // AllocPinned returns page-locked host memory, which the card copies at full speed.
+// It lives as long as the process.
 func (c *Context) AllocPinned(bytes int) ([]byte, error) {
 	c.capturing.Lock()
 	defer c.capturing.Unlock()
@@ -66,9 +67,10 @@ func (c *Context) AllocPinned(bytes int) ([]byte, error) {
 	return unsafe.Slice(start, bytes), nil
 }
 
-// FreePinned releases memory from AllocPinned.
-func (c *Context) FreePinned(b []byte) error {
-	c.capturing.Lock()
-	defer c.capturing.Unlock()
-	return call(&api.memFreeHost, uintptr(unsafe.Pointer(&b[0])))
+// Remaining is the number of bytes from p to the end of the allocation that holds it.
+func (p Ptr) Remaining() (int, error) {
+	var base Ptr
+	var size int
+	err := call(&api.memGetAddressRange, uintptr(unsafe.Pointer(&base)), uintptr(unsafe.Pointer(&size)), uintptr(p))
+	return size - int(p-base), err
 }

@@ -8,8 +8,11 @@ import (
 // Stream is a queue of device work, done in order. It lives as long as the process.
 type Stream uintptr
 
-// NewStream returns a stream that is not ordered with any other.
-func NewStream() (Stream, error) { return streamCreate() }
+// nonBlocking is the flag that frees a stream from its order with the default stream.
+const nonBlocking = 1
+
+// NewStream returns a stream to run work on.
+func NewStream() (Stream, error) { return streamCreate(workStream) }
 
 // Synchronize waits for everything queued so far.
 func (s Stream) Synchronize() error { return streamSynchronize(s) }
@@ -32,11 +35,6 @@ func (s Stream) Download(dst []byte, src Ptr) error {
 	return copyToHost(unsafe.Pointer(&dst[0]), src, len(dst), s)
 }
 
-// Copy queues a copy within the device.
-func (s Stream) Copy(dst, src Ptr, bytes int) error {
-	return call(&api.memcpyDtoD, uintptr(dst), uintptr(src), uintptr(bytes), uintptr(s))
-}
-
 // Fill queues setting every byte of a range to one value.
 func (s Stream) Fill(dst Ptr, value byte, bytes int) error {
 	if bytes == 0 {
@@ -47,9 +45,6 @@ func (s Stream) Fill(dst Ptr, value byte, bytes int) error {
 
 // Record makes e stand for everything queued so far.
 func (s Stream) Record(e Event) error { return call(&api.eventRecord, uintptr(e), uintptr(s)) }
-
-// Wait holds back later work on s until what e now stands for is done.
-func (s Stream) Wait(e Event) error { return call(&api.streamWaitEvent, uintptr(s), uintptr(e), 0) }
 
 // Event marks a point in a stream. One that was never recorded counts as reached.
 type Event uintptr

@@ -35,6 +35,9 @@ func Open(ordinal int) (*Card, error) {
 	if c := cards.open[ordinal]; c != nil {
 		return c, nil
 	}
+	if err := driver.Available(); err != nil {
+		return nil, err
+	}
 	// Loading the compiler and starting the driver are both slow, so they overlap.
 	compiler := make(chan error, 1)
 	go func() { compiler <- nvrtc.Available() }()
@@ -50,7 +53,7 @@ func Open(ordinal int) (*Card, error) {
 			ordinal, ctx.Name, ctx.Major, ctx.Minor)
 	}
 	c := &Card{
-		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes),
+		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes, os.Getenv("FUSEGRAPH_PORTABLE") == "1"),
 		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
 	}
 	if err := ctx.Do(func() (err error) {
@@ -67,10 +70,10 @@ func Open(ordinal int) (*Card, error) {
 }
 
 // Describe is what kernel families are told of a card with the given compute
-// capability. FUSEGRAPH_PORTABLE=1 hides Hopper's instructions from them.
-func Describe(major, minor, sms, sharedBytes int) kernel.GPU {
+// capability. If portable is set, Hopper's instructions are hidden from them.
+func Describe(major, minor, sms, sharedBytes int, portable bool) kernel.GPU {
 	gpu := kernel.GPU{Arch: fmt.Sprintf("sm_%d%d", major, minor), SMs: sms, SharedBytes: sharedBytes}
-	if gpu.Arch == "sm_90" && os.Getenv("FUSEGRAPH_PORTABLE") != "1" {
+	if gpu.Arch == "sm_90" && !portable {
 		gpu.Arch, gpu.Hopper = "sm_90a", true
 	}
 	return gpu

@@ -1,0 +1,82 @@
+// Package cuda runs plans on NVIDIA GPUs. It loads the driver, NVRTC and
+// cuBLASLt at run time, so it builds without cgo or a CUDA toolkit.
+package cuda
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
+	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// device queues all its work on the card's one stream, which gives the order
+// that backend.Device promises.
+type device struct {
+	ordinal int
+	card    *launch.Card
+	staging *staging.Pool
+}
+
+var _ gpu.Device = (*device)(nil)
+
+var (
+	opening sync.Mutex
+	devices = map[int]*device{}
+)
+
+// Open returns the process's one device for a GPU, numbered from 0 as in
+// CUDA_VISIBLE_DEVICES. The error says what is missing and how to install it.
+func Open(ordinal int) (backend.Device, error) {
+	opening.Lock()
+	defer opening.Unlock()
+	if d := devices[ordinal]; d != nil {
+		return d, nil
+	}
+	if err := driver.Available(); err != nil {
+		return nil, err
+	}
+	// cuBLASLt is large, so it loads while the driver starts.
+	library := make(chan error, 1)
+	go func() { library <- blas.Available() }()
+	card, err := launch.Open(ordinal)
+	if missing := <-library; err == nil {
+		err = missing
+	}
+	if err != nil {
+		return nil, err
+	}
+	devices[ordinal] = &device{ordinal, card, staging.NewPool(card)}
+	return devices[ordinal], nil
+}
+
+func (d *device) Name() string { return fmt.Sprint("cuda:", d.ordinal) }
+
+func (d *device) Model() string { return d.card.Name }
+
+func (d *device) Target() plan.Target { return target{d.card.GPU} }
+
+func (d *device) Synchronize() error { return d.card.Do(d.card.Stream.Synchronize) }
+
+func (d *device) MemoryInUse() (bytes int, err error) {
+	err = d.card.Do(func() error {
+		free, total, err := driver.MemoryInfo()
+		bytes = total - free
+		return err
+	})
+	return bytes, err
+}
+
+func (d *device) Time(runs int, f func() error) (times []time.Duration, err error) {
+	err = d.card.Do(func() (err error) {
+		times, err = d.card.Time(d.card.Stream, runs, f)
+		return err
+	})
+	return times, err
+}

@@ -1,0 +1,197 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+type executable struct {
+	device   *device
+	plan     *plan.Plan
+	layout   *layout
+	base     driver.Ptr // of the memory that layout describes; 0 once closed
+	segments []*segment
+	checked  []*plan.Step // the steps that have fault words, in their order
+
+	draws bool // some kernel reads the random state
+	// state is what the device's random state holds once queued runs end, if stateKnown.
+	state      philox.State
+	stateKnown bool
+
+	resident   []driver.Ptr // this run's address of each parameter; 0 for a host one
+	recordings []*recording // most recently used first
+}
+
+func (e *executable) Run(args []backend.Arg, random philox.State) error {
+	if err := e.bind(args); err != nil {
+		return err
+	}
+	return e.device.card.Do(func() error {
+		r, err := e.recording()
+		if err != nil {
+			return err
+		}
+		if err := e.device.staging.Upload(e.base, e.pieces(e.layout.uploads, args)...); err != nil {
+			return err
+		}
+		if err := e.replay(r, random); err != nil {
+			return err
+		}
+		if err := e.checkFaults(); err != nil {
+			return err
+		}
+		return e.device.staging.Download(e.base, e.pieces(e.layout.downloads, args)...)
+	})
+}
+
+// bind checks the arguments, and notes where the resident ones are.
+func (e *executable) bind(args []backend.Arg) error {
+	if e.base == 0 {
+		return errors.New("the executable is closed")
+	}
+	if len(args) != len(e.plan.Params) {
+		return fmt.Errorf("the plan has %d parameters, but got %d arguments", len(e.plan.Params), len(args))
+	}
+	e.resident = e.resident[:0]
+	for i, b := range e.plan.Params {
+		address, err := e.addressOf(b, args[i])
+		if err != nil {
+			return fmt.Errorf("parameter %q: %w", b.Name, err)
+		}
+		e.resident = append(e.resident, address)
+	}
+	return nil
+}
+
+func (e *executable) addressOf(b *plan.Buffer, arg backend.Arg) (address driver.Ptr, err error) {
+	bytes := len(arg.Host)
+	if b.Resident {
+		m, ok := arg.Memory.(*memory)
+		if !ok || m.device != e.device {
+			return 0, fmt.Errorf("it is resident, and needs memory on %s", e.device.Name())
+		}
+		if address, bytes = driver.Ptr(m.Address()), m.bytes; address == 0 {
+			return 0, errFreed
+		}
+	}
+	if bytes != b.Bytes() {
+		return 0, fmt.Errorf("want %d bytes, got %d", b.Bytes(), bytes)
+	}
+	return address, nil
+}
+
+// pieces pairs host parameters, given by index, with their copies on the device.
+func (e *executable) pieces(params []int, args []backend.Arg) []staging.Piece {
+	pieces := make([]staging.Piece, len(params))
+	for k, i := range params {
+		pieces[k] = staging.Piece{Offset: e.layout.offsets[e.plan.Params[i]], Data: args[i].Host}
+	}
+	return pieces
+}
+
+func (e *executable) replay(r *recording, random philox.State) error {
+	stream := e.device.card.Stream
+	if e.draws && (!e.stateKnown || e.state != random) {
+		if err := stream.Upload(e.base.Add(e.layout.state), mem.Bytes([]uint64{random.Seed, random.Run})); err != nil {
+			return err
+		}
+	}
+	e.stateKnown = false // a run that stops early does not advance it
+	for i, s := range e.segments {
+		if len(s.tasks) > 0 {
+			if err := stream.Replay(&r.graphs[i]); err != nil {
+				return err
+			}
+		}
+		if s.host != nil {
+			if err := e.runOnHost(s.host.Work.(*plan.Host)); err != nil {
+				return err
+			}
+		}
+	}
+	e.state, e.stateKnown = philox.State{Seed: random.Seed, Run: random.Run + 1}, true
+	return nil
+}
+
+func (e *executable) runOnHost(h *plan.Host) error {
+	if err := e.checkFaults(); err != nil { // the op must not see what a failed step left
+		return err
+	}
+	in, out := hostCopies(h.In), hostCopies(h.Out)
+	for i, b := range h.In {
+		if err := e.device.staging.Download(e.address(b), staging.Piece{Data: in[i]}); err != nil {
+			return err
+		}
+	}
+	if err := h.Do(in, out); err != nil {
+		return err
+	}
+	for i, b := range h.Out {
+		if err := e.device.staging.Upload(e.address(b), staging.Piece{Data: out[i]}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func hostCopies(buffers []*plan.Buffer) [][]byte {
+	copies := make([][]byte, len(buffers))
+	for i, b := range buffers {
+		copies[i] = mem.Alloc(b.Bytes())
+	}
+	return copies
+}
+
+// checkFaults waits for the steps that check indices, and reports the first that failed.
+func (e *executable) checkFaults() error {
+	if len(e.checked) == 0 {
+		return nil
+	}
+	words := make([]int64, 2*len(e.checked))
+	if err := e.device.staging.Download(e.base, staging.Piece{Offset: e.layout.faults, Data: mem.Bytes(words)}); err != nil {
+		return err
+	}
+	for i, step := range e.checked {
+		if words[2*i] == 0 {
+			continue
+		}
+		if err := e.clearFaults(); err != nil {
+			return err
+		}
+		fault := &plan.IndexError{Step: step, Index: words[2*i+1]}
+		switch w := step.Work.(type) {
+		case *plan.Gather:
+			fault.Size = w.Size
+		case *plan.Scatter:
+			fault.Size = w.Size
+		}
+		return fault
+	}
+	return nil
+}
+
+func (e *executable) clearFaults() error {
+	return e.device.card.Stream.Fill(e.base.Add(e.layout.faults), 0, faultBytes*len(e.checked))
+}
+
+func (e *executable) Close() error {
+	if e.base == 0 {
+		return nil
+	}
+	base, recordings := e.base, e.recordings
+	e.base, e.recordings = 0, nil
+	return e.device.card.Do(func() error {
+		err := e.device.free(base)
+		for _, r := range recordings {
+			err = errors.Join(err, r.destroy())
+		}
+		return err
+	})
+}

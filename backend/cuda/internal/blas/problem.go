@@ -1,0 +1,114 @@
+// Package blas runs plain matrix products with cuBLASLt.
+package blas
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Call is a product in the library's terms, D = op(A)·op(B), all column-major.
+type Call struct {
+	A, B, D kernel.Pointer
+	problem
+}
+
+// problem is what the choice of an algorithm depends on.
+type problem struct {
+	batch   int
+	a, b, d layout
+	tf32    bool
+}
+
+// layout describes a batch of column-major matrices, as they are stored.
+type layout struct {
+	dtype       graph.DType
+	rows, cols  int
+	leading     int
+	batchStride int
+	transposed  bool // the product uses its transpose
+	alignment   int  // of every matrix's first element, in bytes
+}
+
+// maxBatch is the grid's limit, beyond which the library has few kernels or none.
+const maxBatch = 65535
+
+// Describe puts p in the library's terms, if it is a plain product whose types
+// and layouts the library takes. It needs no GPU.
+func Describe(p *plan.Product) (Call, bool) {
+	out, plain := p.Plain()
+	if !plain || p.Batch > maxBatch || !typesFit(p.A.Buffer.DType, p.Epilogue.Compute, out.Buffer.DType) {
+		return Call{}, false
+	}
+	if call, ok := columnMajor(p, operand{p.A, p.M, p.K}, operand{p.B, p.K, p.N}, operand{out, p.M, p.N}); ok {
+		return call, true
+	}
+	// A row-major result is the column-major result of Bᵀ·Aᵀ.
+	return columnMajor(p, operand{p.B, p.K, p.N}.flipped(), operand{p.A, p.M, p.K}.flipped(), operand{out, p.M, p.N}.flipped())
+}
+
+// Reads reports whether the library could form p's sums, whatever the epilogue then does with them.
+func Reads(p *plan.Product) bool {
+	ok := p.Batch <= maxBatch && typesFit(p.A.Buffer.DType, p.Epilogue.Compute, p.Epilogue.Compute)
+	operands := []operand{{p.A, p.M, p.K}, {p.B, p.K, p.N}}
+	if p.B2 != nil {
+		operands = append(operands, operand{*p.B2, p.K, p.N})
+	}
+	for _, x := range operands {
+		_, fits := x.eitherWay()
+		ok = ok && fits
+	}
+	return ok
+}
+
+func typesFit(in, sums, out graph.DType) bool {
+	if in == graph.F64 {
+		return sums == graph.F64 && out == graph.F64
+	}
+	return in.IsFloat() && sums == graph.F32 && (out == in || out == graph.F32)
+}
+
+func columnMajor(p *plan.Product, a, b, d operand) (Call, bool) {
+	la, okA := a.eitherWay()
+	lb, okB := b.eitherWay()
+	ld, okD := d.stored()
+	return Call{a.start(), b.start(), d.start(), problem{p.Batch, la, lb, ld, p.TF32 && la.dtype == graph.F32}}, okA && okB && okD
+}
+
+type operand struct {
+	plan.Matrix
+	rows, cols int
+}
+
+func (x operand) start() kernel.Pointer { return kernel.At(x.Buffer, x.Offset) }
+
+func (x operand) flipped() operand {
+	x.Rows, x.Cols, x.rows, x.cols = x.Cols, x.Rows, x.cols, x.rows
+	return x
+}
+
+func (x operand) eitherWay() (layout, bool) {
+	if l, ok := x.stored(); ok {
+		return l, true
+	}
+	l, ok := x.flipped().stored()
+	l.transposed = true
+	return l, ok
+}
+
+// stored describes x if its columns are contiguous and do not overlap.
+func (x operand) stored() (layout, bool) {
+	down, okDown := x.Rows.Stride()
+	across, okAcross := x.Cols.Stride()
+	batch, okBatch := x.Batch.Stride()
+	if x.cols == 1 {
+		across = x.rows
+	}
+	ok := okDown && okAcross && okBatch && (down == 1 || x.rows == 1) && across >= x.rows && batch >= 0 &&
+		min(x.rows, x.cols) > 0 && max(across, x.cols) <= math.MaxInt32
+	size := x.Buffer.DType.Size()
+	bits := x.Offset*size | batch*size | plan.Align
+	return layout{dtype: x.Buffer.DType, rows: x.rows, cols: x.cols, leading: across, batchStride: batch, alignment: bits & -bits}, ok
+}

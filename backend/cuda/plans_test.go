@@ -1,0 +1,127 @@
+package cuda
+
+import (
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func open(t testing.TB) gpu.Device {
+	t.Helper()
+	d, err := Open(0)
+	kerneltest.Need(t, "FUSEGRAPH_REQUIRE_GPU", err)
+	return d.(gpu.Device)
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// draft is a plan that a test writes by hand.
+type draft struct{ plan.Plan }
+
+func (d *draft) buffer(home plan.Home, dtype graph.DType, n int) *plan.Buffer {
+	b := &plan.Buffer{ID: len(d.Buffers), Name: "buffer", DType: dtype, Len: n, Home: home}
+	d.Buffers = append(d.Buffers, b)
+	if home == plan.Arena {
+		b.Offset = d.ArenaBytes
+		d.ArenaBytes += (b.Bytes()/plan.Align + 1) * plan.Align
+	} else if home != plan.Constant {
+		d.Params = append(d.Params, b)
+	}
+	return b
+}
+
+func (d *draft) resident(home plan.Home, n int) *plan.Buffer {
+	b := d.buffer(home, graph.F32, n)
+	b.Resident = true
+	return b
+}
+
+func (d *draft) step(w plan.Work) {
+	d.Steps = append(d.Steps, &plan.Step{Name: "test", Sources: []string{"node"}, Work: w})
+}
+
+// pointwise appends a step that stores the last instruction's value.
+func (d *draft) pointwise(out *plan.Buffer, instrs ...plan.Instr) {
+	d.step(&plan.Loop{
+		Rows: 1, Cols: out.Len, Compute: graph.F32, Instrs: instrs,
+		Stores: []plan.Store{{Value: len(instrs) - 1, View: plan.Dense(out, 1, out.Len)}},
+	})
+}
+
+func (d *draft) add(out, a, b *plan.Buffer) {
+	d.pointwise(out, load(a), load(b), plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{0, 1}})
+}
+
+func load(b *plan.Buffer) plan.Instr {
+	return plan.Instr{Kind: plan.Load, View: plan.Dense(b, 1, b.Len)}
+}
+
+// product describes A·B in fresh parameters, followed by ops.
+func (d *draft) product(dtype graph.DType, m, n, k int, ops ...graph.Op) *plan.Product {
+	a, b, out := d.buffer(plan.Input, dtype, m*k), d.buffer(plan.Input, dtype, k*n), d.buffer(plan.Output, dtype, m*n)
+	instrs := []plan.Instr{{Kind: plan.First}}
+	for i, op := range ops {
+		instrs = append(instrs, plan.Instr{Kind: plan.Apply, Op: op, Args: []int{i}})
+	}
+	return &plan.Product{
+		Batch: 1, M: m, N: n, K: k, A: plan.Matrix{View: plan.Dense(a, m, k)}, B: plan.Matrix{View: plan.Dense(b, k, n)},
+		Epilogue: plan.Loop{
+			Rows: m, Cols: n, Compute: graph.F32, Instrs: instrs,
+			Stores: []plan.Store{{Value: len(ops), View: plan.Dense(out, m, n)}},
+		},
+	}
+}
+
+func (d *draft) compile(t testing.TB) backend.Executable {
+	t.Helper()
+	e, err := open(t).Compile(&d.Plan)
+	must(t, err)
+	t.Cleanup(func() { must(t, e.Close()) })
+	return e
+}
+
+// ramp counts up from start, wrapping so that sums stay exact.
+func ramp(n int, start float32) []float32 {
+	values := make([]float32, n)
+	for i := range values {
+		values[i] = start + float32(i%100003)
+	}
+	return values
+}
+
+func host[T mem.Elem](values []T) backend.Arg { return backend.Arg{Host: mem.Bytes(values)} }
+
+func upload(t testing.TB, values []float32) backend.Arg {
+	t.Helper()
+	m, err := open(t).Alloc(4 * len(values))
+	must(t, err)
+	t.Cleanup(func() { must(t, m.Free()) })
+	must(t, m.Upload(mem.Bytes(values)))
+	return backend.Arg{Memory: m}
+}
+
+func download(t testing.TB, arg backend.Arg, n int) []float32 {
+	t.Helper()
+	values := make([]float32, n)
+	must(t, arg.Memory.Download(mem.Bytes(values)))
+	return values
+}
+
+func expect(t testing.TB, got []float32, want func(i int) float32) {
+	t.Helper()
+	for i, v := range got {
+		if v != want(i) {
+			t.Fatalf("element %d is %v, want %v", i, v, want(i))
+		}
+	}
+}

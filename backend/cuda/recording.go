@@ -1,0 +1,77 @@
+package cuda
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// maxRecordings lets a caller rotate among a few sets of resident values at no
+// cost. Beyond that, the least recently used recording is patched.
+const maxRecordings = 4
+
+// recording holds each segment's CUDA graph, for one address of each resident parameter.
+type recording struct {
+	resident []driver.Ptr
+	graphs   []driver.Graph
+}
+
+// recording returns the graphs for this run's resident parameters.
+func (e *executable) recording() (*recording, error) {
+	all := e.recordings
+	i := slices.IndexFunc(all, func(r *recording) bool { return slices.Equal(r.resident, e.resident) })
+	if i < 0 {
+		if len(all) < maxRecordings {
+			all = append(all, &recording{graphs: make([]driver.Graph, len(e.segments))})
+		}
+		i = len(all) - 1
+		if err := e.record(all[i]); err != nil {
+			e.recordings = all[:i]
+			return nil, errors.Join(err, all[i].destroy())
+		}
+	}
+	r := all[i]
+	copy(all[1:], all[:i])
+	all[0], e.recordings = r, all
+	return r, nil
+}
+
+func (e *executable) record(r *recording) error {
+	r.resident = append(r.resident[:0], e.resident...)
+	at := launch.Addresses{Buffer: e.address, State: e.base.Add(e.layout.state)}
+	for i, s := range e.segments {
+		if len(s.tasks) == 0 {
+			continue
+		}
+		if err := e.device.card.Record(&r.graphs[i], func(stream driver.Stream) error {
+			for _, t := range s.tasks {
+				at.Scratch, at.Fault = e.base.Add(t.scratch), e.base.Add(e.layout.faults+t.fault)
+				if err := t.work.Queue(stream, at); err != nil {
+					return stepError(t.step, err)
+				}
+			}
+			return nil
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// address is where a buffer lies in this run.
+func (e *executable) address(b *plan.Buffer) driver.Ptr {
+	if offset, owned := e.layout.offsets[b]; owned {
+		return e.base.Add(offset)
+	}
+	return e.resident[slices.Index(e.plan.Params, b)]
+}
+
+func (r *recording) destroy() (err error) {
+	for i := range r.graphs {
+		err = errors.Join(err, r.graphs[i].Destroy())
+	}
+	return err
+}

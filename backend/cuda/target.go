@@ -1,0 +1,101 @@
+package cuda
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/indexed"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/portable"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// typicalCards holds the card that stands for each architecture.
+var typicalCards = map[string]struct{ major, minor, sms, sharedKiB int }{
+	"sm_80":  {8, 0, 108, 163},  // A100
+	"sm_86":  {8, 6, 82, 99},    // RTX 3090
+	"sm_89":  {8, 9, 128, 99},   // RTX 4090
+	"sm_90":  {9, 0, 132, 227},  // H100, on the portable path
+	"sm_90a": {9, 0, 132, 227},  // H100
+	"sm_100": {10, 0, 148, 227}, // B200
+	"sm_120": {12, 0, 170, 99},  // RTX 5090
+}
+
+// Target plans for a typical card of an architecture, such as "sm_90a" or
+// "sm_80". It needs neither a GPU nor any CUDA library.
+func Target(arch string) (plan.Target, error) {
+	c, ok := typicalCards[arch]
+	if !ok {
+		return nil, fmt.Errorf("unknown GPU target %q; use one of %s", arch, strings.Join(slices.Sorted(maps.Keys(typicalCards)), ", "))
+	}
+	return target{launch.Describe(c.major, c.minor, c.sms, c.sharedKiB<<10, arch == "sm_90")}, nil
+}
+
+// target decides which kernel family runs each step.
+type target struct{ gpu kernel.GPU }
+
+// method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step.
+type method struct {
+	call   *blas.Call
+	recipe kernel.Recipe
+}
+
+// choose picks the method for some work. Kernels take name where they have none of their own.
+func (t target) choose(work plan.Work, name string) (m method, err error) {
+	switch w := work.(type) {
+	case *plan.Loop:
+		m.recipe, err = loop.Recipe(w, name, t.gpu)
+	case *plan.Product:
+		if call, ok := blas.Describe(w); ok && !gemm.Preferred(w, t.gpu) {
+			return method{call: &call}, nil
+		}
+		m.recipe, err = t.ownProduct(w, name)
+	case *plan.Attention:
+		m.recipe, err = attention.Recipe(w, t.gpu)
+	case *plan.Gather:
+		m.recipe, err = indexed.Gather(w, t.gpu)
+	case *plan.Scatter:
+		m.recipe, err = indexed.Scatter(w, t.gpu)
+	case *plan.Host:
+	default:
+		err = fmt.Errorf("no CUDA kernel runs a %T", work)
+	}
+	return m, err
+}
+
+func (t target) ownProduct(p *plan.Product, name string) (kernel.Recipe, error) {
+	if gemm.Supports(p, t.gpu) {
+		return gemm.Recipe(p, t.gpu)
+	}
+	return portable.Recipe(p, name, t.gpu)
+}
+
+func (t target) Needs(w plan.Work) (plan.Needs, error) {
+	m, err := t.choose(w, "step")
+	if m.call != nil {
+		return plan.Needs{Launches: 1}, nil
+	}
+	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
+}
+
+// Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
+func (t target) Fuses(p *plan.Product) bool {
+	switch {
+	case !blas.Reads(p): // the product is ours anyway, as a convolution is
+		return true
+	case gemm.Supports(p, t.gpu):
+		return gemm.Preferred(p, t.gpu)
+	}
+	// The portable kernel multiplies more slowly than the library. It wins where
+	// little arithmetic goes into each element, since a separate loop writes and reads
+	// it once more, and where the whole product costs less than that loop's launch.
+	const shallow, short, launchWorth = 64, 256, 1 << 23
+	return p.K <= shallow || p.K <= short && p.Batch*p.M*p.N*p.K <= launchWorth
+}

@@ -1,0 +1,33 @@
+// Package gpu declares what a CUDA device offers this module beyond
+// backend.Device. Assert a device or its memory to these interfaces.
+package gpu
+
+import (
+	"time"
+
+	"github.com/fusegraph/fusegraph/backend"
+)
+
+// Device is a backend.Device that is a CUDA card.
+type Device interface {
+	backend.Device
+	// Model is the card's product name.
+	Model() string
+	// MemoryInUse is the number of bytes of the card's memory that all processes hold.
+	MemoryInUse() (int, error)
+	// Time calls f runs times, and returns in ascending order the card's time for
+	// the work that each call queued, by CUDA events. A flush of the L2 cache is
+	// queued before each first event, and hides the host's time to launch.
+	Time(runs int, f func() error) ([]time.Duration, error)
+	// Borrow presents device memory that the caller owns. Free only forgets it.
+	Borrow(address uint64, bytes int) (Memory, error)
+	// Synchronize waits for all work queued on the device.
+	Synchronize() error
+}
+
+// Memory is a backend.Memory on a CUDA card.
+type Memory interface {
+	backend.Memory
+	// Address is the device pointer, or 0 after Free.
+	Address() uint64
+}
