@@ -1,0 +1,146 @@
+package plantest
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// position names a query or a key.
+type position struct{ batch, head, row int }
+
+// nth is position number n among heads of the given length.
+func nth(n, heads, length int) position {
+	return position{n / length / heads, n / length % heads, n % length}
+}
+
+// key is key j as query q's head sees it.
+func key(a *plan.Attention, q position, j int) position {
+	return position{q.batch, q.head / (a.Heads / a.KVHeads), j}
+}
+
+// visible is the first key that a query sees, and the one after the last.
+func visible(a *plan.Attention, q position) (from, to int) {
+	from = max(0, q.row+a.Lo)
+	return from, max(from, min(a.Keys, q.row+a.Hi+1))
+}
+
+func number(a *plan.Attention, q position) int { return (q.batch*a.Heads+q.head)*a.Queries + q.row }
+
+func (e evaluator) vector(h plan.Heads, p position, n int) []float64 {
+	t := graph.Tensor{Type: graph.Type{DType: h.Buffer.DType}, Bytes: e.Memory[h.Buffer]}
+	v := make([]float64, n)
+	for c := range v {
+		v[c] = t.At(h.At(p.batch, p.head, p.row, c))
+	}
+	return v
+}
+
+func (r Result) addVector(h plan.Heads, p position, v []float64) {
+	for c, x := range v {
+		r.add(h.Buffer, h.At(p.batch, p.head, p.row, c), x)
+	}
+}
+
+func dot(x, y []float64) float64 {
+	sum := 0.0
+	for i := range x {
+		sum += x[i] * y[i]
+	}
+	return sum
+}
+
+func (e evaluator) scale(a *plan.Attention) float64 {
+	if a.ScaleAt.Buffer != nil {
+		return e.at(a.ScaleAt.Buffer, a.ScaleAt.Offset)
+	}
+	return a.Scale
+}
+
+func (e evaluator) score(a *plan.Attention, q position, j int) float64 {
+	s := e.scale(a) * dot(e.vector(a.Q, q, a.Dim), e.vector(a.K, key(a, q, j), a.Dim))
+	if a.Bias.Buffer != nil {
+		s += e.at(a.Bias.Buffer, a.Bias.At(q.batch, q.head, q.row, j))
+	}
+	return s
+}
+
+// kept is what dropout multiplies a weight by.
+func (e evaluator) kept(a *plan.Attention, q position, j int) float64 {
+	switch d := a.Dropout; {
+	case d.Scale == 0:
+		return 1
+	case e.random.Keep(d.Ordinal, uint64(number(a, q)*a.Keys+j), d.Threshold):
+		return d.Scale
+	}
+	return 0
+}
+
+func (e evaluator) attention(a *plan.Attention) Result {
+	return e.rows(Result{}, a.Batch*a.Heads*a.Queries, func(n int, out Result) {
+		q := nth(n, a.Heads, a.Queries)
+		from, to := visible(a, q)
+		scores := make([]float64, to-from)
+		for j := range scores {
+			scores[j] = e.score(a, q, from+j)
+		}
+		sum, lse := make([]float64, a.ValueDim), reduce(plan.RowMax, scores)
+		if largest := lse; !math.IsInf(largest, -1) {
+			total := 0.0
+			for _, s := range scores {
+				total += math.Exp(s - largest)
+			}
+			for j, s := range scores {
+				weight := math.Exp(s-largest) / total * e.kept(a, q, from+j)
+				addScaled(sum, weight, e.vector(a.V, key(a, q, from+j), a.ValueDim))
+			}
+			lse = largest + math.Log(total)
+		}
+		out.addVector(a.Out, q, sum)
+		if a.LSE != nil {
+			out.add(a.LSE, n, lse)
+		}
+	})
+}
+
+// pair returns a weight after dropout, and the gradient of the product of its
+// query and key. Like the kernels, it trusts the stored Out and LSE.
+func (e evaluator) pair(g *plan.AttentionGrad, q position, j int) (weight, grad float64) {
+	a := &g.Attention
+	lse := e.at(a.LSE, number(a, q))
+	if math.IsInf(lse, -1) {
+		return 0, 0
+	}
+	p, kept := math.Exp(e.score(a, q, j)-lse), e.kept(a, q, j)
+	dOut := e.vector(g.DOut, q, a.ValueDim)
+	dp := kept * dot(dOut, e.vector(a.V, key(a, q, j), a.ValueDim))
+	return p * kept, e.scale(a) * p * (dp - dot(dOut, e.vector(a.Out, q, a.ValueDim)))
+}
+
+func (e evaluator) attentionGrad(g *plan.AttentionGrad) Result {
+	a := &g.Attention
+	out := e.rows(Result{}, a.Batch*a.Heads*a.Queries, func(n int, out Result) {
+		q, dq := nth(n, a.Heads, a.Queries), make([]float64, a.Dim)
+		for j, to := visible(a, q); j < to; j++ {
+			_, grad := e.pair(g, q, j)
+			addScaled(dq, grad, e.vector(a.K, key(a, q, j), a.Dim))
+		}
+		out.addVector(g.DQ, q, dq)
+	})
+	group := a.Heads / a.KVHeads
+	return e.rows(out, a.Batch*a.KVHeads*a.Keys, func(n int, out Result) {
+		k := nth(n, a.KVHeads, a.Keys)
+		dk, dv := make([]float64, a.Dim), make([]float64, a.ValueDim)
+		for head := k.head * group; head < (k.head+1)*group; head++ {
+			for i := max(0, k.row-a.Hi); i < min(a.Queries, k.row-a.Lo+1); i++ {
+				q := position{k.batch, head, i}
+				weight, grad := e.pair(g, q, k.row)
+				addScaled(dk, grad, e.vector(a.Q, q, a.Dim))
+				addScaled(dv, weight, e.vector(g.DOut, q, a.ValueDim))
+			}
+		}
+		out.addVector(g.DK, k, dk)
+		out.addVector(g.DV, k, dv)
+	})
+}

@@ -1,0 +1,42 @@
+package plantest
+
+import (
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// pairs calls visit with each element of the selection and its element of the table.
+func (e evaluator) pairs(w plan.Work, x *plan.Indexed, visit func(selected, table int)) error {
+	for i, index := range mem.As[int64](e.Memory[x.Indices]) {
+		if index < 0 || index >= int64(x.Size) {
+			return &plan.IndexError{Step: &plan.Step{Work: w}, Index: index, Size: x.Size}
+		}
+		for outer := range x.Outer {
+			for inner := range x.Inner {
+				visit((outer*x.Count+i)*x.Inner+inner, (outer*x.Size+int(index))*x.Inner+inner)
+			}
+		}
+	}
+	return nil
+}
+
+func (e evaluator) gather(g *plan.Gather) (Result, error) {
+	out := Result{}
+	err := e.pairs(g, &g.Indexed, func(selected, table int) { out.add(g.Selection, selected, e.at(g.Table, table)) })
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (e evaluator) scatter(s *plan.Scatter) (Result, error) {
+	sums := make([]Element, s.Table.Len)
+	for i := range sums {
+		sums[i].Index = i
+	}
+	err := e.pairs(s, &s.Indexed, func(selected, table int) { sums[table].Value += e.at(s.Selection, selected) })
+	if err != nil {
+		return nil, err
+	}
+	return Result{s.Table: sums}, nil
+}

@@ -1,0 +1,144 @@
+package plantest
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// values returns each instruction's value at the given columns of a row, which
+// must be all of them if the loop reduces rows. sums holds First and Second.
+func (e evaluator) values(l *plan.Loop, row int, cols []int, sums [2][]float64) [][]float64 {
+	values := make([][]float64, len(l.Instrs))
+	for n, in := range l.Instrs {
+		v := make([]float64, len(cols))
+		for j, col := range cols {
+			switch in.Kind {
+			case plan.Load:
+				v[j] = e.at(in.View.Buffer, in.View.At(row, col))
+			case plan.Const:
+				v[j] = in.Value
+			case plan.Apply:
+				var args [3]float64
+				for k, a := range in.Args {
+					args[k] = values[a][j]
+				}
+				v[j] = graph.Apply(in.Op, args[0], args[1], args[2])
+			case plan.Index:
+				v[j] = float64(in.View.At(row, col))
+			case plan.Keep:
+				if e.random.Keep(in.Ordinal, uint64(in.View.At(row, col)), in.Threshold) {
+					v[j] = 1
+				}
+			case plan.Uniform:
+				v[j] = e.random.Uniform(in.Ordinal, uint64(in.View.At(row, col)))
+			case plan.RowSum, plan.RowMax:
+				if v[j] = v[0]; j == 0 {
+					v[j] = reduce(in.Kind, values[in.Args[0]])
+				}
+			case plan.First:
+				v[j] = sums[0][col]
+			case plan.Second:
+				v[j] = sums[1][col]
+			}
+		}
+		values[n] = v
+	}
+	return values
+}
+
+func reduce(kind plan.Kind, row []float64) float64 {
+	sum, largest := 0.0, math.Inf(-1)
+	for _, x := range row {
+		sum, largest = sum+x, max(largest, x)
+	}
+	if kind == plan.RowSum {
+		return sum
+	}
+	return largest
+}
+
+// storeRow records what one row of a loop stores, column sums apart.
+func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums [2][]float64) {
+	values := e.values(l, row, All(l.Cols), sums)
+	for _, s := range l.Stores {
+		switch s.Mode {
+		case plan.Each:
+			for col, v := range values[s.Value] {
+				out.add(s.View.Buffer, s.View.At(row, col), v)
+			}
+		case plan.PerRow:
+			out.add(s.View.Buffer, s.View.At(row, 0), values[s.Value][0])
+		case plan.ColumnSum:
+		}
+	}
+}
+
+func (e evaluator) loop(l *plan.Loop) Result {
+	out := e.rows(Result{}, l.Rows, func(row int, out Result) { e.storeRow(out, l, row, [2][]float64{}) })
+	reducesRows, sumsColumns := l.Reduces()
+	if !sumsColumns {
+		return out
+	}
+	cols := e.sample(l.Cols)
+	if reducesRows {
+		cols = All(l.Cols)
+	}
+	for _, s := range l.Stores {
+		if s.Mode == plan.ColumnSum {
+			for j, sum := range e.columnSums(l, s.Value, cols) {
+				out.add(s.View.Buffer, s.View.At(0, cols[j]), sum)
+			}
+		}
+	}
+	return out
+}
+
+func (e evaluator) columnSums(l *plan.Loop, value int, cols []int) []float64 {
+	parts := make([][]float64, min(l.Rows, 64))
+	inParallel(len(parts), func(p int) {
+		parts[p] = make([]float64, len(cols))
+		for row := p; row < l.Rows; row += len(parts) {
+			addScaled(parts[p], 1, e.values(l, row, cols, [2][]float64{})[value])
+		}
+	})
+	sums := make([]float64, len(cols))
+	for _, part := range parts {
+		addScaled(sums, 1, part)
+	}
+	return sums
+}
+
+func addScaled(sum []float64, scale float64, x []float64) {
+	for i, v := range x {
+		sum[i] += scale * v
+	}
+}
+
+func (e evaluator) product(p *plan.Product) Result {
+	return e.rows(Result{}, p.Batch*p.M, func(row int, out Result) {
+		sums := [2][]float64{e.productRow(p, p.B, row/p.M, row%p.M)}
+		if p.B2 != nil {
+			sums[1] = e.productRow(p, *p.B2, row/p.M, row%p.M)
+		}
+		e.storeRow(out, &p.Epilogue, row, sums)
+	})
+}
+
+// productRow is one row of p.A·b.
+func (e evaluator) productRow(p *plan.Product, b plan.Matrix, batch, row int) []float64 {
+	sums, cols := make([]float64, p.N), make([]int, p.N)
+	for j := range cols {
+		cols[j] = b.Cols.At(j)
+	}
+	right := graph.Tensor{Type: graph.Type{DType: b.Buffer.DType}, Bytes: e.Memory[b.Buffer]}
+	for k := range p.K {
+		a := e.at(p.A.Buffer, p.A.Batch.At(batch)+p.A.At(row, k))
+		start := b.Batch.At(batch) + b.At(k, 0)
+		for j, col := range cols {
+			sums[j] += a * right.At(start+col)
+		}
+	}
+	return sums
+}
