@@ -1,0 +1,56 @@
+package frontend
+
+import (
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/gvalue"
+)
+
+// Input is a value that a program reads on each run.
+type Input struct {
+	Node *G.Node // nil for an op's state
+	Name string
+	Type graph.Type
+
+	state G.Value
+	// initial, if set, stands in for a state that is still all zeros.
+	initial []byte
+}
+
+// Value returns what is bound to the input now, or nil.
+func (in *Input) Value() G.Value {
+	if in.Node == nil {
+		return in.state
+	}
+	return in.Node.Value()
+}
+
+// Data returns the input's present contents. It shares their memory if they are row-major.
+func (in *Input) Data() (graph.Tensor, error) {
+	v := in.Value()
+	if v == nil {
+		return graph.Tensor{}, fmt.Errorf("input %q has no value: bind one with gorgonia.Let, WithValue or WithInit", in.Name)
+	}
+	data, err := gvalue.Bytes(v)
+	if err != nil {
+		return graph.Tensor{}, fmt.Errorf("input %q: %w", in.Name, err)
+	}
+	if d, _ := gvalue.DType(v.Dtype()); d != in.Type.DType {
+		return graph.Tensor{}, fmt.Errorf("input %q is declared as %v but is bound to a %v value: bind a value of the declared dtype",
+			in.Name, gvalue.Dtype(in.Type.DType), v.Dtype())
+	}
+	// As in Gorgonia, a vector may be bound to a row or a column.
+	if got, want := v.Shape(), tensor.Shape(in.Type.Shape); !got.Eq(want) && (!got.IsScalarEquiv() || !want.IsScalarEquiv()) {
+		return graph.Tensor{}, fmt.Errorf("input %q is declared with shape %v but is bound to a value of shape %v: "+
+			"bind a value of the declared shape, or build a graph for the new one", in.Name, want, got)
+	}
+	if in.initial != nil && !slices.ContainsFunc(data, func(b byte) bool { return b != 0 }) {
+		data = in.initial
+	}
+	return graph.Tensor{Type: in.Type, Bytes: data}, nil
+}

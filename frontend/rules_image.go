@@ -1,0 +1,104 @@
+package frontend
+
+import (
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/irop"
+)
+
+func (a attrs) pair(first, second string) [2]int { return [2]int{a.int(first), a.int(second)} }
+
+func patchStencil(op attrs) graph.Stencil {
+	pad := op.pair("padH", "padW")
+	return graph.Stencil{
+		Size: op.pair("h", "w"), Stride: op.pair("strideH", "strideW"), Dilation: op.pair("dilationH", "dilationW"),
+		Before: pad, After: pad,
+	}
+}
+
+// poolStencil follows Gorgonia, which puts the south and east padding first.
+func poolStencil(op attrs) graph.Stencil {
+	return graph.Stencil{
+		Size: op.pair("h", "w"), Stride: op.pair("strideH", "strideW"), Dilation: [2]int{1, 1},
+		Before: op.pair("padSouth", "padEast"), After: op.pair("padNorth", "padWest"),
+	}
+}
+
+func im2col(c call) *graph.Value {
+	patches := c.Transpose(c.Windows(c.in[0], patchStencil(c.op), 0), 0, 2, 3, 1, 4, 5)
+	return c.Reshape(patches, patches.Dim(0), patches.Dim(1), patches.Dim(2), patches.Shape[3:].Len())
+}
+
+// convolution recognizes the last node of what Conv2d builds, or returns nil:
+//
+//	Transpose(Reshape(Reshape(Im2Col(images)) × Reshape(filters)ᵀ), 0, 3, 1, 2)
+func (im *importer) convolution(n *G.Node) *graph.Value {
+	if kindOf(n) != "transposeOp" || !slices.Equal(attrsOf(n.Op()).ints("pattern"), []int{0, 3, 1, 2}) {
+		return nil
+	}
+	chain := G.Nodes{n}
+	for _, kind := range []string{"reshapeOp", "linAlgBinOp", "reshapeOp", "im2colOp"} {
+		next := operands(chain[len(chain)-1])[0]
+		if kindOf(next) != kind || im.watched[next] || !native(next) {
+			return nil
+		}
+		chain = append(chain, next)
+	}
+	pixels, multiply, rows, patches := chain[1], chain[2], chain[3], chain[4]
+	op, shape := attrsOf(multiply.Op()), patches.Shape()
+	if op.int(productKind) != matrixProduct || op.bool("transA") || !op.bool("transB") ||
+		rows.Shape()[1] != shape[3] || !slices.Equal(pixels.Shape()[:3], shape[:3]) {
+		return nil
+	}
+	filters := operands(multiply)[1]
+	if kindOf(filters) == "reshapeOp" && !im.watched[filters] {
+		filters = operands(filters)[0]
+	}
+	x, w, s := im.value(operands(patches)[0]), im.value(filters), patchStencil(attrsOf(patches.Op()))
+	expose(x)
+	expose(w)
+	im.at(n)
+	return im.With(graph.Conv2D, graph.Attrs{Stencil: s}, x, im.Reshape(w, n.Shape()[1], x.Dim(1), s.Size[0], s.Size[1]))
+}
+
+func maxPool(c call) *graph.Value {
+	return c.With(graph.MaxPool, graph.Attrs{Stencil: poolStencil(c.op)}, c.in[0])
+}
+
+// averagePool counts padding as zeros.
+func averagePool(c call) *graph.Value {
+	mean := irop.Mean(c.Builder, c.Windows(c.in[0], poolStencil(c.op), 0), 4, 5)
+	return c.Reshape(mean, mean.Shape[:4]...)
+}
+
+func upsample(c call) *graph.Value {
+	s, scale := c.in[0].Shape, c.op.int("stride")+1
+	copies := c.Broadcast(c.Reshape(c.in[0], s[0], s[1], s[2], 1, s[3], 1), graph.Shape{s[0], s[1], s[2], scale, s[3], scale})
+	return c.Reshape(copies, s[0], s[1], s[2]*scale, s[3]*scale)
+}
+
+// yolo decodes a detection layer into one row for each cell and anchor: the
+// centre and the size in pixels, and then the scores.
+func yolo(c call) *graph.Value {
+	x, anchors, masks := c.in[0], c.op.floats("anchors"), c.op.ints("masks")
+	batch, grid, boxes, width := x.Dim(0), x.Dim(2), len(masks), 5+c.op.int("numClasses")
+	if x.Dim(1) != boxes*width || x.Dim(3) != grid || 2*max(boxes, slices.Max(masks)+1) > len(anchors) {
+		c.Fail(fmt.Errorf("YOLOv3 with masks %v and %d anchors wants a square input of %d channels, got %v",
+			masks, len(anchors)/2, boxes*width, x.Type))
+	}
+	x = c.Transpose(c.Reshape(x, batch, boxes, width, grid, grid), 0, 3, 4, 1, 2)
+	stride := float64(c.op.int("dimensions") / grid)
+	centre := func(column, gridAxis int) *graph.Value {
+		within := c.Op(graph.Sigmoid, c.Slice(x, 4, column, 1, 1))
+		return c.Scalar(graph.Mul, c.Op(graph.Add, within, c.Iota(within.Type, gridAxis)), stride)
+	}
+	// Like Gorgonia, it takes the first anchors, whatever the masks' values.
+	priors := c.Const(graph.NewTensor(graph.Type{DType: x.DType, Shape: graph.Shape{boxes, 2}}, anchors[:2*boxes]))
+	extent := c.Op(graph.Exp, c.Slice(x, 4, 2, 1, 2))
+	extent = c.Op(graph.Mul, extent, c.Broadcast(priors, extent.Shape))
+	return c.Concat(4, centre(0, 2), centre(1, 1), extent, c.Op(graph.Sigmoid, c.Slice(x, 4, 4, 1, width-4)))
+}

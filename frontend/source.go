@@ -1,0 +1,195 @@
+// Package frontend translates Gorgonia graphs to the IR, moves values between
+// the two, and builds Gorgonia graphs with fused nodes. It is the only code that
+// reads Gorgonia's private fields.
+package frontend
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// Options are a machine's settings, as far as they change what a graph means.
+type Options struct {
+	// Outputs get a value, besides Read targets, costs, gradients and unused nodes.
+	Outputs []*G.Node
+	Eval    bool
+	// Accumulate adds up gradients across runs, as BindDualValues does: those of
+	// AccumulateOnly, or all of them if that is empty.
+	Accumulate     bool
+	AccumulateOnly []*G.Node
+}
+
+// Source is a Gorgonia graph as one machine sees it: the nodes that it had when
+// opened, in that machine's mode. It serves one goroutine at a time.
+type Source struct {
+	opts     Options
+	nodes    G.Nodes // in the order of creation
+	member   map[*G.Node]bool
+	back     *backward
+	wanted   G.Nodes // op nodes that get a value
+	learned  G.Nodes // inputs that get a gradient
+	warnings []string
+	shared   *shared
+	settings
+}
+
+// Program is a Source in one State.
+type Program struct {
+	Graph    *graph.Graph
+	Inputs   []*Input  // one for each of Graph.Inputs
+	Outputs  []*Output // one for each of Graph.Outputs
+	Warnings []string
+}
+
+// Open reads g's structure. It changes nothing in g.
+func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
+	defer contain(&err, "reading the graph")
+	switch {
+	case errLayout != nil:
+		return nil, errLayout
+	case g == nil:
+		return nil, errors.New("the graph is nil: make one with gorgonia.NewGraph")
+	case len(g.AllNodes()) == 0:
+		return nil, errors.New("the graph is empty: add its nodes before making a machine")
+	}
+	s = &Source{opts: opts, member: make(map[*G.Node]bool, len(g.AllNodes()))}
+	if s.nodes, err = closure(g.AllNodes(), s.member); err != nil {
+		return nil, err
+	}
+	for _, n := range slices.Concat(opts.Outputs, opts.AccumulateOnly) {
+		if !s.Has(n) {
+			return nil, fmt.Errorf("node %q, named in an option, is not in the machine's graph", Name(n))
+		}
+	}
+
+	// A subgraph's gradients and random numbers are those of the whole graph.
+	whole, all, roots := g, s.nodes, G.Nodes(nil)
+	if i := slices.IndexFunc(s.nodes, func(n *G.Node) bool { return n.Graph() != g && !isConstant(n) }); i >= 0 {
+		whole, roots = s.nodes[i].Graph(), *graphRoots.of(g)
+		if all, err = closure(slices.Concat(s.nodes, whole.AllNodes()), map[*G.Node]bool{}); err != nil {
+			return nil, err
+		}
+	}
+	s.back = &backward{}
+	if slices.ContainsFunc(s.nodes, func(n *G.Node) bool { return len(n.DerivOf()) > 0 }) {
+		s.back = explainBackward(all)
+	}
+	s.findOutputs(all, roots)
+	s.watch(all, opts.Eval)
+	s.warnings = s.suspicions()
+	s.shared = sharedBy(whole)
+	s.claimGradients(1)
+	return s, nil
+}
+
+// Has reports whether n is in the graph.
+func (s *Source) Has(n *G.Node) bool { return s.member[n] }
+
+// Close tells other machines on the graph that this one is gone.
+func (s *Source) Close() {
+	s.claimGradients(-1)
+	s.learned = nil
+}
+
+// closure returns roots and all that they depend on, in the order of creation, and adds them to seen.
+func closure(roots G.Nodes, seen map[*G.Node]bool) (G.Nodes, error) {
+	var nodes G.Nodes
+	for todo := slices.Clone(roots); len(todo) > 0; {
+		n := todo[len(todo)-1]
+		todo = todo[:len(todo)-1]
+		if n == nil || n.Op() == nil && n.Type() == nil {
+			return nil, errors.New("the graph holds a node that Gorgonia has recycled, as it does with 1+x and 1-x " +
+				"on taking their logarithm: build the graph with Log1p instead")
+		}
+		if !seen[n] {
+			seen[n] = true
+			nodes = append(nodes, n)
+			todo = append(todo, operands(n)...)
+		}
+	}
+	slices.SortFunc(nodes, func(a, b *G.Node) int { return cmp.Compare(a.ID(), b.ID()) })
+	return nodes, nil
+}
+
+// findOutputs decides which nodes get a value, and which inputs a gradient.
+func (s *Source) findOutputs(all, roots G.Nodes) {
+	used := make(map[*G.Node]bool, len(s.nodes))
+	for _, n := range s.nodes {
+		if !s.back.made[n] {
+			for _, x := range operands(n) {
+				used[x] = true
+			}
+		}
+	}
+	for _, n := range slices.Concat(roots, s.opts.Outputs) {
+		if !isStatement(n) && !isLeaf(n) {
+			s.wanted = append(s.wanted, n)
+		}
+	}
+	for _, n := range s.nodes {
+		leftover := s.back.made[n] || inBackwardGroup(n)
+		if !isStatement(n) && !isLeaf(n) && (!used[n] && !leftover || s.back.isCost(n)) {
+			s.wanted = append(s.wanted, n)
+		}
+	}
+	for _, n := range all {
+		d := n.Deriv()
+		if isVariable(n) && s.Has(d) && (s.Has(n) || !isLeaf(d)) {
+			s.learned = append(s.learned, n)
+		}
+	}
+}
+
+func (s *Source) accumulates(n *G.Node) bool {
+	only := s.opts.AccumulateOnly
+	return s.opts.Accumulate && (len(only) == 0 || slices.Contains(only, n))
+}
+
+// Name is how messages refer to a node.
+func Name(n *G.Node) string {
+	switch {
+	case n == nil:
+		return "<nil>"
+	case *nodeName.of(n) != "" && !isConstant(n):
+		return *nodeName.of(n)
+	case n.Op() == nil:
+		return fmt.Sprintf("unnamed input #%d", n.ID())
+	}
+	return fmt.Sprintf("%s #%d", opName(n), n.ID())
+}
+
+func opName(n *G.Node) string {
+	if kindOf(n) == "elemBinOp" {
+		return binarySymbol(n.Op())
+	}
+	return fmt.Sprint(n.Op())
+}
+
+func isConstant(n *G.Node) bool {
+	kind := kindOf(n)
+	return kind == "constantScalar" || kind == "constantTensor"
+}
+
+// isLeaf reports whether n's value is the user's own, never to be replaced by a result.
+func isLeaf(n *G.Node) bool { return n.Op() == nil || isConstant(n) }
+
+// isVariable reports whether Grad accepts n.
+func isVariable(n *G.Node) bool { return n.Op() == nil || kindOf(n) == "randomOp" }
+
+func isStatement(n *G.Node) bool {
+	kind := kindOf(n)
+	return kind == "readOp" || kind == "letOp"
+}
+
+// contain turns a panic, in Gorgonia or in an op of the user's, into an error.
+func contain(err *error, doing string) {
+	if r := recover(); r != nil {
+		*err = fmt.Errorf("panic while %s: %v", doing, r)
+	}
+}

@@ -1,0 +1,168 @@
+// Package gvalue converts between Gorgonia's values and row-major bytes.
+package gvalue
+
+import (
+	"fmt"
+	"slices"
+	"unsafe"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mem"
+)
+
+// DType returns the element type that holds dt, if there is one.
+func DType(dt tensor.Dtype) (graph.DType, bool) {
+	switch dt {
+	case tensor.Float32:
+		return graph.F32, true
+	case tensor.Float64:
+		return graph.F64, true
+	case tensor.Int:
+		return graph.I64, unsafe.Sizeof(0) == 8
+	case tensor.Int64:
+		return graph.I64, true
+	case tensor.Int32:
+		return graph.I32, true
+	case tensor.Bool:
+		return graph.Bool, true
+	}
+	return 0, false
+}
+
+// Dtype is the inverse of DType. I64 becomes Int, the type of Gorgonia's indices.
+func Dtype(d graph.DType) tensor.Dtype {
+	switch d {
+	case graph.F64:
+		return tensor.Float64
+	case graph.I64:
+		return tensor.Int
+	case graph.I32:
+		return tensor.Int32
+	case graph.Bool:
+		return tensor.Bool
+	default:
+		return tensor.Float32
+	}
+}
+
+// NodeDtype is n.Dtype, which panics for statements and for types of the user's own.
+func NodeDtype(n *G.Node) (tensor.Dtype, bool) {
+	t := n.Type()
+	switch tt := t.(type) {
+	case G.TensorType:
+		t = tt.Of
+	case *G.TensorType:
+		t = tt.Of
+	}
+	dt, ok := t.(tensor.Dtype)
+	return dt, ok
+}
+
+// NodeType returns the type that n declares, if the IR can hold it.
+func NodeType(n *G.Node) (graph.Type, bool) {
+	dt, ok := NodeDtype(n)
+	if !ok {
+		return graph.Type{}, false
+	}
+	d, ok := DType(dt)
+	return graph.Type{DType: d, Shape: graph.Shape(n.Shape())}, ok
+}
+
+// Tensor returns v's type and contents. It shares v's memory where that is row-major.
+func Tensor(v G.Value) (graph.Tensor, error) {
+	data, err := Bytes(v)
+	if err != nil {
+		return graph.Tensor{}, err
+	}
+	d, ok := DType(v.Dtype())
+	if !ok {
+		return graph.Tensor{}, fmt.Errorf("elements of type %v are not supported", v.Dtype())
+	}
+	return graph.Tensor{Type: graph.Type{DType: d, Shape: graph.Shape(slices.Clone(v.Shape()))}, Bytes: data}, nil
+}
+
+// Bytes returns v's elements in row-major order. It shares v's memory where that is their order.
+func Bytes(v G.Value) ([]byte, error) {
+	l, err := layoutOf(v)
+	if err != nil || l.strides == nil {
+		return l.raw, err
+	}
+	out := mem.Alloc(l.bytes)
+	l.each(func(packed, strided int) { copy(out[packed:packed+l.elem], l.raw[strided:]) })
+	return out, nil
+}
+
+// Store overwrites dst's elements with row-major data.
+func Store(dst G.Value, data []byte) error {
+	l, err := layoutOf(dst)
+	switch {
+	case err != nil:
+		return err
+	case l.bytes != len(data):
+		return fmt.Errorf("cannot store %d bytes in a %v value of shape %v", len(data), dst.Dtype(), dst.Shape())
+	case l.strides == nil:
+		copy(l.raw, data)
+	default:
+		l.each(func(packed, strided int) { copy(l.raw[strided:strided+l.elem], data[packed:]) })
+	}
+	return nil
+}
+
+// Add adds row-major data to dst, a floating-point value, in place.
+func Add(dst G.Value, data []byte) error {
+	sum, err := Bytes(dst)
+	if err != nil {
+		return err
+	}
+	switch dt := dst.Dtype(); {
+	case len(sum) == len(data) && dt == tensor.Float32:
+		add(mem.As[float32](sum), mem.As[float32](data))
+	case len(sum) == len(data) && dt == tensor.Float64:
+		add(mem.As[float64](sum), mem.As[float64](data))
+	default:
+		return fmt.Errorf("cannot add %d bytes to a %v value of shape %v", len(data), dt, dst.Shape())
+	}
+	return Store(dst, sum)
+}
+
+func add[T float32 | float64](sum, x []T) {
+	for i, v := range x[:len(sum)] {
+		sum[i] += v
+	}
+}
+
+// New returns a value that owns t's memory: a scalar if t has no axes, else a *tensor.Dense.
+func New(t graph.Tensor) G.Value { return Wrap(Dtype(t.DType), t.Shape, t.Bytes) }
+
+// Wrap is New for a given Dtype, which DType must accept.
+func Wrap(dt tensor.Dtype, shape []int, data []byte) G.Value {
+	if len(shape) > 0 {
+		return Dense(dt, shape, data)
+	}
+	p := unsafe.Pointer(unsafe.SliceData(data))
+	switch dt {
+	case tensor.Float32:
+		return (*G.F32)(p)
+	case tensor.Float64:
+		return (*G.F64)(p)
+	case tensor.Int:
+		return (*G.I)(p)
+	case tensor.Int64:
+		return (*G.I64)(p)
+	case tensor.Int32:
+		return (*G.I32)(p)
+	default:
+		return (*G.B)(p)
+	}
+}
+
+// Dense returns a tensor that owns data.
+func Dense(dt tensor.Dtype, shape []int, data []byte) *tensor.Dense {
+	// WithBacking would go through reflection, at several times the cost.
+	return tensor.New(tensor.Of(dt), tensor.WithShape(shape...), func(t tensor.Tensor) {
+		t.(*tensor.Dense).Raw = data[:len(data):len(data)]
+	})
+}

@@ -1,0 +1,172 @@
+package irop
+
+import (
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/philox"
+)
+
+// Pullback returns the gradients of the operands in[wrt] of f, given that of
+// its result. It follows f alone, even where one operand depends on another.
+func Pullback(b *graph.Builder, f func(*graph.Builder, []*graph.Value) *graph.Value,
+	in []*graph.Value, dy *graph.Value, wrt ...int,
+) []*graph.Value {
+	in = append(slices.Clone(in), dy)
+	types := make([]graph.Type, len(in))
+	for i, v := range in {
+		types[i] = v.Type
+	}
+	g, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		xs := inputs(b, types)
+		y := f(b, xs[:len(xs)-1])
+		operands := []*graph.Value{y, b.Reshape(xs[len(xs)-1], y.Shape...)}
+		for _, i := range wrt {
+			operands = append(operands, xs[i])
+		}
+		return b.Node(graph.Grad, graph.Attrs{Count: 1}, operands...).Out
+	})
+	if err == nil {
+		g, err = graph.Differentiate(g)
+	}
+	if err != nil {
+		b.Fail(err)
+	}
+	return b.Inline(g, in, nil)
+}
+
+// variables lists the operands that get a gradient.
+func (op *Op) variables() (wrt []int) {
+	for i, t := range op.in {
+		if t.DType == op.out.DType && t.DType.IsFloat() && !slices.Contains(op.Frozen, i) {
+			wrt = append(wrt, i)
+		}
+	}
+	return wrt
+}
+
+// DiffWRT implements gorgonia.SDOp.
+func (op *Op) DiffWRT(int) []bool {
+	flags := make([]bool, len(op.in))
+	for _, i := range op.variables() {
+		flags[i] = true
+	}
+	return flags
+}
+
+// gradientOp takes op's operands, its result and that result's gradient. It
+// gives the variables' gradients end to end in one vector, so that one backward
+// pass serves them all. The result is an operand only to make op run first,
+// which settles the random numbers.
+func (op *Op) gradientOp() *Op {
+	op.mu.Lock()
+	defer op.mu.Unlock()
+	if op.gradient != nil {
+		return op.gradient
+	}
+	n, wrt := len(op.in), op.variables()
+	f := op.Func
+	f.Name, f.Frozen = "gradient of "+op.Name, append(slices.Clone(op.Frozen), n)
+	f.Body = func(b *graph.Builder, in []*graph.Value, env Env) *graph.Value {
+		body := func(b *graph.Builder, in []*graph.Value) *graph.Value { return op.Body(b, in, env) }
+		grads := Pullback(b, body, in[:n], in[n+1], wrt...)
+		if len(grads) == 1 {
+			return grads[0]
+		}
+		for i, g := range grads {
+			grads[i] = b.Reshape(g, g.Len())
+		}
+		return b.Concat(0, grads...)
+	}
+	out := op.in[wrt[0]]
+	if len(wrt) > 1 {
+		out.Shape = graph.Shape{0}
+		for _, i := range wrt {
+			out.Shape[0] += op.in[i].Len()
+		}
+	}
+	op.gradient = &Op{
+		Func: f, id: op.id, mode: op.mode, forward: n, out: out,
+		in:    append(slices.Clone(op.in), op.out, op.out),
+		types: append(slices.Clone(op.types), op.resultType(), op.resultType()),
+	}
+	return op.gradient
+}
+
+// SymDiff implements gorgonia.SDOp.
+func (op *Op) SymDiff(in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
+	grads, wrt := make(G.Nodes, len(in)), op.variables()
+	if len(wrt) == 0 {
+		return grads, nil
+	}
+	joined, err := G.ApplyOp(op.gradientOp(), append(slices.Clone(in), out, grad)...)
+	if err != nil || len(wrt) == 1 {
+		grads[wrt[0]] = joined
+		return grads, err
+	}
+	start := 0
+	for _, i := range wrt {
+		if grads[i], err = Apply(nil, part(start, op.in[i]), joined); err != nil {
+			return nil, err
+		}
+		start += op.in[i].Len()
+	}
+	return grads, nil
+}
+
+// part cuts a tensor out of a vector.
+func part(start int, t graph.Type) Func {
+	return Func{
+		Name: fmt.Sprintf("%v from %d", t, start),
+		Body: func(b *graph.Builder, in []*graph.Value, _ Env) *graph.Value {
+			return b.Reshape(b.Slice(in[0], 0, start, 1, t.Len()), t.Shape...)
+		},
+		Compile: func(g *graph.Graph) (Runner, error) {
+			if len(g.Inputs) > 1 { // the gradient of a part
+				return interpret(g)
+			}
+			return func(in []graph.Tensor, _ philox.State) (graph.Tensor, error) {
+				out := graph.Tensor{Type: t, Bytes: mem.Alloc(t.Len() * t.DType.Size())}
+				copy(out.Bytes, in[0].Bytes[start*t.DType.Size():])
+				return out, nil
+			}, nil
+		},
+	}
+}
+
+// DoDiff implements gorgonia.ADOp, for the LispMachine.
+func (op *Op) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
+	wrt := op.variables()
+	if len(wrt) == 0 {
+		return nil
+	}
+	dy, err := out.Grad()
+	if err != nil {
+		return err
+	}
+	values := make([]G.Value, len(in))
+	for i, n := range in {
+		values[i] = n.Value()
+	}
+	joined, err := op.gradientOp().run(append(values, out.Value(), dy))
+	if err != nil {
+		return fmt.Errorf("gradient of %s: %w", op.Name, err)
+	}
+	for _, i := range wrt {
+		size := op.in[i].Len() * op.out.DType.Size()
+		sum, err := in[i].Grad()
+		if err == nil {
+			err = gvalue.Add(sum, joined.Bytes[:size])
+		}
+		if err != nil {
+			return fmt.Errorf("gradient of %s: operand %d: %w", op.Name, i, err)
+		}
+		joined.Bytes = joined.Bytes[size:]
+	}
+	return nil
+}
