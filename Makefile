@@ -1,0 +1,47 @@
+# Only Go and make are needed, except for lint and for the peers of bench.
+export CGO_ENABLED ?= 0
+
+GO ?= go
+# CASES is a regular expression over benchmark cases, such as 'R1|A[1-5]'.
+CASES ?= .
+# BENCH may name a binary from gpu-binaries, on a machine that has no Go.
+BENCH ?= $(GO) run ./bench
+PYTHON_FILES = $(shell git ls-files '*.py')
+
+.PHONY: test test-gpu demo bench bench-cpu gpu-binaries lint lint-go lint-python
+
+# GPU tests skip where there is no GPU.
+test:
+	$(GO) test -timeout 20m ./...
+
+# Fails without a GPU. The second pass runs the portable kernels on a Hopper card too.
+test-gpu:
+	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -count=1 -p 1 -timeout 20m ./...
+	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests/...
+
+demo:
+	$(GO) run ./examples/demo
+
+bench:
+	$(BENCH) -cases '$(CASES)'
+
+bench-cpu:
+	$(BENCH) -device cpu -cases '$(CASES)'
+
+# Builds the GPU tests and the benchmark into build/linux, to copy to a machine that has no Go.
+gpu-binaries: export GOOS = linux
+gpu-binaries: export GOARCH ?= amd64
+gpu-binaries:
+	$(GO) test -c -ldflags=-s -o build/linux/ ./backend/cuda/... ./tests/...
+	$(GO) build -ldflags=-s -o build/linux/ ./bench
+
+lint: lint-go lint-python
+
+lint-go:
+	$(GO) vet ./...
+	golangci-lint run ./...
+
+lint-python:
+	ruff check $(PYTHON_FILES)
+	ruff format --check $(PYTHON_FILES)
+	mypy --strict --ignore-missing-imports --allow-untyped-decorators --allow-subclassing-any $(PYTHON_FILES)
