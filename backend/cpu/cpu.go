@@ -1,0 +1,35 @@
+// Package cpu runs plans on the host's cores, with vector kernels chosen for the
+// processor at run time. Results do not depend on the number of threads.
+package cpu
+
+import (
+	"sync"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Open returns the process's CPU device.
+func Open() backend.Device { return host() }
+
+var host = sync.OnceValue(func() *device { return &device{simd.Supported()[0]} })
+
+type device struct{ isa simd.ISA }
+
+func (*device) Name() string { return "cpu" }
+
+func (*device) Target() plan.Target { return target{} }
+
+type target struct{}
+
+// Fuses implements plan.Target: any epilogue runs on tiles that are still in cache.
+func (target) Fuses(*plan.Product) bool { return true }
+
+// Needs implements plan.Target. Scratch memory belongs to the threads, not to the arena.
+func (target) Needs(w plan.Work) (plan.Needs, error) {
+	if _, ok := w.(*plan.Host); ok {
+		return plan.Needs{}, nil
+	}
+	return plan.Needs{Launches: 1}, nil
+}

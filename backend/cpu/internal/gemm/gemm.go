@@ -1,0 +1,142 @@
+// Package gemm runs plan.Products.
+//
+// A task computes one tile of the result. It walks k in blocks; a block of the
+// right operand, packed into panels, stays in the L2 cache while strips of the
+// left operand, read in place, pass over it. The epilogue then runs on the tile
+// before it leaves the cache.
+package gemm
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Compile prepares a product.
+func Compile(env *work.Env, p *plan.Product) work.Step {
+	set := env.ISA.For(p.Epilogue.Compute)
+	if l, ok := asLoop(p, set); ok {
+		return loop.Compile(env, l)
+	}
+	if parts, total := splitDepth(env, p); total != nil {
+		return work.Steps{newProduct(env, set, parts), loop.Compile(env, total)}
+	}
+	return newProduct(env, set, split{Product: p, parts: 1, depth: p.K})
+}
+
+// product is a job whose tasks are tiles.
+type product struct {
+	blocking
+	set    *simd.Set
+	left   *left
+	rights []*right
+	cycles int
+
+	epilogue *loop.Program
+	out      *tile.View   // where a plain product's sums may be built in place, or nil
+	sums     [2]work.Area // a tile for each right operand
+	origin   struct{ rows, m, n int }
+	swapped  bool
+	flipped  [2]work.Area
+}
+
+func newProduct(env *work.Env, set *simd.Set, s split) *product {
+	f := orient(s.Product, set)
+	p := &product{blocking: chooseBlocking(f, s, set, env.Threads), set: set}
+	p.cycles = work.Cycles(f.cycles(set))
+	p.origin.rows, p.origin.m, p.origin.n = s.Batch*s.M, s.M, s.N
+	p.left = newLeft(env, set, f, &p.blocking)
+	for n, b := range f.rights {
+		p.rights = append(p.rights, newRight(env, set, b, &p.blocking))
+		p.sums[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
+		if f.swapped {
+			p.flipped[n] = env.Reserve(p.tileCols * spaced(set, p.tileRows))
+		}
+	}
+	width := p.tileCols
+	if e := &s.Epilogue; f.swapped {
+		width, p.swapped = min(p.tileRows, s.N), true
+	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.First {
+		p.out = tile.NewView(env, set, e.Stores[0].View)
+	}
+	p.epilogue = loop.NewProgram(env, &s.Epilogue, width)
+	return p
+}
+
+// spaced is the distance in bytes between scratch rows of n elements. It is an
+// odd number of cache lines, so that a column is spread over all cache sets.
+func spaced(set *simd.Set, n int) int {
+	return (work.Ceil(n*set.Size, simd.MaxVectorBytes) | 1) * simd.MaxVectorBytes
+}
+
+// Run implements work.Step.
+func (p *product) Run(t *work.Team) error {
+	for _, b := range p.rights {
+		b.prepare(t)
+	}
+	t.Do(p, p.parts*p.batch*p.across*p.down, p.cycles)
+	return nil
+}
+
+// Task implements work.Job. Consecutive tasks share their columns, and so their
+// part of the right operand.
+func (p *product) Task(w *work.Worker, task int) {
+	var i, j, entry, part int
+	if task > 0 {
+		i, task = task%p.down*p.tileRows, task/p.down
+		j, task = task%p.across*p.tileCols, task/p.across
+		entry, part = task%p.batch, task/p.batch
+	}
+	r := tile.Rect{Row: entry*p.m + i, Col: j, Rows: min(p.tileRows, p.m-i), Cols: min(p.tileCols, p.n-j)}
+	var sums loop.Sums
+	inPlace := false
+	if p.out != nil && p.set.Pad(r.Cols) == r.Cols {
+		sums[0], inPlace = p.out.Alias(tile.Rect{Row: part*p.origin.rows + r.Row, Col: j, Rows: r.Rows, Cols: r.Cols})
+	}
+	if !inPlace {
+		for n := range p.rights {
+			sums[n] = simd.Operand{At: w.Scratch(p.sums[n]), Row: spaced(p.set, p.tileCols), Step: p.set.Bytes()}
+		}
+	}
+	start := part * p.partDepth
+	for k, end := start, min(p.k, start+p.partDepth); k < end; k += p.depth {
+		depth := min(p.depth, end-k)
+		a := p.left.block(w, tile.Rect{Row: r.Row, Col: k, Rows: r.Rows, Cols: depth})
+		for n, b := range p.rights {
+			b.multiply(w, sums[n], a, entry, tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols}, k > start)
+		}
+	}
+	switch {
+	case p.swapped:
+		p.finishSwapped(w, r, part, &sums)
+	case !inPlace:
+		r.Row += part * p.origin.rows
+		p.epilogue.Finish(w, r, &sums)
+	}
+}
+
+// finishSwapped runs the epilogue on a tile of the transposed result, whose
+// rows are the columns of successive batch entries.
+func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums *loop.Sums) {
+	for i := 0; i < r.Rows; {
+		entry, col := (r.Row+i)/p.origin.n, (r.Row+i)%p.origin.n
+		own := tile.Rect{Row: part*p.origin.rows + entry*p.origin.m + r.Col, Col: col, Rows: r.Cols, Cols: min(r.Rows-i, p.origin.n-col)}
+		var flipped loop.Sums
+		for n := range p.rights {
+			flipped[n] = simd.Operand{At: w.Scratch(p.flipped[n]), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
+			tile.Transpose(p.set, flipped[n], sums[n].Down(i), own.Rows, own.Cols)
+		}
+		p.epilogue.Finish(w, own, &flipped)
+		i += own.Cols
+	}
+}
+
+// columns returns o without its first n elements of each row.
+func columns(o simd.Operand, n int, set *simd.Set) simd.Operand {
+	o.At = unsafe.Add(o.At, n*set.Size)
+	return o
+}

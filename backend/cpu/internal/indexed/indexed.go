@@ -1,0 +1,158 @@
+// Package indexed runs plan.Gather and plan.Scatter.
+package indexed
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// pair is a table and a selection, each viewed as rows of Inner elements.
+type pair struct {
+	plan.Indexed
+	step             *plan.Step
+	set              *simd.Set
+	table, selection *tile.View
+	indices          *work.Binding
+	width            int // elements of a row that move at once
+	row              work.Area
+}
+
+func newPair(env *work.Env, step *plan.Step, x plan.Indexed) pair {
+	set := env.ISA.F32
+	if x.Table.DType.Size() == 8 || x.Selection.DType.Size() == 8 || !x.Table.DType.IsFloat() {
+		set = env.ISA.F64
+	}
+	p := pair{Indexed: x, step: step, set: set, indices: env.Bind(x.Indices), width: min(x.Inner, 1024)}
+	p.table = tile.NewView(env, set, plan.Dense(x.Table, x.Outer*x.Size, x.Inner))
+	p.selection = tile.NewView(env, set, plan.Dense(x.Selection, x.Outer*x.Count, x.Inner))
+	p.row = env.Reserve(set.Pad(p.width) * set.Size)
+	return p
+}
+
+func (p *pair) list() []int64 { return unsafe.Slice((*int64)(p.indices.At), p.Count) }
+
+// check finds the first index outside the table.
+func (p *pair) check() error {
+	for _, index := range p.list() {
+		if index < 0 || index >= int64(p.Size) {
+			return &plan.IndexError{Step: p.step, Index: index, Size: p.Size}
+		}
+	}
+	return nil
+}
+
+// read returns part of a row, in place if possible.
+func (p *pair) read(w *work.Worker, v *tile.View, r tile.Rect) simd.Operand {
+	row, ok := v.Alias(r)
+	if !ok {
+		row = p.set.Dense(w.Scratch(p.row), r.Cols)
+		v.Load(row, r)
+	}
+	return row
+}
+
+// rowCycles is the rough cost of moving a row.
+func (p *pair) rowCycles() float64 { return 30 + float64(p.Inner)/2 }
+
+// gather is a job whose tasks are ranges of the selection's rows.
+type gather struct {
+	pair
+	rows int // in a task
+}
+
+// CompileGather prepares a step whose work is g.
+func CompileGather(env *work.Env, step *plan.Step, g *plan.Gather) work.Step {
+	return &gather{newPair(env, step, g.Indexed), work.Ceil(8192, g.Inner+16)}
+}
+
+// Run implements work.Step.
+func (g *gather) Run(t *work.Team) error {
+	if err := g.check(); err != nil {
+		return err
+	}
+	t.Do(g, work.Ceil(g.Outer*g.Count, g.rows), work.Cycles(float64(g.Outer*g.Count)*g.rowCycles()))
+	return nil
+}
+
+// Task implements work.Job.
+func (g *gather) Task(w *work.Worker, task int) {
+	indices := g.list()
+	for to := task * g.rows; to < min(g.Outer*g.Count, (task+1)*g.rows); to++ {
+		from := to/g.Count*g.Size + int(indices[to%g.Count])
+		if g.Table.DType == g.Selection.DType {
+			n := g.Inner * g.table.Size
+			copy(unsafe.Slice((*byte)(unsafe.Add(g.selection.At, to*n)), n), unsafe.Slice((*byte)(unsafe.Add(g.table.At, from*n)), n))
+			continue
+		}
+		for col := 0; col < g.Inner; col += g.width {
+			r := tile.Rect{Row: from, Col: col, Rows: 1, Cols: min(g.width, g.Inner-col)}
+			row := g.read(w, g.table, r)
+			r.Row = to
+			g.selection.Store(row, r)
+		}
+	}
+}
+
+// scatter is a job whose tasks are blocks of the table. Each adds up the rows
+// that belong to it in the order of the selection, so no two write one element.
+type scatter struct {
+	pair
+	height, down, across int
+	add                  simd.Map
+	zero                 simd.Operand
+	sums                 work.Area
+	// The selection's rows for block i of the table are order[starts[i]:starts[i+1]].
+	order, starts []int
+}
+
+// CompileScatter prepares a step whose work is s.
+func CompileScatter(env *work.Env, step *plan.Step, s *plan.Scatter) work.Step {
+	p := &scatter{pair: newPair(env, step, s.Indexed), order: make([]int, s.Count)}
+	rowBytes := p.set.Pad(p.width) * p.set.Size
+	p.height = min(s.Size, work.Ceil(32<<10, rowBytes))
+	p.down, p.across = work.Ceil(s.Size, p.height), work.Ceil(s.Inner, p.width)
+	p.add, p.zero, p.sums = p.set.Map(graph.Add), p.set.Constant(0), env.Reserve(p.height*rowBytes)
+	p.starts = make([]int, p.down+2)
+	return p
+}
+
+// Run implements work.Step.
+func (s *scatter) Run(t *work.Team) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	// A counting sort, whose cursors end up as the starts of the next blocks.
+	clear(s.starts)
+	for _, index := range s.list() {
+		s.starts[int(index)/s.height+2]++
+	}
+	for i := 2; i < len(s.starts); i++ {
+		s.starts[i] += s.starts[i-1]
+	}
+	for i, index := range s.list() {
+		cursor := &s.starts[int(index)/s.height+1]
+		s.order[*cursor] = i
+		*cursor++
+	}
+	t.Do(s, s.Outer*s.down*s.across, work.Cycles(float64(s.Outer*s.Count)*s.rowCycles()+float64(s.Table.Len)/4))
+	return nil
+}
+
+// Task implements work.Job.
+func (s *scatter) Task(w *work.Worker, task int) {
+	outer, block, col := task/s.across/s.down, task/s.across%s.down, task%s.across*s.width
+	first, cols := block*s.height, min(s.width, s.Inner-col)
+	rows, vectors := min(s.height, s.Size-first), s.set.Vectors(cols)
+	sums, indices := s.set.Dense(w.Scratch(s.sums), cols), s.list()
+	s.set.Copy(rows, vectors, sums, s.zero)
+	for _, i := range s.order[s.starts[block]:s.starts[block+1]] {
+		sum := sums.Down(int(indices[i]) - first)
+		s.add(1, vectors, sum, sum, s.read(w, s.selection, tile.Rect{Row: outer*s.Count + i, Col: col, Rows: 1, Cols: cols}), simd.Operand{})
+	}
+	s.table.Store(sums, tile.Rect{Row: outer*s.Size + first, Col: col, Rows: rows, Cols: cols})
+}

@@ -1,0 +1,70 @@
+package tile
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mem"
+)
+
+type float interface{ float32 | float64 }
+
+type number interface {
+	float | int64 | int32 | uint8 | uint32 | uint64
+}
+
+// movers returns how to load a stored type into the set's tiles, and how to store it.
+func movers(set *simd.Set, stored graph.DType) (load, store mover) {
+	switch set.DType {
+	case stored:
+		move := copier{set}.move
+		return move, move
+	case graph.F32:
+		return converters[float32](stored)
+	default:
+		return converters[float64](stored)
+	}
+}
+
+func converters[T float](stored graph.DType) (load, store mover) {
+	switch stored {
+	case graph.F32:
+		return cast[T, float32], cast[float32, T]
+	case graph.F64:
+		return cast[T, float64], cast[float64, T]
+	case graph.I64:
+		return cast[T, int64], cast[int64, T]
+	case graph.I32:
+		return cast[T, int32], cast[int32, T]
+	case graph.BF16:
+		return halves[T](mem.FromBF16, mem.ToBF16)
+	case graph.F16:
+		return halves[T](mem.FromF16, mem.ToF16)
+	default:
+		return cast[T, uint8], convert(func(x T) bool { return x != 0 })
+	}
+}
+
+func halves[T float](widen func(uint16) float32, narrow func(float32) uint16) (load, store mover) {
+	return convert(func(h uint16) T { return T(widen(h)) }), convert(func(x T) uint16 { return narrow(float32(x)) })
+}
+
+func cast[To, From number](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*To)(unsafe.Add(to, t)) = To(*(*From)(unsafe.Add(from, f)))
+		}
+	}
+}
+
+func convert[To, From mem.Elem](f func(From) To) mover {
+	return func(dst, src grid, rows, cols int) {
+		for i := range rows {
+			for j := range cols {
+				*(*To)(dst.element(i, j)) = f(*(*From)(src.element(i, j)))
+			}
+		}
+	}
+}

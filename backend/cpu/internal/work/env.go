@@ -1,0 +1,120 @@
+// Package work holds what all kinds of step share: the memory that they are
+// compiled against, and the threads that run them.
+package work
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Step is a compiled step of a plan.
+type Step interface {
+	Run(t *Team) error
+}
+
+// Steps runs several steps in order.
+type Steps []Step
+
+// Run implements Step.
+func (all Steps) Run(t *Team) error {
+	for _, s := range all {
+		if err := s.Run(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Binding is where a buffer lies in the current run.
+type Binding struct {
+	At unsafe.Pointer
+	// Stamp identifies the contents of a constant or of resident memory: while it
+	// stays the same, so do they. It is 0 where nothing is known.
+	Stamp uint64
+}
+
+// Area is a part of every worker's scratch memory.
+type Area int
+
+// Env collects what the steps of a plan need while they are compiled. Steps run
+// one after another, so they all use the same scratch memory and temporaries.
+type Env struct {
+	ISA     simd.ISA
+	Threads int // how many to expect; it may decide how work is cut, but never a result
+
+	bindings      map[*plan.Buffer]*Binding
+	temps         []*plan.Buffer
+	scratch, temp extent
+	values        int
+}
+
+// extent hands out consecutive ranges of bytes, anew for each step.
+type extent struct{ next, most int }
+
+func (e *extent) take(bytes int) int {
+	start := e.next
+	e.next += RoundUp(bytes, simd.MaxVectorBytes)
+	e.most = max(e.most, e.next)
+	return start
+}
+
+// NewEnv returns an environment with nothing bound.
+func NewEnv(isa simd.ISA, threads int) *Env {
+	return &Env{ISA: isa, Threads: threads, bindings: map[*plan.Buffer]*Binding{}}
+}
+
+// NextStep releases the areas and temporaries of the step compiled last.
+func (e *Env) NextStep() { e.scratch.next, e.temp.next = 0, 0 }
+
+// Bind returns the one binding of a buffer.
+func (e *Env) Bind(b *plan.Buffer) *Binding {
+	if e.bindings[b] == nil {
+		e.bindings[b] = &Binding{}
+	}
+	return e.bindings[b]
+}
+
+// Reserve sets aside scratch memory in every worker.
+func (e *Env) Reserve(bytes int) Area { return Area(e.scratch.take(bytes)) }
+
+// ReserveInts sets aside room for Worker.Ints.
+func (e *Env) ReserveInts(n int) Area { return e.Reserve(n * int(unsafe.Sizeof(n))) }
+
+// NeedValues makes Worker.Values at least n long.
+func (e *Env) NeedValues(n int) { e.values = max(e.values, n) }
+
+// Temp returns a buffer that all workers share for the length of the step.
+func (e *Env) Temp(dtype graph.DType, n int) *plan.Buffer {
+	b := &plan.Buffer{DType: dtype, Len: n}
+	b.Offset = e.temp.take(b.Bytes())
+	e.temps = append(e.temps, b)
+	return b
+}
+
+// Finish allocates the temporaries, and returns the team that runs the steps.
+func (e *Env) Finish() *Team {
+	base := Alloc(e.temp.most)
+	for _, b := range e.temps {
+		e.Bind(b).At = unsafe.Add(base, b.Offset)
+	}
+	return newTeam(e.scratch.most, e.values)
+}
+
+// Alloc returns zeroed memory that starts on a cache line.
+func Alloc(bytes int) unsafe.Pointer {
+	p := unsafe.Pointer(unsafe.SliceData(make([]byte, bytes+simd.MaxVectorBytes)))
+	return unsafe.Add(p, -uintptr(p)%simd.MaxVectorBytes)
+}
+
+// Ceil is n/unit, rounded up.
+func Ceil(n, unit int) int { return (n + unit - 1) / unit }
+
+// RoundUp is the least multiple of unit that is at least n.
+func RoundUp(n, unit int) int { return Ceil(n, unit) * unit }
+
+// Piece returns the size of the fewest equal pieces that cover n, given that
+// each is a multiple of unit and, unless unit is more, about limit at most.
+func Piece(n, limit, unit int) int { return RoundUp(Ceil(n, Ceil(n, max(limit, unit))), unit) }
