@@ -39,7 +39,8 @@ func Precompile(gpu kernel.GPU, recipes ...kernel.Recipe) {
 
 // Load compiles and loads those of a recipe's kernels that the card lacks.
 func (c *Card) Load(r kernel.Recipe) (*Loaded, error) {
-	loaded := &Loaded{Recipe: r, overlaps: c.Major >= 9}
+	// Graphs keep programmatic dependencies from CUDA 12.3 on.
+	loaded := &Loaded{Recipe: r, overlaps: c.Major >= 9 && driver.Version() >= 12030}
 	for _, l := range r.Launches {
 		binary, err := nvrtc.Compile(c.GPU.Arch, l.Source)
 		if err != nil {
