@@ -16,6 +16,7 @@ type config struct {
 	schedule           schedule
 	tileM, width       int // width counts the columns of both products in a dual GEMM
 	clusterM, clusterN int // blocks that share B, and blocks that share A
+	splitK             int // blocks that sum parts of K for one tile
 	strip              int // clusters' rows of tiles that are swept across N together
 	stages             int
 	loadDepth          int // chunks of each staged load that a warp has in flight
@@ -23,8 +24,8 @@ type config struct {
 }
 
 func (c config) String() string {
-	return fmt.Sprintf("%dx%d-%s-cluster%dx%d-stages%d", c.tileM, c.width,
-		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.stages)
+	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
+		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
 }
 
 // tiles lists the shapes worth trying.
@@ -78,11 +79,11 @@ func (c config) threads() int {
 	return 128*c.consumers() + 32
 }
 
-func (c config) cluster() int    { return c.clusterM * c.clusterN }
+func (c config) cluster() int    { return c.clusterM * c.clusterN * c.splitK }
 func (c config) stageBytes() int { return (c.tileM + c.width) * square * 2 }
 
 func (p *problem) tileN(c config) int { return c.width / len(p.b) }
-func (p *problem) steps() int         { return ceilDiv(p.K, square) }
+func (p *problem) steps(c config) int { return ceilDiv(p.K, square*c.splitK) }
 
 // chunks is the number of chunks of a tile that one warp finishes.
 func (p *problem) chunks(c config) int { return c.sums() / 32 / len(p.b) }
@@ -99,7 +100,8 @@ func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.clus
 
 func (p *problem) sharedBytes(c config) int {
 	slots := count(p.epilogue.loads, staged)*c.loadDepth + c.storeSlots
-	return c.stages*c.stageBytes() + 4*c.consumers()*slots*chunkBytes + barrierBytes
+	partialSums := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
+	return c.stages*c.stageBytes() + partialSums + 4*c.consumers()*slots*chunkBytes + barrierBytes
 }
 
 // candidates lists the configurations that can run p without spilling.
@@ -109,9 +111,9 @@ func (p *problem) candidates() []config {
 		if c.width%(square*len(p.b)) != 0 || c.sums()+p.epilogue.registers() > c.registerLimit() {
 			continue
 		}
-		for _, cluster := range [][2]int{{1, 1}, {2, 1}, {1, 2}} {
-			c.clusterM, c.clusterN = cluster[0], cluster[1]
-			if c.cluster() > p.gpu.SMs || c.clusterM > ceilDiv(p.M, c.tileM) || c.clusterN > ceilDiv(p.N, p.tileN(c)) {
+		for _, cluster := range [][3]int{{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2}, {1, 1, 4}} {
+			c.clusterM, c.clusterN, c.splitK = cluster[0], cluster[1], cluster[2]
+			if !p.fillsCluster(c) {
 				continue
 			}
 			if fitted, ok := p.fit(c); ok {
@@ -120,6 +122,16 @@ func (p *problem) candidates() []config {
 		}
 	}
 	return all
+}
+
+// fillsCluster reports whether p has work for every block of c's clusters.
+func (p *problem) fillsCluster(c config) bool {
+	if c.cluster() > p.gpu.SMs || c.clusterM > ceilDiv(p.M, c.tileM) || c.clusterN > ceilDiv(p.N, p.tileN(c)) {
+		return false
+	}
+	// Split-K is for single products with too few tiles to fill the card.
+	return c.splitK == 1 || len(p.b) == 1 && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
+		p.waves(c) == 1 && p.K >= 2*square*c.splitK
 }
 
 func (c config) registerLimit() int {
@@ -136,7 +148,7 @@ func (p *problem) fit(c config) (config, bool) {
 	c.strip = ceilDiv(rows, ceilDiv(rows, max(4, min(8, stripBytes/(c.tileM*c.clusterM*p.K*2)))))
 
 	loads, stores := count(p.epilogue.loads, staged), count(p.epilogue.stores, staged)
-	useful := min(maxStages, p.steps()*p.waves(c))
+	useful := min(maxStages, p.steps(c)*p.waves(c))
 	c.stages, c.loadDepth, c.storeSlots = min(2, useful), 1, min(1, stores)
 	grow := func(n *int, limit int) {
 		for *n < limit {

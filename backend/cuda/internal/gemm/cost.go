@@ -25,7 +25,7 @@ func (p *problem) best() config {
 
 // micros estimates how long c takes.
 func (p *problem) micros(c config) float64 {
-	multiply := float64(p.steps()) * p.stepCycles(c)
+	multiply := float64(p.steps(c)) * p.stepCycles(c)
 	finish := float64(p.chunks(c)) * p.epilogue.chunkCycles(c)
 	waves := float64(p.waves(c))
 	cycles := waves * (multiply + finish)
@@ -54,7 +54,7 @@ func (e *epilogue) chunkCycles(c config) float64 {
 
 // instructions estimates the issue slots that one element takes.
 func (e *epilogue) instructions() float64 {
-	n := 0.0
+	n := 40 * float64(e.slowDraws())
 	for _, in := range e.loop.Instrs {
 		if in.Kind == plan.Apply {
 			n += opCost(in.Op)
@@ -76,7 +76,18 @@ func opCost(op graph.Op) float64 {
 
 // registers estimates what a thread needs besides its sums.
 func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask) + 8*(len(e.stores)-1)
+	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask) + 8*(len(e.stores)-1) + 24*e.slowDraws()
+}
+
+// slowDraws counts the random instructions that draw a Philox block for each pair, or more.
+func (e *epilogue) slowDraws() int {
+	n := -count(e.loads, mask)
+	for _, in := range e.loop.Instrs {
+		if in.Kind == plan.Keep || in.Kind == plan.Uniform {
+			n++
+		}
+	}
+	return n
 }
 
 func (p *problem) libraryMicros() float64 {

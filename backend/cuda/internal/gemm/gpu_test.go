@@ -28,6 +28,8 @@ var awkward = []spec{
 	{m: 270, n: 264, k: 64, tail: "in_place"},
 	{batch: 5, m: 70, n: 72, k: 24, tail: "shared_rows"},
 	{batch: 2, m: 131, n: 134, k: 70, tail: "scattered"},
+	{m: 50, n: 56, k: 2100, tail: "dropout", flipA: true},
+	{m: 120, n: 122, k: 600, tail: "wide"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
 }
@@ -56,7 +58,7 @@ func awkwardTrials(t testing.TB, gpu kernel.GPU, nth int) []trial {
 	for i, s := range awkward {
 		tr := newTrial(t, s, gpu)
 		for j, c := range tr.candidates() {
-			if (i+j)%nth == 0 && c != tr.configs[0] {
+			if ((i+j)%nth == 0 || c.splitK > 1) && c != tr.configs[0] {
 				tr.configs = append(tr.configs, c)
 			}
 		}
@@ -122,6 +124,7 @@ func TestAwkwardProducts(t *testing.T) {
 				}
 				rig.Upload(b, in[b])
 			}
+			t.Log(tr.spec, c)
 			rig.Run(tr.recipe(c))
 			for b, elements := range want {
 				got := rig.Read(b).Bytes
@@ -144,12 +147,12 @@ func (tr trial) free(rig *kerneltest.Rig) {
 	}
 }
 
-// checkRows runs c, and compares the sampled rows of results that are row-major.
-func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, c config, want plantest.Result) {
+// checkRows runs a recipe, and compares the sampled rows of results that are row-major.
+func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, recipe kernel.Recipe, want plantest.Result) {
 	t.Helper()
 	_, writes := tr.Buffers()
 	rig.Poison(writes...)
-	rig.Run(tr.recipe(c))
+	rig.Run(recipe)
 	for b, elements := range want {
 		var got, exact []float64
 		for row := range slices.Chunk(elements, tr.N) {
@@ -159,7 +162,7 @@ func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, c config, want plan
 			exact = append(exact, e.Value)
 		}
 		if e := plantest.RelativeError(got, exact); e > tolerance(b) {
-			t.Errorf("%v as %v: a %v result is off by %.3g", tr.spec, c, b.DType, e)
+			t.Errorf("%v: a %v result is off by %.3g", tr.spec, b.DType, e)
 		}
 	}
 }
@@ -174,7 +177,7 @@ func TestLargeProducts(t *testing.T) {
 	} {
 		tr := newTrial(t, s, rig.GPU)
 		_, want := tr.prepare(t, rig, plantest.Some(48))
-		tr.checkRows(t, rig, tr.best(), want)
+		tr.checkRows(t, rig, tr.recipe(tr.best()), want)
 		tr.free(rig)
 	}
 }

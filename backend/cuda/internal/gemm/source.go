@@ -45,7 +45,7 @@ func (p *problem) configSource(c config) string {
 		eviction = "kFirst" // read once, and too large to be there for the next run
 	}
 	if p.rightBytes() <= warmBytes && p.waves(c) <= 2 {
-		warmSteps = min(p.steps(), 16)
+		warmSteps = min(p.steps(c), 16)
 	}
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, "  static constexpr "+format+";\n", args...) }
@@ -54,7 +54,7 @@ func (p *problem) configSource(c config) string {
 	line("Major kMajorA = %s, kMajorB = %s", p.a.major(), p.b[0].major())
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
-	line("int kBlocks = %d, kConsumers = %d, kStrip = %d", p.blocks(c), c.consumers(), c.strip)
+	line("int kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.blocks(c), c.consumers(), c.strip, c.splitK)
 	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
 	line("int kStages = %d, kLoadDepth = %d, kStoreSlots = %d, kSharedBytes = %d", c.stages, c.loadDepth, c.storeSlots, p.sharedBytes(c))
 	line("int kWarmSteps = %d", warmSteps)
