@@ -1,0 +1,74 @@
+// Package attngrad turns a plan.AttentionGrad into the kernels of a flash backward
+// pass: wgmma and TMA ones on Hopper where types and layouts allow, else portable ones.
+package attngrad
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Recipe returns the launches that compute g.
+func Recipe(g *plan.AttentionGrad, gpu kernel.GPU) (kernel.Recipe, error) {
+	if err := check(g); err != nil {
+		return kernel.Recipe{}, fmt.Errorf("attention gradient: %w", err)
+	}
+	p := problemOf(g)
+	if t, ok := bestTiling(p, gpu); ok {
+		return t.recipe(p, gpu), nil
+	}
+	return portableRecipe(p, gpu)
+}
+
+func check(g *plan.AttentionGrad) error {
+	if err := attention.Check(&g.Attention); err != nil {
+		return err
+	}
+	if g.LSE == nil {
+		return errors.New("the forward step must keep its LSE")
+	}
+	for _, h := range []plan.Heads{g.DOut, g.DQ, g.DK, g.DV} {
+		if elem := g.Q.Buffer.DType; h.Buffer == nil || h.Buffer.DType != elem {
+			return fmt.Errorf("want all four gradients in buffers of %v, the type of Q", elem)
+		}
+	}
+	return nil
+}
+
+// problem is a step whose tensors know their sizes.
+type problem struct {
+	*plan.AttentionGrad
+	q, k, v, out, dOut, dq, dk, dv attention.Operand
+}
+
+func problemOf(g *plan.AttentionGrad) problem {
+	o := attention.OperandsOf(&g.Attention)
+	like := func(h plan.Heads, shape attention.Operand) attention.Operand {
+		return attention.Operand{Heads: h, Size: shape.Size}
+	}
+	return problem{g, o.Q, o.K, o.V, o.Out, like(g.DOut, o.Out), like(g.DQ, o.Q), like(g.DK, o.K), like(g.DV, o.V)}
+}
+
+// source declares the struct Grad: the forward kernels' Problem, and the gradients' strides.
+func (p problem) source() string {
+	return attention.ProblemSource(&p.Attention) + fmt.Sprintf(`struct Grad : Problem {
+  using DOut = %s;
+  using DQ = %s;
+  using DK = %s;
+  using DV = %s;
+};
+using Elem = Grad::Elem;
+using Real = Grad::Real;`, p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type())
+}
+
+func (p problem) group() int { return p.Heads / p.KVHeads }
+
+// optionalParams declares the parameters that attention.OptionalArgs fills.
+const optionalParams = "const Real* scale, const Real* bias, Real* lse, const RandomState* random"
+
+func ceilDiv(n, d int) int { return (n + d - 1) / d }
+
+func roundUp(n, multiple int) int { return ceilDiv(n, multiple) * multiple }

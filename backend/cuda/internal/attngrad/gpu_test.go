@@ -1,0 +1,258 @@
+package attngrad
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
+	at "github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/plantest"
+)
+
+// gradOf builds the gradient of a case, with each gradient laid out as its tensor is.
+func gradOf(c at.Case, elem graph.DType) *plan.AttentionGrad {
+	c.LSE = true
+	twins := map[*plan.Buffer]*plan.Buffer{}
+	twin := func(h plan.Heads) plan.Heads {
+		if twins[h.Buffer] == nil {
+			twins[h.Buffer] = &plan.Buffer{DType: elem, Len: h.Buffer.Len}
+		}
+		h.Buffer = twins[h.Buffer]
+		return h
+	}
+	a := c.Step(elem)
+	return &plan.AttentionGrad{Attention: *a, DOut: twin(a.Out), DQ: twin(a.Q), DK: twin(a.K), DV: twin(a.V)}
+}
+
+// tolerance bounds a gradient's error, relative to its largest element: a few
+// roundings in the 16-bit types, and those of the long sums in the others.
+func tolerance(g *plan.AttentionGrad) float64 {
+	if g.TF32 {
+		return 3e-3
+	}
+	return map[graph.DType]float64{graph.BF16: 1e-2, graph.F16: 1.3e-3, graph.F32: 4e-6, graph.F64: 2e-14}[g.Q.Buffer.DType]
+}
+
+// trial is a step with its inputs, and the recipes that must all compute it.
+type trial struct {
+	name    string
+	step    *plan.AttentionGrad
+	inputs  func(plantest.Memory) // changes the random inputs; may be nil
+	recipes map[string]kernel.Recipe
+}
+
+func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu kernel.GPU) kernel.Recipe {
+	t.Helper()
+	r, err := Recipe(g, gpu)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return r
+}
+
+// onBothPaths makes a trial of the kernels that gpu gets, and of the portable ones.
+func onBothPaths(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) trial {
+	t.Helper()
+	tr := trial{name: fmt.Sprint(name, " in ", g.Q.Buffer.DType), step: g, recipes: map[string]kernel.Recipe{}}
+	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
+		r := mustRecipe(t, g, gpu)
+		tr.recipes[r.Launches[1].Name] = r
+	}
+	return tr
+}
+
+func (tr trial) forward(t testing.TB, gpu kernel.GPU) kernel.Recipe {
+	t.Helper()
+	r, err := attention.Recipe(&tr.step.Attention, gpu)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return r
+}
+
+// prepare uploads a trial's inputs, runs the forward step, and returns what the
+// sampled rows of the gradients must come to, given that step's Out and LSE.
+func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, rows int) plantest.Result {
+	t.Helper()
+	g, m := tr.step, plantest.Random(tr.step, 1)
+	m.Fill(g.Q.Buffer, 2, -3, 3) // so that the weights are far from even
+	if g.ScaleAt.Buffer != nil {
+		m.Tensor(g.ScaleAt.Buffer).Set(g.ScaleAt.Offset, g.Scale)
+	}
+	if tr.inputs != nil {
+		tr.inputs(m)
+	}
+	reads, _ := g.Buffers()
+	for _, b := range reads {
+		rig.Upload(b, m[b])
+	}
+	rig.Run(tr.forward(t, rig.GPU))
+	m[g.Out.Buffer], m[g.LSE] = rig.Read(g.Out.Buffer).Bytes, rig.Read(g.LSE).Bytes
+	want, err := plantest.Eval(g, m, rig.State, plantest.Some(rows))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return want
+}
+
+// run returns the buffers of dQ, dK and dV after a recipe.
+func (tr trial) run(rig *kerneltest.Rig, name string) [][]byte {
+	_, writes := tr.step.Buffers()
+	rig.Poison(writes...)
+	rig.Run(tr.recipes[name])
+	var got [][]byte
+	for _, b := range writes {
+		got = append(got, rig.Read(b).Bytes)
+	}
+	return got
+}
+
+func (tr trial) verify(t testing.TB, rig *kerneltest.Rig, name string, want plantest.Result) {
+	t.Helper()
+	got := tr.run(rig, name)
+	_, writes := tr.step.Buffers()
+	errs := make([]float64, len(writes))
+	for i, b := range writes {
+		errs[i] = want.BufferError(b, got[i])
+	}
+	report := t.Logf
+	if slices.Max(errs) > tolerance(tr.step) {
+		report = t.Errorf
+	}
+	report("%s, %s: dQ, dK and dV are off by %.2g, of %.2g allowed", tr.name, name, errs, tolerance(tr.step))
+	if tr.step.Deterministic && !slices.EqualFunc(got, tr.run(rig, name), bytes.Equal) {
+		t.Errorf("%s, %s: two deterministic runs differ", tr.name, name)
+	}
+}
+
+func (tr trial) free(rig *kerneltest.Rig) {
+	reads, writes := tr.step.Buffers()
+	for _, b := range slices.Compact(append(reads, writes...)) {
+		rig.Free(b)
+	}
+}
+
+func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
+	t.Helper()
+	var all []kernel.Recipe
+	for _, tr := range trials {
+		all = append(all, tr.forward(t, rig.GPU))
+		for _, r := range tr.recipes {
+			all = append(all, r)
+		}
+	}
+	rig.Precompile(all...)
+	for _, tr := range trials {
+		want := tr.prepare(t, rig, 300)
+		for name := range tr.recipes {
+			tr.verify(t, rig, name, want)
+		}
+		tr.free(rig)
+	}
+}
+
+var shapes = []at.Case{
+	{Name: "two keys", Batch: 1, Heads: 1, Queries: 1, Keys: 2, Dim: 8, Right: 1},
+	{Name: "no mask", Batch: 2, Heads: 3, Queries: 300, Dim: 64, Left: at.Open, Right: at.Open},
+	{Name: "causal and packed", Batch: 2, Heads: 8, KVHeads: 2, Queries: 700, Dim: 128, Left: at.Open, Layout: at.Packed},
+	{Name: "widest heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: at.BHSD},
+	{Name: "narrow window", Batch: 3, Heads: 12, Queries: 1100, Dim: 64, Left: 64, Right: 64},
+	{Name: "most keys unseen", Batch: 2, Heads: 4, KVHeads: 1, Queries: 3, Keys: 1001, Dim: 128, Left: -700, Right: 998},
+	{Name: "first queries blind", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: at.Open, Right: -310},
+	{Name: "last queries blind", Batch: 1, Heads: 2, Queries: 600, Keys: 170, Dim: 192, ValueDim: 128, Left: 9},
+	{Name: "wide values", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: at.Open, RunTimeScale: true},
+	{Name: "odd and unaligned", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 255, Left: at.Open, Right: 7, Layout: at.Unaligned},
+	{Name: "a bias for each head", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias},
+	{Name: "padding mask and dropout", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: at.Open, Bias: at.KeyBias, Dropout: 0.2},
+	{Name: "transposed bias", Batch: 1, Heads: 2, Queries: 77, Keys: 220, Dim: 16, Left: at.Open, Right: at.Open, Bias: at.TurnedBias},
+	{Name: "grouped dropout", Batch: 2, Heads: 4, KVHeads: 1, Queries: 320, Dim: 128, Left: 150, Dropout: 0.3},
+	{Name: "all features", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: at.SharedBias, Dropout: 0.1, RunTimeScale: true},
+	{Name: "past the grid limit", Batch: 1, Heads: 65537, Queries: 1, Keys: 2, Dim: 8, Right: 1},
+}
+
+// variants gives shape number i in one 16-bit type, and in one of the wider ones.
+func variants(i int) []*plan.AttentionGrad {
+	narrow, wide := gradOf(shapes[i], []graph.DType{graph.BF16, graph.F16}[i/2%2]), gradOf(shapes[i], []graph.DType{graph.F32, graph.F64}[i%2])
+	narrow.Deterministic, wide.TF32 = i%3 == 0, i == 6
+	return []*plan.AttentionGrad{narrow, wide}
+}
+
+func TestShapesOnGPU(t *testing.T) {
+	rig := kerneltest.Open(t)
+	var trials []trial
+	for i, c := range shapes {
+		for _, g := range variants(i) {
+			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, g))
+		}
+	}
+	runTrials(t, rig, trials)
+}
+
+func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
+	rig := kerneltest.Open(t)
+	c := at.Case{Batch: 1, Heads: 2, Queries: 330, Dim: 64, Left: 200, RunTimeScale: true, Bias: at.SharedBias}
+	var trials []trial
+	for _, elem := range []graph.DType{graph.BF16, graph.F32} {
+		for _, scale := range []float64{0, -0.125, 0.125} {
+			g := gradOf(c, elem)
+			g.Scale = scale
+			tr := onBothPaths(t, rig.GPU, fmt.Sprint("scale ", scale), g)
+			tr.inputs = func(m plantest.Memory) {
+				for i := range c.Queries {
+					hidden, fill := []int{0, c.Queries, i - 3, i - 3}[i%4], []float64{0, math.Inf(-1), math.Inf(-1), -1e9}[i%4]
+					for j := range hidden {
+						m.Tensor(g.Bias.Buffer).Set(g.Bias.At(0, 0, i, j), fill)
+					}
+				}
+			}
+			trials = append(trials, tr)
+		}
+	}
+	runTrials(t, rig, trials)
+}
+
+// The cost model picks few tilings for small problems, so this test takes them
+// all, in both modes. With few SMs each block takes many jobs.
+func TestTilingsOnGPU(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	var trials []trial
+	for _, c := range []at.Case{
+		{Name: "narrow heads", Batch: 2, Heads: 2, KVHeads: 1, Queries: 2400, Dim: 64, Left: 300, Right: 37},
+		{Name: "groups of 4", Batch: 1, Heads: 8, KVHeads: 2, Queries: 900, Dim: 128, Left: at.Open},
+		{Name: "two passes", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 533, Dim: 256, ValueDim: 232, Left: 200},
+	} {
+		for _, deterministic := range []bool{false, true} {
+			tr := trial{name: fmt.Sprint(c.Name, ", deterministic ", deterministic), step: gradOf(c, graph.BF16), recipes: map[string]kernel.Recipe{}}
+			tr.step.Deterministic = deterministic
+			p, gpu := problemOf(tr.step), rig.GPU
+			for i, choice := range tilings(p, gpu) {
+				gpu.SMs = []int{5, rig.GPU.SMs, 1}[i%3]
+				tr.recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = choice.recipe(p, gpu)
+			}
+			trials = append(trials, tr)
+		}
+	}
+	runTrials(t, rig, trials)
+}
+
+// BenchmarkAttentionGrad counts 2.5 times the forward operations, over visible pairs.
+func BenchmarkAttentionGrad(b *testing.B) {
+	for _, c := range at.Benchmarks {
+		b.Run(c.Name, func(b *testing.B) {
+			rig := kerneltest.Open(b)
+			g := gradOf(c, graph.BF16)
+			tr := trial{name: c.Name, step: g, recipes: map[string]kernel.Recipe{"best": mustRecipe(b, g, rig.GPU)}}
+			tr.verify(b, rig, "best", tr.prepare(b, rig, 16))
+			median := rig.Time(tr.recipes["best"])
+			b.ReportMetric(float64(median.Nanoseconds()), "ns/op")
+			b.ReportMetric(float64(2*(3*g.Dim+2*g.ValueDim)*at.Pairs(&g.Attention))/median.Seconds()/1e12, "TFLOP/s")
+		})
+	}
+}

@@ -1,0 +1,271 @@
+// The warpgroups of the Hopper backward that own keys. Each holds dK and dV of 64
+// keys in registers, and works on transposed scores, a row for each key, so that
+// P and dS come out as the register operands of the products that consume them:
+//
+//   P = exp(scale·K·Qᵀ + bias − LSE)     dV += P·dOut
+//   dS = P ∘ (V·dOutᵀ − delta)           dK += dS·Q
+//
+// One accumulator serves both score products and one operand both results, which
+// leaves registers for the warpgroup that computes dQ. Each score product is
+// issued ahead of a product into dK or dV, which runs while it is being worked on.
+#pragma once
+#include "attention_grad_tiles.cuh"
+#include "relay.cuh"
+
+#ifndef XA
+#define XA 1
+#endif
+#ifndef XB
+#define XB 0
+#endif
+#ifndef XC
+#define XC 1
+#endif
+template <class C> struct KeyOwner {
+  using Elem = typename C::Elem;
+  static constexpr int kQueryTile = C::kQueryTile, kScores = kQueryTile / 2;
+
+  GradStorage<C>& s;
+  const GradArgs<C>& args;
+  const u32 warp;  // of the kKeyWarps
+  const float scale = score_scale<C>(args.scale);
+
+  Cursor<C::kKStages> k_at;
+  Cursor<C::kVStages> v_at;
+  Cursor<C::kQStages> q_at;
+  Cursor<C::kDOutStages> dout_at;
+  Cursor<C::kDSStages> ds_at;
+
+  float dk[C::kDK ? C::kWidth / 2 : 1], dv[C::kDV ? C::kValueWidth / 2 : 1];
+  float scores[kScores];
+  u32 operand[kQueryTile / 16][4];
+  u32 kept[kQueryTile / 64];
+
+  // Score i of a thread is this far from its first, in keys and in queries.
+  static FG_INLINE constexpr int key_of(int i) { return 8 * half_of(i); }
+  static FG_INLINE constexpr int query_of(int i) { return column_of(i); }
+
+  FG_INLINE int first_key(const Job& job) const { return job.key_tile * kKeyTile + 16 * warp; }
+  FG_INLINE bool is_kept(int i) const { return kept[i / 32] >> i % 32 & 1; }
+
+  static FG_INLINE float4 four_stats(const float* stats, int i) { return reinterpret_cast<const float4*>(stats + 2 * i)[lane_id() % 4]; }
+  static FG_INLINE float stat_of(float4 four, int i) { return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x); }
+
+  FG_INLINE void draw_dropout(const Job& job, const Walk<C>& walk) {
+    const i64 row = row_number<C>(job.batch, job.head + walk.member, first_query<C>(walk.tile));
+#pragma unroll
+    for (int word = 0; word < kQueryTile / 64; ++word) kept[word] = kept_in_columns<C, 64>(*args.random, row + 64 * word, first_key(job));
+  }
+
+  // unit is the scale that scores get. A bias is divided by it, so it stays clear of zero.
+  FG_INLINE float unit() const { return C::kBias && fabs(scale) < 0x1p-60f ? 0x1p-60f : scale; }
+
+  // start_from_bias loads the bias into the accumulator, as no other registers are free.
+  FG_INLINE void start_from_bias(const Job& job, const Walk<C>& walk) {
+    const int key = first_key(job) + lane_id() / 4, query = first_query<C>(walk.tile) + first_column();
+    const float* bias = args.bias + C::Bias::at(job.batch, job.head + walk.member, query, key);
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      const bool inside = key + key_of(i) < C::kKeys && (C::Bias::kRow == 0 || u32(query + query_of(i)) < C::kQueries);
+      scores[i] = 1 / unit() * (inside ? __ldg(bias + query_of(i) * C::Bias::kRow + key_of(i) * C::Bias::kCol) : 0.f);
+    }
+  }
+
+  template <int Width> FG_INLINE void multiply_scores(SwizzledTile<kKeyTile> keys, SwizzledTile<kQueryTile> queries, bool add = false) {
+#pragma unroll
+    for (int k = 0; k < Width; k += 16) wgmma<Elem>(scores, keys.k_major(warp / 4 * 64, k), queries.k_major(0, k), add || k > 0);
+    wgmma_commit();
+  }
+
+  // accumulate multiplies at most 128 columns at once: the assembler wants one
+  // instruction to fit the registers that a thread starts with.
+  template <int N> FG_INLINE void accumulate(float (&sums)[N], SwizzledTile<kQueryTile> queries) {
+    constexpr int kFirst = N > 64 ? 64 : N;
+#pragma unroll
+    for (int k = 0; k < kQueryTile; k += 16) {
+      wgmma<Elem>(reinterpret_cast<float(&)[kFirst]>(sums), operand[k / 16], queries.mn_major(k, 0));
+      if constexpr (N > kFirst) wgmma<Elem>(reinterpret_cast<float(&)[N - kFirst]>(sums[kFirst]), operand[k / 16], queries.mn_major(k, 2 * kFirst));
+    }
+    wgmma_commit();
+  }
+
+  // round_scores follows a wait on a barrier wherever it can. The assembler moves
+  // nothing across that loop, so the new operand takes the old one's registers.
+  FG_INLINE void round_over() {
+    const u32 always = args.next_job != nullptr;
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
+      u32& o = operand[i / 8][i / 2 % 4];
+      if constexpr (kSame<Elem, bf16>) asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cvt.rn.bf16x2.f32 %0, %2, %1; }" : "+r"(o) : "f"(scores[i]), "f"(scores[i + 1]), "r"(always));
+      else asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cvt.rn.f16x2.f32 %0, %2, %1; }" : "+r"(o) : "f"(scores[i]), "f"(scores[i + 1]), "r"(always));
+    }
+  }
+  FG_INLINE void round_scores() {
+    pin(scores);
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) operand[i / 8][i / 2 % 4] = pack2<Elem>(scores[i], scores[i + 1]);
+  }
+
+  // exponentiate turns scores into weights. A padding query's weights vanish
+  // through its LSE; padding keys and the band's edges are masked.
+  FG_INLINE void exponentiate(const Job& job, const Walk<C>& walk, const RowStats<C>& stats) {
+    const int warp_key = first_key(job), tile_query = first_query<C>(walk.tile);
+    const int key = warp_key + lane_id() / 4, query = tile_query + lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) scores[i] = power(scores[i] * (unit() * kLog2E) + stat_of(four_stats(stats.minus_lse, i / 8 * 8), i));
+    const bool ragged = C::kKeys % kKeyTile != 0 && warp_key + 16 > C::kKeys;
+    if (warp_key + 15 - tile_query > C::kHi || ragged) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int earliest = ragged && key + 8 * half >= C::kKeys ? kQueryTile : key + 8 * half - C::kHi - query;
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) scores[i] = half_of(i) == half && query_of(i) < earliest ? 0 : scores[i];
+      }
+    }
+    if (C::kLo > 1 - C::kQueries && warp_key - (tile_query + kQueryTile - 1) < C::kLo) {
+      const int latest = key - C::kLo - query;
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] = query_of(i) - key_of(i) > latest ? 0 : scores[i];
+    }
+  }
+
+  // differentiate turns the gradient of the weights into that of the scores.
+  FG_INLINE void differentiate(const RowStats<C>& stats) {
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      const float2 weights = unpack2<Elem>(operand[i / 8][i / 2 % 4]);
+      if constexpr (C::kDropout) scores[i] = is_kept(i) ? C::kKeptScale * scores[i] : 0.f;
+      scores[i] = (i % 2 ? weights.y : weights.x) * (scores[i] - stat_of(four_stats(stats.delta, i / 8 * 8), i));
+    }
+  }
+
+  FG_INLINE void drop_weights() {
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) operand[i / 8][i / 2 % 4] &= (is_kept(i) ? 0xffffu : 0u) | (is_kept(i + 1) ? 0xffff0000u : 0u);
+  }
+
+  // share_ds rounds dS, and hands it to the warpgroup that computes dQ.
+  FG_INLINE void share_ds() {
+    if (!XA) s.ds_ring.wait_empty(ds_at);
+    if (XC) round_over(); else round_scores();
+    // Stepping by the swizzle's own XOR keeps one address in a register, not four.
+    const u32 first = s.ds(ds_at.stage).fragment(16 * warp, 0);
+#pragma unroll
+    for (int j = 0; j < kQueryTile / 16; ++j) store_matrices((first ^ j % 4 * 32) + j / 4 * SwizzledTile<kKeyTile>::kPanelBytes, operand[j]);
+    fence_async_shared();
+    __syncwarp();
+    if (elect_one()) s.ds_ring.full[ds_at.stage].arrive();
+    ds_at.advance();
+  }
+
+  // A step leaves its last product, into dK or in a pass without dK into dV,
+  // for the next step to start. These three functions see it through.
+  FG_INLINE void await_deferred() {
+    if constexpr (!C::kDK) s.dout_ring.wait_full(dout_at);
+  }
+  FG_INLINE void start_deferred() {
+    if constexpr (C::kDK) accumulate(dk, s.q[q_at.stage]);
+    else accumulate(dv, s.dout(dout_at.stage));
+  }
+  FG_INLINE void finish_deferred() {
+    if constexpr (C::kDK) wgmma_wait<0>(dk, scores), release_stage(s.q_ring, q_at);
+    else wgmma_wait<0>(dv, scores), release_stage(s.dout_ring, dout_at);
+  }
+
+  FG_INLINE void drain() {
+    await_deferred();
+    wgmma_begin(operand);
+    start_deferred();
+    finish_deferred();
+  }
+
+  // step works on one query tile. Deferred says that the step before left a product.
+  template <bool Deferred> FG_INLINE void step(const Job& job, const Walk<C>& walk) {
+    if constexpr (C::kDropout) draw_dropout(job, walk);
+    if constexpr (C::kBias) start_from_bias(job, walk), pin(scores);
+    Cursor<C::kQStages> at = q_at;
+    if constexpr (Deferred && C::kDK) at.advance();
+    s.q_ring.wait_full(at);
+    if constexpr (Deferred) await_deferred(), pin(operand);
+    wgmma_begin();
+    multiply_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], C::kBias);
+    if constexpr (Deferred) start_deferred();
+    wgmma_wait<Deferred>(scores);
+    exponentiate(job, walk, s.stats[at.stage]);
+    if constexpr (!C::kDK) release_stage(s.q_ring, q_at);
+    if constexpr (Deferred) pin(scores), finish_deferred();
+    if constexpr (C::kDK) {
+      continue_to_ds(s.stats[at.stage]);
+    } else {
+      round_scores();
+      if constexpr (C::kDropout) drop_weights();
+    }
+  }
+
+  FG_INLINE void continue_to_ds(const RowStats<C>& stats) {
+    // Under dropout dS needs the weights as they are, before dV may drop some.
+    constexpr bool kEarlyDV = C::kDV && !C::kDropout;
+    s.v_ring.wait_full(v_at);
+    s.dout_ring.wait_full(dout_at);
+    round_scores();
+    wgmma_begin(operand);
+    multiply_scores<C::kValueWidth>(s.v(v_at.stage), s.dout(dout_at.stage));
+    if constexpr (kEarlyDV) accumulate(dv, s.dout(dout_at.stage));
+    if (XB == 1) s.ds_ring.wait_empty(ds_at);
+    wgmma_wait<kEarlyDV>(scores);
+    if (XB) pin(operand);
+    if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
+    differentiate(stats);
+    if (XA) pin(scores), s.ds_ring.wait_empty(ds_at);
+    if constexpr (C::kDV) {
+      if constexpr (!kEarlyDV) drop_weights(), wgmma_begin(operand), accumulate(dv, s.dout(dout_at.stage));
+      pin(scores);
+      wgmma_wait<0>(dv, scores);
+      release_stage(s.dout_ring, dout_at);
+    }
+    share_ds();
+  }
+
+  // write_out stores a gradient, after summing it over the jobs that share the KV head.
+  template <class Layout, int Cols, bool IsDV, int N> FG_INLINE void write_out(const Job& job, Elem* out, float (&sums)[N], float factor) {
+    const int kv_head = u32(job.head) / C::kGroup;
+    if constexpr (C::kJobHeads < C::kGroup) {
+      const u32 slot = ((job.batch * C::kKVHeads + kv_head) * C::kKeyTiles + job.key_tile) * kKeyWarps + warp;
+      float* sum = args.key_sums + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (IsDV ? 16 * C::kWidth : 0);
+      Relay<C::kDeterministic> relay;
+      relay.enter(args.key_counts + 2 * slot + IsDV, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
+      relay.fence(), relay.wait();
+      if (!relay.last()) {
+        relay.deposit(sum, sums);
+        relay.fence(), relay.leave();
+        return;
+      }
+      relay.template collect<false>(sum, sums);
+    }
+    store_rows<Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, sums, factor);
+  }
+
+  FG_INLINE void run(const Job& job) {
+#pragma unroll
+    for (float& x : dk) x = 0;
+#pragma unroll
+    for (float& x : dv) x = 0;
+    if (Walk<C> walk(job); !walk.done()) {
+      if constexpr (C::kDK) pin(dk);
+      if constexpr (C::kDV) pin(dv);
+      s.k_ring.wait_full(k_at);
+      if constexpr (C::kSwapping) {
+        // The next dOut takes this Q's buffer, so nothing is deferred.
+        for (; !walk.done(); walk.advance()) step<false>(job, walk), drain();
+      } else {
+        step<false>(job, walk);
+        for (walk.advance(); !walk.done(); walk.advance()) step<true>(job, walk);
+      }
+      release_stage(s.k_ring, k_at);
+      if constexpr (C::kDK) release_stage(s.v_ring, v_at);
+      if constexpr (!C::kSwapping) drain();
+    }
+    if constexpr (C::kDV) write_out<typename C::DV, C::kValueDim, true>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f);
+    if constexpr (C::kDK) write_out<typename C::DK, C::kDim, false>(job, args.dk, dk, scale);
+  }
+};

@@ -1,0 +1,25 @@
+// What both backward paths add to attention_problem.cuh. They work on transposed
+// scores: a warp's accumulator has 16 keys as rows, and queries as columns.
+#pragma once
+#include "attention_softmax.cuh"
+
+// queries_seeing gives the queries that see any of `count` keys from `key` on.
+template <class P> FG_INLINE Span queries_seeing(int key, int count) {
+  return {max(key - P::kHi, 0), min(min(key + count, P::kKeys) - P::kLo, P::kQueries)};
+}
+
+// kept_in_columns sets bit i if dropout keeps element i of a thread's transposed
+// accumulator, for N queries from row number `row` on. key is a multiple of 8.
+// The lanes share the draws, so the whole warp must call it.
+template <class P, int N> FG_INLINE u32 kept_in_columns(const RandomState& random, i64 row, int key) {
+  static_assert(N <= 64, "the bits must fit one word");
+  // Lane 8c+i draws eight keys for element i of the lanes with l%4 = c.
+  const u32 lane = threadIdx.x % 32;
+  row += column_of(lane % 8) + lane / 8 * 2, key += 8 * half_of(lane);
+  u32 drawn = 0, kept = 0;
+#pragma unroll 1
+  for (int j = 0; j < tiles_of(N, 16); ++j) drawn |= kept8<P>(random, row + 16 * j, key) << 8 * j;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) kept |= (__shfl_sync(kAllLanes, drawn, lane % 4 * 8 + i) >> lane / 4 & 0x01010101u) << i;
+  return kept;
+}
