@@ -86,6 +86,7 @@ type ActKind string
 
 const (
 	ReLU     ActKind = "relu"      // z where z >= 0, so its slope at 0 is 1
+	ReLUFlat ActKind = "relu_flat" // z where z > 0, so its slope at 0 is 0
 	SiLU     ActKind = "silu"      // z·sigmoid(z)
 	GELUTanh ActKind = "gelu_tanh" // Outer·z·(1 + tanh(Inner·(z + Cubic·z³)))
 	GELUErf  ActKind = "gelu_erf"  // Outer·z·(1 + erf(Inner·z))
@@ -111,7 +112,7 @@ func (k ActKind) Standard() Act {
 
 func (a Act) check() error {
 	switch a.Kind {
-	case ReLU, SiLU, GELUTanh, GELUErf:
+	case ReLU, ReLUFlat, SiLU, GELUTanh, GELUErf:
 		return nil
 	}
 	return fmt.Errorf("there is no activation %q", string(a.Kind))

@@ -2,6 +2,7 @@ package graph
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 )
 
@@ -48,6 +49,11 @@ func (op Op) Class() Class {
 		return d.class
 	}
 	return 0
+}
+
+// Ops lists the ops of a class, sorted by name.
+func (c Class) Ops() []Op {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(defs)), func(op Op) bool { return op.Class() != c })
 }
 
 // infer checks a use of op, and returns the types of its results.

@@ -43,8 +43,11 @@ func (b *Builder) dropout(x *Value, d Drop) *Value {
 // activation returns an activation's value and slope at z. The two share their costly part.
 func (b *Builder) activation(z *Value, a Act) (value, slope *Value) {
 	switch a.Kind {
-	case ReLU:
+	case ReLU, ReLUFlat:
 		negative := b.Scalar(Lt, z, 0)
+		if a.Kind == ReLUFlat {
+			negative = b.Scalar(Le, z, 0)
+		}
 		return b.Op(Select, negative, b.Fill(z.Type, 0), z), b.oneMinus(negative)
 	case SiLU:
 		s := b.Op(Sigmoid, z)

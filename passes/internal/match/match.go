@@ -1,0 +1,163 @@
+// Package match is the pattern engine. A Rule is data: a pattern and a function
+// that builds the replacement or declines. Sweep applies a set of rules to a
+// graph, and takes care of operand order, values that escape a pattern, cycles,
+// common subexpressions and dead code.
+package match
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/passes/internal/probe"
+)
+
+// Rule replaces one value by another that is mathematically equal.
+type Rule struct {
+	Name  string // several rules may share one, and are then turned off together
+	Match Pattern
+	// Rewrite returns the replacement of m.Root, or nil. It may add nodes to
+	// m.B either way: those that nothing uses disappear.
+	Rewrite func(m *Match) *graph.Value
+	// Shared lets the rule apply though the nodes inside its match have other
+	// users, and so stay in the graph.
+	Shared bool
+	// Explains makes the rule leave a remark when it declines or waits for an input.
+	Explains bool
+}
+
+// Kind says what became of a match.
+type Kind uint8
+
+// The kinds of remark.
+const (
+	Fused    Kind = iota + 1 // the rule applied
+	Declined                 // the graph nearly matched
+	Pending                  // the outcome depends on an input that has no value yet
+)
+
+// Remark records a decision for the user.
+type Remark struct {
+	Kind         Kind
+	Rule, Detail string
+	Names        []string
+}
+
+type binding struct {
+	name  string
+	value *graph.Value
+}
+
+// Match is one attempt to apply a rule.
+type Match struct {
+	Root   *graph.Value
+	B      *graph.Builder
+	Inputs *probe.Oracle
+
+	sweep    *sweep
+	bindings []binding
+	inside   []*graph.Node // what the replacement stands for, Root's node first
+	merged   *graph.Node
+	fused    bool
+	detail   string // the fused node's description, or the reason to decline
+}
+
+// Value returns the value that the pattern gave a name, or nil.
+func (m *Match) Value(name string) *graph.Value {
+	for _, b := range m.bindings {
+		if b.name == name {
+			return b.value
+		}
+	}
+	return nil
+}
+
+// Absorb makes nodes part of the match, as if the pattern had named their ops.
+func (m *Match) Absorb(nodes ...*graph.Node) {
+	for _, n := range nodes {
+		if !slices.Contains(m.inside, n) {
+			m.inside = append(m.inside, n)
+		}
+	}
+}
+
+// Decline gives the reason why a near match stays as it is, and returns nil.
+func (m *Match) Decline(format string, args ...any) *graph.Value {
+	m.detail = fmt.Sprintf(format, args...)
+	return nil
+}
+
+// Merge marks v's node as standing for the match: it takes over the names of the nodes inside.
+func (m *Match) Merge(v *graph.Value) *graph.Value {
+	m.merged = v.Node
+	return v
+}
+
+// Fuse is Merge, and reports n with its attributes and the given notes.
+func (m *Match) Fuse(n *graph.Node, notes string) *graph.Value {
+	m.fused, m.detail = true, n.Attrs.String()+notes
+	return m.Merge(n.Out[0])
+}
+
+// Escapes declines if a node inside the match has a user outside. The engine
+// checks that in any case; a rule asks earlier to avoid needless guards.
+func (m *Match) Escapes() bool {
+	reason := m.escape()
+	if reason != "" {
+		m.detail = reason
+	}
+	return reason != ""
+}
+
+// Uses counts the operands and outputs that are v.
+func (m *Match) Uses(v *graph.Value) int { return m.sweep.use(v).count }
+
+// SoleUser returns the node that is the only use of v, or nil.
+func (m *Match) SoleUser(v *graph.Value) *graph.Node {
+	if m.Uses(v) != 1 || pinned(v.Node) {
+		return nil
+	}
+	return m.sweep.user(v, nil)
+}
+
+// names lists the user's nodes inside the match, those nearest the root last.
+func (m *Match) names() []string {
+	var names []string
+	for _, n := range slices.Backward(m.inside) {
+		for _, name := range n.Names {
+			if !slices.Contains(names, name) {
+				names = append(names, name)
+			}
+		}
+	}
+	return names
+}
+
+// escape returns why a node inside the match would outlive it, or "".
+func (m *Match) escape() string {
+	inner := map[*graph.Value]int{}
+	for _, n := range m.inside {
+		for _, v := range n.In {
+			inner[v]++
+		}
+	}
+	for _, n := range m.inside[1:] {
+		v := n.Out[0]
+		if m.Uses(v) <= inner[v] && !pinned(n) {
+			continue
+		}
+		if user := m.sweep.user(v, m.inside); user != nil {
+			return fmt.Sprintf("the result of %s is also used by %s", Describe(n), Describe(user))
+		}
+		return fmt.Sprintf("the result of %s is also read", Describe(n))
+	}
+	return ""
+}
+
+// Describe names a node for the user.
+func Describe(n *graph.Node) string {
+	if len(n.Names) == 0 {
+		return string(n.Op)
+	}
+	return fmt.Sprintf("%s %q", n.Op, n.Names[len(n.Names)-1])
+}

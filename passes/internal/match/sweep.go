@@ -1,0 +1,253 @@
+package match
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/passes/internal/probe"
+)
+
+// Outcome is what a sweep made of a graph.
+type Outcome struct {
+	Graph   *graph.Graph
+	Applied int // how often a rule did
+	Remarks []Remark
+}
+
+type sweep struct {
+	ledger
+	b       *graph.Builder
+	oracle  *probe.Oracle
+	rules   map[graph.Op][]*Rule
+	settled map[*graph.Node]bool
+	waiting map[*graph.Node]bool // for their operands to settle
+	applied int
+	limit   int
+	notes   []note
+}
+
+// note is a remark, which stands only if its node survives the sweep.
+type note struct {
+	Remark
+	about *graph.Node
+}
+
+// Sweep copies g, operands first, and applies the first rule that accepts each
+// node. What a rule builds is treated alike before the sweep moves on, so rules
+// only ever see operands that no rule changes further, and one sweep follows
+// chains of rewrites of any length in linear time.
+func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error) {
+	s := &sweep{
+		ledger:  ledger{map[*graph.Value]*usage{}, map[*graph.Node]int{}},
+		oracle:  oracle,
+		rules:   map[graph.Op][]*Rule{},
+		settled: map[*graph.Node]bool{},
+		waiting: map[*graph.Node]bool{},
+		limit:   1000,
+	}
+	for _, n := range g.Nodes {
+		s.limit += 100 * (1 + len(n.In))
+	}
+	for _, r := range rules {
+		for _, op := range r.Match.roots {
+			s.rules[op] = append(s.rules[op], r)
+		}
+	}
+	out, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		s.b = b
+		return s.run(g)
+	})
+	return Outcome{out, s.applied, s.remarks()}, err
+}
+
+func (s *sweep) run(g *graph.Graph) []*graph.Value {
+	for _, v := range g.Outputs {
+		s.count(v, 1)
+	}
+	inputs := make([]*graph.Value, len(g.Inputs))
+	for i, v := range g.Inputs {
+		s.copy(v.Node, nil)
+		inputs[i] = s.settle(v)
+	}
+	s.oracle.Track(inputs)
+	for _, n := range g.Nodes {
+		if s.live[n] > 0 {
+			s.copy(n, s.settleAll(n.In))
+			s.settle(n.Out[0])
+		}
+	}
+	return s.settleAll(g.Outputs)
+}
+
+// copy replaces n by the same op on other operands.
+func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
+	s.b.Names = n.Names
+	twin := s.b.Node(n.Op, n.Attrs, in...)
+	if pinned(n) {
+		twin.Origin = n.Origin
+	}
+	for i, v := range n.Out {
+		if s.current(twin.Out[i]) == v { // the rules led from twin back to twin, so it is as simple as it gets
+			s.use(twin.Out[i]).replacement, s.settled[twin] = nil, true
+		}
+		s.replace(v, s.current(twin.Out[i]))
+	}
+}
+
+// pinned reports whether n is a piece of a composite node that the gradient
+// reads. It must stay as it is, to merge with its twin when that node is expanded.
+func pinned(n *graph.Node) bool { return n.Origin != "" }
+
+func (s *sweep) settleAll(values []*graph.Value) []*graph.Value {
+	out := make([]*graph.Value, len(values))
+	for i, v := range values {
+		out[i] = s.settle(v)
+	}
+	return out
+}
+
+// settle applies the rules to a new value and its operands, and returns what is left.
+func (s *sweep) settle(v *graph.Value) *graph.Value {
+	for v = s.current(v); !s.settled[v.Node]; v = s.current(v) {
+		n := v.Node
+		if s.waiting[n] {
+			s.b.Fail(fmt.Errorf("the rules made %s depend on itself, which is a bug in fusegraph", Describe(n)))
+		}
+		s.waiting[n] = true
+		in := s.settleAll(n.In)
+		delete(s.waiting, n)
+		if !slices.Equal(in, n.In) {
+			s.copy(n, in)
+		} else if !s.rewrite(n) {
+			s.settled[n] = true
+		}
+	}
+	return v
+}
+
+func (s *sweep) rewrite(n *graph.Node) bool {
+	if pinned(n) {
+		return false
+	}
+	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })
+}
+
+// try applies r to n in the first way that it accepts.
+func (s *sweep) try(r *Rule, n *graph.Node) bool {
+	m := &Match{Root: n.Out[0], B: s.b, Inputs: s.oracle, sweep: s, inside: []*graph.Node{n}}
+	var refusal []note
+	applied := r.Match.try(m, m.Root, func() bool {
+		matched := len(m.inside)
+		s.b.Names, m.merged, m.fused, m.detail = n.Names, nil, false, ""
+		w := s.vet(r, m, r.Rewrite(m))
+		notes := s.explain(r, m, w != nil)
+		if w == nil {
+			if refusal == nil {
+				refusal = notes
+			}
+			m.inside = m.inside[:matched]
+			return false
+		}
+		if s.applied++; s.applied > s.limit {
+			s.b.Fail(fmt.Errorf("the rule %q never settles, which is a bug in fusegraph; turn the rule off", r.Name))
+		}
+		s.notes = append(s.notes, notes...)
+		s.replace(m.Root, w)
+		return true
+	})
+	if !applied {
+		s.notes = append(s.notes, refusal...)
+	}
+	return applied
+}
+
+// vet returns the replacement that a rule proposed, or nil if it must not be used.
+func (s *sweep) vet(r *Rule, m *Match, w *graph.Value) *graph.Value {
+	if w == nil {
+		return nil
+	}
+	if !w.Equal(m.Root.Type) {
+		s.b.Fail(fmt.Errorf("the rule %q replaced %v by %v, which is a bug in fusegraph; turn the rule off", r.Name, m.Root.Type, w.Type))
+	}
+	forbidden := m.inside[:1] // a replacement that used the root would form a cycle
+	if !r.Shared {
+		if m.Escapes() {
+			return nil
+		}
+		forbidden = m.inside
+	}
+	switch n := s.reaches(w, forbidden, map[*graph.Node]bool{}); n {
+	case nil:
+		return s.current(w)
+	case m.Root.Node:
+		return m.Decline("")
+	default:
+		return m.Decline("the result of %s is also an operand of the fused node", Describe(n))
+	}
+}
+
+// reaches returns one of the targets that v, or one of the unsettled nodes behind it, uses.
+func (s *sweep) reaches(v *graph.Value, targets []*graph.Node, seen map[*graph.Node]bool) *graph.Node {
+	n := s.current(v).Node
+	if slices.Contains(targets, n) {
+		return n
+	}
+	if s.settled[n] || seen[n] {
+		return nil
+	}
+	seen[n] = true
+	for _, operand := range n.In {
+		if target := s.reaches(operand, targets, seen); target != nil {
+			return target
+		}
+	}
+	return nil
+}
+
+// explain returns the remarks on one attempt, and gives a fused node its names.
+func (s *sweep) explain(r *Rule, m *Match, applied bool) (notes []note) {
+	missing := s.oracle.Missing()
+	about := m.Root.Node
+	if applied && m.merged != nil {
+		about = m.merged
+		about.Names = m.names()
+	}
+	switch {
+	case !r.Explains:
+		return nil
+	case applied && m.fused:
+		notes = append(notes, note{Remark{Fused, r.Name, strings.TrimSpace(m.detail), about.Names}, about})
+	case !applied && m.detail != "" && len(missing) == 0:
+		notes = append(notes, note{Remark{Declined, r.Name, m.detail, m.names()}, about})
+	}
+	for _, v := range missing {
+		notes = append(notes, note{Remark{Pending, r.Name, "depends on the value of " + Describe(v.Node), m.names()}, about})
+	}
+	return notes
+}
+
+// remarks keeps the notes on nodes that are still in use, each once.
+func (s *sweep) remarks() []Remark {
+	type subject struct {
+		node         *graph.Node
+		rule, detail string
+	}
+	var remarks []Remark
+	seen := map[subject]bool{}
+	for _, n := range s.notes {
+		key := subject{s.current(n.about.Out[0]).Node, n.Rule, n.Detail}
+		if s.live[key.node] == 0 || n.Kind == Declined && key.node != n.about {
+			continue
+		}
+		if n.Kind == Pending {
+			key.node = nil // an input is worth one line, however many layers wait for it
+		}
+		if !seen[key] {
+			seen[key] = true
+			remarks = append(remarks, n.Remark)
+		}
+	}
+	return remarks
+}

@@ -1,0 +1,76 @@
+package match
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// ledger counts uses exactly while a graph is half rewritten. It spans the
+// nodes of the old graph that are still to be copied and those of the new one.
+// A node is live while one of its results is used, and only live nodes count
+// as users, so what a rule builds and drops leaves no trace.
+type ledger struct {
+	values map[*graph.Value]*usage
+	live   map[*graph.Node]int // the uses of all its results
+}
+
+type usage struct {
+	count       int
+	users       []*graph.Node // includes some that have died since
+	replacement *graph.Value
+}
+
+func (l *ledger) use(v *graph.Value) *usage {
+	u := l.values[v]
+	if u == nil {
+		u = &usage{}
+		l.values[v] = u
+	}
+	return u
+}
+
+// current follows replacements.
+func (l *ledger) current(v *graph.Value) *graph.Value {
+	for u := l.values[v]; u != nil && u.replacement != nil; u = l.values[v] {
+		v = u.replacement
+	}
+	return v
+}
+
+// count adds n uses of v, or removes them if n is negative.
+func (l *ledger) count(v *graph.Value, n int) {
+	l.use(v).count += n
+	before := l.live[v.Node]
+	l.live[v.Node] += n
+	for _, operand := range v.Node.In {
+		switch {
+		case before == 0 && n > 0:
+			operand = l.current(operand)
+			u := l.use(operand)
+			u.users = append(u.users, v.Node)
+			l.count(operand, 1)
+		case before > 0 && before+n == 0:
+			l.count(l.current(operand), -1)
+		}
+	}
+}
+
+// replace moves the uses of v to w, which must not depend on v.
+func (l *ledger) replace(v, w *graph.Value) {
+	from, to := l.use(v), l.use(w)
+	l.count(w, from.count)
+	l.count(v, -from.count)
+	to.users = append(to.users, from.users...)
+	from.users, from.replacement = nil, w
+}
+
+// user returns a live node that uses v and is not among the given ones, or nil.
+func (l *ledger) user(v *graph.Value, except []*graph.Node) *graph.Node {
+	for _, n := range slices.Backward(l.use(v).users) {
+		if l.live[n] > 0 && !slices.Contains(except, n) {
+			return n
+		}
+	}
+	return nil
+}

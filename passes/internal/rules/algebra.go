@@ -1,0 +1,123 @@
+// Package rules holds the rewrite rules, as tables for the pattern engine.
+//
+// A rule keeps the mathematics, gradients included, and does not lose a NaN or
+// an infinity: x*0 and x-x stay, and x/c becomes a product only where that is exact.
+package rules
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/graph"
+	. "github.com/fusegraph/fusegraph/passes/internal/match" //nolint:staticcheck,revive // patterns read as expressions
+	"github.com/fusegraph/fusegraph/passes/internal/probe"
+)
+
+// simplify returns a rule that is worth applying even if the nodes it matches stay in use.
+func simplify(name string, p Pattern, rewrite func(m *Match) *graph.Value) *Rule {
+	return &Rule{Name: name, Match: p, Rewrite: rewrite, Shared: true}
+}
+
+// becomes builds op on the named values.
+func becomes(op graph.Op, names ...string) func(m *Match) *graph.Value {
+	return func(m *Match) *graph.Value {
+		in := make([]*graph.Value, len(names))
+		for i, name := range names {
+			in[i] = m.Value(name)
+		}
+		return m.B.Op(op, in...)
+	}
+}
+
+func justX(m *Match) *graph.Value { return m.Value("x") }
+
+var (
+	anyX, anyY = Any("x"), Any("y")
+	constant   = OneOf(graph.Fill).As("c")
+)
+
+// Algebra removes arithmetic that does nothing, and writes the rest one way.
+var Algebra = []*Rule{
+	simplify("identity", Either(
+		Op(graph.Mul, anyX, Number(1)), Op(graph.Div, anyX, Number(1)),
+		Op(graph.Add, anyX, Number(0)), Op(graph.Sub, anyX, Number(0)),
+		Op(graph.Neg, Op(graph.Neg, anyX)),
+	), justX),
+	simplify("identity", Op(graph.Select, constant, anyX, anyY), func(m *Match) *graph.Value {
+		if m.Value("c").Node.Value != 0 {
+			return m.Value("x")
+		}
+		return m.Value("y")
+	}),
+
+	simplify("negation", Either(Op(graph.Mul, anyX, Number(-1)), Op(graph.Sub, Number(0), anyX)), becomes(graph.Neg, "x")),
+	simplify("negation", Op(graph.Add, anyX, Op(graph.Neg, anyY)), becomes(graph.Sub, "x", "y")),
+	simplify("negation", Op(graph.Sub, anyX, Op(graph.Neg, anyY)), becomes(graph.Add, "x", "y")),
+	simplify("negation", Op(graph.Mul, Op(graph.Neg, anyX), constant), func(m *Match) *graph.Value {
+		return m.B.Scalar(graph.Mul, m.Value("x"), -m.Value("c").Node.Value)
+	}),
+
+	simplify("exact_scaling", Op(graph.Div, anyX, constant), func(m *Match) *graph.Value {
+		if c := m.Value("c").Node.Value; isPowerOfTwo(c) && moderate(c) {
+			return m.B.Scalar(graph.Mul, m.Value("x"), 1/c)
+		}
+		return nil
+	}),
+	{Name: "exact_scaling", Match: Op(graph.Mul, Op(graph.Mul, anyX, OneOf(graph.Fill).As("first")), constant),
+		Rewrite: func(m *Match) *graph.Value {
+			a, b := m.Value("first").Node.Value, m.Value("c").Node.Value
+			if (isPowerOfTwo(a) || isPowerOfTwo(b)) && moderate(a) && moderate(b) && moderate(a*b) {
+				return m.B.Scalar(graph.Mul, m.Value("x"), a*b)
+			}
+			return nil
+		}},
+
+	{Name: "power", Match: Op(graph.Pow, anyX, anyY), Rewrite: power, Shared: true, Explains: true},
+	simplify("commute", OneOf(graph.Add, graph.Mul, graph.Eq, graph.Ne), commute),
+}
+
+func isPowerOfTwo(x float64) bool {
+	fraction, _ := math.Frexp(math.Abs(x))
+	return fraction == 0.5
+}
+
+// moderate reports whether x and 1/x are far from the ends of float32's range.
+func moderate(x float64) bool { return math.Abs(x) >= 0x1p-60 && math.Abs(x) <= 0x1p60 }
+
+var exponents = probe.Exactly(1, 2, 3, -1, 0.5, -0.5)
+
+// power replaces the general and slow Pow for the exponents that models use.
+func power(m *Match) *graph.Value {
+	x, b := m.Value("x"), m.B
+	switch y, _ := m.Inputs.Uniform(m.Value("y"), exponents); y {
+	case 1:
+		return x
+	case 2:
+		return b.Op(graph.Mul, x, x)
+	case 3:
+		return b.Op(graph.Mul, b.Op(graph.Mul, x, x), x)
+	case -1:
+		return b.Op(graph.Div, b.Fill(x.Type, 1), x)
+	case 0.5:
+		return b.Op(graph.Sqrt, x)
+	case -0.5:
+		return b.Op(graph.Rsqrt, x)
+	}
+	return nil
+}
+
+// commute puts a constant second, and merges y+x with an x+y that the graph already has.
+func commute(m *Match) *graph.Value {
+	n := m.Root.Node
+	x, y := n.In[0], n.In[1]
+	switch {
+	case x == y || y.Node.Op == graph.Fill:
+		return nil
+	case x.Node.Op == graph.Fill:
+		return m.B.Op(n.Op, y, x)
+	case m.Uses(x) > 1 && m.Uses(y) > 1:
+		if swapped := m.B.Op(n.Op, y, x); m.Uses(swapped) > 0 {
+			return swapped
+		}
+	}
+	return nil
+}

@@ -1,0 +1,240 @@
+package rules
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/view"
+)
+
+// Assembly spares the copies of Concat, Pad and Gather. Gorgonia has no public
+// repeat, so users write one with those; and each slice's gradient is a Pad.
+var Assembly = []*Rule{
+	simplify("concat", OneOf(graph.Concat), flattenConcat),
+	simplify("concat", OneOf(graph.Concat), concatOfViews),
+	simplify("concat", OneOf(graph.Concat), concatOfRepeats),
+	simplify("concat", Op(graph.Slice, OneOf(graph.Concat).As("whole")), sliceOfConcat),
+	simplify("repeat", Op(graph.Gather, anyX, OneOf(graph.Const, graph.Fill).As("indices")), gatherOfRepeats),
+	simplify("pads", Op(graph.Pad, anyX), func(m *Match) *graph.Value {
+		if m.Value("x").Len() == m.Root.Len() && slices.Min(append([]int{1}, m.Root.Node.Step...)) > 0 {
+			return m.Value("x")
+		}
+		return nil
+	}),
+	simplify("pads", Op(graph.Slice, Op(graph.Pad, anyX).As("pad")), func(m *Match) *graph.Value {
+		if blockOf(m.Root.Node).equal(blockOf(m.Value("pad").Node)) {
+			return m.Value("x")
+		}
+		return nil
+	}),
+	simplify("pads", OneOf(graph.Add), sumOfPads),
+}
+
+// leaves returns the operands of the tree of nodes that are like the root and
+// feed only each other. It returns nil below the top of a tree, so that a long
+// one is walked once.
+func leaves(m *Match, alike func(n *graph.Node) bool) []*graph.Value {
+	if user := m.SoleUser(m.Root); user != nil && alike(user) {
+		return nil
+	}
+	var found []*graph.Value
+	var walk func(n *graph.Node)
+	walk = func(n *graph.Node) {
+		for _, v := range n.In {
+			if alike(v.Node) && m.SoleUser(v) != nil {
+				walk(v.Node)
+			} else {
+				found = append(found, v)
+			}
+		}
+	}
+	walk(m.Root.Node)
+	return found
+}
+
+func flattenConcat(m *Match) *graph.Value {
+	axis := m.Root.Node.Axes[0]
+	parts := leaves(m, func(n *graph.Node) bool { return n.Op == graph.Concat && n.Axes[0] == axis })
+	if len(parts) != 1 && len(parts) <= len(m.Root.Node.In) {
+		return nil
+	}
+	return m.B.Concat(axis, parts...)
+}
+
+// concatOfViews turns evenly spaced views of one tensor into one view.
+func concatOfViews(m *Match) *graph.Value {
+	parts, axis := m.Root.Node.In, m.Root.Node.Axes[0]
+	base, first := view.Of(parts[0], view.All)
+	spacing := 0
+	for i, part := range parts[1:] {
+		other, l := view.Of(part, view.All)
+		if i == 0 {
+			spacing = l.Offset - first.Offset
+		}
+		if other != base || !part.Equal(parts[0].Type) || !l.Equal(view.Layout{Offset: first.Offset + (i+1)*spacing, Dims: first.Dims}) {
+			return nil
+		}
+	}
+	axes, ok := first.Axes(parts[0].Shape)
+	if !ok || spacing == 0 {
+		return nil
+	}
+	return view.Join(first.Offset, slices.Insert(axes, axis, view.Axis(len(parts), spacing))...).Build(m.B, base, m.Root.Shape)
+}
+
+// concatOfRepeats turns a, a, b, b into a broadcast of a, b.
+func concatOfRepeats(m *Match) *graph.Value {
+	parts, axis := m.Root.Node.In, m.Root.Node.Axes[0]
+	distinct := slices.Compact(slices.Clone(parts))
+	times := len(parts) / len(distinct)
+	if times == 1 || len(parts)%len(distinct) != 0 {
+		return nil
+	}
+	for i, part := range parts {
+		if part != distinct[i/times] || !part.Equal(parts[0].Type) {
+			return nil
+		}
+	}
+	return repeat(m.B, m.B.Concat(axis, distinct...), axis, len(distinct), times)
+}
+
+// repeat cuts an axis of x into pieces, and gives each several times in a row.
+func repeat(b *graph.Builder, x *graph.Value, axis, pieces, times int) *graph.Value {
+	split := slices.Concat(x.Shape[:axis], graph.Shape{pieces, 1, x.Shape[axis] / pieces}, x.Shape[axis+1:])
+	return b.Reshape(b.Broadcast(b.Reshape(x, split...), split.With(axis+1, times)), x.Shape.With(axis, x.Shape[axis]*times)...)
+}
+
+// gatherOfRepeats recognizes the indices 0, 0, 1, 1, ...
+func gatherOfRepeats(m *Match) *graph.Value {
+	x, indices, axis := m.Value("x"), m.Value("indices"), m.Root.Node.Axes[0]
+	times := indices.Len() / x.Shape[axis]
+	if indices.Len()%x.Shape[axis] != 0 {
+		return nil
+	}
+	at := graph.Tensor{Type: indices.Type, Bytes: indices.Node.Data}.At
+	if only, ok := indices.Uniform(); ok {
+		at = func(int) float64 { return only }
+	}
+	for i := range indices.Len() {
+		if at(i) != float64(i/times) {
+			return nil
+		}
+	}
+	return repeat(m.B, x, axis, x.Shape[axis], times)
+}
+
+// sliceOfConcat reads a slice that lies within one part from that part.
+func sliceOfConcat(m *Match) *graph.Value {
+	whole, k := m.Value("whole").Node, blockOf(m.Root.Node)
+	axis := whole.Axes[0]
+	for _, part := range whole.In {
+		size, first := part.Shape[axis], k.start[axis]
+		if last := first + (k.shape[axis]-1)*k.step[axis]; min(first, last) >= 0 && max(first, last) < size {
+			return k.slice(m.B, part)
+		}
+		k.start[axis] -= size
+	}
+	return nil
+}
+
+// piece is a value that a sum holds in a block, with zeros around it.
+type piece struct {
+	block
+	value *graph.Value
+}
+
+// sumOfPads joins the pads of a sum that touch. Where they tile the result, no pad is left.
+func sumOfPads(m *Match) *graph.Value {
+	var pieces []piece
+	var others []*graph.Value
+	for _, v := range leaves(m, func(n *graph.Node) bool { return n.Op == graph.Add }) {
+		if n := v.Node; n.Op == graph.Pad && n.Value == 0 {
+			pieces = append(pieces, piece{blockOf(n), n.In[0]})
+		} else {
+			others = append(others, v)
+		}
+	}
+	before := len(pieces)
+	if before < 2 {
+		return nil
+	}
+	for axis := m.Root.Rank() - 1; axis >= 0; axis-- {
+		pieces = joinAlong(m.B, pieces, axis)
+	}
+	if len(pieces) == before {
+		return nil
+	}
+	for _, p := range pieces {
+		others = append(others, m.B.With(graph.Pad, graph.Attrs{Type: m.Root.Type, Start: p.start, Step: p.step}, p.value))
+	}
+	sum := others[0]
+	for _, v := range others[1:] {
+		sum = m.B.Op(graph.Add, sum, v)
+	}
+	return sum
+}
+
+// joinAlong merges pieces that agree on every other axis, and on this one
+// coincide, follow one another or interleave.
+func joinAlong(b *graph.Builder, pieces []piece, axis int) []piece {
+	var rows [][]piece
+	index := map[string]int{}
+	for _, p := range pieces {
+		key := fmt.Sprint(p.shape.With(axis, 0), graph.Shape(p.start).With(axis, 0), p.step)
+		if _, ok := index[key]; !ok {
+			index[key], rows = len(rows), append(rows, nil)
+		}
+		rows[index[key]] = append(rows[index[key]], p)
+	}
+	var joined []piece
+	for _, row := range rows {
+		slices.SortStableFunc(row, func(p, q piece) int { return cmp.Compare(p.start[axis], q.start[axis]) })
+		for row = addCoinciding(b, row); len(row) > 0; {
+			p, n := joinFirst(b, row, axis)
+			joined, row = append(joined, p), row[n:]
+		}
+	}
+	return joined
+}
+
+func addCoinciding(b *graph.Builder, row []piece) []piece {
+	out := row[:1]
+	for _, p := range row[1:] {
+		if last := &out[len(out)-1]; last.equal(p.block) {
+			last.value = b.Op(graph.Add, last.value, p.value)
+		} else {
+			out = append(out, p)
+		}
+	}
+	return out
+}
+
+// joinFirst merges as many pieces from the front of a sorted row as it can, and says how many.
+func joinFirst(b *graph.Builder, row []piece, axis int) (piece, int) {
+	first, step := row[0], row[0].step[axis]
+	parts := []*graph.Value{first.value}
+	if step == 1 {
+		for i := 1; i < len(row) && row[i].start[axis] == row[i-1].start[axis]+row[i-1].shape[axis]; i++ {
+			parts = append(parts, row[i].value)
+		}
+		first.value = b.Concat(axis, parts...)
+		first.shape = first.value.Shape
+		return first, len(parts)
+	}
+	if step < 0 || len(row) < step {
+		return first, 1
+	}
+	parts = nil
+	for i, p := range row[:step] {
+		if p.start[axis] != first.start[axis]+i || p.shape[axis] != first.shape[axis] {
+			return first, 1
+		}
+		parts = append(parts, b.Reshape(p.value, slices.Insert(slices.Clone(p.shape), axis+1, 1)...))
+	}
+	first.shape, first.step = first.shape.With(axis, step*first.shape[axis]), graph.Shape(first.step).With(axis, 1)
+	first.value = b.Reshape(b.Concat(axis+1, parts...), first.shape...)
+	return first, step
+}

@@ -1,0 +1,84 @@
+package rules
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/view"
+)
+
+var elementwise = OneOf(graph.Elementwise.Ops()...)
+
+// Constants computes at compile time what no input affects. It never makes a
+// constant larger than those it comes from: broadcasts and bands stay as they are.
+var Constants = []*Rule{
+	simplify("fold", Either(OneOf(graph.View.Ops()...), OneOf(graph.ReduceMax, graph.ReduceSum, graph.Concat, graph.Pad)), foldUniform),
+	simplify("fold", Op(graph.Reshape, OneOf(graph.Const).As("x")), func(m *Match) *graph.Value {
+		return m.B.Const(graph.Tensor{Type: m.Root.Type, Bytes: m.Value("x").Node.Data})
+	}),
+	simplify("fold", Either(elementwise, OneOf(graph.Convert, graph.ReduceMax, graph.ReduceSum, graph.Concat)), fold),
+}
+
+// foldUniform handles the ops that keep a tensor's elements equal, at any size.
+func foldUniform(m *Match) *graph.Value {
+	n := m.Root.Node
+	x, ok := n.In[0].Uniform()
+	if !ok || n.Op == graph.Pad && n.Value != x {
+		return nil
+	}
+	for _, v := range n.In[1:] {
+		if y, uniform := v.Uniform(); !uniform || y != x {
+			return nil
+		}
+	}
+	if n.Op == graph.ReduceSum {
+		x *= float64(n.In[0].Len() / m.Root.Len())
+	}
+	return m.B.Fill(m.Root.Type, x)
+}
+
+// smallConstant is a size that costs nothing to store.
+const smallConstant = 64
+
+func fold(m *Match) *graph.Value {
+	n := m.Root.Node
+	stored := 0
+	var uniform [3]float64
+	for i, v := range n.In {
+		base, _ := view.Peel(v, []graph.Op{graph.Reshape, graph.Transpose, graph.Slice})
+		switch {
+		case base.Node.Op == graph.Fill:
+			uniform[min(i, 2)] = base.Node.Value
+		case base.Node.Op == graph.Const && base.Len() <= max(4*v.Len(), smallConstant):
+			stored += v.Len()
+		default:
+			return nil
+		}
+	}
+	switch {
+	case !m.Root.DType.IsFloat(): // the interpreter's float64 cannot hold every integer
+		return nil
+	case stored == 0 && n.Op == graph.Convert:
+		return m.B.Fill(m.Root.Type, graph.NewTensor(graph.Type{DType: m.Root.DType}, uniform[:1]).At(0))
+	case stored == 0 && n.Op.Class() == graph.Elementwise:
+		return m.B.Fill(m.Root.Type, graph.Apply(n.Op, uniform[0], uniform[1], uniform[2]))
+	case m.Root.Len() > max(stored, smallConstant):
+		return nil
+	}
+	out, err := graph.Eval(expression(m.Root), nil, 0, 0)
+	if err != nil {
+		m.B.Fail(err)
+	}
+	return m.B.Const(graph.NewTensor(m.Root.Type, out[0]))
+}
+
+// expression is the graph of v, whose operands are views of constants.
+func expression(v *graph.Value) *graph.Graph {
+	var nodes []*graph.Node
+	for _, operand := range v.Node.In {
+		base, chain := view.Peel(operand, view.All)
+		nodes = append(append(nodes, base.Node), chain...)
+	}
+	return &graph.Graph{Nodes: slices.Concat(nodes, []*graph.Node{v.Node}), Outputs: []*graph.Value{v}}
+}

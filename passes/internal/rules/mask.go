@@ -1,0 +1,176 @@
+package rules
+
+import (
+	"math"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/probe"
+	"github.com/fusegraph/fusegraph/passes/internal/view"
+)
+
+// mask is one tensor added to the scores, in the shape of the weights.
+type mask struct {
+	value *graph.Value
+	scale *graph.Value // a scalar that multiplies it and is not a constant, or nil
+	probe.Band
+	isBand bool
+}
+
+// leastScale is a floor for a scale that applies after a mask. Guarding the
+// floor, and not the value, lets the scale change without a compile.
+const leastScale = 1e-3
+
+// maxMasks bounds how far sums of masks are taken apart.
+const maxMasks = 8
+
+// masksOf takes apart what is added to the scores, and finds the bands among the parts.
+func masksOf(m *Match, addends []addend, scales []factor) (masks []mask) {
+	for i := 0; i < len(addends); i++ {
+		a := addends[i]
+		k := mask{value: a.views.Apply(m.B, a.value)}
+		if x, ok := a.value.Uniform(); ok && !math.IsInf(x, 0) && !math.IsNaN(x) {
+			continue // a softmax ignores a shift
+		}
+		if a.negated {
+			k.value = m.B.Op(graph.Neg, k.value)
+		}
+		var variable []factor
+		for _, f := range scales[:a.scales] {
+			if c, ok := f.value.Uniform(); ok {
+				k.value = times(m.B, k.value, []factor{{m.B.Fill(k.value.Type, c), f.divides}})
+			} else {
+				variable = append(variable, f)
+			}
+		}
+		if len(variable) == 0 {
+			k.Band, k.isBand = m.Inputs.Band(k.value, 1)
+		} else {
+			k.scale = times(m.B, m.B.Fill(variable[0].value.Type, 1), variable)
+			k.Band, k.isBand = m.Inputs.Band(k.value, leastScale)
+			k.isBand = k.isBand && m.Inputs.AtLeast(k.scale, leastScale)
+		}
+		sum, views := view.Peel(a.value, view.All)
+		if k.isBand || sum.Node.Op != graph.Add || len(addends) >= maxMasks {
+			masks = append(masks, k)
+			continue
+		}
+		for _, part := range sum.Node.In {
+			addends = append(slices.Clip(addends), addend{term{part, a.views.After(views...)}, a.negated, a.scales})
+		}
+	}
+	return masks
+}
+
+// operand is what is left of the masks for the kernel to read.
+type operand struct {
+	terms []mask
+	// limit is the window, if the keys outside it must not count in a row's maximum.
+	limit *graph.Window
+}
+
+// recoverWindow turns as many masks as it can into a window.
+//
+// A fill of -Inf hides a key for good. A finite one does so only in a row that
+// keeps a better key, so the other masks must be known to leave it one.
+func recoverWindow(m *Match, masks []mask, queries, keys int) (*graph.Window, operand) {
+	split := func(finite bool) (band probe.Band, rest []mask, open bool) {
+		band = probe.Band{Lo: 1 - queries, Hi: keys - 1}
+		for _, k := range masks {
+			if lo, hi := max(band.Lo, k.Lo), min(band.Hi, k.Hi); k.isBand && (finite || !k.Finite) && lo <= hi {
+				band = probe.Band{Lo: lo, Hi: hi, Finite: band.Finite || k.Finite}
+			} else {
+				rest = append(rest, k)
+			}
+		}
+		open = band.Hi >= 0 && queries-1+band.Lo < keys // the first and the last query see a key
+		if narrows := band.Lo > 1-queries || band.Hi < keys-1; narrows && open && len(rest) > 0 {
+			open = len(rest) == 1 && rest[0].scale == nil && m.Inputs.LeavesOpen(rest[0].value, band)
+		}
+		return band, rest, open
+	}
+	band, rest, open := split(true)
+	if band.Finite && !open {
+		band, rest, open = split(false)
+	}
+	window := windowOf(band, masks, queries, keys)
+	if open {
+		return window, operand{terms: rest}
+	}
+	return window, operand{rest, window}
+}
+
+// windowOf describes a band as its user would: from the diagonal that starts
+// in the top left corner, or the one that ends in the bottom right corner.
+func windowOf(band probe.Band, masks []mask, queries, keys int) *graph.Window {
+	for _, k := range masks {
+		w := probe.Declared(k.value)
+		if lo, hi := w.Bounds(queries, keys); w != nil && lo == band.Lo && hi == band.Hi {
+			return w
+		}
+	}
+	left, right := band.Lo > 1-queries, band.Hi < keys-1
+	if !left && !right {
+		return nil
+	}
+	// Failing both corners, a side of the band itself serves as the diagonal.
+	offset, best := band.Hi, 0
+	if !right {
+		offset = band.Lo
+	}
+	for _, corner := range []int{0, keys - queries} {
+		fit := 1
+		switch {
+		case corner < band.Lo || corner > band.Hi:
+			fit = 0
+		case corner == band.Hi:
+			fit = 3
+		case 2*corner == band.Lo+band.Hi:
+			fit = 2
+		}
+		if fit > best {
+			offset, best = corner, fit
+		}
+	}
+	w := &graph.Window{Left: -1, Right: -1, Offset: offset}
+	if left {
+		w.Left = offset - band.Lo
+	}
+	if right || offset == band.Hi {
+		w.Right = band.Hi - offset
+	}
+	return w
+}
+
+// build returns the kernel's mask, of type t. Each row's maximum is subtracted,
+// which a softmax ignores: a row of -1e9 would otherwise swallow its scores.
+// The work is done before the masks are repeated over batch and heads.
+func (o operand) build(b *graph.Builder, t graph.Type) *graph.Value {
+	apply := func(op graph.Op, x, y *graph.Value) *graph.Value {
+		return b.Broadcast(b.Op(op, narrowAlike(b, x, b.Broadcast(y, t.Shape))...), t.Shape)
+	}
+	level := func(x *graph.Value) *graph.Value {
+		visible := x
+		if o.limit != nil {
+			matrix := graph.Type{DType: t.DType, Shape: t.Shape[2:]}
+			visible = apply(graph.Add, x, b.With(graph.Band, graph.Attrs{Type: matrix, Window: o.limit, Value: math.Inf(-1)}))
+		}
+		top := b.Reduce(graph.ReduceMax, view.Narrow(b, visible, view.Extent(visible)), 3)
+		// Any shift near the maximum will do, and Floor keeps gradients away from it. A row of -Inf needs none.
+		shift := b.Op(graph.Select, b.Scalar(graph.Gt, top, math.Inf(-1)), b.Op(graph.Floor, top), b.Fill(top.Type, 0))
+		return apply(graph.Sub, x, shift)
+	}
+	sum := b.Fill(t, 0)
+	for _, k := range o.terms {
+		x := b.Reshape(k.value, t.Shape...)
+		if k.scale != nil {
+			x = apply(graph.Mul, x, k.scale)
+		}
+		sum = apply(graph.Add, sum, level(x))
+	}
+	if len(o.terms) > 1 {
+		return level(sum)
+	}
+	return sum
+}
