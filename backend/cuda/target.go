@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attngrad"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/indexed"
@@ -59,6 +60,8 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 		m.recipe, err = t.ownProduct(w, name)
 	case *plan.Attention:
 		m.recipe, err = attention.Recipe(w, t.gpu)
+	case *plan.AttentionGrad:
+		m.recipe, err = attngrad.Recipe(w, t.gpu)
 	case *plan.Gather:
 		m.recipe, err = indexed.Gather(w, t.gpu)
 	case *plan.Scatter:
