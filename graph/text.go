@@ -181,7 +181,8 @@ func (p *parser) tensorType() Type {
 func (p *parser) file() []*Value {
 	p.skipLines()
 	p.oneOf("fusegraph")
-	if at, version := p.Position, p.integer(); version != textVersion {
+	at := p.Position
+	if version := p.integer(); version != textVersion {
 		p.failAt(at, fmt.Sprintf("the text has format version %d, and this release reads version %d", version, textVersion))
 	}
 	for {
@@ -207,7 +208,8 @@ func (p *parser) definition() {
 	at := p.Position
 	names := separated(p, p.word)
 	p.expect('=')
-	n := p.call(p.Position, p.word(), true)
+	opAt := p.Position
+	n := p.call(opAt, p.word(), true)
 	if len(names) != len(n.Out) {
 		p.failAt(at, fmt.Sprintf("%s has %d results, got %d names", n.Op, len(n.Out), len(names)))
 	}
@@ -220,7 +222,8 @@ func (p *parser) definition() {
 }
 
 func (p *parser) operand() *Value {
-	at, name := p.Position, p.word()
+	at := p.Position
+	name := p.word()
 	if p.token == '(' {
 		return p.call(at, name, false).Out[0]
 	}

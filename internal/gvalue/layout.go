@@ -85,3 +85,9 @@ func (l layout) each(visit func(packed, strided int)) {
 		}
 	}
 }
+
+// Supported reports whether v is a tensor or a scalar whose elements this package can reach.
+func Supported(v G.Value) bool {
+	_, err := layoutOf(v)
+	return err == nil
+}

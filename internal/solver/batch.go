@@ -1,0 +1,149 @@
+package solver
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/lower"
+)
+
+// batch is the compiled update of all the weights on one device.
+type batch struct {
+	device     backend.Device
+	settings   Settings
+	forms      []form
+	plan       *plan.Plan
+	executable backend.Executable
+	wide       [numVarying]float64
+	single     [numVarying]float32
+}
+
+// form is all that the code for one weight depends on.
+type form struct {
+	len    int
+	scalar bool
+	dtype  graph.DType
+	grad   graph.DType    // 0 on the host
+	narrow [2]graph.DType // the 16-bit copies to refresh
+}
+
+func (w *weight) form() form {
+	f := form{len: w.typ.Len(), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
+	for i := 1; i < len(w.copies); i++ {
+		f.narrow[i-1] = w.copies[i].DType
+	}
+	return f
+}
+
+func (b *batch) run(s Settings, step int, weights []*weight) error {
+	b.wide = s.varying(step)
+	for i, x := range b.wide {
+		b.single[i] = float32(x)
+	}
+	s.Rate = 0 // it is among the varying numbers
+	forms := make([]form, len(weights))
+	for i, w := range weights {
+		forms[i] = w.form()
+	}
+	if b.executable == nil || s != b.settings || !slices.Equal(forms, b.forms) {
+		if err := errors.Join(b.close(), b.compile(s, forms)); err != nil {
+			return err
+		}
+	}
+	// The order is that of the graph which compile builds.
+	inputs, outputs := []backend.Arg{{Host: mem.Bytes(b.wide[:])}, {Host: mem.Bytes(b.single[:])}}, []backend.Arg{}
+	for _, w := range weights {
+		value := backend.Arg{Host: w.data}
+		if w.result != nil {
+			value.Memory = w.copies[0].Memory
+		}
+		inputs, outputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory}), append(outputs, value)
+		for len(w.moments) < s.Method.moments() {
+			w.moments = append(w.moments, resident.NewResult(w.typ))
+		}
+		for _, moment := range w.moments {
+			memory, err := moment.On(b.device, w.typ.DType)
+			if err != nil {
+				return err
+			}
+			moment.SetFilled(true)
+			inputs, outputs = append(inputs, backend.Arg{Memory: memory}), append(outputs, backend.Arg{})
+		}
+		for i := 1; i < len(w.copies); i++ {
+			outputs = append(outputs, backend.Arg{Memory: w.copies[i].Memory})
+		}
+	}
+	args := make([]backend.Arg, len(b.plan.Params))
+	for i, p := range b.plan.Params {
+		if p.Home == plan.Output {
+			args[i] = outputs[p.Index]
+		} else {
+			args[i] = inputs[p.Index]
+		}
+	}
+	return b.executable.Run(args, philox.State{})
+}
+
+func (b *batch) compile(s Settings, forms []form) error {
+	opts := plan.Options{Target: b.device.Target(), InPlace: map[int]int{}}
+	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
+		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
+			opts.Inputs = append(opts.Inputs, plan.Param{Resident: stored != 0, DType: stored})
+			return builder.Input(graph.Type{DType: d, Shape: graph.Shape{n}})
+		}
+		output := func(v *graph.Value, p plan.Param) {
+			outputs, opts.Outputs = append(outputs, v), append(opts.Outputs, p)
+		}
+		numbers := map[graph.DType]*graph.Value{}
+		for _, d := range []graph.DType{graph.F64, graph.F32} {
+			numbers[d] = input(d, numVarying, 0)
+		}
+		for _, f := range forms {
+			first, stored := len(opts.Inputs), graph.DType(0)
+			if f.grad != 0 {
+				stored = f.dtype
+			}
+			w, grad := input(f.dtype, f.len, stored), input(f.dtype, f.len, f.grad)
+			moments := make([]*graph.Value, s.Method.moments())
+			for i := range moments {
+				moments[i] = input(f.dtype, f.len, f.dtype)
+			}
+			w, moments = rule{builder, s, numbers[f.dtype], f.scalar}.update(w, grad, moments)
+			opts.InPlace[len(outputs)] = first
+			output(w, plan.Param{})
+			for i, m := range moments {
+				opts.InPlace[len(outputs)] = first + 2 + i
+				output(m, plan.Param{})
+			}
+			for _, d := range f.narrow {
+				if d != 0 {
+					output(w, plan.Param{Resident: true, DType: d})
+				}
+			}
+		}
+		return outputs
+	})
+	if err != nil {
+		return err
+	}
+	if b.plan, err = lower.Lower(g, opts); err != nil {
+		return err
+	}
+	b.settings, b.forms = s, forms
+	b.executable, err = b.device.Compile(b.plan)
+	return err
+}
+
+func (b *batch) close() error {
+	if b.executable == nil {
+		return nil
+	}
+	defer func() { b.executable = nil }()
+	return b.executable.Close()
+}
