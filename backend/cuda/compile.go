@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -105,6 +106,13 @@ func (e *executable) chooseMethods() ([]method, error) {
 		var err error
 		if methods[i], err = (target{e.device.card.GPU}).choose(step.Work, kernelName(step)); err != nil {
 			return nil, stepError(step, err)
+		}
+		tuned, err := tune.Choose(e.device.card, step.Work)
+		if err != nil {
+			return nil, stepError(step, err)
+		}
+		if tuned != nil {
+			methods[i] = method{call: tuned.Call, recipe: tuned.Recipe}
 		}
 	}
 	return methods, nil

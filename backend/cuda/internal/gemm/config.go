@@ -45,6 +45,16 @@ var tiles = []config{
 	{schedule: alone, tileM: 64, width: 64},
 }
 
+// clusters lists the ways for blocks to work together. Persistent clusters hold
+// two blocks at most, since larger ones leave some SMs unused.
+var clusters = []config{
+	{clusterM: 1, clusterN: 1, splitK: 1},
+	{clusterM: 2, clusterN: 1, splitK: 1},
+	{clusterM: 1, clusterN: 2, splitK: 1},
+	{clusterM: 1, clusterN: 1, splitK: 2},
+	{clusterM: 1, clusterN: 1, splitK: 4},
+}
+
 const (
 	barrierBytes = 1024
 	maxStages    = 8
@@ -111,8 +121,8 @@ func (p *problem) candidates() []config {
 		if c.width%(square*len(p.b)) != 0 || c.sums()+p.epilogue.registers() > c.registerLimit() {
 			continue
 		}
-		for _, cluster := range [][3]int{{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2}, {1, 1, 4}} {
-			c.clusterM, c.clusterN, c.splitK = cluster[0], cluster[1], cluster[2]
+		for _, cluster := range clusters {
+			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK
 			if !p.fillsCluster(c) {
 				continue
 			}

@@ -19,9 +19,17 @@ const (
 	clusterCycles  = 500.0
 )
 
-func (p *problem) best() config {
-	return slices.MinFunc(p.candidates(), func(a, b config) int { return cmp.Compare(p.micros(a), p.micros(b)) })
+// ranked lists the candidates, fastest first.
+func (p *problem) ranked() []config {
+	micros, all := map[config]float64{}, p.candidates()
+	for _, c := range all {
+		micros[c] = p.micros(c)
+	}
+	slices.SortStableFunc(all, func(a, b config) int { return cmp.Compare(micros[a], micros[b]) })
+	return all
 }
+
+func (p *problem) best() config { return p.ranked()[0] }
 
 // micros estimates how long c takes.
 func (p *problem) micros(c config) float64 {

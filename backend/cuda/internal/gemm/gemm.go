@@ -4,6 +4,7 @@ package gemm
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -29,4 +30,26 @@ func Recipe(p *plan.Product, gpu kernel.GPU) (kernel.Recipe, error) {
 		return kernel.Recipe{}, fmt.Errorf("the Hopper GEMM cannot run this product: %w", err)
 	}
 	return pr.recipe(pr.best()), nil
+}
+
+// Variants lists the ways to run p that are worth timing, Recipe's first. Those
+// of a dual GEMM never split K. It is empty if p is not supported.
+func Variants(p *plan.Product, gpu kernel.GPU) []kernel.Variant {
+	const most = 12
+	pr, err := analyze(p, gpu)
+	if err != nil {
+		return nil
+	}
+	ranked := pr.ranked()
+	configs := slices.Clip(ranked[:min(most, len(ranked))])
+	// Fewer stages leave room for the next kernel to start early.
+	if shallow := configs[0]; shallow.stages > 3 {
+		shallow.stages = max(3, shallow.stages/2)
+		configs = append(configs, shallow)
+	}
+	variants := make([]kernel.Variant, len(configs))
+	for i, c := range configs {
+		variants[i] = kernel.Variant{Name: c.String(), Recipe: pr.recipe(c)}
+	}
+	return variants
 }

@@ -52,7 +52,8 @@ func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
 
 // awkwardTrials gives each awkward product every nth of its configurations. Its
 // card has six SMs, so that every block goes through several tiles.
-func awkwardTrials(t testing.TB, gpu kernel.GPU, nth int) []trial {
+func awkwardTrials(t testing.TB, gpu kernel.GPU) []trial {
+	const nth = 7
 	gpu.SMs = 6
 	var trials []trial
 	for i, s := range awkward {
@@ -113,7 +114,7 @@ func spilledOver(b *plan.Buffer, before, after []byte, want []plantest.Element) 
 
 func TestAwkwardProducts(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	trials := awkwardTrials(t, rig.GPU, 7)
+	trials := awkwardTrials(t, rig.GPU)
 	rig.Precompile(recipes(trials)...)
 	for _, tr := range trials {
 		in, want := tr.prepare(t, rig, plantest.All)

@@ -1,0 +1,73 @@
+package tune
+
+import (
+	"fmt"
+	"math/bits"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// keyOf describes what the speed of w depends on, if w is of a kind that is tuned.
+func keyOf(w plan.Work) (string, bool) {
+	switch w := w.(type) {
+	case *plan.Product:
+		op := "gemm"
+		if w.B2 != nil {
+			op = "dual_gemm"
+		}
+		return fmt.Sprintf("%s %s by %s batch=%d m<=%d n=%d k=%d then %s",
+			op, layout(w.A.View), layout(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
+	case *plan.Attention:
+		return fmt.Sprintf("attention %v batch=%d heads=%d/%d queries<=%d keys<=%d dim=%d/%d band=[%d,%d] bias=%t dropout=%t",
+			w.Q.Buffer.DType, w.Batch, w.Heads, w.KVHeads, bucket(w.Queries), bucket(w.Keys), w.Dim, w.ValueDim,
+			bucket(w.Lo), bucket(w.Hi), w.Bias.Buffer != nil, w.Dropout.Scale != 0), true
+	}
+	return "", false
+}
+
+// bucket rounds away from zero: to a multiple of 32 up to 512, and to one of
+// eight sizes an octave beyond.
+func bucket(n int) int {
+	if n < 0 {
+		return -bucket(-n)
+	}
+	step := max(32, 1<<bits.Len(uint(max(n-1, 0)))/16)
+	return (n + step - 1) / step * step
+}
+
+func layout(v plan.View) string {
+	across, ok := v.Cols.Stride()
+	form := "strided"
+	switch {
+	case v.Rows.Fixed() && v.Cols.Fixed():
+		form = "scalar"
+	case v.Rows.Fixed():
+		form = "row"
+	case ok && across == 1:
+		form = "rows"
+	case ok:
+		form = "columns"
+	}
+	return fmt.Sprintf("%v:%s", v.Buffer.DType, form)
+}
+
+// epilogue lists a loop's work, without the constants, which cost nothing.
+func epilogue(l *plan.Loop) string {
+	var words []string
+	for _, in := range l.Instrs {
+		switch in.Kind {
+		case plan.Load:
+			words = append(words, layout(in.View))
+		case plan.Apply:
+			words = append(words, string(in.Op))
+		case plan.Keep, plan.Uniform:
+			words = append(words, "random")
+		default:
+		}
+	}
+	for _, s := range l.Stores {
+		words = append(words, "to", layout(s.View))
+	}
+	return strings.Join(words, " ")
+}

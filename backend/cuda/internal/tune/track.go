@@ -1,0 +1,196 @@
+package tune
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	patternLen         = 1<<20 - 3 // a prime, so that the rows of a matrix do not repeat
+	windows, windowLen = 64, 2048  // what is compared of each result
+	rounds, repeats    = 3, 5
+	// tolerance bounds the relative difference between two right results, which
+	// round differently: about two units in the last place of bf16.
+	tolerance = 0x1p-6
+)
+
+// track holds random operands for one piece of work, apart from the user's data.
+type track struct {
+	card          *launch.Card
+	reads, writes []*plan.Buffer
+	memory        map[*plan.Buffer]driver.Ptr
+	state         *plan.Buffer
+	reference     [][]float64 // the first runner's samples of each result
+}
+
+// runner is a choice that is ready to run.
+type runner struct {
+	*Choice
+	queue func(driver.Stream) error
+	times []time.Duration
+}
+
+func (r *runner) median() time.Duration {
+	slices.Sort(r.times)
+	return r.times[len(r.times)/2]
+}
+
+type wrongError struct{ difference float64 }
+
+func (e *wrongError) Error() string {
+	return fmt.Sprintf("its result differs from the default's by %.3g", e.difference)
+}
+
+func newTrack(card *launch.Card, w plan.Work) (*track, error) {
+	t := &track{card: card, memory: map[*plan.Buffer]driver.Ptr{}, state: &plan.Buffer{DType: graph.I64, Len: 2}}
+	t.reads, t.writes = w.Buffers()
+	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state}) {
+		if _, ok := t.memory[b]; ok {
+			continue
+		}
+		p, err := card.Alloc(b.Bytes())
+		if err == nil {
+			t.memory[b] = p
+			err = t.fill(b)
+		}
+		if err != nil {
+			return nil, errors.Join(err, t.close())
+		}
+	}
+	return t, nil
+}
+
+func (t *track) close() error {
+	err := t.card.Stream.Synchronize()
+	for _, p := range t.memory {
+		err = errors.Join(err, t.card.Free(p))
+	}
+	return err
+}
+
+func vector(d graph.DType, n int) graph.Tensor {
+	return graph.NewTensor(graph.Type{DType: d, Shape: graph.Shape{n}}, nil)
+}
+
+// fill gives a buffer the same random values each time. Zeros would run faster
+// than real data, since they draw less power.
+func (t *track) fill(b *plan.Buffer) error {
+	if b.Data != nil {
+		return t.card.Stream.Upload(t.memory[b], b.Data)
+	}
+	pattern, source := vector(b.DType, min(b.Len, patternLen)), rand.New(rand.NewPCG(uint64(b.ID), 0))
+	for i := range pattern.Len() {
+		pattern.Set(i, source.NormFloat64()/4)
+	}
+	for at := 0; at < b.Bytes(); at += len(pattern.Bytes) {
+		if err := t.card.Stream.Upload(t.memory[b].Add(at), pattern.Bytes[:min(len(pattern.Bytes), b.Bytes()-at)]); err != nil {
+			return err
+		}
+	}
+	return t.card.Stream.Synchronize()
+}
+
+// enter loads a choice, runs it once and checks its results.
+func (t *track) enter(c *Choice) (*runner, error) {
+	var work interface {
+		Queue(driver.Stream, launch.Addresses) error
+	}
+	var err error
+	if c.Call != nil {
+		work, err = blas.Prepare(t.card, *c.Call)
+	} else {
+		work, err = t.card.Load(c.Recipe)
+	}
+	if err != nil {
+		return nil, err
+	}
+	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }, State: t.memory[t.state]}
+	r := &runner{Choice: c, queue: func(s driver.Stream) error { return work.Queue(s, at) }}
+	if err := errors.Join(t.resetResults(), r.queue(t.card.Stream)); err != nil {
+		return nil, err
+	}
+	return r, t.check()
+}
+
+// resetResults sets results to NaN, so that one left unwritten shows, unless they are operands too.
+func (t *track) resetResults() (err error) {
+	for _, b := range t.writes {
+		if slices.Contains(t.reads, b) {
+			err = errors.Join(err, t.fill(b))
+		} else {
+			err = errors.Join(err, t.card.Stream.Fill(t.memory[b], 0xff, b.Bytes()))
+		}
+	}
+	return err
+}
+
+func (t *track) check() error {
+	for i, b := range t.writes {
+		got, err := t.sample(b)
+		if err != nil {
+			return err
+		}
+		if i == len(t.reference) {
+			t.reference = append(t.reference, got)
+		}
+		if d := difference(got, t.reference[i]); d > tolerance {
+			return &wrongError{d}
+		}
+	}
+	return nil
+}
+
+// sample reads evenly spaced windows of a buffer, its two ends included.
+func (t *track) sample(b *plan.Buffer) ([]float64, error) {
+	var values []float64
+	window := vector(b.DType, min(b.Len, windowLen))
+	for i := range windows {
+		from := (b.Len - window.Len()) * i / (windows - 1)
+		if err := t.card.Stream.Download(window.Bytes, t.memory[b].Add(from*b.DType.Size())); err != nil {
+			return nil, err
+		}
+		values = append(values, window.Float64s()...)
+	}
+	return values, nil
+}
+
+// difference is ‖got − want‖ / ‖want‖ over the finite elements, or +Inf unless the others are the same.
+func difference(got, want []float64) float64 {
+	var squares, norm float64
+	for i, w := range want {
+		switch d := got[i] - w; {
+		case !math.IsNaN(d) && !math.IsInf(d, 0):
+			squares, norm = squares+d*d, norm+w*w
+		case math.IsInf(d, 0) || math.IsNaN(got[i]) != math.IsNaN(w):
+			return math.Inf(1)
+		}
+	}
+	if squares == 0 {
+		return 0
+	}
+	return math.Sqrt(squares / norm)
+}
+
+// time takes the runners in rotation, since the card slows as it warms.
+func (t *track) time(runners []*runner) error {
+	for range rounds {
+		for _, r := range runners {
+			times, err := t.card.Time(t.card.Stream, repeats, func() error { return r.queue(t.card.Stream) })
+			if err != nil {
+				return fmt.Errorf("%s: %w", r.Name, err)
+			}
+			r.times = append(r.times, times...)
+		}
+	}
+	return nil
+}

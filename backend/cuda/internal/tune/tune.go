@@ -1,0 +1,150 @@
+// Package tune picks among the ways to run a product or an attention by timing
+// them on the card, and keeps the results in a file for later processes.
+package tune
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	libraryName = "cublaslt"
+	// margin is how much faster than the default a choice must be. Less is noise.
+	margin = 0.01
+)
+
+// Choice is a way to run some work: a call of cuBLASLt, or else the recipe.
+type Choice struct {
+	kernel.Variant
+	Call *blas.Call
+}
+
+// tuner applies stored results, and measures what they lack if enabled.
+type tuner struct {
+	sync.Mutex
+	store   *store
+	enabled bool
+	report  func(format string, args ...any)
+}
+
+var shared = sync.OnceValue(func() *tuner {
+	t := &tuner{enabled: os.Getenv("FUSEGRAPH_TUNE") == "1"}
+	t.report = func(format string, args ...any) { log.Printf("fusegraph: "+format, args...) }
+	path := ""
+	if dir, err := nvrtc.CacheDir(); err == nil && dir != "" {
+		path = filepath.Join(dir, fileName)
+	} else if t.enabled {
+		t.report("tuning results last only for this process; set FUSEGRAPH_CACHE to a folder to keep them")
+	}
+	t.store = openStore(path, t.report)
+	return t
+})
+
+// Choose returns the tuned way to run w, or nil if there is none. Under
+// FUSEGRAPH_TUNE=1 it first tunes work that has no result yet. It must be called
+// from within card.Do.
+func Choose(card *launch.Card, w plan.Work) (*Choice, error) { return shared().choose(card, w) }
+
+func (t *tuner) choose(card *launch.Card, w plan.Work) (*Choice, error) {
+	t.Lock()
+	defer t.Unlock()
+	key, ok := keyOf(w)
+	if !ok {
+		return nil, nil
+	}
+	key = fmt.Sprintf("%s, %d SMs: %s", card.Name, card.GPU.SMs, key)
+	stored, known := t.store.results[key]
+	if !known && !t.enabled {
+		return nil, nil
+	}
+	all := choices(w, card.GPU)
+	// The stored choice may not suit every size in its bucket.
+	if i := slices.IndexFunc(all, func(c Choice) bool { return c.Name == stored.Choice }); i >= 0 {
+		return &all[i], nil
+	}
+	if !t.enabled || len(all) < 2 {
+		return nil, nil
+	}
+	t.report("tuning %s", key)
+	best, took, err := t.race(card, w, all)
+	if err != nil {
+		return nil, fmt.Errorf("tuning, which unsetting FUSEGRAPH_TUNE turns off: %w", err)
+	}
+	t.report("  chose %s", best.Name)
+	t.store.put(key, result{best.Name, float64(took) / float64(time.Microsecond)})
+	return best, nil
+}
+
+// choices lists the ways to run w, starting with the one that is used untuned.
+func choices(w plan.Work, gpu kernel.GPU) []Choice {
+	var all []Choice
+	add := func(variants []kernel.Variant) {
+		for _, v := range variants {
+			all = append(all, Choice{Variant: v})
+		}
+	}
+	switch w := w.(type) {
+	case *plan.Product:
+		add(gemm.Variants(w, gpu))
+		if call, ok := blas.Describe(w); ok {
+			place := 0
+			if gemm.Preferred(w, gpu) {
+				place = 1
+			}
+			all = slices.Insert(all, place, Choice{kernel.Variant{Name: libraryName}, &call})
+		}
+	}
+	return all
+}
+
+// race returns the fastest choice whose results agree with the first one's.
+func (t *tuner) race(card *launch.Card, w plan.Work, all []Choice) (best *Choice, took time.Duration, err error) {
+	var recipes []kernel.Recipe
+	for _, c := range all {
+		recipes = append(recipes, c.Recipe)
+	}
+	launch.Precompile(card.GPU, recipes...)
+	tr, err := newTrack(card, w)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer func() { err = errors.Join(err, tr.close()) }()
+
+	var runners []*runner
+	for i := range all {
+		r, err := tr.enter(&all[i])
+		var wrong *wrongError
+		switch {
+		case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
+			t.report("  %s is rejected: %v", all[i].Name, err)
+		case err != nil:
+			return nil, 0, fmt.Errorf("%s: %w", all[i].Name, err)
+		default:
+			runners = append(runners, r)
+		}
+	}
+	if err := tr.time(runners); err != nil {
+		return nil, 0, err
+	}
+	winner := runners[0]
+	for _, r := range runners {
+		t.report("  %10.1f µs  %s", float64(r.median())/float64(time.Microsecond), r.Name)
+		if r.median() < winner.median() && float64(r.median()) < (1-margin)*float64(runners[0].median()) {
+			winner = r
+		}
+	}
+	return winner.Choice, winner.median(), nil
+}
