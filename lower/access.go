@@ -132,5 +132,5 @@ func (a access) before(n *graph.Node) (access, bool) {
 	for i, axis := range n.Axes {
 		along[axis] = graph.Along{Axis: i, Step: 1}
 	}
-	return a.walk(n.Out[0].Shape, n.In[0].Shape, nil, along)
+	return a.walk(n.Out[0].Shape, n.In[0].Shape, make([]int, len(along)), along)
 }

@@ -1,0 +1,177 @@
+package fusegraph
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/resident"
+)
+
+// Machine runs a Gorgonia graph on fused kernels. It is a gorgonia.VM. Its
+// methods may be called from any goroutine, and run one at a time.
+type Machine struct {
+	mu       sync.Mutex
+	config   *config
+	source   *frontend.Source // nil once closed
+	programs engine.Cache[planKey, *program]
+	current  *program // the one that ran last, or would run first
+
+	inputs  map[*G.Node]*residentInput
+	results map[resultKey]*resident.Result
+}
+
+var _ G.VM = (*Machine)(nil)
+
+var errClosed = errors.New("the machine is closed, or was not made by NewMachine")
+
+// failure marks an error as this package's.
+func failure(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("fusegraph: %w", err)
+}
+
+// NewMachine compiles g. Inputs may be bound later, with gorgonia.Let. The graph
+// is read now: nodes that are added afterwards do not run.
+func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
+	m, err := open(callMachine, g, opts)
+	if err != nil {
+		return nil, failure(err)
+	}
+	// A plan that waits for an input's value may be far from the one that will run.
+	if !slices.ContainsFunc(m.current.Guards, m.current.unbound) {
+		if err := m.current.Load(); err != nil {
+			return nil, errors.Join(failure(err), m.Close())
+		}
+	}
+	return m, nil
+}
+
+// open plans g, and leaves the device alone.
+func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
+	if g == nil {
+		return nil, errors.New("the graph is nil")
+	}
+	c, err := configure(to, opts)
+	if err != nil {
+		return nil, err
+	}
+	m := &Machine{config: c, inputs: map[*G.Node]*residentInput{}, results: map[resultKey]*resident.Result{}}
+	if m.source, err = frontend.Open(g, c.source); err != nil {
+		return nil, err
+	}
+	for _, n := range c.resident {
+		if !m.source.Has(n) {
+			err = fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
+		} else if n.Op() == nil {
+			m.inputs[n] = &residentInput{}
+		}
+	}
+	if err == nil {
+		m.current, err = m.programs.Get(planKey{state: m.source.State()}, nil, func() (*program, error) { return m.compile(nil) })
+	}
+	if err == nil {
+		err = c.checkPrecision(m.current.Program.Graph)
+	}
+	if err != nil {
+		return nil, errors.Join(err, m.close())
+	}
+	return m, nil
+}
+
+func (c *config) checkPrecision(g *graph.Graph) error {
+	single := func(n *graph.Node) bool { return n.Out[0].DType == graph.F32 }
+	if c.precision != Native && len(g.Nodes) > 0 && !slices.ContainsFunc(g.Nodes, single) {
+		return fmt.Errorf("WithPrecision(%v) applies to float32 values, and the graph has none: build it in float32", c.precision)
+	}
+	return nil
+}
+
+// locked runs f as the machine's only caller.
+func (m *Machine) locked(f func() error) error {
+	if m == nil {
+		return failure(errClosed)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.source == nil {
+		return failure(errClosed)
+	}
+	return failure(f())
+}
+
+// RunAll runs the graph once. It needs no Reset between runs. If it fails, no
+// value or gradient on the host has changed.
+func (m *Machine) RunAll() error {
+	return m.locked(func() error {
+		p, err := m.choose()
+		if err != nil {
+			return err
+		}
+		m.current = p
+		if err := p.run(m.config.random); err != nil {
+			return err
+		}
+		m.config.random.Run++
+		return nil
+	})
+}
+
+// Reset does nothing: every RunAll starts afresh. It completes gorgonia.VM.
+func (m *Machine) Reset() {}
+
+// Let binds an input to a tensor or a number. It has the signature of the TapeMachine's Let.
+func (m *Machine) Let(n *G.Node, value any) error {
+	return m.locked(func() error {
+		if n == nil || value == nil || !m.source.Has(n) {
+			return errors.New("cannot Let: want a node of the machine's graph, and a value")
+		}
+		return G.Let(n, value)
+	})
+}
+
+// Report describes the plan that ran last. Before the first run, it marks as
+// pending what depends on an input that has no value yet.
+func (m *Machine) Report() *Report {
+	if m == nil || m.config == nil {
+		return &Report{}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return newReport(m.config, m.current.Compiled, m.current.Warnings)
+}
+
+// Close brings home the weights that a [Solver] has changed on the device, and
+// frees the machine's memory. Closing twice is harmless.
+func (m *Machine) Close() error {
+	if m == nil {
+		return nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return failure(m.close())
+}
+
+func (m *Machine) close() error {
+	if m.source == nil {
+		return nil
+	}
+	errs := []error{m.programs.Close()}
+	for _, in := range m.inputs {
+		errs = append(errs, in.release())
+	}
+	for _, r := range m.results {
+		errs = append(errs, r.Release())
+	}
+	m.source.Close()
+	m.source, m.inputs, m.results = nil, nil, nil
+	return errors.Join(errs...)
+}

@@ -1,0 +1,199 @@
+package fusegraph
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/passes"
+)
+
+// Precision is how float32 values are stored and multiplied. Sums are always kept in float32.
+type Precision int
+
+const (
+	// Native computes in the graph's own float32 or float64, as accurately as Gorgonia.
+	Native Precision = iota
+	// TF32 lets a GPU round the operands of products to 10 fraction bits.
+	TF32
+	// BF16 stores and multiplies in bfloat16.
+	BF16
+	// FP16 stores and multiplies in IEEE half precision, whose range ends at 65504.
+	FP16
+)
+
+func (p Precision) String() string {
+	if p < Native || p > FP16 {
+		return fmt.Sprintf("Precision(%d)", int(p))
+	}
+	return [...]string{"Native", "TF32", "BF16", "FP16"}[p]
+}
+
+// Option configures NewMachine, Explain or Optimize. Giving one to a call that it means nothing to is an error.
+type Option struct {
+	name  string
+	calls []call
+	apply func(*config) error
+}
+
+// call is a function that takes options.
+type call string
+
+const (
+	callMachine  call = "NewMachine"
+	callExplain  call = "Explain"
+	callOptimize call = "Optimize"
+)
+
+// Explain takes all that NewMachine does, since it describes that machine.
+var (
+	everyCall    = []call{callMachine, callExplain, callOptimize}
+	machineCalls = []call{callMachine, callExplain}
+)
+
+type config struct {
+	engine.Settings
+	source     frontend.Options
+	precision  Precision
+	resident   []*G.Node
+	foreign    map[*G.Node]*foreign
+	random     philox.State
+	deviceName string
+	target     string
+	// deviceNote says why the device is not the one that a user might expect.
+	deviceNote string
+}
+
+// configure applies the options, and opens the device that they ask for.
+func configure(to call, opts []Option) (*config, error) {
+	c := &config{deviceName: "auto", random: philox.State{Seed: rand.Uint64()}}
+	for i, o := range opts {
+		switch {
+		case o.apply == nil:
+			return nil, fmt.Errorf("option %d is empty: make options with the With functions", i)
+		case !slices.Contains(o.calls, to):
+			return nil, fmt.Errorf("%s means nothing to %s; it is for %v", o.name, to, o.calls)
+		}
+		if err := o.apply(c); err != nil {
+			return nil, fmt.Errorf("%s: %w", o.name, err)
+		}
+	}
+	return c, c.openDevice()
+}
+
+func setting(name string, calls []call, set func(*config)) Option {
+	return Option{name, calls, func(c *config) error { set(c); return nil }}
+}
+
+func nodeSetting(name string, calls []call, nodes []*G.Node, set func(*config)) Option {
+	return Option{name, calls, func(c *config) error {
+		if i := slices.Index(nodes, nil); i >= 0 {
+			return fmt.Errorf("node %d is nil", i)
+		}
+		set(c)
+		return nil
+	}}
+}
+
+// WithDevice picks where the graph runs: "cpu", "cuda", "cuda:N", or "auto", the
+// default, which takes a GPU if one works and otherwise says why not in the report.
+func WithDevice(name string) Option {
+	return setting("WithDevice", everyCall, func(c *config) { c.deviceName = name })
+}
+
+// WithTarget lets Explain plan for a GPU that is not there, such as "sm_90a" or "sm_80".
+func WithTarget(arch string) Option {
+	return Option{"WithTarget", []call{callExplain}, func(c *config) error {
+		if c.target = arch; arch == "" {
+			return errors.New(`want an architecture such as "sm_90a"`)
+		}
+		return nil
+	}}
+}
+
+// WithPrecision picks how a float32 graph is computed. The graph itself stays float32.
+func WithPrecision(p Precision) Option {
+	return Option{"WithPrecision", everyCall, func(c *config) error {
+		if p < Native || p > FP16 {
+			return fmt.Errorf("want Native, TF32, BF16 or FP16, got %v", p)
+		}
+		c.precision, c.TF32, c.Storage = p, p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16}[p]
+		return nil
+	}}
+}
+
+// WithOutputs gives these nodes a Value after each run. Without it only Read
+// targets, the cost, the inputs' gradients and unused nodes get one.
+func WithOutputs(nodes ...*G.Node) Option {
+	return nodeSetting("WithOutputs", everyCall, nodes, func(c *config) { c.source.Outputs = append(c.source.Outputs, nodes...) })
+}
+
+// WithResident keeps these nodes' values on the device. An input is uploaded on
+// the first run, after Let of a different tensor, and on [Machine.Upload]. Any
+// other node, and the gradient of a resident input, reaches the host only on
+// [Machine.Download].
+func WithResident(nodes ...*G.Node) Option {
+	return nodeSetting("WithResident", machineCalls, nodes, func(c *config) {
+		c.resident = append(c.resident, nodes...)
+		for _, n := range nodes {
+			if n.Op() != nil {
+				c.source.Outputs = append(c.source.Outputs, n)
+			}
+		}
+	})
+}
+
+// EvalMode turns dropout off, and makes BatchNorm use its running statistics.
+// The mode belongs to the machine, so a training machine can share the graph.
+func EvalMode() Option {
+	return setting("EvalMode", everyCall, func(c *config) { c.source.Eval = true })
+}
+
+// BindDualValues makes the gradients of these nodes, or of all if there are
+// none, add up over runs until a solver's step clears them.
+func BindDualValues(nodes ...*G.Node) Option {
+	return nodeSetting("BindDualValues", machineCalls, nodes, func(c *config) {
+		c.source.Accumulate, c.source.AccumulateOnly = true, append(c.source.AccumulateOnly, nodes...)
+	})
+}
+
+// WithNaNWatch makes a run fail, naming the node, when an op or a fused op gives a NaN.
+func WithNaNWatch() Option {
+	return setting("WithNaNWatch", machineCalls, func(c *config) { c.WatchNaN = true })
+}
+
+// WithInfWatch makes a run fail, naming the node, when an op or a fused op gives an infinity.
+func WithInfWatch() Option {
+	return setting("WithInfWatch", machineCalls, func(c *config) { c.WatchInf = true })
+}
+
+// WithSeed makes dropout and random nodes repeatable, on any device. The default seed is random.
+func WithSeed(seed uint64) Option {
+	return setting("WithSeed", everyCall, func(c *config) { c.random.Seed = seed })
+}
+
+// WithFirstRun resumes a seeded machine: its first run draws what run n, counted from 0, would have.
+func WithFirstRun(n uint64) Option {
+	return setting("WithFirstRun", everyCall, func(c *config) { c.random.Run = n })
+}
+
+// WithDeterministic makes results repeat bit for bit on one GPU, by giving up
+// atomic sums in backward kernels. The CPU is always deterministic.
+func WithDeterministic() Option {
+	return setting("WithDeterministic", everyCall, func(c *config) { c.Deterministic = true })
+}
+
+// WithoutRule turns rewrite rules off by name, to bisect a fault or to measure a fusion.
+func WithoutRule(names ...string) Option {
+	return Option{"WithoutRule", everyCall, func(c *config) error {
+		c.Without = append(c.Without, names...)
+		return passes.CheckRules(names)
+	}}
+}

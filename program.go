@@ -1,0 +1,183 @@
+package fusegraph
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/passes"
+)
+
+// planKey is what picks a plan, apart from the guards on inputs' values.
+type planKey struct {
+	state frontend.State
+	// adding lists the resident gradients that hold a sum which the run must add to.
+	adding string
+}
+
+// program is one plan of a machine's graph, wired to the graph's nodes.
+type program struct {
+	*frontend.Program
+	*engine.Compiled
+	device  backend.Device
+	foreign map[*G.Node]*foreign
+
+	// These parallel Inputs and Outputs, and are nil for what passes through the host.
+	held    []*residentInput
+	results []*resident.Result
+
+	verdicts []verdict // one for each guard
+	buffers  [][]byte  // the host outputs of the run under way
+}
+
+// verdict is what a guard last said of a resident input, which is not read again until it changes.
+type verdict struct {
+	tensor  *resident.Tensor
+	version uint64
+	holds   bool
+}
+
+// choose returns the plan for the graph's present state and inputs.
+func (m *Machine) choose() (*program, error) {
+	key := planKey{state: m.source.State()}
+	var adding []*resident.Result
+	for i, r := range m.current.results {
+		if r == nil || !m.current.Outputs[i].Accumulates {
+			continue
+		}
+		if filled, err := r.Filled(); err != nil {
+			return nil, err
+		} else if filled {
+			adding, key.adding = append(adding, r), fmt.Sprint(key.adding, " ", i)
+		}
+	}
+	// An unusable input fails here, before it can cause a pointless compilation.
+	for _, g := range m.current.Guards {
+		if _, err := m.current.data(g.Input); m.current.held[g.Input] == nil && err != nil {
+			return nil, err
+		}
+	}
+	return m.programs.Get(key, (*program).accepts, func() (*program, error) { return m.compile(adding) })
+}
+
+func (m *Machine) compile(adding []*resident.Result) (*program, error) {
+	imported, err := m.source.Import()
+	if err != nil {
+		return nil, err
+	}
+	p := &program{Program: imported, device: m.config.Device, foreign: m.config.foreign, buffers: make([][]byte, len(imported.Outputs))}
+	var sig engine.Signature
+	for _, in := range p.Inputs {
+		held := m.inputs[in.Node]
+		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil})
+	}
+	for i, out := range p.Outputs {
+		r := m.result(out)
+		p.results, sig.Outputs = append(p.results, r), append(sig.Outputs, plan.Param{Resident: r != nil})
+		if slices.Contains(adding, r) {
+			sig.Add = append(sig.Add, i)
+		}
+	}
+	if err := p.markForeign(sig.Inputs, sig.Outputs); err != nil {
+		return nil, err
+	}
+	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
+		data, err := p.data(i)
+		return data, err == nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	p.verdicts = make([]verdict, len(p.Guards))
+	return p, nil
+}
+
+// data returns an input's contents on the host.
+func (p *program) data(input int) (graph.Tensor, error) {
+	in := p.Inputs[input]
+	if f := p.foreign[in.Node]; f != nil {
+		return f.data(in)
+	}
+	if err := resident.Home(in.Value()); err != nil {
+		return graph.Tensor{}, fmt.Errorf("input %q: %w", in.Name, err)
+	}
+	return in.Data()
+}
+
+func (p *program) unbound(g passes.Guard) bool { return p.Inputs[g.Input].Value() == nil }
+
+// accepts reports whether the inputs' values are among those that the plan was made for.
+func (p *program) accepts() bool {
+	for i, g := range p.Guards {
+		now, last := verdict{}, &p.verdicts[i]
+		if held := p.held[g.Input]; held != nil && held.follow(p.Inputs[g.Input]) == nil {
+			now.tensor, now.version = held.tensor, held.tensor.Version()
+		}
+		if now.tensor == nil || now.tensor != last.tensor || now.version != last.version {
+			data, err := p.data(g.Input)
+			now.holds = err == nil && g.Holds(data)
+			*last = now
+		}
+		if !last.holds {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *program) run(random philox.State) error {
+	defer clear(p.buffers)
+	// Inputs that the plan does not read must be valid all the same, as in Gorgonia.
+	for i, in := range p.Inputs {
+		if in.Value() == nil && p.foreign[in.Node] == nil {
+			_, err := p.data(i)
+			return err
+		}
+	}
+	if err := p.Run(p.bind, random); err != nil {
+		return err
+	}
+	var errs []error
+	for i, out := range p.Outputs {
+		switch r := p.results[i]; {
+		case r == nil:
+			errs = append(errs, out.Deliver(p.buffers[i]))
+		case out.Kind == frontend.GradientOutput:
+			errs = append(errs, out.Withhold())
+			fallthrough
+		default:
+			r.SetFilled(true)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {
+	switch i := role.Index; {
+	case role.Output && b.Resident:
+		if arg.Memory, err = p.results[i].On(p.device, b.DType); err != nil {
+			err = fmt.Errorf("node %q: %w", p.Outputs[i].Name, err)
+		}
+	case role.Output:
+		p.buffers[i] = p.Outputs[i].Alloc()
+		arg.Host = p.buffers[i]
+	case p.foreign[p.Inputs[i].Node] != nil:
+		arg.Memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
+	case b.Resident:
+		arg.Memory, err = p.held[i].on(p.Inputs[i], p.device, b.DType)
+	default:
+		var data graph.Tensor
+		data, err = p.data(i)
+		arg.Host = data.Bytes
+	}
+	return arg, err
+}
