@@ -98,7 +98,7 @@ func (o *Output) deliverGradient(data []byte, add bool) error {
 	d := dualOf(o.Node)
 	_, dense := o.Node.Value().(*tensor.Dense)
 	switch {
-	case d != nil && d.grad != nil && add:
+	case d != nil && d.grad != nil && add && !isWithheld(d.grad):
 		return gvalue.Add(d.grad, data)
 	case d != nil && !o.Accumulates && o.shared.accumulated(o.Node): // the buffer is another machine's
 	case d != nil || o.Accumulates || o.private || dense && len(o.shape) == 0:

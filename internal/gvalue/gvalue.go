@@ -50,15 +50,17 @@ func Dtype(d graph.DType) tensor.Dtype {
 
 // NodeDtype is n.Dtype, which panics for statements and for types of the user's own.
 func NodeDtype(n *G.Node) (tensor.Dtype, bool) {
-	t := n.Type()
-	switch tt := t.(type) {
-	case G.TensorType:
-		t = tt.Of
-	case *G.TensorType:
-		t = tt.Of
+	for t := n.Type(); ; { // DiagFlat makes a tensor of tensors
+		switch tt := t.(type) {
+		case G.TensorType:
+			t = tt.Of
+		case *G.TensorType:
+			t = tt.Of
+		default:
+			dt, ok := t.(tensor.Dtype)
+			return dt, ok
+		}
 	}
-	dt, ok := t.(tensor.Dtype)
-	return dt, ok
 }
 
 // NodeType returns the type that n declares, if the IR can hold it.

@@ -1,0 +1,330 @@
+package frontend_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/nn"
+)
+
+var must = G.Must
+
+func grad(t *testing.T, cost *G.Node, wrt ...*G.Node) G.Nodes {
+	t.Helper()
+	grads, err := G.Grad(cost, wrt...)
+	optest.Must(t, err)
+	return grads
+}
+
+func sumOf(x *G.Node) *G.Node { return must(G.Sum(x)) }
+
+// Each build returns nodes to read. Those, and the variables' gradients, must be the TapeMachine's.
+func TestGradientsFollowStock(t *testing.T) {
+	twoTerms := func(k *optest.Kit) (x, w, a, both *G.Node) {
+		x, w = k.Var(3), k.Var(3)
+		a = sumOf(must(G.Square(x)))
+		return x, w, a, must(G.Add(a, sumOf(must(G.HadamardProd(x, w)))))
+	}
+	for _, c := range []struct {
+		name    string
+		oneGrad bool
+		build   func(t *testing.T, k *optest.Kit) G.Nodes
+	}{
+		{"a sum of costs", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			x, w, _, both := twoTerms(k)
+			return grad(t, must(G.Add(both, k.Var())), x, w, k.Variables[2])
+		}},
+		{"one term, then the sum", false, func(t *testing.T, k *optest.Kit) G.Nodes {
+			x, w, a, both := twoTerms(k)
+			return slices.Concat(grad(t, a, x), grad(t, both, w))
+		}},
+		{"two costs that share only data", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			h, v, w := must(G.Tanh(k.Data(3))), k.Var(3), k.Var(3)
+			return slices.Concat(grad(t, must(G.Mul(h, v)), v), grad(t, sumOf(must(G.Exp(must(G.Sub(h, w))))), w))
+		}},
+		{"a cost built on a gradient", false, func(t *testing.T, k *optest.Kit) G.Nodes {
+			x, w := k.Var(3), k.Var(3)
+			dx := grad(t, sumOf(must(G.Sin(x))), x)[0]
+			return grad(t, sumOf(must(G.Square(must(G.HadamardProd(dx, w))))), w)
+		}},
+		{"a second derivative", false, func(t *testing.T, k *optest.Kit) G.Nodes {
+			x, w := k.Var(3), k.Var(3)
+			dx := grad(t, sumOf(must(G.HadamardProd(must(G.Sin(x)), w))), x)[0]
+			return grad(t, sumOf(must(G.Square(dx))), w)
+		}},
+		{"seeds of the user's", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			h := must(G.Mul(k.Var(2, 3), k.Var(3, 4)))
+			y := must(G.Tanh(h))
+			grads, err := G.Backpropagate(G.Nodes{y, h}, G.Nodes{must(G.Sub(y, k.Data(2, 4))), k.Data(2, 4)}, k.Variables)
+			optest.Must(t, err)
+			return grads
+		}},
+		{"computing further", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			w := k.Var(3, 2)
+			dw := grad(t, k.Cost(must(G.Sigmoid(must(G.Mul(k.Data(4, 3), w))))), w)[0]
+			return G.Nodes{must(G.Sub(w, must(G.Mul(dw, k.Const(0.1)))))}
+		}},
+		{"gradients of intermediates", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			x := k.Var(2, 3)
+			same := must(G.Reshape(x, tensor.Shape{2, 3}))
+			h := must(G.Exp(same))
+			grad(t, k.Cost(must(G.HadamardProd(must(G.Sin(x)), h))), x)
+			return G.Nodes{same.Deriv(), h.Deriv()}
+		}},
+		{"a gradient inside a convolution", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			y := must(G.Conv2d(k.Var(1, 2, 4, 4), k.Var(3, 2, 2, 2), tensor.Shape{2, 2}, nil, []int{1, 1}, nil))
+			grad(t, k.Cost(y), k.Variables...)
+			return G.Nodes{k.Graph.AllNodes()[2].Deriv()}
+		}},
+		{"a gradient that the forward graph already has", true, func(t *testing.T, k *optest.Kit) G.Nodes {
+			a, b := k.Var(), k.Var()
+			cost := must(G.Add(must(G.Mul(a, b)), must(G.Mul(b, k.Const(1)))))
+			return grad(t, cost, a, b)
+		}},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			results := func(open optest.Opener) (all []float64) {
+				k := optest.NewKit(G.Float64)
+				nodes := c.build(t, k)
+				values := make([]G.Value, len(nodes))
+				for i, n := range nodes {
+					G.Read(n, &values[i])
+				}
+				optest.Run(t, open(t, k.Graph))
+				for _, v := range values {
+					all = append(all, optest.Floats(t, v)...)
+				}
+				for _, x := range k.Variables {
+					all = append(all, optest.Grad(t, x)...)
+				}
+				return all
+			}
+			got := results(func(t *testing.T, g *G.ExprGraph) G.VM {
+				m := interpret(t, g, frontend.Options{})
+				if warned := len(m.Program.Warnings) > 0; (m.Count(graph.Grad) == 1) != c.oneGrad || warned == c.oneGrad {
+					t.Errorf("%d grad nodes, warnings %q", m.Count(graph.Grad), m.Program.Warnings)
+				}
+				return m
+			})
+			traced := func(_ *testing.T, g *G.ExprGraph) G.VM { return G.NewTapeMachine(g, G.TraceExec()) }
+			optest.Same(t, "results", got, results(traced), 1e-12)
+		})
+	}
+}
+
+// Building a second cost on a gradient makes every case take the use-by-use route.
+func TestGradientsAreCorrectedUseByUse(t *testing.T) {
+	for _, c := range optest.Cases() {
+		t.Run(c.Name, func(t *testing.T) {
+			if c.Float32Only {
+				return
+			}
+			want := optest.Start(t, c.Build, G.Float64, true, interpreter).Gradients(t)
+			k := optest.NewKit(G.Float64)
+			y := must(c.Build(k))
+			if len(k.Variables) == 0 {
+				return
+			}
+			first := grad(t, k.Cost(y), k.Variables...)[0]
+			// Grad cannot look at a graph with gradient ops in it, so these links are made by hand.
+			w := k.Data(first.Shape()...)
+			later := must(G.Neg(w))
+			G.SetDerivOf(first, later)
+			G.SetDerivOf(must(G.Neg(first)), w)
+			m := interpret(t, k.Graph, frontend.Options{})
+			if m.Count(graph.Grad) > 0 {
+				t.Error("the graph was differentiated as a whole")
+			}
+			optest.Run(t, m)
+			optest.Same(t, "gradients", (&optest.Trial{Kit: k}).Gradients(t), want, 1e-12)
+		})
+	}
+}
+
+func TestWrongSecondDerivativesAreRefused(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	x, w := k.Positive(3), k.Var(3)
+	dx := grad(t, sumOf(must(G.HadamardProd(must(G.InverseSqrt(x)), w))), x)[0]
+	grad(t, sumOf(must(G.Square(dx))), w)
+	_, err := optest.Interpret(k.Graph, frontend.Options{})
+	wantError(t, err, "invSqrt", "Inverse(Sqrt(x))")
+}
+
+func wantError(t *testing.T, err error, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if err == nil || !strings.Contains(err.Error(), part) {
+			t.Errorf("want an error with %q, got %v", part, err)
+		}
+	}
+}
+
+func TestOnlyPromisedNodesGetValues(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	x, scale := k.Var(3, 3), k.Data()
+	scores := must(G.Mul(must(G.Mul(x, x)), scale))
+	asked := must(G.Tanh(scores))
+	unused := must(G.Sign(scores))
+	cost := must(G.Add(sumOf(asked), sumOf(must(G.Square(asked)))))
+	dx := grad(t, cost, x)[0]
+	optest.Run(t, interpret(t, k.Graph, frontend.Options{Outputs: G.Nodes{asked}}))
+	for _, n := range k.Graph.AllNodes() {
+		promised := slices.Contains(G.Nodes{x, scale, asked, unused, cost, dx}, n) || strings.HasPrefix(frontend.Name(n), "const")
+		if has := n.Value() != nil; has != promised {
+			t.Errorf("node %s has a value: %v", frontend.Name(n), has)
+		}
+	}
+}
+
+func TestSubgraphOfATrainingGraph(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	w := k.Var(3)
+	h := must(G.Add(w, k.Const(1)))
+	prediction := must(G.Tanh(h))
+	labels := G.NewVector(k.Graph, G.Float64, G.WithShape(3), G.WithName("labels"))
+	grad(t, sumOf(must(G.Sub(prediction, labels))), w)
+	m := interpret(t, k.Graph.SubgraphRoots(prediction, h), frontend.Options{})
+	optest.Run(t, m)
+	if len(m.Program.Inputs) != 1 || len(m.Program.Outputs) != 2 || h.Value() == nil || prediction.Value() == nil {
+		t.Errorf("want one input and both roots, got\n%v", m.Program.Graph)
+	}
+}
+
+var stockSolvers = map[string]func() G.Solver{
+	"vanilla":  func() G.Solver { return G.NewVanillaSolver(G.WithLearnRate(0.1), G.WithL2Reg(0.01)) },
+	"momentum": func() G.Solver { return G.NewMomentum(G.WithLearnRate(0.1)) },
+	"rmsprop":  func() G.Solver { return G.NewRMSPropSolver(G.WithLearnRate(0.01)) },
+	"adam":     func() G.Solver { return G.NewAdamSolver(G.WithLearnRate(0.01), G.WithBatchSize(2)) },
+	"adamw":    func() G.Solver { return G.NewAdamW() },
+	"adagrad":  func() G.Solver { return G.NewAdaGradSolver(G.WithLearnRate(0.1)) },
+	"bb":       func() G.Solver { return G.NewBarzilaiBorweinSolver(G.WithLearnRate(0.01)) },
+}
+
+func TestStockSolvers(t *testing.T) {
+	for name, newSolver := range stockSolvers {
+		for _, accumulate := range []bool{false, true} {
+			train := func(open optest.Opener) (weights []float64) {
+				k := optest.NewKit(G.Float64)
+				h := must(G.BroadcastAdd(must(G.Mul(k.Data(4, 3), k.Var(3, 2))), k.Var(1, 2), nil, []byte{0}))
+				if name != "adamw" && name != "bb" { // they take no scalars
+					h = must(G.Mul(h, k.Var()))
+				}
+				grad(t, k.Cost(must(G.Tanh(h))), k.Variables...)
+				m, solver := open(t, k.Graph), newSolver()
+				for range 3 {
+					optest.Run(t, m)
+					optest.Run(t, m)
+					optest.Must(t, solver.Step(G.NodesToValueGrads(k.Variables)))
+				}
+				for _, w := range k.Variables {
+					weights = append(weights, optest.Floats(t, w.Value())...)
+				}
+				return weights
+			}
+			got := train(func(t *testing.T, g *G.ExprGraph) G.VM {
+				return interpret(t, g, frontend.Options{Accumulate: accumulate})
+			})
+			want := train(func(_ *testing.T, g *G.ExprGraph) G.VM {
+				if accumulate {
+					return G.NewTapeMachine(g, G.BindDualValues(g.Inputs()...))
+				}
+				return G.NewTapeMachine(g)
+			})
+			optest.Same(t, name, got, want, 1e-10)
+		}
+	}
+}
+
+func TestEachGradientHasItsOwnBuffer(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	a, b, s := k.Var(3), k.Var(3), k.Var()
+	one := grad(t, must(G.Add(sumOf(must(G.Add(a, b))), s)), a, b, s)[2]
+	before := slices.Concat(optest.Floats(t, a.Value()), optest.Floats(t, b.Value()), optest.Floats(t, s.Value()))
+	m := interpret(t, k.Graph, frontend.Options{})
+	for range 2 {
+		optest.Run(t, m)
+		optest.Must(t, G.NewVanillaSolver(G.WithLearnRate(1)).Step(G.NodesToValueGrads(k.Variables)))
+	}
+	for i := range before {
+		before[i] -= 2
+	}
+	optest.Same(t, "weights", slices.Concat(optest.Floats(t, a.Value()), optest.Floats(t, b.Value()), optest.Floats(t, s.Value())), before, 1e-12)
+	optest.Same(t, "Gorgonia's constant 1", optest.Floats(t, one.Value()), []float64{1}, 0)
+}
+
+func TestAnotherMachineLeavesAccumulatedGradientsAlone(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	w := k.Var(2)
+	grad(t, must(G.Mul(w, k.Given([]float64{1, 2}, 2))), w)
+	train, eval := interpret(t, k.Graph, frontend.Options{Accumulate: true}), interpret(t, k.Graph, frontend.Options{Eval: true})
+	optest.Run(t, train)
+	optest.Run(t, train)
+	optest.Run(t, eval)
+	optest.Same(t, "while training", optest.Grad(t, w), []float64{2, 4}, 0)
+	optest.Must(t, train.Close())
+	optest.Run(t, eval)
+	optest.Same(t, "afterwards", optest.Grad(t, w), []float64{1, 2}, 0)
+}
+
+func TestStockSolversRefuseAWithheldGradient(t *testing.T) {
+	for name, newSolver := range stockSolvers {
+		for _, warm := range []bool{false, true} {
+			k := optest.NewKit(G.Float64)
+			w := k.Var(2)
+			grad(t, sumOf(must(G.Square(w))), w)
+			m, solver := interpret(t, k.Graph, frontend.Options{Accumulate: true}), newSolver()
+			if warm {
+				optest.Run(t, m)
+				optest.Must(t, solver.Step(G.NodesToValueGrads(k.Variables)))
+			}
+			before := optest.Floats(t, w.Value())
+			optest.Must(t, m.Program.Outputs[0].Withhold())
+			wantError(t, solver.Step(G.NodesToValueGrads(k.Variables)), "UseADeviceSolver")
+			optest.Same(t, name+": weights", optest.Floats(t, w.Value()), before, 0)
+			optest.Run(t, m)
+			optest.Same(t, name+": the next gradient", optest.Grad(t, w), []float64{2 * before[0], 2 * before[1]}, 0)
+		}
+	}
+}
+
+func TestDropoutGradientUsesTheMask(t *testing.T) {
+	for name, dropout := range map[string]func(*G.Node, float64) (*G.Node, error){"stock": G.Dropout, "nn": nn.Dropout} {
+		t.Run(name, func(t *testing.T) {
+			k := optest.NewKit(G.Float64)
+			x := k.Var(40)
+			cost := k.Cost(must(dropout(must(G.Sin(must(dropout(x, 0.25)))), 0.1)))
+			grad(t, cost, x)
+			m := interpret(t, k.Graph, frontend.Options{})
+			optest.Run(t, m)
+			optest.Differences(t, m, cost, x)
+		})
+	}
+}
+
+func TestTiesFollowStock(t *testing.T) {
+	for name, f := range map[string]func(k *optest.Kit, x *G.Node) (*G.Node, error){
+		"Rectify": func(_ *optest.Kit, x *G.Node) (*G.Node, error) { return G.Rectify(x) },
+		"Abs":     func(_ *optest.Kit, x *G.Node) (*G.Node, error) { return G.Abs(x) },
+		"Max":     func(_ *optest.Kit, x *G.Node) (*G.Node, error) { return G.Max(x, 3) },
+		"MaxBetween": func(k *optest.Kit, x *G.Node) (*G.Node, error) {
+			return G.MaxBetween(k.Given(make([]float64, 8), 1, 1, 2, 4), x)
+		},
+		"MaxPool2D": func(_ *optest.Kit, x *G.Node) (*G.Node, error) {
+			return G.MaxPool2D(x, tensor.Shape{2, 2}, []int{0, 0}, []int{2, 2})
+		},
+	} {
+		build := func(k *optest.Kit) (*G.Node, error) {
+			k.Variables = G.Nodes{k.Given([]float64{0, 2, 0, -1, 2, 2, 0, 0}, 1, 1, 2, 4)}
+			return f(k, k.Variables[0])
+		}
+		optest.Same(t, name, optest.Start(t, build, G.Float64, true, interpreter).Gradients(t),
+			optest.Start(t, build, G.Float64, true, optest.Stock).Gradients(t), 1e-12)
+	}
+}

@@ -1,0 +1,80 @@
+package optest
+
+import (
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// Interpreter is a machine made of the importer and the reference interpreter alone.
+type Interpreter struct {
+	Source    *frontend.Source
+	Program   *frontend.Program
+	Seed, Run uint64 // the caller advances Run, so runs repeat by default
+	state     frontend.State
+}
+
+// Interpret imports g.
+func Interpret(g *G.ExprGraph, opts frontend.Options) (*Interpreter, error) {
+	src, err := frontend.Open(g, opts)
+	if err != nil {
+		return nil, err
+	}
+	m := &Interpreter{Source: src}
+	return m, m.load()
+}
+
+func (m *Interpreter) load() (err error) {
+	if state := m.Source.State(); m.Program == nil || state != m.state {
+		m.state = state
+		if m.Program, err = m.Source.Import(); err == nil {
+			err = graph.Verify(m.Program.Graph)
+		}
+	}
+	return err
+}
+
+// RunAll implements gorgonia.VM.
+func (m *Interpreter) RunAll() error {
+	if err := m.load(); err != nil {
+		return err
+	}
+	var inputs [][]float64
+	for _, in := range m.Program.Inputs {
+		t, err := in.Data()
+		if err != nil {
+			return err
+		}
+		inputs = append(inputs, t.Float64s())
+	}
+	results, err := graph.Eval(m.Program.Graph, inputs, m.Seed, m.Run)
+	if err != nil {
+		return err
+	}
+	for i, o := range m.Program.Outputs {
+		if err := o.Deliver(graph.NewTensor(o.Type, results[i]).Bytes); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Reset implements gorgonia.VM.
+func (*Interpreter) Reset() {}
+
+// Close implements gorgonia.VM.
+func (m *Interpreter) Close() error {
+	m.Source.Close()
+	return nil
+}
+
+// Count is the number of nodes of an op in the imported graph.
+func (m *Interpreter) Count(op graph.Op) (count int) {
+	for _, n := range m.Program.Graph.Nodes {
+		if n.Op == op {
+			count++
+		}
+	}
+	return count
+}
