@@ -64,7 +64,7 @@ template <class P, int N> FG_INLINE u32 kept_in_row(const RandomState& random, i
   static_assert(N <= 128, "the bits must fit one word");
   const int quarter = threadIdx.x % 4;
   u32 drawn = 0, kept = 0;
-#pragma unroll
+#pragma unroll 2  // more draws at once would take too many registers
   for (int j = 0; j < tiles_of(N, 32); ++j) drawn |= kept8<P>(random, row, key + 32 * j + 8 * quarter) << 8 * j;
 #pragma unroll
   for (int from = 0; from < 4; ++from) {

@@ -19,16 +19,32 @@ const (
 
 // Recipe returns the one launch that computes a.
 func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
-	if err := check(a); err != nil {
+	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
 	}
-	if t, ok := bestTiling(a, gpu); ok {
-		return t.recipe(a), nil
+	if all := ranked(a, gpu); len(all) > 0 {
+		return all[0].recipe(a), nil
 	}
 	return portableRecipe(a, gpu)
 }
 
-func check(a *plan.Attention) error {
+// Variants lists the ways to run a that are worth timing, Recipe's first. It is
+// empty where the Hopper kernel does not apply.
+func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
+	const most = 10
+	if Check(a) != nil {
+		return nil
+	}
+	var variants []kernel.Variant
+	all := ranked(a, gpu)
+	for _, t := range all[:min(len(all), most)] {
+		variants = append(variants, kernel.Variant{Name: t.name(), Recipe: t.recipe(a)})
+	}
+	return variants
+}
+
+// Check reports why no kernel can run a, or its gradient.
+func Check(a *plan.Attention) error {
 	elem := a.Q.Buffer.DType
 	switch {
 	case min(a.Batch, a.Heads, a.KVHeads, a.Queries, a.Keys, a.Dim, a.ValueDim) < 1:

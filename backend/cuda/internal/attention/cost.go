@@ -1,21 +1,22 @@
 package attention
 
 import (
+	"cmp"
 	"math"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// bestTiling is the Hopper tiling of least estimated time, if there is any.
-func bestTiling(a *plan.Attention, gpu kernel.GPU) (best tiling, ok bool) {
-	least := math.Inf(1)
-	for _, t := range tilings(a, gpu) {
-		if c := t.cycles(a); c < least {
-			best, least, ok = t, c, true
-		}
+// ranked lists the Hopper tilings of a by estimated time, the least first.
+func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
+	all, cycles := tilings(a, gpu), map[tiling]float64{}
+	for _, t := range all {
+		cycles[t] = t.cycles(a)
 	}
-	return best, ok
+	slices.SortStableFunc(all, func(t, u tiling) int { return cmp.Compare(cycles[t], cycles[u]) })
+	return all
 }
 
 // tilings lists the ways in which the Hopper kernel can run a.
@@ -64,7 +65,7 @@ func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
 		return t, false
 	}
-	t.queriesInRegisters = spare >= paddedTo(a.Dim, 16)/4
+	t.queriesInRegisters = spare >= paddedTo(a.Dim, 16)/4+8
 	if t.stagedOutput = true; t.sharedBytes(a) > gpu.SharedBytes {
 		t.stagedOutput = false
 	}
@@ -86,7 +87,7 @@ func (t tiling) spareRegisters(a *plan.Attention) int {
 		spare -= t.keys/2 + 8
 	}
 	if a.Dropout.Scale != 0 {
-		spare -= 24
+		spare -= 40
 	}
 	return spare
 }

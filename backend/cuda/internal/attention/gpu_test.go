@@ -58,10 +58,7 @@ func onBothPaths(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, i
 	t.Helper()
 	recipes := map[string]kernel.Recipe{}
 	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
-		r, err := Recipe(a, gpu)
-		if err != nil {
-			t.Fatal(err)
-		}
+		r := mustRecipe(t, a, gpu)
 		recipes[r.Launches[0].Name] = r
 	}
 	return trial{fmt.Sprint(name, " in ", a.Q.Buffer.DType), a, inputs, recipes}

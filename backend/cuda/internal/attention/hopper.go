@@ -30,6 +30,15 @@ type tiling struct {
 	section int // bundles of packed heads whose keys stay in L2 together
 }
 
+// name gives the choices from which the rest of t follows.
+func (t tiling) name() string {
+	name := fmt.Sprintf("keys%d-consumers%d-cluster%d", t.keys, t.consumers, t.cluster)
+	if t.skewed {
+		name += "-skewed"
+	}
+	return name
+}
+
 // rows is the number of consecutive queries that a team takes.
 func (t tiling) rows() int { return consumerRows * t.consumers * t.cluster / t.packedHeads }
 
