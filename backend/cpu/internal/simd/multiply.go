@@ -19,8 +19,8 @@ type Left struct {
 }
 
 // strip multiplies a few rows of a Left by consecutive panels of b, each a fixed
-// number of vectors wide, and stores or adds the results side by side in c.
-type strip func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add bool)
+// number of vectors wide, and stores the results side by side in c, or adds them if add is 1.
+type strip func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int)
 
 // PanelBytes is the size of one row of a panel.
 func (s *Set) PanelBytes() int { return s.Panel * s.Bytes() }
@@ -33,7 +33,10 @@ func (s *Set) PanelBytes() int { return s.Panel * s.Bytes() }
 // Every kernel sums an element in the order of k, starting from zero, so its
 // value does not depend on how the caller cuts rows and columns.
 func (s *Set) Multiply(c Operand, vectors int, a Left, b Operand, add bool) {
-	k, depth := len(a.Depth), &a.Depth[0]
+	k, depth, adds := len(a.Depth), &a.Depth[0], 0
+	if add {
+		adds = 1
+	}
 	for i := 0; i < len(a.Rows); {
 		rows := stripHeight[min(len(a.Rows)-i, StripRows)]
 		kernels, right, out, width := &s.multiply[rows], b, c.Down(i), s.Panel
@@ -44,12 +47,12 @@ func (s *Set) Multiply(c Operand, vectors int, a Left, b Operand, add bool) {
 		shift := bits.TrailingZeros(uint(width))
 		panels, rest := vectors>>shift, vectors&(width-1)
 		if panels > 0 {
-			kernels[width](panels, k, a.At, &a.Rows[i], depth, right, out, add)
+			kernels[width](panels, k, a.At, &a.Rows[i], depth, right, out, adds)
 		}
 		if rest > 0 {
 			right.At = unsafe.Add(right.At, panels*right.Step)
 			out.At = unsafe.Add(out.At, panels*width*s.Bytes())
-			kernels[rest](1, k, a.At, &a.Rows[i], depth, right, out, add)
+			kernels[rest](1, k, a.At, &a.Rows[i], depth, right, out, adds)
 		}
 		i += rows
 	}

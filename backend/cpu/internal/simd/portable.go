@@ -116,10 +116,10 @@ func foldColumns[T float](f func(x, y T) T) Move {
 	}
 }
 
-func keep[T float](rows, cols int, dst, draws Operand, threshold uint32) {
+func keep[T float](rows, cols int, dst, draws, threshold, _ Operand) {
 	for i := range rows {
 		for j := range cols {
-			*at[T](dst, i, j) = T((threshold - 1 - uint32(*at[uint16](draws, i, j))) >> 31)
+			*at[T](dst, i, j) = T((uint32(*at[T](threshold, i, j)) - 1 - uint32(*at[uint16](draws, i, j))) >> 31)
 		}
 	}
 }
@@ -135,7 +135,7 @@ func philoxBlocks(dst unsafe.Pointer, groups int, c [4]uint32, k0, k1 uint32) {
 // multiply returns a strip kernel that takes rows in pairs. Where the strip has
 // one row or one column, both of a pair are the same.
 func multiply[T float](height, width int) strip {
-	return func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add bool) {
+	return func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int) {
 		offsets, size := unsafe.Slice(rows, height), int(unsafe.Sizeof(T(0)))
 		c.Step = size
 		for p := range panels {
@@ -145,7 +145,7 @@ func multiply[T float](height, width int) strip {
 				for r := range min(2, height) {
 					for j := range width {
 						out := at[T](c, i+r, p*width+j)
-						if add {
+						if add != 0 {
 							sums[r][j] += *out
 						}
 						*out = sums[r][j]

@@ -59,9 +59,8 @@ type Set struct {
 	// It reads the odd element after the last too.
 	Evens Move
 
-	// Keep sets rows of cols vectors to 1 where the 16-bit number at the same
-	// place in draws is at least threshold, and to 0 elsewhere.
-	Keep func(rows, cols int, dst, draws Operand, threshold uint32)
+	// Keep gives 1 where x, whose elements are 16-bit integers, is at least y, and 0 elsewhere.
+	Keep Map
 	// Philox writes groups·PhiloxGroup consecutive blocks, starting at the counter
 	// c. Its third word must not overflow on the way.
 	Philox func(dst unsafe.Pointer, groups int, c [4]uint32, k0, k1 uint32)

@@ -22,6 +22,7 @@ type Source struct {
 	rows, cols Axis // in elements
 	picker     View // of a range that has been drawn
 	bits, span work.Area
+	threshold  simd.Operand
 }
 
 const (
@@ -36,6 +37,7 @@ func NewSource(env *work.Env, set *simd.Set, in plan.Instr) *Source {
 	if in.Kind != plan.Index {
 		s.bits, s.span = env.Reserve(4*(maxSpan+spanSlack)), env.Reserve(set.Size*(maxSpan+spanSlack))
 		s.picker = View{Rows: NewAxis(in.View.Rows, set.Size), Cols: NewAxis(in.View.Cols, set.Size), Size: set.Size, set: set}
+		s.threshold = set.Constant(float64(in.Threshold))
 		s.picker.load, _ = movers(set, set.DType)
 	}
 	return s
@@ -101,10 +103,10 @@ func (s *Source) pick(w *work.Worker, dst simd.Operand, r Rect, first, n int) {
 		rows, cols := s.rows.Run(r.Row, r.Rows), s.cols.Run(r.Col, r.Cols)
 		if rows.Len == r.Rows && rows.Stride >= 0 && cols.Len == r.Cols && cols.Stride == 1 && set.Pad(r.Cols) == r.Cols {
 			draws.Row, dst.Step = 2*rows.Stride, set.Bytes()
-			set.Keep(r.Rows, set.Vectors(r.Cols), dst, draws, s.Threshold)
+			set.Keep(r.Rows, set.Vectors(r.Cols), dst, draws, s.threshold, simd.Operand{})
 			return
 		}
-		set.Keep(1, set.Vectors(n), set.Dense(span, n), draws, s.Threshold)
+		set.Keep(1, set.Vectors(n), set.Dense(span, n), draws, s.threshold, simd.Operand{})
 	}
 	s.picker.walk(span, -first*set.Size, grid{dst.At, dst.Row, set.Size}, r, false)
 }

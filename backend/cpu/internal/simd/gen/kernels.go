@@ -1,0 +1,273 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+)
+
+// cursor walks an Operand.
+type cursor struct {
+	name          string
+	row, at, step gpr
+}
+
+// The first general registers count rows and vectors; cursors take three each.
+const rowsLeft, vectorsLeft gpr = 0, 1
+
+func (g *generator) cursors(names ...string) []cursor {
+	all := make([]cursor, len(names))
+	for i, name := range names {
+		all[i] = cursor{name, gpr(2 + 3*i), gpr(3 + 3*i), gpr(4 + 3*i)}
+		g.param(all[i].row, name+"_At")
+		g.param(all[i].step, name+"_Step")
+	}
+	return all
+}
+
+// eachRow runs body with the cursors at the start of each row.
+func (g *generator) eachRow(cursors []cursor, body func()) {
+	g.param(rowsLeft, "rows")
+	top := g.place(g.newLabel("row"))
+	g.param(vectorsLeft, "cols")
+	for _, c := range cursors {
+		g.move(c.at, c.row)
+	}
+	body()
+	for _, c := range cursors {
+		g.addParam(c.row, c.name+"_Row")
+	}
+	g.repeat(rowsLeft, 1, top)
+}
+
+// eachVector runs body on pairs of vectors, if asked to, and then on those left.
+func (g *generator) eachVector(pairs bool, body func(count int)) {
+	for count := 2; count > 0; count-- {
+		if count == 1 || pairs {
+			done := g.newLabel("done")
+			g.skipIfBelow(vectorsLeft, count, done)
+			top := g.place(g.newLabel("vectors"))
+			body(count)
+			g.repeat(vectorsLeft, count, top)
+			g.place(done)
+		}
+	}
+}
+
+func span(first vec, count int) []vec {
+	all := make([]vec, count)
+	for i := range all {
+		all[i] = first + vec(i)
+	}
+	return all
+}
+
+// paired lists the kernels that models spend their time in. They take two vectors
+// at a time; the others take one, which keeps the listing short.
+var paired = []string{"Copy", "Add", "Sub", "Mul", "Max", "Select", "Exp", "Tanh", "Sigmoid", "Erf"}
+
+// elementwise writes a Map, or the Move that copies.
+func (g *generator) elementwise(name string, s signature, f formula) string {
+	e := newExpr(g.floatType, f.arity)
+	result := f.build(e, 0, 1, 2)
+	return g.kernel(name, s, func() {
+		cursors := g.cursors([]string{"dst", "x", "y", "z"}[:1+f.arity]...)
+		g.eachRow(cursors, func() {
+			g.eachVector(slices.Contains(paired, name), func(count int) {
+				inputs := make([][]vec, count)
+				for i, c := range cursors[1:] {
+					registers := span(vec(i*count), count)
+					g.read(registers, c, e.draws && i == 0)
+					for n, r := range registers {
+						inputs[n] = append(inputs[n], r)
+					}
+				}
+				g.storeNext(g.evaluate(e, result, vec(f.arity*count), inputs...), cursors[0].at, cursors[0].step)
+			})
+		})
+	})
+}
+
+func (g *generator) read(dst []vec, c cursor, draws bool) {
+	if !draws {
+		g.loadNext(dst, c.at, c.step)
+		return
+	}
+	for _, r := range dst {
+		g.loadDraws(r, c.at)
+		g.add(c.at, c.step)
+	}
+}
+
+func (g *generator) splat() string {
+	return g.kernel("Splat", moveSignature, func() {
+		cursors := g.cursors("dst", "x")
+		g.eachRow(cursors, func() {
+			g.broadcast(0, cursors[1].at)
+			g.eachVector(true, func(count int) { g.storeNext(make([]vec, count), cursors[0].at, cursors[0].step) })
+		})
+	})
+}
+
+// A reduction keeps two totals and two fresh vectors in the first registers.
+const (
+	totals, fresh vec = 0, 2
+	reducerSpare  vec = 6
+)
+
+// combine folds the first fresh vectors into the totals, whose registers stay the same.
+func (g *generator) combine(r reduction, count int) {
+	for n := range vec(count) {
+		e := newExpr(g.floatType, 2)
+		if result := g.evaluate(e, r.combine(e, 0, 1), reducerSpare, []vec{fresh + n, totals + n})[0]; result != totals+n {
+			g.copy(totals+n, result)
+		}
+	}
+}
+
+// reduceRows writes a Map that reduces the rows of x. Of the last vector of a
+// row, it takes the lanes in which y is not 0.
+func (g *generator) reduceRows(r reduction) string {
+	const identity, mask vec = 4, 5
+	return g.kernel("Row"+r.name, mapSignature, func() {
+		cursors := g.cursors("dst", "x")
+		dst, x := cursors[0], cursors[1]
+		g.constant(identity, g.bits(r.identity))
+		g.param(rowsLeft, "y_At")
+		g.load(mask, rowsLeft, 0)
+		g.eachRow(cursors, func() {
+			g.copy(totals, identity)
+			g.copy(totals+1, identity)
+			g.addConst(vectorsLeft, -1)
+			g.eachVector(true, func(count int) {
+				g.loadNext(span(fresh, count), x.at, x.step)
+				g.combine(r, count)
+			})
+			g.load(fresh, x.at, 0)
+			g.constant(fresh+1, 0)
+			g.choose(opEqual, fresh, mask, fresh+1, identity, fresh)
+			g.combine(r, 1)
+			g.copy(fresh, totals+1)
+			g.combine(r, 1)
+			for bytes := g.bytes / 2; bytes >= g.size; bytes /= 2 {
+				g.swap(fresh, totals, bytes)
+				g.combine(r, 1)
+			}
+			g.store(totals, dst.at, 0)
+		})
+	})
+}
+
+// foldColumns writes a Move that reduces the columns of x, and then folds that into dst.
+func (g *generator) foldColumns(r reduction) string {
+	const down gpr = 8
+	return g.kernel("Column"+r.name, moveSignature, func() {
+		cursors := g.cursors("dst", "x")
+		dst, x := cursors[0], cursors[1]
+		g.param(vectorsLeft, "cols")
+		g.eachVector(true, func(count int) {
+			for _, total := range span(totals, count) {
+				g.constant(total, g.bits(r.identity))
+			}
+			g.param(rowsLeft, "rows")
+			g.move(down, x.row)
+			top := g.place(g.newLabel("row"))
+			g.move(x.at, down)
+			g.loadNext(span(fresh, count), x.at, x.step)
+			g.combine(r, count)
+			g.addParam(down, "x_Row")
+			g.repeat(rowsLeft, 1, top)
+			g.move(dst.at, dst.row)
+			g.loadNext(span(fresh, count), dst.at, dst.step)
+			g.combine(r, count)
+			g.storeNext(span(totals, count), dst.row, dst.step)
+			for range count {
+				g.add(x.row, x.step)
+			}
+		})
+	})
+}
+
+// multiply writes a strip kernel. For each k it loads a row of the panel, and
+// adds its product with each row's element of a to sums that stay in registers.
+func (g *generator) multiply(rows, vectors int) string {
+	const (
+		panelsLeft gpr = iota
+		depthLeft
+		depth
+		offset
+		panel
+		b
+		bRow
+		c
+		a // and the next five
+	)
+	sum := func(i, j int) vec { return vec(i*vectors + j) }
+	right, factors := span(sum(rows, 0), vectors), span(sum(rows+1, 0), 2)
+	// eachRowOfC borrows the register b.
+	eachRowOfC := func(body func(i int)) {
+		g.move(b, c)
+		for i := range rows {
+			if body(i); i+1 < rows {
+				g.addParam(b, "c_Row")
+			}
+		}
+	}
+	return g.kernel(fmt.Sprintf("Multiply%dx%d", rows, vectors), stripSignature, func() {
+		g.param(offset, "rows")
+		for i := range gpr(rows) {
+			g.loadInt(a+i, offset, 8*int(i))
+			g.addParam(a+i, "a")
+		}
+		g.param(panelsLeft, "panels")
+		g.param(panel, "b_At")
+		g.param(bRow, "b_Row")
+		g.param(c, "c_At")
+
+		nextPanel := g.place(g.newLabel("panel"))
+		eachRowOfC(func(int) {
+			for line := 0; line < vectors*g.bytes; line += 64 {
+				g.prefetch(b, line)
+			}
+		})
+		for _, r := range span(0, rows*vectors) {
+			g.constant(r, 0)
+		}
+		g.param(depthLeft, "k")
+		g.param(depth, "depth")
+		g.move(b, panel)
+		g.emit("PCALIGN", immediate(32))
+		nextK := g.place(g.newLabel("k"))
+		g.loadInt(offset, depth, 0)
+		for j, r := range right {
+			g.load(r, b, j*g.bytes)
+		}
+		for i := range rows {
+			g.factor(factors[i%2], a+gpr(i), offset)
+			for j, r := range right {
+				g.fmaFactor(sum(i, j), r, factors[i%2])
+			}
+		}
+		g.addConst(depth, 8)
+		g.add(b, bRow)
+		g.repeat(depthLeft, 1, nextK)
+
+		store := g.newLabel("store")
+		g.param(offset, "add")
+		g.skipIfBelow(offset, 1, store)
+		eachRowOfC(func(i int) {
+			for j, r := range right {
+				g.load(r, b, j*g.bytes)
+				g.binary(opAdd, sum(i, j), sum(i, j), r)
+			}
+		})
+		g.place(store)
+		eachRowOfC(func(i int) {
+			for j := range vectors {
+				g.store(sum(i, j), b, j*g.bytes)
+			}
+		})
+		g.addParam(panel, "b_Step")
+		g.addConst(c, vectors*g.bytes)
+		g.repeat(panelsLeft, 1, nextPanel)
+	})
+}
