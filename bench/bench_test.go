@@ -1,0 +1,101 @@
+package main
+
+import (
+	"strings"
+	"testing"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+)
+
+// tinyCases has every family, with the given peer.
+func tinyCases(peer string) []benchCase {
+	both := bars([]string{peer}, 1, 2, 1, 2)
+	return []benchCase{
+		{"R", &residual, size{"rows": 40, "cols": 24}, both, ""},
+		{"G", &gated, size{"m": 12, "k": 16, "n": 24}, bars([]string{peer}, 1, 2), ""},
+		{"A", &attention, heads(2, 4, 2, 48, 8, 9, 3), both, ""},
+		{"B", &transformer, heads(2, 2, 2, 32, 16, 5, 0).withLayers(64, 96, 2), both, ""},
+		{"C", &convnet, size{"batch": 16, "side": 12, "channels": 8, "hidden": 200}, both, ""},
+		{"M", &perceptron, size{"batch": 1, "width": 8, "layers": 3}, both, ""},
+	}
+}
+
+func TestEveryFamilyAgreesWithFloat64(t *testing.T) {
+	for precision, limit := range map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.BF16: 5e-2} {
+		at := &stand{device: "cpu", precision: precision}
+		for _, c := range tinyCases("") {
+			for mode := range c.bars {
+				if precision == fusegraph.BF16 && c.family.check == nil {
+					continue // rounding flips the kinks of a tiny model
+				}
+				if m := at.measure(c, mode, ours); m.Failure != "" || m.Error == 0 || m.Error > limit {
+					t.Errorf("%v: %+v", precision, m)
+				}
+			}
+		}
+	}
+}
+
+func TestChecksSeeAWrongResult(t *testing.T) {
+	for _, c := range tinyCases("")[:3] {
+		tr, err := newTrial(c, forward, tensor.Float32, false)
+		if err == nil {
+			err = tr.onFusegraph("cpu", fusegraph.Native)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := tr.run(); err != nil {
+			t.Fatal(err)
+		}
+		clear(tr.inputs[0].Value().Data().([]float32))
+		if e, err := c.family.check(tr, c.size); err != nil || e < 0.1 {
+			t.Errorf("%s: against a reference of other inputs the error is %g, %v", c.name, e, err)
+		}
+		if err := tr.close(); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestRunsBesideTheTapeMachine(t *testing.T) {
+	s, err := parse([]string{"-device", "cpu", "-cases", "B|C|M", "-time", "1ms"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var out strings.Builder
+	if err := run(s, tinyCases(tapeMachine), &out); err != nil {
+		t.Error(err)
+	}
+	if text := out.String(); strings.Count(text, `"by":"tape","us":`) != 6 || !strings.Contains(text, "| M | train |") || strings.Contains(text, "| R |") {
+		t.Errorf("want three cases in two modes, each with the TapeMachine's time:\n%s", text)
+	}
+}
+
+func TestTableJudgesByTheFastestPeer(t *testing.T) {
+	r := &report{cases: gpuCases(), precision: fusegraph.BF16, ceilings: cards["NVIDIA H100 80GB HBM3"], found: []measurement{
+		{Case: "R1", Mode: forward, By: ours, Micros: 150, Error: 1e-3},
+		{Case: "R1", Mode: forward, By: "compile", Micros: 245, Error: 1e-3},
+		{Case: "G2", Mode: forward, By: ours, Micros: 500, Error: 3e-3},
+		{Case: "G2", Mode: forward, By: "compile", Micros: 600, Error: 2e-3},
+		{Case: "G2", Mode: forward, By: "max-autotune", Failure: "timed out"},
+		{Case: "G2", Mode: forward, By: "xla", Micros: 550, Error: 1e-3},
+		{Case: "N2", Mode: forward, By: ours, Micros: 500, Error: 1e-3},
+	}}
+	var out strings.Builder
+	if err := r.write(&out); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{
+		"| R1 | forward | 150 | compile 245 | 1.63 | 1.6 / 1.75 | must | 1.0e-03 / 1.0e-03 | 89% (2.68 TB/s) |",
+		"| compile 600, max-autotune failed, xla 550 | 1.10 | 1.03 / 1.15 | too inexact | 3.0e-03 / 1.0e-03 | 88% (696 TFLOP/s) |",
+		"| rate against G2 | 0.73 | 0.85 | below |",
+		"- G2 forward, max-autotune: timed out",
+	} {
+		if !strings.Contains(out.String(), want) {
+			t.Errorf("the table lacks %q:\n%s", want, &out)
+		}
+	}
+}

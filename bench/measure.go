@@ -1,0 +1,199 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"time"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/gpu"
+)
+
+const ours = "fusegraph"
+
+// measurement is one contender on one case, and one line of JSON.
+type measurement struct {
+	Case      string  `json:"case"`
+	Mode      string  `json:"mode"`
+	By        string  `json:"by"`
+	Micros    float64 `json:"us,omitempty"`
+	Error     float64 `json:"error,omitempty"`   // relative to float64
+	FirstS    float64 `json:"first_s,omitempty"` // from the graph to its first result
+	PeakBytes int     `json:"peak_bytes,omitempty"`
+	Launches  int     `json:"launches,omitempty"`
+	Failure   string  `json:"failure,omitempty"`
+}
+
+// stand is where contenders run.
+type stand struct {
+	device    string
+	card      gpu.Device // nil on the CPU
+	precision fusegraph.Precision
+	budget    time.Duration // for the timed runs of one measurement
+	plans     bool          // print them
+}
+
+// errorLimit is beyond what rounding explains, whatever a peer's error is.
+func (s *stand) errorLimit() float64 {
+	return map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2}[s.precision]
+}
+
+// measure runs a case on fusegraph, or on the TapeMachine.
+func (s *stand) measure(c benchCase, mode, by string) measurement {
+	m := measurement{Case: c.name, Mode: mode, By: by}
+	if err := s.fill(&m, c); err != nil {
+		m.Micros, m.Failure = 0, err.Error()
+	}
+	return m
+}
+
+func (s *stand) fill(m *measurement, c benchCase) (err error) {
+	// On the CPU both machines get the graph that suits the TapeMachine.
+	stock := s.card == nil && c.family.check == nil
+	t, err := newTrial(c, m.Mode, tensor.Float32, stock)
+	if err != nil {
+		return err
+	}
+	held, start := s.memoryInUse(), time.Now()
+	if m.By == tapeMachine {
+		t.onTapeMachine()
+	} else if err := t.onFusegraph(s.device, s.precision); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, t.close()) }()
+	if err := errors.Join(t.run(), s.synchronize()); err != nil {
+		return err
+	}
+	m.FirstS = time.Since(start).Seconds()
+	if machine, ok := t.machine.(*fusegraph.Machine); ok {
+		report := machine.Report()
+		if m.Launches = report.Launches; s.plans {
+			fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", c.name, m.Mode, report, report.Plan())
+		}
+	}
+	if err := s.check(m, c, t); err != nil {
+		return err
+	}
+	return s.timeSteps(m, t, held)
+}
+
+// check compares the first run with float64. The TapeMachine's dropout has a
+// mask of its own and a wrong gradient, so its training goes unchecked.
+func (s *stand) check(m *measurement, c benchCase, t *trial) (err error) {
+	var e float64
+	switch {
+	case m.By == tapeMachine && t.trains:
+	case t.whole:
+		e, err = s.againstFloat64(c, m.Mode, t)
+	default:
+		e, err = c.family.check(t, c.size)
+	}
+	if err != nil {
+		return err
+	}
+	if !(e <= s.errorLimit()) {
+		return fmt.Errorf("wrong result: its relative error is %.2g", e)
+	}
+	m.Error = e
+	return nil
+}
+
+// againstFloat64 runs the same model, weights and masks in float64, on kernels
+// that share no tensor core code with the timed ones.
+func (s *stand) againstFloat64(c benchCase, mode string, t *trial) (e float64, err error) {
+	exact, err := newTrial(c, mode, tensor.Float64, t.stock)
+	if err != nil {
+		return 0, err
+	}
+	if err := exact.onFusegraph(s.device, fusegraph.Native); err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, exact.close()) }()
+	if err := exact.run(); err != nil {
+		return 0, fmt.Errorf("in float64: %w", err)
+	}
+	var results [2][]graph.Tensor
+	for i, each := range []*trial{t, exact} {
+		if results[i], err = each.results(); err != nil {
+			return 0, err
+		}
+	}
+	return largestError(results[0], results[1]), nil
+}
+
+// timeSteps also requires of a training step that it lowers the loss.
+func (s *stand) timeSteps(m *measurement, t *trial, held int) error {
+	const warmups, fewest, most = 3, 5, 200
+	loss := func() (float64, error) {
+		if t.solver == nil || m.By == tapeMachine {
+			return math.NaN(), nil
+		}
+		value, err := t.output()
+		if err != nil {
+			return 0, err
+		}
+		return value.At(0), nil
+	}
+	before, err := loss()
+	if err != nil {
+		return err
+	}
+	start := time.Now()
+	if err := errors.Join(t.update(), s.synchronize()); err != nil {
+		return err
+	}
+	m.FirstS += time.Since(start).Seconds()
+	times, err := s.times(warmups, t.step)
+	if err != nil {
+		return err
+	}
+	m.PeakBytes = s.memoryInUse() - held
+	if times, err = s.times(min(max(int(s.budget/(times[0]+100*time.Microsecond)), fewest), most), t.step); err != nil {
+		return err
+	}
+	m.Micros = times[len(times)/2].Seconds() * 1e6
+	after, err := loss()
+	if err == nil && !math.IsNaN(before) && !(after < before) {
+		return fmt.Errorf("training took the loss from %g to %g", before, after)
+	}
+	return err
+}
+
+// times gives the durations of n steps, in ascending order.
+func (s *stand) times(n int, step func() error) ([]time.Duration, error) {
+	if s.card != nil {
+		return s.card.Time(n, step)
+	}
+	times := make([]time.Duration, n)
+	for i := range times {
+		start := time.Now()
+		if err := step(); err != nil {
+			return nil, err
+		}
+		times[i] = time.Since(start)
+	}
+	slices.Sort(times)
+	return times, nil
+}
+
+func (s *stand) synchronize() error {
+	if s.card == nil {
+		return nil
+	}
+	return s.card.Synchronize()
+}
+
+// memoryInUse is 0 where it is unknown.
+func (s *stand) memoryInUse() int {
+	if s.card == nil {
+		return 0
+	}
+	bytes, _ := s.card.MemoryInUse() // a broken card fails the next run too
+	return bytes
+}

@@ -1,0 +1,108 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"runtime"
+	"sync"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/mem"
+)
+
+type node = *G.Node
+
+// net is a Gorgonia graph with seeded inputs. The same calls give the same
+// values in either type. Graphs are built with G.Must: cases are fixed, so a
+// failure is a bug in this program.
+type net struct {
+	graph  *G.ExprGraph
+	dtype  tensor.Dtype
+	stock  bool // it must run at full speed on the TapeMachine, where nn's layers are slow
+	inputs G.Nodes
+	wrt    G.Nodes // the inputs that get gradients in training
+	named  map[string]node
+}
+
+func newNet(dtype tensor.Dtype, stock bool) *net {
+	return &net{graph: G.NewGraph(), dtype: dtype, stock: stock, named: map[string]node{}}
+}
+
+func (n *net) fill(name string, shape []int, value func(i int) float32) node {
+	data := tensor.New(tensor.Of(n.dtype), tensor.WithShape(shape...))
+	const block = 1 << 16
+	count := tensor.Shape(shape).TotalSize()
+	var set func(from, to int)
+	if n.dtype == tensor.Float64 {
+		set = setter(data.Float64s(), value)
+	} else {
+		set = setter(data.Float32s(), value)
+	}
+	parallel((count+block-1)/block, func(b int) { set(b*block, min((b+1)*block, count)) })
+	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(data))
+	n.inputs, n.named[name] = append(n.inputs, x), x
+	return x
+}
+
+func setter[T float32 | float64](data []T, value func(int) float32) func(from, to int) {
+	return func(from, to int) {
+		for i := from; i < to; i++ {
+			data[i] = T(value(i))
+		}
+	}
+}
+
+// random adds an input. Its values are exact in bfloat16, so that every
+// precision starts from the same numbers.
+func (n *net) random(name string, mean, deviation float64, shape ...int) node {
+	seed := uint64(len(n.inputs)+1) << 40
+	return n.fill(name, shape, func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) })
+}
+
+func (n *net) input(name string, shape ...int) node { return n.random(name, 0, 1, shape...) }
+
+// learn marks x as having a gradient.
+func (n *net) learn(x node) node {
+	n.wrt = append(n.wrt, x)
+	return x
+}
+
+func (n *net) weights(inputs, outputs int) node {
+	return n.learn(n.random("w", 0, 1/math.Sqrt(float64(inputs)), inputs, outputs))
+}
+
+func (n *net) scalar(x float64) node {
+	if n.dtype == tensor.Float64 {
+		return G.NewConstant(x)
+	}
+	return G.NewConstant(float32(x))
+}
+
+// values are a float32 input's elements.
+func (n *net) values(name string) []float32 { return n.named[name].Value().Data().([]float32) }
+
+// bell hashes its argument to a nearly normal number, the sum of four uniform ones.
+func bell(x uint64) float64 {
+	for _, odd := range [...]uint64{0x9e3779b97f4a7c15, 0xd6e8feb86659fd93, 0xd6e8feb86659fd93} {
+		x *= odd
+		x ^= x >> 32
+	}
+	const lanes = 0x0000ffff0000ffff
+	pairs := x&lanes + x>>16&lanes
+	return (float64(uint32(pairs+pairs>>32)) - 2*0xffff) * (math.Sqrt(3) / 0x10000)
+}
+
+func parallel(n int, do func(i int)) {
+	var wg sync.WaitGroup
+	workers := min(n, runtime.GOMAXPROCS(0))
+	for w := range workers {
+		wg.Go(func() {
+			for i := w; i < n; i += workers {
+				do(i)
+			}
+		})
+	}
+	wg.Wait()
+}

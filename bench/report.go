@@ -1,0 +1,195 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph"
+)
+
+// errorFactor is how many times a peer's error ours may be.
+const errorFactor = 2
+
+// ceilings are a card's measured rates: of a copy, in bytes a second, and of
+// cuBLAS on a product of 8192³, in operations a second.
+type ceilings struct {
+	copy     float64
+	products map[fusegraph.Precision]float64
+}
+
+var cards = map[string]ceilings{
+	"NVIDIA H100 80GB HBM3": {3.0e12, map[fusegraph.Precision]float64{fusegraph.BF16: 787e12, fusegraph.TF32: 390e12, fusegraph.Native: 51e12}},
+	"NVIDIA H200":           {4.3e12, map[fusegraph.Precision]float64{fusegraph.BF16: 788e12}},
+}
+
+type report struct {
+	cases     []benchCase
+	found     []measurement
+	precision fusegraph.Precision
+	generic   bool     // the cases' bars are for another precision, so not being slower is the bar
+	ceilings  ceilings // zero if the card's are unknown
+}
+
+func (r *report) find(name, mode, by string) (measurement, bool) {
+	i := slices.IndexFunc(r.found, func(m measurement) bool { return m.Case == name && m.Mode == mode && m.By == by })
+	if i < 0 {
+		return measurement{}, false
+	}
+	return r.found[i], true
+}
+
+// work is a case's operations, and the bytes that it must move if those may bound it.
+func (r *report) work(c benchCase, mode string) (operations, bytes float64) {
+	if c.family.work == nil {
+		return 0, 0
+	}
+	operations, training := c.family.work(c.size)
+	if mode == train {
+		operations *= training
+	}
+	if c.family.elements != nil {
+		bytes = 4 * float64(c.family.elements(c.size, mode == train))
+	}
+	if r.precision == fusegraph.BF16 {
+		bytes /= 2
+	}
+	return operations, bytes
+}
+
+// share is the least time that the card's ceilings allow, over the time taken.
+func (r *report) share(c benchCase, m measurement) string {
+	operations, bytes := r.work(c, m.Mode)
+	products := r.ceilings.products[r.precision]
+	if products == 0 || m.Micros == 0 {
+		return "-"
+	}
+	seconds := m.Micros / 1e6
+	if operations/products > bytes/r.ceilings.copy {
+		return fmt.Sprintf("%.0f%% (%.0f TFLOP/s)", 100*operations/products/seconds, operations/seconds/1e12)
+	}
+	return fmt.Sprintf("%.0f%% (%.2f TB/s)", 100*bytes/r.ceilings.copy/seconds, bytes/seconds/1e12)
+}
+
+func micros(m measurement) string {
+	switch {
+	case m.Failure != "":
+		return "failed"
+	case m.Micros < 100:
+		return fmt.Sprintf("%.1f", m.Micros)
+	}
+	return fmt.Sprintf("%.0f", m.Micros)
+}
+
+func verdict(ratio float64, b bar) string {
+	switch {
+	case ratio >= b.aim:
+		return "aim"
+	case ratio >= b.must:
+		return "must"
+	}
+	return "below"
+}
+
+// against gives the cells that compare m with some peers: their times, the
+// speed-up over the fastest, the bar, the verdict, and the errors.
+func (r *report) against(m measurement, b bar) []string {
+	if r.generic {
+		b.must, b.aim = 1, 1
+	}
+	var times []string
+	var best measurement
+	for _, peer := range b.peers {
+		p, ok := r.find(m.Case, m.Mode, peer)
+		if ok {
+			times = append(times, peer+" "+micros(p))
+		}
+		if p.Micros > 0 && (best.Micros == 0 || p.Micros < best.Micros) {
+			best = p
+		}
+	}
+	cells := []string{strings.Join(times, ", "), "-", fmt.Sprintf("%g / %g", b.must, b.aim), "-", fmt.Sprintf("%.1e", m.Error)}
+	if best.Micros == 0 || m.Micros == 0 {
+		return cells
+	}
+	ratio := best.Micros / m.Micros
+	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, b)
+	if best.Error > 0 {
+		cells[4] += fmt.Sprintf(" / %.1e", best.Error)
+		if m.Error > errorFactor*best.Error {
+			cells[3] = "too inexact"
+		}
+	}
+	return cells
+}
+
+// beside gives the same cells for a case that must keep its neighbour's rate.
+func (r *report) beside(c benchCase, m measurement) []string {
+	cells := []string{"rate against " + c.near, "-", fmt.Sprint(nearShare), "-", fmt.Sprintf("%.1e", m.Error)}
+	base, _ := r.find(c.near, m.Mode, ours)
+	if base.Micros == 0 || m.Micros == 0 {
+		return cells
+	}
+	rate := func(c benchCase, m measurement) float64 {
+		operations, _ := r.work(c, m.Mode)
+		return operations / m.Micros
+	}
+	ratio := rate(c, m) / rate(r.cases[slices.IndexFunc(r.cases, func(n benchCase) bool { return n.name == c.near })], base)
+	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, bar{must: nearShare, aim: 1})
+	return cells
+}
+
+func row(cells ...string) string { return "| " + strings.Join(cells, " | ") + " |\n" }
+
+func header(titles ...string) string {
+	return "\n" + row(titles...) + row(slices.Repeat([]string{"---"}, len(titles))...)
+}
+
+// write prints the times, then the costs of the whole models, then the failures.
+func (r *report) write(w io.Writer) error {
+	times := header("Case", "Mode", "fusegraph, µs", "Peers, µs", "Speed-up", "Must / aim", "Reached", "Error, ours / peer's", "Share of ceiling")
+	costs, failures := "", ""
+	for _, m := range r.found {
+		c := r.cases[slices.IndexFunc(r.cases, func(c benchCase) bool { return c.name == m.Case })]
+		if m.Failure != "" {
+			failures += fmt.Sprintf("\n- %s %s, %s: %s", m.Case, m.Mode, m.By, m.Failure)
+		}
+		if m.By != ours {
+			continue
+		}
+		line := func(cells []string) {
+			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{r.share(c, m)})...)
+		}
+		if c.near != "" {
+			line(r.beside(c, m))
+		}
+		for _, b := range c.bars[m.Mode] {
+			line(r.against(m, b))
+		}
+		if c.family.check == nil {
+			costs += r.costs(m)
+		}
+	}
+	if costs != "" {
+		costs = header("Case", "Mode", "By", "First result, s", "Device memory, MiB", "Launches") + costs
+	}
+	_, err := fmt.Fprintln(w, times+costs+failures)
+	return err
+}
+
+// costs has a row for each contender on m's case.
+func (r *report) costs(m measurement) (rows string) {
+	count := func(n int) string {
+		if n <= 0 {
+			return "-"
+		}
+		return fmt.Sprint(n)
+	}
+	for _, p := range r.found {
+		if p.Case == m.Case && p.Mode == m.Mode && p.Failure == "" {
+			rows += row(p.Case, p.Mode, p.By, fmt.Sprintf("%.2f", p.FirstS), count(p.PeakBytes>>20), count(p.Launches))
+		}
+	}
+	return rows
+}
