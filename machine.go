@@ -71,7 +71,8 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	for _, n := range c.resident {
 		if !m.source.Has(n) {
 			err = fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
-		} else if n.Op() == nil {
+		} else if n.Op() == nil && (!n.IsScalar() || n.Deriv() == nil) {
+			// Gorgonia gives no way to withhold a scalar's gradient from its solvers, so that stays on the host.
 			m.inputs[n] = &residentInput{}
 		}
 	}

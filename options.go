@@ -138,7 +138,7 @@ func WithOutputs(nodes ...*G.Node) Option {
 // WithResident keeps these nodes' values on the device. An input is uploaded on
 // the first run, after Let of a different tensor, and on [Machine.Upload]. Any
 // other node, and the gradient of a resident input, reaches the host only on
-// [Machine.Download].
+// [Machine.Download]. A learnable scalar stays on the host all the same.
 func WithResident(nodes ...*G.Node) Option {
 	return nodeSetting("WithResident", machineCalls, nodes, func(c *config) {
 		c.resident = append(c.resident, nodes...)

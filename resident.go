@@ -58,7 +58,7 @@ type resultKey struct {
 // result returns where an output stays on the device, or nil if it goes to the host.
 func (m *Machine) result(out *frontend.Output) *resident.Result {
 	gradient := out.Kind == frontend.GradientOutput
-	if isInput := m.inputs[out.Node] != nil; !slices.Contains(m.config.resident, out.Node) || isInput != gradient {
+	if !slices.Contains(m.config.resident, out.Node) || gradient && m.inputs[out.Node] == nil || !gradient && out.Node.Op() == nil {
 		return nil
 	}
 	key := resultKey{out.Node, out.Kind, out.Type.Len()}
@@ -104,10 +104,13 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 		p := m.current
 		i := slices.IndexFunc(p.Inputs, func(in *frontend.Input) bool { return in.Node == n })
 		switch {
-		case m.inputs[n] == nil && named:
+		case n.Op() != nil && named:
 			return errors.New("it is computed, and only inputs can be uploaded")
-		case i < 0: // nothing reads it
+		case i < 0 || p.held[i] == nil: // nothing reads it, or every run does
 			return nil
+		}
+		if _, err := p.Inputs[i].Data(); err != nil {
+			return err
 		}
 		if err := p.held[i].follow(p.Inputs[i]); err != nil {
 			return err

@@ -2,6 +2,7 @@ package solver
 
 import (
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend"
@@ -56,14 +57,14 @@ func (b *batch) run(s Settings, step int, weights []*weight) error {
 			return err
 		}
 	}
-	// The order is that of the graph which compile builds.
+	// The order is that of the graph which compile builds; outputs that overwrite inputs come last, and need no Arg.
 	inputs, outputs := []backend.Arg{{Host: mem.Bytes(b.wide[:])}, {Host: mem.Bytes(b.single[:])}}, []backend.Arg{}
 	for _, w := range weights {
 		value := backend.Arg{Host: w.data}
 		if w.result != nil {
 			value.Memory = w.copies[0].Memory
 		}
-		inputs, outputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory}), append(outputs, value)
+		inputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory})
 		for len(w.moments) < s.Method.moments() {
 			w.moments = append(w.moments, resident.NewResult(w.typ))
 		}
@@ -73,7 +74,7 @@ func (b *batch) run(s Settings, step int, weights []*weight) error {
 				return err
 			}
 			moment.SetFilled(true)
-			inputs, outputs = append(inputs, backend.Arg{Memory: memory}), append(outputs, backend.Arg{})
+			inputs = append(inputs, backend.Arg{Memory: memory})
 		}
 		for i := 1; i < len(w.copies); i++ {
 			outputs = append(outputs, backend.Arg{Memory: w.copies[i].Memory})
@@ -97,9 +98,7 @@ func (b *batch) compile(s Settings, forms []form) error {
 			opts.Inputs = append(opts.Inputs, plan.Param{Resident: stored != 0, DType: stored})
 			return builder.Input(graph.Type{DType: d, Shape: graph.Shape{n}})
 		}
-		output := func(v *graph.Value, p plan.Param) {
-			outputs, opts.Outputs = append(outputs, v), append(opts.Outputs, p)
-		}
+		updates := map[int]*graph.Value{} // by the input that each overwrites
 		numbers := map[graph.DType]*graph.Value{}
 		for _, d := range []graph.DType{graph.F64, graph.F32} {
 			numbers[d] = input(d, numVarying, 0)
@@ -115,17 +114,19 @@ func (b *batch) compile(s Settings, forms []form) error {
 				moments[i] = input(f.dtype, f.len, f.dtype)
 			}
 			w, moments = rule{builder, s, numbers[f.dtype], f.scalar}.update(w, grad, moments)
-			opts.InPlace[len(outputs)] = first
-			output(w, plan.Param{})
+			updates[first] = w
 			for i, m := range moments {
-				opts.InPlace[len(outputs)] = first + 2 + i
-				output(m, plan.Param{})
+				updates[first+2+i] = m
 			}
 			for _, d := range f.narrow {
 				if d != 0 {
-					output(w, plan.Param{Resident: true, DType: d})
+					outputs, opts.Outputs = append(outputs, w), append(opts.Outputs, plan.Param{Resident: true, DType: d})
 				}
 			}
+		}
+		for _, over := range slices.Sorted(maps.Keys(updates)) {
+			opts.InPlace[len(outputs)] = over
+			outputs, opts.Outputs = append(outputs, updates[over]), append(opts.Outputs, plan.Param{})
 		}
 		return outputs
 	})

@@ -96,17 +96,14 @@ func (r rule) prepared(g, x *graph.Value) *graph.Value {
 
 // update returns the new weight and the new moments.
 func (r rule) update(w, g *graph.Value, m []*graph.Value) (*graph.Value, []*graph.Value) {
-	switch r.Method {
-	case Vanilla:
+	switch {
+	case r.Method == Vanilla, r.Method == Momentum && r.scalar: // Gorgonia never stores a scalar's velocity
 		return r.Op(graph.Add, w, r.times(r.prepared(g, w), negRate)), nil
-	case Momentum:
-		penalized := m[0] // Gorgonia penalizes a tensor's velocity, not the tensor
-		if r.scalar {
-			penalized = w
-		}
-		velocity := r.Op(graph.Add, r.Scalar(graph.Mul, m[0], r.Beta1), r.times(r.prepared(g, penalized), negRate))
+	case r.Method == Momentum:
+		// Gorgonia penalizes the velocity, not the weight.
+		velocity := r.Op(graph.Add, r.Scalar(graph.Mul, m[0], r.Beta1), r.times(r.prepared(g, m[0]), negRate))
 		return r.Op(graph.Add, w, velocity), []*graph.Value{velocity}
-	case RMSProp:
+	case r.Method == RMSProp:
 		square := r.blend(m[0], r.Op(graph.Mul, g, g), r.Beta2)
 		if !r.scalar {
 			g = r.clipped(g)
