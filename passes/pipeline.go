@@ -37,7 +37,7 @@ var pipeline = []pass{
 	{name: "fuse products", rules: slices.Concat(rules.Attention, rules.GLU)},
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
-	{name: "simplify", rules: cleanup, repeat: true},
+	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
 	{name: "simplify gradients", rules: cleanup, repeat: true},

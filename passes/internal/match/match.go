@@ -57,6 +57,7 @@ type Match struct {
 	sweep    *sweep
 	bindings []binding
 	inside   []*graph.Node // what the replacement stands for, Root's node first
+	subject  *graph.Node
 	merged   *graph.Node
 	fused    bool
 	detail   string // the fused node's description, or the reason to decline
@@ -86,6 +87,10 @@ func (m *Match) Decline(format string, args ...any) *graph.Value {
 	m.detail = fmt.Sprintf(format, args...)
 	return nil
 }
+
+// Concerns names the node that a refusal is about, in place of the root. A
+// pattern that is declined at several roots then leaves one remark.
+func (m *Match) Concerns(n *graph.Node) { m.subject = n }
 
 // Merge marks v's node as standing for the match: it takes over the names of the nodes inside.
 func (m *Match) Merge(v *graph.Value) *graph.Value {

@@ -23,6 +23,7 @@ type sweep struct {
 	rules   map[graph.Op][]*Rule
 	settled map[*graph.Node]bool
 	waiting map[*graph.Node]bool // for their operands to settle
+	fused   map[*graph.Node]bool // by this sweep, which leaves them alone
 	applied int
 	limit   int
 	notes   []note
@@ -32,6 +33,7 @@ type sweep struct {
 type note struct {
 	Remark
 	about *graph.Node
+	final bool // the rule applied, so no other can take the node
 }
 
 // Sweep copies g, operands first, and applies the first rule that accepts each
@@ -45,6 +47,7 @@ func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error)
 		rules:   map[graph.Op][]*Rule{},
 		settled: map[*graph.Node]bool{},
 		waiting: map[*graph.Node]bool{},
+		fused:   map[*graph.Node]bool{},
 		limit:   1000,
 	}
 	for _, n := range g.Nodes {
@@ -88,6 +91,9 @@ func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 	if pinned(n) {
 		twin.Origin = n.Origin
 	}
+	if s.fused[n] {
+		s.fused[twin] = true
+	}
 	for i, v := range n.Out {
 		if s.current(twin.Out[i]) == v { // the rules led from twin back to twin, so it is as simple as it gets
 			s.use(twin.Out[i]).replacement, s.settled[twin] = nil, true
@@ -128,7 +134,7 @@ func (s *sweep) settle(v *graph.Value) *graph.Value {
 }
 
 func (s *sweep) rewrite(n *graph.Node) bool {
-	if pinned(n) {
+	if pinned(n) || s.fused[n] {
 		return false
 	}
 	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })
@@ -140,7 +146,7 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 	var refusal []note
 	applied := r.Match.try(m, m.Root, func() bool {
 		matched := len(m.inside)
-		s.b.Names, m.merged, m.fused, m.detail = n.Names, nil, false, ""
+		s.b.Names, m.subject, m.merged, m.fused, m.detail = n.Names, n, nil, false, ""
 		w := s.vet(r, m, r.Rewrite(m))
 		notes := s.explain(r, m, w != nil)
 		if w == nil {
@@ -154,7 +160,12 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 			s.b.Fail(fmt.Errorf("the rule %q never settles, which is a bug in fusegraph; turn the rule off", r.Name))
 		}
 		s.notes = append(s.notes, notes...)
-		s.replace(m.Root, w)
+		if m.fused {
+			s.fused[m.merged] = true
+		}
+		if w != m.Root {
+			s.replace(m.Root, w)
+		}
 		return true
 	})
 	if !applied {
@@ -165,8 +176,8 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 
 // vet returns the replacement that a rule proposed, or nil if it must not be used.
 func (s *sweep) vet(r *Rule, m *Match, w *graph.Value) *graph.Value {
-	if w == nil {
-		return nil
+	if w == nil || w == m.Root && m.fused {
+		return w
 	}
 	if !w.Equal(m.Root.Type) {
 		s.b.Fail(fmt.Errorf("the rule %q replaced %v by %v, which is a bug in fusegraph; turn the rule off", r.Name, m.Root.Type, w.Type))
@@ -209,7 +220,7 @@ func (s *sweep) reaches(v *graph.Value, targets []*graph.Node, seen map[*graph.N
 // explain returns the remarks on one attempt, and gives a fused node its names.
 func (s *sweep) explain(r *Rule, m *Match, applied bool) (notes []note) {
 	missing := s.oracle.Missing()
-	about := m.Root.Node
+	about := m.subject
 	if applied && m.merged != nil {
 		about = m.merged
 		about.Names = m.names()
@@ -218,12 +229,12 @@ func (s *sweep) explain(r *Rule, m *Match, applied bool) (notes []note) {
 	case !r.Explains:
 		return nil
 	case applied && m.fused:
-		notes = append(notes, note{Remark{Fused, r.Name, strings.TrimSpace(m.detail), about.Names}, about})
-	case !applied && m.detail != "" && len(missing) == 0:
-		notes = append(notes, note{Remark{Declined, r.Name, m.detail, m.names()}, about})
+		notes = append(notes, note{Remark{Fused, r.Name, strings.TrimSpace(m.detail), about.Names}, about, true})
+	case m.detail != "" && (applied || len(missing) == 0):
+		notes = append(notes, note{Remark{Declined, r.Name, m.detail, m.names()}, about, applied})
 	}
 	for _, v := range missing {
-		notes = append(notes, note{Remark{Pending, r.Name, "depends on the value of " + Describe(v.Node), m.names()}, about})
+		notes = append(notes, note{Remark{Pending, r.Name, "depends on the value of " + Describe(v.Node), m.names()}, about, applied})
 	}
 	return notes
 }
@@ -238,7 +249,7 @@ func (s *sweep) remarks() []Remark {
 	seen := map[subject]bool{}
 	for _, n := range s.notes {
 		key := subject{s.current(n.about.Out[0]).Node, n.Rule, n.Detail}
-		if s.live[key.node] == 0 || n.Kind == Declined && key.node != n.about {
+		if s.live[key.node] == 0 || n.Kind == Declined && !n.final && key.node != n.about {
 			continue
 		}
 		if n.Kind == Pending {

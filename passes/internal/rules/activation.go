@@ -5,22 +5,22 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // Activations recognizes GELU, SiLU and ReLU. An Activate node can be a gate,
 // and its gradient reads only its operand instead of every intermediate.
-var Activations = []*Rule{
-	{Name: "activation", Match: Op(graph.Div, anyX, Op(graph.Add, Op(graph.Exp, anyY), Any("one"))), Rewrite: logistic},
-	{Name: "activation", Match: OneOf(graph.Mul, graph.Div, graph.Add), Rewrite: activation, Shared: true, Explains: true},
-	{Name: "activation", Match: OneOf(graph.Mul, graph.Div), Rewrite: lateHalf, Explains: true},
-	simplify("activation", Op(graph.Max, anyX, anyY), func(m *Match) *graph.Value {
+var Activations = []*match.Rule{
+	{Name: "activation", Match: match.Op(graph.Div, anyX, match.Op(graph.Add, match.Op(graph.Exp, anyY), match.Any("one"))), Rewrite: logistic},
+	{Name: "activation", Match: match.OneOf(graph.Mul, graph.Div, graph.Add), Rewrite: activation, Shared: true, Explains: true},
+	{Name: "activation", Match: match.OneOf(graph.Mul, graph.Div), Rewrite: lateHalf, Explains: true},
+	simplify("activation", match.Op(graph.Max, anyX, anyY), func(m *match.Match) *graph.Value {
 		switch x, y := m.Value("x"), m.Value("y"); { // the first operand gets the gradient of a tie
-		case isZero(m, y):
+		case x.Node.Op != graph.Fill && isZero(m, y):
 			return activate(m.B, x, graph.ReLU.Standard())
-		case isZero(m, x):
+		case y.Node.Op != graph.Fill && isZero(m, x):
 			return activate(m.B, y, graph.ReLUFlat.Standard())
 		}
 		return nil
@@ -33,13 +33,21 @@ func activate(b *graph.Builder, z *graph.Value, act graph.Act) *graph.Value {
 
 var zero, one = probe.Exactly(0), probe.Exactly(1)
 
-func isZero(m *Match, v *graph.Value) bool {
+func isZero(m *match.Match, v *graph.Value) bool {
 	x, ok := m.Inputs.Uniform(v, zero)
 	return ok && x == 0
 }
 
 // near allows for a constant that was rounded to three digits.
 func near(x, want float64) bool { return math.Abs(x/want-1) < 0.01 }
+
+// tidy undoes the last digit's error that multiplying out a standard constant leaves.
+func tidy(x, standard float64) float64 {
+	if math.Abs(x-standard) < 1e-15*standard {
+		return standard
+	}
+	return x
+}
 
 // geluNumbers are the values, up to sign, that the spellings of GELU are made of.
 var geluNumbers = probe.Numbers{Name: "gelu", Contains: func(x float64) bool {
@@ -50,7 +58,7 @@ var geluNumbers = probe.Numbers{Name: "gelu", Contains: func(x float64) bool {
 }}
 
 // logistic writes x / (1 + exp(y)) as x * sigmoid(-y).
-func logistic(m *Match) *graph.Value {
+func logistic(m *match.Match) *graph.Value {
 	if c, _ := m.Inputs.Uniform(m.Value("one"), one); c != 1 {
 		return nil
 	}
@@ -70,7 +78,7 @@ func argument(n *graph.Node) *graph.Value {
 }
 
 // activation looks for a curve near the root, and for a z that both the curve and the root use.
-func activation(m *Match) *graph.Value {
+func activation(m *match.Match) *graph.Value {
 	around := nearby(m.Root)
 	for _, curve := range around {
 		arg := argument(curve.Node)
@@ -86,6 +94,7 @@ func activation(m *Match) *graph.Value {
 			if _, ok := expand(m, z, curve, trial); !ok {
 				continue
 			}
+			m.Concerns(curve.Node)
 			if f, ok := expand(m, z, curve, func(v *graph.Value) (float64, bool) { return m.Inputs.Uniform(v, geluNumbers) }); ok {
 				return f.build(m)
 			}
@@ -112,7 +121,7 @@ var (
 )
 
 // expand reports whether the root has the terms of an activation, whatever their coefficients.
-func expand(m *Match, z, curve *graph.Value, constant func(*graph.Value) (float64, bool)) (formula, bool) {
+func expand(m *match.Match, z, curve *graph.Value, constant func(*graph.Value) (float64, bool)) (formula, bool) {
 	e := &expander{z: z, curve: curve, constant: constant}
 	f := formula{z: z, curve: curve, outer: polynomial{{}: 1}, inner: e.expand(argument(curve.Node))}
 	factors, opened := factorsOf(m, z)
@@ -134,7 +143,7 @@ func expand(m *Match, z, curve *graph.Value, constant func(*graph.Value) (float6
 }
 
 // build returns the root as an Activate node times the rest, if the coefficients are right.
-func (f formula) build(m *Match) *graph.Value {
+func (f formula) build(m *match.Match) *graph.Value {
 	n, scale, inner := f.curve.Node, f.outer[gatedTerm], f.inner[linearTerm]
 	var act graph.Act
 	switch n.Op {
@@ -149,6 +158,7 @@ func (f formula) build(m *Match) *graph.Value {
 		if !moderate(act.Outer) || !moderate(inner) || n.Op == graph.Tanh && !moderate(act.Cubic) {
 			return nil
 		}
+		act.Inner, act.Cubic = tidy(act.Inner, act.Kind.Standard().Inner), tidy(act.Cubic, act.Kind.Standard().Cubic)
 	case graph.Sigmoid:
 		if inner != 1 {
 			return m.Decline("SiLU needs sigmoid(z), and this is sigmoid(%.4g·z)", inner)
@@ -175,7 +185,7 @@ func (f formula) build(m *Match) *graph.Value {
 }
 
 // lateHalf moves a GELU's factor of one half into it, wherever in the product it stands.
-func lateHalf(m *Match) *graph.Value {
+func lateHalf(m *match.Match) *graph.Value {
 	factors, opened := factorsOf(m, nil)
 	for i, gelu := range factors {
 		node, _ := view.Peel(gelu.value, view.Reshapes)

@@ -8,18 +8,18 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match" //nolint:staticcheck,revive // patterns read as expressions
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 )
 
 // simplify returns a rule that is worth applying even if the nodes it matches stay in use.
-func simplify(name string, p Pattern, rewrite func(m *Match) *graph.Value) *Rule {
-	return &Rule{Name: name, Match: p, Rewrite: rewrite, Shared: true}
+func simplify(name string, p match.Pattern, rewrite func(m *match.Match) *graph.Value) *match.Rule {
+	return &match.Rule{Name: name, Match: p, Rewrite: rewrite, Shared: true}
 }
 
 // becomes builds op on the named values.
-func becomes(op graph.Op, names ...string) func(m *Match) *graph.Value {
-	return func(m *Match) *graph.Value {
+func becomes(op graph.Op, names ...string) func(m *match.Match) *graph.Value {
+	return func(m *match.Match) *graph.Value {
 		in := make([]*graph.Value, len(names))
 		for i, name := range names {
 			in[i] = m.Value(name)
@@ -28,42 +28,42 @@ func becomes(op graph.Op, names ...string) func(m *Match) *graph.Value {
 	}
 }
 
-func justX(m *Match) *graph.Value { return m.Value("x") }
+func justX(m *match.Match) *graph.Value { return m.Value("x") }
 
 var (
-	anyX, anyY = Any("x"), Any("y")
-	constant   = OneOf(graph.Fill).As("c")
+	anyX, anyY = match.Any("x"), match.Any("y")
+	constant   = match.OneOf(graph.Fill).As("c")
 )
 
 // Algebra removes arithmetic that does nothing, and writes the rest one way.
-var Algebra = []*Rule{
-	simplify("identity", Either(
-		Op(graph.Mul, anyX, Number(1)), Op(graph.Div, anyX, Number(1)),
-		Op(graph.Add, anyX, Number(0)), Op(graph.Sub, anyX, Number(0)),
-		Op(graph.Neg, Op(graph.Neg, anyX)),
+var Algebra = []*match.Rule{
+	simplify("identity", match.Either(
+		match.Op(graph.Mul, anyX, match.Number(1)), match.Op(graph.Div, anyX, match.Number(1)),
+		match.Op(graph.Add, anyX, match.Number(0)), match.Op(graph.Sub, anyX, match.Number(0)),
+		match.Op(graph.Neg, match.Op(graph.Neg, anyX)),
 	), justX),
-	simplify("identity", Op(graph.Select, constant, anyX, anyY), func(m *Match) *graph.Value {
+	simplify("identity", match.Op(graph.Select, constant, anyX, anyY), func(m *match.Match) *graph.Value {
 		if m.Value("c").Node.Value != 0 {
 			return m.Value("x")
 		}
 		return m.Value("y")
 	}),
 
-	simplify("negation", Either(Op(graph.Mul, anyX, Number(-1)), Op(graph.Sub, Number(0), anyX)), becomes(graph.Neg, "x")),
-	simplify("negation", Op(graph.Add, anyX, Op(graph.Neg, anyY)), becomes(graph.Sub, "x", "y")),
-	simplify("negation", Op(graph.Sub, anyX, Op(graph.Neg, anyY)), becomes(graph.Add, "x", "y")),
-	simplify("negation", Op(graph.Mul, Op(graph.Neg, anyX), constant), func(m *Match) *graph.Value {
+	simplify("negation", match.Either(match.Op(graph.Mul, anyX, match.Number(-1)), match.Op(graph.Sub, match.Number(0), anyX)), becomes(graph.Neg, "x")),
+	simplify("negation", match.Op(graph.Add, anyX, match.Op(graph.Neg, anyY)), becomes(graph.Sub, "x", "y")),
+	simplify("negation", match.Op(graph.Sub, anyX, match.Op(graph.Neg, anyY)), becomes(graph.Add, "x", "y")),
+	simplify("negation", match.Op(graph.Mul, match.Op(graph.Neg, anyX), constant), func(m *match.Match) *graph.Value {
 		return m.B.Scalar(graph.Mul, m.Value("x"), -m.Value("c").Node.Value)
 	}),
 
-	simplify("exact_scaling", Op(graph.Div, anyX, constant), func(m *Match) *graph.Value {
+	simplify("exact_scaling", match.Op(graph.Div, anyX, constant), func(m *match.Match) *graph.Value {
 		if c := m.Value("c").Node.Value; isPowerOfTwo(c) && moderate(c) {
 			return m.B.Scalar(graph.Mul, m.Value("x"), 1/c)
 		}
 		return nil
 	}),
-	{Name: "exact_scaling", Match: Op(graph.Mul, Op(graph.Mul, anyX, OneOf(graph.Fill).As("first")), constant),
-		Rewrite: func(m *Match) *graph.Value {
+	{Name: "exact_scaling", Match: match.Op(graph.Mul, match.Op(graph.Mul, anyX, match.OneOf(graph.Fill).As("first")), constant),
+		Rewrite: func(m *match.Match) *graph.Value {
 			a, b := m.Value("first").Node.Value, m.Value("c").Node.Value
 			if (isPowerOfTwo(a) || isPowerOfTwo(b)) && moderate(a) && moderate(b) && moderate(a*b) {
 				return m.B.Scalar(graph.Mul, m.Value("x"), a*b)
@@ -71,8 +71,8 @@ var Algebra = []*Rule{
 			return nil
 		}},
 
-	{Name: "power", Match: Op(graph.Pow, anyX, anyY), Rewrite: power, Shared: true, Explains: true},
-	simplify("commute", OneOf(graph.Add, graph.Mul, graph.Eq, graph.Ne), commute),
+	{Name: "power", Match: match.Op(graph.Pow, anyX, anyY), Rewrite: power, Shared: true, Explains: true},
+	simplify("commute", match.OneOf(graph.Add, graph.Mul, graph.Eq, graph.Ne), commute),
 }
 
 func isPowerOfTwo(x float64) bool {
@@ -86,7 +86,7 @@ func moderate(x float64) bool { return math.Abs(x) >= 0x1p-60 && math.Abs(x) <= 
 var exponents = probe.Exactly(1, 2, 3, -1, 0.5, -0.5)
 
 // power replaces the general and slow Pow for the exponents that models use.
-func power(m *Match) *graph.Value {
+func power(m *match.Match) *graph.Value {
 	x, b := m.Value("x"), m.B
 	switch y, _ := m.Inputs.Uniform(m.Value("y"), exponents); y {
 	case 1:
@@ -106,7 +106,7 @@ func power(m *Match) *graph.Value {
 }
 
 // commute puts a constant second, and merges y+x with an x+y that the graph already has.
-func commute(m *Match) *graph.Value {
+func commute(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	x, y := n.In[0], n.In[1]
 	switch {

@@ -6,37 +6,37 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // Assembly spares the copies of Concat, Pad and Gather. Gorgonia has no public
 // repeat, so users write one with those; and each slice's gradient is a Pad.
-var Assembly = []*Rule{
-	simplify("concat", OneOf(graph.Concat), flattenConcat),
-	simplify("concat", OneOf(graph.Concat), concatOfViews),
-	simplify("concat", OneOf(graph.Concat), concatOfRepeats),
-	simplify("concat", Op(graph.Slice, OneOf(graph.Concat).As("whole")), sliceOfConcat),
-	simplify("repeat", Op(graph.Gather, anyX, OneOf(graph.Const, graph.Fill).As("indices")), gatherOfRepeats),
-	simplify("pads", Op(graph.Pad, anyX), func(m *Match) *graph.Value {
+var Assembly = []*match.Rule{
+	simplify("concat", match.OneOf(graph.Concat), flattenConcat),
+	simplify("concat", match.OneOf(graph.Concat), concatOfViews),
+	simplify("concat", match.OneOf(graph.Concat), concatOfRepeats),
+	simplify("concat", match.Op(graph.Slice, match.OneOf(graph.Concat).As("whole")), sliceOfConcat),
+	simplify("repeat", match.Op(graph.Gather, anyX, match.OneOf(graph.Const, graph.Fill).As("indices")), gatherOfRepeats),
+	simplify("pads", match.Op(graph.Pad, anyX), func(m *match.Match) *graph.Value {
 		if m.Value("x").Len() == m.Root.Len() && slices.Min(append([]int{1}, m.Root.Node.Step...)) > 0 {
 			return m.Value("x")
 		}
 		return nil
 	}),
-	simplify("pads", Op(graph.Slice, Op(graph.Pad, anyX).As("pad")), func(m *Match) *graph.Value {
+	simplify("pads", match.Op(graph.Slice, match.Op(graph.Pad, anyX).As("pad")), func(m *match.Match) *graph.Value {
 		if blockOf(m.Root.Node).equal(blockOf(m.Value("pad").Node)) {
 			return m.Value("x")
 		}
 		return nil
 	}),
-	simplify("pads", OneOf(graph.Add), sumOfPads),
+	simplify("pads", match.OneOf(graph.Add), sumOfPads),
 }
 
 // leaves returns the operands of the tree of nodes that are like the root and
 // feed only each other. It returns nil below the top of a tree, so that a long
 // one is walked once.
-func leaves(m *Match, alike func(n *graph.Node) bool) []*graph.Value {
+func leaves(m *match.Match, alike func(n *graph.Node) bool) []*graph.Value {
 	if user := m.SoleUser(m.Root); user != nil && alike(user) {
 		return nil
 	}
@@ -55,7 +55,7 @@ func leaves(m *Match, alike func(n *graph.Node) bool) []*graph.Value {
 	return found
 }
 
-func flattenConcat(m *Match) *graph.Value {
+func flattenConcat(m *match.Match) *graph.Value {
 	axis := m.Root.Node.Axes[0]
 	parts := leaves(m, func(n *graph.Node) bool { return n.Op == graph.Concat && n.Axes[0] == axis })
 	if len(parts) != 1 && len(parts) <= len(m.Root.Node.In) {
@@ -65,7 +65,7 @@ func flattenConcat(m *Match) *graph.Value {
 }
 
 // concatOfViews turns evenly spaced views of one tensor into one view.
-func concatOfViews(m *Match) *graph.Value {
+func concatOfViews(m *match.Match) *graph.Value {
 	parts, axis := m.Root.Node.In, m.Root.Node.Axes[0]
 	base, first := view.Of(parts[0], view.All)
 	spacing := 0
@@ -86,7 +86,7 @@ func concatOfViews(m *Match) *graph.Value {
 }
 
 // concatOfRepeats turns a, a, b, b into a broadcast of a, b.
-func concatOfRepeats(m *Match) *graph.Value {
+func concatOfRepeats(m *match.Match) *graph.Value {
 	parts, axis := m.Root.Node.In, m.Root.Node.Axes[0]
 	distinct := slices.Compact(slices.Clone(parts))
 	times := len(parts) / len(distinct)
@@ -108,7 +108,7 @@ func repeat(b *graph.Builder, x *graph.Value, axis, pieces, times int) *graph.Va
 }
 
 // gatherOfRepeats recognizes the indices 0, 0, 1, 1, ...
-func gatherOfRepeats(m *Match) *graph.Value {
+func gatherOfRepeats(m *match.Match) *graph.Value {
 	x, indices, axis := m.Value("x"), m.Value("indices"), m.Root.Node.Axes[0]
 	times := indices.Len() / x.Shape[axis]
 	if indices.Len()%x.Shape[axis] != 0 {
@@ -127,7 +127,7 @@ func gatherOfRepeats(m *Match) *graph.Value {
 }
 
 // sliceOfConcat reads a slice that lies within one part from that part.
-func sliceOfConcat(m *Match) *graph.Value {
+func sliceOfConcat(m *match.Match) *graph.Value {
 	whole, k := m.Value("whole").Node, blockOf(m.Root.Node)
 	axis := whole.Axes[0]
 	for _, part := range whole.In {
@@ -147,7 +147,7 @@ type piece struct {
 }
 
 // sumOfPads joins the pads of a sum that touch. Where they tile the result, no pad is left.
-func sumOfPads(m *Match) *graph.Value {
+func sumOfPads(m *match.Match) *graph.Value {
 	var pieces []piece
 	var others []*graph.Value
 	for _, v := range leaves(m, func(n *graph.Node) bool { return n.Op == graph.Add }) {

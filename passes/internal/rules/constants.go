@@ -4,24 +4,24 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-var elementwise = OneOf(graph.Elementwise.Ops()...)
+var elementwise = match.OneOf(graph.Elementwise.Ops()...)
 
 // Constants computes at compile time what no input affects. It never makes a
 // constant larger than those it comes from: broadcasts and bands stay as they are.
-var Constants = []*Rule{
-	simplify("fold", Either(OneOf(graph.View.Ops()...), OneOf(graph.ReduceMax, graph.ReduceSum, graph.Concat, graph.Pad)), foldUniform),
-	simplify("fold", Op(graph.Reshape, OneOf(graph.Const).As("x")), func(m *Match) *graph.Value {
+var Constants = []*match.Rule{
+	simplify("fold", match.Either(match.OneOf(graph.View.Ops()...), match.OneOf(graph.ReduceMax, graph.ReduceSum, graph.Concat, graph.Pad)), foldUniform),
+	simplify("fold", match.Op(graph.Reshape, match.OneOf(graph.Const).As("x")), func(m *match.Match) *graph.Value {
 		return m.B.Const(graph.Tensor{Type: m.Root.Type, Bytes: m.Value("x").Node.Data})
 	}),
-	simplify("fold", Either(elementwise, OneOf(graph.Convert, graph.ReduceMax, graph.ReduceSum, graph.Concat)), fold),
+	simplify("fold", match.Either(elementwise, match.OneOf(graph.Convert, graph.ReduceMax, graph.ReduceSum, graph.Concat)), fold),
 }
 
 // foldUniform handles the ops that keep a tensor's elements equal, at any size.
-func foldUniform(m *Match) *graph.Value {
+func foldUniform(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	x, ok := n.In[0].Uniform()
 	if !ok || n.Op == graph.Pad && n.Value != x {
@@ -38,20 +38,20 @@ func foldUniform(m *Match) *graph.Value {
 	return m.B.Fill(m.Root.Type, x)
 }
 
-// smallConstant is a size that costs nothing to store.
-const smallConstant = 64
+// A small constant costs nothing to store, and a large one takes the interpreter too long.
+const smallConstant, largeConstant = 64, 1 << 22
 
-func fold(m *Match) *graph.Value {
+func fold(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	stored := 0
 	var uniform [3]float64
 	for i, v := range n.In {
-		base, _ := view.Peel(v, []graph.Op{graph.Reshape, graph.Transpose, graph.Slice})
+		base, _ := view.Peel(v, view.All)
 		switch {
 		case base.Node.Op == graph.Fill:
 			uniform[min(i, 2)] = base.Node.Value
 		case base.Node.Op == graph.Const && base.Len() <= max(4*v.Len(), smallConstant):
-			stored += v.Len()
+			stored += min(base.Len(), v.Len())
 		default:
 			return nil
 		}
@@ -63,7 +63,7 @@ func fold(m *Match) *graph.Value {
 		return m.B.Fill(m.Root.Type, graph.NewTensor(graph.Type{DType: m.Root.DType}, uniform[:1]).At(0))
 	case stored == 0 && n.Op.Class() == graph.Elementwise:
 		return m.B.Fill(m.Root.Type, graph.Apply(n.Op, uniform[0], uniform[1], uniform[2]))
-	case m.Root.Len() > max(stored, smallConstant):
+	case max(m.Root.Len(), n.In[0].Len()) > min(max(stored, smallConstant), largeConstant):
 		return nil
 	}
 	out, err := graph.Eval(expression(m.Root), nil, 0, 0)

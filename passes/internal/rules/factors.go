@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 )
 
 // factor is one term of an elementwise product.
@@ -18,7 +18,7 @@ const maxFactors = 8
 
 // factorsOf returns the terms of the product that the root is, however it is
 // bracketed. It does not open whole, nor a product that has other users.
-func factorsOf(m *Match, whole *graph.Value) (factors []factor, opened []*graph.Node) {
+func factorsOf(m *match.Match, whole *graph.Value) (factors []factor, opened []*graph.Node) {
 	factors = []factor{{value: m.Root}}
 	for i := 0; i < len(factors) && len(factors) < maxFactors; {
 		f := factors[i]

@@ -4,12 +4,12 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // GLU fuses act(x·w0 + bias0) * (x·w1 + bias1).
-var GLU = []*Rule{{Name: string(graph.DualGemmGLU), Match: OneOf(graph.Mul), Rewrite: glu, Explains: true}}
+var GLU = []*match.Rule{{Name: string(graph.DualGemmGLU), Match: match.OneOf(graph.Mul), Rewrite: glu, Explains: true}}
 
 // affine describes a value as part of a matrix product, reshaped, plus biases.
 type affine struct {
@@ -100,7 +100,7 @@ func same(x, y *graph.Value) bool {
 // maxAffineDepth allows two biases, or a bias and a scale.
 const maxAffineDepth = 2
 
-func glu(m *Match) *graph.Value {
+func glu(m *match.Match) *graph.Value {
 	factors, opened := factorsOf(m, nil)
 	for i, f := range factors {
 		gate, reshapes := view.Peel(f.value, view.Reshapes)
@@ -125,7 +125,7 @@ func glu(m *Match) *graph.Value {
 }
 
 // dualGemm returns act(gated) * up as one node, in the shape of the products.
-func dualGemm(m *Match, act *graph.Node, gated, up affine) *graph.Value {
+func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	b := m.B
 	x0, y0, ok0 := gated.operands(b)
 	x1, y1, ok1 := up.operands(b)
@@ -145,7 +145,7 @@ func dualGemm(m *Match, act *graph.Node, gated, up affine) *graph.Value {
 	}
 	for _, side := range []affine{gated, up} {
 		if side.obstacle != nil {
-			return m.Decline("%s stands between a product and the gate", Describe(side.obstacle))
+			return m.Decline("%s stands between a product and the gate", match.Describe(side.obstacle))
 		}
 	}
 	t := graph.Type{DType: x0.DType, Shape: x0.Shape.With(x0.Rank()-1, y0.Dim(-1))}

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -26,7 +26,7 @@ const leastScale = 1e-3
 const maxMasks = 8
 
 // masksOf takes apart what is added to the scores, and finds the bands among the parts.
-func masksOf(m *Match, addends []addend, scales []factor) (masks []mask) {
+func masksOf(m *match.Match, addends []addend, scales []factor) (masks []mask) {
 	for i := 0; i < len(addends); i++ {
 		a := addends[i]
 		k := mask{value: a.views.Apply(m.B, a.value)}
@@ -74,7 +74,7 @@ type operand struct {
 //
 // A fill of -Inf hides a key for good. A finite one does so only in a row that
 // keeps a better key, so the other masks must be known to leave it one.
-func recoverWindow(m *Match, masks []mask, queries, keys int) (*graph.Window, operand) {
+func recoverWindow(m *match.Match, masks []mask, queries, keys int) (*graph.Window, operand) {
 	split := func(finite bool) (band probe.Band, rest []mask, open bool) {
 		band = probe.Band{Lo: 1 - queries, Hi: keys - 1}
 		for _, k := range masks {
@@ -143,6 +143,12 @@ func windowOf(band probe.Band, masks []mask, queries, keys int) *graph.Window {
 	return w
 }
 
+// windowMask returns a mask of type t that is -Inf outside w.
+func windowMask(b *graph.Builder, t graph.Type, w *graph.Window) *graph.Value {
+	matrix := graph.Type{DType: t.DType, Shape: t.Shape[2:]}
+	return b.Broadcast(b.With(graph.Band, graph.Attrs{Type: matrix, Window: w, Value: math.Inf(-1)}), t.Shape)
+}
+
 // build returns the kernel's mask, of type t. Each row's maximum is subtracted,
 // which a softmax ignores: a row of -1e9 would otherwise swallow its scores.
 // The work is done before the masks are repeated over batch and heads.
@@ -153,8 +159,7 @@ func (o operand) build(b *graph.Builder, t graph.Type) *graph.Value {
 	level := func(x *graph.Value) *graph.Value {
 		visible := x
 		if o.limit != nil {
-			matrix := graph.Type{DType: t.DType, Shape: t.Shape[2:]}
-			visible = apply(graph.Add, x, b.With(graph.Band, graph.Attrs{Type: matrix, Window: o.limit, Value: math.Inf(-1)}))
+			visible = apply(graph.Add, x, windowMask(b, t, o.limit))
 		}
 		top := b.Reduce(graph.ReduceMax, view.Narrow(b, visible, view.Extent(visible)), 3)
 		// Any shift near the maximum will do, and Floor keeps gradients away from it. A row of -Inf needs none.

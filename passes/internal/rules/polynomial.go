@@ -84,6 +84,8 @@ func (e *expander) expand(v *graph.Value) polynomial {
 		return polynomial{{z: 1}: 1}
 	case v == e.curve:
 		return polynomial{{curve: 1}: 1}
+	case n.Op == graph.Fill:
+		return polynomial{{}: n.Value}
 	case e.steps > 2*maxArithmetic:
 		return nil
 	case !e.varies(v):

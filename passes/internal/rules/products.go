@@ -4,25 +4,25 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // Products reshapes matrix products and sums to do less work. The rules hide
 // the shapes that the fusions look for, so they run after those.
-var Products = []*Rule{
-	{Name: "transposed_product", Match: Op(graph.Transpose, Op(graph.MatMul, anyX, anyY)), Rewrite: transposedProduct},
-	simplify("shared_weights", OneOf(graph.MatMul, graph.DualGemmGLU), sharedWeights),
-	{Name: "summed_products", Match: Op(graph.ReduceSum, Op(graph.MatMul, anyX, anyY).As("product")), Rewrite: summedProducts},
-	simplify("reductions", OneOf(graph.ReduceSum, graph.ReduceMax), reduceRepeats),
-	{Name: "reductions", Match: Op(graph.ReduceSum, Op(graph.ReduceSum, anyX).As("first")), Rewrite: func(m *Match) *graph.Value {
+var Products = []*match.Rule{
+	{Name: "transposed_product", Match: match.Op(graph.Transpose, match.Op(graph.MatMul, anyX, anyY)), Rewrite: transposedProduct},
+	simplify("shared_weights", match.OneOf(graph.MatMul, graph.DualGemmGLU), sharedWeights),
+	{Name: "summed_products", Match: match.Op(graph.ReduceSum, match.Op(graph.MatMul, anyX, anyY).As("product")), Rewrite: summedProducts},
+	simplify("reductions", match.OneOf(graph.ReduceSum, graph.ReduceMax), reduceRepeats),
+	{Name: "reductions", Match: match.Op(graph.ReduceSum, match.Op(graph.ReduceSum, anyX).As("first")), Rewrite: func(m *match.Match) *graph.Value {
 		axes := slices.Sorted(slices.Values(slices.Concat(m.Root.Node.Axes, m.Value("first").Node.Axes)))
 		return m.B.Reduce(graph.ReduceSum, m.Value("x"), slices.Compact(axes)...)
 	}},
 }
 
 // transposedProduct writes (x·y)ᵀ as yᵀ·xᵀ, whose result is in the order that its users want.
-func transposedProduct(m *Match) *graph.Value {
+func transposedProduct(m *match.Match) *graph.Value {
 	axes, r := m.Root.Node.Axes, m.Root.Rank()
 	if axes[r-2] != r-1 || axes[r-1] != r-2 {
 		return nil
@@ -42,7 +42,7 @@ func flat(v *graph.Value, shape ...int) bool {
 
 // sharedWeights turns a batch of products with one right operand into a single
 // tall product, which is faster and has a single product as its gradient.
-func sharedWeights(m *Match) *graph.Value {
+func sharedWeights(m *match.Match) *graph.Value {
 	n, b := m.Root.Node, m.B
 	x, r := n.In[0], m.Root.Rank()
 	rows, depth, cols := x.Len()/x.Dim(-1), x.Dim(-1), m.Root.Dim(-1)
@@ -66,7 +66,7 @@ func sharedWeights(m *Match) *graph.Value {
 
 // summedProducts moves a sum over batch axes into the product's own sum, so
 // that the gradient of a repeated operand never exists once for each repeat.
-func summedProducts(m *Match) *graph.Value {
+func summedProducts(m *match.Match) *graph.Value {
 	x, y, summed := m.Value("x"), m.Value("y"), m.Root.Node.Axes
 	r := x.Rank()
 	if summed[len(summed)-1] >= r-2 {
@@ -95,7 +95,7 @@ func summedProducts(m *Match) *graph.Value {
 }
 
 // reduceRepeats drops from a reduction the axes of size 1, and from a sum those that only repeat.
-func reduceRepeats(m *Match) *graph.Value {
+func reduceRepeats(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	x := n.In[0]
 	shape := x.Shape

@@ -2,18 +2,18 @@ package rules
 
 import (
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // Residual fuses residual + dropout(x + bias). If the inner sum has other
 // users, it stays, and is the x of a fusion with no bias.
-var Residual = []*Rule{{
+var Residual = []*match.Rule{{
 	Name: string(graph.ResidualDropoutBias),
-	Match: Op(graph.Add,
-		Reshaped(Op(graph.Dropout, Either(Reshaped(Op(graph.Add, anyX, Any("bias"))), anyX)).As("dropout")),
-		Any("residual")),
-	Rewrite: func(m *Match) *graph.Value {
+	Match: match.Op(graph.Add,
+		match.Reshaped(match.Op(graph.Dropout, match.Either(match.Reshaped(match.Op(graph.Add, anyX, match.Any("bias"))), anyX)).As("dropout")),
+		match.Any("residual")),
+	Rewrite: func(m *match.Match) *graph.Value {
 		x, bias := m.Value("x"), m.Value("bias")
 		switch {
 		case bias == nil:
@@ -31,8 +31,8 @@ var Residual = []*Rule{{
 
 // IdleDropout removes the dropouts that change nothing. It runs after Residual,
 // so that a graph has the same fusions in training and in evaluation.
-var IdleDropout = []*Rule{
-	simplify("idle_dropout", Op(graph.Dropout, anyX), func(m *Match) *graph.Value {
+var IdleDropout = []*match.Rule{
+	simplify("idle_dropout", match.Op(graph.Dropout, anyX), func(m *match.Match) *graph.Value {
 		if d := m.Root.Node.Drop; !d.Random() && d.Scale() == 1 {
 			return m.Value("x")
 		}

@@ -71,7 +71,7 @@ func findSoftmax(v *graph.Value, p path, depth int) *path {
 }
 
 // findScores returns the continuations of p from v that end at a product, shortest first.
-func findScores(v *graph.Value, p path) (found []path) {
+func findScores(b *graph.Builder, v *graph.Value, p path) (found []path) {
 	todo := []path{p.step(v)}
 	for i := 0; i < min(len(todo), maxSteps); i++ {
 		switch p, n := todo[i], todo[i].end.Node; {
@@ -79,7 +79,7 @@ func findScores(v *graph.Value, p path) (found []path) {
 			found = append(found, p)
 		case n.Op.Class() == graph.Elementwise || n.Op == graph.Dropout:
 			for j, operand := range n.In {
-				todo = append(todo, p.through(n, j).step(operand))
+				todo = append(todo, p.through(b, n, j).step(operand))
 			}
 		}
 	}
@@ -87,12 +87,14 @@ func findScores(v *graph.Value, p path) (found []path) {
 }
 
 // through records what n does to its operand i.
-func (p path) through(n *graph.Node, i int) path {
+func (p path) through(b *graph.Builder, n *graph.Node, i int) path {
 	switch other := n.In[len(n.In)-1-i]; {
 	case n.Op == graph.Add, n.Op == graph.Sub && i == 0:
 		p.masks = append(p.masks, addend{term{other, p.views}, n.Op == graph.Sub, len(p.scales)})
 	case n.Op == graph.Mul, n.Op == graph.Div && i == 0:
 		p.scales = append(p.scales, factor{other, n.Op == graph.Div})
+	case n.Op == graph.Neg:
+		p.scales = append(p.scales, factor{value: b.Fill(other.Type, -1)})
 	default:
 		p.obstacle = n
 	}

@@ -2,21 +2,21 @@ package rules
 
 import (
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-var exponentials = Reshaped(Op(graph.Exp, anyX).As("exp"))
+var exponentials = match.Reshaped(match.Op(graph.Exp, anyX).As("exp"))
 
 // Softmax recognizes exponentials that are divided by their sum.
-var Softmax = []*Rule{{
+var Softmax = []*match.Rule{{
 	Name:     "softmax",
-	Match:    Either(Op(graph.Div, exponentials, Any("sum")), Op(graph.Mul, exponentials, Any("sum"))),
+	Match:    match.Either(match.Op(graph.Div, exponentials, match.Any("sum")), match.Op(graph.Mul, exponentials, match.Any("sum"))),
 	Rewrite:  softmax,
 	Explains: true,
 }}
 
-func softmax(m *Match) *graph.Value {
+func softmax(m *match.Match) *graph.Value {
 	sum, views := view.Peel(m.Value("sum"), view.Repetitions)
 	if m.Root.Node.Op == graph.Mul {
 		n := sum.Node

@@ -4,38 +4,38 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	. "github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // Views shortens chains of views, and moves broadcasts as late as they can go.
-var Views = []*Rule{
-	simplify("views", OneOf(graph.Reshape, graph.Transpose), func(m *Match) *graph.Value {
+var Views = []*match.Rule{
+	simplify("views", match.OneOf(graph.Reshape, graph.Transpose), func(m *match.Match) *graph.Value {
 		if base, l := view.Of(m.Root, view.Permutations); l.InOrder() {
 			return m.B.Reshape(base, m.Root.Shape...)
 		}
 		return nil
 	}),
-	simplify("views", Op(graph.Reshape, Op(graph.Reshape, anyX)), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Reshape, match.Op(graph.Reshape, anyX)), func(m *match.Match) *graph.Value {
 		return m.B.Reshape(m.Value("x"), m.Root.Shape...)
 	}),
-	simplify("views", Op(graph.Transpose, Op(graph.Transpose, anyX).As("first")), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Transpose, match.Op(graph.Transpose, anyX).As("first")), func(m *match.Match) *graph.Value {
 		axes := make([]int, m.Root.Rank())
 		for i, axis := range m.Root.Node.Axes {
 			axes[i] = m.Value("first").Node.Axes[axis]
 		}
 		return m.B.Transpose(m.Value("x"), axes...)
 	}),
-	simplify("views", Op(graph.Broadcast, Either(Op(graph.Broadcast, anyX), anyX)), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Broadcast, match.Either(match.Op(graph.Broadcast, anyX), anyX)), func(m *match.Match) *graph.Value {
 		return m.B.Broadcast(m.Value("x"), m.Root.Shape)
 	}),
-	simplify("views", Op(graph.Slice, anyX), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Slice, anyX), func(m *match.Match) *graph.Value {
 		if m.Root.Len() == m.Value("x").Len() && slices.Min(append([]int{1}, m.Root.Node.Step...)) > 0 {
 			return m.Value("x")
 		}
 		return nil
 	}),
-	simplify("views", Op(graph.Slice, Op(graph.Slice, anyX).As("first")), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Slice, match.Op(graph.Slice, anyX).As("first")), func(m *match.Match) *graph.Value {
 		first, part := m.Value("first").Node, blockOf(m.Root.Node)
 		for i := range part.start {
 			part.start[i] = first.Start[i] + part.start[i]*first.Step[i]
@@ -43,7 +43,7 @@ var Views = []*Rule{
 		}
 		return part.slice(m.B, m.Value("x"))
 	}),
-	simplify("views", Op(graph.Slice, Op(graph.Broadcast, anyX)), func(m *Match) *graph.Value {
+	simplify("views", match.Op(graph.Slice, match.Op(graph.Broadcast, anyX)), func(m *match.Match) *graph.Value {
 		x, part := m.Value("x"), blockOf(m.Root.Node)
 		for i, size := range x.Shape {
 			if size == 1 {
@@ -51,6 +51,13 @@ var Views = []*Rule{
 			}
 		}
 		return m.B.Broadcast(part.slice(m.B, x), m.Root.Shape)
+	}),
+	simplify("late_broadcast", match.Op(graph.Slice, anyX), func(m *match.Match) *graph.Value {
+		if base, _ := view.Peel(m.Value("x"), view.Repetitions); base.Len() == m.Value("x").Len() {
+			return nil
+		}
+		base, l := view.Of(m.Root, view.All)
+		return l.Build(m.B, base, m.Root.Shape)
 	}),
 	simplify("late_broadcast", elementwise, lateBroadcast),
 }
@@ -85,7 +92,7 @@ func (k block) slice(b *graph.Builder, x *graph.Value) *graph.Value {
 }
 
 // lateBroadcast computes an elementwise op once for each distinct element.
-func lateBroadcast(m *Match) *graph.Value {
+func lateBroadcast(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	if slices.ContainsFunc(n.In, func(v *graph.Value) bool { return v.Node.Op != graph.Fill && v.Node.Op.Class() != graph.View }) {
 		return nil

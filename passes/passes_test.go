@@ -1,0 +1,140 @@
+package passes
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+func TestBadArguments(t *testing.T) {
+	g := parse(t, powered, "").Graph
+	for want, run := range map[string]func() (*Result, error){
+		"the graph is nil": func() (*Result, error) { return Run(nil, Options{}) },
+		`no rule "atention"; the rules are activation, attention,`: func() (*Result, error) {
+			return Run(g, Options{Without: []string{"atention"}})
+		},
+		"before it is defined": func() (*Result, error) { return Run(&graph.Graph{Nodes: g.Nodes, Outputs: g.Outputs}, Options{}) },
+	} {
+		if _, err := run(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got the error %v, want one with %q", err, want)
+		}
+	}
+}
+
+func TestRunLeavesItsGraphAlone(t *testing.T) {
+	p := parse(t, maskedAttention, rows("1000 1100 1110 1111", "-1e9")).withGradients(t)
+	before := p.String()
+	first, second := p.optimize(t).Graph.String(), p.optimize(t).Graph.String()
+	if p.String() != before || first != second {
+		t.Errorf("the graph went from\n%s\nto\n%v\nand gave\n%s\nand then\n%s", before, p.Graph, first, second)
+	}
+}
+
+func TestDocsListEveryRule(t *testing.T) {
+	page, err := os.ReadFile("../docs/fusions.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, name := range ruleNames() {
+		if !strings.Contains(string(page), "| `"+name+"` |") {
+			t.Errorf("docs/fusions.md has no row for the rule %s", name)
+		}
+	}
+}
+
+// Lowering expands a fused node, and relies on its pieces being those that the gradient reads.
+func TestGradientSharesTheForwardProducts(t *testing.T) {
+	p := parse(t, `fusegraph 1
+x = input() type=f64[2,3,4] "x"
+w = input() type=f64[1,4,10] "w"
+b = input() type=f64[1,1,10] "b"
+p = add(broadcast(b type=f64[2,3,10]), matmul(x, broadcast(w type=f64[2,4,10])))
+z = slice(p) type=f64[2,3,5] start=(0,0,0) step=(1,1,1)
+return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1)))
+`, "").withGradients(t)
+	g, err := graph.Expand(p.optimize(t).Graph, func(*graph.Node) bool { return false })
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := &Result{Graph: g}
+	if err := count(r); err != nil {
+		t.Fatal(err)
+	}
+	if r.Counts[graph.MatMul] != 6 || r.Counts[graph.Sigmoid] != 1 || r.Counts[graph.Pad] != 0 {
+		t.Errorf("want 2 forward and 4 backward products, one sigmoid and no pad, got\n%v", g)
+	}
+}
+
+// large holds graphs that would take quadratic time with a careless rule. Each has about n nodes.
+var large = map[string]func(b *graph.Builder, x *graph.Value, n int) *graph.Value{
+	"layers": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
+		for i := range n / 10 {
+			w := b.Input(x.Type)
+			z := b.Op(graph.MatMul, b.Op(graph.MatMul, b.With(graph.Softmax, graph.Attrs{Axes: []int{1}}, b.Op(graph.MatMul, x, b.Transpose(x))), x), w)
+			x = b.Op(graph.Add, x, b.With(graph.Dropout, graph.Attrs{Drop: graph.Drop{P: 0.1, Ordinal: i, Training: true}}, b.Op(graph.Mul, z, b.Op(graph.Sigmoid, z))))
+		}
+		return x
+	},
+	"identities": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
+		for range n / 3 {
+			x = b.Transpose(b.Scalar(graph.Add, b.Scalar(graph.Mul, x, 1), 0))
+		}
+		return x
+	},
+	"steps": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
+		sequence, state := b.Op(graph.MatMul, b.Input(typeOf(n/4*4, 4)), x), x
+		all := state
+		for i := range n / 4 {
+			state = b.Op(graph.Tanh, b.Op(graph.Add, state, b.Slice(sequence, 0, 4*i, 1, 4)))
+			all = b.Concat(0, all, state)
+		}
+		return all
+	},
+}
+
+func largeGraph(t testing.TB, name string, n int) *graph.Graph {
+	g, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		x := b.Input(typeOf(4, 4))
+		y := large[name](b, x, n)
+		return []*graph.Value{y, b.With(graph.Grad, graph.Attrs{Count: 1}, y, b.Input(y.Type), x)}
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return g
+}
+
+// Allocations stand in for time, which is too noisy to test.
+func TestWorkIsLinear(t *testing.T) {
+	for name := range large {
+		allocations := func(n int) float64 {
+			g := largeGraph(t, name, n)
+			return testing.AllocsPerRun(1, func() {
+				if _, err := Run(g, Options{}); err != nil {
+					t.Fatal(err)
+				}
+			})
+		}
+		if small, big := allocations(250), allocations(1000); big > 4.5*small {
+			t.Errorf("%s: four times the nodes take %.1f times the allocations", name, big/small)
+		}
+	}
+}
+
+func BenchmarkRun(b *testing.B) {
+	for name := range large {
+		for _, n := range []int{1000, 16000} {
+			b.Run(fmt.Sprint(name, "/", n), func(b *testing.B) {
+				g := largeGraph(b, name, n)
+				for b.Loop() {
+					if _, err := Run(g, Options{}); err != nil {
+						b.Fatal(err)
+					}
+				}
+			})
+		}
+	}
+}
