@@ -74,12 +74,15 @@ template <class Body, class L> struct ColumnSums {
 #pragma unroll
       for (int i = 0; i < Body::kWidth; ++i) Column::post(false, sum[k][i], cells[i]);
       Column::meet();
-      if (L::group() == 0 && col < Body::kCols) {
-#pragma unroll
-        for (int i = 0; i < Body::kWidth; ++i) {
-          Column::collect(false, sum[k][i], cells[i]);
-          body.store_sum(k, slab, col + i, sum[k][i]);
+      if constexpr (Column::kParts > 1) {  // the groups share out the pack's columns
+        for (u32 i = L::group(); i < Body::kWidth && col < Body::kCols; i += L::kGroups) {
+          Real total;
+          Column::collect(false, total, cells[i]);
+          body.store_sum(k, slab, col + i, total);
         }
+      } else if (L::group() == 0 && col < Body::kCols) {
+#pragma unroll
+        for (int i = 0; i < Body::kWidth; ++i) body.store_sum(k, slab, col + i, sum[k][i]);
       }
       Column::meet();
     }
@@ -121,8 +124,8 @@ template <class Body, class L> struct RowReader {
   static constexpr Index kStep = L::kLanes * Body::kWidth, kChunk = kStep * L::kHeld;
   static constexpr bool kFits = Body::kCols <= kChunk;
 
-  const Body& body;
-  const Index row;
+  bool present;  // the row is this group's own, and no stand-in
+  Index row;
   typename Body::Loaded in[L::kHeld];
 
   static FG_INLINE Index column(Index start, int h) { return start + h * kStep + L::lane() * Body::kWidth; }
@@ -130,20 +133,22 @@ template <class Body, class L> struct RowReader {
     return Body::kCols % kChunk == 0 || (kFits && (h + 1) * kStep <= Body::kCols) || column(start, h) < Body::kCols;
   }
 
-  FG_INLINE RowReader(const Body& body, Index row) : body(body), row(row) {
-    if constexpr (kFits) load(0);
+  // The block's groups take the rows from `first` on.
+  FG_INLINE RowReader(const Body& body, Index first)
+      : present(Body::kRows % L::kGroups == 0 || first + L::group() < Body::kRows), row(present ? first + L::group() : first) {
+    if constexpr (kFits) load(body, 0);
   }
 
-  FG_INLINE void load(Index start) {
+  FG_INLINE void load(const Body& body, Index start) {
 #pragma unroll
     for (int h = 0; h < L::kHeld; ++h) in[h] = body.load(row, inside(start, h) ? column(start, h) : 0);
   }
 
   // pass calls use(results, h, col, inside) on each pack.
-  template <class Use> FG_INLINE void pass(const typename Body::Real* reduced, Use use) {
+  template <class Use> FG_INLINE void pass(const Body& body, const typename Body::Real* reduced, Use use) {
 #pragma unroll 1
     for (Index start = 0; start < Body::kCols; start += kChunk) {
-      if constexpr (!kFits) load(start);
+      if constexpr (!kFits) load(body, start);
 #pragma unroll
       for (int h = 0; h < L::kHeld; ++h) {
         const Index col = column(start, h);
@@ -156,7 +161,7 @@ template <class Body, class L> struct RowReader {
 
 // reduce_stages finds the reductions of stage kStage and of those after it.
 template <int kStage, class Body, class L, class Real>
-FG_INLINE void reduce_stages(RowReader<Body, L>& reader, Real* reduced, Real (*cells)[L::Row::kCells]) {
+FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real* reduced, Real (*cells)[L::Row::kCells]) {
   const auto each = [](auto f) {
 #pragma unroll
     for (int k = 0; k < Body::kReductions; ++k) {
@@ -165,7 +170,7 @@ FG_INLINE void reduce_stages(RowReader<Body, L>& reader, Real* reduced, Real (*c
   };
   Real own[Body::kReductions];
   each([&](int k, bool is_max) { own[k] = is_max ? -infinity<Real>() : 0; });
-  reader.pass(reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
+  reader.pass(body, reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
     each([&](int k, bool is_max) {
       Real x = out.row_term[k][0];
 #pragma unroll
@@ -179,20 +184,19 @@ FG_INLINE void reduce_stages(RowReader<Body, L>& reader, Real* reduced, Real (*c
     L::Row::collect(is_max, own[k], cells[k]);
     reduced[k] = own[k];
   });
-  if constexpr (kStage + 1 < Body::kStages) reduce_stages<kStage + 1>(reader, reduced, cells);
+  if constexpr (kStage + 1 < Body::kStages) reduce_stages<kStage + 1>(body, reader, reduced, cells);
 }
 
-// reduce_band runs kGroups rows, starting at `first`.
-template <class L, class Body> FG_INLINE void reduce_band(const Body& body, typename Body::Index first, ColumnSums<Body, L>* sums) {
+// reduce_band runs one row for each group.
+template <class L, class Body> FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSums<Body, L>* sums) {
   using Index = typename Body::Index;
   using Real = typename Body::Real;
   __shared__ Real cells[Body::kReductions][L::Row::kCells];
-  const bool present = Body::kRows % L::kGroups == 0 || first + L::group() < Body::kRows;
-  const Index row = present ? first + L::group() : first;
-  RowReader<Body, L> reader(body, row);
+  const bool present = reader.present;
+  const Index row = reader.row;
   Real reduced[Body::kReductions] = {};
-  reduce_stages<0>(reader, reduced, cells);
-  reader.pass(reduced, [&](const typename Body::Results& out, int h, Index col, bool inside) {
+  reduce_stages<0>(body, reader, reduced, cells);
+  reader.pass(body, reduced, [&](const typename Body::Results& out, int h, Index col, bool inside) {
     if (!present || !inside) return;
     body.store(out, row, col);
     sums[h].add(out);
@@ -200,7 +204,7 @@ template <class L, class Body> FG_INLINE void reduce_band(const Body& body, type
   // A per-row store may replace a value that the last pass has just read again.
   if constexpr (!RowReader<Body, L>::kFits) {
     __syncthreads();
-    reader.load(0);
+    reader.load(body, 0);
   }
   if (present && L::lane() == 0) body.store_row(body.compute(reader.in[0], row, 0, nullptr, nullptr, reduced), row);
 }
@@ -209,18 +213,26 @@ template <class L, class Body> FG_INLINE void reduce_band(const Body& body, type
 // fit in registers, and each block is a slab: it takes every gridDim.x-th band.
 template <class L, class Body> FG_INLINE void reduce_rows(const Body& body) {
   using Index = typename Body::Index;
+  using Reader = RowReader<Body, L>;
   ColumnSums<Body, L> sums[L::kHeld];
+  Reader reader(body, Index(blockIdx.x) * L::kGroups);
   if constexpr (Body::kColumnSums == 0) {
-    reduce_band<L>(body, Index(blockIdx.x) * L::kGroups, sums);
+    reduce_band(body, reader, sums);
   } else {
-    static_assert(RowReader<Body, L>::kFits, "column sums need the whole row in registers");
+    static_assert(Reader::kFits, "column sums need the whole row in registers");
+    // Few blocks fit beside the sums, so where registers allow, each loads its next band while it works.
+    constexpr bool kAhead = L::kHeld == 1;
 #pragma unroll 1
-    for (Index first = blockIdx.x * L::kGroups; first < Body::kRows; first += gridDim.x * L::kGroups) {
-      reduce_band<L>(body, first, sums);
+    for (Index first = blockIdx.x * L::kGroups; first < Body::kRows;) {
+      const Reader current = reader;
+      first += gridDim.x * L::kGroups;
+      if (kAhead && first < Body::kRows) reader = Reader(body, first);
+      reduce_band(body, current, sums);
+      if (!kAhead && first < Body::kRows) reader = Reader(body, first);
       // With more stages, each one's meeting guards the cells of the others.
       if constexpr (Body::kStages == 1) L::Row::meet();
     }
 #pragma unroll
-    for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, RowReader<Body, L>::column(0, h));
+    for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, Reader::column(0, h));
   }
 }

@@ -94,6 +94,14 @@ func rmsNormGrad(rows, cols int, d graph.DType) *plan.Loop {
 	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), b.Op(graph.Mul, dz, n))
 }
 
+// blockGrad goes on from a norm to the dropout and bias before it.
+func blockGrad(rows, cols int, d graph.DType) *plan.Loop {
+	b := emittest.Builder{Loop: *rmsNormGrad(rows, cols, d)}
+	dx := b.Dropout(b.Stores[0].Value)
+	b.Store(plan.Each, b.Matrix(d), dx)
+	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), dx)
+}
+
 func sumOfSquares(mode plan.Mode, from plan.View) *plan.Loop {
 	d := from.Buffer.DType
 	b := emittest.Loop(from.Rows.Len(), from.Cols.Len(), d)

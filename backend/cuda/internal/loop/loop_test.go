@@ -24,6 +24,7 @@ func variants() loops {
 		"softmax of long rows": softmax(3, 50_257, f32),
 		"strided softmax":      stridedSoftmax(70, 90, f32),
 		"norm gradient":        layerNormGrad(700, 768, bf16),
+		"block gradient":       blockGrad(700, 2048, bf16),
 		"pooling":              maxPool(6, 28, f32),
 	}
 }
@@ -117,6 +118,7 @@ func benchmarks() loops {
 		"softmax 512x50257": softmax(512, 50257, f32),
 		"norm 8192x2048":    layerNorm(8192, 2048, bf16), "norm 2048x256": layerNorm(2048, 256, bf16),
 		"norm gradient 8192x2048": rmsNormGrad(8192, 2048, bf16), "norm gradient 2048x256": rmsNormGrad(2048, 256, bf16),
+		"block gradient 8192x2048": blockGrad(8192, 2048, bf16), "block gradient 2048x256": blockGrad(2048, 256, bf16),
 		"adam 16M": adam(1 << 24),
 	}
 }

@@ -35,7 +35,7 @@ func reduceRows(s *emit.Sequence, l *plan.Loop, name string) {
 		add(s, l, width, k)
 		return
 	}
-	k.Resident = resident(l, y, width*y.held)
+	k.Resident = resident(l, y, width*max(y.held, 2)) // with one pack, it also holds the next row's
 	k.Blocks = evenSlabs(k.Blocks, k.Resident*s.GPU.SMs)
 	addSlabs(s, l, width, k.Blocks, k)
 }
