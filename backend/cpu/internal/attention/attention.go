@@ -143,7 +143,7 @@ func (b *block) apply(kernel simd.Map, rows int, dst, x, y simd.Operand) {
 // multiply is Set.Multiply for a row-major right operand.
 func (b *block) multiply(c simd.Operand, vectors int, left simd.Left, right simd.Operand, add bool) {
 	right.Step = b.set.PanelBytes()
-	b.set.Multiply(c, vectors, left, right, add)
+	b.set.Multiply(c, vectors, left, right, add, nil)
 }
 
 // own is the block's part of a view that has a column for each query.

@@ -7,8 +7,6 @@
 package gemm
 
 import (
-	"unsafe"
-
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
@@ -36,12 +34,13 @@ type product struct {
 	rights []*right
 	cycles int
 
-	epilogue *loop.Program
-	out      *tile.View   // where a plain product's sums may be built in place, or nil
-	sums     [2]work.Area // a tile for each right operand
-	origin   struct{ rows, m, n int }
-	swapped  bool
-	flipped  [2]work.Area
+	epilogue   *loop.Program
+	finishRows int
+	out        *tile.View   // where a plain product's sums may be built in place, or nil
+	sums       [2]work.Area // a tile for each right operand
+	origin     struct{ rows, m, n int }
+	swapped    bool
+	flipped    [2]work.Area
 }
 
 func newProduct(env *work.Env, set *simd.Set, s split) *product {
@@ -64,6 +63,7 @@ func newProduct(env *work.Env, set *simd.Set, s split) *product {
 		p.out = tile.NewView(env, set, e.Stores[0].View)
 	}
 	p.epilogue = loop.NewProgram(env, &s.Epilogue, width)
+	p.finishRows = work.RoundUp(p.epilogue.TileRows, simd.StripRows)
 	return p
 }
 
@@ -103,21 +103,54 @@ func (p *product) Task(w *work.Worker, task int) {
 		}
 	}
 	start := part * p.partDepth
-	for k, end := start, min(p.k, start+p.partDepth); k < end; k += p.depth {
+	end := min(p.k, start+p.partDepth)
+	for k := start; k < end; k += p.depth {
 		depth := min(p.depth, end-k)
 		a := p.left.block(w, tile.Rect{Row: r.Row, Col: k, Rows: r.Rows, Cols: depth})
+		var blocks [2]panels
 		for n, b := range p.rights {
-			b.multiply(w, sums[n], a, entry, tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols}, k > start)
+			blocks[n] = b.block(w, entry, tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols})
+		}
+		if k+depth == end && !inPlace && !p.swapped {
+			r.Row += part * p.origin.rows
+			p.multiplyAndFinish(w, r, a, &blocks, sums, k > start)
+			return
+		}
+		for n := range p.rights {
+			blocks[n].multiply(p.set, sums[n], a, k > start, p.left.hint(w.Hints[:0], a, sums[n]))
 		}
 	}
-	switch {
-	case p.swapped:
+	if p.swapped {
 		p.finishSwapped(w, r, part, &sums)
-	case !inPlace:
-		r.Row += part * p.origin.rows
-		p.epilogue.Finish(w, r, &sums)
 	}
 }
+
+// multiplyAndFinish takes the last block of k a few rows at a time, and runs the
+// epilogue on those while their sums are in L1. The memory that the epilogue
+// touches is fetched during the multiplication.
+func (p *product) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, blocks *[2]panels, sums loop.Sums, add bool) {
+	for rest := a.Rows; len(rest) > 0; rest = rest[r.Rows:] {
+		r.Rows = min(p.finishRows, len(rest))
+		a.Rows = rest[:r.Rows]
+		for n := range p.rights {
+			hints := w.Hints[:0]
+			if n == 0 && p.cycles > minHintedCycles {
+				hints = p.epilogue.Hints(p.left.hint(hints, a, sums[0]), r, sums[0])
+			}
+			blocks[n].multiply(p.set, sums[n], a, add, hints)
+		}
+		p.epilogue.Finish(w, r, &sums)
+		for n := range p.rights {
+			if add && r.Rows < len(rest) {
+				sums[n] = sums[n].Down(r.Rows)
+			}
+		}
+		r.Row += r.Rows
+	}
+}
+
+// minHintedCycles is the least work whose operands may be missing from the caches.
+const minHintedCycles = 20_000
 
 // finishSwapped runs the epilogue on a tile of the transposed result, whose
 // rows are the columns of successive batch entries.
@@ -133,10 +166,4 @@ func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums *loo
 		p.epilogue.Finish(w, own, &flipped)
 		i += own.Cols
 	}
-}
-
-// columns returns o without its first n elements of each row.
-func columns(o simd.Operand, n int, set *simd.Set) simd.Operand {
-	o.At = unsafe.Add(o.At, n*set.Size)
-	return o
 }

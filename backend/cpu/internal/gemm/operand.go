@@ -15,6 +15,7 @@ type left struct {
 	rows, cols offsets
 	packed     work.Area
 	packedRow  int // bytes; 0 if blocks are read in place
+	streams    bool
 }
 
 // offsets lists the offsets of consecutive indices of an axis.
@@ -48,6 +49,7 @@ func newLeft(env *work.Env, set *simd.Set, f form, b *blocking) *left {
 		a.packed = env.Reserve(b.tileRows * a.packedRow)
 		rows, cols = tile.Axis{{Size: b.tileRows, Stride: a.packedRow}}, tile.Axis{{Size: b.depth, Stride: set.Size}}
 	}
+	a.streams = a.packedRow == 0 && len(rows) == 1 && len(cols) == 1 && cols[0].Stride == set.Size && f.m > simd.StripRows
 	a.rows, a.cols = newOffsets(env, rows, b.tileRows), newOffsets(env, cols, b.depth)
 	return a
 }
@@ -60,6 +62,15 @@ func (a *left) block(w *work.Worker, r tile.Rect) simd.Left {
 	top, rows := a.rows.list(w, r.Row, r.Rows)
 	start, depth := a.cols.list(w, r.Col, r.Cols)
 	return simd.Left{At: unsafe.Add(a.view.Origin(), top+start), Rows: rows, Depth: depth}
+}
+
+// hint appends the strip after each of a block's, if its rows are contiguous and evenly spaced.
+func (a *left) hint(hints []simd.Hint, block simd.Left, c simd.Operand) []simd.Hint {
+	if !a.streams {
+		return hints
+	}
+	row := a.view.Rows[0].Stride
+	return append(hints, simd.NewHint(c, block.At, block.Rows[0]+simd.StripRows*row, row))
 }
 
 // right supplies blocks of an operand that is read in vectors.
@@ -90,7 +101,7 @@ func newRight(env *work.Env, set *simd.Set, v plan.View, b *blocking) *right {
 	elements := b.batch * r.panels * b.k * r.panel
 	r.cycles = work.Cycles(float64(elements) * packCycles(v, set))
 	if lasts(v.Buffer) {
-		r.whole = &work.Binding{At: work.Alloc(elements * set.Size)}
+		r.whole = env.Bind(env.Keep(set.DType, elements))
 	} else {
 		r.whole = env.Bind(env.Temp(set.DType, elements))
 	}
@@ -142,24 +153,40 @@ func (r *right) pack(dst simd.Operand, entry int, block tile.Rect) {
 	}
 }
 
-// multiply sets sums to the product of a and a block, or adds that to it.
-func (r *right) multiply(w *work.Worker, sums simd.Operand, a simd.Left, entry int, block tile.Rect, add bool) {
+// panels is a block of a right operand. If it is read in place, a last vector
+// that would reach past its rows is packed apart.
+type panels struct {
+	b, last simd.Operand
+	vectors int // in a row of b
+}
+
+// block returns part of a batch entry.
+func (r *right) block(w *work.Worker, entry int, part tile.Rect) panels {
 	set := r.set
 	if r.whole != nil {
-		set.Multiply(sums, set.Vectors(block.Cols), a, r.packed(entry, block), add)
-		return
+		return panels{b: r.packed(entry, part), vectors: set.Vectors(part.Cols)}
 	}
-	if vectors := set.Vectors(block.Cols+1) - 1; r.inPlace && vectors > 0 {
+	own := simd.Operand{At: w.Scratch(r.own), Row: set.PanelBytes(), Step: part.Rows * set.PanelBytes()}
+	if vectors := set.Vectors(part.Cols+1) - 1; r.inPlace && vectors > 0 {
 		cols := vectors * set.Lanes
-		if b, ok := r.view.Alias(tile.Rect{Row: entry*r.k + block.Row, Col: block.Col, Rows: block.Rows, Cols: cols}); ok {
-			b.Step = set.PanelBytes()
-			if set.Multiply(sums, vectors, a, b, add); cols == block.Cols {
-				return
+		if b, ok := r.view.Alias(tile.Rect{Row: entry*r.k + part.Row, Col: part.Col, Rows: part.Rows, Cols: cols}); ok {
+			if b.Step = set.PanelBytes(); cols == part.Cols {
+				return panels{b: b, vectors: vectors}
 			}
-			sums, block.Col, block.Cols = columns(sums, cols, set), block.Col+cols, block.Cols-cols
+			part.Col, part.Cols = part.Col+cols, part.Cols-cols
+			r.pack(own, entry, part)
+			return panels{b, own, vectors}
 		}
 	}
-	b := simd.Operand{At: w.Scratch(r.own), Row: set.PanelBytes(), Step: block.Rows * set.PanelBytes()}
-	r.pack(b, entry, block)
-	set.Multiply(sums, set.Vectors(block.Cols), a, b, add)
+	r.pack(own, entry, part)
+	return panels{b: own, vectors: set.Vectors(part.Cols)}
+}
+
+// multiply sets sums to the product of a and the block, or adds that to it.
+func (p *panels) multiply(set *simd.Set, sums simd.Operand, a simd.Left, add bool, hints []simd.Hint) {
+	set.Multiply(sums, p.vectors, a, p.b, add, hints)
+	if p.last.At != nil {
+		sums.At = unsafe.Add(sums.At, p.vectors*set.Bytes())
+		set.Multiply(sums, 1, a, p.last, add, nil)
+	}
 }

@@ -25,21 +25,56 @@ func regridded(l *plan.Loop, lanes int) *plan.Loop {
 	}
 	slices.SortStableFunc(digits, func(a, b digit) int { return cmp.Compare(abs(b.strides[0]), abs(a.strides[0])) })
 	digits = merged(digits)
+	lay := func(rows, cols []digit) *plan.Loop {
+		for n, v := range views {
+			v.Rows, v.Cols = dimsOf(rows, n), dimsOf(cols, n)
+		}
+		out.Rows, out.Cols = views[0].Rows.Len(), views[0].Cols.Len()
+		return out
+	}
+	if places, window := splitWindow(digits); window != nil {
+		return regridded(unrolled(lay(places, window)), lanes)
+	}
 
-	split := len(digits) - 1
-	across := transposedDigit(digits)
-	for cols := digits[split].size; split > across+1 && cols < 4*lanes && cols%lanes != 0; cols *= digits[split].size {
+	// Short columns take in another digit, and a third only to fill half a vector,
+	// because tiles move two digits at a time.
+	split, across := len(digits)-1, transposedDigit(digits)
+	for cols, enough := digits[split].size, 4*lanes; split > across+1 && cols < enough && cols%lanes != 0; enough = lanes / 2 {
 		split--
+		cols *= digits[split].size
 	}
 	if across >= 0 {
 		d := digits[across]
 		digits = slices.Insert(slices.Delete(digits, across, across+1), split-1, d)
 	}
-	for n, v := range views {
-		v.Rows, v.Cols = dimsOf(digits[:split], n), dimsOf(digits[split:], n)
+	return lay(digits[:split], digits[split:])
+}
+
+// splitWindow finds the short digits over which some values are spread, as in
+// upsampling and in the gradient of pooling. Unrolling those computes each such
+// value once, and moves it in long runs. The window is nil if there is none.
+func splitWindow(digits []digit) (places, window []digit) {
+	// A view that is the same everywhere says nothing.
+	spreads := func(d digit) (views []int) {
+		for n, stride := range d.strides {
+			if stride == 0 && slices.ContainsFunc(digits, func(other digit) bool { return other.strides[n] != 0 }) {
+				views = append(views, n)
+			}
+		}
+		return views
 	}
-	out.Rows, out.Cols = views[0].Rows.Len(), views[0].Cols.Len()
-	return out
+	inner, size := spreads(digits[len(digits)-1]), 1
+	for _, d := range digits {
+		if slices.Equal(spreads(d), inner) {
+			window, size = append(window, d), size*d.size
+		} else {
+			places = append(places, d)
+		}
+	}
+	if len(inner) == 0 || len(window) < 2 || size > maxUnroll {
+		return nil, nil
+	}
+	return places, window
 }
 
 // commonDigits cuts the index wherever any view does.

@@ -62,10 +62,11 @@ type Program struct {
 	TileRows, TileCols int
 	Cycles             float64 // a rough cost of one element
 
-	set  *simd.Set
-	ops  []op
-	sums []op // those that sum columns
-	zero simd.Operand
+	set     *simd.Set
+	ops     []op
+	sums    []op         // those that sum columns
+	streams []*tile.View // the views whose rows are contiguous and distinct
+	zero    simd.Operand
 }
 
 const (
@@ -78,6 +79,11 @@ const (
 func NewProgram(env *work.Env, l *plan.Loop, width int) *Program {
 	p := &Program{set: env.ISA.For(l.Compute)}
 	p.translate(env, l)
+	for _, o := range p.ops {
+		if v := o.view; v != nil && v.Native && v.Cols.Inner().Stride == v.Size && v.Rows.Inner().Stride != 0 {
+			p.streams = append(p.streams, v)
+		}
+	}
 	env.NeedValues(len(l.Instrs) + 1)
 	slots, count := p.assignSlots(len(l.Instrs))
 	p.chooseTile(l, width, count[full])
@@ -251,7 +257,16 @@ func (p *Program) chooseTile(l *plan.Loop, width, live int) {
 		p.TileCols = work.Piece(width, limit, simd.MaxVectorBytes/4)
 	}
 	p.TileRows = min(l.Rows, max(1, elements/p.set.Pad(p.TileCols)))
-	if block := p.set.Block; p.TileRows > block && p.TileRows < l.Rows {
-		p.TileRows -= p.TileRows % block
+	// Transposes go in blocks, and products hand their epilogues whole strips.
+	unit := simd.StripRows
+	if transposes(l) {
+		unit = p.set.Block
+	}
+	switch {
+	case p.TileRows == l.Rows:
+	case p.TileRows >= unit:
+		p.TileRows -= p.TileRows % unit
+	case p.TileRows > unit/2:
+		p.TileRows = unit / 2
 	}
 }

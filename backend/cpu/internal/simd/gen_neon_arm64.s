@@ -2843,7 +2843,7 @@ done4:
 	CBNZ R0, row1
 	RET
 
-TEXT ·neonF32Multiply1x1(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply1x1(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -2856,12 +2856,26 @@ TEXT ·neonF32Multiply1x1(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F1
 	FMOVS (R8)(R3), F2
@@ -2869,14 +2883,14 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F1
 	WORD $0x4e21d400 // fadd v0 v0 v1
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD b_Step+56(FP), R14
@@ -2886,7 +2900,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply1x2(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply1x2(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -2899,13 +2913,27 @@ TEXT ·neonF32Multiply1x2(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F2
 	FMOVQ 16(R5), F3
@@ -2915,16 +2943,16 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e22d400 // fadd v0 v0 v2
 	FMOVQ 16(R5), F3
 	WORD $0x4e23d421 // fadd v1 v1 v3
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -2935,7 +2963,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply1x3(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply1x3(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -2948,6 +2976,20 @@ TEXT ·neonF32Multiply1x3(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -2955,7 +2997,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F3
 	FMOVQ 16(R5), F4
@@ -2967,10 +3009,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F3
 	WORD $0x4e23d400 // fadd v0 v0 v3
@@ -2978,7 +3020,7 @@ k2:
 	WORD $0x4e24d421 // fadd v1 v1 v4
 	FMOVQ 32(R5), F5
 	WORD $0x4e25d442 // fadd v2 v2 v5
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -2990,7 +3032,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply1x4(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply1x4(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3003,6 +3045,20 @@ TEXT ·neonF32Multiply1x4(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3011,7 +3067,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVQ 16(R5), F5
@@ -3025,10 +3081,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e24d400 // fadd v0 v0 v4
@@ -3038,7 +3094,7 @@ k2:
 	WORD $0x4e26d442 // fadd v2 v2 v6
 	FMOVQ 48(R5), F7
 	WORD $0x4e27d463 // fadd v3 v3 v7
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3051,7 +3107,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply2x1(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply2x1(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3070,13 +3126,29 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F2
 	FMOVS (R8)(R3), F3
@@ -3086,10 +3158,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e22d400 // fadd v0 v0 v2
@@ -3097,7 +3169,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e22d421 // fadd v1 v1 v2
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -3110,7 +3182,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply2x2(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply2x2(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3129,6 +3201,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3137,7 +3225,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVQ 16(R5), F5
@@ -3150,10 +3238,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e24d400 // fadd v0 v0 v4
@@ -3165,7 +3253,7 @@ k2:
 	WORD $0x4e24d442 // fadd v2 v2 v4
 	FMOVQ 16(R5), F5
 	WORD $0x4e25d463 // fadd v3 v3 v5
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3180,7 +3268,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply2x3(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply2x3(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3199,6 +3287,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3209,7 +3313,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F6
 	FMOVQ 16(R5), F7
@@ -3225,10 +3329,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e26d400 // fadd v0 v0 v6
@@ -3244,7 +3348,7 @@ k2:
 	WORD $0x4e27d484 // fadd v4 v4 v7
 	FMOVQ 32(R5), F8
 	WORD $0x4e28d4a5 // fadd v5 v5 v8
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3261,7 +3365,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply2x4(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply2x4(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3280,6 +3384,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3292,7 +3412,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F8
 	FMOVQ 16(R5), F9
@@ -3311,10 +3431,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F8
 	WORD $0x4e28d400 // fadd v0 v0 v8
@@ -3334,7 +3454,7 @@ k2:
 	WORD $0x4e2ad4c6 // fadd v6 v6 v10
 	FMOVQ 48(R5), F11
 	WORD $0x4e2bd4e7 // fadd v7 v7 v11
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3353,7 +3473,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply4x1(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply4x1(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3384,6 +3504,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3392,7 +3532,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVS (R8)(R3), F5
@@ -3406,10 +3546,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e24d400 // fadd v0 v0 v4
@@ -3425,7 +3565,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e24d463 // fadd v3 v3 v4
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -3444,7 +3584,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply4x2(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply4x2(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3475,6 +3615,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3487,7 +3647,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F8
 	FMOVQ 16(R5), F9
@@ -3506,10 +3666,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F8
 	WORD $0x4e28d400 // fadd v0 v0 v8
@@ -3533,7 +3693,7 @@ k2:
 	WORD $0x4e28d4c6 // fadd v6 v6 v8
 	FMOVQ 16(R5), F9
 	WORD $0x4e29d4e7 // fadd v7 v7 v9
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3556,7 +3716,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply4x3(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply4x3(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3587,6 +3747,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3603,7 +3783,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
@@ -3627,10 +3807,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F12
 	WORD $0x4e2cd400 // fadd v0 v0 v12
@@ -3662,7 +3842,7 @@ k2:
 	WORD $0x4e2dd54a // fadd v10 v10 v13
 	FMOVQ 32(R5), F14
 	WORD $0x4e2ed56b // fadd v11 v11 v14
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3689,7 +3869,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply4x4(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply4x4(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3720,6 +3900,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3740,7 +3940,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F16
 	FMOVQ 16(R5), F17
@@ -3769,10 +3969,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F16
 	WORD $0x4e30d400 // fadd v0 v0 v16
@@ -3812,7 +4012,7 @@ k2:
 	WORD $0x4e32d5ce // fadd v14 v14 v18
 	FMOVQ 48(R5), F19
 	WORD $0x4e33d5ef // fadd v15 v15 v19
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -3843,7 +4043,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply6x1(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply6x1(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -3886,6 +4086,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -3896,7 +4120,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F6
 	FMOVS (R8)(R3), F7
@@ -3914,10 +4138,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e26d400 // fadd v0 v0 v6
@@ -3941,7 +4165,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e26d4a5 // fadd v5 v5 v6
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -3966,7 +4190,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply6x2(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply6x2(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -4009,6 +4233,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -4025,7 +4273,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
@@ -4050,10 +4298,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F12
 	WORD $0x4e2cd400 // fadd v0 v0 v12
@@ -4089,7 +4337,7 @@ k2:
 	WORD $0x4e2cd54a // fadd v10 v10 v12
 	FMOVQ 16(R5), F13
 	WORD $0x4e2dd56b // fadd v11 v11 v13
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -4120,7 +4368,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply6x3(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply6x3(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -4163,6 +4411,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -4185,7 +4457,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F18
 	FMOVQ 16(R5), F19
@@ -4217,10 +4489,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F18
 	WORD $0x4e32d400 // fadd v0 v0 v18
@@ -4268,7 +4540,7 @@ k2:
 	WORD $0x4e33d610 // fadd v16 v16 v19
 	FMOVQ 32(R5), F20
 	WORD $0x4e34d631 // fadd v17 v17 v20
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -4305,7 +4577,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF32Multiply6x4(SB), NOSPLIT, $0-96
+TEXT ·neonF32Multiply6x4(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -4348,6 +4620,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -4376,7 +4672,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F24
 	FMOVQ 16(R5), F25
@@ -4415,10 +4711,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F24
 	WORD $0x4e38d400 // fadd v0 v0 v24
@@ -4478,7 +4774,7 @@ k2:
 	WORD $0x4e3ad6d6 // fadd v22 v22 v26
 	FMOVQ 48(R5), F27
 	WORD $0x4e3bd6f7 // fadd v23 v23 v27
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -7932,7 +8228,7 @@ done4:
 	CBNZ R0, row1
 	RET
 
-TEXT ·neonF64Multiply1x1(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply1x1(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -7945,12 +8241,26 @@ TEXT ·neonF64Multiply1x1(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F1
 	FMOVD (R8)(R3), F2
@@ -7958,14 +8268,14 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F1
 	WORD $0x4e61d400 // fadd v0 v0 v1
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD b_Step+56(FP), R14
@@ -7975,7 +8285,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply1x2(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply1x2(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -7988,13 +8298,27 @@ TEXT ·neonF64Multiply1x2(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F2
 	FMOVQ 16(R5), F3
@@ -8004,16 +8328,16 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e62d400 // fadd v0 v0 v2
 	FMOVQ 16(R5), F3
 	WORD $0x4e63d421 // fadd v1 v1 v3
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8024,7 +8348,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply1x3(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply1x3(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8037,6 +8361,20 @@ TEXT ·neonF64Multiply1x3(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8044,7 +8382,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F3
 	FMOVQ 16(R5), F4
@@ -8056,10 +8394,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F3
 	WORD $0x4e63d400 // fadd v0 v0 v3
@@ -8067,7 +8405,7 @@ k2:
 	WORD $0x4e64d421 // fadd v1 v1 v4
 	FMOVQ 32(R5), F5
 	WORD $0x4e65d442 // fadd v2 v2 v5
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8079,7 +8417,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply1x4(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply1x4(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8092,6 +8430,20 @@ TEXT ·neonF64Multiply1x4(SB), NOSPLIT, $0-96
 panel1:
 	MOVD R7, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8100,7 +8452,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVQ 16(R5), F5
@@ -8114,10 +8466,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e64d400 // fadd v0 v0 v4
@@ -8127,7 +8479,7 @@ k2:
 	WORD $0x4e66d442 // fadd v2 v2 v6
 	FMOVQ 48(R5), F7
 	WORD $0x4e67d463 // fadd v3 v3 v7
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8140,7 +8492,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply2x1(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply2x1(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8159,13 +8511,29 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	MOVD k+8(FP), R1
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F2
 	FMOVD (R8)(R3), F3
@@ -8175,10 +8543,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e62d400 // fadd v0 v0 v2
@@ -8186,7 +8554,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F2
 	WORD $0x4e62d421 // fadd v1 v1 v2
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -8199,7 +8567,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply2x2(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply2x2(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8218,6 +8586,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8226,7 +8610,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVQ 16(R5), F5
@@ -8239,10 +8623,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e64d400 // fadd v0 v0 v4
@@ -8254,7 +8638,7 @@ k2:
 	WORD $0x4e64d442 // fadd v2 v2 v4
 	FMOVQ 16(R5), F5
 	WORD $0x4e65d463 // fadd v3 v3 v5
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8269,7 +8653,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply2x3(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply2x3(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8288,6 +8672,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8298,7 +8698,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F6
 	FMOVQ 16(R5), F7
@@ -8314,10 +8714,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e66d400 // fadd v0 v0 v6
@@ -8333,7 +8733,7 @@ k2:
 	WORD $0x4e67d484 // fadd v4 v4 v7
 	FMOVQ 32(R5), F8
 	WORD $0x4e68d4a5 // fadd v5 v5 v8
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8350,7 +8750,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply2x4(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply2x4(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8369,6 +8769,22 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8381,7 +8797,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F8
 	FMOVQ 16(R5), F9
@@ -8400,10 +8816,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F8
 	WORD $0x4e68d400 // fadd v0 v0 v8
@@ -8423,7 +8839,7 @@ k2:
 	WORD $0x4e6ad4c6 // fadd v6 v6 v10
 	FMOVQ 48(R5), F11
 	WORD $0x4e6bd4e7 // fadd v7 v7 v11
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8442,7 +8858,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply4x1(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply4x1(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8473,6 +8889,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8481,7 +8917,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F4
 	FMOVD (R8)(R3), F5
@@ -8495,10 +8931,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e64d400 // fadd v0 v0 v4
@@ -8514,7 +8950,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F4
 	WORD $0x4e64d463 // fadd v3 v3 v4
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -8533,7 +8969,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply4x2(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply4x2(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8564,6 +9000,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8576,7 +9032,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F8
 	FMOVQ 16(R5), F9
@@ -8595,10 +9051,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F8
 	WORD $0x4e68d400 // fadd v0 v0 v8
@@ -8622,7 +9078,7 @@ k2:
 	WORD $0x4e68d4c6 // fadd v6 v6 v8
 	FMOVQ 16(R5), F9
 	WORD $0x4e69d4e7 // fadd v7 v7 v9
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8645,7 +9101,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply4x3(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply4x3(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8676,6 +9132,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8692,7 +9168,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
@@ -8716,10 +9192,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F12
 	WORD $0x4e6cd400 // fadd v0 v0 v12
@@ -8751,7 +9227,7 @@ k2:
 	WORD $0x4e6dd54a // fadd v10 v10 v13
 	FMOVQ 32(R5), F14
 	WORD $0x4e6ed56b // fadd v11 v11 v14
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8778,7 +9254,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply4x4(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply4x4(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8809,6 +9285,26 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8829,7 +9325,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F16
 	FMOVQ 16(R5), F17
@@ -8858,10 +9354,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F16
 	WORD $0x4e70d400 // fadd v0 v0 v16
@@ -8901,7 +9397,7 @@ k2:
 	WORD $0x4e72d5ce // fadd v14 v14 v18
 	FMOVQ 48(R5), F19
 	WORD $0x4e73d5ef // fadd v15 v15 v19
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -8932,7 +9428,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply6x1(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply6x1(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -8975,6 +9471,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -8985,7 +9505,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F6
 	FMOVD (R8)(R3), F7
@@ -9003,10 +9523,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e66d400 // fadd v0 v0 v6
@@ -9030,7 +9550,7 @@ k2:
 	ADD R14, R5
 	FMOVQ 0(R5), F6
 	WORD $0x4e66d4a5 // fadd v5 v5 v6
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	MOVD c_Row+72(FP), R14
@@ -9055,7 +9575,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply6x2(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply6x2(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -9098,6 +9618,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -9114,7 +9658,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
@@ -9139,10 +9683,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F12
 	WORD $0x4e6cd400 // fadd v0 v0 v12
@@ -9178,7 +9722,7 @@ k2:
 	WORD $0x4e6cd54a // fadd v10 v10 v12
 	FMOVQ 16(R5), F13
 	WORD $0x4e6dd56b // fadd v11 v11 v13
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -9209,7 +9753,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply6x3(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply6x3(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -9252,6 +9796,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -9274,7 +9842,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F18
 	FMOVQ 16(R5), F19
@@ -9306,10 +9874,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F18
 	WORD $0x4e72d400 // fadd v0 v0 v18
@@ -9357,7 +9925,7 @@ k2:
 	WORD $0x4e73d610 // fadd v16 v16 v19
 	FMOVQ 32(R5), F20
 	WORD $0x4e74d631 // fadd v17 v17 v20
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
@@ -9394,7 +9962,7 @@ store3:
 	CBNZ R0, panel1
 	RET
 
-TEXT ·neonF64Multiply6x4(SB), NOSPLIT, $0-96
+TEXT ·neonF64Multiply6x4(SB), NOSPLIT, $0-112
 	MOVD $neonF64Constants<>(SB), R15
 	MOVD rows+24(FP), R3
 	MOVD 0(R3), R8
@@ -9437,6 +10005,30 @@ panel1:
 	MOVD c_Row+72(FP), R14
 	ADD R14, R5
 	PRFM 0(R5), PLDL1KEEP
+	MOVD count+104(FP), R1
+	CMP $1, R1
+	BLT hinted2
+	MOVD hints+96(FP), R2
+hint3:
+	MOVD 0(R2), R5
+	MOVD 8(R2), R3
+	ADD R7, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	PRFM 0(R5), PLDL1KEEP
+	ADD R3, R5
+	ADD $16, R2
+	SUB $1, R1
+	CBNZ R1, hint3
+hinted2:
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
 	VMOVI $0, V2.B16
@@ -9465,7 +10057,7 @@ panel1:
 	MOVD depth+32(FP), R2
 	MOVD R4, R5
 	PCALIGN $32
-k2:
+k4:
 	MOVD 0(R2), R3
 	FMOVQ 0(R5), F24
 	FMOVQ 16(R5), F25
@@ -9504,10 +10096,10 @@ k2:
 	ADD $8, R2
 	ADD R6, R5
 	SUB $1, R1
-	CBNZ R1, k2
+	CBNZ R1, k4
 	MOVD add+88(FP), R3
 	CMP $1, R3
-	BLT store3
+	BLT store5
 	MOVD R7, R5
 	FMOVQ 0(R5), F24
 	WORD $0x4e78d400 // fadd v0 v0 v24
@@ -9567,7 +10159,7 @@ k2:
 	WORD $0x4e7ad6d6 // fadd v22 v22 v26
 	FMOVQ 48(R5), F27
 	WORD $0x4e7bd6f7 // fadd v23 v23 v27
-store3:
+store5:
 	MOVD R7, R5
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)

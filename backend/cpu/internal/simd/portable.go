@@ -135,7 +135,7 @@ func philoxBlocks(dst unsafe.Pointer, groups int, c [4]uint32, k0, k1 uint32) {
 // multiply returns a strip kernel that takes rows in pairs. Where the strip has
 // one row or one column, both of a pair are the same.
 func multiply[T float](height, width int) strip {
-	return func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int) {
+	return func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int, _ *Hint, _ int) {
 		offsets, size := unsafe.Slice(rows, height), int(unsafe.Sizeof(T(0)))
 		c.Step = size
 		for p := range panels {

@@ -1,6 +1,7 @@
 package tile
 
 import (
+	"math/bits"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
@@ -41,7 +42,10 @@ func (c copier) move(dst, src grid, rows, cols int) {
 		c.cover(c.Splat, dst, src, rows, cols)
 	case src.row == c.Size && min(rows, cols) >= c.Block:
 		c.transpose(dst, src, rows, cols)
-	case src.col == 2*c.Size && cols >= c.Block:
+	case src.col == 2*c.Size:
+		if rows == 1 {
+			src.row = cols * src.col // a single row has any stride
+		}
 		c.evens(dst, src, rows, cols)
 	default:
 		c.scalars(dst, src, rows, cols)
@@ -108,28 +112,31 @@ func (c copier) transpose(dst, src grid, rows, cols int) {
 	}
 }
 
-// evens copies a source whose stride is two elements. The kernel reads one
-// element past each row, so the row that lies highest in memory is left to Go.
+// evens copies a source whose stride is two elements. The kernel reads past
+// each row, so the ends of the rows that lie highest in memory are left to Go.
 func (c copier) evens(dst, src grid, rows, cols int) {
-	whole := cols / c.Block
 	part := func(i, height, j, blocks int) {
-		c.Evens(height, blocks, simd.Operand{At: dst.element(i, j), Row: dst.row}, simd.Operand{At: src.element(i, j), Row: src.row})
+		if height > 0 && blocks > 0 {
+			c.Evens(height, blocks, simd.Operand{At: dst.element(i, j), Row: dst.row}, simd.Operand{At: src.element(i, j), Row: src.row})
+		}
 	}
-	if src.row <= 0 && rows > 1 {
+	last, whole := rows-1, cols>>bits.TrailingZeros(uint(c.Block))
+	switch extra := (whole+1)*c.Block - cols; {
+	case extra == c.Block && src.row > 0:
+		part(0, last, 0, whole)
+		whole--
+	case extra <= cols && extra < c.Block && dst.row == cols*c.Size && src.row > 2*extra*c.Size:
+		// What a row writes past its end, the next row overwrites.
+		part(0, last, 0, whole+1)
+	case extra < c.Block && whole > 0 && src.row > 0:
+		part(0, last, 0, whole)
+		part(0, last, cols-c.Block, 1)
+	default:
 		c.scalars(dst, src, rows, cols)
 		return
 	}
-	last, safe := rows-1, (cols-1)/c.Block
-	if last > 0 {
-		part(0, last, 0, whole)
-		if whole*c.Block < cols {
-			part(0, last, cols-c.Block, 1)
-		}
-	}
-	if safe > 0 {
-		part(last, 1, 0, safe)
-	}
-	j := safe * c.Block
+	part(last, 1, 0, whole)
+	j := whole * c.Block
 	c.scalars(grid{dst.element(last, j), 0, dst.col}, grid{src.element(last, j), 0, src.col}, 1, cols-j)
 }
 

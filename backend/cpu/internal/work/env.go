@@ -45,14 +45,21 @@ type Env struct {
 	ISA     simd.ISA
 	Threads int // how many to expect; it may decide how work is cut, but never a result
 
-	bindings      map[*plan.Buffer]*Binding
-	temps         []*plan.Buffer
-	scratch, temp extent
-	values        int
+	bindings            map[*plan.Buffer]*Binding
+	scratch, temp, kept extent
+	values              int
 }
 
-// extent hands out consecutive ranges of bytes, anew for each step.
-type extent struct{ next, most int }
+// extent hands out consecutive ranges of bytes.
+type extent struct {
+	next, most int
+	buffers    []*plan.Buffer
+}
+
+func (e *extent) buffer(dtype graph.DType, n int) *plan.Buffer {
+	e.buffers = append(e.buffers, &plan.Buffer{DType: dtype, Len: n, Offset: e.take(n * dtype.Size())})
+	return e.buffers[len(e.buffers)-1]
+}
 
 func (e *extent) take(bytes int) int {
 	start := e.next
@@ -88,25 +95,39 @@ func (e *Env) NeedValues(n int) { e.values = max(e.values, n) }
 
 // Temp returns a buffer that all workers share for the length of the step.
 func (e *Env) Temp(dtype graph.DType, n int) *plan.Buffer {
-	b := &plan.Buffer{DType: dtype, Len: n}
-	b.Offset = e.temp.take(b.Bytes())
-	e.temps = append(e.temps, b)
-	return b
+	return e.temp.buffer(dtype, n)
 }
 
-// Finish allocates the temporaries, and returns the team that runs the steps.
+// Keep returns a buffer whose contents last from run to run.
+func (e *Env) Keep(dtype graph.DType, n int) *plan.Buffer { return e.kept.buffer(dtype, n) }
+
+// Finish allocates the buffers of Temp and Keep, and returns the team that runs the steps.
 func (e *Env) Finish() *Team {
-	base := Alloc(e.temp.most)
-	for _, b := range e.temps {
+	base := Alloc(e.temp.most + e.kept.most)
+	for _, b := range e.temp.buffers {
 		e.Bind(b).At = unsafe.Add(base, b.Offset)
+	}
+	for _, b := range e.kept.buffers {
+		e.Bind(b).At = unsafe.Add(base, e.temp.most+b.Offset)
 	}
 	return newTeam(e.scratch.most, e.values)
 }
 
+// hugePage is the usual size of a huge page. Tiles touch a few lines of many
+// small pages, which overruns the TLB, and small pages fill the L2 cache unevenly.
+const hugePage = 2 << 20
+
 // Alloc returns zeroed memory that starts on a cache line.
 func Alloc(bytes int) unsafe.Pointer {
-	p := unsafe.Pointer(unsafe.SliceData(make([]byte, bytes+simd.MaxVectorBytes)))
-	return unsafe.Add(p, -uintptr(p)%simd.MaxVectorBytes)
+	align, huge := simd.MaxVectorBytes, bytes >= hugePage
+	if huge {
+		align, bytes = hugePage, RoundUp(bytes, hugePage)
+	}
+	p := unsafe.Pointer(unsafe.SliceData(make([]byte, bytes+align)))
+	if p = unsafe.Add(p, -uintptr(p)%uintptr(align)); huge {
+		adviseHuge(p, bytes)
+	}
+	return p
 }
 
 // Ceil is n/unit, rounded up.

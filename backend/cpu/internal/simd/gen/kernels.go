@@ -224,11 +224,28 @@ func (g *generator) multiply(rows, vectors int) string {
 		g.param(c, "c_At")
 
 		nextPanel := g.place(g.newLabel("panel"))
-		eachRowOfC(func(int) {
+		prefetchRow := func(int) {
 			for line := 0; line < vectors*g.bytes; line += 64 {
 				g.prefetch(b, line)
 			}
-		})
+		}
+		eachRowOfC(prefetchRow)
+		hinted := g.newLabel("hinted")
+		g.param(depthLeft, "count")
+		g.skipIfBelow(depthLeft, 1, hinted)
+		g.param(depth, "hints")
+		nextHint := g.place(g.newLabel("hint"))
+		g.loadInt(b, depth, 0)
+		g.loadInt(offset, depth, 8)
+		g.add(b, c)
+		for i := range rows {
+			prefetchRow(i)
+			g.add(b, offset)
+		}
+		g.addConst(depth, 16)
+		g.repeat(depthLeft, 1, nextHint)
+		g.place(hinted)
+
 		for _, r := range span(0, rows*vectors) {
 			g.constant(r, 0)
 		}
