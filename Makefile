@@ -4,6 +4,8 @@ export CGO_ENABLED ?= 0
 GO ?= go
 # CASES is a regular expression over benchmark cases, such as 'R1|A[1-5]'.
 CASES ?= .
+# ARGS holds more flags for the benchmark; ARGS=-h lists them.
+ARGS ?=
 # BENCH may name a binary from gpu-binaries, on a machine that has no Go.
 BENCH ?= $(GO) run ./bench
 PYTHON_FILES = $(shell git ls-files '*.py')
@@ -23,10 +25,10 @@ demo:
 	$(GO) run ./examples/demo
 
 bench:
-	$(BENCH) -cases '$(CASES)'
+	$(BENCH) -cases '$(CASES)' $(ARGS)
 
 bench-cpu:
-	$(BENCH) -device cpu -cases '$(CASES)'
+	$(BENCH) -device cpu -cases '$(CASES)' $(ARGS)
 
 # Builds the GPU tests and the benchmark into build/linux, to copy to a machine that has no Go.
 gpu-binaries: export GOOS = linux
