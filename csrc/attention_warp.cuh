@@ -64,7 +64,9 @@ template <bool TF32> struct Terms<f32, TF32> {
  private:
   FG_INLINE void split(int i, f32 x) {
     if constexpr (TF32) {
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(x));
+      // The tensor core drops the low bits. Growing x by half a unit of TF32, on
+      // average, makes that a rounding, at half the cost of cvt.rna.
+      high[i] = __float_as_uint(x * 1.00035f);
     } else {
       high[i] = (__float_as_uint(x) + 0x1000) & 0xffffe000;  // may lose a NaN, which low then keeps
       low[i] = __float_as_uint(x - __uint_as_float(high[i]));
