@@ -21,26 +21,30 @@ type pass struct {
 	// possible once a later user of a value is gone.
 	repeat bool
 	step   func(r *Result) error
+	// needs spares the pass to graphs that were given without any of these ops.
+	needs []graph.Op
 }
 
 var (
 	canonical = slices.Concat(rules.Constants, rules.Views, rules.Algebra, rules.Assembly)
 	cleanup   = slices.Concat(canonical, rules.Products)
+	dropouts  = []graph.Op{graph.Dropout}
+	gradients = []graph.Op{graph.Grad, graph.Watch}
 )
 
 var pipeline = []pass{
 	{name: "canonicalize", rules: canonical, repeat: true},
 	// Before the fusions, which want each of these as one node with one operand.
 	{name: "recognize", rules: slices.Concat(canonical, rules.Activations, rules.Softmax)},
-	{name: "fuse residuals", rules: rules.Residual},
-	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout)},
+	{name: "fuse residuals", rules: rules.Residual, needs: dropouts},
+	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), needs: dropouts},
 	{name: "fuse products", rules: slices.Concat(rules.Attention, rules.GLU)},
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
 	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
-	{name: "simplify gradients", rules: cleanup, repeat: true},
+	{name: "simplify gradients", rules: cleanup, repeat: true, needs: gradients},
 }
 
 // maxSweeps bounds the repeats of a pass.
@@ -59,6 +63,9 @@ func Run(g *graph.Graph, opts Options) (*Result, error) {
 	}
 	r, oracle := &Result{Graph: g}, probe.New(g, opts.Value)
 	for _, p := range pipeline {
+		if p.needs != nil && !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return slices.Contains(p.needs, n.Op) }) {
+			continue
+		}
 		err := p.run(r, opts.Without, oracle)
 		if err == nil && opts.Verify {
 			err = graph.Verify(r.Graph)

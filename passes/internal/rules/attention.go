@@ -137,6 +137,9 @@ func normalizesRows(p path, keys int) bool {
 
 // scalarOf returns the scalar that all of v's elements equal, or nil.
 func scalarOf(m *match.Match, v *graph.Value) *graph.Value {
+	if x, ok := v.Uniform(); ok {
+		return m.B.Fill(graph.Type{DType: v.DType}, x)
+	}
 	if extent := view.Extent(v); extent.Len() == 1 {
 		return m.B.Reshape(view.Narrow(m.B, v, extent))
 	}
