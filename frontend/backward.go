@@ -113,6 +113,11 @@ func sameSize(a, b *G.Node) bool {
 	return ta.DType.IsFloat() && ta.DType == tb.DType && ta.Len() == tb.Len()
 }
 
+func isDiscrete(n *G.Node) bool {
+	t, _ := gvalue.NodeType(n)
+	return !t.DType.IsFloat()
+}
+
 // isCost reports whether differentiation started from n.
 func (b *backward) isCost(n *G.Node) bool {
 	s := b.sums[n]
@@ -122,30 +127,29 @@ func (b *backward) isCost(n *G.Node) bool {
 // derived reports whether n's gradient is to be computed from its sum, and not read from its Deriv.
 func (b *backward) derived(n *G.Node) bool {
 	d, s := n.Deriv(), b.sums[n]
-	t, _ := gvalue.NodeType(n)
-	return t.DType.IsFloat() && len(s.uses) > 0 && (!sameSize(d, n) || !isLeaf(d) && d.ID() > s.born)
+	return !isDiscrete(n) && len(s.uses) > 0 && (!sameSize(d, n) || !isLeaf(d) && d.ID() > s.born)
 }
 
-// needed returns the nodes whose gradients roots depend on.
-func (b *backward) needed(roots G.Nodes) (targets G.Nodes) {
+// needed returns the nodes whose gradients roots depend on, and whether they depend on a share alone.
+func (b *backward) needed(roots G.Nodes) (targets G.Nodes, partial bool) {
 	walk(roots, func(n *G.Node) G.Nodes {
 		if owner := b.totals[n]; owner != nil {
 			targets = append(targets, owner)
 			return nil
 		}
 		if u, ok := b.shares[n]; ok {
-			targets = append(targets, u.user)
+			targets, partial = append(targets, u.user), true
 			return G.Nodes{u.user}
 		}
 		return operands(n)
 	})
-	return targets
+	return targets, partial
 }
 
 // costs returns the seeded nodes that the targets' gradients come from. It
-// reports whether those gradients are exactly the derivatives of these costs:
+// returns nil unless those gradients are exactly the derivatives of these costs:
 // no path from a cost is left out, and no cost or seed is built on a gradient.
-func (b *backward) costs(targets G.Nodes) (costs G.Nodes, exact bool) {
+func (b *backward) costs(targets G.Nodes) (costs G.Nodes) {
 	var reached, seeds G.Nodes
 	walk(targets, func(n *G.Node) (users G.Nodes) {
 		reached = append(reached, n)
@@ -167,8 +171,12 @@ func (b *backward) costs(targets G.Nodes) (costs G.Nodes, exact bool) {
 		}
 		return next
 	})
-	complete := !slices.ContainsFunc(reached, func(n *G.Node) bool { return paths[n] != len(b.sums[n].uses) })
-	return costs, complete && len(b.needed(slices.Concat(costs, seeds))) == 0
+	incomplete := func(n *G.Node) bool { return paths[n] != len(b.sums[n].uses) }
+	earlier, _ := b.needed(slices.Concat(costs, seeds))
+	if len(earlier) > 0 || slices.ContainsFunc(reached, incomplete) || slices.ContainsFunc(costs, isDiscrete) {
+		return nil
+	}
+	return costs
 }
 
 // walk visits roots, and the nodes that visit returns, once each.

@@ -9,39 +9,66 @@ import (
 	"github.com/fusegraph/fusegraph/internal/irop"
 )
 
-// differentiate asks for all gradients with one Grad node, if they are exactly
-// the derivatives of some costs. That leaves the forward graph free to fuse.
-// Otherwise gradient follows Gorgonia's sums use by use.
-func (im *importer) differentiate() {
-	roots := slices.Clone(im.src.wanted)
-	var targets G.Nodes
-	for _, n := range im.src.learned {
-		if im.back.derived(n) {
-			targets = append(targets, n)
+// request is the gradients that a machine needs.
+type request struct {
+	targets G.Nodes // the nodes whose gradients are computed
+	// costs is nil unless the targets' gradients are exactly the derivatives of some costs.
+	costs G.Nodes
+	// partial is set if one use's share of a gradient is needed by itself.
+	partial bool
+}
+
+func (s *Source) gradientRequest() (r request) {
+	roots, inputs := s.results(), G.Nodes(nil)
+	for _, n := range s.learned {
+		if s.back.derived(n) {
+			inputs = append(inputs, n)
 		} else {
 			roots = append(roots, n.Deriv())
 		}
 	}
-	for _, n := range im.src.nodes {
+	more, partial := s.back.needed(roots)
+	walk(append(inputs, more...), func(n *G.Node) G.Nodes {
+		if s.back.derived(n) {
+			r.targets = append(r.targets, n)
+		}
+		return nil
+	})
+	r.partial = partial
+	if len(r.targets) > 0 {
+		r.costs = s.back.costs(r.targets)
+	}
+	return r
+}
+
+// results lists the nodes whose values leave the machine.
+func (s *Source) results() G.Nodes {
+	nodes := slices.Clone(s.wanted)
+	for _, n := range s.nodes {
 		if isStatement(n) {
-			roots = append(roots, operands(n)...)
+			nodes = append(nodes, operands(n)...)
 		}
 	}
-	targets = slices.DeleteFunc(append(targets, im.back.needed(roots)...), func(n *G.Node) bool {
-		skip := im.watched[n] || !im.back.derived(n)
-		im.watched[n] = im.watched[n] || !skip
-		return skip
-	})
+	return nodes
+}
+
+// differentiate asks for all gradients with one Grad node, if they are exactly
+// the derivatives of some costs. That leaves the forward graph free to fuse.
+// Otherwise gradient follows Gorgonia's sums use by use.
+func (im *importer) differentiate() {
+	r := im.src.gradientRequest()
+	targets, costs := r.targets, r.costs
 	if len(targets) == 0 {
 		return
 	}
-	costs, exact := im.back.costs(targets)
-	if !exact || slices.ContainsFunc(costs, func(n *G.Node) bool { return !sameSize(n, n) }) {
-		clear(im.watched)
+	if costs == nil {
 		im.program.Warnings = append(im.program.Warnings,
 			"the gradients are not those of a single call of Grad or Backpropagate, so the backward graph "+
 				"is imported as it stands, with each op's gradient corrected; fewer ops fuse")
 		return
+	}
+	for _, n := range targets {
+		im.watched[n] = true
 	}
 
 	var ys, seeds, xs []*graph.Value
@@ -126,17 +153,15 @@ func (im *importer) share(u use) *graph.Value {
 // checkSecondOrder refuses a gradient that passes through a backward node that
 // Gorgonia builds or differentiates wrongly: its sums then have the wrong terms.
 func (im *importer) checkSecondOrder(n *G.Node) {
-	faulty := n
-	if u, ok := im.back.shares[n]; ok && kindOf(n) != "sliceIncrOp" {
-		faulty = u.user
-	} else if kindOf(n) != "sliceIncrOp" {
+	u, isShare := im.back.shares[n]
+	if !isShare {
 		return
 	}
-	switch name := opName(faulty); {
-	case kindOf(faulty) == "sliceIncrOp",
-		kindOf(faulty) == "elemUnaryOp" && (name == "invSqrt" || name == "log2"),
-		kindOf(faulty) == "linAlgBinOp" && attrsOf(faulty.Op()).int(productKind) == outerProduct:
-		im.fail(faulty, "Gorgonia's second derivative of this op is wrong; write it with other ops, "+
+	switch kind := kindOf(u.user); {
+	case kind == "sliceOp",
+		kind == "elemUnaryOp" && (opName(u.user) == "invSqrt" || opName(u.user) == "log2"),
+		kind == "linAlgBinOp" && attrsOf(u.user.Op()).int(productKind) == outerProduct:
+		im.fail(u.user, "Gorgonia's second derivative of this op is wrong; write it with other ops, "+
 			"such as Inverse(Sqrt(x)), Log, nn.Split or a matrix product")
 	}
 }

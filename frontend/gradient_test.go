@@ -25,96 +25,16 @@ func grad(t *testing.T, cost *G.Node, wrt ...*G.Node) G.Nodes {
 
 func sumOf(x *G.Node) *G.Node { return must(G.Sum(x)) }
 
-// Each build returns nodes to read. Those, and the variables' gradients, must be the TapeMachine's.
 func TestGradientsFollowStock(t *testing.T) {
-	twoTerms := func(k *optest.Kit) (x, w, a, both *G.Node) {
-		x, w = k.Var(3), k.Var(3)
-		a = sumOf(must(G.Square(x)))
-		return x, w, a, must(G.Add(a, sumOf(must(G.HadamardProd(x, w)))))
-	}
-	for _, c := range []struct {
-		name    string
-		oneGrad bool
-		build   func(t *testing.T, k *optest.Kit) G.Nodes
-	}{
-		{"a sum of costs", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			x, w, _, both := twoTerms(k)
-			return grad(t, must(G.Add(both, k.Var())), x, w, k.Variables[2])
-		}},
-		{"one term, then the sum", false, func(t *testing.T, k *optest.Kit) G.Nodes {
-			x, w, a, both := twoTerms(k)
-			return slices.Concat(grad(t, a, x), grad(t, both, w))
-		}},
-		{"two costs that share only data", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			h, v, w := must(G.Tanh(k.Data(3))), k.Var(3), k.Var(3)
-			return slices.Concat(grad(t, must(G.Mul(h, v)), v), grad(t, sumOf(must(G.Exp(must(G.Sub(h, w))))), w))
-		}},
-		{"a cost built on a gradient", false, func(t *testing.T, k *optest.Kit) G.Nodes {
-			x, w := k.Var(3), k.Var(3)
-			dx := grad(t, sumOf(must(G.Sin(x))), x)[0]
-			return grad(t, sumOf(must(G.Square(must(G.HadamardProd(dx, w))))), w)
-		}},
-		{"a second derivative", false, func(t *testing.T, k *optest.Kit) G.Nodes {
-			x, w := k.Var(3), k.Var(3)
-			dx := grad(t, sumOf(must(G.HadamardProd(must(G.Sin(x)), w))), x)[0]
-			return grad(t, sumOf(must(G.Square(dx))), w)
-		}},
-		{"seeds of the user's", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			h := must(G.Mul(k.Var(2, 3), k.Var(3, 4)))
-			y := must(G.Tanh(h))
-			grads, err := G.Backpropagate(G.Nodes{y, h}, G.Nodes{must(G.Sub(y, k.Data(2, 4))), k.Data(2, 4)}, k.Variables)
-			optest.Must(t, err)
-			return grads
-		}},
-		{"computing further", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			w := k.Var(3, 2)
-			dw := grad(t, k.Cost(must(G.Sigmoid(must(G.Mul(k.Data(4, 3), w))))), w)[0]
-			return G.Nodes{must(G.Sub(w, must(G.Mul(dw, k.Const(0.1)))))}
-		}},
-		{"gradients of intermediates", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			x := k.Var(2, 3)
-			same := must(G.Reshape(x, tensor.Shape{2, 3}))
-			h := must(G.Exp(same))
-			grad(t, k.Cost(must(G.HadamardProd(must(G.Sin(x)), h))), x)
-			return G.Nodes{same.Deriv(), h.Deriv()}
-		}},
-		{"a gradient inside a convolution", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			y := must(G.Conv2d(k.Var(1, 2, 4, 4), k.Var(3, 2, 2, 2), tensor.Shape{2, 2}, nil, []int{1, 1}, nil))
-			grad(t, k.Cost(y), k.Variables...)
-			return G.Nodes{k.Graph.AllNodes()[2].Deriv()}
-		}},
-		{"a gradient that the forward graph already has", true, func(t *testing.T, k *optest.Kit) G.Nodes {
-			a, b := k.Var(), k.Var()
-			cost := must(G.Add(must(G.Mul(a, b)), must(G.Mul(b, k.Const(1)))))
-			return grad(t, cost, a, b)
-		}},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			results := func(open optest.Opener) (all []float64) {
-				k := optest.NewKit(G.Float64)
-				nodes := c.build(t, k)
-				values := make([]G.Value, len(nodes))
-				for i, n := range nodes {
-					G.Read(n, &values[i])
-				}
-				optest.Run(t, open(t, k.Graph))
-				for _, v := range values {
-					all = append(all, optest.Floats(t, v)...)
-				}
-				for _, x := range k.Variables {
-					all = append(all, optest.Grad(t, x)...)
-				}
-				return all
-			}
-			got := results(func(t *testing.T, g *G.ExprGraph) G.VM {
+	for _, d := range optest.Derivations() {
+		t.Run(d.Name, func(t *testing.T) {
+			d.Check(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 				m := interpret(t, g, frontend.Options{})
-				if warned := len(m.Program.Warnings) > 0; (m.Count(graph.Grad) == 1) != c.oneGrad || warned == c.oneGrad {
+				if warned := len(m.Program.Warnings) > 0; (m.Count(graph.Grad) == 1) != d.Whole || warned == d.Whole {
 					t.Errorf("%d grad nodes, warnings %q", m.Count(graph.Grad), m.Program.Warnings)
 				}
 				return m
 			})
-			traced := func(_ *testing.T, g *G.ExprGraph) G.VM { return G.NewTapeMachine(g, G.TraceExec()) }
-			optest.Same(t, "results", got, results(traced), 1e-12)
 		})
 	}
 }
@@ -134,10 +54,9 @@ func TestGradientsAreCorrectedUseByUse(t *testing.T) {
 			}
 			first := grad(t, k.Cost(y), k.Variables...)[0]
 			// Grad cannot look at a graph with gradient ops in it, so these links are made by hand.
-			w := k.Data(first.Shape()...)
-			later := must(G.Neg(w))
-			G.SetDerivOf(first, later)
-			G.SetDerivOf(must(G.Neg(first)), w)
+			v, w := k.Data(first.Shape()...), k.Data(first.Shape()...)
+			G.SetDerivOf(first, must(G.HadamardProd(v, w)))
+			G.SetDerivOf(must(G.HadamardProd(v, first)), w)
 			m := interpret(t, k.Graph, frontend.Options{})
 			if m.Count(graph.Grad) > 0 {
 				t.Error("the graph was differentiated as a whole")

@@ -1,6 +1,9 @@
 package frontend_test
 
 import (
+	"io"
+	"log"
+	"os"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -35,6 +38,8 @@ func TestOps(t *testing.T) {
 
 // The docs say where Gorgonia is wrong, so the table must be right about that too.
 func TestStockFaults(t *testing.T) {
+	log.SetOutput(io.Discard) // GroupNorm's gradient logs its operand
+	defer log.SetOutput(os.Stderr)
 	for _, c := range optest.Cases() {
 		if c.Stock == optest.Crashes || c.Float32Only {
 			continue

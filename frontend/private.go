@@ -162,11 +162,10 @@ func listOf[T any](v reflect.Value, read func(reflect.Value) T) []T {
 	return out
 }
 
-// copyOp returns an op of Gorgonia's that shares no state with op: its flags,
-// bounds and tensors are its own.
+// copyOp returns an op whose fields, and the tensors in them, are copies of op's.
 func copyOp(op G.Op) G.Op {
 	old := reflect.ValueOf(op)
-	if old.Kind() != reflect.Pointer {
+	if old.Kind() != reflect.Pointer || old.Elem().Kind() != reflect.Struct {
 		return op
 	}
 	fresh := reflect.New(old.Type().Elem())

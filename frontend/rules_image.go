@@ -33,27 +33,37 @@ func im2col(c call) *graph.Value {
 	return c.Reshape(patches, patches.Dim(0), patches.Dim(1), patches.Dim(2), patches.Shape[3:].Len())
 }
 
-// convolution recognizes the last node of what Conv2d builds, or returns nil:
+// convolutionChain returns the nodes that Conv2d builds, from its result n down
+// to the Im2Col, or nil if n is something else:
 //
 //	Transpose(Reshape(Reshape(Im2Col(images)) × Reshape(filters)ᵀ), 0, 3, 1, 2)
-func (im *importer) convolution(n *G.Node) *graph.Value {
+func convolutionChain(n *G.Node) G.Nodes {
 	if kindOf(n) != "transposeOp" || !slices.Equal(attrsOf(n.Op()).ints("pattern"), []int{0, 3, 1, 2}) {
 		return nil
 	}
 	chain := G.Nodes{n}
 	for _, kind := range []string{"reshapeOp", "linAlgBinOp", "reshapeOp", "im2colOp"} {
 		next := operands(chain[len(chain)-1])[0]
-		if kindOf(next) != kind || im.watched[next] || !native(next) {
+		if kindOf(next) != kind || !native(next) {
 			return nil
 		}
 		chain = append(chain, next)
 	}
-	pixels, multiply, rows, patches := chain[1], chain[2], chain[3], chain[4]
-	op, shape := attrsOf(multiply.Op()), patches.Shape()
-	if op.int(productKind) != matrixProduct || op.bool("transA") || !op.bool("transB") ||
-		rows.Shape()[1] != shape[3] || !slices.Equal(pixels.Shape()[:3], shape[:3]) {
+	pixels, multiply, rows, patches := chain[1].Shape(), attrsOf(chain[2].Op()), chain[3].Shape(), chain[4].Shape()
+	if multiply.int(productKind) != matrixProduct || multiply.bool("transA") || !multiply.bool("transB") ||
+		rows[1] != patches[3] || !slices.Equal(pixels[:3], patches[:3]) {
 		return nil
 	}
+	return chain
+}
+
+// convolution returns nil unless n ends a Conv2d whose inner nodes can be passed over.
+func (im *importer) convolution(n *G.Node) *graph.Value {
+	chain := convolutionChain(n)
+	if chain == nil || slices.ContainsFunc(chain[1:], func(x *G.Node) bool { return im.watched[x] }) {
+		return nil
+	}
+	multiply, patches := chain[2], chain[4]
 	filters := operands(multiply)[1]
 	if kindOf(filters) == "reshapeOp" && !im.watched[filters] {
 		filters = operands(filters)[0]

@@ -91,10 +91,8 @@ func modeOfOp(n *G.Node) (flag func() bool, draws int) {
 	case "randomOp":
 		return nil, 1
 	}
-	if op, ok := n.Op().(*irop.Op); ok && op.Random > 0 {
-		if _, isGradient := op.Forward(); !isGradient {
-			return op.Training, op.Random
-		}
+	if op, ok := n.Op().(*irop.Op); ok && op.Random > 0 && forwardOf(n) == n {
+		return op.Training, op.Random
 	}
 	return nil, 0
 }
@@ -131,13 +129,19 @@ func (s *settings) encode() State {
 	return State(key)
 }
 
-// env gives a node's mode and ordinal.
-func (s *settings) env(n *G.Node) irop.Env {
+// forwardOf returns the node whose mode and random numbers n uses.
+func forwardOf(n *G.Node) *G.Node {
 	if op, ok := n.Op().(*irop.Op); ok {
 		if i, isGradient := op.Forward(); isGradient {
-			return s.env(operands(n)[i])
+			return forwardOf(operands(n)[i])
 		}
 	}
+	return n
+}
+
+// env gives a node's mode and ordinal.
+func (s *settings) env(n *G.Node) irop.Env {
+	n = forwardOf(n)
 	m := s.modeOf[n]
 	return irop.Env{Training: !s.eval && (m == nil || m.training), Ordinal: s.ordinals[n]}
 }

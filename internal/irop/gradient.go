@@ -40,10 +40,11 @@ func Pullback(b *graph.Builder, f func(*graph.Builder, []*graph.Value) *graph.Va
 	return b.Inline(g, in, nil)
 }
 
-// variables lists the operands that get a gradient.
+// variables lists the operands that get a gradient. They have one element type.
 func (op *Op) variables() (wrt []int) {
 	for i, t := range op.in {
-		if t.DType == op.out.DType && t.DType.IsFloat() && !slices.Contains(op.Frozen, i) {
+		like := len(wrt) == 0 || t.DType == op.in[wrt[0]].DType
+		if like && t.DType.IsFloat() && op.out.DType.IsFloat() && !slices.Contains(op.Frozen, i) {
 			wrt = append(wrt, i)
 		}
 	}
@@ -64,25 +65,9 @@ func (op *Op) DiffWRT(int) []bool {
 // pass serves them all. The result is an operand only to make op run first,
 // which settles the random numbers.
 func (op *Op) gradientOp() *Op {
-	op.mu.Lock()
-	defer op.mu.Unlock()
-	if op.gradient != nil {
-		return op.gradient
-	}
 	n, wrt := len(op.in), op.variables()
 	f := op.Func
-	f.Name, f.Frozen = "gradient of "+op.Name, append(slices.Clone(op.Frozen), n)
-	f.Body = func(b *graph.Builder, in []*graph.Value, env Env) *graph.Value {
-		body := func(b *graph.Builder, in []*graph.Value) *graph.Value { return op.Body(b, in, env) }
-		grads := Pullback(b, body, in[:n], in[n+1], wrt...)
-		if len(grads) == 1 {
-			return grads[0]
-		}
-		for i, g := range grads {
-			grads[i] = b.Reshape(g, g.Len())
-		}
-		return b.Concat(0, grads...)
-	}
+	f.Name, f.Frozen, f.Body = "gradient of "+op.Name, append(slices.Clone(op.Frozen), n), op.gradientBody(wrt)
 	out := op.in[wrt[0]]
 	if len(wrt) > 1 {
 		out.Shape = graph.Shape{0}
@@ -90,12 +75,36 @@ func (op *Op) gradientOp() *Op {
 			out.Shape[0] += op.in[i].Len()
 		}
 	}
-	op.gradient = &Op{
+	return &Op{
 		Func: f, id: op.id, mode: op.mode, forward: n, out: out,
 		in:    append(slices.Clone(op.in), op.out, op.out),
 		types: append(slices.Clone(op.types), op.resultType(), op.resultType()),
 	}
-	return op.gradient
+}
+
+// gradientBody leaves zeros for the variables that are not wanted.
+func (op *Op) gradientBody(wanted []int) Body {
+	return func(b *graph.Builder, in []*graph.Value, env Env) *graph.Value {
+		n := len(op.in)
+		grads := make([]*graph.Value, n)
+		if len(wanted) > 0 {
+			body := func(b *graph.Builder, in []*graph.Value) *graph.Value { return op.Body(b, in, env) }
+			for i, g := range Pullback(b, body, in[:n], in[n+1], wanted...) {
+				grads[wanted[i]] = g
+			}
+		}
+		var parts []*graph.Value
+		for _, i := range op.variables() {
+			if grads[i] == nil {
+				grads[i] = b.Fill(op.in[i], 0)
+			}
+			parts = append(parts, b.Reshape(grads[i], op.in[i].Len()))
+		}
+		if len(parts) == 1 {
+			return grads[op.variables()[0]]
+		}
+		return b.Concat(0, parts...)
+	}
 }
 
 // SymDiff implements gorgonia.SDOp.
@@ -104,7 +113,14 @@ func (op *Op) SymDiff(in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
 	if len(wrt) == 0 {
 		return grads, nil
 	}
-	joined, err := G.ApplyOp(op.gradientOp(), append(slices.Clone(in), out, grad)...)
+	// Gorgonia asks for every operand's gradient, and shows only afterwards which it
+	// uses. A mask's would cost more than all of attention's others.
+	backward := op.gradientOp()
+	backward.variant = func() (Body, string) {
+		wanted := slices.DeleteFunc(slices.Clone(wrt), func(i int) bool { return in[i].Deriv() == nil })
+		return op.gradientBody(wanted), fmt.Sprint(wanted)
+	}
+	joined, err := G.ApplyOp(backward, append(slices.Clone(in), out, grad)...)
 	if err != nil || len(wrt) == 1 {
 		grads[wrt[0]] = joined
 		return grads, err
@@ -126,7 +142,7 @@ func part(start int, t graph.Type) Func {
 		Body: func(b *graph.Builder, in []*graph.Value, _ Env) *graph.Value {
 			return b.Reshape(b.Slice(in[0], 0, start, 1, t.Len()), t.Shape...)
 		},
-		Compile: func(g *graph.Graph) (Runner, error) {
+		Compile: func(g *graph.Graph) Runner {
 			if len(g.Inputs) > 1 { // the gradient of a part
 				return interpret(g)
 			}
@@ -134,7 +150,7 @@ func part(start int, t graph.Type) Func {
 				out := graph.Tensor{Type: t, Bytes: mem.Alloc(t.Len() * t.DType.Size())}
 				copy(out.Bytes, in[0].Bytes[start*t.DType.Size():])
 				return out, nil
-			}, nil
+			}
 		},
 	}
 }
@@ -153,12 +169,17 @@ func (op *Op) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
 	for i, n := range in {
 		values[i] = n.Value()
 	}
-	joined, err := op.gradientOp().run(append(values, out.Value(), dy))
+	op.mu.Lock()
+	if op.backward == nil {
+		op.backward = op.gradientOp()
+	}
+	op.mu.Unlock()
+	joined, err := op.backward.run(append(values, out.Value(), dy))
 	if err != nil {
 		return fmt.Errorf("gradient of %s: %w", op.Name, err)
 	}
 	for _, i := range wrt {
-		size := op.in[i].Len() * op.out.DType.Size()
+		size := op.in[i].Len() * op.in[i].DType.Size()
 		sum, err := in[i].Grad()
 		if err == nil {
 			err = gvalue.Add(sum, joined.Bytes[:size])

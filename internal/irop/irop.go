@@ -44,8 +44,14 @@ type Func struct {
 	Random int
 	// Frozen lists operands that get no gradient.
 	Frozen []int
-	// Compile prepares a graph for Gorgonia's machines. If it is nil they use the interpreter.
-	Compile func(*graph.Graph) (Runner, error)
+
+	// The rest matters only on Gorgonia's machines.
+
+	// Compile prepares a graph to run. If it is nil the interpreter runs it.
+	Compile func(*graph.Graph) Runner
+	// Start gives the random numbers of the first run. If it is nil the seed is random.
+	Start   *philox.State
+	Ordinal int
 }
 
 // Op is one application of a Func.
@@ -59,9 +65,17 @@ type Op struct {
 	// forward is the operand whose op this one is the gradient of, or -1. The two share their mode.
 	forward int
 
+	// variant, if set, gives the Body for the run at hand, and a key that tells it from others.
+	variant func() (Body, string)
+
 	mu       sync.Mutex
-	runners  map[bool]Runner // by training flag
-	gradient *Op
+	runners  map[runnerKey]Runner
+	backward *Op // for the LispMachine
+}
+
+type runnerKey struct {
+	training bool
+	variant  string
 }
 
 // mode is the state that Gorgonia's machines keep in an op.
@@ -76,6 +90,10 @@ var lastID atomic.Uint64
 // Apply adds a node that applies f to in. g is needed only if there are no operands.
 func Apply(g *G.ExprGraph, f Func, in ...*G.Node) (*G.Node, error) {
 	op := &Op{Func: f, mode: &mode{seed: rand.Uint64()}, forward: -1}
+	if f.Start != nil {
+		op.mode.seed = f.Start.Seed
+		op.mode.run.Store(f.Start.Run - 1) // Do counts up before it runs
+	}
 	if f.Unique || f.Random > 0 {
 		op.id = lastID.Add(1)
 	}
@@ -104,16 +122,16 @@ func (op *Op) prepare(in G.Nodes) error {
 		}
 		op.in, op.types = append(op.in, t), append(op.types, n.Type())
 	}
-	g, err := op.graph(true)
+	g, err := op.graph(op.Body, true)
 	if err == nil {
 		op.out = g.Outputs[0].Type
 	}
 	return err
 }
 
-func (op *Op) graph(training bool) (*graph.Graph, error) {
+func (op *Op) graph(body Body, training bool) (*graph.Graph, error) {
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
-		return []*graph.Value{op.Body(b, inputs(b, op.in), Env{Training: training})}
+		return []*graph.Value{body(b, inputs(b, op.in), Env{training, op.Ordinal})}
 	})
 }
 
@@ -167,32 +185,26 @@ func (op *Op) run(values []G.Value) (graph.Tensor, error) {
 
 	op.mu.Lock()
 	defer op.mu.Unlock()
-	training := op.Training() || op.Random == 0
-	if op.runners[training] == nil {
-		if err := op.compile(training); err != nil {
+	body, key := op.Body, runnerKey{training: op.Training() || op.Random == 0}
+	if op.variant != nil {
+		body, key.variant = op.variant()
+	}
+	if op.runners[key] == nil {
+		g, err := op.graph(body, key.training)
+		if err != nil {
 			return graph.Tensor{}, err
 		}
+		if op.runners == nil {
+			op.runners = map[runnerKey]Runner{}
+		}
+		if op.runners[key] = interpret(g); op.Compile != nil {
+			op.runners[key] = op.Compile(g)
+		}
 	}
-	return op.runners[training](in, philox.State{Seed: op.mode.seed, Run: op.mode.run.Load()})
+	return op.runners[key](in, philox.State{Seed: op.mode.seed, Run: op.mode.run.Load()})
 }
 
-func (op *Op) compile(training bool) error {
-	g, err := op.graph(training)
-	if err != nil {
-		return err
-	}
-	compile := op.Compile
-	if compile == nil {
-		compile = interpret
-	}
-	if op.runners == nil {
-		op.runners = map[bool]Runner{}
-	}
-	op.runners[training], err = compile(g)
-	return err
-}
-
-func interpret(g *graph.Graph) (Runner, error) {
+func interpret(g *graph.Graph) Runner {
 	return func(in []graph.Tensor, random philox.State) (graph.Tensor, error) {
 		wide := make([][]float64, len(in))
 		for i, t := range in {
@@ -203,7 +215,7 @@ func interpret(g *graph.Graph) (Runner, error) {
 			return graph.Tensor{}, err
 		}
 		return graph.NewTensor(g.Outputs[0].Type, out[0]), nil
-	}, nil
+	}
 }
 
 func (op *Op) resultType() hm.Type {

@@ -61,10 +61,24 @@ func Start(t *testing.T, build func(*Kit) (*G.Node, error), dt tensor.Dtype, gra
 		_, err = G.Grad(trial.cost, trial.Variables...)
 		Must(t, err)
 	}
-	trial.Machine = open(t, trial.Graph)
-	t.Cleanup(func() { Must(t, trial.Machine.Close()) })
-	Run(t, trial.Machine)
+	trial.start(t, open)
 	return trial
+}
+
+// Mapper is a machine that runs a copy of the graph.
+type Mapper interface{ Node(old *G.Node) *G.Node }
+
+func (tr *Trial) start(t *testing.T, open Opener) {
+	t.Helper()
+	tr.Machine = open(t, tr.Graph)
+	t.Cleanup(func() { Must(t, tr.Machine.Close()) })
+	if m, ok := tr.Machine.(Mapper); ok {
+		tr.cost = m.Node(tr.cost)
+		for i, x := range tr.Variables {
+			tr.Variables[i] = m.Node(x)
+		}
+	}
+	Run(t, tr.Machine)
 }
 
 // Value returns the elements of the op's result.
