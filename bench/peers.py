@@ -24,7 +24,7 @@ from peer_job import Job, Prepared
 
 Findings = dict[str, float | str]
 
-TIMING_LIMIT_S = 30.0
+TIMING_LIMIT_S = {"cuda": 20.0, "cpu": 180.0}
 
 
 def prepare(job: Job) -> Prepared:
@@ -124,7 +124,7 @@ def main() -> None:
             for worker in ready:
                 with contextlib.suppress(OSError):  # hear reports a dead worker
                     worker.pipe.send("time")
-                if worker.hear(TIMING_LIMIT_S):
+                if worker.hear(TIMING_LIMIT_S[worker.job.device]):
                     report(worker.job, worker.findings)
         finally:
             for child in multiprocessing.active_children():

@@ -25,6 +25,9 @@ func pointwise(s *emit.Sequence, l *plan.Loop, name string) {
 	}
 	whole := l.Cols / width
 	packs := t.packsInFlight(width, 4)
+	if !tiled { // these threads are light, so twice as many are resident
+		packs = emit.CeilDiv(packs, 2)
+	}
 	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
 		packs /= 2
 	}
