@@ -3,7 +3,7 @@
 // Blocks are persistent, and draw jobs from a counter. A job keeps 128 keys in
 // shared memory and streams the query tiles of the band past them:
 //
-//   warpgroup 0      one warp draws jobs and issues the TMA loads
+//   warpgroup 0      one warp draws jobs and issues the TMA loads; two tend dQ's relays
 //   warpgroups 1, 2  the scores, dK and dV     (attention_grad_keys.cuh)
 //   warpgroup 3      dQ                        (attention_grad_queries.cuh)
 //
@@ -73,8 +73,7 @@ template <class C> struct GradLoader {
   }
 };
 
-template <class Worker, class C> FG_INLINE void work_through_jobs(GradStorage<C>& s, const GradArgs<C>& args, u32 warp) {
-  Worker worker{s, args, warp};
+template <class C, class Worker> FG_INLINE void work_through_jobs(GradStorage<C>& s, Worker&& worker) {
   Cursor<2> at;
   for (Job job = receive_job(s, at); job.batch >= 0; job = receive_job(s, at)) worker.run(job);
 }
@@ -93,12 +92,20 @@ template <class C> FG_INLINE void attention_grad(const GradArgs<C>& args) {
   const u32 warp = warp_id();
   if (warp < 4) {
     release_registers<Registers<C>::kLoader>();
-    if (warp == 0) GradLoader<C>{s, args}.draw_jobs();
+    if (warp == 0) {
+      GradLoader<C>{s, args}.draw_jobs();
+    } else if (C::kDK && warp == 1) {
+      TurnTaker<C> taker{s, args};
+      work_through_jobs(s, taker);
+      taker.stop();
+    } else if (C::kDK && warp == 2) {
+      end_turns(s, args);
+    }
   } else if (warp < 4 + kKeyWarps) {
     claim_registers<Registers<C>::kKeys>();
-    work_through_jobs<KeyOwner<C>>(s, args, warp - 4);
+    work_through_jobs(s, KeyOwner<C>{s, args, warp - 4});
   } else if constexpr (C::kDK) {
     release_registers<Registers<C>::kQueries>();
-    work_through_jobs<QueryOwner<C>>(s, args, warp - 4 - kKeyWarps);
+    work_through_jobs(s, QueryOwner<C>{s, args, warp - 4 - kKeyWarps});
   }
 }

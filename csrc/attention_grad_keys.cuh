@@ -10,20 +10,13 @@
 // issued ahead of a product into dK or dV, which runs while it is being worked on.
 #pragma once
 #include "attention_grad_tiles.cuh"
-#include "relay.cuh"
 
-#ifndef XA
-#define XA 1
-#endif
-#ifndef XB
-#define XB 0
-#endif
-#ifndef XC
-#define XC 1
-#endif
 template <class C> struct KeyOwner {
   using Elem = typename C::Elem;
   static constexpr int kQueryTile = C::kQueryTile, kScores = kQueryTile / 2;
+  // A product cannot wait for the next step if that step's dOut needs the buffer
+  // of this Q, or its random numbers the operand's registers.
+  static constexpr bool kDefers = !C::kSwapping && !C::kDropout;
 
   GradStorage<C>& s;
   const GradArgs<C>& args;
@@ -46,7 +39,6 @@ template <class C> struct KeyOwner {
   static FG_INLINE constexpr int query_of(int i) { return column_of(i); }
 
   FG_INLINE int first_key(const Job& job) const { return job.key_tile * kKeyTile + 16 * warp; }
-  FG_INLINE bool is_kept(int i) const { return kept[i / 32] >> i % 32 & 1; }
 
   static FG_INLINE float4 four_stats(const float* stats, int i) { return reinterpret_cast<const float4*>(stats + 2 * i)[lane_id() % 4]; }
   static FG_INLINE float stat_of(float4 four, int i) { return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x); }
@@ -67,7 +59,7 @@ template <class C> struct KeyOwner {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const bool inside = key + key_of(i) < C::kKeys && (C::Bias::kRow == 0 || u32(query + query_of(i)) < C::kQueries);
-      scores[i] = 1 / unit() * (inside ? __ldg(bias + query_of(i) * C::Bias::kRow + key_of(i) * C::Bias::kCol) : 0.f);
+      scores[i] = __fdividef(1, unit()) * (inside ? __ldg(bias + query_of(i) * C::Bias::kRow + key_of(i) * C::Bias::kCol) : 0.f);
     }
   }
 
@@ -89,25 +81,32 @@ template <class C> struct KeyOwner {
     wgmma_commit();
   }
 
-  // round_scores follows a wait on a barrier wherever it can. The assembler moves
-  // nothing across that loop, so the new operand takes the old one's registers.
-  FG_INLINE void round_over() {
-    const u32 always = args.next_job != nullptr;
-#pragma unroll
-    for (int i = 0; i < kScores; i += 2) {
-      u32& o = operand[i / 8][i / 2 % 4];
-      if constexpr (kSame<Elem, bf16>) asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cvt.rn.bf16x2.f32 %0, %2, %1; }" : "+r"(o) : "f"(scores[i]), "f"(scores[i + 1]), "r"(always));
-      else asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cvt.rn.f16x2.f32 %0, %2, %1; }" : "+r"(o) : "f"(scores[i]), "f"(scores[i + 1]), "r"(always));
-    }
-  }
   FG_INLINE void round_scores() {
-    pin(scores);
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) operand[i / 8][i / 2 % 4] = pack2<Elem>(scores[i], scores[i + 1]);
   }
 
+  // always is a condition that the assembler cannot see through. A result written
+  // under it has to take the register of the value that it replaces. Left free,
+  // the assembler computes early, into a second set of registers that does not fit.
+  FG_INLINE u32 always() const { return args.next_job != nullptr; }
+
+  // replace_operand is round_scores for an operand that a product has just read.
+  FG_INLINE void replace_operand() {
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
+#define FG_ROUND_IF(type)                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cvt.rn." type "x2.f32 %0, %2, %1; }" \
+               : "+r"(operand[i / 8][i / 2 % 4]) : "f"(scores[i]), "f"(scores[i + 1]), "r"(always()))
+      if constexpr (kSame<Elem, bf16>) FG_ROUND_IF("bf16");
+      else FG_ROUND_IF("f16");
+#undef FG_ROUND_IF
+    }
+  }
+
   // exponentiate turns scores into weights. A padding query's weights vanish
-  // through its LSE; padding keys and the band's edges are masked.
+  // through its LSE; padding keys and the band's edges are masked. A weight that
+  // dropout drops gets a minus sign.
   FG_INLINE void exponentiate(const Job& job, const Walk<C>& walk, const RowStats<C>& stats) {
     const int warp_key = first_key(job), tile_query = first_query<C>(walk.tile);
     const int key = warp_key + lane_id() / 4, query = tile_query + lane_id() % 4 * 2;
@@ -127,27 +126,36 @@ template <class C> struct KeyOwner {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] = query_of(i) - key_of(i) > latest ? 0 : scores[i];
     }
+    if constexpr (C::kDropout) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] = __uint_as_float(__float_as_uint(scores[i]) | ~kept[i / 32] << (31 - i % 32) & 1u << 31);
+    }
   }
 
   // differentiate turns the gradient of the weights into that of the scores.
   FG_INLINE void differentiate(const RowStats<C>& stats) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      const float2 weights = unpack2<Elem>(operand[i / 8][i / 2 % 4]);
-      if constexpr (C::kDropout) scores[i] = is_kept(i) ? C::kKeptScale * scores[i] : 0.f;
-      scores[i] = (i % 2 ? weights.y : weights.x) * (scores[i] - stat_of(four_stats(stats.delta, i / 8 * 8), i));
+      const float2 pair = unpack2<Elem>(operand[i / 8][i / 2 % 4]);
+      const float weight = i % 2 ? pair.y : pair.x, delta = stat_of(four_stats(stats.delta, i / 8 * 8), i);
+      const float factor = !C::kDropout ? scores[i] - delta : weight > 0 ? C::kKeptScale * scores[i] - delta : delta;
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p mul.f32 %0, %1, %2; }" : "+f"(scores[i]) : "f"(weight), "f"(factor), "r"(always()));
     }
   }
 
+  // drop_weights zeroes the operand's negative elements.
   FG_INLINE void drop_weights() {
 #pragma unroll
-    for (int i = 0; i < kScores; i += 2) operand[i / 8][i / 2 % 4] &= (is_kept(i) ? 0xffffu : 0u) | (is_kept(i + 1) ? 0xffff0000u : 0u);
+    for (int i = 0; i < kScores; i += 2) {
+      u32& pair = operand[i / 8][i / 2 % 4];
+      if constexpr (kSame<Elem, bf16>) asm volatile("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+      else asm volatile("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+    }
   }
 
   // share_ds rounds dS, and hands it to the warpgroup that computes dQ.
   FG_INLINE void share_ds() {
-    if (!XA) s.ds_ring.wait_empty(ds_at);
-    if (XC) round_over(); else round_scores();
+    replace_operand();
     // Stepping by the swizzle's own XOR keeps one address in a register, not four.
     const u32 first = s.ds(ds_at.stage).fragment(16 * warp, 0);
 #pragma unroll
@@ -181,7 +189,6 @@ template <class C> struct KeyOwner {
 
   // step works on one query tile. Deferred says that the step before left a product.
   template <bool Deferred> FG_INLINE void step(const Job& job, const Walk<C>& walk) {
-    if constexpr (C::kDropout) draw_dropout(job, walk);
     if constexpr (C::kBias) start_from_bias(job, walk), pin(scores);
     Cursor<C::kQStages> at = q_at;
     if constexpr (Deferred && C::kDK) at.advance();
@@ -190,6 +197,7 @@ template <class C> struct KeyOwner {
     wgmma_begin();
     multiply_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], C::kBias);
     if constexpr (Deferred) start_deferred();
+    if constexpr (C::kDropout) draw_dropout(job, walk);
     wgmma_wait<Deferred>(scores);
     exponentiate(job, walk, s.stats[at.stage]);
     if constexpr (!C::kDK) release_stage(s.q_ring, q_at);
@@ -211,12 +219,11 @@ template <class C> struct KeyOwner {
     wgmma_begin(operand);
     multiply_scores<C::kValueWidth>(s.v(v_at.stage), s.dout(dout_at.stage));
     if constexpr (kEarlyDV) accumulate(dv, s.dout(dout_at.stage));
-    if (XB == 1) s.ds_ring.wait_empty(ds_at);
     wgmma_wait<kEarlyDV>(scores);
-    if (XB) pin(operand);
     if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
     differentiate(stats);
-    if (XA) pin(scores), s.ds_ring.wait_empty(ds_at);
+    pin(scores);
+    s.ds_ring.wait_empty(ds_at);  // a loop, which keeps the arithmetic ahead of the wait for dV
     if constexpr (C::kDV) {
       if constexpr (!kEarlyDV) drop_weights(), wgmma_begin(operand), accumulate(dv, s.dout(dout_at.stage));
       pin(scores);
@@ -232,15 +239,10 @@ template <class C> struct KeyOwner {
     if constexpr (C::kJobHeads < C::kGroup) {
       const u32 slot = ((job.batch * C::kKVHeads + kv_head) * C::kKeyTiles + job.key_tile) * kKeyWarps + warp;
       float* sum = args.key_sums + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (IsDV ? 16 * C::kWidth : 0);
-      Relay<C::kDeterministic> relay;
-      relay.enter(args.key_counts + 2 * slot + IsDV, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
-      relay.fence(), relay.wait();
-      if (!relay.last()) {
-        relay.deposit(sum, sums);
-        relay.fence(), relay.leave();
-        return;
-      }
-      relay.template collect<false>(sum, sums);
+      u32* const counts = args.key_counts + 2 * slot + IsDV;
+      const Turn turn = take_turn<C::kDeterministic>(counts, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
+      if (!turn.last) return deposit(turn, sum, sums), end_turn(counts);
+      collect<false>(sum, sums);
     }
     store_rows<Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, sums, factor);
   }
@@ -254,8 +256,7 @@ template <class C> struct KeyOwner {
       if constexpr (C::kDK) pin(dk);
       if constexpr (C::kDV) pin(dv);
       s.k_ring.wait_full(k_at);
-      if constexpr (C::kSwapping) {
-        // The next dOut takes this Q's buffer, so nothing is deferred.
+      if constexpr (!kDefers) {
         for (; !walk.done(); walk.advance()) step<false>(job, walk), drain();
       } else {
         step<false>(job, walk);
@@ -263,7 +264,7 @@ template <class C> struct KeyOwner {
       }
       release_stage(s.k_ring, k_at);
       if constexpr (C::kDK) release_stage(s.v_ring, v_at);
-      if constexpr (!C::kSwapping) drain();
+      if constexpr (kDefers) drain();
     }
     if constexpr (C::kDV) write_out<typename C::DV, C::kValueDim, true>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f);
     if constexpr (C::kDK) write_out<typename C::DK, C::kDim, false>(job, args.dk, dk, scale);

@@ -3,6 +3,7 @@
 // gradients' Strides and the choices of attngrad's tiling.
 #pragma once
 #include "attention_grad_problem.cuh"
+#include "relay.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
@@ -12,8 +13,8 @@
 #ifndef XBULK
 #define XBULK 0
 #endif
-#ifndef XDEFER
-#define XDEFER 0
+#ifndef XTURNS
+#define XTURNS 2
 #endif
 #ifndef XNOFENCE
 #define XNOFENCE 0
@@ -23,6 +24,7 @@
 #endif
 constexpr int kKeyTile = 128;  // 64 keys for each of two warpgroups
 constexpr int kKeyWarps = 8, kQueryWarps = 4;
+constexpr int kTurnStages = XTURNS;
 
 // Registers shares the SM's registers among the warpgroups. A key owner needs
 // about 32 beside those that its products use.
@@ -109,6 +111,9 @@ template <class C> struct GradArgs {
   float *query_sums, *key_sums;
 };
 
+// QueryTurn is a turn at the relay of the query tile with the given Walk::number.
+struct alignas(8) QueryTurn { int tile; Turn turn; };
+
 // Staged is a ring of tiles in shared memory.
 template <int Rows, int Cols, int Stages> struct alignas(1024) Staged {
   static constexpr u32 kBytes = Rows * Cols * 2;
@@ -136,6 +141,10 @@ template <class C> struct GradStorage {
   Ring<C::kQStages> q_ring;  // with stats
   Ring<C::kDOutStages> dout_ring;
   Ring<C::kDSStages> ds_ring;
+  QueryTurn turns[kTurnStages];
+  Ring<kTurnStages> turn_ring;
+  Barrier deposited[kTurnStages];  // between a turn's full and its empty
+  Ring<XBULK ? XBULK : 1> stage_ring;
 
   FG_INLINE SwizzledTile<kKeyTile> v(u32 stage) const { return {shared_address(rest) + stage * kVBytes}; }
   FG_INLINE SwizzledTile<kQueryTile> dout(u32 stage) const {
@@ -147,7 +156,9 @@ template <class C> struct GradStorage {
 
   FG_INLINE void init() {
     constexpr int kWarps = kKeyWarps + (C::kDK ? kQueryWarps : 0);
-    job_ring.init(kWarps), k_ring.init(kWarps);
+    job_ring.init(kWarps + C::kDK), k_ring.init(kWarps), turn_ring.init(1);
+    for (Barrier& b : deposited) b.init(kQueryWarps);
+    for (int s = 0; s < XBULK; ++s) stage_ring.full[s].init(4), stage_ring.empty[s].init(1);
     v_ring.init(kKeyWarps), q_ring.init(kKeyWarps), dout_ring.init(kKeyWarps);
     for (int s = 0; s < C::kDSStages; ++s) ds_ring.full[s].init(kKeyWarps), ds_ring.empty[s].init(kQueryWarps);
   }

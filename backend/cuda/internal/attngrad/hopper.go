@@ -31,7 +31,7 @@ func (t tiling) scratch(p problem) scratch {
 	}
 	var s scratch
 	s.nextJob = s.take(passes * word)
-	s.queryCounts = s.take(queryTiles * queryWarps * word)
+	s.queryCounts = s.take(queryTiles * word)
 	s.keyCounts = s.take(relayedKeyTiles * 2 * keyWarps * word)
 	s.counters = s.bytes / word
 	s.stats = s.take(queryTiles * t.statsBytes())

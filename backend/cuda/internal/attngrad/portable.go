@@ -49,7 +49,7 @@ func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
 	default:
 		s.streamed, fewest = 64, 16
 	}
-	if registers > sumRegisters/2 && elem != graph.F64 {
+	if registers > sumRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 {
 		s.streamed /= 2
 	}
 	s.streamed = min(s.streamed, roundUp(others, fewest))

@@ -8,11 +8,10 @@ import (
 )
 
 const (
-	keyTile    = 128
-	panelCols  = 64 // tiles in shared memory are whole panels wide
-	keyWarps   = 8
-	queryWarps = 4
-	// A relay counts the warps that share a sum in 16 bits.
+	keyTile   = 128
+	panelCols = 64 // tiles in shared memory are whole panels wide
+	keyWarps  = 8
+	// A relay counts its turns in 16 bits.
 	maxRelayTurns = 1<<16 - 1
 )
 
@@ -158,7 +157,7 @@ func (t tiling) deepened(p problem, gpu kernel.GPU, s pass) pass {
 
 // sharedBytes is the size of GradStorage.
 func (t tiling) sharedBytes(p problem, s pass) int {
-	const jobsAndBarriers = 256
+	const jobsAndBarriers = 512
 	elems := s.k*keyTile*p.width() + t.queryTile*(s.q*p.width()+s.dOut*p.valueWidth())
 	if s.swapping {
 		elems = s.k*keyTile*p.width() + t.queryTile*s.q*max(p.width(), p.valueWidth())
