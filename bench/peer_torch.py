@@ -106,13 +106,13 @@ def whole_model(job: Job) -> Problem:
     model = {"transformer": models.transformer, "convnet": models.convnet}[job.family](job.size)
     x = normal(job, *model.input)
     weights = [normal(job, *shape, scale=scale, mean=mean) for shape, mean, scale in model.weights]
-    plain = models.masked_attention(job.size, job.device)
-    attend = flex(job) if job.peer != "eager" and job.family == "transformer" else plain
+    attend = flex(job) if job.peer != "eager" and job.family == "transformer" else models.masked_attention(job.size, job.device)
     if job.train:
         return training(job, model, x, [w.float().requires_grad_() for w in weights], attend)
     function = compiled(job, lambda x, weights: model.forward(x, weights, False, attend))
 
     def error(out: Tensors) -> float:
+        plain = models.masked_attention(job.size, job.device)
         want = model.forward(x[-1:].double(), [w.double() for w in weights], False, plain)
         return checks.relative_error(host(out[0][-1:]), host(want))
 
