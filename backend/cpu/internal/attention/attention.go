@@ -140,10 +140,10 @@ func (b *block) apply(kernel simd.Map, rows int, dst, x, y simd.Operand) {
 	kernel(rows, b.vectors, dst, x, y, simd.Operand{})
 }
 
-// multiply is Set.Multiply for a row-major right operand.
+// multiply is Multiply for a row-major right operand.
 func (b *block) multiply(c simd.Operand, vectors int, left simd.Left, right simd.Operand, add bool) {
 	right.Step = b.set.PanelBytes()
-	b.set.Multiply(c, vectors, left, right, add, nil)
+	b.w.Multiply(b.set, c, vectors, left, right, add)
 }
 
 // own is the block's part of a view that has a column for each query.

@@ -116,8 +116,9 @@ func (p *product) Task(w *work.Worker, task int) {
 			p.multiplyAndFinish(w, r, a, &blocks, sums, k > start)
 			return
 		}
+		p.left.hint(w, a)
 		for n := range p.rights {
-			blocks[n].multiply(p.set, sums[n], a, k > start, p.left.hint(w.Hints[:0], a, sums[n]))
+			blocks[n].multiply(w, p.set, sums[n], a, k > start)
 		}
 	}
 	if p.swapped {
@@ -132,12 +133,12 @@ func (p *product) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, bl
 	for rest := a.Rows; len(rest) > 0; rest = rest[r.Rows:] {
 		r.Rows = min(p.finishRows, len(rest))
 		a.Rows = rest[:r.Rows]
+		if p.cycles > minHintedCycles {
+			p.epilogue.Hint(w, r)
+			p.left.hint(w, a)
+		}
 		for n := range p.rights {
-			hints := w.Hints[:0]
-			if n == 0 && p.cycles > minHintedCycles {
-				hints = p.epilogue.Hints(p.left.hint(hints, a, sums[0]), r, sums[0])
-			}
-			blocks[n].multiply(p.set, sums[n], a, add, hints)
+			blocks[n].multiply(w, p.set, sums[n], a, add)
 		}
 		p.epilogue.Finish(w, r, &sums)
 		for n := range p.rights {

@@ -64,13 +64,12 @@ func (a *left) block(w *work.Worker, r tile.Rect) simd.Left {
 	return simd.Left{At: unsafe.Add(a.view.Origin(), top+start), Rows: rows, Depth: depth}
 }
 
-// hint appends the strip after each of a block's, if its rows are contiguous and evenly spaced.
-func (a *left) hint(hints []simd.Hint, block simd.Left, c simd.Operand) []simd.Hint {
-	if !a.streams {
-		return hints
+// hint has the multiplication of a block prefetch each strip during the one before.
+func (a *left) hint(w *work.Worker, block simd.Left) {
+	if a.streams {
+		row := a.view.Rows[0].Stride
+		w.Hint(block.At, block.Rows[0]+simd.StripRows*row, row)
 	}
-	row := a.view.Rows[0].Stride
-	return append(hints, simd.NewHint(c, block.At, block.Rows[0]+simd.StripRows*row, row))
 }
 
 // right supplies blocks of an operand that is read in vectors.
@@ -183,10 +182,10 @@ func (r *right) block(w *work.Worker, entry int, part tile.Rect) panels {
 }
 
 // multiply sets sums to the product of a and the block, or adds that to it.
-func (p *panels) multiply(set *simd.Set, sums simd.Operand, a simd.Left, add bool, hints []simd.Hint) {
-	set.Multiply(sums, p.vectors, a, p.b, add, hints)
+func (p *panels) multiply(w *work.Worker, set *simd.Set, sums simd.Operand, a simd.Left, add bool) {
+	w.Multiply(set, sums, p.vectors, a, p.b, add)
 	if p.last.At != nil {
 		sums.At = unsafe.Add(sums.At, p.vectors*set.Bytes())
-		set.Multiply(sums, 1, a, p.last, add, nil)
+		w.Multiply(set, sums, 1, a, p.last, add)
 	}
 }

@@ -11,13 +11,12 @@ import (
 // Sums holds a rectangle of a product, and of the second product if there is one.
 type Sums [2]simd.Operand
 
-// Hints appends, as far as they fit, the rows that an epilogue will read and write for r, whose products go to c.
-func (p *Program) Hints(hints []simd.Hint, r tile.Rect, c simd.Operand) []simd.Hint {
-	for _, v := range p.streams[:min(len(p.streams), cap(hints)-len(hints))] {
+// Hint has the next multiplication prefetch what an epilogue reads and writes for r.
+func (p *Program) Hint(w *work.Worker, r tile.Rect) {
+	for _, v := range p.streams {
 		rows := v.Rows.Run(r.Row, 1)
-		hints = append(hints, simd.NewHint(c, v.Origin(), rows.Offset+v.Cols.Run(r.Col, 1).Offset, rows.Stride))
+		w.Hint(v.Origin(), rows.Offset+v.Cols.Run(r.Col, 1).Offset, rows.Stride)
 	}
-	return hints
 }
 
 // Finish runs an epilogue on r, whose products are in sums.

@@ -19,20 +19,49 @@ type Left struct {
 }
 
 // strip multiplies a few rows of a Left by consecutive panels of b, each a fixed
-// number of vectors wide, and stores the results side by side in c, or adds them if add is 1.
-type strip func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int, hints *Hint, count int)
+// number of vectors wide, and stores the results side by side in c, or adds them
+// if add is 1. Here b.Step leads from the end of a panel's k rows to the next panel.
+type strip func(panels int, legs *leg, a unsafe.Pointer, rows, depth *int, b, c Operand, add int)
 
-// Hint names rows that will soon be needed. Kernels prefetch a panel's width of
-// them with each panel, so that memory is busy while the processor multiplies.
-// A hint may point anywhere.
-type Hint struct {
-	ahead uintptr // from the first element of a strip of c
-	row   int
+// leg is a stretch of k, before which a kernel prefetches a panel's width of
+// memory. A leg of depth 0 ends the list.
+type leg struct {
+	depth int
+	ahead uintptr // from the panel's first element of c; it may point anywhere
 }
 
-// NewHint names rows from at on, to be fetched in step with those of c.
-func NewHint(c Operand, at unsafe.Pointer, offset, row int) Hint {
-	return Hint{uintptr(at) + uintptr(offset) - uintptr(c.At), row}
+// Multiplier is one thread's means of multiplying.
+type Multiplier struct {
+	hints [maxHints]struct {
+		at  uintptr
+		row int
+	}
+	count int
+	legs  [maxHints*StripRows + 1]leg
+}
+
+const maxHints = 6
+
+// Hint makes the next Multiply prefetch rows from at+offset on, as many and as
+// long as those of its c. Memory is then busy while the processor multiplies.
+func (m *Multiplier) Hint(at unsafe.Pointer, offset, row int) {
+	if m.count < maxHints {
+		m.hints[m.count].at, m.hints[m.count].row = uintptr(at)+uintptr(offset), row
+		m.count++
+	}
+}
+
+// spread cuts k into a leg for each hinted row of a strip. Prefetches that came
+// all at once would fill the queue of misses, and stall the kernel's own loads.
+func (m *Multiplier) spread(k, first, rows int, c unsafe.Pointer) {
+	n, depth := 0, k/(m.count*rows)
+	for _, h := range m.hints[:m.count] {
+		for i := first; i < first+rows; i++ {
+			m.legs[n] = leg{depth, h.at + uintptr(i*h.row) - uintptr(c)}
+			n++
+		}
+	}
+	m.legs[n-1].depth, m.legs[n].depth = k-(n-1)*depth, 0
 }
 
 // PanelBytes is the size of one row of a panel.
@@ -44,34 +73,37 @@ func (s *Set) PanelBytes() int { return s.Panel * s.Bytes() }
 // Row = PanelBytes, and a row-major one has Step = PanelBytes.
 //
 // Every kernel sums an element in the order of k, starting from zero, so its
-// value does not depend on how the caller cuts rows and columns. It uses up the hints.
-func (s *Set) Multiply(c Operand, vectors int, a Left, b Operand, add bool, hints []Hint) {
+// value does not depend on how the caller cuts rows and columns.
+func (m *Multiplier) Multiply(s *Set, c Operand, vectors int, a Left, b Operand, add bool) {
 	k, depth, adds := len(a.Depth), &a.Depth[0], 0
 	if add {
 		adds = 1
 	}
+	// Legs shorter than this would cost more than they save.
+	if m.count = min(m.count, k/(4*StripRows)); m.count == 0 {
+		m.legs[0], m.legs[1].depth = leg{depth: k}, 0
+	}
 	for i := 0; i < len(a.Rows); {
 		rows := stripHeight[min(len(a.Rows)-i, StripRows)]
-		kernels, right, out, width := &s.multiply[rows], b, c.Down(i), s.Panel
-		if kernels[maxVectors] != nil && b.Step == s.PanelBytes() {
+		kernels, out, width, step := &s.multiply[rows], c.Down(i), s.Panel, b.Step
+		if kernels[maxVectors] != nil && step == s.PanelBytes() {
 			// A short strip needs more columns to hide the latency of its sums.
-			width, right.Step = maxVectors, maxVectors*s.Bytes()
+			width, step = maxVectors, maxVectors*s.Bytes()
 		}
-		shift := bits.TrailingZeros(uint(width))
-		panels, rest := vectors>>shift, vectors&(width-1)
+		if m.count > 0 {
+			m.spread(k, i, rows, out.At)
+		}
+		panels, rest := vectors>>bits.TrailingZeros(uint(width)), vectors&(width-1)
 		if panels > 0 {
-			kernels[width](panels, k, a.At, &a.Rows[i], depth, right, out, adds, unsafe.SliceData(hints), len(hints))
+			kernels[width](panels, &m.legs[0], a.At, &a.Rows[i], depth, Operand{b.At, b.Row, step - k*b.Row}, out, adds)
 		}
 		if rest > 0 {
-			right.At = unsafe.Add(right.At, panels*right.Step)
 			out.At = unsafe.Add(out.At, panels*width*s.Bytes())
-			kernels[rest](1, k, a.At, &a.Rows[i], depth, right, out, adds, unsafe.SliceData(hints), len(hints))
-		}
-		for n := range hints {
-			hints[n].ahead += uintptr(rows * (hints[n].row - c.Row))
+			kernels[rest](1, &m.legs[0], a.At, &a.Rows[i], depth, Operand{At: unsafe.Add(b.At, panels*step), Row: b.Row}, out, adds)
 		}
 		i += rows
 	}
+	m.count = 0
 }
 
 // stripHeight gives the tallest kernel that fits a number of rows.

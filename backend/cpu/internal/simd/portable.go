@@ -135,9 +135,13 @@ func philoxBlocks(dst unsafe.Pointer, groups int, c [4]uint32, k0, k1 uint32) {
 // multiply returns a strip kernel that takes rows in pairs. Where the strip has
 // one row or one column, both of a pair are the same.
 func multiply[T float](height, width int) strip {
-	return func(panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int, _ *Hint, _ int) {
+	return func(panels int, legs *leg, a unsafe.Pointer, rows, depth *int, b, c Operand, add int) {
 		offsets, size := unsafe.Slice(rows, height), int(unsafe.Sizeof(T(0)))
-		c.Step = size
+		k := 0
+		for l := legs; l.depth > 0; l = (*leg)(unsafe.Add(unsafe.Pointer(l), unsafe.Sizeof(*l))) {
+			k += l.depth
+		}
+		c.Step, b.Step = size, b.Step+k*b.Row
 		for p := range panels {
 			for i := 0; i < height; i += 2 {
 				left := [2]int{offsets[i], offsets[min(i+1, height-1)]}

@@ -18,8 +18,8 @@ type Job interface {
 
 // Worker is what one thread owns while it runs a task.
 type Worker struct {
+	simd.Multiplier
 	Values []simd.Operand // as many as any step asked for with Env.NeedValues
-	Hints  [8]simd.Hint
 	Random *philox.State
 
 	scratch unsafe.Pointer

@@ -97,31 +97,38 @@ func (e *expr) toFloat(n value, less float64) value {
 	return e.with(opSub, e.with(opOr, n, unit), unit+less)
 }
 
-// polynomial evaluates c[0] + c[1]·x + ….
-func (e *expr) polynomial(x value, c []float64) value {
-	sum := e.number(c[len(c)-1])
-	for _, coefficient := range slices.Backward(c[:len(c)-1]) {
-		sum = e.fma(sum, x, e.number(coefficient))
+// polynomial evaluates c[0] + c[1]·x + …, given x and its square. The odd and
+// the even terms form two chains, since latency limits these kernels.
+func (e *expr) polynomial(x, square value, c []float64) value {
+	last := len(c) - 1
+	var sums [2]value
+	for i, coefficient := range slices.Backward(c) {
+		if term := e.number(coefficient); i >= last-1 {
+			sums[i%2] = term
+		} else {
+			sums[i%2] = e.fma(sums[i%2], square, term)
+		}
 	}
-	return sum
+	return e.fma(sums[1], x, sums[0])
 }
 
 // rounder, added to a number, rounds it to an integer n and leaves n plus the
 // exponent's bias in the low bits, from where opToExponent makes 2ⁿ.
 func (e *expr) rounder() float64 { return math.Ldexp(1.5, e.fraction) + float64(e.bias) }
 
-// reduceExp splits eˣ as 2ⁿ·(1+p). It returns n with and without the rounder,
+// reduceExp splits eˣ as 2ⁿ·(1+p). It returns n plus the rounder,
 // and p, from the Taylor series on |x - n·ln 2| ≤ ln 2 / 2.
-func (e *expr) reduceExp(x value) (rounded, n, p value) {
+func (e *expr) reduceExp(x value) (rounded, p value) {
 	const head = 0.693359375 // so few bits of ln 2 that its product with n is exact
 	rounded = e.fma(x, e.number(math.Log2E), e.number(e.rounder()))
-	n = e.with(opSub, rounded, e.rounder())
+	n := e.with(opSub, rounded, e.rounder())
 	r := e.fma(n, e.number(head-math.Ln2), e.fma(n, e.number(-head), x))
 	terms := []float64{1.0 / 2}
 	for k := 3; k <= e.expTerms; k++ {
 		terms = append(terms, terms[k-3]/float64(k))
 	}
-	return rounded, n, e.fma(e.do(opMul, r, r), e.polynomial(r, terms), r)
+	square := e.do(opMul, r, r)
+	return rounded, e.fma(square, e.polynomial(r, square, terms), r)
 }
 
 // exp scales in two steps, which reach the subnormals and infinity. Below them
@@ -129,8 +136,8 @@ func (e *expr) reduceExp(x value) (rounded, n, p value) {
 // masked attention scores are full of -Inf.
 func (e *expr) exp(x value) value {
 	lowest := -float64(e.bias+e.fraction) * math.Ln2
-	rounded, n, p := e.reduceExp(e.atLeast(e.atMost(x, float64(e.bias+2)*math.Ln2), lowest))
-	half := e.fma(n, e.number(0.5), e.number(e.rounder()))
+	rounded, p := e.reduceExp(e.atLeast(e.atMost(x, float64(e.bias+2)*math.Ln2), lowest))
+	half := e.fma(rounded, e.number(0.5), e.number(e.rounder()/2))
 	first := e.do(opToExponent, half)
 	second := e.do(opToExponent, e.with(opAdd, e.do(opSub, rounded, half), e.rounder()))
 	second = e.do(opLess, x, e.number(lowest), e.number(0), second)
@@ -142,7 +149,7 @@ func (e *expr) saturated() float64 { return float64(e.fraction+4) * math.Ln2 }
 
 // expm1Near is eˣ - 1 for |x| up to saturated.
 func (e *expr) expm1Near(x value) value {
-	rounded, _, p := e.reduceExp(x)
+	rounded, p := e.reduceExp(x)
 	scale := e.do(opToExponent, rounded)
 	return e.fma(p, scale, e.with(opSub, scale, 1))
 }
@@ -170,7 +177,8 @@ func (e *expr) erf(x value) value {
 		return math.Log(math.Erfc(x)) / x
 	})
 	a := e.atMost(e.abs(x), e.erfLimit)
-	p := e.polynomial(e.fma(a, e.number(2/e.erfLimit), e.number(-1)), terms)
+	t := e.fma(a, e.number(2/e.erfLimit), e.number(-1))
+	p := e.polynomial(t, e.do(opMul, t, t), terms)
 	return e.withSignOf(e.abs(e.expm1Near(e.do(opMul, a, p))), x)
 }
 
@@ -189,7 +197,8 @@ func (e *expr) log(x value, perOctave, scale float64) value {
 	for k := range terms {
 		terms[k] = 2 * scale / float64(2*k+1)
 	}
-	y := e.fma(n, e.number(perOctave), e.do(opMul, s, e.polynomial(e.do(opMul, s, s), terms)))
+	square := e.do(opMul, s, s)
+	y := e.fma(n, e.number(perOctave), e.do(opMul, s, e.polynomial(square, e.do(opMul, square, square), terms)))
 	y = e.do(opLess, x, e.number(math.Inf(1)), y, x)
 	y = e.do(opLess, x, e.number(0), e.number(math.NaN()), y)
 	return e.do(opEqual, x, e.number(0), e.number(math.Inf(-1)), y)

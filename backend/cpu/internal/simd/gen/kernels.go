@@ -195,7 +195,7 @@ func (g *generator) multiply(rows, vectors int) string {
 		depthLeft
 		depth
 		offset
-		panel
+		leg
 		b
 		bRow
 		c
@@ -203,12 +203,12 @@ func (g *generator) multiply(rows, vectors int) string {
 	)
 	sum := func(i, j int) vec { return vec(i*vectors + j) }
 	right, factors := span(sum(rows, 0), vectors), span(sum(rows+1, 0), 2)
-	// eachRowOfC borrows the register b.
+	// eachRowOfC borrows the register offset.
 	eachRowOfC := func(body func(i int)) {
-		g.move(b, c)
+		g.move(offset, c)
 		for i := range rows {
 			if body(i); i+1 < rows {
-				g.addParam(b, "c_Row")
+				g.addParam(offset, "c_Row")
 			}
 		}
 	}
@@ -219,40 +219,28 @@ func (g *generator) multiply(rows, vectors int) string {
 			g.addParam(a+i, "a")
 		}
 		g.param(panelsLeft, "panels")
-		g.param(panel, "b_At")
+		g.param(b, "b_At")
 		g.param(bRow, "b_Row")
 		g.param(c, "c_At")
 
 		nextPanel := g.place(g.newLabel("panel"))
-		prefetchRow := func(int) {
+		prefetchRow := func(base gpr) {
 			for line := 0; line < vectors*g.bytes; line += 64 {
-				g.prefetch(b, line)
+				g.prefetch(base, line)
 			}
 		}
-		eachRowOfC(prefetchRow)
-		hinted := g.newLabel("hinted")
-		g.param(depthLeft, "count")
-		g.skipIfBelow(depthLeft, 1, hinted)
-		g.param(depth, "hints")
-		nextHint := g.place(g.newLabel("hint"))
-		g.loadInt(b, depth, 0)
-		g.loadInt(offset, depth, 8)
-		g.add(b, c)
-		for i := range rows {
-			prefetchRow(i)
-			g.add(b, offset)
-		}
-		g.addConst(depth, 16)
-		g.repeat(depthLeft, 1, nextHint)
-		g.place(hinted)
-
+		eachRowOfC(func(int) { prefetchRow(offset) })
 		for _, r := range span(0, rows*vectors) {
 			g.constant(r, 0)
 		}
-		g.param(depthLeft, "k")
 		g.param(depth, "depth")
-		g.move(b, panel)
-		g.emit("PCALIGN", immediate(32))
+		g.param(leg, "legs")
+		g.loadInt(depthLeft, leg, 0)
+		nextLeg := g.place(g.newLabel("leg"))
+		g.loadInt(offset, leg, 8)
+		g.add(offset, c)
+		prefetchRow(offset)
+		g.emit("PCALIGN", immediate(16))
 		nextK := g.place(g.newLabel("k"))
 		g.loadInt(offset, depth, 0)
 		for j, r := range right {
@@ -267,23 +255,26 @@ func (g *generator) multiply(rows, vectors int) string {
 		g.addConst(depth, 8)
 		g.add(b, bRow)
 		g.repeat(depthLeft, 1, nextK)
+		g.addConst(leg, 16)
+		g.loadInt(depthLeft, leg, 0)
+		g.jumpIfSet(depthLeft, nextLeg)
 
 		store := g.newLabel("store")
 		g.param(offset, "add")
 		g.skipIfBelow(offset, 1, store)
 		eachRowOfC(func(i int) {
 			for j, r := range right {
-				g.load(r, b, j*g.bytes)
+				g.load(r, offset, j*g.bytes)
 				g.binary(opAdd, sum(i, j), sum(i, j), r)
 			}
 		})
 		g.place(store)
 		eachRowOfC(func(i int) {
 			for j := range vectors {
-				g.store(sum(i, j), b, j*g.bytes)
+				g.store(sum(i, j), offset, j*g.bytes)
 			}
 		})
-		g.addParam(panel, "b_Step")
+		g.addParam(b, "b_Step")
 		g.addConst(c, vectors*g.bytes)
 		g.repeat(panelsLeft, 1, nextPanel)
 	})

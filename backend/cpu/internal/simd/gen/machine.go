@@ -28,6 +28,7 @@ type machine interface {
 	// skipIfBelow jumps if r < n. repeat subtracts n from r, and jumps if r >= n still.
 	skipIfBelow(r gpr, n int, label string)
 	repeat(r gpr, n int, label string)
+	jumpIfSet(r gpr, label string)
 
 	load(dst vec, base gpr, offset int)
 	store(src vec, base gpr, offset int)

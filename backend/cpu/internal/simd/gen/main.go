@@ -103,8 +103,8 @@ var (
 	moveSignature  = signature{"rows, cols int, dst, x Operand", words("rows cols", "dst x"), 64}
 	mapSignature   = signature{"rows, cols int, dst, x, y, z Operand", words("rows cols", "dst x y z"), 112}
 	stripSignature = signature{
-		"panels, k int, a unsafe.Pointer, rows, depth *int, b, c Operand, add int, hints *Hint, count int",
-		append(words("panels k a rows depth", "b c"), "add", "hints", "count"), 112,
+		"panels int, legs *leg, a unsafe.Pointer, rows, depth *int, b, c Operand, add int",
+		append(words("panels legs a rows depth", "b c"), "add"), 96,
 	}
 )
 

@@ -65,12 +65,14 @@ func (m neon) skipIfBelow(r gpr, n int, label string) {
 func (m neon) repeat(r gpr, n int, label string) {
 	m.emit("SUB", immediate(n), m.r(r))
 	if n == 1 {
-		m.emit("CBNZ", m.r(r), label)
+		m.jumpIfSet(r, label)
 		return
 	}
 	m.emit("CMP", immediate(n), m.r(r))
 	m.emit("BGE", label)
 }
+
+func (m neon) jumpIfSet(r gpr, label string) { m.emit("CBNZ", m.r(r), label) }
 
 func (m neon) load(dst vec, base gpr, offset int) { m.emit("FMOVQ", m.at(base, offset), m.scalar(dst)) }
 

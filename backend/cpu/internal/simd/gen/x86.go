@@ -64,6 +64,11 @@ func (m x86) repeat(r gpr, n int, label string) {
 	m.emit("JGE", label)
 }
 
+func (m x86) jumpIfSet(r gpr, label string) {
+	m.emit("TESTQ", m.r(r), m.r(r))
+	m.emit("JNE", label)
+}
+
 func (m x86) load(dst vec, base gpr, offset int)  { m.emit("VMOVUPS", m.at(base, offset), m.v(dst)) }
 func (m x86) store(src vec, base gpr, offset int) { m.emit("VMOVUPS", m.v(src), m.at(base, offset)) }
 
