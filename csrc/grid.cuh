@@ -15,3 +15,9 @@ template <class T> FG_INLINE constexpr T least(T a, T b) { return a < b ? a : b;
 
 // slots is the length of an array of n elements: C++ has no empty arrays.
 FG_INLINE constexpr int slots(int n) { return n > 0 ? n : 1; }
+
+// Address converts to a pointer of any type.
+struct Address {
+  void* at;
+  template <class T> FG_INLINE operator T*() const { return static_cast<T*>(at); }
+};

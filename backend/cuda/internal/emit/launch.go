@@ -23,6 +23,8 @@ type Kernel struct {
 	Blocks, Threads int
 	Resident        int // blocks that must fit one multiprocessor, which caps registers; 0 for no cap
 	SharedBytes     int
+
+	twins int // further runs of the same code along the grid's y axis, whose arguments follow in Args
 }
 
 // launch writes the kernel's source.
@@ -34,11 +36,14 @@ func (k Kernel) launch(gpu kernel.GPU) (kernel.Launch, error) {
 	if k.Resident > 0 {
 		bounds += fmt.Sprint(", ", k.Resident)
 	}
+	if k.twins > 0 {
+		k = k.dispatching()
+	}
 	source := fmt.Sprintf("%s#include %q\n\n%s\nextern \"C\" __global__ void __launch_bounds__(%s) %s(%s) {\n  follow_prior_grid();\n  %s\n}\n",
 		Includes, k.Header, k.Definitions, bounds, k.Name, k.Params, k.Statements)
 	return kernel.Launch{
 		Name: k.Name, Source: source, Args: k.Args, SharedBytes: k.SharedBytes,
-		Grid: [3]int{k.Blocks}, Block: [3]int{k.Threads}, Overlaps: gpu.Hopper,
+		Grid: [3]int{k.Blocks, k.twins + 1}, Block: [3]int{k.Threads}, Overlaps: gpu.Hopper,
 	}, nil
 }
 
@@ -47,10 +52,10 @@ func (k Kernel) launch(gpu kernel.GPU) (kernel.Launch, error) {
 type Sequence struct {
 	GPU kernel.GPU
 
-	launches []kernel.Launch
-	scratch  []*plan.Buffer
-	bytes    int
-	err      error
+	kernels []Kernel
+	scratch []*plan.Buffer
+	bytes   int
+	err     error
 }
 
 // Scratch reserves n elements of scratch memory.
@@ -62,11 +67,7 @@ func (s *Sequence) Scratch(d graph.DType, n int) *plan.Buffer {
 }
 
 // Add appends a launch of k.
-func (s *Sequence) Add(k Kernel) {
-	l, err := k.launch(s.GPU)
-	s.Fail(err)
-	s.launches = append(s.launches, l)
-}
+func (s *Sequence) Add(k Kernel) { s.kernels = append(s.kernels, k) }
 
 // Fail makes Recipe return err, unless that is nil or an error came before it.
 func (s *Sequence) Fail(err error) {
@@ -80,14 +81,20 @@ func (s *Sequence) Recipe() (kernel.Recipe, error) {
 	if s.err != nil {
 		return kernel.Recipe{}, s.err
 	}
-	for _, l := range s.launches {
+	r := kernel.Recipe{Scratch: s.bytes}
+	for _, k := range s.kernels {
+		l, err := k.launch(s.GPU)
+		if err != nil {
+			return kernel.Recipe{}, err
+		}
+		r.Launches = append(r.Launches, l)
 		for i, arg := range l.Args {
 			if p, ok := arg.(kernel.Pointer); ok && slices.Contains(s.scratch, p.Buffer) {
 				l.Args[i] = kernel.Pointer{Bytes: p.Buffer.Offset + p.Bytes}
 			}
 		}
 	}
-	return kernel.Recipe{Launches: s.launches, Scratch: s.bytes}, nil
+	return r, nil
 }
 
 // CeilDiv is a/b, rounded up.

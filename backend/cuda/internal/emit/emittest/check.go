@@ -81,16 +81,22 @@ func Check(t testing.TB, rig *kerneltest.Rig, w plan.Work, recipe kernel.Recipe,
 	if err != nil {
 		t.Fatal(err)
 	}
-	reads, writes := w.Buffers()
+	reads, _ := w.Buffers()
 	for _, b := range reads {
 		rig.Upload(b, in[b])
 	}
 	rig.Run(recipe)
+	return Compare(t, rig, want)
+}
+
+// Compare checks the buffers that a run wrote, and returns them.
+func Compare(t testing.TB, rig *kerneltest.Rig, want plantest.Result) plantest.Memory {
+	t.Helper()
 	got := plantest.Memory{}
-	for _, b := range writes {
+	for b := range want {
 		got[b] = rig.Read(b).Bytes
 		if e := want.BufferError(b, got[b]); !(e <= tolerance[b.DType]) {
-			t.Errorf("a result in %v is off by %.3g of its largest value, over %.3g\n%v", b.DType, e, tolerance[b.DType], w)
+			t.Errorf("a result in %v is off by %.3g of its largest value, over %.3g", b.DType, e, tolerance[b.DType])
 		}
 	}
 	return got
