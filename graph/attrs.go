@@ -16,6 +16,7 @@ type Attrs struct {
 	Value       float64
 	Data        []byte
 	Window      *Window // nil lets every query see every key
+	Extra       Extra
 	Drop        Drop
 	Act         Act
 	Stencil     Stencil

@@ -45,6 +45,7 @@ func Differentiate(g *Graph) (*Graph, error) {
 			return nil
 		}
 		ys, seeds, xs := in[:n.Count], in[n.Count:2*n.Count], in[2*n.Count:]
+		ys = b.exposeScores(ys, xs)
 		adjoint := b.backpropagate(ancestors(ys, func(*Value) bool { return false }), ys, seeds, xs)
 		grads := make([]*Value, len(xs))
 		for i, x := range xs {
@@ -76,8 +77,8 @@ func (b *Builder) accumulate(sum, term *Value) *Value {
 	return b.Op(Add, sum, term)
 }
 
-// backpropagate returns the gradient of every value that lies between xs and ys in nodes.
-func (b *Builder) backpropagate(nodes []*Node, ys, seeds, xs []*Value) map[*Value]*Value {
+// dependents marks xs, and the floating-point results of nodes that depend on them.
+func dependents(nodes []*Node, xs []*Value) map[*Value]bool {
 	varies := map[*Value]bool{}
 	for _, x := range xs {
 		varies[x] = true
@@ -89,6 +90,12 @@ func (b *Builder) backpropagate(nodes []*Node, ys, seeds, xs []*Value) map[*Valu
 			}
 		}
 	}
+	return varies
+}
+
+// backpropagate returns the gradient of every value that lies between xs and ys in nodes.
+func (b *Builder) backpropagate(nodes []*Node, ys, seeds, xs []*Value) map[*Value]*Value {
+	varies := dependents(nodes, xs)
 	adjoint := map[*Value]*Value{}
 	for i, y := range ys {
 		adjoint[y] = b.accumulate(adjoint[y], seeds[i])

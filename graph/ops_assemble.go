@@ -16,6 +16,10 @@ const (
 	// Scatter undoes a Gather: it adds each slice of its first operand, at the
 	// index that its second gives, into zeros of Attrs.Type.
 	Scatter Op = "scatter"
+	// Overwrite takes a table, slices for it, and distinct I64 indices into the one
+	// axis in Axes. It gives the table with those slices replaced; an index of -1
+	// replaces none.
+	Overwrite Op = "overwrite"
 )
 
 // Concat joins parts along an axis.
@@ -134,5 +138,35 @@ func init() {
 			return [][]float64{out}, eachIndexed(n.Type.Shape, n.Axes[0], in[1], func(t, s int) { out[t] += in[0][s] })
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Gather, Attrs{Axes: n.Axes}, dy, n.In[1]) }),
+	}
+}
+
+func init() {
+	defs[Overwrite] = &def{
+		class: Other, arity: 3, attrs: "axes",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			return defs[Scatter].infer(in[1:], &Attrs{Type: in[0], Axes: a.Axes})
+		},
+		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+			out, indices := slices.Clone(in[0]), slices.Clone(in[2])
+			for j := range indices {
+				if indices[j] == -1 {
+					indices[j] = 0
+				}
+			}
+			_, _, inner := around(n.Out[0].Shape, n.Axes[0])
+			return [][]float64{out}, eachIndexed(n.Out[0].Shape, n.Axes[0], indices, func(t, s int) {
+				if in[2][s/inner%len(indices)] != -1 {
+					out[t] = in[1][s]
+				}
+			})
+		},
+		grad: func(b *Builder, n *Node, dy []*Value, _ []bool) []*Value {
+			at, rows := b.Convert(n.In[2], F64), n.In[1]
+			written := b.Convert(b.Scalar(Ge, at, 0), rows.DType)
+			each := b.Reshape(written, slices.Repeat(Shape{1}, rows.Rank()).With(n.Axes[0], at.Len())...)
+			taken := b.With(Gather, n.Attrs, dy[0], b.Convert(b.Scalar(Max, at, 0), I64))
+			return []*Value{b.With(Overwrite, n.Attrs, dy[0], b.Fill(rows.Type, 0), n.In[2]), b.where(b.Broadcast(each, rows.Shape), taken)}
+		},
 	}
 }

@@ -9,17 +9,25 @@ import (
 
 const (
 	// Attention takes q [B, H, Sq, D], k [B, Hkv, Sk, D], v [B, Hkv, Sk, Dv], a
-	// scalar scale, and a mask [B, H, Sq, Sk] that is a Fill of 0 where there is
-	// none. It gives dropout(softmax(scale·q·kᵀ + mask))·v over the keys in
-	// Attrs.Window, and each row's log-sum-exp [B, H, Sq, 1]. Query head h reads
-	// KV head h/(H/Hkv). A row that sees no key gives 0.
+	// scalar scale, a mask [B, H, Sq, Sk] that is a Fill of 0 where there is none,
+	// and then the Extras that Attrs.Extra names. It gives
+	// dropout(softmax(scale·q·kᵀ + mask))·v over the keys in Attrs.Window, and each
+	// row's log-sum-exp [B, H, Sq, 1]. Query head h reads KV head h/(H/Hkv). A row
+	// that sees no key gives 0.
 	Attention Op = "attention"
-	// AttentionGrad takes the operands of an Attention, its two results, and the
-	// gradient of the first. It gives the gradients of q, k and v.
+	// AttentionGrad takes the first five operands of an Attention, its two results,
+	// the gradient of the first, and its Extras. It gives the gradients of q, k and
+	// v, and with MaskGrad that of the mask.
 	AttentionGrad Op = "attention_grad"
 )
 
-func inferAttention(in []Type, a *Attrs) ([]Type, error) {
+// The operands that Attention and AttentionGrad have before their Extras.
+const attentionArity, attentionGradArity = 5, 8
+
+func inferAttention(in []Type, a *Attrs, arity int) ([]Type, error) {
+	if want := arity + a.Extra.operands(); len(in) != want {
+		return nil, fmt.Errorf("want %d operands, got %d", want, len(in))
+	}
 	q, k, v := in[0], in[1], in[2]
 	if q.Rank() != 4 || k.Rank() != 4 || v.Rank() != 4 || !q.DType.IsFloat() || q.Dim(1)%k.Dim(1) != 0 ||
 		!k.Equal(Type{q.DType, Shape{q.Dim(0), k.Dim(1), k.Dim(2), q.Dim(3)}}) || !v.Equal(Type{q.DType, k.Shape.With(3, v.Dim(3))}) {
@@ -29,7 +37,8 @@ func inferAttention(in []Type, a *Attrs) ([]Type, error) {
 	if !in[3].Equal(scale) || !in[4].Equal(mask) {
 		return nil, fmt.Errorf("want a scale of type %v and a mask of type %v, got %v and %v", scale, mask, in[3], in[4])
 	}
-	return []Type{{q.DType, q.Shape.With(3, v.Dim(3))}, {q.DType, q.Shape.With(3, 1)}}, cmp.Or(a.Window.check(), a.Drop.check())
+	return []Type{{q.DType, q.Shape.With(3, v.Dim(3))}, {q.DType, q.Shape.With(3, 1)}},
+		cmp.Or(a.Window.check(), a.Drop.check(), a.Extra.check(in[arity:], mask, arity == attentionGradArity))
 }
 
 // repeatHeads gives each of the query heads its own copy of its KV head.
@@ -39,22 +48,34 @@ func (b *Builder) repeatHeads(x *Value, heads int) *Value {
 	return b.Reshape(groups, s.With(1, heads)...)
 }
 
-// scores returns the scaled and masked scores of an attention node.
-func (b *Builder) scores(n *Node) *Value {
+// scaledScores returns scale·q·kᵀ for an attention node.
+func (b *Builder) scaledScores(n *Node) *Value {
 	q, k := n.In[0], n.In[1]
 	s := b.Op(MatMul, q, b.Transpose(b.repeatHeads(k, q.Dim(1))))
-	s = b.addBias(b.Op(Mul, s, b.Broadcast(n.In[3], s.Shape)), n.In[4])
-	if n.Window == nil {
-		return s
+	return b.Op(Mul, s, b.Broadcast(n.In[3], s.Shape))
+}
+
+// weights returns the softmax of an attention node, and each row's log-sum-exp.
+func (b *Builder) weights(n *Node) (weights, lse *Value) {
+	s, x := b.scaledScores(n), n.Extras()
+	if x.Score != nil {
+		s = b.withScores(x.Score, s)
 	}
-	return b.Op(Select, b.visible(s.Type, n.Window), s, b.Fill(s.Type, math.Inf(-1)))
+	s = b.addBias(s, n.In[4])
+	if n.Window != nil || x.Queries != nil {
+		s = b.Op(Select, b.seen(s.Type, &n.Attrs, x), s, b.Fill(s.Type, math.Inf(-1)))
+	}
+	keys := s.Dim(3)
+	if x.Sinks != nil {
+		s = b.Concat(3, s, b.Broadcast(b.Reshape(x.Sinks, 1, s.Dim(1), 1, 1), s.Shape.With(3, 1)))
+	}
+	shift, _, sum := b.exponentials(s, 3)
+	return b.Slice(b.With(Softmax, Attrs{Axes: []int{3}}, s), 3, 0, 1, keys), b.Op(Add, shift, b.Op(Log, sum))
 }
 
 func (b *Builder) decomposeAttention(n *Node) []*Value {
-	s := b.scores(n)
-	weights := b.dropout(b.With(Softmax, Attrs{Axes: []int{3}}, s), n.Drop)
-	shift, _, sum := b.exponentials(s, 3)
-	return []*Value{b.Op(MatMul, weights, b.repeatHeads(n.In[2], s.Dim(1))), b.Op(Add, shift, b.Op(Log, sum))}
+	p, lse := b.weights(n)
+	return []*Value{b.Op(MatMul, b.dropout(p, n.Drop), b.repeatHeads(n.In[2], p.Dim(1))), lse}
 }
 
 func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
@@ -64,43 +85,74 @@ func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
 		groups := b.Reshape(x, x.Dim(0), k.Dim(1), heads/k.Dim(1), x.Dim(2), x.Dim(3))
 		return b.Reshape(b.Reduce(ReduceSum, groups, 2), x.Shape.With(1, k.Dim(1))...)
 	}
-	p := b.With(Softmax, Attrs{Axes: []int{3}}, b.scores(n))
+	p, _ := b.weights(n)
 	dp := b.dropout(b.Op(MatMul, dOut, b.Transpose(b.repeatHeads(v, heads))), n.Drop)
-	ds := b.Op(Mul, b.Op(Mul, p, b.Op(Sub, dp, b.spread(ReduceSum, b.Op(Mul, dp, p), 3))), b.Broadcast(n.In[3], p.Shape))
+	dMask := b.Op(Mul, p, b.Op(Sub, dp, b.spread(ReduceSum, b.Op(Mul, dp, p), 3)))
+	ds := b.Op(Mul, dMask, b.Broadcast(n.In[3], p.Shape))
+	if slope := n.Extras().Slope; slope != nil {
+		ds = b.where(p, b.Op(Mul, ds, b.withScores(slope, b.scaledScores(n))))
+	}
 	return []*Value{
 		b.Op(MatMul, ds, b.repeatHeads(k, heads)),
 		sumGroups(b.Op(MatMul, b.Transpose(ds), q)),
 		sumGroups(b.Op(MatMul, b.Transpose(b.dropout(p, n.Drop)), dOut)),
-	}
+		dMask,
+	}[:len(n.Out)]
 }
 
 func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
-	if need[4] || dy[1] != nil { // a mask's gradient is as large as the scores anyway
+	if dy[1] != nil { // only a second derivative goes through the log-sum-exp
 		return b.gradByDecomposition(n, dy, need)
 	}
-	if !need[3] {
-		return b.Node(AttentionGrad, n.Attrs, slices.Concat(n.In, n.Out, dy[:1])...).Out
-	}
-	// With the scale moved onto q, its gradient follows from q's.
+	operands, a, x := slices.Concat(n.In[:attentionArity], n.Out, dy[:1], n.In[attentionArity:]), n.Attrs, n.Extras()
 	q, scale := n.In[0], b.Broadcast(n.In[3], n.In[0].Shape)
-	operands := []*Value{b.Op(Mul, q, scale), n.In[1], n.In[2], b.Fill(n.In[3].Type, 1), n.In[4]}
-	g := b.Node(AttentionGrad, n.Attrs, slices.Concat(operands, n.Out, dy[:1])...).Out
-	return []*Value{b.Op(Mul, g[0], scale), g[1], g[2], b.Reshape(b.Reduce(ReduceSum, b.Op(Mul, g[0], q), 0, 1, 2, 3))}
+	if need[3] { // with the scale moved onto q, its gradient follows from q's
+		operands[0], operands[3] = b.Op(Mul, q, scale), b.Fill(n.In[3].Type, 1)
+	}
+	if x.Score != nil {
+		a.Extra, operands = a.Extra|Sloped, append(operands, b.scoreSlope(x.Score))
+	}
+	if need[4] {
+		a.Extra |= MaskGrad
+	}
+	g := b.Node(AttentionGrad, a, operands...).Out
+	grads := make([]*Value, len(n.In))
+	copy(grads, g[:3])
+	if need[3] {
+		grads[0], grads[3] = b.Op(Mul, g[0], scale), b.Reshape(b.Reduce(ReduceSum, b.Op(Mul, g[0], q), 0, 1, 2, 3))
+	}
+	if need[4] {
+		grads[4] = g[3]
+	}
+	if x.Sinks != nil {
+		lse := n.Out[1]
+		share := b.Op(Exp, b.Op(Sub, b.Broadcast(b.Reshape(x.Sinks, 1, lse.Dim(1), 1, 1), lse.Shape), b.Scalar(Max, lse, lowest(lse.DType))))
+		lost := b.Op(Mul, share, b.Reduce(ReduceSum, b.Op(Mul, dy[0], n.Out[0]), 3))
+		grads[attentionArity+(a.Extra&(Padded|Packed)).operands()] = b.Op(Neg, b.Reshape(b.Reduce(ReduceSum, lost, 0, 2), x.Sinks.Shape...))
+	}
+	return grads
 }
 
 func init() {
 	defs[Attention] = &def{
-		class: Composite, arity: 5, attrs: "window " + dropAttrs,
-		infer: inferAttention, decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad,
+		class: Composite, arity: -1, attrs: "window extra " + dropAttrs,
+		infer:     func(in []Type, a *Attrs) ([]Type, error) { return inferAttention(in, a, attentionArity) },
+		decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad,
 	}
 	defs[AttentionGrad] = &def{
-		class: Composite, arity: 8, attrs: "window " + dropAttrs,
+		class: Composite, arity: -1, attrs: "window extra " + dropAttrs,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
-			out, err := inferAttention(in, a)
-			if err == nil && !slices.EqualFunc(in[5:], append(out, out[0]), Type.Equal) {
-				err = fmt.Errorf("want the results %v and a gradient like the first, got %v", out, in[5:])
+			out, err := inferAttention(in, a, attentionGradArity)
+			if err != nil {
+				return nil, err
 			}
-			return in[:3], err
+			if given := in[attentionArity:attentionGradArity]; !slices.EqualFunc(given, append(out, out[0]), Type.Equal) {
+				return nil, fmt.Errorf("want the results %v and a gradient like the first, got %v", out, given)
+			}
+			if a.Extra&MaskGrad != 0 {
+				return append(in[:3:3], in[4]), nil
+			}
+			return in[:3], nil
 		},
 		decompose: (*Builder).decomposeAttentionGrad,
 	}

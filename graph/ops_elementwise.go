@@ -48,6 +48,9 @@ const Convert Op = "convert"
 // Apply is the meaning of an elementwise op. Operands past its arity are ignored.
 func Apply(op Op, x, y, z float64) float64 { return defs[op].scalar(x, y, z) }
 
+// Scalar returns Apply for one op, to call many times.
+func (op Op) Scalar() func(x, y, z float64) float64 { return defs[op].scalar }
+
 // Scalar applies a binary elementwise op to x and a constant.
 func (b *Builder) Scalar(op Op, x *Value, y float64) *Value { return b.Op(op, x, b.Fill(x.Type, y)) }
 

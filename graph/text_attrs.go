@@ -74,6 +74,7 @@ func init() {
 			func(a *Attrs) string { return tuple(Tensor{a.Type, a.Data}.Float64s(), formatFloat) },
 			parseData},
 		{"window", func(a *Attrs) bool { return a.Window != nil }, formatWindow, parseWindow},
+		{"extra", func(a *Attrs) bool { return a.Extra != 0 }, formatExtra, parseExtra},
 		floatField("p", func(a *Attrs) *float64 { return &a.Drop.P }),
 		intField("ordinal", func(a *Attrs) *int { return &a.Drop.Ordinal }),
 		boolField("training", func(a *Attrs) *bool { return &a.Drop.Training }),
@@ -130,6 +131,24 @@ func parseWindow(p *parser, a *Attrs) {
 	}
 	w = append(w, 0)
 	a.Window = &Window{w[0], w[1], w[2]}
+}
+
+var extraNames = []string{"padded", "packed", "bottom_right", "sinks", "scored", "sloped", "mask_grad"}
+
+func formatExtra(a *Attrs) string {
+	var names []string
+	for bit, name := range extraNames {
+		if a.Extra&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	return "(" + strings.Join(names, ",") + ")"
+}
+
+func parseExtra(p *parser, a *Attrs) {
+	for _, bit := range list(p, '(', ')', func() int { return p.oneOf(slices.Clone(extraNames)...) }) {
+		a.Extra |= 1 << bit
+	}
 }
 
 func formatAct(a *Attrs) string {

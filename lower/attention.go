@@ -70,6 +70,7 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 	if mask := o.exprs[n.In[maskOperand]]; mask.kind != plan.Const || mask.value != 0 {
 		a.Bias = o.read(n.In[maskOperand], q.DType, true)
 	}
+	o.describeExtras(n, &a)
 	switch scale := n.Drop.Scale(); {
 	case scale == 0: // a threshold that no 16-bit draw reaches
 		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(1), Scale: 1}
@@ -79,6 +80,44 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 		a.Dropout = plan.Dropout{Scale: scale}
 	}
 	return a
+}
+
+func (o *attentionOperands) whole(v *graph.Value) *plan.Buffer {
+	e := o.wholeOperand(v, v.DType)
+	o.reads = append(o.reads, e)
+	return e.at.buffer
+}
+
+func (o *attentionOperands) describeExtras(n *graph.Node, a *plan.Attention) {
+	x := n.Extras()
+	if x.Queries != nil {
+		s := &plan.Sequences{
+			Packed: n.Extra&graph.Packed != 0, BottomRight: n.Extra&graph.BottomRight != 0,
+			Count: x.Queries.Len(), Queries: o.whole(x.Queries), Keys: o.whole(x.Keys),
+		}
+		if s.Packed {
+			s.Count--
+		}
+		reach := a.Queries + a.Keys + 1
+		a.Sequences = s
+		a.Lo, a.Hi = n.Window.Bounds(reach, reach)
+	}
+	if x.Sinks != nil && n.Op == graph.Attention {
+		a.Sinks = o.whole(x.Sinks)
+	}
+	if x.Score == nil {
+		return
+	}
+	a.Score = &plan.Score{Loop: plan.Loop{Rows: a.Batch * a.Heads * a.Queries, Cols: a.Keys, Compute: a.Compute}}
+	code := newEmitter(&a.Score.Loop)
+	emit := func(v *graph.Value) int {
+		e := o.alongRows(v)
+		o.reads = append(o.reads, e.loads()...)
+		return code.emit(e)
+	}
+	if a.Score.Value = emit(x.Score); x.Slope != nil {
+		a.Score.Slope = emit(x.Slope)
+	}
 }
 
 // resultLike finds a place for a result of attention. Without a home it takes
@@ -116,11 +155,14 @@ func (c *cutter) attentionGrad(n *graph.Node) {
 	o := attentionOperands{cutter: c}
 	g := &plan.AttentionGrad{Attention: o.describe(n), Deterministic: c.opts.Deterministic}
 	g.Out, g.DOut = o.read(n.In[outOperand], g.Q.Buffer.DType, false), o.read(n.In[dOutOperand], g.Q.Buffer.DType, false)
-	lse := c.wholeOperand(n.In[lseOperand], g.Compute)
-	g.LSE = lse.at.buffer
-	var results [3]home
+	g.LSE = o.whole(n.In[lseOperand])
+	results := make([]home, len(n.Out))
 	results[0], g.DQ = c.resultLike(n.Out[0], g.Q)
 	results[1], g.DK = c.resultLike(n.Out[1], g.K)
 	results[2], g.DV = c.resultLike(n.Out[2], g.V)
-	c.addWork(g, append(o.reads, lse), results[:]...)
+	if n.Extra&graph.MaskGrad != 0 {
+		g.DBias = c.temporary(n.Out[3], g.Compute)
+		results[3].at = dense(g.DBias, g.DBias.Len)
+	}
+	c.addWork(g, o.reads, results...)
 }

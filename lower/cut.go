@@ -17,25 +17,6 @@ const (
 	maxPerRow     = 12 // for a broadcast along rows, which a loop computes once a row
 )
 
-// piece computes one stored value, or runs one step that nothing merges with.
-type piece struct {
-	node  *graph.Node
-	reads []*expr  // its loads
-	after []*piece // must run before it, though it reads nothing of theirs
-	lazy  bool     // best run just before the first piece that needs it
-
-	work plan.Work // if set, the fields below are not
-
-	value   *expr
-	mode    plan.Mode
-	at      access
-	compute graph.DType
-	len     int           // of the grid
-	cols    int           // of the grid, if it matters
-	product *plan.Product // without its epilogue; value is then its First
-	rounds  bool          // the store changes the value's type, so users must load it
-}
-
 // cutter cuts a graph into pieces. It leaves each value as an expression for
 // its users to compute, unless storing it is necessary or cheaper.
 type cutter struct {
@@ -46,6 +27,7 @@ type cutter struct {
 	assemblies map[*graph.Node]assembly
 	exprs      map[*graph.Value]*expr
 	converted  map[conversion]*stored
+	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
 	pieces     []*piece
 	node       *graph.Node // the one being lowered
 }
@@ -55,7 +37,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 	c := &cutter{
 		g: g, opts: opts, usage: survey(g),
 		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{},
-		exprs: map[*graph.Value]*expr{}, converted: map[conversion]*stored{},
+		exprs: map[*graph.Value]*expr{}, converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
 	}
 	inputs, outputs := make([]*plan.Buffer, len(g.Inputs)), make([]*plan.Buffer, len(g.Outputs))
 	for i, v := range g.Inputs {
@@ -66,7 +48,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 		outputs[i] = c.parameter(v, plan.Output, i, opts.Outputs[i])
 		if over, ok := opts.InPlace[i]; ok {
 			outputs[i] = inputs[over]
-			outputs[i].Home = plan.InOut
+			outputs[i].Home, c.updates[reshaped(v)] = plan.InOut, g.Inputs[over]
 		}
 	}
 	c.findHomes(outputs)
@@ -137,11 +119,7 @@ func (c *cutter) lower(n *graph.Node) bool {
 	case class == graph.Source:
 		c.settle(out, c.source(n))
 	case class == graph.Elementwise:
-		e := &expr{kind: plan.Apply, op: n.Op}
-		for _, v := range n.In {
-			e.args = append(e.args, c.exprs[v])
-		}
-		c.settle(out, e)
+		c.settle(out, c.elementwise(n))
 	case class == graph.View:
 		c.view(n)
 	case isReduction(n.Op):
@@ -163,6 +141,25 @@ func (c *cutter) lower(n *graph.Node) bool {
 	return true
 }
 
+func (c *cutter) elementwise(n *graph.Node) *expr {
+	e := &expr{kind: plan.Apply, op: n.Op, scored: slices.ContainsFunc(n.In, func(v *graph.Value) bool { return c.exprs[v].scored })}
+	for _, v := range n.In {
+		if e.scored {
+			c.exprs[v] = c.alongRows(v)
+		}
+		e.args = append(e.args, c.exprs[v])
+	}
+	return e
+}
+
+// alongRows returns an expression for v that a loop over v's last axis can evaluate.
+func (c *cutter) alongRows(v *graph.Value) *expr {
+	if e := c.exprs[v]; e.splits(v.Dim(-1)) {
+		return e
+	}
+	return c.copyOf(v, c.storage(v))
+}
+
 func (c *cutter) source(n *graph.Node) *expr {
 	position := dense(nil, n.Type.Len())
 	switch n.Op {
@@ -174,6 +171,8 @@ func (c *cutter) source(n *graph.Node) *expr {
 		strides := make([]int, n.Type.Rank())
 		strides[n.Axes[0]] = 1
 		return &expr{kind: plan.Index, at: strided(nil, n.Type.Shape, strides)}
+	case graph.Score:
+		return &expr{kind: plan.First, scored: true}
 	case graph.Keep:
 		return &expr{kind: plan.Keep, at: position, ordinal: n.Drop.Ordinal, threshold: philox.Threshold(n.Drop.P)}
 	case graph.Uniform:
@@ -196,9 +195,16 @@ func (c *cutter) settle(v *graph.Value, e *expr) {
 
 // store makes v's expression a load.
 func (c *cutter) store(v *graph.Value) {
-	if e := c.exprs[v]; e.kind != plan.Load {
-		c.exprs[v] = c.newPiece(v, e, c.destination(v, func(access) bool { return true })).result()
+	e := c.exprs[v]
+	if e.kind == plan.Load || e.scored {
+		return
 	}
+	h, housed := c.homes[v]
+	if !housed {
+		h = c.freshHome(v)
+		h.at = orderOf(e, v.Len()).layout(h.at)
+	}
+	c.exprs[v] = c.pointwise(v, e, h).result()
 }
 
 // destination returns v's home if it has one that suits, and otherwise a new buffer.
@@ -211,7 +217,7 @@ func (c *cutter) destination(v *graph.Value, suits func(access) bool) home {
 
 // copyOf returns a load of a new row-major copy of v.
 func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
-	return c.newPiece(v, c.exprs[v], home{at: dense(c.temporary(v, d), v.Len())}).result()
+	return c.pointwise(v, c.exprs[v], home{at: dense(c.temporary(v, d), v.Len())}).result()
 }
 
 // place puts v at h, unless it is there, and returns the pieces that write it.
@@ -220,25 +226,8 @@ func (c *cutter) place(v *graph.Value, h home) []*piece {
 	if e.kind == plan.Load && e.at.equal(h.at) {
 		return e.from.writers
 	}
-	return []*piece{c.newPiece(v, e, h)}
+	return []*piece{c.pointwise(v, e, h)}
 }
-
-// newPiece adds a piece that evaluates e at each position of v and stores it at h.
-func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
-	p := &piece{node: c.node, value: e, at: h.at, after: h.after, len: v.Len(), compute: graph.F64}
-	if v.DType == graph.F32 || v.DType == graph.Bool {
-		p.compute = graph.F32
-	}
-	for _, n := range e.nodes() {
-		if n.kind == plan.Load {
-			p.reads = append(p.reads, n)
-		}
-	}
-	c.pieces = append(c.pieces, p)
-	return p
-}
-
-func (p *piece) result() *expr { return load(&stored{at: p.at, writers: []*piece{p}}) }
 
 func (c *cutter) view(n *graph.Node) {
 	x := n.In[0]
@@ -258,7 +247,8 @@ func (c *cutter) view(n *graph.Node) {
 }
 
 // cheapToRepeat reports whether the operand e of a broadcast costs its users
-// little: it is a single node, or is small and stays the same along their rows.
+// little: it is a single node, or is small and either loads nothing or stays the
+// same along their rows.
 func cheapToRepeat(n *graph.Node, e *expr) bool {
 	size, loads := e.cost(1)
 	from, to := n.In[0].Shape, n.Out[0].Shape
@@ -266,16 +256,13 @@ func cheapToRepeat(n *graph.Node, e *expr) bool {
 	for lead < len(from) && from[lead] == to[lead] {
 		lead++
 	}
-	return size == 1 || from[lead:].Len() == 1 && size <= maxPerRow && loads <= 3
+	return size == 1 || size <= maxPerRow && (loads == 0 || loads <= 3 && from[lead:].Len() == 1)
 }
 
 // reduction lowers the two forms that legalize leaves.
 func (c *cutter) reduction(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
-	e, mode := c.exprs[x], plan.ColumnSum
-	if !e.splits(x.Dim(1)) {
-		e = c.copyOf(x, c.storage(x))
-	}
+	e, mode := c.alongRows(x), plan.ColumnSum
 	if n.Axes[0] == 1 {
 		e, mode = &expr{kind: plan.RowSum, args: []*expr{e}}, plan.PerRow
 		if n.Op == graph.ReduceMax {

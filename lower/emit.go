@@ -12,12 +12,18 @@ func (g *group) step() *plan.Step {
 	first := g.pieces[0]
 	s := &plan.Step{Name: g.name(), Work: first.work}
 	switch {
+	case len(g.joined) > 0:
+		s.Name, s.Work = "joined_matmul", g.joinedWith()
 	case first.product != nil:
 		s.Work = g.product()
 	case first.work == nil:
 		s.Work = g.loop()
 	}
-	for _, p := range g.pieces {
+	pieces := g.pieces
+	for _, other := range g.joined {
+		pieces = slices.Concat(pieces, other.pieces)
+	}
+	for _, p := range pieces {
 		for _, name := range p.node.Names {
 			if !slices.Contains(s.Sources, name) {
 				s.Sources = append(s.Sources, name)
@@ -69,12 +75,14 @@ type emitter struct {
 	values map[*piece]int
 }
 
+func newEmitter(l *plan.Loop) *emitter { return &emitter{l, map[string]int{}, map[*piece]int{}} }
+
 func (g *group) loop() *plan.Loop {
 	cols := g.cols
 	if cols == 0 {
 		cols = g.commonRun()
 	}
-	e := emitter{&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute}, map[string]int{}, map[*piece]int{}}
+	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute})
 	second := g.second()
 	for _, p := range g.pieces {
 		value, mode := p.value, p.mode
@@ -125,18 +133,21 @@ func (g *group) commonRun() int {
 func (e *emitter) emit(root *expr) int {
 	index := map[*expr]int{}
 	for _, n := range root.nodes() {
-		if n.kind == plan.Load && len(n.from.writers) == 1 {
-			if i, inRegister := e.values[n.from.writers[0]]; inRegister {
-				index[n] = i
-				continue
-			}
-		}
 		in := plan.Instr{Kind: n.kind, Op: n.op, Value: n.value, Ordinal: n.ordinal, Threshold: n.threshold}
 		for _, a := range n.args {
 			in.Args = append(in.Args, index[a])
 		}
 		if n.positional() {
 			in.View, _ = n.at.view(e.Cols)
+		}
+		if n.kind == plan.Load && len(n.from.writers) == 1 {
+			w := n.from.writers[0]
+			if i, inRegister := e.values[w]; inRegister && w.swapOf(n.at) == 0 {
+				index[n] = i
+				continue
+			} else if inRegister {
+				in = plan.Instr{Kind: plan.First, Swap: w.swapOf(n.at)}
+			}
 		}
 		key := fmt.Sprintf("%d %p %v", in.Kind, in.View.Buffer, in)
 		if _, ok := e.known[key]; !ok {

@@ -1,6 +1,8 @@
 package lower
 
 import (
+	"slices"
+
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -16,6 +18,8 @@ type expr struct {
 	from      *stored // Load
 	ordinal   int
 	threshold uint32
+	// scored marks a function of attention's scores, which can only be computed in that kernel.
+	scored bool
 }
 
 // stored is a value in memory.
@@ -49,6 +53,10 @@ func (e *expr) nodes() []*expr {
 	}
 	visit(e)
 	return all
+}
+
+func (e *expr) loads() []*expr {
+	return slices.DeleteFunc(e.nodes(), func(n *expr) bool { return n.kind != plan.Load })
 }
 
 // moved returns e with move applied to every access, if it applies to all.

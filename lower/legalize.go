@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 const (
@@ -18,18 +19,22 @@ const (
 
 // legalize leaves only ops that a step can run: attention, primitives, and
 // reductions of a matrix's rows or sums of its columns.
-func legalize(g *graph.Graph) (*graph.Graph, error) {
+func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
 		return (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) <= maxHeadSize
 	})
 	if err != nil {
 		return nil, err
 	}
+	apart := cutsToMoveUp(g, opts)
 	return graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
-		if !isReduction(n.Op) {
-			return nil
+		switch {
+		case isReduction(n.Op):
+			return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
+		case apart[n]:
+			return []*graph.Value{columns(b, in[0], n.Start[1], n.Type.Dim(1))}
 		}
-		return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
+		return nil
 	})
 }
 

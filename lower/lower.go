@@ -16,7 +16,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		return nil, fmt.Errorf("lower: the options describe %d inputs and %d outputs, and the graph has %d and %d",
 			len(opts.Inputs), len(opts.Outputs), len(g.Inputs), len(g.Outputs))
 	}
-	g, err := legalize(g)
+	g, err := legalize(g, opts)
 	if err != nil {
 		return nil, err
 	}

@@ -128,3 +128,51 @@ func TestUpdateInPlaceWaitsForEveryReader(t *testing.T) {
 		}
 	}
 }
+
+// eager is a target that takes whatever it is offered.
+type eager struct{ plan.Target }
+
+func (eager) Fuses(*plan.Product) bool { return true }
+func (eager) Joins(*plan.Joined) bool  { return true }
+
+func (eager) Needs(plan.Work) (plan.Needs, error) { return plan.Needs{Launches: 1}, nil }
+
+func TestRotaryEmbeddingJoinsTheProjections(t *testing.T) {
+	g := mustParse(t, `x = input() type=f32[16,32]
+		qv = add(matmul(x, input(type=f32[32,24])), broadcast(input(type=f32[1,24]) type=f32[16,24]))
+		q = transpose(reshape(slice(qv type=f32[16,16] start=(0,0) step=(1,1)) type=f32[2,8,2,8])) axes=(0,2,1,3)
+		v = reshape(slice(qv type=f32[16,8] start=(0,16) step=(1,1))) type=f32[2,1,8,8]
+		cos = broadcast(input(type=f32[1,1,8,8])) type=f32[2,2,8,8]
+		other = slice(reshape(q type=f32[32,2,4])) type=f32[32,2,4] start=(0,1,0) step=(1,-1,1)
+		k = reshape(matmul(x, input(type=f32[32,8]))) type=f32[2,1,8,8]
+		turned = add(mul(q, cos), reshape(other type=f32[2,2,8,8]))
+		return attention(turned, k, v, fill(type=f32[] value=0.1), fill(type=f32[2,2,8,8]))`)
+	resident := slices.Repeat([]plan.Param{{Resident: true}}, len(g.Inputs))
+	p := mustLower(t, g, plan.Options{Target: eager{}, Storage: graph.BF16, Inputs: resident, Outputs: resident[:1]})
+	if stepNames(p) != "joined_matmul attention" || p.Steps[0].Work.(*plan.Joined).Products[0].Swap() != 4 {
+		t.Errorf("got\n%v", p)
+	}
+	if err := withInputs(g).Check(cpu.Open(), mustLower(t, g, plan.Options{}), 1e-5); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestCacheIsOverwrittenInPlace(t *testing.T) {
+	g := mustParse(t, `cache = input() type=f32[2,4,8]
+		next = overwrite(reshape(cache type=f32[8,8]), input(type=f32[2,8]), input(type=i64[2])) axes=(0)
+		return reshape(next type=f32[2,4,8])`)
+	if p := mustLower(t, g, plan.Options{Target: eager{}, InPlace: map[int]int{0: 0}}); stepNames(p) != "overwrite" || p.ArenaBytes != 0 {
+		t.Errorf("got\n%v", p)
+	}
+}
+
+func TestScoreFunctionTakesNoMemory(t *testing.T) {
+	g := mustParse(t, `q = input() type=f32[1,2,64,8]
+		bias = mul(broadcast(input(type=f32[1,2,1,1]) type=f32[1,2,64,64]), iota(type=f32[1,2,64,64] axes=(3)))
+		f = add(tanh(score(type=f32[1,2,64,64])), bias)
+		o, lse = attention(q, q, q, fill(type=f32[] value=1), fill(type=f32[1,2,64,64]), f) extra=(scored)
+		return grad(o, o, q count=1)`)
+	if p := mustLower(t, g, plan.Options{Target: eager{}}); p.ArenaBytes >= 2*64*64*4 || !strings.Contains(p.String(), "tanh") {
+		t.Errorf("got\n%v", p)
+	}
+}

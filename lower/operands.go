@@ -73,6 +73,8 @@ func (c *cutter) step(n *graph.Node) bool {
 		c.attentionGrad(n)
 	case graph.Gather, graph.Scatter:
 		c.indexed(n)
+	case graph.Overwrite:
+		c.overwrite(n)
 	case graph.Host:
 		c.host(n)
 	default:
@@ -153,6 +155,28 @@ func (c *cutter) indexed(n *graph.Node) {
 		work = &plan.Scatter{Indexed: x, Deterministic: c.opts.Deterministic}
 	}
 	c.addWork(work, []*expr{data, indices}, h)
+}
+
+// reshaped returns the value that v is a reshape of, or v.
+func reshaped(v *graph.Value) *graph.Value {
+	for v.Node.Op == graph.Reshape {
+		v = v.Node.In[0]
+	}
+	return v
+}
+
+// overwrite works on the table itself if that is an input which the result
+// replaces and nothing else reads, and otherwise on a copy.
+func (c *cutter) overwrite(n *graph.Node) {
+	out, axis, table := n.Out[0], n.Axes[0], c.exprs[n.In[0]]
+	if input := reshaped(n.In[0]); c.updates[out] != input || c.usage.of(input).users > 1 {
+		table = c.copyOf(n.In[0], c.storage(out))
+	}
+	rows, indices := c.wholeOperand(n.In[1], c.held(n.In[1])), c.wholeOperand(n.In[2], graph.I64)
+	c.addWork(&plan.Overwrite{Indexed: plan.Indexed{
+		Outer: out.Shape[:axis].Len(), Size: out.Dim(axis), Count: n.In[2].Len(), Inner: out.Shape[axis+1:].Len(),
+		Table: table.at.buffer, Selection: rows.at.buffer, Indices: indices.at.buffer,
+	}}, []*expr{table, rows, indices}, home{at: table.at})
 }
 
 func (c *cutter) host(n *graph.Node) {

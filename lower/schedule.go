@@ -29,6 +29,8 @@ type group struct {
 	nodes     int
 	needs     []*group
 	visited   int
+	joined    []*group // other products that run in this one's step
+	guest     bool     // it runs in the step of the group that it needs
 }
 
 type scheduler struct {
@@ -65,8 +67,11 @@ func schedule(pieces []*piece, target plan.Target) []*group {
 				s.ambition[g.pieces[0]] = withEpilogue
 			}
 		}
+		if joiner, ok := target.(plan.Joiner); settled && ok {
+			s.join(groups, joiner)
+		}
 		if settled {
-			return groups
+			return s.order(pieces)
 		}
 	}
 }
@@ -83,7 +88,11 @@ func (s *scheduler) merge(pieces []*piece) []*group {
 		}
 		g.add(p, needs)
 	}
-	// A group runs where its first piece stood, or once what it needs has run.
+	return s.order(pieces)
+}
+
+// order puts each group where its first piece stood, or after what it needs.
+func (s *scheduler) order(pieces []*piece) []*group {
 	var order []*group
 	var visit func(g *group)
 	s.epoch++
@@ -95,7 +104,9 @@ func (s *scheduler) merge(pieces []*piece) []*group {
 		for _, n := range g.needs {
 			visit(n)
 		}
-		order = append(order, g)
+		if !g.guest {
+			order = append(order, g)
+		}
 	}
 	for _, p := range pieces {
 		if !p.lazy {
@@ -161,14 +172,15 @@ func (s *scheduler) partners(p *piece) []*group {
 
 // follows reports whether p reads w's result only at the grid point where w
 // computes it, so that the value can stay in a register. If p's grid has rows
-// of cols points, it may also read there what w computes once a row.
+// of cols points, it may also read there what w computes once a row, or a
+// product's sums with their columns swapped.
 func (p *piece) follows(w *piece, cols int) bool {
 	for _, e := range p.reads {
 		if !slices.Contains(e.from.writers, w) {
 			continue
 		}
 		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || p.product != nil ||
-			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols))) || e.at.dims.Len() != p.len {
+			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols)) && w.swapOf(e.at) == 0) || e.at.dims.Len() != p.len {
 			return false
 		}
 	}
@@ -191,7 +203,7 @@ func (g *group) admits(p *piece) bool {
 		return false
 	}
 	for _, member := range g.pieces {
-		if !p.follows(member, cols) || g.cols == 0 && !member.splits(cols) || !p.mayOverwrite(member) {
+		if !p.follows(member, cols) || member == g.second() && !p.follows(member, 0) || g.cols == 0 && !member.splits(cols) || !p.mayOverwrite(member) {
 			return false
 		}
 	}

@@ -72,8 +72,10 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 	case n.Op == graph.Convert:
 		u.sensitive = true
 	case n.Op == graph.Attention || n.Op == graph.AttentionGrad:
-		u.store = true
-		u.sensitive = u.sensitive || i == scaleOperand || i == maskOperand
+		x, v := n.Extras(), n.In[i]
+		generated := v == x.Score || v == x.Slope // these become code in the kernel
+		u.store = u.store || !generated
+		u.sensitive = u.sensitive || generated || v == x.Sinks || i == scaleOperand || i == maskOperand
 	default:
 		u.store = true
 		u.exact = u.exact || n.Op == graph.Host

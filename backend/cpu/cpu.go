@@ -24,7 +24,7 @@ func (*device) Target() plan.Target { return target{} }
 type target struct{}
 
 // Fuses implements plan.Target: any epilogue runs on tiles that are still in cache.
-func (target) Fuses(*plan.Product) bool { return true }
+func (target) Fuses(p *plan.Product) bool { return p.Swap() == 0 }
 
 // Needs implements plan.Target. Scratch memory belongs to the threads, not to the arena.
 func (target) Needs(w plan.Work) (plan.Needs, error) {

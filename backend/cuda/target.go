@@ -91,6 +91,8 @@ func (t target) Needs(w plan.Work) (plan.Needs, error) {
 // Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
 func (t target) Fuses(p *plan.Product) bool {
 	switch {
+	case p.Swap() != 0:
+		return false
 	case !blas.Reads(p): // the product is ours anyway, as a convolution is
 		return true
 	case gemm.Supports(p, t.gpu):

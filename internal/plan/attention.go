@@ -21,9 +21,9 @@ func (h Heads) At(batch, head, row, col int) int {
 
 func (h Heads) String() string { return fmt.Sprintf("%s%v", place(h.Buffer, h.Offset), h.Stride) }
 
-// Attention computes Out = dropout(softmax(scale·Q·Kᵀ + Bias))·V over the keys
-// that each query sees. A row that sees none, or whose bias is -Inf throughout,
-// gives zeros and an LSE of -Inf.
+// Attention computes Out = dropout(softmax(Score(scale·Q·Kᵀ) + Bias))·V over the
+// keys that each query sees. A row that sees none, or whose bias is -Inf
+// throughout, gives zeros, and an LSE of -Inf or of its sink.
 type Attention struct {
 	Batch, Heads, KVHeads int // head h reads KV head h / (Heads/KVHeads)
 	Queries, Keys         int
@@ -31,7 +31,10 @@ type Attention struct {
 
 	// Query i sees key j if Lo <= j-i <= Hi. An open side has Lo = 1-Queries or
 	// Hi = Keys-1, and neither bound is looser than that.
-	Lo, Hi int
+	// With Sequences, the test is Lo <= j-i-d <= Hi on positions within the
+	// sequence, and an open side is ±(Queries+Keys).
+	Lo, Hi    int
+	Sequences *Sequences // nil if every batch entry is one whole sequence
 
 	Compute graph.DType // F32 or F64: the type of scores, Scale, Bias and LSE
 	Q, K, V Heads       // one element type
@@ -39,11 +42,42 @@ type Attention struct {
 	ScaleAt View        // a scale that is only known at run time
 	Bias    Heads       // [batch, head, query, key], strides often 0; absent if Buffer is nil
 	Dropout Dropout
+	Score   *Score // nil leaves the scores as they are
+	// Sinks, if set, has one element a head, of type Compute. Its exponential joins
+	// the sum of each row, and so the LSE, as a key whose value is 0 would. The
+	// backward step needs only that LSE, and leaves Sinks nil.
+	Sinks *Buffer
 
 	Out Heads   // the type of Q
 	LSE *Buffer // [batch, head, query]: the natural log of each row's sum of exponentials; nil if unused
 
 	TF32 bool // F32 operands may be rounded to TF32
+}
+
+// Sequences gives, at run time, the rows that hold real queries and keys. Rows of
+// no sequence are seen by nothing, must hold finite values, and get zero results
+// and gradients. Lengths or offsets that do not fit fail the run with an IndexError.
+//
+// Strides, Bias, Score and dropout's element numbers always use row numbers, not
+// positions within a sequence.
+type Sequences struct {
+	// Packed sequences lie end to end in a batch of 1, and Queries and Keys hold
+	// Count+1 ascending row numbers that bound them. Otherwise batch entry b is one
+	// sequence, padded at its end, and Queries and Keys hold Count = Batch lengths.
+	Packed        bool
+	Count         int
+	Queries, Keys *Buffer // of I64; may be the same buffer
+	// BottomRight makes d a sequence's number of keys less its number of queries. Otherwise d is 0.
+	BottomRight bool
+}
+
+// Score is an elementwise function of the scaled scores, such as a soft cap or
+// ALiBi. Its loop has a row for each [batch, head, query] and a column for each
+// key, and neither reductions nor stores. First is the scaled score.
+type Score struct {
+	Loop
+	Value int // the instruction that gives the new score; it may be -Inf
+	Slope int // in the backward step: the one that gives its derivative by First
 }
 
 // Dropout zeroes attention weights. Element numbers run row-major over
@@ -60,6 +94,9 @@ type AttentionGrad struct {
 	Attention
 	DOut       Heads
 	DQ, DK, DV Heads
+	// DBias, if set, gets the gradient of the bias: all of [batch, head, query, key],
+	// row-major, of type Compute, with zeros where a key is not seen.
+	DBias *Buffer
 	// Deterministic forbids atomics whose order changes the result.
 	Deterministic bool
 }
@@ -76,13 +113,21 @@ func present(all ...*Buffer) []*Buffer {
 
 // Buffers implements Work.
 func (a *Attention) Buffers() (reads, writes []*Buffer) {
-	return present(a.Q.Buffer, a.K.Buffer, a.V.Buffer, a.ScaleAt.Buffer, a.Bias.Buffer), present(a.Out.Buffer, a.LSE)
+	reads = present(a.Q.Buffer, a.K.Buffer, a.V.Buffer, a.ScaleAt.Buffer, a.Bias.Buffer, a.Sinks)
+	if s := a.Sequences; s != nil {
+		reads = append(reads, s.Queries, s.Keys)
+	}
+	if a.Score != nil {
+		loads, _ := a.Score.Buffers()
+		reads = append(reads, loads...)
+	}
+	return reads, present(a.Out.Buffer, a.LSE)
 }
 
 // Buffers implements Work.
 func (g *AttentionGrad) Buffers() (reads, writes []*Buffer) {
 	operands, results := g.Attention.Buffers()
-	return append(append(operands, results...), g.DOut.Buffer), []*Buffer{g.DQ.Buffer, g.DK.Buffer, g.DV.Buffer}
+	return append(append(operands, results...), g.DOut.Buffer), present(g.DQ.Buffer, g.DK.Buffer, g.DV.Buffer, g.DBias)
 }
 
 func (a *Attention) String() string {
@@ -103,9 +148,22 @@ func (a *Attention) String() string {
 	if a.LSE != nil {
 		text += " lse=" + place(a.LSE, 0)
 	}
+	if a.Sinks != nil {
+		text += " sinks=" + place(a.Sinks, 0)
+	}
+	if s := a.Sequences; s != nil {
+		text += fmt.Sprintf(" sequences=%d in b%d and b%d packed=%v bottom-right=%v", s.Count, s.Queries.ID, s.Keys.ID, s.Packed, s.BottomRight)
+	}
+	if a.Score != nil {
+		text += fmt.Sprintf("\n  with the scores r%d of %v", a.Score.Value, &a.Score.Loop)
+	}
 	return text
 }
 
 func (g *AttentionGrad) String() string {
-	return fmt.Sprintf("gradient dOut=%v dQ=%v dK=%v dV=%v\n  of %v", g.DOut, g.DQ, g.DK, g.DV, &g.Attention)
+	text := fmt.Sprintf("gradient dOut=%v dQ=%v dK=%v dV=%v", g.DOut, g.DQ, g.DK, g.DV)
+	if g.DBias != nil {
+		text += " dBias=" + place(g.DBias, 0)
+	}
+	return fmt.Sprintf("%s\n  of %v", text, &g.Attention)
 }

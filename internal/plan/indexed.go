@@ -25,7 +25,11 @@ type Scatter struct {
 	Deterministic bool
 }
 
-// IndexError reports an index outside its table.
+// Overwrite replaces the rows of Table that Indices names by those of Selection,
+// and leaves the others. The indices are distinct; a row whose index is -1 is skipped.
+type Overwrite struct{ Indexed }
+
+// IndexError reports an index outside its table, or a sequence that does not fit its tensor.
 type IndexError struct {
 	Step  *Step
 	Index int64
@@ -33,6 +37,10 @@ type IndexError struct {
 }
 
 func (e *IndexError) Error() string {
+	switch e.Step.Work.(type) {
+	case *Attention, *AttentionGrad:
+		return fmt.Sprintf("node %q: the sequence length or offset %d is negative, out of order or past the last row", e.Step.Sources, e.Index)
+	}
 	return fmt.Sprintf("node %q: index %d is outside [0, %d)", e.Step.Sources, e.Index, e.Size)
 }
 
@@ -51,8 +59,14 @@ func (s *Scatter) Buffers() (reads, writes []*Buffer) {
 	return []*Buffer{s.Selection, s.Indices}, []*Buffer{s.Table}
 }
 
-func (g *Gather) String() string  { return "gather " + g.Indexed.String() }
-func (s *Scatter) String() string { return "scatter " + s.Indexed.String() }
+// Buffers implements Work.
+func (o *Overwrite) Buffers() (reads, writes []*Buffer) {
+	return []*Buffer{o.Selection, o.Indices}, []*Buffer{o.Table}
+}
+
+func (o *Overwrite) String() string { return "overwrite " + o.Indexed.String() }
+func (g *Gather) String() string    { return "gather " + g.Indexed.String() }
+func (s *Scatter) String() string   { return "scatter " + s.Indexed.String() }
 
 // Host runs an op that the compiler does not know, on host copies of whole buffers.
 type Host struct {

@@ -45,6 +45,9 @@ type Instr struct {
 	View      View
 	Ordinal   int    // Keep, Uniform
 	Threshold uint32 // Keep
+	// Swap, for First, takes the element at the column XOR Swap, which is how a
+	// rotary embedding pairs columns. It is 0, or a power of two whose double divides N.
+	Swap int
 }
 
 // Mode says how a store maps the grid to memory.
@@ -132,6 +135,9 @@ func (in Instr) String() string {
 		return fmt.Sprintf("uniform #%d %v", in.Ordinal, in.View)
 	}
 	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", First: "A·B", Second: "A·B2"}[in.Kind]
+	if in.Swap != 0 {
+		text += fmt.Sprint(" at column ^ ", in.Swap)
+	}
 	for _, a := range in.Args {
 		text += fmt.Sprintf(" r%d", a)
 	}

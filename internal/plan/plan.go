@@ -53,7 +53,8 @@ type Step struct {
 	Scratch  *Buffer // Needs.Scratch bytes with arbitrary contents, or nil
 }
 
-// Work is a *Loop, *Product, *Attention, *AttentionGrad, *Gather, *Scatter or *Host.
+// Work is a *Loop, *Product, *Joined, *Attention, *AttentionGrad, *Gather, *Scatter,
+// *Overwrite or *Host.
 type Work interface {
 	// Buffers lists what the work reads and what it writes.
 	Buffers() (reads, writes []*Buffer)
@@ -67,6 +68,12 @@ type Target interface {
 	Fuses(p *Product) bool
 	// Needs says what running w takes, or why the target cannot.
 	Needs(w Work) (Needs, error)
+}
+
+// Joiner is a Target that can run some products which share an operand as one
+// step. Other targets are never given a Joined.
+type Joiner interface {
+	Joins(j *Joined) bool
 }
 
 // Needs is what a target uses to run one step.

@@ -36,13 +36,22 @@ type Product struct {
 // Plain reports whether p only stores A·B, and where. Every target runs plain products.
 func (p *Product) Plain() (Matrix, bool) {
 	e := &p.Epilogue
-	if p.B2 != nil || len(e.Instrs) != 1 || len(e.Stores) != 1 {
+	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 {
 		return Matrix{}, false
 	}
 	out := Matrix{View: e.Stores[0].View}
 	var ok bool
 	out.Batch, out.Rows, ok = out.Rows.Split(p.M)
 	return out, ok
+}
+
+// Swap is the largest Instr.Swap in the epilogue.
+func (p *Product) Swap() int {
+	swap := 0
+	for _, in := range p.Epilogue.Instrs {
+		swap = max(swap, in.Swap)
+	}
+	return swap
 }
 
 // Buffers implements Work.
@@ -64,4 +73,26 @@ func (p *Product) String() string {
 		return fmt.Sprintf("%s into %v", text, out)
 	}
 	return fmt.Sprintf("%s\n  then %v", text, &p.Epilogue)
+}
+
+// Joined is two or more products of one A, such as the projections to Q, K and
+// V, run as one step. They share Batch, M, K and A, have no B2, and none reads
+// what another writes. Each has its own N, B and epilogue.
+type Joined struct{ Products []*Product }
+
+// Buffers implements Work.
+func (j *Joined) Buffers() (reads, writes []*Buffer) {
+	for _, p := range j.Products {
+		r, w := p.Buffers()
+		reads, writes = append(reads, r...), append(writes, w...)
+	}
+	return reads, writes
+}
+
+func (j *Joined) String() string {
+	text := "joined"
+	for _, p := range j.Products {
+		text += "\n  " + p.String()
+	}
+	return text
 }

@@ -1,0 +1,107 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// join lets products of one left operand share a step, where the target gains by it.
+func (s *scheduler) join(groups []*group, target plan.Joiner) {
+	hosts := map[*plan.Buffer][]*group{}
+	for _, g := range groups {
+		p := g.pieces[0]
+		if p.product == nil || g.second() != nil {
+			continue
+		}
+		a := p.reads[0].at
+		i := slices.IndexFunc(hosts[a.buffer], func(h *group) bool {
+			first := h.pieces[0]
+			return first.reads[0].at.equal(a) && first.product.M == p.product.M && first.product.K == p.product.K &&
+				!s.leadsTo([]*group{g}, h) && !s.leadsTo([]*group{h}, g) && target.Joins(h.joinedWith(g))
+		})
+		if i < 0 {
+			hosts[a.buffer] = append(hosts[a.buffer], g)
+			continue
+		}
+		h := hosts[a.buffer][i]
+		h.joined, h.needs = append(h.joined, g), append(h.needs, g.needs...)
+		g.guest, g.needs = true, []*group{h}
+	}
+}
+
+func (g *group) joinedWith(more ...*group) *plan.Joined {
+	j := &plan.Joined{}
+	for _, member := range slices.Concat([]*group{g}, g.joined, more) {
+		j.Products = append(j.Products, member.product())
+	}
+	return j
+}
+
+// swapOf returns d if a reads p's product with each column exchanged for the column XOR d, and otherwise 0.
+func (p *piece) swapOf(a access) int {
+	d := a.offset - p.at.offset
+	if p.product == nil || d <= 0 || d&(d-1) != 0 || p.cols%(2*d) != 0 {
+		return 0
+	}
+	outer, _, ok := p.at.dims.Split(2 * d) // a product's rows are contiguous
+	swapped := slices.Concat(outer, plan.Dims{{Size: 2, Stride: -d}, {Size: d, Stride: 1}}).Merged()
+	if !ok || !a.equal(access{p.at.buffer, a.offset, swapped}) {
+		return 0
+	}
+	return d
+}
+
+// cutsToMoveUp finds the slices that cut a product's columns into parts, of which
+// some then go through elementwise ops, as Q and K do for a rotary embedding.
+// As products of their own the parts can each have an epilogue, and join makes
+// them one step again.
+func cutsToMoveUp(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
+	if _, ok := opts.Target.(plan.Joiner); !ok || opts.Storage == 0 {
+		return nil
+	}
+	users, computes := map[*graph.Value][]*graph.Node{}, map[*graph.Value]bool{}
+	for _, v := range g.Outputs {
+		users[v] = append(users[v], v.Node)
+	}
+	for _, n := range slices.Backward(g.Nodes) {
+		for _, v := range n.In {
+			users[v] = append(users[v], n)
+			computes[v] = computes[v] || n.Op.Class() == graph.Elementwise || n.Op.Class() == graph.View && computes[n.Out[0]]
+		}
+	}
+	cuts := map[*graph.Node]bool{}
+	for _, n := range g.Nodes {
+		v, product := n.Out[0], n
+		if i := slices.IndexFunc(n.In, isProduct); n.Op == graph.Add && i >= 0 && len(users[n.In[i]]) == 1 {
+			product = n.In[i].Node
+		}
+		width := 0
+		for _, cut := range users[v] {
+			if cut.Op != graph.Slice || v.Rank() != 2 || cut.Type.Dim(0) != v.Dim(0) || cut.Step[0] != 1 || cut.Step[1] != 1 {
+				width = -1
+				break
+			}
+			width += cut.Type.Dim(1)
+		}
+		if product.Op == graph.MatMul && v.DType == graph.F32 && computes[v] && width == v.Dim(-1) {
+			for _, cut := range users[v] {
+				cuts[cut] = true
+			}
+		}
+	}
+	return cuts
+}
+
+func isProduct(v *graph.Value) bool { return v.Node.Op == graph.MatMul }
+
+// columns computes only some columns of a product, or of its sum with a bias.
+func columns(b *graph.Builder, v *graph.Value, start, n int) *graph.Value {
+	in := v.Node.In
+	if isProduct(v) {
+		return b.Op(graph.MatMul, in[0], b.Slice(in[1], 1, start, 1, n))
+	}
+	i := slices.IndexFunc(in, isProduct)
+	return b.Op(graph.Add, columns(b, in[i], start, n), b.Slice(in[1-i], 1, start, 1, n))
+}

@@ -1,0 +1,107 @@
+package lower
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// piece computes one stored value, or runs one step that nothing merges with.
+type piece struct {
+	node  *graph.Node
+	reads []*expr  // its loads
+	after []*piece // must run before it, though it reads nothing of theirs
+	lazy  bool     // best run just before the first piece that needs it
+
+	work plan.Work // if set, the fields below are not
+
+	value     *expr
+	mode      plan.Mode
+	at        access // by the position in the grid
+	holds     access // by the position in the value, whose order the grid need not have
+	compute   graph.DType
+	len       int           // of the grid
+	cols      int           // of the grid, if it matters
+	product   *plan.Product // without its epilogue; value is then its First
+	reordered bool          // the grid has a product's order
+	rounds    bool          // the store changes the value's type, so users must load it
+}
+
+// newPiece adds a piece that evaluates e at each position of v and stores it at h.
+func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
+	p := &piece{node: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: graph.F64}
+	if v.DType == graph.F32 || v.DType == graph.Bool {
+		p.compute = graph.F32
+	}
+	c.pieces = append(c.pieces, p)
+	return p
+}
+
+func (p *piece) result() *expr { return load(&stored{at: p.holds, writers: []*piece{p}}) }
+
+// pointwise is newPiece for work that may visit the positions in any order.
+func (c *cutter) pointwise(v *graph.Value, e *expr, h home) *piece {
+	o := orderOf(e, v.Len())
+	moved, ok := e.moved(o.apply)
+	at, fits := o.apply(h.at)
+	if o.digits == nil || !ok || !fits {
+		return c.newPiece(v, e, h)
+	}
+	p := c.newPiece(v, moved, home{at, h.after})
+	p.holds, p.reordered = h.at, true
+	return p
+}
+
+// order is a permutation of a grid's digits. The zero value changes nothing.
+type order struct {
+	digits, permuted graph.Shape
+	along            []graph.Along
+}
+
+// orderOf returns the order in which a product computes what e reads of it, if e
+// sees that through a transpose. In that order e can be the product's epilogue.
+func orderOf(e *expr, n int) order {
+	for _, l := range e.loads() {
+		w := l.from.writers
+		if len(w) != 1 || w[0].product == nil && !w[0].reordered || w[0].len != n || l.at.offset != w[0].at.offset {
+			continue
+		}
+		var o order
+		for i, d := range l.at.dims {
+			o.digits, o.along = append(o.digits, d.Size), append(o.along, graph.Along{Axis: i, Step: 1})
+		}
+		outward := func(a, b graph.Along) int { return cmp.Compare(l.at.dims[b.Axis].Stride, l.at.dims[a.Axis].Stride) }
+		if slices.IsSortedFunc(o.along, outward) {
+			break
+		}
+		slices.SortFunc(o.along, outward)
+		for _, a := range o.along {
+			o.permuted = append(o.permuted, o.digits[a.Axis])
+		}
+		if at, ok := o.apply(l.at); ok && at.equal(w[0].at) {
+			return o
+		}
+	}
+	return order{}
+}
+
+func (o order) apply(a access) (access, bool) {
+	if o.digits == nil {
+		return a, true
+	}
+	return a.walk(o.digits, o.permuted, make([]int, len(o.digits)), o.along)
+}
+
+// layout rearranges a new row-major buffer so that the order writes it front to back.
+func (o order) layout(a access) access {
+	if o.digits == nil {
+		return a
+	}
+	strides := make([]int, len(o.digits))
+	for i, stride := range o.permuted.Strides() {
+		strides[o.along[i].Axis] = stride
+	}
+	return strided(a.buffer, o.digits, strides)
+}
