@@ -16,8 +16,10 @@ constexpr int kSquare = 64, kSquareBytes = kSquare * kSquare * 2;
 
 constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
 
-struct Operands {
-  const TensorMap &a, &b, &b2;
+// Staged is a matrix that the epilogue reads. batch_step is 0 if all batch entries share it.
+struct Staged {
+  const TensorMap* map;
+  u32 batch_step;
 };
 
 template <class Cfg, class Epilogue> struct Gemm {
@@ -41,12 +43,26 @@ template <class Cfg, class Epilogue> struct Gemm {
   using Partial = PartialSums<Cfg::kSplitK, Cfg::kConsumers * 4, Cfg::kTileN / 2>;
   using Finisher = WarpEpilogue<Cfg, Epilogue, kBands>;
 
+  // The epilogue's matrices follow a tile's steps through the ring. A chunk takes
+  // a square of each for each warpgroup, and a stage holds whole chunks.
+  static constexpr int kLoads = Epilogue::kLoads, kChunks = Finisher::kChunks, kChunkSquares = kSharers * kLoads;
+  static constexpr int kChunksPerStage = kStageBytes / kSquareBytes / (kLoads > 0 ? kChunkSquares : 1);
+  // Only warps that finish release those stages, and one that waits its turn would skip them.
+  static_assert(kLoads == 0 || (!Cfg::kTakeTurns && (Cfg::kSplitK == 1 || kChunks <= Cfg::kStages)));
+  // Held stores need a tile in every warp, and a next tile to hide behind.
+  static_assert(Finisher::kHeld == 0 || (Cfg::kSpreadChores && !Cfg::kTakeTurns && Cfg::kSplitK == 1));
+
+  struct Operands {
+    const TensorMap &a, &b, &b2;
+    Staged loads[kLoads + 1];
+    const TensorMap* stores[Epilogue::kStores + 1];
+  };
+
   struct Shared {
     u8 stages[Cfg::kStages][kStageBytes];
     u8 slots[Cfg::kConsumers * 4 * Finisher::kSlotsBytes + 16];
     Partial partial;
     Ring<Cfg::kStages> ring;
-    Barrier loaded[Cfg::kConsumers * 4][Cfg::kLoadDepth];
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
 
@@ -108,6 +124,43 @@ template <class Cfg, class Epilogue> struct Gemm {
     }
   }
 
+  // corner_of is where, in the epilogue's matrices, warpgroup i % kSharers has its chunk i / kSharers.
+  static FG_INLINE Place corner_of(Place tile, u32 i) {
+    tile.row += i % kSharers * kBands * kSquare;
+    return Finisher::chunk_of(tile, i / kSharers);
+  }
+
+  // warm_epilogue brings those matrices into L2 a little at a time, over the last
+  // steps. All at once they would take the memory's bandwidth away from A and B.
+  static FG_INLINE void warm_epilogue(const Operands& in, Place tile, int step) {
+    constexpr int kCorners = kChunks * kSharers, kSpan = Cfg::kWarmEpilogueSteps;
+    const int s = step - (kSteps - kSpan);
+    if (s < 0) return;
+#pragma unroll 1
+    for (u32 i = u32(s) * kCorners / kSpan; i < u32(s + 1) * kCorners / kSpan; ++i) {
+      const Place p = corner_of(tile, i);
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) tma_prefetch(*in.loads[k].map, p.col, p.row, p.batch * in.loads[k].batch_step);
+    }
+  }
+
+  static FG_INLINE void load_epilogue(Shared& shared, At& at, const Operands& in, Place tile) {
+#pragma unroll 1
+    for (int c = 0; c < kChunks; c += kChunksPerStage, at.advance()) {
+      const u32 corners = min(kChunksPerStage, kChunks - c) * kSharers;
+      Barrier& full = shared.ring.acquire(at, corners * kLoads * kSquareBytes);
+      u32 to = shared_address(shared.stages[at.stage]);
+#pragma unroll 1
+      for (u32 i = 0; i < corners; ++i) {
+        const Place p = corner_of(tile, c * kSharers + i);
+#pragma unroll
+        for (int k = 0; k < kLoads; ++k, to += kSquareBytes) {
+          tma_load<Cfg::kEvictionLoads>(to, *in.loads[k].map, full, p.col, p.row, p.batch * in.loads[k].batch_step);
+        }
+      }
+    }
+  }
+
   static FG_INLINE void produce(Shared& shared, const Operands& in) {
     if constexpr (Cfg::kWarmSteps > 0) warm_weights(in);
     wait_for_prior_grid();
@@ -118,7 +171,9 @@ template <class Cfg, class Epilogue> struct Gemm {
       for (int step = 0; step < kSteps; ++step, at.advance()) {
         Barrier& full = shared.ring.acquire(at, kStageBytes);
         load_stage(shared_address(shared.stages[at.stage]), in, full, tile, (part() * kSteps + step) * kSquare);
+        if constexpr (kLoads > 0 && Cfg::kWarmEpilogueSteps > 0) warm_epilogue(in, tile, step);
       }
+      if constexpr (kLoads > 0) load_epilogue(shared, at, in, tile);
     }
     // The block must outlive the other block's last arrivals on its barriers.
     if constexpr (kReaders > 1) {
@@ -159,61 +214,76 @@ template <class Cfg, class Epilogue> struct Gemm {
     }
   }
 
-  static FG_INLINE void consume(Shared& shared, const Epilogue& epilogue) {
-    const u32 group = warpgroup_id(), warp = warp_id();
+  // multiply sums a tile, and returns with its last step still running. It does
+  // the epilogue's chores first, or spreads them over the first steps.
+  static FG_INLINE At multiply(Shared& shared, At& at, Sums& sums, u32 first_band, Finisher& finisher, Place mine) {
+    constexpr int kChores = Finisher::kChores, kBusySteps = !Cfg::kSpreadChores ? 1 : kChores < kSteps ? kChores : kSteps;
+    At previous;
+    const auto step = [&](bool later) {
+      start_step(shared, at, sums, first_band, later);
+      if (later) {
+        wgmma_wait<1>();
+        release(shared, previous);
+      }
+      previous = at;
+      at.advance();
+    };
+    unrolled<0, kBusySteps>([&]<int s>() {
+      step(s > 0);
+      if constexpr (Cfg::kSpreadChores) finisher.template do_chores<s * kChores / kBusySteps, (s + 1) * kChores / kBusySteps>(mine);
+    });
+#pragma unroll 1
+    for (int s = kBusySteps; s < kSteps; ++s) step(true);
+    return previous;
+  }
+
+  static FG_INLINE void finish(Shared& shared, At& at, const Sums& sums, Finisher& finisher, Place mine, u32 warp) {
+    unrolled<0, kChunks>([&]<int c>() {
+      u32 staged[kLoads + 1][4][4];
+      if constexpr (kLoads > 0) {
+        if (c % kChunksPerStage == 0) shared.ring.wait_full(at);
+        const u32 first = c % kChunksPerStage * kChunkSquares + warp / 4 * kLoads;
+        const SwizzledTile<kSquare> tile{shared_address(shared.stages[at.stage]) + first * kSquareBytes};
+#pragma unroll
+        for (int i = 0; i < 4 * kLoads; ++i) load_matrices(staged[i / 4][i % 4], tile.fragment(warp % 4 * kChunkRows, i * 16));
+        if ((c + 1) % kChunksPerStage == 0 || c + 1 == kChunks) {
+          fence_async_shared();  // orders those reads before the loads that overwrite the stage
+          __syncwarp();
+          release(shared, at);
+          at.advance();
+        }
+      }
+      finisher.finish(c, mine, sums, staged);
+    });
+  }
+
+  static FG_INLINE void consume(Shared& shared, const Operands& in, const Epilogue& epilogue) {
+    const u32 warp = warp_id(), group = warp / 4;
     const u32 turn = Cfg::kTakeTurns ? group : 0, first_band = Cfg::kTakeTurns ? 0 : group * kBands;
     constexpr u32 kTurns = Cfg::kTakeTurns ? 2 : 1;
-    // Warpgroups that share a tile leave the tensor cores idle whenever both do
-    // something else, so they prepare the epilogue while their first steps run.
-    constexpr int kBusySteps = kSharers > 1 && Finisher::kPrepares && kSteps >= Finisher::kChunks ? Finisher::kChunks : 0;
-
-    Finisher finisher{epilogue, shared_address(shared.slots) + warp * Finisher::kSlotsBytes, shared.loaded[warp]};
     const bool finishes = Partial::finishes(warp, part());
+    Finisher finisher(epilogue, in.stores, shared_address(shared.slots) + warp * Finisher::kSlotsBytes);
     At at;
     at.advance(turn * kSteps);
     for (u32 unit = blockIdx.x / kCluster + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
       Place mine = tile_of(unit);
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
-      typename Finisher::Prepared prepared[Finisher::kChunks];
-      if (kBusySteps == 0 && finishes) {
-#pragma unroll
-        for (int c = 0; c < Finisher::kChunks; ++c) prepared[c] = finisher.prepare(mine, c);
-      }
+      if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, Finisher::kChores>(mine);
       // Waiting for its turn also keeps a warpgroup from running a lap ahead of the ring.
       if (Cfg::kTakeTurns && unit >= kClusters) named_sync(1 + turn, 2 * kWarpgroupThreads);
-
       Sums sums;
-      At previous;
-      const auto end_step = [&](int step) {
-        if (step > 0) {
-          wgmma_wait<1>();
-          release(shared, previous);
-        }
-        previous = at;
-        at.advance();
-      };
-#pragma unroll
-      for (int step = 0; step < (kBusySteps > 0 ? kBusySteps : 1); ++step) {
-        start_step(shared, at, sums, first_band, step > 0);
-        end_step(step);
-        if (kBusySteps > 0 && finishes) prepared[step] = finisher.prepare(mine, step);
-      }
-#pragma unroll 1
-      for (int step = kBusySteps > 0 ? kBusySteps : 1; step < kSteps; ++step) {
-        start_step(shared, at, sums, first_band, true);
-        end_step(step);
-      }
+      const At last = multiply(shared, at, sums, first_band, finisher, mine);
       if constexpr (Cfg::kTakeTurns) {
         if (unit + kClusters < kUnits) named_arrive(2 - turn, 2 * kWarpgroupThreads);
         at.advance(kSteps);
       }
       wgmma_wait<0>(sums);
-      release(shared, previous);
+      release(shared, last);
       if constexpr (Cfg::kSplitK > 1) {
         if (!finishes) return shared.partial.send(warp, part(), sums[0]);
         shared.partial.add_received(warp, sums[0]);
       }
-      finisher.finish(mine, sums, prepared);
+      finish(shared, at, sums, finisher, mine, warp);
     }
     finisher.drain();
   }
@@ -223,16 +293,16 @@ template <class Cfg, class Epilogue> struct Gemm {
     Shared& shared = shared_storage<Shared>();
     const u32 warp = warp_id();
     constexpr u32 kProducerWarp = 4 * Cfg::kConsumers;
-    if (warp == kProducerWarp) {
-      if (elect_one()) {
-        prefetch_map(in.a);
-        prefetch_map(in.b);
-        if constexpr (Cfg::kProducts > 1) prefetch_map(in.b2);
-        shared.ring.init(4 * kSharers * kReaders);
-        shared.partial.init();
-      }
-    } else if (Epilogue::kLoads > 0 && warp < kProducerWarp && lane_id() < Cfg::kLoadDepth) {
-      shared.loaded[warp][lane_id()].init(1);
+    if (warp == kProducerWarp && elect_one()) {
+      prefetch_map(in.a);
+      prefetch_map(in.b);
+      if constexpr (Cfg::kProducts > 1) prefetch_map(in.b2);
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) prefetch_map(*in.loads[k].map);
+#pragma unroll
+      for (int k = 0; k < Epilogue::kStores; ++k) prefetch_map(*in.stores[k]);
+      shared.ring.init(4 * kSharers * kReaders);
+      shared.partial.init();
     }
     publish_barriers<kCluster>();
     allow_next_grid();
@@ -243,7 +313,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     } else {
       if constexpr (Cfg::kMoveRegisters) claim_registers<240>();
       wait_for_prior_grid();
-      consume(shared, make_epilogue());
+      consume(shared, in, make_epilogue());
     }
   }
 };

@@ -1,13 +1,16 @@
-// The epilogue of gemm.cuh. Each warp finishes its own rows, in chunks of 16 × 64,
-// and never waits for another warp.
+// The epilogue of gemm.cuh. Each warp finishes its own rows, in chunks of 16 × 64.
 //
 // A thread holds pairs of neighbouring columns, in wgmma's arrangement, and the
 // generated Body computes on one pair at a time. Its operands arrive in four ways:
-//   - 16-bit matrices by TMA, through the warp's slots in shared memory;
+//   - 16-bit matrices by TMA, through the ring, after the tile's last step;
 //   - row vectors and scalars one pair to a lane, fetched before the sums are done;
 //   - dropout masks as bits, also drawn early, each Philox block by one thread only;
 //   - anything else straight from global memory.
-// Results leave through the slots if they are 16-bit matrices, or else straight.
+// 16-bit matrices leave by TMA, through the warp's slots in shared memory, and other
+// results straight.
+//
+// Work that needs no sums is cut into chores, which the caller runs, in order,
+// while the next tile is being multiplied.
 #pragma once
 #include "pack.cuh"
 #include "tma.cuh"
@@ -15,14 +18,16 @@
 
 constexpr int kChunkRows = 16, kChunkCols = kPanelCols, kChunkBytes = kChunkRows * kPanelRowBytes;
 
+// unrolled calls f<i>() for each i in [kFrom, kTo). `#pragma unroll` gives up on bodies this large.
+template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
+  if constexpr (kFrom < kTo) {
+    f.template operator()<kFrom>();
+    unrolled<kFrom + 1, kTo>(f);
+  }
+}
+
 struct Place {
   u32 batch, row, col;
-};
-
-// Staged is a matrix that moves by TMA. batch_step is 0 if all batch entries share it.
-struct Staged {
-  const TensorMap* map;
-  u32 batch_step;
 };
 
 template <class T> FG_INLINE Pack<T, 2> from_lane(Pack<T, 2> pair, u32 lane) {
@@ -42,31 +47,91 @@ FG_INLINE u32 kept_bits(uint4 block, u32 threshold) {
   return bits;
 }
 
-template <class Cfg, class Epilogue, int kBands> struct WarpEpilogue {
+// Arrays here have a spare element, since C++ has no empty ones.
+template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   using Body = typename Epilogue::Body;
   using Index = typename Body::Index;
   static constexpr int kLoads = Epilogue::kLoads, kStores = Epilogue::kStores, kMasks = Epilogue::kMasks;
-  static constexpr int kAcross = Cfg::kTileN / kChunkCols, kChunks = kBands * kAcross;
   static constexpr int kPairs = 16;  // of one thread in one chunk
-  static constexpr int kSlotsBytes = (kLoads * Cfg::kLoadDepth + Cfg::kStoreSlots) * kChunkBytes;
-  static constexpr bool kPrepares = kLoads > 0 || kMasks > 0 || Epilogue::kHasVectors;
 
-  // Prepared is what a chunk needs that does not depend on the sums. Arrays here
-  // have a spare element, since C++ has no empty ones.
-  struct Prepared {
-    typename Epilogue::Vectors vectors;
-    u32 masks[kMasks + 1];
-  };
+ public:
+  static constexpr int kAcross = Cfg::kTileN / kChunkCols, kChunks = kBands * kAcross;
+  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes;
 
-  const Epilogue& epilogue;
-  const u32 slots;
-  Barrier* const loaded;
-  Cursor<Cfg::kLoadDepth> next_load, next_read;
-  u32 store_slot = 0;
+  // All blocks finish a tile at about the same time, faster than L2 takes the
+  // results. So the last kHeld stores of a tile wait in registers, as chores.
+  static constexpr int kHeld = Cfg::kHeldStores, kDraws = kMasks * kChunks * 2, kChores = kHeld + kDraws + 1;
+
+  FG_INLINE WarpEpilogue(const Epilogue& epilogue, const TensorMap* const* maps, u32 slots)
+      : epilogue(epilogue), maps(maps), slots(slots) {}
+
+  // do_chores does some of the work for the tile where this warp starts at `first`.
+  template <int kFrom, int kTo> FG_INLINE void do_chores(Place first) {
+    unrolled<kFrom, kTo>([&]<int j>() {
+      if constexpr (j < kHeld) {
+        if (holding) store_held(j);
+      } else if constexpr (j == kHeld) {
+#pragma unroll
+        for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
+      } else {
+        constexpr int draw = j - kHeld - 1, half = draw % 2, c = draw / 2 % kChunks, k = draw / 2 / kChunks;
+        masks[c][k] = (half ? masks[c][k] : 0) | draw_mask(k, chunk_of(first, c), half) << 16 * half;
+      }
+    });
+  }
+
+  // finish completes chunk c. staged[k][f] is fragment f of the chunk's part of staged load k.
+  template <int kSums>
+  FG_INLINE void finish(int c, Place first, const float (&sums)[kBands][kSums], const u32 (&staged)[kLoads + 1][4][4]) {
+    const Place chunk = chunk_of(first, c);
+    const float* sum = &sums[c / kAcross][c % kAcross * 2 * kPairs];
+    typename Body::Results results[kPairs];
+#pragma unroll
+    for (int f = 0; f < 4; ++f) {
+      u32 kept[kMasks + 1];
+#pragma unroll
+      for (int k = 0; k < kMasks; ++k) kept[k] = __shfl_sync(~0u, masks[c][k], f, 4) >> lane_id() % 4 * 2;
+      typename Epilogue::Vectors mine;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int n = 4 * f + i;
+        if (i % 2 == 0) mine = Epilogue::vectors_from(vectors[c % kAcross], n * 2 + lane_id() % 4);
+        u32 pairs[kLoads + 1], bits[kMasks + 1];
+#pragma unroll
+        for (int k = 0; k < kLoads; ++k) pairs[k] = staged[k][f][i];
+#pragma unroll
+        for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
+        const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
+        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, mine, bits), row, col, sum + 2 * n,
+                                           sum + 2 * n + (Cfg::kProducts - 1) * kSums / 2);
+      }
+    }
+    store_results(c, first, results);  // last, since a store would hold up the loads after it
+  }
+
+  // drain stores what is held, and keeps shared memory alive until TMA has read it.
+  FG_INLINE void drain() {
+#pragma unroll
+    for (int j = 0; j < kHeld; ++j) store_held(j);
+    if (kStores > 0 && elect_one()) wait_stores_read<0>();
+  }
 
   static FG_INLINE Place chunk_of(Place first, int c) {
     return {first.batch, first.row + c / kAcross * 64, first.col + c % kAcross * kChunkCols};
   }
+
+ private:
+  const Epilogue& epilogue;
+  const TensorMap* const* maps;  // of the staged stores
+  const u32 slots;
+  u32 next_slot = 0;
+  typename Epilogue::Vectors vectors[kAcross];
+  u32 masks[kChunks][kMasks + 1];
+  u32 held[kHeld + 1][4][4];
+  Place held_first;
+  bool holding = false;
+
+  static constexpr int kPrompt = kChunks * kStores - kHeld;  // stores that are not held
 
   // pair_of is where this thread's pair i lies.
   static FG_INLINE Place pair_of(Place chunk, u32 i) {
@@ -80,131 +145,51 @@ template <class Cfg, class Epilogue, int kBands> struct WarpEpilogue {
   static FG_INLINE Index row_of(Place p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
   static FG_INLINE Index col_of(Place p) { return kRaggedN ? min(p.col, Cfg::kN - 2u) : p.col; }
 
-  FG_INLINE SwizzledTile<kChunkRows> slot(u32 i) const { return {slots + i * kChunkBytes}; }
-
-  FG_INLINE void start_loads(Place chunk) {
-    if (elect_one()) {
-      Barrier& full = loaded[next_load.stage];
-      full.arrive_expecting(kLoads * kChunkBytes);
-#pragma unroll
-      for (int k = 0; k < kLoads; ++k) {
-        const Staged m = epilogue.loads[k];
-        tma_load(slot(next_load.stage * kLoads + k).base, *m.map, full, chunk.col, chunk.row, chunk.batch * m.batch_step);
-      }
-    }
-    next_load.advance();
-  }
-
-  FG_INLINE void prefetch_loads(Place chunk) const {
-    if (elect_one()) {
-#pragma unroll
-      for (int k = 0; k < kLoads; ++k) {
-        const Staged m = epilogue.loads[k];
-        tma_prefetch(*m.map, chunk.col, chunk.row, chunk.batch * m.batch_step);
-      }
-    }
-  }
-
-  // draw_mask draws, in thread t of a quad, for columns 16t to 16t+15 of the quad's
-  // two rows. Byte j is the block that holds the quad's pairs number 4t+j.
-  FG_INLINE u32 draw_mask(int k, Place chunk) const {
-    u32 bits = 0;
-#pragma unroll 1
-    for (u32 j = 0; j < 4; j += 2) {
-      const Place top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + j * 4};
-      const Place bottom{top.batch, top.row + 8, top.col};
-      bits |= (epilogue.draw(k, row_of(top), top.col) | epilogue.draw(k, row_of(bottom), top.col) << 8) << 8 * j;
-    }
+  // Thread t of a quad draws for columns 16t to 16t+15 of the quad's two rows, half
+  // at a time. Byte j of its mask is the block that holds the quad's pairs 4t+j.
+  FG_INLINE u32 draw_mask(int k, Place chunk, u32 half) const {
+    // The pins keep the compiler from moving the work to before the tile, or after it.
+    pin(chunk.row), pin(chunk.col);
+    const Place top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + half * 8};
+    const Place bottom{top.batch, top.row + 8, top.col};
+    u32 bits = epilogue.draw(k, row_of(top), top.col) | epilogue.draw(k, row_of(bottom), top.col) << 8;
+    pin(bits);
     return bits;
   }
 
-  // prepare must be called for each chunk of a tile, in order.
-  FG_INLINE Prepared prepare(Place first, int c) {
-    const Place chunk = chunk_of(first, c);
-    if constexpr (kLoads > 0) c < Cfg::kLoadDepth ? start_loads(chunk) : prefetch_loads(chunk);
-    Prepared prepared;
-    if (c < kAcross) prepared.vectors = epilogue.vectors(col_of({0, 0, chunk.col + 2 * lane_id()}));
+  FG_INLINE void store_results(int c, Place first, const typename Body::Results (&results)[kPairs]) {
 #pragma unroll
-    for (int k = 0; k < kMasks; ++k) prepared.masks[k] = draw_mask(k, chunk);
-    return prepared;
-  }
-
-  FG_INLINE void read_loads(u32 (&pairs)[kLoads + 1][4][4]) {
-    loaded[next_read.stage].wait(next_read.lap);
+    for (int k = 0; k < kStores; ++k) {
+      const int order = c * kStores + k;
+      auto& pairs = held[order < kPrompt ? kHeld : order - kPrompt];
 #pragma unroll
-    for (int i = 0; i < 4 * kLoads; ++i) {
-      load_matrices(pairs[i / 4][i % 4], slot(next_read.stage * kLoads + i / 4).fragment(0, i % 4 * 16));
+      for (int n = 0; n < kPairs; ++n) pairs[n / 4][n % 4] = Epilogue::staged_result(k, results[n]);
+      if (order < kPrompt) store_staged(k, chunk_of(first, c), pairs);
     }
-    next_read.advance();
+    held_first = first, holding = true;
+#pragma unroll
+    for (int n = 0; n < kPairs; ++n) {
+      const Place p = pair_of(chunk_of(first, c), n);
+      if (inside(p)) epilogue.store_direct(results[n], Index(p.batch) * Cfg::kM + p.row, p.col);
+    }
   }
 
-  FG_INLINE void store_staged(int k, Place chunk, const typename Body::Results (&results)[kPairs]) {
-    const auto to = slot(kLoads * Cfg::kLoadDepth + store_slot);
-    if (++store_slot == Cfg::kStoreSlots) store_slot = 0;
+  FG_INLINE void store_held(int j) {
+    if constexpr (kHeld > 0) store_staged((kPrompt + j) % kStores, chunk_of(held_first, (kPrompt + j) / kStores), held[j]);
+  }
+
+  FG_INLINE void store_staged(int k, Place chunk, const u32 (&pairs)[4][4]) {
+    const SwizzledTile<kChunkRows> slot{slots + next_slot * kChunkBytes};
+    if (++next_slot == Cfg::kStoreSlots) next_slot = 0;
     if (elect_one()) wait_stores_read<(Cfg::kStoreSlots > 0 ? Cfg::kStoreSlots - 1 : 0)>();
     __syncwarp();
 #pragma unroll
-    for (int f = 0; f < 4; ++f) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = Epilogue::staged_result(k, results[4 * f + i]);
-      store_matrices(to.fragment(0, 16 * f), pairs);
-    }
+    for (int f = 0; f < 4; ++f) store_matrices(slot.fragment(0, 16 * f), pairs[f]);
     fence_async_shared();
     __syncwarp();
     if (elect_one()) {
-      tma_store(*epilogue.stores[k].map, to.base, chunk.col, chunk.row, chunk.batch);
+      tma_store<Cfg::kEvictionStores>(*maps[k], slot.base, chunk.col, chunk.row, chunk.batch);
       commit_stores();
     }
-  }
-
-  template <int kSums>
-  FG_INLINE void finish(Place first, const float (&sums)[kBands][kSums], const Prepared (&prepared)[kChunks]) {
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const Place chunk = chunk_of(first, c);
-      u32 staged[kLoads + 1][4][4];
-      if constexpr (kLoads > 0) {
-        read_loads(staged);
-        fence_async_shared();  // orders those reads before the loads that overwrite the slots
-        __syncwarp();
-        if (c + Cfg::kLoadDepth < kChunks) start_loads(chunk_of(first, c + Cfg::kLoadDepth));
-      }
-      const float* sum = &sums[c / kAcross][c % kAcross * 2 * kPairs];
-      typename Body::Results results[kPairs];
-#pragma unroll
-      for (int f = 0; f < 4; ++f) {
-        u32 masks[kMasks + 1];
-#pragma unroll
-        for (int k = 0; k < kMasks; ++k) masks[k] = __shfl_sync(~0u, prepared[c].masks[k], f, 4) >> lane_id() % 4 * 2;
-        typename Epilogue::Vectors vectors;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int n = 4 * f + i;
-          if (i % 2 == 0) vectors = Epilogue::vectors_from(prepared[c % kAcross].vectors, n * 2 + lane_id() % 4);
-          u32 pairs[kLoads + 1], bits[kMasks + 1];
-#pragma unroll
-          for (int k = 0; k < kLoads; ++k) pairs[k] = staged[k][f][i];
-#pragma unroll
-          for (int k = 0; k < kMasks; ++k) bits[k] = masks[k] >> 8 * i;
-          const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
-          results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, vectors, bits), row, col, sum + 2 * n,
-                                             sum + 2 * n + (Cfg::kProducts - 1) * kSums / 2);
-        }
-      }
-      // Stores come last, or each would hold up the loads after it.
-#pragma unroll
-      for (int k = 0; k < kStores; ++k) store_staged(k, chunk, results);
-#pragma unroll
-      for (int n = 0; n < kPairs; ++n) {
-        const Place p = pair_of(chunk, n);
-        if (inside(p)) epilogue.store_direct(results[n], Index(p.batch) * Cfg::kM + p.row, p.col);
-      }
-    }
-  }
-
-  // drain keeps the block's shared memory alive until TMA has read it.
-  FG_INLINE void drain() const {
-    if (kStores > 0 && elect_one()) wait_stores_read<0>();
   }
 };

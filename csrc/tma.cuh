@@ -1,6 +1,7 @@
 // Copies between global and shared memory by the tensor memory accelerator.
 // One thread issues each copy. Coordinates count elements, innermost axis first,
-// and may lie outside the tensor: loads then give zeros and stores are clipped.
+// and may lie outside the tensor: loads then give zeros and stores are clipped,
+// though along the innermost axis only to the next multiple of 16 bytes.
 // A box in shared memory starts on a 128-byte boundary, or 1024 if swizzled.
 #pragma once
 #include "mbarrier.cuh"
@@ -51,8 +52,9 @@ template <class... At> FG_INLINE void tma_prefetch(const TensorMap& map, At... a
 
 // Before a store, each thread that wrote the box calls fence_async_shared and
 // meets the issuing thread at a barrier.
-template <class... At> FG_INLINE void tma_store(const TensorMap& map, u32 from, At... at) {
-  FG_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from))
+template <Eviction E = Eviction::kNormal, class... At> FG_INLINE void tma_store(const TensorMap& map, u32 from, At... at) {
+  FG_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group.L2::cache_hint [%5, ", "], [%6], %7;", "l"(&map), "r"(from),
+         "l"(u64(E)))
 }
 
 // tma_add is a store that adds atomically, in the map's element type.

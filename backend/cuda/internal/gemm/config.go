@@ -19,8 +19,8 @@ type config struct {
 	splitK             int // blocks that sum parts of K for one tile
 	strip              int // clusters' rows of tiles that are swept across N together
 	stages             int
-	loadDepth          int // chunks of each staged load that a warp has in flight
-	storeSlots         int
+	storeSlots         int // chunks of shared memory that a warp stores through
+	heldStores         int // chunks that wait in registers until the next tile has started
 }
 
 func (c config) String() string {
@@ -89,8 +89,9 @@ func (c config) threads() int {
 	return 128*c.consumers() + 32
 }
 
-func (c config) cluster() int    { return c.clusterM * c.clusterN * c.splitK }
-func (c config) stageBytes() int { return (c.tileM + c.width) * square * 2 }
+func (c config) cluster() int      { return c.clusterM * c.clusterN * c.splitK }
+func (c config) stageSquares() int { return (c.tileM + c.width) / square }
+func (c config) stageBytes() int   { return (c.tileM + c.width) * square * 2 }
 
 func (p *problem) tileN(c config) int { return c.width / len(p.b) }
 func (p *problem) steps(c config) int { return ceilDiv(p.K, square*c.splitK) }
@@ -109,9 +110,8 @@ func (p *problem) waves(c config) int { return ceilDiv(p.units(c), p.gpu.SMs/c.c
 func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.cluster()) * c.cluster() }
 
 func (p *problem) sharedBytes(c config) int {
-	slots := count(p.epilogue.loads, staged)*c.loadDepth + c.storeSlots
 	partialSums := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
-	return c.stages*c.stageBytes() + partialSums + 4*c.consumers()*slots*chunkBytes + barrierBytes
+	return c.stages*c.stageBytes() + partialSums + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
 }
 
 // candidates lists the configurations that can run p without spilling.
@@ -140,8 +140,9 @@ func (p *problem) fillsCluster(c config) bool {
 		return false
 	}
 	// Split-K is for single products with too few tiles to fill the card.
+	// Clusters of four cannot reach every SM, so they get half the card at most.
 	return c.splitK == 1 || len(p.b) == 1 && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
-		p.waves(c) == 1 && p.K >= 2*square*c.splitK
+		p.units(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK)) && p.K >= 2*square*c.splitK
 }
 
 func (c config) registerLimit() int {
@@ -151,15 +152,33 @@ func (c config) registerLimit() int {
 	return 240
 }
 
+// ringSteps is the number of stages that a tile takes, the epilogue's loads included.
+func (p *problem) ringSteps(c config) int {
+	if p.chunkSquares(c) == 0 {
+		return p.steps(c)
+	}
+	return p.steps(c) + ceilDiv(p.chunks(c), c.stageSquares()/p.chunkSquares(c))
+}
+
+// chunkSquares is how much of a stage the epilogue's loads take for one chunk.
+func (p *problem) chunkSquares(c config) int { return c.consumers() * count(p.epilogue.loads, staged) }
+
+// spreadsChores reports whether the epilogue's chores run between the first steps
+// of a tile. Otherwise they run before it, in time that would be spent waiting.
+func (p *problem) spreadsChores(c config) bool { return c.schedule != takeTurns && p.waves(c) > 1 }
+
 // fit divides shared memory. Four stages come first, since with fewer the tensor
 // cores wait for L2; then the epilogue's slots; then further stages.
 func (p *problem) fit(c config) (config, bool) {
+	if squares := p.chunkSquares(c); squares > c.stageSquares() || squares > 0 && c.schedule == takeTurns {
+		return c, false
+	}
 	rows := ceilDiv(p.M, c.tileM*c.clusterM)
 	c.strip = ceilDiv(rows, ceilDiv(rows, max(4, min(8, stripBytes/(c.tileM*c.clusterM*p.K*2)))))
 
-	loads, stores := count(p.epilogue.loads, staged), count(p.epilogue.stores, staged)
-	useful := min(maxStages, p.steps(c)*p.waves(c))
-	c.stages, c.loadDepth, c.storeSlots = min(2, useful), 1, min(1, stores)
+	stores := count(p.epilogue.stores, staged) * p.chunks(c)
+	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
+	c.stages, c.storeSlots = min(2, useful), min(1, stores)
 	grow := func(n *int, limit int) {
 		for *n < limit {
 			if *n++; p.sharedBytes(c) > p.gpu.SharedBytes {
@@ -169,12 +188,14 @@ func (p *problem) fit(c config) (config, bool) {
 		}
 	}
 	grow(&c.stages, min(4, useful))
-	grow(&c.storeSlots, min(2, stores*p.chunks(c)))
-	if loads > 0 {
-		grow(&c.loadDepth, min(2, p.chunks(c)))
-	}
+	grow(&c.storeSlots, min(2, stores))
 	grow(&c.stages, min(5, useful))
-	grow(&c.storeSlots, min(4, stores*p.chunks(c)))
+	grow(&c.storeSlots, min(4, stores))
 	grow(&c.stages, useful)
+	if p.spreadsChores(c) {
+		const storeRegisters = 16
+		spare := c.registerLimit() - c.sums() - p.epilogue.registers()
+		c.heldStores = min(stores-c.storeSlots, 4, spare/storeRegisters, p.steps(c)/2)
+	}
 	return c, p.sharedBytes(c) <= p.gpu.SharedBytes
 }

@@ -8,56 +8,94 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// The cost model counts cycles of one SM. Its constants describe an H100 SXM.
+// The cost model counts an SM's cycles. Its constants are fitted to an H100 SXM,
+// and only their ratios matter.
 const (
-	cyclesPerMicro = 1600.0 // under the power limit
-	flopsPerCycle  = 4096.0
-	smBytes        = 56.0   // a cycle, from L2 into one SM
-	l2BytesInAll   = 3400.0 // a cycle, from L2 into all of them
-	dramBytes      = 1750.0 // a cycle
-	launchCycles   = 4000.0
-	clusterCycles  = 500.0
+	flopsPerCycle = 4096.0 // in one SM
+	dramBytes     = 1750.0 // a cycle
+	// L2 serves this many bytes a cycle to all SMs together. Blocks outside clusters
+	// get more, as if neighbours' reads of the same lines were merged.
+	l2BytesAlone, l2BytesInClusters = 7200.0, 5200.0
+	// It serves a burst of few steps faster than a long stream.
+	burstSteps, burstSpeed = 32, 1.5
+	storeBytes             = 27.0 // a cycle, out of each SM when all store at once
+
+	launchCycles  = 3200.0
+	clusterCycles = 200.0 // for each block beyond the first
+	splitCycles   = 700.0
+
+	libraryCycles     = 5400.0 // the least that a cuBLASLt kernel takes
+	libraryEfficiency = 0.925
 )
 
 // ranked lists the candidates, fastest first.
 func (p *problem) ranked() []config {
-	micros, all := map[config]float64{}, p.candidates()
+	cycles, all := map[config]float64{}, p.candidates()
 	for _, c := range all {
-		micros[c] = p.micros(c)
+		cycles[c] = p.cycles(c)
 	}
-	slices.SortStableFunc(all, func(a, b config) int { return cmp.Compare(micros[a], micros[b]) })
+	slices.SortStableFunc(all, func(a, b config) int { return cmp.Compare(cycles[a], cycles[b]) })
 	return all
 }
 
 func (p *problem) best() config { return p.ranked()[0] }
 
-// micros estimates how long c takes.
-func (p *problem) micros(c config) float64 {
-	multiply := float64(p.steps(c)) * p.stepCycles(c)
-	finish := float64(p.chunks(c)) * p.epilogue.chunkCycles(c)
+// cycles estimates how long c takes.
+func (p *problem) cycles(c config) float64 {
+	multiply, finish := float64(p.steps(c))*p.stepCycles(c), p.finishCycles(c)
 	waves := float64(p.waves(c))
-	cycles := waves * (multiply + finish)
+	busy := waves * (multiply + finish)
 	if c.schedule == takeTurns {
-		cycles = multiply + finish + (waves-1)*max(multiply, (multiply+finish)/2)
+		busy = multiply + finish + (waves-1)*max(multiply, (multiply+finish)/2)
 	}
-	cycles += launchCycles + clusterCycles*float64(c.cluster()-1)
-	return cycles / cyclesPerMicro
+	start := launchCycles + clusterCycles*float64(c.cluster()-1)
+	if c.splitK > 1 {
+		start += splitCycles
+	}
+	return start + overlapped(busy, p.operandBytes()/dramBytes+p.epilogue.bytes()/dramBytes)
 }
+
+// overlapped is the time of two activities that mostly hide each other.
+func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
 
 func (p *problem) stepCycles(c config) float64 {
 	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle
-	fromL2 := float64(min(c.tileM, p.M)/c.clusterN+c.width/c.clusterM) * square * 2
-	feed := max(float64(c.stageBytes())/smBytes, fromL2*float64(p.blocks(c))/l2BytesInAll)
-	return max(multiply, feed) + 0.2*min(multiply, feed)
+	fromL2 := float64((min(c.tileM, p.M)/c.clusterN + c.width/c.clusterM) * square * 2 * p.blocks(c))
+	if p.waves(c)*p.steps(c) <= burstSteps {
+		fromL2 /= burstSpeed
+	}
+	if c.cluster() > 1 {
+		return overlapped(multiply, fromL2/l2BytesInClusters)
+	}
+	return overlapped(multiply, fromL2/l2BytesAlone)
 }
 
-// chunkCycles is how long a warp takes over one chunk, of 32 elements a thread.
-func (e *epilogue) chunkCycles(c config) float64 {
-	issue := 32 * e.instructions()
+// finishCycles is how long the epilogue of one tile takes.
+func (p *problem) finishCycles(c config) float64 {
+	const chunkLatency = 120
+	sharers := 1.0 // warps that compete for each scheduler
 	if c.schedule == together {
-		issue *= 2 // two warps share each scheduler
+		sharers = 2
 	}
-	return issue + 150*float64(count(e.loads, staged)+count(e.stores, staged))
+	chunks := p.chunks(c)
+	issue := float64(chunks) * (32*p.epilogue.instructions()*sharers + chunkLatency)
+	waiting := count(p.epilogue.stores, staged)*chunks - c.storeSlots - c.heldStores
+	return max(issue, float64(waiting*4*chunkBytes)*sharers/storeBytes)
+}
+
+// operandBytes is the size of A, B and B2.
+func (p *problem) operandBytes() float64 {
+	bytes := func(o operand) float64 { return 2 * float64(o.Sizes[0]) * float64(o.Sizes[1]) * float64(o.Sizes[2]) }
+	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))
+}
+
+// bytes is the size of the matrices that the epilogue reads and writes.
+func (e *epilogue) bytes() float64 {
+	perElement := 0
+	for _, a := range on(slices.Concat(e.loads, e.stores), direct, staged) {
+		perElement += a.view.Buffer.DType.Size()
+	}
+	return float64(perElement) * float64(e.loop.Rows) * float64(e.loop.Cols)
 }
 
 // instructions estimates the issue slots that one element takes.
@@ -69,7 +107,7 @@ func (e *epilogue) instructions() float64 {
 		}
 	}
 	for _, a := range slices.Concat(e.loads, e.stores) {
-		n += [...]float64{direct: 8, staged: 1, vector: 1, scalar: 0, mask: 2}[a.route]
+		n += [...]float64{direct: 4, staged: 1, vector: 1, scalar: 0, mask: 2}[a.route]
 	}
 	return n
 }
@@ -84,7 +122,7 @@ func opCost(op graph.Op) float64 {
 
 // registers estimates what a thread needs besides its sums.
 func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask) + 8*(len(e.stores)-1) + 24*e.slowDraws()
+	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask) + 8*(len(e.stores)-1) + 72*e.slowDraws()
 }
 
 // slowDraws counts the random instructions that draw a Philox block for each pair, or more.
@@ -98,9 +136,14 @@ func (e *epilogue) slowDraws() int {
 	return n
 }
 
-func (p *problem) libraryMicros() float64 {
+// libraryCycles estimates cuBLASLt, and the loop after it if p is not plain. The
+// library has kernels for more shapes, and is taken to fill the card with any.
+func (p *problem) libraryCycles() float64 {
+	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
+	multiply := 2 * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
+	product := libraryCycles + overlapped(multiply, (p.operandBytes()+2*elements)/dramBytes)
 	if _, plain := p.Plain(); plain {
-		return 0
+		return product
 	}
-	return 1e18
+	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + (2*elements+p.epilogue.bytes())/dramBytes
 }

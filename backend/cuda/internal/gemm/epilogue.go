@@ -15,7 +15,7 @@ import (
 const (
 	chunkRows     = 16 // a warp finishes chunks of 16 × 64
 	chunkBytes    = chunkRows * square * 2
-	maxStaged     = 3 // matrices loaded by TMA; each takes 16 registers and slots in every warp
+	maxStaged     = 3 // matrices loaded by TMA; each takes 16 registers
 	keepsPerBlock = 8
 )
 
@@ -70,7 +70,11 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		if s.Mode != plan.Each {
 			return nil, errors.New("its epilogue stores one value a row")
 		}
-		e.stores = append(e.stores, routeMatrix(i, s.View, p.M))
+		store := access{index: i, view: s.View}
+		if p.N%tmaAlign == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
+			store = routeMatrix(i, s.View, p.M, chunkRows)
+		}
+		e.stores = append(e.stores, store)
 	}
 	var err error
 	e.body, err = emit.New(&posed)
@@ -85,15 +89,15 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	case v.Rows.Fixed() && (size == 2 || size == 4) && emit.Run(v, 2) == 2:
 		a.route = vector
 	case count(e.loads, staged) < maxStaged:
-		return routeMatrix(i, v, m)
+		return routeMatrix(i, v, m, square)
 	}
 	return a
 }
 
-func routeMatrix(i int, v plan.View, m int) access {
+func routeMatrix(i int, v plan.View, m, boxRows int) access {
 	a := access{index: i, view: v}
 	if batch, rows, ok := v.Rows.Split(m); ok {
-		if a.tiled, ok = tile(v, v.Cols, rows, batch, chunkRows); ok {
+		if a.tiled, ok = tile(v, v.Cols, rows, batch, boxRows); ok {
 			a.route = staged
 		}
 	}
@@ -126,9 +130,7 @@ func (e *epilogue) source() string {
 	line("  using Index = Body::Index;")
 	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d;",
 		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
-	line("  static constexpr bool kHasVectors = %t;", len(early) > 0)
 	line("  Body body;")
-	line("  Staged loads[kLoads + 1], stores[kStores + 1];")
 	line("  RandomState random;")
 	line("  struct Vectors { %s };", list(early, " ", func(_ int, a access) string {
 		return fmt.Sprintf("decltype(Body::Loaded::r%d) r%[1]d;", a.index)
@@ -179,29 +181,22 @@ func (e *epilogue) gathered(k int, a access) string {
 	}
 }
 
-// bind returns the epilogue's kernel parameters, their values, and the braced
-// list that builds an Epilogue from them.
-func (e *epilogue) bind() (params []string, args []kernel.Arg, init string) {
-	maps := func(name string, all []access) string {
-		return list(on(all, staged), ", ", func(k int, a access) string {
-			params = append(params, mapParam(fmt.Sprint(name, k)))
-			args = append(args, a.tiled.TensorMap)
-			return fmt.Sprintf("{&%s%d, %d}", name, k, a.tiled.batchStep)
-		})
+// bind adds the epilogue's parameters to sig. It returns the braced lists of the
+// staged loads and stores, and the one that builds an Epilogue.
+func (e *epilogue) bind(sig *signature) (maps, init string) {
+	loads := list(on(e.loads, staged), ", ", func(_ int, a access) string {
+		return fmt.Sprintf("{&%s, %d}", sig.tensorMap(a.tiled), a.tiled.batchStep)
+	})
+	stores := list(on(e.stores, staged), ", ", func(_ int, a access) string { return "&" + sig.tensorMap(a.tiled) })
+	args := e.body.Args()
+	if i := slices.Index(args, kernel.Arg(kernel.At(e.standIn, 0))); i >= 0 {
+		args[i] = kernel.At(e.stores[0].view.Buffer, 0)
 	}
-	init = fmt.Sprintf("{%s, {%s}, {%s}", e.body.Init(), maps("load", e.loads), maps("store", e.stores))
-	params = append(params, e.body.Params())
-	for _, arg := range e.body.Args() {
-		if arg == kernel.Arg(kernel.At(e.standIn, 0)) {
-			arg = kernel.At(e.stores[0].view.Buffer, 0)
-		}
-		args = append(args, arg)
-	}
+	sig.add(e.body.Params(), args...)
+	init = e.body.Init()
 	if count(e.loads, mask) > 0 {
-		params, args = append(params, "const RandomState* state"), append(args, kernel.State{})
+		sig.add("const RandomState* state", kernel.State{})
 		init += ", *state"
 	}
-	return params, args, init + "}"
+	return fmt.Sprintf("{%s}, {%s}", loads, stores), "{" + init + "}"
 }
-
-func mapParam(name string) string { return "const __grid_constant__ TensorMap " + name }

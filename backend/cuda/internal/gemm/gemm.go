@@ -20,7 +20,7 @@ func Supports(p *plan.Product, gpu kernel.GPU) bool {
 // followed by a separate loop if p is not plain.
 func Preferred(p *plan.Product, gpu kernel.GPU) bool {
 	pr, err := analyze(p, gpu)
-	return err == nil && pr.micros(pr.best()) <= pr.libraryMicros()
+	return err == nil && pr.cycles(pr.best()) <= pr.libraryCycles()
 }
 
 // Recipe runs p in one launch, with the configuration that the cost model ranks first.
@@ -42,7 +42,7 @@ func Variants(p *plan.Product, gpu kernel.GPU) []kernel.Variant {
 	}
 	ranked := pr.ranked()
 	configs := slices.Clip(ranked[:min(most, len(ranked))])
-	// Fewer stages leave room for the next kernel to start early.
+	// With fewer stages, blocks that share operands stay closer together.
 	if shallow := configs[0]; shallow.stages > 3 {
 		shallow.stages = max(3, shallow.stages/2)
 		configs = append(configs, shallow)

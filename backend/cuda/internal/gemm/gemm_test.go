@@ -52,10 +52,11 @@ func TestChoicesFillTheCard(t *testing.T) {
 			tr := newTrial(t, s, gpu)
 			c := tr.best()
 			busy := float64(tr.units(c)*c.cluster()) / float64(tr.waves(c)*gpu.SMs)
-			if busy < 0.7 {
+			large := s.m*s.n*s.k > 1<<35
+			if busy < 0.45 || large && busy < 0.9 {
 				t.Errorf("%v as %v keeps %.0f%% of the SMs busy", s, c, 100*busy)
 			}
-			if large := s.m*s.n*s.k > 1<<35; large && (c.tileM*c.width < 128*128 || c.stages < 4) {
+			if large && (c.tileM*c.width < 128*128 || c.stages < 4) {
 				t.Errorf("%v gets the small tile or short ring of %v", s, c)
 			}
 			if tr.B2 != nil && !Preferred(tr.Product, gpu) {

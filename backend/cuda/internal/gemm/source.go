@@ -14,25 +14,44 @@ const (
 	warmBytes = 4 << 20
 )
 
+// signature collects a kernel's parameters and their values.
+type signature struct {
+	params []string
+	args   []kernel.Arg
+}
+
+func (s *signature) add(declarations string, args ...kernel.Arg) {
+	s.params, s.args = append(s.params, declarations), append(s.args, args...)
+}
+
+// tensorMap adds a map, and returns its name.
+func (s *signature) tensorMap(t tiled) string {
+	name := fmt.Sprint("map", len(s.args))
+	s.add("const __grid_constant__ TensorMap "+name, t.TensorMap)
+	return name
+}
+
 func (p *problem) recipe(c config) kernel.Recipe {
-	params, args := []string{mapParam("a"), mapParam("b")}, []kernel.Arg{p.a.TensorMap, p.b[0].TensorMap}
-	name, second := "gemm", "b"
+	var sig signature
+	a, b := sig.tensorMap(p.a.tiled), sig.tensorMap(p.b[0].tiled)
+	name, b2 := "gemm", b
 	if len(p.b) == 2 {
-		name, second = "dual_gemm", "b2"
-		params, args = append(params, mapParam(second)), append(args, p.b[1].TensorMap)
+		name, b2 = "dual_gemm", sig.tensorMap(p.b[1].tiled)
 	}
-	ownParams, ownArgs, init := p.epilogue.bind()
+	maps, init := p.epilogue.bind(&sig)
 	launch := kernel.Launch{
 		Name: name, Grid: [3]int{p.blocks(c)}, Block: [3]int{c.threads()},
-		SharedBytes: p.sharedBytes(c), Overlaps: true, Args: append(args, ownArgs...),
+		Overlaps: true, Args: sig.args,
+		// Blocks that start early would otherwise crowd onto the first SMs to come free.
+		SharedBytes: max(p.sharedBytes(c), p.gpu.SharedBytes/2+barrierBytes),
 	}
 	if c.cluster() > 1 {
 		launch.Cluster = c.cluster()
 	}
 	launch.Source = emit.Includes + "#include \"gemm.cuh\"\n" + p.configSource(c) + p.epilogue.source() + fmt.Sprintf(
 		"extern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n"+
-			"  Gemm<Cfg, Epilogue>::run({a, b, %s}, [&] { return Epilogue%s; });\n}\n",
-		c.threads(), name, strings.Join(append(params, ownParams...), ", "), second, init)
+			"  Gemm<Cfg, Epilogue>::run({%s, %s, %s, %s}, [&] { return Epilogue%s; });\n}\n",
+		c.threads(), name, strings.Join(sig.params, ", "), a, b, b2, maps, init)
 	return kernel.Recipe{Launches: []kernel.Launch{launch}}
 }
 
@@ -40,9 +59,9 @@ func (p *problem) recipe(c config) kernel.Recipe {
 func (p *problem) rightBytes() int { return 2 * p.K * p.N * len(p.b) }
 
 func (p *problem) configSource(c config) string {
-	eviction, warmSteps := "kNormal", 0
-	if p.M <= c.tileM*c.clusterM && p.rightBytes() > l2Bytes {
-		eviction = "kFirst" // read once, and too large to be there for the next run
+	warmSteps, warmEpilogueSteps := 0, 0
+	if p.steps(c) > c.stages {
+		warmEpilogueSteps = min(p.steps(c), 32)
 	}
 	if p.rightBytes() <= warmBytes && p.waves(c) <= 2 {
 		warmSteps = min(p.steps(c), 16)
@@ -56,10 +75,21 @@ func (p *problem) configSource(c config) string {
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
 	line("int kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.blocks(c), c.consumers(), c.strip, c.splitK)
 	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
-	line("int kStages = %d, kLoadDepth = %d, kStoreSlots = %d, kSharedBytes = %d", c.stages, c.loadDepth, c.storeSlots, p.sharedBytes(c))
-	line("int kWarmSteps = %d", warmSteps)
-	line("Eviction kEvictionB = Eviction::%s", eviction)
+	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
+	line("bool kSpreadChores = %t", p.spreadsChores(c))
+	line("int kWarmSteps = %d, kWarmEpilogueSteps = %d", warmSteps, warmEpilogueSteps)
+	resultBytes := 2 * p.Batch * p.M * p.N
+	line("Eviction kEvictionB = %s", eviction(p.M <= c.tileM*c.clusterM && p.rightBytes() > l2Bytes))
+	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > l2Bytes/2), eviction(resultBytes > l2Bytes))
 	return b.String() + "};\n"
+}
+
+// eviction keeps streams, which are used once and too large to stay in L2, from pushing the rest out.
+func eviction(stream bool) string {
+	if stream {
+		return "Eviction::kFirst"
+	}
+	return "Eviction::kNormal"
 }
 
 func (o operand) major() string {

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -97,6 +98,8 @@ func choices(w plan.Work, gpu kernel.GPU) []Choice {
 		}
 	}
 	switch w := w.(type) {
+	case *plan.Attention:
+		add(attention.Variants(w, gpu))
 	case *plan.Product:
 		add(gemm.Variants(w, gpu))
 		if call, ok := blas.Describe(w); ok {

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
@@ -107,6 +108,21 @@ func TestTunedChoiceIsReused(t *testing.T) {
 			t.Errorf("a later process chose %v, want %s, and reported %q", c, tuned.Name, j.String())
 		}
 	}
+}
+
+func TestAttentionVariantsAgree(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	a := attentiontest.Case{
+		Batch: 2, Heads: 4, KVHeads: 2, Queries: 700, Keys: 700, Dim: 64, ValueDim: 64, Left: 200, LSE: true,
+	}.Step(graph.BF16)
+	var j journal
+	rig.Do(func() error {
+		c, err := (&tuner{store: openStore("", t.Errorf), enabled: true, report: j.report}).choose(rig.Card, a)
+		if t.Log(j.String()); err == nil && (c == nil || strings.Contains(j.String(), "rejected")) {
+			t.Errorf("tuning gave %v", c)
+		}
+		return err
+	})
 }
 
 func TestWrongChoiceIsRejected(t *testing.T) {
