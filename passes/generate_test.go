@@ -154,10 +154,11 @@ func (g *maker) gate(z *graph.Value) []*graph.Value {
 func (g *maker) softmax(x *graph.Value) *graph.Value {
 	last := x.Rank() - 1
 	plain := func(x *graph.Value, axis int) *graph.Value {
-		if x.Shape[axis] == 1 || g.flip() {
-			return g.With(graph.Softmax, graph.Attrs{Axes: []int{axis}}, x)
+		shifted := g.Op(graph.Sub, x, g.Broadcast(g.Reduce(graph.ReduceMax, x, axis), x.Shape))
+		if g.flip() {
+			return g.With(graph.Softmax, graph.Attrs{Axes: []int{axis}}, []*graph.Value{x, shifted}[g.between(0, 1)])
 		}
-		e := g.Op(graph.Exp, g.Op(graph.Sub, x, g.Broadcast(g.Reduce(graph.ReduceMax, x, axis), x.Shape)))
+		e := g.Op(graph.Exp, shifted)
 		return g.Op(graph.Div, e, g.Broadcast(g.Reduce(graph.ReduceSum, e, axis), x.Shape))
 	}
 	if g.flip() {
@@ -179,12 +180,12 @@ func (g *maker) mask(shape graph.Shape) *graph.Value {
 		window := &graph.Window{Left: g.between(-1, 3), Right: g.between(-1, 2), Offset: g.between(-1, 2)}
 		return g.Broadcast(g.With(graph.Band, graph.Attrs{Type: typeOf(queries, keys), Window: window, Value: fill}), shape)
 	}
-	if lo <= min(0, keys-queries) && hi >= 0 && g.flip() {
-		fill = math.Inf(-1)
-	}
 	small := g.narrowed(shape)
 	if g.flip() {
 		small[r-2], small[r-1] = queries, keys
+		if lo <= min(0, keys-queries) && hi >= 0 && g.flip() {
+			fill = math.Inf(-1)
+		}
 	}
 	values := make([]float64, small.Len())
 	for at := range values {

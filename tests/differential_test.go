@@ -52,6 +52,7 @@ func (s *speller) data() *G.Node {
 func differential(t *testing.T, program func(seed int) spelling) {
 	for seed := range *programs {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
 			p := program(seed)
 			p.verify(t, tensor.Float64, fusegraph.WithDevice("cpu"))
 			if seed < *programs/8 {

@@ -112,7 +112,10 @@ func eachChoice(t *testing.T, write func(*speller) *G.Node, f func(t *testing.T,
 			}
 		}}
 		p.build(t, tensor.Float64) // finds the topics even if -run skips this variant
-		t.Run(variants[i].name, func(t *testing.T) { f(t, p) })
+		t.Run(variants[i].name, func(t *testing.T) {
+			t.Parallel()
+			f(t, p)
+		})
 	}
 }
 

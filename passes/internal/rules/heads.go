@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"reflect"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -128,7 +129,7 @@ func joinHeads(m *match.Match) *graph.Value {
 // in q, k and v. Each dropout has its own random numbers, so those stay apart.
 func joinable(x, y *graph.Node) bool {
 	alike := func(v, w *graph.Value) bool { return v.Equal(w.Type) }
-	return x.In[0].Dim(0) == 1 && !x.Drop.Random() && x.Attrs.String() == y.Attrs.String() &&
+	return x.In[0].Dim(0) == 1 && !x.Drop.Random() && reflect.DeepEqual(x.Attrs, y.Attrs) &&
 		slices.EqualFunc(x.In, y.In, alike) && slices.Equal(x.In[3:], y.In[3:])
 }
 

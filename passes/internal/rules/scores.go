@@ -73,7 +73,7 @@ func findSoftmax(v *graph.Value, p path, depth int) *path {
 // findScores returns the continuations of p from v that end at a product, shortest first.
 func findScores(b *graph.Builder, v *graph.Value, p path) (found []path) {
 	todo := []path{p.step(v)}
-	for i := 0; i < min(len(todo), maxSteps); i++ {
+	for i := 0; i < len(todo) && i < maxSteps; i++ {
 		switch p, n := todo[i], todo[i].end.Node; {
 		case n.Op == graph.MatMul:
 			found = append(found, p)

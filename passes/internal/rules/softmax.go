@@ -8,13 +8,22 @@ import (
 
 var exponentials = match.Reshaped(match.Op(graph.Exp, anyX).As("exp"))
 
-// Softmax recognizes exponentials that are divided by their sum.
-var Softmax = []*match.Rule{{
-	Name:     "softmax",
-	Match:    match.Either(match.Op(graph.Div, exponentials, match.Any("sum")), match.Op(graph.Mul, exponentials, match.Any("sum"))),
-	Rewrite:  softmax,
-	Explains: true,
-}}
+// Softmax recognizes exponentials that are divided by their sum, and drops the
+// subtraction of a maximum, which the op does by itself.
+var Softmax = []*match.Rule{
+	{
+		Name: "softmax",
+		Match: match.Either(
+			match.Op(graph.Div, exponentials, match.Any("sum")),
+			match.Op(graph.Mul, exponentials, match.Any("sum"))),
+		Rewrite:  softmax,
+		Explains: true,
+	},
+	simplify("softmax", match.Op(graph.Softmax, anyX), func(m *match.Match) *graph.Value {
+		rows, _ := rowsOf(m.Root.Node)
+		return m.Merge(m.B.With(graph.Softmax, m.Root.Node.Attrs, m.B.Reshape(unshifted(m.Value("x"), rows), m.Root.Shape...)))
+	}),
+}
 
 func softmax(m *match.Match) *graph.Value {
 	sum, views := view.Peel(m.Value("sum"), view.Repetitions)
@@ -45,13 +54,13 @@ func softmax(m *match.Match) *graph.Value {
 	if len(sum.Node.Axes) > 1 {
 		shape, axis = rows, 1
 	}
-	x := m.B.Reshape(unshifted(m.Value("x"), rows), shape...)
+	x := m.B.Reshape(m.Value("x"), shape...)
 	return m.B.Reshape(m.Merge(m.B.With(graph.Softmax, graph.Attrs{Axes: []int{axis}}, x)), m.Root.Shape...)
 }
 
-// rowsOf gives the number of elements before, on and after a reduction's axes, if they are adjacent.
-func rowsOf(reduction *graph.Node) (graph.Shape, bool) {
-	shape, axes := reduction.In[0].Shape, reduction.Axes
+// rowsOf gives the number of elements before, on and after a node's axes, if they are adjacent.
+func rowsOf(n *graph.Node) (graph.Shape, bool) {
+	shape, axes := n.In[0].Shape, n.Axes
 	first, end := axes[0], axes[len(axes)-1]+1
 	return graph.Shape{shape[:first].Len(), shape[first:end].Len(), shape[end:].Len()}, end-first == len(axes)
 }
