@@ -16,6 +16,9 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+    staticcheck:
+      # The defaults, less QF1008: naming an embedded field says whose member is meant.
+      checks: [all, -ST1000, -ST1003, -ST1016, -ST1020, -ST1021, -ST1022, -QF1008]
   exclusions:
     presets:
       - std-error-handling # printing, closing and removing
