@@ -1,6 +1,7 @@
 package frontend
 
 import (
+	"math"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -19,6 +20,8 @@ type backward struct {
 	shares map[*G.Node]use     // nodes made to hold one use's share
 	totals map[*G.Node]*G.Node // from a node made to hold a whole gradient to its owner
 	made   map[*G.Node]bool
+	// firstBorn is the least born of the sums.
+	firstBorn int64
 }
 
 // use is one operand of one node.
@@ -39,7 +42,7 @@ type sum struct {
 func explainBackward(all G.Nodes) *backward {
 	b := &backward{
 		sums: map[*G.Node]*sum{}, shares: map[*G.Node]use{}, totals: map[*G.Node]*G.Node{},
-		made: map[*G.Node]bool{},
+		made: map[*G.Node]bool{}, firstBorn: math.MaxInt64,
 	}
 	r := newReplayer(all)
 	offered := map[*G.Node]map[*G.Node][]use{} // for each node, the uses that gave each share
@@ -55,7 +58,7 @@ func explainBackward(all G.Nodes) *backward {
 		for _, u := range s.uses {
 			s.born = max(s.born, b.sums[u.user].born)
 		}
-		b.sums[n] = s
+		b.sums[n], b.firstBorn = s, min(b.firstBorn, s.born)
 		isNew := func(x *G.Node) bool { return x != nil && !isLeaf(x) && x.ID() > s.born }
 		if d := n.Deriv(); isNew(d) && sameSize(d, n) && (b.totals[d] == nil || isVariable(n)) {
 			b.totals[d] = n
@@ -116,6 +119,12 @@ func sameSize(a, b *G.Node) bool {
 func isDiscrete(n *G.Node) bool {
 	t, _ := gvalue.NodeType(n)
 	return !t.DType.IsFloat()
+}
+
+// isLeftover reports whether n is Backpropagate's, if nothing uses it. The label
+// finds those that replay cannot, but is also put on older nodes that it reuses.
+func (b *backward) isLeftover(n *G.Node) bool {
+	return b.made[n] || len(b.sums) > 0 && n.ID() > b.firstBorn && inBackwardGroup(n)
 }
 
 // isCost reports whether differentiation started from n.

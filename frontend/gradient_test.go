@@ -90,8 +90,8 @@ func TestOnlyPromisedNodesGetValues(t *testing.T) {
 	x, scale := k.Var(3, 3), k.Data()
 	scores := must(G.Mul(must(G.Mul(x, x)), scale))
 	asked := must(G.Tanh(scores))
-	unused := must(G.Sign(scores))
-	cost := must(G.Add(sumOf(asked), sumOf(must(G.Square(asked)))))
+	unused := must(G.Cos(asked)) // the gradient of Sin reuses it
+	cost := must(G.Add(sumOf(asked), sumOf(must(G.Sin(asked)))))
 	dx := grad(t, cost, x)[0]
 	optest.Run(t, interpret(t, k.Graph, frontend.Options{Outputs: G.Nodes{asked}}))
 	for _, n := range k.Graph.AllNodes() {

@@ -23,7 +23,7 @@ func interpret(t *testing.T, g *G.ExprGraph, opts frontend.Options) *optest.Inte
 func interpreter(t *testing.T, g *G.ExprGraph) G.VM { return interpret(t, g, frontend.Options{}) }
 
 func TestOps(t *testing.T) {
-	for _, c := range optest.Cases() {
+	for _, c := range append(optest.Cases(), optest.Programs(60)...) {
 		t.Run(c.Name, func(t *testing.T) {
 			c.Check(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 				m := interpret(t, g, frontend.Options{})

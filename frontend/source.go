@@ -133,8 +133,7 @@ func (s *Source) findOutputs(all, roots G.Nodes) {
 		}
 	}
 	for _, n := range s.nodes {
-		leftover := s.back.made[n] || inBackwardGroup(n)
-		if !isStatement(n) && !isLeaf(n) && (!used[n] && !leftover || s.back.isCost(n)) {
+		if !isStatement(n) && !isLeaf(n) && (!used[n] && !s.back.isLeftover(n) || s.back.isCost(n)) {
 			s.wanted = append(s.wanted, n)
 		}
 	}

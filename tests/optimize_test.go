@@ -43,7 +43,7 @@ func openTaped(t *testing.T, g *G.ExprGraph) G.VM {
 }
 
 func TestOptimizeMakesEveryOpRight(t *testing.T) {
-	for _, c := range optest.Cases() {
+	for _, c := range append(optest.Cases(), optest.Programs(30)...) {
 		t.Run(c.Name, func(t *testing.T) { c.Check(t, openTaped) })
 	}
 }

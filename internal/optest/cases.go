@@ -10,7 +10,7 @@ import (
 // Cases returns the whole table.
 func Cases() []Case {
 	return slices.Concat(unaryCases(), binaryCases(), productCases(), reductionCases(), shapeCases(),
-		layerCases(), imageCases(), lossCases(), nnCases())
+		layerCases(), imageCases(), lossCases(), nnCases(), userCases())
 }
 
 type (
@@ -56,6 +56,13 @@ func unaryCases() (cases []Case) {
 	add("Neg of a difference", func(x node) (node, error) { return G.Neg(must(G.Sub(x, must(G.Cos(x))))) }, signed, None)
 	return append(cases,
 		Case{Name: "Tanh of a scalar", Build: func(k *Kit) (node, error) { return G.Tanh(k.Var()) }},
+		Case{
+			Name: "ConvType to float64 and back", Stock: Crashes,
+			Build: func(k *Kit) (node, error) {
+				return G.ConvType(must(G.Sin(must(G.ConvType(k.Var(5), k.Dtype, G.Float64)))), G.Float64, k.Dtype)
+			},
+			Reference: func(k *Kit) (node, error) { return G.Sin(k.Var(5)) },
+		},
 		Case{Name: "ConvType to Int and back", Build: func(k *Kit) (node, error) {
 			whole := must(G.ConvType(must(G.Mul(k.Data(7), k.Const(8))), k.Dtype, G.Int))
 			return G.ConvType(must(G.Add(whole, k.Ints([]float64{1, 2, 3, 4, 5, 6, 7}, 7))), G.Int, k.Dtype)
@@ -93,9 +100,9 @@ func binaryCases() (cases []Case) {
 		add(op.name+" as Bool", func(k *Kit) (node, error) {
 			return op.plain(left(k), k.Given([]float64{2, 2, 2, 0, 5, 1}, 2, 3), false)
 		})
-		add("Broadcast"+op.name, func(k *Kit) (node, error) {
+		cases = append(cases, Case{Name: "Broadcast" + op.name, Flat: true, Build: func(k *Kit) (node, error) {
 			return G.HadamardProd(must(op.broadcast(left(k), k.Given([]float64{2, 2, 1}, 3), true, nil, []byte{0})), k.Var(2, 3))
-		})
+		}})
 	}
 	add("Add of a vector and a row", func(k *Kit) (node, error) { return G.Add(k.Data(4), k.Data(1, 4)) })
 	add("Pow by a constant", func(k *Kit) (node, error) { return G.Pow(k.Var(6), k.Const(3)) })
@@ -162,7 +169,7 @@ func reductionCases() (cases []Case) {
 		Case{Name: "Norm", Build: func(k *Kit) (node, error) { return G.Norm(k.Var(3, 4), 1, 2) }},
 		Case{Name: "Norm of order 4", Build: func(k *Kit) (node, error) { return G.Norm(k.Var(3, 4), 0, 4) }},
 		Case{Name: "LogSumExp", Build: func(k *Kit) (node, error) { return G.LogSumExp(k.Positive(5), 0) }},
-		Case{Name: "SizeOf", Build: func(k *Kit) (node, error) { return G.Mul(must(G.SizeOf(1, k.Data(2, 7))), k.Var(3)) }},
+		Case{Name: "SizeOf", Flat: true, Build: func(k *Kit) (node, error) { return G.Mul(must(G.SizeOf(1, k.Data(2, 7))), k.Var(3)) }},
 		Case{Name: "KeepDims", Build: func(k *Kit) (node, error) {
 			return G.KeepDims(k.Var(3, 4), false, func(x node) (node, error) { return G.Sum(x, 1) })
 		}},
@@ -200,6 +207,8 @@ func shapeCases() []Case {
 			Reference: func(k *Kit) (node, error) { return G.Slice(k.Data(3, 4), G.S(1), G.S(2)) },
 		},
 		{Name: "DiagFlat", Build: func(k *Kit) (node, error) { return G.DiagFlat(k.Data(2, 2)) }},
-		{Name: "OneHotVector", Build: func(k *Kit) (node, error) { return G.HadamardProd(k.Var(4), G.OneHotVector(2, 4, k.Dtype)) }},
+		{Name: "OneHotVector", Flat: true, Build: func(k *Kit) (node, error) {
+			return G.HadamardProd(k.Var(4), G.OneHotVector(2, 4, k.Dtype))
+		}},
 	}
 }

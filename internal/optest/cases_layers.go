@@ -49,10 +49,10 @@ func layerCases() []Case {
 		{Name: "UniformRandomNode with no spread", Build: func(k *Kit) (node, error) {
 			return G.Floor(must(G.Add(G.UniformRandomNode(k.Graph, k.Dtype, 3.25, 3.5, 2, 3), k.Given(make([]float64, 6), 2, 3))))
 		}},
-		{Name: "GaussianRandomNode with no spread", Build: func(k *Kit) (node, error) {
+		{Name: "GaussianRandomNode with no spread", Flat: true, Build: func(k *Kit) (node, error) {
 			return G.Mul(G.GaussianRandomNode(k.Graph, k.Dtype, 2, 0, 2, 3), k.Var(3))
 		}},
-		{Name: "BinomialRandomNode that is certain", Build: func(k *Kit) (node, error) {
+		{Name: "BinomialRandomNode that is certain", Flat: true, Build: func(k *Kit) (node, error) {
 			return G.Mul(G.BinomialRandomNode(k.Graph, k.Dtype, 5, 1, 2, 3), k.Var(3))
 		}},
 	}

@@ -2,6 +2,7 @@ package optest
 
 import (
 	"fmt"
+	"sync"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -29,7 +30,9 @@ type Case struct {
 	// right. It must draw the same inputs.
 	Reference func(k *Kit) (*G.Node, error)
 	Stock     Fault
-	Host      bool // the op runs through its own Do
+	// Flat is set if the variables only scale the op's result, and no gradient passes through it.
+	Flat bool
+	Host bool // the op runs through its own Do
 	// Float32Only is for an op whose reference exists in float32 alone.
 	Float32Only bool
 }
@@ -53,23 +56,31 @@ type Trial struct {
 func Start(t *testing.T, build func(*Kit) (*G.Node, error), dt tensor.Dtype, gradients bool, open Opener) *Trial {
 	t.Helper()
 	trial := &Trial{Kit: NewKit(dt)}
-	y, err := build(trial.Kit)
-	Must(t, err)
-	G.Read(y, &trial.value)
-	if gradients && len(trial.Variables) > 0 {
-		trial.cost = trial.Cost(y)
-		_, err = G.Grad(trial.cost, trial.Variables...)
+	trial.start(t, open, func() {
+		y, err := build(trial.Kit)
 		Must(t, err)
-	}
-	trial.start(t, open)
+		G.Read(y, &trial.value)
+		if gradients && len(trial.Variables) > 0 {
+			trial.cost = trial.Cost(y)
+			grad(t, trial.cost, trial.Variables...)
+		}
+	})
 	return trial
 }
 
 // Mapper is a machine that runs a copy of the graph.
 type Mapper interface{ Node(old *G.Node) *G.Node }
 
-func (tr *Trial) start(t *testing.T, open Opener) {
+// building lets tests run in parallel: Gorgonia writes to its shared constants as it builds a graph.
+var building sync.Mutex
+
+func (tr *Trial) start(t *testing.T, open Opener, build func()) {
 	t.Helper()
+	func() {
+		building.Lock()
+		defer building.Unlock()
+		build()
+	}()
 	tr.Machine = open(t, tr.Graph)
 	t.Cleanup(func() { Must(t, tr.Machine.Close()) })
 	if m, ok := tr.Machine.(Mapper); ok {

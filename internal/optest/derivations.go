@@ -20,12 +20,14 @@ type Derivation struct {
 func (d Derivation) Check(t *testing.T, open Opener) {
 	results := func(open Opener) (all []float64) {
 		trial := &Trial{Kit: NewKit(G.Float64)}
-		nodes := d.build(t, trial.Kit)
-		values := make([]G.Value, len(nodes))
-		for i, n := range nodes {
-			G.Read(n, &values[i])
-		}
-		trial.start(t, open)
+		var values []G.Value
+		trial.start(t, open, func() {
+			nodes := d.build(t, trial.Kit)
+			values = make([]G.Value, len(nodes))
+			for i, n := range nodes {
+				G.Read(n, &values[i])
+			}
+		})
 		for _, v := range values {
 			all = append(all, Floats(t, v)...)
 		}
