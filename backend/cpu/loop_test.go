@@ -94,6 +94,28 @@ func TestLoopUpdatesInPlace(t *testing.T) {
 	}
 }
 
+// Pooling reads windows of an image, and its gradient spreads a value over each.
+func TestPoolingViews(t *testing.T) {
+	for side := 3; side <= 36; side++ {
+		dtype, window := []graph.DType{graph.F32, graph.F64}[side/3%2], 2+side%5/4
+		const planes = 6
+		n, image := side/window, dense(dtype, planes, side*side).Buffer
+		pooled := func(b *plan.Buffer) plan.View { return plan.Dense(b, planes*n*n, 1) }
+		windows := func(b *plan.Buffer) plan.View {
+			return plan.View{Buffer: b, Rows: plan.Dims{{Size: planes, Stride: side * side}, {Size: n, Stride: window * side}, {Size: n, Stride: window}}.Merged(),
+				Cols: plan.Dims{{Size: window, Stride: side}, {Size: window, Stride: 1}}.Merged()}
+		}
+		forward, largest := newCode(dtype, planes*n*n, window*window), pooled(dense(dtype, planes, n*n).Buffer)
+		forward.store(plan.PerRow, forward.add(plan.Instr{Kind: plan.RowMax, Args: []int{forward.load(windows(image))}}), largest)
+		check(t, forward.Loop, dtype, plantest.Random(forward.Loop, 1))
+
+		c := newCode(dtype, forward.Rows, forward.Cols)
+		kept := c.apply(graph.Mul, c.load(largest), c.add(plan.Instr{Kind: plan.Keep, View: pooled(nil), Threshold: 9000}))
+		c.store(plan.Each, c.apply(graph.Mul, kept, c.load(windows(image))), windows(dense(dtype, planes, side*side).Buffer))
+		check(t, c.Loop, dtype, plantest.Random(c.Loop, 2))
+	}
+}
+
 func TestRowMaxKeepsNaN(t *testing.T) {
 	for _, cols := range []int{3, 37, 64, 8300} {
 		c, x := newCode(graph.F32, 40, cols), dense(graph.F32, 40, cols)

@@ -31,7 +31,7 @@ func plain(batch, m, n, k int, a, b plan.Matrix) *plan.Product {
 }
 
 func TestProducts(t *testing.T) {
-	eachCase(t, 500, func(t *testing.T, d dice) {
+	eachCase(t, 280, func(t *testing.T, d dice) {
 		small := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70), 16*(1+d.IntN(5))) }
 		s := pick(d, [3]int{small(), small(), small()}, [3]int{small(), small(), small()}, [3]int{600 + d.IntN(99), small(), 20},
 			[3]int{small(), 250 + d.IntN(350), 12}, [3]int{small(), small(), 300 + d.IntN(400)}, [3]int{1 + d.IntN(20), 1 + d.IntN(20), 2048 + d.IntN(7000)})

@@ -2,6 +2,7 @@ package plantest
 
 import (
 	"math"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -48,15 +49,17 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, sums [2][]float64) 
 	return values
 }
 
+// reduce halves the row, so that a long sum is accurate enough to judge float64 kernels.
 func reduce(kind plan.Kind, row []float64) float64 {
-	sum, largest := 0.0, math.Inf(-1)
-	for _, x := range row {
-		sum, largest = sum+x, max(largest, x)
+	switch half := len(row) / 2; {
+	case len(row) == 0:
+		return math.Inf(-1) // only the scores of a query that sees no key are empty
+	case len(row) == 1:
+		return row[0]
+	case kind == plan.RowSum:
+		return reduce(kind, row[:half]) + reduce(kind, row[half:])
 	}
-	if kind == plan.RowSum {
-		return sum
-	}
-	return largest
+	return slices.Max(row)
 }
 
 // storeRow records what one row of a loop stores, column sums apart.

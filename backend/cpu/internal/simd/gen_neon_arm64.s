@@ -139,19 +139,19 @@ vectors2:
 	MOVD R5, R8
 row3:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	WORD $0x4e21d461 // fadd v1 v3 v1
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	WORD $0x4e21d4a1 // fadd v1 v5 v1
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row3
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	VLD1.P (R3)(R4), [V3.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	WORD $0x4e21d461 // fadd v1 v3 v1
+	VLD1.P (R3)(R4), [V4.B16]
+	VLD1.P (R3)(R4), [V5.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	WORD $0x4e21d4a1 // fadd v1 v5 v1
 	VST1.P [V0.B16], (R2)(R4)
 	VST1.P [V1.B16], (R2)(R4)
 	ADD R7, R5
@@ -168,15 +168,15 @@ vectors5:
 	MOVD R5, R8
 row6:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row6
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
+	VLD1.P (R3)(R4), [V4.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
 	VST1.P [V0.B16], (R2)(R4)
 	ADD R7, R5
 	SUB $1, R1
@@ -190,48 +190,70 @@ TEXT ·neonF32RowSum(SB), NOSPLIT, $0-112
 	MOVD dst_Step+32(FP), R4
 	MOVD x_At+40(FP), R5
 	MOVD x_Step+56(FP), R7
-	VMOVI $0, V4.B16
+	VMOVI $0, V2.B16
 	MOVD y_At+64(FP), R0
-	FMOVQ 0(R0), F5
+	FMOVQ 0(R0), F3
 	MOVD rows+0(FP), R0
 row1:
 	MOVD cols+8(FP), R1
 	MOVD R2, R3
 	MOVD R5, R6
-	VMOV V4.B16, V0.B16
-	VMOV V4.B16, V1.B16
+	VMOV V2.B16, V0.B16
+	VMOV V2.B16, V1.B16
 	ADD $-1, R1
-	CMP $2, R1
+	CMP $8, R1
 	BLT done2
 vectors3:
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	WORD $0x4e21d461 // fadd v1 v3 v1
-	SUB $2, R1
-	CMP $2, R1
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	VLD1.P (R6)(R7), [V6.B16]
+	VLD1.P (R6)(R7), [V7.B16]
+	VLD1.P (R6)(R7), [V8.B16]
+	VLD1.P (R6)(R7), [V9.B16]
+	VLD1.P (R6)(R7), [V10.B16]
+	VLD1.P (R6)(R7), [V11.B16]
+	WORD $0x4e24d504 // fadd v4 v8 v4
+	WORD $0x4e25d525 // fadd v5 v9 v5
+	WORD $0x4e26d546 // fadd v6 v10 v6
+	WORD $0x4e27d567 // fadd v7 v11 v7
+	WORD $0x4e24d4c4 // fadd v4 v6 v4
+	WORD $0x4e25d4e5 // fadd v5 v7 v5
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	WORD $0x4e21d4a1 // fadd v1 v5 v1
+	SUB $8, R1
+	CMP $8, R1
 	BGE vectors3
 done2:
-	CMP $1, R1
+	CMP $2, R1
 	BLT done4
 vectors5:
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	SUB $1, R1
-	CBNZ R1, vectors5
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	WORD $0x4e21d4a1 // fadd v1 v5 v1
+	SUB $2, R1
+	CMP $2, R1
+	BGE vectors5
 done4:
-	FMOVQ 0(R6), F2
-	VMOVI $0, V3.B16
-	WORD $0x4e25e47f // fcmeq v31 v3 v5
-	VBSL V2.B16, V4.B16, V31.B16
-	VMOV V31.B16, V2.B16
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	VMOV V1.B16, V2.B16
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	VEXT $8, V0.B16, V0.B16, V2.B16
-	WORD $0x4e20d440 // fadd v0 v2 v0
-	VREV64 V0.S4, V2.S4
-	WORD $0x4e20d440 // fadd v0 v2 v0
+	CMP $1, R1
+	BLT done6
+vectors7:
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	SUB $1, R1
+	CBNZ R1, vectors7
+done6:
+	FMOVQ 0(R6), F4
+	VMOVI $0, V5.B16
+	WORD $0x4e23e4bf // fcmeq v31 v5 v3
+	VBSL V4.B16, V2.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	WORD $0x4e20d420 // fadd v0 v1 v0
+	VEXT $8, V0.B16, V0.B16, V4.B16
+	WORD $0x4e20d480 // fadd v0 v4 v0
+	VREV64 V0.S4, V4.S4
+	WORD $0x4e20d480 // fadd v0 v4 v0
 	FMOVQ F0, 0(R3)
 	MOVD dst_Row+24(FP), R14
 	ADD R14, R2
@@ -259,30 +281,30 @@ vectors2:
 	MOVD R5, R8
 row3:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e21f461 // fmax v1 v3 v1
-	WORD $0x4e23e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e21f4a1 // fmax v1 v5 v1
+	WORD $0x4e25e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row3
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	VLD1.P (R3)(R4), [V3.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R3)(R4), [V4.B16]
+	VLD1.P (R3)(R4), [V5.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e21f461 // fmax v1 v3 v1
-	WORD $0x4e23e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e21f4a1 // fmax v1 v5 v1
+	WORD $0x4e25e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	VST1.P [V0.B16], (R2)(R4)
 	VST1.P [V1.B16], (R2)(R4)
@@ -301,20 +323,20 @@ vectors5:
 	MOVD R5, R8
 row6:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row6
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R3)(R4), [V4.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	VST1.P [V0.B16], (R2)(R4)
 	ADD R7, R5
@@ -330,68 +352,114 @@ TEXT ·neonF32RowMax(SB), NOSPLIT, $0-112
 	MOVD x_At+40(FP), R5
 	MOVD x_Step+56(FP), R7
 	ADD $8, R15, R14
-	VLD1R (R14), [V4.S4]
+	VLD1R (R14), [V2.S4]
 	MOVD y_At+64(FP), R0
-	FMOVQ 0(R0), F5
+	FMOVQ 0(R0), F3
 	MOVD rows+0(FP), R0
 row1:
 	MOVD cols+8(FP), R1
 	MOVD R2, R3
 	MOVD R5, R6
-	VMOV V4.B16, V0.B16
-	VMOV V4.B16, V1.B16
+	VMOV V2.B16, V0.B16
+	VMOV V2.B16, V1.B16
 	ADD $-1, R1
-	CMP $2, R1
+	CMP $8, R1
 	BLT done2
 vectors3:
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	VLD1.P (R6)(R7), [V6.B16]
+	VLD1.P (R6)(R7), [V7.B16]
+	VLD1.P (R6)(R7), [V8.B16]
+	VLD1.P (R6)(R7), [V9.B16]
+	VLD1.P (R6)(R7), [V10.B16]
+	VLD1.P (R6)(R7), [V11.B16]
+	WORD $0x4e24f504 // fmax v4 v8 v4
+	WORD $0x4e28e51f // fcmeq v31 v8 v8
+	VBSL V8.B16, V4.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e25f525 // fmax v5 v9 v5
+	WORD $0x4e29e53f // fcmeq v31 v9 v9
+	VBSL V9.B16, V5.B16, V31.B16
+	VMOV V31.B16, V5.B16
+	WORD $0x4e26f546 // fmax v6 v10 v6
+	WORD $0x4e2ae55f // fcmeq v31 v10 v10
+	VBSL V10.B16, V6.B16, V31.B16
+	VMOV V31.B16, V6.B16
+	WORD $0x4e27f567 // fmax v7 v11 v7
+	WORD $0x4e2be57f // fcmeq v31 v11 v11
+	VBSL V11.B16, V7.B16, V31.B16
+	VMOV V31.B16, V7.B16
+	WORD $0x4e24f4c4 // fmax v4 v6 v4
+	WORD $0x4e26e4df // fcmeq v31 v6 v6
+	VBSL V6.B16, V4.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e25f4e5 // fmax v5 v7 v5
+	WORD $0x4e27e4ff // fcmeq v31 v7 v7
+	VBSL V7.B16, V5.B16, V31.B16
+	VMOV V31.B16, V5.B16
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e21f461 // fmax v1 v3 v1
-	WORD $0x4e23e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e21f4a1 // fmax v1 v5 v1
+	WORD $0x4e25e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
+	VMOV V31.B16, V1.B16
+	SUB $8, R1
+	CMP $8, R1
+	BGE vectors3
+done2:
+	CMP $2, R1
+	BLT done4
+vectors5:
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
+	VMOV V31.B16, V0.B16
+	WORD $0x4e21f4a1 // fmax v1 v5 v1
+	WORD $0x4e25e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	SUB $2, R1
 	CMP $2, R1
-	BGE vectors3
-done2:
+	BGE vectors5
+done4:
 	CMP $1, R1
-	BLT done4
-vectors5:
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	BLT done6
+vectors7:
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	SUB $1, R1
-	CBNZ R1, vectors5
-done4:
-	FMOVQ 0(R6), F2
-	VMOVI $0, V3.B16
-	WORD $0x4e25e47f // fcmeq v31 v3 v5
-	VBSL V2.B16, V4.B16, V31.B16
-	VMOV V31.B16, V2.B16
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	CBNZ R1, vectors7
+done6:
+	FMOVQ 0(R6), F4
+	VMOVI $0, V5.B16
+	WORD $0x4e23e4bf // fcmeq v31 v5 v3
+	VBSL V4.B16, V2.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	VMOV V1.B16, V2.B16
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	WORD $0x4e20f420 // fmax v0 v1 v0
+	WORD $0x4e21e43f // fcmeq v31 v1 v1
+	VBSL V1.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	VEXT $8, V0.B16, V0.B16, V2.B16
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VEXT $8, V0.B16, V0.B16, V4.B16
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	VREV64 V0.S4, V2.S4
-	WORD $0x4e20f440 // fmax v0 v2 v0
-	WORD $0x4e22e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VREV64 V0.S4, V4.S4
+	WORD $0x4e20f480 // fmax v0 v4 v0
+	WORD $0x4e24e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	FMOVQ F0, 0(R3)
 	MOVD dst_Row+24(FP), R14
@@ -4833,19 +4901,19 @@ vectors2:
 	MOVD R5, R8
 row3:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	WORD $0x4e61d461 // fadd v1 v3 v1
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	WORD $0x4e61d4a1 // fadd v1 v5 v1
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row3
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	VLD1.P (R3)(R4), [V3.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	WORD $0x4e61d461 // fadd v1 v3 v1
+	VLD1.P (R3)(R4), [V4.B16]
+	VLD1.P (R3)(R4), [V5.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	WORD $0x4e61d4a1 // fadd v1 v5 v1
 	VST1.P [V0.B16], (R2)(R4)
 	VST1.P [V1.B16], (R2)(R4)
 	ADD R7, R5
@@ -4862,15 +4930,15 @@ vectors5:
 	MOVD R5, R8
 row6:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row6
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
+	VLD1.P (R3)(R4), [V4.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
 	VST1.P [V0.B16], (R2)(R4)
 	ADD R7, R5
 	SUB $1, R1
@@ -4884,46 +4952,68 @@ TEXT ·neonF64RowSum(SB), NOSPLIT, $0-112
 	MOVD dst_Step+32(FP), R4
 	MOVD x_At+40(FP), R5
 	MOVD x_Step+56(FP), R7
-	VMOVI $0, V4.B16
+	VMOVI $0, V2.B16
 	MOVD y_At+64(FP), R0
-	FMOVQ 0(R0), F5
+	FMOVQ 0(R0), F3
 	MOVD rows+0(FP), R0
 row1:
 	MOVD cols+8(FP), R1
 	MOVD R2, R3
 	MOVD R5, R6
-	VMOV V4.B16, V0.B16
-	VMOV V4.B16, V1.B16
+	VMOV V2.B16, V0.B16
+	VMOV V2.B16, V1.B16
 	ADD $-1, R1
-	CMP $2, R1
+	CMP $8, R1
 	BLT done2
 vectors3:
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	WORD $0x4e61d461 // fadd v1 v3 v1
-	SUB $2, R1
-	CMP $2, R1
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	VLD1.P (R6)(R7), [V6.B16]
+	VLD1.P (R6)(R7), [V7.B16]
+	VLD1.P (R6)(R7), [V8.B16]
+	VLD1.P (R6)(R7), [V9.B16]
+	VLD1.P (R6)(R7), [V10.B16]
+	VLD1.P (R6)(R7), [V11.B16]
+	WORD $0x4e64d504 // fadd v4 v8 v4
+	WORD $0x4e65d525 // fadd v5 v9 v5
+	WORD $0x4e66d546 // fadd v6 v10 v6
+	WORD $0x4e67d567 // fadd v7 v11 v7
+	WORD $0x4e64d4c4 // fadd v4 v6 v4
+	WORD $0x4e65d4e5 // fadd v5 v7 v5
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	WORD $0x4e61d4a1 // fadd v1 v5 v1
+	SUB $8, R1
+	CMP $8, R1
 	BGE vectors3
 done2:
-	CMP $1, R1
+	CMP $2, R1
 	BLT done4
 vectors5:
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	SUB $1, R1
-	CBNZ R1, vectors5
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	WORD $0x4e61d4a1 // fadd v1 v5 v1
+	SUB $2, R1
+	CMP $2, R1
+	BGE vectors5
 done4:
-	FMOVQ 0(R6), F2
-	VMOVI $0, V3.B16
-	WORD $0x4e65e47f // fcmeq v31 v3 v5
-	VBSL V2.B16, V4.B16, V31.B16
-	VMOV V31.B16, V2.B16
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	VMOV V1.B16, V2.B16
-	WORD $0x4e60d440 // fadd v0 v2 v0
-	VEXT $8, V0.B16, V0.B16, V2.B16
-	WORD $0x4e60d440 // fadd v0 v2 v0
+	CMP $1, R1
+	BLT done6
+vectors7:
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	SUB $1, R1
+	CBNZ R1, vectors7
+done6:
+	FMOVQ 0(R6), F4
+	VMOVI $0, V5.B16
+	WORD $0x4e63e4bf // fcmeq v31 v5 v3
+	VBSL V4.B16, V2.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e60d480 // fadd v0 v4 v0
+	WORD $0x4e60d420 // fadd v0 v1 v0
+	VEXT $8, V0.B16, V0.B16, V4.B16
+	WORD $0x4e60d480 // fadd v0 v4 v0
 	FMOVQ F0, 0(R3)
 	MOVD dst_Row+24(FP), R14
 	ADD R14, R2
@@ -4951,30 +5041,30 @@ vectors2:
 	MOVD R5, R8
 row3:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e61f461 // fmax v1 v3 v1
-	WORD $0x4e63e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e61f4a1 // fmax v1 v5 v1
+	WORD $0x4e65e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row3
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	VLD1.P (R3)(R4), [V3.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R3)(R4), [V4.B16]
+	VLD1.P (R3)(R4), [V5.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e61f461 // fmax v1 v3 v1
-	WORD $0x4e63e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e61f4a1 // fmax v1 v5 v1
+	WORD $0x4e65e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	VST1.P [V0.B16], (R2)(R4)
 	VST1.P [V1.B16], (R2)(R4)
@@ -4993,20 +5083,20 @@ vectors5:
 	MOVD R5, R8
 row6:
 	MOVD R8, R6
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	MOVD x_Row+48(FP), R14
 	ADD R14, R8
 	SUB $1, R0
 	CBNZ R0, row6
 	MOVD R2, R3
-	VLD1.P (R3)(R4), [V2.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R3)(R4), [V4.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	VST1.P [V0.B16], (R2)(R4)
 	ADD R7, R5
@@ -5022,63 +5112,109 @@ TEXT ·neonF64RowMax(SB), NOSPLIT, $0-112
 	MOVD x_At+40(FP), R5
 	MOVD x_Step+56(FP), R7
 	ADD $16, R15, R14
-	VLD1R (R14), [V4.D2]
+	VLD1R (R14), [V2.D2]
 	MOVD y_At+64(FP), R0
-	FMOVQ 0(R0), F5
+	FMOVQ 0(R0), F3
 	MOVD rows+0(FP), R0
 row1:
 	MOVD cols+8(FP), R1
 	MOVD R2, R3
 	MOVD R5, R6
-	VMOV V4.B16, V0.B16
-	VMOV V4.B16, V1.B16
+	VMOV V2.B16, V0.B16
+	VMOV V2.B16, V1.B16
 	ADD $-1, R1
-	CMP $2, R1
+	CMP $8, R1
 	BLT done2
 vectors3:
-	VLD1.P (R6)(R7), [V2.B16]
-	VLD1.P (R6)(R7), [V3.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	VLD1.P (R6)(R7), [V6.B16]
+	VLD1.P (R6)(R7), [V7.B16]
+	VLD1.P (R6)(R7), [V8.B16]
+	VLD1.P (R6)(R7), [V9.B16]
+	VLD1.P (R6)(R7), [V10.B16]
+	VLD1.P (R6)(R7), [V11.B16]
+	WORD $0x4e64f504 // fmax v4 v8 v4
+	WORD $0x4e68e51f // fcmeq v31 v8 v8
+	VBSL V8.B16, V4.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e65f525 // fmax v5 v9 v5
+	WORD $0x4e69e53f // fcmeq v31 v9 v9
+	VBSL V9.B16, V5.B16, V31.B16
+	VMOV V31.B16, V5.B16
+	WORD $0x4e66f546 // fmax v6 v10 v6
+	WORD $0x4e6ae55f // fcmeq v31 v10 v10
+	VBSL V10.B16, V6.B16, V31.B16
+	VMOV V31.B16, V6.B16
+	WORD $0x4e67f567 // fmax v7 v11 v7
+	WORD $0x4e6be57f // fcmeq v31 v11 v11
+	VBSL V11.B16, V7.B16, V31.B16
+	VMOV V31.B16, V7.B16
+	WORD $0x4e64f4c4 // fmax v4 v6 v4
+	WORD $0x4e66e4df // fcmeq v31 v6 v6
+	VBSL V6.B16, V4.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e65f4e5 // fmax v5 v7 v5
+	WORD $0x4e67e4ff // fcmeq v31 v7 v7
+	VBSL V7.B16, V5.B16, V31.B16
+	VMOV V31.B16, V5.B16
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	WORD $0x4e61f461 // fmax v1 v3 v1
-	WORD $0x4e63e47f // fcmeq v31 v3 v3
-	VBSL V3.B16, V1.B16, V31.B16
+	WORD $0x4e61f4a1 // fmax v1 v5 v1
+	WORD $0x4e65e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
+	VMOV V31.B16, V1.B16
+	SUB $8, R1
+	CMP $8, R1
+	BGE vectors3
+done2:
+	CMP $2, R1
+	BLT done4
+vectors5:
+	VLD1.P (R6)(R7), [V4.B16]
+	VLD1.P (R6)(R7), [V5.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
+	VMOV V31.B16, V0.B16
+	WORD $0x4e61f4a1 // fmax v1 v5 v1
+	WORD $0x4e65e4bf // fcmeq v31 v5 v5
+	VBSL V5.B16, V1.B16, V31.B16
 	VMOV V31.B16, V1.B16
 	SUB $2, R1
 	CMP $2, R1
-	BGE vectors3
-done2:
+	BGE vectors5
+done4:
 	CMP $1, R1
-	BLT done4
-vectors5:
-	VLD1.P (R6)(R7), [V2.B16]
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	BLT done6
+vectors7:
+	VLD1.P (R6)(R7), [V4.B16]
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	SUB $1, R1
-	CBNZ R1, vectors5
-done4:
-	FMOVQ 0(R6), F2
-	VMOVI $0, V3.B16
-	WORD $0x4e65e47f // fcmeq v31 v3 v5
-	VBSL V2.B16, V4.B16, V31.B16
-	VMOV V31.B16, V2.B16
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	CBNZ R1, vectors7
+done6:
+	FMOVQ 0(R6), F4
+	VMOVI $0, V5.B16
+	WORD $0x4e63e4bf // fcmeq v31 v5 v3
+	VBSL V4.B16, V2.B16, V31.B16
+	VMOV V31.B16, V4.B16
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	VMOV V1.B16, V2.B16
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	WORD $0x4e60f420 // fmax v0 v1 v0
+	WORD $0x4e61e43f // fcmeq v31 v1 v1
+	VBSL V1.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
-	VEXT $8, V0.B16, V0.B16, V2.B16
-	WORD $0x4e60f440 // fmax v0 v2 v0
-	WORD $0x4e62e45f // fcmeq v31 v2 v2
-	VBSL V2.B16, V0.B16, V31.B16
+	VEXT $8, V0.B16, V0.B16, V4.B16
+	WORD $0x4e60f480 // fmax v0 v4 v0
+	WORD $0x4e64e49f // fcmeq v31 v4 v4
+	VBSL V4.B16, V0.B16, V31.B16
 	VMOV V31.B16, V0.B16
 	FMOVQ F0, 0(R3)
 	MOVD dst_Row+24(FP), R14

@@ -60,18 +60,21 @@ func binary[T float](f func(x, y T) T) Map {
 
 // byElement computes op in float64, a lane at a time.
 func byElement[T float](op graph.Op, lanes int) Map {
+	f := op.Scalar()
 	return func(rows, vectors int, dst, x, y, z Operand) {
+		// Operands that the op ignores are absent.
+		if y.At == nil {
+			y = x
+		}
+		if z.At == nil {
+			z = x
+		}
 		for i := range rows {
 			for j := range vectors {
-				var args [3][MaxVectorBytes / 4]T
-				for n, o := range [...]Operand{x, y, z} {
-					if o.At != nil {
-						copy(args[n][:], unsafe.Slice(at[T](o, i, j), lanes))
-					}
-				}
-				out := unsafe.Slice(at[T](dst, i, j), lanes)
+				vector := func(o Operand) []T { return unsafe.Slice(at[T](o, i, j), lanes) }
+				out, xs, ys, zs := vector(dst), vector(x), vector(y), vector(z)
 				for l := range out {
-					out[l] = T(graph.Apply(op, float64(args[0][l]), float64(args[1][l]), float64(args[2][l])))
+					out[l] = T(f(float64(xs[l]), float64(ys[l]), float64(zs[l])))
 				}
 			}
 		}

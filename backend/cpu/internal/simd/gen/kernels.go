@@ -39,19 +39,19 @@ func (g *generator) eachRow(cursors []cursor, body func()) {
 	g.repeat(rowsLeft, 1, top)
 }
 
-// eachVector runs body on pairs of vectors, if asked to, and then on those left.
-func (g *generator) eachVector(pairs bool, body func(count int)) {
-	for count := 2; count > 0; count-- {
-		if count == 1 || pairs {
-			done := g.newLabel("done")
-			g.skipIfBelow(vectorsLeft, count, done)
-			top := g.place(g.newLabel("vectors"))
-			body(count)
-			g.repeat(vectorsLeft, count, top)
-			g.place(done)
-		}
+// eachVector runs body on as many groups of vectors of each size as are left.
+func (g *generator) eachVector(sizes []int, body func(count int)) {
+	for _, count := range sizes {
+		done := g.newLabel("done")
+		g.skipIfBelow(vectorsLeft, count, done)
+		top := g.place(g.newLabel("vectors"))
+		body(count)
+		g.repeat(vectorsLeft, count, top)
+		g.place(done)
 	}
 }
+
+var inPairs = []int{2, 1}
 
 func span(first vec, count int) []vec {
 	all := make([]vec, count)
@@ -68,11 +68,14 @@ var paired = []string{"Copy", "Add", "Sub", "Mul", "Max", "Select", "Exp", "Tanh
 // elementwise writes a Map, or the Move that copies.
 func (g *generator) elementwise(name string, s signature, f formula) string {
 	e := newExpr(g.floatType, f.arity)
-	result := f.build(e, 0, 1, 2)
+	result, sizes := f.build(e, 0, 1, 2), []int{1}
+	if slices.Contains(paired, name) {
+		sizes = inPairs
+	}
 	return g.kernel(name, s, func() {
 		cursors := g.cursors([]string{"dst", "x", "y", "z"}[:1+f.arity]...)
 		g.eachRow(cursors, func() {
-			g.eachVector(slices.Contains(paired, name), func(count int) {
+			g.eachVector(sizes, func(count int) {
 				inputs := make([][]vec, count)
 				for i, c := range cursors[1:] {
 					registers := span(vec(i*count), count)
@@ -103,23 +106,23 @@ func (g *generator) splat() string {
 		cursors := g.cursors("dst", "x")
 		g.eachRow(cursors, func() {
 			g.broadcast(0, cursors[1].at)
-			g.eachVector(true, func(count int) { g.storeNext(make([]vec, count), cursors[0].at, cursors[0].step) })
+			g.eachVector(inPairs, func(count int) { g.storeNext(make([]vec, count), cursors[0].at, cursors[0].step) })
 		})
 	})
 }
 
-// A reduction keeps two totals and two fresh vectors in the first registers.
+// A reduction keeps two totals in the first registers, and loads up to eight fresh vectors.
 const (
-	totals, fresh vec = 0, 2
-	reducerSpare  vec = 6
+	totals, identity, mask vec = 0, 2, 3
+	fresh, reducerSpare    vec = 4, 12
 )
 
-// combine folds the first fresh vectors into the totals, whose registers stay the same.
-func (g *generator) combine(r reduction, count int) {
+// fold combines count vectors from src on into as many from dst on.
+func (g *generator) fold(r reduction, dst, src vec, count int) {
 	for n := range vec(count) {
 		e := newExpr(g.floatType, 2)
-		if result := g.evaluate(e, r.combine(e, 0, 1), reducerSpare, []vec{fresh + n, totals + n})[0]; result != totals+n {
-			g.copy(totals+n, result)
+		if result := g.evaluate(e, r.combine(e, 0, 1), reducerSpare, []vec{src + n, dst + n})[0]; result != dst+n {
+			g.copy(dst+n, result)
 		}
 	}
 }
@@ -127,7 +130,6 @@ func (g *generator) combine(r reduction, count int) {
 // reduceRows writes a Map that reduces the rows of x. Of the last vector of a
 // row, it takes the lanes in which y is not 0.
 func (g *generator) reduceRows(r reduction) string {
-	const identity, mask vec = 4, 5
 	return g.kernel("Row"+r.name, mapSignature, func() {
 		cursors := g.cursors("dst", "x")
 		dst, x := cursors[0], cursors[1]
@@ -138,19 +140,24 @@ func (g *generator) reduceRows(r reduction) string {
 			g.copy(totals, identity)
 			g.copy(totals+1, identity)
 			g.addConst(vectorsLeft, -1)
-			g.eachVector(true, func(count int) {
-				g.loadNext(span(fresh, count), x.at, x.step)
-				g.combine(r, count)
+			// Folding eight vectors as a tree shortens the chain of sums, and so its error.
+			g.eachVector([]int{8, 2, 1}, func(count int) {
+				for pair := range slices.Chunk(span(fresh, count), 2) {
+					g.loadNext(pair, x.at, x.step)
+				}
+				for ; count > 2; count /= 2 {
+					g.fold(r, fresh, fresh+vec(count/2), count/2)
+				}
+				g.fold(r, totals, fresh, count)
 			})
 			g.load(fresh, x.at, 0)
 			g.constant(fresh+1, 0)
 			g.choose(opEqual, fresh, mask, fresh+1, identity, fresh)
-			g.combine(r, 1)
-			g.copy(fresh, totals+1)
-			g.combine(r, 1)
+			g.fold(r, totals, fresh, 1)
+			g.fold(r, totals, totals+1, 1)
 			for bytes := g.bytes / 2; bytes >= g.size; bytes /= 2 {
 				g.swap(fresh, totals, bytes)
-				g.combine(r, 1)
+				g.fold(r, totals, fresh, 1)
 			}
 			g.store(totals, dst.at, 0)
 		})
@@ -164,7 +171,7 @@ func (g *generator) foldColumns(r reduction) string {
 		cursors := g.cursors("dst", "x")
 		dst, x := cursors[0], cursors[1]
 		g.param(vectorsLeft, "cols")
-		g.eachVector(true, func(count int) {
+		g.eachVector(inPairs, func(count int) {
 			for _, total := range span(totals, count) {
 				g.constant(total, g.bits(r.identity))
 			}
@@ -173,12 +180,12 @@ func (g *generator) foldColumns(r reduction) string {
 			top := g.place(g.newLabel("row"))
 			g.move(x.at, down)
 			g.loadNext(span(fresh, count), x.at, x.step)
-			g.combine(r, count)
+			g.fold(r, totals, fresh, count)
 			g.addParam(down, "x_Row")
 			g.repeat(rowsLeft, 1, top)
 			g.move(dst.at, dst.row)
 			g.loadNext(span(fresh, count), dst.at, dst.step)
-			g.combine(r, count)
+			g.fold(r, totals, fresh, count)
 			g.storeNext(span(totals, count), dst.row, dst.step)
 			for range count {
 				g.add(x.row, x.step)
