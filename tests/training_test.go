@@ -2,7 +2,6 @@ package tests
 
 import (
 	"fmt"
-	"slices"
 	"sync"
 	"testing"
 
@@ -236,11 +235,11 @@ func TestMachinesOnSeveralGoroutines(t *testing.T) {
 	want, _ := stockTraining(t, G.NewAdamSolver(), 10)
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		var models []regression
-		for range 6 { // Gorgonia's own graph building is not safe for concurrent use
+		for range 6 {
 			models = append(models, newRegression(t))
 		}
 		var wg sync.WaitGroup
-		for i, m := range slices.All(models) {
+		for i, m := range models {
 			wg.Go(func() {
 				t.Run(fmt.Sprint(i), func(t *testing.T) {
 					vm := machine(t, m.ExprGraph, device, fusegraph.WithResident(m.weights[:i%3]...))

@@ -3,6 +3,8 @@
 package engine
 
 import (
+	"fmt"
+	"runtime/debug"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend"
@@ -47,7 +49,12 @@ type Compiled struct {
 }
 
 // Compile plans g. value gives an input's current value, if it has one.
-func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (graph.Tensor, bool)) (*Compiled, error) {
+func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (graph.Tensor, bool)) (_ *Compiled, err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			err = fmt.Errorf("a fault in the compiler, which WithoutRule may avoid: %v\n%s", r, debug.Stack())
+		}
+	}()
 	result, err := passes.Run(g, passes.Options{Without: s.Without, Value: value})
 	if err != nil {
 		return nil, err
