@@ -20,12 +20,6 @@ func key(a *plan.Attention, q position, j int) position {
 	return position{q.batch, q.head / (a.Heads / a.KVHeads), j}
 }
 
-// visible is the first key that a query sees, and the one after the last.
-func visible(a *plan.Attention, q position) (from, to int) {
-	from = max(0, q.row+a.Lo)
-	return from, max(from, min(a.Keys, q.row+a.Hi+1))
-}
-
 func number(a *plan.Attention, q position) int { return (q.batch*a.Heads+q.head)*a.Queries + q.row }
 
 func (e evaluator) vector(h plan.Heads, p position, n int) []float64 {
@@ -58,12 +52,18 @@ func (e evaluator) scale(a *plan.Attention) float64 {
 	return a.Scale
 }
 
-func (e evaluator) score(a *plan.Attention, q position, j int) float64 {
-	s := e.scale(a) * dot(e.vector(a.Q, q, a.Dim), e.vector(a.K, key(a, q, j), a.Dim))
+// score returns what enters the softmax, and its derivative by the product of query and key.
+func (e evaluator) score(a *plan.Attention, q position, j int) (s, slope float64) {
+	slope = e.scale(a)
+	scaled := slope * dot(e.vector(a.Q, q, a.Dim), e.vector(a.K, key(a, q, j), a.Dim))
+	if s = scaled; a.Score != nil {
+		values := e.values(&a.Score.Loop, number(a, q), []int{j}, func(plan.Kind, int) float64 { return scaled })
+		s, slope = values[a.Score.Value][0], slope*values[a.Score.Slope][0]
+	}
 	if a.Bias.Buffer != nil {
 		s += e.at(a.Bias.Buffer, a.Bias.At(q.batch, q.head, q.row, j))
 	}
-	return s
+	return s, slope
 }
 
 // kept is what dropout multiplies a weight by.
@@ -80,10 +80,13 @@ func (e evaluator) kept(a *plan.Attention, q position, j int) float64 {
 func (e evaluator) attention(a *plan.Attention) Result {
 	return e.rows(Result{}, a.Batch*a.Heads*a.Queries, func(n int, out Result) {
 		q := nth(n, a.Heads, a.Queries)
-		from, to := visible(a, q)
+		from, to := e.visible(a, q)
 		scores := make([]float64, to-from)
 		for j := range scores {
-			scores[j] = e.score(a, q, from+j)
+			scores[j], _ = e.score(a, q, from+j)
+		}
+		if a.Sinks != nil {
+			scores = append(scores, e.at(a.Sinks, q.head))
 		}
 		sum, lse := make([]float64, a.ValueDim), reduce(plan.RowMax, scores)
 		if largest := lse; !math.IsInf(largest, -1) {
@@ -91,7 +94,7 @@ func (e evaluator) attention(a *plan.Attention) Result {
 			for _, s := range scores {
 				total += math.Exp(s - largest)
 			}
-			for j, s := range scores {
+			for j, s := range scores[:to-from] {
 				weight := math.Exp(s-largest) / total * e.kept(a, q, from+j)
 				addScaled(sum, weight, e.vector(a.V, key(a, q, from+j), a.ValueDim))
 			}
@@ -104,38 +107,48 @@ func (e evaluator) attention(a *plan.Attention) Result {
 	})
 }
 
-// pair returns a weight after dropout, and the gradient of the product of its
-// query and key. Like the kernels, it trusts the stored Out and LSE.
-func (e evaluator) pair(g *plan.AttentionGrad, q position, j int) (weight, grad float64) {
+// pair returns a weight after dropout, and the gradients of its bias and of the
+// product of its query and key. Like the kernels, it trusts the stored Out and LSE.
+func (e evaluator) pair(g *plan.AttentionGrad, q position, j int) (weight, dBias, grad float64) {
 	a := &g.Attention
 	lse := e.at(a.LSE, number(a, q))
 	if math.IsInf(lse, -1) {
-		return 0, 0
+		return 0, 0, 0
 	}
-	p, kept := math.Exp(e.score(a, q, j)-lse), e.kept(a, q, j)
+	s, slope := e.score(a, q, j)
+	p, kept := math.Exp(s-lse), e.kept(a, q, j)
 	dOut := e.vector(g.DOut, q, a.ValueDim)
 	dp := kept * dot(dOut, e.vector(a.V, key(a, q, j), a.ValueDim))
-	return p * kept, e.scale(a) * p * (dp - dot(dOut, e.vector(a.Out, q, a.ValueDim)))
+	dBias = p * (dp - dot(dOut, e.vector(a.Out, q, a.ValueDim)))
+	return p * kept, dBias, slope * dBias
 }
 
 func (e evaluator) attentionGrad(g *plan.AttentionGrad) Result {
 	a := &g.Attention
 	out := e.rows(Result{}, a.Batch*a.Heads*a.Queries, func(n int, out Result) {
 		q, dq := nth(n, a.Heads, a.Queries), make([]float64, a.Dim)
-		for j, to := visible(a, q); j < to; j++ {
-			_, grad := e.pair(g, q, j)
+		dBias := make([]float64, a.Keys)
+		for j, to := e.visible(a, q); j < to; j++ {
+			var grad float64
+			_, dBias[j], grad = e.pair(g, q, j)
 			addScaled(dq, grad, e.vector(a.K, key(a, q, j), a.Dim))
 		}
 		out.addVector(g.DQ, q, dq)
+		if g.DBias != nil {
+			out.addVector(plan.Heads{Buffer: g.DBias, Offset: n * a.Keys, Stride: [4]int{3: 1}}, q, dBias)
+		}
 	})
 	group := a.Heads / a.KVHeads
 	return e.rows(out, a.Batch*a.KVHeads*a.Keys, func(n int, out Result) {
 		k := nth(n, a.KVHeads, a.Keys)
 		dk, dv := make([]float64, a.Dim), make([]float64, a.ValueDim)
 		for head := k.head * group; head < (k.head+1)*group; head++ {
-			for i := max(0, k.row-a.Hi); i < min(a.Queries, k.row-a.Lo+1); i++ {
+			for i := range a.Queries {
 				q := position{k.batch, head, i}
-				weight, grad := e.pair(g, q, k.row)
+				if from, to := e.visible(a, q); k.row < from || k.row >= to {
+					continue
+				}
+				weight, _, grad := e.pair(g, q, k.row)
 				addScaled(dk, grad, e.vector(a.Q, q, a.Dim))
 				addScaled(dv, weight, e.vector(g.DOut, q, a.ValueDim))
 			}

@@ -1,6 +1,8 @@
 package plantest
 
 import (
+	"math/rand/v2"
+
 	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -8,6 +10,9 @@ import (
 // pairs calls visit with each element of the selection and its element of the table.
 func (e evaluator) pairs(w plan.Work, x *plan.Indexed, visit func(selected, table int)) error {
 	for i, index := range mem.As[int64](e.Memory[x.Indices]) {
+		if _, skips := w.(*plan.Overwrite); skips && index == -1 {
+			continue
+		}
 		if index < 0 || index >= int64(x.Size) {
 			return &plan.IndexError{Step: &plan.Step{Work: w}, Index: index, Size: x.Size}
 		}
@@ -39,4 +44,27 @@ func (e evaluator) scatter(s *plan.Scatter) (Result, error) {
 		return nil, err
 	}
 	return Result{s.Table: sums}, nil
+}
+
+// overwrite lists the whole table, so that rows which must stay are checked too.
+func (e evaluator) overwrite(o *plan.Overwrite) (Result, error) {
+	old, all := e.Tensor(o.Table), make([]Element, o.Table.Len)
+	for i := range all {
+		all[i] = Element{i, old.At(i)}
+	}
+	err := e.pairs(o, &o.Indexed, func(selected, table int) { all[table].Value = e.at(o.Selection, selected) })
+	if err != nil {
+		return nil, err
+	}
+	return Result{o.Table: all}, nil
+}
+
+// fillDistinct picks distinct rows of the table, with -1 at every fourth index and once the rows run out.
+func (m Memory) fillDistinct(x *plan.Indexed, seed uint64) {
+	rows, indices := rand.New(rand.NewPCG(seed, 0)).Perm(x.Size), m.Tensor(x.Indices)
+	for i := range x.Count {
+		if indices.Set(i, -1); i < len(rows) && i%4 != 3 {
+			indices.Set(i, float64(rows[i]))
+		}
+	}
 }

@@ -8,9 +8,12 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// operand gives the value of a First or Second instruction at a column.
+type operand func(kind plan.Kind, col int) float64
+
 // values returns each instruction's value at the given columns of a row, which
-// must be all of them if the loop reduces rows. sums holds First and Second.
-func (e evaluator) values(l *plan.Loop, row int, cols []int, sums [2][]float64) [][]float64 {
+// must be all of them if the loop reduces rows.
+func (e evaluator) values(l *plan.Loop, row int, cols []int, sums operand) [][]float64 {
 	values := make([][]float64, len(l.Instrs))
 	for n, in := range l.Instrs {
 		v := make([]float64, len(cols))
@@ -38,10 +41,8 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, sums [2][]float64) 
 				if v[j] = v[0]; j == 0 {
 					v[j] = reduce(in.Kind, values[in.Args[0]])
 				}
-			case plan.First:
-				v[j] = sums[0][col]
-			case plan.Second:
-				v[j] = sums[1][col]
+			case plan.First, plan.Second:
+				v[j] = sums(in.Kind, col^in.Swap)
 			}
 		}
 		values[n] = v
@@ -63,7 +64,7 @@ func reduce(kind plan.Kind, row []float64) float64 {
 }
 
 // storeRow records what one row of a loop stores, column sums apart.
-func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums [2][]float64) {
+func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums operand) {
 	values := e.values(l, row, All(l.Cols), sums)
 	for _, s := range l.Stores {
 		switch s.Mode {
@@ -79,7 +80,7 @@ func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums [2][]float64
 }
 
 func (e evaluator) loop(l *plan.Loop) Result {
-	out := e.rows(Result{}, l.Rows, func(row int, out Result) { e.storeRow(out, l, row, [2][]float64{}) })
+	out := e.rows(Result{}, l.Rows, func(row int, out Result) { e.storeRow(out, l, row, nil) })
 	reducesRows, sumsColumns := l.Reduces()
 	if !sumsColumns {
 		return out
@@ -103,7 +104,7 @@ func (e evaluator) columnSums(l *plan.Loop, value int, cols []int) []float64 {
 	inParallel(len(parts), func(p int) {
 		parts[p] = make([]float64, len(cols))
 		for row := p; row < l.Rows; row += len(parts) {
-			addScaled(parts[p], 1, e.values(l, row, cols, [2][]float64{})[value])
+			addScaled(parts[p], 1, e.values(l, row, cols, nil)[value])
 		}
 	})
 	sums := make([]float64, len(cols))
@@ -119,13 +120,13 @@ func addScaled(sum []float64, scale float64, x []float64) {
 	}
 }
 
-func (e evaluator) product(p *plan.Product) Result {
-	return e.rows(Result{}, p.Batch*p.M, func(row int, out Result) {
+func (e evaluator) product(out Result, p *plan.Product) Result {
+	return e.rows(out, p.Batch*p.M, func(row int, out Result) {
 		sums := [2][]float64{e.productRow(p, p.B, row/p.M, row%p.M)}
 		if p.B2 != nil {
 			sums[1] = e.productRow(p, *p.B2, row/p.M, row%p.M)
 		}
-		e.storeRow(out, &p.Epilogue, row, sums)
+		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return sums[kind-plan.First][col] })
 	})
 }
 

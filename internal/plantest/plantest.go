@@ -54,7 +54,7 @@ func (m Memory) Fill(b *plan.Buffer, seed uint64, lo, hi float64) {
 }
 
 // Random returns memory for all of w's buffers, with seeded inputs: floats in
-// (-1, 1), small integers, and indices that lie inside their table. The Out and
+// (-1, 1), small integers, and indices and sequences that fit. The Out and
 // LSE that an AttentionGrad reads are random too: run the forward step over them.
 func Random(w plan.Work, seed uint64) Memory {
 	m := Memory{}
@@ -80,6 +80,13 @@ func Random(w plan.Work, seed uint64) Memory {
 		m.Fill(w.Indices, seed, 0, float64(w.Size))
 	case *plan.Scatter:
 		m.Fill(w.Indices, seed, 0, float64(w.Size))
+	case *plan.Overwrite:
+		m.Fill(w.Table, seed, -1, 1)
+		m.fillDistinct(&w.Indexed, seed)
+	case *plan.Attention:
+		m.fillSequences(w, seed)
+	case *plan.AttentionGrad:
+		m.fillSequences(&w.Attention, seed)
 	}
 	for _, b := range writes {
 		m.Tensor(b)
@@ -130,7 +137,7 @@ func (r Result) add(b *plan.Buffer, index int, value float64) {
 }
 
 // Eval computes what w stores for the sampled rows, on all cores. It changes no
-// memory. An index outside its table gives a *plan.IndexError.
+// memory. An index or a sequence that does not fit gives a *plan.IndexError.
 func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, error) {
 	reads, _ := w.Buffers()
 	for _, b := range reads {
@@ -141,15 +148,29 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 	case *plan.Loop:
 		return e.loop(w), nil
 	case *plan.Product:
-		return e.product(w), nil
+		return e.product(Result{}, w), nil
+	case *plan.Joined:
+		out := Result{}
+		for _, p := range w.Products {
+			e.product(out, p)
+		}
+		return out, nil
 	case *plan.Attention:
+		if err := e.checkSequences(w, w); err != nil {
+			return nil, err
+		}
 		return e.attention(w), nil
 	case *plan.AttentionGrad:
+		if err := e.checkSequences(w, &w.Attention); err != nil {
+			return nil, err
+		}
 		return e.attentionGrad(w), nil
 	case *plan.Gather:
 		return e.gather(w)
 	case *plan.Scatter:
 		return e.scatter(w)
+	case *plan.Overwrite:
+		return e.overwrite(w)
 	}
 	return nil, fmt.Errorf("plantest: no reference for %v", w)
 }

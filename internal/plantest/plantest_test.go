@@ -67,6 +67,24 @@ func TestWindowedAttention(t *testing.T) {
 	m.expect(t, g.DQ.Buffer, 0, 0.5, 0.5, 0.5)
 }
 
+func TestPackedSequencesWithASink(t *testing.T) {
+	m := Memory{}
+	column := func(values ...float64) plan.Heads {
+		return plan.Heads{Buffer: m.holding(values...), Stride: [4]int{2: 1}}
+	}
+	offsets := func(values ...float64) *plan.Buffer {
+		b := &plan.Buffer{DType: graph.I64, Len: len(values)}
+		m[b] = graph.NewTensor(m.Tensor(b).Type, values).Bytes
+		return b
+	}
+	// One query on three keys, two on two, and one of no sequence; causal, from the bottom right.
+	a := &plan.Attention{Batch: 1, Heads: 1, KVHeads: 1, Queries: 4, Keys: 5, Dim: 1, ValueDim: 1, Lo: -9, Sinks: m.holding(0),
+		Sequences: &plan.Sequences{Packed: true, Count: 2, Queries: offsets(0, 1, 3), Keys: offsets(0, 3, 5), BottomRight: true},
+		Q:         column(0, 0, 0, 0), K: column(0, 0, 0, 0, 0), V: column(1, 2, 3, 4, 5), Out: column(9, 9, 9, 9)}
+	m.run(t, a)
+	m.expect(t, a.Out.Buffer, 1.5, 2, 3, 0)
+}
+
 func TestRelativeErrorMatchesSpecialValues(t *testing.T) {
 	nan, inf := math.NaN(), math.Inf(1)
 	if e := RelativeError([]float64{nan, inf, 3}, []float64{nan, inf, 4}); e != 0.25 {
