@@ -3,6 +3,7 @@ package fusegraph
 import (
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"slices"
 
@@ -188,6 +189,18 @@ func WithFirstRun(n uint64) Option {
 // atomic sums in backward kernels. The CPU is always deterministic.
 func WithDeterministic() Option {
 	return setting("WithDeterministic", everyCall, func(c *config) { c.Deterministic = true })
+}
+
+// WithTuning times the GPU kernels that could run each product and attention,
+// and keeps the fastest for this and later processes. It writes its progress to w,
+// which may be io.Discard. Work that is tuned already, or runs on the CPU, is skipped.
+func WithTuning(w io.Writer) Option {
+	return Option{"WithTuning", everyCall, func(c *config) error {
+		if c.Tuning = w; w == nil {
+			return errors.New("want a writer for the progress, such as os.Stderr or io.Discard")
+		}
+		return nil
+	}}
 }
 
 // WithoutRule turns rewrite rules off by name, to bisect a fault or to measure a fusion.

@@ -16,10 +16,15 @@ constexpr int kSquare = 64, kSquareBytes = kSquare * kSquare * 2;
 
 constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
 
-// Staged is a matrix that the epilogue reads. batch_step is 0 if all batch entries share it.
+// Staged is a matrix that the epilogue reads.
 struct Staged {
   const TensorMap* map;
-  u32 batch_step;
+  u32 batch_step;              // 0 if all batch entries share it
+  u32 row_period, col_period;  // 0 unless the result repeats it
+
+  FG_INLINE Place source_of(Place p) const {
+    return {p.batch * batch_step, row_period ? p.row % row_period : p.row, col_period ? p.col % col_period : p.col};
+  }
 };
 
 template <class Cfg, class Epilogue> struct Gemm {
@@ -66,6 +71,8 @@ template <class Cfg, class Epilogue> struct Gemm {
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
 
+  // Products that share a launch each have a range of its blocks, in whole clusters.
+  static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
   static FG_INLINE u32 rank() { return blockIdx.x % kReaders; }
   static FG_INLINE u32 part() { return blockIdx.x % Cfg::kSplitK; }
 
@@ -114,7 +121,7 @@ template <class Cfg, class Epilogue> struct Gemm {
   // warm_weights starts B, which is mostly weights that no recent kernel has
   // touched, on its way into L2. Unlike a load it may run ahead of the prior grid.
   static FG_INLINE void warm_weights(const Operands& in) {
-    const Place tile = tile_of(blockIdx.x / kCluster);
+    const Place tile = tile_of(cluster());
     constexpr int kSquares = kSquaresB * Cfg::kProducts;
     for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kWarmSteps * kSquares; i += kUnitsM * Cfg::kClusterM) {
       const bool second = i % kSquares >= kSquaresB;
@@ -138,9 +145,11 @@ template <class Cfg, class Epilogue> struct Gemm {
     if (s < 0) return;
 #pragma unroll 1
     for (u32 i = u32(s) * kCorners / kSpan; i < u32(s + 1) * kCorners / kSpan; ++i) {
-      const Place p = corner_of(tile, i);
 #pragma unroll
-      for (int k = 0; k < kLoads; ++k) tma_prefetch(*in.loads[k].map, p.col, p.row, p.batch * in.loads[k].batch_step);
+      for (int k = 0; k < kLoads; ++k) {
+        const Place p = in.loads[k].source_of(corner_of(tile, i));
+        if (!in.loads[k].row_period) tma_prefetch(*in.loads[k].map, p.col, p.row, p.batch);  // a table is there already
+      }
     }
   }
 
@@ -152,10 +161,10 @@ template <class Cfg, class Epilogue> struct Gemm {
       u32 to = shared_address(shared.stages[at.stage]);
 #pragma unroll 1
       for (u32 i = 0; i < corners; ++i) {
-        const Place p = corner_of(tile, c * kSharers + i);
 #pragma unroll
         for (int k = 0; k < kLoads; ++k, to += kSquareBytes) {
-          tma_load<Cfg::kEvictionLoads>(to, *in.loads[k].map, full, p.col, p.row, p.batch * in.loads[k].batch_step);
+          const Place p = in.loads[k].source_of(corner_of(tile, c * kSharers + i));
+          tma_load<Cfg::kEvictionLoads>(to, *in.loads[k].map, full, p.col, p.row, p.batch);
         }
       }
     }
@@ -165,7 +174,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     if constexpr (Cfg::kWarmSteps > 0) warm_weights(in);
     wait_for_prior_grid();
     At at;
-    for (u32 unit = blockIdx.x / kCluster; unit < kUnits; unit += kClusters) {
+    for (u32 unit = cluster(); unit < kUnits; unit += kClusters) {
       const Place tile = tile_of(unit);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, at.advance()) {
@@ -265,7 +274,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     Finisher finisher(epilogue, in.stores, shared_address(shared.slots) + warp * Finisher::kSlotsBytes);
     At at;
     at.advance(turn * kSteps);
-    for (u32 unit = blockIdx.x / kCluster + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
+    for (u32 unit = cluster() + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
       Place mine = tile_of(unit);
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
       if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, Finisher::kChores>(mine);

@@ -38,6 +38,17 @@ template <class T> FG_INLINE Pack<T, 2> from_lane(Pack<T, 2> pair, u32 lane) {
   return pair;
 }
 
+// swapped_pair gives the sums at the columns of sums[at] and sums[at + 1], XOR kSwap.
+template <int kSwap> FG_INLINE Pack<f32, 2> swapped_pair(const float* sums, int at) {
+  if constexpr (kSwap == 1) {
+    return {{sums[at + 1], sums[at]}};
+  } else if constexpr (kSwap < 8) {
+    return {{__shfl_xor_sync(~0u, sums[at], kSwap / 2), __shfl_xor_sync(~0u, sums[at + 1], kSwap / 2)}};
+  } else {
+    return {{sums[at ^ kSwap / 2], sums[(at ^ kSwap / 2) + 1]}};
+  }
+}
+
 FG_INLINE Pack<f32, 2> kept_pair(u32 bits) { return {{bits & 1 ? 1.0f : 0.0f, bits & 2 ? 1.0f : 0.0f}}; }
 
 FG_INLINE u32 kept_bits(uint4 block, u32 threshold) {
@@ -84,7 +95,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   template <int kSums>
   FG_INLINE void finish(int c, Place first, const float (&sums)[kBands][kSums], const u32 (&staged)[kLoads + 1][4][4]) {
     const Place chunk = chunk_of(first, c);
-    const float* sum = &sums[c / kAcross][c % kAcross * 2 * kPairs];
+    const float* band = sums[c / kAcross];
     typename Body::Results results[kPairs];
 #pragma unroll
     for (int f = 0; f < 4; ++f) {
@@ -94,7 +105,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
       typename Epilogue::Vectors mine;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int n = 4 * f + i;
+        const int n = 4 * f + i, at = 2 * (c % kAcross * kPairs + n);
         if (i % 2 == 0) mine = Epilogue::vectors_from(vectors[c % kAcross], n * 2 + lane_id() % 4);
         u32 pairs[kLoads + 1], bits[kMasks + 1];
 #pragma unroll
@@ -102,8 +113,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
         for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
         const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
-        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, mine, bits), row, col, sum + 2 * n,
-                                           sum + 2 * n + (Cfg::kProducts - 1) * kSums / 2);
+        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, mine, bits, band, at), row, col, band + at,
+                                           band + at + (Cfg::kProducts - 1) * kSums / 2);
       }
     }
     store_results(c, first, results);  // last, since a store would hold up the loads after it

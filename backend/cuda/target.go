@@ -58,6 +58,8 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 			return method{call: &call}, nil
 		}
 		m.recipe, err = t.ownProduct(w, name)
+	case *plan.Joined:
+		m.recipe, err = gemm.JoinedRecipe(w, t.gpu)
 	case *plan.Attention:
 		m.recipe, err = attention.Recipe(w, t.gpu)
 	case *plan.AttentionGrad:
@@ -88,11 +90,13 @@ func (t target) Needs(w plan.Work) (plan.Needs, error) {
 	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
 }
 
+func (t target) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
+
 // Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
 func (t target) Fuses(p *plan.Product) bool {
 	switch {
-	case p.Swap() != 0:
-		return false
+	case p.Swap() != 0: // only the Hopper kernel swaps columns
+		return gemm.Preferred(p, t.gpu)
 	case !blas.Reads(p): // the product is ours anyway, as a convolution is
 		return true
 	case gemm.Supports(p, t.gpu):

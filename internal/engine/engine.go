@@ -4,11 +4,13 @@ package engine
 
 import (
 	"fmt"
+	"io"
 	"runtime/debug"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -25,6 +27,7 @@ type Settings struct {
 	Deterministic      bool
 	Without            []string
 	WatchNaN, WatchInf bool
+	Tuning             io.Writer // takes the tuner's progress; nil for no tuning
 }
 
 // Signature says how a graph's inputs and outputs are passed. A nil slice leaves all of them in host memory.
@@ -111,6 +114,11 @@ type Role struct {
 // Load readies the plan on the device, once.
 func (c *Compiled) Load() (err error) {
 	if c.executable == nil {
+		if card, ok := c.settings.Device.(gpu.Device); ok && c.settings.Tuning != nil {
+			if err := card.Tune(c.Plan, c.settings.Tuning); err != nil {
+				return err
+			}
+		}
 		c.executable, err = c.settings.Device.Compile(c.Plan)
 		c.args = make([]backend.Arg, len(c.Plan.Params))
 	}

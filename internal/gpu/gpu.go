@@ -3,9 +3,11 @@
 package gpu
 
 import (
+	"io"
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Device is a backend.Device that is a CUDA card.
@@ -21,6 +23,9 @@ type Device interface {
 	Time(runs int, f func() error) ([]time.Duration, error)
 	// Borrow presents device memory that the caller owns. Free only forgets it.
 	Borrow(address uint64, bytes int) (Memory, error)
+	// Tune times the ways to run those steps of p that have no tuned choice yet.
+	// Later calls of Compile, in any process, take the fastest.
+	Tune(p *plan.Plan, progress io.Writer) error
 	// Synchronize waits for all work queued on the device.
 	Synchronize() error
 }

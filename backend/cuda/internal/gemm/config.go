@@ -117,21 +117,32 @@ func (p *problem) sharedBytes(c config) int {
 // candidates lists the configurations that can run p without spilling.
 func (p *problem) candidates() []config {
 	var all []config
-	for _, c := range tiles {
-		if c.width%(square*len(p.b)) != 0 || c.sums()+p.epilogue.registers() > c.registerLimit() {
-			continue
-		}
-		for _, cluster := range clusters {
-			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK
-			if !p.fillsCluster(c) {
-				continue
-			}
-			if fitted, ok := p.fit(c); ok {
-				all = append(all, fitted)
-			}
+	for _, c := range shapes {
+		if fitted, ok := p.fit(c); ok {
+			all = append(all, fitted)
 		}
 	}
 	return all
+}
+
+// shapes is every tile in every cluster.
+var shapes = func() []config {
+	var all []config
+	for _, c := range tiles {
+		for _, cluster := range clusters {
+			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK
+			all = append(all, c)
+		}
+	}
+	return all
+}()
+
+// holdsEpilogue reports whether c's tile has what the epilogue needs: whole
+// chunks, both columns of a swap, spare registers, and room in the ring.
+func (p *problem) holdsEpilogue(c config) bool {
+	squares := p.chunkSquares(c)
+	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+p.epilogue.registers() <= c.registerLimit() &&
+		squares <= c.stageSquares() && (squares == 0 || c.schedule != takeTurns)
 }
 
 // fillsCluster reports whether p has work for every block of c's clusters.
@@ -167,10 +178,11 @@ func (p *problem) chunkSquares(c config) int { return c.consumers() * count(p.ep
 // of a tile. Otherwise they run before it, in time that would be spent waiting.
 func (p *problem) spreadsChores(c config) bool { return c.schedule != takeTurns && p.waves(c) > 1 }
 
-// fit divides shared memory. Four stages come first, since with fewer the tensor
+// fit completes a shape, if it suits p, by dividing shared memory.
+// Four stages come first, since with fewer the tensor
 // cores wait for L2; then the epilogue's slots; then further stages.
 func (p *problem) fit(c config) (config, bool) {
-	if squares := p.chunkSquares(c); squares > c.stageSquares() || squares > 0 && c.schedule == takeTurns {
+	if !p.holdsEpilogue(c) || !p.fillsCluster(c) {
 		return c, false
 	}
 	rows := ceilDiv(p.M, c.tileM*c.clusterM)

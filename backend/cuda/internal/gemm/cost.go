@@ -52,7 +52,7 @@ func (p *problem) cycles(c config) float64 {
 	if c.splitK > 1 {
 		start += splitCycles
 	}
-	return start + overlapped(busy, p.operandBytes()/dramBytes+p.epilogue.bytes()/dramBytes)
+	return start + overlapped(busy, (p.operandBytes()+p.epilogue.bytes()*p.crowd)/dramBytes)
 }
 
 // overlapped is the time of two activities that mostly hide each other.
@@ -60,7 +60,7 @@ func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
 
 func (p *problem) stepCycles(c config) float64 {
 	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle
-	fromL2 := float64((min(c.tileM, p.M)/c.clusterN + c.width/c.clusterM) * square * 2 * p.blocks(c))
+	fromL2 := float64((min(c.tileM, p.M)/c.clusterN+c.width/c.clusterM)*square*2*p.blocks(c)) * p.crowd
 	if p.waves(c)*p.steps(c) <= burstSteps {
 		fromL2 /= burstSpeed
 	}
@@ -86,16 +86,16 @@ func (p *problem) finishCycles(c config) float64 {
 // operandBytes is the size of A, B and B2.
 func (p *problem) operandBytes() float64 {
 	bytes := func(o operand) float64 { return 2 * float64(o.Sizes[0]) * float64(o.Sizes[1]) * float64(o.Sizes[2]) }
-	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))
+	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))*p.crowd
 }
 
 // bytes is the size of the matrices that the epilogue reads and writes.
 func (e *epilogue) bytes() float64 {
-	perElement := 0
+	total := 0.0
 	for _, a := range on(slices.Concat(e.loads, e.stores), direct, staged) {
-		perElement += a.view.Buffer.DType.Size()
+		total += float64(a.view.Buffer.DType.Size()) * min(float64(a.view.Buffer.Len), float64(e.loop.Rows)*float64(e.loop.Cols))
 	}
-	return float64(perElement) * float64(e.loop.Rows) * float64(e.loop.Cols)
+	return total
 }
 
 // instructions estimates the issue slots that one element takes.
@@ -107,7 +107,7 @@ func (e *epilogue) instructions() float64 {
 		}
 	}
 	for _, a := range slices.Concat(e.loads, e.stores) {
-		n += [...]float64{direct: 4, staged: 1, vector: 1, scalar: 0, mask: 2}[a.route]
+		n += [...]float64{direct: 4, staged: 1, vector: 1, scalar: 0, mask: 2, swapped: 0.5}[a.route]
 	}
 	return n
 }
@@ -122,7 +122,7 @@ func opCost(op graph.Op) float64 {
 
 // registers estimates what a thread needs besides its sums.
 func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask) + 8*(len(e.stores)-1) + 72*e.slowDraws()
+	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) + 8*(len(e.stores)-1) + 72*e.slowDraws()
 }
 
 // slowDraws counts the random instructions that draw a Philox block for each pair, or more.

@@ -27,15 +27,17 @@ const (
 	staged       // by TMA, through shared memory
 	vector       // a load that is the same in every row, shared out by shuffles
 	scalar
-	mask // a dropout mask, drawn once for a quad of threads
+	mask    // a dropout mask, drawn once for a quad of threads
+	swapped // the sum at another column of the tile
 )
 
 // access is a load, a mask or a store.
 type access struct {
-	index int // in Loop.Instrs, or in Loop.Stores
-	route route
-	view  plan.View
-	tiled tiled // if staged
+	index   int // in Loop.Instrs, or in Loop.Stores
+	route   route
+	view    plan.View
+	tiled   tiled // if staged
+	repeats bool  // tiled is a table that the result repeats
 }
 
 // epilogue is the plan for a product's epilogue: see csrc/gemm_epilogue.cuh.
@@ -43,8 +45,8 @@ type epilogue struct {
 	loop          *plan.Loop
 	body          *emit.Body
 	loads, stores []access
-	// standIn is the buffer that masks pose as loads from, so that body takes
-	// them as operands instead of drawing them for each pair. It is never read.
+	// standIn is the buffer that masks and swapped sums pose as loads from, so
+	// that body takes them as operands. It is never read.
 	standIn *plan.Buffer
 }
 
@@ -62,6 +64,9 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		case in.Kind == plan.Keep && emit.Run(in.View, keepsPerBlock) == keepsPerBlock:
 			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
 			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.standIn
+		case in.Swap != 0:
+			e.loads = append(e.loads, access{index: i, route: swapped})
+			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.standIn, posed.Rows, posed.Cols)}
 		case in.Kind == plan.Second && p.B2 == nil:
 			return nil, errors.New("its epilogue uses a second product, and there is none")
 		}
@@ -89,7 +94,9 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	case v.Rows.Fixed() && (size == 2 || size == 4) && emit.Run(v, 2) == 2:
 		a.route = vector
 	case count(e.loads, staged) < maxStaged:
-		return routeMatrix(i, v, m, square)
+		if a = routeMatrix(i, v, m, square); a.route == direct {
+			return routeTable(i, v, m)
+		}
 	}
 	return a
 }
@@ -102,6 +109,24 @@ func routeMatrix(i int, v plan.View, m, boxRows int) access {
 		}
 	}
 	return a
+}
+
+// routeTable stages a matrix that repeats down or across the result, as a rotary
+// embedding's tables do, if it does so in whole squares.
+func routeTable(i int, v plan.View, m int) access {
+	once := v
+	once.Rows, once.Cols = period(v.Rows), period(v.Cols)
+	if t, ok := tile(once, once.Cols, once.Rows, nil, square); ok && m%once.Rows.Len() == 0 {
+		return access{index: i, route: staged, view: once, tiled: t, repeats: true}
+	}
+	return access{index: i, view: v}
+}
+
+func period(d plan.Dims) plan.Dims {
+	if len(d) == 2 && d[0].Stride == 0 && d[1].Size%square == 0 {
+		return d[1:]
+	}
+	return d
 }
 
 func on(all []access, routes ...route) []access {
@@ -140,7 +165,8 @@ func (e *epilogue) source() string {
 	}))
 	line("  static FG_INLINE Vectors vectors_from(const Vectors& v, u32 lane) { return {%s}; }", list(early, ", ", sharedOut))
 	line("  FG_INLINE u32 draw(int k, Index row, Index col) const {\n%s    return 0;\n  }", list(on(e.loads, mask), "", e.draw))
-	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Vectors& v, const u32* masks) const {")
+	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Vectors& v, const u32* masks,")
+	line("                                const float* sums, int at) const {")
 	line("    return {%s};\n  }", list(e.loads, ", ", e.gathered))
 	line("  static FG_INLINE u32 staged_result(int k, const Body::Results& out) { return %s0; }",
 		list(on(e.stores, staged), "", func(k int, a access) string {
@@ -174,6 +200,8 @@ func (e *epilogue) gathered(k int, a access) string {
 		return fmt.Sprintf("{{staged[%d]}}", before)
 	case mask:
 		return fmt.Sprintf("kept_pair(masks[%d])", before)
+	case swapped:
+		return fmt.Sprintf("swapped_pair<%d>(sums, at)", e.loop.Instrs[a.index].Swap)
 	case vector, scalar:
 		return fmt.Sprint("v.r", a.index)
 	default:
@@ -185,18 +213,22 @@ func (e *epilogue) gathered(k int, a access) string {
 // staged loads and stores, and the one that builds an Epilogue.
 func (e *epilogue) bind(sig *signature) (maps, init string) {
 	loads := list(on(e.loads, staged), ", ", func(_ int, a access) string {
-		return fmt.Sprintf("{&%s, %d}", sig.tensorMap(a.tiled), a.tiled.batchStep)
+		rows, cols := 0, 0
+		if a.repeats {
+			rows, cols = a.tiled.Sizes[1], a.tiled.Sizes[0]
+		}
+		return fmt.Sprintf("{&%s, %d, %d, %d}", sig.tensorMap(a.tiled), a.tiled.batchStep, rows, cols)
 	})
 	stores := list(on(e.stores, staged), ", ", func(_ int, a access) string { return "&" + sig.tensorMap(a.tiled) })
 	args := e.body.Args()
 	if i := slices.Index(args, kernel.Arg(kernel.At(e.standIn, 0))); i >= 0 {
 		args[i] = kernel.At(e.stores[0].view.Buffer, 0)
 	}
-	sig.add(e.body.Params(), args...)
+	sig.add(sig.own(e.body.Params()), args...)
 	init = e.body.Init()
 	if count(e.loads, mask) > 0 {
-		sig.add("const RandomState* state", kernel.State{})
+		sig.add(sig.own("const RandomState* state"), kernel.State{})
 		init += ", *state"
 	}
-	return fmt.Sprintf("{%s}, {%s}", loads, stores), "{" + init + "}"
+	return fmt.Sprintf("{%s}, {%s}", loads, stores), "{" + sig.own(init) + "}"
 }

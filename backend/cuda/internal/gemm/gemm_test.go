@@ -24,24 +24,17 @@ func TestChosenKernelsCompile(t *testing.T) {
 	}
 }
 
-// These are the kernels that TestAwkwardProducts runs.
-func TestAwkwardKernelsCompile(t *testing.T) {
-	kerneltest.Compile(t, kerneltest.H100, recipes(awkwardTrials(t, kerneltest.H100))...)
-}
-
-func TestAwkwardProductsCoverEveryTileAndCluster(t *testing.T) {
-	seen := map[config]bool{}
-	for _, tr := range awkwardTrials(t, kerneltest.H100) {
-		for _, c := range tr.configs {
-			seen[config{schedule: c.schedule, tileM: c.tileM, width: c.width}] = true
-			seen[config{clusterM: c.clusterM, clusterN: c.clusterN, splitK: c.splitK}] = true
-		}
+func TestEveryTileAndClusterCompiles(t *testing.T) {
+	trials, seen := awkwardTrials(t, kerneltest.H100, 1), map[config]bool{}
+	for _, tr := range trials {
+		seen[tr.configs[0].tileOnly()], seen[tr.configs[0].clusterOnly()] = true, true
 	}
 	for _, c := range slices.Concat(tiles, clusters) {
 		if !seen[c] {
-			t.Errorf("no test runs %v", c)
+			t.Errorf("no product takes %v", c)
 		}
 	}
+	kerneltest.Compile(t, kerneltest.H100, recipes(trials)...)
 }
 
 func TestChoicesFillTheCard(t *testing.T) {

@@ -2,6 +2,7 @@ package gemm
 
 import (
 	"bytes"
+	"cmp"
 	"math"
 	"slices"
 	"testing"
@@ -31,6 +32,11 @@ var awkward = []spec{
 	{m: 50, n: 56, k: 2100, tail: "dropout", flipA: true},
 	{m: 120, n: 122, k: 600, tail: "residual"},
 	{m: 700, n: 512, k: 900, tail: "dropout"},
+	{batch: 2, m: 384, n: 384, k: 200, tail: "rope"},
+	{m: 300, n: 384, k: 72, tail: "rope_wide", flipB: true},
+	{m: 100, n: 96, k: 72, tail: "rope_short", f16: true},
+	{m: 60, n: 40, k: 520, tail: "rope_shuffled"},
+	{m: 128, n: 192, k: 136, tail: "rope_interleaved"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
 }
@@ -51,18 +57,30 @@ func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
 	return trial{s, p, []config{p.best()}}
 }
 
-// awkwardTrials gives each awkward product every nth of its configurations. Its
-// card has six SMs, so that every block goes through several tiles.
-func awkwardTrials(t testing.TB, gpu kernel.GPU) []trial {
-	const nth = 7
+func (c config) tileOnly() config {
+	return config{schedule: c.schedule, tileM: c.tileM, width: c.width}
+}
+
+func (c config) clusterOnly() config {
+	return config{clusterM: c.clusterM, clusterN: c.clusterN, splitK: c.splitK}
+}
+
+// awkwardTrials gives each awkward product up to n configurations, with the tiles
+// and clusters least used so far. Its card has six SMs, so that blocks go through several tiles.
+func awkwardTrials(t testing.TB, gpu kernel.GPU, n int) []trial {
 	gpu.SMs = 6
 	var trials []trial
-	for i, s := range awkward {
+	uses := map[config]int{}
+	for _, s := range awkward {
 		tr := newTrial(t, s, gpu)
-		for j, c := range tr.candidates() {
-			if ((i+j)%nth == 0 || c.splitK > 1) && c != tr.configs[0] {
-				tr.configs = append(tr.configs, c)
-			}
+		left := tr.candidates()
+		for tr.configs = nil; len(tr.configs) < n && len(left) > 0; {
+			c := slices.MinFunc(left, func(a, b config) int {
+				return cmp.Or(5*(uses[a.tileOnly()]-uses[b.tileOnly()])+uses[a.clusterOnly()]-uses[b.clusterOnly()], b.sums()-a.sums())
+			})
+			uses[c.tileOnly()]++
+			uses[c.clusterOnly()]++
+			tr.configs, left = append(tr.configs, c), slices.DeleteFunc(left, func(other config) bool { return other == c })
 		}
 		trials = append(trials, tr)
 	}
@@ -115,7 +133,7 @@ func spilledOver(b *plan.Buffer, before, after []byte, want []plantest.Element) 
 
 func TestAwkwardProducts(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	trials := awkwardTrials(t, rig.GPU)
+	trials := awkwardTrials(t, rig.GPU, 6)
 	rig.Precompile(recipes(trials)...)
 	for _, tr := range trials {
 		in, want := tr.prepare(t, rig, plantest.All)

@@ -23,6 +23,10 @@ type problem struct {
 	a        operand
 	b        []operand // B, and B2 if there is one
 	epilogue *epilogue
+	// A member of a joined launch has gpu.SMs of the card's SMs, starting at
+	// firstBlock, and all members together move crowd times its data.
+	firstBlock int
+	crowd      float64
 }
 
 // operand is A, B or B2.
@@ -49,7 +53,7 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 	case p.N%2 != 0:
 		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
-	pr := &problem{Product: p, gpu: gpu}
+	pr := &problem{Product: p, gpu: gpu, crowd: 1}
 	var err error
 	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
@@ -71,7 +75,7 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 		return nil, err
 	}
 	if len(pr.candidates()) == 0 {
-		return nil, fmt.Errorf("no tile fits in %d bytes of shared memory", gpu.SharedBytes)
+		return nil, errors.New("no tile has room for its epilogue")
 	}
 	return pr, nil
 }

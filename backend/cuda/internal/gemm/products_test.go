@@ -1,6 +1,7 @@
 package gemm
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -121,6 +122,23 @@ func (b builder) gelu(x int, withSlope bool) (y, slope int) {
 	return b.mul(x, gate), slope
 }
 
+// rope rotates columns that are swap apart. Its tables have the given type, or
+// else the product's, and serve two sequences.
+func rope(swap int, dtype graph.DType) func(builder) {
+	return func(b builder) {
+		head, rows := 2*swap, b.M/2
+		if swap == 1 {
+			head = 64
+		}
+		table := func() int {
+			v := plan.Dense(&plan.Buffer{DType: cmp.Or(dtype, b.dtype), Len: rows * head}, rows, head)
+			v.Rows, v.Cols = append(dims(b.Epilogue.Rows/rows, 0), v.Rows...), append(dims(b.N/head, 0), v.Cols...)
+			return b.load(v)
+		}
+		b.result(b.add(b.mul(b.first(), table()), b.mul(b.push(plan.Instr{Kind: plan.First, Swap: swap}), table())))
+	}
+}
+
 // tails are epilogues: first those of a transformer, then ones that reach the other routes.
 var tails = map[string]func(b builder){
 	"plain": func(b builder) { b.result(b.first()) },
@@ -152,6 +170,11 @@ var tails = map[string]func(b builder){
 		g := b.add(b.first(), b.bias(b.dtype))
 		b.result(b.mul(b.mul(g, b.apply(graph.Sigmoid, g)), b.add(b.second(), b.bias(graph.F32))))
 	},
+	"rope":             rope(64, 0),
+	"rope_wide":        rope(64, graph.F32),
+	"rope_short":       rope(16, 0),
+	"rope_shuffled":    rope(4, graph.F32),
+	"rope_interleaved": rope(1, 0),
 	"in_place": func(b builder) {
 		v := b.full(b.dtype)
 		b.store(b.add(b.first(), b.load(v)), v)

@@ -2,6 +2,8 @@ package gemm
 
 import (
 	"fmt"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
@@ -18,6 +20,7 @@ const (
 type signature struct {
 	params []string
 	args   []kernel.Arg
+	member int // whose parameters are being added
 }
 
 func (s *signature) add(declarations string, args ...kernel.Arg) {
@@ -31,27 +34,58 @@ func (s *signature) tensorMap(t tiled) string {
 	return name
 }
 
+// ownName matches the names of an epilogue's parameters.
+var ownName = regexp.MustCompile(`\b(p\d+|random|state)\b`)
+
+// own renames the parameters in some code, so that they differ between members.
+func (s *signature) own(code string) string {
+	return ownName.ReplaceAllString(code, fmt.Sprintf("m%d_$1", s.member))
+}
+
+// member is a product, and how it runs in a launch.
+type member struct {
+	*problem
+	config config
+}
+
 func (p *problem) recipe(c config) kernel.Recipe {
-	var sig signature
-	a, b := sig.tensorMap(p.a.tiled), sig.tensorMap(p.b[0].tiled)
-	name, b2 := "gemm", b
 	if len(p.b) == 2 {
-		name, b2 = "dual_gemm", sig.tensorMap(p.b[1].tiled)
+		return recipe("dual_gemm", member{p, c})
 	}
-	maps, init := p.epilogue.bind(&sig)
-	launch := kernel.Launch{
-		Name: name, Grid: [3]int{p.blocks(c)}, Block: [3]int{c.threads()},
-		Overlaps: true, Args: sig.args,
-		// Blocks that start early would otherwise crowd onto the first SMs to come free.
-		SharedBytes: max(p.sharedBytes(c), p.gpu.SharedBytes/2+barrierBytes),
+	return recipe("gemm", member{p, c})
+}
+
+// recipe launches members whose configurations have one shape.
+func recipe(name string, members ...member) kernel.Recipe {
+	var sig signature
+	var definitions, calls strings.Builder
+	launch := kernel.Launch{Name: name, Overlaps: true}
+	for i, m := range members {
+		sig.member = i
+		a, b := sig.tensorMap(m.a.tiled), sig.tensorMap(m.b[0].tiled)
+		b2 := b
+		if len(m.b) == 2 {
+			b2 = sig.tensorMap(m.b[1].tiled)
+		}
+		maps, init := m.epilogue.bind(&sig)
+		launch.Grid[0] += m.blocks(m.config)
+		// With room for two, blocks that start early would crowd onto the first SMs to come free.
+		launch.SharedBytes = max(launch.SharedBytes, m.sharedBytes(m.config), m.gpu.SharedBytes/2+barrierBytes)
+		fmt.Fprintf(&definitions, "namespace m%d {\n%s%s}\n", i, m.configSource(m.config), m.epilogue.source())
+		calls.WriteString("  ")
+		if i < len(members)-1 {
+			fmt.Fprintf(&calls, "if (blockIdx.x < %d) ", launch.Grid[0])
+		}
+		fmt.Fprintf(&calls, "return Gemm<m%d::Cfg, m%[1]d::Epilogue>::run({%s, %s, %s, %s}, [&] { return m%[1]d::Epilogue%[6]s; });\n",
+			i, a, b, b2, maps, init)
 	}
-	if c.cluster() > 1 {
-		launch.Cluster = c.cluster()
+	shape := members[0].config
+	if shape.cluster() > 1 {
+		launch.Cluster = shape.cluster()
 	}
-	launch.Source = emit.Includes + "#include \"gemm.cuh\"\n" + p.configSource(c) + p.epilogue.source() + fmt.Sprintf(
-		"extern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n"+
-			"  Gemm<Cfg, Epilogue>::run({%s, %s, %s, %s}, [&] { return Epilogue%s; });\n}\n",
-		c.threads(), name, strings.Join(sig.params, ", "), a, b, b2, maps, init)
+	launch.Block[0], launch.Args = shape.threads(), sig.args
+	launch.Source = fmt.Sprintf("%s#include \"gemm.cuh\"\n%sextern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n%s}\n",
+		emit.Includes, &definitions, shape.threads(), name, strings.Join(sig.params, ", "), &calls)
 	return kernel.Recipe{Launches: []kernel.Launch{launch}}
 }
 
@@ -73,14 +107,15 @@ func (p *problem) configSource(c config) string {
 	line("Major kMajorA = %s, kMajorB = %s", p.a.major(), p.b[0].major())
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
-	line("int kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.blocks(c), c.consumers(), c.strip, c.splitK)
+	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.strip, c.splitK)
 	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
 	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
 	line("bool kSpreadChores = %t", p.spreadsChores(c))
 	line("int kWarmSteps = %d, kWarmEpilogueSteps = %d", warmSteps, warmEpilogueSteps)
 	resultBytes := 2 * p.Batch * p.M * p.N
-	line("Eviction kEvictionB = %s", eviction(p.M <= c.tileM*c.clusterM && p.rightBytes() > l2Bytes))
-	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > l2Bytes/2), eviction(resultBytes > l2Bytes))
+	tables := slices.ContainsFunc(p.epilogue.loads, func(a access) bool { return a.route == staged && a.view.Buffer.Bytes() < resultBytes })
+	line("Eviction kEvictionB = %s", eviction(p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.crowd > l2Bytes))
+	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > l2Bytes/2 && !tables), eviction(resultBytes > l2Bytes))
 	return b.String() + "};\n"
 }
 

@@ -30,14 +30,14 @@ type result struct {
 type store struct {
 	path    string // "" to keep results in memory only
 	results map[string]result
-	report  func(format string, args ...any)
+	report  reporter
 }
 
-func openStore(path string, report func(string, ...any)) *store {
+func openStore(path string, report reporter) *store {
 	s := &store{path: path, report: report}
 	var err error
 	if s.results, err = s.read(); err != nil {
-		report("ignoring %s: %v; delete it, or run with FUSEGRAPH_TUNE=1 to replace it", path, err)
+		report("ignoring %s: %v; delete it, or tune again to replace it", path, err)
 	}
 	return s
 }
@@ -66,9 +66,6 @@ func (s *store) read() (map[string]result, error) {
 
 func (s *store) put(key string, r result) {
 	s.results[key] = r
-	if s.path == "" {
-		return
-	}
 	if err := s.merge(key, r); err != nil {
 		s.report("the tuning result lasts only for this process: %v; set FUSEGRAPH_CACHE to a folder of your own", err)
 	}
@@ -77,6 +74,9 @@ func (s *store) put(key string, r result) {
 // merge adds a result to what the file holds now. The lock keeps writers from
 // losing each other's results, and the rename lets readers do without it.
 func (s *store) merge(key string, r result) (err error) {
+	if s.path == "" {
+		return errors.New("there is no cache folder")
+	}
 	guard, err := os.OpenFile(s.path+".lock", os.O_CREATE|os.O_RDWR, 0o600)
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ package tune
 import (
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"path/filepath"
@@ -33,33 +34,43 @@ type Choice struct {
 	Call *blas.Call
 }
 
-// tuner applies stored results, and measures what they lack if enabled.
+// reporter takes lines of progress, or of trouble.
+type reporter func(format string, args ...any)
+
+func logged(format string, args ...any) { log.Printf("fusegraph: "+format, args...) }
+
+// tuner applies stored results, and measures those that are missing.
 type tuner struct {
 	sync.Mutex
-	store   *store
-	enabled bool
-	report  func(format string, args ...any)
+	store *store
 }
 
 var shared = sync.OnceValue(func() *tuner {
-	t := &tuner{enabled: os.Getenv("FUSEGRAPH_TUNE") == "1"}
-	t.report = func(format string, args ...any) { log.Printf("fusegraph: "+format, args...) }
 	path := ""
 	if dir, err := nvrtc.CacheDir(); err == nil && dir != "" {
 		path = filepath.Join(dir, fileName)
-	} else if t.enabled {
-		t.report("tuning results last only for this process; set FUSEGRAPH_CACHE to a folder to keep them")
 	}
-	t.store = openStore(path, t.report)
-	return t
+	return &tuner{store: openStore(path, logged)}
 })
 
 // Choose returns the tuned way to run w, or nil if there is none. Under
-// FUSEGRAPH_TUNE=1 it first tunes work that has no result yet. It must be called
-// from within card.Do.
-func Choose(card *launch.Card, w plan.Work) (*Choice, error) { return shared().choose(card, w) }
+// FUSEGRAPH_TUNE=1 it first tunes work that has no result yet. Like Tune, it must
+// be called from within card.Do.
+func Choose(card *launch.Card, w plan.Work) (*Choice, error) {
+	if os.Getenv("FUSEGRAPH_TUNE") == "1" {
+		return shared().choose(card, w, logged)
+	}
+	return shared().choose(card, w, nil)
+}
 
-func (t *tuner) choose(card *launch.Card, w plan.Work) (*Choice, error) {
+// Tune finds the fastest way to run w, unless that is known already.
+func Tune(card *launch.Card, w plan.Work, progress io.Writer) error {
+	_, err := shared().choose(card, w, log.New(progress, "", 0).Printf)
+	return err
+}
+
+// choose measures only if it has a reporter.
+func (t *tuner) choose(card *launch.Card, w plan.Work, report reporter) (*Choice, error) {
 	t.Lock()
 	defer t.Unlock()
 	key, ok := keyOf(w)
@@ -68,7 +79,7 @@ func (t *tuner) choose(card *launch.Card, w plan.Work) (*Choice, error) {
 	}
 	key = fmt.Sprintf("%s, %d SMs: %s", card.Name, card.GPU.SMs, key)
 	stored, known := t.store.results[key]
-	if !known && !t.enabled {
+	if !known && report == nil {
 		return nil, nil
 	}
 	all := choices(w, card.GPU)
@@ -76,15 +87,15 @@ func (t *tuner) choose(card *launch.Card, w plan.Work) (*Choice, error) {
 	if i := slices.IndexFunc(all, func(c Choice) bool { return c.Name == stored.Choice }); i >= 0 {
 		return &all[i], nil
 	}
-	if !t.enabled || len(all) < 2 {
+	if report == nil || len(all) < 2 {
 		return nil, nil
 	}
-	t.report("tuning %s", key)
-	best, took, err := t.race(card, w, all)
+	report("tuning %s", key)
+	best, took, err := race(card, w, all, report)
 	if err != nil {
-		return nil, fmt.Errorf("tuning, which unsetting FUSEGRAPH_TUNE turns off: %w", err)
+		return nil, fmt.Errorf("tuning (run without it to go on): %w", err)
 	}
-	t.report("  chose %s", best.Name)
+	report("  chose %s", best.Name)
 	t.store.put(key, result{best.Name, float64(took) / float64(time.Microsecond)})
 	return best, nil
 }
@@ -114,7 +125,7 @@ func choices(w plan.Work, gpu kernel.GPU) []Choice {
 }
 
 // race returns the fastest choice whose results agree with the first one's.
-func (t *tuner) race(card *launch.Card, w plan.Work, all []Choice) (best *Choice, took time.Duration, err error) {
+func race(card *launch.Card, w plan.Work, all []Choice, report reporter) (best *Choice, took time.Duration, err error) {
 	var recipes []kernel.Recipe
 	for _, c := range all {
 		recipes = append(recipes, c.Recipe)
@@ -132,7 +143,7 @@ func (t *tuner) race(card *launch.Card, w plan.Work, all []Choice) (best *Choice
 		var wrong *wrongError
 		switch {
 		case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
-			t.report("  %s is rejected: %v", all[i].Name, err)
+			report("  %s is rejected: %v", all[i].Name, err)
 		case err != nil:
 			return nil, 0, fmt.Errorf("%s: %w", all[i].Name, err)
 		default:
@@ -144,7 +155,7 @@ func (t *tuner) race(card *launch.Card, w plan.Work, all []Choice) (best *Choice
 	}
 	winner := runners[0]
 	for _, r := range runners {
-		t.report("  %10.1f µs  %s", float64(r.median())/float64(time.Microsecond), r.Name)
+		report("  %10.1f µs  %s", float64(r.median())/float64(time.Microsecond), r.Name)
 		if r.median() < winner.median() && float64(r.median()) < (1-margin)*float64(runners[0].median()) {
 			winner = r
 		}

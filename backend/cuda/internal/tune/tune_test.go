@@ -86,25 +86,25 @@ func TestTunedChoiceIsReused(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	path := filepath.Join(t.TempDir(), fileName)
 	var j journal
-	choose := func(enabled bool, m int) (c *Choice) {
+	choose := func(report reporter, m int) (c *Choice) {
 		j.Reset()
-		tuner := &tuner{store: openStore(path, t.Errorf), enabled: enabled, report: j.report}
+		tuner := &tuner{store: openStore(path, t.Errorf)}
 		rig.Do(func() (err error) {
-			c, err = tuner.choose(rig.Card, product(graph.BF16, m, 512, 1024))
+			c, err = tuner.choose(rig.Card, product(graph.BF16, m, 512, 1024), report)
 			return err
 		})
 		return c
 	}
-	if c := choose(false, 1000); c != nil {
+	if c := choose(nil, 1000); c != nil {
 		t.Errorf("chose %s without tuning", c.Name)
 	}
-	tuned := choose(true, 1000)
+	tuned := choose(j.report, 1000)
 	t.Log(j.String())
 	if tuned == nil || !strings.Contains(j.String(), libraryName) || strings.Contains(j.String(), "rejected") {
 		t.Fatalf("tuning gave %v", tuned)
 	}
-	for _, enabled := range []bool{false, true} {
-		if c := choose(enabled, 1020); c == nil || c.Name != tuned.Name || j.Len() != 0 {
+	for _, report := range []reporter{nil, j.report} {
+		if c := choose(report, 1020); c == nil || c.Name != tuned.Name || j.Len() != 0 {
 			t.Errorf("a later process chose %v, want %s, and reported %q", c, tuned.Name, j.String())
 		}
 	}
@@ -117,7 +117,7 @@ func TestAttentionVariantsAgree(t *testing.T) {
 	}.Step(graph.BF16)
 	var j journal
 	rig.Do(func() error {
-		c, err := (&tuner{store: openStore("", t.Errorf), enabled: true, report: j.report}).choose(rig.Card, a)
+		c, err := (&tuner{store: openStore("", t.Logf)}).choose(rig.Card, a, j.report)
 		if t.Log(j.String()); err == nil && (c == nil || strings.Contains(j.String(), "rejected")) {
 			t.Errorf("tuning gave %v", c)
 		}
@@ -138,7 +138,7 @@ func TestWrongChoiceIsRejected(t *testing.T) {
 	}
 	var j journal
 	rig.Do(func() error {
-		best, _, err := (&tuner{report: j.report}).race(rig.Card, p, all)
+		best, _, err := race(rig.Card, p, all, j.report)
 		if err == nil && (best != &all[0] || strings.Count(j.String(), "rejected") != 2) {
 			t.Errorf("chose %s, and reported:\n%s", best.Name, j.String())
 		}

@@ -1,0 +1,116 @@
+package gemm
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sort"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	// maxMembers bounds the time to compile, since each member has its own copy of the kernel's code.
+	maxMembers = 4
+	// A kernel's parameters take at most 4 KB, and a tensor map with its padding at most 192 bytes.
+	maxParamBytes, mapBytes = 4096, 192
+)
+
+// Joins reports whether JoinedRecipe can run j, and is expected to beat a launch for each product.
+func Joins(j *plan.Joined, gpu kernel.GPU) bool {
+	problems, err := analyzeJoined(j, gpu)
+	if err != nil {
+		return false
+	}
+	apart := 0.0
+	for _, p := range problems {
+		apart += min(p.cycles(p.best()), p.libraryCycles())
+	}
+	_, together := bestJoined(problems)
+	return together <= apart
+}
+
+// JoinedRecipe runs j in one launch. Each product gets a share of the SMs, so all
+// move down A at the same pace, and it is read from memory once.
+func JoinedRecipe(j *plan.Joined, gpu kernel.GPU) (kernel.Recipe, error) {
+	problems, err := analyzeJoined(j, gpu)
+	if err == nil {
+		if members, _ := bestJoined(problems); members != nil {
+			return recipe("joined_gemm", members...), nil
+		}
+		err = errors.New("no tile suits them all")
+	}
+	return kernel.Recipe{}, fmt.Errorf("the Hopper GEMM cannot join these products: %w", err)
+}
+
+func analyzeJoined(j *plan.Joined, gpu kernel.GPU) ([]*problem, error) {
+	if n := len(j.Products); n < 1 || n > maxMembers {
+		return nil, fmt.Errorf("there are %d, and a launch holds 1 to %d", n, maxMembers)
+	}
+	var problems []*problem
+	paramBytes := 0
+	for _, product := range j.Products {
+		p, err := analyze(product, gpu)
+		if err != nil {
+			return nil, err
+		}
+		e := p.epilogue
+		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+2)
+		problems = append(problems, p)
+	}
+	if paramBytes > maxParamBytes {
+		return nil, errors.New("they use too many buffers")
+	}
+	return problems, nil
+}
+
+// bestJoined returns the fastest way to share the card and its cycles, or nil and +Inf.
+func bestJoined(problems []*problem) (best []member, cycles float64) {
+	cycles = math.Inf(1)
+	for _, shape := range shapes {
+		members, slowest := share(problems, shape), 0.0
+		for _, m := range members {
+			slowest = max(slowest, m.cycles(m.config))
+		}
+		if members != nil && slowest < cycles {
+			best, cycles = members, slowest
+		}
+	}
+	return best, cycles
+}
+
+// share divides the SMs so that the products finish in the fewest waves. It
+// returns nil if the shape does not suit one of them.
+func share(problems []*problem, shape config) []member {
+	most, columns := 0, 0
+	for _, p := range problems {
+		if !p.holdsEpilogue(shape) {
+			return nil
+		}
+		most, columns = max(most, p.units(shape)), columns+p.N
+	}
+	blocks := func(p *problem, waves int) int { return ceilDiv(p.units(shape), waves) * shape.cluster() }
+	waves := 1 + sort.Search(most, func(i int) bool {
+		total := 0
+		for _, p := range problems {
+			total += blocks(p, i+1)
+		}
+		return total <= problems[0].gpu.SMs
+	})
+	if waves > most {
+		return nil
+	}
+	var members []member
+	firstBlock := 0
+	for _, whole := range problems {
+		p := *whole
+		p.gpu.SMs, p.firstBlock, p.crowd = blocks(whole, waves), firstBlock, float64(columns)/float64(p.N)
+		c, ok := p.fit(shape)
+		if !ok {
+			return nil
+		}
+		members, firstBlock = append(members, member{&p, c}), firstBlock+p.gpu.SMs
+	}
+	return members
+}
