@@ -43,9 +43,11 @@ func viewsOf(w plan.Work) (views []plan.View) {
 			}
 		}
 	case *plan.Attention:
-		return append(attention.Views(w, w.Q, w.K, w.V, w.Out), w.ScaleAt, plan.Dense(w.LSE, w.Batch*w.Heads, w.Queries))
+		return attention.Views(w)
 	case *plan.AttentionGrad:
-		return append(viewsOf(&w.Attention), attention.Views(&w.Attention, w.DQ, w.DK, w.DV, w.DOut)...)
+		return attention.GradViews(w)
+	case *plan.Overwrite:
+		return indexedViews(w.Indexed)
 	case *plan.Gather:
 		return indexedViews(w.Indexed)
 	case *plan.Scatter:

@@ -62,13 +62,15 @@ func compileStep(env *work.Env, s *plan.Step) (work.Step, error) {
 	case *plan.Product:
 		return gemm.Compile(env, w), nil
 	case *plan.Attention:
-		return attention.Compile(env, w), nil
+		return attention.Compile(env, s, w), nil
 	case *plan.AttentionGrad:
-		return attention.CompileGrad(env, w), nil
+		return attention.CompileGrad(env, s, w), nil
 	case *plan.Gather:
 		return indexed.CompileGather(env, s, w), nil
 	case *plan.Scatter:
 		return indexed.CompileScatter(env, s, w), nil
+	case *plan.Overwrite:
+		return indexed.CompileOverwrite(env, s, w), nil
 	case *plan.Host:
 		return &hostStep{w, newHostBuffers(env, w.In), newHostBuffers(env, w.Out)}, nil
 	}

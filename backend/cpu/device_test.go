@@ -106,7 +106,7 @@ func TestRunAllocatesNothingAndLeavesNoGoroutine(t *testing.T) {
 	c := newCode(graph.F32, 900, 100)
 	c.store(plan.ColumnSum, c.apply(graph.Sin, c.load(dense(graph.BF16, 900, 100))), dense(graph.F32, 1, 100))
 	before := runtime.NumGoroutine()
-	for _, w := range append(gatherAndScatter(plan.Indexed{Outer: 2, Size: 500, Count: 900, Inner: 64}, graph.F32, graph.F32),
+	for _, w := range append(indexedSteps(plan.Indexed{Outer: 2, Size: 500, Count: 900, Inner: 64}, graph.F32, graph.F32),
 		square(), convolution(graph.F32, 2, 8, 32, 14)[0], &attention.Attention, attention, c.Loop) {
 		p := planOf(w)
 		e, args := compiled(t, p), hostArgs(p, plantest.Random(w, 1))

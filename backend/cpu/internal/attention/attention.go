@@ -7,9 +7,12 @@
 package attention
 
 import (
+	"bytes"
 	"math"
+	"slices"
 	"unsafe"
 
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/work"
@@ -22,85 +25,68 @@ const keyBlock = 128
 
 // scorer computes blocks of scores, for both passes.
 type scorer struct {
-	plan.Attention
-	set           *simd.Set
-	width, blocks int // queries in a block; blocks in a head
-	pairs         float64
+	*plan.Attention
+	layout
+	set   *simd.Set
+	pairs float64 // about how many it computes
 
-	queries, lse, scaleAt *tile.View // a column for each query
-	bias                  *tile.View // keys by queries
-	keys, values          *keyed
-	keep                  *tile.Source
-	band                  unsafe.Pointer // element Keys-1+i-j is 1 if query i sees key j
+	queries, lse, scaleAt, bias *tile.View // a column for each query; nil where absent
+	keys, values                *keyed
+	keep                        *tile.Source
+	function                    *loop.Program
+	edge                        unsafe.Pointer // width ones, then width zeros
 
 	add, sub, mul, div, exp, log, choose     simd.Map
 	zero, minusInf, fixedScale, dropoutScale simd.Operand
 
-	scale, scaled, scores, extra, kept work.Area
+	scale, peak, scaled, scores, slopes, extra, kept work.Area
 }
 
-func newScorer(env *work.Env, a *plan.Attention) scorer {
+// newScorer prepares blocks of at most the given number of queries. A score
+// function also yields its slope if that is given.
+func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, slope ...int) scorer {
 	set := env.ISA.For(a.Compute)
 	s := scorer{
-		Attention: *a, set: set,
+		Attention: a, set: set,
 		add: set.Map(graph.Add), sub: set.Map(graph.Sub), mul: set.Map(graph.Mul), div: set.Map(graph.Div),
 		exp: set.Map(graph.Exp), log: set.Map(graph.Log), choose: set.Map(graph.Select),
 		zero: set.Constant(0), minusInf: set.Constant(math.Inf(-1)),
 		fixedScale: set.Constant(a.Scale), dropoutScale: set.Constant(a.Dropout.Scale),
 	}
 	// A block sees width-1 more keys than each of its queries, so a narrow band wants narrow blocks.
-	seen := min(a.Keys, a.Hi-a.Lo+1)
-	s.width = set.Pad(min(a.Queries, max(16, 2*set.Lanes, min(64, seen/128*16))))
-	s.blocks = work.Ceil(a.Queries, s.width)
-	s.pairs = float64(a.Batch*a.Heads) * float64(a.Queries) * float64(max(0, seen)+s.width)
+	seen := max(0, min(a.Keys, a.Hi-a.Lo+1))
+	s.layout = newLayout(env, step, a, set.Pad(min(queries, max(16, 2*set.Lanes, min(64, seen/128*16)))))
+	s.pairs = float64(a.Batch*a.Heads) * float64(set.Pad(a.Queries)) * float64(seen+s.width)
 
-	s.queries = tile.NewView(env, set, tile.Transposed(s.perQuery(a.Q, a.Dim)))
-	s.keys, s.values = newKeyed(env, set, s.perKey(a.K, a.Dim), a.Dim), newKeyed(env, set, s.perKey(a.V, a.ValueDim), a.ValueDim)
-	s.scale, s.scaled, s.scores, s.extra = s.reserve(env, 1), s.reserve(env, a.Dim), s.reserve(env, keyBlock), s.reserve(env, keyBlock)
-	all := a.Batch * a.Heads * a.Queries
-	if a.LSE != nil {
-		s.lse = tile.NewView(env, set, plan.Dense(a.LSE, 1, all))
-	}
-	if a.ScaleAt.Buffer != nil {
-		s.scaleAt = tile.NewView(env, set, a.ScaleAt)
-	}
-	if a.Bias.Buffer != nil {
-		s.bias = tile.NewView(env, set, tile.Transposed(s.perQuery(a.Bias, a.Keys)))
-	}
+	s.queries, s.bias = s.columns(env, perQuery(a, a.Q, a.Dim)), s.columns(env, perQuery(a, a.Bias, a.Keys))
+	s.lse, s.scaleAt = s.columns(env, denseRows(a, a.LSE, 1)), s.columns(env, a.ScaleAt)
+	s.keys, s.values = newKeyed(env, set, perKey(a, a.K, a.Dim), a.Dim), newKeyed(env, set, perKey(a, a.V, a.ValueDim), a.ValueDim)
+	s.scale, s.peak, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
+	s.scores, s.extra = s.reserve(env, keyBlock), s.reserve(env, keyBlock)
 	if a.Dropout.Scale != 0 {
-		numbers := tile.Transposed(plan.Dense(nil, all, a.Keys))
+		numbers := tile.Transposed(denseRows(a, nil, a.Keys))
 		s.keep = tile.NewSource(env, set, plan.Instr{Kind: plan.Keep, View: numbers, Ordinal: a.Dropout.Ordinal, Threshold: a.Dropout.Threshold})
 		s.kept = s.reserve(env, keyBlock)
 	}
-	band := graph.NewTensor(graph.Type{DType: set.DType, Shape: graph.Shape{a.Keys + a.Queries + s.width}}, nil)
-	for d := max(a.Lo, 1-a.Queries); d <= min(a.Hi, a.Keys-1); d++ {
-		band.Set(a.Keys-1-d, 1)
+	if a.Score != nil {
+		l := loop.Clone(&a.Score.Loop)
+		l.Rows, l.Cols, l.Compute = l.Cols, l.Rows, a.Compute
+		for _, v := range loop.Views(l) {
+			*v = tile.Transposed(*v)
+		}
+		s.function, s.slopes = loop.NewProgram(env, l, s.width, append([]int{a.Score.Value}, slope...)...), s.reserve(env, keyBlock)
 	}
-	s.band = unsafe.Pointer(unsafe.SliceData(band.Bytes))
+	edge := graph.NewTensor(graph.Type{DType: set.DType, Shape: graph.Shape{2 * s.width}}, slices.Repeat([]float64{1}, s.width))
+	s.edge = unsafe.Pointer(unsafe.SliceData(edge.Bytes))
 	return s
 }
 
-func rowsOf(h plan.Heads, batch, heads, length, cols int) plan.View {
-	return plan.View{
-		Buffer: h.Buffer, Offset: h.Offset, Cols: plan.Dims{{Size: cols, Stride: h.Stride[3]}},
-		Rows: plan.Dims{{Size: batch, Stride: h.Stride[0]}, {Size: heads, Stride: h.Stride[1]}, {Size: length, Stride: h.Stride[2]}},
+// columns prepares the transpose of v, or returns nil if v is absent.
+func (s *scorer) columns(env *work.Env, v plan.View) *tile.View {
+	if v.Buffer == nil {
+		return nil
 	}
-}
-
-// perQuery views h with a row for each query of each head, and perKey for each key of each KV head.
-func (s *scorer) perQuery(h plan.Heads, cols int) plan.View {
-	return rowsOf(h, s.Batch, s.Heads, s.Queries, cols)
-}
-
-func (s *scorer) perKey(h plan.Heads, cols int) plan.View {
-	return rowsOf(h, s.Batch, s.KVHeads, s.Keys, cols)
-}
-
-// Views returns the elements that a addresses in its bias, and in four operands
-// that are shaped like its Q, K, V and Out.
-func Views(a *plan.Attention, q, k, v, out plan.Heads) []plan.View {
-	s := scorer{Attention: *a}
-	return []plan.View{s.perQuery(a.Bias, a.Keys), s.perQuery(q, a.Dim), s.perKey(k, a.Dim), s.perKey(v, a.ValueDim), s.perQuery(out, a.ValueDim)}
+	return tile.NewView(env, s.set, tile.Transposed(v))
 }
 
 // reserve sets aside rows with a lane for each query of a block.
@@ -108,23 +94,23 @@ func (s *scorer) reserve(env *work.Env, rows int) work.Area {
 	return env.Reserve(rows * s.width * s.set.Size)
 }
 
-// block is consecutive queries of one head, on one worker.
+// block is a stretch of one head, on one worker.
 type block struct {
 	*scorer
-	w            *work.Worker
-	first, count int // within the head
-	number       int // of the first, among the queries of all heads
-	keyBase      int // the number of its KV head's first key, likewise
-	from, to     int // the keys that any of them sees
-	vectors      int
+	stretch
+	w       *work.Worker
+	number  int // of its first query, among those of all heads
+	keyBase int // the number of its KV head's first key, likewise
+	// used is the number of lanes that hold a query: count, or for a single query
+	// the number of consecutive heads that share the block.
+	used, vectors int
 }
 
-// block returns block i of a head, which is numbered across the batch.
-func (s *scorer) block(w *work.Worker, head, i int) block {
-	b := block{scorer: s, w: w, first: i * s.width, keyBase: head / (s.Heads / s.KVHeads) * s.Keys}
-	b.count, b.number = min(s.width, s.Queries-b.first), head*s.Queries+b.first
-	b.from, b.to = max(0, b.first+s.Lo), min(s.Keys, b.first+b.count+s.Hi)
-	b.vectors = s.set.Vectors(b.count)
+// block returns block i of a head, which is numbered across the batch, and of the heads-1 after it.
+func (s *scorer) block(w *work.Worker, head, heads, i int) block {
+	b := block{scorer: s, stretch: s.at(head/s.Heads, i), w: w, keyBase: head / (s.Heads / s.KVHeads) * s.Keys}
+	b.number, b.used = head*s.Queries+b.first, heads*b.count
+	b.vectors = s.set.Vectors(b.used)
 	return b
 }
 
@@ -140,6 +126,12 @@ func (b *block) apply(kernel simd.Map, rows int, dst, x, y simd.Operand) {
 	kernel(rows, b.vectors, dst, x, y, simd.Operand{})
 }
 
+// expLess replaces x by the exponential of x - shift.
+func (b *block) expLess(rows int, x, shift simd.Operand) {
+	b.apply(b.sub, rows, x, x, shift)
+	b.apply(b.exp, rows, x, x, simd.Operand{})
+}
+
 // multiply is Multiply for a row-major right operand.
 func (b *block) multiply(c simd.Operand, vectors int, left simd.Left, right simd.Operand, add bool) {
 	right.Step = b.set.PanelBytes()
@@ -148,13 +140,13 @@ func (b *block) multiply(c simd.Operand, vectors int, left simd.Left, right simd
 
 // own is the block's part of a view that has a column for each query.
 func (b *block) own(row, rows int) tile.Rect {
-	return tile.Rect{Row: row, Col: b.number, Rows: rows, Cols: b.count}
+	return tile.Rect{Row: row, Col: b.number, Rows: rows, Cols: b.used}
 }
 
 // load copies rows of the block's columns to an area, with zeros in the padding.
 func (b *block) load(a work.Area, v *tile.View, row, rows int) simd.Operand {
 	dst := b.rows(a)
-	if b.count < b.vectors*b.set.Lanes {
+	if b.used < b.vectors*b.set.Lanes {
 		b.set.Copy(rows, b.vectors, dst, b.zero)
 	}
 	v.Load(dst, b.own(row, rows))
@@ -173,25 +165,47 @@ func (b *block) loadQueries() simd.Operand {
 	return scale
 }
 
-// score returns the scores of n keys from j on, which are -Inf outside the band, and those keys.
+// hidden loads the bias of n keys from j on, and reports whether it is -Inf throughout.
+func (b *block) hidden(j, n int) bool {
+	if b.bias == nil {
+		return false
+	}
+	peak := b.row(b.peak)
+	b.set.Copy(1, b.vectors, peak, b.minusInf)
+	b.set.ColumnMax(n, b.vectors, peak, b.load(b.extra, b.bias, j, n))
+	b.set.RowMax(1, b.used, peak, peak)
+	return bytes.Equal(unsafe.Slice((*byte)(peak.At), b.set.Size), unsafe.Slice((*byte)(b.minusInf.At), b.set.Size))
+}
+
+// score returns the scores of n keys from j on, which are -Inf outside the band,
+// and those keys. It follows hidden, and leaves any slopes in their area.
 func (b *block) score(j, n int) (simd.Operand, simd.Left) {
 	scores, keys := b.rows(b.scores), b.keys.block(b.w, b.keyBase+j, n)
 	b.multiply(scores, b.vectors, keys, b.rows(b.scaled), false)
+	if b.function != nil {
+		b.function.Finish(b.w, b.own(j, n), &loop.Sums{scores, b.rows(b.slopes)})
+	}
 	if b.bias != nil {
-		b.apply(b.add, n, scores, scores, b.load(b.extra, b.bias, j, n))
+		b.apply(b.add, n, scores, scores, b.rows(b.extra))
 	}
-	hide := func(from, to int) {
-		if from < to {
-			size, part := b.set.Size, scores.Down(from-j)
-			visible := simd.Operand{At: unsafe.Add(b.band, (b.Keys-1+b.first-from)*size), Row: -size, Step: part.Step}
-			b.choose(to-from, b.vectors, part, visible, part, b.minusInf)
-		}
-	}
-	// Every query sees the keys between the last one's lower bound and the first one's upper.
-	inside := min(j+n, max(j, b.first+b.count-1+b.Lo))
-	hide(j, inside)
-	hide(max(inside, b.first+b.Hi+1), j+n)
+	b.mask(scores, j, n)
 	return scores, keys
+}
+
+// mask puts -Inf outside the band, in rows for n keys from j on.
+func (b *block) mask(rows simd.Operand, j, n int) {
+	// leading is 1 in some first lanes of a row, and in one more with each further row.
+	leading := func(lanes int) simd.Operand {
+		return simd.Operand{At: unsafe.Add(b.edge, (b.width-lanes)*b.set.Size), Row: -b.set.Size, Step: rows.Step}
+	}
+	// Early keys are seen only by the first queries, and late ones only by the last.
+	if early := min(n, b.first+b.count-1+b.lo-j); early > 0 {
+		b.choose(early, b.vectors, rows, leading(j-b.lo-b.first+1), rows, b.minusInf)
+	}
+	if late := max(j, b.first+b.hi+1); late < j+n {
+		part := rows.Down(late - j)
+		b.choose(j+n-late, b.vectors, part, leading(late-b.hi-b.first), b.minusInf, part)
+	}
 }
 
 // dropout returns what the weights of n keys from j on are multiplied by.
@@ -201,37 +215,3 @@ func (b *block) dropout(j, n int) simd.Operand {
 	b.apply(b.mul, n, kept, kept, b.dropoutScale)
 	return kept
 }
-
-// keyed supplies blocks of keys or of values.
-type keyed struct {
-	view          *tile.View
-	along, across []int // offsets of a block's keys, and of a key's elements
-	converted     work.Area
-}
-
-func newKeyed(env *work.Env, set *simd.Set, v plan.View, dim int) *keyed {
-	k := &keyed{view: tile.NewView(env, set, v), along: multiples(keyBlock, v.Rows[2].Stride*set.Size), across: multiples(dim, set.Size)}
-	if !k.view.Native {
-		k.along, k.converted = multiples(keyBlock, dim*set.Size), env.Reserve(keyBlock*dim*set.Size)
-	}
-	return k
-}
-
-func multiples(n, stride int) []int {
-	offsets := make([]int, n)
-	tile.Axis{{Size: n, Stride: stride}}.Fill(offsets, 0)
-	return offsets
-}
-
-// block returns n rows from the given one on.
-func (k *keyed) block(w *work.Worker, row, n int) simd.Left {
-	out := simd.Left{At: w.Scratch(k.converted), Rows: k.along[:n], Depth: k.across}
-	if k.view.Native {
-		out.At = unsafe.Add(k.view.Origin(), k.view.Rows.Run(row, 1).Offset)
-	} else {
-		k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, tile.Rect{Row: row, Rows: n, Cols: len(k.across)})
-	}
-	return out
-}
-
-func transposed(a simd.Left) simd.Left { return simd.Left{At: a.At, Rows: a.Depth, Depth: a.Rows} }

@@ -19,11 +19,11 @@ type backward struct {
 	span, spans int // keys in a task; tasks in a KV head
 	queryTasks  int
 
-	out, dOut, dq *tile.View // a column for each query
-	dk, dv        *tile.View // a row for each key
-	along, across []int      // offsets in a block of scores
-	equal         simd.Map
-	plusInf       simd.Operand
+	out, dOut, dq, dBias *tile.View // a column for each query
+	dk, dv               *tile.View // a row for each key
+	along, across        []int      // offsets in a block of scores
+	equal                simd.Map
+	plusInf              simd.Operand
 
 	dOutT, dqT, delta, shift work.Area // a lane for each query
 	qRows, dOutRows          work.Area // a row for each query
@@ -33,9 +33,14 @@ type backward struct {
 // maxSpanBytes bounds a worker's sums for keys and values.
 const maxSpanBytes = 16 << 20
 
-// CompileGrad prepares the gradient of attention.
-func CompileGrad(env *work.Env, g *plan.AttentionGrad) work.Step {
-	p := &backward{scorer: newScorer(env, &g.Attention), span: g.Keys}
+// CompileGrad prepares a step whose work is g.
+func CompileGrad(env *work.Env, step *plan.Step, g *plan.AttentionGrad) work.Step {
+	a := &g.Attention
+	var slope []int
+	if a.Score != nil {
+		slope = []int{a.Score.Slope}
+	}
+	p := &backward{scorer: newScorer(env, step, a, a.Queries, slope...), span: g.Keys}
 	set, heads := p.set, g.Batch*g.KVHeads
 	dim, valueDim := set.Pad(g.Dim)*set.Size, set.Pad(g.ValueDim)*set.Size
 	// Splitting costs 7 products in place of 5.
@@ -44,9 +49,10 @@ func CompileGrad(env *work.Env, g *plan.AttentionGrad) work.Step {
 	}
 	p.spans = work.Ceil(g.Keys, p.span)
 
-	columns := func(h plan.Heads, n int) *tile.View { return tile.NewView(env, set, tile.Transposed(p.perQuery(h, n))) }
+	columns := func(h plan.Heads, n int) *tile.View { return p.columns(env, perQuery(a, h, n)) }
+	p.dBias = p.columns(env, denseRows(a, g.DBias, g.Keys))
 	p.out, p.dOut, p.dq = columns(g.Out, g.ValueDim), columns(g.DOut, g.ValueDim), columns(g.DQ, g.Dim)
-	p.dk, p.dv = tile.NewView(env, set, p.perKey(g.DK, g.Dim)), tile.NewView(env, set, p.perKey(g.DV, g.ValueDim))
+	p.dk, p.dv = tile.NewView(env, set, perKey(a, g.DK, g.Dim)), tile.NewView(env, set, perKey(a, g.DV, g.ValueDim))
 	p.along, p.across = multiples(keyBlock, p.width*set.Size), multiples(p.width, set.Size)
 	p.equal, p.plusInf = set.Map(graph.Eq), set.Constant(math.Inf(1))
 	p.dOutT, p.dqT = p.reserve(env, g.ValueDim), p.reserve(env, max(g.Dim, g.ValueDim))
@@ -58,6 +64,9 @@ func CompileGrad(env *work.Env, g *plan.AttentionGrad) work.Step {
 
 // Run implements work.Step.
 func (p *backward) Run(t *work.Team) error {
+	if err := p.update(p.Attention); err != nil {
+		return err
+	}
 	t.Do(p, p.Batch*p.KVHeads*p.spans+p.queryTasks, work.Cycles(p.pairs*float64(3*p.Dim+2*p.ValueDim+32)/float64(2*p.set.Lanes)))
 	return nil
 }
@@ -65,7 +74,7 @@ func (p *backward) Run(t *work.Team) error {
 // Task implements work.Job.
 func (p *backward) Task(w *work.Worker, task int) {
 	if n := task - p.Batch*p.KVHeads*p.spans; n >= 0 {
-		b := p.block(w, n/p.blocks, n%p.blocks)
+		b := p.block(w, n/p.blocks, 1, n%p.blocks)
 		p.visit(&b, true, nil)
 		return
 	}
@@ -76,7 +85,7 @@ func (p *backward) Task(w *work.Worker, task int) {
 	set.Copy(n, set.Vectors(p.ValueDim), sums.dv, p.zero)
 	for head := kvHead * group; head < (kvHead+1)*group; head++ {
 		for i := range p.blocks {
-			b := p.block(w, head, i)
+			b := p.block(w, head, 1, i)
 			b.from, b.to = max(b.from, sums.first), min(b.to, sums.first+n)
 			if whole := p.queryTasks == 0; whole || b.from < b.to {
 				p.visit(&b, whole, &sums)
@@ -93,9 +102,15 @@ type keySums struct {
 	dk, dv simd.Operand
 }
 
-// visit stores the gradient of a block's queries if asked to, and adds its share
+// visit stores the gradients of a block's queries and bias if asked to, and adds its share
 // of the keys' and values' gradients to sums unless that is nil.
 func (p *backward) visit(b *block, queries bool, sums *keySums) {
+	if b.count == 0 {
+		return
+	}
+	if queries && p.dBias != nil {
+		p.dBias.Store(p.zero, b.own(0, p.Keys))
+	}
 	set, scale := p.set, b.loadQueries()
 	dOut, delta, shift := p.loadRows(b)
 	var qRows, dOutRows simd.Operand
@@ -106,9 +121,11 @@ func (p *backward) visit(b *block, queries bool, sums *keySums) {
 	set.Copy(p.Dim, b.vectors, dq, p.zero)
 	for j := b.from; j < b.to; j += keyBlock {
 		n := min(keyBlock, b.to-j)
+		if b.hidden(j, n) {
+			continue
+		}
 		weights, keys := b.score(j, n)
-		b.apply(p.sub, n, weights, weights, shift)
-		b.apply(p.exp, n, weights, weights, simd.Operand{})
+		b.expLess(n, weights, shift)
 
 		grads, used := b.rows(p.extra), weights
 		b.multiply(grads, b.vectors, p.values.block(b.w, b.keyBase+j, n), dOut, false)
@@ -119,6 +136,14 @@ func (p *backward) visit(b *block, queries bool, sums *keySums) {
 		}
 		b.apply(p.sub, n, grads, grads, delta)
 		b.apply(p.mul, n, grads, grads, weights)
+		if queries && p.dBias != nil {
+			p.dBias.Store(grads, b.own(j, n))
+		}
+		if p.function != nil {
+			// Where a key is not seen, the slope need not be finite.
+			b.apply(p.mul, n, grads, grads, b.rows(p.slopes))
+			p.choose(n, b.vectors, grads, weights, grads, p.zero)
+		}
 
 		if queries {
 			b.multiply(dq, b.vectors, transposed(keys), grads, true)

@@ -13,17 +13,28 @@ import (
 // forward is a job whose tasks are blocks of queries.
 type forward struct {
 	scorer
-	out         *tile.View
+	// shared is how many heads share a block. When decoding, those of one KV head
+	// do, so that they fill lanes and read the cache once.
+	shared int
+
+	out, sinks  *tile.View
+	larger      simd.Map
 	one, lowest simd.Operand
 
 	sums, largest, shrink, total work.Area
 }
 
-// Compile prepares attention.
-func Compile(env *work.Env, a *plan.Attention) work.Step {
-	f := &forward{scorer: newScorer(env, a)}
-	f.out = tile.NewView(env, f.set, tile.Transposed(f.perQuery(a.Out, a.ValueDim)))
-	f.one, f.lowest = f.set.Constant(1), f.set.Constant(-math.MaxFloat32)
+// Compile prepares a step whose work is a.
+func Compile(env *work.Env, step *plan.Step, a *plan.Attention) work.Step {
+	f := &forward{shared: 1}
+	if a.Queries == 1 {
+		for f.shared = min(16, a.Heads/a.KVHeads); a.Heads/a.KVHeads%f.shared != 0; {
+			f.shared--
+		}
+	}
+	f.scorer = newScorer(env, step, a, f.shared*a.Queries)
+	f.out, f.sinks = f.columns(env, perQuery(a, a.Out, a.ValueDim)), f.columns(env, sinksOf(a))
+	f.larger, f.one, f.lowest = f.set.Map(graph.Max), f.set.Constant(1), f.set.Constant(-math.MaxFloat32)
 	if a.Compute == graph.F64 {
 		f.lowest = f.set.Constant(-math.MaxFloat64)
 	}
@@ -33,40 +44,53 @@ func Compile(env *work.Env, a *plan.Attention) work.Step {
 
 // Run implements work.Step.
 func (f *forward) Run(t *work.Team) error {
-	t.Do(f, f.Batch*f.Heads*f.blocks, work.Cycles(f.pairs*float64(f.Dim+f.ValueDim+32)/float64(2*f.set.Lanes)))
+	if err := f.update(f.Attention); err != nil {
+		return err
+	}
+	t.Do(f, f.Batch*f.Heads/f.shared*f.blocks, work.Cycles(f.pairs*float64(f.Dim+f.ValueDim+32)/float64(2*f.set.Lanes*f.shared)))
 	return nil
 }
 
 // Task implements work.Job. It keeps a running maximum for each query, and
 // shrinks the sums so far whenever that grows.
 func (f *forward) Task(w *work.Worker, task int) {
-	b, set := f.block(w, task/f.blocks, task%f.blocks), f.set
+	b, set := f.block(w, task/f.blocks*f.shared, f.shared, task%f.blocks), f.set
+	if b.count == 0 {
+		return
+	}
 	sums, largest, shrink, total := b.rows(f.sums), b.row(f.largest), b.row(f.shrink), b.row(f.total)
 	b.loadQueries()
 	// Starting from a finite maximum, hidden keys never give Inf - Inf.
 	set.Copy(1, b.vectors, largest, f.lowest)
 	set.Copy(1, b.vectors, total, f.zero)
-	if b.from >= b.to {
-		set.Copy(f.ValueDim, b.vectors, sums, f.zero)
+	if f.sinks != nil {
+		b.apply(f.larger, 1, largest, largest, b.load(f.total, f.sinks, 0, 1))
+		b.expLess(1, total, largest)
 	}
+	started := false
 	for j := b.from; j < b.to; j += keyBlock {
 		n := min(keyBlock, b.to-j)
+		if b.hidden(j, n) {
+			continue
+		}
 		weights, _ := b.score(j, n)
 		set.Copy(1, b.vectors, shrink, largest)
 		set.ColumnMax(n, b.vectors, largest, weights)
-		if j > b.from {
-			b.apply(f.sub, 1, shrink, shrink, largest)
-			b.apply(f.exp, 1, shrink, shrink, simd.Operand{})
-			b.apply(f.mul, 1, total, total, shrink)
+		b.expLess(1, shrink, largest)
+		b.apply(f.mul, 1, total, total, shrink)
+		if started {
 			b.apply(f.mul, f.ValueDim, sums, sums, shrink)
 		}
-		b.apply(f.sub, n, weights, weights, largest)
-		b.apply(f.exp, n, weights, weights, simd.Operand{})
+		b.expLess(n, weights, largest)
 		set.ColumnSum(n, b.vectors, total, weights)
 		if f.keep != nil {
 			b.apply(f.mul, n, weights, weights, b.dropout(j, n))
 		}
-		b.multiply(sums, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, j > b.from)
+		b.multiply(sums, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, started)
+		started = true
+	}
+	if !started {
+		set.Copy(f.ValueDim, b.vectors, sums, f.zero)
 	}
 
 	b.apply(f.div, 1, shrink, f.one, total)

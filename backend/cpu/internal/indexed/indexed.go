@@ -1,4 +1,4 @@
-// Package indexed runs plan.Gather and plan.Scatter.
+// Package indexed runs plan.Gather, plan.Scatter and plan.Overwrite.
 package indexed
 
 import (
@@ -36,10 +36,10 @@ func newPair(env *work.Env, step *plan.Step, x plan.Indexed) pair {
 
 func (p *pair) list() []int64 { return unsafe.Slice((*int64)(p.indices.At), p.Count) }
 
-// check finds the first index outside the table.
-func (p *pair) check() error {
+// check finds the first index that is below least or past the table.
+func (p *pair) check(least int64) error {
 	for _, index := range p.list() {
-		if index < 0 || index >= int64(p.Size) {
+		if index < least || index >= int64(p.Size) {
 			return &plan.IndexError{Step: p.step, Index: index, Size: p.Size}
 		}
 	}
@@ -56,8 +56,20 @@ func (p *pair) read(w *work.Worker, v *tile.View, r tile.Rect) simd.Operand {
 	return row
 }
 
-// rowCycles is the rough cost of moving a row.
-func (p *pair) rowCycles() float64 { return 30 + float64(p.Inner)/2 }
+func (p *pair) copyRow(w *work.Worker, dst *tile.View, to int, src *tile.View, from int) {
+	if p.Table.DType == p.Selection.DType {
+		n := p.Inner * dst.Size
+		copy(unsafe.Slice((*byte)(unsafe.Add(dst.At, to*n)), n), unsafe.Slice((*byte)(unsafe.Add(src.At, from*n)), n))
+		return
+	}
+	for col := 0; col < p.Inner; col += p.width {
+		cols := min(p.width, p.Inner-col)
+		dst.Store(p.read(w, src, tile.Rect{Row: from, Col: col, Rows: 1, Cols: cols}), tile.Rect{Row: to, Col: col, Rows: 1, Cols: cols})
+	}
+}
+
+// cycles is the rough cost of moving the selection.
+func (p *pair) cycles() float64 { return float64(p.Outer*p.Count) * (30 + float64(p.Inner)/2) }
 
 // gather is a job whose tasks are ranges of the selection's rows.
 type gather struct {
@@ -72,10 +84,10 @@ func CompileGather(env *work.Env, step *plan.Step, g *plan.Gather) work.Step {
 
 // Run implements work.Step.
 func (g *gather) Run(t *work.Team) error {
-	if err := g.check(); err != nil {
+	if err := g.check(0); err != nil {
 		return err
 	}
-	t.Do(g, work.Ceil(g.Outer*g.Count, g.rows), work.Cycles(float64(g.Outer*g.Count)*g.rowCycles()))
+	t.Do(g, work.Ceil(g.Outer*g.Count, g.rows), work.Cycles(g.cycles()))
 	return nil
 }
 
@@ -83,17 +95,33 @@ func (g *gather) Run(t *work.Team) error {
 func (g *gather) Task(w *work.Worker, task int) {
 	indices := g.list()
 	for to := task * g.rows; to < min(g.Outer*g.Count, (task+1)*g.rows); to++ {
-		from := to/g.Count*g.Size + int(indices[to%g.Count])
-		if g.Table.DType == g.Selection.DType {
-			n := g.Inner * g.table.Size
-			copy(unsafe.Slice((*byte)(unsafe.Add(g.selection.At, to*n)), n), unsafe.Slice((*byte)(unsafe.Add(g.table.At, from*n)), n))
-			continue
-		}
-		for col := 0; col < g.Inner; col += g.width {
-			r := tile.Rect{Row: from, Col: col, Rows: 1, Cols: min(g.width, g.Inner-col)}
-			row := g.read(w, g.table, r)
-			r.Row = to
-			g.selection.Store(row, r)
+		g.copyRow(w, g.selection, to, g.table, to/g.Count*g.Size+int(indices[to%g.Count]))
+	}
+}
+
+// overwrite is a job with a task for each of the Outer tables. Should an index
+// repeat, its last row wins.
+type overwrite struct{ pair }
+
+// CompileOverwrite prepares a step whose work is o.
+func CompileOverwrite(env *work.Env, step *plan.Step, o *plan.Overwrite) work.Step {
+	return &overwrite{newPair(env, step, o.Indexed)}
+}
+
+// Run implements work.Step.
+func (o *overwrite) Run(t *work.Team) error {
+	if err := o.check(-1); err != nil {
+		return err
+	}
+	t.Do(o, o.Outer, work.Cycles(o.cycles()))
+	return nil
+}
+
+// Task implements work.Job.
+func (o *overwrite) Task(w *work.Worker, outer int) {
+	for i, index := range o.list() {
+		if index >= 0 {
+			o.copyRow(w, o.table, outer*o.Size+int(index), o.selection, outer*o.Count+i)
 		}
 	}
 }
@@ -123,7 +151,7 @@ func CompileScatter(env *work.Env, step *plan.Step, s *plan.Scatter) work.Step {
 
 // Run implements work.Step.
 func (s *scatter) Run(t *work.Team) error {
-	if err := s.check(); err != nil {
+	if err := s.check(0); err != nil {
 		return err
 	}
 	// A counting sort, whose cursors end up as the starts of the next blocks.
@@ -139,7 +167,7 @@ func (s *scatter) Run(t *work.Team) error {
 		s.order[*cursor] = i
 		*cursor++
 	}
-	t.Do(s, s.Outer*s.down*s.across, work.Cycles(float64(s.Outer*s.Count)*s.rowCycles()+float64(s.Table.Len)/4))
+	t.Do(s, s.Outer*s.down*s.across, work.Cycles(s.cycles()+float64(s.Table.Len)/4))
 	return nil
 }
 

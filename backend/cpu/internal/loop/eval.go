@@ -59,6 +59,9 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
 		case sumColumns:
 			p.set.ColumnSum(r.Rows, across, p.set.Dense(w.Scratch(o.home), r.Cols), values[o.x])
 			continue
+		case yield:
+			p.set.Copy(r.Rows, across, sums[o.store], values[o.x])
+			continue
 		case apply, load, generate, reduceRow:
 		}
 

@@ -36,6 +36,7 @@ const (
 	storeEach
 	storeRow
 	sumColumns
+	yield
 )
 
 // op is an instruction or a store. Values are numbered from 1; value 0 is the
@@ -45,7 +46,7 @@ type op struct {
 	shape   shape
 	value   int // the one it defines
 	x, y, z int
-	store   int       // its index in the loop's Stores
+	store   int       // its index in the loop's Stores, or in yields
 	home    work.Area // where it is computed, or where columns are summed
 
 	kernel simd.Map
@@ -76,9 +77,14 @@ const (
 
 // NewProgram compiles l for rectangles at most width columns wide. If l reduces
 // rows that are longer than maxRow, each tile reduces only its own columns.
-func NewProgram(env *work.Env, l *plan.Loop, width int) *Program {
+// The instructions listed in yields replace the Sums that Finish is given.
+func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program {
 	p := &Program{set: env.ISA.For(l.Compute)}
 	p.translate(env, l)
+	// The first goes last, because the second may be the sum that it replaces.
+	for n, value := range slices.Backward(yields) {
+		p.ops = append(p.ops, op{action: yield, x: value + 1, store: n})
+	}
 	for _, o := range p.ops {
 		if v := o.view; v != nil && v.Native && v.Cols.Inner().Stride == v.Size && v.Rows.Inner().Stride != 0 {
 			p.streams = append(p.streams, v)

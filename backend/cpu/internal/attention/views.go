@@ -1,0 +1,95 @@
+package attention
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func rowsOf(h plan.Heads, batch, heads, length, cols int) plan.View {
+	return plan.View{
+		Buffer: h.Buffer, Offset: h.Offset, Cols: plan.Dims{{Size: cols, Stride: h.Stride[3]}},
+		Rows: plan.Dims{{Size: batch, Stride: h.Stride[0]}, {Size: heads, Stride: h.Stride[1]}, {Size: length, Stride: h.Stride[2]}},
+	}
+}
+
+// perQuery views h with a row for each query of each head.
+func perQuery(a *plan.Attention, h plan.Heads, cols int) plan.View {
+	return rowsOf(h, a.Batch, a.Heads, a.Queries, cols)
+}
+
+// perKey views h with a row for each key of each KV head.
+func perKey(a *plan.Attention, h plan.Heads, cols int) plan.View {
+	return rowsOf(h, a.Batch, a.KVHeads, a.Keys, cols)
+}
+
+// denseRows views b as row-major, with a row for each query of each head.
+func denseRows(a *plan.Attention, b *plan.Buffer, cols int) plan.View {
+	return plan.Dense(b, a.Batch*a.Heads*a.Queries, cols)
+}
+
+func sinksOf(a *plan.Attention) plan.View {
+	return perQuery(a, plan.Heads{Buffer: a.Sinks, Stride: [4]int{1: 1}}, 1)
+}
+
+// Views returns all the elements that a addresses. Absent operands have no buffer.
+func Views(a *plan.Attention) []plan.View {
+	views := []plan.View{
+		perQuery(a, a.Q, a.Dim), perKey(a, a.K, a.Dim), perKey(a, a.V, a.ValueDim), perQuery(a, a.Out, a.ValueDim),
+		perQuery(a, a.Bias, a.Keys), denseRows(a, a.LSE, 1), sinksOf(a), a.ScaleAt,
+	}
+	if s := a.Sequences; s != nil {
+		views = append(views, plan.Dense(s.Queries, 1, listLength(s)), plan.Dense(s.Keys, 1, listLength(s)))
+	}
+	if a.Score != nil {
+		for _, v := range loop.Views(&a.Score.Loop) {
+			views = append(views, *v)
+		}
+	}
+	return views
+}
+
+// GradViews is Views for the backward step.
+func GradViews(g *plan.AttentionGrad) []plan.View {
+	a := &g.Attention
+	return append(Views(a), perQuery(a, g.DQ, a.Dim), perKey(a, g.DK, a.Dim), perKey(a, g.DV, a.ValueDim),
+		perQuery(a, g.DOut, a.ValueDim), denseRows(a, g.DBias, a.Keys))
+}
+
+// keyed supplies blocks of keys or of values.
+type keyed struct {
+	view          *tile.View
+	along, across []int // offsets of a block's keys, and of a key's elements
+	converted     work.Area
+}
+
+func newKeyed(env *work.Env, set *simd.Set, v plan.View, dim int) *keyed {
+	k := &keyed{view: tile.NewView(env, set, v), along: multiples(keyBlock, v.Rows[2].Stride*set.Size), across: multiples(dim, set.Size)}
+	if !k.view.Native {
+		k.along, k.converted = multiples(keyBlock, dim*set.Size), env.Reserve(keyBlock*dim*set.Size)
+	}
+	return k
+}
+
+func multiples(n, stride int) []int {
+	offsets := make([]int, n)
+	tile.Axis{{Size: n, Stride: stride}}.Fill(offsets, 0)
+	return offsets
+}
+
+// block returns n rows from the given one on.
+func (k *keyed) block(w *work.Worker, row, n int) simd.Left {
+	out := simd.Left{At: w.Scratch(k.converted), Rows: k.along[:n], Depth: k.across}
+	if k.view.Native {
+		out.At = unsafe.Add(k.view.Origin(), k.view.Rows.Run(row, 1).Offset)
+	} else {
+		k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, tile.Rect{Row: row, Rows: n, Cols: len(k.across)})
+	}
+	return out
+}
+
+func transposed(a simd.Left) simd.Left { return simd.Left{At: a.At, Rows: a.Depth, Depth: a.Rows} }
