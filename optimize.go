@@ -12,7 +12,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 	"github.com/fusegraph/fusegraph/internal/irop"
-	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -131,19 +130,22 @@ func (k *kernels) compile(g *graph.Graph, heavy bool) irop.Runner {
 	defer k.mu.Unlock()
 	k.funcs = append(k.funcs, f)
 
-	result := g.Outputs[0].Type
-	return func(in []graph.Tensor, random philox.State) (graph.Tensor, error) {
+	return func(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
 		k.running.RLock()
 		defer k.running.RUnlock()
 		if k.closed {
-			return graph.Tensor{}, failure(errors.New("the optimized graph is closed"))
+			return nil, failure(errors.New("the optimized graph is closed"))
 		}
 		inputs := make([][]byte, len(in))
 		for i, t := range in {
 			inputs[i] = t.Bytes
 		}
-		out := graph.Tensor{Type: result, Bytes: mem.Alloc(result.Len() * result.DType.Size())}
-		return out, failure(f.Call(inputs, [][]byte{out.Bytes}, random))
+		out, outputs := make([]graph.Tensor, len(g.Outputs)), make([][]byte, len(g.Outputs))
+		for i, v := range g.Outputs {
+			out[i] = graph.NewTensor(v.Type, nil)
+			outputs[i] = out[i].Bytes
+		}
+		return out, failure(f.Call(inputs, outputs, random))
 	}
 }
 

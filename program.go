@@ -35,8 +35,9 @@ type program struct {
 	held    []*residentInput
 	results []*resident.Result
 
-	verdicts []verdict // one for each guard
-	buffers  [][]byte  // the host outputs of the run under way
+	updates  map[int]int // from an output to the resident input that it replaces in place
+	verdicts []verdict   // one for each guard
+	buffers  [][]byte    // the host outputs of the run under way
 }
 
 // verdict is what a guard last said of a resident input, which is not read again until it changes.
@@ -90,6 +91,7 @@ func (m *Machine) compile(adding []*resident.Result) (*program, error) {
 	if err := p.markForeign(sig.Inputs, sig.Outputs); err != nil {
 		return nil, err
 	}
+	p.findUpdates(&sig)
 	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
 		data, err := p.data(i)
 		return data, err == nil
@@ -146,19 +148,21 @@ func (p *program) run(random philox.State) error {
 	if err := p.Run(p.bind, random); err != nil {
 		return err
 	}
-	var errs []error
+	var err error
 	for i, out := range p.Outputs {
 		switch r := p.results[i]; {
+		case out.Kind == frontend.UpdateOutput:
+			errs = append(errs, p.finishUpdate(i))
 		case r == nil:
-			errs = append(errs, out.Deliver(p.buffers[i]))
+			err = errors.Join(err, out.Deliver(p.buffers[i]))
 		case out.Kind == frontend.GradientOutput:
-			errs = append(errs, out.Withhold())
+			err = errors.Join(err, out.Withhold())
 			fallthrough
 		default:
 			r.SetFilled(true)
 		}
 	}
-	return errors.Join(errs...)
+	return err
 }
 
 func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {

@@ -105,6 +105,9 @@ func (im *importer) translate(n *G.Node) *graph.Value {
 	if im.program != nil && kindOf(n) == "BatchNormOp" {
 		im.updateStatistics(n, in)
 	}
+	if op := updater(n); op != nil && im.program != nil {
+		im.updateOperands(n, op, in)
+	}
 	return im.apply(im.Builder, n, in)
 }
 

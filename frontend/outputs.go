@@ -9,6 +9,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/irop"
 	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
@@ -19,6 +20,7 @@ const (
 	ValueOutput    OutputKind = iota // the node's value
 	GradientOutput                   // the gradient of an input
 	StateOutput                      // an op's new state, or the value that a Set assigns; it has no Node
+	UpdateOutput                     // the new contents of an input, such as a KV cache, that an op overwrites
 )
 
 // Output is a result of a program, and knows where in the user's graph it goes.
@@ -55,6 +57,9 @@ func (o *Output) deliver(data []byte, add bool) (err error) {
 	defer contain(&err, "delivering a result")
 	if o.state != nil {
 		return gvalue.Store(o.state, data)
+	}
+	if o.Kind == UpdateOutput {
+		return gvalue.Store(o.Node.Value(), data)
 	}
 	var v G.Value
 	if o.host != nil && o.host.opaque != nil {
@@ -181,4 +186,23 @@ func (im *importer) assignment(to, from *G.Node) {
 	o := &Output{Kind: StateOutput, Name: Name(to), holder: to}
 	o.dtype, _ = gvalue.NodeDtype(to)
 	im.output(o, v).shape = t.Shape
+}
+
+// updateOperands adds an output for each input that n's op overwrites.
+func (im *importer) updateOperands(n *G.Node, op *irop.Op, in []*graph.Value) {
+	for i, v := range op.Update(im.Builder, in) {
+		x := operands(n)[op.Updates[i]]
+		if slices.ContainsFunc(im.program.Outputs, func(o *Output) bool { return o.Kind == UpdateOutput && o.Node == x }) {
+			im.fail(x, "two nodes overwrite it; each needs an input of its own")
+		}
+		im.output(&Output{Kind: UpdateOutput, Node: x, Name: Name(x)}, v)
+	}
+}
+
+// updater returns n's op if that overwrites some of its operands, else nil.
+func updater(n *G.Node) *irop.Op {
+	if op, ok := n.Op().(*irop.Op); ok && op.Updates != nil {
+		return op
+	}
+	return nil
 }

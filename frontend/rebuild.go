@@ -109,7 +109,8 @@ func (r *rebuilder) survey() {
 func (r *rebuilder) compiles(n *G.Node) bool {
 	dt, _ := gvalue.NodeDtype(n)
 	kind := kindOf(n)
-	return !isLeaf(n) && native(n) && dt != G.Int64 && kind != "randomOp" && (kind != "BatchNormOp" || r.src.eval)
+	return !isLeaf(n) && native(n) && dt != G.Int64 && updater(n) == nil &&
+		kind != "randomOp" && (kind != "BatchNormOp" || r.src.eval)
 }
 
 // isBackward reports whether n is replaced by a gradient in the new graph. One
@@ -191,6 +192,11 @@ func (c copier) copy(n *G.Node) *G.Node {
 		return c.Graph.AddNode(standIn(n, c.Graph, nil))
 	case c.compiles(n) && kind != "sizeOp" && (kind != "sliceOp" || c.fusions[n].name != ""): // a slice's bounds stay settable
 		return c.compiled(n)
+	case updater(n) != nil:
+		g, err := c.translate(region{n, G.Nodes{n}, operands(n)}, false, 0)
+		c.check(n, err)
+		c.Heavy = append(c.Heavy, Piece{g, operands(n)})
+		return c.add(n, updater(n).Func, true, c.nodes(operands(n)))
 	case len(operands(n)) == 0:
 		fresh := G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.WithOp(n.Op()),
 			G.WithName(*nodeName.of(n)), G.In(c.Graph))
@@ -215,13 +221,18 @@ func (c copier) compiled(n *G.Node) *G.Node {
 	heavy := c.fusions[n].name != "" || slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool {
 		return n.Op == graph.MatMul || n.Op == graph.Attention || n.Op == graph.Conv2D
 	})
-	compile := c.opts.Compile
-	f.Compile = func(g *graph.Graph) irop.Runner { return compile(g, heavy) }
 	if heavy {
 		c.Heavy = append(c.Heavy, Piece{g, reg.inputs})
 	}
 	c.inputs[n] = reg.inputs
-	fresh, err := irop.Apply(c.Graph, f, c.nodes(reg.inputs)...)
-	c.check(n, err)
+	return c.add(n, f, heavy, c.nodes(reg.inputs))
+}
+
+// add applies an op of our own to new nodes, on behalf of an old one.
+func (c copier) add(at *G.Node, f irop.Func, heavy bool, in G.Nodes) *G.Node {
+	compile := c.opts.Compile
+	f.Compile = func(g *graph.Graph) irop.Runner { return compile(g, heavy) }
+	fresh, err := irop.Apply(c.Graph, f, in...)
+	c.check(at, err)
 	return fresh
 }

@@ -34,16 +34,18 @@ func (c copier) gradient(n *G.Node) *G.Node {
 	}
 	total := terms[0]
 	if len(terms) > 1 {
-		total = c.apply(n, "sum of gradients", terms, func(b *graph.Builder, in []*graph.Value) *graph.Value {
-			sum := in[0]
-			for _, term := range in[1:] {
-				sum = b.Op(graph.Add, sum, term)
-			}
-			return sum
-		})
+		total = c.add(n, irop.Func{Name: "sum of gradients", Body: addAll}, false, terms)
 	}
 	G.SetDerivOf(total, fresh)
 	return total
+}
+
+func addAll(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
+	sum := in[0]
+	for _, term := range in[1:] {
+		sum = b.Op(graph.Add, sum, term)
+	}
+	return sum
 }
 
 func (c copier) seed(n *G.Node) *G.Node { return c.shaped(c.node(c.src.back.sums[n].seed), n) }
@@ -65,22 +67,11 @@ func (c copier) shaped(fresh, like *G.Node) *G.Node {
 	if !ok || slices.Equal(graph.Shape(fresh.Shape()), t.Shape) {
 		return fresh
 	}
-	return c.apply(like, fmt.Sprint("to ", t.Shape), G.Nodes{fresh}, func(b *graph.Builder, in []*graph.Value) *graph.Value {
+	body := func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
 		if in[0].Len() == 1 {
 			return b.Broadcast(b.Reshape(in[0]), t.Shape)
 		}
 		return b.Reshape(in[0], t.Shape...)
-	})
-}
-
-// apply adds a light op of our own, on behalf of an old node.
-func (c copier) apply(at *G.Node, name string, in G.Nodes, body func(*graph.Builder, []*graph.Value) *graph.Value) *G.Node {
-	compile := c.opts.Compile
-	fresh, err := irop.Apply(c.Graph, irop.Func{
-		Name:    name,
-		Body:    func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value { return body(b, in) },
-		Compile: func(g *graph.Graph) irop.Runner { return compile(g, false) },
-	}, in...)
-	c.check(at, err)
-	return fresh
+	}
+	return c.add(like, irop.Func{Name: fmt.Sprint("to ", t.Shape), Body: body}, false, G.Nodes{fresh})
 }

@@ -19,7 +19,7 @@ func size(c call) *graph.Value {
 func at(c call) *graph.Value {
 	x, coordinates := c.in[0], c.op.ints("coordinates")
 	if len(coordinates) != x.Rank() {
-		c.Fail(fmt.Errorf("At needs one coordinate for each axis of %v, got %v", x.Type, coordinates))
+		c.Fail(fmt.Errorf("want one coordinate for each axis of %v, got %v", x.Type, coordinates))
 	}
 	for axis, index := range coordinates {
 		x = c.Slice(x, axis, index, 1, 1)

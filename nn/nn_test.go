@@ -143,9 +143,9 @@ func TestBadArguments(t *testing.T) {
 		"graph is nil":     second(nn.WindowMask(nil, G.Float32, nn.Window{}, 2, 2)),
 		"use float32":      second(nn.WindowMask(k.Graph, G.Int, nn.Window{}, 2, 2)),
 		"queries and keys": second(nn.WindowMask(k.Graph, G.Float32, nn.Window{}, 2)),
-		"heads, length":    attend(x, nn.AttentionOptions{}),
+		"four axes":        attend(x, nn.AttentionOptions{}),
 		"dividing":         attend(k.Data(1, 2, 2, 4), nn.AttentionOptions{}),
-		"-1 or more":       attend(q, nn.AttentionOptions{Window: &nn.Window{Left: -2}}),
+		"or Unbounded":     attend(q, nn.AttentionOptions{Window: &nn.Window{Left: -2}}),
 		"cannot repeat":    attend(q, nn.AttentionOptions{Mask: x}),
 		"finite":           attend(q, nn.AttentionOptions{Scale: math.Inf(1)}),
 	} {

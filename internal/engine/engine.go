@@ -5,6 +5,7 @@ package engine
 import (
 	"fmt"
 	"io"
+	"maps"
 	"runtime/debug"
 	"slices"
 
@@ -35,6 +36,8 @@ type Signature struct {
 	Inputs, Outputs []plan.Param
 	// Add lists the resident outputs that are added to what their memory holds.
 	Add []int
+	// Update maps a resident output to the resident input whose memory it replaces.
+	Update map[int]int
 }
 
 // Compiled is a graph's plan, for the input values that its guards accept.
@@ -70,6 +73,7 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 	opts.Inputs, opts.Outputs = make([]plan.Param, len(g.Inputs)), make([]plan.Param, len(g.Outputs))
 	copy(opts.Inputs, sig.Inputs)
 	copy(opts.Outputs, sig.Outputs)
+	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
 		opts.Inputs[c.inputs+i], opts.InPlace[output] = sig.Outputs[output], c.inputs+i
 	}
@@ -133,7 +137,7 @@ func (c *Compiled) Run(bind func(Role, *plan.Buffer) (backend.Arg, error), rando
 	defer clear(c.args) // hold on to nothing of the caller's
 	for i, b := range c.Plan.Params {
 		role := Role{b.Home == plan.Output, b.Index}
-		if b.Home == plan.InOut {
+		if b.Home == plan.InOut && b.Index >= c.inputs {
 			role = Role{true, c.add[b.Index-c.inputs]}
 		}
 		var err error

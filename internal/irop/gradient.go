@@ -40,11 +40,12 @@ func Pullback(b *graph.Builder, f func(*graph.Builder, []*graph.Value) *graph.Va
 	return b.Inline(g, in, nil)
 }
 
-// variables lists the operands that get a gradient. They have one element type.
+// variables lists the operands that get a gradient. They have one element type. An
+// op that updates has none, since its operands are gone by the time of a backward pass.
 func (op *Op) variables() (wrt []int) {
 	for i, t := range op.in {
 		like := len(wrt) == 0 || t.DType == op.in[wrt[0]].DType
-		if like && t.DType.IsFloat() && op.out.DType.IsFloat() && !slices.Contains(op.Frozen, i) {
+		if like && op.Updates == nil && t.DType.IsFloat() && op.out.DType.IsFloat() && !slices.Contains(op.Frozen, i) {
 			wrt = append(wrt, i)
 		}
 	}
@@ -146,10 +147,10 @@ func part(start int, t graph.Type) Func {
 			if len(g.Inputs) > 1 { // the gradient of a part
 				return interpret(g)
 			}
-			return func(in []graph.Tensor, _ philox.State) (graph.Tensor, error) {
+			return func(in []graph.Tensor, _ philox.State) ([]graph.Tensor, error) {
 				out := graph.Tensor{Type: t, Bytes: mem.Alloc(t.Len() * t.DType.Size())}
 				copy(out.Bytes, in[0].Bytes[start*t.DType.Size():])
-				return out, nil
+				return []graph.Tensor{out}, nil
 			}
 		},
 	}
@@ -174,10 +175,11 @@ func (op *Op) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
 		op.backward = op.gradientOp()
 	}
 	op.mu.Unlock()
-	joined, err := op.backward.run(append(values, out.Value(), dy))
+	results, err := op.backward.run(append(values, out.Value(), dy))
 	if err != nil {
 		return fmt.Errorf("gradient of %s: %w", op.Name, err)
 	}
+	joined := results[0]
 	for _, i := range wrt {
 		size := op.in[i].Len() * op.in[i].DType.Size()
 		sum, err := in[i].Grad()

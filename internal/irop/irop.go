@@ -30,20 +30,24 @@ type Env struct {
 // Body builds a function's result.
 type Body func(b *graph.Builder, in []*graph.Value, env Env) *graph.Value
 
-// Runner runs a graph with one output. The result shares no memory with anything.
-type Runner func(in []graph.Tensor, random philox.State) (graph.Tensor, error)
+// Runner runs a graph. The results share no memory with anything.
+type Runner func(in []graph.Tensor, random philox.State) ([]graph.Tensor, error)
 
 // Func defines an op.
 type Func struct {
-	// Name must spell out every attribute: Gorgonia merges nodes of equal name
-	// and operands, unless they are Unique or Random.
-	Name   string
-	Body   Body
-	Unique bool
+	// Name and Key together must spell out every attribute: Gorgonia merges nodes
+	// that agree in those and in their operands, unless they are Unique or Random.
+	Name, Key string
+	Body      Body
+	Unique    bool
 	// Random is the number of ordinals that Body uses. Only then may it read Env.
 	Random int
 	// Frozen lists operands that get no gradient.
 	Frozen []int
+	// Updates lists operands that are inputs of the graph, and that each run
+	// overwrites once Body has read them. Update builds their new values.
+	Updates []int
+	Update  func(b *graph.Builder, in []*graph.Value) []*graph.Value
 
 	// The rest matters only on Gorgonia's machines.
 
@@ -131,7 +135,12 @@ func (op *Op) prepare(in G.Nodes) error {
 
 func (op *Op) graph(body Body, training bool) (*graph.Graph, error) {
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
-		return []*graph.Value{body(b, inputs(b, op.in), Env{training, op.Ordinal})}
+		in := inputs(b, op.in)
+		out := []*graph.Value{body(b, in, Env{training, op.Ordinal})}
+		if op.Update != nil {
+			out = append(out, op.Update(b, in)...)
+		}
+		return out
 	})
 }
 
@@ -161,24 +170,29 @@ func (op *Op) Do(values ...G.Value) (G.Value, error) {
 		op.mode.run.Add(1)
 	}
 	out, err := op.run(values)
+	for i, operand := range op.Updates {
+		if err == nil {
+			err = gvalue.Store(values[operand], out[1+i].Bytes)
+		}
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", op.Name, err)
 	}
-	return gvalue.New(out), nil
+	return gvalue.New(out[0]), nil
 }
 
-func (op *Op) run(values []G.Value) (graph.Tensor, error) {
+func (op *Op) run(values []G.Value) ([]graph.Tensor, error) {
 	if len(values) != len(op.in) {
-		return graph.Tensor{}, fmt.Errorf("want %d operands, got %d", len(op.in), len(values))
+		return nil, fmt.Errorf("want %d operands, got %d", len(op.in), len(values))
 	}
 	in := make([]graph.Tensor, len(values))
 	for i, v := range values {
 		t, err := gvalue.Tensor(v)
 		if err != nil {
-			return graph.Tensor{}, fmt.Errorf("operand %d: %w", i, err)
+			return nil, fmt.Errorf("operand %d: %w", i, err)
 		}
 		if t.DType != op.in[i].DType || t.Len() != op.in[i].Len() {
-			return graph.Tensor{}, fmt.Errorf("operand %d: want %v, got %v", i, op.in[i], t.Type)
+			return nil, fmt.Errorf("operand %d: want %v, got %v", i, op.in[i], t.Type)
 		}
 		in[i] = graph.Tensor{Type: op.in[i], Bytes: t.Bytes}
 	}
@@ -192,7 +206,7 @@ func (op *Op) run(values []G.Value) (graph.Tensor, error) {
 	if op.runners[key] == nil {
 		g, err := op.graph(body, key.training)
 		if err != nil {
-			return graph.Tensor{}, err
+			return nil, err
 		}
 		if op.runners == nil {
 			op.runners = map[runnerKey]Runner{}
@@ -205,16 +219,20 @@ func (op *Op) run(values []G.Value) (graph.Tensor, error) {
 }
 
 func interpret(g *graph.Graph) Runner {
-	return func(in []graph.Tensor, random philox.State) (graph.Tensor, error) {
+	return func(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
 		wide := make([][]float64, len(in))
 		for i, t := range in {
 			wide[i] = t.Float64s()
 		}
 		out, err := graph.Eval(g, wide, random.Seed, random.Run)
 		if err != nil {
-			return graph.Tensor{}, err
+			return nil, err
 		}
-		return graph.NewTensor(g.Outputs[0].Type, out[0]), nil
+		results := make([]graph.Tensor, len(out))
+		for i, v := range g.Outputs {
+			results[i] = graph.NewTensor(v.Type, out[i])
+		}
+		return results, nil
 	}
 }
 
@@ -239,7 +257,9 @@ func (op *Op) InferShape(...G.DimSizer) (tensor.Shape, error) {
 }
 
 // WriteHash implements gorgonia.Op.
-func (op *Op) WriteHash(h hash.Hash) { _, _ = fmt.Fprint(h, "fusegraph ", op.Name, op.id, op.Frozen) }
+func (op *Op) WriteHash(h hash.Hash) {
+	_, _ = fmt.Fprint(h, "fusegraph ", op.Name, op.Key, op.id, op.Frozen)
+}
 
 // Hashcode implements gorgonia.Op.
 func (op *Op) Hashcode() uint32 {
