@@ -51,6 +51,9 @@ func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
 		}
 		e.steps = append(e.steps, step)
 	}
+	if err := checkSize(p.ArenaBytes + env.Bytes()); err != nil {
+		return nil, err
+	}
 	e.team = env.Finish()
 	return e, nil
 }

@@ -58,6 +58,9 @@ func execute(t *testing.T, isa simd.ISA, threads int, p *plan.Plan, in plantest.
 		out[b] = fenced(t, b.Bytes(), threads == 1)
 		copy(out[b], in[b])
 		args = append(args, backend.Arg{Host: out[b]})
+		if b.Resident {
+			args[len(args)-1] = backend.Arg{Memory: uploaded(t, in[b])}
+		}
 	}
 	must(t, e.Run(args, random))
 	must(t, e.Close())

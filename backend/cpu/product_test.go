@@ -17,6 +17,7 @@ func (d dice) matrix(dtype graph.DType, batch, rows, cols int) plan.Matrix {
 	if flip {
 		axes[1], axes[2] = axes[2], axes[1]
 	}
+	b.Resident = d.oneIn(4)
 	if len(axes[0]) == 0 {
 		axes[0] = plan.Dims{{Size: batch}}.Merged()
 	}

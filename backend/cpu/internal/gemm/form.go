@@ -114,6 +114,9 @@ type blocking struct {
 	down, across       int // tiles in a batch entry
 }
 
+// part returns the range of k that part i sums.
+func (b *blocking) part(i int) (start, end int) { return i * b.partDepth, min(b.k, (i+1)*b.partDepth) }
+
 const (
 	blockDepth = 256       // a strip of the left operand takes a fifth of L1, or two in F64
 	blockBytes = 256 << 10 // of a packed block: half of the smallest L2 in use
@@ -131,7 +134,7 @@ func chooseBlocking(f form, s split, set *simd.Set, threads int) blocking {
 	panel := set.Panel * set.Lanes
 	b.tileCols = work.Piece(f.n, blockBytes/blockDepth/set.Size/len(f.rights), panel)
 	b.tileRows = work.Piece(f.m, ownRows, simd.StripRows)
-	shared := b.sharesRight(f.rights[0])
+	shared := b.sharesRight(f.rights[0], set)
 	if shared {
 		b.tileRows = work.Piece(f.m, sharedRows, simd.StripRows)
 	}
@@ -157,12 +160,13 @@ const maxSharedBytes = 32 << 20
 
 // sharesRight reports whether a right operand is packed whole before the tasks
 // start: because that lasts from run to run, or because many tiles read it.
-func (b *blocking) sharesRight(v plan.View) bool {
-	elements := float64(b.batch) * float64(b.k) * float64(b.n)
-	if lasts(v.Buffer) && elements <= float64(v.Buffer.Len) {
+func (b *blocking) sharesRight(v plan.View, set *simd.Set) bool {
+	elements := float64(b.batch) * float64(b.k) * float64(work.RoundUp(b.n, set.Panel*set.Lanes))
+	// Windows, or the padding of a narrow operand, could make a lasting copy many times the original.
+	if lasts(v.Buffer) && elements <= float64(2*v.Buffer.Len+blockCols*blockDepth) {
 		return true
 	}
-	return b.m > 2*ownRows && elements*float64(v.Buffer.DType.Size()) <= maxSharedBytes
+	return b.m > 2*ownRows && elements*float64(set.Size) <= maxSharedBytes
 }
 
 // lasts reports whether a buffer's binding has a stamp.

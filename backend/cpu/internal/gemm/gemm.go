@@ -102,8 +102,7 @@ func (p *product) Task(w *work.Worker, task int) {
 			sums[n] = simd.Operand{At: w.Scratch(p.sums[n]), Row: spaced(p.set, p.tileCols), Step: p.set.Bytes()}
 		}
 	}
-	start := part * p.partDepth
-	end := min(p.k, start+p.partDepth)
+	start, end := p.part(part)
 	for k := start; k < end; k += p.depth {
 		depth := min(p.depth, end-k)
 		a := p.left.block(w, tile.Rect{Row: r.Row, Col: k, Rows: r.Rows, Cols: depth})

@@ -82,8 +82,8 @@ type right struct {
 	inPlace bool      // so little reads it that packing would not pay
 	own     work.Area // a block that a task packs for itself
 
-	// The whole operand, packed, if tasks share it. Each panel holds all of k, so
-	// that any block of it starts at a simple offset.
+	// The whole operand, packed, if tasks share it. The panels of a block lie end
+	// to end: at a stride of all of k they would compete for the same cache sets.
 	whole          *work.Binding
 	panels, cycles int // panels in a batch entry; the cost of packing all
 }
@@ -94,7 +94,7 @@ func newRight(env *work.Env, set *simd.Set, v plan.View, b *blocking) *right {
 	r.own = env.Reserve(b.depth * b.tileCols * set.Size)
 	contiguous := r.view.Native && len(r.view.Cols) == 1 && r.view.Cols[0].Stride == set.Size
 	r.inPlace = contiguous && (b.k*b.n*set.Size <= 16<<10 && b.m <= 16*simd.StripRows || b.m <= simd.StripRows && !lasts(v.Buffer))
-	if r.inPlace || !b.sharesRight(v) {
+	if r.inPlace || !b.sharesRight(v, set) {
 		return r
 	}
 	elements := b.batch * r.panels * b.k * r.panel
@@ -110,24 +110,27 @@ func newRight(env *work.Env, set *simd.Set, v plan.View, b *blocking) *right {
 // prepare packs the whole operand, unless tasks do that or it has not changed.
 func (r *right) prepare(t *work.Team) {
 	if r.whole != nil && (r.view.Stamp == 0 || r.view.Stamp != r.whole.Stamp) {
-		t.Do(r, r.batch*r.across*work.Ceil(r.k, r.depth), r.cycles)
+		t.Do(r, r.batch*r.parts*work.Ceil(r.partDepth, r.depth)*r.across, r.cycles)
 		r.whole.Stamp = r.view.Stamp
 	}
 }
 
 // Task implements work.Job: it packs one block of the whole operand.
 func (r *right) Task(_ *work.Worker, task int) {
-	blocks := work.Ceil(r.k, r.depth)
-	k, j, entry := task%blocks*r.depth, task/blocks%r.across*r.tileCols, task/blocks/r.across
-	block := tile.Rect{Row: k, Col: j, Rows: min(r.depth, r.k-k), Cols: min(r.tileCols, r.n-j)}
-	r.pack(r.packed(entry, block), entry, block)
+	blocks := work.Ceil(r.partDepth, r.depth)
+	j, task := task%r.across*r.tileCols, task/r.across
+	start, end := r.part(task / blocks % r.parts)
+	if k, entry := start+task%blocks*r.depth, task/blocks/r.parts; k < end {
+		block := tile.Rect{Row: k, Col: j, Rows: min(r.depth, end-k), Cols: min(r.tileCols, r.n-j)}
+		r.pack(r.packed(entry, block), entry, block)
+	}
 }
 
 // packed addresses a block within the whole operand.
 func (r *right) packed(entry int, block tile.Rect) simd.Operand {
 	row := r.set.PanelBytes()
-	offset := ((entry*r.panels+block.Col/r.panel)*r.k + block.Row) * row
-	return simd.Operand{At: unsafe.Add(r.whole.At, offset), Row: row, Step: r.k * row}
+	offset := ((entry*r.k+block.Row)*r.panels + block.Col/r.panel*block.Rows) * row
+	return simd.Operand{At: unsafe.Add(r.whole.At, offset), Row: row, Step: block.Rows * row}
 }
 
 // packRows is how many contiguous rows go to all panels before the next are

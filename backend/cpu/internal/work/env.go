@@ -101,9 +101,12 @@ func (e *Env) Temp(dtype graph.DType, n int) *plan.Buffer {
 // Keep returns a buffer whose contents last from run to run.
 func (e *Env) Keep(dtype graph.DType, n int) *plan.Buffer { return e.kept.buffer(dtype, n) }
 
+// Bytes is what Finish will allocate for buffers.
+func (e *Env) Bytes() int { return e.temp.most + e.kept.most }
+
 // Finish allocates the buffers of Temp and Keep, and returns the team that runs the steps.
 func (e *Env) Finish() *Team {
-	base := Alloc(e.temp.most + e.kept.most)
+	base := Alloc(e.Bytes())
 	for _, b := range e.temp.buffers {
 		e.Bind(b).At = unsafe.Add(base, b.Offset)
 	}
