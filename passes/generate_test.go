@@ -168,6 +168,28 @@ func (g *maker) softmax(x *graph.Value) *graph.Value {
 	return g.Transpose(plain(moved, inverse[last]), inverse...)
 }
 
+// function applies an elementwise function to scores [batch, heads, queries, keys], or none.
+func (g *maker) function(s *graph.Value) *graph.Value {
+	table := func(shape ...int) *graph.Value {
+		return g.Broadcast(g.given(noise(len(g.p.inputs), graph.Shape(shape).Len()), shape...), s.Shape)
+	}
+	switch g.between(0, 9) {
+	case 5:
+		return g.join(graph.Mul, g.Op(graph.Tanh, g.Op(graph.Div, s, g.number(5, s))), g.number(5, s))
+	case 6:
+		moved, inverse := g.permuted(s)
+		return g.join(graph.Add, g.Transpose(g.Op(graph.Sin, moved), inverse...), s)
+	case 7:
+		return g.join(graph.Mul, s, g.repeated(s.Shape))
+	case 8:
+		return g.Op(graph.Sub, s, g.join(graph.Mul, table(1, s.Dim(1), 1, 1), table(1, 1, s.Dim(2), s.Dim(3))))
+	case 9:
+		g.p.fixed[len(g.p.inputs)] = true
+		return g.Op(graph.Select, g.Scalar(graph.Gt, g.repeated(s.Shape), 0), s, g.Fill(s.Type, -1e4))
+	}
+	return s
+}
+
 // mask returns something to add to scores of the given shape. Every row keeps a finite key.
 func (g *maker) mask(shape graph.Shape) *graph.Value {
 	r := len(shape)

@@ -121,13 +121,21 @@ func TestAttentionSpellings(t *testing.T) {
 		}
 		q := as(scaled(g.stored(batch, kvHeads*group, queries, size)), queries, size)
 		s := scaled(g.Reshape(g.Op(graph.MatMul, q, g.Transpose(scaled(kv()))), scores...))
+		s = g.function(s)
 		for range g.between(0, 2) {
 			s = g.join(graph.Add, s, g.mask(scores))
 		}
 		if s = scaled(s); miss == 1 {
-			s = g.Op(graph.Softplus, s)
+			s = g.With(graph.Dropout, graph.Attrs{Drop: graph.Drop{P: 0.5, Training: true, Ordinal: 99}}, s)
 		}
-		weights := g.softmax(s)
+		var weights *graph.Value
+		if first := g.between(0, 1); g.between(0, 3) == 3 {
+			parts := []*graph.Value{g.Broadcast(g.input(append(g.narrowed(scores[:2]), 1, 1)...), scores.With(3, 1))}
+			joined := g.Concat(3, slices.Insert(parts, first, s)...)
+			weights = g.Slice(g.With(graph.Softmax, graph.Attrs{Axes: []int{3}}, joined), 3, first, 1, keys)
+		} else {
+			weights = g.softmax(s)
+		}
 		switch miss {
 		case 2:
 			g.outputs = append(g.outputs, s)
@@ -196,8 +204,11 @@ func (g *maker) rearranged(x *graph.Value, earlier []*graph.Value) *graph.Value 
 		for i := range parts {
 			parts[i] = g.Slice(x, axis, g.between(0, size-1-(width-1)*step), step, width)
 		}
-		if g.flip() {
+		switch g.between(0, 2) {
+		case 0:
 			return g.join(oneOf(g, graph.Add, graph.Mul), parts...)
+		case 1:
+			parts = []*graph.Value{g.Op(graph.Neg, parts[0]), parts[1]}
 		}
 		return g.Concat(g.between(0, x.Rank()-1), parts...)
 	case 6:

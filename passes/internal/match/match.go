@@ -125,6 +125,17 @@ func (m *Match) SoleUser(v *graph.Value) *graph.Node {
 	return m.sweep.user(v, nil)
 }
 
+// Scored reports whether v is a function of a graph.Score. Only elementwise ops may use such a value.
+func (m *Match) Scored(v *graph.Value) bool {
+	n := v.Node
+	scored, known := m.sweep.scored[n]
+	if !known {
+		scored = n.Op == graph.Score || n.Op.Class() == graph.Elementwise && slices.ContainsFunc(n.In, m.Scored)
+		m.sweep.scored[n] = scored
+	}
+	return scored
+}
+
 // names lists the user's nodes inside the match, those nearest the root last.
 func (m *Match) names() []string {
 	var names []string

@@ -24,6 +24,7 @@ type sweep struct {
 	settled map[*graph.Node]bool
 	waiting map[*graph.Node]bool // for their operands to settle
 	fused   map[*graph.Node]bool // by this sweep, which leaves them alone
+	scored  map[*graph.Node]bool
 	applied int
 	limit   int
 	notes   []note
@@ -48,6 +49,7 @@ func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error)
 		settled: map[*graph.Node]bool{},
 		waiting: map[*graph.Node]bool{},
 		fused:   map[*graph.Node]bool{},
+		scored:  map[*graph.Node]bool{},
 		limit:   1000,
 	}
 	for _, n := range g.Nodes {

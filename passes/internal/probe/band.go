@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// hides is the weakest fill that counts as hiding a key.
-	hides = -1e4
+	// Hides is the weakest fill that counts as hiding a key.
+	Hides = -1e4
 	// level is how far below a mask's maximum a key may lie and still outweigh hidden ones.
 	level = 1e3
 )
@@ -58,8 +58,9 @@ func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
 
 func (m matrices) String() string { return fmt.Sprint(m.field, m.queries, m.keys, m.weight) }
 
-// Band reports whether every matrix of mask, once multiplied by the positive
-// weight, is the same band. A guard holds as long as that band stays the same.
+// Band reports whether every matrix of mask is the same band. A finite
+// fill hides a key if it is at most Hides once multiplied by weight.
+// A guard holds as long as that band stays the same.
 func (o *Oracle) Band(mask *graph.Value, weight float64) (Band, bool) {
 	m, ok := o.matrices(mask)
 	if !ok {
@@ -105,7 +106,7 @@ func (m matrices) classify(x float64) cell {
 		return visible
 	case math.IsInf(x, -1):
 		return hidden
-	case x*m.weight <= hides:
+	case x*m.weight <= Hides:
 		return hiddenFinitely
 	}
 	return biased

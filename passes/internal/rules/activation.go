@@ -18,6 +18,7 @@ var Activations = []*match.Rule{
 	{Name: "activation", Match: match.OneOf(graph.Mul, graph.Div), Rewrite: lateHalf, Explains: true},
 	simplify("activation", match.Op(graph.Max, anyX, anyY), func(m *match.Match) *graph.Value {
 		switch x, y := m.Value("x"), m.Value("y"); { // the first operand gets the gradient of a tie
+		case m.Scored(m.Root):
 		case x.Node.Op != graph.Fill && isZero(m, y):
 			return activate(m.B, x, graph.ReLU.Standard())
 		case y.Node.Op != graph.Fill && isZero(m, x):
@@ -86,7 +87,7 @@ func activation(m *match.Match) *graph.Value {
 			continue
 		}
 		for _, z := range nearby(arg) {
-			if z.Node.Op == graph.Fill || !slices.Contains(around, z) {
+			if z.Node.Op == graph.Fill || !slices.Contains(around, z) || m.Scored(z) {
 				continue
 			}
 			// A trial with 1 for each input keeps guards and remarks off what only looks like an activation from afar.

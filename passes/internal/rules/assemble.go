@@ -14,16 +14,14 @@ import (
 // repeat, so users write one with those; and each slice's gradient is a Pad.
 var Assembly = []*match.Rule{
 	simplify("concat", match.OneOf(graph.Concat), flattenConcat),
-	simplify("concat", match.OneOf(graph.Concat), concatOfViews),
+	simplify("concat", match.OneOf(graph.Concat), func(m *match.Match) *graph.Value {
+		return joinViews(m.B, m.Root.Node.Axes[0], m.Root.Node.In...)
+	}),
+	simplify("rotary", match.Op(graph.Concat, match.Op(graph.Neg, match.Any("second")), match.Any("first")), rotatedHalves),
 	simplify("concat", match.OneOf(graph.Concat), concatOfRepeats),
 	simplify("concat", match.Op(graph.Slice, match.OneOf(graph.Concat).As("whole")), sliceOfConcat),
 	simplify("repeat", match.Op(graph.Gather, anyX, match.OneOf(graph.Const, graph.Fill).As("indices")), gatherOfRepeats),
-	simplify("pads", match.Op(graph.Pad, anyX), func(m *match.Match) *graph.Value {
-		if m.Value("x").Len() == m.Root.Len() && slices.Min(append([]int{1}, m.Root.Node.Step...)) > 0 {
-			return m.Value("x")
-		}
-		return nil
-	}),
+	simplify("pads", match.Op(graph.Pad, anyX), fullPad),
 	simplify("pads", match.Op(graph.Slice, match.Op(graph.Pad, anyX).As("pad")), func(m *match.Match) *graph.Value {
 		if blockOf(m.Root.Node).equal(blockOf(m.Value("pad").Node)) {
 			return m.Value("x")
@@ -64,9 +62,8 @@ func flattenConcat(m *match.Match) *graph.Value {
 	return m.B.Concat(axis, parts...)
 }
 
-// concatOfViews turns evenly spaced views of one tensor into one view.
-func concatOfViews(m *match.Match) *graph.Value {
-	parts, axis := m.Root.Node.In, m.Root.Node.Axes[0]
+// joinViews returns the concatenation of evenly spaced views of one tensor as one view, or nil.
+func joinViews(b *graph.Builder, axis int, parts ...*graph.Value) *graph.Value {
 	base, first := view.Of(parts[0], view.All)
 	spacing := 0
 	for i, part := range parts[1:] {
@@ -82,7 +79,31 @@ func concatOfViews(m *match.Match) *graph.Value {
 	if !ok || spacing == 0 {
 		return nil
 	}
-	return view.Join(first.Offset, slices.Insert(axes, axis, view.Axis(len(parts), spacing))...).Build(m.B, base, m.Root.Shape)
+	return view.Join(first.Offset, slices.Insert(axes, axis, view.Axis(len(parts), spacing))...).Build(b, base, parts[0].Shape.With(axis, len(parts)*parts[0].Shape[axis]))
+}
+
+// rotatedHalves turns the (-second half, first half) of a rotary embedding into
+// a view with the halves swapped, times signs. That needs no copy, and can be
+// part of the epilogue of the product that comes before.
+func rotatedHalves(m *match.Match) *graph.Value {
+	b, axis, shape := m.B, m.Root.Node.Axes[0], m.Root.Shape
+	whole := joinViews(b, axis, m.Value("first"), m.Value("second"))
+	if whole == nil {
+		return nil
+	}
+	half := shape[axis] / 2
+	halves := b.Reshape(whole, slices.Concat(shape[:axis], graph.Shape{2, half}, shape[axis+1:])...)
+	signs := graph.NewTensor(graph.Type{DType: whole.DType, Shape: slices.Repeat(graph.Shape{1}, len(shape)).With(axis, 2*half)},
+		slices.Concat(slices.Repeat([]float64{-1}, half), slices.Repeat([]float64{1}, half)))
+	return b.Op(graph.Mul, b.Reshape(b.Slice(halves, axis, 1, -1, 2), shape...), b.Broadcast(b.Const(signs), shape))
+}
+
+// fullPad turns a pad that leaves no gap into a view: its operand, reversed where the steps are negative.
+func fullPad(m *match.Match) *graph.Value {
+	if x := m.Value("x"); x.Len() == m.Root.Len() {
+		return blockOf(m.Root.Node).slice(m.B, x)
+	}
+	return nil
 }
 
 // concatOfRepeats turns a, a, b, b into a broadcast of a, b.

@@ -16,7 +16,7 @@ var Attention = []*match.Rule{
 	// The same, transposed: vᵀ·weightsᵀ.
 	{Name: string(graph.Attention), Match: match.Op(graph.MatMul, match.Any("v"), match.Any("weights")), Explains: true,
 		Rewrite: func(m *match.Match) *graph.Value {
-			if findSoftmax(m.Value("weights"), path{}, maxPath) == nil {
+			if findSoftmax(m.B, m.Value("weights"), path{}, maxPath) == nil {
 				return nil
 			}
 			weights := m.B.Transpose(m.Value("weights"))
@@ -33,17 +33,16 @@ const maxHead = 256
 
 // attention returns weights·v as a fused node. added is a node on the way that is not part of the graph.
 func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *graph.Value {
-	top := findSoftmax(weights, path{}, maxPath)
+	top := findSoftmax(m.B, weights, path{}, maxPath)
 	if top == nil {
 		return nil
 	}
-	softmax := top.end.Node
-	candidates := findScores(m.B, softmax.In[0], *top)
+	candidates := top.toProducts()
 	if len(candidates) == 0 {
 		return nil
 	}
 	queries, keys := weights.Dim(-2), weights.Dim(-1)
-	if !normalizesRows(*top, keys) {
+	if !top.normalizesRows(keys) {
 		if added != nil { // an ordinary product with the result of a softmax
 			return nil
 		}
@@ -64,24 +63,33 @@ func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *grap
 		return m.Decline("the scores are rearranged between the two products")
 	case p.renumbered:
 		return m.Decline("the dropout numbers the weights in another order than the kernel")
-	case tooWide(m, q, v), m.Escapes():
+	case p.sink != nil && view.Extent(p.sink)[weights.Rank()-2:].Len() > 1:
+		return m.Decline("the sink differs from query to query")
+	case tooWide(m, q, v):
 		return nil
 	}
-
-	scales := make([]factor, len(p.scales))
-	for i, f := range p.scales {
-		if scales[i] = (factor{scalarOf(m, f.value), f.divides}); scales[i].value == nil {
-			return m.Decline("the scores are scaled by %s, which is not one number", match.Describe(f.value.Node))
-		}
+	a, ok := arithmeticOf(m, p, weights.Type)
+	if !ok {
+		return m.Decline("different scores are combined between the two products")
 	}
-	masks := masksOf(m, p.masks, scales)
+	if m.Escapes() {
+		return nil
+	}
+	a.generateBiases(m)
 	q, onQ := unscaled(m, q)
 	k, onK := unscaled(m, k)
-	scale := times(m.B, m.B.Fill(graph.Type{DType: q.DType}, 1), slices.Concat(scales, onQ, onK))
+	scale := times(m.B, m.B.Fill(graph.Type{DType: q.DType}, 1), slices.Concat(a.scales, onQ, onK))
 
-	window, operand := recoverWindow(m, masks, queries, keys)
-	h := arrangeHeads(m.B, weights.Shape, q, k, v, operand)
-	out := m.Fuse(attend(m.B, h, scale, operand, graph.Attrs{Window: window, Drop: p.drop}))
+	attrs, extras := graph.Attrs{Drop: p.drop}, graph.Extras{Sinks: p.sink, Score: a.function}
+	window, mask := recoverWindow(m, a.masks, extras, queries, keys)
+	h := arrangeHeads(m.B, weights.Shape, heads{q, k, v}, mask, p.sink)
+	if attrs.Window = window; p.sink != nil {
+		attrs.Extra, extras.Sinks = graph.Sinks, m.B.Reshape(perHead(m.B, p.sink, h.q.Dim(1)), h.q.Dim(1))
+	}
+	if a.function != nil {
+		attrs.Extra, extras.Score = attrs.Extra|graph.Scored, reshapeFunction(m, a.function, h.scores())
+	}
+	out := m.Fuse(attend(m.B, h, scale, mask, attrs, extras))
 	return m.B.Reshape(out, weights.Shape.With(weights.Rank()-1, v.Dim(-1))...)
 }
 
@@ -92,14 +100,19 @@ func declaredAttention(m *match.Match) *graph.Value {
 		return nil
 	}
 	h, scale, given := heads{n.In[0], n.In[1], n.In[2]}, n.In[3], n.In[4]
-	attrs, rest := n.Attrs, operand{}
-	if masks := masksOf(m, []addend{{term: term{value: given}}}, nil); len(masks) > 0 {
+	attrs, extras, mask := n.Attrs, n.Extras(), operand{}
+	masks := []addend{{term: term{value: given}}}
+	switch x, uniform := given.Uniform(); {
+	case uniform && x == 0:
+	case extras.Queries != nil:
+		mask = operand{terms: []maskTerm{{value: given}}, shift: shiftFor(extras)}
+	default:
 		if n.Window != nil {
-			masks = append(masksOf(m, []addend{{term: term{value: windowMask(m.B, given.Type, n.Window)}}}, nil), masks...)
+			masks = slices.Insert(masks, 0, addend{term: term{value: windowMask(m.B, given.Type, n.Window)}})
 		}
-		attrs.Window, rest = recoverWindow(m, masks, given.Dim(2), given.Dim(3))
+		attrs.Window, mask = recoverWindow(m, masks, extras, given.Dim(2), given.Dim(3))
 	}
-	fused, notes := attend(m.B, h, scale, rest, attrs)
+	fused, notes := attend(m.B, h, scale, mask, attrs, extras)
 	if tooWide(m, h.q, h.v) {
 		return m.B.Decompose(fused, fused.In)[0]
 	}
@@ -107,13 +120,13 @@ func declaredAttention(m *match.Match) *graph.Value {
 }
 
 // attend returns an Attention node, and what the report says of it besides its attributes.
-func attend(b *graph.Builder, h heads, scale *graph.Value, mask operand, attrs graph.Attrs) (*graph.Node, string) {
+func attend(b *graph.Builder, h heads, scale *graph.Value, mask operand, attrs graph.Attrs, extras graph.Extras) (*graph.Node, string) {
 	notes := fmt.Sprintf(" heads=%d/%d", h.q.Dim(1), h.k.Dim(1))
 	if len(mask.terms) > 0 {
 		notes += " mask=operand"
 	}
-	scores := graph.Type{DType: h.q.DType, Shape: h.q.Shape.With(3, h.k.Dim(2))}
-	return b.Node(graph.Attention, attrs, h.q, h.k, h.v, scale, mask.build(b, scores)), notes
+	in := append([]*graph.Value{h.q, h.k, h.v, scale, mask.build(b, h.scores())}, extras.Operands()...)
+	return b.Node(graph.Attention, attrs, in...), notes
 }
 
 func tooWide(m *match.Match, q, v *graph.Value) bool {
@@ -122,17 +135,6 @@ func tooWide(m *match.Match, q, v *graph.Value) bool {
 		m.Decline("the head size is %d, and the kernel holds at most %d", size, maxHead)
 	}
 	return size > maxHead
-}
-
-// normalizesRows reports whether each row of the weights is one row of the softmax at the end of p.
-func normalizesRows(p path, keys int) bool {
-	axis := p.end.Node.Axes[0]
-	l, ok := p.views.Layout(p.end)
-	if !ok || p.end.Shape[axis] != keys {
-		return false
-	}
-	_, row, ok := l.Dims.Split(keys)
-	return ok && slices.Equal(row, view.Axis(keys, p.end.Shape.Strides()[axis]).Merged())
 }
 
 // scalarOf returns the scalar that all of v's elements equal, or nil.

@@ -13,10 +13,25 @@ import (
 // heads holds an attention's operands as [batch, head, position, column].
 type heads struct{ q, k, v *graph.Value }
 
+func (h heads) scores() graph.Type {
+	return graph.Type{DType: h.q.DType, Shape: h.q.Shape.With(3, h.k.Dim(2))}
+}
+
+// perHead returns a tensor of the weights' shape as [1, count, 1, 1], or nil if it differs between batch entries.
+func perHead(b *graph.Builder, v *graph.Value, count int) *graph.Value {
+	queries, keys := v.Dim(-2), v.Dim(-1)
+	v = b.Reshape(v, v.Len()/queries/keys/count, count, queries, keys)
+	if extent := view.Extent(v); extent.Len() > extent[1] {
+		return nil
+	}
+	return view.Narrow(b, v, graph.Shape{1, count, 1, 1})
+}
+
 // arrangeHeads splits the leading axes, which the user may have merged, into
 // batch and heads so that the kernel can read the operands in place. Where
 // neighbouring heads repeat one key and value, it keeps a single copy.
-func arrangeHeads(b *graph.Builder, weights graph.Shape, q, k, v *graph.Value, mask operand) heads {
+func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask operand, sink *graph.Value) heads {
+	q, k, v := given.q, given.k, given.v
 	matrices := weights[:len(weights)-2].Len()
 	group := gcd(repeats(k), repeats(v))
 	all := []plan.Dims{matrixDigits(q, view.All), matrixDigits(k, view.All), matrixDigits(v, view.All)}
@@ -32,6 +47,9 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, q, k, v *graph.Value, m
 		for i := range digits {
 			candidates = append(candidates, digits[i:].Len())
 		}
+	}
+	if sink != nil {
+		candidates = slices.DeleteFunc(candidates, func(count int) bool { return perHead(b, sink, count) == nil })
 	}
 	// cost counts the operands that would have to be copied.
 	cost := func(count int) (copies int) {
@@ -129,7 +147,7 @@ func joinHeads(m *match.Match) *graph.Value {
 // in q, k and v. Each dropout has its own random numbers, so those stay apart.
 func joinable(x, y *graph.Node) bool {
 	alike := func(v, w *graph.Value) bool { return v.Equal(w.Type) }
-	return x.In[0].Dim(0) == 1 && !x.Drop.Random() && reflect.DeepEqual(x.Attrs, y.Attrs) &&
+	return x.In[0].Dim(0) == 1 && !x.Drop.Random() && x.Extra == 0 && reflect.DeepEqual(x.Attrs, y.Attrs) &&
 		slices.EqualFunc(x.In, y.In, alike) && slices.Equal(x.In[3:], y.In[3:])
 }
 

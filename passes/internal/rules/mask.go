@@ -10,8 +10,8 @@ import (
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-// mask is one tensor added to the scores, in the shape of the weights.
-type mask struct {
+// maskTerm is one tensor added to the scores, in the shape of the weights.
+type maskTerm struct {
 	value *graph.Value
 	scale *graph.Value // a scalar that multiplies it and is not a constant, or nil
 	probe.Band
@@ -25,59 +25,89 @@ const leastScale = 1e-3
 // maxMasks bounds how far sums of masks are taken apart.
 const maxMasks = 8
 
-// masksOf takes apart what is added to the scores, and finds the bands among the parts.
-func masksOf(m *match.Match, addends []addend, scales []factor) (masks []mask) {
+// termsOf takes apart what is added to the scores, and finds the bands among
+// the parts. A finite fill counts if it is at most hides.
+func termsOf(m *match.Match, addends []addend, hides float64) (terms []maskTerm) {
 	for i := 0; i < len(addends); i++ {
 		a := addends[i]
-		k := mask{value: a.views.Apply(m.B, a.value)}
-		if x, ok := a.value.Uniform(); ok && !math.IsInf(x, 0) && !math.IsNaN(x) {
-			continue // a softmax ignores a shift
-		}
-		if a.negated {
-			k.value = m.B.Op(graph.Neg, k.value)
-		}
-		var variable []factor
-		for _, f := range scales[:a.scales] {
-			if c, ok := f.value.Uniform(); ok {
-				k.value = times(m.B, k.value, []factor{{m.B.Fill(k.value.Type, c), f.divides}})
-			} else {
-				variable = append(variable, f)
-			}
-		}
-		if len(variable) == 0 {
-			k.Band, k.isBand = m.Inputs.Band(k.value, 1)
+		constants, variables := partition(a.scales, func(f factor) bool { return f.value.Node.Op == graph.Fill })
+		k := maskTerm{value: scaled(m.B, a.views.Apply(m.B, a.value), constants)}
+		if weight := probe.Hides / hides; len(variables) == 0 {
+			k.Band, k.isBand = m.Inputs.Band(k.value, weight)
 		} else {
-			k.scale = times(m.B, m.B.Fill(variable[0].value.Type, 1), variable)
-			k.Band, k.isBand = m.Inputs.Band(k.value, leastScale)
+			k.scale = times(m.B, m.B.Fill(variables[0].value.Type, 1), variables)
+			k.Band, k.isBand = m.Inputs.Band(k.value, weight*leastScale)
 			k.isBand = k.isBand && m.Inputs.AtLeast(k.scale, leastScale)
 		}
 		sum, views := view.Peel(a.value, view.All)
 		if k.isBand || sum.Node.Op != graph.Add || len(addends) >= maxMasks {
-			masks = append(masks, k)
+			terms = append(terms, k)
 			continue
 		}
 		for _, part := range sum.Node.In {
-			addends = append(slices.Clip(addends), addend{term{part, a.views.After(views...)}, a.negated, a.scales})
+			addends = append(slices.Clip(addends), addend{term{part, a.views.After(views...)}, a.scales})
 		}
 	}
-	return masks
+	return terms
+}
+
+func partition(factors []factor, first func(factor) bool) (yes, no []factor) {
+	for _, f := range factors {
+		if first(f) {
+			yes = append(yes, f)
+		} else {
+			no = append(no, f)
+		}
+	}
+	return yes, no
+}
+
+// shift says how the rows of a mask may be moved, which a softmax ignores.
+type shift uint8
+
+const (
+	toZero  shift = iota // each row's maximum over the keys that it sees becomes about 0
+	upwards              // those keys are only known at run time, so only a row that is low throughout moves
+	never                // a sink would not move along
+)
+
+func shiftFor(x graph.Extras) shift {
+	switch {
+	case x.Sinks != nil:
+		return never
+	case x.Queries != nil:
+		return upwards
+	}
+	return toZero
 }
 
 // operand is what is left of the masks for the kernel to read.
 type operand struct {
-	terms []mask
+	terms []maskTerm
+	shift shift
 	// limit is the window, if the keys outside it must not count in a row's maximum.
 	limit *graph.Window
+	hides float64 // with toZero: a key this far down gets no weight
 }
 
 // recoverWindow turns as many masks as it can into a window.
 //
 // A fill of -Inf hides a key for good. A finite one does so only in a row that
 // keeps a better key, so the other masks must be known to leave it one.
-func recoverWindow(m *match.Match, masks []mask, queries, keys int) (*graph.Window, operand) {
-	split := func(finite bool) (band probe.Band, rest []mask, open bool) {
+func recoverWindow(m *match.Match, masks []addend, x graph.Extras, queries, keys int) (*graph.Window, operand) {
+	o := operand{shift: shiftFor(x)}
+	masks = slices.DeleteFunc(masks, func(a addend) bool {
+		c, uniform := a.value.Uniform()
+		return uniform && o.shift != never && !math.IsInf(c, 0) && !math.IsNaN(c)
+	})
+	if len(masks) == 0 {
+		return nil, o
+	}
+	o.hides = probe.Hides - 2*reach(m, x.Score)
+	terms := termsOf(m, masks, o.hides)
+	split := func(finite bool) (band probe.Band, rest []maskTerm, open bool) {
 		band = probe.Band{Lo: 1 - queries, Hi: keys - 1}
-		for _, k := range masks {
+		for _, k := range terms {
 			if lo, hi := max(band.Lo, k.Lo), min(band.Hi, k.Hi); k.isBand && (finite || !k.Finite) && lo <= hi {
 				band = probe.Band{Lo: lo, Hi: hi, Finite: band.Finite || k.Finite}
 			} else {
@@ -94,16 +124,16 @@ func recoverWindow(m *match.Match, masks []mask, queries, keys int) (*graph.Wind
 	if band.Finite && !open {
 		band, rest, open = split(false)
 	}
-	window := windowOf(band, masks, queries, keys)
-	if open {
-		return window, operand{terms: rest}
+	window := windowOf(band, terms, queries, keys)
+	if o.terms = rest; !open {
+		o.limit = window
 	}
-	return window, operand{rest, window}
+	return window, o
 }
 
 // windowOf describes a band as its user would: from the diagonal that starts
 // in the top left corner, or the one that ends in the bottom right corner.
-func windowOf(band probe.Band, masks []mask, queries, keys int) *graph.Window {
+func windowOf(band probe.Band, masks []maskTerm, queries, keys int) *graph.Window {
 	for _, k := range masks {
 		w := probe.Declared(k.value)
 		if lo, hi := w.Bounds(queries, keys); w != nil && lo == band.Lo && hi == band.Hi {
@@ -151,20 +181,26 @@ func windowMask(b *graph.Builder, t graph.Type, w *graph.Window) *graph.Value {
 
 // build returns the kernel's mask, of type t. Each row's maximum is subtracted,
 // which a softmax ignores: a row of -1e9 would otherwise swallow its scores.
+// What then lies far below becomes -Inf, so that the kernel can skip whole tiles.
 // The work is done before the masks are repeated over batch and heads.
 func (o operand) build(b *graph.Builder, t graph.Type) *graph.Value {
 	apply := func(op graph.Op, x, y *graph.Value) *graph.Value {
 		return b.Broadcast(b.Op(op, narrowAlike(b, x, b.Broadcast(y, t.Shape))...), t.Shape)
 	}
 	level := func(x *graph.Value) *graph.Value {
+		if o.shift == never {
+			return x
+		}
 		visible := x
 		if o.limit != nil {
 			visible = apply(graph.Add, x, windowMask(b, t, o.limit))
 		}
 		top := b.Reduce(graph.ReduceMax, view.Narrow(b, visible, view.Extent(visible)), 3)
+		if o.shift == upwards {
+			top = b.Scalar(graph.Min, top, 0)
+		}
 		// Any shift near the maximum will do, and Floor keeps gradients away from it. A row of -Inf needs none.
-		shift := b.Op(graph.Select, b.Scalar(graph.Gt, top, math.Inf(-1)), b.Op(graph.Floor, top), b.Fill(top.Type, 0))
-		return apply(graph.Sub, x, shift)
+		return apply(graph.Sub, x, b.Op(graph.Select, b.Scalar(graph.Gt, top, math.Inf(-1)), b.Op(graph.Floor, top), b.Fill(top.Type, 0)))
 	}
 	sum := b.Fill(t, 0)
 	for _, k := range o.terms {
@@ -175,7 +211,11 @@ func (o operand) build(b *graph.Builder, t graph.Type) *graph.Value {
 		sum = apply(graph.Add, sum, level(x))
 	}
 	if len(o.terms) > 1 {
-		return level(sum)
+		sum = level(sum)
 	}
-	return sum
+	if len(o.terms) == 0 || o.shift != toZero || math.IsInf(o.hides, 0) {
+		return sum
+	}
+	sum = view.Narrow(b, sum, view.Extent(sum))
+	return b.Broadcast(b.Op(graph.Select, b.Scalar(graph.Le, sum, o.hides), b.Fill(sum.Type, math.Inf(-1)), sum), t.Shape)
 }

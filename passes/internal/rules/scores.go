@@ -15,18 +15,22 @@ type path struct {
 	views view.Chain // from end to the weights
 
 	drop       graph.Drop
-	renumbered bool // the dropout's elements are not in the order of the weights
-	scales     []factor
-	masks      []addend
-	obstacle   *graph.Node // an op on the way that the kernel cannot do
+	renumbered bool         // the dropout's elements are not in the order of the weights
+	obstacle   *graph.Node  // an op on the way that the kernel cannot do
+	axis       int          // of the softmax, in the shape of end
+	sink       *graph.Value // a column that joins the softmax, repeated to the shape of the weights
+	hops       []hop        // the arithmetic before the softmax, last first
 }
 
-// addend is a tensor that is added to the scores.
-type addend struct {
-	term
-	negated bool
-	scales  int // how many of the path's scales apply after it
+// hop is an op on the scores.
+type hop struct {
+	*graph.Node
+	operand int        // the one through which the scores come
+	views   view.Chain // from its result to the weights
 }
+
+// other returns the second operand, or the only one.
+func (h hop) other() *graph.Value { return h.In[len(h.In)-1-h.operand] }
 
 // Bounds on a path's length and on a search, which keep the work for each node constant.
 const (
@@ -41,17 +45,19 @@ func (p path) step(v *graph.Value) path {
 	p.views = p.views.After(views...)
 	slices.Reverse(views)
 	p.nodes = slices.Concat(p.nodes, views, []*graph.Node{p.end.Node})
-	p.scales, p.masks = slices.Clip(p.scales), slices.Clip(p.masks)
 	return p
 }
 
-// findSoftmax returns a path from v that ends at a softmax, or nil.
-func findSoftmax(v *graph.Value, p path, depth int) *path {
+// findSoftmax returns a path from v that ends at a softmax's operand, or nil.
+func findSoftmax(b *graph.Builder, v *graph.Value, p path, depth int) *path {
 	p = p.step(v)
 	n := p.end.Node
 	switch {
 	case n.Op == graph.Softmax:
+		p.end, p.axis = n.In[0], n.Axes[0]
 		return &p
+	case n.Op == graph.Slice:
+		return p.pastSink(b)
 	case depth == 0:
 		return nil
 	case n.Op == graph.Dropout && p.drop == graph.Drop{}:
@@ -63,42 +69,78 @@ func findSoftmax(v *graph.Value, p path, depth int) *path {
 		return nil
 	}
 	for _, operand := range n.In {
-		if found := findSoftmax(operand, p, depth-1); found != nil {
+		if found := findSoftmax(b, operand, p, depth-1); found != nil {
 			return found
 		}
 	}
 	return nil
 }
 
-// findScores returns the continuations of p from v that end at a product, shortest first.
-func findScores(b *graph.Builder, v *graph.Value, p path) (found []path) {
-	todo := []path{p.step(v)}
+// pastSink continues a path that ends at a slice, if that takes away a column
+// which was joined to the scores for their softmax.
+func (p path) pastSink(b *graph.Builder) *path {
+	slice := p.end.Node
+	softmax, after := view.Peel(slice.In[0], view.Reshapes)
+	if softmax.Node.Op != graph.Softmax {
+		return nil
+	}
+	joined, before := view.Peel(softmax.Node.In[0], view.Reshapes)
+	concat, width := joined.Node, p.end.Dim(-1)+1
+	alongRows := func(v *graph.Value) bool { return v.Dim(-1) == width && v.Node.Axes[0] == v.Rank()-1 }
+	if concat.Op != graph.Concat || len(concat.In) != 2 || !alongRows(joined) || !alongRows(softmax) {
+		return nil
+	}
+	p.axis = p.end.Rank() - 1
+	first := slice.Start[p.axis]
+	if first > 1 || concat.In[1-first].Dim(-1) != 1 {
+		return nil
+	}
+	scores, sink := concat.In[first], concat.In[1-first]
+	rows := joined.Len() / width
+	if l, ok := (view.Chain{slice}).Layout(joined); !ok || !l.Equal(view.Join(first, view.Axis(rows, width), view.Axis(width-1, 1))) {
+		return nil
+	}
+	p.nodes = slices.Concat(p.nodes, after, []*graph.Node{softmax.Node}, before, []*graph.Node{concat})
+	if reshaped := b.Reshape(scores, p.end.Shape...); reshaped != scores {
+		p.views = p.views.After(reshaped.Node)
+	}
+	p.end, p.axis, p.sink = scores, scores.Rank()-1, p.views.Apply(b, b.Broadcast(sink, scores.Shape))
+	return &p
+}
+
+// normalizesRows reports whether each row of the weights is one row of the softmax whose operand p ends at.
+func (p path) normalizesRows(keys int) bool {
+	l, ok := p.views.Layout(p.end)
+	if !ok || p.end.Shape[p.axis] != keys {
+		return false
+	}
+	_, row, ok := l.Dims.Split(keys)
+	return ok && slices.Equal(row, view.Axis(keys, p.end.Shape.Strides()[p.axis]).Merged())
+}
+
+// pointwise reports whether op maps each element on its own, and can be generated into a kernel.
+func pointwise(op graph.Op) bool { return op.Class() == graph.Elementwise || op == graph.Activate }
+
+// toProducts returns the continuations of p that end at a product, shortest first.
+func (p path) toProducts() (found []path) {
+	todo := []path{p.step(p.end)}
 	for i := 0; i < len(todo) && i < maxSteps; i++ {
 		switch p, n := todo[i], todo[i].end.Node; {
 		case n.Op == graph.MatMul:
 			found = append(found, p)
-		case n.Op.Class() == graph.Elementwise || n.Op == graph.Dropout:
+		case n.Op == graph.Dropout:
+			p.obstacle = n
+			todo = append(todo, p.step(n.In[0]))
+		case pointwise(n.Op):
 			for j, operand := range n.In {
-				todo = append(todo, p.through(b, n, j).step(operand))
+				if next := p; slices.Index(n.In, operand) == j {
+					next.hops = append(slices.Clip(p.hops), hop{n, j, p.views})
+					todo = append(todo, next.step(operand))
+				}
 			}
 		}
 	}
 	return found
-}
-
-// through records what n does to its operand i.
-func (p path) through(b *graph.Builder, n *graph.Node, i int) path {
-	switch other := n.In[len(n.In)-1-i]; {
-	case n.Op == graph.Add, n.Op == graph.Sub && i == 0:
-		p.masks = append(p.masks, addend{term{other, p.views}, n.Op == graph.Sub, len(p.scales)})
-	case n.Op == graph.Mul, n.Op == graph.Div && i == 0:
-		p.scales = append(p.scales, factor{other, n.Op == graph.Div})
-	case n.Op == graph.Neg:
-		p.scales = append(p.scales, factor{value: b.Fill(other.Type, -1)})
-	default:
-		p.obstacle = n
-	}
-	return p
 }
 
 // operands returns q and k, each with one row for each position, if the

@@ -97,6 +97,9 @@ func lateBroadcast(m *match.Match) *graph.Value {
 	if slices.ContainsFunc(n.In, func(v *graph.Value) bool { return v.Node.Op != graph.Fill && v.Node.Op.Class() != graph.View }) {
 		return nil
 	}
+	if user := m.SoleUser(m.Root); user != nil && m.Scored(user.Out[0]) {
+		return nil // an attention kernel computes it in registers, and would have to load the smaller result
+	}
 	in := narrowAlike(m.B, n.In...)
 	if in[0].Len() == m.Root.Len() {
 		return nil
