@@ -22,6 +22,7 @@ type Report struct {
 	lines   []string
 	counts  map[graph.Op]int
 	plan    *plan.Plan
+	graph   *graph.Graph
 }
 
 // Explain compiles g as NewMachine would, and reports on it. It runs nothing,
@@ -36,7 +37,7 @@ func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
 
 func newReport(c *config, compiled *engine.Compiled, warnings []string) *Report {
 	p := compiled.Plan
-	r := &Report{Device: c.deviceName, Launches: p.Launches(), PeakBytes: p.PeakBytes(), counts: compiled.Counts, plan: p}
+	r := &Report{Device: c.deviceName, Launches: p.Launches(), PeakBytes: p.PeakBytes(), counts: compiled.Counts, plan: p, graph: compiled.Source}
 	r.heading = fmt.Sprintf("device: %s, precision %v", r.Device, c.precision)
 	if c.deviceNote != "" {
 		r.heading += " (" + c.deviceNote + ")"
@@ -77,4 +78,13 @@ func (r *Report) Plan() string {
 		return ""
 	}
 	return r.plan.String()
+}
+
+// Graph returns the graph as it was imported, in the text form that the fusegraph
+// command reads. It holds constants, but not the values of inputs.
+func (r *Report) Graph() string {
+	if r.graph == nil {
+		return ""
+	}
+	return r.graph.String()
 }

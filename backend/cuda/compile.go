@@ -11,19 +11,33 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// task is a step that is ready for the card.
+// task is work that is ready for the card.
 type task struct {
-	step *plan.Step
+	steps []*plan.Step // usually one; none for advance
+	method
 	work interface {
 		Queue(driver.Stream, launch.Addresses) error
 	}
-	scratch int // an offset in the executable's memory
-	fault   int // an offset in its fault words
+	scratch span
+	fault   int   // an offset in the executable's fault words
+	after   []int // the tasks of its segment that it waits for
+}
+
+func (t *task) failed(err error) error {
+	if len(t.steps) == 0 {
+		return err
+	}
+	return stepError(t.steps[0], err)
+}
+
+func stepError(step *plan.Step, err error) error {
+	return fmt.Errorf("step %s of nodes %q: %w", step.Name, step.Sources, err)
 }
 
 // segment is work that replays as one CUDA graph, and the host step that ends it, if any.
@@ -40,7 +54,7 @@ var advance = kernel.Recipe{Launches: []kernel.Launch{{
 }}}
 
 func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
-	e := &executable{device: d, plan: p, layout: newLayout(p), segments: []*segment{{}}}
+	e := &executable{device: d, plan: p, layout: newLayout(p)}
 	if err := d.card.Do(func() error {
 		if err := e.prepareSteps(); err != nil {
 			return err
@@ -54,92 +68,114 @@ func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
 
 // prepareSteps fills in the segments, and reserves the memory that they need beyond the plan's.
 func (e *executable) prepareSteps() error {
-	methods, err := e.chooseMethods()
+	tasks, err := e.divide()
 	if err != nil {
 		return err
 	}
-	// The library looks for its algorithms while the kernels compile.
+	// The library loads and looks for its algorithms while the kernels compile.
+	var recipes []kernel.Recipe
+	for _, t := range tasks {
+		recipes = append(recipes, t.recipe)
+	}
 	var compiling sync.WaitGroup
 	defer compiling.Wait()
-	var recipes []kernel.Recipe
-	for _, m := range methods {
-		recipes = append(recipes, m.recipe)
-		e.draws = e.draws || takes(m.recipe, kernel.State{})
-	}
-	if e.draws {
-		recipes = append(recipes, advance)
-	}
 	compiling.Go(func() { launch.Precompile(e.device.card.GPU, recipes...) })
-	tasks := make([]*task, len(methods))
 	for _, library := range []bool{true, false} {
-		for i, step := range e.plan.Steps {
-			if (methods[i].call != nil) != library {
+		for _, t := range tasks {
+			if (t.call != nil) != library {
 				continue
 			}
-			if tasks[i], err = e.prepare(step, methods[i]); err != nil {
-				return stepError(step, err)
+			if err := e.prepare(t); err != nil {
+				return t.failed(err)
 			}
 		}
 	}
 	e.layout.faults = e.layout.reserve(faultBytes * len(e.checked))
 
-	last := e.segments[0]
-	for i, step := range e.plan.Steps {
-		if _, onHost := step.Work.(*plan.Host); onHost {
-			last.host, last = step, new(segment)
+	for _, s := range e.segments {
+		footprints := make([]footprint, len(s.tasks))
+		for i, t := range s.tasks {
+			footprints[i] = e.footprint(t)
+		}
+		for i, after := range dependencies(footprints) {
+			s.tasks[i].after = after
+		}
+	}
+	return nil
+}
+
+// divide turns the steps into tasks, which it returns, and puts those in segments.
+func (e *executable) divide() (tasks []*task, err error) {
+	last := new(segment)
+	e.segments = []*segment{last}
+	for steps := e.plan.Steps; len(steps) > 0; {
+		if _, onHost := steps[0].Work.(*plan.Host); onHost {
+			last.host, last, steps = steps[0], new(segment), steps[1:]
 			e.segments = append(e.segments, last)
-		} else {
-			last.tasks = append(last.tasks, tasks[i])
+			continue
 		}
-	}
-	if !e.draws {
-		return nil
-	}
-	t, err := e.prepare(&plan.Step{Name: advance.Launches[0].Name}, method{recipe: advance})
-	last.tasks = append(last.tasks, t)
-	return err
-}
-
-func (e *executable) chooseMethods() ([]method, error) {
-	methods := make([]method, len(e.plan.Steps))
-	for i, step := range e.plan.Steps {
-		var err error
-		if methods[i], err = (target{e.device.card.GPU}).choose(step.Work, kernelName(step)); err != nil {
-			return nil, stepError(step, err)
-		}
-		tuned, err := tune.Choose(e.device.card, step.Work)
+		t, err := e.nextTask(steps)
 		if err != nil {
-			return nil, stepError(step, err)
+			return nil, t.failed(err)
 		}
-		if tuned != nil {
-			methods[i] = method{call: tuned.Call, recipe: tuned.Recipe}
+		e.draws = e.draws || takes(t.recipe, kernel.State{})
+		if steps = steps[len(t.steps):]; t.call != nil || len(t.recipe.Launches) > 0 {
+			tasks, last.tasks = append(tasks, t), append(last.tasks, t)
 		}
 	}
-	return methods, nil
+	if e.draws {
+		t := &task{method: method{recipe: advance}}
+		tasks, last.tasks = append(tasks, t), append(last.tasks, t)
+	}
+	return tasks, nil
 }
 
-func (e *executable) prepare(step *plan.Step, m method) (*task, error) {
-	card, t := e.device.card, &task{step: step}
-	var err error
-	if m.call != nil {
-		if t.work, err = blas.Prepare(card, *m.call); !errors.Is(err, blas.ErrNoAlgorithm) {
+// nextTask chooses the method for the first of steps, or for several that share their launches.
+func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
+	card, step := e.device.card, steps[0]
+	t = &task{steps: steps[:1]}
+	// Only updates in place, such as a solver's, are joined, so that reports count other launches exactly.
+	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }) {
+		if loops := loop.Independent(steps); len(loops) > 1 {
+			t.steps = steps[:len(loops)]
+			t.recipe, err = loop.Together(loops, kernelName(step), card.GPU)
 			return t, err
 		}
-		if m.recipe, err = (target{card.GPU}).ownProduct(step.Work.(*plan.Product), kernelName(step)); err != nil {
-			return nil, err
-		}
 	}
-	if step.Scratch != nil && step.Scratch.Bytes() >= m.recipe.Scratch {
-		t.scratch = e.layout.offsets[step.Scratch]
-	} else { // the plan expected another method
-		t.scratch = e.layout.reserve(m.recipe.Scratch)
+	if t.method, err = (target{card.GPU}).choose(step.Work, kernelName(step)); err != nil {
+		return t, err
 	}
-	if takes(m.recipe, kernel.Fault{}) {
-		t.fault = faultBytes * len(e.checked)
-		e.checked = append(e.checked, step)
+	tuned, err := tune.Choose(card, step.Work)
+	if tuned != nil {
+		t.method = method{call: tuned.Call, recipe: tuned.Recipe}
 	}
-	t.work, err = card.Load(m.recipe)
 	return t, err
+}
+
+func (e *executable) prepare(t *task) (err error) {
+	card := e.device.card
+	if t.call != nil {
+		if t.work, err = blas.Prepare(card, *t.call); !errors.Is(err, blas.ErrNoAlgorithm) {
+			return err
+		}
+		t.call = nil // so that it is prepared again, with the other kernels
+		t.recipe, err = target{card.GPU}.ownProduct(t.steps[0].Work.(*plan.Product), kernelName(t.steps[0]))
+		return err
+	}
+	if bytes := t.recipe.Scratch; bytes > 0 {
+		if planned := t.steps[0].Scratch; planned != nil && planned.Bytes() >= bytes {
+			t.scratch.from = e.layout.offsets[planned]
+		} else { // the plan expected another method
+			t.scratch.from = e.layout.reserve(bytes)
+		}
+		t.scratch.to = t.scratch.from + bytes
+	}
+	if takes(t.recipe, kernel.Fault{}) {
+		t.fault = faultBytes * len(e.checked)
+		e.checked = append(e.checked, t.steps[0])
+	}
+	t.work, err = card.Load(t.recipe)
+	return err
 }
 
 // takes reports whether any launch of r has the argument kernel.State or kernel.Fault.
@@ -162,7 +198,3 @@ func (e *executable) allocate() (err error) {
 
 // kernelName has a prefix, since a step may share its name with a function of CUDA's, such as exp.
 func kernelName(step *plan.Step) string { return "fg_" + step.Name }
-
-func stepError(step *plan.Step, err error) error {
-	return fmt.Errorf("step %s of nodes %q: %w", step.Name, step.Sources, err)
-}

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
@@ -33,22 +32,14 @@ var (
 
 // Open returns the process's one device for a GPU, numbered from 0 as in
 // CUDA_VISIBLE_DEVICES. The error says what is missing and how to install it.
+// cuBLASLt, which is slow to load, is looked for only when a plan needs it.
 func Open(ordinal int) (backend.Device, error) {
 	opening.Lock()
 	defer opening.Unlock()
 	if d := devices[ordinal]; d != nil {
 		return d, nil
 	}
-	if err := driver.Available(); err != nil {
-		return nil, err
-	}
-	// cuBLASLt is large, so it loads while the driver starts.
-	library := make(chan error, 1)
-	go func() { library <- blas.Available() }()
 	card, err := launch.Open(ordinal)
-	if missing := <-library; err == nil {
-		err = missing
-	}
 	if err != nil {
 		return nil, err
 	}

@@ -171,6 +171,8 @@ func (e *executable) checkFaults() error {
 			fault.Size = w.Size
 		case *plan.Scatter:
 			fault.Size = w.Size
+		case *plan.Overwrite:
+			fault.Size = w.Size
 		}
 		return fault
 	}

@@ -41,24 +41,49 @@ func (e *executable) recording() (*recording, error) {
 
 func (e *executable) record(r *recording) error {
 	r.resident = append(r.resident[:0], e.resident...)
-	at := launch.Addresses{Buffer: e.address, State: e.base.Add(e.layout.state)}
 	for i, s := range e.segments {
 		if len(s.tasks) == 0 {
 			continue
 		}
-		if err := e.device.card.Record(&r.graphs[i], func(stream driver.Stream) error {
-			for _, t := range s.tasks {
-				at.Scratch, at.Fault = e.base.Add(t.scratch), e.base.Add(e.layout.faults+t.fault)
-				if err := t.work.Queue(stream, at); err != nil {
-					return stepError(t.step, err)
-				}
-			}
-			return nil
-		}); err != nil {
+		if err := e.device.card.Record(&r.graphs[i], func(stream driver.Stream) error { return e.queue(stream, s.tasks) }); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// queue puts tasks on a recording stream, so that independent ones become parallel branches.
+func (e *executable) queue(stream driver.Stream, tasks []*task) (err error) {
+	at := launch.Addresses{Buffer: e.address, State: e.base.Add(e.layout.state)}
+	tails := make([][]driver.Node, len(tasks))
+	branches := false
+	for i := 1; i < len(tasks); i++ {
+		branches = branches || !slices.Contains(tasks[i].after, i-1)
+	}
+	for i, t := range tasks {
+		at.Scratch, at.Fault = e.base.Add(t.scratch.from), e.base.Add(e.layout.faults+t.fault)
+		if branches {
+			tails[i], err = t.queueAfter(stream, at, tails)
+		} else { // the stream's own order is the right one
+			err = t.work.Queue(stream, at)
+		}
+		if err != nil {
+			return t.failed(err)
+		}
+	}
+	return nil
+}
+
+// queueAfter records t behind the last nodes of the tasks that it waits for, and returns its own.
+func (t *task) queueAfter(stream driver.Stream, at launch.Addresses, tails [][]driver.Node) ([]driver.Node, error) {
+	var before []driver.Node
+	for _, j := range t.after {
+		before = append(before, tails[j]...)
+	}
+	if err := errors.Join(stream.Follow(before), t.work.Queue(stream, at)); err != nil {
+		return nil, err
+	}
+	return stream.Tail()
 }
 
 // address is where a buffer lies in this run.

@@ -43,7 +43,8 @@ type Signature struct {
 // Compiled is a graph's plan, for the input values that its guards accept.
 type Compiled struct {
 	*passes.Result
-	Plan *plan.Plan
+	Source *graph.Graph // before the passes
+	Plan   *plan.Plan
 
 	settings        *Settings
 	inputs, outputs int
@@ -65,7 +66,7 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 	if err != nil {
 		return nil, err
 	}
-	c := &Compiled{Result: result, settings: s, inputs: len(g.Inputs), outputs: len(g.Outputs), add: sig.Add}
+	c := &Compiled{Result: result, Source: g, settings: s, inputs: len(g.Inputs), outputs: len(g.Outputs), add: sig.Add}
 	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Deterministic: s.Deterministic, InPlace: map[int]int{}}
 	if g, err = c.extend(result.Graph); err != nil {
 		return nil, err

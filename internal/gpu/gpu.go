@@ -36,3 +36,26 @@ type Memory interface {
 	// Address is the device pointer, or 0 after Free.
 	Address() uint64
 }
+
+// Target is a plan.Target for a CUDA card, present or not.
+type Target interface {
+	plan.Target
+	// Kernels lists the kernels that p's steps launch, as chosen without tuning.
+	// It needs no CUDA library.
+	Kernels(p *plan.Plan) ([]Kernel, error)
+}
+
+// Kernel is generated CUDA C++, which includes files of package csrc.
+type Kernel struct {
+	Step         int // its index in Plan.Steps
+	Name, Source string
+	// Compile gives the machine code, and the compiler's report. It needs NVRTC.
+	Compile func() (cubin []byte, log string, err error)
+}
+
+// Finding is the state of one thing that the CUDA back end needs.
+type Finding struct {
+	Part   string
+	Detail string // what was found, if Err is nil
+	Err    error  // what is wrong, with the remedy
+}

@@ -10,10 +10,12 @@ import (
 )
 
 var api struct {
-	create, statusString, heuristic, matmul            dl.Func
+	version, create, statusString, heuristic, matmul   dl.Func
 	descCreate, descSet, layoutCreate, layoutSet       dl.Func
 	preferenceCreate, preferenceSet, preferenceDestroy dl.Func
 }
+
+var libraryPath string
 
 var load = sync.OnceValue(func() error {
 	lib, err := dl.Open(dl.Spec{
@@ -23,7 +25,9 @@ var load = sync.OnceValue(func() error {
 	if err != nil {
 		return err
 	}
+	libraryPath = lib.Path
 	return lib.Bind(map[string]*dl.Func{
+		"cublasLtGetVersion":                   &api.version,
 		"cublasLtCreate":                       &api.create,
 		"cublasLtGetStatusString":              &api.statusString,
 		"cublasLtMatmulAlgoGetHeuristic":       &api.heuristic,
@@ -38,8 +42,14 @@ var load = sync.OnceValue(func() error {
 	})
 })
 
-// Available says why the library cannot be used, or returns nil.
-func Available() error { return load() }
+// Version says which library was found.
+func Version() (string, error) {
+	if err := load(); err != nil {
+		return "", err
+	}
+	v := api.version.Call()
+	return fmt.Sprintf("%d.%d.%d, %s", v/10000, v/100%100, v%100, libraryPath), nil
+}
 
 // status is a cublasStatus_t other than success.
 type status int32

@@ -18,7 +18,7 @@ type Spec struct {
 
 // Library is an open shared library. It is never closed.
 type Library struct {
-	Path   string // a bare file name if the system's loader found it
+	Path   string
 	spec   Spec
 	handle uintptr
 }
@@ -39,7 +39,7 @@ func Open(spec Spec) (*Library, error) {
 		loadNeighbours(path, spec.Needs)
 		handle, err := open(path)
 		if err == nil {
-			return &Library{path, spec, handle}, nil
+			return &Library{resolve(path), spec, handle}, nil
 		}
 		if strings.ContainsRune(path, os.PathSeparator) {
 			broken = append(broken, "; "+err.Error())

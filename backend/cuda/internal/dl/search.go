@@ -112,3 +112,18 @@ func loadNeighbours(path, pattern string) {
 		_, _ = open(neighbour) // if it was needed, the library says so when it is used
 	}
 }
+
+// resolve finds where the system's loader took a bare name from, among the files that the process has mapped.
+func resolve(path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	maps, _ := os.ReadFile("/proc/self/maps") // without it the bare name must do
+	stem, _, _ := strings.Cut(path, ".")
+	for line := range strings.Lines(string(maps)) {
+		if strings.Contains(line, "/"+stem+".so") {
+			return strings.TrimSpace(line[strings.IndexByte(line, '/'):])
+		}
+	}
+	return path
+}

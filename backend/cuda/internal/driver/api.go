@@ -1,7 +1,7 @@
 // Package driver binds the CUDA driver API.
 //
 // The driver keeps the current context in thread-local storage, so everything
-// that touches a card, but for Open, must be called from within Context.Do.
+// that touches a card, but for Open and Count, must be called from within Context.Do.
 package driver
 
 import (
@@ -21,9 +21,12 @@ var api struct {
 	streamCreate, streamSynchronize                                     dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
 	moduleLoad, moduleGetFunction, funcSetAttribute, launch, encodeTile dl.Func
+	captureInfo, setCaptureTail                                         dl.Func
 	beginCapture, endCapture, graphDestroy, graphInstantiate            dl.Func
 	graphLaunch, graphExecUpdate, graphExecDestroy                      dl.Func
 }
+
+var libraryPath string
 
 const install = "Install an NVIDIA driver of version 525 or later (in a container, pass the GPU in, as with docker run --gpus all)"
 
@@ -32,50 +35,61 @@ var load = sync.OnceValue(func() error {
 	if err != nil {
 		return err
 	}
+	libraryPath = lib.Path
 	return lib.Bind(map[string]*dl.Func{
-		"cuInit":                      &api.init,
-		"cuDriverGetVersion":          &api.driverGetVersion,
-		"cuGetErrorName":              &api.getErrorName,
-		"cuGetErrorString":            &api.getErrorString,
-		"cuDeviceGetCount":            &api.deviceGetCount,
-		"cuDeviceGet":                 &api.deviceGet,
-		"cuDeviceGetName":             &api.deviceGetName,
-		"cuDeviceGetAttribute":        &api.deviceGetAttribute,
-		"cuDevicePrimaryCtxRetain":    &api.primaryCtxRetain,
-		"cuCtxPushCurrent_v2":         &api.ctxPush,
-		"cuCtxPopCurrent_v2":          &api.ctxPop,
-		"cuMemAlloc_v2":               &api.memAlloc,
-		"cuMemFree_v2":                &api.memFree,
-		"cuMemGetInfo_v2":             &api.memGetInfo,
-		"cuMemHostAlloc":              &api.memHostAlloc,
-		"cuMemcpyHtoDAsync_v2":        &api.memcpyHtoD,
-		"cuMemcpyDtoHAsync_v2":        &api.memcpyDtoH,
-		"cuMemGetAddressRange_v2":     &api.memGetAddressRange,
-		"cuMemsetD8Async":             &api.memset,
-		"cuStreamCreate":              &api.streamCreate,
-		"cuStreamSynchronize":         &api.streamSynchronize,
-		"cuEventCreate":               &api.eventCreate,
-		"cuEventDestroy_v2":           &api.eventDestroy,
-		"cuEventRecord":               &api.eventRecord,
-		"cuEventSynchronize":          &api.eventSync,
-		"cuEventElapsedTime":          &api.eventElapsed,
-		"cuModuleLoadData":            &api.moduleLoad,
-		"cuModuleGetFunction":         &api.moduleGetFunction,
-		"cuFuncSetAttribute":          &api.funcSetAttribute,
-		"cuLaunchKernelEx":            &api.launch,
-		"cuTensorMapEncodeTiled":      &api.encodeTile,
-		"cuStreamBeginCapture_v2":     &api.beginCapture,
-		"cuStreamEndCapture":          &api.endCapture,
-		"cuGraphDestroy":              &api.graphDestroy,
-		"cuGraphInstantiateWithFlags": &api.graphInstantiate,
-		"cuGraphLaunch":               &api.graphLaunch,
-		"cuGraphExecUpdate_v2":        &api.graphExecUpdate,
-		"cuGraphExecDestroy":          &api.graphExecDestroy,
+		"cuInit":                            &api.init,
+		"cuDriverGetVersion":                &api.driverGetVersion,
+		"cuGetErrorName":                    &api.getErrorName,
+		"cuGetErrorString":                  &api.getErrorString,
+		"cuDeviceGetCount":                  &api.deviceGetCount,
+		"cuDeviceGet":                       &api.deviceGet,
+		"cuDeviceGetName":                   &api.deviceGetName,
+		"cuDeviceGetAttribute":              &api.deviceGetAttribute,
+		"cuDevicePrimaryCtxRetain":          &api.primaryCtxRetain,
+		"cuCtxPushCurrent_v2":               &api.ctxPush,
+		"cuCtxPopCurrent_v2":                &api.ctxPop,
+		"cuMemAlloc_v2":                     &api.memAlloc,
+		"cuMemFree_v2":                      &api.memFree,
+		"cuMemGetInfo_v2":                   &api.memGetInfo,
+		"cuMemHostAlloc":                    &api.memHostAlloc,
+		"cuMemcpyHtoDAsync_v2":              &api.memcpyHtoD,
+		"cuMemcpyDtoHAsync_v2":              &api.memcpyDtoH,
+		"cuMemGetAddressRange_v2":           &api.memGetAddressRange,
+		"cuMemsetD8Async":                   &api.memset,
+		"cuStreamCreate":                    &api.streamCreate,
+		"cuStreamSynchronize":               &api.streamSynchronize,
+		"cuEventCreate":                     &api.eventCreate,
+		"cuEventDestroy_v2":                 &api.eventDestroy,
+		"cuEventRecord":                     &api.eventRecord,
+		"cuEventSynchronize":                &api.eventSync,
+		"cuEventElapsedTime":                &api.eventElapsed,
+		"cuModuleLoadData":                  &api.moduleLoad,
+		"cuModuleGetFunction":               &api.moduleGetFunction,
+		"cuFuncSetAttribute":                &api.funcSetAttribute,
+		"cuLaunchKernelEx":                  &api.launch,
+		"cuTensorMapEncodeTiled":            &api.encodeTile,
+		"cuStreamBeginCapture_v2":           &api.beginCapture,
+		"cuStreamGetCaptureInfo_v2":         &api.captureInfo,
+		"cuStreamUpdateCaptureDependencies": &api.setCaptureTail,
+		"cuStreamEndCapture":                &api.endCapture,
+		"cuGraphDestroy":                    &api.graphDestroy,
+		"cuGraphInstantiateWithFlags":       &api.graphInstantiate,
+		"cuGraphLaunch":                     &api.graphLaunch,
+		"cuGraphExecUpdate_v2":              &api.graphExecUpdate,
+		"cuGraphExecDestroy":                &api.graphExecDestroy,
 	})
 })
 
 // Available says why the driver cannot be loaded, or returns nil.
 func Available() error { return load() }
+
+// Describe says which driver was found.
+func Describe() (string, error) {
+	if err := load(); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("for CUDA up to %d.%d, %s", Version()/1000, Version()%1000/10, libraryPath), nil
+}
 
 // Error is a failed driver call.
 type Error struct {

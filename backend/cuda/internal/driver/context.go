@@ -25,17 +25,22 @@ type Context struct {
 	recorder  Stream
 }
 
-// Open attaches to the card with the given ordinal.
-func Open(ordinal int) (*Context, error) {
+// Count starts the driver, and returns the number of cards that it sees.
+func Count() (int, error) {
 	if err := load(); err != nil {
-		return nil, err
+		return 0, err
 	}
 	if err := call(&api.init, 0); hasCode(err, codeNoDevice) {
-		return nil, errors.New("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+		return 0, errors.New("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
 	} else if err != nil {
-		return nil, fmt.Errorf("the NVIDIA driver does not start; check nvidia-smi: %w", err)
+		return 0, fmt.Errorf("the NVIDIA driver does not start; check nvidia-smi: %w", err)
 	}
-	count, err := deviceCount()
+	return deviceCount()
+}
+
+// Open attaches to the card with the given ordinal.
+func Open(ordinal int) (*Context, error) {
+	count, err := Count()
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"errors"
+	"slices"
 	"unsafe"
 )
 
@@ -48,4 +49,22 @@ func (g *Graph) Destroy() error {
 		return nil
 	}
 	return call(&api.graphExecDestroy, exec)
+}
+
+// Node is a piece of work in a graph that is being recorded.
+type Node uintptr
+
+// Tail returns what the next work on a recording stream would wait for.
+func (s Stream) Tail() ([]Node, error) {
+	var status int32
+	var nodes *Node
+	var n int
+	err := call(&api.captureInfo, uintptr(s), uintptr(unsafe.Pointer(&status)), 0, 0, uintptr(unsafe.Pointer(&nodes)), uintptr(unsafe.Pointer(&n)))
+	return slices.Clone(unsafe.Slice(nodes, n)), err
+}
+
+// Follow makes the next work on a recording stream wait for the given nodes alone.
+func (s Stream) Follow(nodes []Node) error {
+	const replace = 1
+	return call(&api.setCaptureTail, uintptr(s), uintptr(unsafe.Pointer(unsafe.SliceData(nodes))), uintptr(len(nodes)), replace)
 }

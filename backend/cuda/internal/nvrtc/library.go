@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"os"
-	"path/filepath"
 	"sync"
 	"unsafe"
 
@@ -15,6 +14,7 @@ import (
 // library is NVRTC itself.
 type library struct {
 	major, minor int32
+	path         string
 	identity     string // differs between builds of the compiler
 
 	version, errorString, create, destroy, compile dl.Func
@@ -29,7 +29,7 @@ var load = sync.OnceValues(func() (*library, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := new(library)
+	l := &library{path: file.Path}
 	if err := file.Bind(map[string]*dl.Func{
 		"nvrtcVersion": &l.version, "nvrtcGetErrorString": &l.errorString,
 		"nvrtcCreateProgram": &l.create, "nvrtcDestroyProgram": &l.destroy, "nvrtcCompileProgram": &l.compile,
@@ -41,27 +41,12 @@ var load = sync.OnceValues(func() (*library, error) {
 	if err := l.call(&l.version, uintptr(unsafe.Pointer(&l.major)), uintptr(unsafe.Pointer(&l.minor))); err != nil {
 		return nil, err
 	}
-	l.identity = fmt.Sprintf("%d.%d %d", l.major, l.minor, fileSize(file.Path))
+	l.identity = fmt.Sprint(l.major, ".", l.minor)
+	if info, err := os.Stat(l.path); err == nil { // the size tells patch releases apart, which nvrtcVersion does not
+		l.identity += fmt.Sprint(" ", info.Size())
+	}
 	return l, nil
 })
-
-// fileSize tells patch releases apart, which nvrtcVersion does not. A bare name
-// is looked up among the files that the process has mapped.
-func fileSize(path string) int64 {
-	if !filepath.IsAbs(path) {
-		maps, _ := os.ReadFile("/proc/self/maps") // without it the version alone must do
-		for line := range bytes.Lines(maps) {
-			if bytes.Contains(line, []byte("/"+path)) {
-				path = string(bytes.TrimSpace(line[bytes.IndexByte(line, '/'):]))
-				break
-			}
-		}
-	}
-	if info, err := os.Stat(path); err == nil {
-		return info.Size()
-	}
-	return 0
-}
 
 //go:uintptrescapes
 func (l *library) call(f *dl.Func, args ...uintptr) error {

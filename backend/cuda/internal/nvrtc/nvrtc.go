@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/fusegraph/fusegraph/csrc"
+	"github.com/fusegraph/fusegraph/internal/diskcache"
 )
 
 // Binary is a compiled source.
@@ -49,6 +50,15 @@ func (b *Binary) largest(line *regexp.Regexp) int {
 func Available() error {
 	_, err := load()
 	return err
+}
+
+// Describe says which compiler was found.
+func Describe() (string, error) {
+	l, err := load()
+	if err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("%d.%d, %s", l.major, l.minor, l.path), nil
 }
 
 type unit struct{ arch, source string }
@@ -103,7 +113,7 @@ func compileCached(disk cache, arch, source string) (*Binary, error) {
 }
 
 // key names a compilation by everything that its result depends on.
-func key(compiler string, flags []string, headers []header, source string) string {
+func key(compiler string, flags []string, headers []header, source string) diskcache.Key {
 	parts := append([]string{compiler, source}, flags...)
 	for _, h := range headers {
 		parts = append(parts, h.name, h.text)
@@ -112,7 +122,7 @@ func key(compiler string, flags []string, headers []header, source string) strin
 	for _, part := range parts {
 		all = fmt.Appendf(all, "%d:%s", len(part), part)
 	}
-	return fmt.Sprintf("%x", sha256.Sum256(all))
+	return sha256.Sum256(all)
 }
 
 type header struct{ name, text string }

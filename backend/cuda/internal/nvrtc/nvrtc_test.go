@@ -2,12 +2,13 @@ package nvrtc
 
 import (
 	"bytes"
+	"encoding/hex"
 	"os"
 	"path/filepath"
-	"runtime"
-	"slices"
 	"strings"
 	"testing"
+
+	"github.com/fusegraph/fusegraph/internal/diskcache"
 )
 
 func needCompiler(t *testing.T) {
@@ -22,8 +23,9 @@ func needCompiler(t *testing.T) {
 func TestDamagedEntriesAreRebuilt(t *testing.T) {
 	needCompiler(t)
 	dir := t.TempDir()
+	disk := cache{&diskcache.Cache{Dir: dir, Limit: 1 << 20}}
 	compile := func() *Binary {
-		b, err := compileCached(cache(dir), "sm_80", `extern "C" __global__ void k(int* p) { *p = 1; }`)
+		b, err := compileCached(disk, "sm_80", `extern "C" __global__ void k(int* p) { *p = 1; }`)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -34,8 +36,11 @@ func TestDamagedEntriesAreRebuilt(t *testing.T) {
 	if err != nil || len(entries) != 1 {
 		t.Fatalf("the cache holds %v, %v; want one entry", entries, err)
 	}
-	name := entries[0].Name()
-	cache(dir).write(name, &Binary{Cubin: []byte("planted"), Log: "log"})
+	name, id := entries[0].Name(), diskcache.Key{}
+	if _, err := hex.Decode(id[:], []byte(name)); err != nil {
+		t.Fatal(err)
+	}
+	disk.write(id, &Binary{Cubin: []byte("planted"), Log: "log"})
 	if got := compile(); string(got.Cubin) != "planted" || got.Log != "log" {
 		t.Error("a sound entry was not used")
 	}
@@ -51,21 +56,21 @@ func TestDamagedEntriesAreRebuilt(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(dir, name), damage(data), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if !bytes.Equal(compile().Cubin, want.Cubin) || cache(dir).read(name) == nil {
+		if !bytes.Equal(compile().Cubin, want.Cubin) || disk.read(id) == nil {
 			t.Errorf("an entry that was %s was not rebuilt", how)
 		}
 	}
 }
 
 func TestKeyCoversEveryInput(t *testing.T) {
-	keys := []string{
-		key("13.0", []string{"a", "b"}, []header{{"h", "text"}}, "source"),
-		key("12.9", []string{"a", "b"}, []header{{"h", "text"}}, "source"),
-		key("13.0", []string{"ab", ""}, []header{{"h", "text"}}, "source"),
-		key("13.0", []string{"a", "b"}, []header{{"h", "other"}}, "source"),
-		key("13.0", []string{"a", "b"}, []header{{"h", "text"}}, "other"),
+	keys := map[diskcache.Key]bool{
+		key("13.0", []string{"a", "b"}, []header{{"h", "text"}}, "source"):  true,
+		key("12.9", []string{"a", "b"}, []header{{"h", "text"}}, "source"):  true,
+		key("13.0", []string{"ab", ""}, []header{{"h", "text"}}, "source"):  true,
+		key("13.0", []string{"a", "b"}, []header{{"h", "other"}}, "source"): true,
+		key("13.0", []string{"a", "b"}, []header{{"h", "text"}}, "other"):   true,
 	}
-	if slices.Sort(keys); len(slices.Compact(keys)) != 5 {
+	if len(keys) != 5 {
 		t.Error("different compilations share a key")
 	}
 	headers := included("#include \"philox.cuh\"\n#include \"philox.cuh\"", nil)
@@ -74,19 +79,11 @@ func TestKeyCoversEveryInput(t *testing.T) {
 	}
 }
 
-func TestSharedFolderIsRefused(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("kernels are only compiled on Linux")
-	}
-	dir := filepath.Join(t.TempDir(), "kernels")
-	if err := makePrivate(dir); err != nil {
-		t.Fatal(err)
-	}
-	if err := os.Chmod(dir, 0o777); err != nil {
-		t.Fatal(err)
-	}
-	if makePrivate(dir) == nil {
-		t.Error("a folder that anyone can write to was accepted")
+func TestUnwritableCacheFailsNothing(t *testing.T) {
+	needCompiler(t)
+	gone := cache{&diskcache.Cache{Dir: filepath.Join(t.TempDir(), "gone"), Limit: 1 << 20}}
+	if b, err := compileCached(gone, "sm_80", `extern "C" __global__ void k() {}`); err != nil || len(b.Cubin) == 0 {
+		t.Errorf("got %v, want a binary", err)
 	}
 }
 

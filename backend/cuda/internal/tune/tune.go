@@ -18,7 +18,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
+	"github.com/fusegraph/fusegraph/internal/diskcache"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -47,7 +47,7 @@ type tuner struct {
 
 var shared = sync.OnceValue(func() *tuner {
 	path := ""
-	if dir, err := nvrtc.CacheDir(); err == nil && dir != "" {
+	if dir, err := diskcache.Root(); err == nil && dir != "" {
 		path = filepath.Join(dir, fileName)
 	}
 	return &tuner{store: openStore(path, logged)}

@@ -1,0 +1,78 @@
+package cuda
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
+	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+var _ gpu.Target = target{}
+
+// Diagnose looks for each library that the back end needs, and tries a kernel on each GPU.
+func Diagnose() []gpu.Finding {
+	var findings []gpu.Finding
+	find := func(part string, describe func() (string, error)) bool {
+		detail, err := describe()
+		findings = append(findings, gpu.Finding{Part: part, Detail: detail, Err: err})
+		return err == nil
+	}
+	hasDriver := find("driver", driver.Describe)
+	hasCompiler := find("NVRTC", nvrtc.Describe)
+	find("cuBLASLt", blas.Version)
+	if !hasDriver || !hasCompiler {
+		return findings
+	}
+	count, err := driver.Count()
+	if err != nil {
+		return append(findings, gpu.Finding{Part: "GPU", Err: err})
+	}
+	for ordinal := range count {
+		find(fmt.Sprint("cuda:", ordinal), func() (string, error) { return describeCard(ordinal) })
+	}
+	return findings
+}
+
+func describeCard(ordinal int) (detail string, err error) {
+	card, err := launch.Open(ordinal)
+	if err != nil {
+		return "", err
+	}
+	err = card.Do(func() error {
+		if _, err := card.Load(advance); err != nil {
+			return fmt.Errorf("%s cannot load a kernel; install an NVRTC that knows %s and is no newer than the driver: %w", card.Name, card.GPU.Arch, err)
+		}
+		free, total, err := driver.MemoryInfo()
+		path := "portable"
+		if card.GPU.Hopper {
+			path = "Hopper"
+		}
+		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels", card.Name, card.GPU.Arch, driver.Size(free), driver.Size(total), path)
+		return err
+	})
+	return detail, err
+}
+
+func (t target) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
+	var kernels []gpu.Kernel
+	for i, step := range p.Steps {
+		m, err := t.choose(step.Work, kernelName(step))
+		if err != nil {
+			return nil, stepError(step, err)
+		}
+		for _, l := range m.recipe.Launches {
+			kernels = append(kernels, gpu.Kernel{Step: i, Name: l.Name, Source: l.Source, Compile: func() ([]byte, string, error) {
+				b, err := nvrtc.Compile(t.gpu.Arch, l.Source)
+				if err != nil {
+					return nil, "", err
+				}
+				return b.Cubin, b.Log, nil
+			}})
+		}
+	}
+	return kernels, nil
+}

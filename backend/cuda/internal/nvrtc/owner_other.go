@@ -1,7 +1,0 @@
-//go:build !unix
-
-package nvrtc
-
-import "os"
-
-func ownedByUser(os.FileInfo) bool { return false }

@@ -1,0 +1,101 @@
+package cuda
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	// largeBytes is the traffic from which a step fills the card by itself. Running
+	// it beside others would only cost its launch the overlap with the one before.
+	largeBytes = 0
+	// window is the most tasks between two barriers, which keeps the analysis linear.
+	window = 64
+)
+
+// span is a stretch of memory: a whole parameter, or bytes of the executable's own.
+type span struct {
+	param    *plan.Buffer
+	from, to int
+}
+
+func (s span) meets(other span) bool {
+	return s.param == other.param && s.from < other.to && other.from < s.to
+}
+
+// solitary is written by tasks that must not run beside each other: cuBLASLt's
+// share a workspace, and the blocks of an attention kernel may wait for one another.
+var solitary = span{from: -1, to: 0}
+
+// footprint is the memory that a task touches.
+type footprint struct {
+	reads, writes []span
+	barrier       bool // it runs after all earlier tasks, and before all later ones
+}
+
+func (e *executable) footprint(t *task) footprint {
+	var f footprint
+	bytes := 0
+	spans := func(buffers []*plan.Buffer) (out []span) {
+		for _, b := range buffers {
+			s := span{b, 0, b.Bytes()}
+			if offset, owned := e.layout.offsets[b]; owned {
+				s = span{nil, offset, offset + b.Bytes()}
+			}
+			if !slices.Contains(out, s) {
+				out, bytes = append(out, s), bytes+b.Bytes()
+			}
+		}
+		return out
+	}
+	_, alone := t.work.(*blas.Matmul)
+	for _, step := range t.steps {
+		reads, writes := step.Work.Buffers()
+		f.reads, f.writes = append(f.reads, spans(reads)...), append(f.writes, spans(writes)...)
+		switch step.Work.(type) {
+		case *plan.Attention, *plan.AttentionGrad:
+			alone = true
+		}
+	}
+	if t.scratch.to > t.scratch.from {
+		f.writes = append(f.writes, t.scratch)
+	}
+	if alone {
+		f.writes = append(f.writes, solitary)
+	}
+	f.barrier = bytes >= largeBytes || len(t.steps) == 0
+	return f
+}
+
+func (f footprint) conflicts(g footprint) bool {
+	meet := func(a, b []span) bool {
+		return slices.ContainsFunc(a, func(s span) bool { return slices.ContainsFunc(b, s.meets) })
+	}
+	return f.barrier || g.barrier || meet(f.writes, g.writes) || meet(f.writes, g.reads) || meet(f.reads, g.writes)
+}
+
+// dependencies gives, for each task, the fewest earlier ones that it must wait
+// for if the result is to be that of running all in order.
+func dependencies(tasks []footprint) [][]int {
+	after := make([][]int, len(tasks))
+	first := 0                   // the last barrier
+	var ancestors [window]uint64 // by distance from it, as are the bits
+	for i := range tasks {
+		if i-first == window {
+			tasks[i].barrier = true
+		}
+		var reached uint64
+		for j := i - 1; j >= first; j-- {
+			if bit := uint64(1) << (j - first); reached&bit == 0 && tasks[i].conflicts(tasks[j]) {
+				after[i], reached = append(after[i], j), reached|bit|ancestors[j-first]
+			}
+		}
+		if tasks[i].barrier {
+			first, reached = i, 0
+		}
+		ancestors[i-first] = reached
+	}
+	return after
+}

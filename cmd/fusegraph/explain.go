@@ -1,0 +1,100 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/fusegraph/fusegraph/csrc"
+	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func explain(flags *flag.FlagSet, c console) func([]string) error {
+	j := newJob(flags, c, "auto")
+	flags.StringVar(&j.arch, "target", "", "plan for a GPU that need not be there, by `architecture`: sm_90a, sm_80, ...")
+	showGraph := flags.Bool("graph", false, "also print the graph after the passes")
+	showPlan := flags.Bool("plan", false, "also print every buffer and step")
+	dir := flags.String("dump", "", "write the generated CUDA and its headers to a `folder`")
+	cubins := flags.Bool("cubins", false, "with -dump, also compile each kernel and write its cubin and log")
+	return func(operands []string) error {
+		if *cubins && *dir == "" {
+			return usageError("-cubins needs -dump")
+		}
+		if err := j.load(operands[0]); err != nil {
+			return err
+		}
+		target, onGPU := j.Target.(gpu.Target)
+		if *dir != "" && !onGPU {
+			return usageError("the CPU has no generated code to dump; add -target sm_90a")
+		}
+		compiled, err := j.compile()
+		if err != nil {
+			return err
+		}
+		j.printDevice(c.out)
+		for _, remark := range compiled.Remarks {
+			fmt.Fprintln(c.out, remark)
+		}
+		fmt.Fprintf(c.out, "%d launches, %.1f MiB planned\n", compiled.Plan.Launches(), float64(compiled.Plan.PeakBytes())/(1<<20))
+		if *showGraph {
+			fmt.Fprint(c.out, "\n", compiled.Graph)
+		}
+		if *showPlan {
+			fmt.Fprint(c.out, "\n", compiled.Plan)
+		}
+		if *dir == "" {
+			return nil
+		}
+		count, err := dump(*dir, target, compiled.Plan, *cubins)
+		if err == nil {
+			fmt.Fprintf(c.out, "wrote %d kernels to %s\n", count, *dir)
+		}
+		return err
+	}
+}
+
+// dump writes each distinct kernel, named after the first step that launches it.
+func dump(dir string, target gpu.Target, p *plan.Plan, cubins bool) (count int, err error) {
+	kernels, err := target.Kernels(p)
+	if err != nil {
+		return 0, err
+	}
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return 0, err
+	}
+	write := func(name string, data []byte) error { return os.WriteFile(filepath.Join(dir, name), data, 0o666) }
+	headers, err := fs.Glob(csrc.Files, "*")
+	for _, name := range headers {
+		text, missing := csrc.Files.ReadFile(name)
+		if err = errors.Join(err, missing, write(name, text)); err != nil {
+			return 0, err
+		}
+	}
+
+	seen, errs := map[string]bool{}, make([]error, len(kernels))
+	var wg sync.WaitGroup
+	for i, k := range kernels {
+		if seen[k.Source] {
+			continue
+		}
+		seen[k.Source] = true
+		name := fmt.Sprintf("%03d_step%d_%s", len(seen), k.Step, k.Name)
+		wg.Go(func() {
+			if errs[i] = write(name+".cu", []byte(k.Source)); errs[i] != nil || !cubins {
+				return
+			}
+			cubin, log, err := k.Compile()
+			if errs[i] = err; err == nil {
+				errs[i] = errors.Join(write(name+".cubin", cubin), write(name+".log", []byte(log+"\n")))
+			}
+		})
+	}
+	wg.Wait()
+	return len(seen), cmp.Or(errs...)
+}

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"bytes"
+	"encoding/binary"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"unicode/utf16"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/devices"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/passes"
+)
+
+// maxFileBytes keeps a wrong file, or an endless one, from filling memory.
+const maxFileBytes = 256 << 20
+
+// job is a graph, with the flags that say how to compile it.
+type job struct {
+	console
+	engine.Settings
+	device, arch, inputsFile string
+	resident                 bool
+
+	where  devices.Choice
+	graph  *graph.Graph
+	inputs []graph.Tensor // those without a value have no type
+}
+
+func newJob(flags *flag.FlagSet, c console, device string) *job {
+	j := &job{console: c}
+	flags.StringVar(&j.device, "device", device, "auto, cpu, cuda or cuda:N")
+	flags.StringVar(&j.inputsFile, "inputs", "", "a JSON `file` that maps inputs' names to their values")
+	flags.BoolVar(&j.resident, "resident", false, "keep every input and output on the device")
+	flags.BoolVar(&j.Deterministic, "deterministic", false, "use no atomic sums")
+	flags.Func("precision", "a `name`: native (default), tf32, bf16 or fp16", func(name string) error {
+		name = strings.ToLower(name)
+		storage, ok := map[string]graph.DType{"native": 0, "tf32": 0, "bf16": graph.BF16, "fp16": graph.F16}[name]
+		if j.Storage, j.TF32 = storage, name == "tf32"; !ok {
+			return usageError("want native, tf32, bf16 or fp16")
+		}
+		return nil
+	})
+	flags.Func("without", "`rules` to turn off, separated by commas", func(names string) error {
+		j.Without = append(j.Without, strings.Split(names, ",")...)
+		return passes.CheckRules(j.Without)
+	})
+	return j
+}
+
+// load reads the graph and its inputs, and opens the device.
+func (j *job) load(path string) error {
+	text, err := j.readText(path)
+	if err != nil {
+		return err
+	}
+	if j.graph, err = graph.Parse(text); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	j.inputs = make([]graph.Tensor, len(j.graph.Inputs))
+	if j.inputsFile != "" {
+		if text, err = j.readText(j.inputsFile); err != nil {
+			return err
+		}
+		if j.inputs, err = parseInputs(text, j.graph); err != nil {
+			return fmt.Errorf("%s: %w", j.inputsFile, err)
+		}
+	}
+	j.where, err = devices.Choose(j.device, j.arch)
+	j.Device, j.Target = j.where.Device, j.where.Target
+	return err
+}
+
+var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+
+// readText reads UTF-8, or the UTF-16 that Windows tools write with a byte order mark.
+func (c console) readText(path string) (string, error) {
+	source := c.in
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return "", err
+		}
+		defer file.Close()
+		source = file
+	}
+	data, err := io.ReadAll(io.LimitReader(source, maxFileBytes+1))
+	if err != nil {
+		return "", err
+	}
+	if len(data) > maxFileBytes {
+		return "", fmt.Errorf("%s is larger than the limit of %d MiB", path, maxFileBytes>>20)
+	}
+	for mark, order := range map[string]binary.ByteOrder{"\xff\xfe": binary.LittleEndian, "\xfe\xff": binary.BigEndian} {
+		if rest, ok := bytes.CutPrefix(data, []byte(mark)); ok && len(rest)%2 == 0 {
+			units := make([]uint16, len(rest)/2)
+			_, err := binary.Decode(rest, order, units)
+			return newlines.Replace(string(utf16.Decode(units))), err
+		}
+	}
+	return newlines.Replace(strings.TrimPrefix(string(data), "\ufeff")), nil
+}
+
+func (j *job) compile() (*engine.Compiled, error) {
+	passed := []plan.Param{{Resident: j.resident}}
+	sig := engine.Signature{Inputs: slices.Repeat(passed, len(j.graph.Inputs)), Outputs: slices.Repeat(passed, len(j.graph.Outputs))}
+	return engine.Compile(j.graph, &j.Settings, sig, func(i int) (graph.Tensor, bool) { return j.inputs[i], j.inputs[i].DType != 0 })
+}
+
+func (j *job) printDevice(w io.Writer) {
+	if j.where.Note == "" {
+		fmt.Fprintf(w, "device: %s\n", j.where.Name)
+	} else {
+		fmt.Fprintf(w, "device: %s (%s)\n", j.where.Name, j.where.Note)
+	}
+}
+
+func tune(flags *flag.FlagSet, c console) func([]string) error {
+	j := newJob(flags, c, "cuda")
+	return func(operands []string) error {
+		if err := j.load(operands[0]); err != nil {
+			return err
+		}
+		if j.where.Name == "cpu" {
+			return usageError("only GPU kernels are tuned, and the device is the CPU")
+		}
+		j.Tuning = c.log
+		compiled, err := j.compile()
+		if err == nil {
+			err = compiled.Load()
+		}
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(c.out, "%s is tuned for %s\n", operands[0], j.where.Name)
+		return compiled.Close()
+	}
+}

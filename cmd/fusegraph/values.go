@@ -1,0 +1,170 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// nameOf is the name that the text gives a value's node in quotes, or else its place, as in "#0".
+func nameOf(values []*graph.Value, i int) string {
+	if names := values[i].Node.Names; len(names) > 0 {
+		return names[len(names)-1]
+	}
+	return fmt.Sprint("#", i)
+}
+
+// stringOrNonFinite matches a JSON string, or else the bare words that Python writes for numbers that JSON lacks.
+var stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
+
+// parseInputs reads a JSON object of named values. An input that it lacks gets no type.
+func parseInputs(text string, g *graph.Graph) ([]graph.Tensor, error) {
+	text = stringOrNonFinite.ReplaceAllStringFunc(text, func(word string) string {
+		if word[0] == '"' {
+			return word
+		}
+		return strconv.Quote(word)
+	})
+	var given map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(text), &given); err != nil {
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return nil, fmt.Errorf("line %d: %w", 1+strings.Count(text[:syntax.Offset], "\n"), err)
+		}
+		return nil, errors.New(`want a JSON object such as {"x": [[1, 2], [3, 4]]}`)
+	}
+	places, names := map[string][]int{}, make([]string, len(g.Inputs))
+	for i := range g.Inputs {
+		names[i] = nameOf(g.Inputs, i)
+		for _, name := range slices.Compact([]string{names[i], fmt.Sprint("#", i)}) {
+			places[name] = append(places[name], i)
+		}
+	}
+	inputs := make([]graph.Tensor, len(g.Inputs))
+	for _, name := range slices.Sorted(maps.Keys(given)) {
+		at := places[name]
+		switch {
+		case len(at) == 0:
+			return nil, fmt.Errorf("the graph has no input %q; it has %q", name, names)
+		case len(at) > 1:
+			return nil, fmt.Errorf(`several inputs are named %q; name each by its place, as in "#%d"`, name, at[0])
+		}
+		var err error
+		if inputs[at[0]], err = parseTensor(given[name], g.Inputs[at[0]].Type); err != nil {
+			return nil, fmt.Errorf("input %q of type %v: %w", name, g.Inputs[at[0]].Type, err)
+		}
+	}
+	return inputs, nil
+}
+
+// parseTensor reads arrays that are nested as the shape is, or one flat array in row-major order.
+func parseTensor(raw []byte, t graph.Type) (graph.Tensor, error) {
+	var values []float64
+	var err error
+	if bytes.Count(raw, []byte("[")) == 1 {
+		values, err = appendElements(nil, raw, graph.Shape{t.Len()})
+	} else {
+		values, err = appendElements(nil, raw, t.Shape)
+	}
+	if err != nil {
+		return graph.Tensor{}, err
+	}
+	out := graph.NewTensor(t, values)
+	for i, v := range values {
+		if held := out.At(i); held != v && (!t.DType.IsFloat() || math.IsInf(held, 0)) {
+			return graph.Tensor{}, fmt.Errorf("element %d is %v, which %v cannot hold", i, v, t.DType)
+		}
+	}
+	return out, nil
+}
+
+func appendElements(values []float64, raw []byte, shape graph.Shape) ([]float64, error) {
+	if len(shape) == 0 {
+		text := strings.NewReplacer(`"`, "", "true", "1", "false", "0").Replace(string(raw))
+		v, err := strconv.ParseFloat(text, 64) // which knows Inf and NaN, as JSON does not
+		if err != nil {
+			return nil, fmt.Errorf("want a number, got %.40s", raw)
+		}
+		return append(values, v), nil
+	}
+	var items []json.RawMessage
+	if err := json.Unmarshal(raw, &items); err != nil {
+		return nil, fmt.Errorf("want an array of %d items, got %.40s", shape[0], raw)
+	}
+	if len(items) != shape[0] {
+		return nil, fmt.Errorf("want an array of %d items, got one of %d", shape[0], len(items))
+	}
+	for _, item := range items {
+		var err error
+		if values, err = appendElements(values, item, shape[1:]); err != nil {
+			return nil, err
+		}
+	}
+	return values, nil
+}
+
+// randomTensor draws floating-point elements from the standard normal distribution. Others are 0.
+func randomTensor(t graph.Type, seed uint64, place int) graph.Tensor {
+	out, r := graph.NewTensor(t, nil), rand.New(rand.NewPCG(seed, uint64(place)))
+	for i := 0; t.DType.IsFloat() && i < t.Len(); i++ {
+		out.Set(i, r.NormFloat64())
+	}
+	return out
+}
+
+// formatElement gives the fewest digits that identify element i.
+func formatElement(t graph.Tensor, i int) string {
+	switch t.DType {
+	case graph.F32:
+		return strconv.FormatFloat(t.At(i), 'g', -1, 32)
+	case graph.F64:
+		return strconv.FormatFloat(t.At(i), 'g', -1, 64)
+	default:
+		return strconv.FormatFloat(t.At(i), 'f', 0, 64)
+	}
+}
+
+func printSummary(w io.Writer, name string, t graph.Tensor) {
+	const shown = 6
+	var first []string
+	for i := range min(t.Len(), shown) {
+		first = append(first, formatElement(t, i))
+	}
+	if t.Len() > shown {
+		least, most, sum := math.Inf(1), math.Inf(-1), 0.0
+		for i := range t.Len() {
+			least, most, sum = min(least, t.At(i)), max(most, t.At(i)), sum+t.At(i)
+		}
+		first = append(first, fmt.Sprintf("... (min %.6g, mean %.6g, max %.6g)", least, sum/float64(t.Len()), most))
+	}
+	fmt.Fprintf(w, "%q %v = %s\n", name, t.Type, strings.Join(first, " "))
+}
+
+type jsonOutput struct {
+	Name   string            `json:"name"`
+	DType  string            `json:"dtype"`
+	Shape  []int             `json:"shape"`
+	Values []json.RawMessage `json:"values"`
+}
+
+func newJSONOutput(name string, t graph.Tensor) jsonOutput {
+	out := jsonOutput{name, t.DType.String(), append([]int{}, t.Shape...), make([]json.RawMessage, t.Len())}
+	for i := range out.Values {
+		text := formatElement(t, i)
+		if v := t.At(i); math.IsNaN(v) || math.IsInf(v, 0) {
+			text = strconv.Quote(text)
+		}
+		out.Values[i] = json.RawMessage(text)
+	}
+	return out
+}

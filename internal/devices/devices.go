@@ -1,0 +1,58 @@
+// Package devices turns the names that users give into a device and a target.
+package devices
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cpu"
+	"github.com/fusegraph/fusegraph/backend/cuda"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Choice is where a graph is planned for.
+type Choice struct {
+	Device backend.Device // nil if it is only planned
+	Target plan.Target
+	Name   string // "cpu" or "cuda:N"
+	Note   string // why it is not the device that a user might expect
+}
+
+// Choose opens "auto", "cpu", "cuda" or "cuda:N". Given an architecture, it opens nothing and plans for that.
+func Choose(name, arch string) (c Choice, err error) {
+	kind, ordinal, err := parse(name)
+	switch {
+	case err != nil:
+		return c, err
+	case arch != "" && kind == "cpu":
+		return c, fmt.Errorf("the target %q plans for a GPU, but the device is the CPU", arch)
+	case arch != "":
+		c.Name, c.Note = fmt.Sprint("cuda:", ordinal), "planned for "+arch
+		c.Target, err = cuda.Target(arch)
+		return c, err
+	case kind == "cpu":
+		c.Device = cpu.Open()
+	default:
+		if c.Device, err = cuda.Open(ordinal); err != nil && kind != "auto" {
+			return c, fmt.Errorf("device %q: %w", name, err)
+		} else if err != nil {
+			c.Device, c.Note = cpu.Open(), "no GPU: "+err.Error()
+		}
+	}
+	c.Name, c.Target = c.Device.Name(), c.Device.Target()
+	return c, nil
+}
+
+func parse(name string) (kind string, ordinal int, err error) {
+	if name == "auto" || name == "cpu" || name == "cuda" {
+		return name, 0, nil
+	}
+	if digits, ok := strings.CutPrefix(name, "cuda:"); ok {
+		if n, err := strconv.ParseUint(digits, 10, 16); err == nil {
+			return "cuda", int(n), nil
+		}
+	}
+	return "", 0, fmt.Errorf(`unknown device %q: want "auto", "cpu", "cuda" or "cuda:N"`, name)
+}
