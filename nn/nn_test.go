@@ -121,15 +121,26 @@ func TestAttentionDropoutDifferentiates(t *testing.T) {
 	}
 }
 
+func second(_ *G.Node, err error) error { return err }
+
+// wantErrors wants each error to name its function, and to contain its key.
+func wantErrors(t *testing.T, errs map[string]error) {
+	t.Helper()
+	for want, err := range errs {
+		if err == nil || !strings.Contains(err.Error(), want) || !strings.HasPrefix(err.Error(), "nn.") {
+			t.Errorf("want an error with %q, got %v", want, err)
+		}
+	}
+}
+
 func TestBadArguments(t *testing.T) {
 	k := optest.NewKit(G.Float32)
 	x, q := k.Data(2, 6), k.Data(1, 3, 2, 4)
-	second := func(_ *G.Node, err error) error { return err }
 	split := func(axis int, sizes ...int) error { _, err := nn.Split(x, axis, sizes...); return err }
 	attend := func(kv *G.Node, opts nn.AttentionOptions) error { return second(nn.Attention(q, kv, kv, opts)) }
 	other := optest.NewKit(G.Float32).Data(6)
 	count := len(k.Graph.AllNodes())
-	for want, err := range map[string]error{
+	wantErrors(t, map[string]error{
 		"is nil":           second(nn.GELU(nil)),
 		"floating-point":   second(nn.SiLU(k.Ints([]float64{1, 2}, 2))),
 		"no axis 2":        second(nn.LogSoftMax(x, 2)),
@@ -148,11 +159,7 @@ func TestBadArguments(t *testing.T) {
 		"or Unbounded":     attend(q, nn.AttentionOptions{Window: &nn.Window{Left: -2}}),
 		"cannot repeat":    attend(q, nn.AttentionOptions{Mask: x}),
 		"finite":           attend(q, nn.AttentionOptions{Scale: math.Inf(1)}),
-	} {
-		if err == nil || !strings.Contains(err.Error(), want) || !strings.HasPrefix(err.Error(), "nn.") {
-			t.Errorf("want an error with %q, got %v", want, err)
-		}
-	}
+	})
 	if added := len(k.Graph.AllNodes()) - count; added != 2 { // the two inputs made above
 		t.Errorf("failed calls added %d nodes", added-2)
 	}

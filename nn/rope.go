@@ -74,13 +74,13 @@ func (r rope) build(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Valu
 	}
 	partner := b.Reshape(b.Slice(b.Reshape(x, slices.Concat(x.Shape[:3], pairs)...), 3+side, 1, -1, 2), x.Shape...)
 
-	cos, sin := r.tables(b, in, r.rows(b, in, batch, length), size/2)
-	both := func(table *graph.Value) *graph.Value {
-		rows := table.Shape[:2]
-		return b.Broadcast(b.Reshape(table, slices.Concat(rows, pairs.With(side, 1))...), slices.Concat(rows, pairs))
+	var cos, sin *graph.Value
+	if positions := r.rows(b, in, batch, length); r.cos.of(in) == nil {
+		cos, sin = r.computed(b, positions, pairs, side)
+	} else {
+		cos, sin = lookUp(b, x, r.cos.of(in), positions, pairs, side), lookUp(b, x, r.sin.of(in), positions, pairs, side)
+		sin = b.Op(graph.Mul, sin, b.Scalar(graph.Sub, b.Scalar(graph.Mul, b.Iota(sin.Type, 2+side), 2), 1))
 	}
-	cos, sin = both(cos), both(sin)
-	sin = b.Op(graph.Mul, sin, b.Scalar(graph.Sub, b.Scalar(graph.Mul, b.Iota(sin.Type, 2+side), 2), 1))
 	eachHead := func(table *graph.Value) *graph.Value {
 		shape := graph.Shape{table.Dim(0), 1, length, size}
 		if r.layout == BSHD {
@@ -119,24 +119,24 @@ func positionsFrom(b *graph.Builder, first *graph.Value, count int) *graph.Value
 	return b.Op(graph.Add, first, b.Iota(first.Type, 1))
 }
 
-// tables returns the cosines and sines, with an axis of pairs after those of the
-// positions. Angles are in float64: at position 100,000, float32 is off by 0.004.
-func (r rope) tables(b *graph.Builder, in []*graph.Value, positions *graph.Value, pairs int) (cos, sin *graph.Value) {
-	shape := slices.Concat(positions.Shape, graph.Shape{pairs})
-	if r.cos.of(in) != nil {
-		look := func(table *graph.Value) *graph.Value {
-			if table.Rank() != 2 || table.Dim(1) != pairs || table.DType != in[0].DType {
-				b.Fail(fmt.Errorf("want %v tables of shape [positions, %d], got %v", in[0].DType, pairs, table.Type))
-			}
-			indices := b.Convert(b.Reshape(positions, positions.Len()), graph.I64)
-			return b.Reshape(b.With(graph.Gather, graph.Attrs{Axes: []int{0}}, table, indices), shape...)
-		}
-		return look(r.cos.of(in)), look(r.sin.of(in))
+// computed returns the cosines and the signed sines, with the axes of the positions
+// and then those of pairs. The angles are in float64: at position 100,000, float32 is off by 0.004.
+func (r rope) computed(b *graph.Builder, positions *graph.Value, pairs graph.Shape, side int) (cos, sin *graph.Value) {
+	rates := graph.NewTensor(graph.Type{DType: graph.F64, Shape: pairs}, nil)
+	for i := range pairs.Len() {
+		index := [2]int{i / pairs[1], i % pairs[1]}
+		rates.Set(i, float64(2*index[side]-1)*math.Pow(r.base, -float64(index[1-side])/float64(pairs[1-side])))
 	}
-	rates := graph.NewTensor(graph.Type{DType: graph.F64, Shape: graph.Shape{pairs}}, nil)
-	for i := range pairs {
-		rates.Set(i, math.Pow(r.base, -float64(i)/float64(pairs)))
-	}
-	angles := b.Op(graph.Mul, b.Broadcast(b.Reshape(positions, shape.With(2, 1)...), shape), b.Broadcast(b.Const(rates), shape))
+	shape := slices.Concat(positions.Shape, pairs)
+	angles := b.Op(graph.Mul, b.Broadcast(b.Reshape(positions, shape[0], shape[1], 1, 1), shape), b.Broadcast(b.Const(rates), shape))
 	return b.Op(graph.Cos, angles), b.Op(graph.Sin, angles)
+}
+
+// lookUp gives both elements of each pair their entry in a table, in the shape that computed gives.
+func lookUp(b *graph.Builder, x, table, positions *graph.Value, pairs graph.Shape, side int) *graph.Value {
+	if table.Rank() != 2 || table.Dim(1) != pairs[1-side] || table.DType != x.DType {
+		b.Fail(fmt.Errorf("want %v tables of shape [positions, %d], got %v", x.DType, pairs[1-side], table.Type))
+	}
+	rows := b.With(graph.Gather, graph.Attrs{Axes: []int{0}}, table, b.Convert(b.Reshape(positions, positions.Len()), graph.I64))
+	return b.Broadcast(b.Reshape(rows, slices.Concat(positions.Shape, pairs.With(side, 1))...), slices.Concat(positions.Shape, pairs))
 }

@@ -199,6 +199,20 @@ func nnCases() []Case {
 			},
 		},
 		{
+			Name: "nn.RoPE after a product",
+			Build: func(k *Kit) (node, error) {
+				return nn.RoPE(reshape(must(G.Mul(k.Var(3, 5), k.Var(5, 4))), 1, 3, 2, 2), nn.RoPEOptions{Layout: nn.BSHD})
+			},
+			Reference: func(k *Kit) (node, error) {
+				var turns []float64 // a head of one pair turns by its position
+				for position := range 3 {
+					sin, cos := math.Sincos(float64(position))
+					turns = append(turns, cos, sin, -sin, cos)
+				}
+				return G.BatchedMatMul(reshape(must(G.Mul(k.Var(3, 5), k.Var(5, 4))), 3, 2, 2), k.Given(turns, 3, 2, 2))
+			},
+		},
+		{
 			Name: "nn.WindowMask",
 			Build: func(k *Kit) (node, error) {
 				return G.Exp(must(G.Add(k.Var(2, 2, 5), must(nn.WindowMask(k.Graph, k.Dtype, nn.Window{Left: 1, BottomRight: true}, 2, 2, 5)))))
