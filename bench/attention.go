@@ -3,6 +3,10 @@ package main
 import (
 	"math"
 	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/nn"
 )
 
 var attention = family{
@@ -14,6 +18,36 @@ var attention = family{
 		}
 		return n
 	},
+}
+
+// decoding is one query a head, which sees every key.
+var decoding = family{
+	name: "decoding", build: buildDecoding, check: checkDecoding,
+	work: func(s size) (float64, float64) {
+		return float64(4 * s["batch"] * s["heads"] * s["length"] * s["dim"]), 1
+	},
+	elements: func(s size, _ bool) int { return 2 * s["batch"] * (s["heads"] + s["kv_heads"]*s["length"]) * s["dim"] },
+}
+
+func buildDecoding(n *net, s size) node {
+	cache := func(name string) node { return n.input(name, s["batch"], s["kv_heads"], s["length"], s["dim"]) }
+	return G.Must(nn.Attention(n.input("q", s["batch"], s["heads"], 1, s["dim"]), cache("k"), cache("v"), nn.AttentionOptions{}))
+}
+
+func checkDecoding(t *trial, s size) (float64, error) {
+	got, err := t.output()
+	if err != nil {
+		return 0, err
+	}
+	var y comparison
+	for _, head := range sample(s["batch"] * s["heads"]) {
+		base := head / (s["heads"] / s["kv_heads"]) * s["length"] * s["dim"]
+		r := attendRow(t, s, head*s["dim"], s["length"]-1, t.values("k")[base:], t.values("v")[base:])
+		for i, want := range r.y {
+			y.add(got.At(r.at+i), want)
+		}
+	}
+	return y.relative(), nil
 }
 
 // tailKeys is how many of the last keys have their gradients checked. Few queries see those.

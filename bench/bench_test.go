@@ -16,6 +16,7 @@ func tinyCases(peer string) []benchCase {
 		{"R", &residual, size{"rows": 40, "cols": 24}, both, ""},
 		{"G", &gated, size{"m": 12, "k": 16, "n": 24}, bars([]string{peer}, 1, 2), ""},
 		{"A", &attention, heads(2, 4, 2, 48, 8, 9, 3), both, ""},
+		{"D", &decoding, heads(3, 4, 2, 48, 8, -1, 0), bars(nil, 0.8, 0.9), ""},
 		{"B", &transformer, heads(2, 2, 2, 32, 16, 5, 0).withLayers(64, 96, 2), both, ""},
 		{"C", &convnet, size{"batch": 16, "side": 12, "channels": 8, "hidden": 200}, both, ""},
 		{"M", &perceptron, size{"batch": 1, "width": 8, "layers": 3}, both, ""},
@@ -39,7 +40,7 @@ func TestEveryFamilyAgreesWithFloat64(t *testing.T) {
 }
 
 func TestChecksSeeAWrongResult(t *testing.T) {
-	for _, c := range tinyCases("")[:3] {
+	for _, c := range tinyCases("")[:4] {
 		tr, err := newTrial(c, forward, tensor.Float32, false)
 		if err == nil {
 			err = tr.onFusegraph("cpu", fusegraph.Native)
@@ -82,6 +83,7 @@ func TestTableJudgesByTheFastestPeer(t *testing.T) {
 		{Case: "G2", Mode: forward, By: "compile", Micros: 600, Error: 2e-3},
 		{Case: "G2", Mode: forward, By: "max-autotune", Failure: "timed out"},
 		{Case: "G2", Mode: forward, By: "xla", Micros: 550, Error: 1e-3},
+		{Case: "D1", Mode: forward, By: ours, Micros: 210, Error: 1e-3},
 		{Case: "N2", Mode: forward, By: ours, Micros: 500, Error: 1e-3},
 	}}
 	var out strings.Builder
@@ -92,6 +94,7 @@ func TestTableJudgesByTheFastestPeer(t *testing.T) {
 		"| R1 | forward | 150 | compile 245 | 1.63 | 1.6 / 1.75 | must | 1.0e-03 / 1.0e-03 | 89% (2.68 TB/s) |",
 		"| compile 600, max-autotune failed, xla 550 | 1.10 | 1.03 / 1.15 | too inexact | 3.0e-03 / 1.0e-03 | 88% (696 TFLOP/s) |",
 		"| rate against G2 | 0.73 | 0.85 | below |",
+		"| 80% / 90% of ceiling | must | 1.0e-03 | 85% (2.56 TB/s) |",
 		"- G2 forward, max-autotune: timed out",
 	} {
 		if !strings.Contains(out.String(), want) {

@@ -26,6 +26,7 @@ type family struct {
 }
 
 // bar is the speed-up over the fastest of some peers that a case must reach, and aims for.
+// With no peers it is a share of the card's ceiling, and a zero bar asks nothing.
 type bar struct {
 	peers     []string
 	must, aim float64
@@ -81,6 +82,8 @@ func gpuCases() []benchCase {
 		{"A5", &attention, heads(2, 32, 8, 8192, 128, -1, 0), bars(both, 1.0, 1.15, 0.95, 1.15), ""},
 		{"B1", &transformer, heads(2, 16, 4, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bars(compile, 1.08, 1.25, 1.08, 1.35), ""},
 		{"B2", &transformer, smallTransformer(), bars(compile, 1.1, 1.8, 1.1, 1.8), ""},
+		{"D1", &decoding, heads(16, 32, 8, 8192, 128, -1, 0), bars(nil, 0.8, 0.9), ""},
+		{"D2", &decoding, heads(1, 32, 8, 8192, 128, -1, 0), map[string][]bar{forward: {{}}}, ""},
 		{"N1", &residual, size{"rows": 15000, "cols": 4200}, alone, "R1"},
 		{"N2", &gated, size{"m": 3000, "k": 2304, "n": 9216}, map[string][]bar{forward: nil}, "G2"},
 		{"N3", &attention, heads(4, 32, 8, 8000, 128, 777, 0), alone, "A2"},

@@ -58,18 +58,29 @@ func (r *report) work(c benchCase, mode string) (operations, bytes float64) {
 	return operations, bytes
 }
 
-// share is the least time that the card's ceilings allow, over the time taken.
-func (r *report) share(c benchCase, m measurement) string {
+// share is the least time that the card's ceilings allow over the time taken,
+// or 0 if unknown. text also gives the rate.
+func (r *report) share(c benchCase, m measurement) (share float64, text string) {
 	operations, bytes := r.work(c, m.Mode)
-	products := r.ceilings.products[r.precision]
-	if products == 0 || m.Micros == 0 {
-		return "-"
+	products, seconds := r.ceilings.products[r.precision], m.Micros/1e6
+	switch {
+	case products == 0 || seconds == 0:
+		return 0, "-"
+	case operations/products > bytes/r.ceilings.copy:
+		share, text = operations/products/seconds, fmt.Sprintf("%.0f TFLOP/s", operations/seconds/1e12)
+	default:
+		share, text = bytes/r.ceilings.copy/seconds, fmt.Sprintf("%.2f TB/s", bytes/seconds/1e12)
 	}
-	seconds := m.Micros / 1e6
-	if operations/products > bytes/r.ceilings.copy {
-		return fmt.Sprintf("%.0f%% (%.0f TFLOP/s)", 100*operations/products/seconds, operations/seconds/1e12)
+	return share, fmt.Sprintf("%.0f%% (%s)", 100*share, text)
+}
+
+// alone gives the cells of against for a case that has no peer.
+func alone(m measurement, b bar, share float64) []string {
+	cells := []string{"-", "-", "-", "-", fmt.Sprintf("%.1e", m.Error)}
+	if b.must > 0 && share > 0 {
+		cells[2], cells[3] = fmt.Sprintf("%.0f%% / %.0f%% of ceiling", 100*b.must, 100*b.aim), verdict(share, b)
 	}
-	return fmt.Sprintf("%.0f%% (%.2f TB/s)", 100*bytes/r.ceilings.copy/seconds, bytes/seconds/1e12)
+	return cells
 }
 
 func micros(m measurement) string {
@@ -158,14 +169,19 @@ func (r *report) write(w io.Writer) error {
 		if m.By != ours {
 			continue
 		}
+		share, rate := r.share(c, m)
 		line := func(cells []string) {
-			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{r.share(c, m)})...)
+			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{rate})...)
 		}
 		if c.near != "" {
 			line(r.beside(c, m))
 		}
 		for _, b := range c.bars[m.Mode] {
-			line(r.against(m, b))
+			if b.peers == nil {
+				line(alone(m, b, share))
+			} else {
+				line(r.against(m, b))
+			}
 		}
 		if c.family.check == nil {
 			costs += r.costs(m)

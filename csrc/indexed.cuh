@@ -25,27 +25,36 @@ template <class X, class T> FG_INLINE void store_reals(T* to, const typename X::
   store_pack<X::kWidth, X::kWidth>(to, pack, [](int) { return 0; });
 }
 
-// each_selected calls f(offset in the selection, offset in the table) on this thread's pack.
-template <class X, class F> FG_INLINE void each_selected(const i64* indices, i64* fault, F f) {
+// each_selected calls f(offset in the selection, offset in the table) on this
+// thread's pack. If kSkips, an index of -1 means no row, and is no fault.
+template <class X, bool kSkips = false, class F> FG_INLINE void each_selected(const i64* indices, i64* fault, F f) {
   using Index = typename X::Index;
   const Index at = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * X::kWidth, row = at / X::kInner;
   if (row >= X::kOuter * X::kCount) return;
   const i64 index = indices[row % X::kCount];
+  if (kSkips && index == -1) return;
   if (in_table<X>(index, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
+}
+
+template <class X, class To, class From> FG_INLINE void copy_pack(To* to, const From* from) {
+  if constexpr (kSame<To, From>) {  // a conversion would round large integers
+    const auto first = [](int) { return 0; };
+    store_pack<X::kWidth, X::kWidth>(to, load_pack<X::kWidth, X::kWidth>(from, first), first);
+  } else {
+    typename X::Real x[X::kWidth];
+    load_reals<X>(x, from);
+    store_reals<X>(to, x);
+  }
 }
 
 template <class X, class Table, class Selection>
 FG_INLINE void gather(const Table* table, Selection* selection, const i64* indices, i64* fault) {
-  each_selected<X>(indices, fault, [=](auto selected, auto source) {
-    if constexpr (kSame<Table, Selection>) {  // a conversion would round large integers
-      const auto first = [](int) { return 0; };
-      store_pack<X::kWidth, X::kWidth>(selection + selected, load_pack<X::kWidth, X::kWidth>(table + source, first), first);
-    } else {
-      typename X::Real x[X::kWidth];
-      load_reals<X>(x, table + source);
-      store_reals<X>(selection + selected, x);
-    }
-  });
+  each_selected<X>(indices, fault, [=](auto selected, auto source) { copy_pack<X>(selection + selected, table + source); });
+}
+
+template <class X, class Table, class Selection>
+FG_INLINE void overwrite(Table* table, const Selection* selection, const i64* indices, i64* fault) {
+  each_selected<X, true>(indices, fault, [=](auto selected, auto target) { copy_pack<X>(table + target, selection + selected); });
 }
 
 // scatter_add adds to a zeroed table, in no fixed order. kWidth is 1, so that

@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attngrad"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/decode"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/indexed"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -61,11 +62,17 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 	case *plan.Joined:
 		m.recipe, err = gemm.JoinedRecipe(w, t.gpu)
 	case *plan.Attention:
-		m.recipe, err = attention.Recipe(w, t.gpu)
+		if decode.Suits(w, t.gpu) {
+			m.recipe, err = decode.Recipe(w, t.gpu)
+		} else {
+			m.recipe, err = attention.Recipe(w, t.gpu)
+		}
 	case *plan.AttentionGrad:
 		m.recipe, err = attngrad.Recipe(w, t.gpu)
 	case *plan.Gather:
 		m.recipe, err = indexed.Gather(w, t.gpu)
+	case *plan.Overwrite:
+		m.recipe, err = indexed.Overwrite(w, t.gpu)
 	case *plan.Scatter:
 		m.recipe, err = indexed.Scatter(w, t.gpu)
 	case *plan.Host:

@@ -1,4 +1,4 @@
-// Package indexed runs gathers and scatters.
+// Package indexed runs gathers, scatters and overwrites.
 package indexed
 
 import (
@@ -15,12 +15,20 @@ const warpSize, blockThreads = 32, 256
 
 // Gather gives the launch that runs g.
 func Gather(g *plan.Gather, gpu kernel.GPU) (kernel.Recipe, error) {
-	s := &emit.Sequence{GPU: gpu}
-	width := packWidth(&g.Indexed)
-	k := call(&g.Indexed, "gather", width, g.Outer*g.Count*g.Inner/width)
-	k.Params = fmt.Sprintf("const %s* table, %s* selection, const i64* indices, i64* fault", emit.Type(g.Table.DType), emit.Type(g.Selection.DType))
-	k.Args = []kernel.Arg{kernel.At(g.Table, 0), kernel.At(g.Selection, 0), kernel.At(g.Indices, 0), kernel.Fault{}}
-	k.Statements = "gather<X>(table, selection, indices, fault);"
+	return copyRows(&g.Indexed, "gather", gpu)
+}
+
+// Overwrite gives the launch that runs o.
+func Overwrite(o *plan.Overwrite, gpu kernel.GPU) (kernel.Recipe, error) {
+	return copyRows(&o.Indexed, "overwrite", gpu)
+}
+
+func copyRows(x *plan.Indexed, function string, gpu kernel.GPU) (kernel.Recipe, error) {
+	s, width := &emit.Sequence{GPU: gpu}, packWidth(x)
+	k := call(x, function, width, x.Outer*x.Count*x.Inner/width)
+	k.Params = fmt.Sprintf("%s* table, %s* selection, const i64* indices, i64* fault", emit.Type(x.Table.DType), emit.Type(x.Selection.DType))
+	k.Args = []kernel.Arg{kernel.At(x.Table, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
+	k.Statements = function + "<X>(table, selection, indices, fault);"
 	s.Add(k)
 	return s.Recipe()
 }

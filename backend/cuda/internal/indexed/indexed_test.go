@@ -1,12 +1,14 @@
 package indexed
 
 import (
+	"bytes"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit/emittest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -47,6 +49,34 @@ func TestMatchesReference(t *testing.T) {
 		"labels":    indexed(40, 10, 7, 1, graph.F64, graph.F64),
 		"odd":       indexed(2, 33, 1, 7, graph.F16, graph.F32),
 	}).Check(t)
+}
+
+func TestOverwriteLeavesOtherRows(t *testing.T) {
+	o := &plan.Overwrite{Indexed: indexed(2, 9, 3, 24, graph.BF16, graph.F32)}
+	recipe, err := Overwrite(o, kerneltest.H100)
+	if err != nil {
+		t.Fatal(err)
+	}
+	kerneltest.Compile(t, kerneltest.H100, recipe)
+	rig := kerneltest.Open(t)
+	if recipe, err = Overwrite(o, rig.GPU); err != nil {
+		t.Fatal(err)
+	}
+	for _, middle := range []int64{-1, -2} {
+		want := rig.Random(o.Table, 1, 1)
+		selection := rig.Fill(o.Selection, func(i int) float64 { return float64(i) })
+		rig.Upload(o.Indices, mem.Bytes([]int64{8, middle, 0}))
+		rig.Run(recipe)
+		for outer := range o.Outer {
+			for i := range o.Inner {
+				want.Set((outer*o.Size+8)*o.Inner+i, selection.At(outer*o.Count*o.Inner+i))
+				want.Set(outer*o.Size*o.Inner+i, selection.At((outer*o.Count+2)*o.Inner+i))
+			}
+		}
+		if _, faulted := rig.Fault(); faulted != (middle != -1) || !bytes.Equal(rig.Read(o.Table).Bytes, want.Bytes) {
+			t.Errorf("with an index of %d the fault is %t, or the table is wrong", middle, faulted)
+		}
+	}
 }
 
 func TestOrderedScatterRepeatsExactly(t *testing.T) {

@@ -36,7 +36,7 @@ func reduceRows(s *emit.Sequence, l *plan.Loop, name string) {
 		return
 	}
 	k.Resident = resident(l, y, width*max(y.held, 2)) // with one pack, it also holds the next row's
-	k.Blocks = evenSlabs(k.Blocks, k.Resident*s.GPU.SMs)
+	k.Blocks = evenSlabs(k.Blocks, min(k.Resident, 2)*s.GPU.SMs)
 	addSlabs(s, l, width, k.Blocks, k)
 }
 
@@ -46,6 +46,9 @@ func rowLayout(l *plan.Loop, width, sms int) layout {
 	t, packs := trafficOf(l), l.Cols/width
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
 	inFlight := min(t.packsInFlight(width, 8), fit(cozyRegisters))
+	if _, sumsColumns := l.Reduces(); sumsColumns { // few such blocks are resident in any case
+		inFlight = min(t.packsInFlight(width, 2), fit(heldRegisters))
+	}
 	share := min(inFlight, max(l.Rows*packs/(busyThreads*sms), 1))
 
 	y := layout{across: Across(l)}
@@ -73,7 +76,7 @@ func alongRows(l *plan.Loop, packs, share, sms int) (lanes, groups int) {
 		threads = maxThreads
 	}
 	groups = emit.CeilPow2(max(threads/lanes, 1)+1) / 2
-	for groups > 1 && groups*lanes > warpSize && l.Rows < groups*sms*3/4 {
+	for groups > 1 && groups*lanes > warpSize && l.Rows < 2*groups*sms {
 		groups /= 2
 	}
 	return lanes, groups

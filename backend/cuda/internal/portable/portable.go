@@ -21,6 +21,9 @@ func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error)
 	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, func(s plan.Store) bool { return s.Mode != plan.Each }) {
 		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
 	}
+	if p.Swap() != 0 {
+		return kernel.Recipe{}, fmt.Errorf("product %s swaps columns in its epilogue, which only the Hopper GEMM does", name)
+	}
 	s := &emit.Sequence{GPU: gpu}
 	t := chooseTiling(p, gpu)
 	if t.splits == 1 {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/decode"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
@@ -110,7 +111,9 @@ func choices(w plan.Work, gpu kernel.GPU) []Choice {
 	}
 	switch w := w.(type) {
 	case *plan.Attention:
-		add(attention.Variants(w, gpu))
+		if !decode.Suits(w, gpu) {
+			add(attention.Variants(w, gpu))
+		}
 	case *plan.Product:
 		add(gemm.Variants(w, gpu))
 		if call, ok := blas.Describe(w); ok {

@@ -1,0 +1,248 @@
+// Attention for a few queries against many keys, where reading K and V is all the cost.
+//
+// The queries of all heads that share a KV head are the 16 rows of one product,
+// so each key is read once. The keys that they see are cut, at run time, into
+// kSplits equal ranges, one a block. Tiles pass through a ring of kStages, and
+// each warp takes 16 keys of a tile and keeps a softmax of its own. Warps are
+// merged at the end of the block, and ranges by a second kernel.
+//
+// P is generated, and so is Score, which turns Q·Kᵀ into what enters the softmax.
+#pragma once
+#include "attention_warp.cuh"
+#include "grid.cuh"
+
+namespace decode {
+
+constexpr int kRows = 16, kWarpKeys = 16;
+
+// Partial is one row's softmax over some keys: their greatest score, and the sums
+// of the weights and of the weighted values, both relative to it.
+template <class P> struct Partial {
+  f32 peak, total, sum[P::kValueDim];
+};
+
+// origin is what scores are measured from. A row that has seen no key has no peak.
+FG_INLINE f32 origin(f32 peak) { return peak == -infinity<f32>() ? 0 : peak; }
+
+template <class P> FG_INLINE f32 weight(f32 score, f32 peak) {
+  return sizeof(typename P::Elem) == 2 ? __expf(score - origin(peak)) : expf(score - origin(peak));
+}
+
+// Merged is one column of several partials, and of a sink, taken together.
+struct Merged { f32 peak, total, sum; };
+
+template <int kCount, class P> FG_INLINE Merged merge(const Partial<P>* parts, int col, f32 sink) {
+  Merged all{sink, 0, 0};
+#pragma unroll 16
+  for (int i = 0; i < kCount; ++i) all.peak = fmax(all.peak, parts[i].peak);
+  all.total = weight<P>(sink, all.peak);
+#pragma unroll 16
+  for (int i = 0; i < kCount; ++i) {
+    const f32 w = weight<P>(parts[i].peak, all.peak);
+    all.total += w * parts[i].total;
+    all.sum += w * parts[i].sum[col];
+  }
+  return all;
+}
+
+// Results turns partials into the output. Rows are numbered over [batch, head, query].
+template <class P> struct Results {
+  typename P::Elem* out;
+  f32* lse;
+  const f32* sinks;
+  Partial<P>* partials;  // [row][split]
+
+  template <int kCount> FG_INLINE void finish(const Partial<P>* parts, u64 row, int col) const {
+    const int head = row / P::kQueries % P::kHeads;
+    const Merged all = merge<kCount>(parts, col, P::kSinks ? sinks[head] : -infinity<f32>());
+    const f32 mean = all.total == 0 ? 0 : all.sum / all.total;
+    out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col] = cast<typename P::Elem>(mean);
+    if (P::kLSE && col == 0) lse[row] = origin(all.peak) + logf(all.total);
+  }
+};
+
+// combine is the second kernel: a block for each row, and a thread for each column.
+template <class P> FG_INLINE void combine(const Results<P>& results) {
+  if (threadIdx.x >= P::kValueDim) return;
+  results.template finish<P::kSplits>(results.partials + u64(blockIdx.x) * P::kSplits, blockIdx.x, threadIdx.x);
+}
+
+// Sequence gives the real rows of a batch entry. One whose lengths do not fit has none.
+template <class P> struct Sequence {
+  int queries = P::kQueries, keys = P::kKeys;
+
+  FG_INLINE Sequence(const i64* query_lengths, const i64* key_lengths, i64* fault, int batch) {
+    if constexpr (P::kSequences) {
+      const i64 q = query_lengths[batch], k = key_lengths[batch];
+      const bool fits = u64(q) <= P::kQueries && u64(k) <= P::kKeys;
+      if (!fits) fault[0] = 1, fault[1] = u64(q) > P::kQueries ? q : k;
+      queries = fits ? q : 0, keys = fits ? k : 0;
+    }
+  }
+
+  // seen gives the keys that any query from `first` to `last` sees.
+  FG_INLINE Span seen(int first, int last) const {
+    const int d = P::kBottomRight ? keys - queries : 0;
+    if (first >= queries) return {0, 0};
+    return {max(first + d + P::kLo, 0), min(min(last, queries - 1) + d + P::kHi + 1, keys)};
+  }
+};
+
+template <class P, class Score> struct Block {
+  using Elem = typename P::Elem;
+  static constexpr int kThreads = 32 * P::kWarps, kTile = kWarpKeys * P::kWarps;
+  static constexpr int kGroupRows = P::kHeads / P::kKVHeads * P::kQueries, kRowTiles = tiles_of(kGroupRows, kRows);
+  static constexpr int kDim = padded_to(P::kDim, 16), kValueDim = padded_to(P::kValueDim, 16);
+  template <int N> using Keys = PaddedTile<Elem, N, kDim, true>;
+  template <int N> using Values = PaddedTile<Elem, N, kValueDim, false>;
+
+  struct Shared {
+    Keys<kRows> queries;
+    union {
+      struct {
+        Keys<kTile> keys;
+        Values<kTile> values;
+      } ring[P::kStages];
+      Partial<P> parts[kRows][P::kWarps];
+    };
+  };
+  static_assert(sizeof(Shared) <= P::kSharedBytes, "the launch gives too little shared memory");
+
+  // Row is the running softmax of one of the two rows in a thread's part of a product.
+  struct Row {
+    u64 number;
+    Span seen;
+    f32 peak, total;
+  };
+
+  Shared& shared = shared_storage<Shared>();
+  // Neighbouring blocks take neighbouring KV heads, which often share memory pages.
+  const int top = blockIdx.x % kRowTiles * kRows, kv_head = blockIdx.x / kRowTiles % P::kKVHeads;
+  const int split = blockIdx.x / (kRowTiles * P::kKVHeads) % P::kSplits, batch = blockIdx.x / (kRowTiles * P::kKVHeads * P::kSplits);
+  const int rows = min(kGroupRows - top, kRows), warp = threadIdx.x / 32;
+  const u64 first_row = (u64(batch) * P::kKVHeads + kv_head) * kGroupRows + top;
+  Row mine[2];
+  f32 sums[kValueDim / 2] = {};
+
+  FG_INLINE void load_queries(const Elem* q) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < kRows * kDim; i += kThreads) {
+      const int row = i / kDim, col = i % kDim, head = (first_row + row) / P::kQueries % P::kHeads;
+      shared.queries.at[row][col] = row < rows && col < P::kDim ? q[P::Q::at(batch, head, (top + row) % P::kQueries) + col] : Elem{};
+    }
+  }
+
+  // fetch commits a group of copies even past the end, so that waits can count groups.
+  FG_INLINE void fetch(const Elem* k, const Elem* v, int stage, int key, int end) {
+    if (key < end) {
+      auto& to = shared.ring[stage];
+      to.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(batch, kv_head, key), end - key, P::kDim);
+      to.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(batch, kv_head, key), end - key, P::kValueDim);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  // Element i of a thread's part of a product is in its row i/2%2, and in this column.
+  static FG_INLINE int column_at(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+
+  // raise lifts a row's peak to cover its new scores, and shrinks the sums to match.
+  FG_INLINE void raise(int half, const f32 (&scores)[8]) {
+    Row& row = mine[half];
+    f32 peak = fmax(fmax(scores[2 * half], scores[2 * half + 1]), fmax(scores[2 * half + 4], scores[2 * half + 5]));
+    peak = fmax(peak, __shfl_xor_sync(kAllLanes, peak, 1));
+    peak = fmax(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+    if (!(peak > row.peak)) return;
+    const f32 shrink = weight<P>(row.peak, peak);
+    row.peak = peak, row.total *= shrink;
+#pragma unroll
+    for (int i = 2 * half; i < kValueDim / 2; i += 4) sums[i] *= shrink, sums[i + 1] *= shrink;
+  }
+
+  // absorb adds the warp's keys of a stage, the first of which is `key`.
+  FG_INLINE void absorb(const Score& score, int stage, int key, int end) {
+    constexpr int kHalves = kGroupRows > 8 ? 2 : 1;  // the lower rows are often all padding
+    const auto column = [=](int i) { return min(key + column_at(i), P::kKeys - 1); };
+    typename Score::Loaded in[8];
+    f32 scores[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) in[i] = score.load(mine[i / 2 % 2].number, column(i));
+    multiply_transposed<P>(scores, shared.queries, 0, reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Row& row = mine[i / 2 % 2];
+      const f32 value = score.compute(in[i], row.number, column(i), &scores[i]).s0.element[0];
+      scores[i] = key + column_at(i) >= row.seen.first && key + column_at(i) < min(row.seen.end, end) ? value : -infinity<f32>();
+    }
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) raise(half, scores);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Row& row = mine[i / 2 % 2];
+      scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.peak) : 0;
+      row.total += scores[i];
+    }
+    add_product<P>(sums, scores, reinterpret_cast<Values<kWarpKeys>*>(&shared.ring[stage].values)[warp]);
+  }
+
+  // leave merges the warps, into the output or into this range's partials.
+  FG_INLINE void leave(const Results<P>& results) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Partial<P>& part = shared.parts[lane_id() / 4 + 8 * half][warp];
+      f32 total = mine[half].total;
+      total += __shfl_xor_sync(kAllLanes, total, 1);
+      total += __shfl_xor_sync(kAllLanes, total, 2);
+      if (lane_id() / 4 + 8 * half >= rows) continue;
+      if (lane_id() % 4 == 0) part.peak = mine[half].peak, part.total = total;
+#pragma unroll
+      for (int i = 0; i < kValueDim / 2; ++i) {
+        if (i / 2 % 2 == half && column_at(i) < P::kValueDim) part.sum[column_at(i)] = sums[i];
+      }
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < rows * P::kValueDim; i += kThreads) {
+      const int row = i / P::kValueDim, col = i % P::kValueDim;
+      if constexpr (P::kSplits == 1) {
+        results.template finish<P::kWarps>(shared.parts[row], first_row + row, col);
+      } else {
+        const Merged all = merge<P::kWarps>(shared.parts[row], col, -infinity<f32>());
+        Partial<P>& to = results.partials[(first_row + row) * P::kSplits + split];
+        if (col == 0) to.peak = all.peak, to.total = all.total;
+        to.sum[col] = all.sum;
+      }
+    }
+  }
+
+  FG_INLINE void run(const Elem* q, const Elem* k, const Elem* v, const Sequence<P>& sequence, const Score& score, const Results<P>& results) {
+    const Span all = sequence.seen(0, P::kQueries - 1);
+    const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys);
+    const int first = all.first + split * each, end = min(first + each, all.end);
+#pragma unroll 1
+    for (int stage = 0; stage < P::kStages - 1; ++stage) fetch(k, v, stage, first + stage * kTile, end);
+    load_queries(q);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(int(lane_id()) / 4 + 8 * half, rows - 1), query = (top + row) % P::kQueries;
+      mine[half] = {first_row + row, sequence.seen(query, query), -infinity<f32>(), 0};
+    }
+#pragma unroll 1
+    for (int key = first, stage = 0; key < end; key += kTile, stage = (stage + 1) % P::kStages) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(P::kStages - 2) : "memory");
+      __syncthreads();  // this stage has arrived, and every warp has left the one before
+      fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
+      absorb(score, stage, key + warp * kWarpKeys, end);
+    }
+    __syncthreads();
+    leave(results);
+  }
+};
+
+// attend is the first kernel.
+template <class P, class Score>
+FG_INLINE void attend(const typename P::Elem* q, const typename P::Elem* k, const typename P::Elem* v, const i64* query_lengths,
+                      const i64* key_lengths, i64* fault, const Score& score, const Results<P>& results) {
+  Block<P, Score> block;
+  block.run(q, k, v, Sequence<P>(query_lengths, key_lengths, fault, block.batch), score, results);
+}
+
+}  // namespace decode
