@@ -25,15 +25,14 @@ template <class P, class T> struct HopperShared {
   Ring<1> query_ring[T::kConsumers];
 };
 
-template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shared, const TensorMap& map) {
+template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shared, const TensorMap& map, const Optional<P>& optional) {
   using Shared = HopperShared<P, T>;
   Cursor<1> at;
   for (Schedule<P, T> schedule; !schedule.done(); at.advance()) {
-    const Item item = schedule.next();
+    const auto item = schedule.next(optional);
 #pragma unroll 1
     for (int consumer = 0; consumer < T::kConsumers; ++consumer) {
-      const u32 member = blockIdx.x % T::kCluster * T::kConsumers + consumer;
-      const int query = item.query + schedule.query_of(member), head = item.head + schedule.head_of(member);
+      const int query = item.query + schedule.query_of(consumer), head = item.head + schedule.head_of(consumer);
       const typename Shared::RowTile tile{shared_address(shared.rows[consumer])};
       if constexpr (!T::kQueriesInRegisters) {
         // The buffer comes free only one step before it is needed.
@@ -47,29 +46,23 @@ template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shar
   }
 }
 
-// load_tiles feeds keys or values. Each block of a cluster loads its share of a
-// tile's rows into all of them.
+// load_tiles feeds keys or values.
 template <class P, class T, int Bytes>
-FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& ring, const TensorMap& map) {
+FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& ring, const TensorMap& map, const Optional<P>& optional) {
   using Tile = typename HopperShared<P, T>::KeyTile;
-  const int share = blockIdx.x % T::kCluster * (HopperShared<P, T>::kStageRows / T::kCluster);
   Cursor<T::kStages> at;
   for (Schedule<P, T> schedule; !schedule.done();) {
-    const Item item = schedule.next();
+    const auto item = schedule.next(optional);
+    int key = item.first_tile(optional);
 #pragma unroll 1
-    for (int t = 0; t < item.tiles; ++t, at.advance()) {
-      const Tile tile{shared_address(stages[at.stage]) + share * kPanelRowBytes};
-      const int key = item.key + t * T::kKeys + share, head = item.head / P::kGroup;
+    do {
+      const Tile tile{shared_address(stages[at.stage])};
       Barrier& full = ring.acquire(at, Bytes);
 #pragma unroll
-      for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) {
-        if constexpr (T::kCluster == 1) {
-          tma_load(tile.panel(p), map, full, p * kPanelCols, key, head, item.batch);
-        } else {
-          tma_multicast(tile.panel(p), map, full, (1 << T::kCluster) - 1, p * kPanelCols, key, head, item.batch);
-        }
-      }
-    }
+      for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) tma_load(tile.panel(p), map, full, p * kPanelCols, key, item.head / P::kGroup, item.batch);
+      at.advance();
+      key = item.from(optional, key + T::kKeys);
+    } while (key < item.keys.end);
   }
 }
 
@@ -93,8 +86,9 @@ template <class P, class T> class Consumer {
   Cursor<T::kStages> key_at, value_at;
   Cursor<1> query_at;
 
-  Rows rows;
-  int key, tiles_left;  // the tile being scored, and how many of the item follow it
+  typename Schedule<P, T>::Item item;
+  int key, next_key;  // of the tile being scored and of the one after, before skew
+  Sight<P> sight;
   Softmax<P> softmax;
   u32 queries[kDepth / 16][4], weights[N / 16][4];
   f32 scores[N / 2], sums[kValueCols / 2];
@@ -105,85 +99,68 @@ template <class P, class T> class Consumer {
 
   FG_INLINE void run(const Output<P>& output) {
     if (index == T::kConsumers - 1) pass_turn();
-    start_item();
     await_queries();
-    await_turn();
     start_scores();
-    pass_turn();
-    weigh<0>();
-    round_weights();
+    start_item();
+    weigh<false>(true);
 
     f32 normalizer[2];
     bool begun = false;  // sums holds earlier tiles of the weights' item
-    while (tiles_left > 0 || !schedule.done()) {
-      const bool crossing = tiles_left == 0;  // the scores are the next item's first
+    while (!at_last_tile() || !schedule.done()) {
+      const bool crossing = at_last_tile();  // the scores are the next item's first
       if (crossing) await_queries();
-      await_turn();
       start_scores();
       start_sums(begun);
-      pass_turn();
 
-      const Rows before = rows;
+      const Rows before = sight.rows;
       if (crossing) {
-        softmax.finish(normalizer, optional, rows);
+        softmax.finish(normalizer, before);
         start_item();
       } else {
-        key += N, --tiles_left;
+        key = next_key;
       }
-      const bool raised = weigh<1>();
-      await_sums();
+      const bool raised = weigh<true>(crossing);
       if (crossing) {
         store(output, before, normalizer);
       } else if (raised) {
         scale_rows(sums, softmax.shrink);
       }
-      round_weights();
       begun = !crossing;
     }
 
     start_sums(begun);
-    softmax.finish(normalizer, optional, rows);
+    softmax.finish(normalizer, sight.rows);
     await_sums();
-    store(output, rows, normalizer);
+    store(output, sight.rows, normalizer);
     if (T::kStagedOutput && elect_one()) wait_stores_read<0>();
   }
 
  private:
-  FG_INLINE u32 member() const { return blockIdx.x % T::kCluster * T::kConsumers + index; }
-  FG_INLINE int skew() const { return T::kSkewed ? schedule.query_of(member()) : 0; }
+  FG_INLINE int skew() const { return T::kSkewed ? schedule.query_of(index) : 0; }
+  FG_INLINE bool at_last_tile() const { return next_key >= item.keys.end; }
   FG_INLINE RowTile query_tile() const { return {shared_address(shared.rows[index])}; }
 
   FG_INLINE void start_item() {
-    const Item item = schedule.next();
-    rows = {item.batch, item.head + schedule.head_of(member()), item.query + schedule.query_of(member()) + 16 * int(warp)};
-    key = item.key + skew(), tiles_left = item.tiles - 1;
+    item = schedule.next(optional);
+    key = item.first_tile(optional);
+    sight.look(optional, {item.batch, item.head + schedule.head_of(index), item.query + schedule.query_of(index) + 16 * int(warp)});
     softmax.restart();
   }
 
   // Warpgroups take turns to start their products, so that one's softmax falls
   // under another's products instead of all competing for the same unit.
   FG_INLINE void await_turn() {
-    shared.key_ring.wait_full(key_at);
-    if constexpr (T::kTakesTurns) named_sync(1 + index, 2 * kWarpgroupThreads);
+    if constexpr (T::kConsumers > 1) named_sync(1 + index, 2 * kWarpgroupThreads);
   }
 
   FG_INLINE void pass_turn() {
-    if constexpr (T::kTakesTurns) named_arrive(index == T::kConsumers - 1 ? 1 : 2 + index, 2 * kWarpgroupThreads);
+    if constexpr (T::kConsumers > 1) named_arrive(index == T::kConsumers - 1 ? 1 : 2 + index, 2 * kWarpgroupThreads);
   }
 
-  // Every warp of the team releases each stage, in every block.
-  FG_INLINE void release(Ring<T::kStages>& ring, Cursor<T::kStages>& at) {
-    if constexpr (T::kCluster == 1) {
-      if (lane_id() == 0) ring.release(at);
-    } else {
-      if (lane_id() < T::kCluster) ring.release_in(at, lane_id());
-    }
+  // Every consumer warp releases each stage.
+  template <int Stages> FG_INLINE void release(Ring<Stages>& ring, Cursor<Stages>& at) {
+    if (lane_id() == 0) ring.release(at);
     at.advance();
-  }
-
-  FG_INLINE void release_queries() {
-    if (lane_id() == 0) shared.query_ring[index].release(query_at);
-    query_at.advance();
   }
 
   FG_INLINE void await_queries() {
@@ -192,12 +169,14 @@ template <class P, class T> class Consumer {
 #pragma unroll
       for (int k = 0; k < kDepth; k += 16) load_matrices(queries[k / 16], query_tile().fragment(16 * warp, k));
       __syncwarp();
-      release_queries();
+      release(shared.query_ring[index], query_at);
     }
   }
 
   FG_INLINE void start_scores() {
     const KeyTile tile{shared_address(shared.keys[key_at.stage])};
+    shared.key_ring.wait_full(key_at);
+    await_turn();
     if constexpr (T::kQueriesInRegisters) pin(queries);
     wgmma_begin(scores);
 #pragma unroll
@@ -209,6 +188,7 @@ template <class P, class T> class Consumer {
       }
     }
     wgmma_commit();
+    pass_turn();
   }
 
   FG_INLINE void start_sums(bool add) {
@@ -220,14 +200,19 @@ template <class P, class T> class Consumer {
     wgmma_commit();
   }
 
-  // weigh waits for the scores, which Later groups of products follow, and takes their softmax.
-  template <int Later> FG_INLINE bool weigh() {
-    const Modifiers<P, N> modifiers(optional, rows, key);
-    wgmma_wait<Later>(scores);
+  // weigh turns the scores into the next weights. If Summing, the last weights are
+  // still being multiplied: that is awaited partway, so that rounding the new ones
+  // can overlap the remaining exponentials.
+  template <bool Summing> FG_INLINE bool weigh(bool first) {
+    const Modifiers<P, N> modifiers(optional, sight.rows, key + skew());
+    next_key = item.from(optional, key + N);
+    wgmma_wait<Summing>(scores);
     release(shared.key_ring, key_at);
-    if (!T::kQueriesInRegisters && tiles_left == 0) release_queries();
-    const bool raised = softmax.weigh(scores, modifiers, rows, key);
-    pin(scores);
+    if (!T::kQueriesInRegisters && at_last_tile()) release(shared.query_ring[index], query_at);
+    const bool raised = softmax.template weigh<Summing ? T::kEarlyScores : 0>(scores, modifiers, sight, key + skew(), first, [&] { await_sums(); });
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) weights[i / 4][i % 4] = pack2<Elem>(scores[2 * i], scores[2 * i + 1]);
+    pin(weights);
     return raised;
   }
 
@@ -237,11 +222,6 @@ template <class P, class T> class Consumer {
     shared.value_ring.wait_full(value_at);
     wgmma_wait<0>(sums);
     release(shared.value_ring, value_at);
-  }
-
-  FG_INLINE void round_weights() {
-#pragma unroll
-    for (int i = 0; i < N / 4; ++i) weights[i / 4][i % 4] = pack2<Elem>(scores[2 * i], scores[2 * i + 1]);
   }
 
   // rounded gives 16 columns of the output, arranged as an operand in registers.
@@ -307,26 +287,25 @@ FG_INLINE void hopper_attention(const TensorMap& q, const TensorMap& k, const Te
   auto& shared = shared_storage<HopperShared<P, T>>();
   if (threadIdx.x == 0) {
     prefetch_map(q), prefetch_map(k), prefetch_map(v), prefetch_map(output.map);
-    shared.key_ring.init(4 * T::kConsumers * T::kCluster);
-    shared.value_ring.init(4 * T::kConsumers * T::kCluster);
+    shared.key_ring.init(4 * T::kConsumers);
+    shared.value_ring.init(4 * T::kConsumers);
     for (auto& ring : shared.query_ring) ring.init(4);
   }
-  publish_barriers<T::kCluster>();
+  publish_barriers();
   wait_for_prior_grid();
   allow_next_grid();
 
   if (warpgroup_id() == 0) {
     if constexpr (T::kConsumers > 1) release_registers<T::kConsumers == 2 ? 24 : 32>();
     const u32 warp = warp_id();
+    if (warp == 3 && blockIdx.x == 0) check_sequences(optional);
     if (elect_one()) {
-      if (warp == 0) load_queries(shared, q);
-      if (warp == 1) load_tiles<P, T>(shared.keys, shared.key_ring, k);
-      if (warp == 2) load_tiles<P, T>(shared.values, shared.value_ring, v);
+      if (warp == 0) load_queries(shared, q, optional);
+      if (warp == 1) load_tiles<P, T>(shared.keys, shared.key_ring, k, optional);
+      if (warp == 2) load_tiles<P, T>(shared.values, shared.value_ring, v, optional);
     }
   } else {
     if constexpr (T::kConsumers > 1) claim_registers<T::kConsumers == 2 ? 240 : 160>();
     Consumer<P, T>(shared, optional).run(output);
   }
-  // A block's barriers must outlive the other blocks' releases.
-  if constexpr (T::kCluster > 1) cluster_sync();
 }

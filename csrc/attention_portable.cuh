@@ -5,6 +5,7 @@
 // Where a whole output row would not fit in registers, each block takes a slice
 // of T::kValueCols columns and computes the scores again.
 #pragma once
+#include "attention_live.cuh"
 #include "attention_softmax.cuh"
 #include "attention_warp.cuh"
 
@@ -27,6 +28,7 @@ template <class P, class T> struct PortableAttention {
   Optional<P> optional;
 
   FG_INLINE void run() const {
+    if (blockIdx.x == 0 && threadIdx.x < 32) check_sequences(optional);
     for (u64 item = blockIdx.x; item < kItems; item += gridDim.x) {
       const u64 tile = item / kSlices, head = tile / kRowTiles;
       // Under a causal band the last queries have the most work, so they start first.
@@ -40,20 +42,24 @@ template <class P, class T> struct PortableAttention {
     Shared& shared = shared_storage<Shared>();
     const int row = threadIdx.x / 32 * 16, kv_head = block.head / P::kGroup;
     const Rows rows{block.batch, block.head, block.query + row};
-    const Span seen = keys_seen_by<P>(block.query, kRows), seen_by_warp = keys_seen_by<P>(rows.query, 16);
+    const Span seen = keys_of_rows(optional, block.batch, block.query, kRows), seen_by_warp = keys_of_rows(optional, rows.batch, rows.query, 16);
+    const Walk<P, kRows, N, 1> walk{block.batch, block.head, block.query, seen};
     const auto fetch_keys = [&](int key) {
       shared.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(block.batch, kv_head, key), P::kKeys - key, P::kDim);
     };
     Softmax<P> softmax(optional);
+    Sight<P> sight;
+    sight.look(optional, rows);
     Real sums[T::kValueCols / 2] = {};
 
-    const int first = seen.first / 8 * 8;
+    const int first = walk.from(optional, walk.start());
     if (first < seen.end) {
       shared.queries.template fetch<typename P::Q, P::kDim, kThreads>(q + P::Q::at(block.batch, block.head, block.query),
                                                                       P::kQueries - block.query, P::kDim);
       fetch_keys(first);
     }
-    for (int key = first; key < seen.end; key += N) {
+    for (int key = first, next; key < seen.end; key = next) {
+      next = walk.from(optional, key + N);
       const bool visible = rows.query < P::kQueries && key < seen_by_warp.end && key + N > seen_by_warp.first;
       Real scores[N / 2];
       await_fetches();
@@ -61,14 +67,15 @@ template <class P, class T> struct PortableAttention {
                                                                           P::kKeys - key, P::kValueDim - col);
       if (visible) multiply_transposed<P>(scores, shared.queries, row, shared.keys);
       await_fetches();
-      if (key + N < seen.end) fetch_keys(key + N);
+      if (next < seen.end) fetch_keys(next);
       if (!visible) continue;
-      if (softmax.weigh(scores, Modifiers<P, N>(optional, rows, key), rows, key)) scale_rows(sums, softmax.shrink);
+      const Modifiers<P, N> modifiers(optional, rows, key);
+      if (softmax.template weigh<0>(scores, modifiers, sight, key, key == first, [] {})) scale_rows(sums, softmax.shrink);
       add_product<P>(sums, scores, shared.values);
     }
 
     Real normalizer[2];
-    softmax.finish(normalizer, optional, rows);  // every slice stores the same LSE
+    softmax.finish(normalizer, rows);  // every slice stores the same LSE
     scale_rows(sums, normalizer);
     store(sums, rows, col + first_column());
   }

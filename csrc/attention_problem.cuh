@@ -72,3 +72,12 @@ template <class P, int N> FG_INLINE u32 kept_in_row(const RandomState& random, i
   }
   return kept;
 }
+
+// Draws for a score function. They are calls, since its code is repeated for every score that a thread holds.
+__device__ __noinline__ inline bool keeps_element(const RandomState* random, u32 ordinal, u64 element, u32 threshold) {
+  return keeps(philox(*random, ordinal, element / 8), element % 8, threshold);
+}
+
+__device__ __noinline__ inline float uniform_element(const RandomState* random, u32 ordinal, u64 element) {
+  return uniform(philox(*random, ordinal, element / 4), element % 4);
+}

@@ -2,7 +2,7 @@
 // Lane l holds in scores[i] the query l/4 + 8(i/2%2) and the key 8(i/4) + 2(l%4) + i%2,
 // which is how both mma and wgmma lay out an accumulator.
 #pragma once
-#include "attention_problem.cuh"
+#include "attention_operands.cuh"
 
 // Rows names the first of a warp's 16 queries. They may lie past the last query.
 struct Rows {
@@ -15,13 +15,6 @@ struct Rows {
 FG_INLINE constexpr int half_of(int i) { return i / 2 % 2; }
 FG_INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 FG_INLINE int first_column() { return threadIdx.x % 4 * 2; }
-
-// Optional holds the operands that a problem may lack.
-template <class P> struct Optional {
-  const typename P::Real *scale, *bias;
-  typename P::Real* lse;
-  const RandomState* random;
-};
 
 // Modifiers holds a tile's bias and dropout bits. They do not depend on the
 // scores, so a kernel fetches them while it waits for those.
@@ -60,32 +53,51 @@ template <class P, int N> struct Modifiers {
   }
 };
 
-// hide_outside_band sets to -Inf the scores of keys that a query does not see.
-// Only a run of keys that an edge crosses pays for comparisons.
-template <class P, class Real, int Count> FG_INLINE void hide_outside_band(Real (&scores)[Count], Rows rows, int key) {
-  constexpr int N = 2 * Count, kRun = 64;
-  const int hidden_below = max(rows.query + 15 + P::kLo, 0) - key;
-  const int hidden_above = min(rows.query + P::kHi, P::kKeys - 1) - key;
-  if (hidden_below <= 0 && hidden_above >= N - 1) return;
-  int lowest[2], highest[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    lowest[half] = max(rows.mine(half) + P::kLo, 0) - key - first_column();
-    highest[half] = min(rows.mine(half) + P::kHi, P::kKeys - 1) - key - first_column();
+// Sight knows which keys a warp's queries see.
+template <class P> class Sight {
+  Span looked_up[2];  // without sequences, cheaper to compute again than to keep
+
+  FG_INLINE Span mine(int half) const { return P::kSequences ? looked_up[half] : visible_keys<P>({}, 0, rows.mine(half)); }
+
+  // common gives the keys that all the warp's queries see.
+  FG_INLINE Span common() const {
+    if constexpr (P::kSequences) return {__reduce_max_sync(kAllLanes, mine(1).first), __reduce_min_sync(kAllLanes, mine(0).end)};
+    return {visible_keys<P>({}, 0, rows.query + 15).first, visible_keys<P>({}, 0, rows.query).end};
   }
+
+ public:
+  Rows rows;
+
+  FG_INLINE void look(const Optional<P>& from, Rows at) {
+    rows = at;
+    if constexpr (P::kSequences) {
 #pragma unroll
-  for (int run = 0; run < N; run += kRun) {
-    const int end = min(run + kRun, N);
-    if (run < hidden_below) {
-#pragma unroll
-      for (int i = run / 2; i < end / 2; ++i) scores[i] = column_of(i) < lowest[half_of(i)] ? -infinity<Real>() : scores[i];
-    }
-    if (end - 1 > hidden_above) {
-#pragma unroll
-      for (int i = run / 2; i < end / 2; ++i) scores[i] = column_of(i) > highest[half_of(i)] ? -infinity<Real>() : scores[i];
+      for (int half = 0; half < 2; ++half) looked_up[half] = visible_keys(from, rows.batch, rows.mine(half));
     }
   }
-}
+
+  // hide sets to -Inf the scores of keys that a query does not see. Only a run
+  // of keys that an edge crosses pays for comparisons.
+  template <class Real, int Count> FG_INLINE void hide(Real (&scores)[Count], int key) const {
+    constexpr int N = 2 * Count, kRun = 64;
+    const Span clear = common();
+    if (clear.first <= key && key + N <= clear.end) return;
+    const int origin = key + first_column();
+    const int first[2] = {mine(0).first - origin, mine(1).first - origin}, end[2] = {mine(0).end - origin, mine(1).end - origin};
+#pragma unroll
+    for (int run = 0; run < N; run += kRun) {
+      const int stop = min(run + kRun, N);
+      if (key + run < clear.first) {
+#pragma unroll
+        for (int i = run / 2; i < stop / 2; ++i) scores[i] = column_of(i) < first[half_of(i)] ? -infinity<Real>() : scores[i];
+      }
+      if (key + stop > clear.end) {
+#pragma unroll
+        for (int i = run / 2; i < stop / 2; ++i) scores[i] = column_of(i) >= end[half_of(i)] ? -infinity<Real>() : scores[i];
+      }
+    }
+  }
+};
 
 // power is the exponential in the base that is cheapest for its type.
 FG_INLINE f64 power(f64 x) { return exp(x); }
@@ -107,19 +119,27 @@ template <class P> class Softmax {
   // size that costs less than the rounding of a 16-bit weight.
   static constexpr Real kFoldLimit = 256;
 
+  const Optional<P>& optional;
   Real scale;
   Real peak[2], total[2];  // total is this thread's share of the row's sum
   bool far;                // some peak in the warp is past kFoldLimit
 
   // unit is the positive factor that scores still lack after adjust.
-  FG_INLINE Real unit() const { return P::kBias || scale == 0 ? 1 : fabs(scale); }
+  FG_INLINE Real unit() const { return P::kBias || P::kScore || scale == 0 ? 1 : fabs(scale); }
   FG_INLINE Real rate() const { return kSame<Real, f32> ? unit() * kLog2E : unit(); }
 
   // origin is the peak, or 0 for a row that has seen no key yet.
   FG_INLINE Real origin(int half) const { return peak[half] == -infinity<Real>() ? 0 : peak[half]; }
 
-  template <int N> FG_INLINE void adjust(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers) const {
-    if constexpr (P::kBias) {
+  template <int N> FG_INLINE void adjust(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers, Rows rows, int key) const {
+    if constexpr (P::kScore) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        const i64 row = row_number<P>(rows.batch, rows.head, min(rows.mine(half_of(i)), P::kQueries - 1));
+        scores[i] = optional.score(scores[i] * scale, row, key + first_column() + column_of(i)).value;
+        if constexpr (P::kBias) scores[i] += modifiers.bias[i];
+      }
+    } else if constexpr (P::kBias) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale, modifiers.bias[i]);
     } else if (scale <= 0) {
@@ -128,12 +148,28 @@ template <class P> class Softmax {
     }
   }
 
-  template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count]) {
+  FG_INLINE bool any_passes(const Real (&best)[2]) const {
+    return __any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate() > kSlack);
+  }
+
+  // may_pass bounds the scores by the greater of 0 and their maximum. Positive
+  // floats order as their bits do, and Hopper compares three integers at once.
+  template <int Count> FG_INLINE bool may_pass(const f32 (&scores)[Count]) const {
+    int top[2] = {0, 0};
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) top[half_of(i)] = max(max(top[half_of(i)], __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
+    return any_passes({__int_as_float(top[0]), __int_as_float(top[1])});
+  }
+
+  template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count], bool first) {
+    if constexpr (kNarrow && __CUDA_ARCH__ >= 900) {
+      if (!first && !may_pass(scores)) return false;
+    }
     Real top[4] = {scores[0], scores[1], scores[2], scores[3]};  // two chains a row
 #pragma unroll
     for (int i = 4; i < Count; ++i) top[i % 4] = fmax(top[i % 4], scores[i]);
-    Real best[2] = {fmax(top[0], top[1]), fmax(top[2], top[3])};
-    if (!__any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate() > kSlack)) return false;
+    const Real best[2] = {fmax(top[0], top[1]), fmax(top[2], top[3])};
+    if (!any_passes(best)) return false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Real raised = fmax(best[half], peak[half]);
@@ -148,26 +184,31 @@ template <class P> class Softmax {
     return true;
   }
 
-  template <int Count> FG_INLINE void exponentiate(Real (&scores)[Count]) {
+  template <int Early, int Count, class F> FG_INLINE void exponentiate(Real (&scores)[Count], F midway) {
     Real shift[2] = {-origin(0) * rate(), -origin(1) * rate()};
     if (!kNarrow || far) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
       shift[0] = shift[1] = 0;
     }
+    Real sum[2];  // summing the tile apart keeps the rounding error from growing with each key
 #pragma unroll
-    for (int i = 0; i < Count; ++i) scores[i] = power(fma(scores[i], rate(), shift[half_of(i)]));
-    // Summing the tile apart keeps the rounding error from growing with each key.
-    Real sum[2] = {scores[0] + scores[1], scores[2] + scores[3]};
-#pragma unroll
-    for (int i = 4; i < Count; ++i) sum[half_of(i)] += scores[i];
+    for (int i = 0; i < Count; ++i) {
+      scores[i] = power(fma(scores[i], rate(), shift[half_of(i)]));
+      sum[half_of(i)] = i < 4 && i % 2 == 0 ? scores[i] : sum[half_of(i)] + scores[i];
+      if constexpr (Early > 0) {
+        // The compiler would put the additions off, and they would no longer overlap the exponentials.
+        if (i + 1 == Early || i + 1 == Count) asm volatile("" : "+f"(sum[0]), "+f"(sum[1]));
+        if (i + 1 == Early) midway();
+      }
+    }
     total[0] += sum[0], total[1] += sum[1];
   }
 
  public:
   Real shrink[2];  // see weigh
 
-  FG_INLINE explicit Softmax(const Optional<P>& from) : scale(score_scale<P>(from.scale)) { restart(); }
+  FG_INLINE explicit Softmax(const Optional<P>& from) : optional(from), scale(score_scale<P>(from.scale)) { restart(); }
 
   FG_INLINE void restart() {
     peak[0] = peak[1] = -infinity<Real>();
@@ -177,12 +218,14 @@ template <class P> class Softmax {
 
   // weigh replaces the products Q·Kᵀ for the keys from `key` on by their weights.
   // If it returns true, as it then does in the whole warp, the output so far
-  // must be multiplied by shrink before these weights add to it.
-  template <int N> FG_INLINE bool weigh(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers, Rows rows, int key) {
-    adjust(scores, modifiers);
-    hide_outside_band<P>(scores, rows, key);
-    const bool raised = raise_peaks(scores);
-    exponentiate(scores);
+  // must be multiplied by shrink before these weights add to it. first hints that
+  // no tile came before, and midway is called after Early exponentials, unless that is 0.
+  template <int Early, int N, class F>
+  FG_INLINE bool weigh(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers, const Sight<P>& sight, int key, bool first, F midway) {
+    adjust(scores, modifiers, sight.rows, key);
+    sight.hide(scores, key);
+    const bool raised = raise_peaks(scores, first);
+    exponentiate<Early>(scores, midway);
     if constexpr (P::kDropout) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) scores[i] = modifiers.kept[half_of(i)] >> (i / 4 * 2 + i % 2) & 1 ? scores[i] : 0;
@@ -191,16 +234,24 @@ template <class P> class Softmax {
   }
 
   // finish stores the LSE, and gives the factor that normalizes each row's output.
-  FG_INLINE void finish(Real (&normalizer)[2], const Optional<P>& to, Rows rows) const {
+  FG_INLINE void finish(Real (&normalizer)[2], Rows rows) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Real sum = total[half];
+      Real sum = total[half], base = origin(half) * unit(), factor = P::kDropout ? P::kKeptScale : 1;
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      const Real kept = P::kDropout ? P::kKeptScale : 1;
-      normalizer[half] = sum == 0 ? 0 : kNarrow ? __fdividef(kept, sum) : kept / sum;
+      if constexpr (P::kSinks) {
+        const Real sink = optional.sinks[rows.head];
+        if (sum == 0 || sink > base) {
+          const Real share = sum == 0 ? 0 : exp(base - sink);
+          sum = sum * share + 1, factor *= share, base = sink;
+        } else {
+          sum += exp(sink - base);
+        }
+      }
+      normalizer[half] = sum == 0 ? 0 : kNarrow ? __fdividef(factor, sum) : factor / sum;
       if (P::kLSE && threadIdx.x % 4 == 0 && rows.mine(half) < P::kQueries) {
-        to.lse[row_number<P>(rows.batch, rows.head, rows.mine(half))] = origin(half) * unit() + (kNarrow ? __logf(sum) : log(sum));
+        optional.lse[row_number<P>(rows.batch, rows.head, rows.mine(half))] = base + (kNarrow ? __logf(sum) : log(sum));
       }
     }
   }

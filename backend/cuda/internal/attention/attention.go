@@ -4,6 +4,7 @@
 package attention
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -14,10 +15,10 @@ import (
 const (
 	maxDim = 256
 	// Kernels add positions to the band's bounds in 32 bits.
-	maxExtent = 1 << 29
+	maxExtent = 1 << 28
 )
 
-// Recipe returns the one launch that computes a.
+// Recipe returns the launch that computes a, after the one that SkipsTiles may ask for.
 func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
@@ -29,10 +30,10 @@ func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 }
 
 // Variants lists the ways to run a that are worth timing, Recipe's first. It is
-// empty where the Hopper kernel does not apply.
+// empty where the Hopper kernel does not apply, or needs scratch memory.
 func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
 	const most = 10
-	if Check(a) != nil {
+	if Check(a) != nil || SkipsTiles(a) {
 		return nil
 	}
 	var variants []kernel.Variant
@@ -51,7 +52,7 @@ func Check(a *plan.Attention) error {
 		return fmt.Errorf("every size must be positive in %v", a)
 	case max(a.Dim, a.ValueDim) > maxDim:
 		return fmt.Errorf("head sizes are %d and %d, and the kernels hold at most %d; use more and smaller heads", a.Dim, a.ValueDim, maxDim)
-	case max(a.Batch, a.Heads, a.Queries, a.Keys, -a.Lo, a.Lo, -a.Hi, a.Hi) > maxExtent:
+	case max(a.Batch, a.Heads, a.Queries, a.Keys, -a.Lo/2, a.Lo/2, -a.Hi/2, a.Hi/2) > maxExtent:
 		return fmt.Errorf("an axis or bound exceeds %d in %v; split the input", maxExtent, a)
 	case a.Heads%a.KVHeads != 0:
 		return fmt.Errorf("%d heads cannot share %d KV heads evenly", a.Heads, a.KVHeads)
@@ -66,16 +67,33 @@ func Check(a *plan.Attention) error {
 	if a.Compute != compute {
 		return fmt.Errorf("%v operands are computed in %v, not %v", elem, compute, a.Compute)
 	}
-	for _, b := range []*plan.Buffer{a.ScaleAt.Buffer, a.Bias.Buffer, a.LSE} {
+	for _, b := range []*plan.Buffer{a.ScaleAt.Buffer, a.Bias.Buffer, a.Sinks, a.LSE} {
 		if b != nil && b.DType != compute {
-			return fmt.Errorf("want the scale, bias and LSE in %v, but b%d is %v", compute, b.ID, b.DType)
+			return fmt.Errorf("want the scale, bias, sinks and LSE in %v, but b%d is %v", compute, b.ID, b.DType)
+		}
+	}
+	return errors.Join(checkSequences(a), checkScore(a))
+}
+
+func checkSequences(a *plan.Attention) error {
+	s := a.Sequences
+	if s == nil {
+		return nil
+	}
+	bounds, batch := s.Count, s.Count
+	if s.Packed {
+		bounds, batch = s.Count+1, 1
+	}
+	if s.Count < 1 || s.Count > maxExtent || a.Batch != batch {
+		return fmt.Errorf("%d sequences do not suit a batch of %d", s.Count, a.Batch)
+	}
+	for _, b := range []*plan.Buffer{s.Queries, s.Keys} {
+		if b.DType != graph.I64 || b.Len < bounds {
+			return fmt.Errorf("want %d lengths or offsets in i64, but b%d has %d in %v", bounds, b.ID, b.Len, b.DType)
 		}
 	}
 	return nil
 }
-
-// optionalParams declares the parameters that OptionalArgs fills.
-const optionalParams = "const Problem::Real* scale, const Problem::Real* bias, Problem::Real* lse, const RandomState* random"
 
 func tilesOf(n, tile int) int { return (n + tile - 1) / tile }
 

@@ -2,6 +2,7 @@ package attention
 
 import (
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -23,7 +24,7 @@ func mustRecipe(t testing.TB, a *plan.Attention, gpu kernel.GPU) kernel.Recipe {
 
 func shape(t *testing.T, name string) at.Case {
 	t.Helper()
-	for _, c := range append(shapes, at.Benchmarks...) {
+	for _, c := range slices.Concat(shapes, features, at.Benchmarks) {
 		if c.Name == name {
 			return c
 		}
@@ -34,7 +35,7 @@ func shape(t *testing.T, name string) at.Case {
 
 func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 	var recipes []kernel.Recipe
-	for i, name := range []string{"A1", "A2", "A3", "A4", "B2", "key bias", "dropout", "everything"} {
+	for i, name := range []string{"A1", "A3", "A4", "B2", "packed", "capped", "dropout", "everything"} {
 		elem := []graph.DType{graph.BF16, graph.F16}[i%2]
 		recipes = append(recipes, mustRecipe(t, shape(t, name).Step(elem), kerneltest.H100))
 	}
@@ -117,8 +118,13 @@ func TestBadStepsAreRefused(t *testing.T) {
 		"split the input":         func(a *plan.Attention) { a.Queries = 1 << 30 },
 		"cannot share":            func(a *plan.Attention) { a.KVHeads = 2 },
 		"one floating-point type": func(a *plan.Attention) { a.V.Buffer.DType = graph.F16 },
-		"computed in f32":         func(a *plan.Attention) { a.Compute = graph.F64 },
-		"scale, bias and LSE":     func(a *plan.Attention) { a.LSE.DType = graph.BF16 },
+		"do not suit a batch":     func(a *plan.Attention) { a.Sequences = &plan.Sequences{Packed: true, Count: 3} },
+		"lengths or offsets":      func(a *plan.Attention) { a.Sequences = &plan.Sequences{Count: 2, Queries: a.LSE, Keys: a.LSE} },
+		"must be elementwise": func(a *plan.Attention) {
+			a.Score = &plan.Score{Loop: plan.Loop{Compute: graph.F32, Instrs: []plan.Instr{{Kind: plan.First}, {Kind: plan.RowMax, Args: []int{0}}}}}
+		},
+		"computed in f32":     func(a *plan.Attention) { a.Compute = graph.F64 },
+		"bias, sinks and LSE": func(a *plan.Attention) { a.LSE.DType = graph.BF16 },
 	} {
 		a := shape(t, "full").Step(graph.BF16)
 		change(a)

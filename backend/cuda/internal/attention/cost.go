@@ -22,14 +22,14 @@ func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
 // tilings lists the ways in which the Hopper kernel can run a.
 func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 	o := OperandsOf(a)
-	if !gpu.Hopper || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
+	if !gpu.Hopper || draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
 		a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32 {
 		return nil
 	}
 	var all []tiling
-	for _, team := range teams(a) {
-		for team.keys = 32; team.keys <= 192; team.keys += 16 {
-			if t, ok := team.fitted(a, gpu); ok {
+	for _, block := range blockShapes(a) {
+		for block.keys = 32; block.keys <= 192; block.keys += 16 {
+			if t, ok := block.fitted(a, gpu); ok {
 				all = append(all, t.scheduled(a, gpu))
 			}
 		}
@@ -37,17 +37,16 @@ func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 	return all
 }
 
-// teams lists the shapes of a team, each with as many heads packed as divide it.
-func teams(a *plan.Attention) []tiling {
+// blockShapes lists the ways to share a block among its warpgroups.
+func blockShapes(a *plan.Attention) []tiling {
 	var all []tiling
-	for _, t := range []tiling{{consumers: 1, cluster: 1}, {consumers: 2, cluster: 1}, {consumers: 3, cluster: 1}, {consumers: 2, cluster: 2}} {
-		members := t.consumers * t.cluster
-		for t.packedHeads = members; members%t.packedHeads != 0 || a.Heads/a.KVHeads%t.packedHeads != 0; {
-			t.packedHeads--
+	for consumers := 1; consumers <= 3; consumers++ {
+		t := tiling{consumers: consumers, packedHeads: 1}
+		if a.Heads/a.KVHeads%consumers == 0 {
+			t.packedHeads = consumers
 		}
-		t.takesTurns = t.consumers > 1
 		all = append(all, t)
-		if t.packedHeads < members {
+		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) {
 			t.skewed = true
 			all = append(all, t)
 		}
@@ -59,9 +58,9 @@ func teams(a *plan.Attention) []tiling {
 // reports whether they fit at all.
 func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 	const maxBoxRows, maxDropoutKeys, maxStages = 256, 128, 3
-	t.stages = 2
+	t.stages, t.earlyScores = 2, t.keys/2
 	spare := t.spareRegisters(a)
-	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || (t.keys+t.skew())/t.cluster > maxBoxRows ||
+	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > maxBoxRows ||
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
 		return t, false
 	}
@@ -89,15 +88,35 @@ func (t tiling) spareRegisters(a *plan.Attention) int {
 	if a.Dropout.Scale != 0 {
 		spare -= 40
 	}
+	if a.Sequences != nil || SkipsTiles(a) {
+		spare -= 12
+	}
+	if a.Score != nil {
+		spare -= 24 + t.keys/2*loadsByKey(a.Score)
+	}
 	return spare
 }
 
-// cycles estimates the kernel's time.
+// cycles estimates the kernel's time. A step lasts as long as the slowest of the
+// tensor cores, the units that take the softmax, one warpgroup's own chain of
+// work, and the loads. The constants are fitted to timings on an H100.
 func (t tiling) cycles(a *plan.Attention) float64 {
 	keys, consumers := float64(t.keys), float64(t.consumers)
 	scores, sums := keys*float64(paddedTo(a.Dim, 16))/32, keys*float64(paddedTo(a.ValueDim, 16))/32
-	softmax := 4.5*keys + 100
-	loads := float64(t.stageBytes(a)) / float64(t.cluster) / 40
-	step := max(consumers*(scores+sums+40), consumers*softmax, scores+max(sums, softmax)+2*keys+200, loads) + 0.1*loads
-	return step * (t.mostSteps(a, 400/step) + 1)
+	if !t.queriesInRegisters { // reading them again for few keys is bound by shared memory
+		scores *= max(1, 0.5+40/keys)
+	}
+	softmax, perItem := 11*keys, 1500.0
+	if a.Bias.Buffer != nil || a.Score != nil {
+		softmax += 10 * keys
+	}
+	if a.Dropout.Scale != 0 {
+		softmax += 18 * float64(paddedTo(t.keys, 32))
+	}
+	if !t.stagedOutput {
+		perItem += 800
+	}
+	tensor, scalar := consumers*(scores+sums+40), consumers*(0.47*softmax+150)
+	step := max(max(tensor, scalar)+0.15*min(tensor, scalar), scores+0.4*sums+softmax+350, float64(t.stageBytes(a))/48)
+	return step * (t.mostSteps(a, perItem/step) + 1)
 }

@@ -1,6 +1,7 @@
 package attention
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"slices"
@@ -36,6 +37,16 @@ var shapes = []at.Case{
 	{Name: "many heads", Batch: 2, Heads: 65537, Queries: 1, Dim: 8},
 }
 
+var features = []at.Case{
+	{Name: "padded", Batch: 5, Heads: 4, KVHeads: 2, Queries: 400, Dim: 128, Left: at.Open, Right: at.Open, Padded: true, LSE: true},
+	{Name: "padded window", Batch: 6, Heads: 2, Queries: 300, Keys: 555, Dim: 64, Left: 90, Padded: true, BottomRight: true, Sinks: true, LSE: true},
+	{Name: "packed", Batch: 1, Heads: 4, KVHeads: 1, Queries: 1200, Keys: 1500, Dim: 128, Left: at.Open, Sequences: 7, BottomRight: true, Score: at.ALiBi, LSE: true},
+	{Name: "packed short", Batch: 1, Heads: 3, Queries: 900, Dim: 40, Left: 11, Right: 3, Sequences: 70, Bias: at.SharedBias, Dropout: 0.2},
+	{Name: "capped", Batch: 1, Heads: 4, KVHeads: 2, Queries: 333, Dim: 256, Left: 200, Score: at.Softcap, Sinks: true, RunTimeScale: true, LSE: true},
+	{Name: "gated", Batch: 2, Heads: 2, Queries: 290, Keys: 301, Dim: 64, Left: 40, Right: 40, Score: at.Gated, Bias: at.KeyBias},
+	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
+}
+
 // tolerance bounds an output's error, relative to the largest output: a few
 // roundings in the 16-bit types, and those of the long sums in the others.
 func tolerance(a *plan.Attention) float64 {
@@ -50,6 +61,7 @@ type trial struct {
 	name    string
 	step    *plan.Attention
 	inputs  func(plantest.Memory) // changes the random inputs; may be nil
+	unread  func(plantest.Memory) // spoils, after the reference, what must not be read; may be nil
 	recipes map[string]kernel.Recipe
 }
 
@@ -59,9 +71,9 @@ func onBothPaths(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, i
 	recipes := map[string]kernel.Recipe{}
 	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
 		r := mustRecipe(t, a, gpu)
-		recipes[r.Launches[0].Name] = r
+		recipes[r.Launches[len(r.Launches)-1].Name] = r
 	}
-	return trial{fmt.Sprint(name, " in ", a.Q.Buffer.DType), a, inputs, recipes}
+	return trial{name: fmt.Sprint(name, " in ", a.Q.Buffer.DType), step: a, inputs: inputs, recipes: recipes}
 }
 
 // prepare uploads a trial's inputs, and returns what sampled rows must come to.
@@ -75,13 +87,16 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, rows int) plantest.Re
 	if tr.inputs != nil {
 		tr.inputs(m)
 	}
-	reads, _ := a.Buffers()
-	for _, b := range reads {
-		rig.Upload(b, m[b])
-	}
 	want, err := plantest.Eval(a, m, rig.State, plantest.Some(rows))
 	if err != nil {
 		t.Fatal(err)
+	}
+	if tr.unread != nil {
+		tr.unread(m)
+	}
+	reads, _ := a.Buffers()
+	for _, b := range reads {
+		rig.Upload(b, m[b])
 	}
 	return want
 }
@@ -91,6 +106,9 @@ func (tr trial) verify(t testing.TB, rig *kerneltest.Rig, name string, want plan
 	_, writes := tr.step.Buffers()
 	rig.Poison(writes...)
 	rig.Run(tr.recipes[name])
+	if index, faulted := rig.Fault(); faulted {
+		t.Errorf("%s, %s: the bound %d is refused", tr.name, name, index)
+	}
 	for _, b := range writes {
 		what, bound := "output", tolerance(tr.step)
 		if b == tr.step.LSE {
@@ -129,23 +147,82 @@ func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
 	}
 }
 
-func TestShapesOnGPU(t *testing.T) {
+func TestShapesOnGPU(t *testing.T)   { runCases(t, shapes) }
+func TestFeaturesOnGPU(t *testing.T) { runCases(t, features) }
+
+// runCases takes each case in one 16-bit type and one wider one.
+func runCases(t *testing.T, cases []at.Case) {
 	rig := kerneltest.Open(t)
 	var trials []trial
-	for i, c := range shapes {
-		steps := []*plan.Attention{c.Step(graph.BF16), c.Step(graph.F32), c.Step(graph.F64)}
-		if i%2 == 1 {
-			steps[0] = c.Step(graph.F16)
-		}
-		if i%6 == 2 {
-			steps = append(steps, c.Step(graph.F32))
-			steps[3].TF32 = true
-		}
-		for _, a := range steps {
-			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, a, nil))
-		}
+	for i, c := range cases {
+		narrow, wide := c.Step([]graph.DType{graph.BF16, graph.F16}[i%2]), c.Step([]graph.DType{graph.F64, graph.F32, graph.F32}[i%3])
+		wide.TF32 = i%9 == 4
+		trials = append(trials, onBothPaths(t, rig.GPU, c.Name, narrow, nil), onBothPaths(t, rig.GPU, c.Name, wide, nil))
 	}
 	runTrials(t, rig, trials)
+}
+
+// A hidden tile that is multiplied all the same shows, since its values are NaN.
+func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
+	const keys, gapFirst, gapEnd, margin = 5000, 1000, 4500, 256
+	rig := kerneltest.Open(t)
+	var trials []trial
+	for _, c := range []at.Case{
+		{Name: "by head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 470, Dim: 64, Bias: at.FullBias, LSE: true},
+		{Name: "shared", Batch: 3, Heads: 3, Queries: 600, Dim: 128, Bias: at.SharedBias, Padded: true},
+		{Name: "by key", Batch: 3, Heads: 2, Queries: 300, Dim: 32, Bias: at.KeyBias},
+	} {
+		c.Keys, c.Left, c.Right = keys, at.Open, at.Open
+		a := c.Step(graph.BF16)
+		if !SkipsTiles(a) {
+			t.Fatalf("%s: no tiles are skipped", c.Name)
+		}
+		tr := onBothPaths(t, rig.GPU, c.Name, a, func(m plantest.Memory) {
+			// Few elements are visible, so that most tiles are hidden and the others hang on one.
+			bias := m.Tensor(a.Bias.Buffer)
+			for i := range bias.Len() {
+				if row, key := i/keys, i%keys; key >= gapFirst && key < gapEnd || row/200%3 == 1 || kerneltest.Normal(3, i) < 2.9 && key != row*37%keys {
+					bias.Set(i, math.Inf(-1))
+				}
+			}
+		})
+		tr.unread = func(m plantest.Memory) {
+			for batch := range a.Batch {
+				for key := gapFirst + margin; key < gapEnd-margin; key++ {
+					m.Tensor(a.V.Buffer).Set(a.V.At(batch, 0, key, 0), math.NaN())
+				}
+			}
+		}
+		trials = append(trials, tr)
+	}
+	runTrials(t, rig, trials)
+}
+
+func TestBadSequencesAreReportedOnGPU(t *testing.T) {
+	rig := kerneltest.Open(t)
+	for _, name := range []string{"padded", "packed"} {
+		a := shape(t, name).Step(graph.BF16)
+		tr := onBothPaths(t, rig.GPU, name, a, nil)
+		bad := []float64{-1, float64(a.Keys + 1), 1 << 40}
+		if a.Sequences.Packed {
+			bad = append(bad, 5) // below the offset before it
+		}
+		tr.prepare(t, rig, 2)
+		for kernelName, recipe := range tr.recipes {
+			for _, bound := range bad {
+				rig.Fill(a.Sequences.Keys, func(i int) float64 {
+					if i == 3 {
+						return bound
+					}
+					return float64(10 * i)
+				})
+				rig.Run(recipe)
+				if got, faulted := rig.Fault(); !faulted || got != int64(bound) {
+					t.Errorf("%s, %s: a bound of %g gives the fault %d, %t", name, kernelName, bound, got, faulted)
+				}
+			}
+		}
+	}
 }
 
 func TestExtremeScoresOnGPU(t *testing.T) {
@@ -194,15 +271,40 @@ func TestTilingsOnGPU(t *testing.T) {
 		{Name: "ungrouped", Batch: 2, Heads: 3, Queries: 777, Dim: 64, Left: 100, Right: 37, LSE: true},
 		{Name: "groups of 12", Batch: 1, Heads: 12, KVHeads: 1, Queries: 500, Dim: 128, Left: at.Open},
 		{Name: "groups of 2", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 333, Dim: 256, ValueDim: 232, Left: 200},
+		{Name: "packed", Batch: 1, Heads: 2, Queries: 1500, Dim: 128, Left: 300, Sequences: 5, BottomRight: true},
 		{Name: "modified", Batch: 1, Heads: 3, Queries: 500, Dim: 64, Left: 70, Bias: at.SharedBias, Dropout: 0.2},
 	} {
 		tr := trial{name: c.Name, step: c.Step(graph.BF16), recipes: map[string]kernel.Recipe{}}
 		for i, choice := range tilings(tr.step, gpu) {
-			if i%5 == 0 {
+			if i%7 == 3 {
 				tr.recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.step)
 			}
 		}
 		trials = append(trials, tr)
 	}
 	runTrials(t, rig, trials)
+}
+
+// The second batch entry lies 2^31 elements on, and must give what it gives nearby.
+func TestFarOffsetsOnGPU(t *testing.T) {
+	const gap = 1 << 31
+	rig := kerneltest.Open(t)
+	near := at.Case{Batch: 2, Heads: 2, Queries: 100, Dim: 64, Left: 30, Layout: at.Packed}.Step(graph.BF16)
+	far, inputs, outputs := *near, near.Q.Stride[0], near.Out.Stride[0]
+	wide := &plan.Buffer{DType: graph.BF16, Len: gap + inputs + outputs}
+	far.Out.Offset = inputs
+	for _, h := range []*plan.Heads{&far.Q, &far.K, &far.V, &far.Out} {
+		h.Buffer, h.Stride[0] = wide, gap
+	}
+	second, to := rig.Random(near.Q.Buffer, 1, 1).Bytes[2*inputs:], rig.Address(wide).Add(2*gap)
+	nearRecipes := onBothPaths(t, rig.GPU, "", near, nil).recipes
+	for name, recipe := range onBothPaths(t, rig.GPU, "", &far, nil).recipes {
+		rig.Poison(wide)
+		rig.Do(func() error { return rig.Card.Stream.Upload(to, second) })
+		rig.Run(nearRecipes[name])
+		rig.Run(recipe)
+		if !bytes.Equal(rig.ReadPart(wide, gap+inputs, outputs).Bytes, rig.ReadPart(near.Out.Buffer, outputs, outputs).Bytes) {
+			t.Errorf("%s: the outputs differ", name)
+		}
+	}
 }

@@ -16,31 +16,30 @@ const (
 // tiling is the T of attention_hopper.cuh and attention_schedule.cuh.
 type tiling struct {
 	consumers   int // warpgroups that multiply, in a block
-	cluster     int // blocks in a team
-	packedHeads int // heads that a team takes at once
+	packedHeads int // heads that a block takes at once
 	skewed      bool
 	keys        int // in a tile
 	stages      int
 
 	queriesInRegisters bool
 	stagedOutput       bool
-	takesTurns         bool
+	earlyScores        int // exponentials that a thread takes before it waits for the output product
 
-	teams   int
+	blocks  int
 	section int // bundles of packed heads whose keys stay in L2 together
 }
 
 // name gives the choices from which the rest of t follows.
 func (t tiling) name() string {
-	name := fmt.Sprintf("keys%d-consumers%d-cluster%d", t.keys, t.consumers, t.cluster)
+	name := fmt.Sprintf("keys%d-consumers%d", t.keys, t.consumers)
 	if t.skewed {
 		name += "-skewed"
 	}
 	return name
 }
 
-// rows is the number of consecutive queries that a team takes.
-func (t tiling) rows() int { return consumerRows * t.consumers * t.cluster / t.packedHeads }
+// rows is the number of consecutive queries that a block takes.
+func (t tiling) rows() int { return consumerRows * t.consumers / t.packedHeads }
 
 // skew is the number of keys that a stage holds beyond one tile.
 func (t tiling) skew() int {
@@ -67,35 +66,33 @@ func (t tiling) sharedBytes(a *plan.Attention) int {
 const hopperSource = `#include "attention_hopper.cuh"
 %s
 struct Tiling {
-  static constexpr int kConsumers = %d, kCluster = %d, kPackedHeads = %d, kKeys = %d, kStages = %d;
-  static constexpr bool kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t, kTakesTurns = %t;
-  static constexpr u32 kTeams = %d, kSection = %d, kSharedBytes = %d;
+  static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
+  static constexpr bool kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
+  static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
 };
 
 extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgroupThreads, 1) attention_hopper(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
     const __grid_constant__ TensorMap out_map, Problem::Elem* out,
-    ` + optionalParams + `) {
-  hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, {scale, bias, lse, random});
+    %s) {
+  hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, %s);
 }
 `
 
 func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 	const warpRows, warpgroupThreads = 16, 128
-	o, share := OperandsOf(a), (t.keys+t.skew())/t.cluster
-	launch := kernel.Launch{
+	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
+	const overHalfAnSM = 116 << 10
+	o, stageRows := OperandsOf(a), t.keys+t.skew()
+	return LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
 		Name: "attention_hopper",
-		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.cluster, t.packedHeads, t.keys, t.stages,
-			t.skewed, t.queriesInRegisters, t.stagedOutput, t.takesTurns, t.teams, t.section, t.sharedBytes(a)),
-		Grid:        [3]int{t.teams * t.cluster},
+		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
+			t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+		Grid:        [3]int{t.blocks},
 		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
-		SharedBytes: t.sharedBytes(a),
+		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
 		Overlaps:    true,
-		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(share), o.V.Map(share), o.Out.Map(warpRows), o.Out.Pointer()},
+		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), o.V.Map(stageRows), o.Out.Map(warpRows), o.Out.Pointer()},
 			OptionalArgs(a)...),
-	}
-	if t.cluster > 1 {
-		launch.Cluster = t.cluster
-	}
-	return kernel.Recipe{Launches: []kernel.Launch{launch}}
+	})
 }

@@ -59,20 +59,20 @@ struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, k
 
 extern "C" __global__ void __launch_bounds__(32 * Tiling::kWarps) attention_portable(
     const Problem::Elem* q, const Problem::Elem* k, const Problem::Elem* v, Problem::Elem* out,
-    ` + optionalParams + `) {
-  PortableAttention<Problem, Tiling>{q, k, v, out, {scale, bias, lse, random}}.run();
+    %s) {
+  PortableAttention<Problem, Tiling>{q, k, v, out, %s}.run();
 }
 `
 
 func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
 	o := OperandsOf(a)
 	items := a.Batch * a.Heads * tilesOf(a.Queries, 16*t.warps) * tilesOf(a.ValueDim, t.valueCols)
-	return kernel.Recipe{Launches: []kernel.Launch{{
+	return LiveTiles{Rows: 16 * t.warps, Keys: t.keys}.before(a, kernel.Launch{
 		Name:        "attention_portable",
-		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a)),
+		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{min(items, math.MaxInt32)},
 		Block:       [3]int{32 * t.warps},
 		SharedBytes: t.sharedBytes(a),
 		Args:        append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer(), o.Out.Pointer()}, OptionalArgs(a)...),
-	}}}
+	})
 }

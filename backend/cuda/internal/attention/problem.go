@@ -6,6 +6,7 @@ import (
 	"math"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -82,11 +83,15 @@ func (o Operand) Map(boxRows int) kernel.TensorMap {
 }
 
 // ProblemSource declares the struct Problem that the templates of
-// attention_problem.cuh take as P. It follows that file's #include.
+// attention_problem.cuh take as P. It follows that file's #include, and a
+// must have passed Check.
 func ProblemSource(a *plan.Attention) string {
 	o := OperandsOf(a)
 	var s strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&s, format+"\n", args...) }
+	if a.Score != nil {
+		s.WriteString(emit.Includes)
+	}
 	line("struct Problem {")
 	line("  using Elem = %v;\n  using Real = %v;", a.Q.Buffer.DType, a.Compute)
 	line("  static constexpr int kBatch = %d, kHeads = %d, kKVHeads = %d, kGroup = %d;", a.Batch, a.Heads, a.KVHeads, a.Heads/a.KVHeads)
@@ -98,7 +103,14 @@ func ProblemSource(a *plan.Attention) string {
 		a.ScaleAt.Buffer != nil, a.Bias.Buffer != nil, a.Dropout.Scale != 0, a.LSE != nil, a.TF32)
 	line("  static constexpr Real kScale = %s, kKeptScale = %s;", literal(a.Scale, a.Compute), literal(a.Dropout.Scale, a.Compute))
 	line("  static constexpr u32 kOrdinal = %d, kThreshold = %d;", a.Dropout.Ordinal, a.Dropout.Threshold)
-	line("};")
+	var sequences plan.Sequences
+	if a.Sequences != nil {
+		sequences = *a.Sequences
+	}
+	line("  static constexpr bool kSequences = %t, kPacked = %t, kBottomRight = %t;\n  static constexpr int kCount = %d;",
+		a.Sequences != nil, sequences.Packed, sequences.BottomRight, sequences.Count)
+	line("  static constexpr bool kSinks = %t, kScore = %t, kSkipsTiles = %t;", a.Sinks != nil, a.Score != nil, SkipsTiles(a))
+	line("%s};", scoreSource(a))
 	return s.String()
 }
 
@@ -108,17 +120,4 @@ func literal(x float64, t graph.DType) string {
 		return fmt.Sprintf("__builtin_bit_cast(f32, %#xu) /* %g */", math.Float32bits(float32(x)), x)
 	}
 	return fmt.Sprintf("__builtin_bit_cast(f64, %#xull) /* %g */", math.Float64bits(x), x)
-}
-
-// OptionalArgs gives the kernel parameters (const Real* scale, const Real* bias,
-// Real* lse, const RandomState* random). A pointer that a lacks is never
-// followed, and stands at Q.
-func OptionalArgs(a *plan.Attention) []kernel.Arg {
-	or := func(b *plan.Buffer, offset int) kernel.Pointer {
-		if b == nil {
-			return kernel.At(a.Q.Buffer, 0)
-		}
-		return kernel.At(b, offset)
-	}
-	return []kernel.Arg{or(a.ScaleAt.Buffer, a.ScaleAt.Offset), or(a.Bias.Buffer, a.Bias.Offset), or(a.LSE, 0), kernel.State{}}
 }

@@ -45,6 +45,10 @@ type Case struct {
 	Bias                  Bias
 	Dropout               float64 // the chance of dropping a weight
 	RunTimeScale, LSE     bool
+	Padded                bool // each batch entry has its own lengths
+	Sequences             int  // packed end to end, if not 0
+	BottomRight, Sinks    bool
+	Score                 Score
 }
 
 // Step builds the step with operands of the given type, and a scale of 1/√Dim.
@@ -65,7 +69,11 @@ func (c Case) Step(elem graph.DType) *plan.Attention {
 	if c.Layout == Packed {
 		pack(a)
 	}
-	a.Bias = c.bias(a)
+	a.Bias, a.Score = c.bias(a), c.Score.function(a)
+	c.addSequences(a)
+	if c.Sinks {
+		a.Sinks = &plan.Buffer{DType: a.Compute, Len: a.Heads}
+	}
 	if c.Dropout != 0 {
 		a.Dropout = plan.Dropout{Ordinal: 5, Threshold: philox.Threshold(c.Dropout), Scale: 1 / (1 - c.Dropout)}
 	}
@@ -89,6 +97,18 @@ func (c Case) Tensor(elem graph.DType, heads, rows, cols int) plan.Heads {
 	}
 	h.Buffer = &plan.Buffer{DType: elem, Len: h.Offset + c.Batch*h.Stride[0]}
 	return h
+}
+
+func (c Case) addSequences(a *plan.Attention) {
+	if !c.Padded && c.Sequences == 0 {
+		return
+	}
+	s, bounds := &plan.Sequences{Packed: !c.Padded, Count: c.Sequences, BottomRight: c.BottomRight}, c.Sequences+1
+	if c.Padded {
+		s.Count, bounds = c.Batch, c.Batch
+	}
+	s.Queries, s.Keys = &plan.Buffer{DType: graph.I64, Len: bounds}, &plan.Buffer{DType: graph.I64, Len: bounds}
+	a.Sequences, a.Lo, a.Hi = s, -min(c.Left, a.Queries+a.Keys), min(c.Right, a.Queries+a.Keys)
 }
 
 func pack(a *plan.Attention) {
