@@ -106,25 +106,36 @@ func (s *stand) check(m *measurement, c benchCase, t *trial) (err error) {
 
 // againstFloat64 runs the same model, weights and masks in float64, on kernels
 // that share no tensor core code with the timed ones.
-func (s *stand) againstFloat64(c benchCase, mode string, t *trial) (e float64, err error) {
-	exact, err := newTrial(c, mode, tensor.Float64, t.stock)
+func (s *stand) againstFloat64(c benchCase, mode string, t *trial) (float64, error) {
+	results := t.results
+	if t.trains { // downloading t's gradients would make its first solver step upload them again
+		results = func() ([]graph.Tensor, error) { return s.firstResults(c, mode, tensor.Float32, s.precision, t.stock) }
+	}
+	got, err := results()
 	if err != nil {
 		return 0, err
 	}
-	if err := exact.onFusegraph(s.device, fusegraph.Native); err != nil {
-		return 0, err
-	}
-	defer func() { err = errors.Join(err, exact.close()) }()
-	if err := exact.run(); err != nil {
+	want, err := s.firstResults(c, mode, tensor.Float64, fusegraph.Native, t.stock)
+	if err != nil {
 		return 0, fmt.Errorf("in float64: %w", err)
 	}
-	var results [2][]graph.Tensor
-	for i, each := range []*trial{t, exact} {
-		if results[i], err = each.results(); err != nil {
-			return 0, err
-		}
+	return largestError(got, want), nil
+}
+
+// firstResults runs a case once, on a machine of its own.
+func (s *stand) firstResults(c benchCase, mode string, dtype tensor.Dtype, precision fusegraph.Precision, stock bool) (all []graph.Tensor, err error) {
+	t, err := newTrial(c, mode, dtype, stock)
+	if err != nil {
+		return nil, err
 	}
-	return largestError(results[0], results[1]), nil
+	if err := t.onFusegraph(s.device, precision); err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, t.close()) }()
+	if err := t.run(); err != nil {
+		return nil, err
+	}
+	return t.results()
 }
 
 // timeSteps also requires of a training step that it lowers the loss.
