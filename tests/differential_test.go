@@ -75,18 +75,17 @@ func TestDifferentialStacks(t *testing.T) {
 	})
 }
 
-// Here other ops share, rearrange and read the patterns' intermediates, so only values are certain.
+// Here the patterns have flaws, and other ops share, rearrange and read their intermediates.
 func TestDifferentialTangles(t *testing.T) {
 	differential(t, func(seed int) spelling {
-		p := randomSpelling(seed, func(s *speller) *G.Node {
+		return randomSpelling(seed, func(s *speller) *G.Node {
+			s.flawed = true
 			x := s.data()
-			for range s.size(3, 2, 5) {
+			for range s.size(2, 1, 4) {
 				x = s.tangle(s.tangle(x))
 			}
 			return x
 		})
-		p.anyFusions = true
-		return p
 	})
 }
 
@@ -104,8 +103,7 @@ func (s *speller) tangle(x *G.Node) *G.Node {
 	case "transpose":
 		return reshaped(must(G.Transpose(x, 2, 0, 1)), shape...)
 	case "rotate":
-		low, high := must(G.Slice(x, nil, nil, G.S(0, width/2))), must(G.Slice(x, nil, nil, G.S(width/2, width)))
-		return must(G.Concat(2, must(G.Neg(high)), low))
+		return rotateHalves(x)
 	case "center":
 		return must(G.BroadcastSub(x, reshaped(must(G.Mean(x, 1)), batch, 1, width), nil, []byte{1}))
 	case "norm":

@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"fmt"
 	"math"
 	"slices"
 
@@ -78,6 +79,9 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 		}
 		return s.times(x, 1/root)
 	}
+	if s.pick("positions", "none", "rotary") == "rotary" && q.Shape()[q.Dims()-1]%2 == 0 && q.Shape()[q.Dims()-1] > 2 {
+		q, k = s.rotary(q), s.rotary(k)
+	}
 	q, k = scaled("on Q", q), scaled("on K", k)
 	var scores *G.Node
 	if q.Dims() > 2 && s.pick("K", "Transpose", "flag") == "flag" {
@@ -85,8 +89,8 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	} else {
 		scores = matrixMul(q, swapLast(k))
 	}
-	scores, window := s.masked(scaled("on the scores", scores))
-	weights := s.normalized(scaled("after the mask", scores))
+	scores, window := s.masked(s.modified(scaled("on the scores", scores)))
+	weights := s.sunk(scaled("after the mask", scores))
 	switch s.pick("weights are", "used as they are", "dropped", "also read", "multiplied elementwise", "multiplied by a matrix") {
 	case "also read":
 		s.read, s.reports = append(s.read, weights), append(s.reports, "attention: not fused: the result of")
@@ -104,6 +108,49 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	return matrixMul(weights, v)
 }
 
+// lastAxis takes the indices from start to end of x's last axis.
+func lastAxis(x *G.Node, start, end int) *G.Node {
+	shape := slices.Clone(x.Shape())
+	shape[x.Dims()-1] = end - start
+	return reshaped(must(G.Slice(x, append(make([]tensor.Slice, x.Dims()-1), G.S(start, end))...)), shape...)
+}
+
+func rotateHalves(x *G.Node) *G.Node {
+	size := x.Shape()[x.Dims()-1]
+	return must(G.Concat(x.Dims()-1, must(G.Neg(lastAxis(x, size/2, size))), lastAxis(x, 0, size/2)))
+}
+
+func (s *speller) rotary(x *G.Node) *G.Node {
+	table := func(x *G.Node) *G.Node { return must(G.HadamardProd(x, s.random(0.7, x.Shape()...))) }
+	return must(G.Add(table(x), table(rotateHalves(x))))
+}
+
+// modified applies a function to the scores, or adds a bias.
+func (s *speller) modified(scores *G.Node) *G.Node {
+	shape, r := scores.Shape(), scores.Dims()
+	switch form := s.pick("scores are", "used as they are", "capped", "weighted", "given ALiBi"); {
+	case form == "capped":
+		return s.times(must(G.Tanh(must(G.HadamardDiv(scores, s.constant(3))))), 3)
+	case form == "weighted":
+		return must(G.HadamardProd(scores, s.weight(1, shape...)))
+	case form == "given ALiBi" && r == 4:
+		slopes, distances := s.random(0.3, 1, shape[1], 1, 1), s.random(2, 1, 1, shape[2], shape[3])
+		return must(G.BroadcastSub(scores, must(G.BroadcastHadamardProd(slopes, distances, []byte{2, 3}, []byte{1})), nil, []byte{0}))
+	}
+	return scores
+}
+
+// sunk is the softmax, with or without a sink: a learned column that takes a share and is dropped.
+func (s *speller) sunk(scores *G.Node) *G.Node {
+	shape, last := scores.Shape(), scores.Dims()-1
+	if s.pick("sink", "absent", "present") == "absent" {
+		return s.normalized(scores)
+	}
+	ones := s.AddNode(G.NewConstant(s.value(list{1}, append(slices.Clone(shape[:last]), 1)...), G.WithName(fmt.Sprint("ones", shape))))
+	sink := must(G.BroadcastHadamardProd(ones, s.weight(1, append(slices.Clone(shape[:last-1]), 1, 1)...), nil, []byte{byte(last - 1)}))
+	return lastAxis(must(G.SoftMax(must(G.Concat(last, scores, sink)), last)), 0, shape[last])
+}
+
 // masked adds a mask to the scores, and returns what the report should say of it.
 func (s *speller) masked(scores *G.Node) (*G.Node, string) {
 	shape, r := scores.Shape(), scores.Dims()
@@ -114,6 +161,10 @@ func (s *speller) masked(scores *G.Node) (*G.Node, string) {
 			if !visible(at/n, at%n) {
 				data[at] = fill
 			}
+		}
+		if s.flaw("mask cell") && n > 1 { // the diagonal stays, or float32 could not tell the scores of an unfused row apart
+			i := s.rand.IntN(n)
+			data[i*n+(i+1+s.rand.IntN(n-1))%n] = []float64{0, -3, -1e4}[s.rand.IntN(3)]
 		}
 		form, leading := shape, []byte(nil)
 		if r > 2 && s.pick("mask shape", "broadcast", "full") == "broadcast" {
@@ -152,6 +203,11 @@ func (s *speller) takesConstant() bool {
 func (s *speller) normalized(x *G.Node) *G.Node {
 	shape, last := x.Shape(), x.Dims()-1
 	form := s.pick("softmax", "the op", "in Reshapes", "in Transposes", "by hand", "by hand, with the maximum")
+	if s.flaw("softmax axis") {
+		return must(G.SoftMax(x, last-1))
+	} else if s.flaw("permutation") {
+		return must(G.SoftMax(swapLast(x), last))
+	}
 	switch form {
 	case "the op":
 		return must(G.SoftMax(x, last))

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	G "gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 )
 
 // speller writes the fusable patterns with stock ops, in the ways that Gorgonia
@@ -17,11 +16,17 @@ type speller struct {
 	weights G.Nodes        // the inputs that get gradients
 	read    G.Nodes        // intermediates that the program also reads
 	counts  map[string]int // the fusions that must fire
+	flawed  bool           // near misses may creep in, so that only values are certain
 	reports []string       // what the report must mention
 }
 
 // pick returns one of the options, of which the first is the most usual.
 func (s *speller) pick(topic string, options ...string) string { return s.choose(topic, options) }
+
+// flaw reports whether to make a near miss here.
+func (s *speller) flaw(topic string) bool {
+	return s.flawed && s.pick(topic, "right", "right", "right", "wrong") == "wrong"
+}
 
 func (s *speller) weight(deviation float64, shape ...int) *G.Node {
 	s.weights = append(s.weights, s.random(deviation, shape...))
@@ -45,6 +50,9 @@ func reshaped(x *G.Node, shape ...int) *G.Node {
 
 // scalar returns x in a form that elementwise ops accept beside like.
 func (s *speller) scalar(x float64, like *G.Node) *G.Node {
+	if s.flaw("number") {
+		x = []float64{x * 1.005, x + 1, x / 2}[s.rand.IntN(3)]
+	}
 	switch s.pick("numbers", "constants", "scalar inputs", "tensor inputs") {
 	case "scalar inputs":
 		return G.NewScalar(s.ExprGraph, s.dt, G.WithName(fmt.Sprint("number", len(s.AllNodes()))), G.WithValue(s.number(x)))
@@ -179,10 +187,7 @@ func (s *speller) gate(x *G.Node) *G.Node {
 		z, up = s.project(in, width), s.project(in, width)
 	default:
 		both := s.project(in, 2*width)
-		half := func(i int) *G.Node {
-			return must(G.Slice(both, append(make([]tensor.Slice, both.Dims()-1), G.S(i*width, (i+1)*width))...))
-		}
-		if z, up = half(0), half(1); layout == "one, gate second" {
+		if z, up = lastAxis(both, 0, width), lastAxis(both, width, 2*width); layout == "one, gate second" {
 			z, up = up, z
 		}
 	}

@@ -19,10 +19,9 @@ type spelling struct {
 	write      func(s *speller) *G.Node
 	choose     func() func(topic string, options []string) string // makes the same choices each time
 	grad, eval bool
-	anyFusions bool // do not check which fusions fire
 }
 
-// build returns the program's speller, and a function that lists what a run gave.
+// build returns the program's speller, and a function that takes away what a run gave.
 func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list) {
 	s := &speller{net: newNet(dt), choose: p.choose(), counts: map[string]int{}}
 	y := p.write(s)
@@ -36,12 +35,14 @@ func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list)
 	}
 	return s, func() (results []list) {
 		for _, v := range values {
-			results = append(results, floats(t, v))
+			results = append(results, take(t, v))
 		}
 		if p.grad { // on one scale, since some are 0 but for rounding, such as that of K's bias
 			var all list
 			for _, w := range s.weights {
-				all = append(all, gradient(t, w)...)
+				v, err := w.Grad()
+				check(t, err)
+				all = append(all, take(t, v)...)
 			}
 			results = append(results, all)
 		}
@@ -49,29 +50,37 @@ func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list)
 	}
 }
 
+// take returns v's elements and zeroes them, so that a later run cannot pass by leaving them alone.
+func take(t *testing.T, v G.Value) list {
+	defer G.ZeroValue(v)
+	return floats(t, v)
+}
+
 // verify compares a machine with the float64 interpreter on the unoptimized graph.
 func (p spelling) verify(t *testing.T, dt tensor.Dtype, device fusegraph.Option) {
 	t.Helper()
 	const seed = 11
-	plain, results := p.build(t, tensor.Float64)
-	reference, err := optest.Interpret(plain.ExprGraph, frontend.Options{Eval: p.eval})
+	s, results := p.build(t, tensor.Float64)
+	reference, err := optest.Interpret(s.ExprGraph, frontend.Options{Eval: p.eval})
 	check(t, err)
-	defer reference.Close()
 	reference.Seed = seed
 	check(t, reference.RunAll())
 	want := results()
+	check(t, reference.Close())
 
 	opts := []fusegraph.Option{device, fusegraph.WithSeed(seed)}
 	if p.eval {
 		opts = append(opts, fusegraph.EvalMode())
 	}
-	s, results := p.build(t, dt)
+	if dt != tensor.Float64 {
+		s, results = p.build(t, dt)
+	}
 	report := runOnce(t, s.ExprGraph, opts...).Report()
 	tolerance := map[tensor.Dtype]float64{tensor.Float32: 5e-5, tensor.Float64: 1e-11}[dt]
 	for i, got := range results() {
 		wantClose(t, fmt.Sprintf("%v result %d, with gradients %v", dt, i, p.grad), got, want[i], tolerance)
 	}
-	if p.anyFusions {
+	if s.flawed {
 		return
 	}
 	for _, op := range []string{"residual_dropout_bias", "dual_gemm_glu", "attention"} {

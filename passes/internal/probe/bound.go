@@ -43,7 +43,7 @@ func (o *Oracle) bound(v *graph.Value, depth int) float64 {
 
 func ceiling(t graph.Tensor) number {
 	largest := 0.0
-	for i := range t.Len() {
+	for i, n := 0, t.Len(); i < n && largest <= ceilings[len(ceilings)-1]; i++ {
 		largest = max(largest, math.Abs(t.At(i)))
 	}
 	for _, c := range ceilings {
