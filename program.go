@@ -152,7 +152,7 @@ func (p *program) run(random philox.State) error {
 	for i, out := range p.Outputs {
 		switch r := p.results[i]; {
 		case out.Kind == frontend.UpdateOutput:
-			errs = append(errs, p.finishUpdate(i))
+			err = errors.Join(err, p.finishUpdate(i))
 		case r == nil:
 			err = errors.Join(err, out.Deliver(p.buffers[i]))
 		case out.Kind == frontend.GradientOutput:

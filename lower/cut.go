@@ -247,8 +247,8 @@ func (c *cutter) view(n *graph.Node) {
 }
 
 // cheapToRepeat reports whether the operand e of a broadcast costs its users
-// little: it is a single node, or is small and either loads nothing or stays the
-// same along their rows.
+// little: it is a single node, one load shifted or scaled, or is small and either
+// loads nothing or stays the same along their rows.
 func cheapToRepeat(n *graph.Node, e *expr) bool {
 	size, loads := e.cost(1)
 	from, to := n.In[0].Shape, n.Out[0].Shape
@@ -256,7 +256,8 @@ func cheapToRepeat(n *graph.Node, e *expr) bool {
 	for lead < len(from) && from[lead] == to[lead] {
 		lead++
 	}
-	return size == 1 || size <= maxPerRow && (loads == 0 || loads <= 3 && from[lead:].Len() == 1)
+	return size == 1 || size == 3 && (e.op == graph.Add || e.op == graph.Mul) && loads == 1 ||
+		size <= maxPerRow && (loads == 0 || loads <= 3 && from[lead:].Len() == 1)
 }
 
 // reduction lowers the two forms that legalize leaves.

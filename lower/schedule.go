@@ -143,11 +143,20 @@ func (s *scheduler) candidates(p *piece, needs []*group) []*group {
 	slices.Reverse(candidates)
 	for _, e := range p.reads {
 		const recent = 4
-		if loaders := s.loadedBy[e.at.buffer]; e.at.distinct() == p.len {
-			candidates = append(candidates, loaders[max(0, len(loaders)-recent):]...)
+		loaders := s.loadedBy[e.at.buffer]
+		for _, g := range loaders[max(0, len(loaders)-recent):] {
+			if e.at.distinct() == p.len && g.loads(e.at) {
+				candidates = append(candidates, g)
+			}
 		}
 	}
 	return candidates
+}
+
+func (g *group) loads(a access) bool {
+	return slices.ContainsFunc(g.pieces, func(p *piece) bool {
+		return slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.equal(a) })
+	})
 }
 
 // partners lists the products that p could be the second half of: they have the

@@ -17,12 +17,15 @@ import (
 // batch is the compiled update of all the weights on one device.
 type batch struct {
 	device     backend.Device
+	weights    []*weight
 	settings   Settings
 	forms      []form
 	plan       *plan.Plan
 	executable backend.Executable
 	wide       [numVarying]float64
 	single     [numVarying]float32
+	// These are kept only so that a step allocates nothing.
+	inputs, outputs, args []backend.Arg
 }
 
 // form is all that the code for one weight depends on.
@@ -42,24 +45,27 @@ func (w *weight) form() form {
 	return f
 }
 
-func (b *batch) run(s Settings, step int, weights []*weight) error {
+func (b *batch) run(s Settings, step int) error {
+	if len(b.weights) == 0 {
+		return nil
+	}
 	b.wide = s.varying(step)
 	for i, x := range b.wide {
 		b.single[i] = float32(x)
 	}
 	s.Rate = 0 // it is among the varying numbers
-	forms := make([]form, len(weights))
-	for i, w := range weights {
-		forms[i] = w.form()
-	}
-	if b.executable == nil || s != b.settings || !slices.Equal(forms, b.forms) {
+	if b.executable == nil || s != b.settings || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
+		forms := make([]form, len(b.weights))
+		for i, w := range b.weights {
+			forms[i] = w.form()
+		}
 		if err := errors.Join(b.close(), b.compile(s, forms)); err != nil {
 			return err
 		}
 	}
 	// The order is that of the graph which compile builds; outputs that overwrite inputs come last, and need no Arg.
-	inputs, outputs := []backend.Arg{{Host: mem.Bytes(b.wide[:])}, {Host: mem.Bytes(b.single[:])}}, []backend.Arg{}
-	for _, w := range weights {
+	inputs, outputs := append(b.inputs[:0], backend.Arg{Host: mem.Bytes(b.wide[:])}, backend.Arg{Host: mem.Bytes(b.single[:])}), b.outputs[:0]
+	for _, w := range b.weights {
 		value := backend.Arg{Host: w.data}
 		if w.result != nil {
 			value.Memory = w.copies[0].Memory
@@ -80,15 +86,15 @@ func (b *batch) run(s Settings, step int, weights []*weight) error {
 			outputs = append(outputs, backend.Arg{Memory: w.copies[i].Memory})
 		}
 	}
-	args := make([]backend.Arg, len(b.plan.Params))
-	for i, p := range b.plan.Params {
+	b.inputs, b.outputs, b.args = inputs, outputs, b.args[:0]
+	for _, p := range b.plan.Params {
 		if p.Home == plan.Output {
-			args[i] = outputs[p.Index]
+			b.args = append(b.args, outputs[p.Index])
 		} else {
-			args[i] = inputs[p.Index]
+			b.args = append(b.args, inputs[p.Index])
 		}
 	}
-	return b.executable.Run(args, philox.State{})
+	return b.executable.Run(b.args, philox.State{})
 }
 
 func (b *batch) compile(s Settings, forms []form) error {

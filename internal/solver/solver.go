@@ -19,7 +19,8 @@ import (
 type State struct {
 	steps   int
 	weights []*weight
-	batches map[backend.Device]*batch
+	batches []*batch
+	seen    map[G.Value]bool // empty between steps
 }
 
 // weight is one learnable: its lasting moments, and its operands for the step under way.
@@ -43,39 +44,39 @@ func (s *State) Step(settings Settings, model []G.ValueGrad) error {
 		s.weights = append(s.weights, &weight{})
 	}
 	weights := s.weights[:len(model)]
-	seen := make(map[G.Value]bool, len(model))
+	if s.seen == nil {
+		s.seen = map[G.Value]bool{}
+	}
+	defer clear(s.seen)
+	for _, b := range s.batches {
+		b.weights = b.weights[:0]
+	}
 	for i, w := range weights {
 		err := w.locate(model[i])
-		if err == nil && seen[w.value] {
+		if err == nil && s.seen[w.value] {
 			err = errors.New("its tensor is listed twice")
 		}
 		if err != nil {
 			return fmt.Errorf("learnable %d%s: %w", i, nameOf(model[i]), err)
 		}
-		seen[w.value] = true
-	}
-	if s.batches == nil {
-		s.batches = map[backend.Device]*batch{}
-	}
-	for i, w := range weights {
-		onDevice := func(other *weight) bool { return other.device == w.device }
-		if slices.ContainsFunc(weights[:i], onDevice) {
-			continue
+		s.seen[w.value] = true
+		at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.device == w.device })
+		if at < 0 {
+			at, s.batches = len(s.batches), append(s.batches, &batch{device: w.device})
 		}
-		if s.batches[w.device] == nil {
-			s.batches[w.device] = &batch{device: w.device}
-		}
-		here := slices.DeleteFunc(slices.Clone(weights), func(other *weight) bool { return !onDevice(other) })
-		if err := s.batches[w.device].run(settings, s.steps+1, here); err != nil {
+		s.batches[at].weights = append(s.batches[at].weights, w)
+	}
+	for _, b := range s.batches {
+		if err := b.run(settings, s.steps+1); err != nil {
 			return err
 		}
 	}
 	s.steps++
-	var errs []error
+	var err error
 	for _, w := range weights {
-		errs = append(errs, w.finish())
+		err = errors.Join(err, w.finish())
 	}
-	return errors.Join(errs...)
+	return err
 }
 
 func nameOf(v G.ValueGrad) string {
