@@ -14,6 +14,7 @@
 // one wgmma spans B and B2 and reads A once for both.
 constexpr int kSquare = 64, kSquareBytes = kSquare * kSquare * 2;
 
+constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
 
 // Staged is a matrix that the epilogue reads.
@@ -223,10 +224,13 @@ template <class Cfg, class Epilogue> struct Gemm {
     }
   }
 
-  // multiply sums a tile, and returns with its last step still running. It does
-  // the epilogue's chores first, or spreads them over the first steps.
+  // The epilogue's chores are spread over a tile's first steps, and its last draws
+  // over the next ones. Whatever is not spread is done before the tile.
+  static constexpr int kChores = Finisher::kChores, kBusySteps = Cfg::kSpreadChores ? least(kChores, kSteps) : 1;
+  static constexpr int kLateDraws = Cfg::kSpreadChores ? least(Finisher::kDraws, kSteps - kBusySteps) : 0;
+
+  // multiply sums a tile, and returns with its last step still running.
   static FG_INLINE At multiply(Shared& shared, At& at, Sums& sums, u32 first_band, Finisher& finisher, Place mine) {
-    constexpr int kChores = Finisher::kChores, kBusySteps = !Cfg::kSpreadChores ? 1 : kChores < kSteps ? kChores : kSteps;
     At previous;
     const auto step = [&](bool later) {
       start_step(shared, at, sums, first_band, later);
@@ -242,7 +246,12 @@ template <class Cfg, class Epilogue> struct Gemm {
       if constexpr (Cfg::kSpreadChores) finisher.template do_chores<s * kChores / kBusySteps, (s + 1) * kChores / kBusySteps>(mine);
     });
 #pragma unroll 1
-    for (int s = kBusySteps; s < kSteps; ++s) step(true);
+    for (int d = 0; d < kLateDraws; ++d) {
+      step(true);
+      finisher.draw(Finisher::kDraws - kLateDraws + d, mine);
+    }
+#pragma unroll 1
+    for (int s = kBusySteps + kLateDraws; s < kSteps; ++s) step(true);
     return previous;
   }
 
@@ -277,7 +286,9 @@ template <class Cfg, class Epilogue> struct Gemm {
     for (u32 unit = cluster() + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
       Place mine = tile_of(unit);
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
-      if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, Finisher::kChores>(mine);
+      if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, kChores>(mine);
+#pragma unroll 1
+      for (int d = 0; finishes && d < Finisher::kDraws - kLateDraws; ++d) finisher.draw(d, mine);
       // Waiting for its turn also keeps a warpgroup from running a lap ahead of the ring.
       if (Cfg::kTakeTurns && unit >= kClusters) named_sync(1 + turn, 2 * kWarpgroupThreads);
       Sums sums;

@@ -9,7 +9,7 @@
 // 16-bit matrices leave by TMA, through the warp's slots in shared memory, and other
 // results straight.
 //
-// Work that needs no sums is cut into chores, which the caller runs, in order,
+// Work that needs no sums is cut into chores and draws, which the caller runs, in order,
 // while the next tile is being multiplied.
 #pragma once
 #include "pack.cuh"
@@ -71,7 +71,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 
   // All blocks finish a tile at about the same time, faster than L2 takes the
   // results. So the last kHeld stores of a tile wait in registers, as chores.
-  static constexpr int kHeld = Cfg::kHeldStores, kDraws = kMasks * kChunks * 2, kChores = kHeld + kDraws + 1;
+  static constexpr int kHeld = Cfg::kHeldStores, kChores = kHeld + 1;
+  static constexpr int kDraws = kMasks > 0 ? 2 * kChunks : 0;
 
   FG_INLINE WarpEpilogue(const Epilogue& epilogue, const TensorMap* const* maps, u32 slots)
       : epilogue(epilogue), maps(maps), slots(slots) {}
@@ -81,14 +82,27 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     unrolled<kFrom, kTo>([&]<int j>() {
       if constexpr (j < kHeld) {
         if (holding) store_held(j);
-      } else if constexpr (j == kHeld) {
+      } else {
 #pragma unroll
         for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
-      } else {
-        constexpr int draw = j - kHeld - 1, half = draw % 2, c = draw / 2 % kChunks, k = draw / 2 / kChunks;
-        masks[c][k] = (half ? masks[c][k] : 0) | draw_mask(k, chunk_of(first, c), half) << 16 * half;
       }
     });
+  }
+
+  // draw must be called for each d below kDraws, in order. Thread t of a quad draws
+  // for columns 16t to 16t+15 of the quad's two rows in a chunk, half at a time, so
+  // that byte j of its mask is the block with the quad's pairs 4t+j. The bits are
+  // shifted in, since registers cannot be indexed by d.
+  FG_INLINE void draw(u32 d, Place first) {
+    const Place chunk = chunk_of(first, d / 2);
+    const Place top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + d % 2 * 8};
+    const Place bottom{top.batch, top.row + 8, top.col};
+#pragma unroll
+    for (int k = 0; k < kMasks; ++k) {
+      const u32 bits = epilogue.draw(k, row_of(top), top.col) | epilogue.draw(k, row_of(bottom), top.col) << 8;
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) masks[c][k] = __funnelshift_r(masks[c][k], c + 1 < kChunks ? masks[(c + 1) % kChunks][k] : bits, 16);
+    }
   }
 
   // finish completes chunk c. staged[k][f] is fragment f of the chunk's part of staged load k.
@@ -127,7 +141,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     if (kStores > 0 && elect_one()) wait_stores_read<0>();
   }
 
-  static FG_INLINE Place chunk_of(Place first, int c) {
+  static FG_INLINE Place chunk_of(Place first, u32 c) {
     return {first.batch, first.row + c / kAcross * 64, first.col + c % kAcross * kChunkCols};
   }
 
@@ -137,7 +151,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const u32 slots;
   u32 next_slot = 0;
   typename Epilogue::Vectors vectors[kAcross];
-  u32 masks[kChunks][kMasks + 1];
+  u32 masks[kChunks][kMasks + 1] = {};
   u32 held[kHeld + 1][4][4];
   Place held_first;
   bool holding = false;
@@ -155,18 +169,6 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   static FG_INLINE bool inside(Place p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
   static FG_INLINE Index row_of(Place p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
   static FG_INLINE Index col_of(Place p) { return kRaggedN ? min(p.col, Cfg::kN - 2u) : p.col; }
-
-  // Thread t of a quad draws for columns 16t to 16t+15 of the quad's two rows, half
-  // at a time. Byte j of its mask is the block that holds the quad's pairs 4t+j.
-  FG_INLINE u32 draw_mask(int k, Place chunk, u32 half) const {
-    // The pins keep the compiler from moving the work to before the tile, or after it.
-    pin(chunk.row), pin(chunk.col);
-    const Place top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + half * 8};
-    const Place bottom{top.batch, top.row + 8, top.col};
-    u32 bits = epilogue.draw(k, row_of(top), top.col) | epilogue.draw(k, row_of(bottom), top.col) << 8;
-    pin(bits);
-    return bits;
-  }
 
   FG_INLINE void store_results(int c, Place first, const typename Body::Results (&results)[kPairs]) {
 #pragma unroll

@@ -186,7 +186,7 @@ func (p *problem) fit(c config) (config, bool) {
 		return c, false
 	}
 	rows := ceilDiv(p.M, c.tileM*c.clusterM)
-	c.strip = ceilDiv(rows, ceilDiv(rows, max(4, min(8, stripBytes/(c.tileM*c.clusterM*p.K*2)))))
+	c.strip = ceilDiv(rows, ceilDiv(rows, max(8, min(16, stripBytes/(c.tileM*p.K*2)))/c.clusterM))
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))

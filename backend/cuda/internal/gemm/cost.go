@@ -13,19 +13,23 @@ import (
 const (
 	flopsPerCycle = 4096.0 // in one SM
 	dramBytes     = 1750.0 // a cycle
+	saturatingSMs = 80.0   // with fewer at work, too few reads are in flight to reach that
 	// L2 serves this many bytes a cycle to all SMs together. Blocks outside clusters
 	// get more, as if neighbours' reads of the same lines were merged.
 	l2BytesAlone, l2BytesInClusters = 7200.0, 5200.0
-	// It serves a burst of few steps faster than a long stream.
-	burstSteps, burstSpeed = 32, 1.5
-	storeBytes             = 27.0 // a cycle, out of each SM when all store at once
+	// In a burst of few steps, an operand that many blocks read costs half, as if it were multicast.
+	burstSteps, manyReaders = 32, 16
+	storeBytes              = 27.0 // a cycle, out of each SM when all store at once
 
 	launchCycles  = 3200.0
 	clusterCycles = 200.0 // for each block beyond the first
+	tileCycles    = 300.0
 	splitCycles   = 700.0
 
 	libraryCycles     = 5400.0 // the least that a cuBLASLt kernel takes
-	libraryEfficiency = 0.925
+	libraryEfficiency = 0.91
+	// With few tiles it takes this long for each step along K, until splitting K pays.
+	libraryStepCycles, librarySplitSteps = 100, 32
 )
 
 // ranked lists the candidates, fastest first.
@@ -42,7 +46,7 @@ func (p *problem) best() config { return p.ranked()[0] }
 
 // cycles estimates how long c takes.
 func (p *problem) cycles(c config) float64 {
-	multiply, finish := float64(p.steps(c))*p.stepCycles(c), p.finishCycles(c)
+	multiply, finish := tileCycles+float64(p.steps(c))*p.stepCycles(c), p.finishCycles(c)
 	waves := float64(p.waves(c))
 	busy := waves * (multiply + finish)
 	if c.schedule == takeTurns {
@@ -52,7 +56,16 @@ func (p *problem) cycles(c config) float64 {
 	if c.splitK > 1 {
 		start += splitCycles
 	}
-	return start + overlapped(busy, (p.operandBytes()+p.epilogue.bytes()*p.crowd)/dramBytes)
+	memory := memoryCycles(p.operandBytes() + p.epilogue.bytes()*p.crowd)
+	return start + overlapped(busy, memory*max(1, saturatingSMs/(float64(p.blocks(c))*p.crowd)))
+}
+
+// memoryCycles is the time to move some bytes. A few are taken to be in L2, where the previous kernel left them.
+func memoryCycles(bytes float64) float64 {
+	if bytes <= l2Bytes/3 {
+		return bytes / l2BytesAlone
+	}
+	return bytes / dramBytes
 }
 
 // overlapped is the time of two activities that mostly hide each other.
@@ -60,14 +73,20 @@ func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
 
 func (p *problem) stepCycles(c config) float64 {
 	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle
-	fromL2 := float64((min(c.tileM, p.M)/c.clusterN+c.width/c.clusterM)*square*2*p.blocks(c)) * p.crowd
-	if p.waves(c)*p.steps(c) <= burstSteps {
-		fromL2 /= burstSpeed
+	sharersA, sharersB, speed := c.clusterN, c.clusterM, l2BytesAlone
+	switch {
+	case p.waves(c)*p.steps(c) <= burstSteps:
+		if ceilDiv(p.N, p.tileN(c)) >= manyReaders {
+			sharersA = 2
+		}
+		if ceilDiv(p.M, c.tileM) >= manyReaders {
+			sharersB = 2
+		}
+	case c.cluster() > 1:
+		speed = l2BytesInClusters
 	}
-	if c.cluster() > 1 {
-		return overlapped(multiply, fromL2/l2BytesInClusters)
-	}
-	return overlapped(multiply, fromL2/l2BytesAlone)
+	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*square*2*p.blocks(c)) * p.crowd
+	return overlapped(multiply, fromL2/speed)
 }
 
 // finishCycles is how long the epilogue of one tile takes.
@@ -122,7 +141,7 @@ func opCost(op graph.Op) float64 {
 
 // registers estimates what a thread needs besides its sums.
 func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 24*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) + 8*(len(e.stores)-1) + 72*e.slowDraws()
+	return 24 + 16*count(e.loads, staged) + 40*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) + 8*(len(e.stores)-1) + 72*e.slowDraws()
 }
 
 // slowDraws counts the random instructions that draw a Philox block for each pair, or more.
@@ -141,9 +160,10 @@ func (e *epilogue) slowDraws() int {
 func (p *problem) libraryCycles() float64 {
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
 	multiply := 2 * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
-	product := libraryCycles + overlapped(multiply, (p.operandBytes()+2*elements)/dramBytes)
+	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, square), librarySplitSteps)))
+	product := libraryCycles + overlapped(multiply, memoryCycles(p.operandBytes()+2*elements))
 	if _, plain := p.Plain(); plain {
 		return product
 	}
-	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + (2*elements+p.epilogue.bytes())/dramBytes
+	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + memoryCycles(2*elements+p.epilogue.bytes())
 }

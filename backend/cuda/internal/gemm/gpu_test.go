@@ -37,6 +37,7 @@ var awkward = []spec{
 	{m: 100, n: 96, k: 72, tail: "rope_short", f16: true},
 	{m: 60, n: 40, k: 520, tail: "rope_shuffled"},
 	{m: 128, n: 192, k: 136, tail: "rope_interleaved"},
+	{m: 390, n: 392, k: 400, tail: "dropout_twice"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
 }

@@ -107,7 +107,8 @@ func (b builder) second() int {
 
 func (b builder) dropout(x int) int {
 	elements := plan.Dense(nil, b.Epilogue.Rows, b.N)
-	return b.scaled(b.mul(x, b.push(plan.Instr{Kind: plan.Keep, View: elements, Ordinal: 2, Threshold: philox.Threshold(0.1)})), 1/0.9)
+	keep := b.push(plan.Instr{Kind: plan.Keep, View: elements, Ordinal: len(b.Epilogue.Instrs), Threshold: philox.Threshold(0.1)})
+	return b.apply(graph.Select, keep, b.scaled(x, 1/0.9), b.constant(0))
 }
 
 // gelu returns the tanh form of GELU, and its derivative if asked.
@@ -148,6 +149,11 @@ var tails = map[string]func(b builder){
 	},
 	"dropout": func(b builder) {
 		b.result(b.add(b.dropout(b.add(b.first(), b.bias(graph.F32))), b.load(b.full(b.dtype))))
+	},
+	"dropout_twice": func(b builder) {
+		y := b.add(b.dropout(b.add(b.first(), b.bias(b.dtype))), b.load(b.full(b.dtype)))
+		b.result(y)
+		b.result(b.dropout(y))
 	},
 	"geglu": func(b builder) {
 		gate, _ := b.gelu(b.first(), false)
