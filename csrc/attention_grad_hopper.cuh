@@ -30,8 +30,13 @@ template <class C> struct GradLoader {
     if (elect_one()) {
       Barrier& full = ring.full[at.stage];
       full.arrive_expecting(Rows * Width * 2 + ExtraBytes);
+#ifdef XE
+      constexpr Eviction kEviction = ExtraBytes == 0 && Rows == kKeyTile && C::kQueryTile == 64 ? Eviction::kFirst : Eviction::kNormal;
+#else
+      constexpr Eviction kEviction = Eviction::kNormal;
+#endif
 #pragma unroll
-      for (int col = 0; col < Width; col += kPanelCols) tma_load(to.panel(col / kPanelCols), map, full, col, from.row, from.head, from.batch);
+      for (int col = 0; col < Width; col += kPanelCols) tma_load<kEviction>(to.panel(col / kPanelCols), map, full, col, from.row, from.head, from.batch);
       (more(full), ...);
     }
     at.advance();
@@ -42,7 +47,7 @@ template <class C> struct GradLoader {
     const Origin keys{job.batch, int(u32(job.head) / C::kGroup), job.key_tile * kKeyTile};
     bool first = true;
 #pragma unroll 1
-    for (Walk<C> walk(job); !walk.done(); walk.advance(), first = false) {
+    for (QueryWalk<C> walk(job, args.map); !walk.done(); walk.advance(), first = false) {
       const Origin queries{job.batch, job.head + walk.member, first_query<C>(walk.tile)};
       if (first) load<C::kWidth>(s.k_ring, k_at, s.k[k_at.stage], args.k, keys);
       if constexpr (C::kSwapping) {  // Q takes the buffer of the last step's dOut

@@ -15,13 +15,16 @@ template <class C> struct KeyOwner {
   using Elem = typename C::Elem;
   static constexpr int kQueryTile = C::kQueryTile, kScores = kQueryTile / 2;
   // A product cannot wait for the next step if that step's dOut needs the buffer
-  // of this Q, or its random numbers the operand's registers.
-  static constexpr bool kDefers = !C::kSwapping && !C::kDropout;
+  // of this Q, or its random numbers or score function the operand's registers.
+  static constexpr bool kDefers = !C::kSwapping && !C::kDropout && !C::kScore;
+  static constexpr bool kStartsFromBias = C::kBias && !C::kScore;
+  // A score function's slopes wait in dS's place in shared memory until dS needs them.
+  static constexpr bool kSlopes = C::kScore && C::kDK;
 
   GradStorage<C>& s;
   const GradArgs<C>& args;
   const u32 warp;  // of the kKeyWarps
-  const float scale = score_scale<C>(args.scale);
+  const float scale = score_scale<C>(args.optional.scale);
 
   Cursor<C::kKStages> k_at;
   Cursor<C::kVStages> v_at;
@@ -33,6 +36,7 @@ template <class C> struct KeyOwner {
   float scores[kScores];
   u32 operand[kQueryTile / 16][4];
   u32 kept[kQueryTile / 64];
+  Span unmasked;  // with sequences: the queries that see all of the warp's keys
 
   // Score i of a thread is this far from its first, in keys and in queries.
   static FG_INLINE constexpr int key_of(int i) { return 8 * half_of(i); }
@@ -43,24 +47,40 @@ template <class C> struct KeyOwner {
   static FG_INLINE float4 four_stats(const float* stats, int i) { return reinterpret_cast<const float4*>(stats + 2 * i)[lane_id() % 4]; }
   static FG_INLINE float stat_of(float4 four, int i) { return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x); }
 
-  FG_INLINE void draw_dropout(const Job& job, const Walk<C>& walk) {
+  FG_INLINE void draw_dropout(const Job& job, const QueryWalk<C>& walk) {
     const i64 row = row_number<C>(job.batch, job.head + walk.member, first_query<C>(walk.tile));
 #pragma unroll
-    for (int word = 0; word < kQueryTile / 64; ++word) kept[word] = kept_in_columns<C, 64>(*args.random, row + 64 * word, first_key(job));
+    for (int word = 0; word < kQueryTile / 64; ++word) kept[word] = kept_in_columns<C, 64>(*args.optional.random, row + 64 * word, first_key(job));
   }
 
   // unit is the scale that scores get. A bias is divided by it, so it stays clear of zero.
-  FG_INLINE float unit() const { return C::kBias && fabs(scale) < 0x1p-60f ? 0x1p-60f : scale; }
+  FG_INLINE float unit() const { return kStartsFromBias && fabs(scale) < 0x1p-60f ? 0x1p-60f : scale; }
+
+  // Place is where a thread's first score of a step lies.
+  struct Place {
+    int batch, head, query, key;
+
+    FG_INLINE bool holds(int i) const { return key + key_of(i) < C::kKeys && u32(query + query_of(i)) < C::kQueries; }
+    FG_INLINE float bias(const float* all, int i) const {
+      const bool inside = C::Bias::kRow == 0 ? key + key_of(i) < C::kKeys : holds(i);
+      return inside ? all[C::Bias::at(batch, head, query, key) + (query_of(i) * C::Bias::kRow + key_of(i) * C::Bias::kCol)] : 0.f;
+    }
+  };
+
+  FG_INLINE Place place_of(const Job& job, const QueryWalk<C>& walk) const {
+    return {job.batch, job.head + walk.member, first_query<C>(walk.tile) + first_column(), first_key(job) + int(lane_id() / 4)};
+  }
+
+  // ds_address is the lane's address for the matrices of operand[j]. Stepping by
+  // the swizzle's own XOR keeps one address in a register, not four.
+  FG_INLINE u32 ds_address(int j) const {
+    return (s.ds(ds_at.stage).fragment(16 * warp, 0) ^ j % 4 * 32) + j / 4 * SwizzledTile<kKeyTile>::kPanelBytes;
+  }
 
   // start_from_bias loads the bias into the accumulator, as no other registers are free.
-  FG_INLINE void start_from_bias(const Job& job, const Walk<C>& walk) {
-    const int key = first_key(job) + lane_id() / 4, query = first_query<C>(walk.tile) + first_column();
-    const float* bias = args.bias + C::Bias::at(job.batch, job.head + walk.member, query, key);
+  FG_INLINE void start_from_bias(const Place& place) {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      const bool inside = key + key_of(i) < C::kKeys && (C::Bias::kRow == 0 || u32(query + query_of(i)) < C::kQueries);
-      scores[i] = __fdividef(1, unit()) * (inside ? __ldg(bias + query_of(i) * C::Bias::kRow + key_of(i) * C::Bias::kCol) : 0.f);
-    }
+    for (int i = 0; i < kScores; ++i) scores[i] = __fdividef(1, unit()) * place.bias(args.optional.bias, i);
   }
 
   template <int Width> FG_INLINE void multiply_scores(SwizzledTile<kKeyTile> keys, SwizzledTile<kQueryTile> queries, bool add = false) {
@@ -104,14 +124,84 @@ template <class C> struct KeyOwner {
     }
   }
 
-  // exponentiate turns scores into weights. A padding query's weights vanish
-  // through its LSE; padding keys and the band's edges are masked. A weight that
-  // dropout drops gets a minus sign.
-  FG_INLINE void exponentiate(const Job& job, const Walk<C>& walk, const RowStats<C>& stats) {
-    const int warp_key = first_key(job), tile_query = first_query<C>(walk.tile);
-    const int key = warp_key + lane_id() / 4, query = tile_query + lane_id() % 4 * 2;
+  // apply_function passes the scores through the score function, adds the bias,
+  // and leaves them in base 2.
+  FG_INLINE void apply_function(const Place& place) {
+    if constexpr (kSlopes) s.ds_ring.wait_empty(ds_at);
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) scores[i] = power(scores[i] * (unit() * kLog2E) + stat_of(four_stats(stats.minus_lse, i / 8 * 8), i));
+    for (int j = 0; j < kQueryTile / 16; ++j) {
+      float slopes[8];
+#pragma unroll
+      for (int i = 8 * j; i < 8 * j + 8; ++i) {
+        const i64 row = row_number<C>(place.batch, place.head, min(max(place.query + query_of(i), 0), C::kQueries - 1));
+        const auto [value, slope] = args.optional.score(scale * scores[i], row, place.key + key_of(i));
+        scores[i] = kLog2E * (C::kBias ? value + place.bias(args.optional.bias, i) : value), slopes[i % 8] = slope;
+      }
+      if constexpr (kSlopes) {
+        u32 pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) pairs[i] = pack2<Elem>(slopes[2 * i], slopes[2 * i + 1]);
+        store_matrices(ds_address(j), pairs);
+      }
+      __syncwarp();  // bounds the loads in flight, and so their registers
+    }
+  }
+
+  // exponentiate turns scores into weights. One that dropout drops gets a minus sign.
+  FG_INLINE void exponentiate(const Job& job, const QueryWalk<C>& walk, const RowStats<C>& stats) {
+    if constexpr (C::kScore) apply_function(place_of(job, walk));
+#ifdef XCHUNK
+#pragma unroll
+    for (int c = 0; c < kQueryTile; c += XCHUNK) {
+      const int ahead = first_key(job) - first_query<C>(walk.tile) - c;
+      if (ahead - (XCHUNK - 1) <= C::kHi && ahead + 15 >= C::kLo) {
+#pragma unroll
+        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) {
+          asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ex2.approx.ftz.f32 %0, %1; }" : "+f"(scores[i]) : "f"(scores[i] * (unit() * kLog2E) + stat_of(four_stats(stats.minus_lse, i / 8 * 8), i)), "r"(always()));
+        }
+      }
+      const int offset = place_of(job, walk).key - place_of(job, walk).query;
+      if (ahead + 15 > C::kHi) {
+#pragma unroll
+        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) scores[i] = query_of(i) - key_of(i) < offset - C::kHi ? 0 : scores[i];
+      }
+      if (ahead - (XCHUNK - 1) < C::kLo) {
+#pragma unroll
+        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) scores[i] = query_of(i) - key_of(i) > offset - C::kLo ? 0 : scores[i];
+      }
+    }
+    return;
+#endif
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      const float minus_lse = stat_of(four_stats(stats.minus_lse, i / 8 * 8), i);
+      if constexpr (C::kScore) scores[i] = minus_lse == -infinity<float>() ? 0 : power(scores[i] + minus_lse);
+      else scores[i] = power(scores[i] * (unit() * kLog2E) + minus_lse);
+    }
+    if constexpr (C::kSequences) hide_by_sequence(job, walk);
+    else hide_by_band(job, walk);
+    if constexpr (C::kDropout) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] = __uint_as_float(__float_as_uint(scores[i]) | ~kept[i / 32] << (31 - i % 32) & 1u << 31);
+    }
+  }
+
+  FG_INLINE void hide_by_sequence(const Job& job, const QueryWalk<C>& walk) {
+    if (first_query<C>(walk.tile) >= unmasked.first && first_query<C>(walk.tile + 1) <= unmasked.end) return;
+    const Place place = place_of(job, walk);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Span seeing = args.map.queries_of(job.batch, place.key + 8 * half);
+      const int first = seeing.first - place.query, end = seeing.end - place.query;
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] = half_of(i) == half && (query_of(i) < first || query_of(i) >= end) ? 0 : scores[i];
+    }
+  }
+
+  // hide_by_band hides padding keys too. A padding query's weights vanish through its LSE.
+  FG_INLINE void hide_by_band(const Job& job, const QueryWalk<C>& walk) {
+    const int warp_key = first_key(job), tile_query = first_query<C>(walk.tile);
+    const int key = place_of(job, walk).key, query = place_of(job, walk).query;
     const bool ragged = C::kKeys % kKeyTile != 0 && warp_key + 16 > C::kKeys;
     if (warp_key + 15 - tile_query > C::kHi || ragged) {
 #pragma unroll
@@ -126,20 +216,25 @@ template <class C> struct KeyOwner {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] = query_of(i) - key_of(i) > latest ? 0 : scores[i];
     }
-    if constexpr (C::kDropout) {
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) scores[i] = __uint_as_float(__float_as_uint(scores[i]) | ~kept[i / 32] << (31 - i % 32) & 1u << 31);
-    }
   }
 
   // differentiate turns the gradient of the weights into that of the scores.
-  FG_INLINE void differentiate(const RowStats<C>& stats) {
+  FG_INLINE void differentiate(const Place& place, const RowStats<C>& stats) {
+    u32 slopes[4];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float2 pair = unpack2<Elem>(operand[i / 8][i / 2 % 4]);
       const float weight = i % 2 ? pair.y : pair.x, delta = stat_of(four_stats(stats.delta, i / 8 * 8), i);
       const float factor = !C::kDropout ? scores[i] - delta : weight > 0 ? C::kKeptScale * scores[i] - delta : delta;
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p mul.f32 %0, %1, %2; }" : "+f"(scores[i]) : "f"(weight), "f"(factor), "r"(always()));
+      if (C::kDBias && place.holds(i)) {
+        args.dbias[row_number<C>(place.batch, place.head, place.query) * C::kKeys + place.key + (i64(query_of(i)) * C::kKeys + key_of(i))] = scores[i];
+      }
+      if constexpr (kSlopes) {
+        if (i % 8 == 0) load_matrices(slopes, ds_address(i / 8));
+        const float2 two = unpack2<Elem>(slopes[i / 2 % 4]);
+        if (weight != 0) scores[i] *= i % 2 ? two.y : two.x;  // a hidden score's slope may be anything
+      }
     }
   }
 
@@ -156,10 +251,8 @@ template <class C> struct KeyOwner {
   // share_ds rounds dS, and hands it to the warpgroup that computes dQ.
   FG_INLINE void share_ds() {
     replace_operand();
-    // Stepping by the swizzle's own XOR keeps one address in a register, not four.
-    const u32 first = s.ds(ds_at.stage).fragment(16 * warp, 0);
 #pragma unroll
-    for (int j = 0; j < kQueryTile / 16; ++j) store_matrices((first ^ j % 4 * 32) + j / 4 * SwizzledTile<kKeyTile>::kPanelBytes, operand[j]);
+    for (int j = 0; j < kQueryTile / 16; ++j) store_matrices(ds_address(j), operand[j]);
     fence_async_shared();
     __syncwarp();
     if (elect_one()) s.ds_ring.full[ds_at.stage].arrive();
@@ -188,14 +281,14 @@ template <class C> struct KeyOwner {
   }
 
   // step works on one query tile. Deferred says that the step before left a product.
-  template <bool Deferred> FG_INLINE void step(const Job& job, const Walk<C>& walk) {
-    if constexpr (C::kBias) start_from_bias(job, walk), pin(scores);
+  template <bool Deferred> FG_INLINE void step(const Job& job, const QueryWalk<C>& walk) {
+    if constexpr (kStartsFromBias) start_from_bias(place_of(job, walk)), pin(scores);
     Cursor<C::kQStages> at = q_at;
     if constexpr (Deferred && C::kDK) at.advance();
     s.q_ring.wait_full(at);
     if constexpr (Deferred) await_deferred(), pin(operand);
     wgmma_begin();
-    multiply_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], C::kBias);
+    multiply_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], kStartsFromBias);
     if constexpr (Deferred) start_deferred();
     if constexpr (C::kDropout) draw_dropout(job, walk);
     wgmma_wait<Deferred>(scores);
@@ -203,14 +296,14 @@ template <class C> struct KeyOwner {
     if constexpr (!C::kDK) release_stage(s.q_ring, q_at);
     if constexpr (Deferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
-      continue_to_ds(s.stats[at.stage]);
+      continue_to_ds(place_of(job, walk), s.stats[at.stage]);
     } else {
       round_scores();
       if constexpr (C::kDropout) drop_weights();
     }
   }
 
-  FG_INLINE void continue_to_ds(const RowStats<C>& stats) {
+  FG_INLINE void continue_to_ds(const Place& place, const RowStats<C>& stats) {
     // Under dropout dS needs the weights as they are, before dV may drop some.
     constexpr bool kEarlyDV = C::kDV && !C::kDropout;
     s.v_ring.wait_full(v_at);
@@ -221,7 +314,7 @@ template <class C> struct KeyOwner {
     if constexpr (kEarlyDV) accumulate(dv, s.dout(dout_at.stage));
     wgmma_wait<kEarlyDV>(scores);
     if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
-    differentiate(stats);
+    differentiate(place, stats);
     pin(scores);
     s.ds_ring.wait_empty(ds_at);  // a loop, which keeps the arithmetic ahead of the wait for dV
     if constexpr (C::kDV) {
@@ -252,9 +345,13 @@ template <class C> struct KeyOwner {
     for (float& x : dk) x = 0;
 #pragma unroll
     for (float& x : dv) x = 0;
-    if (Walk<C> walk(job); !walk.done()) {
+    if (QueryWalk<C> walk(job, args.map); !walk.done()) {
       if constexpr (C::kDK) pin(dk);
       if constexpr (C::kDV) pin(dv);
+      if constexpr (C::kSequences) {
+        const Span seeing = args.map.queries_of(job.batch, first_key(job) + lane_id() % 16);
+        unmasked = {__reduce_max_sync(kAllLanes, seeing.first), __reduce_min_sync(kAllLanes, seeing.end)};
+      }
       s.k_ring.wait_full(k_at);
       if constexpr (!kDefers) {
         for (; !walk.done(); walk.advance()) step<false>(job, walk), drain();

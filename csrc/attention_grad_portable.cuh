@@ -9,7 +9,7 @@
 // writes dK and dV. Where whole rows would not fit in registers, each block takes
 // one of T::kSlices slices of the columns and computes the scores again.
 #pragma once
-#include "attention_grad_problem.cuh"
+#include "attention_grad_map.cuh"
 #include "attention_warp.cuh"
 
 // Columns views a PaddedTile from one of its columns on.
@@ -54,7 +54,8 @@ template <class P, class T> struct PortableAttentionGrad {
 
   const Elem *q, *k, *v, *out, *dout;
   Elem *dq, *dk, *dv;
-  Real* delta;  // laid out as the LSE
+  Real *dbias, *delta;  // delta is laid out as the LSE
+  TileMap<P> map;
   Optional<P> optional;
 
   FG_INLINE void run() const {
@@ -67,7 +68,38 @@ template <class P, class T> struct PortableAttentionGrad {
     }
   }
 
-  static FG_INLINE Span met_by(int row, int count) { return kOwnsKeys ? queries_seeing<P>(row, count) : keys_seen_by<P>(row, count); }
+  FG_INLINE Span met_by_one(int batch, int row) const {
+    if (row >= kOwned) return {0, 0};
+    if constexpr (!kOwnsKeys) return visible_keys<P>(optional, batch, row);
+    return P::kSequences ? map.queries_of(batch, row) : queries_seeing<P>(row, 1);
+  }
+
+  // met_by bounds the other side's rows that any of `count` rows from `row` on meets.
+  FG_INLINE Span met_by(int batch, int row, int count) const {
+    if constexpr (!kOwnsKeys) return keys_of_rows<P>(optional, batch, row, count);
+    if constexpr (!P::kSequences) return queries_seeing<P>(row, count);
+    Span all{P::kQueries, 0};
+    for (int key = row + lane_id(); key < min(row + count, P::kKeys); key += 32) {
+      if (const Span own = map.queries_of(batch, key); own.end > 0) all = {min(all.first, own.first), max(all.end, own.end)};
+    }
+    return {__reduce_min_sync(kAllLanes, all.first), __reduce_max_sync(kAllLanes, all.end)};
+  }
+
+  // hidden reports whether the bias hides a tile, which touches at most two by two of the map's.
+  FG_INLINE bool hidden(int batch, int head, int row, int other) const {
+    if constexpr (!P::kSkipsTiles) return false;
+    static_assert(kRows <= P::kQueryTile && N <= P::kQueryTile && P::kShift == 0);
+    bool shown = false;
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const int down = row + corner / 2 * (kRows - 1), across = other + corner % 2 * (N - 1);
+      const u32 query = min(kOwnsKeys ? across : down, P::kQueries - 1), key = min(kOwnsKeys ? down : across, P::kKeys - 1);
+      shown |= map.visits(batch, head, key / kKeyTile, query / P::kQueryTile);
+    }
+    return !shown;
+  }
+
+  struct Streamed { int head, row; };
 
   FG_INLINE void own(int batch, int owned_head, int first_row, int slice) const {
     Shared& shared = shared_storage<Shared>();
@@ -75,37 +107,46 @@ template <class P, class T> struct PortableAttentionGrad {
     const int first_head = kOwnsKeys ? owned_head * P::kGroup : owned_head, end_head = first_head + (kOwnsKeys ? P::kGroup : 1);
     // The last slice overlaps the one before it rather than leave the tile.
     const int col = min(slice * T::kCols, kWidth - T::kCols), value_col = min(slice * T::kValueCols, kValueWidth - T::kValueCols);
-    const Span met = met_by(first_row, kRows), met_by_warp = met_by(row, 16);
+    const Span met = met_by(batch, first_row, kRows), met_by_warp = row < kOwned ? met_by(batch, row, 16) : Span{0, 0};
+    const Span meets[2] = {met_by_one(batch, row + lane_id() / 4), met_by_one(batch, row + lane_id() / 4 + 8)};
     Real sums[T::kCols / 2] = {}, value_sums[kOwnsKeys ? T::kValueCols / 2 : 1] = {}, own_delta[2] = {};
     if constexpr (!kOwnsKeys) find_delta(own_delta, {batch, owned_head, row});
+    Real* const own_dbias = P::kDBias && !kOwnsKeys && slice == 0 ? dbias : nullptr;
+    if (own_dbias) clear_dbias<P>(dbias, batch, owned_head, {first_row, first_row + kRows});
 
+    // after gives the next tile to visit, or one at end_head.
     const int first = met.first / 8 * 8;
-    if (first < met.end) {
+    const auto after = [&](Streamed at) {
+      do at = at.row + N < met.end ? Streamed{at.head, at.row + N} : Streamed{at.head + 1, first};
+      while (at.head < end_head && hidden(batch, at.head, first_row, at.row));
+      return at;
+    };
+    Streamed next = met.first < met.end ? after({first_head, first - N}) : Streamed{end_head, 0};
+    const auto fetch_next = [&] {
+      if (next.head < end_head) shared.streamed.fetch_values(*this, batch, next.head, next.row);
+    };
+    if (next.head < end_head) {
       shared.owned.fetch_scoring(*this, batch, first_head, first_row);
       shared.owned.fetch_values(*this, batch, first_head, first_row);
-      shared.streamed.fetch_values(*this, batch, first_head, first);
+      fetch_next();
     }
-    for (int head = first_head; head < end_head; ++head) {
-      for (int other = first; other < met.end; other += N) {
-        const bool visible = row < kOwned && other < met_by_warp.end && other + N > met_by_warp.first;
-        Real weights[N / 2], grads[N / 2];
-        await_fetches();
-        shared.streamed.fetch_scoring(*this, batch, head, other);
-        if (visible) multiply_transposed<P>(grads, shared.owned.values, warp_row, shared.streamed.values);
-        await_fetches();
-        const auto fetch_next = [&] {
-          const bool wraps = other + N >= met.end;
-          if (head + wraps < end_head) shared.streamed.fetch_values(*this, batch, head + wraps, wraps ? first : other + N);
-        };
-        if constexpr (!kOwnsKeys) fetch_next();
-        if (visible) {
-          multiply_transposed<P>(weights, shared.owned.scoring, warp_row, shared.streamed.scoring);
-          differentiate(weights, grads, own_delta, batch, head, row, other);
-          if constexpr (kOwnsKeys) add_product<P>(value_sums, weights, Columns(shared.streamed.values, value_col));
-        }
-        if constexpr (kOwnsKeys) __syncthreads(), fetch_next();
-        if (visible) add_product<P>(sums, grads, Columns(shared.streamed.scoring, col));
+    while (next.head < end_head) {
+      const auto [head, other] = next;
+      const bool visible = other < met_by_warp.end && other + N > met_by_warp.first;
+      Real weights[N / 2], grads[N / 2];
+      next = after(next);
+      await_fetches();
+      shared.streamed.fetch_scoring(*this, batch, head, other);
+      if (visible) multiply_transposed<P>(grads, shared.owned.values, warp_row, shared.streamed.values);
+      await_fetches();
+      if constexpr (!kOwnsKeys) fetch_next();
+      if (visible) {
+        multiply_transposed<P>(weights, shared.owned.scoring, warp_row, shared.streamed.scoring);
+        differentiate(weights, grads, own_delta, meets, own_dbias, {batch, head, row}, other);
+        if constexpr (kOwnsKeys) add_product<P>(value_sums, weights, Columns(shared.streamed.values, value_col));
       }
+      if constexpr (kOwnsKeys) __syncthreads(), fetch_next();
+      if (visible) add_product<P>(sums, grads, Columns(shared.streamed.scoring, col));
     }
 
     const Real scale = score_scale<P>(optional.scale);
@@ -134,8 +175,9 @@ template <class P, class T> struct PortableAttentionGrad {
 
   // differentiate turns the products of Q and K into the weights that dropout
   // keeps, and the products of dOut and V into dS.
-  FG_INLINE void differentiate(Real (&weights)[N / 2], Real (&grads)[N / 2], const Real (&own_delta)[2], int batch, int head,
-                               int row, int other) const {
+  FG_INLINE void differentiate(Real (&weights)[N / 2], Real (&grads)[N / 2], const Real (&own_delta)[2], const Span (&meets)[2],
+                               Real* own_dbias, Rows rows, int other) const {
+    const auto [batch, head, row] = rows;
     const Real scale = score_scale<P>(optional.scale);
     const i64 head_row = row_number<P>(batch, head, 0);
     const int first_row = row + lane_id() / 4, first_other = other + first_column();
@@ -151,8 +193,12 @@ template <class P, class T> struct PortableAttentionGrad {
       const int query = kOwnsKeys ? across : down, key = kOwnsKeys ? down : across;
       const i64 stat = head_row + min(query, P::kQueries - 1);
       const Real lse = __ldg(optional.lse + stat);
-      const bool seen = query < P::kQueries && key < P::kKeys && key - query >= P::kLo && key - query <= P::kHi;
-      Real score = weights[i] * scale;
+      const bool seen = across >= meets[half_of(i)].first && across < meets[half_of(i)].end;
+      Real score = weights[i] * scale, slope = 1;
+      if constexpr (P::kScore) {
+        const auto scored = optional.score(score, stat, key);
+        score = scored.value, slope = scored.slope;
+      }
       if (P::kBias && seen) score += __ldg(optional.bias + P::Bias::at(batch, head, query, key));
       const Real weight = power((score - lse) * (kSame<Real, f32> ? kLog2E : 1));
       weights[i] = seen && lse != -infinity<Real>() ? weight : 0;
@@ -162,6 +208,8 @@ template <class P, class T> struct PortableAttentionGrad {
         grads[i] = dropped ? 0 : P::kKeptScale * grads[i];
       }
       grads[i] = weights[i] * (grads[i] - (kOwnsKeys ? __ldg(delta + stat) : own_delta[half_of(i)]));
+      if (own_dbias && seen) own_dbias[stat * P::kKeys + key] = grads[i];
+      if (P::kScore && weights[i] != 0) grads[i] *= slope;  // a hidden score's slope may be anything
       if (dropped) weights[i] = 0;
     }
   }

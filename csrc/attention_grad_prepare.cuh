@@ -1,6 +1,6 @@
 // The pass before the Hopper backward. It fills each query tile's RowStats,
-// clears the counters, and writes the zero dQ of queries that see no key, since
-// no block may visit their tile.
+// clears the counters, and writes the zeros that no block of the main kernel
+// may come by: dQ of queries that see no key, and the bias's gradient.
 #pragma once
 #include "attention_grad_tiles.cuh"
 
@@ -16,10 +16,23 @@ template <class Elem> FG_INLINE float dot8(uint4 a, uint4 b) {
   return sum;
 }
 
+// find_visitors has the block read a query tile's column of the map.
+template <class C> FG_INLINE Visitors find_visitors(const TileMap<C>& map, int batch, int head, int tile) {
+  __shared__ Visitors found;
+  if (threadIdx.x == 0) found = {C::kKeyTiles, 0};
+  __syncthreads();
+  for (int j = threadIdx.x; j < C::kKeyTiles; j += kPrepareThreads) {
+    if (map.visits(batch, head, j, tile)) atomicMin(&found.first, j), atomicAdd(&found.count, 1);
+  }
+  __syncthreads();
+  return found;
+}
+
 // Four threads share a row. Heads vary fastest over the grid, so blocks that run
 // together read neighbouring memory whichever of head and position is outermost.
 template <class C, class Elem = typename C::Elem>
-FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse, Elem* dq, RowStats<C>* stats, u32* counters) {
+FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse, const TileMap<C>& map, Elem* dq, float* dbias,
+                            RowStats<C>* stats, Visitors* visitors, u32* counters) {
   allow_next_grid();
   wait_for_prior_grid();
   for (u64 i = u64(blockIdx.x) * kPrepareThreads + threadIdx.x; i < C::kCounters; i += u64(gridDim.x) * kPrepareThreads) counters[i] = 0;
@@ -28,6 +41,19 @@ FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse,
   const int head = blockIdx.x % C::kHeads, batch = blockIdx.x / C::kHeads / kBlocks;
   const u32 row = blockIdx.x / C::kHeads % kBlocks * kPrepareRows + threadIdx.x / 4;
   const int query = row - C::kShift, first_col = threadIdx.x % 4 * 8;
+  const u32 number = (batch * C::kHeads + head) * C::kQueryTiles + row / C::kQueryTile;
+  const Span keys = keys_seen_by<C>(query, 1);
+  bool blind = keys.end <= keys.first;
+  if constexpr (TileMap<C>::kUsed) {
+    const Visitors found = find_visitors(map, batch, head, row / C::kQueryTile);
+    if (threadIdx.x == 0) visitors[number] = found;
+    blind = found.count == 0;
+  }
+  if constexpr (C::kDBias) {
+    const int first = query - int(threadIdx.x / 4);
+    clear_dbias<C>(dbias, batch, head, {first, first + kPrepareRows});
+  }
+
   float delta = 0, minus_lse = -infinity<float>();
   if (u32(query) < C::kQueries) {
     const float log_sum = lse[row_number<C>(batch, head, query)];
@@ -39,14 +65,14 @@ FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse,
                           *reinterpret_cast<const uint4*>(dout + C::DOut::at(batch, head, query) + col));
     }
     if (log_sum != -infinity<float>()) minus_lse = -kLog2E * log_sum;
-    if (const Span keys = keys_seen_by<C>(query, 1); keys.end <= keys.first) {
+    if (blind) {
       for (int col = first_col; col < C::kDim; col += 32) *reinterpret_cast<uint4*>(dq + C::DQ::at(batch, head, query) + col) = {};
     }
   }
   delta += __shfl_xor_sync(kAllLanes, delta, 1);
   delta += __shfl_xor_sync(kAllLanes, delta, 2);
   if (first_col == 0) {
-    RowStats<C>& tile = stats[(batch * C::kHeads + head) * C::kQueryTiles + row / C::kQueryTile];
+    RowStats<C>& tile = stats[number];
     const int place = tile.place(row % C::kQueryTile);
     tile.minus_lse[place] = minus_lse, tile.delta[place] = delta;
   }

@@ -27,3 +27,9 @@ template <class P, int N> FG_INLINE u32 kept_in_columns(const RandomState& rando
   }
   return kept;
 }
+
+// clear_dbias has the block zero the bias's gradient for a head's queries, as far as it has them.
+template <class P> FG_INLINE void clear_dbias(typename P::Real* dbias, int batch, int head, Span queries) {
+  const i64 first = row_number<P>(batch, head, max(queries.first, 0)), end = row_number<P>(batch, head, min(queries.end, P::kQueries));
+  for (i64 i = first * P::kKeys + threadIdx.x; i < end * P::kKeys; i += blockDim.x) dbias[i] = 0;
+}

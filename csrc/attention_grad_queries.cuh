@@ -15,12 +15,28 @@ template <class C> struct TurnTaker {
     at.advance();
   }
 
-  FG_INLINE void run(const Job& job) {
-    for (Walk<C> walk(job); !walk.done(); walk.advance()) {
+  // place gives this job's rank among the key tiles that visit a query tile, and their number.
+  FG_INLINE uint2 place(const Job& job, const QueryWalk<C>& walk) const {
+    if constexpr (!TileMap<C>::kUsed) {
       const Span keys = key_tiles_of<C>(walk.tile);
+      return {u32(job.key_tile - keys.first), u32(keys.end - keys.first)};
+    }
+    const Visitors visitors = args.visitors[walk.number(job)];
+    u32 rank = 0;
+    if constexpr (C::kDeterministic) {
+#pragma unroll 1
+      for (int j = visitors.first + lane_id(); j < job.key_tile; j += 32) rank += args.map.visits(job.batch, job.head + walk.member, j, walk.tile);
+      rank = __reduce_add_sync(kAllLanes, rank);
+    }
+    return {rank, u32(__shfl_sync(kAllLanes, visitors.count, 0))};
+  }
+
+  FG_INLINE void run(const Job& job) {
+    for (QueryWalk<C> walk(job, args.map); !walk.done(); walk.advance()) {
+      const auto [rank, turns] = place(job, walk);
       const u32 tile = walk.number(job);
       s.turn_ring.wait_empty(at);
-      post({int(tile), take_turn<C::kDeterministic>(args.query_counts + tile, job.key_tile - keys.first, keys.end - keys.first)});
+      post({int(tile), take_turn<C::kDeterministic>(args.query_counts + tile, rank, turns)});
     }
   }
 
@@ -34,31 +50,10 @@ template <class C> struct TurnTaker {
 };
 
 template <class C> FG_INLINE void end_turns(GradStorage<C>& s, const GradArgs<C>& args) {
-  Cursor<XBULK ? XBULK : 1> st;
   for (Cursor<kTurnStages> at;; release_stage(s.turn_ring, at)) {
     s.deposited[at.stage].wait(at.lap);
     const QueryTurn seen = s.turns[at.stage];
     if (seen.tile < 0) return;
-#if XBULK
-    if (!seen.turn.last) {
-      constexpr int kAll = C::kQueryTile / 64 * C::kWidth / 64;
-#pragma unroll 1
-      for (int b = 0; b < kAll; ++b) {
-        s.stage_ring.wait_full(st);
-        float* sum = args.query_sums + (u64(seen.tile) * kAll + b) * 4096;
-        const u32 from = s.ds(C::kDSStages).base + st.stage * 16384;
-        if (elect_one()) {
-          if (seen.turn.first) asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16384;" ::"l"(sum), "r"(from) : "memory");
-          else bulk_add(sum, from, 16384);
-        }
-        commit_stores();
-        wait_stores_read<0>();
-        release_stage(s.stage_ring, st);
-      }
-      wait_stores<0>();
-    }
-#endif
-    if (XNOFENCE) { if (lane_id() == 0) atomicAdd(args.query_counts + seen.tile, kTurnEnded); } else
     if (!seen.turn.last) end_turn(args.query_counts + seen.tile);
   }
 }
@@ -76,23 +71,11 @@ template <class C> struct QueryOwner {
   Cursor<C::kKStages> k_at;
   Cursor<C::kDSStages> ds_at;
   Cursor<kTurnStages> turn_at;
-  Cursor<XBULK ? XBULK : 1> st;
 
   static FG_INLINE int row_of(u32 block) { return block / kAcross * 64; }
   static FG_INLINE int col_of(u32 block) { return block % kAcross * 64; }
 
-  FG_INLINE void bulk(const float (&d)[32]) {
-    const u32 at = s.ds(C::kDSStages).base + st.stage * 16384 + warp * 4096;
-    s.stage_ring.wait_empty(st);
-#pragma unroll
-    for (int i = 0; i < 32; i += 4) asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(at + 128 * i + 16 * lane_id()), "f"(d[i]), "f"(d[i + 1]), "f"(d[i + 2]), "f"(d[i + 3]) : "memory");
-    fence_async_shared();
-    __syncwarp();
-    if (elect_one()) s.stage_ring.full[st.stage].arrive();
-    st.advance();
-  }
-
-  FG_INLINE void part(const Job& job, const Walk<C>& walk, Turn turn, int first) {
+  FG_INLINE void part(const Job& job, const QueryWalk<C>& walk, Turn turn, int first) {
     float* const sum = args.query_sums + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kSums);
     const bool collects = turn.last && !turn.first;
     float dq[kBlocks][kSums] = {};
@@ -105,7 +88,7 @@ template <class C> struct QueryOwner {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
 #pragma unroll
-      for (int k = 0; k < (XNODQ ? 16 : kKeyTile); k += 16) {
+      for (int k = 0; k < kKeyTile; k += 16) {
         wgmma<Elem>(dq[b], s.ds(ds_at.stage).mn_major(k, row_of(first + b)), s.k[k_at.stage].mn_major(k, col_of(first + b)));
       }
     }
@@ -117,29 +100,26 @@ template <class C> struct QueryOwner {
       if (turn.last) {
         store_rows<typename C::DQ, C::kQueries, C::kDim>(args.dq + C::DQ::at(job.batch, job.head + walk.member, 0),
                                                          first_query<C>(walk.tile) + row_of(first + b) + 16 * warp, col_of(first + b),
-                                                         dq[b], score_scale<C>(args.scale));
+                                                         dq[b], score_scale<C>(args.optional.scale));
         if (C::kDiscard && collects) discard<kSums>(sum + b * kBlockSize);
-      } else if (XBULK) {
-        bulk(dq[b]);
-      } else if (!C::kSkip) {
+      } else {
         deposit(turn, sum + b * kBlockSize, dq[b]);
       }
     }
   }
 
   FG_INLINE void run(const Job& job) {
-    Walk<C> walk(job);
+    QueryWalk<C> walk(job, args.map);
     if (walk.done()) return;
     s.k_ring.wait_full(k_at);
     for (; !walk.done(); walk.advance()) {
       s.turn_ring.wait_full(turn_at);
       const Turn seen = s.turns[turn_at.stage].turn;
       const Turn turn{bool(__any_sync(kAllLanes, seen.first)), bool(__any_sync(kAllLanes, seen.last))};  // as uniform values
-      if (XBULK && elect_one()) s.deposited[turn_at.stage].arrive();
 #pragma unroll 1
       for (int first = 0; first < kAllBlocks; first += kBlocks) part(job, walk, turn, first);
       __syncwarp();
-      if (!XBULK && elect_one()) s.deposited[turn_at.stage].arrive();
+      if (elect_one()) s.deposited[turn_at.stage].arrive();
       turn_at.advance();
     }
     release_stage(s.k_ring, k_at);

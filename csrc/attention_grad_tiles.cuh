@@ -2,51 +2,24 @@
 // C is the generated configuration: attention_problem.cuh's P with the
 // gradients' Strides and the choices of attngrad's tiling.
 #pragma once
-#include "attention_grad_problem.cuh"
+#include "attention_grad_map.cuh"
 #include "relay.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
-#ifndef XK
-#define XK (kInProducts > 160 ? 208 : 192)
-#endif
-#ifndef XBULK
-#define XBULK 0
-#endif
-#ifndef XTURNS
-#define XTURNS 2
-#endif
-#ifndef XNOFENCE
-#define XNOFENCE 0
-#endif
-#ifndef XNODQ
-#define XNODQ 0
-#endif
-constexpr int kKeyTile = 128;  // 64 keys for each of two warpgroups
-constexpr int kKeyWarps = 8, kQueryWarps = 4;
-constexpr int kTurnStages = XTURNS;
+constexpr int kKeyWarps = 8, kQueryWarps = 4;  // the key warps are two warpgroups, of 64 keys each
+constexpr int kTurnStages = 3;
 
 // Registers shares the SM's registers among the warpgroups. A key owner needs
-// about 32 beside those that its products use.
+// about 32 beside those that its products use, and a score function more.
 template <class C> struct Registers {
   static constexpr int kInProducts = (C::kDK * C::kWidth + C::kDV * C::kValueWidth) / 2 + C::kQueryTile * 3 / 4;
-  static constexpr int kKeys = !C::kDK ? 232 : XK;
+  static constexpr int kKeys = !C::kDK ? 232 : kInProducts > 160 || C::kScore ? 208 : 192;
   static constexpr int kLoader = kKeys >= 208 ? 24 : 32;
-  static constexpr int kQueries = kKeys > 208 ? 72 : 512 - 2 * kKeys - kLoader;
+  static constexpr int kQueries = 512 - 2 * kKeys - kLoader;
 };
 
-// Query tile t starts at query t·kQueryTile − kShift. The shift lines the band's
-// edge up with the tiles, which saves one of them for each key tile.
-template <class C> FG_INLINE int first_query(int tile) { return tile * C::kQueryTile - C::kShift; }
-
-// query_tiles_of and key_tiles_of agree: each lists the tiles with which the
-// given one has a visible pair. Relays count on it.
-template <class C> FG_INLINE Span query_tiles_of(int key_tile) {
-  const auto [first, end] = queries_seeing<C>(key_tile * kKeyTile, kKeyTile);
-  if (end <= first) return {0, 0};
-  return {int(u32(first + C::kShift) / C::kQueryTile), int(u32(end + C::kShift - 1) / C::kQueryTile + 1)};
-}
-
+// key_tiles_of gives the key tiles whose hull holds a query tile, where no map is used.
 template <class C> FG_INLINE Span key_tiles_of(int query_tile) {
   const int query = max(first_query<C>(query_tile), 0);
   const Span keys = keys_seen_by<C>(query, first_query<C>(query_tile + 1) - query);
@@ -70,23 +43,50 @@ template <class C> FG_INLINE Job job_at(u32 n) {
   return {int(sequence / kPerBatch), int(sequence % kPerBatch * C::kJobHeads), int(start + rest - sequence * (whole ? C::kRun : kLastRun))};
 }
 
-// Walk visits a job's query tiles from the last to the first, so a lower key tile
-// reaches a query tile no later than a higher one, as ordered relays need.
-template <class C> struct Walk {
+// QueryWalk visits a job's query tiles from the last to the first, so a lower key tile
+// reaches a query tile no later than a higher one, as ordered relays need. With
+// kRising it goes the other way. The whole warp walks together.
+template <class C> struct QueryWalk {
+  static_assert(!C::kSkipsTiles || (!C::kHeadsInner && !C::kRising));
   Span tiles;
   int tile, member = 0;  // member counts the job's heads
+  const u32* map_row;
+  u32 ahead = 0;  // with kSkipsTiles: the map's bits for the tiles below this one in its word
 
-  FG_INLINE explicit Walk(const Job& job) : tiles(query_tiles_of<C>(job.key_tile)), tile(tiles.end - 1) {}
-  FG_INLINE bool done() const { return tile < tiles.first; }
+  FG_INLINE QueryWalk(const Job& job, const TileMap<C>& map)
+      : tiles(map.hull(job.batch, job.key_tile)), tile(start()), map_row(map.row(job.batch, job.head, job.key_tile)) {
+    if constexpr (C::kSkipsTiles) tile = done() ? -1 : past_start(), advance();
+  }
+  FG_INLINE int start() const { return C::kRising ? tiles.first : tiles.end - 1; }
+  FG_INLINE int past_start() const { return (tiles.end + 31) & -32; }
+  FG_INLINE bool done() const { return C::kRising ? tile >= tiles.end : tile < tiles.first; }
+
   FG_INLINE void advance() {
-    if constexpr (C::kJobHeads == 1) {
-      --tile;
-    } else if constexpr (C::kHeadsInner) {
-      if (++member == C::kJobHeads) member = 0, --tile;
+    constexpr int kStep = C::kRising ? 1 : -1;
+    if constexpr (C::kSkipsTiles) {
+      advance_by_map();
+    } else if constexpr (C::kHeadsInner || C::kJobHeads == 1) {
+      if (C::kJobHeads == 1 || ++member == C::kJobHeads) member = 0, tile += kStep;
     } else {
-      if (--tile < tiles.first && ++member < C::kJobHeads) tile = tiles.end - 1;
+      tile += kStep;
+      if (done() && ++member < C::kJobHeads) tile = start();
     }
   }
+
+  FG_INLINE void advance_by_map() {
+    while (ahead == 0) {
+      tile = (tile & -32) - 1;  // the top of the next word
+      if (done()) {
+        if (++member >= C::kJobHeads || tiles.end == 0) return;
+        tile = past_start() - 1;
+      }
+      constexpr i64 kPerHead = TileMap<C>::kHeads > 1 ? i64(C::kKeyTiles) * TileMap<C>::kWords : 0;
+      ahead = __shfl_sync(kAllLanes, map_row[member * kPerHead + (tile >> 5)], 0);
+    }
+    const int top = 31 - __clz(ahead);
+    tile = (tile & -32) + top, ahead ^= 1u << top;
+  }
+
   // number counts query tiles over the batch and the heads.
   FG_INLINE u32 number(const Job& job) const { return (job.batch * C::kHeads + job.head + member) * C::kQueryTiles + tile; }
 };
@@ -100,18 +100,23 @@ template <class C> struct alignas(16) RowStats {
   static FG_INLINE int place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
 };
 
+// Visitors describes the key tiles that the map sends to a query tile.
+struct alignas(8) Visitors { int first, count; };
+
 template <class C> struct GradArgs {
   using Elem = typename C::Elem;
   const TensorMap &q, &k, &v, &dout;
-  const float *scale, *bias;
-  const RandomState* random;
+  Optional<C> optional;
+  TileMap<C> map;
   Elem *dq, *dk, *dv;
+  float* dbias;
+  const Visitors* visitors;
   const RowStats<C>* stats;
   u32 *next_job, *query_counts, *key_counts;  // all start as 0
   float *query_sums, *key_sums;
 };
 
-// QueryTurn is a turn at the relay of the query tile with the given Walk::number.
+// QueryTurn is a turn at the relay of the query tile with the given QueryWalk::number.
 struct alignas(8) QueryTurn { int tile; Turn turn; };
 
 // Staged is a ring of tiles in shared memory.
@@ -131,7 +136,7 @@ template <class C> struct GradStorage {
   // The rest depend on the pass, and C++ has no empty arrays.
   static constexpr u32 kVBytes = kKeyTile * C::kValueWidth * 2, kDOutBytes = kQueryTile * C::kValueWidth * 2, kDSBytes = kKeyTile * kQueryTile * 2;
   static constexpr u32 kDOutAt = C::kDK ? C::kVStages * kVBytes : 0, kDSAt = kDOutAt + (C::kSwapping ? 0 : C::kDOutStages * kDOutBytes);
-  u8 rest[kDSAt + (C::kDK ? C::kDSStages * kDSBytes + XBULK * 16384 : 0)];
+  u8 rest[kDSAt + (C::kDK ? C::kDSStages * kDSBytes : 0)];
 
   RowStats<C> stats[C::kQStages];
   Job jobs[2];
@@ -144,7 +149,6 @@ template <class C> struct GradStorage {
   QueryTurn turns[kTurnStages];
   Ring<kTurnStages> turn_ring;
   Barrier deposited[kTurnStages];  // between a turn's full and its empty
-  Ring<XBULK ? XBULK : 1> stage_ring;
 
   FG_INLINE SwizzledTile<kKeyTile> v(u32 stage) const { return {shared_address(rest) + stage * kVBytes}; }
   FG_INLINE SwizzledTile<kQueryTile> dout(u32 stage) const {
@@ -158,7 +162,6 @@ template <class C> struct GradStorage {
     constexpr int kWarps = kKeyWarps + (C::kDK ? kQueryWarps : 0);
     job_ring.init(kWarps + C::kDK), k_ring.init(kWarps), turn_ring.init(1);
     for (Barrier& b : deposited) b.init(kQueryWarps);
-    for (int s = 0; s < XBULK; ++s) stage_ring.full[s].init(4), stage_ring.empty[s].init(1);
     v_ring.init(kKeyWarps), q_ring.init(kKeyWarps), dout_ring.init(kKeyWarps);
     for (int s = 0; s < C::kDSStages; ++s) ds_ring.full[s].init(kKeyWarps), ds_ring.empty[s].init(kQueryWarps);
   }
@@ -206,7 +209,11 @@ FG_INLINE void store_rows(Elem* head, int row, int col, const float (&sums)[N], 
         }
       }
       if (u32(row + 8 * half) < Rows && (Cols % 64 == 0 || col + 2 * i < Cols)) {
+#ifdef XE
+        __stcs(reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+#else
         *reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+#endif
       }
     }
   }

@@ -5,6 +5,7 @@ package attngrad
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -30,6 +31,9 @@ func check(g *plan.AttentionGrad) error {
 	if g.LSE == nil {
 		return errors.New("the forward step must keep its LSE")
 	}
+	if pairs := g.Batch * g.Heads * g.Queries * g.Keys; g.DBias != nil && (g.DBias.DType != g.Compute || g.DBias.Len < pairs) {
+		return fmt.Errorf("want %d elements of %v for the gradient of the bias, got %d of %v", pairs, g.Compute, g.DBias.Len, g.DBias.DType)
+	}
 	for _, h := range []plan.Heads{g.DOut, g.DQ, g.DK, g.DV} {
 		if elem := g.Q.Buffer.DType; h.Buffer == nil || h.Buffer.DType != elem {
 			return fmt.Errorf("want all four gradients in buffers of %v, the type of Q", elem)
@@ -52,22 +56,32 @@ func problemOf(g *plan.AttentionGrad) problem {
 	return problem{g, o.Q, o.K, o.V, o.Out, like(g.DOut, o.Out), like(g.DQ, o.Q), like(g.DK, o.K), like(g.DV, o.V)}
 }
 
-// source declares the struct Grad: the forward kernels' Problem, and the gradients' strides.
-func (p problem) source() string {
-	return attention.ProblemSource(&p.Attention) + fmt.Sprintf(`struct Grad : Problem {
+const gradSource = `struct Grad : Problem {
   using DOut = %s;
   using DQ = %s;
   using DK = %s;
   using DV = %s;
+  static constexpr bool kDBias = %t;
+  static constexpr int kQueryTile = %d, kShift = %d, kQueryTiles = %d, kKeyTiles = %d;
 };
 using Elem = Grad::Elem;
-using Real = Grad::Real;`, p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type())
+using Real = Grad::Real;`
+
+// source declares the struct Grad: the forward kernels' Problem, the gradients' strides and the grid.
+func (p problem) source(g grid) string {
+	return attention.ProblemSource(&p.Attention) + fmt.Sprintf(gradSource,
+		p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type(), p.DBias != nil, g.queryTile, g.shift, g.queryTiles(p), p.keyTiles())
+}
+
+// args joins lists of arguments, and ends them with those for attention.OptionalParams.
+func (p problem) args(lists ...[]kernel.Arg) []kernel.Arg {
+	return append(slices.Concat(lists...), attention.OptionalArgs(&p.Attention)...)
 }
 
 func (p problem) group() int { return p.Heads / p.KVHeads }
 
-// optionalParams declares the parameters that attention.OptionalArgs fills.
-const optionalParams = "const Real* scale, const Real* bias, Real* lse, const RandomState* random"
+// dBias is never followed if the bias gets no gradient.
+func (p problem) dBias() kernel.Pointer { return kernel.Pointer{Buffer: p.DBias} }
 
 func ceilDiv(n, d int) int { return (n + d - 1) / d }
 

@@ -22,6 +22,8 @@ func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 	add(at.Case{Batch: 8, Heads: 12, Queries: 8000, Dim: 64, Left: 70, Right: 70}, graph.F16, false)
 	add(at.Case{Batch: 1, Heads: 8, KVHeads: 1, Queries: 1000, Dim: 256, Left: at.Open, Layout: at.Packed}, graph.BF16, true)
 	add(at.Case{Batch: 2, Heads: 16, KVHeads: 4, Queries: 4001, Dim: 128, Left: 777, Bias: at.SharedBias, Dropout: 0.1, RunTimeScale: true}, graph.BF16, false)
+	add(at.Case{Batch: 1, Heads: 8, Queries: 9000, Dim: 128, Left: 4095, Sequences: 7, Score: at.Softcap}, graph.BF16, true)
+	recipes = append(recipes, mustRecipe(t, withDBias(gradOf(at.Case{Batch: 4, Heads: 6, Queries: 500, Dim: 64, Left: at.Open, Right: at.Open, Bias: at.SharedBias}, graph.BF16)), kerneltest.H100))
 	binaries := kerneltest.Compile(t, kerneltest.H100, recipes...)
 	if !strings.Contains(kerneltest.SASS(t, binaries[1]), "HGMMA") {
 		t.Error("the main kernel has no HGMMA instruction")
@@ -29,10 +31,10 @@ func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 }
 
 func TestPortableKernelsCompile(t *testing.T) {
-	c := at.Case{Batch: 2, Heads: 4, KVHeads: 2, Queries: 99, Dim: 24, Left: 50, Bias: at.FullBias, Dropout: 0.1, Layout: at.Unaligned}
+	c := at.Case{Batch: 2, Heads: 4, KVHeads: 2, Queries: 99, Dim: 24, Left: 50, Bias: at.FullBias, Dropout: 0.1, Layout: at.Unaligned, Padded: true, Score: at.Softcap}
 	var recipes []kernel.Recipe
 	for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
-		recipes = append(recipes, mustRecipe(t, gradOf(c, elem), kerneltest.A100))
+		recipes = append(recipes, mustRecipe(t, withDBias(gradOf(c, elem)), kerneltest.A100))
 	}
 	kerneltest.Compile(t, kerneltest.A100, recipes...)
 }
@@ -68,7 +70,7 @@ func TestPathFollowsTypeAndLayout(t *testing.T) {
 		{"an unaligned result", shifted, false},
 		{"an empty band", empty, false},
 	} {
-		if name := mustRecipe(t, tc.step, kerneltest.H100).Launches[1].Name; strings.Contains(name, "hopper") != tc.hopper {
+		if name := mainKernel(mustRecipe(t, tc.step, kerneltest.H100)); strings.Contains(name, "hopper") != tc.hopper {
 			t.Errorf("%s runs on %s", tc.name, name)
 		}
 	}

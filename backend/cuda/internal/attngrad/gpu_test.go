@@ -31,6 +31,14 @@ func gradOf(c at.Case, elem graph.DType) *plan.AttentionGrad {
 	return &plan.AttentionGrad{Attention: *a, DOut: twin(a.Out), DQ: twin(a.Q), DK: twin(a.K), DV: twin(a.V)}
 }
 
+func withDBias(g *plan.AttentionGrad) *plan.AttentionGrad {
+	g.DBias = &plan.Buffer{DType: g.Compute, Len: g.Batch * g.Heads * g.Queries * g.Keys}
+	return g
+}
+
+// mainKernel names a recipe's last launch.
+func mainKernel(r kernel.Recipe) string { return r.Launches[len(r.Launches)-1].Name }
+
 // tolerance bounds a gradient's error, relative to its largest element: a few
 // roundings in the 16-bit types, and those of the long sums in the others.
 func tolerance(g *plan.AttentionGrad) float64 {
@@ -63,7 +71,7 @@ func onBothPaths(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGra
 	tr := trial{name: fmt.Sprint(name, " in ", g.Q.Buffer.DType), step: g, recipes: map[string]kernel.Recipe{}}
 	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
 		r := mustRecipe(t, g, gpu)
-		tr.recipes[r.Launches[1].Name] = r
+		tr.recipes[mainKernel(r)] = r
 	}
 	return tr
 }
@@ -102,7 +110,7 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, rows int) plantest.Re
 	return want
 }
 
-// run returns the buffers of dQ, dK and dV after a recipe.
+// run returns the gradients' buffers after a recipe.
 func (tr trial) run(rig *kerneltest.Rig, name string) [][]byte {
 	_, writes := tr.step.Buffers()
 	rig.Poison(writes...)
@@ -126,7 +134,7 @@ func (tr trial) verify(t testing.TB, rig *kerneltest.Rig, name string, want plan
 	if slices.Max(errs) > tolerance(tr.step) {
 		report = t.Errorf
 	}
-	report("%s, %s: dQ, dK and dV are off by %.2g, of %.2g allowed", tr.name, name, errs, tolerance(tr.step))
+	report("%s, %s: the gradients are off by %.2g, of %.2g allowed", tr.name, name, errs, tolerance(tr.step))
 	if tr.step.Deterministic && !slices.EqualFunc(got, tr.run(rig, name), bytes.Equal) {
 		t.Errorf("%s, %s: two deterministic runs differ", tr.name, name)
 	}
@@ -214,6 +222,59 @@ func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
 			}
 			trials = append(trials, tr)
 		}
+	}
+	runTrials(t, rig, trials)
+}
+
+var extras = []at.Case{
+	{Name: "padded", Batch: 5, Heads: 4, KVHeads: 2, Queries: 450, Keys: 520, Dim: 64, Left: 150, Padded: true, BottomRight: true, Sinks: true},
+	{Name: "packed", Batch: 1, Heads: 2, Queries: 2500, Keys: 2300, Dim: 128, Left: at.Open, Right: at.Open, Sequences: 9, Score: at.Softcap},
+	{Name: "packed and biased", Batch: 1, Heads: 2, Queries: 700, Dim: 256, Left: 90, Right: 5, Sequences: 40, BottomRight: true, Bias: at.SharedBias},
+	{Name: "ALiBi with dropout", Batch: 2, Heads: 2, Queries: 301, Dim: 64, Left: 100, Score: at.ALiBi, Dropout: 0.2, Bias: at.FullBias},
+	{Name: "gated", Batch: 2, Heads: 2, Queries: 200, Dim: 32, Left: at.Open, Right: at.Open, Padded: true, Score: at.Gated},
+}
+
+func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
+	rig := kerneltest.Open(t)
+	var trials []trial
+	for i, c := range extras {
+		steps := []*plan.AttentionGrad{gradOf(c, []graph.DType{graph.BF16, graph.F16}[i%2])}
+		if c.Dim <= 64 {
+			steps = append(steps, gradOf(c, []graph.DType{graph.F32, graph.F64}[i%2]))
+		}
+		for _, g := range steps {
+			if g.Deterministic = i%2 == 1; c.Bias != at.NoBias {
+				withDBias(g)
+			}
+			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, g))
+		}
+	}
+	runTrials(t, rig, trials)
+}
+
+// The bias hides a checkerboard of tiles, and all tiles of some queries and of some keys.
+func TestHiddenTilesOnGPU(t *testing.T) {
+	rig := kerneltest.Open(t)
+	var trials []trial
+	for i, c := range []at.Case{
+		{Name: "for each head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 2200, Keys: 1000, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias},
+		{Name: "shared, in a window", Batch: 2, Heads: 4, KVHeads: 2, Queries: 1500, Dim: 64, Left: 700, Right: 30, Bias: at.SharedBias, Padded: true},
+	} {
+		g := gradOf(c, graph.BF16)
+		if g.Deterministic = i == 0; !attention.SkipsTiles(&g.Attention) {
+			t.Fatalf("%s is too small for tiles to be skipped", c.Name)
+		}
+		tr := onBothPaths(t, rig.GPU, c.Name, g)
+		tr.inputs = func(m plantest.Memory) {
+			bias := m.Tensor(g.Bias.Buffer)
+			for n := range bias.Len() {
+				head, query, key := n/g.Keys/g.Queries, n/g.Keys%g.Queries, n%g.Keys
+				if (query/200+key/300+head)%3 != 0 || query/300 == 2 || key/300 == 1 {
+					bias.Set(n, math.Inf(-1))
+				}
+			}
+		}
+		trials = append(trials, tr)
 	}
 	runTrials(t, rig, trials)
 }

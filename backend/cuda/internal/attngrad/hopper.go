@@ -5,58 +5,51 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// scratch lays out the Hopper path's memory, which is linear in the length.
-type scratch struct {
-	bytes, counters int
+// workspace is the Hopper path's share of the scratch memory, which is linear in the length.
+type workspace struct {
+	counters int // words from nextJob on that are cleared on each run
 
-	// The counters come first, and are cleared on each run.
-	nextJob, queryCounts, keyCounts kernel.Pointer
-	stats, querySums, keySums       kernel.Pointer
+	nextJob, queryCounts, keyCounts     kernel.Pointer
+	stats, visitors, querySums, keySums kernel.Pointer
 }
 
-func (s *scratch) take(bytes int) kernel.Pointer {
-	at := kernel.Pointer{Bytes: s.bytes}
-	s.bytes += roundUp(bytes, plan.Align)
-	return at
-}
-
-func (t tiling) scratch(p problem) scratch {
+func (t tiling) workspace(p problem, memory *scratch) workspace {
 	const word, passes = 4, 2
 	queryTiles, relayedKeyTiles := p.Batch*p.Heads*t.queryTiles(p), 0
 	if t.jobHeads < p.group() {
 		relayedKeyTiles = p.Batch * p.KVHeads * p.keyTiles()
 	}
-	var s scratch
-	s.nextJob = s.take(passes * word)
-	s.queryCounts = s.take(queryTiles * word)
-	s.keyCounts = s.take(relayedKeyTiles * 2 * keyWarps * word)
-	s.counters = s.bytes / word
-	s.stats = s.take(queryTiles * t.statsBytes())
+	var w workspace
+	w.nextJob = memory.take(passes * word)
+	w.queryCounts = memory.take(queryTiles * word)
+	w.keyCounts = memory.take(relayedKeyTiles * 2 * keyWarps * word)
+	w.counters = (memory.bytes - w.nextJob.Bytes) / word
+	w.stats = memory.take(queryTiles * t.statsBytes())
+	w.visitors = memory.take(queryTiles * 2 * word)
 	if p.keyTiles() == 1 {
 		queryTiles = 0 // nothing is relayed
 	}
-	s.querySums = s.take(queryTiles * t.queryTile * p.width() * word)
-	s.keySums = s.take(relayedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
-	return s
+	w.querySums = memory.take(queryTiles * t.queryTile * p.width() * word)
+	w.keySums = memory.take(relayedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
+	return w
 }
 
 const tilingSource = `%s
 struct Tiling : Grad {
-  static constexpr int kWidth = %d, kValueWidth = %d, kQueryTile = %d, kShift = %d, kQueryTiles = %d, kKeyTiles = %d;
-  static constexpr int kJobHeads = %d, kRun = %d;
+  static constexpr int kWidth = %d, kValueWidth = %d, kJobHeads = %d, kRun = %d;
   static constexpr u64 kCounters = %d;
-  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t, kSkip = %t;
+  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t, kRising = %t;
 };`
 
 const prepareSource = `#include "attention_grad_prepare.cuh"
 %s
 
 extern "C" __global__ void __launch_bounds__(kPrepareThreads) attention_grad_prepare(
-    const Elem* out, const Elem* dout, const Real* lse, Elem* dq, RowStats<Tiling>* stats, u32* counters) {
-  prepare_rows<Tiling>(out, dout, lse, dq, stats, counters);
+    const Elem* out, const Elem* dout, const Real* lse, Elem* dq, Real* dbias, RowStats<Tiling>* stats,
+    Visitors* visitors, u32* counters, ` + mapParams + `) {
+  prepare_rows<Tiling>(out, dout, lse, ` + mapInit + `, dq, dbias, stats, visitors, counters);
 }
 `
 
@@ -69,44 +62,49 @@ struct Pass : Tiling {
 
 extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-    const __grid_constant__ TensorMap dout, Elem* dq, Elem* dk, Elem* dv, const RowStats<Pass>* stats,
+    const __grid_constant__ TensorMap dout, Elem* dq, Elem* dk, Elem* dv, Real* dbias, const Visitors* visitors, const RowStats<Pass>* stats,
     u32* next_job, u32* query_counts, u32* key_counts, float* query_sums, float* key_sums,
-    ` + optionalParams + `) {
-  attention_grad<Pass>({q, k, v, dout, scale, bias, random, dq, dk, dv, stats, next_job, query_counts, key_counts, query_sums, key_sums});
+    ` + mapParams + `, %s) {
+  attention_grad<Pass>({q, k, v, dout, %s, ` + mapInit + `,
+                        dq, dk, dv, dbias, visitors, stats, next_job, query_counts, key_counts, query_sums, key_sums});
 }
 `
 
 func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 	const prepareRows, prepareThreads, warpgroupThreads = 64, 256, 128
-	at := t.scratch(p)
-	common := fmt.Sprintf(tilingSource, p.source(), p.width(), p.valueWidth(), t.queryTile, t.shift, t.queryTiles(p), p.keyTiles(),
-		t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard, t.skip)
-	r := kernel.Recipe{Scratch: at.bytes, Launches: []kernel.Launch{{
+	var memory scratch
+	tileMap, launches := t.tileMap(p, &memory)
+	at := t.workspace(p, &memory)
+	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard, t.rising)
+	launches = append(launches, kernel.Launch{
 		Name:     "attention_grad_prepare",
 		Source:   fmt.Sprintf(prepareSource, common),
 		Grid:     [3]int{p.Batch * p.Heads * t.queryTiles(p) * t.queryTile / prepareRows},
 		Block:    [3]int{prepareThreads},
 		Overlaps: true,
-		Args:     []kernel.Arg{p.out.Pointer(), p.dOut.Pointer(), kernel.At(p.LSE, 0), p.dq.Pointer(), at.stats, at.nextJob},
-	}}}
+		Args: append([]kernel.Arg{
+			p.out.Pointer(), p.dOut.Pointer(), kernel.At(p.LSE, 0), p.dq.Pointer(), p.dBias(), at.stats, at.visitors, at.nextJob,
+		}, tileMap...),
+	})
 	for i, s := range t.passes(p, gpu) {
 		threads := 3 * warpgroupThreads
 		if s.dK {
 			threads += warpgroupThreads
 		}
-		r.Launches = append(r.Launches, kernel.Launch{
-			Name:        "attention_grad_hopper",
-			Source:      fmt.Sprintf(passSource, common, s.dK, s.dV, s.swapping, s.k, s.v, s.q, s.dOut, s.dS, t.sharedBytes(p, s), threads),
+		launches = append(launches, kernel.Launch{
+			Name: "attention_grad_hopper",
+			Source: fmt.Sprintf(passSource, common, s.dK, s.dV, s.swapping, s.k, s.v, s.q, s.dOut, s.dS, t.sharedBytes(p, s),
+				threads, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
 			Grid:        [3]int{min(t.jobs(p), gpu.SMs)},
 			Block:       [3]int{threads},
 			SharedBytes: t.sharedBytes(p, s),
 			Overlaps:    true,
-			Args: append([]kernel.Arg{
+			Args: p.args([]kernel.Arg{
 				p.q.Map(t.queryTile), p.k.Map(keyTile), p.v.Map(keyTile), p.dOut.Map(t.queryTile),
-				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), at.stats,
+				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), at.visitors, at.stats,
 				kernel.Pointer{Bytes: at.nextJob.Bytes + 4*i}, at.queryCounts, at.keyCounts, at.querySums, at.keySums,
-			}, attention.OptionalArgs(&p.Attention)...),
+			}, tileMap),
 		})
 	}
-	return r
+	return kernel.Recipe{Launches: launches, Scratch: memory.bytes}
 }

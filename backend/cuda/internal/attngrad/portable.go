@@ -9,6 +9,9 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 )
 
+// portableGrid only sets the grain of the tile map. No sweep has larger tiles.
+var portableGrid = grid{queryTile: 64}
+
 // sweep is one launch of the portable path: the T of attention_grad_portable.cuh.
 type sweep struct {
 	ownsKeys        bool // it writes dK and dV, not dQ
@@ -49,7 +52,7 @@ func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
 	default:
 		s.streamed, fewest = 64, 16
 	}
-	if registers > sumRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 {
+	if registers > sumRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 || p.Score != nil {
 		s.streamed /= 2
 	}
 	s.streamed = min(s.streamed, roundUp(others, fewest))
@@ -64,16 +67,18 @@ func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
 }
 
 func portableRecipe(p problem, gpu kernel.GPU) (kernel.Recipe, error) {
-	r := kernel.Recipe{Scratch: p.Batch * p.Heads * p.Queries * p.Compute.Size()} // delta
+	var memory scratch
+	tileMap, launches := portableGrid.tileMap(p, &memory)
+	delta := memory.take(p.Batch * p.Heads * p.Queries * p.Compute.Size())
 	for _, ownsKeys := range []bool{false, true} {
 		s := chooseSweep(p, gpu, ownsKeys)
 		if need := s.sharedBytes(p); need > gpu.SharedBytes {
 			return kernel.Recipe{}, fmt.Errorf("attention gradient: heads of size %d and %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
 				p.Dim, p.ValueDim, p.Q.Buffer.DType, need, gpu.SharedBytes)
 		}
-		r.Launches = append(r.Launches, s.launch(p))
+		launches = append(launches, s.launch(p, delta, tileMap))
 	}
-	return r, nil
+	return kernel.Recipe{Launches: launches, Scratch: memory.bytes}, nil
 }
 
 const portableSource = `#include "attention_grad_portable.cuh"
@@ -84,26 +89,27 @@ struct Sweep {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * Sweep::kWarps, 1) %s(
-    const Elem* q, const Elem* k, const Elem* v, const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv, Real* delta,
-    ` + optionalParams + `) {
-  PortableAttentionGrad<Grad, Sweep>{q, k, v, out, dout, dq, dk, dv, delta, {scale, bias, lse, random}}.run();
+    const Elem* q, const Elem* k, const Elem* v, const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv,
+    Real* dbias, Real* delta, ` + mapParams + `, %s) {
+  PortableAttentionGrad<Grad, Sweep>{q, k, v, out, dout, dq, dk, dv, dbias, delta, ` + mapInit + `, %s}.run();
 }
 `
 
-func (s sweep) launch(p problem) kernel.Launch {
+func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []kernel.Arg) kernel.Launch {
 	name, heads, rows := "attention_grad_portable_dq", p.Heads, p.Queries
 	if s.ownsKeys {
 		name, heads, rows = "attention_grad_portable_dkv", p.KVHeads, p.Keys
 	}
 	return kernel.Launch{
-		Name:        name,
-		Source:      fmt.Sprintf(portableSource, p.source(), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p), name),
+		Name: name,
+		Source: fmt.Sprintf(portableSource, p.source(portableGrid), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p),
+			name, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
 		Grid:        [3]int{min(p.Batch*heads*ceilDiv(rows, 16*s.warps)*s.slices, math.MaxInt32)},
 		Block:       [3]int{32 * s.warps},
 		SharedBytes: s.sharedBytes(p),
-		Args: append([]kernel.Arg{
+		Args: p.args([]kernel.Arg{
 			p.q.Pointer(), p.k.Pointer(), p.v.Pointer(), p.out.Pointer(), p.dOut.Pointer(),
-			p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), kernel.Pointer{},
-		}, attention.OptionalArgs(&p.Attention)...),
+			p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), delta,
+		}, tileMap),
 	}
 }

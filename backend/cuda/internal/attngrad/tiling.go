@@ -8,7 +8,6 @@ import (
 )
 
 const (
-	keyTile   = 128
 	panelCols = 64 // tiles in shared memory are whole panels wide
 	keyWarps  = 8
 	// A relay counts its turns in 16 bits.
@@ -17,23 +16,26 @@ const (
 
 // tiling holds the Hopper path's choices. attention_grad_tiles.cuh explains them.
 type tiling struct {
-	queryTile  int
-	shift      int
+	grid
 	jobHeads   int  // query heads whose dK and dV one job sums in registers
 	run        int  // consecutive key tiles that start together
 	headsInner bool // a job takes all its heads at one query tile before the next
-	discard    bool
-	skip       bool
-	stages     *pass
+	rising     bool
+	discard    bool // L2 drops a sum once it is collected
+}
+
+// tilingOf fills in the choices that only affect the L2 cache.
+func tilingOf(p problem, g grid, jobHeads int) tiling {
+	const run, narrow = 32, 4 * keyTile
+	// Where most jobs start at the last query, they stay in step only with the heads
+	// innermost. In a window that would multiply the distance between neighbouring jobs.
+	toTheEnd := -p.Lo >= p.Queries*3/4 && !p.mapped()
+	return tiling{grid: g, jobHeads: jobHeads, run: min(run, p.keyTiles()), headsInner: toTheEnd, discard: p.Hi-p.Lo < narrow}
 }
 
 func (p problem) width() int { return roundUp(p.Dim, panelCols) }
 
 func (p problem) valueWidth() int { return roundUp(p.ValueDim, panelCols) }
-
-func (p problem) keyTiles() int { return ceilDiv(p.Keys, keyTile) }
-
-func (t tiling) queryTiles(p problem) int { return ceilDiv(p.Queries+t.shift, t.queryTile) }
 
 func (t tiling) jobs(p problem) int { return p.Batch * p.Heads / t.jobHeads * p.keyTiles() }
 
@@ -46,7 +48,7 @@ func (p problem) suitsHopper() bool {
 		}
 	}
 	tiles := p.Batch * p.Heads * max(p.keyTiles(), p.Queries/64+4)
-	return p.Lo <= p.Hi && tiles <= math.MaxInt32/(2*keyWarps) && max(p.group(), (p.Hi-p.Lo)/keyTile+3) <= maxRelayTurns
+	return p.Lo <= p.Hi && tiles <= math.MaxInt32/(2*keyWarps) && max(p.group(), p.keyTiles()) <= maxRelayTurns
 }
 
 // tilings lists the Hopper path's ways to run p.
@@ -55,19 +57,19 @@ func tilings(p problem, gpu kernel.GPU) []tiling {
 		return nil
 	}
 	heights := []int{64}
-	if p.width()+p.valueWidth() == 2*panelCols {
+	if p.width()+p.valueWidth() == 2*panelCols && p.Score == nil && p.DBias == nil {
 		heights = append(heights, 128)
 	}
 	var all []tiling
 	for _, height := range heights {
 		shifts := []int{0}
-		if aligned := (p.Hi%height + height) % height; aligned != 0 {
+		if aligned := (p.Hi%height + height) % height; aligned != 0 && p.Sequences == nil {
 			shifts = append(shifts, aligned)
 		}
 		for _, shift := range shifts {
 			for heads := p.group(); heads > 0; heads-- {
 				if p.group()%heads == 0 {
-					all = append(all, tiling{queryTile: height, shift: shift, jobHeads: heads, run: min(16, p.keyTiles()), headsInner: p.Deterministic})
+					all = append(all, tilingOf(p, grid{height, shift}, heads))
 				}
 			}
 		}
@@ -85,7 +87,7 @@ func bestTiling(p problem, gpu kernel.GPU) (best tiling, ok bool) {
 	return best, ok
 }
 
-// steps counts the query tiles that a key tile meets, as query_tiles_of does.
+// steps counts the query tiles that a key tile meets, as TileMap::hull does without sequences.
 func (t tiling) steps(p problem, tile int) int {
 	first, end := max(tile*keyTile-p.Hi, 0), min(min((tile+1)*keyTile, p.Keys)-p.Lo, p.Queries)
 	if end <= first {
@@ -124,9 +126,6 @@ type pass struct {
 
 // passes computes dK and dV together if a thread's share of both fits 128 registers.
 func (t tiling) passes(p problem, gpu kernel.GPU) []pass {
-	if t.stages != nil {
-		return []pass{*t.stages}
-	}
 	if p.width()+p.valueWidth() <= 256 {
 		return []pass{t.deepened(p, gpu, pass{dK: true, dV: true})}
 	}
