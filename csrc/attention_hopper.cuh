@@ -217,9 +217,6 @@ template <class P, class T> class Consumer {
   }
 
   FG_INLINE void await_sums() {
-    // This wait passes at once. Its loop ends the basic block, without which
-    // ptxas moves the next wait above the exponentials that it should overlap.
-    shared.value_ring.wait_full(value_at);
     wgmma_wait<0>(sums);
     release(shared.value_ring, value_at);
   }

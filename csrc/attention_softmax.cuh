@@ -196,10 +196,11 @@ template <class P> class Softmax {
     for (int i = 0; i < Count; ++i) {
       scores[i] = power(fma(scores[i], rate(), shift[half_of(i)]));
       sum[half_of(i)] = i < 4 && i % 2 == 0 ? scores[i] : sum[half_of(i)] + scores[i];
-      if constexpr (Early > 0) {
-        // The compiler would put the additions off, and they would no longer overlap the exponentials.
-        if (i + 1 == Early || i + 1 == Count) asm volatile("" : "+f"(sum[0]), "+f"(sum[1]));
-        if (i + 1 == Early) midway();
+      if (i + 1 == Early) {
+        // Never taken. It ends the basic block here, without which ptxas moves
+        // midway above these exponentials and their additions below it.
+        if (__any_sync(kAllLanes, __float_as_int(sum[0] + sum[1]) == __float_as_int(-1))) __trap();
+        midway();
       }
     }
     total[0] += sum[0], total[1] += sum[1];

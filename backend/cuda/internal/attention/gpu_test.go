@@ -139,7 +139,7 @@ func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
 	}
 	rig.Precompile(all...)
 	for _, tr := range trials {
-		want := tr.prepare(t, rig, 1500)
+		want := tr.prepare(t, rig, min(1500, 500_000/tr.step.Keys))
 		for name := range tr.recipes {
 			tr.verify(t, rig, name, want)
 		}
@@ -147,12 +147,19 @@ func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
 	}
 }
 
-func TestShapesOnGPU(t *testing.T)   { runCases(t, shapes) }
-func TestFeaturesOnGPU(t *testing.T) { runCases(t, features) }
+func TestShapesOnGPU(t *testing.T)   { runCases(t, kerneltest.Open(t), shapes) }
+func TestFeaturesOnGPU(t *testing.T) { runCases(t, withFewSMs(kerneltest.Open(t)), features) }
+
+// withFewSMs makes small problems run as large ones do: with several warpgroups
+// in a block, and many items for each.
+func withFewSMs(rig *kerneltest.Rig) *kerneltest.Rig {
+	rig.GPU.SMs = 3
+	return rig
+}
 
 // runCases takes each case in one 16-bit type and one wider one.
-func runCases(t *testing.T, cases []at.Case) {
-	rig := kerneltest.Open(t)
+func runCases(t *testing.T, rig *kerneltest.Rig, cases []at.Case) {
+	t.Helper()
 	var trials []trial
 	for i, c := range cases {
 		narrow, wide := c.Step([]graph.DType{graph.BF16, graph.F16}[i%2]), c.Step([]graph.DType{graph.F64, graph.F32, graph.F32}[i%3])
@@ -165,7 +172,7 @@ func runCases(t *testing.T, cases []at.Case) {
 // A hidden tile that is multiplied all the same shows, since its values are NaN.
 func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 	const keys, gapFirst, gapEnd, margin = 5000, 1000, 4500, 256
-	rig := kerneltest.Open(t)
+	rig := withFewSMs(kerneltest.Open(t))
 	var trials []trial
 	for _, c := range []at.Case{
 		{Name: "by head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 470, Dim: 64, Bias: at.FullBias, LSE: true},
@@ -199,7 +206,7 @@ func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 }
 
 func TestBadSequencesAreReportedOnGPU(t *testing.T) {
-	rig := kerneltest.Open(t)
+	rig := withFewSMs(kerneltest.Open(t))
 	for _, name := range []string{"padded", "packed"} {
 		a := shape(t, name).Step(graph.BF16)
 		tr := onBothPaths(t, rig.GPU, name, a, nil)
@@ -261,11 +268,9 @@ func TestExtremeScoresOnGPU(t *testing.T) {
 }
 
 // The cost model picks few tilings for small problems, so this test takes a
-// spread of all. Few SMs give each team many items.
+// spread of all.
 func TestTilingsOnGPU(t *testing.T) {
-	rig := kerneltest.OpenHopper(t)
-	gpu := rig.GPU
-	gpu.SMs = 6
+	rig := withFewSMs(kerneltest.OpenHopper(t))
 	var trials []trial
 	for _, c := range []at.Case{
 		{Name: "ungrouped", Batch: 2, Heads: 3, Queries: 777, Dim: 64, Left: 100, Right: 37, LSE: true},
@@ -275,7 +280,7 @@ func TestTilingsOnGPU(t *testing.T) {
 		{Name: "modified", Batch: 1, Heads: 3, Queries: 500, Dim: 64, Left: 70, Bias: at.SharedBias, Dropout: 0.2},
 	} {
 		tr := trial{name: c.Name, step: c.Step(graph.BF16), recipes: map[string]kernel.Recipe{}}
-		for i, choice := range tilings(tr.step, gpu) {
+		for i, choice := range tilings(tr.step, rig.GPU) {
 			if i%7 == 3 {
 				tr.recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.step)
 			}
