@@ -31,7 +31,7 @@ func choosePortable(a *plan.Attention, gpu kernel.GPU) portableTiling {
 		t.keys, t.valueCols = 16, paddedTo(tilesOf(a.ValueDim, tilesOf(a.ValueDim, mostCols)), 16)
 	case elem == graph.F32 && t.valueCols > 128:
 		t.keys = 16
-	case elem != graph.F32 && t.valueCols <= 128:
+	case t.valueCols <= 64, t.valueCols <= 128 && (elem != graph.F32 || a.TF32):
 		t.keys = 64
 	}
 	t.keys = min(t.keys, paddedTo(a.Keys, 16))
