@@ -6,8 +6,9 @@
 // each warp takes 16 keys of a tile and keeps a softmax of its own. Warps are
 // merged at the end of the block, and ranges by a second kernel.
 //
-// P is generated, and so is Score, which turns Q·Kᵀ into what enters the softmax.
+// P is the generated Problem, with kWarps, kStages, kSplits and kSharedBytes added.
 #pragma once
+#include "attention_operands.cuh"
 #include "attention_warp.cuh"
 #include "grid.cuh"
 
@@ -48,16 +49,15 @@ template <int kCount, class P> FG_INLINE Merged merge(const Partial<P>* parts, i
 // Results turns partials into the output. Rows are numbered over [batch, head, query].
 template <class P> struct Results {
   typename P::Elem* out;
-  f32* lse;
-  const f32* sinks;
   Partial<P>* partials;  // [row][split]
+  Optional<P> optional;
 
   template <int kCount> FG_INLINE void finish(const Partial<P>* parts, u64 row, int col) const {
     const int head = row / P::kQueries % P::kHeads;
-    const Merged all = merge<kCount>(parts, col, P::kSinks ? sinks[head] : -infinity<f32>());
+    const Merged all = merge<kCount>(parts, col, P::kSinks ? optional.sinks[head] : -infinity<f32>());
     const f32 mean = all.total == 0 ? 0 : all.sum / all.total;
     out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col] = cast<typename P::Elem>(mean);
-    if (P::kLSE && col == 0) lse[row] = origin(all.peak) + logf(all.total);
+    if (P::kLSE && col == 0) optional.lse[row] = origin(all.peak) + logf(all.total);
   }
 };
 
@@ -67,28 +67,7 @@ template <class P> FG_INLINE void combine(const Results<P>& results) {
   results.template finish<P::kSplits>(results.partials + u64(blockIdx.x) * P::kSplits, blockIdx.x, threadIdx.x);
 }
 
-// Sequence gives the real rows of a batch entry. One whose lengths do not fit has none.
-template <class P> struct Sequence {
-  int queries = P::kQueries, keys = P::kKeys;
-
-  FG_INLINE Sequence(const i64* query_lengths, const i64* key_lengths, i64* fault, int batch) {
-    if constexpr (P::kSequences) {
-      const i64 q = query_lengths[batch], k = key_lengths[batch];
-      const bool fits = u64(q) <= P::kQueries && u64(k) <= P::kKeys;
-      if (!fits) fault[0] = 1, fault[1] = u64(q) > P::kQueries ? q : k;
-      queries = fits ? q : 0, keys = fits ? k : 0;
-    }
-  }
-
-  // seen gives the keys that any query from `first` to `last` sees.
-  FG_INLINE Span seen(int first, int last) const {
-    const int d = P::kBottomRight ? keys - queries : 0;
-    if (first >= queries) return {0, 0};
-    return {max(first + d + P::kLo, 0), min(min(last, queries - 1) + d + P::kHi + 1, keys)};
-  }
-};
-
-template <class P, class Score> struct Block {
+template <class P> struct Block {
   using Elem = typename P::Elem;
   static constexpr int kThreads = 32 * P::kWarps, kTile = kWarpKeys * P::kWarps;
   static constexpr int kGroupRows = P::kHeads / P::kKVHeads * P::kQueries, kRowTiles = tiles_of(kGroupRows, kRows);
@@ -111,6 +90,7 @@ template <class P, class Score> struct Block {
   // Row is the running softmax of one of the two rows in a thread's part of a product.
   struct Row {
     u64 number;
+    const f32* bias;
     Span seen;
     f32 peak, total;
   };
@@ -159,18 +139,19 @@ template <class P, class Score> struct Block {
   }
 
   // absorb adds the warp's keys of a stage, the first of which is `key`.
-  FG_INLINE void absorb(const Score& score, int stage, int key, int end) {
+  FG_INLINE void absorb(const Optional<P>& optional, f32 scale, int stage, int key, int end) {
     constexpr int kHalves = kGroupRows > 8 ? 2 : 1;  // the lower rows are often all padding
     const auto column = [=](int i) { return min(key + column_at(i), P::kKeys - 1); };
-    typename Score::Loaded in[8];
-    f32 scores[8];
+    f32 bias[8], scores[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) in[i] = score.load(mine[i / 2 % 2].number, column(i));
+    for (int i = 0; i < 8; ++i) bias[i] = P::kBias ? mine[i / 2 % 2].bias[column(i) * P::Bias::kCol] : 0;
     multiply_transposed<P>(scores, shared.queries, 0, reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const Row& row = mine[i / 2 % 2];
-      const f32 value = score.compute(in[i], row.number, column(i), &scores[i]).s0.element[0];
+      f32 value = scores[i] * scale;
+      if constexpr (P::kScore) value = optional.score(value, row.number, column(i)).value;
+      if constexpr (P::kBias) value += bias[i];
       scores[i] = key + column_at(i) >= row.seen.first && key + column_at(i) < min(row.seen.end, end) ? value : -infinity<f32>();
     }
 #pragma unroll
@@ -213,36 +194,33 @@ template <class P, class Score> struct Block {
     }
   }
 
-  FG_INLINE void run(const Elem* q, const Elem* k, const Elem* v, const Sequence<P>& sequence, const Score& score, const Results<P>& results) {
-    const Span all = sequence.seen(0, P::kQueries - 1);
+  // run is the first kernel.
+  FG_INLINE void run(const Elem* q, const Elem* k, const Elem* v, const Results<P>& results) {
+    const Optional<P>& optional = results.optional;
+    const Span all = keys_of_rows(optional, batch, 0, P::kQueries);
     const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys);
     const int first = all.first + split * each, end = min(first + each, all.end);
 #pragma unroll 1
     for (int stage = 0; stage < P::kStages - 1; ++stage) fetch(k, v, stage, first + stage * kTile, end);
     load_queries(q);
+    if (blockIdx.x == 0 && warp == 0) check_sequences(optional);
+    const f32 scale = score_scale<P>(optional.scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(int(lane_id()) / 4 + 8 * half, rows - 1), query = (top + row) % P::kQueries;
-      mine[half] = {first_row + row, sequence.seen(query, query), -infinity<f32>(), 0};
+      const f32* bias = optional.bias + P::Bias::at(batch, (first_row + row) / P::kQueries % P::kHeads, query);
+      mine[half] = {first_row + row, bias, visible_keys(optional, batch, query), -infinity<f32>(), 0};
     }
 #pragma unroll 1
     for (int key = first, stage = 0; key < end; key += kTile, stage = (stage + 1) % P::kStages) {
       asm volatile("cp.async.wait_group %0;" ::"n"(P::kStages - 2) : "memory");
       __syncthreads();  // this stage has arrived, and every warp has left the one before
       fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
-      absorb(score, stage, key + warp * kWarpKeys, end);
+      absorb(optional, scale, stage, key + warp * kWarpKeys, end);
     }
     __syncthreads();
     leave(results);
   }
 };
-
-// attend is the first kernel.
-template <class P, class Score>
-FG_INLINE void attend(const typename P::Elem* q, const typename P::Elem* k, const typename P::Elem* v, const i64* query_lengths,
-                      const i64* key_lengths, i64* fault, const Score& score, const Results<P>& results) {
-  Block<P, Score> block;
-  block.run(q, k, v, Sequence<P>(query_lengths, key_lengths, fault, block.batch), score, results);
-}
 
 }  // namespace decode

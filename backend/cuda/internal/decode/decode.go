@@ -3,9 +3,7 @@
 package decode
 
 import (
-	"cmp"
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
@@ -80,96 +78,32 @@ func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 }
 
 func recipe(a *plan.Attention, gpu kernel.GPU, sh shape) (kernel.Recipe, error) {
-	s, rows := &emit.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries
-	partials := s.Scratch(graph.F32, 1)
+	s, rows, partials := &emit.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries, 0
 	if sh.splits > 1 {
-		partials = s.Scratch(graph.F32, rows*sh.splits*(a.ValueDim+2))
+		partials = rows * sh.splits * (a.ValueDim + 2)
 	}
-	score, err := emit.New(scoreLoop(a, partials))
-	if err != nil {
-		return kernel.Recipe{}, fmt.Errorf("attention's scores: %w", err)
-	}
-
-	// A pointer to what the step lacks is never followed.
-	or := func(b *plan.Buffer) kernel.Arg { return kernel.At(cmp.Or(b, partials), 0) }
-	lengths := []kernel.Arg{or(nil), or(nil), or(nil)}
-	if a.Sequences != nil {
-		lengths = []kernel.Arg{or(a.Sequences.Queries), or(a.Sequences.Keys), kernel.Fault{}}
-	}
-	const resultParams, results = "P::Elem* out, f32* lse, const f32* sinks, decode::Partial<P>* partials", "decode::Results<P>{out, lse, sinks, partials}"
 	o := attention.OperandsOf(a)
-	resultArgs := []kernel.Arg{o.Out.Pointer(), or(a.LSE), or(a.Sinks), or(nil)}
-
+	results := "decode::Results<P>{out, partials, " + attention.OptionalInit(a) + "}"
+	combine := emit.Kernel{
+		Name: "decode_combine", Header: "decode.cuh",
+		Definitions: attention.ProblemSource(a) + fmt.Sprintf(`struct P : Problem {
+  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
+};
+`, sh.warps, sh.stages, sh.splits, sh.sharedBytes),
+		Params:     "P::Elem* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
+		Args:       append([]kernel.Arg{o.Out.Pointer(), kernel.At(s.Scratch(graph.F32, partials), 0)}, attention.OptionalArgs(a)...),
+		Statements: "decode::combine(" + results + ");",
+		Blocks:     rows, Threads: emit.CeilDiv(a.ValueDim, warpSize) * warpSize,
+	}
 	s.Add(emit.Kernel{
-		Name: "decode_attention", Header: "decode.cuh", Definitions: problem(a, sh) + score.Struct("Scores", 1),
-		Params: "const P::Elem* q, const P::Elem* k, const P::Elem* v, const i64* query_lengths, const i64* key_lengths, i64* fault, " +
-			resultParams + ", " + score.Params(),
-		Args:       slices.Concat([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, lengths, resultArgs, score.Args()),
-		Statements: "decode::attend(q, k, v, query_lengths, key_lengths, fault, Scores" + score.Init() + ", " + results + ");",
+		Name: "decode_attention", Header: combine.Header, Definitions: combine.Definitions,
+		Params:     "const P::Elem* q, const P::Elem* k, const P::Elem* v, " + combine.Params,
+		Args:       append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, combine.Args...),
+		Statements: "decode::Block<P>().run(q, k, v, " + results + ");",
 		Blocks:     sh.blocks, Threads: sh.warps * warpSize, Resident: 1, SharedBytes: sh.sharedBytes,
 	})
 	if sh.splits > 1 {
-		s.Add(emit.Kernel{
-			Name: "decode_combine", Header: "decode.cuh", Definitions: problem(a, sh), Params: resultParams, Args: resultArgs,
-			Statements: "decode::combine(" + results + ");", Blocks: rows, Threads: emit.CeilDiv(a.ValueDim, warpSize) * warpSize,
-		})
+		s.Add(combine)
 	}
 	return s.Recipe()
-}
-
-// problem declares the P of decode.cuh.
-func problem(a *plan.Attention, s shape) string {
-	o := attention.OperandsOf(a)
-	return fmt.Sprintf(`struct P {
-  using Elem = %v;
-  using Q = %s;
-  using K = %s;
-  using V = %s;
-  using Out = %s;
-  static constexpr int kHeads = %d, kKVHeads = %d, kQueries = %d, kKeys = %d, kDim = %d, kValueDim = %d, kLo = %d, kHi = %d;
-  static constexpr bool kSequences = %t, kBottomRight = %t, kSinks = %t, kLSE = %t, kTF32 = %t;
-  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
-};
-`, a.Q.Buffer.DType, o.Q.Type(), o.K.Type(), o.V.Type(), o.Out.Type(),
-		a.Heads, a.KVHeads, a.Queries, a.Keys, a.Dim, a.ValueDim, a.Lo, a.Hi,
-		a.Sequences != nil, a.Sequences != nil && a.Sequences.BottomRight, a.Sinks != nil, a.LSE != nil, a.TF32,
-		s.warps, s.stages, s.splits, s.sharedBytes)
-}
-
-// scoreLoop applies the scale, the score function and the bias to Q·Kᵀ. Its store
-// only names the result and its type: the kernel never makes it.
-func scoreLoop(a *plan.Attention, anyF32 *plan.Buffer) *plan.Loop {
-	l := &plan.Loop{Rows: a.Batch * a.Heads * a.Queries, Cols: a.Keys, Compute: graph.F32}
-	add := func(in plan.Instr) int {
-		l.Instrs = append(l.Instrs, in)
-		return len(l.Instrs) - 1
-	}
-	apply := func(op graph.Op, x int, y plan.Instr) int {
-		return add(plan.Instr{Kind: plan.Apply, Op: op, Args: []int{x, add(y)}})
-	}
-	scale := plan.Instr{Kind: plan.Const, Value: a.Scale}
-	if a.ScaleAt.Buffer != nil {
-		scale = plan.Instr{Kind: plan.Load, View: plan.View{Buffer: a.ScaleAt.Buffer, Offset: a.ScaleAt.Offset}}
-	}
-	value := apply(graph.Mul, add(plan.Instr{Kind: plan.First}), scale)
-	if a.Score != nil {
-		moved := make([]int, len(a.Score.Instrs))
-		for i, in := range a.Score.Instrs {
-			in.Args = slices.Clone(in.Args)
-			for k, arg := range in.Args {
-				in.Args[k] = moved[arg]
-			}
-			if moved[i] = value; in.Kind != plan.First {
-				moved[i] = add(in)
-			}
-		}
-		value = moved[a.Score.Value]
-	}
-	if b := a.Bias; b.Buffer != nil {
-		rows := plan.Dims{{Size: a.Batch, Stride: b.Stride[0]}, {Size: a.Heads, Stride: b.Stride[1]}, {Size: a.Queries, Stride: b.Stride[2]}}
-		cols := plan.Dims{{Size: a.Keys, Stride: b.Stride[3]}}
-		value = apply(graph.Add, value, plan.Instr{Kind: plan.Load, View: plan.View{Buffer: b.Buffer, Offset: b.Offset, Rows: rows.Merged(), Cols: cols.Merged()}})
-	}
-	l.Stores = []plan.Store{{Value: value, View: plan.View{Buffer: anyF32}}}
-	return l
 }
