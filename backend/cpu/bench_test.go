@@ -67,3 +67,35 @@ func BenchmarkAttention(b *testing.B) {
 		b.Run(fmt.Sprintf("%dof%d/backward", window, length), func(b *testing.B) { measure(b, g, 5*flops) })
 	}
 }
+
+// BenchmarkLoop counts an element as one operation.
+func BenchmarkLoop(b *testing.B) {
+	const n = 1024
+	rowMajor := func() plan.View { return dense(graph.F32, n, n) }
+	columnMajor := func() plan.View { return transposed(rowMajor()).View }
+	softmax := func(c code, layout func() plan.View) {
+		x := c.load(layout())
+		e := c.apply(graph.Exp, c.apply(graph.Sub, x, c.add(plan.Instr{Kind: plan.RowMax, Args: []int{x}})))
+		c.store(plan.Each, c.apply(graph.Div, e, c.add(plan.Instr{Kind: plan.RowSum, Args: []int{e}})), layout())
+	}
+	for _, each := range []struct {
+		name  string
+		build func(c code)
+	}{
+		{"add", func(c code) {
+			c.store(plan.Each, c.apply(graph.Add, c.load(rowMajor()), c.load(rowMajor())), rowMajor())
+		}},
+		{"transpose", func(c code) { c.store(plan.Each, c.load(columnMajor()), rowMajor()) }},
+		{"column sum", func(c code) { c.store(plan.ColumnSum, c.load(rowMajor()), dense(graph.F32, 1, n)) }},
+		{"softmax of rows", func(c code) { softmax(c, rowMajor) }},
+		{"softmax of columns", func(c code) { softmax(c, columnMajor) }},
+		{"dropout", func(c code) {
+			keep := c.add(plan.Instr{Kind: plan.Keep, View: plan.Dense(nil, n, n), Threshold: 6554})
+			c.store(plan.Each, c.apply(graph.Mul, c.load(rowMajor()), keep), rowMajor())
+		}},
+	} {
+		c := newCode(graph.F32, n, n)
+		each.build(c)
+		b.Run(each.name, func(b *testing.B) { measure(b, c.Loop, n*n) })
+	}
+}

@@ -38,7 +38,7 @@ func (d dice) grow(c code, reduce bool) {
 		case reduce && d.oneIn(3):
 			c.add(plan.Instr{Kind: plan.RowMax, Args: []int{x}})
 		case d.oneIn(4):
-			c.apply(pick(d, graph.Tanh, graph.Sigmoid, graph.Neg, graph.Cos), x)
+			c.apply(pick(d, graph.Abs, graph.Sigmoid, graph.Neg, graph.Cos), c.apply(graph.Tanh, x))
 		default:
 			c.apply(pick(d, graph.Add, graph.Mul, graph.Max), x, pick(d, d.leaf(c), earlier()))
 		}

@@ -248,12 +248,14 @@ func (p *Program) assignSlots(values int) (slots map[int]slot, count [full + 1]i
 // chooseTile depends on the loop alone, since tiles decide the order of sums.
 func (p *Program) chooseTile(l *plan.Loop, width, live int) {
 	elements := min(max(tileBudget/(live+1)/p.set.Size, 512), 2048)
-	limit := elements
+	limit, transposing := elements, l.Rows > 1 && transposes(l)
 	switch reducesRows, sumsColumns := l.Reduces(); {
 	case reducesRows && width <= maxRow:
 		limit = width
+	case reducesRows && transposing:
+		limit = 256
 	case reducesRows:
-	case l.Rows > 1 && transposes(l):
+	case transposing:
 		limit = 64
 	case l.Rows > 1 && sumsColumns:
 		limit = 256
@@ -265,8 +267,8 @@ func (p *Program) chooseTile(l *plan.Loop, width, live int) {
 	p.TileRows = min(l.Rows, max(1, elements/p.set.Pad(p.TileCols)))
 	// Transposes go in blocks, and products hand their epilogues whole strips.
 	unit := simd.StripRows
-	if transposes(l) {
-		unit = p.set.Block
+	if transposing {
+		unit, p.TileRows = p.set.Block, min(l.Rows, max(p.TileRows, p.set.Block))
 	}
 	switch {
 	case p.TileRows == l.Rows:
