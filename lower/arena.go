@@ -16,8 +16,7 @@ type life struct {
 func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*plan.Align }
 
 // allocate lists the buffers that p's steps use, and places the temporaries so
-// that two share memory only if no step needs both. Placing the largest first,
-// each at the lowest free offset, comes close to the peak of live bytes.
+// that two share memory only if no step needs both.
 func allocate(p *plan.Plan) {
 	var lives []life
 	for i, s := range p.Steps {
@@ -36,6 +35,21 @@ func allocate(p *plan.Plan) {
 		}
 	}
 	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Home != plan.Arena })
+	if len(lives) <= maxPacked {
+		pack(lives)
+	} else {
+		recycle(lives)
+	}
+	for _, l := range lives {
+		p.ArenaBytes = max(p.ArenaBytes, l.end())
+	}
+}
+
+// maxPacked bounds the buffers that pack, which takes quadratic time, is used for.
+const maxPacked = 4096
+
+// pack places the largest first, each at the lowest free offset. That comes close to the peak of live bytes.
+func pack(lives []life) {
 	slices.SortStableFunc(lives, func(a, b life) int { return cmp.Compare(b.Bytes(), a.Bytes()) })
 	var placed []life // by offset
 	for _, l := range lives {
@@ -46,6 +60,23 @@ func allocate(p *plan.Plan) {
 		}
 		at, _ := slices.BinarySearchFunc(placed, l.Offset, func(other life, offset int) int { return cmp.Compare(other.Offset, offset) })
 		placed = slices.Insert(placed, at, l)
-		p.ArenaBytes = max(p.ArenaBytes, l.end())
+	}
+}
+
+// recycle takes lives in the order that they begin, and gives each the place of
+// a dead buffer of its size if there is one. A very large graph repeats a few sizes.
+func recycle(lives []life) {
+	byEnd := slices.SortedStableFunc(slices.Values(lives), func(a, b life) int { return cmp.Compare(a.last, b.last) })
+	free, top := map[int][]int{}, 0
+	for _, l := range lives {
+		for ; byEnd[0].last < l.first; byEnd = byEnd[1:] {
+			free[byEnd[0].Bytes()] = append(free[byEnd[0].Bytes()], byEnd[0].Offset)
+		}
+		if offsets := free[l.Bytes()]; len(offsets) > 0 {
+			l.Offset, free[l.Bytes()] = offsets[len(offsets)-1], offsets[:len(offsets)-1]
+		} else {
+			l.Offset = top
+			top = l.end()
+		}
 	}
 }

@@ -10,25 +10,47 @@ import (
 // join lets products of one left operand share a step, where the target gains by it.
 func (s *scheduler) join(groups []*group, target plan.Joiner) {
 	hosts := map[*plan.Buffer][]*group{}
+	for i, g := range groups {
+		g.rank = i
+	}
 	for _, g := range groups {
 		p := g.pieces[0]
 		if p.product == nil || g.second() != nil {
 			continue
 		}
 		a := p.reads[0].at
-		i := slices.IndexFunc(hosts[a.buffer], func(h *group) bool {
+		candidates := recent(hosts[a.buffer])
+		i := slices.IndexFunc(candidates, func(h *group) bool {
 			first := h.pieces[0]
 			return first.reads[0].at.equal(a) && first.product.M == p.product.M && first.product.K == p.product.K &&
-				!s.leadsTo([]*group{g}, h) && !s.leadsTo([]*group{h}, g) && target.Joins(h.joinedWith(g))
+				!slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
 		})
 		if i < 0 {
 			hosts[a.buffer] = append(hosts[a.buffer], g)
 			continue
 		}
-		h := hosts[a.buffer][i]
+		h := candidates[i]
+		rank := min(g.rank, h.rank)
+		for _, moved := range append(g.since(rank), h.since(rank)...) {
+			moved.rank = rank
+		}
 		h.joined, h.needs = append(h.joined, g), append(h.needs, g.needs...)
 		g.guest, g.needs = true, []*group{h}
 	}
+}
+
+// since lists g and all that it needs, down to the given rank.
+func (g *group) since(rank int) []*group {
+	g.epoch++
+	found := []*group{g}
+	for i := 0; i < len(found); i++ {
+		for _, n := range found[i].needs {
+			if n.rank >= rank && n.visited != g.epoch {
+				n.visited, found = g.epoch, append(found, n)
+			}
+		}
+	}
+	return found
 }
 
 func (g *group) joinedWith(more ...*group) *plan.Joined {

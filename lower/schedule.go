@@ -24,13 +24,15 @@ const (
 // group is the pieces that run as one step.
 type group struct {
 	*scheduler
-	pieces    []*piece
-	len, cols int // of the grid; cols is 0 while it is free
-	nodes     int
-	needs     []*group
-	visited   int
-	joined    []*group // other products that run in this one's step
-	guest     bool     // it runs in the step of the group that it needs
+	pieces     []*piece
+	len, cols  int // of the grid; cols is 0 while it is free
+	nodes      int
+	needs      []*group
+	dependents []*group // those that need it
+	rank       int      // while joining: no less than that of any group that it needs
+	visited    int
+	joined     []*group // other products that run in this one's step
+	guest      bool     // it runs in the step of the group that it needs
 }
 
 type scheduler struct {
@@ -122,9 +124,10 @@ func (s *scheduler) needsOf(p *piece) []*group {
 	for _, e := range p.reads {
 		earlier = append(earlier, e.from.writers...)
 	}
+	s.epoch++
 	for _, w := range earlier {
-		if g := s.groupOf[w]; !slices.Contains(needs, g) {
-			needs = append(needs, g)
+		if g := s.groupOf[w]; g.visited != s.epoch {
+			g.visited, needs = s.epoch, append(needs, g)
 		}
 	}
 	return needs
@@ -142,9 +145,7 @@ func (s *scheduler) candidates(p *piece, needs []*group) []*group {
 	candidates := slices.Clone(needs)
 	slices.Reverse(candidates)
 	for _, e := range p.reads {
-		const recent = 4
-		loaders := s.loadedBy[e.at.buffer]
-		for _, g := range loaders[max(0, len(loaders)-recent):] {
+		for _, g := range recent(s.loadedBy[e.at.buffer]) {
 			if e.at.distinct() == p.len && g.loads(e.at) {
 				candidates = append(candidates, g)
 			}
@@ -158,6 +159,9 @@ func (g *group) loads(a access) bool {
 		return slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.equal(a) })
 	})
 }
+
+// recent returns the last few groups, which are the only ones worth trying.
+func recent(groups []*group) []*group { return groups[max(0, len(groups)-4):] }
 
 // partners lists the products that p could be the second half of: they have the
 // same left operand, and some piece combines the two results element by element.
@@ -239,35 +243,51 @@ func (p *piece) mayOverwrite(earlier *piece) bool {
 	})
 }
 
-// leadsTo reports whether any of from, other than g itself, needs g. Merging a
-// piece that needs those into g would then form a cycle.
+// maxSearch keeps the work for each piece constant. A group with more dependents
+// than this lies far back, and seldom has a use for another piece.
+const maxSearch = 512
+
+// leadsTo reports whether any of from, other than g itself, may need g. Merging
+// a piece that needs those into g would then form a cycle.
 func (s *scheduler) leadsTo(from []*group, g *group) bool {
 	s.epoch++
-	var reaches func(at *group) bool
-	reaches = func(at *group) bool {
-		if at.visited == s.epoch {
-			return false
+	budget := maxSearch
+	var exhausts func(at *group) bool
+	exhausts = func(at *group) bool {
+		if budget--; budget < 0 || at.visited == s.epoch {
+			return budget < 0
 		}
 		at.visited = s.epoch
-		return at == g || slices.ContainsFunc(at.needs, reaches)
+		return slices.ContainsFunc(at.dependents, exhausts)
 	}
-	return slices.ContainsFunc(from, func(at *group) bool { return at != g && reaches(at) })
+	others := slices.DeleteFunc(slices.Clone(from), func(at *group) bool { return at == g })
+	return len(others) > 0 && (exhausts(g) || slices.ContainsFunc(others, func(at *group) bool { return at.visited == s.epoch }))
+}
+
+// need makes g run after each of the groups.
+func (g *group) need(groups ...*group) {
+	g.epoch++
+	g.visited = g.epoch
+	for _, n := range g.needs {
+		n.visited = g.epoch
+	}
+	for _, n := range groups {
+		if n.visited != g.epoch {
+			n.visited, g.needs, n.dependents = g.epoch, append(g.needs, n), append(n.dependents, g)
+		}
+	}
 }
 
 func (g *group) add(p *piece, needs []*group) {
 	g.groupOf[p] = g
 	g.pieces, g.cols = append(g.pieces, p), max(g.cols, p.cols)
-	for _, n := range needs {
-		if n != g && !slices.Contains(g.needs, n) {
-			g.needs = append(g.needs, n)
-		}
-	}
+	g.need(needs...)
 	if p.work != nil {
 		return
 	}
 	g.nodes += len(p.value.nodes())
 	for _, e := range p.reads {
-		if b := e.at.buffer; g.pieces[0].product == nil && !slices.Contains(g.loadedBy[b], g) {
+		if b := e.at.buffer; g.pieces[0].product == nil && !slices.Contains(recent(g.loadedBy[b]), g) {
 			g.loadedBy[b] = append(g.loadedBy[b], g)
 		}
 	}

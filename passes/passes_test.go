@@ -1,12 +1,12 @@
 package passes
 
 import (
-	"fmt"
 	"os"
 	"strings"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/randgraph"
 )
 
 func TestBadArguments(t *testing.T) {
@@ -68,73 +68,19 @@ return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1
 	}
 }
 
-// large holds graphs that would take quadratic time with a careless rule. Each has about n nodes.
-var large = map[string]func(b *graph.Builder, x *graph.Value, n int) *graph.Value{
-	"layers": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
-		for i := range n / 10 {
-			w := b.Input(x.Type)
-			z := b.Op(graph.MatMul, b.Op(graph.MatMul, b.With(graph.Softmax, graph.Attrs{Axes: []int{1}}, b.Op(graph.MatMul, x, b.Transpose(x))), x), w)
-			x = b.Op(graph.Add, x, b.With(graph.Dropout, graph.Attrs{Drop: graph.Drop{P: 0.1, Ordinal: i, Training: true}}, b.Op(graph.Mul, z, b.Op(graph.Sigmoid, z))))
-		}
-		return x
-	},
-	"identities": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
-		for range n / 3 {
-			x = b.Transpose(b.Scalar(graph.Add, b.Scalar(graph.Mul, x, 1), 0))
-		}
-		return x
-	},
-	"steps": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
-		sequence, state := b.Op(graph.MatMul, b.Input(typeOf(n/4*4, 4)), x), x
-		all := state
-		for i := range n / 4 {
-			state = b.Op(graph.Tanh, b.Op(graph.Add, state, b.Slice(sequence, 0, 4*i, 1, 4)))
-			all = b.Concat(0, all, state)
-		}
-		return all
-	},
-}
-
-func largeGraph(t testing.TB, name string, n int) *graph.Graph {
-	g, err := graph.Build(func(b *graph.Builder) []*graph.Value {
-		x := b.Input(typeOf(4, 4))
-		y := large[name](b, x, n)
-		return []*graph.Value{y, b.With(graph.Grad, graph.Attrs{Count: 1}, y, b.Input(y.Type), x)}
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
-	return g
-}
-
 // Allocations stand in for time, which is too noisy to test.
 func TestWorkIsLinear(t *testing.T) {
-	for name := range large {
+	for _, kind := range randgraph.LargeKinds() {
 		allocations := func(n int) float64 {
-			g := largeGraph(t, name, n)
+			g, err := randgraph.Large(kind, n)
 			return testing.AllocsPerRun(1, func() {
-				if _, err := Run(g, Options{}); err != nil {
-					t.Fatal(err)
+				if _, failure := Run(g, Options{}); err != nil || failure != nil {
+					t.Fatal(err, failure)
 				}
 			})
 		}
 		if small, big := allocations(250), allocations(1000); big > 4.5*small {
-			t.Errorf("%s: four times the nodes take %.1f times the allocations", name, big/small)
-		}
-	}
-}
-
-func BenchmarkRun(b *testing.B) {
-	for name := range large {
-		for _, n := range []int{1000, 16000} {
-			b.Run(fmt.Sprint(name, "/", n), func(b *testing.B) {
-				g := largeGraph(b, name, n)
-				for b.Loop() {
-					if _, err := Run(g, Options{}); err != nil {
-						b.Fatal(err)
-					}
-				}
-			})
+			t.Errorf("%s: four times the nodes take %.1f times the allocations", kind, big/small)
 		}
 	}
 }

@@ -12,7 +12,11 @@ import (
 	"github.com/fusegraph/fusegraph"
 )
 
-var programs = flag.Int("programs", 120, "the number of random programs in each differential test")
+var (
+	programs  = flag.Int("programs", 120, "the number of random programs in each differential test")
+	firstSeed = flag.Int("first", 0, "the seed of the first random program")
+	narrow    = flag.Int("narrow", 8, "one in this many random programs also runs in float32, on every device")
+)
 
 // randomSpelling makes every choice at random. Half of them are the usual one, so that most patterns fuse.
 func randomSpelling(seed int, write func(s *speller) *G.Node) spelling {
@@ -48,14 +52,15 @@ func (s *speller) data() *G.Node {
 	return s.weight(1, s.size(2, 3), s.size(5, 4, 7, 17), spelledHeads*s.size(3, 2, 4, 8))
 }
 
-// differential runs the programs on the CPU in both precisions, and the first few on a GPU.
+// differential runs the programs on the CPU in float64, and some of them in float32 on every device.
 func differential(t *testing.T, program func(seed int) spelling) {
-	for seed := range *programs {
+	for i := range *programs {
+		seed := *firstSeed + i
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			t.Parallel()
 			p := program(seed)
 			p.verify(t, tensor.Float64, fusegraph.WithDevice("cpu"))
-			if seed < *programs/8 {
+			if i%*narrow == 0 {
 				eachDevice(t, func(t *testing.T, device fusegraph.Option) { p.verify(t, tensor.Float32, device) })
 			}
 		})

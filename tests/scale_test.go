@@ -24,38 +24,28 @@ var growers = map[string]func(s *speller, x *G.Node) *G.Node{
 	},
 }
 
-// largeGraph returns a graph of about n nodes, including those that Grad adds.
-func largeGraph(b *testing.B, name string, n int, grad bool) *G.ExprGraph {
+// largeGraph returns a graph of about n nodes. Gorgonia takes quadratic time to build it.
+func largeGraph(name string, n int) *G.ExprGraph {
 	s := &speller{net: newNet(tensor.Float32), counts: map[string]int{}, choose: func(_ string, options []string) string { return options[0] }}
-	if grad {
-		n /= 3
-	}
 	x := s.weight(1, 2, 5, 6)
 	for len(s.AllNodes()) < n {
 		x = growers[name](s, x)
 	}
-	if grad {
-		_, err := G.Grad(must(G.Sum(x)), s.weights...)
-		check(b, err)
-	}
 	return s.ExprGraph
 }
 
-// BenchmarkCompile times all that comes before the kernels' compilation, from reading the Gorgonia graph on.
-func BenchmarkCompile(b *testing.B) {
+// BenchmarkExplain times all that comes before the kernels' compilation, from reading the Gorgonia graph on.
+func BenchmarkExplain(b *testing.B) {
 	for _, name := range []string{"chain", "layers", "recurrent"} {
-		for _, grad := range []bool{false, true} {
-			for _, n := range []int{10_000, 100_000} {
-				b.Run(fmt.Sprintf("%s/grad=%v/%d", name, grad, n), func(b *testing.B) {
-					g := largeGraph(b, name, n, grad)
-					b.ReportAllocs()
-					for b.Loop() {
-						_, err := fusegraph.Explain(g, fusegraph.WithTarget("sm_90a"))
-						check(b, err)
-					}
-					b.ReportMetric(float64(len(g.AllNodes())), "nodes")
-				})
-			}
+		for _, n := range []int{10_000, 100_000} {
+			b.Run(fmt.Sprintf("%s/%d", name, n), func(b *testing.B) {
+				g := largeGraph(name, n)
+				b.ReportAllocs()
+				for b.Loop() {
+					_, err := fusegraph.Explain(g, fusegraph.WithTarget("sm_90a"))
+					check(b, err)
+				}
+			})
 		}
 	}
 }

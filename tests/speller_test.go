@@ -48,11 +48,16 @@ func reshaped(x *G.Node, shape ...int) *G.Node {
 	return must(G.Reshape(x, shape))
 }
 
-// scalar returns x in a form that elementwise ops accept beside like.
+// scalar is exactly, but for flaws.
 func (s *speller) scalar(x float64, like *G.Node) *G.Node {
 	if s.flaw("number") {
-		x = []float64{x * 1.005, x + 1, x / 2}[s.rand.IntN(3)]
+		x += []float64{1, x / 200, -x / 2}[s.rand.IntN(3)]
 	}
+	return s.exactly(x, like)
+}
+
+// exactly returns x in a form that elementwise ops accept beside like.
+func (s *speller) exactly(x float64, like *G.Node) *G.Node {
 	switch s.pick("numbers", "constants", "scalar inputs", "tensor inputs") {
 	case "scalar inputs":
 		return G.NewScalar(s.ExprGraph, s.dt, G.WithName(fmt.Sprint("number", len(s.AllNodes()))), G.WithValue(s.number(x)))
@@ -155,7 +160,11 @@ func (s *speller) gated(z, up *G.Node) *G.Node {
 	case "Cube":
 		cube = must(G.Cube(z))
 	case "Pow":
-		cube = must(G.Pow(z, s.scalar(3, z)))
+		if s.flaw("exponent") {
+			cube = must(G.Pow(z, s.exactly(4, z)))
+		} else {
+			cube = must(G.Pow(z, s.exactly(3, z)))
+		}
 	case "products":
 		cube = product(must(G.HadamardProd(z, z)), z)
 	default:
