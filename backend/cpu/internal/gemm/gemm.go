@@ -35,12 +35,13 @@ type product struct {
 	cycles int
 
 	epilogue   *loop.Program
-	finishRows int
+	finishRows int          // handed to the epilogue at once
 	out        *tile.View   // where a plain product's sums may be built in place, or nil
 	sums       [2]work.Area // a tile for each right operand
-	origin     struct{ rows, m, n int }
-	swapped    bool
-	flipped    [2]work.Area
+
+	origin  struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
+	swapped bool
+	flipped work.Area // a swapped tile, turned back for the epilogue
 }
 
 func newProduct(env *work.Env, set *simd.Set, s split) *product {
@@ -52,13 +53,11 @@ func newProduct(env *work.Env, set *simd.Set, s split) *product {
 	for n, b := range f.rights {
 		p.rights = append(p.rights, newRight(env, set, b, &p.blocking))
 		p.sums[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
-		if f.swapped {
-			p.flipped[n] = env.Reserve(p.tileCols * spaced(set, p.tileRows))
-		}
 	}
 	width := p.tileCols
 	if e := &s.Epilogue; f.swapped {
 		width, p.swapped = min(p.tileRows, s.N), true
+		p.flipped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
 	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.First {
 		p.out = tile.NewView(env, set, e.Stores[0].View)
 	}
@@ -86,7 +85,7 @@ func (p *product) Run(t *work.Team) error {
 // part of the right operand.
 func (p *product) Task(w *work.Worker, task int) {
 	var i, j, entry, part int
-	if task > 0 {
+	if task > 0 { // a tiny product is spared the divisions
 		i, task = task%p.down*p.tileRows, task/p.down
 		j, task = task%p.across*p.tileCols, task/p.across
 		entry, part = task%p.batch, task/p.batch
@@ -121,7 +120,7 @@ func (p *product) Task(w *work.Worker, task int) {
 		}
 	}
 	if p.swapped {
-		p.finishSwapped(w, r, part, &sums)
+		p.finishSwapped(w, r, part, sums[0])
 	}
 }
 
@@ -154,16 +153,13 @@ const minHintedCycles = 20_000
 
 // finishSwapped runs the epilogue on a tile of the transposed result, whose
 // rows are the columns of successive batch entries.
-func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums *loop.Sums) {
+func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums simd.Operand) {
 	for i := 0; i < r.Rows; {
 		entry, col := (r.Row+i)/p.origin.n, (r.Row+i)%p.origin.n
 		own := tile.Rect{Row: part*p.origin.rows + entry*p.origin.m + r.Col, Col: col, Rows: r.Cols, Cols: min(r.Rows-i, p.origin.n-col)}
-		var flipped loop.Sums
-		for n := range p.rights {
-			flipped[n] = simd.Operand{At: w.Scratch(p.flipped[n]), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
-			tile.Transpose(p.set, flipped[n], sums[n].Down(i), own.Rows, own.Cols)
-		}
-		p.epilogue.Finish(w, own, &flipped)
+		flipped := simd.Operand{At: w.Scratch(p.flipped), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
+		tile.Transpose(p.set, flipped, sums.Down(i), own.Rows, own.Cols)
+		p.epilogue.Finish(w, own, &loop.Sums{flipped})
 		i += own.Cols
 	}
 }

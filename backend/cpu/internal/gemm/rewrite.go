@@ -22,8 +22,11 @@ func asLoop(p *plan.Product, set *simd.Set) (*plan.Loop, bool) {
 			matrices = append(matrices, transposed(b))
 		}
 	}
-	scattered := func(m plan.Matrix) bool { return tile.NewAxis(m.Cols, 1).Inner().Stride != 1 }
-	if min(p.M, p.N) > 1 || p.K < set.Lanes || slices.ContainsFunc(matrices, scattered) {
+	// A matrix that a batch of vectors shares repays packing.
+	unfit := func(m plan.Matrix) bool {
+		return tile.NewAxis(m.Cols, 1).Inner().Stride != 1 || p.Batch >= simd.StripRows && m.Batch.Merged().Fixed()
+	}
+	if min(p.M, p.N) > 1 || p.K < set.Lanes || slices.ContainsFunc(matrices, unfit) {
 		return nil, false
 	}
 	// Row (entry, i, j) of the loop multiplies row i of A by column j of B.

@@ -36,71 +36,73 @@ func (p *Program) Finish(w *work.Worker, r tile.Rect, sums *Sums) {
 
 // eval computes one tile, and makes its stores other than column sums.
 func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
-	values, step, across := w.Values, p.set.Bytes(), p.set.Vectors(r.Cols)
-	whole := across*p.set.Lanes == r.Cols
-	var stored *tile.View // the target that the latest value was computed into
+	values, across := w.Values, p.set.Vectors(r.Cols)
+	var stored *tile.View // a store that is done, because its value was computed in place
 	for i := range p.ops {
-		o := &p.ops[i]
-		switch o.action {
+		switch o := &p.ops[i]; o.action {
 		case constant:
 			values[o.value] = o.fixed
-			continue
 		case first, second:
 			values[o.value] = sums[o.action-first]
-			continue
+		case apply, load, generate, reduceRow:
+			if p.compute(w, o, r, across) {
+				stored = o.target
+			}
 		case storeEach:
 			if o.view != stored {
 				o.view.Store(values[o.x], r)
 			}
-			continue
 		case storeRow:
 			o.view.Store(values[o.x], tile.Rect{Row: r.Row, Col: r.Col / p.TileCols, Rows: r.Rows, Cols: 1})
-			continue
 		case sumColumns:
 			p.set.ColumnSum(r.Rows, across, p.set.Dense(w.Scratch(o.home), r.Cols), values[o.x])
-			continue
 		case yield:
 			p.set.Copy(r.Rows, across, sums[o.store], values[o.x])
-			continue
-		case apply, load, generate, reduceRow:
 		}
-
-		rows, vectors := p.extent(o.shape, r.Rows, across)
-		own := tile.Rect{Row: r.Row, Col: r.Col, Rows: rows, Cols: r.Cols}
-		if o.action == load && o.shape&byCol != 0 && !o.copied {
-			if in, ok := o.view.Alias(own); ok {
-				values[o.value] = in
-				continue
-			}
-		}
-		dst := simd.Operand{At: w.Scratch(o.home)}
-		if o.shape&byRow != 0 {
-			dst.Row = vectors * step
-		}
-		if o.shape&byCol != 0 {
-			dst.Step = step
-			if o.target != nil && whole && rows == r.Rows {
-				if out, ok := o.target.Alias(r); ok {
-					dst, stored = out, o.target
-				}
-			}
-		}
-		switch {
-		case o.action == apply:
-			o.kernel(rows, vectors, dst, values[o.x], values[o.y], values[o.z])
-		case o.action == reduceRow:
-			o.reduce(rows, r.Cols, dst, values[o.x])
-		case o.action == load && o.shape&byCol != 0:
-			o.view.Load(dst, own)
-		case o.action == load:
-			o.view.Splat(dst, own)
-		case o.shape&byCol != 0:
-			o.source.Fill(w, dst, own)
-		default:
-			own.Cols = 1
-			o.source.Fill(w, dst, own)
-			p.set.Splat(rows, 1, dst, dst)
-		}
-		values[o.value] = dst
 	}
+}
+
+// compute defines o's value on r, which is across vectors wide, and reports
+// whether the value went straight into o's target.
+func (p *Program) compute(w *work.Worker, o *op, r tile.Rect, across int) (stored bool) {
+	values, varies := w.Values, o.shape&byCol != 0
+	rows, vectors := p.extent(o.shape, r.Rows, across)
+	direct := o.target != nil && varies && rows == r.Rows && across*p.set.Lanes == r.Cols
+	if r.Rows = rows; o.action == load && varies && !o.copied {
+		if in, ok := o.view.Alias(r); ok {
+			values[o.value] = in
+			return false
+		}
+	}
+	var dst simd.Operand
+	if direct {
+		dst, stored = o.target.Alias(r)
+	}
+	if !stored {
+		dst = simd.Operand{At: w.Scratch(o.home)}
+		if o.shape&byRow != 0 {
+			dst.Row = vectors * p.set.Bytes()
+		}
+		if varies {
+			dst.Step = p.set.Bytes()
+		}
+	}
+	switch {
+	case o.action == apply:
+		o.kernel(rows, vectors, dst, values[o.x], values[o.y], values[o.z])
+	case o.action == reduceRow:
+		o.reduce(rows, r.Cols, dst, values[o.x])
+	case o.action == load && varies:
+		o.view.Load(dst, r)
+	case o.action == load:
+		o.view.Splat(dst, r)
+	case varies:
+		o.source.Fill(w, dst, r)
+	default:
+		r.Cols = 1
+		o.source.Fill(w, dst, r)
+		p.set.Splat(rows, 1, dst, dst)
+	}
+	values[o.value] = dst
+	return stored
 }
