@@ -8,27 +8,27 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/internal/gvalue"
-	"github.com/fusegraph/fusegraph/internal/solver"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 )
 
 // SolverSettings reads the parameters of one of Gorgonia's solvers.
-func SolverSettings(s G.Solver) (settings solver.Settings, err error) {
+func SolverSettings(s G.Solver) (settings method.Settings, err error) {
 	defer contain(&err, "reading the solver")
 	a := attrs{reflect.Indirect(reflect.ValueOf(s))}
 	switch s.(type) {
 	case *G.VanillaSolver:
-		settings = solver.Settings{Method: solver.Vanilla, Rate: a.float("eta")}
+		settings = method.Settings{Method: method.Vanilla, Rate: a.float("eta")}
 	case *G.Momentum:
-		settings = solver.Settings{Method: solver.Momentum, Rate: a.float("eta"), Beta1: a.float("momentum")}
+		settings = method.Settings{Method: method.Momentum, Rate: a.float("eta"), Beta1: a.float("momentum")}
 	case *G.RMSPropSolver:
-		settings = solver.Settings{Method: solver.RMSProp, Rate: a.float("eta"), Eps: a.float("eps"), Beta2: a.float("decay")}
+		settings = method.Settings{Method: method.RMSProp, Rate: a.float("eta"), Eps: a.float("eps"), Beta2: a.float("decay")}
 	case *G.AdamSolver:
-		settings = solver.Settings{
-			Method: solver.Adam, Rate: a.float("eta"), Eps: a.float("eps"), Beta1: a.float("beta1"), Beta2: a.float("beta2"),
+		settings = method.Settings{
+			Method: method.Adam, Rate: a.float("eta"), Eps: a.float("eps"), Beta1: a.float("beta1"), Beta2: a.float("beta2"),
 		}
 	case *G.AdamW:
-		settings = solver.Settings{ // its epsilon is the Latin ɛ; the Greek ε is never used
-			Method: solver.AdamW, Rate: a.float("η"), Eps: a.float("ɛ"), Beta1: a.float("β1"), Beta2: a.float("β2"),
+		settings = method.Settings{ // its epsilon is the Latin ɛ; the Greek ε is never used
+			Method: method.AdamW, Rate: a.float("η"), Eps: a.float("ɛ"), Beta1: a.float("β1"), Beta2: a.float("β2"),
 			WeightDecay: a.float("λ"),
 		}
 	default:
@@ -41,7 +41,7 @@ func SolverSettings(s G.Solver) (settings solver.Settings, err error) {
 		return 0
 	}
 	settings.L2, settings.Clip = optional("useL2Reg", "l2reg"), optional("useClip", "clip")
-	if settings.Method != solver.RMSProp {
+	if settings.Method != method.RMSProp {
 		settings.L1, settings.Batch = optional("useL1Reg", "l1reg"), a.float("batch")
 	}
 	return settings, nil

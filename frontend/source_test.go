@@ -13,7 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/optest"
-	"github.com/fusegraph/fusegraph/internal/solver"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -250,13 +250,13 @@ func TestWarnings(t *testing.T) {
 
 func TestSolverSettings(t *testing.T) {
 	opts := []G.SolverOpt{G.WithLearnRate(1), G.WithEps(2), G.WithL1Reg(3), G.WithL2Reg(4), G.WithClip(5), G.WithBatchSize(6)}
-	for s, want := range map[G.Solver]solver.Settings{
-		G.NewVanillaSolver(opts...): {Method: solver.Vanilla, Rate: 1, L1: 3, L2: 4, Clip: 5, Batch: 6},
-		G.NewMomentum(opts...):      {Method: solver.Momentum, Rate: 1, Beta1: 0.9, L1: 3, L2: 4, Clip: 5, Batch: 6},
-		G.NewRMSPropSolver(opts...): {Method: solver.RMSProp, Rate: 1, Eps: 2, Beta2: 0.999, L2: 4, Clip: 5},
-		G.NewAdamSolver(opts...):    {Method: solver.Adam, Rate: 1, Eps: 2, Beta1: 0.9, Beta2: 0.999, L1: 3, L2: 4, Clip: 5, Batch: 6},
+	for s, want := range map[G.Solver]method.Settings{
+		G.NewVanillaSolver(opts...): {Method: method.Vanilla, Rate: 1, L1: 3, L2: 4, Clip: 5, Batch: 6},
+		G.NewMomentum(opts...):      {Method: method.Momentum, Rate: 1, Beta1: 0.9, L1: 3, L2: 4, Clip: 5, Batch: 6},
+		G.NewRMSPropSolver(opts...): {Method: method.RMSProp, Rate: 1, Eps: 2, Beta2: 0.999, L2: 4, Clip: 5},
+		G.NewAdamSolver(opts...):    {Method: method.Adam, Rate: 1, Eps: 2, Beta1: 0.9, Beta2: 0.999, L1: 3, L2: 4, Clip: 5, Batch: 6},
 		G.NewAdamW(opts...): {
-			Method: solver.AdamW, Rate: 1, Eps: 2, Beta1: 0.9, Beta2: 0.999, WeightDecay: 0.01, L1: 3, L2: 4, Clip: 5, Batch: 6,
+			Method: method.AdamW, Rate: 1, Eps: 2, Beta1: 0.9, Beta2: 0.999, WeightDecay: 0.01, L1: 3, L2: 4, Clip: 5, Batch: 6,
 		},
 	} {
 		if got, err := frontend.SolverSettings(s); err != nil || got != want {

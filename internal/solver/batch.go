@@ -11,6 +11,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 	"github.com/fusegraph/fusegraph/lower"
 )
 
@@ -18,7 +19,7 @@ import (
 type batch struct {
 	device     backend.Device
 	weights    []*weight
-	settings   Settings
+	settings   method.Settings
 	forms      []form
 	plan       *plan.Plan
 	executable backend.Executable
@@ -45,11 +46,11 @@ func (w *weight) form() form {
 	return f
 }
 
-func (b *batch) run(s Settings, step int) error {
+func (b *batch) run(s method.Settings, step int) error {
 	if len(b.weights) == 0 {
 		return nil
 	}
-	b.wide = s.varying(step)
+	b.wide = varying(s, step)
 	for i, x := range b.wide {
 		b.single[i] = float32(x)
 	}
@@ -71,7 +72,7 @@ func (b *batch) run(s Settings, step int) error {
 			value.Memory = w.copies[0].Memory
 		}
 		inputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory})
-		for len(w.moments) < s.Method.moments() {
+		for len(w.moments) < momentsOf(s.Method) {
 			w.moments = append(w.moments, resident.NewResult(w.typ))
 		}
 		for _, moment := range w.moments {
@@ -97,7 +98,7 @@ func (b *batch) run(s Settings, step int) error {
 	return b.executable.Run(b.args, philox.State{})
 }
 
-func (b *batch) compile(s Settings, forms []form) error {
+func (b *batch) compile(s method.Settings, forms []form) error {
 	opts := plan.Options{Target: b.device.Target(), InPlace: map[int]int{}}
 	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
 		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
@@ -115,7 +116,7 @@ func (b *batch) compile(s Settings, forms []form) error {
 				stored = f.dtype
 			}
 			w, grad := input(f.dtype, f.len, stored), input(f.dtype, f.len, f.grad)
-			moments := make([]*graph.Value, s.Method.moments())
+			moments := make([]*graph.Value, momentsOf(s.Method))
 			for i := range moments {
 				moments[i] = input(f.dtype, f.len, f.dtype)
 			}

@@ -6,32 +6,12 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 )
 
-// Method is an update rule.
-type Method uint8
-
-const (
-	Vanilla Method = iota
-	Momentum
-	RMSProp
-	Adam
-	AdamW
-)
-
-// Settings are a solver's parameters. Zero turns L1, L2, Clip and Batch off.
-type Settings struct {
-	Method       Method
-	Rate, Eps    float64
-	Beta1, Beta2 float64 // Momentum's momentum is Beta1, and RMSProp's decay is Beta2
-	WeightDecay  float64 // AdamW
-	L1, L2       float64
-	Clip, Batch  float64
-}
-
-// moments is how many tensors of state the method keeps for each weight.
-func (m Method) moments() int {
-	return [...]int{Vanilla: 0, Momentum: 1, RMSProp: 1, Adam: 2, AdamW: 2}[m]
+// momentsOf is how many tensors of state the method keeps for each weight.
+func momentsOf(m method.Method) int {
+	return [...]int{method.Vanilla: 0, method.Momentum: 1, method.RMSProp: 1, method.Adam: 2, method.AdamW: 2}[m]
 }
 
 // The numbers that change from step to step reach the kernels as a vector, so that nothing recompiles.
@@ -43,7 +23,7 @@ const (
 	numVarying
 )
 
-func (s Settings) varying(step int) [numVarying]float64 {
+func varying(s method.Settings, step int) [numVarying]float64 {
 	return [...]float64{
 		negRate:     -s.Rate,
 		correction1: 1 / (1 - math.Pow(s.Beta1, float64(step))),
@@ -55,7 +35,7 @@ func (s Settings) varying(step int) [numVarying]float64 {
 // rule builds the update of one weight.
 type rule struct {
 	*graph.Builder
-	Settings
+	method.Settings
 	numbers *graph.Value
 	// scalar weights take another path through Gorgonia's solvers, with small differences.
 	scalar bool
@@ -97,13 +77,13 @@ func (r rule) prepared(g, x *graph.Value) *graph.Value {
 // update returns the new weight and the new moments.
 func (r rule) update(w, g *graph.Value, m []*graph.Value) (*graph.Value, []*graph.Value) {
 	switch {
-	case r.Method == Vanilla, r.Method == Momentum && r.scalar: // Gorgonia never stores a scalar's velocity
+	case r.Method == method.Vanilla, r.Method == method.Momentum && r.scalar: // Gorgonia never stores a scalar's velocity
 		return r.Op(graph.Add, w, r.times(r.prepared(g, w), negRate)), nil
-	case r.Method == Momentum:
+	case r.Method == method.Momentum:
 		// Gorgonia penalizes the velocity, not the weight.
 		velocity := r.Op(graph.Add, r.Scalar(graph.Mul, m[0], r.Beta1), r.times(r.prepared(g, m[0]), negRate))
 		return r.Op(graph.Add, w, velocity), []*graph.Value{velocity}
-	case r.Method == RMSProp:
+	case r.Method == method.RMSProp:
 		square := r.blend(m[0], r.Op(graph.Mul, g, g), r.Beta2)
 		if !r.scalar {
 			g = r.clipped(g)
@@ -117,7 +97,7 @@ func (r rule) update(w, g *graph.Value, m []*graph.Value) (*graph.Value, []*grap
 		g = r.prepared(g, w)
 		mean, square := r.blend(m[0], g, r.Beta1), r.blend(m[1], r.Op(graph.Mul, g, g), r.Beta2)
 		spread := r.Scalar(graph.Add, r.Op(graph.Sqrt, r.times(square, correction2)), r.Eps)
-		if r.Method == AdamW {
+		if r.Method == method.AdamW {
 			w = r.times(w, shrink)
 		}
 		return r.Op(graph.Add, w, r.Op(graph.Div, r.times(r.times(mean, correction1), negRate), spread)), []*graph.Value{mean, square}

@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 )
 
 // State is what a solver remembers between steps. Like Gorgonia's solvers it
@@ -39,7 +40,7 @@ type weight struct {
 }
 
 // Step updates each weight where its gradient is. It checks them all before it changes any.
-func (s *State) Step(settings Settings, model []G.ValueGrad) error {
+func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
 		s.weights = append(s.weights, &weight{})
 	}

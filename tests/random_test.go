@@ -1,0 +1,43 @@
+package tests
+
+import (
+	"flag"
+	"fmt"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/randgraph"
+)
+
+var gpuGraphs = flag.Uint64("gpu-graphs", 12, "random IR graphs for each precision on the GPU")
+
+// The lowering tests run the same graphs on the CPU.
+func TestRandomIRGraphsOnTheGPU(t *testing.T) {
+	needGPU(t)
+	device, err := cuda.Open(0)
+	check(t, err)
+	for name, c := range map[string]struct {
+		graphs    randgraph.Options
+		storage   graph.DType
+		tolerance float64
+	}{
+		"f64": {randgraph.Options{DType: graph.F64, Sizes: []int{1, 2, 3, 4, 7, 33}}, 0, 1e-11},
+		"f32": {randgraph.Options{DType: graph.F32, Sizes: []int{1, 2, 4, 5, 8, 40}, Smooth: true}, 0, 1e-4},
+		"f16": {randgraph.Options{DType: graph.F32, Sizes: []int{1, 2, 8, 16, 64}, Smooth: true}, graph.F16, 3e-2},
+	} {
+		for seed := range *gpuGraphs {
+			t.Run(fmt.Sprint(name, " seed ", seed), func(t *testing.T) {
+				t.Parallel()
+				random, err := randgraph.New(seed, c.graphs)
+				check(t, err)
+				compiled, err := engine.Compile(random.Graph, &engine.Settings{Target: device.Target(), Storage: c.storage}, engine.Signature{}, nil)
+				check(t, err)
+				if err := random.Check(device, compiled.Plan, c.tolerance); err != nil {
+					t.Errorf("%v in\n%v", err, random.Graph)
+				}
+			})
+		}
+	}
+}
