@@ -60,15 +60,16 @@ func (b *Builder) Fail(err error) {
 
 // Node applies an op.
 func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
-	types, err := op.infer(in, &a)
+	n := &Node{Op: op, Attrs: a, Names: b.Names, Origin: b.origin, id: b.nextID}
+	types, err := op.infer(in, &n.Attrs)
 	if err != nil {
 		b.Fail(err)
 	}
-	key := identity(op, &a, in)
-	if n := b.known[key]; n != nil {
-		return n
+	key := identity(op, &n.Attrs, in)
+	if twin := b.known[key]; twin != nil {
+		return twin
 	}
-	n := &Node{Op: op, In: slices.Clone(in), Attrs: a, Names: b.Names, Origin: b.origin, id: b.nextID}
+	n.In = slices.Clone(in)
 	b.nextID++
 	for i, t := range types {
 		n.Out = append(n.Out, &Value{t, n, i})
@@ -85,17 +86,19 @@ func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
 
 // identity is equal for nodes that compute the same thing.
 func identity(op Op, a *Attrs, in []*Value) string {
-	key := []byte(op)
+	key := append(make([]byte, 0, 128), op...)
 	for _, v := range in {
 		key = strconv.AppendInt(append(key, ' '), int64(v.Node.id), 10)
 		key = strconv.AppendInt(append(key, '.'), int64(v.Index), 10)
 	}
-	rest := *a
-	rest.Data = nil
-	key = append(key, rest.String()...)
+	for _, f := range fields {
+		if f.isSet(a) && f.name != "data" {
+			key = append(append(append(key, ' '), f.name...), f.format(a)...)
+		}
+	}
 	const worthComparing = 1 << 12
 	if len(a.Data) > worthComparing {
-		return fmt.Sprintf("%s at %p", key, a.Data)
+		return string(key) + fmt.Sprintf(" at %p", a.Data)
 	}
 	return string(append(append(key, '='), a.Data...))
 }

@@ -87,9 +87,15 @@ func (op Op) infer(in []*Value, a *Attrs) ([]Type, error) {
 // maxLen bounds a tensor's length, so that offsets in bytes cannot overflow.
 const maxLen = 1 << 56
 
+// maxRank keeps the work for each node constant.
+const maxRank = 64
+
 func (t Type) check() error {
 	if !t.DType.valid() || t.DType == BF16 || t.DType == F16 {
 		return fmt.Errorf("a value cannot have the element type %v", t.DType)
+	}
+	if t.Rank() > maxRank {
+		return fmt.Errorf("a tensor has at most %d axes, got %d", maxRank, t.Rank())
 	}
 	n := int64(1)
 	for _, d := range t.Shape {

@@ -57,6 +57,9 @@ func (g *Graph) String() string {
 // order mark, CRLF, blank lines and // comments are accepted. Errors give the
 // line and column.
 func Parse(text string) (*Graph, error) {
+	if len(text) > MaxText {
+		return nil, fmt.Errorf("the text is longer than %d MiB; pass large tensors as inputs, not as constants", MaxText>>20)
+	}
 	return Build(func(b *Builder) []*Value {
 		p := &parser{b: b, values: map[string]*Value{}}
 		p.Init(strings.NewReader(text))
@@ -67,6 +70,9 @@ func Parse(text string) (*Graph, error) {
 		return p.file()
 	})
 }
+
+// MaxText is the length in bytes of the longest text that Parse reads.
+const MaxText = 256 << 20
 
 // maxNesting bounds the depth of nested calls, and so the parser's stack.
 const maxNesting = 200

@@ -77,3 +77,15 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestLimits(t *testing.T) {
+	for want, text := range map[string]string{
+		"at most 64 axes, got 65": "fusegraph 1\nx = input() type=f32[1" + strings.Repeat(",1", 64) + "]\nreturn x",
+		"empty or too large":      "fusegraph 1\nx = input() type=f32[1073741824,1073741824]\nreturn x",
+		"longer than 256 MiB":     string(make([]byte, graph.MaxText+1)),
+	} {
+		if _, err := graph.Parse(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got the error %v, want one with %q", err, want)
+		}
+	}
+}

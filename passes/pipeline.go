@@ -3,8 +3,10 @@ package passes
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
@@ -17,8 +19,7 @@ import (
 type pass struct {
 	name  string
 	rules []*match.Rule
-	// repeat sweeps again while that changes something: a rule may become
-	// possible once a later user of a value is gone.
+	// repeat sweeps again if a rule has become possible because a later user of a value is gone.
 	repeat bool
 	step   func(r *Result) error
 	// needs spares the pass to graphs that were given without any of these ops.
@@ -66,6 +67,7 @@ func Run(g *graph.Graph, opts Options) (*Result, error) {
 		if p.needs != nil && !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return slices.Contains(p.needs, n.Op) }) {
 			continue
 		}
+		start, before := time.Now(), len(r.Graph.Nodes)
 		err := p.run(r, opts.Without, oracle)
 		if err == nil && opts.Verify {
 			err = graph.Verify(r.Graph)
@@ -73,6 +75,7 @@ func Run(g *graph.Graph, opts Options) (*Result, error) {
 		if err != nil {
 			return nil, fmt.Errorf("pass %q: %w", p.name, err)
 		}
+		slog.Debug("fusegraph: ran a pass", "pass", p.name, "nodes_before", before, "nodes_after", len(r.Graph.Nodes), "took", time.Since(start))
 	}
 	for _, guard := range oracle.Guards() {
 		r.Guards = append(r.Guards, Guard(guard))
@@ -94,7 +97,7 @@ func (p pass) run(r *Result, without []string, oracle *probe.Oracle) error {
 		for _, remark := range out.Remarks {
 			r.remark(remark)
 		}
-		if !p.repeat || out.Applied == 0 {
+		if !p.repeat || !out.Again {
 			break
 		}
 	}

@@ -89,7 +89,11 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	} else {
 		scores = matrixMul(q, swapLast(k))
 	}
-	scores, window := s.masked(s.modified(scaled("on the scores", scores)))
+	scores, biased := s.modified(scaled("on the scores", scores))
+	scores, window := s.masked(scores)
+	if biased && place == "after the mask" { // a scale that is an input may lift the bias as far as the fill
+		window = "attention: fused"
+	}
 	weights := s.sunk(scaled("after the mask", scores))
 	switch s.pick("weights are", "used as they are", "dropped", "also read", "multiplied elementwise", "multiplied by a matrix") {
 	case "also read":
@@ -126,18 +130,18 @@ func (s *speller) rotary(x *G.Node) *G.Node {
 }
 
 // modified applies a function to the scores, or adds a bias.
-func (s *speller) modified(scores *G.Node) *G.Node {
+func (s *speller) modified(scores *G.Node) (_ *G.Node, biased bool) {
 	shape, r := scores.Shape(), scores.Dims()
 	switch form := s.pick("scores are", "used as they are", "capped", "weighted", "given ALiBi"); {
 	case form == "capped":
-		return s.times(must(G.Tanh(must(G.HadamardDiv(scores, s.constant(3))))), 3)
+		return s.times(must(G.Tanh(must(G.HadamardDiv(scores, s.constant(3))))), 3), false
 	case form == "weighted":
-		return must(G.HadamardProd(scores, s.weight(1, shape...)))
+		return must(G.HadamardProd(scores, s.weight(1, shape...))), false
 	case form == "given ALiBi" && r == 4:
 		slopes, distances := s.random(0.3, 1, shape[1], 1, 1), s.random(2, 1, 1, shape[2], shape[3])
-		return must(G.BroadcastSub(scores, must(G.BroadcastHadamardProd(slopes, distances, []byte{2, 3}, []byte{1})), nil, []byte{0}))
+		return must(G.BroadcastSub(scores, must(G.BroadcastHadamardProd(slopes, distances, []byte{2, 3}, []byte{1})), nil, []byte{0})), true
 	}
-	return scores
+	return scores, false
 }
 
 // sunk is the softmax, with or without a sink: a learned column that takes a share and is dropped.

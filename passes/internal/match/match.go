@@ -119,6 +119,9 @@ func (m *Match) Uses(v *graph.Value) int { return m.sweep.use(v).count }
 
 // SoleUser returns the node that is the only use of v, or nil.
 func (m *Match) SoleUser(v *graph.Value) *graph.Node {
+	if m.Uses(v) > 1 {
+		m.sweep.shared = append(m.sweep.shared, v)
+	}
 	if m.Uses(v) != 1 || pinned(v.Node) {
 		return nil
 	}
@@ -127,13 +130,11 @@ func (m *Match) SoleUser(v *graph.Value) *graph.Node {
 
 // Scored reports whether v is a function of a graph.Score. Only elementwise ops may use such a value.
 func (m *Match) Scored(v *graph.Value) bool {
-	n := v.Node
-	scored, known := m.sweep.scored[n]
-	if !known {
-		scored = n.Op == graph.Score || n.Op.Class() == graph.Elementwise && slices.ContainsFunc(n.In, m.Scored)
-		m.sweep.scored[n] = scored
+	n, s := v.Node, m.sweep.of(v.Node)
+	if !s.known {
+		s.scored, s.known = n.Op == graph.Score || n.Op.Class() == graph.Elementwise && slices.ContainsFunc(n.In, m.Scored), true
 	}
-	return scored
+	return s.scored
 }
 
 // names lists the user's nodes inside the match, those nearest the root last.
@@ -161,6 +162,9 @@ func (m *Match) escape() string {
 		v := n.Out[0]
 		if m.Uses(v) <= inner[v] && !pinned(n) {
 			continue
+		}
+		if !pinned(n) {
+			m.sweep.shared = append(m.sweep.shared, v)
 		}
 		if user := m.sweep.user(v, m.inside); user != nil {
 			return fmt.Sprintf("the result of %s is also used by %s", Describe(n), Describe(user))

@@ -11,8 +11,9 @@ import (
 
 // Outcome is what a sweep made of a graph.
 type Outcome struct {
-	Graph   *graph.Graph
-	Applied int // how often a rule did
+	Graph *graph.Graph
+	// Again says that a value which was shared when a rule met it has since lost users.
+	Again   bool
 	Remarks []Remark
 }
 
@@ -21,13 +22,10 @@ type sweep struct {
 	b       *graph.Builder
 	oracle  *probe.Oracle
 	rules   map[graph.Op][]*Rule
-	settled map[*graph.Node]bool
-	waiting map[*graph.Node]bool // for their operands to settle
-	fused   map[*graph.Node]bool // by this sweep, which leaves them alone
-	scored  map[*graph.Node]bool
 	applied int
 	limit   int
 	notes   []note
+	shared  []*graph.Value // values whose several users stopped a rule
 }
 
 // note is a remark, which stands only if its node survives the sweep.
@@ -43,14 +41,10 @@ type note struct {
 // chains of rewrites of any length in linear time.
 func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error) {
 	s := &sweep{
-		ledger:  ledger{map[*graph.Value]*usage{}, map[*graph.Node]int{}},
-		oracle:  oracle,
-		rules:   map[graph.Op][]*Rule{},
-		settled: map[*graph.Node]bool{},
-		waiting: map[*graph.Node]bool{},
-		fused:   map[*graph.Node]bool{},
-		scored:  map[*graph.Node]bool{},
-		limit:   1000,
+		ledger: ledger{make(map[*graph.Node]*state, 2*(len(g.Inputs)+len(g.Nodes)))},
+		oracle: oracle,
+		rules:  map[graph.Op][]*Rule{},
+		limit:  1000,
 	}
 	for _, n := range g.Nodes {
 		s.limit += 100 * (1 + len(n.In))
@@ -64,7 +58,8 @@ func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error)
 		s.b = b
 		return s.run(g)
 	})
-	return Outcome{out, s.applied, s.remarks()}, err
+	again := slices.ContainsFunc(s.shared, func(v *graph.Value) bool { return s.use(v).count == 1 })
+	return Outcome{out, again, s.remarks()}, err
 }
 
 func (s *sweep) run(g *graph.Graph) []*graph.Value {
@@ -78,7 +73,7 @@ func (s *sweep) run(g *graph.Graph) []*graph.Value {
 	}
 	s.oracle.Track(inputs)
 	for _, n := range g.Nodes {
-		if s.live[n] > 0 {
+		if s.of(n).live > 0 {
 			s.copy(n, s.settleAll(n.In))
 			s.settle(n.Out[0])
 		}
@@ -93,12 +88,12 @@ func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 	if pinned(n) {
 		twin.Origin = n.Origin
 	}
-	if s.fused[n] {
-		s.fused[twin] = true
+	if s.of(n).fused {
+		s.of(twin).fused = true
 	}
 	for i, v := range n.Out {
 		if s.current(twin.Out[i]) == v { // the rules led from twin back to twin, so it is as simple as it gets
-			s.use(twin.Out[i]).replacement, s.settled[twin] = nil, true
+			s.use(twin.Out[i]).replacement, s.of(twin).settled = nil, true
 		}
 		s.replace(v, s.current(twin.Out[i]))
 	}
@@ -118,25 +113,25 @@ func (s *sweep) settleAll(values []*graph.Value) []*graph.Value {
 
 // settle applies the rules to a new value and its operands, and returns what is left.
 func (s *sweep) settle(v *graph.Value) *graph.Value {
-	for v = s.current(v); !s.settled[v.Node]; v = s.current(v) {
+	for v = s.current(v); !s.of(v.Node).settled; v = s.current(v) {
 		n := v.Node
-		if s.waiting[n] {
+		if s.of(n).waiting {
 			s.b.Fail(fmt.Errorf("the rules made %s depend on itself, which is a bug in fusegraph", Describe(n)))
 		}
-		s.waiting[n] = true
+		s.of(n).waiting = true
 		in := s.settleAll(n.In)
-		delete(s.waiting, n)
+		s.of(n).waiting = false
 		if !slices.Equal(in, n.In) {
 			s.copy(n, in)
 		} else if !s.rewrite(n) {
-			s.settled[n] = true
+			s.of(n).settled = true
 		}
 	}
 	return v
 }
 
 func (s *sweep) rewrite(n *graph.Node) bool {
-	if pinned(n) || s.fused[n] {
+	if pinned(n) || s.of(n).fused {
 		return false
 	}
 	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })
@@ -163,7 +158,7 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 		}
 		s.notes = append(s.notes, notes...)
 		if m.fused {
-			s.fused[m.merged] = true
+			s.of(m.merged).fused = true
 		}
 		if w != m.Root {
 			s.replace(m.Root, w)
@@ -207,7 +202,7 @@ func (s *sweep) reaches(v *graph.Value, targets []*graph.Node, seen map[*graph.N
 	if slices.Contains(targets, n) {
 		return n
 	}
-	if s.settled[n] || seen[n] {
+	if s.of(n).settled || seen[n] {
 		return nil
 	}
 	seen[n] = true
@@ -251,7 +246,7 @@ func (s *sweep) remarks() []Remark {
 	seen := map[subject]bool{}
 	for _, n := range s.notes {
 		key := subject{s.current(n.about.Out[0]).Node, n.Rule, n.Detail}
-		if s.live[key.node] == 0 || n.Kind == Declined && !n.final && key.node != n.about {
+		if s.of(key.node).live == 0 || n.Kind == Declined && !n.final && key.node != n.about {
 			continue
 		}
 		if n.Kind == Pending {

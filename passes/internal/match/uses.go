@@ -11,8 +11,19 @@ import (
 // A node is live while one of its results is used, and only live nodes count
 // as users, so what a rule builds and drops leaves no trace.
 type ledger struct {
-	values map[*graph.Value]*usage
-	live   map[*graph.Node]int // the uses of all its results
+	states map[*graph.Node]*state
+}
+
+// state is what a sweep knows of a node.
+type state struct {
+	live    int // the uses of all its results
+	results []usage
+	first   [1]usage // holds results, unless there are several
+
+	settled       bool // no rule changes it or its operands
+	waiting       bool // for its operands to settle
+	fused         bool // by this sweep, which leaves it alone
+	scored, known bool
 }
 
 type usage struct {
@@ -21,18 +32,23 @@ type usage struct {
 	replacement *graph.Value
 }
 
-func (l *ledger) use(v *graph.Value) *usage {
-	u := l.values[v]
-	if u == nil {
-		u = &usage{}
-		l.values[v] = u
+func (l *ledger) of(n *graph.Node) *state {
+	s := l.states[n]
+	if s == nil {
+		s = &state{}
+		if s.results = s.first[:]; len(n.Out) > 1 {
+			s.results = make([]usage, len(n.Out))
+		}
+		l.states[n] = s
 	}
-	return u
+	return s
 }
+
+func (l *ledger) use(v *graph.Value) *usage { return &l.of(v.Node).results[v.Index] }
 
 // current follows replacements.
 func (l *ledger) current(v *graph.Value) *graph.Value {
-	for u := l.values[v]; u != nil && u.replacement != nil; u = l.values[v] {
+	for u := l.use(v); u.replacement != nil; u = l.use(v) {
 		v = u.replacement
 	}
 	return v
@@ -40,9 +56,10 @@ func (l *ledger) current(v *graph.Value) *graph.Value {
 
 // count adds n uses of v, or removes them if n is negative.
 func (l *ledger) count(v *graph.Value, n int) {
-	l.use(v).count += n
-	before := l.live[v.Node]
-	l.live[v.Node] += n
+	s := l.of(v.Node)
+	before := s.live
+	s.results[v.Index].count += n
+	s.live += n
 	for _, operand := range v.Node.In {
 		switch {
 		case before == 0 && n > 0:
@@ -68,7 +85,7 @@ func (l *ledger) replace(v, w *graph.Value) {
 // user returns a live node that uses v and is not among the given ones, or nil.
 func (l *ledger) user(v *graph.Value, except []*graph.Node) *graph.Node {
 	for _, n := range slices.Backward(l.use(v).users) {
-		if l.live[n] > 0 && !slices.Contains(except, n) {
+		if l.of(n).live > 0 && !slices.Contains(except, n) {
 			return n
 		}
 	}

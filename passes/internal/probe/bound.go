@@ -37,6 +37,10 @@ func (o *Oracle) bound(v *graph.Value, depth int) float64 {
 		return operand(0) + operand(1)
 	case graph.Mul:
 		return operand(0) * operand(1)
+	case graph.Div:
+		if c, ok := n.In[1].Uniform(); ok {
+			return operand(0) / math.Abs(c)
+		}
 	}
 	return math.Inf(1)
 }
