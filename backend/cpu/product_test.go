@@ -3,6 +3,7 @@ package cpu
 import (
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/plantest"
@@ -83,6 +84,17 @@ func convolution(dtype graph.DType, batch, in, out, side int) []*plan.Product {
 func transposed(v plan.View) plan.Matrix {
 	v.Rows, v.Cols = v.Cols, v.Rows
 	return plan.Matrix{View: v}
+}
+
+func TestTallDeepProduct(t *testing.T) {
+	const m, n, k = 600, 150, 1100
+	p := plain(1, m, n, k, plan.Matrix{View: dense(graph.F32, m, k)}, plan.Matrix{View: dense(graph.F32, k, n)})
+	in := plantest.Random(p, 1)
+	want, err := plantest.Eval(p, in, random, plantest.Some(40))
+	must(t, err)
+	if e := want.Error(execute(t, simd.Supported()[0], 2, planOf(p), in)); e > tolerances[graph.F32] {
+		t.Errorf("the error is %g", e)
+	}
 }
 
 func TestConvolutions(t *testing.T) {

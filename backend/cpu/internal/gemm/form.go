@@ -124,15 +124,19 @@ const (
 	// sharedRows is the height of a tile whose right operand is packed already,
 	// and ownRows that of one which must repay packing it.
 	sharedRows, ownRows = 96, 288
+	tallRows            = 2 * ownRows // beyond this, packing the right operand once is cheaper
 	// tasksPerThread leaves the threads little to wait for at the end.
 	tasksPerThread = 6
 )
 
 func chooseBlocking(f form, s split, set *simd.Set, threads int) blocking {
 	b := blocking{batch: f.batch, m: f.m, n: f.n, k: f.k, parts: s.parts, partDepth: s.depth}
-	b.depth = work.Piece(s.depth, blockDepth+blockDepth/4, 1)
-	panel := set.Panel * set.Lanes
-	b.tileCols = work.Piece(f.n, blockBytes/blockDepth/set.Size/len(f.rights), panel)
+	depth, panel := blockDepth, set.Panel*set.Lanes
+	if f.m > tallRows && s.depth >= 2*depth {
+		depth *= 2 // halves the passes over the result; shorter products lose more by repacking
+	}
+	b.depth = work.Piece(s.depth, depth+depth/4, 1)
+	b.tileCols = work.Piece(f.n, blockBytes/depth/set.Size/len(f.rights), panel)
 	b.tileRows = work.Piece(f.m, ownRows, simd.StripRows)
 	shared := b.sharesRight(f.rights[0], set)
 	if shared {
@@ -166,7 +170,7 @@ func (b *blocking) sharesRight(v plan.View, set *simd.Set) bool {
 	if lasts(v.Buffer) && elements <= float64(2*v.Buffer.Len+blockCols*blockDepth) {
 		return true
 	}
-	return b.m > 2*ownRows && elements*float64(set.Size) <= maxSharedBytes
+	return b.m > tallRows && elements*float64(set.Size) <= maxSharedBytes
 }
 
 // lasts reports whether a buffer's binding has a stamp.
