@@ -10,7 +10,7 @@ import (
 const (
 	// largeBytes is the traffic from which a step fills the card by itself. Running
 	// it beside others would only cost its launch the overlap with the one before.
-	largeBytes = 0
+	largeBytes = 32 << 20
 	// window is the most tasks between two barriers, which keeps the analysis linear.
 	window = 64
 )
