@@ -89,9 +89,9 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	} else {
 		scores = matrixMul(q, swapLast(k))
 	}
-	scores, biased := s.modified(scaled("on the scores", scores))
+	scores, moved := s.modified(scaled("on the scores", scores))
 	scores, window := s.masked(scores)
-	if biased && place == "after the mask" { // a scale that is an input may lift the bias as far as the fill
+	if moved && place == "after the mask" { // a scale that is an input could move them as far as the fill
 		window = "attention: fused"
 	}
 	weights := s.sunk(scaled("after the mask", scores))
@@ -130,11 +130,11 @@ func (s *speller) rotary(x *G.Node) *G.Node {
 }
 
 // modified applies a function to the scores, or adds a bias.
-func (s *speller) modified(scores *G.Node) (_ *G.Node, biased bool) {
+func (s *speller) modified(scores *G.Node) (_ *G.Node, moved bool) {
 	shape, r := scores.Shape(), scores.Dims()
 	switch form := s.pick("scores are", "used as they are", "capped", "weighted", "given ALiBi"); {
 	case form == "capped":
-		return s.times(must(G.Tanh(must(G.HadamardDiv(scores, s.constant(3))))), 3), false
+		return s.times(must(G.Tanh(must(G.HadamardDiv(scores, s.constant(3))))), 3), true
 	case form == "weighted":
 		return must(G.HadamardProd(scores, s.weight(1, shape...))), false
 	case form == "given ALiBi" && r == 4:

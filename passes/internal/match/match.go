@@ -26,23 +26,6 @@ type Rule struct {
 	Explains bool
 }
 
-// Kind says what became of a match.
-type Kind uint8
-
-// The kinds of remark.
-const (
-	Fused    Kind = iota + 1 // the rule applied
-	Declined                 // the graph nearly matched
-	Pending                  // the outcome depends on an input that has no value yet
-)
-
-// Remark records a decision for the user.
-type Remark struct {
-	Kind         Kind
-	Rule, Detail string
-	Names        []string
-}
-
 type binding struct {
 	name  string
 	value *graph.Value
