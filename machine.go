@@ -77,7 +77,8 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 		}
 	}
 	if err == nil {
-		m.current, err = m.programs.Get(planKey{state: m.source.State()}, nil, func() (*program, error) { return m.compile(nil) })
+		key := planKey{state: m.source.State()}
+		m.current, err = m.programs.Get(key, nil, func() (*program, error) { return m.compile(key, nil) })
 	}
 	if err == nil {
 		err = c.checkPrecision(m.current.Program.Graph)
@@ -113,17 +114,22 @@ func (m *Machine) locked(f func() error) error {
 // value or gradient on the host has changed.
 func (m *Machine) RunAll() error {
 	return m.locked(func() error {
-		p, err := m.choose()
-		if err != nil {
-			return err
-		}
-		m.current = p
-		if err := p.run(m.config.random); err != nil {
-			return err
-		}
-		m.config.random.Run++
-		return nil
+		return m.run(func(p *program) error { return p.Run(p.bind, m.config.random) })
 	})
+}
+
+// run hands the right plan to execute, and delivers its results.
+func (m *Machine) run(execute func(*program) error) error {
+	p, err := m.choose()
+	if err != nil {
+		return err
+	}
+	m.current = p
+	if err := p.run(execute); err != nil {
+		return err
+	}
+	m.config.random.Run++
+	return nil
 }
 
 // Reset does nothing: every RunAll starts afresh. It completes gorgonia.VM.
@@ -147,7 +153,7 @@ func (m *Machine) Report() *Report {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return newReport(m.config, m.current.Compiled, m.current.Warnings)
+	return m.report()
 }
 
 // Close brings home the weights that a [Solver] has changed on the device, and

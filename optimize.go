@@ -67,7 +67,7 @@ func optimize(m *Machine) (*Optimized, error) {
 // recount replaces the figures of a whole graph's plan by those of its pieces.
 func (r *Report) recount(pieces []frontend.Piece, s *engine.Settings) error {
 	fused := []graph.Op{graph.ResidualDropoutBias, graph.DualGemmGLU, graph.Attention}
-	r.Launches, r.PeakBytes, r.plan = 0, 0, nil
+	r.Launches, r.PeakBytes, r.subject.Plan = 0, 0, nil
 	for _, op := range fused {
 		r.counts[op] = 0
 	}
@@ -89,6 +89,7 @@ func (r *Report) recount(pieces []frontend.Piece, s *engine.Settings) error {
 			r.counts[op] += c.Counts[op]
 		}
 	}
+	r.subject.Launches, r.subject.PeakBytes = r.Launches, r.PeakBytes
 	return nil
 }
 

@@ -3,6 +3,7 @@ package fusegraph
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -11,7 +12,6 @@ import (
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
 	"github.com/fusegraph/fusegraph/passes"
@@ -28,6 +28,7 @@ type planKey struct {
 type program struct {
 	*frontend.Program
 	*engine.Compiled
+	key     planKey
 	device  backend.Device
 	foreign map[*G.Node]*foreign
 
@@ -67,15 +68,30 @@ func (m *Machine) choose() (*program, error) {
 			return nil, err
 		}
 	}
-	return m.programs.Get(key, (*program).accepts, func() (*program, error) { return m.compile(adding) })
+	return m.programs.Get(key, (*program).accepts, func() (*program, error) {
+		slog.Debug("fusegraph: compiling again", "cause", m.current.misfit(key))
+		return m.compile(key, adding)
+	})
 }
 
-func (m *Machine) compile(adding []*resident.Result) (*program, error) {
+// misfit says why a plan that has just been passed over does not serve.
+func (p *program) misfit(key planKey) string {
+	failed := slices.IndexFunc(p.verdicts, func(v verdict) bool { return !v.holds })
+	switch {
+	case key.state != p.key.state:
+		return "an op's training mode or a slice's bounds changed"
+	case key.adding != p.key.adding || failed < 0:
+		return "the resident gradients that hold a sum changed"
+	}
+	return fmt.Sprintf("input %q has a value that no plan was made for", p.Inputs[p.Guards[failed].Input].Name)
+}
+
+func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, error) {
 	imported, err := m.source.Import()
 	if err != nil {
 		return nil, err
 	}
-	p := &program{Program: imported, device: m.config.Device, foreign: m.config.foreign, buffers: make([][]byte, len(imported.Outputs))}
+	p := &program{Program: imported, key: key, device: m.config.Device, foreign: m.config.foreign, buffers: make([][]byte, len(imported.Outputs))}
 	var sig engine.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
@@ -136,7 +152,7 @@ func (p *program) accepts() bool {
 	return true
 }
 
-func (p *program) run(random philox.State) error {
+func (p *program) run(execute func(*program) error) error {
 	defer clear(p.buffers)
 	// Inputs that the plan does not read must be valid all the same, as in Gorgonia.
 	for i, in := range p.Inputs {
@@ -145,7 +161,7 @@ func (p *program) run(random philox.State) error {
 			return err
 		}
 	}
-	if err := p.Run(p.bind, random); err != nil {
+	if err := execute(p); err != nil {
 		return err
 	}
 	var err error

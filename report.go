@@ -1,14 +1,15 @@
 package fusegraph
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"strings"
 
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/report"
 )
 
 // Report says what the compiler made of a graph.
@@ -18,11 +19,8 @@ type Report struct {
 	HostOps   int    // nodes that run on the host, through their own Do
 	PeakBytes int    // planned memory: temporaries, constants, inputs and outputs
 
-	heading string
-	lines   []string
 	counts  map[graph.Op]int
-	plan    *plan.Plan
-	graph   *graph.Graph
+	subject report.Subject
 }
 
 // Explain compiles g as NewMachine would, and reports on it. It runs nothing,
@@ -35,26 +33,10 @@ func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
 	return m.Report(), m.Close()
 }
 
-func newReport(c *config, compiled *engine.Compiled, warnings []string) *Report {
-	p := compiled.Plan
-	r := &Report{Device: c.deviceName, Launches: p.Launches(), PeakBytes: p.PeakBytes(), counts: compiled.Counts, plan: p, graph: compiled.Source}
-	r.heading = fmt.Sprintf("device: %s, precision %v", r.Device, c.precision)
-	if c.deviceNote != "" {
-		r.heading += " (" + c.deviceNote + ")"
-	}
-	for _, remark := range compiled.Remarks {
-		r.lines = append(r.lines, remark.String())
-	}
-	for _, s := range p.Steps {
-		if host, ok := s.Work.(*plan.Host); ok {
-			r.HostOps++
-			r.lines = append(r.lines, fmt.Sprintf("host op: %q at %q", host.Name, s.Sources))
-		}
-	}
-	for _, w := range warnings {
-		r.lines = append(r.lines, "warning: "+w)
-	}
-	return r
+func (m *Machine) report() *Report {
+	c, p := m.config, m.current
+	s := report.Of(p.Compiled, c.Target, report.Summary{Device: c.deviceName, Note: c.deviceNote, Precision: c.precision.String(), Warnings: p.Warnings})
+	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: p.Counts, subject: s}
 }
 
 // Count is the number of nodes of an op after the fusions, such as
@@ -64,9 +46,20 @@ func (r *Report) Count(op string) int { return r.counts[graph.Op(op)] }
 // String lists each fusion with its attributes, each near miss with its reason, and each host op.
 func (r *Report) String() string {
 	var b strings.Builder
-	fmt.Fprintln(&b, r.heading)
-	for _, line := range r.lines {
-		fmt.Fprintln(&b, line)
+	s := &r.subject
+	fmt.Fprintf(&b, "device: %s, precision %s", r.Device, s.Precision)
+	if s.Note != "" {
+		fmt.Fprintf(&b, " (%s)", s.Note)
+	}
+	b.WriteByte('\n')
+	for _, remark := range s.Remarks {
+		fmt.Fprintln(&b, remark)
+	}
+	for _, op := range s.Hosts {
+		fmt.Fprintf(&b, "host op: %q at %q\n", op.Name, op.Names)
+	}
+	for _, w := range s.Warnings {
+		fmt.Fprintln(&b, "warning:", w)
 	}
 	fmt.Fprintf(&b, "%d launches, %d host ops, %.1f MiB planned\n", r.Launches, r.HostOps, float64(r.PeakBytes)/(1<<20))
 	return b.String()
@@ -74,17 +67,35 @@ func (r *Report) String() string {
 
 // Plan lists every buffer and step. The text is for people, and may change between releases.
 func (r *Report) Plan() string {
-	if r.plan == nil {
+	if r.subject.Plan == nil {
 		return ""
 	}
-	return r.plan.String()
+	return r.subject.Plan.String()
 }
 
 // Graph returns the graph as it was imported, in the text form that the fusegraph
 // command reads. It holds constants, but not the values of inputs.
 func (r *Report) Graph() string {
-	if r.graph == nil {
+	if r.subject.Before == nil {
 		return ""
 	}
-	return r.graph.String()
+	return r.subject.Before.String()
+}
+
+// WriteHTML writes one page that needs no other file: the graph before and after
+// the fusions, the near misses, the steps, the memory plan and the generated CUDA.
+// A report from [Machine.Profile] adds each step's time.
+func (r *Report) WriteHTML(w io.Writer) error { return r.write(w, (*report.Subject).WriteHTML) }
+
+// WriteJSON writes all that the page shows, under a format version.
+func (r *Report) WriteJSON(w io.Writer) error { return r.write(w, (*report.Subject).WriteJSON) }
+
+// WriteDOT writes the graph before and after the fusions, and the near misses, for Graphviz.
+func (r *Report) WriteDOT(w io.Writer) error { return r.write(w, (*report.Subject).WriteDOT) }
+
+func (r *Report) write(w io.Writer, format func(*report.Subject, io.Writer) error) error {
+	if r == nil || w == nil {
+		return failure(errors.New("cannot write a report: the report or the writer is nil"))
+	}
+	return failure(format(&r.subject, w))
 }

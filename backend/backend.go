@@ -3,6 +3,8 @@
 package backend
 
 import (
+	"time"
+
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -42,5 +44,13 @@ type Executable interface {
 	// written. A plan with only resident outputs and no indices to check may
 	// still be running then.
 	Run(args []Arg, random philox.State) error
+	// Profile is Run with a stopwatch on each step. It is slower than Run.
+	Profile(args []Arg, random philox.State) ([]Lap, error)
 	Close() error
+}
+
+// Lap is the time of Count consecutive steps that run as one, from Plan.Steps[First].
+type Lap struct {
+	First, Count int
+	Time         time.Duration
 }

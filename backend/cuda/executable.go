@@ -30,6 +30,13 @@ type executable struct {
 }
 
 func (e *executable) Run(args []backend.Arg, random philox.State) error {
+	return e.run(args, random, e.replay)
+}
+
+// player does the work of one segment.
+type player func(r *recording, segment int) error
+
+func (e *executable) run(args []backend.Arg, random philox.State, play player) error {
 	if err := e.bind(args); err != nil {
 		return err
 	}
@@ -41,7 +48,7 @@ func (e *executable) Run(args []backend.Arg, random philox.State) error {
 		if err := e.device.staging.Upload(e.base, e.pieces(e.layout.uploads, args)...); err != nil {
 			return err
 		}
-		if err := e.replay(r, random); err != nil {
+		if err := e.playAll(r, random, play); err != nil {
 			return err
 		}
 		if err := e.checkFaults(); err != nil {
@@ -96,7 +103,7 @@ func (e *executable) pieces(params []int, args []backend.Arg) []staging.Piece {
 	return pieces
 }
 
-func (e *executable) replay(r *recording, random philox.State) error {
+func (e *executable) playAll(r *recording, random philox.State, play player) error {
 	stream := e.device.card.Stream
 	if e.draws && (!e.stateKnown || e.state != random) {
 		if err := stream.Upload(e.base.Add(e.layout.state), mem.Bytes([]uint64{random.Seed, random.Run})); err != nil {
@@ -104,20 +111,26 @@ func (e *executable) replay(r *recording, random philox.State) error {
 		}
 	}
 	e.stateKnown = false // a run that stops early does not advance it
-	for i, s := range e.segments {
-		if len(s.tasks) > 0 {
-			if err := stream.Replay(&r.graphs[i]); err != nil {
-				return err
-			}
-		}
-		if s.host != nil {
-			if err := e.runOnHost(s.host.Work.(*plan.Host)); err != nil {
-				return err
-			}
+	for i := range e.segments {
+		if err := play(r, i); err != nil {
+			return err
 		}
 	}
 	e.state, e.stateKnown = philox.State{Seed: random.Seed, Run: random.Run + 1}, true
 	return nil
+}
+
+func (e *executable) replay(r *recording, segment int) error {
+	s := e.segments[segment]
+	if len(s.tasks) > 0 {
+		if err := e.device.card.Stream.Replay(&r.graphs[segment]); err != nil {
+			return err
+		}
+	}
+	if s.host == nil {
+		return nil
+	}
+	return e.runOnHost(s.host.Work.(*plan.Host))
 }
 
 func (e *executable) runOnHost(h *plan.Host) error {

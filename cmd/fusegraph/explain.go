@@ -22,6 +22,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 	showPlan := flags.Bool("plan", false, "also print every buffer and step")
 	dir := flags.String("dump", "", "write the generated CUDA and its headers to a `folder`")
 	cubins := flags.Bool("cubins", false, "with -dump, also compile each kernel and write its cubin and log")
+	reports := reportFlags(flags)
 	return func(operands []string) error {
 		if *cubins && *dir == "" {
 			return usageError("-cubins needs -dump")
@@ -33,6 +34,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		if *dir != "" && !onGPU {
 			return usageError("the CPU has no generated code to dump; add -target sm_90a")
 		}
+		reports.nameNodes(j.graph)
 		compiled, err := j.compile()
 		if err != nil {
 			return err
@@ -48,8 +50,8 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		if *showPlan {
 			fmt.Fprint(c.out, "\n", compiled.Plan)
 		}
-		if *dir == "" {
-			return nil
+		if err := reports.write(j, compiled); err != nil || *dir == "" {
+			return err
 		}
 		count, err := dump(*dir, target, compiled.Plan, *cubins)
 		if err == nil {

@@ -3,6 +3,7 @@ package devices
 
 import (
 	"fmt"
+	"log/slog"
 	"strconv"
 	"strings"
 
@@ -42,6 +43,7 @@ func Choose(name, arch string) (c Choice, err error) {
 		}
 	}
 	c.Name, c.Target = c.Device.Name(), c.Device.Target()
+	slog.Debug("fusegraph: chose a device", "asked", name, "device", c.Name, "note", c.Note)
 	return c, nil
 }
 

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"io"
+	"log/slog"
 	"slices"
 )
 
@@ -21,6 +22,9 @@ type cached[K comparable, P io.Closer] struct {
 func (c *Cache[K, P]) Get(key K, accepts func(P) bool, compile func() (P, error)) (P, error) {
 	for i, e := range c.entries {
 		if e.key == key && accepts(e.plan) {
+			if i > 0 {
+				slog.Debug("fusegraph: went back to a cached plan")
+			}
 			copy(c.entries[1:i+1], c.entries[:i])
 			c.entries[0] = e
 			return e.plan, nil
@@ -31,6 +35,7 @@ func (c *Cache[K, P]) Get(key K, accepts func(P) bool, compile func() (P, error)
 		return plan, err
 	}
 	if c.entries = slices.Insert(c.entries, 0, cached[K, P]{key, plan}); len(c.entries) > maxCached {
+		slog.Debug("fusegraph: dropped the least recently used plan", "kept", maxCached)
 		err = c.entries[maxCached].plan.Close()
 		c.entries = slices.Delete(c.entries, maxCached, len(c.entries))
 	}

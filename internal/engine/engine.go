@@ -5,9 +5,11 @@ package engine
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"maps"
 	"runtime/debug"
 	"slices"
+	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
@@ -78,8 +80,12 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 	for i, output := range sig.Add {
 		opts.Inputs[c.inputs+i], opts.InPlace[output] = sig.Outputs[output], c.inputs+i
 	}
-	c.Plan, err = lower.Lower(g, opts)
-	return c, err
+	start := time.Now()
+	if c.Plan, err = lower.Lower(g, opts); err != nil {
+		return nil, err
+	}
+	slog.Debug("fusegraph: planned", "steps", len(c.Plan.Steps), "arena_bytes", c.Plan.ArenaBytes, "guards", len(c.Guards), "took", time.Since(start))
+	return c, nil
 }
 
 // extend adds an input for each output that accumulates, and an output for the watches.
@@ -124,14 +130,34 @@ func (c *Compiled) Load() (err error) {
 				return err
 			}
 		}
-		c.executable, err = c.settings.Device.Compile(c.Plan)
+		start := time.Now()
+		if c.executable, err = c.settings.Device.Compile(c.Plan); err != nil {
+			return err
+		}
+		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
 		c.args = make([]backend.Arg, len(c.Plan.Params))
 	}
-	return err
+	return nil
 }
 
-// Run executes the plan, with bind supplying each parameter that it uses.
-func (c *Compiled) Run(bind func(Role, *plan.Buffer) (backend.Arg, error), random philox.State) error {
+// Binder supplies each parameter that a plan uses.
+type Binder func(Role, *plan.Buffer) (backend.Arg, error)
+
+// Run executes the plan.
+func (c *Compiled) Run(bind Binder, random philox.State) error {
+	return c.call(bind, func() error { return c.executable.Run(c.args, random) })
+}
+
+// Profile is Run, and times each step.
+func (c *Compiled) Profile(bind Binder, random philox.State) (laps []backend.Lap, err error) {
+	err = c.call(bind, func() (err error) {
+		laps, err = c.executable.Profile(c.args, random)
+		return err
+	})
+	return laps, err
+}
+
+func (c *Compiled) call(bind Binder, execute func() error) error {
 	if err := c.Load(); err != nil {
 		return err
 	}
@@ -148,7 +174,7 @@ func (c *Compiled) Run(bind func(Role, *plan.Buffer) (backend.Arg, error), rando
 			return err
 		}
 	}
-	if err := c.executable.Run(c.args, random); err != nil {
+	if err := execute(); err != nil {
 		return err
 	}
 	return c.checkFlags()

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend"
@@ -30,6 +31,9 @@ func (f *Func) Call(inputs, outputs [][]byte, random philox.State) error {
 	c, err := f.plans.Get(struct{}{}, func(c *Compiled) bool {
 		return !slices.ContainsFunc(c.Guards, func(g passes.Guard) bool { return !g.Holds(value(g.Input)) })
 	}, func() (*Compiled, error) {
+		if len(f.plans.entries) > 0 {
+			slog.Debug("fusegraph: compiling again", "cause", "an operand of a fused node has a value that no plan was made for")
+		}
 		return Compile(f.graph, f.settings, Signature{}, func(i int) (graph.Tensor, bool) { return value(i), true })
 	})
 	if err != nil {

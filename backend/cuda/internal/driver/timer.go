@@ -6,13 +6,20 @@ import (
 	"time"
 )
 
-// Time calls queue, which puts work on s, runs times, and returns the device's
-// time for each call in ascending order.
+// Time is Laps for work that repeats, with the times in ascending order.
+func (c *Context) Time(s Stream, runs int, queue func() error) ([]time.Duration, error) {
+	times, err := c.Laps(s, runs, func(int) error { return queue() })
+	slices.Sort(times)
+	return times, err
+}
+
+// Laps calls queue, which puts work on s, for each number below runs, and
+// returns the device's time for each call.
 //
 // Before each call it queues a write over several times the L2 cache. That
 // evicts the operands, and keeps the card busy while the host queues the work,
 // so launch latency counts only where the host cannot keep up.
-func (c *Context) Time(s Stream, runs int, queue func() error) (times []time.Duration, err error) {
+func (c *Context) Laps(s Stream, runs int, queue func(int) error) (times []time.Duration, err error) {
 	flushBytes := max(256<<20, 4*c.L2Bytes)
 	flush, err := c.Alloc(flushBytes)
 	if err != nil {
@@ -32,8 +39,8 @@ func (c *Context) Time(s Stream, runs int, queue func() error) (times []time.Dur
 		}
 		events = append(events, e)
 	}
-	for pair := range slices.Chunk(events, 2) {
-		if err := errors.Join(s.Fill(flush, 0, flushBytes), s.Record(pair[0]), queue(), s.Record(pair[1])); err != nil {
+	for i := range runs {
+		if err := errors.Join(s.Fill(flush, 0, flushBytes), s.Record(events[2*i]), queue(i), s.Record(events[2*i+1])); err != nil {
 			return nil, err
 		}
 	}
@@ -47,6 +54,5 @@ func (c *Context) Time(s Stream, runs int, queue func() error) (times []time.Dur
 		}
 		times = append(times, d)
 	}
-	slices.Sort(times)
 	return times, nil
 }

@@ -6,11 +6,13 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"log/slog"
 	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/fusegraph/fusegraph/csrc"
 	"github.com/fusegraph/fusegraph/internal/diskcache"
@@ -100,16 +102,31 @@ func compileCached(disk cache, arch, source string) (*Binary, error) {
 	headers, flags := included(source, nil), lib.flags(arch)
 	name := key(lib.identity, flags, headers, source)
 	if b := disk.read(name); b != nil {
+		slog.Debug("fusegraph: found a kernel in the cache", "kernel", kernelName(source), "arch", arch)
 		return b, nil
 	}
 	cores <- struct{}{}
+	start := time.Now()
 	b, err := lib.build(source, headers, flags)
 	<-cores
 	if err != nil {
 		return nil, err
 	}
+	slog.Debug("fusegraph: compiled a kernel", "kernel", kernelName(source), "arch", arch, "took", time.Since(start))
 	disk.write(name, b)
 	return b, nil
+}
+
+// kernelName is a source that a log shows by the name of its first kernel.
+type kernelName string
+
+var entryPoint = regexp.MustCompile(`extern "C"[^{;]*\s(\w+)\([^{;]*\{`)
+
+func (source kernelName) LogValue() slog.Value {
+	if match := entryPoint.FindStringSubmatch(string(source)); match != nil {
+		return slog.StringValue(match[1])
+	}
+	return slog.StringValue(string(source)) // just an include line
 }
 
 // key names a compilation by everything that its result depends on.

@@ -1,0 +1,42 @@
+package cuda
+
+import (
+	"time"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Profile launches the tasks one by one, each with a cold L2 cache. The
+// recording goes unused, but making it loads the library's kernels beforehand.
+func (e *executable) Profile(args []backend.Arg, random philox.State) (laps []backend.Lap, err error) {
+	card := e.device.card
+	index := make(map[*plan.Step]int, len(e.plan.Steps))
+	for i, s := range e.plan.Steps {
+		index[s] = i
+	}
+	err = e.run(args, random, func(_ *recording, segment int) error {
+		s := e.segments[segment]
+		times, err := card.Laps(card.Stream, len(s.tasks), func(i int) error { return e.queue(card.Stream, s.tasks[i:i+1]) })
+		if err != nil {
+			return err
+		}
+		for i, t := range s.tasks {
+			if len(t.steps) > 0 {
+				laps = append(laps, backend.Lap{First: index[t.steps[0]], Count: len(t.steps), Time: times[i]})
+			}
+		}
+		if s.host == nil {
+			return nil
+		}
+		start := time.Now()
+		err = e.runOnHost(s.host.Work.(*plan.Host))
+		laps = append(laps, backend.Lap{First: index[s.host], Count: 1, Time: time.Since(start)})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return laps, nil
+}

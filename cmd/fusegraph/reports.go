@@ -1,0 +1,74 @@
+package main
+
+import (
+	"bytes"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/report"
+)
+
+// reportFile is one form of the report, which is wanted if it has a path.
+type reportFile struct {
+	path   *string
+	format func(*report.Subject, io.Writer) error
+}
+
+type reportFiles []reportFile
+
+func reportFlags(flags *flag.FlagSet) reportFiles {
+	return reportFiles{
+		{flags.String("html", "", "write the report to a `file`, as one web page"), (*report.Subject).WriteHTML},
+		{flags.String("json", "", "write the report to a `file`, as JSON"), (*report.Subject).WriteJSON},
+		{flags.String("dot", "", "write the graphs to a `file`, for Graphviz"), (*report.Subject).WriteDOT},
+	}
+}
+
+func (f reportFile) wanted() bool { return *f.path != "" }
+
+// nameNodes names the nodes that the text left unnamed, since a report finds a fusion's region by names.
+func (all reportFiles) nameNodes(g *graph.Graph) {
+	if !slices.ContainsFunc(all, reportFile.wanted) {
+		return
+	}
+	for i, n := range g.Nodes {
+		if len(n.Names) == 0 {
+			n.Names = []string{fmt.Sprintf("%s #%d", n.Op, i)}
+		}
+	}
+}
+
+func (all reportFiles) write(j *job, c *engine.Compiled) error {
+	subject := report.Of(c, j.Target, report.Summary{Device: j.where.Name, Note: j.where.Note, Precision: j.precision()})
+	for _, f := range all {
+		if !f.wanted() {
+			continue
+		}
+		var text bytes.Buffer
+		if err := f.format(&subject, &text); err != nil {
+			return err
+		}
+		if err := os.WriteFile(*f.path, text.Bytes(), 0o666); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// precision is the name that fusegraph.Precision gives the job's.
+func (j *job) precision() string {
+	switch {
+	case j.TF32:
+		return "TF32"
+	case j.Storage == graph.BF16:
+		return "BF16"
+	case j.Storage == graph.F16:
+		return "FP16"
+	}
+	return "Native"
+}

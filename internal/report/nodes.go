@@ -1,0 +1,107 @@
+package report
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/passes"
+)
+
+// Node is a node of a graph. Its operands come earlier in the list.
+type Node struct {
+	Op      graph.Op `json:"op"`
+	Attrs   string   `json:"attrs,omitempty"`
+	Types   []string `json:"types"`
+	In      []int    `json:"in,omitempty"`
+	Names   []string `json:"names,omitempty"`
+	Output  bool     `json:"output,omitempty"`
+	Remarks []int    `json:"remarks,omitempty"` // those that cover it
+}
+
+// nodesOf lists g's nodes, each input just before its first user. The passes
+// build a new graph in every sweep, so only the user's names tie a node to a
+// remark; claims holds the remarks that mention each name.
+func nodesOf(g *graph.Graph, claims map[string][]int) []Node {
+	nodes := []Node{}
+	if g == nil {
+		return nodes
+	}
+	places := map[*graph.Node]int{}
+	var place func(n *graph.Node) int
+	place = func(n *graph.Node) int {
+		if _, ok := places[n]; !ok {
+			node := describe(n, claims)
+			for _, v := range n.In {
+				node.In = append(node.In, place(v.Node))
+			}
+			places[n], nodes = len(nodes), append(nodes, node)
+		}
+		return places[n]
+	}
+	for _, n := range g.Nodes {
+		place(n)
+	}
+	for _, v := range g.Inputs {
+		place(v.Node)
+	}
+	for _, v := range g.Outputs {
+		nodes[places[v.Node]].Output = true
+	}
+	return nodes
+}
+
+func describe(n *graph.Node, claims map[string][]int) Node {
+	attrs := n.Attrs
+	attrs.Type, attrs.Data = graph.Type{}, nil // the type is the result's, and constants may be huge
+	node := Node{Op: n.Op, Attrs: strings.TrimSpace(attrs.String()), Names: n.Names}
+	for _, v := range n.Out {
+		node.Types = append(node.Types, v.Type.String())
+	}
+	if n.Op != graph.Input {
+		for _, name := range n.Names {
+			node.Remarks = append(node.Remarks, claims[name]...)
+		}
+	}
+	slices.Sort(node.Remarks)
+	node.Remarks = slices.Compact(node.Remarks)
+	return node
+}
+
+// fusion returns the first fusion that covers n, or -1.
+func (d *Document) fusion(n Node) int {
+	for _, r := range n.Remarks {
+		if d.Remarks[r].Kind == passes.Fused {
+			return r
+		}
+	}
+	return -1
+}
+
+// closeRegions adds to each fusion the nodes that lie on a path between two of
+// its own. They were simplified away before it matched, so it lacks their names.
+func (d *Document) closeRegions(nodes []Node) {
+	follows := make([][]int, len(nodes)) // for a node in no fusion, the nearest ones upstream
+	for i, n := range nodes {
+		if f := d.fusion(n); f >= 0 {
+			follows[i] = []int{f}
+			continue
+		}
+		for _, in := range n.In {
+			follows[i] = append(follows[i], follows[in]...)
+		}
+		// A hole is a few nodes wide, and the bound keeps a long sum of regions linear.
+		const most = 8
+		slices.Sort(follows[i])
+		follows[i] = slices.Compact(follows[i])
+		follows[i] = follows[i][max(len(follows[i])-most, 0):]
+	}
+	for i := len(nodes) - 1; i >= 0; i-- {
+		f := d.fusion(nodes[i])
+		for _, in := range nodes[i].In {
+			if d.fusion(nodes[in]) < 0 && slices.Contains(follows[in], f) {
+				nodes[in].Remarks = append(nodes[in].Remarks, f)
+			}
+		}
+	}
+}

@@ -1,0 +1,70 @@
+// The steps of the plan, with their times if a run was profiled.
+
+const timeOf = (step) => step.timing?.micros ?? 0;
+
+function achieved(timing) {
+  if (!timing?.bytes || !timing.micros) return "";
+  const seconds = timing.micros / 1e6;
+  return timing.operations && timing.bound !== "memory" ? rate(timing.operations / seconds, "FLOP") : rate(timing.bytes / seconds, "B");
+}
+
+function profileNote() {
+  const run = doc.profile;
+  if (!run) return "Machine.Profile adds each step's time.";
+  if (!run.card) return `The steps took ${duration(run.micros)} in one run.`;
+  const products = Object.entries(run.operationsPerSecond ?? {}).map(([type, x]) => `, ${rate(x, "FLOP")} in ${type}`);
+  return `The steps took ${duration(run.micros)} on ${run.card}, each alone and with a cold L2 cache. ` +
+    `Measured ceilings: ${rate(run.bytesPerSecond, "B")}${products.join("")}.`;
+}
+
+function timeByName() {
+  const groups = groupBy(doc.steps, (s) => s.name).sort((a, b) => sum(b, timeOf) - sum(a, timeOf));
+  return table(["Kind of step", "Steps#", "Time#", "Share of the run"], groups, (steps) => {
+    const share = sum(steps, timeOf) / (doc.profile.micros || 1);
+    return [steps[0].name, count(steps.length), duration(sum(steps, timeOf)), bar(share, percent(share))];
+  });
+}
+
+function stepSummary(step, open) {
+  const names = step.names ?? [];
+  const fold = el("details", el("summary", el("b", step.name), " ", chips(names.slice(-2)), names.length > 2 && el("span.dim", ` and ${names.length - 2} more`)));
+  const buffers = (ids = []) => ids.map((i) => el("code.name", `b${i} ${visible(doc.buffers[i].name)}`));
+  fold.addEventListener("toggle", () => fold.append(
+    el("div", el("span.key", "Nodes"), chips(names)), el("div", el("span.key", "Reads"), buffers(step.reads)),
+    el("div", el("span.key", "Writes"), buffers(step.writes)), el("pre", step.work)), { once: true });
+  fold.open = open;
+  return fold;
+}
+
+function stepsView() {
+  const run = doc.profile;
+  const longest = doc.steps.reduce((most, s) => Math.max(most, timeOf(s)), 0);
+  const columns = [
+    ["Step#", (s) => String(s.id)],
+    ["Work", stepSummary],
+    doc.device !== "cpu" && ["Kernels", (s) => s.library ?? (s.kernels ?? []).map((k) => button("link", () => show("CUDA", doc.kernels[k]), doc.kernels[k].name))],
+    ["Launches#", (s) => String(s.launches)],
+    run && ["Time", (s) => (s.timing ? bar(timeOf(s) / (longest || 1), duration(timeOf(s))) : el("span.dim", "with the step above"))],
+    run?.card && ["Rate#", (s) => achieved(s.timing)],
+    run?.card && ["Share of ceiling", (s) => s.timing?.share && bar(s.timing.share, `${percent(s.timing.share)} of ${s.timing.bound}`)],
+  ].filter(Boolean);
+
+  const list = el("div");
+  const fill = (steps, open) => list.replaceChildren(table(columns.map((c) => c[0]), steps, (s) => columns.map((c) => c[1](s, open))));
+  const slowest = Object.assign(el("input"), { type: "checkbox" });
+  const search = searchBox("Filter by step or node name", refill);
+  function refill() {
+    const steps = doc.steps.filter((s) => mentions(search.value.toLowerCase(), s.name, s.names));
+    fill(slowest.checked ? steps.sort((a, b) => timeOf(b) - timeOf(a)) : steps, false);
+  }
+  slowest.addEventListener("change", refill);
+  refill();
+  return {
+    root: el("div.page", el("p", profileNote()), run && timeByName(), el("div.tools", search, run && el("label", slowest, " Slowest first")), list),
+    focus(step) {
+      fill([step], true);
+      list.append(el("div.more", button("link", refill, "Show all steps")));
+      list.scrollIntoView({ block: "nearest" });
+    },
+  };
+}
