@@ -21,7 +21,7 @@ const (
 	manyKeys = 256
 	// maxSplits bounds the second kernel's serial work.
 	maxSplits = 128
-	// raggedWaves is how many blocks follow each other on a multiprocessor when
+	// raggedWaves is how many blocks each multiprocessor gets when
 	// sequences may differ in length, so that short ones make room for long ones.
 	raggedWaves = 4
 )
@@ -57,8 +57,7 @@ func shapeOf(a *plan.Attention, gpu kernel.GPU) shape {
 		}
 	}
 
-	const mostResident, reserved = 4, 1 << 10 // the system keeps that much shared memory for each block
-	slots := gpu.SMs * min(max((gpu.SharedBytes+reserved)/(s.sharedBytes+reserved), 1), mostResident)
+	slots := gpu.SMs // one ring on each multiprocessor keeps the memory busy
 	if a.Sequences != nil && a.Batch > 1 {
 		slots *= raggedWaves
 	}
