@@ -22,13 +22,13 @@ func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
 // tilings lists the ways in which the Hopper kernel can run a.
 func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 	o := OperandsOf(a)
-	if !gpu.Hopper || draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
+	if !gpu.Hopper || Draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
 		a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32 {
 		return nil
 	}
 	var all []tiling
 	for _, block := range blockShapes(a) {
-		for block.keys = 32; block.keys <= 192; block.keys += 16 {
+		for block.keys = 32; block.keys <= 160; block.keys += 16 { // wider tiles fit, but run no faster
 			if t, ok := block.fitted(a, gpu); ok {
 				all = append(all, t.scheduled(a, gpu))
 			}
@@ -59,6 +59,9 @@ func blockShapes(a *plan.Attention) []tiling {
 func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 	const maxBoxRows, maxDropoutKeys, maxStages = 256, 128, 3
 	t.stages, t.earlyScores = 2, t.keys/2
+	if t.consumers == 2 && a.ValueDim <= 128 { // the output product is then done halfway through the softmax
+		t.earlyScores /= 2
+	}
 	spare := t.spareRegisters(a)
 	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > maxBoxRows ||
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
@@ -68,7 +71,8 @@ func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 	if t.stagedOutput = true; t.sharedBytes(a) > gpu.SharedBytes {
 		t.stagedOutput = false
 	}
-	if t.stages = maxStages; t.sharedBytes(a) > gpu.SharedBytes {
+	// Skew goes with narrow bands, which memory bounds, and there a deeper ring is slower.
+	if t.stages = maxStages; t.skewed || t.sharedBytes(a) > gpu.SharedBytes {
 		t.stages = 2
 	}
 	return t, true
@@ -114,7 +118,7 @@ func (t tiling) cycles(a *plan.Attention) float64 {
 		softmax += 18 * float64(paddedTo(t.keys, 32))
 	}
 	if !t.stagedOutput {
-		perItem += 800
+		perItem += 1400
 	}
 	tensor, scalar := consumers*(scores+sums+40), consumers*(0.47*softmax+150)
 	step := max(max(tensor, scalar)+0.15*min(tensor, scalar), scores+0.4*sums+softmax+350, float64(t.stageBytes(a))/48)

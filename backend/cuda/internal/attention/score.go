@@ -40,9 +40,9 @@ func checkScore(a *plan.Attention) error {
 	return err
 }
 
-// draws reports whether f draws random numbers. That takes a function call,
+// Draws reports whether f draws random numbers. That takes a function call,
 // which cannot stand among wgmma instructions.
-func draws(f *plan.Score) bool {
+func Draws(f *plan.Score) bool {
 	return f != nil && slices.ContainsFunc(f.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep || in.Kind == plan.Uniform })
 }
 
