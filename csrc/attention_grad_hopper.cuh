@@ -30,13 +30,8 @@ template <class C> struct GradLoader {
     if (elect_one()) {
       Barrier& full = ring.full[at.stage];
       full.arrive_expecting(Rows * Width * 2 + ExtraBytes);
-#ifdef XE
-      constexpr Eviction kEviction = ExtraBytes == 0 && Rows == kKeyTile && C::kQueryTile == 64 ? Eviction::kFirst : Eviction::kNormal;
-#else
-      constexpr Eviction kEviction = Eviction::kNormal;
-#endif
 #pragma unroll
-      for (int col = 0; col < Width; col += kPanelCols) tma_load<kEviction>(to.panel(col / kPanelCols), map, full, col, from.row, from.head, from.batch);
+      for (int col = 0; col < Width; col += kPanelCols) tma_load(to.panel(col / kPanelCols), map, full, col, from.row, from.head, from.batch);
       (more(full), ...);
     }
     at.advance();

@@ -150,28 +150,6 @@ template <class C> struct KeyOwner {
   // exponentiate turns scores into weights. One that dropout drops gets a minus sign.
   FG_INLINE void exponentiate(const Job& job, const QueryWalk<C>& walk, const RowStats<C>& stats) {
     if constexpr (C::kScore) apply_function(place_of(job, walk));
-#ifdef XCHUNK
-#pragma unroll
-    for (int c = 0; c < kQueryTile; c += XCHUNK) {
-      const int ahead = first_key(job) - first_query<C>(walk.tile) - c;
-      if (ahead - (XCHUNK - 1) <= C::kHi && ahead + 15 >= C::kLo) {
-#pragma unroll
-        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) {
-          asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ex2.approx.ftz.f32 %0, %1; }" : "+f"(scores[i]) : "f"(scores[i] * (unit() * kLog2E) + stat_of(four_stats(stats.minus_lse, i / 8 * 8), i)), "r"(always()));
-        }
-      }
-      const int offset = place_of(job, walk).key - place_of(job, walk).query;
-      if (ahead + 15 > C::kHi) {
-#pragma unroll
-        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) scores[i] = query_of(i) - key_of(i) < offset - C::kHi ? 0 : scores[i];
-      }
-      if (ahead - (XCHUNK - 1) < C::kLo) {
-#pragma unroll
-        for (int i = c / 2; i < (c + XCHUNK) / 2; ++i) scores[i] = query_of(i) - key_of(i) > offset - C::kLo ? 0 : scores[i];
-      }
-    }
-    return;
-#endif
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float minus_lse = stat_of(four_stats(stats.minus_lse, i / 8 * 8), i);

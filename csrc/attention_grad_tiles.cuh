@@ -44,32 +44,30 @@ template <class C> FG_INLINE Job job_at(u32 n) {
 }
 
 // QueryWalk visits a job's query tiles from the last to the first, so a lower key tile
-// reaches a query tile no later than a higher one, as ordered relays need. With
-// kRising it goes the other way. The whole warp walks together.
+// reaches a query tile no later than a higher one, as ordered relays need.
+// The whole warp walks together.
 template <class C> struct QueryWalk {
-  static_assert(!C::kSkipsTiles || (!C::kHeadsInner && !C::kRising));
+  static_assert(!C::kSkipsTiles || !C::kHeadsInner);
   Span tiles;
   int tile, member = 0;  // member counts the job's heads
   const u32* map_row;
   u32 ahead = 0;  // with kSkipsTiles: the map's bits for the tiles below this one in its word
 
   FG_INLINE QueryWalk(const Job& job, const TileMap<C>& map)
-      : tiles(map.hull(job.batch, job.key_tile)), tile(start()), map_row(map.row(job.batch, job.head, job.key_tile)) {
+      : tiles(map.hull(job.batch, job.key_tile)), tile(tiles.end - 1), map_row(map.row(job.batch, job.head, job.key_tile)) {
     if constexpr (C::kSkipsTiles) tile = done() ? -1 : past_start(), advance();
   }
-  FG_INLINE int start() const { return C::kRising ? tiles.first : tiles.end - 1; }
   FG_INLINE int past_start() const { return (tiles.end + 31) & -32; }
-  FG_INLINE bool done() const { return C::kRising ? tile >= tiles.end : tile < tiles.first; }
+  FG_INLINE bool done() const { return tile < tiles.first; }
 
   FG_INLINE void advance() {
-    constexpr int kStep = C::kRising ? 1 : -1;
     if constexpr (C::kSkipsTiles) {
       advance_by_map();
     } else if constexpr (C::kHeadsInner || C::kJobHeads == 1) {
-      if (C::kJobHeads == 1 || ++member == C::kJobHeads) member = 0, tile += kStep;
+      if (C::kJobHeads == 1 || ++member == C::kJobHeads) member = 0, --tile;
     } else {
-      tile += kStep;
-      if (done() && ++member < C::kJobHeads) tile = start();
+      --tile;
+      if (done() && ++member < C::kJobHeads) tile = tiles.end - 1;
     }
   }
 
@@ -209,11 +207,7 @@ FG_INLINE void store_rows(Elem* head, int row, int col, const float (&sums)[N], 
         }
       }
       if (u32(row + 8 * half) < Rows && (Cols % 64 == 0 || col + 2 * i < Cols)) {
-#ifdef XE
-        __stcs(reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
-#else
         *reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-#endif
       }
     }
   }

@@ -232,6 +232,7 @@ var extras = []at.Case{
 	{Name: "packed and biased", Batch: 1, Heads: 2, Queries: 700, Dim: 256, Left: 90, Right: 5, Sequences: 40, BottomRight: true, Bias: at.SharedBias},
 	{Name: "ALiBi with dropout", Batch: 2, Heads: 2, Queries: 301, Dim: 64, Left: 100, Score: at.ALiBi, Dropout: 0.2, Bias: at.FullBias},
 	{Name: "gated", Batch: 2, Heads: 2, Queries: 200, Dim: 32, Left: at.Open, Right: at.Open, Padded: true, Score: at.Gated},
+	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
 }
 
 func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {

@@ -40,7 +40,7 @@ const tilingSource = `%s
 struct Tiling : Grad {
   static constexpr int kWidth = %d, kValueWidth = %d, kJobHeads = %d, kRun = %d;
   static constexpr u64 kCounters = %d;
-  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t, kRising = %t;
+  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t;
 };`
 
 const prepareSource = `#include "attention_grad_prepare.cuh"
@@ -75,7 +75,7 @@ func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 	var memory scratch
 	tileMap, launches := t.tileMap(p, &memory)
 	at := t.workspace(p, &memory)
-	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard, t.rising)
+	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard)
 	launches = append(launches, kernel.Launch{
 		Name:     "attention_grad_prepare",
 		Source:   fmt.Sprintf(prepareSource, common),

@@ -20,7 +20,6 @@ type tiling struct {
 	jobHeads   int  // query heads whose dK and dV one job sums in registers
 	run        int  // consecutive key tiles that start together
 	headsInner bool // a job takes all its heads at one query tile before the next
-	rising     bool
 	discard    bool // L2 drops a sum once it is collected
 }
 
@@ -53,7 +52,7 @@ func (p problem) suitsHopper() bool {
 
 // tilings lists the Hopper path's ways to run p.
 func tilings(p problem, gpu kernel.GPU) []tiling {
-	if !gpu.Hopper || !p.suitsHopper() {
+	if !gpu.Hopper || attention.Draws(p.Score) || !p.suitsHopper() {
 		return nil
 	}
 	heights := []int{64}
