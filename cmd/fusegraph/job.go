@@ -19,7 +19,7 @@ import (
 )
 
 // maxFileBytes keeps a wrong file, or an endless one, from filling memory.
-const maxFileBytes = 256 << 20
+const maxFileBytes = graph.MaxText
 
 // job is a graph, with the flags that say how to compile it.
 type job struct {
