@@ -59,7 +59,10 @@ func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
 		if err := e.prepareSteps(); err != nil {
 			return err
 		}
-		return e.allocate()
+		if err := e.allocate(); err != nil {
+			return err
+		}
+		return e.overlapUploads()
 	}); err != nil {
 		return nil, errors.Join(err, e.Close())
 	}
@@ -72,7 +75,7 @@ func (e *executable) prepareSteps() error {
 	if err != nil {
 		return err
 	}
-	// The library loads and looks for its algorithms while the kernels compile.
+	// The library looks for its algorithms while the kernels compile.
 	var recipes []kernel.Recipe
 	for _, t := range tasks {
 		recipes = append(recipes, t.recipe)

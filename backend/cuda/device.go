@@ -3,11 +3,13 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
@@ -32,15 +34,23 @@ var (
 
 // Open returns the process's one device for a GPU, numbered from 0 as in
 // CUDA_VISIBLE_DEVICES. The error says what is missing and how to install it.
-// cuBLASLt, which is slow to load, is looked for only when a plan needs it.
 func Open(ordinal int) (backend.Device, error) {
 	opening.Lock()
 	defer opening.Unlock()
 	if d := devices[ordinal]; d != nil {
 		return d, nil
 	}
+	if err := driver.Available(); err != nil {
+		return nil, err
+	}
+	// cuBLASLt is slow to load, so it does while the driver starts.
+	library := make(chan error, 1)
+	go func() {
+		_, err := blas.Version()
+		library <- err
+	}()
 	card, err := launch.Open(ordinal)
-	if err != nil {
+	if err = cmp.Or(err, <-library); err != nil {
 		return nil, err
 	}
 	devices[ordinal] = &device{ordinal, card, staging.NewPool(card)}

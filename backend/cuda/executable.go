@@ -25,6 +25,10 @@ type executable struct {
 	state      philox.State
 	stateKnown bool
 
+	// idle is reached when the queued work no longer uses the memory at base. It is
+	// 0 unless the host inputs are large enough to be uploaded beside other work.
+	idle driver.Event
+
 	resident   []driver.Ptr // this run's address of each parameter; 0 for a host one
 	recordings []*recording // most recently used first
 }
@@ -45,10 +49,10 @@ func (e *executable) run(args []backend.Arg, random philox.State, play player) e
 		if err != nil {
 			return err
 		}
-		if err := e.device.staging.Upload(e.base, e.pieces(e.layout.uploads, args)...); err != nil {
+		if err := e.upload(args); err != nil {
 			return err
 		}
-		if err := e.playAll(r, random, play); err != nil {
+		if err := errors.Join(e.playAll(r, random, play), e.markIdle()); err != nil {
 			return err
 		}
 		if err := e.checkFaults(); err != nil {
@@ -56,6 +60,41 @@ func (e *executable) run(args []backend.Arg, random philox.State, play player) e
 		}
 		return e.device.staging.Download(e.base, e.pieces(e.layout.downloads, args)...)
 	})
+}
+
+// overlappedBytes is the size from which an upload takes longer than the waits that overlapping it adds.
+const overlappedBytes = 1 << 20
+
+// upload sends the host inputs. Large ones travel while the card still runs
+// other plans, such as the solver's step that follows each training run.
+func (e *executable) upload(args []backend.Arg) error {
+	pieces := e.pieces(e.layout.uploads, args)
+	if e.idle == 0 {
+		return e.device.staging.Upload(e.base, pieces...)
+	}
+	if err := e.idle.Synchronize(); err != nil {
+		return err
+	}
+	return e.device.staging.UploadNow(e.base, pieces...)
+}
+
+// overlapUploads readies idle, if the host inputs are large.
+func (e *executable) overlapUploads() (err error) {
+	bytes := 0
+	for _, i := range e.layout.uploads {
+		bytes += e.plan.Params[i].Bytes()
+	}
+	if bytes >= overlappedBytes {
+		e.idle, err = driver.NewEvent(false)
+	}
+	return errors.Join(err, e.markIdle())
+}
+
+func (e *executable) markIdle() error {
+	if e.idle == 0 {
+		return nil
+	}
+	return e.device.card.Stream.Record(e.idle)
 }
 
 // bind checks the arguments, and notes where the resident ones are.
@@ -204,6 +243,9 @@ func (e *executable) Close() error {
 	e.base, e.recordings = 0, nil
 	return e.device.card.Do(func() error {
 		err := e.device.free(base)
+		if e.idle != 0 {
+			err = errors.Join(err, e.idle.Destroy())
+		}
 		for _, r := range recordings {
 			err = errors.Join(err, r.destroy())
 		}

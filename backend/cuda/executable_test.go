@@ -59,6 +59,21 @@ func TestResidentAddressesMayChange(t *testing.T) {
 	}
 }
 
+// No run waits, and each reads its input many times, so an upload that came early would change the sum.
+func TestLargeUploadsWaitForTheRunBefore(t *testing.T) {
+	const n, reads, runs = overlappedBytes, 64, 8
+	var d draft
+	in, total := d.buffer(plan.Input, graph.F32, n), d.resident(plan.InOut, n)
+	for range reads {
+		d.add(total, total, in)
+	}
+	e, sum := d.compile(t), upload(t, make([]float32, n))
+	for run := range runs {
+		must(t, e.Run([]backend.Arg{host(slices.Repeat([]float32{float32(run)}, n)), sum}, philox.State{}))
+	}
+	expect(t, download(t, sum, n), func(int) float32 { return reads * runs * (runs - 1) / 2 })
+}
+
 // A host step lies between two draws, and fails once, so that the run stops early.
 func TestRandomStateFollowsTheCaller(t *testing.T) {
 	const n = 512

@@ -17,6 +17,8 @@ type Card struct {
 	*driver.Context
 	GPU    kernel.GPU
 	Stream driver.Stream // orders all work on the card
+	// Inbound carries uploads that need not wait for the work on Stream.
+	Inbound driver.Stream
 
 	loading   sync.Mutex
 	modules   map[*nvrtc.Binary]driver.Module
@@ -57,7 +59,9 @@ func Open(ordinal int) (*Card, error) {
 		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
 	}
 	if err := ctx.Do(func() (err error) {
-		c.Stream, err = driver.NewStream()
+		if c.Stream, err = driver.NewStream(); err == nil {
+			c.Inbound, err = driver.NewStream()
+		}
 		return err
 	}); err != nil {
 		return nil, err

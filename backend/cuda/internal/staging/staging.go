@@ -52,9 +52,19 @@ func NewPool(card *launch.Card) *Pool {
 // them when it returns. Neighbours travel in one copy, so the gaps between them
 // on the device receive arbitrary bytes.
 func (p *Pool) Upload(base driver.Ptr, pieces ...Piece) error {
+	return p.upload(p.card.Stream, base, pieces)
+}
+
+// UploadNow is Upload, but runs beside the queued work, which must not touch
+// that memory, and waits for the copy.
+func (p *Pool) UploadNow(base driver.Ptr, pieces ...Piece) error {
+	return errors.Join(p.upload(p.card.Inbound, base, pieces), p.card.Inbound.Synchronize())
+}
+
+func (p *Pool) upload(stream driver.Stream, base driver.Ptr, pieces []Piece) error {
 	return p.eachChunk(pieces, func(s *slot, chunk Piece) error {
 		overlaps(chunk, pieces, func(staged, host []byte) { copy(staged, host) })
-		return errors.Join(p.card.Stream.Upload(base.Add(chunk.Offset), chunk.Data), p.card.Stream.Record(s.done))
+		return errors.Join(stream.Upload(base.Add(chunk.Offset), chunk.Data), stream.Record(s.done))
 	})
 }
 
