@@ -25,6 +25,8 @@ from peer_job import Job, Prepared
 Findings = dict[str, float | str]
 
 TIMING_LIMIT_S = {"cuda": 20.0, "cpu": 180.0}
+# A prepared job holds gigabytes on the host and on the card until it is timed.
+MOST_ALIVE = 20
 
 
 def prepare(job: Job) -> Prepared:
@@ -93,7 +95,7 @@ def report(job: Job, findings: Findings) -> None:
 def prepare_all(jobs: list[Job], at_once: int, limit_s: float, folder: str) -> list[Worker]:
     """Returns the workers that are ready within the limit."""
     deadline = time.monotonic() + limit_s
-    waiting = sorted(jobs, key=lambda job: (job.family != "transformer", job.peer != "max-autotune", job.mode != "train"))
+    waiting = list(jobs)
     busy: dict[Connection, Worker] = {}
     ready = []
     while (waiting or busy) and time.monotonic() < deadline:
@@ -110,6 +112,24 @@ def prepare_all(jobs: list[Job], at_once: int, limit_s: float, folder: str) -> l
     return ready
 
 
+def run_all(jobs: list[Job], at_once: int, limit_s: float, folder: str) -> float:
+    """Prepares the jobs and then times each. Returns the seconds that preparing took."""
+    start = time.monotonic()
+    try:
+        ready = prepare_all(jobs, at_once, limit_s, folder)
+        took = time.monotonic() - start
+        print(f"{len(ready)} of {len(jobs)} peers ready after {took:.0f} s", file=sys.stderr)
+        for worker in ready:
+            with contextlib.suppress(OSError):  # hear reports a dead worker
+                worker.pipe.send("time")
+            if worker.hear(TIMING_LIMIT_S[worker.job.device]):
+                report(worker.job, worker.findings)
+        return took
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many jobs compile at once")
@@ -117,18 +137,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         jobs = [Job(**fields, lock=os.path.join(folder, "lock")) for fields in json.load(sys.stdin)]
-        try:
-            start = time.monotonic()
-            ready = prepare_all(jobs, options.jobs, options.limit, folder)
-            print(f"{len(ready)} of {len(jobs)} peers ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
-            for worker in ready:
-                with contextlib.suppress(OSError):  # hear reports a dead worker
-                    worker.pipe.send("time")
-                if worker.hear(TIMING_LIMIT_S[worker.job.device]):
-                    report(worker.job, worker.findings)
-        finally:
-            for child in multiprocessing.active_children():
-                child.kill()
+        # Slow compilations go together, so that few cores wait for them.
+        jobs.sort(key=lambda job: (job.family != "transformer", job.peer not in ("max-autotune", "flex"), job.mode != "train"))
+        left_s = options.limit
+        for first in range(0, len(jobs), MOST_ALIVE):
+            left_s -= run_all(jobs[first : first + MOST_ALIVE], options.jobs, left_s, folder)
 
 
 if __name__ == "__main__":

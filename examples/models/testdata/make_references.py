@@ -16,17 +16,11 @@ SENTENCES = [
     "Interest rates rose again.",
 ]
 # Longer than ModernBERT's window of 64 tokens to either side.
-MASKED = (
-    "Paris is the [MASK] of France. "
-    + " ".join(SENTENCES * 6)
-    + " The river Seine flows through [MASK]."
-)
+MASKED = "Paris is the [MASK] of France. " + " ".join(SENTENCES * 6) + " The river Seine flows through [MASK]."
 
 
 def save(name: str, reference: dict[str, object]) -> None:
-    Path(name + ".json").write_text(
-        json.dumps({"transformers": hf.__version__, **reference}) + "\n"
-    )
+    Path(name + ".json").write_text(json.dumps({"transformers": hf.__version__, **reference}) + "\n")
 
 
 def rounded(rows: torch.Tensor) -> list[list[float]]:
@@ -39,12 +33,7 @@ def t5() -> None:
         hf.AutoTokenizer.from_pretrained(name),
         hf.T5ForConditionalGeneration.from_pretrained(name),
     )
-    answers = [
-        model.generate(
-            **words(p, return_tensors="pt"), max_new_tokens=48, do_sample=False
-        )[0]
-        for p in PROMPTS
-    ]
+    answers = [model.generate(**words(p, return_tensors="pt"), max_new_tokens=48, do_sample=False)[0] for p in PROMPTS]
     save(
         "t5",
         {
@@ -56,13 +45,9 @@ def t5() -> None:
 
 def minilm() -> None:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    batch = hf.AutoTokenizer.from_pretrained(name)(
-        SENTENCES, padding=True, return_tensors="pt"
-    )
+    batch = hf.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
     states = hf.AutoModel.from_pretrained(name)(**batch).last_hidden_state
-    embeddings = torch.nn.functional.normalize(
-        (states * batch.attention_mask[..., None]).sum(1)
-    )
+    embeddings = torch.nn.functional.normalize((states * batch.attention_mask[..., None]).sum(1))
     save("minilm", {"texts": SENTENCES, "rows": rounded(embeddings)})
 
 
@@ -107,9 +92,7 @@ def gemma() -> None:
         weight.normal_(std=0.25)
     model.to(torch.bfloat16).save_pretrained("gemma")
     Path("gemma/generation_config.json").unlink()
-    exact = hf.Gemma2ForCausalLM.from_pretrained(
-        "gemma", dtype=torch.float32, attn_implementation="eager"
-    )
+    exact = hf.Gemma2ForCausalLM.from_pretrained("gemma", dtype=torch.float32, attn_implementation="eager")
     tokens = torch.randint(config.vocab_size, (2, 20))
     save(
         "gemma",
