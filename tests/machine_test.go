@@ -176,6 +176,16 @@ func TestWatchesNameTheFirstBadNode(t *testing.T) {
 	})
 }
 
+func TestWatchesIgnoreMasksAndPadding(t *testing.T) {
+	n := newNet(tensor.Float32)
+	x := n.random(1, 1, 2, 4, 4)
+	mask := n.input(list{0, math.Inf(-1), 1}, 4, 4)
+	y := must(nn.Attention(x, x, x, nn.AttentionOptions{Mask: mask, Softcap: 5, ALiBi: nn.ALiBiSlopes(2)}))
+	_, err := G.Grad(must(G.Sum(must(G.MaxPool2D(y, tensor.Shape{3, 3}, []int{1, 1}, []int{2, 2})))), x)
+	check(t, err)
+	runOnce(t, n.ExprGraph, fusegraph.WithNaNWatch(), fusegraph.WithInfWatch())
+}
+
 func TestMachinesLeaveNothingBehind(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		m := newTransformer(tensor.Float32, tiny, true)

@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/mem"
@@ -14,15 +15,32 @@ const (
 	foundNaN = 2
 )
 
-// watchable lists the nodes whose results a watch inspects: all that compute
-// floating-point values. Inputs, constants and masks may hold what they like.
+// watchable lists the nodes whose results a watch inspects: those that compute
+// floating-point values. Inputs, constants and padding may hold what they like,
+// and so may what attention takes as its mask or computes inside its kernel.
 func watchable(g *graph.Graph) []*graph.Node {
+	seen := map[*graph.Value]bool{}
+	for _, v := range g.Outputs {
+		seen[v] = true
+	}
 	var nodes []*graph.Node
-	for _, n := range g.Nodes {
-		if len(n.In) > 0 && n.Op.Class() != graph.View && n.Out[0].DType.IsFloat() {
+	for _, n := range slices.Backward(g.Nodes) {
+		if !slices.ContainsFunc(n.Out, func(v *graph.Value) bool { return seen[v] }) {
+			continue
+		}
+		operands := n.In
+		if n.Op == graph.Attention || n.Op == graph.AttentionGrad {
+			operands = slices.Concat(n.In[:3], n.In[5:len(n.In)-len(n.Extras().Operands())])
+		}
+		for _, v := range operands {
+			seen[v] = true
+		}
+		moves := n.Op.Class() == graph.View || n.Op == graph.Pad || n.Op == graph.Concat
+		if len(n.In) > 0 && !moves && n.Out[0].DType.IsFloat() {
 			nodes = append(nodes, n)
 		}
 	}
+	slices.Reverse(nodes)
 	return nodes
 }
 
