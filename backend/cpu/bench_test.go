@@ -14,6 +14,11 @@ import (
 func measure(b *testing.B, w plan.Work, flops float64) {
 	p := planOf(w)
 	e, args := compiled(b, p), hostArgs(p, plantest.Random(w, 1))
+	for i, param := range p.Params {
+		if param.Resident {
+			args[i].Memory = uploaded(b, args[i].Host)
+		}
+	}
 	best := time.Hour
 	for b.Loop() {
 		start := time.Now()
@@ -44,6 +49,16 @@ func BenchmarkProduct(b *testing.B) {
 		b.Run(fmt.Sprintf("%v/%dx%dx%d%s", c.dtype, c.m, c.n, c.k, c.layout), func(b *testing.B) {
 			measure(b, plain(1, c.m, c.n, c.k, operand(c.layout[0], c.m, c.k), operand(c.layout[1], c.k, c.n)), 2*float64(c.m)*float64(c.n*c.k))
 		})
+	}
+}
+
+// The weights are resident, and larger than most caches.
+func BenchmarkWeights(b *testing.B) {
+	const n = 4096
+	for _, m := range []int{1, 8, 32, 128} {
+		p := plain(1, m, n, n, plan.Matrix{View: dense(graph.F32, m, n)}, plan.Matrix{View: dense(graph.F32, n, n)})
+		p.B.Buffer.Resident = true
+		b.Run(fmt.Sprint(m), func(b *testing.B) { measure(b, p, 2*float64(m)*n*n) })
 	}
 }
 

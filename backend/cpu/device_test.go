@@ -19,7 +19,7 @@ import (
 
 func filled(n int, value float32) []byte { return mem.Bytes(slices.Repeat([]float32{value}, n)) }
 
-func uploaded(t *testing.T, data []byte) backend.Memory {
+func uploaded(t testing.TB, data []byte) backend.Memory {
 	t.Helper()
 	m, err := Open().Alloc(len(data))
 	must(t, err)

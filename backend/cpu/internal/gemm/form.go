@@ -70,10 +70,15 @@ func (f form) cycles(set *simd.Set) float64 {
 	vectors := set.Vectors(f.n)
 	inFlight := min(f.m, simd.StripRows) * min(vectors, set.Panel)
 	cycles := rows * float64(vectors) * k / 2 * max(1, 8/float64(inFlight))
-	cycles += float64(f.batch) * n * k * packCycles(f.rights[0], set)
-	cycles *= float64(len(f.rights))
+	packing := float64(f.batch) * n * k * packCycles(f.rights[0], set)
+	if keeps(f.rights[0], f.packedLen(set)) {
+		packing /= 4 // nothing in inference, and all of it in training
+	}
+	cycles = (cycles + packing) * float64(len(f.rights))
 	if f.packsLeft(set) {
 		cycles += rows * k * packCycles(f.left, set) * float64(work.Ceil(f.n, blockCols))
+	} else if f.scattersLeft(set) {
+		cycles += rows * k / 2
 	}
 	if f.swapped {
 		cycles += rows * n * transposeCycles
@@ -97,12 +102,21 @@ func packCycles(v plan.View, set *simd.Set) float64 {
 	return 1.5 + 4/float64(cols.Size)
 }
 
-// packsLeft reports whether the left operand is copied first. If each step along
-// k is a new cache line, a strip would not stay in L1 from one panel to the next.
-func (f form) packsLeft(set *simd.Set) bool {
+// scattersLeft reports whether each step along k takes the left operand to a new cache line.
+func (f form) scattersLeft(set *simd.Set) bool {
 	along := tile.NewAxis(f.left.Cols, set.Size).Inner()
-	return f.left.Buffer.DType != set.DType ||
-		max(along.Stride, -along.Stride) >= 256 && along.Size >= 32 && set.Vectors(f.n) > set.Panel && f.m >= set.Block
+	return max(along.Stride, -along.Stride) >= 256 && along.Size >= 32
+}
+
+// packsLeft reports whether the left operand is copied first. A scattered strip
+// would not stay in L1 from one panel to the next.
+func (f form) packsLeft(set *simd.Set) bool {
+	return f.left.Buffer.DType != set.DType || f.scattersLeft(set) && set.Vectors(f.n) > set.Panel && f.m >= set.Block
+}
+
+// packedLen is the number of elements in a right operand that is packed whole.
+func (f form) packedLen(set *simd.Set) float64 {
+	return float64(f.batch) * float64(f.k) * float64(work.RoundUp(f.n, set.Panel*set.Lanes))
 }
 
 // blocking cuts a form into tasks.
@@ -138,7 +152,7 @@ func chooseBlocking(f form, s split, set *simd.Set, threads int) blocking {
 	b.depth = work.Piece(s.depth, depth+depth/4, 1)
 	b.tileCols = work.Piece(f.n, blockBytes/depth/set.Size/len(f.rights), panel)
 	b.tileRows = work.Piece(f.m, ownRows, simd.StripRows)
-	shared := b.sharesRight(f.rights[0], set)
+	shared := f.sharesRight(f.rights[0], set)
 	if shared {
 		b.tileRows = work.Piece(f.m, sharedRows, simd.StripRows)
 	}
@@ -164,13 +178,14 @@ const maxSharedBytes = 32 << 20
 
 // sharesRight reports whether a right operand is packed whole before the tasks
 // start: because that lasts from run to run, or because many tiles read it.
-func (b *blocking) sharesRight(v plan.View, set *simd.Set) bool {
-	elements := float64(b.batch) * float64(b.k) * float64(work.RoundUp(b.n, set.Panel*set.Lanes))
-	// Windows, or the padding of a narrow operand, could make a lasting copy many times the original.
-	if lasts(v.Buffer) && elements <= float64(2*v.Buffer.Len+blockCols*blockDepth) {
-		return true
-	}
-	return b.m > tallRows && elements*float64(set.Size) <= maxSharedBytes
+func (f form) sharesRight(v plan.View, set *simd.Set) bool {
+	return keeps(v, f.packedLen(set)) || f.m > tallRows && f.packedLen(set)*float64(set.Size) <= maxSharedBytes
+}
+
+// keeps reports whether a packed copy of v, of the given length, is kept from run
+// to run. Windows, or the padding of a narrow operand, can make it too large for that.
+func keeps(v plan.View, packedLen float64) bool {
+	return lasts(v.Buffer) && packedLen <= float64(2*v.Buffer.Len+blockCols*blockDepth)
 }
 
 // lasts reports whether a buffer's binding has a stamp.

@@ -51,7 +51,7 @@ func newProduct(env *work.Env, set *simd.Set, s split) *product {
 	p.origin.rows, p.origin.m, p.origin.n = s.Batch*s.M, s.M, s.N
 	p.left = newLeft(env, set, f, &p.blocking)
 	for n, b := range f.rights {
-		p.rights = append(p.rights, newRight(env, set, b, &p.blocking))
+		p.rights = append(p.rights, newRight(env, set, f, b, &p.blocking))
 		p.sums[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
 	}
 	width := p.tileCols
@@ -105,9 +105,13 @@ func (p *product) Task(w *work.Worker, task int) {
 	for k := start; k < end; k += p.depth {
 		depth := min(p.depth, end-k)
 		a := p.left.block(w, tile.Rect{Row: r.Row, Col: k, Rows: r.Rows, Cols: depth})
+		block := tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols}
+		next := p.after(block, start, end, i+r.Rows == p.m)
 		var blocks [2]panels
 		for n, b := range p.rights {
-			blocks[n] = b.block(w, entry, tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols})
+			if blocks[n] = b.block(w, entry, block); next != block {
+				b.expect(&blocks[n], r.Rows, entry, next)
+			}
 		}
 		if k+depth == end && !inPlace && !p.swapped {
 			r.Row += part * p.origin.rows
@@ -122,6 +126,22 @@ func (p *product) Task(w *work.Worker, task int) {
 	if p.swapped {
 		p.finishSwapped(w, r, part, sums[0])
 	}
+}
+
+// after returns the block of the right operands that a worker is likely to take
+// after this one, in a range of k, or this one if it expects no other.
+func (p *product) after(block tile.Rect, start, end int, lastRows bool) tile.Rect {
+	next := tile.Rect{Row: block.Row + block.Rows, Col: block.Col}
+	if next.Row == end {
+		if next.Row = start; lastRows {
+			next.Col += block.Cols
+		}
+	}
+	if next.Col == p.n {
+		return block
+	}
+	next.Rows, next.Cols = min(p.depth, end-next.Row), min(p.tileCols, p.n-next.Col)
+	return next
 }
 
 // multiplyAndFinish takes the last block of k a few rows at a time, and runs the

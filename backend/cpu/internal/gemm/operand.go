@@ -85,21 +85,22 @@ type right struct {
 	// The whole operand, packed, if tasks share it. The panels of a block lie end
 	// to end: at a stride of all of k they would compete for the same cache sets.
 	whole          *work.Binding
-	panels, cycles int // panels in a batch entry; the cost of packing all
+	kept           bool // no other step uses its memory
+	panels, cycles int  // panels in a batch entry; the cost of packing all
 }
 
-func newRight(env *work.Env, set *simd.Set, v plan.View, b *blocking) *right {
+func newRight(env *work.Env, set *simd.Set, f form, v plan.View, b *blocking) *right {
 	r := &right{blocking: b, set: set, view: tile.NewView(env, set, v), panel: set.Panel * set.Lanes, zero: set.Constant(0)}
 	r.panels = work.Ceil(b.n, r.panel)
 	r.own = env.Reserve(b.depth * b.tileCols * set.Size)
 	contiguous := r.view.Native && len(r.view.Cols) == 1 && r.view.Cols[0].Stride == set.Size
 	r.inPlace = contiguous && (b.k*b.n*set.Size <= 16<<10 && b.m <= 16*simd.StripRows || b.m <= simd.StripRows && !lasts(v.Buffer))
-	if r.inPlace || !b.sharesRight(v, set) {
+	if r.inPlace || !f.sharesRight(v, set) {
 		return r
 	}
 	elements := b.batch * r.panels * b.k * r.panel
 	r.cycles = work.Cycles(float64(elements) * packCycles(v, set))
-	if lasts(v.Buffer) {
+	if r.kept = keeps(v, float64(elements)); r.kept {
 		r.whole = env.Bind(env.Keep(set.DType, elements))
 	} else {
 		r.whole = env.Bind(env.Temp(set.DType, elements))
@@ -109,7 +110,7 @@ func newRight(env *work.Env, set *simd.Set, v plan.View, b *blocking) *right {
 
 // prepare packs the whole operand, unless tasks do that or it has not changed.
 func (r *right) prepare(t *work.Team) {
-	if r.whole != nil && (r.view.Stamp == 0 || r.view.Stamp != r.whole.Stamp) {
+	if r.whole != nil && (!r.kept || r.view.Stamp == 0 || r.view.Stamp != r.whole.Stamp) {
 		t.Do(r, r.batch*r.parts*work.Ceil(r.partDepth, r.depth)*r.across, r.cycles)
 		r.whole.Stamp = r.view.Stamp
 	}
@@ -160,6 +161,11 @@ func (r *right) pack(dst simd.Operand, entry int, block tile.Rect) {
 type panels struct {
 	b, last simd.Operand
 	vectors int // in a row of b
+
+	// The block that comes next, if it is packed: bytes from done to end are yet to
+	// be prefetched, in pieces rows at once for each row that is multiplied.
+	next              unsafe.Pointer
+	done, end, pieces int
 }
 
 // block returns part of a batch entry.
@@ -177,15 +183,27 @@ func (r *right) block(w *work.Worker, entry int, part tile.Rect) panels {
 			}
 			part.Col, part.Cols = part.Col+cols, part.Cols-cols
 			r.pack(own, entry, part)
-			return panels{b, own, vectors}
+			return panels{b: b, last: own, vectors: vectors}
 		}
 	}
 	r.pack(own, entry, part)
 	return panels{b: own, vectors: set.Vectors(part.Cols)}
 }
 
+// expect has the multiplication of p by the given number of rows prefetch another part of the entry.
+func (r *right) expect(p *panels, rows, entry int, part tile.Rect) {
+	// A taller product has its operand in cache already, and would only crowd L2.
+	if r.whole != nil && r.m <= ownRows {
+		next := r.packed(entry, part)
+		p.next, p.end, p.pieces = next.At, work.Ceil(part.Cols, r.panel)*next.Step, work.Ceil(part.Rows, rows)
+	}
+}
+
 // multiply sets sums to the product of a and the block, or adds that to it.
 func (p *panels) multiply(w *work.Worker, set *simd.Set, sums simd.Operand, a simd.Left, add bool) {
+	for n, row := 0, p.vectors*set.Bytes(); n < p.pieces && p.done < p.end && w.Hint(p.next, p.done, row); n++ {
+		p.done += len(a.Rows) * row
+	}
 	w.Multiply(set, sums, p.vectors, a, p.b, add)
 	if p.last.At != nil {
 		sums.At = unsafe.Add(sums.At, p.vectors*set.Bytes())

@@ -44,11 +44,14 @@ const maxHints = 6
 
 // Hint makes the next Multiply prefetch rows from at+offset on, as many and as
 // long as those of its c. Memory is then busy while the processor multiplies.
-func (m *Multiplier) Hint(at unsafe.Pointer, offset, row int) {
-	if m.count < maxHints {
-		m.hints[m.count].at, m.hints[m.count].row = uintptr(at)+uintptr(offset), row
-		m.count++
+// It reports whether there was room for another hint.
+func (m *Multiplier) Hint(at unsafe.Pointer, offset, row int) bool {
+	if m.count == maxHints {
+		return false
 	}
+	m.hints[m.count].at, m.hints[m.count].row = uintptr(at)+uintptr(offset), row
+	m.count++
+	return true
 }
 
 // spread cuts k into a leg for each hinted row of a strip. Prefetches that came

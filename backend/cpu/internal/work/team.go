@@ -56,9 +56,9 @@ const (
 	// parallelCycles is the least work that repays sharing: about 20 µs, twice
 	// what it takes to wake a sleeping thread.
 	parallelCycles = 60_000
-	// patience is how long an idle thread polls. Steps follow each other within
-	// microseconds, so helpers outlast the gaps of a run, and then exit.
-	patience = 200 * time.Microsecond
+	// patience is how long an idle thread polls. It exceeds most tasks, so helpers
+	// outlast the end of a step and the gap before the next, and exit after a run.
+	patience = time.Millisecond
 )
 
 // Team runs the jobs of one plan, on the caller's goroutine and on helpers that
