@@ -23,6 +23,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/optest"
 	"github.com/fusegraph/fusegraph/internal/report"
 	"github.com/fusegraph/fusegraph/nn"
 	"github.com/fusegraph/fusegraph/passes"
@@ -208,7 +209,7 @@ func wantTimes(t *testing.T, r *fusegraph.Report) {
 		if s.Timing == nil || s.Timing.Steps < 1 || onGPU && !(s.Timing.Micros > 0) || (s.Timing.Share > 0) != (onGPU && s.Launches > 0) {
 			t.Fatalf("step %d, %s, has the timing %+v", i, s.Name, s.Timing)
 		}
-		t.Logf("%s: %+v", s.Name, *s.Timing)
+		t.Logf("%s: %.1f µs, %.0f%% of %q", s.Name, s.Timing.Micros, 100*s.Timing.Share, s.Timing.Bound)
 	}
 }
 
@@ -232,8 +233,31 @@ func TestProfileIsARunWithTimes(t *testing.T) {
 			r, err := vm.Profile()
 			check(t, err)
 			wantTimes(t, r)
+			t.Run("in a browser", func(t *testing.T) {
+				if page := browsed(t, r, "Steps"); !strings.Contains(page, "The steps took") || strings.Contains(page, "Share of ceiling") == (r.Device == "cpu") {
+					t.Errorf("the page shows:\n%.2000s", page)
+				}
+			})
 		})
 		wantClose(t, "the loss and gradients", got, results(func(vm *fusegraph.Machine) { check(t, vm.RunAll()) }), 0)
+	})
+}
+
+func TestProfileTimesHostOps(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		calls := 0
+		op := &optest.UserOp{Name: "same", Operands: 1, Forward: func(in ...G.Value) (G.Value, error) { calls++; return G.CloneValue(in[0]) }}
+		n := newNet(tensor.Float32)
+		y := must(G.Square(must(G.ApplyOp(op, must(G.Neg(n.input([]float64{1, 2, 3}, 3)))))))
+		m := machine(t, n.ExprGraph, device)
+		calls = 0
+		r, err := m.Profile()
+		check(t, err)
+		wantTimes(t, r)
+		wantClose(t, "y", floats(t, y.Value()), []float64{1, 4, 9}, 0)
+		if hosts := documentOf(t, r).Hosts; calls != 1 || len(hosts) != 1 {
+			t.Errorf("the op ran %d times, and the report lists %v", calls, hosts)
+		}
 	})
 }
 
@@ -291,7 +315,7 @@ func TestDiagnosticsGoToTheDebugLog(t *testing.T) {
 		t.Errorf("the default level shows:\n%s", text)
 	}
 	text := logged(slog.LevelDebug)
-	for _, want := range []string{"device=cpu", "pass=canonicalize", "planned", "loaded a plan", `compiling again" cause="input \"mask\"`} {
+	for _, want := range []string{"device=cpu", "pass=canonicalize", "planned", "loaded a plan", "cached plan", `compiling again" cause="input \"mask\"`} {
 		if !strings.Contains(text, want) {
 			t.Errorf("the log lacks %q:\n%s", want, text)
 		}

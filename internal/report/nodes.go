@@ -78,28 +78,29 @@ func (d *Document) fusion(n Node) int {
 	return -1
 }
 
-// closeRegions adds to each fusion the nodes that lie on a path between two of
-// its own. They were simplified away before it matched, so it lacks their names.
-func (d *Document) closeRegions(nodes []Node) {
-	follows := make([][]int, len(nodes)) // for a node in no fusion, the nearest ones upstream
+// closeRegions adds to each fusion the nodes that lay between two of its own,
+// and were simplified away before it matched, so that it lacks their names.
+func (d *Document) closeRegions() {
+	survives := map[string]bool{}
+	for _, n := range d.After {
+		for _, name := range n.Names {
+			survives[name] = true
+		}
+	}
+	nodes := d.Before
+	upstream := make([]int, len(nodes)) // the fusion that a node is in, or follows through vanished nodes
 	for i, n := range nodes {
-		if f := d.fusion(n); f >= 0 {
-			follows[i] = []int{f}
-			continue
+		upstream[i] = d.fusion(n)
+		if upstream[i] < 0 && !slices.ContainsFunc(n.Names, func(name string) bool { return survives[name] }) {
+			for _, in := range n.In {
+				upstream[i] = max(upstream[i], upstream[in])
+			}
 		}
-		for _, in := range n.In {
-			follows[i] = append(follows[i], follows[in]...)
-		}
-		// A hole is a few nodes wide, and the bound keeps a long sum of regions linear.
-		const most = 8
-		slices.Sort(follows[i])
-		follows[i] = slices.Compact(follows[i])
-		follows[i] = follows[i][max(len(follows[i])-most, 0):]
 	}
 	for i := len(nodes) - 1; i >= 0; i-- {
 		f := d.fusion(nodes[i])
 		for _, in := range nodes[i].In {
-			if d.fusion(nodes[in]) < 0 && slices.Contains(follows[in], f) {
+			if f >= 0 && upstream[in] == f && d.fusion(nodes[in]) < 0 {
 				nodes[in].Remarks = append(nodes[in].Remarks, f)
 			}
 		}

@@ -97,7 +97,7 @@ func (s *Subject) graphs() *Document {
 		}
 	}
 	d.Before, d.After = nodesOf(s.Before, claims), nodesOf(s.After, claims)
-	d.closeRegions(d.Before)
+	d.closeRegions()
 	return d
 }
 

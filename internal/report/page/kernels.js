@@ -4,7 +4,10 @@ function kernelsView() {
   const steps = doc.kernels.map(() => []);
   for (const step of doc.steps) for (const k of new Set(step.kernels)) steps[k].push(step);
   const code = el("div.page");
-  const cards = doc.kernels.map((k) => button("card", () => focus(k), el("span.tally", `× ${steps[k.id].length}`), el("b", k.name)));
+  const cards = doc.kernels.map((k) => {
+    const first = steps[k.id][0];
+    return button("card", () => focus(k), el("span.tally", `× ${steps[k.id].length}`), el("b", k.name), el("div.dim", `step ${first.id}, ${first.name}`));
+  });
 
   function focus(kernel) {
     cards.forEach((card, i) => card.classList.toggle("blue", i === kernel.id));
