@@ -224,10 +224,8 @@ template <class Cfg, class Epilogue> struct Gemm {
     }
   }
 
-  // The epilogue's chores are spread over a tile's first steps, and its last draws
-  // over the next ones. Whatever is not spread is done before the tile.
+  // The epilogue's chores are spread over a tile's first steps, or else done before them.
   static constexpr int kChores = Finisher::kChores, kBusySteps = Cfg::kSpreadChores ? least(kChores, kSteps) : 1;
-  static constexpr int kLateDraws = Cfg::kSpreadChores ? least(Finisher::kDraws, kSteps - kBusySteps) : 0;
 
   // multiply sums a tile, and returns with its last step still running.
   static FG_INLINE At multiply(Shared& shared, At& at, Sums& sums, u32 first_band, Finisher& finisher, Place mine) {
@@ -246,12 +244,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       if constexpr (Cfg::kSpreadChores) finisher.template do_chores<s * kChores / kBusySteps, (s + 1) * kChores / kBusySteps>(mine);
     });
 #pragma unroll 1
-    for (int d = 0; d < kLateDraws; ++d) {
-      step(true);
-      finisher.draw(Finisher::kDraws - kLateDraws + d, mine);
-    }
-#pragma unroll 1
-    for (int s = kBusySteps + kLateDraws; s < kSteps; ++s) step(true);
+    for (int s = kBusySteps; s < kSteps; ++s) step(true);
     return previous;
   }
 
@@ -288,7 +281,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
       if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, kChores>(mine);
 #pragma unroll 1
-      for (int d = 0; finishes && d < Finisher::kDraws - kLateDraws; ++d) finisher.draw(d, mine);
+      for (int d = 0; finishes && d < Finisher::kDraws; ++d) finisher.draw(d, mine);
       // Waiting for its turn also keeps a warpgroup from running a lap ahead of the ring.
       if (Cfg::kTakeTurns && unit >= kClusters) named_sync(1 + turn, 2 * kWarpgroupThreads);
       Sums sums;

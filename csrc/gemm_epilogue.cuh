@@ -9,8 +9,8 @@
 // 16-bit matrices leave by TMA, through the warp's slots in shared memory, and other
 // results straight.
 //
-// Work that needs no sums is cut into chores and draws, which the caller runs, in order,
-// while the next tile is being multiplied.
+// Work that needs no sums is cut into chores, which the caller runs in order, before
+// a tile's first steps or between them.
 #pragma once
 #include "pack.cuh"
 #include "tma.cuh"
@@ -150,10 +150,13 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const TensorMap* const* maps;  // of the staged stores
   const u32 slots;
   u32 next_slot = 0;
-  typename Epilogue::Vectors vectors[kAcross];
+  // These start with a value, though it is never used. A loop-carried variable with
+  // none has one definition in PTX, and ptxas 13.0 then confuses its old value with
+  // its new one: held_first would take on the next tile's column.
+  typename Epilogue::Vectors vectors[kAcross] = {};
   u32 masks[kChunks][kMasks + 1] = {};
-  u32 held[kHeld + 1][4][4];
-  Place held_first;
+  u32 held[kHeld + 1][4][4] = {};
+  Place held_first = {};
   bool holding = false;
 
   static constexpr int kPrompt = kChunks * kStores - kHeld;  // stores that are not held

@@ -176,7 +176,10 @@ func (p *problem) chunkSquares(c config) int { return c.consumers() * count(p.ep
 
 // spreadsChores reports whether the epilogue's chores run between the first steps
 // of a tile. Otherwise they run before it, in time that would be spent waiting.
-func (p *problem) spreadsChores(c config) bool { return c.schedule != takeTurns && p.waves(c) > 1 }
+// So they do with dropout, whose draws cost more between steps than before them.
+func (p *problem) spreadsChores(c config) bool {
+	return c.schedule != takeTurns && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0
+}
 
 // fit completes a shape, if it suits p, by dividing shared memory.
 // Four stages come first, since with fewer the tensor

@@ -16,7 +16,7 @@ const (
 	saturatingSMs = 80.0   // with fewer at work, too few reads are in flight to reach that
 	// L2 serves this many bytes a cycle to all SMs together. Blocks outside clusters
 	// get more, as if neighbours' reads of the same lines were merged.
-	l2BytesAlone, l2BytesInClusters = 7200.0, 5200.0
+	l2BytesAlone, l2BytesInClusters = 7200.0, 4750.0
 	// In a burst of few steps, an operand that many blocks read costs half, as if it were multicast.
 	burstSteps, manyReaders = 32, 16
 	storeBytes              = 27.0 // a cycle, out of each SM when all store at once
@@ -119,7 +119,7 @@ func (e *epilogue) bytes() float64 {
 
 // instructions estimates the issue slots that one element takes.
 func (e *epilogue) instructions() float64 {
-	n := 40 * float64(e.slowDraws())
+	n := float64(40*e.slowDraws() + 20*count(e.loads, direct)) // a direct load is waited for
 	for _, in := range e.loop.Instrs {
 		if in.Kind == plan.Apply {
 			n += opCost(in.Op)

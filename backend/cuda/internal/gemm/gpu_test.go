@@ -38,6 +38,7 @@ var awkward = []spec{
 	{m: 60, n: 40, k: 520, tail: "rope_shuffled"},
 	{m: 128, n: 192, k: 136, tail: "rope_interleaved"},
 	{m: 390, n: 392, k: 400, tail: "dropout_twice"},
+	{m: 390, n: 392, k: 400, tail: "gate_gradient"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
 }
