@@ -1,4 +1,4 @@
-// Steps the run number, once every kernel that draws from it has finished.
+// Steps the run number of one state in each block, once every kernel that draws from them has finished.
 #pragma once
 #include "philox.cuh"
 
@@ -6,5 +6,5 @@ extern "C" __global__ void advance_run(RandomState* state) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  ++state->run;
+  ++state[blockIdx.x].run;
 }

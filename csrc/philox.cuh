@@ -3,11 +3,12 @@
 #include "types.cuh"
 
 // RandomState lives in device memory, so that a replayed CUDA graph draws afresh.
-struct RandomState { u64 seed, run; };
+// It holds the words of philox.State.For, for the first ordinal of one step.
+struct RandomState { u64 seed; u32 run, first; };
 
-// philox returns block number `block` of the random op with the given ordinal.
+// philox returns block number `block` of the random op whose ordinal is `ordinal` XOR the step's first.
 FG_INLINE uint4 philox(const RandomState& s, u32 ordinal, u64 block) {
-  uint4 c{u32(s.run), ordinal ^ (u32(s.run >> 32) << 20), u32(block), u32(block >> 32)};
+  uint4 c{s.run, ordinal ^ s.first, u32(block), u32(block >> 32)};
   u32 k0 = u32(s.seed), k1 = u32(s.seed >> 32);
 #pragma unroll
   for (int round = 0; round < 10; ++round) {

@@ -51,7 +51,7 @@ func (g *group) name() string {
 		return "matmul_" + string(origin)
 	case first.product != nil:
 		return "matmul"
-	case origin != "":
+	case origin != "" && origin != graph.DualGemmGLU: // a loop may only be converting that op's operands
 		return string(origin)
 	case g.cols > 0:
 		return "reduction"

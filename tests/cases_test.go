@@ -203,6 +203,8 @@ func TestMasksChangeBetweenRunsAndRepeatWithTheSeed(t *testing.T) {
 		got := masks(t, device, fusegraph.WithSeed(9))
 		wantClose(t, "the same seed", slices.Concat(got[:]...), slices.Concat(want[:]...), 0)
 		wantClose(t, "a resumed run", masks(t, device, fusegraph.WithSeed(9), fusegraph.WithFirstRun(1))[0], want[1], 0)
+		from := func(run uint64) [2]list { return masks(t, device, fusegraph.WithSeed(9), fusegraph.WithFirstRun(run)) }
+		wantClose(t, "run 2³²", from(1<<32 - 1)[1], from(1 << 32)[0], 0)
 		if slices.Equal(masks(t, device)[0], masks(t, device)[0]) {
 			t.Error("two unseeded machines drew the same mask")
 		}

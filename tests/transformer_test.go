@@ -47,7 +47,7 @@ func (m *transformer) results(t *testing.T, resident bool, opts ...fusegraph.Opt
 func TestEveryPrecisionMatchesUnfusedFloat64(t *testing.T) {
 	odd := tiny
 	odd.dropout = 0.25
-	for name, d := range map[string]dims{"odd": odd, "hopper": hopper} {
+	for _, d := range []dims{odd, hopper} {
 		want := newTransformer(tensor.Float64, d, true).results(t, false,
 			fusegraph.WithDevice("cpu"), fusegraph.WithoutRule("residual_dropout_bias", "dual_gemm_glu", "attention"))
 		eachDevice(t, func(t *testing.T, device fusegraph.Option) {
@@ -61,7 +61,7 @@ func TestEveryPrecisionMatchesUnfusedFloat64(t *testing.T) {
 				{tensor.Float32, fusegraph.TF32, false, 4e-3}, {tensor.Float32, fusegraph.FP16, false, 8e-3},
 				{tensor.Float32, fusegraph.BF16, false, 3e-2}, {tensor.Float32, fusegraph.BF16, true, 3e-2},
 			} {
-				t.Run(fmt.Sprint(name, " ", c.dt, " ", c.precision), func(t *testing.T) {
+				t.Run(fmt.Sprint("head ", d.head, " ", c.dt, " ", c.precision), func(t *testing.T) {
 					for i, got := range newTransformer(c.dt, d, true).results(t, c.resident, device, fusegraph.WithPrecision(c.precision)) {
 						if e := distance(got, want[i]); !(e <= c.tolerance) {
 							t.Errorf("result %d is off by %.2g", i, e)

@@ -26,6 +26,7 @@ type task struct {
 	}
 	scratch span
 	fault   int   // an offset in the executable's fault words
+	state   int   // an offset in its random states
 	after   []int // the tasks of its segment that it waits for
 }
 
@@ -49,9 +50,11 @@ type segment struct {
 // advance ends a run that draws random numbers. Since the next run nearly always
 // has the next number, it then needs no copy from the host, which costs several
 // times as much as this kernel.
-var advance = kernel.Recipe{Launches: []kernel.Launch{{
-	Name: "advance_run", Source: `#include "advance.cuh"`, Overlaps: true, Args: []kernel.Arg{kernel.State{}},
-}}}
+func advance(states int) kernel.Recipe {
+	return kernel.Recipe{Launches: []kernel.Launch{{
+		Name: "advance_run", Source: `#include "advance.cuh"`, Grid: [3]int{states}, Overlaps: true, Args: []kernel.Arg{kernel.State{}},
+	}}}
+}
 
 func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
 	e := &executable{device: d, plan: p, layout: newLayout(p)}
@@ -93,7 +96,7 @@ func (e *executable) prepareSteps() error {
 			}
 		}
 	}
-	e.layout.faults = e.layout.reserve(faultBytes * len(e.checked))
+	e.layout.faults, e.layout.state = e.layout.reserve(faultBytes*len(e.checked)), e.layout.reserve(stateBytes*len(e.ordinals))
 
 	for _, s := range e.segments {
 		footprints := make([]footprint, len(s.tasks))
@@ -121,13 +124,15 @@ func (e *executable) divide() (tasks []*task, err error) {
 		if err != nil {
 			return nil, t.failed(err)
 		}
-		e.draws = e.draws || takes(t.recipe, kernel.State{})
+		if takes(t.recipe, kernel.State{}) {
+			t.state, e.ordinals = stateBytes*len(e.ordinals), append(e.ordinals, t.ordinal)
+		}
 		if steps = steps[len(t.steps):]; t.call != nil || len(t.recipe.Launches) > 0 {
 			tasks, last.tasks = append(tasks, t), append(last.tasks, t)
 		}
 	}
-	if e.draws {
-		t := &task{method: method{recipe: advance}}
+	if len(e.ordinals) > 0 {
+		t := &task{method: method{recipe: advance(len(e.ordinals))}}
 		tasks, last.tasks = append(tasks, t), append(last.tasks, t)
 	}
 	return tasks, nil
@@ -148,9 +153,10 @@ func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 	if t.method, err = (target{card.GPU}).choose(step.Work, kernelName(step)); err != nil {
 		return t, err
 	}
-	tuned, err := tune.Choose(card, step.Work)
+	work, _ := rebased(step.Work)
+	tuned, err := tune.Choose(card, work)
 	if tuned != nil {
-		t.method = method{call: tuned.Call, recipe: tuned.Recipe}
+		t.call, t.recipe = tuned.Call, tuned.Recipe
 	}
 	return t, err
 }

@@ -20,7 +20,7 @@ type executable struct {
 	segments []*segment
 	checked  []*plan.Step // the steps that have fault words, in their order
 
-	draws bool // some kernel reads the random state
+	ordinals []int // the first of each task that has a random state, in their order
 	// state is what the device's random state holds once queued runs end, if stateKnown.
 	state      philox.State
 	stateKnown bool
@@ -144,8 +144,14 @@ func (e *executable) pieces(params []int, args []backend.Arg) []staging.Piece {
 
 func (e *executable) playAll(r *recording, random philox.State, play player) error {
 	stream := e.device.card.Stream
-	if e.draws && (!e.stateKnown || e.state != random) {
-		if err := stream.Upload(e.base.Add(e.layout.state), mem.Bytes([]uint64{random.Seed, random.Run})); err != nil {
+	// The card steps only the low half of the run number.
+	if !e.stateKnown || e.state != random || uint32(random.Run) == 0 {
+		var words []uint32
+		for _, ordinal := range e.ordinals {
+			state := random.For(ordinal)
+			words = append(words, state[:]...)
+		}
+		if err := stream.Upload(e.base.Add(e.layout.state), mem.Bytes(words)); err != nil {
 			return err
 		}
 	}

@@ -43,7 +43,7 @@ func describeCard(ordinal int) (detail string, err error) {
 		return "", err
 	}
 	err = card.Do(func() error {
-		if _, err := card.Load(advance); err != nil {
+		if _, err := card.Load(advance(1)); err != nil {
 			return fmt.Errorf("%s cannot load a kernel; install an NVRTC that knows %s and is no newer than the driver: %w", card.Name, card.GPU.Arch, err)
 		}
 		free, total, err := driver.MemoryInfo()

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	stateBytes = 16 // kernel.State
+	stateBytes = 16 // kernel.State, for one step
 	faultBytes = 16 // kernel.Fault, for one step
 )
 
@@ -52,7 +52,6 @@ func newLayout(p *plan.Plan) *layout {
 			}
 		}
 	}
-	l.state = l.reserve(stateBytes)
 	return l
 }
 

@@ -54,14 +54,14 @@ func (e *executable) record(r *recording) error {
 
 // queue puts tasks on a recording stream, so that independent ones become parallel branches.
 func (e *executable) queue(stream driver.Stream, tasks []*task) (err error) {
-	at := launch.Addresses{Buffer: e.address, State: e.base.Add(e.layout.state)}
+	at := launch.Addresses{Buffer: e.address}
 	tails := make([][]driver.Node, len(tasks))
 	branches := false
 	for i := 1; i < len(tasks); i++ {
 		branches = branches || !slices.Contains(tasks[i].after, i-1)
 	}
 	for i, t := range tasks {
-		at.Scratch, at.Fault = e.base.Add(t.scratch.from), e.base.Add(e.layout.faults+t.fault)
+		at.Scratch, at.Fault, at.State = e.base.Add(t.scratch.from), e.base.Add(e.layout.faults+t.fault), e.base.Add(e.layout.state+t.state)
 		if branches {
 			tails[i], err = t.queueAfter(stream, at, tails)
 		} else { // the stream's own order is the right one

@@ -47,10 +47,13 @@ type target struct{ gpu kernel.GPU }
 type method struct {
 	call   *blas.Call
 	recipe kernel.Recipe
+	// ordinal is what the recipe's random ordinals are relative to.
+	ordinal int
 }
 
 // choose picks the method for some work. Kernels take name where they have none of their own.
 func (t target) choose(work plan.Work, name string) (m method, err error) {
+	work, m.ordinal = rebased(work)
 	switch w := work.(type) {
 	case *plan.Loop:
 		m.recipe, err = loop.Recipe(w, name, t.gpu)

@@ -41,7 +41,20 @@ func TestProductsGoToTheFastestFamily(t *testing.T) {
 	}
 }
 
+func TestLayersThatDifferInOrdinalsShareAKernel(t *testing.T) {
+	var d draft
+	sources := map[string]bool{}
+	for ordinal := range 3 {
+		d.pointwise(d.buffer(plan.Output, graph.F32, 512), plan.Instr{Kind: plan.Keep, Ordinal: ordinal, View: plan.Dense(nil, 1, 512)})
+		m, err := (target{kerneltest.H100}).choose(d.Steps[ordinal].Work, "dropout")
+		must(t, err)
+		if sources[m.recipe.Launches[0].Source] = true; m.ordinal != ordinal || len(sources) != 1 {
+			t.Errorf("ordinal %d: got the base %d, and %d kernels", ordinal, m.ordinal, len(sources))
+		}
+	}
+}
+
 func TestAdvanceCompiles(t *testing.T) {
-	kerneltest.Compile(t, kerneltest.H100, advance)
-	kerneltest.Compile(t, kerneltest.A100, advance)
+	kerneltest.Compile(t, kerneltest.H100, advance(1))
+	kerneltest.Compile(t, kerneltest.A100, advance(1))
 }

@@ -22,8 +22,14 @@ type State struct{ Seed, Run uint64 }
 
 // Words returns block number i of the random op with the given ordinal.
 func (s State) Words(ordinal int, i uint64) [4]uint32 {
-	c := [4]uint32{uint32(s.Run), uint32(ordinal) ^ uint32(s.Run>>32)<<20, uint32(i), uint32(i >> 32)}
-	return Block(c, uint32(s.Seed), uint32(s.Seed>>32))
+	w := s.For(ordinal)
+	return Block([4]uint32{w[2], w[3], uint32(i), uint32(i >> 32)}, w[0], w[1])
+}
+
+// For returns the key, and the half of the counter that one op's blocks share in a
+// run. The words for another ordinal differ only by an XOR into the last.
+func (s State) For(ordinal int) [4]uint32 {
+	return [4]uint32{uint32(s.Seed), uint32(s.Seed >> 32), uint32(s.Run), uint32(ordinal) ^ uint32(s.Run>>32)<<20}
 }
 
 // Threshold turns the chance of dropping an element into the least 16-bit draw that keeps it.

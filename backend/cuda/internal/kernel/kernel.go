@@ -67,8 +67,8 @@ const (
 	BF16 Elem = 9
 )
 
-// State points to the run's random state in device memory: the seed and the
-// run number, as two 64-bit words.
+// State points to the run's random state in device memory: the four words of
+// philox.State.For.
 type State struct{}
 
 // Fault points to the step's two 64-bit fault words, zero before a run. A

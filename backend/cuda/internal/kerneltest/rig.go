@@ -138,7 +138,8 @@ func (r *Rig) with(recipe kernel.Recipe, use func(queue func(driver.Stream) erro
 		}
 	}
 	scratch := &plan.Buffer{Name: "scratch", DType: graph.Bool, Len: recipe.Scratch}
-	r.Upload(r.state, mem.Bytes([]uint64{r.State.Seed, r.State.Run}))
+	words := r.State.For(0)
+	r.Upload(r.state, mem.Bytes(words[:]))
 	r.Upload(r.fault, make([]byte, r.fault.Bytes()))
 	at := launch.Addresses{Buffer: r.Address, Scratch: r.Address(scratch), State: r.Address(r.state), Fault: r.Address(r.fault)}
 	r.Precompile(recipe)
