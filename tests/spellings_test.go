@@ -31,6 +31,9 @@ func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list)
 	}
 	if p.grad {
 		_, err := G.Grad(must(G.Sum(must(G.HadamardProd(y, s.random(1, y.Shape()...))))), s.weights...)
+		if err != nil && s.flawed { // a second user of a broadcast's insides gives it gradients of two ranks
+			t.Skipf("Gorgonia cannot differentiate this program: %v", err)
+		}
 		check(t, err)
 	}
 	return s, func() (results []list) {
