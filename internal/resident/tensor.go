@@ -181,16 +181,16 @@ func (t *Tensor) Download() error {
 	return err
 }
 
-// ForUpdate returns every copy on a device, the full-precision one first. The
+// ForUpdate appends to copies every one on a device, the full-precision one first. The
 // caller writes new values to all of them, and then calls Updated.
-func (t *Tensor) ForUpdate(device backend.Device) ([]Copy, error) {
+func (t *Tensor) ForUpdate(device backend.Device, copies []Copy) ([]Copy, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	master, err := t.on(device, t.typ.DType)
 	if err != nil {
 		return nil, err
 	}
-	copies := []Copy{master.Copy}
+	copies = append(copies, master.Copy)
 	for _, c := range t.copies {
 		if c != master && c.Device == device {
 			copies = append(copies, c.Copy)

@@ -87,13 +87,17 @@ func nameOf(v G.ValueGrad) string {
 	return ""
 }
 
+// forget drops the operands of a step.
+func (w *weight) forget() { *w = weight{typ: w.typ, moments: w.moments, copies: w.copies[:0]} }
+
 // locate finds a learnable's value and gradient.
 func (w *weight) locate(learnable G.ValueGrad) (err error) {
 	node, isNode := learnable.(*G.Node)
 	if learnable == nil || isNode && node == nil || learnable.Value() == nil {
 		return errors.New("it has no value")
 	}
-	*w = weight{typ: w.typ, moments: w.moments, value: learnable.Value()}
+	w.forget()
+	w.value = learnable.Value()
 	d, _ := gvalue.DType(w.value.Dtype())
 	typ := graph.Type{DType: d, Shape: graph.Shape(w.value.Shape())}
 	switch {
@@ -114,7 +118,7 @@ func (w *weight) locate(learnable G.ValueGrad) (err error) {
 		return err
 	}
 	w.device = w.grad.Device
-	w.copies, err = w.tensor.ForUpdate(w.device)
+	w.copies, err = w.tensor.ForUpdate(w.device, w.copies)
 	return err
 }
 
@@ -137,7 +141,7 @@ func (w *weight) locateOnHost(learnable G.ValueGrad) (err error) {
 
 // finish publishes the new weight, and zeroes its gradient as Gorgonia's solvers do.
 func (w *weight) finish() error {
-	defer func() { *w = weight{typ: w.typ, moments: w.moments} }()
+	defer w.forget()
 	if w.result != nil {
 		w.tensor.Updated(w.copies)
 		w.result.SetFilled(false)
