@@ -136,5 +136,6 @@ func (s *Source) draw(w *work.Worker, e uint64, n, bytes int) unsafe.Pointer {
 
 // counter is the one that philox.State.Words encrypts.
 func counter(s *philox.State, ordinal int, block uint64) [4]uint32 {
-	return [4]uint32{uint32(s.Run), uint32(ordinal) ^ uint32(s.Run>>32)<<20, uint32(block), uint32(block >> 32)}
+	w := s.For(ordinal)
+	return [4]uint32{w[2], w[3], uint32(block), uint32(block >> 32)}
 }
