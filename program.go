@@ -64,7 +64,10 @@ func (m *Machine) choose() (*program, error) {
 	}
 	// An unusable input fails here, before it can cause a pointless compilation.
 	for _, g := range m.current.Guards {
-		if _, err := m.current.data(g.Input); m.current.held[g.Input] == nil && err != nil {
+		if m.current.held[g.Input] != nil { // accepts reads it, and only after it has changed
+			continue
+		}
+		if _, err := m.current.data(g.Input); err != nil {
 			return nil, err
 		}
 	}
