@@ -6,6 +6,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -131,7 +132,7 @@ func checkAttention(t *trial, s size) (float64, error) {
 	}
 	for _, kvHead := range []int{0, s["batch"]*s["kv_heads"] - 1} {
 		base, rows := kvHead*length*dim, make([]queryRow, group*len(queries))
-		parallel(len(rows), func(i int) {
+		parallel.For(len(rows), func(i int) {
 			head, query := kvHead*group+i/len(queries), queries[i%len(queries)]
 			rows[i] = attendRow(t, s, (head*length+query)*dim, query, t.values("k")[base:], t.values("v")[base:])
 		})

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 )
 
 // sample picks the first and last of n rows, and a few others.
@@ -38,7 +39,7 @@ func (c *comparison) relative() float64 {
 // largestError is that of the worst tensor.
 func largestError(got, want []graph.Tensor) float64 {
 	errs := make([]float64, len(want))
-	parallel(len(want), func(k int) {
+	parallel.For(len(want), func(k int) {
 		var c comparison
 		for i := range want[k].Len() {
 			c.add(got[k].At(i), want[k].At(i))

@@ -5,6 +5,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/philox"
 )
 
@@ -79,7 +80,7 @@ func checkGated(t *trial, s size) (float64, error) {
 	}
 	x, w, rows, depth, n := t.values("x"), t.values("w"), sample(s["m"]), s["k"], s["n"]
 	sums := make([][]float64, len(rows))
-	parallel(len(rows), func(i int) {
+	parallel.For(len(rows), func(i int) {
 		sums[i] = make([]float64, 2*n)
 		for k := range depth {
 			addScaled(sums[i], float64(x[rows[i]*depth+k]), w[k*2*n:])

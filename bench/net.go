@@ -3,13 +3,12 @@ package main
 import (
 	"fmt"
 	"math"
-	"runtime"
-	"sync"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 )
 
 type node = *G.Node
@@ -40,7 +39,7 @@ func (n *net) fill(name string, shape []int, value func(i int) float32) node {
 	} else {
 		set = setter(data.Float32s(), value)
 	}
-	parallel((count+block-1)/block, func(b int) { set(b*block, min((b+1)*block, count)) })
+	parallel.For((count+block-1)/block, func(b int) { set(b*block, min((b+1)*block, count)) })
 	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(data))
 	n.inputs, n.named[name] = append(n.inputs, x), x
 	return x
@@ -92,17 +91,4 @@ func bell(x uint64) float64 {
 	const lanes = 0x0000ffff0000ffff
 	pairs := x&lanes + x>>16&lanes
 	return (float64(uint32(pairs+pairs>>32)) - 2*0xffff) * (math.Sqrt(3) / 0x10000)
-}
-
-func parallel(n int, do func(i int)) {
-	var wg sync.WaitGroup
-	workers := min(n, runtime.GOMAXPROCS(0))
-	for w := range workers {
-		wg.Go(func() {
-			for i := w; i < n; i += workers {
-				do(i)
-			}
-		})
-	}
-	wg.Wait()
 }

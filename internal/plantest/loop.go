@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -101,7 +102,7 @@ func (e evaluator) loop(l *plan.Loop) Result {
 
 func (e evaluator) columnSums(l *plan.Loop, value int, cols []int) []float64 {
 	parts := make([][]float64, min(l.Rows, 64))
-	inParallel(len(parts), func(p int) {
+	parallel.For(len(parts), func(p int) {
 		parts[p] = make([]float64, len(cols))
 		for row := p; row < l.Rows; row += len(parts) {
 			addScaled(parts[p], 1, e.values(l, row, cols, nil)[value])

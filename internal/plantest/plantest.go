@@ -13,12 +13,11 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"runtime"
 	"slices"
-	"sync"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -45,7 +44,7 @@ func (m Memory) at(b *plan.Buffer, i int) float64 {
 func (m Memory) Fill(b *plan.Buffer, seed uint64, lo, hi float64) {
 	const block = 1 << 16
 	t := m.Tensor(b)
-	inParallel((b.Len+block-1)/block, func(n int) {
+	parallel.For((b.Len+block-1)/block, func(n int) {
 		source := rand.New(rand.NewPCG(seed, uint64(n)))
 		for i := n * block; i < min(b.Len, (n+1)*block); i++ {
 			t.Set(i, lo+(hi-lo)*source.Float64())
@@ -243,7 +242,7 @@ type evaluator struct {
 func (e evaluator) rows(out Result, n int, row func(i int, out Result)) Result {
 	picked := e.sample(n)
 	parts := make([]Result, min(len(picked), 256))
-	inParallel(len(parts), func(p int) {
+	parallel.For(len(parts), func(p int) {
 		parts[p] = Result{}
 		for _, i := range picked[p*len(picked)/len(parts) : (p+1)*len(picked)/len(parts)] {
 			row(i, parts[p])
@@ -255,17 +254,4 @@ func (e evaluator) rows(out Result, n int, row func(i int, out Result)) Result {
 		}
 	}
 	return out
-}
-
-func inParallel(n int, do func(i int)) {
-	var wg sync.WaitGroup
-	workers := min(n, runtime.GOMAXPROCS(0))
-	for w := range workers {
-		wg.Go(func() {
-			for i := w; i < n; i += workers {
-				do(i)
-			}
-		})
-	}
-	wg.Wait()
 }
