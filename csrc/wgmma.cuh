@@ -11,6 +11,10 @@
 //
 // A in registers is four pairs in the same arrangement, so columns 16j to 16j+15
 // of one product's D are the next one's A as a[i] = pack2(d[8j+2i], d[8j+2i+1]).
+//
+// In FP8, wgmma<TA, TB> sums over 32 elements, and both operands run along K. A in
+// registers then has in a[i] row 16w + l/4 + 8(i%2), columns 16(i/2) + 4(l%4) to
+// that plus 3. The sums keep only 14 bits, and are rounded towards zero.
 #pragma once
 #include "hopper.cuh"
 #include "wgmma_shapes.cuh"
@@ -19,8 +23,19 @@
 // axis K, or the other one (M for A, N for B).
 enum class Major { kK, kMN };
 
-// Operand is the lower half of a wgmma descriptor.
-template <Major> struct Operand { u32 bits; };
+// Operand is a wgmma descriptor. Its upper half is constant: the swizzle, which is
+// as wide as a row, and the distance from one group of eight rows to the next.
+template <Major kMajor, int kRowBytes = 128> struct Operand {
+  static_assert(kRowBytes == 128 || kRowBytes == 64 || kRowBytes == 32);
+  static constexpr int kTransposed = kMajor == Major::kMN;
+  static constexpr u32 kUpper = (kRowBytes == 128 ? 1u : kRowBytes == 64 ? 2u : 3u) << 30 | 8 * kRowBytes / 16;
+  u32 bits;
+
+  // In a cluster the upper bits of a shared address hold the block's rank.
+  static FG_INLINE Operand at(u32 base, u32 offset, u32 panel_stride = 16) {
+    return {(base & 0x3ffff) / 16 + (offset / 16 + (panel_stride / 16 << 16))};
+  }
+};
 
 constexpr int kPanelCols = 64, kPanelRowBytes = 128;
 
@@ -48,19 +63,33 @@ template <int Rows> struct SwizzledTile {
   // k_major is the operand at (mn, k) of a tile whose rows run along M or N and
   // whose columns run along K. mn is a multiple of 8, and k of 16.
   FG_INLINE Operand<Major::kK> k_major(u32 mn, u32 k) const {
-    return {descriptor(k / kPanelCols * kPanelBytes + mn * kPanelRowBytes + k % kPanelCols * 2, 16)};
+    return Operand<Major::kK>::at(base, k / kPanelCols * kPanelBytes + mn * kPanelRowBytes + k % kPanelCols * 2);
   }
 
   // mn_major is the operand at (k, mn) of a tile whose rows run along K and whose
   // columns run along M or N. k is a multiple of 16, and mn of 64.
   FG_INLINE Operand<Major::kMN> mn_major(u32 k, u32 mn) const {
-    return {descriptor(mn / kPanelCols * kPanelBytes + k * kPanelRowBytes, kPanelBytes)};
+    return Operand<Major::kMN>::at(base, mn / kPanelCols * kPanelBytes + k * kPanelRowBytes, kPanelBytes);
   }
+};
 
- private:
-  // In a cluster the upper bits of a shared address hold the block's rank.
-  FG_INLINE u32 descriptor(u32 offset, u32 panel_stride) const {
-    return (base & 0x3ffff) / 16 + (offset / 16 + (panel_stride / 16 << 16));
+// ByteTile is the same for 8-bit elements, with panels of Cols columns: each is a
+// TMA box of {Cols, Rows} with a swizzle of Cols bytes.
+template <int Rows, int Cols = 128> struct ByteTile {
+  static_assert(Rows % 8 == 0);
+  static constexpr u32 kPanelBytes = Rows * Cols;
+  u32 base;
+
+  FG_INLINE u32 panel(u32 index) const { return base + index * kPanelBytes; }
+
+  FG_INLINE u32 at(u32 row, u32 col) const { return panel(col / Cols) + row * Cols + (col % Cols ^ row % 8 / (128 / Cols) * 16); }
+
+  // fragment is for the 16 × 32 block at (row, col).
+  FG_INLINE u32 fragment(u32 row, u32 col) const { return at(row + lane_id() % 16, col + lane_id() / 16 * 16); }
+
+  // mn is a multiple of 8, and k of 32.
+  FG_INLINE Operand<Major::kK, Cols> k_major(u32 mn, u32 k) const {
+    return Operand<Major::kK, Cols>::at(base, k / Cols * kPanelBytes + mn * Cols + k % Cols);
   }
 };
 
@@ -91,12 +120,14 @@ template <int Pending, class... R> FG_INLINE void wgmma_wait(R&... registers) {
 }
 
 // wgmma starts d = a·b, or d += a·b if add is set.
-template <class T, int Sums, Major A, Major B>
-FG_INLINE void wgmma(float (&d)[Sums], Operand<A> a, Operand<B> b, bool add = true) {
-  WgmmaShape<2 * Sums>::template shared<T, A == Major::kMN, B == Major::kMN>(d, a.bits, b.bits, add);
+template <class TA, class TB = TA, int Sums, Major A, int RowA, Major B, int RowB>
+FG_INLINE void wgmma(float (&d)[Sums], Operand<A, RowA> a, Operand<B, RowB> b, bool add = true) {
+  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == 1 && A == Major::kK && B == Major::kK);
+  WgmmaShape<2 * Sums>::template shared<TA, TB, decltype(a), decltype(b)>(d, a.bits, b.bits, add);
 }
 
-template <class T, int Sums, Major B>
-FG_INLINE void wgmma(float (&d)[Sums], const u32 (&a)[4], Operand<B> b, bool add = true) {
-  WgmmaShape<2 * Sums>::template registers<T, B == Major::kMN>(d, a, b.bits, add);
+template <class TA, class TB = TA, int Sums, Major B, int RowB>
+FG_INLINE void wgmma(float (&d)[Sums], const u32 (&a)[4], Operand<B, RowB> b, bool add = true) {
+  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == 1 && B == Major::kK);
+  WgmmaShape<2 * Sums>::template registers<TA, TB, decltype(b)>(d, a, b.bits, add);
 }

@@ -5,6 +5,9 @@
 #pragma once
 #include "types.cuh"
 
+struct e4m3;
+struct e5m2;
+
 #define FG_REGS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FG_REGS_32 FG_REGS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FG_REGS_48 FG_REGS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -40,47 +43,52 @@
 #define FG_SUMS_240 FG_SUMS_224, FG_EIGHT(112)
 #define FG_SUMS_256 FG_SUMS_240, FG_EIGHT(120)
 
-// Every descriptor has the same upper half: the 128-byte swizzle, and 1024
-// bytes from one group of eight rows to the next.
-#define FG_DESCRIPTOR(name, low) ".reg .b64 " name "; mov.b64 " name ", {%" #low ", 0x40000040};\n"
-#define FG_MMA(n, type, add) \
+#define FG_DESCRIPTOR(name, low, high) ".reg .b64 " name "; mov.b64 " name ", {%" #low ", %" #high "};\n"
+#define FG_MMA(n, kind, add) \
   ".reg .pred p; setp.ne.b32 p, %" #add ", 0;\n" \
-  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FG_REGS_##n "}, "
+  "wgmma.mma_async.sync.aligned.m64n" #n kind " {" FG_REGS_##n "}, "
 
-#define FG_MMA_SS(n, type, i0, i1, i2, i3, i4)                                                                        \
-  asm volatile("{" FG_DESCRIPTOR("a", i0) FG_DESCRIPTOR("b", i1) FG_MMA(n, type, i2) "a, b, p, 1, 1, %" #i3 ", %" #i4 "; }" \
-               : FG_SUMS_##n : "r"(a), "r"(b), "r"(add), "n"(TransposeA), "n"(TransposeB))
-#define FG_MMA_RS(n, type, i0, i1, i2, i3, i4, i5, i6)                                                                \
-  asm volatile("{" FG_DESCRIPTOR("b", i4) FG_MMA(n, type, i5) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, b, p, 1, 1, %" #i6 "; }" \
-               : FG_SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(add), "n"(TransposeB))
+#define FG_MMA_SS(kind, last, n, i0, i1, i2, i3, i4)                                                             \
+  asm volatile("{" FG_DESCRIPTOR("a", i0, i3) FG_DESCRIPTOR("b", i1, i4) FG_MMA(n, kind, i2) "a, b, p, 1, 1" last "; }" \
+               : FG_SUMS_##n : "r"(a), "r"(b), "r"(add), "n"(A::kUpper), "n"(B::kUpper), "n"(A::kTransposed), "n"(B::kTransposed))
+#define FG_MMA_RS(kind, last, n, i0, i1, i2, i3, i4, i5, i6)                                                           \
+  asm volatile("{" FG_DESCRIPTOR("b", i4, i6) FG_MMA(n, kind, i5) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, b, p, 1, 1" last "; }" \
+               : FG_SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(add), "n"(B::kUpper), "n"(B::kTransposed))
+
+// Only the 16-bit instructions end with flags that transpose their operands.
+#define FG_MMA_TYPES(FORM, flags, ...)                                                          \
+  if constexpr (kSame<TA, bf16>) FORM("k16.f32.bf16.bf16", flags, __VA_ARGS__);                 \
+  else if constexpr (kSame<TA, f16>) FORM("k16.f32.f16.f16", flags, __VA_ARGS__);               \
+  else if constexpr (kSame<TA, e4m3> && kSame<TB, e4m3>) FORM("k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
+  else if constexpr (kSame<TA, e4m3>) FORM("k32.f32.e4m3.e5m2", "", __VA_ARGS__);               \
+  else if constexpr (kSame<TB, e4m3>) FORM("k32.f32.e5m2.e4m3", "", __VA_ARGS__);               \
+  else FORM("k32.f32.e5m2.e5m2", "", __VA_ARGS__);
 
 template <int N> struct WgmmaShape;
 
-#define FG_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                                                      \
-  template <> struct WgmmaShape<n> {                                                                                 \
-    template <class T, int TransposeA, int TransposeB> static FG_INLINE void shared(float* d, u32 a, u32 b, u32 add) { \
-      if constexpr (kSame<T, bf16>) FG_MMA_SS(n, "bf16", i0, i1, i2, i3, i4);                                        \
-      else FG_MMA_SS(n, "f16", i0, i1, i2, i3, i4);                                                                  \
-    }                                                                                                                \
-    template <class T, int TransposeB> static FG_INLINE void registers(float* d, const u32* a, u32 b, u32 add) {     \
-      if constexpr (kSame<T, bf16>) FG_MMA_RS(n, "bf16", i0, i1, i2, i3, i4, i5, i6);                                \
-      else FG_MMA_RS(n, "f16", i0, i1, i2, i3, i4, i5, i6);                                                          \
-    }                                                                                                                \
+#define FG_WGMMA(n, i0, i1, i2, i3, i4, i5, i6, i7)                                                                 \
+  template <> struct WgmmaShape<n> {                                                                                \
+    template <class TA, class TB, class A, class B> static FG_INLINE void shared(float* d, u32 a, u32 b, u32 add) { \
+      FG_MMA_TYPES(FG_MMA_SS, ", %" #i5 ", %" #i6, n, i0, i1, i2, i3, i4)                                           \
+    }                                                                                                               \
+    template <class TA, class TB, class B> static FG_INLINE void registers(float* d, const u32* a, u32 b, u32 add) { \
+      FG_MMA_TYPES(FG_MMA_RS, ", %" #i7, n, i0, i1, i2, i3, i4, i5, i6)                                             \
+    }                                                                                                               \
   };
 
-FG_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
-FG_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
-FG_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
-FG_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
-FG_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
-FG_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-FG_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
-FG_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-FG_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
-FG_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-FG_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
-FG_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-FG_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
-FG_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
-FG_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
-FG_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+FG_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
+FG_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
+FG_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
+FG_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
+FG_WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
+FG_WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+FG_WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
+FG_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
+FG_WGMMA(144, 72, 73, 74, 75, 76, 77, 78, 79)
+FG_WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
+FG_WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
+FG_WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
+FG_WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111)
+FG_WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
+FG_WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
+FG_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
