@@ -37,7 +37,7 @@ type Attention struct {
 	Sequences *Sequences // nil if every batch entry is one whole sequence
 
 	Compute graph.DType // F32 or F64: the type of scores, Scale, Bias and LSE
-	Q, K, V Heads       // one element type
+	Q, K, V Heads       // one element type, unless FP8 says otherwise
 	Scale   float64     // any sign, or zero; applies if ScaleAt.Buffer is nil
 	ScaleAt View        // a scale that is only known at run time
 	Bias    Heads       // [batch, head, query, key], strides often 0; absent if Buffer is nil
@@ -48,11 +48,36 @@ type Attention struct {
 	// backward step needs only that LSE, and leaves Sinks nil.
 	Sinks *Buffer
 
-	Out Heads   // the type of Q
+	Out Heads   // the type of Q, or BF16 or F16 if that is E4M3
 	LSE *Buffer // [batch, head, query]: the natural log of each row's sum of exponentials; nil if unused
 
 	TF32 bool // F32 operands may be rounded to TF32
+
+	FP8 // zero unless K and V are E4M3, which they never are in the backward step
 }
+
+// FP8 describes attention whose K and V are E4M3. They are laid out as in any other
+// type, with columns contiguous; a back end that wants V transposed sees to that itself.
+//
+// If Q is not E4M3, then K and V are merely stored narrow, as in a cache: the step
+// computes in Q's type, on their descaled values.
+//
+// If Q is E4M3 too, both products may run in FP8. Each weight, as a fraction of
+// its row's greatest so far (or of a reference within a factor of 2 below that), is
+// then multiplied by WeightScale and rounded to E4M3. Row sums take the weights before
+// rounding. A back end may instead keep the weights in Out's type.
+type FP8 struct {
+	// A descale is the positive factor that turns one row of its operand into the
+	// real values. It is F32 or E8M0, addressed by [batch, head, position] as the
+	// operand is. One for a whole tensor has zero strides, and one with no Buffer is 1.
+	DescaleQ, DescaleK, DescaleV Heads
+	// Promote is the most keys over which FP8 tensor cores sum weights·V before the
+	// sum is added into float32. It is a multiple of 32, and 0 means no limit.
+	Promote int
+}
+
+// WeightScale lifts small attention weights clear of E4M3's underflow.
+const WeightScale = 256
 
 // Sequences gives, at run time, the rows that hold real queries and keys. Rows of
 // no sequence are seen by nothing, must hold finite values, and get zero results
@@ -113,7 +138,8 @@ func present(all ...*Buffer) []*Buffer {
 
 // Buffers implements Work.
 func (a *Attention) Buffers() (reads, writes []*Buffer) {
-	reads = present(a.Q.Buffer, a.K.Buffer, a.V.Buffer, a.ScaleAt.Buffer, a.Bias.Buffer, a.Sinks)
+	reads = present(a.Q.Buffer, a.K.Buffer, a.V.Buffer, a.ScaleAt.Buffer, a.Bias.Buffer, a.Sinks,
+		a.DescaleQ.Buffer, a.DescaleK.Buffer, a.DescaleV.Buffer)
 	if s := a.Sequences; s != nil {
 		reads = append(reads, s.Queries, s.Keys)
 	}
@@ -133,6 +159,14 @@ func (g *AttentionGrad) Buffers() (reads, writes []*Buffer) {
 func (a *Attention) String() string {
 	text := fmt.Sprintf("attention batch=%d heads=%d/%d queries=%d keys=%d dim=%d/%d band=[%d,%d] Q=%v K=%v V=%v",
 		a.Batch, a.Heads, a.KVHeads, a.Queries, a.Keys, a.Dim, a.ValueDim, a.Lo, a.Hi, a.Q, a.K, a.V)
+	for i, d := range []Heads{a.DescaleQ, a.DescaleK, a.DescaleV} {
+		if d.Buffer != nil {
+			text += fmt.Sprintf(" descale%c=%v", "QKV"[i], d)
+		}
+	}
+	if a.Promote != 0 {
+		text += fmt.Sprint(" promote=", a.Promote)
+	}
 	if a.ScaleAt.Buffer != nil {
 		text += " scale=" + place(a.ScaleAt.Buffer, a.ScaleAt.Offset)
 	} else {

@@ -31,6 +31,27 @@ func (e evaluator) vector(h plan.Heads, p position, n int) []float64 {
 	return v
 }
 
+// descaled is a row of an operand, times its descale if it has one.
+func (e evaluator) descaled(h, descale plan.Heads, p position, n int) []float64 {
+	v := e.vector(h, p, n)
+	if descale.Buffer != nil {
+		factor := e.vector(descale, p, 1)[0]
+		for c := range v {
+			v[c] *= factor
+		}
+	}
+	return v
+}
+
+// fillDescales makes the descales of a positive, and near 1.
+func (m Memory) fillDescales(a *plan.Attention, seed uint64) {
+	for i, d := range []plan.Heads{a.DescaleQ, a.DescaleK, a.DescaleV} {
+		if d.Buffer != nil {
+			m.Fill(d.Buffer, seed+uint64(i), 0.4, 2)
+		}
+	}
+}
+
 func (r Result) addVector(h plan.Heads, p position, v []float64) {
 	for c, x := range v {
 		r.add(h.Buffer, h.At(p.batch, p.head, p.row, c), x)
@@ -55,7 +76,7 @@ func (e evaluator) scale(a *plan.Attention) float64 {
 // score returns what enters the softmax, and its derivative by the product of query and key.
 func (e evaluator) score(a *plan.Attention, q position, j int) (s, slope float64) {
 	slope = e.scale(a)
-	scaled := slope * dot(e.vector(a.Q, q, a.Dim), e.vector(a.K, key(a, q, j), a.Dim))
+	scaled := slope * dot(e.descaled(a.Q, a.DescaleQ, q, a.Dim), e.descaled(a.K, a.DescaleK, key(a, q, j), a.Dim))
 	if s = scaled; a.Score != nil {
 		values := e.values(&a.Score.Loop, number(a, q), []int{j}, func(plan.Kind, int) float64 { return scaled })
 		s, slope = values[a.Score.Value][0], slope*values[a.Score.Slope][0]
@@ -77,6 +98,7 @@ func (e evaluator) kept(a *plan.Attention, q position, j int) float64 {
 	return 0
 }
 
+// attention rounds no weight, so in FP8 that rounding counts as a kernel's error.
 func (e evaluator) attention(a *plan.Attention) Result {
 	return e.rows(Result{}, a.Batch*a.Heads*a.Queries, func(n int, out Result) {
 		q := nth(n, a.Heads, a.Queries)
@@ -96,7 +118,7 @@ func (e evaluator) attention(a *plan.Attention) Result {
 			}
 			for j, s := range scores[:to-from] {
 				weight := math.Exp(s-largest) / total * e.kept(a, q, from+j)
-				addScaled(sum, weight, e.vector(a.V, key(a, q, from+j), a.ValueDim))
+				addScaled(sum, weight, e.descaled(a.V, a.DescaleV, key(a, q, from+j), a.ValueDim))
 			}
 			lse = largest + math.Log(total)
 		}

@@ -84,6 +84,7 @@ func Random(w plan.Work, seed uint64) Memory {
 		m.fillDistinct(&w.Indexed, seed)
 	case *plan.Attention:
 		m.fillSequences(w, seed)
+		m.fillDescales(w, seed)
 	case *plan.AttentionGrad:
 		m.fillSequences(&w.Attention, seed)
 	}
