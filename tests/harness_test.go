@@ -12,12 +12,19 @@ import (
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
+	"pgregory.net/rapid"
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/backend/cuda"
 )
 
 var must = G.Must
+
+// tester is a test, a benchmark, or one trial of a property test.
+type tester interface {
+	rapid.TB
+	Cleanup(func())
+}
 
 // needGPU skips the test where there is no GPU, unless FUSEGRAPH_REQUIRE_GPU=1 makes that a failure.
 func needGPU(t testing.TB) {
@@ -38,7 +45,7 @@ func eachDevice(t *testing.T, f func(t *testing.T, device fusegraph.Option)) {
 	})
 }
 
-func check(t testing.TB, err error) {
+func check(t tester, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -56,7 +63,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 }
 
 // machine returns a machine that closes with the test.
-func machine(t testing.TB, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.Machine {
+func machine(t tester, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.Machine {
 	t.Helper()
 	m, err := fusegraph.NewMachine(g, opts...)
 	check(t, err)
@@ -65,7 +72,7 @@ func machine(t testing.TB, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.
 }
 
 // runOnce returns a machine that has run.
-func runOnce(t testing.TB, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.Machine {
+func runOnce(t tester, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.Machine {
 	t.Helper()
 	m := machine(t, g, opts...)
 	check(t, m.RunAll())
@@ -126,7 +133,7 @@ func (n *net) number(x float64) G.Value {
 func (n *net) constant(x float64) *G.Node { return G.NewConstant(n.number(x)) }
 
 // floats returns a copy of a value's elements.
-func floats(t testing.TB, v G.Value) []float64 {
+func floats(t tester, v G.Value) []float64 {
 	t.Helper()
 	if v == nil {
 		t.Fatal("the node has no value")
@@ -157,7 +164,7 @@ func gradient(t testing.TB, n *G.Node) []float64 {
 }
 
 // wantClose fails unless each element is within tolerance, relative to the largest that is wanted.
-func wantClose(t testing.TB, what string, got, want []float64, tolerance float64) {
+func wantClose(t tester, what string, got, want []float64, tolerance float64) {
 	t.Helper()
 	if len(got) != len(want) {
 		t.Fatalf("%s: got %d elements, want %d", what, len(got), len(want))
