@@ -20,6 +20,7 @@ type Attrs struct {
 	Drop        Drop
 	Act         Act
 	Stencil     Stencil
+	Comm        Comm
 	Host        HostOp
 }
 

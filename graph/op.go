@@ -18,6 +18,7 @@ const (
 	View                         // picks elements of its operand; see Node.Walk
 	Composite                    // means its decomposition
 	Other
+	Collective // joins the ranks of a mesh
 )
 
 // def is all that there is to know of an op.
