@@ -5,9 +5,12 @@
 #pragma once
 #include "philox.cuh"
 
+// kSharing is how many of N elements of type T are converted and kept together.
+template <class T, int N> constexpr int kSharing = kFP8<T> && N % 4 == 0 ? 4 : sizeof(T) == 2 && N % 2 == 0 ? 2 : 1;
+
 // Pack keeps elements as they are stored, so that a load need not be waited
 // for until its value is used.
-template <class T, int N, bool kPaired = sizeof(T) == 2 && N % 2 == 0> struct Pack {
+template <class T, int N, int = kSharing<T, N>> struct Pack {
   T element[N];
 
   template <class Real> FG_INLINE Real get(int i) const { return cast<Real>(element[i]); }
@@ -20,7 +23,7 @@ template <class T, int N, bool kPaired = sizeof(T) == 2 && N % 2 == 0> struct Pa
 };
 
 // 16-bit elements go two to a register.
-template <class T, int N> struct Pack<T, N, true> {
+template <class T, int N> struct Pack<T, N, 2> {
   u32 word[N / 2];
 
   template <class Real> FG_INLINE Real get(int i) const {
@@ -34,6 +37,33 @@ template <class T, int N> struct Pack<T, N, true> {
 #pragma unroll
     for (int i = 0; i < N; i += 2) word[i / 2] = pack2<T>(float(x[i]), float(x[i + 1]));
   }
+};
+
+// FP8 elements go four to a register.
+template <class T, int N> struct Pack<T, N, 4> {
+  u32 word[N / 4];
+
+  template <class Real> FG_INLINE Real get(int i) const {
+    const float2 pair = unpack2<f16>(widen2<T>(word[i / 4] >> 16 * (i / 2 % 2)));
+    return i % 2 ? pair.y : pair.x;
+  }
+  FG_INLINE T raw(int i) const { return T{u8(word[i / 4] >> 8 * (i % 4))}; }
+  // set_raw must be called in order of i.
+  FG_INLINE void set_raw(int i, T x) { word[i / 4] = i % 4 ? word[i / 4] | u32(x.bits) << 8 * (i % 4) : x.bits; }
+  template <class Real> FG_INLINE void set(const Real (&x)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) word[i / 4] = narrow4<T>(float(x[i]), float(x[i + 1]), float(x[i + 2]), float(x[i + 3]));
+  }
+};
+
+// A lone pair of FP8 elements, as a tensor core leaves its sums, takes one conversion.
+template <class T> requires kFP8<T> struct Pack<T, 2, 1> {
+  u16 pair;
+
+  template <class Real> FG_INLINE Real get(int i) const { return cast<Real>(f16{u16(widen2<T>(pair) >> 16 * i)}); }
+  FG_INLINE T raw(int i) const { return T{u8(pair >> 8 * i)}; }
+  FG_INLINE void set_raw(int i, T x) { pair = i ? pair | x.bits << 8 : x.bits; }
+  template <class Real> FG_INLINE void set(const Real (&x)[2]) { pair = narrow2<T>(float(x[0]), float(x[1])); }
 };
 
 // Bits is a type that one instruction moves.

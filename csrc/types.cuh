@@ -11,13 +11,70 @@ using f32 = float;
 using f64 = double;
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
+struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
+struct e8m0 { u8 bits; };
 
 #define FG_INLINE __device__ __forceinline__
 
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
-// cast converts between element types, rounding to nearest even.
+template <class T> constexpr bool kFP8 = kSame<T, e4m3> || kSame<T, e5m2>;
+
+// round_fp8 is the conversion instruction of sm_89, for cards that lack it.
+template <class T> FG_INLINE u32 round_fp8(float x) {
+  constexpr bool k43 = kSame<T, e4m3>;
+  constexpr u32 kBias = k43 ? 7 : 15, kDropped = k43 ? 20 : 21;  // of the 23 bits of a float's fraction
+  // Floats near kGrid are as far apart as T's subnormals, so adding it rounds to them.
+  constexpr float kLeastNormal = k43 ? 0x1p-6f : 0x1p-14f, kGrid = kLeastNormal * (1 << kDropped);
+  const float size = fminf(fabsf(x), k43 ? 448.0f : 57344.0f);
+  const u32 bits = __float_as_uint(size) - ((127 - kBias) << 23);
+  const u32 normal = (bits + (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+  const u32 subnormal = __float_as_uint(__fadd_rn(size, kGrid)) & 0xff;
+  return x != x ? 0x7f : (size < kLeastNormal ? subnormal : normal) | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+// narrow2 rounds two floats to nearest even as a pair of FP8 elements, lo at the
+// lower address. It saturates, infinities too, and turns any NaN into 0x7f.
+template <class T> FG_INLINE u16 narrow2(float lo, float hi) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  if constexpr (kSame<T, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(hi), "f"(lo));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(hi), "f"(lo));
+  }
+  return pair;
+#else
+  return round_fp8<T>(lo) | round_fp8<T>(hi) << 8;
+#endif
+}
+
+// narrow4 is narrow2 for a whole register, with a at the lowest address.
+template <class T> FG_INLINE u32 narrow4(float a, float b, float c, float d) {
+  u32 word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(narrow2<T>(a, b)), "h"(narrow2<T>(c, d)));
+  return word;
+}
+
+// widen2 turns a pair of FP8 elements into a pair of f16, which is exact.
+template <class T> FG_INLINE u32 widen2(u16 pair) {
+  const u32 high = __byte_perm(pair, 0, 0x1404);  // an e5m2 is the upper byte of an f16
+  if constexpr (kSame<T, e5m2>) return high;
+  u32 halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#else
+  // One more bit of exponent makes it an f16 that is 256 times too small. Only NaN's seven ones carry.
+  const u32 size = high >> 1 & 0x3f803f80u, nan = (size + 0x00800080u) & 0x40004000u;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(size | nan | (high & 0x80008000u)), "r"(0x5c005c00u));
+#endif
+  return halves;
+}
+
+// cast converts between element types, rounding to nearest even. FP8 saturates,
+// and an e8m0 is the least power of two that is no less than x.
 template <class To, class From> FG_INLINE To cast(From x) {
   if constexpr (kSame<To, From>) {
     return x;
@@ -27,6 +84,15 @@ template <class To, class From> FG_INLINE To cast(From x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
     return cast<To>(wide);
+  } else if constexpr (kFP8<From>) {
+    return cast<To>(f16{u16(widen2<From>(x.bits))});
+  } else if constexpr (kSame<From, e8m0>) {
+    return cast<To>(__uint_as_float(x.bits == 0 ? 0x00400000u : x.bits == 255 ? 0x7fffffffu : u32(x.bits) << 23));
+  } else if constexpr (kFP8<To>) {
+    return To{u8(narrow2<To>(float(x), 0.0f))};
+  } else if constexpr (kSame<To, e8m0>) {
+    const float size = float(x);
+    return e8m0{u8(size != size ? 255 : size <= 0x1p-127f ? 0 : min((__float_as_uint(size) + 0x7fffffu) >> 23, 254u))};
   } else if constexpr (kSame<To, bf16>) {
     bf16 narrow;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(float(x)));

@@ -26,6 +26,7 @@ type task struct {
 	}
 	scratch span
 	fault   int   // an offset in the executable's fault words
+	tally   int   // an offset in its tallies
 	state   int   // an offset in its random states
 	after   []int // the tasks of its segment that it waits for
 }
@@ -97,6 +98,7 @@ func (e *executable) prepareSteps() error {
 		}
 	}
 	e.layout.faults, e.layout.state = e.layout.reserve(faultBytes*len(e.checked)), e.layout.reserve(stateBytes*len(e.ordinals))
+	e.layout.tallies = e.layout.reserve(e.layout.tallyBytes)
 
 	for _, s := range e.segments {
 		footprints := make([]footprint, len(s.tasks))
@@ -183,11 +185,15 @@ func (e *executable) prepare(t *task) (err error) {
 		t.fault = faultBytes * len(e.checked)
 		e.checked = append(e.checked, t.steps[0])
 	}
+	if takes(t.recipe, kernel.Tally{}) {
+		t.tally = e.layout.tallyBytes
+		e.layout.tallyBytes += kernel.TallyBytes
+	}
 	t.work, err = card.Load(t.recipe)
 	return err
 }
 
-// takes reports whether any launch of r has the argument kernel.State or kernel.Fault.
+// takes reports whether any launch of r has the argument kernel.State, kernel.Fault or kernel.Tally.
 func takes(r kernel.Recipe, arg kernel.Arg) bool {
 	return slices.ContainsFunc(r.Launches, func(l kernel.Launch) bool { return slices.Contains(l.Args, arg) })
 }
@@ -202,7 +208,8 @@ func (e *executable) allocate() (err error) {
 			constants = append(constants, staging.Piece{Offset: e.layout.offsets[b], Data: b.Data})
 		}
 	}
-	return errors.Join(e.device.staging.Upload(e.base, constants...), e.clearFaults())
+	return errors.Join(e.device.staging.Upload(e.base, constants...), e.clearFaults(),
+		e.device.card.Stream.Fill(e.base.Add(e.layout.tallies), 0, e.layout.tallyBytes))
 }
 
 // kernelName has a prefix, since a step may share its name with a function of CUDA's, such as exp.

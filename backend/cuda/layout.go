@@ -18,9 +18,10 @@ type layout struct {
 	offsets map[*plan.Buffer]int // of every buffer but the resident parameters
 	// uploads and downloads hold indices in Plan.Params. The copies lie in the order
 	// Input, InOut, Output, so that each direction is one stretch of memory.
-	uploads, downloads []int
-	state, faults      int
-	bytes              int
+	uploads, downloads  []int
+	state, faults       int
+	tallies, tallyBytes int
+	bytes               int
 
 	arenaBytes, constantBytes, hostBytes int
 }

@@ -62,6 +62,7 @@ func (e *executable) queue(stream driver.Stream, tasks []*task) (err error) {
 	}
 	for i, t := range tasks {
 		at.Scratch, at.Fault, at.State = e.base.Add(t.scratch.from), e.base.Add(e.layout.faults+t.fault), e.base.Add(e.layout.state+t.state)
+		at.Tally = e.base.Add(e.layout.tallies + t.tally)
 		if branches {
 			tails[i], err = t.queueAfter(stream, at, tails)
 		} else { // the stream's own order is the right one

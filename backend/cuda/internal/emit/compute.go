@@ -19,8 +19,11 @@ func (w *writer) results() {
 			w.line("    %s s%d;", pack(s.View, w.width), k)
 		case plan.PerRow:
 			w.line("    Real s%d;", k)
-		case plan.ColumnSum:
+		case plan.ColumnSum, absMax:
 		}
+	}
+	if n := len(Peaks(w.loop)); n > 0 {
+		w.line("    f32 peak[%d];", n)
 	}
 	if n := len(Reductions(w.loop)); n > 0 {
 		w.line("    Real row_term[%d][kWidth];", n)
@@ -141,6 +144,8 @@ func (w *writer) collect() {
 			w.line("      out.s%d = %s;", k, value)
 		case plan.ColumnSum:
 			w.line("      out.column_term[%d][i] = %s;", slices.Index(ColumnSums(w.loop), k), value)
+		case absMax:
+			w.line("      out.peak[%d] = op::max(i ? out.peak[%[1]d] : 0.0f, fabsf(%s));", slices.Index(Peaks(w.loop), k), value)
 		}
 	}
 	for k, i := range Reductions(w.loop) {

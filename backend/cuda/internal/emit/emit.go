@@ -20,7 +20,7 @@
 // compute touches no memory. first and second point to kWidth elements of A·B
 // and of A·B2, and may be left out where the loop does not use them. A Load that
 // is the same across the columns has a Pack of one element. Loops with
-// reductions have more members: see reductions.go.
+// reductions have more members: see reductions.go and peaks.go.
 package emit
 
 import (
@@ -34,7 +34,7 @@ import (
 )
 
 // Includes must precede a generated struct.
-const Includes = "#include \"elementwise.cuh\"\n#include \"pack.cuh\"\n"
+const Includes = "#include \"absmax.cuh\"\n#include \"elementwise.cuh\"\n#include \"pack.cuh\"\n"
 
 // Body generates the code of one loop.
 type Body struct {
@@ -75,6 +75,9 @@ func check(l *plan.Loop) error {
 	}
 	if len(l.Stores) == 0 {
 		return fmt.Errorf("the loop stores nothing")
+	}
+	if n := len(Peaks(l)); n > maxPeaks {
+		return fmt.Errorf("the loop stores %d largest magnitudes, and a kernel finds at most %d", n, maxPeaks)
 	}
 	for i, in := range l.Instrs {
 		if in.Kind != plan.Apply {
@@ -117,6 +120,9 @@ func (b *Body) Params() string {
 	if b.random {
 		decls = append(decls, "const RandomState* random")
 	}
+	if len(Peaks(b.loop)) > 0 {
+		decls = append(decls, "Tally* tally")
+	}
 	return strings.Join(decls, ", ")
 }
 
@@ -128,6 +134,9 @@ func (b *Body) Args() []kernel.Arg {
 	}
 	if b.random {
 		args = append(args, kernel.State{})
+	}
+	if len(Peaks(b.loop)) > 0 {
+		args = append(args, kernel.Tally{})
 	}
 	return args
 }
@@ -142,10 +151,13 @@ func (b *Body) Init() string {
 	if b.random {
 		values = append(values, "*random")
 	}
+	if len(Peaks(b.loop)) > 0 {
+		values = append(values, "tally")
+	}
 	return "{" + strings.Join(values, ", ") + "}"
 }
 
-// Struct defines a struct that handles width columns at a time: 1, 2, 4 or 8.
+// Struct defines a struct that handles width columns at a time: 1, 2, 4, 8 or 16.
 func (b *Body) Struct(name string, width int) string {
 	w := &writer{Body: b, width: width}
 	w.line("struct %s {", name)
@@ -159,6 +171,7 @@ func (b *Body) Struct(name string, width int) string {
 	if b.random {
 		w.line("  RandomState random;")
 	}
+	w.peaks()
 	w.reductions()
 	w.loads()
 	w.results()

@@ -3,6 +3,7 @@ package emit
 import (
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -89,26 +90,45 @@ func (f formula) apply(need accuracy, args []int) string {
 func accuracies(l *plan.Loop) []accuracy {
 	need := make([]accuracy, len(l.Instrs))
 	raise := func(i int, to accuracy) { need[i] = max(need[i], to) }
+	// quantized marks what an FP8 code or a scale is made from. Where IEEE 754 fixes
+	// every bit of such a value it is computed in full, so that all back ends agree.
+	quantized, fixed := make([]bool, len(l.Instrs)), fixedByIEEE(l)
+	narrow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.Size() <= 2 })
 	for _, s := range l.Stores {
-		if d := s.View.Buffer.DType; d == graph.F16 {
+		switch d := s.View.Buffer.DType; {
+		case d.String() == "e4m3", d.String() == "e5m2", s.Mode == absMax && narrow:
+			quantized[s.Value] = true
+		case d == graph.F16:
 			raise(s.Value, forF16)
-		} else if d != graph.BF16 {
+		case d != graph.BF16:
 			raise(s.Value, full)
 		}
 	}
 	for i := len(l.Instrs) - 1; i >= 0; i-- {
 		in := l.Instrs[i]
-		if l.Compute == graph.F64 || formulas[in.Op].jumps {
+		if l.Compute == graph.F64 || formulas[in.Op].jumps || quantized[i] && fixed[i] {
 			raise(i, full)
 		}
 		for _, a := range in.Args {
 			raise(a, min(need[i], full))
+			quantized[a] = quantized[a] || quantized[i]
 		}
 		if in.Kind == plan.RowMax {
 			raise(in.Args[0], rounded)
 		}
 	}
 	return need
+}
+
+// fixedByIEEE reports which instructions are reached through neither a long sum nor an exponential.
+func fixedByIEEE(l *plan.Loop) []bool {
+	fixed := make([]bool, len(l.Instrs))
+	for i, in := range l.Instrs {
+		summed := in.Kind == plan.RowSum || in.Kind == plan.First || in.Kind == plan.Second
+		exponential := in.Op == graph.Exp || in.Op == graph.Tanh || in.Op == graph.Sigmoid
+		fixed[i] = !summed && !exponential && !slices.ContainsFunc(in.Args, func(a int) bool { return !fixed[a] })
+	}
+	return fixed
 }
 
 // literal spells x exactly in the compute type.

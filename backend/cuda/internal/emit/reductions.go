@@ -31,10 +31,12 @@ func Reductions(l *plan.Loop) []int {
 }
 
 // ColumnSums lists the stores that sum a column.
-func ColumnSums(l *plan.Loop) []int {
+func ColumnSums(l *plan.Loop) []int { return storesOf(l, plan.ColumnSum) }
+
+func storesOf(l *plan.Loop, mode plan.Mode) []int {
 	var list []int
 	for k, s := range l.Stores {
-		if s.Mode == plan.ColumnSum {
+		if s.Mode == mode {
 			list = append(list, k)
 		}
 	}

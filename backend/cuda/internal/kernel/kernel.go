@@ -34,7 +34,7 @@ type Launch struct {
 	Args     []Arg
 }
 
-// Arg is a kernel parameter: a Pointer, a TensorMap, State or Fault.
+// Arg is a kernel parameter: a Pointer, a TensorMap, State, Fault or Tally.
 type Arg interface{ arg() }
 
 // Pointer is an address in a buffer, or in the step's scratch memory if Buffer is nil.
@@ -76,7 +76,15 @@ type State struct{}
 // in the second.
 type Fault struct{}
 
+// Tally points to TallyBytes of the step's own, through which the blocks of a
+// launch combine their results. They are zero before a launch, which must leave them so.
+type Tally struct{}
+
+// TallyBytes holds 32 of absmax.cuh's Tally.
+const TallyBytes = 256
+
 func (Pointer) arg()   {}
 func (TensorMap) arg() {}
 func (State) arg()     {}
 func (Fault) arg()     {}
+func (Tally) arg()     {}

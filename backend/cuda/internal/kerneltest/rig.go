@@ -28,9 +28,9 @@ type Rig struct {
 	GPU   kernel.GPU   // clear Hopper in a copy to get portable recipes
 	State philox.State // what kernel.State points to
 
-	t            testing.TB
-	memory       map[*plan.Buffer]driver.Ptr
-	state, fault *plan.Buffer
+	t                   testing.TB
+	memory              map[*plan.Buffer]driver.Ptr
+	state, fault, tally *plan.Buffer
 }
 
 // Open returns a rig, or skips the test if there is no GPU.
@@ -43,6 +43,7 @@ func Open(t testing.TB) *Rig {
 		t: t, memory: map[*plan.Buffer]driver.Ptr{},
 		state: &plan.Buffer{Name: "random state", DType: graph.I64, Len: 2},
 		fault: &plan.Buffer{Name: "fault words", DType: graph.I64, Len: 2},
+		tally: &plan.Buffer{Name: "tally", DType: graph.Bool, Len: kernel.TallyBytes},
 	}
 	t.Cleanup(func() {
 		for b := range r.memory {
@@ -141,7 +142,11 @@ func (r *Rig) with(recipe kernel.Recipe, use func(queue func(driver.Stream) erro
 	words := r.State.For(0)
 	r.Upload(r.state, mem.Bytes(words[:]))
 	r.Upload(r.fault, make([]byte, r.fault.Bytes()))
-	at := launch.Addresses{Buffer: r.Address, Scratch: r.Address(scratch), State: r.Address(r.state), Fault: r.Address(r.fault)}
+	zeros := make([]byte, kernel.TallyBytes)
+	r.Upload(r.tally, zeros)
+	at := launch.Addresses{
+		Buffer: r.Address, Scratch: r.Address(scratch), State: r.Address(r.state), Fault: r.Address(r.fault), Tally: r.Address(r.tally),
+	}
 	r.Precompile(recipe)
 	r.Do(func() error {
 		loaded, err := r.Card.Load(recipe)
@@ -153,6 +158,9 @@ func (r *Rig) with(recipe kernel.Recipe, use func(queue func(driver.Stream) erro
 		}
 		return r.Card.Stream.Synchronize()
 	})
+	if left := r.Read(r.tally).Bytes; !bytes.Equal(left, zeros) {
+		r.t.Fatalf("the recipe left its tally at %x, not zero", left)
+	}
 	r.CheckGuards()
 	r.Free(scratch)
 }

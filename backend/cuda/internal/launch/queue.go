@@ -11,8 +11,8 @@ import (
 
 // Addresses says where a recipe's arguments are in device memory.
 type Addresses struct {
-	Buffer                func(*plan.Buffer) driver.Ptr
-	Scratch, State, Fault driver.Ptr
+	Buffer                       func(*plan.Buffer) driver.Ptr
+	Scratch, State, Fault, Tally driver.Ptr
 }
 
 // Of resolves a pointer.
@@ -51,6 +51,8 @@ func (a Addresses) arguments(args []kernel.Arg) ([]unsafe.Pointer, error) {
 			words[i] = a.State
 		case kernel.Fault:
 			words[i] = a.Fault
+		case kernel.Tally:
+			words[i] = a.Tally
 		case kernel.TensorMap:
 			encoded, err := driver.Tiling{
 				Base: a.Of(arg.Base), Elem: uint32(arg.Elem), Sizes: arg.Sizes, Strides: arg.Strides, Box: arg.Box, Swizzle: arg.Swizzle,

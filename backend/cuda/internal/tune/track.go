@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -29,7 +30,7 @@ type track struct {
 	card          *launch.Card
 	reads, writes []*plan.Buffer
 	memory        map[*plan.Buffer]driver.Ptr
-	state         *plan.Buffer
+	state, tally  *plan.Buffer
 	reference     [][]float64 // the first runner's samples of each result
 }
 
@@ -53,8 +54,9 @@ func (e *wrongError) Error() string {
 
 func newTrack(card *launch.Card, w plan.Work) (*track, error) {
 	t := &track{card: card, memory: map[*plan.Buffer]driver.Ptr{}, state: &plan.Buffer{DType: graph.I64, Len: 2}}
+	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.TallyBytes, Data: make([]byte, kernel.TallyBytes)}
 	t.reads, t.writes = w.Buffers()
-	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state}) {
+	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.tally}) {
 		if _, ok := t.memory[b]; ok {
 			continue
 		}
@@ -114,7 +116,7 @@ func (t *track) enter(c *Choice) (*runner, error) {
 	if err != nil {
 		return nil, err
 	}
-	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }, State: t.memory[t.state]}
+	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }, State: t.memory[t.state], Tally: t.memory[t.tally]}
 	r := &runner{Choice: c, queue: func(s driver.Stream) error { return work.Queue(s, at) }}
 	if err := errors.Join(t.resetResults(), r.queue(t.card.Stream)); err != nil {
 		return nil, err
