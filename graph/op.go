@@ -92,7 +92,7 @@ const maxLen = 1 << 56
 const maxRank = 64
 
 func (t Type) check() error {
-	if !t.DType.valid() || t.DType == BF16 || t.DType == F16 {
+	if !t.DType.valid() || t.DType == BF16 || t.DType == F16 || t.DType >= E4M3 {
 		return fmt.Errorf("a value cannot have the element type %v", t.DType)
 	}
 	if t.Rank() > maxRank {

@@ -17,7 +17,7 @@ type DType uint8
 
 // Values in a graph are F64 or F32, or an integer or Bool type where they are
 // only moved, converted or used as indices. BF16 and F16 are storage types that
-// lowering picks for F32 values.
+// lowering picks for F32 values. The 8-bit types hold quantized values.
 const (
 	F32 DType = iota + 1
 	F64
@@ -26,6 +26,9 @@ const (
 	I64
 	I32
 	Bool
+	E4M3 // up to 448, with no infinity; conversion rounds to nearest even and saturates
+	E5M2 // up to 57344; conversion rounds to nearest even and saturates
+	E8M0 // a power of two, the scale of an MXFP8 block; conversion rounds up
 )
 
 var dtypes = [...]struct {
@@ -34,6 +37,7 @@ var dtypes = [...]struct {
 }{
 	F32: {"f32", 4}, F64: {"f64", 8}, BF16: {"bf16", 2}, F16: {"f16", 2},
 	I64: {"i64", 8}, I32: {"i32", 4}, Bool: {"bool", 1},
+	E4M3: {"e4m3", 1}, E5M2: {"e5m2", 1}, E8M0: {"e8m0", 1},
 }
 
 func (d DType) valid() bool { return d != 0 && int(d) < len(dtypes) }
@@ -49,7 +53,10 @@ func (d DType) String() string {
 func (d DType) Size() int { return dtypes[d].size }
 
 // IsFloat reports whether d is a floating-point type.
-func (d DType) IsFloat() bool { return d >= F32 && d <= F16 }
+func (d DType) IsFloat() bool { return d >= F32 && d <= F16 || d >= E4M3 && d <= E8M0 }
+
+// IsFP8 reports whether d is E4M3 or E5M2.
+func (d DType) IsFP8() bool { return d == E4M3 || d == E5M2 }
 
 // Shape holds the size of each axis, outermost first. A scalar has none.
 type Shape []int

@@ -1,5 +1,5 @@
-// Package mem views raw bytes as typed elements, and converts the 16-bit
-// floating-point formats.
+// Package mem views raw bytes as typed elements, and converts the 16-bit and
+// 8-bit floating-point formats.
 package mem
 
 import "unsafe"

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -57,10 +58,12 @@ const (
 	Each      Mode = iota // every point, at View.At(row, col)
 	PerRow                // a value that is the same along its row, once, at View.At(row, 0)
 	ColumnSum             // the sum over all rows, at View.At(0, col)
+	AbsMax                // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
 )
 
 // Store writes an instruction's value, rounded to the buffer's type. A Bool is
-// 1 for any value but 0, and integers truncate.
+// 1 for any value but 0, and integers truncate. E4M3 and E5M2 saturate, and E8M0
+// rounds up, as package mem does.
 type Store struct {
 	Mode  Mode
 	Value int
@@ -76,6 +79,11 @@ func (l *Loop) Reduces() (rows, cols bool) {
 		cols = cols || s.Mode == ColumnSum
 	}
 	return rows, cols
+}
+
+// Measures reports whether the loop has an AbsMax store.
+func (l *Loop) Measures() bool {
+	return slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Mode == AbsMax })
 }
 
 // PerRow reports, for each instruction, whether its value is the same along a row.
@@ -118,7 +126,7 @@ func (l *Loop) String() string {
 		fmt.Fprintf(&b, "\n    r%d = %v", i, in)
 	}
 	for _, s := range l.Stores {
-		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum "}[s.Mode], s.Value)
+		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum ", "abs max "}[s.Mode], s.Value)
 	}
 	return b.String()
 }

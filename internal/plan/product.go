@@ -21,22 +21,35 @@ func (m Matrix) String() string {
 }
 
 // Product multiplies A (M × K) by B (K × N), and by B2 too in a dual GEMM, and
-// hands the sums to an epilogue. The operands share one element type, and sums
-// are kept in Epilogue.Compute.
+// hands the sums to an epilogue. Sums are kept in Epilogue.Compute. The operands
+// share one element type, except that A and B may each be E4M3 or E5M2; B2 is as B.
 type Product struct {
 	Batch, M, N, K int
 	A, B           Matrix
 	B2             *Matrix
-	// Epilogue has Batch*M rows and N columns, and no reductions. It may load
-	// other buffers, and store several results, of any type.
+	// Epilogue has Batch*M rows and N columns, and no reductions but AbsMax.
+	// It may load other buffers, and store several results, of any type.
 	Epilogue Loop
 	TF32     bool // F32 operands may be rounded to TF32
+	// Promote is how many elements of K an FP8 tensor core may sum before its sum
+	// is added to one in true float32: a multiple of Block, or 0 for all of K.
+	Promote int
+	// ScaleA, ScaleB and ScaleB2 are set for MXFP8 operands, and otherwise nil. Each
+	// is E8M0, shaped as its operand with K/Block for K, and multiplies that operand.
+	ScaleA, ScaleB, ScaleB2 *Matrix
 }
+
+const (
+	// Block is the number of elements that share a scale in MXFP8, and that one FP8 instruction sums.
+	Block = 32
+	// DefaultPromote is the usual Product.Promote.
+	DefaultPromote = 128
+)
 
 // Plain reports whether p only stores A·B, and where. Every target runs plain products.
 func (p *Product) Plain() (Matrix, bool) {
 	e := &p.Epilogue
-	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 {
+	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Measures() {
 		return Matrix{}, false
 	}
 	out := Matrix{View: e.Stores[0].View}
@@ -58,16 +71,23 @@ func (p *Product) Swap() int {
 func (p *Product) Buffers() (reads, writes []*Buffer) {
 	reads, writes = p.Epilogue.Buffers()
 	reads = append(reads, p.A.Buffer, p.B.Buffer)
-	if p.B2 != nil {
-		reads = append(reads, p.B2.Buffer)
+	for _, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
+		if m != nil {
+			reads = append(reads, m.Buffer)
+		}
 	}
 	return reads, writes
 }
 
 func (p *Product) String() string {
 	text := fmt.Sprintf("product batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
-	if p.B2 != nil {
-		text += fmt.Sprintf(" B2=%v", *p.B2)
+	for i, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
+		if m != nil {
+			text += fmt.Sprintf(" %s=%v", [...]string{"B2", "scaleA", "scaleB", "scaleB2"}[i], *m)
+		}
+	}
+	if p.A.Buffer.DType.IsFP8() {
+		text += fmt.Sprint(" promote=", p.Promote)
 	}
 	if out, ok := p.Plain(); ok {
 		return fmt.Sprintf("%s into %v", text, out)

@@ -64,7 +64,8 @@ func reduce(kind plan.Kind, row []float64) float64 {
 	return slices.Max(row)
 }
 
-// storeRow records what one row of a loop stores, column sums apart.
+// storeRow records what one row of a loop stores, column sums apart. For an
+// AbsMax that is the row's own, which foldMaxima completes.
 func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums operand) {
 	values := e.values(l, row, All(l.Cols), sums)
 	for _, s := range l.Stores {
@@ -75,13 +76,43 @@ func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums operand) {
 			}
 		case plan.PerRow:
 			out.add(s.View.Buffer, s.View.At(row, 0), values[s.Value][0])
+		case plan.AbsMax:
+			out.add(s.View.Buffer, s.View.Offset, absMax(values[s.Value]))
 		case plan.ColumnSum:
 		}
 	}
 }
 
+func absMax(row []float64) float64 { return max(slices.Max(row), -slices.Min(row)) }
+
+// grid evaluates a sample of l's rows, or all of them if an AbsMax needs that.
+func (e evaluator) grid(out Result, l *plan.Loop, row func(i int, out Result)) Result {
+	if l.Measures() {
+		e.sample = All
+	}
+	e.rows(out, l.Rows, row)
+	for _, s := range l.Stores {
+		if s.Mode == plan.AbsMax {
+			out.foldMaxima(s.View)
+		}
+	}
+	return out
+}
+
+// foldMaxima replaces the elements at v's offset by their maximum.
+func (r Result) foldMaxima(v plan.View) {
+	peak := 0.0
+	r[v.Buffer] = slices.DeleteFunc(r[v.Buffer], func(e Element) bool {
+		if e.Index == v.Offset {
+			peak = max(peak, e.Value)
+		}
+		return e.Index == v.Offset
+	})
+	r.add(v.Buffer, v.Offset, peak)
+}
+
 func (e evaluator) loop(l *plan.Loop) Result {
-	out := e.rows(Result{}, l.Rows, func(row int, out Result) { e.storeRow(out, l, row, nil) })
+	out := e.grid(Result{}, l, func(row int, out Result) { e.storeRow(out, l, row, nil) })
 	reducesRows, sumsColumns := l.Reduces()
 	if !sumsColumns {
 		return out
@@ -122,28 +153,39 @@ func addScaled(sum []float64, scale float64, x []float64) {
 }
 
 func (e evaluator) product(out Result, p *plan.Product) Result {
-	return e.rows(out, p.Batch*p.M, func(row int, out Result) {
-		sums := [2][]float64{e.productRow(p, p.B, row/p.M, row%p.M)}
+	return e.grid(out, &p.Epilogue, func(row int, out Result) {
+		sums := [2][]float64{e.productRow(p, p.B, p.ScaleB, row/p.M, row%p.M)}
 		if p.B2 != nil {
-			sums[1] = e.productRow(p, *p.B2, row/p.M, row%p.M)
+			sums[1] = e.productRow(p, *p.B2, p.ScaleB2, row/p.M, row%p.M)
 		}
 		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return sums[kind-plan.First][col] })
 	})
 }
 
-// productRow is one row of p.A·b.
-func (e evaluator) productRow(p *plan.Product, b plan.Matrix, batch, row int) []float64 {
+// productRow is one row of p.A·b, with their block scales if they have any.
+func (e evaluator) productRow(p *plan.Product, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
 	sums, cols := make([]float64, p.N), make([]int, p.N)
 	for j := range cols {
 		cols[j] = b.Cols.At(j)
 	}
 	right := graph.Tensor{Type: graph.Type{DType: b.Buffer.DType}, Bytes: e.Memory[b.Buffer]}
+	scales := make([]float64, p.N)
 	for k := range p.K {
+		for j := 0; k%plan.Block == 0 && j < p.N; j++ {
+			scales[j] = e.blockScale(p.ScaleA, batch, row, k/plan.Block) * e.blockScale(scaleB, batch, k/plan.Block, j)
+		}
 		a := e.at(p.A.Buffer, p.A.Batch.At(batch)+p.A.At(row, k))
 		start := b.Batch.At(batch) + b.At(k, 0)
 		for j, col := range cols {
-			sums[j] += a * right.At(start+col)
+			sums[j] += a * right.At(start+col) * scales[j]
 		}
 	}
 	return sums
+}
+
+func (e evaluator) blockScale(m *plan.Matrix, batch, row, col int) float64 {
+	if m == nil {
+		return 1
+	}
+	return e.at(m.Buffer, m.Batch.At(batch)+m.At(row, col))
 }

@@ -53,7 +53,7 @@ func (m Memory) Fill(b *plan.Buffer, seed uint64, lo, hi float64) {
 }
 
 // Random returns memory for all of w's buffers, with seeded inputs: floats in
-// (-1, 1), small integers, and indices and sequences that fit. The Out and
+// (-1, 1), block scales from 1/8 to 2, small integers, and indices and sequences that fit. The Out and
 // LSE that an AttentionGrad reads are random too: run the forward step over them.
 func Random(w plan.Work, seed uint64) Memory {
 	m := Memory{}
@@ -63,6 +63,8 @@ func Random(w plan.Work, seed uint64) Memory {
 		switch {
 		case b.Data != nil:
 			m.Tensor(b)
+		case b.DType == graph.E8M0:
+			m.Fill(b, own, 0.1, 2)
 		case b.DType.IsFloat():
 			m.Fill(b, own, -1, 1)
 		case b.DType == graph.Bool:
@@ -96,6 +98,7 @@ func Random(w plan.Work, seed uint64) Memory {
 
 // A Sample picks which of n rows to evaluate. The rows are those of a loop (its
 // columns, for a column sum), of a product's epilogue, or of all heads together.
+// A step with an AbsMax is always evaluated whole.
 type Sample func(n int) []int
 
 // All picks every row.
@@ -197,15 +200,16 @@ func (r Result) Error(got Memory) float64 {
 }
 
 // BufferError is the RelativeError of one buffer, over the evaluated elements.
-// Rounding to a floating-point type counts as error; conversion to an integer
-// or a Bool does not.
+// Rounding to a floating-point type counts as error; saturation, and conversion
+// to E8M0, an integer or a Bool, do not.
 func (r Result) BufferError(b *plan.Buffer, got []byte) float64 {
 	have, want := make([]float64, len(r[b])), make([]float64, len(r[b]))
 	stored := graph.Tensor{Type: graph.Type{DType: b.DType}, Bytes: got}
 	cell := graph.NewTensor(stored.Type, nil)
 	for i, e := range r[b] {
 		have[i], want[i] = stored.At(e.Index), e.Value
-		if cell.Set(0, e.Value); !b.DType.IsFloat() || math.IsInf(cell.At(0), 0) {
+		saturates := b.DType == graph.E4M3 && math.Abs(e.Value) > mem.MaxE4M3 || b.DType == graph.E5M2 && math.Abs(e.Value) > mem.MaxE5M2
+		if cell.Set(0, e.Value); !b.DType.IsFloat() || b.DType == graph.E8M0 || saturates || math.IsInf(cell.At(0), 0) {
 			want[i] = cell.At(0)
 		}
 	}
