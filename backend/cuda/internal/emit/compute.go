@@ -19,7 +19,7 @@ func (w *writer) results() {
 			w.line("    %s s%d;", pack(s.View, w.width), k)
 		case plan.PerRow:
 			w.line("    Real s%d;", k)
-		case plan.ColumnSum, absMax:
+		case plan.ColumnSum, plan.AbsMax:
 		}
 	}
 	if n := len(Peaks(w.loop)); n > 0 {
@@ -144,7 +144,7 @@ func (w *writer) collect() {
 			w.line("      out.s%d = %s;", k, value)
 		case plan.ColumnSum:
 			w.line("      out.column_term[%d][i] = %s;", slices.Index(ColumnSums(w.loop), k), value)
-		case absMax:
+		case plan.AbsMax:
 			w.line("      out.peak[%d] = op::max(i ? out.peak[%[1]d] : 0.0f, fabsf(%s));", slices.Index(Peaks(w.loop), k), value)
 		}
 	}

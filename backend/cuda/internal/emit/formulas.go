@@ -96,7 +96,7 @@ func accuracies(l *plan.Loop) []accuracy {
 	narrow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.Size() <= 2 })
 	for _, s := range l.Stores {
 		switch d := s.View.Buffer.DType; {
-		case d.String() == "e4m3", d.String() == "e5m2", s.Mode == absMax && narrow:
+		case d.IsFP8(), s.Mode == plan.AbsMax && narrow:
 			quantized[s.Value] = true
 		case d == graph.F16:
 			raise(s.Value, forF16)

@@ -20,9 +20,7 @@ import (
 const maxPeaks = kernel.TallyBytes / 8
 
 // Peaks lists the AbsMax stores.
-func Peaks(l *plan.Loop) []int { return storesOf(l, absMax) }
-
-const absMax = plan.ColumnSum + 1
+func Peaks(l *plan.Loop) []int { return storesOf(l, plan.AbsMax) }
 
 func (w *writer) peaks() {
 	peaks := Peaks(w.loop)

@@ -14,8 +14,11 @@ import (
 )
 
 // tolerance bounds the largest error in a buffer, relative to its largest
-// value. For 16 bits that is one rounding, and an approximation of the same size.
-var tolerance = map[graph.DType]float64{graph.F64: 1e-13, graph.F32: 1e-5, graph.F16: 0x1p-10, graph.BF16: 0x1p-7}
+// value. For 16 bits that is one rounding, and an approximation of the same size;
+// for FP8 it is one rounding.
+var tolerance = map[graph.DType]float64{
+	graph.F64: 1e-13, graph.F32: 1e-5, graph.F16: 0x1p-10, graph.BF16: 0x1p-7, graph.E4M3: 0x1p-4, graph.E5M2: 0x1p-3,
+}
 
 // Cases is a set of named steps, and the way to turn them into launches.
 type Cases[W plan.Work] struct {
