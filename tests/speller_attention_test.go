@@ -34,7 +34,11 @@ func (s *speller) selfAttention(x *G.Node) *G.Node {
 		kvHeads = 1
 	}
 	out := s.attended(split(spelledHeads), split(kvHeads), split(kvHeads))
-	return reshaped(must(G.Transpose(reshaped(out, batch, spelledHeads, length, size), 0, 2, 1, 3)), batch, length, width)
+	merge := []int{0, 2, 1, 3}
+	if s.flaw("order of heads") {
+		merge = []int{2, 0, 3, 1}
+	}
+	return reshaped(must(G.Transpose(reshaped(out, batch, spelledHeads, length, size), merge...)), batch, length, width)
 }
 
 func (s *speller) loopedHeads(x *G.Node, size int, sliced bool) *G.Node {
@@ -87,7 +91,11 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	if q.Dims() > 2 && s.pick("K", "Transpose", "flag") == "flag" {
 		scores = must(G.BatchedMatMul(q, k, false, true))
 	} else {
-		scores = matrixMul(q, swapLast(k))
+		keys := swapLast(k)
+		if s.flaw("transpose of K") {
+			keys = reshaped(k, keys.Shape()...)
+		}
+		scores = matrixMul(q, keys)
 	}
 	scores, moved := s.modified(scaled("on the scores", scores))
 	scores, window := s.masked(scores)
@@ -105,7 +113,7 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 	case "multiplied by a matrix": // which takes the place of V in the fusion
 		weights = matrixMul(weights, s.weight(0.5, weights.Shape()...))
 	case "dropped":
-		weights = must(G.Dropout(weights, 0.25))
+		weights = s.dropout(weights, 0.25)
 	}
 	s.counts["attention"]++
 	s.reports = append(s.reports, window)

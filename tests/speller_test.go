@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 )
 
 // speller writes the fusable patterns with stock ops, in the ways that Gorgonia
@@ -16,6 +17,8 @@ type speller struct {
 	weights G.Nodes        // the inputs that get gradients
 	read    G.Nodes        // intermediates that the program also reads
 	counts  map[string]int // the fusions that must fire
+	views   bool           // inputs may be views; a reference takes the same elements in plain tensors
+	stock   bool           // there is no dropout, whose mask and gradient are not Gorgonia's
 	flawed  bool           // near misses may creep in, so that only values are certain
 	reports []string       // what the report must mention
 }
@@ -29,8 +32,52 @@ func (s *speller) flaw(topic string) bool {
 }
 
 func (s *speller) weight(deviation float64, shape ...int) *G.Node {
-	s.weights = append(s.weights, s.random(deviation, shape...))
-	return s.weights[len(s.weights)-1]
+	w := s.random(deviation, shape...)
+	if form := s.pick("an input is", "dense", "a slice", "transposed"); form != "dense" && s.views {
+		accepted(G.Let(w, viewOf(w.Value().(*tensor.Dense), form == "a slice")))
+	}
+	s.weights = append(s.weights, w)
+	return w
+}
+
+// viewOf returns x's elements in another layout: as columns of a wider tensor, or with the axes reversed in memory.
+func viewOf(x *tensor.Dense, sliced bool) *tensor.Dense {
+	shape, last := x.Shape().Clone(), x.Dims()-1
+	if slices.Contains(shape, 1) { // slicing would drop that axis
+		return x
+	}
+	var view *tensor.Dense
+	if sliced {
+		shape[last] += 3
+		part, err := tensor.New(tensor.Of(x.Dtype()), tensor.WithShape(shape...)).Slice(append(make([]tensor.Slice, last), G.S(1, shape[last]-2))...)
+		accepted(err)
+		view = part.(*tensor.Dense)
+	} else {
+		slices.Reverse(shape)
+		view = tensor.New(tensor.Of(x.Dtype()), tensor.WithShape(shape...))
+		accepted(view.T())
+	}
+	at := view.Iterator()
+	for i := range x.Size() {
+		j, err := at.Next()
+		accepted(err)
+		view.Set(j, x.Get(i))
+	}
+	return view
+}
+
+// accepted is Must for calls that give no node.
+func accepted(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func (s *speller) dropout(x *G.Node, p float64) *G.Node {
+	if s.stock {
+		return x
+	}
+	return must(G.Dropout(x, p))
 }
 
 // either applies a commutative op with its operands in either order.
@@ -129,7 +176,7 @@ func (s *speller) flattened(x *G.Node) *G.Node {
 // residual, like the other patterns, maps [batch, length, width] to the same shape.
 func (s *speller) residual(x *G.Node) *G.Node {
 	branch := s.project(s.flattened(x), x.Shape()[2])
-	dropped := must(G.Dropout(branch, map[string]float64{"0.25": 0.25, "0": 0, "1": 1}[s.pick("p", "0.25", "0", "1")]))
+	dropped := s.dropout(branch, map[string]float64{"0.25": 0.25, "0": 0, "1": 1}[s.pick("p", "0.25", "0", "1")])
 	switch s.pick("residual reads", "nothing", "the sum", "the dropout") {
 	case "the dropout":
 		s.read, s.reports = append(s.read, dropped), append(s.reports, "residual_dropout_bias: not fused: the result of dropout")

@@ -16,25 +16,36 @@ import (
 
 // spelling is a program, and how to run it.
 type spelling struct {
-	write      func(s *speller) *G.Node
-	choose     func() func(topic string, options []string) string // makes the same choices each time
-	grad, eval bool
+	write        func(s *speller) *G.Node
+	choose       func() func(topic string, options []string) string // makes the same choices each time
+	grad, eval   bool
+	views, stock bool // as in a speller
 }
 
 // build returns the program's speller, and a function that takes away what a run gave.
-func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list) {
-	s := &speller{net: newNet(dt), choose: p.choose(), counts: map[string]int{}}
+func (p spelling) build(t tester, dt tensor.Dtype) (*speller, func() []list) {
+	s := &speller{net: newNet(dt), choose: p.choose(), counts: map[string]int{}, views: p.views, stock: p.stock}
+	defer func() {
+		// Gorgonia takes a matrix with an axis of size 1 for a vector in some ops, and not in others. And a
+		// second user of a broadcast's insides gives them gradients of two ranks.
+		if s.flawed {
+			if refusal := recover(); refusal != nil {
+				if _, ok := refusal.(error); !ok {
+					panic(refusal)
+				}
+				t.Skipf("Gorgonia cannot build this program: %v", refusal)
+			}
+		}
+	}()
 	y := p.write(s)
-	values := make([]G.Value, 1+len(s.read))
-	for i, n := range append(G.Nodes{y}, s.read...) {
+	s.read = append(G.Nodes{y}, s.read...)
+	values := make([]G.Value, len(s.read))
+	for i, n := range s.read {
 		G.Read(n, &values[i])
 	}
 	if p.grad {
 		_, err := G.Grad(must(G.Sum(must(G.HadamardProd(y, s.random(1, y.Shape()...))))), s.weights...)
-		if err != nil && s.flawed { // a second user of a broadcast's insides gives it gradients of two ranks
-			t.Skipf("Gorgonia cannot differentiate this program: %v", err)
-		}
-		check(t, err)
+		accepted(err)
 	}
 	return s, func() (results []list) {
 		for _, v := range values {
@@ -54,30 +65,35 @@ func (p spelling) build(t *testing.T, dt tensor.Dtype) (*speller, func() []list)
 }
 
 // take returns v's elements and zeroes them, so that a later run cannot pass by leaving them alone.
-func take(t *testing.T, v G.Value) list {
+func take(t tester, v G.Value) list {
 	defer G.ZeroValue(v)
 	return floats(t, v)
 }
 
-// verify compares a machine with the float64 interpreter on the unoptimized graph.
-func (p spelling) verify(t *testing.T, dt tensor.Dtype, device fusegraph.Option) {
+const spellingSeed = 11
+
+// interpret gives the results of the float64 interpreter on the imported graph.
+func (p spelling) interpret(t tester) []list {
 	t.Helper()
-	const seed = 11
 	s, results := p.build(t, tensor.Float64)
 	reference, err := optest.Interpret(s.ExprGraph, frontend.Options{Eval: p.eval})
 	check(t, err)
-	reference.Seed = seed
+	reference.Seed = spellingSeed
 	check(t, reference.RunAll())
-	want := results()
-	check(t, reference.Close())
+	defer func() { check(t, reference.Close()) }()
+	return results()
+}
 
-	opts := []fusegraph.Option{device, fusegraph.WithSeed(seed)}
+// verify compares a machine with the float64 interpreter on the unoptimized graph.
+func (p spelling) verify(t tester, dt tensor.Dtype, device fusegraph.Option) {
+	t.Helper()
+	want := p.interpret(t)
+	opts := []fusegraph.Option{device, fusegraph.WithSeed(spellingSeed)}
 	if p.eval {
 		opts = append(opts, fusegraph.EvalMode())
 	}
-	if dt != tensor.Float64 {
-		s, results = p.build(t, dt)
-	}
+	p.views = true
+	s, results := p.build(t, dt)
 	report := runOnce(t, s.ExprGraph, opts...).Report()
 	tolerance := map[tensor.Dtype]float64{tensor.Float32: 5e-5, tensor.Float64: 1e-11}[dt]
 	for i, got := range results() {
