@@ -15,9 +15,10 @@ type life struct {
 
 func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*plan.Align }
 
-// allocate lists the buffers that p's steps use, and places the temporaries so
-// that two share memory only if no step needs both.
+// allocate settles the order of p's steps, lists the buffers that they use, and
+// places the temporaries so that two share memory only if no step needs both.
 func allocate(p *plan.Plan) {
+	p.Steps = hoist(p.Steps)
 	var lives []life
 	for i, s := range p.Steps {
 		reads, writes := s.Work.Buffers()

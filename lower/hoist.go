@@ -1,0 +1,71 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// minHoisted is the least memory that is worth moving a step for. The step can
+// then no longer run beside the one that takes over its memory, which only small steps gain from.
+const minHoisted = 32 << 20
+
+// hoist moves products ahead of the step at which most temporaries are alive, where
+// that lets a large one die first. They are those that write only results: in
+// training, the gradient of a weight, which is the last to read an activation.
+func hoist(steps []*plan.Step) []*plan.Step {
+	peak := fullest(steps)
+	readers, written := map[*plan.Buffer]int{}, map[*plan.Buffer]bool{} // from the peak on
+	for _, s := range steps[peak:] {
+		reads, _ := s.Work.Buffers()
+		for _, b := range reads {
+			readers[b]++
+		}
+	}
+	ordered, rest := slices.Clone(steps[:peak]), []*plan.Step(nil)
+	for _, s := range steps[peak:] {
+		reads, writes := s.Work.Buffers()
+		_, isProduct := s.Work.(*plan.Product)
+		waits := slices.ContainsFunc(slices.Concat(reads, writes), func(b *plan.Buffer) bool { return written[b] })
+		onlyResults := !slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home != plan.Output })
+		frees := slices.ContainsFunc(reads, func(b *plan.Buffer) bool {
+			return b.Home == plan.Arena && readers[b] == 1 && b.Bytes() >= minHoisted
+		})
+		if isProduct && !waits && onlyResults && frees {
+			ordered = append(ordered, s)
+			continue
+		}
+		rest = append(rest, s)
+		for _, b := range writes {
+			written[b] = true
+		}
+	}
+	return append(ordered, rest...)
+}
+
+// fullest returns the index of the first step at which most bytes of temporaries are alive.
+func fullest(steps []*plan.Step) int {
+	growth, last := make([]int, len(steps)+1), map[*plan.Buffer]int{}
+	for i, s := range steps {
+		reads, writes := s.Work.Buffers()
+		for _, b := range slices.Concat(reads, writes) {
+			if b.Home != plan.Arena {
+				continue
+			}
+			if _, seen := last[b]; !seen {
+				growth[i] += b.Bytes()
+			}
+			last[b] = i
+		}
+	}
+	for b, i := range last {
+		growth[i+1] -= b.Bytes()
+	}
+	peak, most, alive := 0, 0, 0
+	for i := range steps {
+		if alive += growth[i]; alive > most {
+			peak, most = i, alive
+		}
+	}
+	return peak
+}
