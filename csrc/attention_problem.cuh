@@ -51,9 +51,9 @@ template <class P> FG_INLINE u32 kept_of_block(const RandomState& random, u64 bl
 // kept8 sets bit i if dropout keeps the weight of key+i in a row, for i < 8.
 // key is a multiple of 8, so one draw serves unless rows start between draws.
 template <class P> FG_INLINE u32 kept8(const RandomState& random, i64 row, int key) {
-  const u64 element = row * P::kKeys + key;
+  const u64 element = P::first_element(row) + key;
   const u32 kept = kept_of_block<P>(random, element / 8);
-  if constexpr (P::kKeys % 8 == 0) return kept;
+  if constexpr (P::kRowsStartDraws) return kept;
   return (kept | kept_of_block<P>(random, element / 8 + 1) << 8) >> (element % 8) & 0xff;
 }
 

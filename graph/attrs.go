@@ -12,6 +12,7 @@ type Attrs struct {
 	Type        Type // of the result, where the operands do not settle it
 	Axes        []int
 	Start, Step []int
+	Part        []int
 	Count       int
 	Value       float64
 	Data        []byte

@@ -14,6 +14,9 @@ const (
 	// dropout(softmax(scale·q·kᵀ + mask))·v over the keys in Attrs.Window, and each
 	// row's log-sum-exp [B, H, Sq, 1]. Query head h reads KV head h/(H/Hkv). A row
 	// that sees no key gives 0.
+	//
+	// One shard of a larger attention draws that one's dropout mask: its weights are
+	// the block of shape Attrs.Part, at Start, of a tensor of Attrs.Type whose last axis is the keys.
 	Attention Op = "attention"
 	// AttentionGrad takes the first five operands of an Attention, its two results,
 	// the gradient of the first, and its Extras. It gives the gradients of q, k and
@@ -38,7 +41,35 @@ func inferAttention(in []Type, a *Attrs, arity int) ([]Type, error) {
 		return nil, fmt.Errorf("want a scale of type %v and a mask of type %v, got %v and %v", scale, mask, in[3], in[4])
 	}
 	return []Type{{q.DType, q.Shape.With(3, v.Dim(3))}, {q.DType, q.Shape.With(3, 1)}},
-		cmp.Or(a.Window.check(), a.Drop.check(), a.Extra.check(in[arity:], mask, arity == attentionGradArity))
+		cmp.Or(a.Window.check(), a.Drop.check(), checkPart(mask, a), a.Extra.check(in[arity:], mask, arity == attentionGradArity))
+}
+
+// block describes the Part of an attention as a Slice.
+func (a *Attrs) block() Attrs {
+	return Attrs{Type: Type{a.Type.DType, a.Part}, Start: a.Start, Step: slices.Repeat([]int{1}, len(a.Part))}
+}
+
+func checkPart(weights Type, a *Attrs) error {
+	if a.Part == nil && a.Start == nil && a.Type.DType == 0 {
+		return nil
+	}
+	block := a.block()
+	if err := cmp.Or(a.Type.check(), block.Type.check(), checkSlice(a.Type, block.Type, &block)); err != nil {
+		return err
+	}
+	if t := block.Type; t.Rank() == 0 || t.DType != weights.DType || t.Len() != weights.Len() || t.Dim(-1) != weights.Dim(-1) {
+		return fmt.Errorf("the part %v does not hold the weights %v", t, weights)
+	}
+	return nil
+}
+
+// dropWeights applies the dropout of an attention node.
+func (b *Builder) dropWeights(x *Value, n *Node) *Value {
+	if n.Part == nil || !n.Drop.Random() {
+		return b.dropout(x, n.Drop)
+	}
+	whole := b.With(Keep, Attrs{Type: n.Type, Drop: Drop{P: n.Drop.P, Ordinal: n.Drop.Ordinal}})
+	return b.where(b.Reshape(b.With(Slice, n.block(), whole), x.Shape...), b.Scalar(Mul, x, n.Drop.Scale()))
 }
 
 // repeatHeads gives each of the query heads its own copy of its KV head.
@@ -75,7 +106,7 @@ func (b *Builder) weights(n *Node) (weights, lse *Value) {
 
 func (b *Builder) decomposeAttention(n *Node) []*Value {
 	p, lse := b.weights(n)
-	return []*Value{b.Op(MatMul, b.dropout(p, n.Drop), b.repeatHeads(n.In[2], p.Dim(1))), lse}
+	return []*Value{b.Op(MatMul, b.dropWeights(p, n), b.repeatHeads(n.In[2], p.Dim(1))), lse}
 }
 
 func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
@@ -86,7 +117,7 @@ func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
 		return b.Reshape(b.Reduce(ReduceSum, groups, 2), x.Shape.With(1, k.Dim(1))...)
 	}
 	p, _ := b.weights(n)
-	dp := b.dropout(b.Op(MatMul, dOut, b.Transpose(b.repeatHeads(v, heads))), n.Drop)
+	dp := b.dropWeights(b.Op(MatMul, dOut, b.Transpose(b.repeatHeads(v, heads))), n)
 	dMask := b.Op(Mul, p, b.Op(Sub, dp, b.spread(ReduceSum, b.Op(Mul, dp, p), 3)))
 	ds := b.Op(Mul, dMask, b.Broadcast(n.In[3], p.Shape))
 	if slope := n.Extras().Slope; slope != nil {
@@ -95,7 +126,7 @@ func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
 	return []*Value{
 		b.Op(MatMul, ds, b.repeatHeads(k, heads)),
 		sumGroups(b.Op(MatMul, b.Transpose(ds), q)),
-		sumGroups(b.Op(MatMul, b.Transpose(b.dropout(p, n.Drop)), dOut)),
+		sumGroups(b.Op(MatMul, b.Transpose(b.dropWeights(p, n)), dOut)),
 		dMask,
 	}[:len(n.Out)]
 }
@@ -135,12 +166,12 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 
 func init() {
 	defs[Attention] = &def{
-		class: Composite, arity: -1, attrs: "window extra " + dropAttrs,
+		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
 		infer:     func(in []Type, a *Attrs) ([]Type, error) { return inferAttention(in, a, attentionArity) },
 		decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad,
 	}
 	defs[AttentionGrad] = &def{
-		class: Composite, arity: -1, attrs: "window extra " + dropAttrs,
+		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			out, err := inferAttention(in, a, attentionGradArity)
 			if err != nil {

@@ -67,6 +67,7 @@ func init() {
 		intsField("axes", func(a *Attrs) *[]int { return &a.Axes }),
 		intsField("start", func(a *Attrs) *[]int { return &a.Start }),
 		intsField("step", func(a *Attrs) *[]int { return &a.Step }),
+		intsField("part", func(a *Attrs) *[]int { return &a.Part }),
 		intField("count", func(a *Attrs) *int { return &a.Count }),
 		floatField("value", func(a *Attrs) *float64 { return &a.Value }),
 		{"data",

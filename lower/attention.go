@@ -76,6 +76,12 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(1), Scale: 1}
 	case n.Drop.Random():
 		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(n.Drop.P), Scale: scale}
+		if n.Part != nil {
+			whole := dense(nil, n.Type.Len())
+			part, _ := whole.part(n.Type.Shape, n.Part, n.Start, nil) // any view of a row-major tensor is an access
+			numbers, _ := part.view(a.Keys)
+			a.Dropout.Part = &numbers
+		}
 	case scale != 1:
 		a.Dropout = plan.Dropout{Scale: scale}
 	}

@@ -105,12 +105,22 @@ type Score struct {
 	Slope int // in the backward step: the one that gives its derivative by First
 }
 
-// Dropout zeroes attention weights. Element numbers run row-major over
-// [batch, head, query, key]. It is off if Scale is 0.
+// Dropout zeroes attention weights. It is off if Scale is 0.
 type Dropout struct {
 	Ordinal   int
 	Threshold uint32
 	Scale     float64 // multiplies what is kept
+	// Part is set where the step is a shard of a larger attention. See Attention.Numbers.
+	Part *View
+}
+
+// Numbers gives dropout's element numbers, with a row for each [batch, head, query]
+// and a column for each key. Those of a row are consecutive.
+func (a *Attention) Numbers() View {
+	if a.Dropout.Part != nil {
+		return *a.Dropout.Part
+	}
+	return Dense(nil, a.Batch*a.Heads*a.Queries, a.Keys)
 }
 
 // AttentionGrad computes the gradients of Q, K and V, all in the type of Q.
@@ -177,6 +187,9 @@ func (a *Attention) String() string {
 	}
 	if a.Dropout.Scale != 0 {
 		text += fmt.Sprintf(" dropout=#%d>=%d", a.Dropout.Ordinal, a.Dropout.Threshold)
+	}
+	if a.Dropout.Part != nil {
+		text += fmt.Sprint(" numbers=", a.Dropout.Part)
 	}
 	text += fmt.Sprint(" out=", a.Out)
 	if a.LSE != nil {

@@ -92,7 +92,7 @@ func (e evaluator) kept(a *plan.Attention, q position, j int) float64 {
 	switch d := a.Dropout; {
 	case d.Scale == 0:
 		return 1
-	case e.random.Keep(d.Ordinal, uint64(number(a, q)*a.Keys+j), d.Threshold):
+	case e.random.Keep(d.Ordinal, uint64(a.Numbers().At(number(a, q), j)), d.Threshold):
 		return d.Scale
 	}
 	return 0

@@ -64,7 +64,7 @@ func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, s
 	s.scale, s.peak, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
 	s.scores, s.extra = s.reserve(env, keyBlock), s.reserve(env, keyBlock)
 	if a.Dropout.Scale != 0 {
-		numbers := tile.Transposed(denseRows(a, nil, a.Keys))
+		numbers := tile.Transposed(a.Numbers())
 		s.keep = tile.NewSource(env, set, plan.Instr{Kind: plan.Keep, View: numbers, Ordinal: a.Dropout.Ordinal, Threshold: a.Dropout.Threshold})
 		s.kept = s.reserve(env, keyBlock)
 	}

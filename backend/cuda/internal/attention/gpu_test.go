@@ -33,6 +33,7 @@ var shapes = []at.Case{
 	{Name: "key bias", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: at.Open, Bias: at.KeyBias},
 	{Name: "turned bias", Batch: 1, Heads: 2, Queries: 77, Keys: 120, Dim: 16, Left: at.Open, Right: at.Open, Bias: at.TurnedBias},
 	{Name: "dropout", Batch: 2, Heads: 4, KVHeads: 1, Queries: 320, Dim: 128, Left: 150, Dropout: 0.3, LSE: true},
+	{Name: "dropout of a shard", Batch: 2, Heads: 4, KVHeads: 2, Queries: 192, Keys: 255, Dim: 128, Right: 63, Dropout: 0.3, FirstKey: 129},
 	{Name: "everything", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: at.FullBias, Dropout: 0.1, RunTimeScale: true, LSE: true},
 	{Name: "many heads", Batch: 2, Heads: 65537, Queries: 1, Dim: 8},
 }

@@ -103,6 +103,7 @@ func ProblemSource(a *plan.Attention) string {
 		a.ScaleAt.Buffer != nil, a.Bias.Buffer != nil, a.Dropout.Scale != 0, a.LSE != nil, a.TF32)
 	line("  static constexpr Real kScale = %s, kKeptScale = %s;", literal(a.Scale, a.Compute), literal(a.Dropout.Scale, a.Compute))
 	line("  static constexpr u32 kOrdinal = %d, kThreshold = %d;", a.Dropout.Ordinal, a.Dropout.Threshold)
+	s.WriteString(numbersSource(a))
 	var sequences plan.Sequences
 	if a.Sequences != nil {
 		sequences = *a.Sequences
@@ -112,6 +113,21 @@ func ProblemSource(a *plan.Attention) string {
 	line("  static constexpr bool kSinks = %t, kScore = %t, kSkipsTiles = %t;", a.Sinks != nil, a.Score != nil, SkipsTiles(a))
 	line("%s};", scoreSource(a))
 	return s.String()
+}
+
+const numbersFunc = `  static constexpr bool kRowsStartDraws = %t;
+  static FG_INLINE u64 first_element(i64 row_number) {
+    using Index = %s;
+    [[maybe_unused]] const Index row = row_number;
+    return Index(%d) + %s;
+  }
+`
+
+// numbersSource declares dropout's element number of a row's first key.
+func numbersSource(a *plan.Attention) string {
+	numbers := a.Numbers()
+	wide := a.Dropout.Part == nil || emit.Wide(numbers)
+	return fmt.Sprintf(numbersFunc, emit.Run(numbers, 8) == 8, emit.IndexType(wide), numbers.Offset, emit.Offset(numbers.Rows, "row"))
 }
 
 // literal spells x exactly, as a constant expression of type t.

@@ -181,6 +181,7 @@ var shapes = []at.Case{
 	{Name: "padding mask and dropout", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: at.Open, Bias: at.KeyBias, Dropout: 0.2},
 	{Name: "transposed bias", Batch: 1, Heads: 2, Queries: 77, Keys: 220, Dim: 16, Left: at.Open, Right: at.Open, Bias: at.TurnedBias},
 	{Name: "grouped dropout", Batch: 2, Heads: 4, KVHeads: 1, Queries: 320, Dim: 128, Left: 150, Dropout: 0.3},
+	{Name: "dropout of a shard", Batch: 2, Heads: 4, KVHeads: 2, Queries: 192, Keys: 255, Dim: 128, Right: 63, Dropout: 0.3, FirstKey: 129},
 	{Name: "all features", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: at.SharedBias, Dropout: 0.1, RunTimeScale: true},
 	{Name: "past the grid limit", Batch: 1, Heads: 65537, Queries: 1, Keys: 2, Dim: 8, Right: 1},
 }

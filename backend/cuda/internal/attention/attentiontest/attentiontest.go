@@ -44,6 +44,7 @@ type Case struct {
 	Layout                Layout
 	Bias                  Bias
 	Dropout               float64 // the chance of dropping a weight
+	FirstKey              int     // if not 0, the step is a shard of a larger one, and this is its first key there
 	RunTimeScale, LSE     bool
 	Padded                bool // each batch entry has its own lengths
 	Sequences             int  // packed end to end, if not 0
@@ -76,6 +77,15 @@ func (c Case) Step(elem graph.DType) *plan.Attention {
 	}
 	if c.Dropout != 0 {
 		a.Dropout = plan.Dropout{Ordinal: 5, Threshold: philox.Threshold(c.Dropout), Scale: 1 / (1 - c.Dropout)}
+	}
+	if c.FirstKey != 0 { // the second half of the heads and of the queries
+		row := (c.FirstKey + a.Keys + 7) &^ 7
+		head := 2 * a.Queries * row
+		a.Dropout.Part = &plan.View{
+			Offset: a.Heads*head + a.Queries*row + c.FirstKey,
+			Rows:   plan.Dims{{Size: a.Batch, Stride: 2 * a.Heads * head}, {Size: a.Heads, Stride: head}, {Size: a.Queries, Stride: row}}.Merged(),
+			Cols:   plan.Dims{{Size: a.Keys, Stride: 1}}.Merged(),
+		}
 	}
 	if c.RunTimeScale {
 		a.ScaleAt = plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: 2}, Offset: 1}
