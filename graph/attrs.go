@@ -21,6 +21,8 @@ type Attrs struct {
 	Drop        Drop
 	Act         Act
 	Stencil     Stencil
+	Format      DType // of codes
+	RoundDown   bool
 	Comm        Comm
 	Host        HostOp
 }

@@ -17,7 +17,7 @@ func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
 	}
 	g, err := Differentiate(g)
 	if err == nil {
-		g, err = Expand(g, func(*Node) bool { return false })
+		g, err = Expand(g, func(n *Node) bool { return defs[n.Op].eval != nil })
 	}
 	if err != nil {
 		return nil, err

@@ -28,7 +28,7 @@ type def struct {
 	attrs string // the names of the attributes that it may carry
 	infer func(in []Type, a *Attrs) ([]Type, error)
 
-	// Exactly one of these gives the meaning.
+	// One of these gives the meaning. The interpreter prefers an eval to a decomposition.
 	scalar    func(x, y, z float64) float64
 	walk      func(n *Node) (start []int, along []Along)
 	decompose func(b *Builder, n *Node) []*Value

@@ -17,7 +17,8 @@ type DType uint8
 
 // Values in a graph are F64 or F32, or an integer or Bool type where they are
 // only moved, converted or used as indices. BF16 and F16 are storage types that
-// lowering picks for F32 values. The 8-bit types hold quantized values.
+// lowering picks for F32 values. So are the 8-bit types, for values that
+// were rounded to them.
 const (
 	F32 DType = iota + 1
 	F64

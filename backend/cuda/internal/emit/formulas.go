@@ -66,6 +66,10 @@ var formulas = map[graph.Op]formula{
 	graph.Eq:       {exact: "Real($0 == $1)", jumps: true},
 	graph.Ne:       {exact: "Real($0 != $1)", jumps: true},
 	graph.Select:   {exact: "$0 != 0 ? $1 : $2"},
+
+	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>($0))", jumps: true},
+	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>($0))", jumps: true},
+	graph.CeilE8M0:  {exact: "cast<Real>(cast<e8m0>($0))", jumps: true},
 }
 
 func (f formula) arity() int { return strings.Count(f.exact, "$") }

@@ -1,0 +1,232 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mem"
+)
+
+// Elementwise ops that round to float32 and then to an 8-bit type, but keep
+// their operand's own type. Lowering may store the result in those 8 bits.
+// Their gradient is the identity.
+const (
+	RoundE4M3 Op = "round_e4m3"
+	RoundE5M2 Op = "round_e5m2"
+	CeilE8M0  Op = "ceil_e8m0"
+)
+
+// Quantization. Attrs.Format is E4M3 or E5M2. Codes are values that the format
+// holds, and stand for their product with a descale.
+//
+// A scale or descale has the shape [1]. If Attrs.Axes names an axis, there is one
+// for each block of 32 elements along it instead, and a descale is rounded to E8M0.
+//
+// Gradients pass through Quantize and Dequantize unchanged, so that of a code is
+// that of the value it stands for. Scales and maxima have none.
+const (
+	Quantize   Op = "quantize"   // takes x and a scale, and gives the codes of x·scale
+	Dequantize Op = "dequantize" // takes codes, which it rounds to the format, and a descale
+	AbsMax     Op = "abs_max"    // the largest magnitude in a tensor, NaN if any is, with the shape [1]
+	// ScaleFor takes maxima and fallbacks of one shape. It gives the format's largest
+	// value over the maximum and over 2^Count, at most 2^126; or the fallback where the
+	// maximum is 0, infinite or NaN. RoundDown makes the quotient a power of two.
+	ScaleFor Op = "scale_for"
+	// BlockScale gives the MXFP8 descales of the blocks along the axis in Axes: the least
+	// power of two with which nothing saturates. With RoundDown it follows OCP MX 1.0,
+	// and puts the block's maximum in the format's highest binade.
+	BlockScale Op = "block_scale"
+)
+
+const (
+	blockLen  = 32
+	maxMargin = 64
+	// maxScale keeps a scale and its inverse normal numbers in float32.
+	maxScale = 0x1p126
+)
+
+var roundings = map[DType]Op{E4M3: RoundE4M3, E5M2: RoundE5M2, E8M0: CeilE8M0}
+
+// Rounding returns the op that rounds to an 8-bit floating-point type, and "" for other types.
+func (d DType) Rounding() Op { return roundings[d] }
+
+// Rounds is the inverse of DType.Rounding. It returns 0 for other ops.
+func (op Op) Rounds() DType {
+	for d, rounding := range roundings {
+		if op == rounding {
+			return d
+		}
+	}
+	return 0
+}
+
+func largest(format DType) float64 {
+	if format == E5M2 {
+		return mem.MaxE5M2
+	}
+	return mem.MaxE4M3
+}
+
+func checkFormat(a *Attrs) error {
+	if !a.Format.IsFP8() {
+		return fmt.Errorf("want the format e4m3 or e5m2, got %v", a.Format)
+	}
+	return nil
+}
+
+// scaleType is the type of the scales of x.
+func scaleType(x Type, axes []int) (Type, error) {
+	if !x.DType.IsFloat() {
+		return Type{}, fmt.Errorf("want a floating-point tensor, got %v", x)
+	}
+	if len(axes) == 0 {
+		return Type{x.DType, Shape{1}}, nil
+	}
+	if err := checkAxes(x, axes, 1); err != nil {
+		return Type{}, err
+	}
+	size := x.Dim(axes[0])
+	if size%blockLen != 0 {
+		return Type{}, fmt.Errorf("MXFP8 blocks run along axis %d of %v, whose size %d is not a multiple of %d", axes[0], x, size, blockLen)
+	}
+	return Type{x.DType, x.Shape.With(axes[0], size/blockLen)}, nil
+}
+
+func inferScaled(in []Type, a *Attrs) ([]Type, error) {
+	want, err := scaleType(in[0], a.Axes)
+	if err == nil && !in[1].Equal(want) {
+		err = fmt.Errorf("%v takes a scale of type %v, got %v", in[0], want, in[1])
+	}
+	return in[:1], cmp.Or(err, checkFormat(a))
+}
+
+// blocked splits an axis into blocks and their elements.
+func blocked(s Shape, axis int) Shape {
+	return slices.Insert(s.With(axis, s[axis]/blockLen), axis+1, blockLen)
+}
+
+// scaled multiplies each element of x by its scale.
+func (b *Builder) scaled(x, scale *Value, axes []int) *Value {
+	if len(axes) == 0 {
+		return b.Op(Mul, x, b.Broadcast(b.Reshape(scale), x.Shape))
+	}
+	shape := blocked(x.Shape, axes[0])
+	return b.Op(Mul, x, b.Reshape(b.Broadcast(b.Reshape(scale, shape.With(axes[0]+1, 1)...), shape), x.Shape...))
+}
+
+// rounded rounds x to an 8-bit type, unless it is plain to see that x fits.
+func (b *Builder) rounded(x *Value, to DType) *Value {
+	n := x.Node
+	for n.Op.Class() == View {
+		n = n.In[0].Node
+	}
+	if n.Op == to.Rounding() || n.Op == Quantize && n.Format == to || n.Op == BlockScale && to == E8M0 {
+		return x
+	}
+	return b.Op(to.Rounding(), x)
+}
+
+// floorPower is the greatest power of two that is at most x, for x from 2^-127 on.
+func (b *Builder) floorPower(x *Value) *Value {
+	up := b.Op(CeilE8M0, x)
+	return b.Op(Select, b.Op(Gt, up, x), b.Scalar(Mul, up, 0.5), up)
+}
+
+func decomposeScaleFor(b *Builder, n *Node) []*Value {
+	amax := n.In[0]
+	quotient := b.Op(Div, b.Fill(amax.Type, math.Ldexp(largest(n.Format), -n.Count)), amax)
+	usable := b.Scalar(Gt, b.Op(Min, amax, quotient), 0) // an infinite maximum has a quotient of 0
+	scale := b.Scalar(Min, quotient, maxScale)
+	if n.Count > 0 {
+		scale = b.Scalar(Max, scale, 1/maxScale)
+	}
+	if n.RoundDown {
+		scale = b.floorPower(scale)
+	}
+	return []*Value{b.Op(Select, usable, scale, n.In[1])}
+}
+
+// evalScaleFor rounds the scale to its type. Were it more precise than a
+// device's, values that fall midway between two codes would round another way.
+func evalScaleFor(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
+	g, err := Build(func(b *Builder) []*Value {
+		t := n.Out[0].Type
+		return []*Value{b.With(Convert, Attrs{Type: t}, b.Decompose(n, []*Value{b.Input(t), b.Input(t)})[0])}
+	})
+	if err != nil {
+		return nil, err
+	}
+	return Eval(g, in, 0, 0)
+}
+
+func decomposeBlockScale(b *Builder, n *Node) []*Value {
+	x, axis := n.In[0], n.Axes[0]
+	amax := b.Reduce(ReduceMax, b.Op(Abs, b.Reshape(x, blocked(x.Shape, axis)...)), axis+1)
+	var ratio *Value
+	if top := largest(n.Format); n.RoundDown {
+		ratio = b.floorPower(b.Scalar(Mul, amax, math.Ldexp(1, -math.Ilogb(top))))
+	} else {
+		ratio = b.Scalar(Div, amax, top)
+	}
+	return []*Value{b.Reshape(b.Op(CeilE8M0, ratio), n.Out[0].Shape...)}
+}
+
+func init() {
+	through := unary(func(_ *Builder, _ *Node, dy *Value) *Value { return dy })
+	none := func(*Builder, *Node, []*Value, []bool) []*Value { return nil }
+	defineRounding := func(op Op, narrow func(float32) uint8, widen func(uint8) float32) {
+		defineUnary(op, func(x float64) float64 { return float64(widen(narrow(float32(x)))) }, nil)
+		defs[op].grad = through
+	}
+	defineRounding(RoundE4M3, mem.ToE4M3, mem.FromE4M3)
+	defineRounding(RoundE5M2, mem.ToE5M2, mem.FromE5M2)
+	defineRounding(CeilE8M0, mem.ToE8M0, mem.FromE8M0)
+
+	defs[Quantize] = &def{
+		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through,
+		decompose: func(b *Builder, n *Node) []*Value {
+			return []*Value{b.Op(n.Format.Rounding(), b.scaled(n.In[0], n.In[1], n.Axes))}
+		},
+	}
+	defs[Dequantize] = &def{
+		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through,
+		decompose: func(b *Builder, n *Node) []*Value {
+			descale := n.In[1]
+			if len(n.Axes) > 0 {
+				descale = b.rounded(descale, E8M0)
+			}
+			return []*Value{b.scaled(b.rounded(n.In[0], n.Format), descale, n.Axes)}
+		},
+	}
+	defs[AbsMax] = &def{
+		class: Composite, arity: 1, grad: none,
+		infer: func(in []Type, _ *Attrs) ([]Type, error) {
+			t, err := scaleType(in[0], nil)
+			return []Type{t}, err
+		},
+		decompose: func(b *Builder, n *Node) []*Value {
+			return []*Value{b.Reshape(b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), count(n.In[0].Rank())...), 1)}
+		},
+	}
+	defs[ScaleFor] = &def{
+		class: Composite, arity: 2, attrs: "format count round_down", grad: none,
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			if a.Count < 0 || a.Count > maxMargin {
+				return nil, fmt.Errorf("the margin is %d; it must lie in [0, %d]", a.Count, maxMargin)
+			}
+			out, err := sameFloat(in, a)
+			return out, cmp.Or(err, checkFormat(a))
+		},
+		decompose: decomposeScaleFor, eval: evalScaleFor,
+	}
+	defs[BlockScale] = &def{
+		class: Composite, arity: 1, attrs: "format axes round_down", grad: none,
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			t, err := scaleType(in[0], a.Axes)
+			return []Type{t}, cmp.Or(err, checkAxes(in[0], a.Axes, 1), checkFormat(a))
+		},
+		decompose: decomposeBlockScale,
+	}
+}
