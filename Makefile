@@ -10,7 +10,7 @@ ARGS ?=
 BENCH ?= $(GO) run ./bench
 PYTHON_FILES = $(shell git ls-files '*.py')
 
-.PHONY: test test-gpu demo bench bench-cpu gpu-binaries lint lint-go lint-python
+.PHONY: test test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
 
 # GPU tests skip where there is no GPU.
 test:
@@ -20,6 +20,13 @@ test:
 test-gpu:
 	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -count=1 -p 1 -timeout 20m ./...
 	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests/...
+
+# Runs each kernel family under NVIDIA's compute-sanitizer.
+sanitize:
+	$(GO) test -c -o build/tests.test ./tests
+	for tool in memcheck racecheck; do \
+		FUSEGRAPH_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 build/tests.test -test.run KernelFamilies || exit; \
+	done
 
 demo:
 	$(GO) run ./examples/demo

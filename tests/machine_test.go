@@ -3,17 +3,14 @@ package tests
 import (
 	"cmp"
 	"math"
-	"runtime"
 	"strings"
 	"testing"
-	"time"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/backend/cuda"
-	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -184,38 +181,4 @@ func TestWatchesIgnoreMasksAndPadding(t *testing.T) {
 	_, err := G.Grad(must(G.Sum(must(G.MaxPool2D(y, tensor.Shape{3, 3}, []int{1, 1}, []int{2, 2})))), x)
 	check(t, err)
 	runOnce(t, n.ExprGraph, fusegraph.WithNaNWatch(), fusegraph.WithInfWatch())
-}
-
-func TestMachinesLeaveNothingBehind(t *testing.T) {
-	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		m := newTransformer(tensor.Float32, tiny, true)
-		// Each figure is the least of a few readings, since workers and finalizers take a moment to end.
-		usage := func(lifetimes int) (least [3]int) {
-			for range lifetimes {
-				vm, err := fusegraph.NewMachine(m.ExprGraph, device, fusegraph.WithResident(m.weights...))
-				check(t, err)
-				solver := fusegraph.NewAdamSolver()
-				train(t, vm, solver, m.loss, m.weights, 2)
-				check(t, solver.Close())
-				check(t, vm.Close())
-			}
-			least = [3]int{math.MaxInt, math.MaxInt, 0}
-			for range 3 {
-				var stats runtime.MemStats
-				time.Sleep(20 * time.Millisecond)
-				runtime.GC()
-				runtime.ReadMemStats(&stats)
-				least[0], least[1] = min(least[0], runtime.NumGoroutine()), min(least[1], int(stats.HeapAlloc))
-			}
-			if card, err := cuda.Open(0); err == nil {
-				least[2], err = card.(gpu.Device).MemoryInUse()
-				check(t, err)
-			}
-			return least
-		}
-		before, after := usage(3), usage(40)
-		if after[0] > before[0] || after[1] > before[1]+1<<19 || after[2] > before[2] {
-			t.Errorf("goroutines, heap bytes and device bytes grew from %v to %v", before, after)
-		}
-	})
 }

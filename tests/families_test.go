@@ -1,0 +1,130 @@
+package tests
+
+import (
+	"math"
+	"slices"
+	"strings"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/nn"
+)
+
+// family is a program that reaches some CUDA kernels, and is small enough for `make sanitize`.
+type family struct {
+	name string
+	// build returns the result, which is differentiated if the kit has variables.
+	build     func(k *optest.Kit) *G.Node
+	precision fusegraph.Precision
+	ordered   bool     // run WithDeterministic
+	kernels   []string // parts of the kernels' source on Hopper
+}
+
+func familyGate(rows, depth, width int) func(*optest.Kit) *G.Node {
+	return func(k *optest.Kit) *G.Node {
+		x := k.Var(rows, depth)
+		gate := must(G.HadamardProd(must(nn.SiLU(must(G.Mul(x, k.Var(depth, width))))), must(G.Mul(x, k.Var(depth, width)))))
+		return must(G.Add(x, must(nn.Dropout(must(G.Mul(gate, k.Var(width, depth))), 0.25))))
+	}
+}
+
+func familyAttention(length, head int, masked bool) func(*optest.Kit) *G.Node {
+	return func(k *optest.Kit) *G.Node {
+		opts := nn.AttentionOptions{Window: nn.SlidingWindow(length / 2), Dropout: 0.1}
+		if masked {
+			mask := make(list, length*length)
+			for i := range mask {
+				if row, key := i/length, i%length; key/50 != row/50 && key != 7*row%40 {
+					mask[i] = math.Inf(-1)
+				}
+			}
+			opts = nn.AttentionOptions{Mask: k.Given(mask, length, length)}
+		}
+		return must(nn.Attention(k.Var(1, 2, length, head), k.Var(1, 1, length, head), k.Var(1, 1, length, head), opts))
+	}
+}
+
+func familyDeepProduct(k *optest.Kit) *G.Node {
+	return must(G.Add(must(G.Mul(k.Data(56, 4104), k.Data(4104, 72))), k.Data(56, 72)))
+}
+
+func familyLookup(k *optest.Kit) *G.Node {
+	return must(G.ByIndices(k.Var(50, 40), k.Ints(list{3, 49, 3, 0, 17, 3, 49}, 7), 0))
+}
+
+func familyDecoding(k *optest.Kit) *G.Node {
+	cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: 2, KVHeads: 2, HeadSize: 64, Length: 1500})
+	accepted(err)
+	return must(cache.Attention(k.Data(2, 8, 1, 64), k.Data(2, 2, 1, 64), k.Data(2, 2, 1, 64), k.Ints(list{1400, 3}, 2), nn.AttentionOptions{}))
+}
+
+var families = []family{
+	{name: "loops", kernels: []string{"reduce_rows<", "sum_columns<"}, build: func(k *optest.Kit) *G.Node {
+		short := must(nn.LayerNorm(k.Var(300, 77), k.Var(77), k.Var(77), 1e-5))
+		long := must(G.SoftMax(k.Var(3, 23100), 1))
+		return must(G.Add(must(G.Reshape(must(G.Transpose(short)), tensor.Shape{23100})), must(G.Sum(long, 0))))
+	}},
+	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
+	{name: "ordered lookup", build: familyLookup, ordered: true, kernels: []string{"scatter_in_order<"}},
+	{name: "portable product", build: familyGate(70, 45, 50), kernels: []string{"product<"}},
+	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"product<"}, build: func(k *optest.Kit) *G.Node {
+		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
+	}},
+	{name: "Hopper product", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
+	{name: "split product", build: familyDeepProduct, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
+	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
+	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
+	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
+	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, ordered: true, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
+	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
+	{name: "decoding", build: familyDecoding, precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
+}
+
+func (f family) options(more ...fusegraph.Option) []fusegraph.Option {
+	if f.ordered {
+		more = append(more, fusegraph.WithDeterministic())
+	}
+	return append(more, fusegraph.WithPrecision(f.precision), fusegraph.WithSeed(3))
+}
+
+func (f family) start(t *testing.T, open optest.Opener) *optest.Trial {
+	return optest.Start(t, func(k *optest.Kit) (*G.Node, error) { return f.build(k), nil }, G.Float32, true, open)
+}
+
+func TestKernelFamilies(t *testing.T) {
+	for _, f := range families {
+		t.Run(f.name, func(t *testing.T) {
+			want := f.start(t, func(t *testing.T, g *G.ExprGraph) G.VM {
+				r, err := fusegraph.Explain(g, f.options(fusegraph.WithTarget("sm_90a"))...)
+				check(t, err)
+				for _, part := range f.kernels {
+					if !slices.ContainsFunc(documentOf(t, r).Kernels, func(k report.Kernel) bool { return strings.Contains(k.Source, part) }) {
+						t.Errorf("no kernel has %s:\n%s", part, r.Plan())
+					}
+				}
+				return machine(t, g, f.options(fusegraph.WithDevice("cpu"))...)
+			})
+			t.Run("cuda", func(t *testing.T) {
+				needGPU(t)
+				got := f.start(t, func(t *testing.T, g *G.ExprGraph) G.VM {
+					return machine(t, g, f.options(fusegraph.WithDevice("cuda"))...)
+				})
+				tolerance := map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.BF16: 2e-2}[f.precision]
+				if d := distance(got.Value(t), want.Value(t)); !(d <= tolerance) {
+					t.Errorf("the value is off by %.2g", d)
+				}
+				if len(want.Variables) == 0 {
+					return
+				}
+				if d := distance(got.Gradients(t), want.Gradients(t)); !(d <= tolerance) {
+					t.Errorf("the gradients are off by %.2g", d)
+				}
+			})
+		})
+	}
+}
