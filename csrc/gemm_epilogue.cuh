@@ -1,22 +1,29 @@
 // The epilogue of gemm.cuh. Each warp finishes its own rows, in chunks of 16 × 64.
 //
 // A thread holds pairs of neighbouring columns, in wgmma's arrangement, and the
-// generated Body computes on one pair at a time. Its operands arrive in four ways:
+// generated Body computes on one pair at a time. Its operands arrive in five ways:
 //   - 16-bit matrices by TMA, through the ring, after the tile's last step;
-//   - row vectors and scalars one pair to a lane, fetched before the sums are done;
+//   - scalars, and what is computed from them alone, once for the kernel;
+//   - row vectors one pair to a lane, fetched before the sums are done;
 //   - dropout masks as bits, also drawn early, each Philox block by one thread only;
 //   - anything else straight from global memory.
-// 16-bit matrices leave by TMA, through the warp's slots in shared memory, and other
-// results straight.
+// 16-bit and FP8 matrices leave by TMA, through the warp's slots in shared memory,
+// and other results straight.
 //
 // Work that needs no sums is cut into chores, which the caller runs in order, before
 // a tile's first steps or between them.
 #pragma once
+#include "absmax.cuh"
 #include "pack.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
+// A square is 64 rows of 128 bytes: 64 × 64 elements of 16 bits.
+constexpr int kSquare = 64, kSquareBytes = kSquare * kPanelRowBytes;
 constexpr int kChunkRows = 16, kChunkCols = kPanelCols, kChunkBytes = kChunkRows * kPanelRowBytes;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
 
 // unrolled calls f<i>() for each i in [kFrom, kTo). `#pragma unroll` gives up on bodies this large.
 template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
@@ -67,7 +74,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 
  public:
   static constexpr int kAcross = Cfg::kTileN / kChunkCols, kChunks = kBands * kAcross;
-  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes;
+  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes, kPeaks = Body::kPeaks;
 
   // All blocks finish a tile at about the same time, faster than L2 takes the
   // results. So the last kHeld stores of a tile wait in registers, as chores.
@@ -75,7 +82,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   static constexpr int kDraws = kMasks > 0 ? 2 * kChunks : 0;
 
   FG_INLINE WarpEpilogue(const Epilogue& epilogue, const TensorMap* const* maps, u32 slots)
-      : epilogue(epilogue), maps(maps), slots(slots) {}
+      : epilogue(epilogue), maps(maps), slots(slots), scalars(epilogue.scalars()) {}
 
   // do_chores does some of the work for the tile where this warp starts at `first`.
   template <int kFrom, int kTo> FG_INLINE void do_chores(Place first) {
@@ -127,11 +134,25 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
         for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
         const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
-        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, mine, bits, band, at), row, col, band + at,
+        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, bits, band, at), row, col, band + at,
                                            band + at + (Cfg::kProducts - 1) * kSums / 2);
+        if (inside(pair_of(chunk, n))) peaks.add(results[n]);
       }
     }
     store_results(c, first, results);  // last, since a store would hold up the loads after it
+  }
+
+  // store_peaks is called once by every consumer. One warp speaks for the block,
+  // since atomics on one address take turns.
+  template <int kWarps> FG_INLINE void store_peaks(u32 (&of_warp)[kPeaks + 1][kWarps], u32 warp) {
+    if constexpr (kPeaks > 0) {
+#pragma unroll
+      for (int k = 0; k < kPeaks; ++k) of_warp[k][warp] = __reduce_max_sync(~0u, __float_as_uint(peaks.peak[k]));
+      named_sync(3, 32 * kWarps);
+#pragma unroll
+      for (int k = 0; k < kPeaks; ++k) peaks.peak[k] = __uint_as_float(of_warp[k][lane_id() % kWarps]);
+      if (warp == 0) peaks.store_by_warps(epilogue.body, Cfg::kBlocks);
+    }
   }
 
   // drain stores what is held, and keeps shared memory alive until TMA has read it.
@@ -149,6 +170,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const Epilogue& epilogue;
   const TensorMap* const* maps;  // of the staged stores
   const u32 slots;
+  const typename Epilogue::Scalars scalars;
+  Peaks<Body> peaks;
   u32 next_slot = 0;
   // These start with a value, though it is never used. A loop-carried variable with
   // none has one definition in PTX, and ptxas 13.0 then confuses its old value with
@@ -194,13 +217,27 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     if constexpr (kHeld > 0) store_staged((kPrompt + j) % kStores, chunk_of(held_first, (kPrompt + j) / kStores), held[j]);
   }
 
+  static FG_INLINE void store_byte_pairs(ByteTile<kChunkRows, kChunkCols> slot, u32 col, const u32 (&pairs)[4]) {
+    const u32 first = slot.at(lane_id() / 4, col + lane_id() % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(first + i % 2 * 8 * kChunkCols + i / 2 * 8), "h"(u16(pairs[i])) : "memory");
+    }
+  }
+
   FG_INLINE void store_staged(int k, Place chunk, const u32 (&pairs)[4][4]) {
     const SwizzledTile<kChunkRows> slot{slots + next_slot * kChunkBytes};
     if (++next_slot == Cfg::kStoreSlots) next_slot = 0;
     if (elect_one()) wait_stores_read<(Cfg::kStoreSlots > 0 ? Cfg::kStoreSlots - 1 : 0)>();
     __syncwarp();
 #pragma unroll
-    for (int f = 0; f < 4; ++f) store_matrices(slot.fragment(0, 16 * f), pairs[f]);
+    for (int f = 0; f < 4; ++f) {
+      if (Epilogue::stores_bytes(k)) {
+        store_byte_pairs({slot.base}, 16 * f, pairs[f]);
+      } else {
+        store_matrices(slot.fragment(0, 16 * f), pairs[f]);
+      }
+    }
     fence_async_shared();
     __syncwarp();
     if (elect_one()) {

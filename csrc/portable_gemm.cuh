@@ -10,6 +10,7 @@
 //   static constexpr bool kDual;
 //   static constexpr bool kAcross;  // the epilogue's memory is contiguous along rows
 #pragma once
+#include "absmax.cuh"
 #include "portable_cores.cuh"
 
 template <class P, class A, class B, class B2, class Real> union ProductStorage {
@@ -26,6 +27,7 @@ template <class P, class Epilogue, class Sums, class Index>
 FG_INLINE void finish_tile(const Epilogue& epilogue, const Sums* sums, Index entry, Index top, Index left) {
   using Real = typename Epilogue::Real;
   constexpr int kWidth = Epilogue::kWidth, kPacks = P::kN / kWidth;
+  Peaks<Epilogue> peaks;
 #pragma unroll 2
   for (u32 p = threadIdx.x; p < P::kM * kPacks; p += kProductThreads) {
     const u32 down = P::kAcross ? p % P::kM : p / kPacks, over = (P::kAcross ? p / P::kM : p % kPacks) * kWidth;
@@ -35,8 +37,11 @@ FG_INLINE void finish_tile(const Epilogue& epilogue, const Sums* sums, Index ent
       return load_pack<kWidth, least(kWidth, int(16 / sizeof(Real)))>(from.element, [=](int i) { return Sums::at(down, over + i); });
     };
     const auto first = read(sums[0]), second = read(sums[P::kDual]);
-    epilogue.store(epilogue.compute(epilogue.load(row, col), row, col, first.element, second.element), row, col);
+    const auto results = epilogue.compute(epilogue.load(row, col), row, col, first.element, second.element);
+    epilogue.store(results, row, col);
+    peaks.add(results);
   }
+  peaks.store_by_blocks(epilogue);
 }
 
 template <class P, class A, class B, class B2, class Epilogue>

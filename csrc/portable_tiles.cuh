@@ -9,6 +9,10 @@
 //   static constexpr int kRun;       // that many neighbours make one aligned load
 //   const Element* base;
 //   static Index batch(Index), outer(Index), depth(Index);  // offsets, which add up
+//   static constexpr bool kScaled;   // MXFP8: Scales is then such a struct too, with a depth of K/32
+//   Scales scales;
+//
+// FP8 elements become bf16 on their way to a tile, times their scale. That is exact.
 #pragma once
 #include "grid.cuh"
 #include "pack.cuh"
@@ -37,6 +41,10 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
   const T* base;
   Index start[kDeep ? kPacks : 1];  // the batch and outer offsets, which never change
   Pack<T, kRun> held[kPacks];
+  static constexpr int kPackScales = kDeep ? 1 : kRun;
+  const e8m0* scales;
+  Index scales_start[kDeep ? kPacks : kRun];
+  e8m0 held_scales[kPacks][kPackScales];
 
   static FG_INLINE u32 line(int p) { return threadIdx.x / kLinePacks + p * kStep; }
   static FG_INLINE u32 place() { return threadIdx.x % kLinePacks * kRun; }
@@ -51,6 +59,14 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
       const Index i = first + outer(p);
       start[p] = Operand::batch(batch) + Operand::outer(i < Operand::kExtent ? i : 0);
     }
+    if constexpr (Operand::kScaled) {
+      scales = operand.scales.base;
+#pragma unroll
+      for (int j = 0; j < (kDeep ? kPacks : kRun); ++j) {
+        const Index i = first + (kDeep ? outer(j) : outer(0) + j);
+        scales_start[j] = Operand::Scales::batch(batch) + Operand::Scales::outer(i < Operand::kExtent ? i : 0);
+      }
+    }
   }
 
   // fetch reads the tile at depth `first`, with zeros from `end` on.
@@ -60,6 +76,28 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
       const Index k = first + depth(p), offset = start[kDeep ? p : 0] + Operand::depth(k);
       held[p] = {};
       if (k < end && needed(p)) held[p] = load_pack<kRun, kRun>(base, [=](int) { return offset; });
+      if constexpr (Operand::kScaled) {
+#pragma unroll
+        for (int j = 0; j < kPackScales; ++j) {
+          held_scales[p][j] = k < end ? scales[Index(scales_start[kDeep ? p : j] + Operand::Scales::depth(k / 32))] : e8m0{};
+        }
+      }
+    }
+  }
+
+  FG_INLINE auto expanded(int p) const {
+    if constexpr (kFP8<T>) {
+      float values[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        values[i] = held[p].template get<float>(i);
+        if constexpr (Operand::kScaled) values[i] *= cast<float>(held_scales[p][i % kPackScales]);
+      }
+      Pack<bf16, kRun> wide;
+      wide.set(values);
+      return wide;
+    } else {
+      return held[p];
     }
   }
 
@@ -67,7 +105,7 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       if (!needed(p)) continue;
-      store_pack<kRun, Tile::kDeep == kDeep ? kRun : 1>(tile.element, held[p], [=](int i) {
+      store_pack<kRun, Tile::kDeep == kDeep ? kRun : 1>(tile.element, expanded(p), [=](int i) {
         return kDeep ? Tile::at(outer(p), depth(p) + i) : Tile::at(outer(p) + i, depth(p));
       });
     }

@@ -5,9 +5,6 @@
 #pragma once
 #include "types.cuh"
 
-struct e4m3;
-struct e5m2;
-
 #define FG_REGS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FG_REGS_32 FG_REGS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FG_REGS_48 FG_REGS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"

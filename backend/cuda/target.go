@@ -107,6 +107,8 @@ func (t target) Fuses(p *plan.Product) bool {
 	switch {
 	case p.Swap() != 0: // only the Hopper kernel swaps columns
 		return gemm.Preferred(p, t.gpu)
+	case p.A.Buffer.DType.IsFP8(): // no epilogue is worth the fall to the portable kernel
+		return gemm.Supports(p, t.gpu) || !gemm.Reads(p, t.gpu)
 	case !blas.Reads(p): // the product is ours anyway, as a convolution is
 		return true
 	case gemm.Supports(p, t.gpu):

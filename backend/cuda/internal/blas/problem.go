@@ -67,7 +67,7 @@ func typesFit(in, sums, out graph.DType) bool {
 	if in == graph.F64 {
 		return sums == graph.F64 && out == graph.F64
 	}
-	return in.IsFloat() && sums == graph.F32 && (out == in || out == graph.F32)
+	return in.IsFloat() && in.Size() > 1 && sums == graph.F32 && (out == in || out == graph.F32)
 }
 
 func columnMajor(p *plan.Product, a, b, d operand) (Call, bool) {

@@ -93,11 +93,13 @@ type Tiling struct {
 	Strides []int // in bytes, for every axis but the first
 	Box     []int
 	Swizzle int // 0, 32, 64 or 128 bytes
+	// WideLines makes L2 fetch 256 bytes around what it misses, rather than 128.
+	WideLines bool
 }
 
 // Encode makes the descriptor.
 func (t Tiling) Encode() (*TensorMap, error) {
-	const maxRank, alignment, l2Lines128 = 5, 64, 2
+	const maxRank, alignment, l2Lines128, l2Lines256 = 5, 64, 2, 3
 	rank := len(t.Sizes)
 	if rank < 1 || rank > maxRank || len(t.Box) != rank || len(t.Strides) != rank-1 {
 		return nil, fmt.Errorf("tensor map %+v: want 1 to %d sizes, as many box extents and one stride fewer", t, maxRank)
@@ -113,9 +115,13 @@ func (t Tiling) Encode() (*TensorMap, error) {
 	room := make([]byte, len(TensorMap{})+alignment)
 	out := (*TensorMap)(room[-uintptr(unsafe.Pointer(&room[0]))%alignment:])
 	swizzle := bits.Len(uint(t.Swizzle / 32)) // CUtensorMapSwizzle counts 0, 1, 2, 3
+	lines := uintptr(l2Lines128)
+	if t.WideLines {
+		lines = l2Lines256
+	}
 	if err := call(&api.encodeTile, uintptr(unsafe.Pointer(out)), uintptr(t.Elem), uintptr(rank), uintptr(t.Base),
 		uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&box)),
-		uintptr(unsafe.Pointer(&steps)), 0, uintptr(swizzle), l2Lines128, 0); err != nil {
+		uintptr(unsafe.Pointer(&steps)), 0, uintptr(swizzle), lines, 0); err != nil {
 		return nil, fmt.Errorf("tensor map %+v: %w", t, err)
 	}
 	return out, nil

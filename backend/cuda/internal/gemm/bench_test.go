@@ -1,6 +1,7 @@
 package gemm
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
@@ -10,7 +11,7 @@ import (
 // BenchmarkWorkloads checks each product and times it on the card, with a cold L2
 // cache. Each figure is a median already, so -benchtime 1x is enough.
 func BenchmarkWorkloads(b *testing.B) {
-	for _, s := range workloads {
+	for _, s := range slices.Concat(workloads, workloadsFP8) {
 		b.Run(s.String(), func(b *testing.B) {
 			rig := kerneltest.OpenHopper(b)
 			tr := newTrial(b, s, rig.GPU)

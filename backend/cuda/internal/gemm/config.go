@@ -21,11 +21,12 @@ type config struct {
 	stages             int
 	storeSlots         int // chunks of shared memory that a warp stores through
 	heldStores         int // chunks that wait in registers until the next tile has started
+	promotion
 }
 
 func (c config) String() string {
-	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
-		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
+	return fmt.Sprintf("%dx%d-%s%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
+		[...]string{"alone", "together", "turns"}[c.schedule], c.promotion.suffix(), c.clusterM, c.clusterN, c.splitK, c.stages)
 }
 
 // tiles lists the shapes worth trying.
@@ -80,21 +81,23 @@ func (c config) sums() int {
 
 // movesRegisters reports whether consumers need more than an even share of the
 // registers. The producer is then a whole warpgroup, which can give its own up.
-func (c config) movesRegisters() bool { return c.consumers() == 2 && c.sums() > 64 }
+func (c config) movesRegisters() bool {
+	return c.consumers() == 2 && (c.sums()+c.partRegisters() > 64 || c.scaled)
+}
 
 func (c config) threads() int {
-	if c.movesRegisters() {
-		return 384
+	if c.movesRegisters() || c.scaled {
+		return 128*c.consumers() + 128
 	}
 	return 128*c.consumers() + 32
 }
 
 func (c config) cluster() int      { return c.clusterM * c.clusterN * c.splitK }
 func (c config) stageSquares() int { return (c.tileM + c.width) / square }
-func (c config) stageBytes() int   { return (c.tileM + c.width) * square * 2 }
+func (c config) stageBytes() int   { return (c.tileM + c.width) * rowBytes }
 
 func (p *problem) tileN(c config) int { return c.width / len(p.b) }
-func (p *problem) steps(c config) int { return ceilDiv(p.K, square*c.splitK) }
+func (p *problem) steps(c config) int { return ceilDiv(p.K, p.depth*c.splitK) }
 
 // chunks is the number of chunks of a tile that one warp finishes.
 func (p *problem) chunks(c config) int { return c.sums() / 32 / len(p.b) }
@@ -111,13 +114,13 @@ func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.clus
 
 func (p *problem) sharedBytes(c config) int {
 	partialSums := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
-	return c.stages*c.stageBytes() + partialSums + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
+	return c.stages*c.stageBytes() + partialSums + c.scaleBytes() + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
 }
 
 // candidates lists the configurations that can run p without spilling.
 func (p *problem) candidates() []config {
 	var all []config
-	for _, c := range shapes {
+	for _, c := range p.shapes() {
 		if fitted, ok := p.fit(c); ok {
 			all = append(all, fitted)
 		}
@@ -125,23 +128,24 @@ func (p *problem) candidates() []config {
 	return all
 }
 
-// shapes is every tile in every cluster.
-var shapes = func() []config {
+// shapes is every tile that suits p's promotion, in every cluster.
+func (p *problem) shapes() []config {
 	var all []config
-	for _, c := range tiles {
+	for _, c := range p.tiles() {
 		for _, cluster := range clusters {
 			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK
 			all = append(all, c)
 		}
 	}
 	return all
-}()
+}
 
 // holdsEpilogue reports whether c's tile has what the epilogue needs: whole
 // chunks, both columns of a swap, spare registers, and room in the ring.
 func (p *problem) holdsEpilogue(c config) bool {
 	squares := p.chunkSquares(c)
 	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+p.epilogue.registers() <= c.registerLimit() &&
+		c.sums()+c.partRegisters()+p.keptRegisters(c) <= c.registerLimit() &&
 		squares <= c.stageSquares() && (squares == 0 || c.schedule != takeTurns)
 }
 
@@ -152,13 +156,16 @@ func (p *problem) fillsCluster(c config) bool {
 	}
 	// Split-K is for single products with too few tiles to fill the card.
 	// Clusters of four cannot reach every SM, so they get half the card at most.
-	return c.splitK == 1 || len(p.b) == 1 && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
-		p.units(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK)) && p.K >= 2*square*c.splitK
+	return c.splitK == 1 || len(p.b) == 1 && p.splitsFreely() && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
+		p.units(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK)) && p.K >= 2*p.depth*c.splitK
 }
 
 func (c config) registerLimit() int {
 	if c.consumers() == 2 && !c.movesRegisters() {
 		return 168
+	}
+	if c.scaled {
+		return 224
 	}
 	return 240
 }
@@ -178,7 +185,7 @@ func (p *problem) chunkSquares(c config) int { return c.consumers() * count(p.ep
 // of a tile. Otherwise they run before it, in time that would be spent waiting.
 // So they do with dropout, whose draws cost more between steps than before them.
 func (p *problem) spreadsChores(c config) bool {
-	return c.schedule != takeTurns && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0
+	return c.schedule != takeTurns && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0 && (p.promote == 0 || p.promote >= p.depth)
 }
 
 // fit completes a shape, if it suits p, by dividing shared memory.
@@ -189,7 +196,7 @@ func (p *problem) fit(c config) (config, bool) {
 		return c, false
 	}
 	rows := ceilDiv(p.M, c.tileM*c.clusterM)
-	c.strip = ceilDiv(rows, ceilDiv(rows, max(8, min(16, stripBytes/(c.tileM*p.K*2)))/c.clusterM))
+	c.strip = ceilDiv(rows, ceilDiv(rows, max(8, min(16, stripBytes/(c.tileM*p.K*p.A.Buffer.DType.Size())))/c.clusterM))
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))

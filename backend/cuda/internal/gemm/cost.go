@@ -2,8 +2,10 @@ package gemm
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -72,7 +74,8 @@ func memoryCycles(bytes float64) float64 {
 func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
 
 func (p *problem) stepCycles(c config) float64 {
-	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle
+	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle // FP8 is twice as deep and twice as fast
+	multiply = max(multiply, p.promotionCycles(c))
 	sharersA, sharersB, speed := c.clusterN, c.clusterM, l2BytesAlone
 	switch {
 	case p.waves(c)*p.steps(c) <= burstSteps:
@@ -85,7 +88,7 @@ func (p *problem) stepCycles(c config) float64 {
 	case c.cluster() > 1:
 		speed = l2BytesInClusters
 	}
-	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*square*2*p.blocks(c)) * p.crowd
+	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*rowBytes*p.blocks(c)) * p.crowd
 	return overlapped(multiply, fromL2/speed)
 }
 
@@ -104,7 +107,9 @@ func (p *problem) finishCycles(c config) float64 {
 
 // operandBytes is the size of A, B and B2.
 func (p *problem) operandBytes() float64 {
-	bytes := func(o operand) float64 { return 2 * float64(o.Sizes[0]) * float64(o.Sizes[1]) * float64(o.Sizes[2]) }
+	bytes := func(o operand) float64 {
+		return float64(p.A.Buffer.DType.Size()*o.Sizes[0]) * float64(o.Sizes[1]) * float64(o.Sizes[2])
+	}
 	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))*p.crowd
 }
 
@@ -120,8 +125,10 @@ func (e *epilogue) bytes() float64 {
 // instructions estimates the issue slots that one element takes.
 func (e *epilogue) instructions() float64 {
 	n := float64(40*e.slowDraws() + 20*count(e.loads, direct)) // a direct load is waited for
-	for _, in := range e.loop.Instrs {
-		if in.Kind == plan.Apply {
+	n += float64(len(emit.Peaks(e.loop)))
+	same := uniform(e.loop)
+	for i, in := range e.loop.Instrs {
+		if in.Kind == plan.Apply && !same[i] {
 			n += opCost(in.Op)
 		}
 	}
@@ -158,6 +165,9 @@ func (e *epilogue) slowDraws() int {
 // libraryCycles estimates cuBLASLt, and the loop after it if p is not plain. The
 // library has kernels for more shapes, and is taken to fill the card with any.
 func (p *problem) libraryCycles() float64 {
+	if p.A.Buffer.DType.IsFP8() { // it is never given those
+		return math.Inf(1)
+	}
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
 	multiply := 2 * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
 	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, square), librarySplitSteps)))

@@ -16,6 +16,7 @@ const (
 	chunkRows     = 16 // a warp finishes chunks of 16 × 64
 	chunkBytes    = chunkRows * square * 2
 	maxStaged     = 3 // matrices loaded by TMA; each takes 16 registers
+	maxPeaks      = 4 // AbsMax stores, so that the members of a joined launch fit in one tally
 	keepsPerBlock = 8
 )
 
@@ -23,12 +24,12 @@ const (
 type route uint8
 
 const (
-	direct route = iota
-	staged       // by TMA, through shared memory
-	vector       // a load that is the same in every row, shared out by shuffles
-	scalar
-	mask    // a dropout mask, drawn once for a quad of threads
-	swapped // the sum at another column of the tile
+	direct  route = iota
+	staged        // by TMA, through shared memory
+	vector        // a load that is the same in every row, shared out by shuffles
+	scalar        // a value that is the same everywhere, loaded or computed once
+	mask          // a dropout mask, drawn once for a quad of threads
+	swapped       // the sum at another column of the tile
 )
 
 // access is a load, a mask or a store.
@@ -42,10 +43,11 @@ type access struct {
 
 // epilogue is the plan for a product's epilogue: see csrc/gemm_epilogue.cuh.
 type epilogue struct {
-	loop          *plan.Loop
-	body          *emit.Body
-	loads, stores []access
-	// standIn is the buffer that masks and swapped sums pose as loads from, so
+	loop           *plan.Loop
+	body           *emit.Body
+	scalarFormulas *emit.Body // the loop as it was, before anything posed as a load
+	loads, stores  []access
+	// standIn is the buffer that masks, swapped sums and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	standIn *plan.Buffer
 }
@@ -54,11 +56,19 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 	if rows, cols := p.Epilogue.Reduces(); rows || cols {
 		return nil, errors.New("its epilogue reduces")
 	}
+	if n := len(emit.Peaks(&p.Epilogue)); n > maxPeaks {
+		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxPeaks)
+	}
 	e := &epilogue{loop: &p.Epilogue, standIn: &plan.Buffer{DType: graph.F32}}
 	posed := p.Epilogue
 	posed.Instrs = slices.Clone(posed.Instrs)
+	same := uniform(&p.Epilogue)
 	for i, in := range p.Epilogue.Instrs {
 		switch {
+		case same[i] && in.Kind == plan.Apply:
+			everywhere := plan.View{Buffer: e.standIn, Rows: plan.Dims{{Size: posed.Rows}}, Cols: plan.Dims{{Size: posed.Cols}}}
+			e.loads = append(e.loads, access{index: i, route: scalar})
+			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: everywhere}
 		case in.Kind == plan.Load:
 			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
 		case in.Kind == plan.Keep && emit.Run(in.View, keepsPerBlock) == keepsPerBlock:
@@ -72,18 +82,33 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		}
 	}
 	for i, s := range p.Epilogue.Stores {
+		if s.Mode == plan.AbsMax {
+			continue
+		}
 		if s.Mode != plan.Each {
 			return nil, errors.New("its epilogue stores one value a row")
 		}
 		store := access{index: i, view: s.View}
-		if p.N%tmaAlign == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
+		if p.N%aligned(s.View.Buffer.DType) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
 			store = routeMatrix(i, s.View, p.M, chunkRows)
 		}
 		e.stores = append(e.stores, store)
 	}
 	var err error
-	e.body, err = emit.New(&posed)
+	if e.scalarFormulas, err = emit.New(&p.Epilogue); err == nil {
+		e.body, err = emit.New(&posed)
+	}
 	return e, err
+}
+
+// uniform reports which instructions have one value on the whole grid.
+func uniform(l *plan.Loop) []bool {
+	same := make([]bool, len(l.Instrs))
+	for i, in := range l.Instrs {
+		same[i] = in.Kind == plan.Const || in.Kind == plan.Load && in.View.Rows.Fixed() && in.View.Cols.Fixed() ||
+			in.Kind == plan.Apply && !slices.ContainsFunc(in.Args, func(a int) bool { return !same[a] })
+	}
+	return same
 }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
@@ -93,7 +118,7 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 		a.route = scalar
 	case v.Rows.Fixed() && (size == 2 || size == 4) && emit.Run(v, 2) == 2:
 		a.route = vector
-	case count(e.loads, staged) < maxStaged:
+	case size == 2 && count(e.loads, staged) < maxStaged:
 		if a = routeMatrix(i, v, m, square); a.route == direct {
 			return routeTable(i, v, m)
 		}
@@ -104,7 +129,7 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 func routeMatrix(i int, v plan.View, m, boxRows int) access {
 	a := access{index: i, view: v}
 	if batch, rows, ok := v.Rows.Split(m); ok {
-		if a.tiled, ok = tile(v, v.Cols, rows, batch, boxRows); ok {
+		if a.tiled, ok = tile(v, v.Cols, rows, batch, square, boxRows); ok {
 			a.route = staged
 		}
 	}
@@ -116,7 +141,7 @@ func routeMatrix(i int, v plan.View, m, boxRows int) access {
 func routeTable(i int, v plan.View, m int) access {
 	once := v
 	once.Rows, once.Cols = period(v.Rows), period(v.Cols)
-	if t, ok := tile(once, once.Cols, once.Rows, nil, square); ok && m%once.Rows.Len() == 0 {
+	if t, ok := tile(once, once.Cols, once.Rows, nil, square, square); ok && m%once.Rows.Len() == 0 {
 		return access{index: i, route: staged, view: once, tiled: t, repeats: true}
 	}
 	return access{index: i, view: v}
@@ -148,7 +173,7 @@ func list(all []access, separator string, code func(k int, a access) string) str
 func (e *epilogue) source() string {
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
-	early := on(e.loads, vector, scalar)
+	early := on(e.loads, vector)
 	b.WriteString(e.body.Struct("Generated", 2))
 	line("struct Epilogue {")
 	line("  using Body = Generated;")
@@ -157,21 +182,27 @@ func (e *epilogue) source() string {
 		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
 	line("  Body body;")
 	line("  RandomState random;")
-	line("  struct Vectors { %s };", list(early, " ", func(_ int, a access) string {
-		return fmt.Sprintf("decltype(Body::Loaded::r%d) r%[1]d;", a.index)
-	}))
+	line("  struct Scalars { %s };", list(on(e.loads, scalar), " ", loadedMember))
+	line("  FG_INLINE Scalars scalars() const {\n%s  }", e.scalars())
+	line("  struct Vectors { %s };", list(early, " ", loadedMember))
 	line("  FG_INLINE Vectors vectors(Index col) const { return {%s}; }", list(early, ", ", func(_ int, a access) string {
 		return fmt.Sprintf("body.load_r%d(0, col)", a.index)
 	}))
 	line("  static FG_INLINE Vectors vectors_from(const Vectors& v, u32 lane) { return {%s}; }", list(early, ", ", sharedOut))
 	line("  FG_INLINE u32 draw(int k, Index row, Index col) const {\n%s    return 0;\n  }", list(on(e.loads, mask), "", e.draw))
-	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Vectors& v, const u32* masks,")
-	line("                                const float* sums, int at) const {")
+	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Scalars& s, const Vectors& v,")
+	line("                                const u32* masks, const float* sums, int at) const {")
 	line("    return {%s};\n  }", list(e.loads, ", ", e.gathered))
 	line("  static FG_INLINE u32 staged_result(int k, const Body::Results& out) { return %s0; }",
 		list(on(e.stores, staged), "", func(k int, a access) string {
+			if a.view.Buffer.DType.IsFP8() {
+				return fmt.Sprintf("k == %d ? out.s%d.pair : ", k, a.index)
+			}
 			return fmt.Sprintf("k == %d ? out.s%d.word[0] : ", k, a.index)
 		}))
+	line("  static FG_INLINE bool stores_bytes(int k) { return %sfalse; }", list(on(e.stores, staged), "", func(k int, a access) string {
+		return fmt.Sprintf("k == %d ? %t : ", k, a.view.Buffer.DType.IsFP8())
+	}))
 	line("  FG_INLINE void store_direct(const Body::Results& out, Index row, Index col) const { %s }",
 		list(on(e.stores, direct), " ", func(_ int, a access) string {
 			return fmt.Sprintf("body.store_s%d(out.s%[1]d, row, col);", a.index)
@@ -180,11 +211,28 @@ func (e *epilogue) source() string {
 	return b.String()
 }
 
-func sharedOut(_ int, a access) string {
-	if a.route == scalar {
-		return fmt.Sprint("v.r", a.index)
+func loadedMember(_ int, a access) string {
+	return fmt.Sprintf("decltype(Body::Loaded::r%d) r%[1]d;", a.index)
+}
+
+func sharedOut(_ int, a access) string { return fmt.Sprintf("from_lane(v.r%d, lane)", a.index) }
+
+// scalars writes the statements that load and compute them.
+func (e *epilogue) scalars() string {
+	var b strings.Builder
+	b.WriteString("    using Real = Body::Real;\n    Scalars s;\n")
+	for i, same := range uniform(e.loop) {
+		switch kind := e.loop.Instrs[i].Kind; {
+		case !same:
+		case kind == plan.Load:
+			fmt.Fprintf(&b, "    s.r%d = body.load_r%[1]d(0, 0);\n    const Real r%[1]d = s.r%[1]d.get<Real>(0);\n", i)
+		case kind == plan.Apply:
+			fmt.Fprintf(&b, "    const Real r%d = %s;\n    s.r%[1]d = {{r%[1]d}};\n", i, e.scalarFormulas.Formula(i))
+		default:
+			fmt.Fprintf(&b, "    const Real r%d = %s;\n", i, e.scalarFormulas.Formula(i))
+		}
 	}
-	return fmt.Sprintf("from_lane(v.r%d, lane)", a.index)
+	return b.String() + "    return s;\n"
 }
 
 func (e *epilogue) draw(k int, a access) string {
@@ -202,7 +250,9 @@ func (e *epilogue) gathered(k int, a access) string {
 		return fmt.Sprintf("kept_pair(masks[%d])", before)
 	case swapped:
 		return fmt.Sprintf("swapped_pair<%d>(sums, at)", e.loop.Instrs[a.index].Swap)
-	case vector, scalar:
+	case scalar:
+		return fmt.Sprint("s.r", a.index)
+	case vector:
 		return fmt.Sprint("v.r", a.index)
 	default:
 		return fmt.Sprintf("body.load_r%d(row, col)", a.index)
@@ -222,10 +272,10 @@ func (e *epilogue) bind(sig *signature) (maps, init string) {
 	stores := list(on(e.stores, staged), ", ", func(_ int, a access) string { return "&" + sig.tensorMap(a.tiled) })
 	args := e.body.Args()
 	if i := slices.Index(args, kernel.Arg(kernel.At(e.standIn, 0))); i >= 0 {
-		args[i] = kernel.At(e.stores[0].view.Buffer, 0)
+		args[i] = kernel.At(e.loop.Stores[0].View.Buffer, 0)
 	}
 	sig.add(sig.own(e.body.Params()), args...)
-	init = e.body.Init()
+	init = strings.Replace(e.body.Init(), "tally", fmt.Sprint("tally + ", maxPeaks*sig.member), 1)
 	if count(e.loads, mask) > 0 {
 		sig.add(sig.own("const RandomState* state"), kernel.State{})
 		init += ", *state"

@@ -1,4 +1,4 @@
-// Package gemm runs 16-bit matrix products, with their epilogues, on Hopper's
+// Package gemm runs 16-bit and FP8 matrix products, with their epilogues, on Hopper's
 // wgmma and TMA. The kernel is csrc/gemm.cuh; docs/kernels/gemm.md describes it.
 package gemm
 
@@ -14,6 +14,14 @@ import (
 func Supports(p *plan.Product, gpu kernel.GPU) bool {
 	_, err := analyze(p, gpu)
 	return err == nil
+}
+
+// Reads reports whether Recipe could form p's sums, were it to do no more than store them.
+func Reads(p *plan.Product, gpu kernel.GPU) bool {
+	plain, e := *p, &p.Epilogue
+	sums := plan.Dense(&plan.Buffer{DType: e.Compute, Len: e.Rows * e.Cols}, e.Rows, e.Cols)
+	plain.Epilogue.Instrs, plain.Epilogue.Stores = []plan.Instr{{Kind: plan.First}}, []plan.Store{{View: sums}}
+	return Supports(&plain, gpu)
 }
 
 // Preferred reports whether Recipe can run p and is expected to beat cuBLASLt,

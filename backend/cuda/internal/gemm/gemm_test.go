@@ -25,7 +25,7 @@ func TestChosenKernelsCompile(t *testing.T) {
 }
 
 func TestEveryTileAndClusterCompiles(t *testing.T) {
-	trials, seen := awkwardTrials(t, kerneltest.H100, 1), map[config]bool{}
+	trials, seen := awkwardTrials(t, awkward, kerneltest.H100, 1), map[config]bool{}
 	for _, tr := range trials {
 		seen[tr.configs[0].tileOnly()], seen[tr.configs[0].clusterOnly()] = true, true
 	}

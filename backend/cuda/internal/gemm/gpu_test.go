@@ -41,6 +41,7 @@ var awkward = []spec{
 	{m: 390, n: 392, k: 400, tail: "gate_gradient"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
+	{m: 200, n: 208, k: 300, tail: "measured_twice"},
 }
 
 // trial is a product and some ways to run it.
@@ -60,7 +61,7 @@ func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
 }
 
 func (c config) tileOnly() config {
-	return config{schedule: c.schedule, tileM: c.tileM, width: c.width}
+	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, promotion: c.promotion}
 }
 
 func (c config) clusterOnly() config {
@@ -69,11 +70,11 @@ func (c config) clusterOnly() config {
 
 // awkwardTrials gives each awkward product up to n configurations, with the tiles
 // and clusters least used so far. Its card has six SMs, so that blocks go through several tiles.
-func awkwardTrials(t testing.TB, gpu kernel.GPU, n int) []trial {
+func awkwardTrials(t testing.TB, specs []spec, gpu kernel.GPU, n int) []trial {
 	gpu.SMs = 6
 	var trials []trial
 	uses := map[config]int{}
-	for _, s := range awkward {
+	for _, s := range specs {
 		tr := newTrial(t, s, gpu)
 		left := tr.candidates()
 		for tr.configs = nil; len(tr.configs) < n && len(left) > 0; {
@@ -109,7 +110,11 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sampl
 		if b == tr.A.Buffer {
 			scale = 1 / math.Sqrt(float64(tr.K))
 		}
-		in[b] = rig.Random(b, uint64(i), scale).Bytes
+		if b.DType == graph.E8M0 {
+			in[b] = rig.Fill(b, func(j int) float64 { return math.Exp2(kerneltest.Normal(uint64(i), j) - 1) }).Bytes
+		} else {
+			in[b] = rig.Random(b, uint64(i), scale).Bytes
+		}
 	}
 	want, err := plantest.Eval(tr.Product, in, rig.State, sample)
 	if err != nil {
@@ -118,10 +123,18 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sampl
 	return in, want
 }
 
-// tolerance bounds the largest error over the largest value: a unit in the last
-// place for 16-bit results, and what a long sum in float32 loses for the others.
-func tolerance(b *plan.Buffer) float64 {
-	return map[graph.DType]float64{graph.BF16: 0x1p-7, graph.F16: 0x1p-10, graph.F32: 2e-5}[b.DType]
+// tolerance bounds the largest error over the largest value: a unit in the last place
+// for 16-bit results, half of one for FP8, and what a long sum in float32 loses for the
+// others. FP8 tensor cores also drop up to 2^-13 of a sum for each 32 elements since a promotion.
+func (tr trial) tolerance(b *plan.Buffer) float64 {
+	bound := map[graph.DType]float64{graph.E5M2: 0x1p-3, graph.E4M3: 0x1p-4, graph.BF16: 0x1p-7, graph.F16: 0x1p-10, graph.F32: 2e-5}[b.DType]
+	if tr.A.Buffer.DType.IsFP8() {
+		bound += 0x1p-13 * float64(4+cmp.Or(interval(tr.Product), tr.K)/plan.Block)
+	}
+	if b.DType == graph.F32 && tr.Epilogue.Measures() && tr.B2 != nil { // of a gate that is approximated for 16 bits
+		bound += 0x1p-10
+	}
+	return bound
 }
 
 // spilledOver reports whether anything but the wanted elements has changed.
@@ -135,7 +148,12 @@ func spilledOver(b *plan.Buffer, before, after []byte, want []plantest.Element) 
 
 func TestAwkwardProducts(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	trials := awkwardTrials(t, rig.GPU, 6)
+	checkWhole(t, rig, awkwardTrials(t, awkward, rig.GPU, 6))
+}
+
+// checkWhole compares every result of every configuration.
+func checkWhole(t *testing.T, rig *kerneltest.Rig, trials []trial) {
+	t.Helper()
 	rig.Precompile(recipes(trials)...)
 	for _, tr := range trials {
 		in, want := tr.prepare(t, rig, plantest.All)
@@ -150,7 +168,7 @@ func TestAwkwardProducts(t *testing.T) {
 			rig.Run(tr.recipe(c))
 			for b, elements := range want {
 				got := rig.Read(b).Bytes
-				if e := want.BufferError(b, got); e > tolerance(b) {
+				if e := want.BufferError(b, got); e > tr.tolerance(b) {
 					t.Errorf("%v as %v: a %v result is off by %.3g", tr.spec, c, b.DType, e)
 				}
 				if spilledOver(b, in[b], got, elements) {
@@ -178,12 +196,12 @@ func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, recipe kernel.Recip
 	for b, elements := range want {
 		var got, exact []float64
 		for row := range slices.Chunk(elements, tr.N) {
-			got = append(got, rig.ReadPart(b, row[0].Index, tr.N).Float64s()...)
+			got = append(got, rig.ReadPart(b, row[0].Index, len(row)).Float64s()...)
 		}
 		for _, e := range elements {
 			exact = append(exact, e.Value)
 		}
-		if e := plantest.RelativeError(got, exact); e > tolerance(b) {
+		if e := plantest.RelativeError(got, exact); e > tr.tolerance(b) {
 			t.Errorf("%v: a %v result is off by %.3g", tr.spec, b.DType, e)
 		}
 	}

@@ -55,8 +55,11 @@ func analyzeJoined(j *plan.Joined, gpu kernel.GPU) ([]*problem, error) {
 		if err != nil {
 			return nil, err
 		}
+		if first := j.Products[0]; p.promote != interval(first) || scaled(product) != scaled(first) {
+			return nil, errors.New("they are promoted or scaled in different ways")
+		}
 		e := p.epilogue
-		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+2)
+		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxPeaks+6)
 		problems = append(problems, p)
 	}
 	if paramBytes > maxParamBytes {
@@ -68,7 +71,7 @@ func analyzeJoined(j *plan.Joined, gpu kernel.GPU) ([]*problem, error) {
 // bestJoined returns the fastest way to share the card and its cycles, or nil and +Inf.
 func bestJoined(problems []*problem) (best []member, cycles float64) {
 	cycles = math.Inf(1)
-	for _, shape := range shapes {
+	for _, shape := range problems[0].shapes() {
 		members, slowest := share(problems, shape), 0.0
 		for _, m := range members {
 			slowest = max(slowest, m.cycles(m.config))

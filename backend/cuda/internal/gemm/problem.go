@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	square     = 64      // the side of an operand's TMA box, and the depth of a step along K
-	tmaAlign   = 8       // elements: TMA wants addresses and strides in multiples of 16 bytes
+	square     = 64      // the rows of an operand's TMA box, and the side of the epilogue's
+	rowBytes   = 128     // of such a box, and so the depth of a step along K
+	tmaAlign   = 16      // bytes: TMA wants addresses and strides in multiples of it
 	maxExtent  = 1 << 30 // keeps coordinates and tile numbers, overhang included, in 31 bits
 	maxTMAStep = 1 << 39 // elements
 )
@@ -23,6 +24,8 @@ type problem struct {
 	a        operand
 	b        []operand // B, and B2 if there is one
 	epilogue *epilogue
+	depth    int // the elements of K in a step
+	promote  int // those between promotions, or 0 if there are none
 	// A member of a joined launch has gpu.SMs of the card's SMs, starting at
 	// firstBlock, and all members together move crowd times its data.
 	firstBlock int
@@ -45,15 +48,15 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 	switch dtype := p.A.Buffer.DType; {
 	case !gpu.Hopper:
 		return nil, errors.New("the GPU has no wgmma")
-	case !sixteenBit(dtype) || p.Epilogue.Compute != graph.F32:
-		return nil, fmt.Errorf("it multiplies bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
+	case !sixteenBit(dtype) && !dtype.IsFP8() || p.Epilogue.Compute != graph.F32:
+		return nil, fmt.Errorf("it multiplies FP8, bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
 		p.Batch > maxExtent/ceilDiv(p.M, square)/ceilDiv(p.N, square):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
 	case p.N%2 != 0:
 		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
-	pr := &problem{Product: p, gpu: gpu, crowd: 1}
+	pr := &problem{Product: p, gpu: gpu, crowd: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error
 	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
@@ -85,37 +88,44 @@ func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 func operandOf(m plan.Matrix, mn, k plan.Dims) (operand, error) {
-	if t, ok := tile(m.View, k, mn, m.Batch, square); ok {
+	if t, ok := tile(m.View, k, mn, m.Batch, rowBytes/m.Buffer.DType.Size(), square); ok {
 		return operand{t, true}, nil
 	}
-	if t, ok := tile(m.View, mn, k, m.Batch, square); ok {
+	if m.Buffer.DType.IsFP8() {
+		return operand{}, fmt.Errorf("FP8 operands must be contiguous along K on 16-byte boundaries, and %v is not", m)
+	}
+	if t, ok := tile(m.View, mn, k, m.Batch, square, square); ok {
 		return operand{t, false}, nil
 	}
 	return operand{}, fmt.Errorf("TMA needs contiguous rows or columns on 16-byte boundaries, and %v has neither", m)
 }
 
-// tile describes v to TMA, in swizzled boxes of 64 along inner and boxRows along outer.
-func tile(v plan.View, inner, outer, batch plan.Dims, boxRows int) (tiled, bool) {
+var tmaElems = map[graph.DType]kernel.Elem{graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8, graph.E5M2: kernel.U8}
+
+// aligned is the number of elements in tmaAlign bytes.
+func aligned(d graph.DType) int { return tmaAlign / d.Size() }
+
+// tile describes v to TMA, in swizzled boxes of boxCols along inner and boxRows along outer.
+func tile(v plan.View, inner, outer, batch plan.Dims, boxCols, boxRows int) (tiled, bool) {
+	elem, typed := tmaElems[v.Buffer.DType]
+	align := aligned(v.Buffer.DType)
 	step, ok := inner.Stride()
-	if !sixteenBit(v.Buffer.DType) || !ok || step != 1 && inner.Len() > 1 || v.Offset%tmaAlign != 0 {
+	if !typed || !ok || step != 1 && inner.Len() > 1 || v.Offset%align != 0 {
 		return tiled{}, false
 	}
 	t := tiled{batchStep: 1, TensorMap: kernel.TensorMap{
-		Base: kernel.At(v.Buffer, v.Offset), Elem: kernel.BF16,
-		Sizes: []int{inner.Len()}, Box: []int{square, boxRows, 1}, Swizzle: 128,
+		Base: kernel.At(v.Buffer, v.Offset), Elem: elem,
+		Sizes: []int{inner.Len()}, Box: []int{boxCols, boxRows, 1}, Swizzle: boxCols * v.Buffer.DType.Size(),
 	}}
-	if v.Buffer.DType == graph.F16 {
-		t.Elem = kernel.F16
-	}
 	if batch.Fixed() {
 		batch, t.batchStep = nil, 0
 	}
 	for _, axis := range []plan.Dims{outer, batch} {
 		stride, ok := axis.Stride()
 		if axis.Len() == 1 {
-			stride = ceilDiv(inner.Len(), tmaAlign) * tmaAlign // never used, but must be valid
+			stride = ceilDiv(inner.Len(), align) * align // never used, but must be valid
 		}
-		if !ok || stride <= 0 || stride%tmaAlign != 0 || stride >= maxTMAStep {
+		if !ok || stride <= 0 || stride%align != 0 || stride >= maxTMAStep {
 			return tiled{}, false
 		}
 		t.Sizes, t.Strides = append(t.Sizes, axis.Len()), append(t.Strides, stride*v.Buffer.DType.Size())

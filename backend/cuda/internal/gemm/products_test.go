@@ -16,6 +16,9 @@ type spec struct {
 	flipA, flipB   bool
 	f16, sharedB   bool
 	tail           string // a key of tails
+	fp8            string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
+	promote        int
+	blocks         bool // MXFP8
 }
 
 func (s spec) String() string {
@@ -24,6 +27,12 @@ func (s spec) String() string {
 		if set {
 			text += [...]string{"-flipA", "-flipB", "-f16", "-sharedB"}[i]
 		}
+	}
+	if s.fp8 != "" {
+		text += fmt.Sprintf("-e%s-promote%d", s.fp8, s.promote)
+	}
+	if s.blocks {
+		text += "-blocks"
 	}
 	return text
 }
@@ -43,6 +52,14 @@ func (s spec) product() *plan.Product {
 	}
 	b.Epilogue = plan.Loop{Rows: b.Batch * s.m, Cols: s.n, Compute: graph.F32}
 	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.flipA), b.matrix(b.dtype, s.k, s.n, s.flipB)
+	if s.fp8 != "" {
+		formats := map[byte]graph.DType{'4': graph.E4M3, '5': graph.E5M2}
+		b.A, b.B, b.Promote = b.matrix(formats[s.fp8[0]], s.m, s.k, false), b.matrix(formats[s.fp8[1]], s.k, s.n, true), s.promote
+	}
+	if s.blocks {
+		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.flipA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.flipB)
+		b.ScaleA, b.ScaleB = &down, &across
+	}
 	if s.sharedB {
 		b.B.Batch = dims(b.Batch, 0)
 	}
@@ -57,7 +74,7 @@ func (b builder) matrix(dtype graph.DType, rows, cols int, flipped bool) plan.Ma
 		m.Rows, m.Cols = m.Cols, m.Rows
 		return m
 	}
-	stride := ceilDiv(cols, tmaAlign) * tmaAlign
+	stride := ceilDiv(cols, aligned(dtype)) * aligned(dtype)
 	buffer := &plan.Buffer{DType: dtype, Len: b.Batch * rows * stride}
 	return plan.Matrix{View: plan.View{Buffer: buffer, Rows: dims(rows, stride), Cols: dims(cols, 1)}, Batch: dims(b.Batch, rows*stride)}
 }
@@ -81,7 +98,7 @@ func (b builder) push(in plan.Instr) int {
 	return len(b.Epilogue.Instrs) - 1
 }
 
-func (b builder) first() int                  { return b.push(plan.Instr{Kind: plan.First}) }
+func (b builder) first() int                  { return b.sum(plan.Instr{Kind: plan.First}) }
 func (b builder) load(v plan.View) int        { return b.push(plan.Instr{Kind: plan.Load, View: v}) }
 func (b builder) constant(x float64) int      { return b.push(plan.Instr{Kind: plan.Const, Value: x}) }
 func (b builder) add(x, y int) int            { return b.apply(graph.Add, x, y) }
@@ -98,11 +115,45 @@ func (b builder) store(value int, v plan.View) {
 	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Value: value, View: v})
 }
 
+// twin is a matrix like m in a buffer of its own.
+func twin(m *plan.Matrix) *plan.Matrix {
+	if m == nil {
+		return nil
+	}
+	other := *m
+	other.Buffer = &plan.Buffer{DType: m.Buffer.DType, Len: m.Buffer.Len}
+	return &other
+}
+
 func (b builder) second() int {
-	b2 := b.B
-	b2.Buffer = &plan.Buffer{DType: b.dtype, Len: b.B.Buffer.Len}
-	b.B2 = &b2
-	return b.push(plan.Instr{Kind: plan.Second})
+	b.B2, b.ScaleB2 = twin(&b.B), twin(b.ScaleB)
+	return b.sum(plan.Instr{Kind: plan.Second})
+}
+
+// scale is a number a little above 1 that takes a load and a division to find.
+func (b builder) scale() int {
+	x := b.apply(graph.Abs, b.load(b.strided(graph.F32, 0, 0)))
+	return b.apply(graph.Div, b.add(x, b.constant(5)), b.add(x, b.constant(4)))
+}
+
+// sum gives a product's sums, with a scale if its operands are FP8.
+func (b builder) sum(in plan.Instr) int {
+	if !b.A.Buffer.DType.IsFP8() {
+		return b.push(in)
+	}
+	return b.mul(b.push(in), b.scale())
+}
+
+func (b builder) measure(value int) {
+	peak := plan.View{Buffer: &plan.Buffer{DType: graph.F32, Len: 2}, Offset: 1}
+	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Mode: plan.AbsMax, Value: value, View: peak})
+}
+
+func (b builder) quantize(value int, d graph.DType) { b.store(b.mul(value, b.scale()), b.full(d)) }
+
+func (b builder) geglu() int {
+	gate, _ := b.gelu(b.first(), false)
+	return b.mul(gate, b.second())
 }
 
 func (b builder) dropout(x int) int {
@@ -136,7 +187,7 @@ func rope(swap int, dtype graph.DType) func(builder) {
 			v.Rows, v.Cols = append(dims(b.Epilogue.Rows/rows, 0), v.Rows...), append(dims(b.N/head, 0), v.Cols...)
 			return b.load(v)
 		}
-		b.result(b.add(b.mul(b.first(), table()), b.mul(b.push(plan.Instr{Kind: plan.First, Swap: swap}), table())))
+		b.result(b.add(b.mul(b.first(), table()), b.mul(b.sum(plan.Instr{Kind: plan.First, Swap: swap}), table())))
 	}
 }
 
@@ -144,6 +195,7 @@ func rope(swap int, dtype graph.DType) func(builder) {
 var tails = map[string]func(b builder){
 	"plain": func(b builder) { b.result(b.first()) },
 	"wide":  func(b builder) { b.store(b.first(), b.full(graph.F32)) },
+	"sums":  func(b builder) { b.store(b.push(plan.Instr{Kind: plan.First}), b.full(graph.F32)) },
 	"residual": func(b builder) {
 		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.load(b.full(b.dtype))))
 	},
@@ -155,9 +207,25 @@ var tails = map[string]func(b builder){
 		b.result(y)
 		b.result(b.dropout(y))
 	},
-	"geglu": func(b builder) {
-		gate, _ := b.gelu(b.first(), false)
-		b.result(b.mul(gate, b.second()))
+	"geglu":           func(b builder) { b.result(b.geglu()) },
+	"geglu_quantized": func(b builder) { b.quantize(b.geglu(), graph.E4M3) },
+	"geglu_measured": func(b builder) {
+		y := b.geglu()
+		b.result(y)
+		b.measure(y)
+	},
+	"measured": func(b builder) {
+		x := b.first()
+		b.result(x)
+		b.quantize(x, graph.E5M2)
+		b.measure(x)
+	},
+	// The second magnitude is larger in a tile's overhang, where the sums are zero.
+	"measured_twice": func(b builder) {
+		x := b.first()
+		b.quantize(x, graph.E4M3)
+		b.measure(x)
+		b.measure(b.apply(graph.Select, x, b.constant(2), b.constant(3)))
 	},
 	"geglu_saving": func(b builder) {
 		g, u := b.first(), b.second()

@@ -35,7 +35,7 @@ func (s *signature) tensorMap(t tiled) string {
 }
 
 // ownName matches the names of an epilogue's parameters.
-var ownName = regexp.MustCompile(`\b(p\d+|random|state)\b`)
+var ownName = regexp.MustCompile(`\b(p\d+|random|state|tally)\b`)
 
 // own renames the parameters in some code, so that they differ between members.
 func (s *signature) own(code string) string {
@@ -68,6 +68,7 @@ func recipe(name string, members ...member) kernel.Recipe {
 			b2 = sig.tensorMap(m.b[1].tiled)
 		}
 		maps, init := m.epilogue.bind(&sig)
+		maps += ", " + m.bindScales(&sig)
 		launch.Grid[0] += m.blocks(m.config)
 		// With room for two, blocks that start early would crowd onto the first SMs to come free.
 		launch.SharedBytes = max(launch.SharedBytes, m.sharedBytes(m.config), m.gpu.SharedBytes/2+barrierBytes)
@@ -90,7 +91,7 @@ func recipe(name string, members ...member) kernel.Recipe {
 }
 
 // rightBytes is the size of one batch entry of B and B2.
-func (p *problem) rightBytes() int { return 2 * p.K * p.N * len(p.b) }
+func (p *problem) rightBytes() int { return p.B.Buffer.DType.Size() * p.K * p.N * len(p.b) }
 
 func (p *problem) configSource(c config) string {
 	warmSteps, warmEpilogueSteps := 0, 0
@@ -102,7 +103,7 @@ func (p *problem) configSource(c config) string {
 	}
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, "  static constexpr "+format+";\n", args...) }
-	fmt.Fprintf(&b, "struct Cfg {\n  using T = %s;\n", emit.Type(p.A.Buffer.DType))
+	fmt.Fprintf(&b, "struct Cfg {\n  using TA = %s;\n  using TB = %s;\n%s", emit.Type(p.A.Buffer.DType), emit.Type(p.B.Buffer.DType), p.scalesSource())
 	line("int kBatch = %d, kM = %d, kN = %d, kK = %d, kProducts = %d", p.Batch, p.M, p.N, p.K, len(p.b))
 	line("Major kMajorA = %s, kMajorB = %s", p.a.major(), p.b[0].major())
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
@@ -110,6 +111,8 @@ func (p *problem) configSource(c config) string {
 	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.strip, c.splitK)
 	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
 	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
+	line("int kPromote = %d, kSlice = %d, kParts = %d", p.promote, c.slice, c.parts)
+	line("bool kHoldA = %t, kOrdered = %t, kScaled = %t", c.holdsA, c.ordered, c.scaled)
 	line("bool kSpreadChores = %t", p.spreadsChores(c))
 	line("int kWarmSteps = %d, kWarmEpilogueSteps = %d", warmSteps, warmEpilogueSteps)
 	resultBytes := 2 * p.Batch * p.M * p.N

@@ -55,6 +55,8 @@ type TensorMap struct {
 	Strides []int // in bytes, for every axis but the first
 	Box     []int // in elements
 	Swizzle int   // 0, 32, 64 or 128 bytes
+	// WideLines makes L2 fetch 256 bytes around what it misses, rather than 128.
+	WideLines bool
 }
 
 // Elem is a tensor map's element type. Its values are the driver's.

@@ -56,6 +56,7 @@ func (a Addresses) arguments(args []kernel.Arg) ([]unsafe.Pointer, error) {
 		case kernel.TensorMap:
 			encoded, err := driver.Tiling{
 				Base: a.Of(arg.Base), Elem: uint32(arg.Elem), Sizes: arg.Sizes, Strides: arg.Strides, Box: arg.Box, Swizzle: arg.Swizzle,
+				WideLines: arg.WideLines,
 			}.Encode()
 			if err != nil {
 				return nil, fmt.Errorf("argument %d: %w", i, err)

@@ -18,7 +18,8 @@ func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error)
 	if min(p.Batch, p.M, p.N, p.K) < 1 {
 		return kernel.Recipe{}, fmt.Errorf("product %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
 	}
-	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, func(s plan.Store) bool { return s.Mode != plan.Each }) {
+	reduces := func(s plan.Store) bool { return s.Mode != plan.Each && s.Mode != plan.AbsMax }
+	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, reduces) {
 		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
 	}
 	if p.Swap() != 0 {
@@ -67,7 +68,10 @@ func splitEpilogue(s *emit.Sequence, p *plan.Product, splits int) (partial, fini
 		finish.Instrs = append(finish.Instrs, in)
 	}
 	for _, store := range flat.Stores {
-		finish.Stores = append(finish.Stores, plan.Store{Mode: plan.PerRow, Value: store.Value + 1, View: turned(store.View)})
+		if store.Value++; store.Mode == plan.Each {
+			store.Mode, store.View = plan.PerRow, turned(store.View)
+		}
+		finish.Stores = append(finish.Stores, store)
 	}
 	return partial, finish
 }
@@ -82,18 +86,22 @@ func multiply(s *emit.Sequence, p *plan.Product, epilogue *plan.Loop, t tiling, 
 	if p.B2 != nil {
 		second = *p.B2
 	}
-	operands := []operand{leftOperand(p.A), rightOperand(p.B), rightOperand(second)}
+	operands := []operand{leftOperand(p.A, p.ScaleA), rightOperand(p.B, p.ScaleB), rightOperand(second, p.ScaleB2)}
 	wide := emit.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)})
 	for _, o := range operands {
-		wide = wide || emit.Wide(o.View, o.Batch...)
+		wide = wide || o.wide()
 	}
 
-	element, across := emit.Type(p.A.Buffer.DType), loop.Across(epilogue)
-	var text strings.Builder
+	element, across := emit.Type(tileType(p.A.Buffer.DType)), loop.Across(epilogue)
+	var text, params, inits strings.Builder
 	var args []kernel.Arg
 	for i, o := range operands {
-		text.WriteString(o.define([]string{"A", "B", "B2"}[i], []int{p.M, p.N, p.N}[i], p.K, wide))
-		args = append(args, kernel.At(o.Buffer, 0))
+		kind := []string{"A", "B", "B2"}[i]
+		text.WriteString(o.define(kind, []int{p.M, p.N, p.N}[i], p.K, wide))
+		declarations, values, init := o.bind(strings.ToLower(kind))
+		params.WriteString(declarations)
+		inits.WriteString(kind + init + ", ")
+		args = append(args, values...)
 	}
 	fmt.Fprintf(&text, `struct P {
   using Index = %s;
@@ -108,9 +116,9 @@ func multiply(s *emit.Sequence, p *plan.Product, epilogue *plan.Loop, t tiling, 
 
 	s.Add(emit.Kernel{
 		Name: name, Header: "portable_gemm.cuh", Definitions: text.String(),
-		Params:     fmt.Sprintf("const %s* a, const %[1]s* b, const %[1]s* b2, %s", element, body.Params()),
+		Params:     params.String() + body.Params(),
 		Args:       append(args, body.Args()...),
-		Statements: "product<P>(A{a}, B{b}, B2{b2}, Epilogue" + body.Init() + ");",
+		Statements: "product<P>(" + inits.String() + "Epilogue" + body.Init() + ");",
 		Blocks:     t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
 	})
 }

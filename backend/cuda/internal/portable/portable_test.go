@@ -103,6 +103,41 @@ func TestShapes(t *testing.T) {
 	cases(convolution(convolution(s, bf16, 4, 16, 40, 16), f64, 3, 1, 6, 7)).Check(t)
 }
 
+// eightBit gives p FP8 operands, block scales if it is given their order, and a largest magnitude.
+func eightBit(p *plan.Product, a, b graph.DType, scales byte) *plan.Product {
+	blocks := p.K / plan.Block
+	scale := func(rows, cols int) *plan.Matrix {
+		if scales == 0 {
+			return nil
+		}
+		m := matrix(graph.E8M0, p.Batch, rows, cols, scales)
+		return &m
+	}
+	p.A.Buffer.DType, p.B.Buffer.DType, p.Promote = a, b, plan.DefaultPromote
+	p.ScaleA, p.ScaleB = scale(p.M, blocks), scale(blocks, p.N)
+	if p.B2 != nil {
+		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
+	}
+	peak := plan.Store{Mode: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
+	p.Epilogue.Stores = append(p.Epilogue.Stores, peak)
+	return p
+}
+
+func eightBitSteps() steps {
+	const e4m3, e5m2 = graph.E4M3, graph.E5M2
+	return steps{
+		"odd":         eightBit(product(bf16, 3, 37, 45, 67, "NT"), e5m2, e4m3, 0),
+		"split":       eightBit(product(bf16, 1, 24, 40, 3008, "NT"), e4m3, e5m2, 'N'),
+		"dual blocks": eightBit(gated(bf16, 136, 72, 96, "TNT"), e4m3, e4m3, 'T'),
+	}
+}
+
+func TestFP8CompilesForAmpere(t *testing.T) {
+	kerneltest.Compile(t, kerneltest.A100, cases(eightBitSteps()).Recipes(t, kerneltest.A100)...)
+}
+
+func TestFP8(t *testing.T) { cases(eightBitSteps()).Check(t) }
+
 func TestSplitSumsRepeatExactly(t *testing.T) {
 	p := product(f32, 1, 32, 9, 50_000, "NT")
 	recipe := cases(steps{"": p}).Recipes(t, kerneltest.H100)[0]

@@ -57,7 +57,9 @@ func (t tiling) resident(p *plan.Product) int {
 // sharedBytes bounds the size of ProductStorage, however its tiles are turned.
 func (t tiling) sharedBytes(p *plan.Product) int {
 	const padding, unusedTile = 16, 8
-	tile := func(outer int) int { return outer*t.depth*p.A.Buffer.DType.Size() + max(outer, t.depth)*padding }
+	tile := func(outer int) int {
+		return outer*t.depth*tileType(p.A.Buffer.DType).Size() + max(outer, t.depth)*padding
+	}
 	stage := tile(t.m) + products(p)*tile(t.n) + tile(unusedTile)
 	return max(2*stage, t.sums(p)+products(p)*t.m*padding)
 }
@@ -67,7 +69,7 @@ func (t tiling) sharedBytes(p *plan.Product) int {
 func chooseTiling(p *plan.Product, gpu kernel.GPU) tiling {
 	side := func(extent int) int { return min(max(emit.CeilPow2(extent), minTile), maxTile) }
 	t := tiling{m: side(p.M), n: side(p.N), depth: 16}
-	if p.A.Buffer.DType.Size() == 2 && p.Epilogue.Compute == graph.F32 {
+	if tileType(p.A.Buffer.DType).Size() == 2 && p.Epilogue.Compute == graph.F32 {
 		t.depth, t.tensorCores = 32, true
 	}
 	steps := emit.CeilDiv(p.K, t.depth)

@@ -16,6 +16,11 @@ func keyOf(w plan.Work) (string, bool) {
 		if w.B2 != nil {
 			op = "dual_gemm"
 		}
+		if w.ScaleA != nil || w.ScaleB != nil {
+			op += " blocks"
+		} else if w.A.Buffer.DType.IsFP8() {
+			op += fmt.Sprint(" promote=", w.Promote)
+		}
 		return fmt.Sprintf("%s %s by %s batch=%d m<=%d n=%d k=%d then %s",
 			op, layout(w.A.View), layout(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
 	case *plan.Attention:
@@ -67,7 +72,11 @@ func epilogue(l *plan.Loop) string {
 		}
 	}
 	for _, s := range l.Stores {
-		words = append(words, "to", layout(s.View))
+		if s.Mode == plan.AbsMax {
+			words = append(words, "to absmax")
+		} else {
+			words = append(words, "to", layout(s.View))
+		}
 	}
 	return strings.Join(words, " ")
 }
