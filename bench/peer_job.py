@@ -22,7 +22,7 @@ class Job:
     family: str
     size: dict[str, int]
     device: str  # "cuda" or "cpu"
-    precision: str  # "bf16", "tf32" or "native"
+    precision: str  # "bf16", "fp8", "tf32" or "native"
     threads: int
     budget_s: float  # for timing
     lock: str

@@ -19,6 +19,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 LEARN_RATE = 1e-4
+E4M3_MAX = 448.0
+CODE_DEVIATION = 64.0
+GATED_SCALE = 16.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Problem:
 
 
 def normal(job: Job, *shape: int, scale: float = 1, mean: float = 0) -> Tensor:
-    dtype = torch.bfloat16 if job.precision == "bf16" else torch.float32
+    dtype = torch.bfloat16 if job.precision in ("bf16", "fp8") else torch.float32
     return torch.empty(shape, device=job.device, dtype=dtype).normal_(mean, scale)
 
 
@@ -80,6 +83,25 @@ def gated(job: Job) -> Problem:
     x, w, rows = normal(job, m, k), normal(job, 2 * n, k, scale=k**-0.5), checks.sample(m)
     function = compiled(job, lambda x, w: models.geglu(torch.nn.functional.linear(x, w)))
     return Problem(lambda: (function(x, w),), lambda out: checks.gated_error(host(out[0][rows]), host(x[rows]), host(w).T))
+
+
+def gated_fp8(job: Job) -> Problem:
+    """Codes in and codes out, with cuBLAS's two-level accumulation. The scales are those of fp8.go."""
+    m, k, n, e4m3 = job.size["m"], job.size["k"], job.size["n"], torch.float8_e4m3fn
+    x, w = (normal(job, rows, k, scale=CODE_DEVIATION).clamp(-E4M3_MAX, E4M3_MAX).to(e4m3) for rows in (m, 2 * n))
+    factors = (1 / CODE_DEVIATION, k**-0.5 / CODE_DEVIATION, GATED_SCALE)
+    scales, rows = [torch.tensor(f, device=job.device, dtype=torch.float32) for f in factors], checks.sample(m)
+
+    def forward(x: Tensor, w: Tensor, descale_x: Tensor, descale_w: Tensor, scale: Tensor) -> Tensor:
+        y = torch._scaled_mm(x, w.t(), descale_x, descale_w, out_dtype=torch.bfloat16, use_fast_accum=False)
+        return (models.geglu(y.float()) * scale).clamp(-E4M3_MAX, E4M3_MAX).to(e4m3)
+
+    def error(out: Tensors) -> float:
+        got, left, right = (host(codes.bfloat16()[picked]) for codes, picked in ((out[0], rows), (x, rows), (w, slice(None))))
+        return checks.gated_error(got / GATED_SCALE, left * factors[0], right.T * factors[1])
+
+    function = compiled(job, forward)
+    return Problem(lambda: (function(x, w, *scales),), error)
 
 
 def flex(job: Job) -> models.Attend:
@@ -211,7 +233,7 @@ def prepare(job: Job) -> Prepared:
     torch.manual_seed(1)
     torch.set_num_threads(job.threads)
     torch.set_float32_matmul_precision("high" if job.precision == "tf32" else "highest")
-    build = {"residual": residual, "gated": gated, "attention": attention}.get(job.family, whole_model)
+    build = {"residual": residual, "gated": gated, "gated_fp8": gated_fp8, "attention": attention}.get(job.family, whole_model)
     if job.device == "cuda":
         return prepare_on_gpu(job, build)
     problem = build(job)
