@@ -57,3 +57,17 @@ template <class Body> struct Peaks {
     }
   }
 };
+
+// take_turns calls work(n, peaks) for a block's share of the numbers below kCount.
+// Each block has one, unless there are peaks: handing those in takes about as long
+// as one piece of work does, so the grid may then be smaller.
+template <u64 kCount, class Body, class Work> FG_INLINE void take_turns(const Body& body, Work work) {
+  Peaks<Body> peaks;
+  if constexpr (Body::kPeaks == 0) {
+    work(blockIdx.x, peaks);
+  } else {
+#pragma unroll 1
+    for (typename Body::Index n = blockIdx.x; n < kCount; n += gridDim.x) work(n, peaks);
+    peaks.store_by_blocks(body);
+  }
+}

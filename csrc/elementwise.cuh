@@ -21,6 +21,13 @@ FG_INLINE f32 min(f32 a, f32 b) {
 
 template <class T> FG_INLINE T softplus(T x) { return max(x, T(0)) + log1p(exp(-fabs(x))); }
 
+// over_power divides by a power of two, whose reciprocal the approximation gets exactly.
+FG_INLINE f32 over_power(f32 a, f32 power) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(power));
+  return a * power;
+}
+FG_INLINE f64 over_power(f64 a, f64 power) { return a / power; }
+
 // rounded_mul is a product that the compiler may not merge into a following sum.
 FG_INLINE f32 rounded_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
 FG_INLINE f64 rounded_mul(f64 a, f64 b) { return __dmul_rn(a, b); }

@@ -1,10 +1,11 @@
 // Loops that reduce rows, sum columns, or both. Body is generated.
 //
-// No atomics are used, so every sum has one order and results repeat exactly.
+// No sum uses atomics, so each has one order and results repeat exactly.
 // A thread beyond the last row or column reads a valid one and discards the
 // result. That keeps the code straight, so that the compiler can issue all loads
 // first and carry values from one stage to the next.
 #pragma once
+#include "absmax.cuh"
 #include "elementwise.cuh"
 #include "grid.cuh"
 
@@ -99,6 +100,7 @@ template <class L, u32 kSlabs, class Body> FG_INLINE void sum_columns(const Body
   const bool inside = Body::kCols % kTile == 0 || own < Body::kCols;
   const Index col = inside ? own : 0;
   ColumnSums<Body, L> sums;
+  Peaks<Body> peaks;
 #pragma unroll 1
   for (Index first = slab * kBand + L::group(); first < Body::kRows; first += kSlabs * kBand) {
     const auto present = [=](int h) { return Body::kRows % kBand == 0 || first + h * L::kGroups < Body::kRows; };
@@ -112,9 +114,11 @@ template <class L, u32 kSlabs, class Body> FG_INLINE void sum_columns(const Body
       if (!present(h)) continue;
       if (inside) body.store(out, row, col);
       sums.add(out);
+      if (inside) peaks.add(out);
     }
   }
   sums.store(body, slab, own);
+  peaks.store_by_blocks(body);
 }
 
 // RowReader passes over one thread's share of a row. A row that fits the
@@ -188,7 +192,8 @@ FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real*
 }
 
 // reduce_band runs one row for each group.
-template <class L, class Body> FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSums<Body, L>* sums) {
+template <class L, class Body>
+FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSums<Body, L>* sums, Peaks<Body>& peaks) {
   using Index = typename Body::Index;
   using Real = typename Body::Real;
   __shared__ Real cells[Body::kReductions][L::Row::kCells];
@@ -200,6 +205,7 @@ template <class L, class Body> FG_INLINE void reduce_band(const Body& body, RowR
     if (!present || !inside) return;
     body.store(out, row, col);
     sums[h].add(out);
+    peaks.add(out);
   });
   // A per-row store may replace a value that the last pass has just read again.
   if constexpr (!RowReader<Body, L>::kFits) {
@@ -209,30 +215,48 @@ template <class L, class Body> FG_INLINE void reduce_band(const Body& body, RowR
   if (present && L::lane() == 0) body.store_row(body.compute(reader.in[0], row, 0, nullptr, nullptr, reduced), row);
 }
 
-// reduce_rows runs a loop with row reductions. With column sums too, rows must
-// fit in registers, and each block is a slab: it takes every gridDim.x-th band.
-template <class L, class Body> FG_INLINE void reduce_rows(const Body& body) {
+// reduce_bands loads kBands bands from the row `first` on, and then reduces them.
+template <class L, int kBands, class Body, class Index> FG_INLINE void reduce_bands(const Body& body, Index first, Peaks<Body>& peaks) {
+  const RowReader<Body, L> reader(body, first);
+  if constexpr (kBands > 1) reduce_bands<L, kBands - 1>(body, first + L::kGroups, peaks);
+  ColumnSums<Body, L> none[L::kHeld];
+  reduce_band(body, reader, none, peaks);
+}
+
+// reduce_rows runs a loop with row reductions. Rows that a warp reduces alone may go
+// kBands whole bands at a time, to have more loads in flight.
+template <class L, int kBands, class Body> FG_INLINE void reduce_rows(const Body& body) {
+  using Index = typename Body::Index;
+  constexpr Index kStep = kBands * L::kGroups;
+  static_assert(kBands == 1 || (L::Row::kParts == 1 && Body::kRows % kStep == 0));
+  take_turns<(Body::kRows + kStep - 1) / kStep>(body, [&](Index turn, Peaks<Body>& peaks) {
+    reduce_bands<L, kBands>(body, turn * kStep, peaks);
+    // With more stages, each one's meeting guards the cells of the others.
+    if constexpr (Body::kPeaks > 0 && Body::kStages == 1) L::Row::meet();
+  });
+}
+
+// reduce_and_sum runs a loop with row reductions and column sums. Rows must fit in
+// registers, and each block is a slab: it takes every gridDim.x-th band.
+template <class L, class Body> FG_INLINE void reduce_and_sum(const Body& body) {
   using Index = typename Body::Index;
   using Reader = RowReader<Body, L>;
+  static_assert(Reader::kFits, "column sums need the whole row in registers");
   ColumnSums<Body, L> sums[L::kHeld];
+  Peaks<Body> peaks;
   Reader reader(body, Index(blockIdx.x) * L::kGroups);
-  if constexpr (Body::kColumnSums == 0) {
-    reduce_band(body, reader, sums);
-  } else {
-    static_assert(Reader::kFits, "column sums need the whole row in registers");
-    // Few blocks fit beside the sums, so where registers allow, each loads its next band while it works.
-    constexpr bool kAhead = L::kHeld == 1;
+  // Few blocks fit beside the sums, so where registers allow, each loads its next band while it works.
+  constexpr bool kAhead = L::kHeld == 1;
 #pragma unroll 1
-    for (Index first = blockIdx.x * L::kGroups; first < Body::kRows;) {
-      const Reader current = reader;
-      first += gridDim.x * L::kGroups;
-      if (kAhead && first < Body::kRows) reader = Reader(body, first);
-      reduce_band(body, current, sums);
-      if (!kAhead && first < Body::kRows) reader = Reader(body, first);
-      // With more stages, each one's meeting guards the cells of the others.
-      if constexpr (Body::kStages == 1) L::Row::meet();
-    }
-#pragma unroll
-    for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, Reader::column(0, h));
+  for (Index first = blockIdx.x * L::kGroups; first < Body::kRows;) {
+    const Reader current = reader;
+    first += gridDim.x * L::kGroups;
+    if (kAhead && first < Body::kRows) reader = Reader(body, first);
+    reduce_band(body, current, sums, peaks);
+    if (!kAhead && first < Body::kRows) reader = Reader(body, first);
+    if constexpr (Body::kStages == 1) L::Row::meet();
   }
+#pragma unroll
+  for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, Reader::column(0, h));
+  peaks.store_by_blocks(body);
 }

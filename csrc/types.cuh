@@ -73,8 +73,14 @@ template <class T> FG_INLINE u32 widen2(u16 pair) {
   return halves;
 }
 
-// cast converts between element types, rounding to nearest even. FP8 saturates,
-// and an e8m0 is the least power of two that is no less than x.
+// ceil_e8m0 is the least power of two from 2^-127 to 2^127 that is no less than x, or NaN.
+FG_INLINE float ceil_e8m0(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00400000;\n\tmin.NaN.f32 %0, %0, 0f7f000000;" : "+f"(x));
+  const float up = __uint_as_float((__float_as_uint(x) + 0x7fffffu) & 0x7f800000u);
+  return x > 0x1p-127f ? up : x;
+}
+
+// cast converts between element types, rounding to nearest even. FP8 saturates, and e8m0 rounds up.
 template <class To, class From> FG_INLINE To cast(From x) {
   if constexpr (kSame<To, From>) {
     return x;
@@ -87,12 +93,11 @@ template <class To, class From> FG_INLINE To cast(From x) {
   } else if constexpr (kFP8<From>) {
     return cast<To>(f16{u16(widen2<From>(x.bits))});
   } else if constexpr (kSame<From, e8m0>) {
-    return cast<To>(__uint_as_float(x.bits == 0 ? 0x00400000u : x.bits == 255 ? 0x7fffffffu : u32(x.bits) << 23));
+    return cast<To>(__uint_as_float(max(u32(x.bits) << 23, 0x00400000u) | (x.bits + 1 & 256) << 14));
   } else if constexpr (kFP8<To>) {
     return To{u8(narrow2<To>(float(x), 0.0f))};
   } else if constexpr (kSame<To, e8m0>) {
-    const float size = float(x);
-    return e8m0{u8(size != size ? 255 : size <= 0x1p-127f ? 0 : min((__float_as_uint(size) + 0x7fffffu) >> 23, 254u))};
+    return e8m0{u8(__float_as_uint(ceil_e8m0(float(x))) >> 23)};
   } else if constexpr (kSame<To, bf16>) {
     bf16 narrow;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(float(x)));

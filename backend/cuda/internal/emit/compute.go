@@ -87,7 +87,9 @@ func (w *writer) varying() []bool {
 			varies[i] = slices.ContainsFunc(in.Args, func(a int) bool { return varies[a] })
 		case plan.First, plan.Second:
 			varies[i] = true
-		case plan.Const, plan.RowSum, plan.RowMax:
+		case plan.RowSum, plan.RowMax:
+			varies[i] = w.height > 0
+		case plan.Const:
 		}
 	}
 	return varies
@@ -113,6 +115,9 @@ func (w *writer) value(i int) string {
 	case plan.Keep, plan.Uniform:
 		return fmt.Sprintf("d%d.get<Real>(i)", i)
 	case plan.RowSum, plan.RowMax:
+		if w.height > 0 {
+			return fmt.Sprintf("reduced[%d * kWidth + i]", slices.Index(Reductions(w.loop), i))
+		}
 		return fmt.Sprintf("reduced[%d]", slices.Index(Reductions(w.loop), i))
 	case plan.First:
 		return "first[i]"
@@ -130,7 +135,14 @@ func (b *Body) Formula(i int) string {
 	if in.Kind == plan.Const {
 		return literal(in.Value, b.loop.Compute)
 	}
+	if in.Op == graph.Div && isE8M0(b.loop.Instrs[in.Args[1]]) {
+		return formula{exact: "op::over_power($0, $1)"}.apply(full, in.Args)
+	}
 	return formulas[in.Op].apply(b.accuracy[i], in.Args)
+}
+
+func isE8M0(in plan.Instr) bool {
+	return in.Op == graph.CeilE8M0 || in.Kind == plan.Load && in.View.Buffer.DType == graph.E8M0
 }
 
 // collect files column i's values under the results that they belong to.

@@ -159,16 +159,19 @@ func (b *Body) Init() string {
 
 // Struct defines a struct that handles width columns at a time: 1, 2, 4, 8 or 16.
 func (b *Body) Struct(name string, width int) string {
-	w := &writer{Body: b, width: width}
+	return (&writer{Body: b, width: width}).define(name)
+}
+
+func (w *writer) define(name string) string {
 	w.line("struct %s {", name)
-	w.line("  using Real = %s;", Type(b.loop.Compute))
-	w.line("  using Index = %s;", IndexType(b.wide))
-	w.line("  static constexpr Index kRows = %d, kCols = %d;", b.loop.Rows, b.loop.Cols)
-	w.line("  static constexpr int kWidth = %d;", width)
-	for _, decl := range b.pointers() {
+	w.line("  using Real = %s;", Type(w.loop.Compute))
+	w.line("  using Index = %s;", IndexType(w.wide))
+	w.line("  static constexpr Index kRows = %d, kCols = %d;", w.loop.Rows, w.loop.Cols)
+	w.line("  static constexpr int kWidth = %d;", w.width)
+	for _, decl := range w.pointers() {
 		w.line("  %s;", decl)
 	}
-	if b.random {
+	if w.random {
 		w.line("  RandomState random;")
 	}
 	w.peaks()
@@ -177,6 +180,9 @@ func (b *Body) Struct(name string, width int) string {
 	w.results()
 	w.compute()
 	w.stores()
+	if w.height > 0 {
+		w.patchStores()
+	}
 	w.line("};")
 	return w.text.String()
 }
@@ -184,8 +190,9 @@ func (b *Body) Struct(name string, width int) string {
 // writer writes one struct.
 type writer struct {
 	*Body
-	width int
-	text  strings.Builder
+	width  int
+	height int // of a patch; 0 for other skeletons
+	text   strings.Builder
 }
 
 func (w *writer) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }

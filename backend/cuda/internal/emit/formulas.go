@@ -67,9 +67,9 @@ var formulas = map[graph.Op]formula{
 	graph.Ne:       {exact: "Real($0 != $1)", jumps: true},
 	graph.Select:   {exact: "$0 != 0 ? $1 : $2"},
 
-	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>($0))", jumps: true},
-	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>($0))", jumps: true},
-	graph.CeilE8M0:  {exact: "cast<Real>(cast<e8m0>($0))", jumps: true},
+	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>($0))"},
+	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>($0))"},
+	graph.CeilE8M0:  {exact: "Real(ceil_e8m0($0))", jumps: true},
 }
 
 func (f formula) arity() int { return strings.Count(f.exact, "$") }
@@ -115,7 +115,7 @@ func accuracies(l *plan.Loop) []accuracy {
 		}
 		for _, a := range in.Args {
 			raise(a, min(need[i], full))
-			quantized[a] = quantized[a] || quantized[i]
+			quantized[a] = quantized[a] || quantized[i] || in.Op.Rounds().IsFP8()
 		}
 		if in.Kind == plan.RowMax {
 			raise(in.Args[0], rounded)

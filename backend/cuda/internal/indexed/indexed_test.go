@@ -47,6 +47,7 @@ func TestMatchesReference(t *testing.T) {
 		"embedding": indexed(1, 1000, 700, 264, graph.F32, graph.BF16),
 		"repeats":   indexed(3, 5, 300, 16, graph.BF16, graph.BF16),
 		"labels":    indexed(40, 10, 7, 1, graph.F64, graph.F64),
+		"codes":     indexed(2, 40, 9, 48, graph.E4M3, graph.BF16),
 		"odd":       indexed(2, 33, 1, 7, graph.F16, graph.F32),
 	}).Check(t)
 }

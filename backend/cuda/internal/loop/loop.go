@@ -1,6 +1,6 @@
-// Package loop runs a plan.Loop at memory speed. It picks one of three
-// skeletons, for pointwise work, column sums and row reductions, and lays
-// threads out so that the largest views are read and written in whole sectors.
+// Package loop runs a plan.Loop at memory speed. It picks one of four
+// skeletons, for pointwise work, transpositions, column sums and row reductions,
+// and lays threads out so that the largest views are read and written in whole sectors.
 package loop
 
 import (
@@ -41,6 +41,10 @@ func Append(s *emit.Sequence, l *plan.Loop, name string) {
 		s.Fail(fmt.Errorf("loop %s uses a product's sums, but is no epilogue", name))
 		return
 	}
+	if p, ok := patched(l); ok {
+		p.add(s, name)
+		return
+	}
 	reducesRows, sumsColumns := l.Reduces()
 	if reducesRows {
 		reduceRows(s, l, name)
@@ -58,18 +62,34 @@ func Append(s *emit.Sequence, l *plan.Loop, name string) {
 	}
 }
 
+// turns is the size of the grid for some blocks' worth of work. See take_turns in absmax.cuh.
+func turns(l *plan.Loop, blocks, threads, sms int) int {
+	if !l.Measures() {
+		return blocks
+	}
+	return emit.CeilDiv(blocks, emit.CeilDiv(blocks, measuringThreads/threads*sms))
+}
+
 // add appends a launch of k on l's code, width columns at a time, as the struct Body.
 func add(s *emit.Sequence, l *plan.Loop, width int, k emit.Kernel) {
+	addBody(s, l, k, func(body *emit.Body, k *emit.Kernel) {
+		k.Definitions = body.Struct("Body", width)
+		if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
+			k.Definitions += body.Struct("Single", 1)
+			k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, body.Init())
+		}
+	})
+}
+
+// addBody leaves it to define to write the struct.
+func addBody(s *emit.Sequence, l *plan.Loop, k emit.Kernel, define func(*emit.Body, *emit.Kernel)) {
 	body, err := emit.New(l)
 	if err != nil {
 		s.Fail(fmt.Errorf("loop %s: %w", k.Name, err))
 		return
 	}
-	k.Definitions, k.Params, k.Args = body.Struct("Body", width), body.Params(), body.Args()
+	k.Params, k.Args = body.Params(), body.Args()
 	k.Statements += "(Body" + body.Init() + ");"
-	if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
-		k.Definitions += body.Struct("Single", 1)
-		k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, body.Init())
-	}
+	define(body, &k)
 	s.Add(k)
 }

@@ -22,10 +22,12 @@ func pointwise(s *emit.Sequence, l *plan.Loop, name string) {
 	tall, wide, tiled := t.transposition()
 	if tiled {
 		width = emit.Pow2Factor(wide, width)
+	} else if l.Measures() { // which leaves no columns over
+		width = emit.Pow2Factor(l.Cols, width)
 	}
 	whole := l.Cols / width
 	packs := t.packsInFlight(width, 4)
-	if !tiled { // these threads are light, so twice as many are resident
+	if !tiled && !l.Measures() && halve { // these threads are light, so twice as many are resident
 		packs = emit.CeilDiv(packs, 2)
 	}
 	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
@@ -39,9 +41,15 @@ func pointwise(s *emit.Sequence, l *plan.Loop, name string) {
 		k.Statements = fmt.Sprintf("in_tiles<%d, %d, %d, %d, %d, %d>", blockThreads, packs, lanes, tileWarps, tall, wide)
 	} else {
 		k.Blocks = emit.CeilDiv(whole, blockThreads*packs)
-		k.Statements = fmt.Sprintf("in_order<%d, %d>", blockThreads, packs)
+		k.Statements = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, backwards && followsItsMaximum(l))
 	}
+	k.Blocks = turns(l, k.Blocks, blockThreads, s.GPU.SMs)
 	add(s, l, width, k)
+}
+
+// followsItsMaximum reports whether l is a cast to FP8 that does not measure its operand, as a pass before it then has.
+func followsItsMaximum(l *plan.Loop) bool {
+	return !l.Measures() && slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.IsFP8() })
 }
 
 // transposition looks for a stream that is contiguous along an outer digit. It

@@ -61,6 +61,9 @@ func randomLoop(r *rand.Rand) *plan.Loop {
 	if !sums || r.IntN(2) == 0 {
 		b.Store(plan.Each, randomView(r, d, rows, cols, false), x)
 	}
+	if r.IntN(4) == 0 {
+		b.Store(plan.AbsMax, scalar(), x)
+	}
 	return &b.Loop
 }
 

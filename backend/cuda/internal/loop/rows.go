@@ -30,14 +30,27 @@ func reduceRows(s *emit.Sequence, l *plan.Loop, name string) {
 		return
 	}
 	k := y.kernel(name)
-	k.Blocks, k.Statements = emit.CeilDiv(l.Rows, y.groups), fmt.Sprintf("reduce_rows<%v>", y)
 	if !sumsColumns {
+		bands := bandsInFlight(l, y, width, s.GPU.SMs)
+		k.Blocks, k.Statements = turns(l, emit.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU.SMs), fmt.Sprintf("reduce_rows<%v, %d>", y, bands)
 		add(s, l, width, k)
 		return
 	}
 	k.Resident = resident(l, y, width*max(y.held, 2)) // with one pack, it also holds the next row's
-	k.Blocks = evenSlabs(k.Blocks, min(k.Resident, 2)*s.GPU.SMs)
+	k.Blocks, k.Statements = evenSlabs(emit.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs), fmt.Sprintf("reduce_and_sum<%v>", y)
 	addSlabs(s, l, width, k.Blocks, k)
+}
+
+// bandsInFlight is more than 1 for many short rows, such as MXFP8's blocks, where one row gives a thread too little to load.
+func bandsInFlight(l *plan.Loop, y layout, width, sms int) int {
+	if y.across || y.lanes > warpSize || y.held > 1 || y.lanes*width < l.Cols {
+		return 1
+	}
+	bands := trafficOf(l).packsInFlight(width, maxBands)
+	for bands > 1 && (l.Rows%(bands*y.groups) != 0 || l.Rows*y.lanes/bands < 2*busyThreads*sms) {
+		bands /= 2
+	}
+	return bands
 }
 
 // rowLayout shares each row among as few threads as keep the memory busy:

@@ -63,6 +63,9 @@ func innermost(d plan.Dims) plan.Dim {
 
 // Width is the number of columns that a thread of l should handle at once.
 func Width(l *plan.Loop) int {
+	if forceWidth > 0 {
+		return forceWidth
+	}
 	limit, longest := 2*emit.VectorBytes/l.Compute.Size(), 1
 	for _, s := range trafficOf(l) {
 		limit = min(limit, emit.VectorBytes/s.size())
@@ -108,4 +111,12 @@ func (t traffic) sectorLanes(width int) int {
 		return 1
 	}
 	return min(sectorBytes/(width*t[0].size()), 8)
+}
+
+// largestLoad is nil if no stream is read.
+func (t traffic) largestLoad() *stream {
+	if i := slices.IndexFunc(t, func(s stream) bool { return !s.stored }); i >= 0 {
+		return &t[i]
+	}
+	return nil
 }
