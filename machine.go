@@ -25,6 +25,8 @@ type Machine struct {
 
 	inputs  map[*G.Node]*residentInput
 	results map[resultKey]*resident.Result
+	// fetched holds the guarded inputs of the run under way. Reading a view or a device pointer costs a copy.
+	fetched map[*G.Node]graph.Tensor
 }
 
 var _ G.VM = (*Machine)(nil)
@@ -64,7 +66,7 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{config: c, inputs: map[*G.Node]*residentInput{}, results: map[resultKey]*resident.Result{}}
+	m := &Machine{config: c, inputs: map[*G.Node]*residentInput{}, results: map[resultKey]*resident.Result{}, fetched: map[*G.Node]graph.Tensor{}}
 	if m.source, err = frontend.Open(g, c.source); err != nil {
 		return nil, err
 	}
@@ -120,6 +122,7 @@ func (m *Machine) RunAll() error {
 
 // run hands the right plan to execute, and delivers its results.
 func (m *Machine) run(execute func(*program) error) error {
+	defer clear(m.fetched)
 	p, err := m.choose()
 	if err != nil {
 		return err

@@ -31,6 +31,7 @@ type program struct {
 	key     planKey
 	device  backend.Device
 	foreign map[*G.Node]*foreign
+	fetched map[*G.Node]graph.Tensor // the machine's
 
 	// These parallel Inputs and Outputs, and are nil for what passes through the host.
 	held    []*residentInput
@@ -67,8 +68,12 @@ func (m *Machine) choose() (*program, error) {
 		if m.current.held[g.Input] != nil { // accepts reads it, and only after it has changed
 			continue
 		}
-		if _, err := m.current.data(g.Input); err != nil {
+		data, err := m.current.data(g.Input)
+		if err != nil {
 			return nil, err
+		}
+		if n := m.current.Inputs[g.Input].Node; n != nil {
+			m.fetched[n] = data
 		}
 	}
 	return m.programs.Get(key, (*program).accepts, func() (*program, error) {
@@ -94,7 +99,7 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 	if err != nil {
 		return nil, err
 	}
-	p := &program{Program: imported, key: key, device: m.config.Device, foreign: m.config.foreign, buffers: make([][]byte, len(imported.Outputs))}
+	p := &program{Program: imported, key: key, device: m.config.Device, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
 	var sig engine.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
@@ -125,6 +130,9 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 // data returns an input's contents on the host.
 func (p *program) data(input int) (graph.Tensor, error) {
 	in := p.Inputs[input]
+	if data, ok := p.fetched[in.Node]; ok {
+		return data, nil
+	}
 	if f := p.foreign[in.Node]; f != nil {
 		return f.data(in)
 	}
