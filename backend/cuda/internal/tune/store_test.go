@@ -2,11 +2,14 @@ package tune
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
 )
 
 // journal collects reports.
@@ -62,4 +65,40 @@ func TestResultsOutliveAFailedWrite(t *testing.T) {
 	if s.results["k"].Choice != "x" || !strings.Contains(j.String(), "only for this process") {
 		t.Errorf("holds %v and reported %q", s.results, j.String())
 	}
+}
+
+// Every release must read this file, and find the result under the same key.
+const version1 = "testdata/version1.json"
+
+func TestVersion1StillOpens(t *testing.T) {
+	key, _ := keyOf(product(graph.BF16, 1000, 512, 1024))
+	results := openStore(version1, t.Errorf).results
+	if got := results["NVIDIA H100 80GB HBM3, 132 SMs: "+key]; got != (result{"64x64-alone-cluster1x2x1-stages8", 8.25}) {
+		t.Errorf("got %v for %q from %v", got, key, results)
+	}
+}
+
+// Whatever the file holds, it is either read or reported, and the next result is kept with those that were read.
+func FuzzTuningFile(f *testing.F) {
+	sound, err := os.ReadFile(version1)
+	if err != nil {
+		f.Fatal(err)
+	}
+	f.Add(sound)
+	f.Add([]byte(`{"format": "fusegraph tuning", "version": 1, "results": {"": null}}`))
+	path := filepath.Join(f.TempDir(), fileName)
+	f.Fuzz(func(t *testing.T, contents []byte) {
+		if err := os.WriteFile(path, contents, 0o600); err != nil {
+			t.Fatal(err)
+		}
+		var j journal
+		s := openStore(path, j.report)
+		if j.Len() > 0 && len(s.results) > 0 {
+			t.Errorf("read %v from a file that was reported: %s", s.results, j.String())
+		}
+		s.put("new", result{"choice", 1})
+		if got := openStore(path, t.Errorf).results; !maps.Equal(got, s.results) {
+			t.Errorf("the file holds %v, want %v", got, s.results)
+		}
+	})
 }

@@ -3,10 +3,12 @@
 package tune
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -38,7 +40,12 @@ type Choice struct {
 // reporter takes lines of progress, or of trouble.
 type reporter func(format string, args ...any)
 
-func logged(format string, args ...any) { log.Printf("fusegraph: "+format, args...) }
+// logged reports to the default logger.
+func logged(level slog.Level) reporter {
+	return func(format string, args ...any) {
+		slog.Log(context.Background(), level, "fusegraph: "+fmt.Sprintf(format, args...))
+	}
+}
 
 // tuner applies stored results, and measures those that are missing.
 type tuner struct {
@@ -51,7 +58,7 @@ var shared = sync.OnceValue(func() *tuner {
 	if dir, err := diskcache.Root(); err == nil && dir != "" {
 		path = filepath.Join(dir, fileName)
 	}
-	return &tuner{store: openStore(path, logged)}
+	return &tuner{store: openStore(path, logged(slog.LevelWarn))}
 })
 
 // Choose returns the tuned way to run w, or nil if there is none. Under
@@ -59,7 +66,7 @@ var shared = sync.OnceValue(func() *tuner {
 // be called from within card.Do.
 func Choose(card *launch.Card, w plan.Work) (*Choice, error) {
 	if os.Getenv("FUSEGRAPH_TUNE") == "1" {
-		return shared().choose(card, w, logged)
+		return shared().choose(card, w, logged(slog.LevelInfo))
 	}
 	return shared().choose(card, w, nil)
 }
