@@ -37,7 +37,7 @@ func viewsOf(w plan.Work) (views []plan.View) {
 		}
 	case *plan.Product:
 		views = viewsOf(&w.Epilogue)
-		for _, m := range []*plan.Matrix{&w.A, &w.B, w.B2} {
+		for _, m := range []*plan.Matrix{&w.A, &w.B, w.B2, w.ScaleA, w.ScaleB, w.ScaleB2} {
 			if m != nil {
 				views = append(views, plan.View{Buffer: m.Buffer, Offset: m.Offset, Rows: slices.Concat(m.Batch, m.Rows), Cols: m.Cols})
 			}

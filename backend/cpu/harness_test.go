@@ -68,7 +68,7 @@ func execute(t *testing.T, isa simd.ISA, threads int, p *plan.Plan, in plantest.
 }
 
 // tolerances are relative to the largest value in a buffer.
-var tolerances = map[graph.DType]float64{graph.F64: 1e-13, graph.F32: 1e-5, graph.F16: 1e-3, graph.BF16: 4e-3}
+var tolerances = map[graph.DType]float64{graph.F64: 1e-13, graph.F32: 1e-5, graph.F16: 1e-3, graph.BF16: 4e-3, graph.E4M3: 0x1p-4, graph.E5M2: 0x1p-3}
 
 // check compares a step with the reference on every instruction set. The step
 // must store nothing else, and give the same bits on any number of threads.

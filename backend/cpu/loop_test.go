@@ -57,6 +57,8 @@ func TestLoops(t *testing.T) {
 			switch {
 			case c.PerRow()[value] && d.oneIn(2):
 				c.store(plan.PerRow, value, d.view(dtype, false, c.Rows, 1))
+			case d.oneIn(6):
+				c.store(plan.AbsMax, value, d.view(graph.F32, false, 1, 1))
 			case d.oneIn(4):
 				c.store(plan.ColumnSum, c.apply(graph.Abs, value), d.view(dtype, false, 1, c.Cols))
 			default:

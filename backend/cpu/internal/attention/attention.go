@@ -31,6 +31,7 @@ type scorer struct {
 	pairs float64 // about how many it computes
 
 	queries, lse, scaleAt, bias *tile.View // a column for each query; nil where absent
+	descale                     *tile.View // of the queries, likewise
 	keys, values                *keyed
 	keep                        *tile.Source
 	function                    *loop.Program
@@ -59,8 +60,8 @@ func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, s
 	s.pairs = float64(a.Batch*a.Heads) * float64(set.Pad(a.Queries)) * float64(seen+s.width)
 
 	s.queries, s.bias = s.columns(env, perQuery(a, a.Q, a.Dim)), s.columns(env, perQuery(a, a.Bias, a.Keys))
-	s.lse, s.scaleAt = s.columns(env, denseRows(a, a.LSE, 1)), s.columns(env, a.ScaleAt)
-	s.keys, s.values = newKeyed(env, set, perKey(a, a.K, a.Dim), a.Dim), newKeyed(env, set, perKey(a, a.V, a.ValueDim), a.ValueDim)
+	s.lse, s.scaleAt, s.descale = s.columns(env, denseRows(a, a.LSE, 1)), s.columns(env, a.ScaleAt), s.columns(env, perQuery(a, a.DescaleQ, 1))
+	s.keys, s.values = newKeyed(env, set, a, a.K, a.DescaleK, a.Dim), newKeyed(env, set, a, a.V, a.DescaleV, a.ValueDim)
 	s.scale, s.peak, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
 	s.scores, s.extra = s.reserve(env, keyBlock), s.reserve(env, keyBlock)
 	if a.Dropout.Scale != 0 {
@@ -161,6 +162,10 @@ func (b *block) loadQueries() simd.Operand {
 		b.scaleAt.Splat(scale, tile.Rect{Rows: 1, Cols: 1})
 	}
 	q := b.load(b.scaled, b.queries, 0, b.Dim)
+	if b.descale != nil {
+		b.load(b.peak, b.descale, 0, 1)
+		b.apply(b.mul, b.Dim, q, q, b.row(b.peak))
+	}
 	b.apply(b.mul, b.Dim, q, q, scale)
 	return scale
 }

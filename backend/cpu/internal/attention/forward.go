@@ -18,6 +18,7 @@ type forward struct {
 	shared int
 
 	out, sinks  *tile.View
+	rounding    *weightRounding // or nil
 	larger      simd.Map
 	one, lowest simd.Operand
 
@@ -34,6 +35,7 @@ func Compile(env *work.Env, step *plan.Step, a *plan.Attention) work.Step {
 	}
 	f.scorer = newScorer(env, step, a, f.shared*a.Queries)
 	f.out, f.sinks = f.columns(env, perQuery(a, a.Out, a.ValueDim)), f.columns(env, sinksOf(a))
+	f.rounding = newWeightRounding(f.set, a)
 	f.larger, f.one, f.lowest = f.set.Map(graph.Max), f.set.Constant(1), f.set.Constant(-math.MaxFloat32)
 	if a.Compute == graph.F64 {
 		f.lowest = f.set.Constant(-math.MaxFloat64)
@@ -83,6 +85,9 @@ func (f *forward) Task(w *work.Worker, task int) {
 		}
 		b.expLess(n, weights, largest)
 		set.ColumnSum(n, b.vectors, total, weights)
+		if f.rounding != nil {
+			f.rounding.apply(&b, n, weights)
+		}
 		if f.keep != nil {
 			b.apply(f.mul, n, weights, weights, b.dropout(j, n))
 		}

@@ -41,6 +41,7 @@ func Views(a *plan.Attention) []plan.View {
 	views := []plan.View{
 		perQuery(a, a.Q, a.Dim), perKey(a, a.K, a.Dim), perKey(a, a.V, a.ValueDim), perQuery(a, a.Out, a.ValueDim),
 		perQuery(a, a.Bias, a.Keys), denseRows(a, a.LSE, 1), sinksOf(a), a.ScaleAt,
+		perQuery(a, a.DescaleQ, 1), perKey(a, a.DescaleK, 1), perKey(a, a.DescaleV, 1),
 	}
 	if s := a.Sequences; s != nil {
 		views = append(views, plan.Dense(s.Queries, 1, listLength(s)), plan.Dense(s.Keys, 1, listLength(s)))
@@ -65,12 +66,16 @@ type keyed struct {
 	view          *tile.View
 	along, across []int // offsets of a block's keys, and of a key's elements
 	converted     work.Area
+	descale       *descale // or nil
 }
 
-func newKeyed(env *work.Env, set *simd.Set, v plan.View, dim int) *keyed {
+func newKeyed(env *work.Env, set *simd.Set, a *plan.Attention, h, factors plan.Heads, dim int) *keyed {
+	v := perKey(a, h, dim)
 	k := &keyed{view: tile.NewView(env, set, v), along: multiples(keyBlock, v.Rows[2].Stride*set.Size), across: multiples(dim, set.Size)}
 	if !k.view.Native {
-		k.along, k.converted = multiples(keyBlock, dim*set.Size), env.Reserve(keyBlock*dim*set.Size)
+		row := set.Pad(dim) * set.Size
+		k.along, k.converted = multiples(keyBlock, row), env.Reserve(keyBlock*row)
+		k.descale = newDescale(env, set, perKey(a, factors, 1))
 	}
 	return k
 }
@@ -86,8 +91,12 @@ func (k *keyed) block(w *work.Worker, row, n int) simd.Left {
 	out := simd.Left{At: w.Scratch(k.converted), Rows: k.along[:n], Depth: k.across}
 	if k.view.Native {
 		out.At = unsafe.Add(k.view.Origin(), k.view.Rows.Run(row, 1).Offset)
-	} else {
-		k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, tile.Rect{Row: row, Rows: n, Cols: len(k.across)})
+		return out
+	}
+	r := tile.Rect{Row: row, Rows: n, Cols: len(k.across)}
+	k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, r)
+	if k.descale != nil {
+		k.descale.apply(w, out.At, r)
 	}
 	return out
 }

@@ -14,8 +14,18 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Compile prepares a product.
+// Compile prepares a product. Sums of FP8 operands are as precise as any others, whatever p.Promote is.
 func Compile(env *work.Env, p *plan.Product) work.Step {
+	if p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil {
+		return compileBlocks(env, p)
+	}
+	if p.Epilogue.Measures() {
+		return loop.Measured(env, &p.Epilogue, false, func(epilogue *plan.Loop) work.Step {
+			q := *p
+			q.Epilogue = *epilogue
+			return Compile(env, &q)
+		})
+	}
 	set := env.ISA.For(p.Epilogue.Compute)
 	if l, ok := asLoop(p, set); ok {
 		return loop.Compile(env, l)

@@ -52,7 +52,7 @@ func explicit(l *plan.Loop) *plan.Loop {
 			s.View.Cols = nil
 		case plan.ColumnSum:
 			s.View.Rows = nil
-		case plan.Each:
+		case plan.Each, plan.AbsMax:
 		}
 	}
 	for _, v := range Views(l) {

@@ -10,6 +10,9 @@ import (
 
 // Compile prepares a loop, as one pass over its grid or as several.
 func Compile(env *work.Env, l *plan.Loop) work.Step {
+	if l.Measures() {
+		return Measured(env, l, true, func(l *plan.Loop) work.Step { return Compile(env, l) })
+	}
 	l = explicit(l)
 	reducesRows, sumsColumns := l.Reduces()
 	perRow := slices.ContainsFunc(l.Stores, isPerRow)

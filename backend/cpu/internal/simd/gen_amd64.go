@@ -18,6 +18,7 @@ func avx2F32RowMax(rows, cols int, dst, x, y, z Operand)
 func avx2F32Abs(rows, cols int, dst, x, y, z Operand)
 func avx2F32Add(rows, cols int, dst, x, y, z Operand)
 func avx2F32Ceil(rows, cols int, dst, x, y, z Operand)
+func avx2F32CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func avx2F32Div(rows, cols int, dst, x, y, z Operand)
 func avx2F32Eq(rows, cols int, dst, x, y, z Operand)
 func avx2F32Erf(rows, cols int, dst, x, y, z Operand)
@@ -36,6 +37,8 @@ func avx2F32Min(rows, cols int, dst, x, y, z Operand)
 func avx2F32Mul(rows, cols int, dst, x, y, z Operand)
 func avx2F32Ne(rows, cols int, dst, x, y, z Operand)
 func avx2F32Neg(rows, cols int, dst, x, y, z Operand)
+func avx2F32RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func avx2F32RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func avx2F32Rsqrt(rows, cols int, dst, x, y, z Operand)
 func avx2F32Select(rows, cols int, dst, x, y, z Operand)
 func avx2F32Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -68,35 +71,38 @@ func avx2F32() *Set {
 		ColumnMax: avx2F32ColumnMax,
 		RowMax:    masked(avx2F32RowMax, 4, 8),
 		maps: map[graph.Op]Map{
-			graph.Abs:      avx2F32Abs,
-			graph.Add:      avx2F32Add,
-			graph.Ceil:     avx2F32Ceil,
-			graph.Div:      avx2F32Div,
-			graph.Eq:       avx2F32Eq,
-			graph.Erf:      avx2F32Erf,
-			graph.Exp:      avx2F32Exp,
-			graph.Expm1:    avx2F32Expm1,
-			graph.Floor:    avx2F32Floor,
-			graph.Ge:       avx2F32Ge,
-			graph.Gt:       avx2F32Gt,
-			graph.Le:       avx2F32Le,
-			graph.Log:      avx2F32Log,
-			graph.Log1p:    avx2F32Log1p,
-			graph.Log2:     avx2F32Log2,
-			graph.Lt:       avx2F32Lt,
-			graph.Max:      avx2F32Max,
-			graph.Min:      avx2F32Min,
-			graph.Mul:      avx2F32Mul,
-			graph.Ne:       avx2F32Ne,
-			graph.Neg:      avx2F32Neg,
-			graph.Rsqrt:    avx2F32Rsqrt,
-			graph.Select:   avx2F32Select,
-			graph.Sigmoid:  avx2F32Sigmoid,
-			graph.Sign:     avx2F32Sign,
-			graph.Softplus: avx2F32Softplus,
-			graph.Sqrt:     avx2F32Sqrt,
-			graph.Sub:      avx2F32Sub,
-			graph.Tanh:     avx2F32Tanh,
+			graph.Abs:       avx2F32Abs,
+			graph.Add:       avx2F32Add,
+			graph.Ceil:      avx2F32Ceil,
+			graph.CeilE8M0:  avx2F32CeilE8M0,
+			graph.Div:       avx2F32Div,
+			graph.Eq:        avx2F32Eq,
+			graph.Erf:       avx2F32Erf,
+			graph.Exp:       avx2F32Exp,
+			graph.Expm1:     avx2F32Expm1,
+			graph.Floor:     avx2F32Floor,
+			graph.Ge:        avx2F32Ge,
+			graph.Gt:        avx2F32Gt,
+			graph.Le:        avx2F32Le,
+			graph.Log:       avx2F32Log,
+			graph.Log1p:     avx2F32Log1p,
+			graph.Log2:      avx2F32Log2,
+			graph.Lt:        avx2F32Lt,
+			graph.Max:       avx2F32Max,
+			graph.Min:       avx2F32Min,
+			graph.Mul:       avx2F32Mul,
+			graph.Ne:        avx2F32Ne,
+			graph.Neg:       avx2F32Neg,
+			graph.RoundE4M3: avx2F32RoundE4M3,
+			graph.RoundE5M2: avx2F32RoundE5M2,
+			graph.Rsqrt:     avx2F32Rsqrt,
+			graph.Select:    avx2F32Select,
+			graph.Sigmoid:   avx2F32Sigmoid,
+			graph.Sign:      avx2F32Sign,
+			graph.Softplus:  avx2F32Softplus,
+			graph.Sqrt:      avx2F32Sqrt,
+			graph.Sub:       avx2F32Sub,
+			graph.Tanh:      avx2F32Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, avx2F32Multiply1x1, avx2F32Multiply1x2, avx2F32Multiply1x3, avx2F32Multiply1x4},
@@ -117,6 +123,7 @@ func avx2F64RowMax(rows, cols int, dst, x, y, z Operand)
 func avx2F64Abs(rows, cols int, dst, x, y, z Operand)
 func avx2F64Add(rows, cols int, dst, x, y, z Operand)
 func avx2F64Ceil(rows, cols int, dst, x, y, z Operand)
+func avx2F64CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func avx2F64Div(rows, cols int, dst, x, y, z Operand)
 func avx2F64Eq(rows, cols int, dst, x, y, z Operand)
 func avx2F64Erf(rows, cols int, dst, x, y, z Operand)
@@ -135,6 +142,8 @@ func avx2F64Min(rows, cols int, dst, x, y, z Operand)
 func avx2F64Mul(rows, cols int, dst, x, y, z Operand)
 func avx2F64Ne(rows, cols int, dst, x, y, z Operand)
 func avx2F64Neg(rows, cols int, dst, x, y, z Operand)
+func avx2F64RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func avx2F64RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func avx2F64Rsqrt(rows, cols int, dst, x, y, z Operand)
 func avx2F64Select(rows, cols int, dst, x, y, z Operand)
 func avx2F64Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -167,35 +176,38 @@ func avx2F64() *Set {
 		ColumnMax: avx2F64ColumnMax,
 		RowMax:    masked(avx2F64RowMax, 8, 4),
 		maps: map[graph.Op]Map{
-			graph.Abs:      avx2F64Abs,
-			graph.Add:      avx2F64Add,
-			graph.Ceil:     avx2F64Ceil,
-			graph.Div:      avx2F64Div,
-			graph.Eq:       avx2F64Eq,
-			graph.Erf:      avx2F64Erf,
-			graph.Exp:      avx2F64Exp,
-			graph.Expm1:    avx2F64Expm1,
-			graph.Floor:    avx2F64Floor,
-			graph.Ge:       avx2F64Ge,
-			graph.Gt:       avx2F64Gt,
-			graph.Le:       avx2F64Le,
-			graph.Log:      avx2F64Log,
-			graph.Log1p:    avx2F64Log1p,
-			graph.Log2:     avx2F64Log2,
-			graph.Lt:       avx2F64Lt,
-			graph.Max:      avx2F64Max,
-			graph.Min:      avx2F64Min,
-			graph.Mul:      avx2F64Mul,
-			graph.Ne:       avx2F64Ne,
-			graph.Neg:      avx2F64Neg,
-			graph.Rsqrt:    avx2F64Rsqrt,
-			graph.Select:   avx2F64Select,
-			graph.Sigmoid:  avx2F64Sigmoid,
-			graph.Sign:     avx2F64Sign,
-			graph.Softplus: avx2F64Softplus,
-			graph.Sqrt:     avx2F64Sqrt,
-			graph.Sub:      avx2F64Sub,
-			graph.Tanh:     avx2F64Tanh,
+			graph.Abs:       avx2F64Abs,
+			graph.Add:       avx2F64Add,
+			graph.Ceil:      avx2F64Ceil,
+			graph.CeilE8M0:  avx2F64CeilE8M0,
+			graph.Div:       avx2F64Div,
+			graph.Eq:        avx2F64Eq,
+			graph.Erf:       avx2F64Erf,
+			graph.Exp:       avx2F64Exp,
+			graph.Expm1:     avx2F64Expm1,
+			graph.Floor:     avx2F64Floor,
+			graph.Ge:        avx2F64Ge,
+			graph.Gt:        avx2F64Gt,
+			graph.Le:        avx2F64Le,
+			graph.Log:       avx2F64Log,
+			graph.Log1p:     avx2F64Log1p,
+			graph.Log2:      avx2F64Log2,
+			graph.Lt:        avx2F64Lt,
+			graph.Max:       avx2F64Max,
+			graph.Min:       avx2F64Min,
+			graph.Mul:       avx2F64Mul,
+			graph.Ne:        avx2F64Ne,
+			graph.Neg:       avx2F64Neg,
+			graph.RoundE4M3: avx2F64RoundE4M3,
+			graph.RoundE5M2: avx2F64RoundE5M2,
+			graph.Rsqrt:     avx2F64Rsqrt,
+			graph.Select:    avx2F64Select,
+			graph.Sigmoid:   avx2F64Sigmoid,
+			graph.Sign:      avx2F64Sign,
+			graph.Softplus:  avx2F64Softplus,
+			graph.Sqrt:      avx2F64Sqrt,
+			graph.Sub:       avx2F64Sub,
+			graph.Tanh:      avx2F64Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, avx2F64Multiply1x1, avx2F64Multiply1x2, avx2F64Multiply1x3, avx2F64Multiply1x4},
@@ -216,6 +228,7 @@ func avx512F32RowMax(rows, cols int, dst, x, y, z Operand)
 func avx512F32Abs(rows, cols int, dst, x, y, z Operand)
 func avx512F32Add(rows, cols int, dst, x, y, z Operand)
 func avx512F32Ceil(rows, cols int, dst, x, y, z Operand)
+func avx512F32CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func avx512F32Div(rows, cols int, dst, x, y, z Operand)
 func avx512F32Eq(rows, cols int, dst, x, y, z Operand)
 func avx512F32Erf(rows, cols int, dst, x, y, z Operand)
@@ -234,6 +247,8 @@ func avx512F32Min(rows, cols int, dst, x, y, z Operand)
 func avx512F32Mul(rows, cols int, dst, x, y, z Operand)
 func avx512F32Ne(rows, cols int, dst, x, y, z Operand)
 func avx512F32Neg(rows, cols int, dst, x, y, z Operand)
+func avx512F32RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func avx512F32RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func avx512F32Rsqrt(rows, cols int, dst, x, y, z Operand)
 func avx512F32Select(rows, cols int, dst, x, y, z Operand)
 func avx512F32Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -270,35 +285,38 @@ func avx512F32() *Set {
 		ColumnMax: avx512F32ColumnMax,
 		RowMax:    masked(avx512F32RowMax, 4, 16),
 		maps: map[graph.Op]Map{
-			graph.Abs:      avx512F32Abs,
-			graph.Add:      avx512F32Add,
-			graph.Ceil:     avx512F32Ceil,
-			graph.Div:      avx512F32Div,
-			graph.Eq:       avx512F32Eq,
-			graph.Erf:      avx512F32Erf,
-			graph.Exp:      avx512F32Exp,
-			graph.Expm1:    avx512F32Expm1,
-			graph.Floor:    avx512F32Floor,
-			graph.Ge:       avx512F32Ge,
-			graph.Gt:       avx512F32Gt,
-			graph.Le:       avx512F32Le,
-			graph.Log:      avx512F32Log,
-			graph.Log1p:    avx512F32Log1p,
-			graph.Log2:     avx512F32Log2,
-			graph.Lt:       avx512F32Lt,
-			graph.Max:      avx512F32Max,
-			graph.Min:      avx512F32Min,
-			graph.Mul:      avx512F32Mul,
-			graph.Ne:       avx512F32Ne,
-			graph.Neg:      avx512F32Neg,
-			graph.Rsqrt:    avx512F32Rsqrt,
-			graph.Select:   avx512F32Select,
-			graph.Sigmoid:  avx512F32Sigmoid,
-			graph.Sign:     avx512F32Sign,
-			graph.Softplus: avx512F32Softplus,
-			graph.Sqrt:     avx512F32Sqrt,
-			graph.Sub:      avx512F32Sub,
-			graph.Tanh:     avx512F32Tanh,
+			graph.Abs:       avx512F32Abs,
+			graph.Add:       avx512F32Add,
+			graph.Ceil:      avx512F32Ceil,
+			graph.CeilE8M0:  avx512F32CeilE8M0,
+			graph.Div:       avx512F32Div,
+			graph.Eq:        avx512F32Eq,
+			graph.Erf:       avx512F32Erf,
+			graph.Exp:       avx512F32Exp,
+			graph.Expm1:     avx512F32Expm1,
+			graph.Floor:     avx512F32Floor,
+			graph.Ge:        avx512F32Ge,
+			graph.Gt:        avx512F32Gt,
+			graph.Le:        avx512F32Le,
+			graph.Log:       avx512F32Log,
+			graph.Log1p:     avx512F32Log1p,
+			graph.Log2:      avx512F32Log2,
+			graph.Lt:        avx512F32Lt,
+			graph.Max:       avx512F32Max,
+			graph.Min:       avx512F32Min,
+			graph.Mul:       avx512F32Mul,
+			graph.Ne:        avx512F32Ne,
+			graph.Neg:       avx512F32Neg,
+			graph.RoundE4M3: avx512F32RoundE4M3,
+			graph.RoundE5M2: avx512F32RoundE5M2,
+			graph.Rsqrt:     avx512F32Rsqrt,
+			graph.Select:    avx512F32Select,
+			graph.Sigmoid:   avx512F32Sigmoid,
+			graph.Sign:      avx512F32Sign,
+			graph.Softplus:  avx512F32Softplus,
+			graph.Sqrt:      avx512F32Sqrt,
+			graph.Sub:       avx512F32Sub,
+			graph.Tanh:      avx512F32Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, avx512F32Multiply1x1, avx512F32Multiply1x2, avx512F32Multiply1x3, avx512F32Multiply1x4},
@@ -319,6 +337,7 @@ func avx512F64RowMax(rows, cols int, dst, x, y, z Operand)
 func avx512F64Abs(rows, cols int, dst, x, y, z Operand)
 func avx512F64Add(rows, cols int, dst, x, y, z Operand)
 func avx512F64Ceil(rows, cols int, dst, x, y, z Operand)
+func avx512F64CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func avx512F64Div(rows, cols int, dst, x, y, z Operand)
 func avx512F64Eq(rows, cols int, dst, x, y, z Operand)
 func avx512F64Erf(rows, cols int, dst, x, y, z Operand)
@@ -337,6 +356,8 @@ func avx512F64Min(rows, cols int, dst, x, y, z Operand)
 func avx512F64Mul(rows, cols int, dst, x, y, z Operand)
 func avx512F64Ne(rows, cols int, dst, x, y, z Operand)
 func avx512F64Neg(rows, cols int, dst, x, y, z Operand)
+func avx512F64RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func avx512F64RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func avx512F64Rsqrt(rows, cols int, dst, x, y, z Operand)
 func avx512F64Select(rows, cols int, dst, x, y, z Operand)
 func avx512F64Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -373,35 +394,38 @@ func avx512F64() *Set {
 		ColumnMax: avx512F64ColumnMax,
 		RowMax:    masked(avx512F64RowMax, 8, 8),
 		maps: map[graph.Op]Map{
-			graph.Abs:      avx512F64Abs,
-			graph.Add:      avx512F64Add,
-			graph.Ceil:     avx512F64Ceil,
-			graph.Div:      avx512F64Div,
-			graph.Eq:       avx512F64Eq,
-			graph.Erf:      avx512F64Erf,
-			graph.Exp:      avx512F64Exp,
-			graph.Expm1:    avx512F64Expm1,
-			graph.Floor:    avx512F64Floor,
-			graph.Ge:       avx512F64Ge,
-			graph.Gt:       avx512F64Gt,
-			graph.Le:       avx512F64Le,
-			graph.Log:      avx512F64Log,
-			graph.Log1p:    avx512F64Log1p,
-			graph.Log2:     avx512F64Log2,
-			graph.Lt:       avx512F64Lt,
-			graph.Max:      avx512F64Max,
-			graph.Min:      avx512F64Min,
-			graph.Mul:      avx512F64Mul,
-			graph.Ne:       avx512F64Ne,
-			graph.Neg:      avx512F64Neg,
-			graph.Rsqrt:    avx512F64Rsqrt,
-			graph.Select:   avx512F64Select,
-			graph.Sigmoid:  avx512F64Sigmoid,
-			graph.Sign:     avx512F64Sign,
-			graph.Softplus: avx512F64Softplus,
-			graph.Sqrt:     avx512F64Sqrt,
-			graph.Sub:      avx512F64Sub,
-			graph.Tanh:     avx512F64Tanh,
+			graph.Abs:       avx512F64Abs,
+			graph.Add:       avx512F64Add,
+			graph.Ceil:      avx512F64Ceil,
+			graph.CeilE8M0:  avx512F64CeilE8M0,
+			graph.Div:       avx512F64Div,
+			graph.Eq:        avx512F64Eq,
+			graph.Erf:       avx512F64Erf,
+			graph.Exp:       avx512F64Exp,
+			graph.Expm1:     avx512F64Expm1,
+			graph.Floor:     avx512F64Floor,
+			graph.Ge:        avx512F64Ge,
+			graph.Gt:        avx512F64Gt,
+			graph.Le:        avx512F64Le,
+			graph.Log:       avx512F64Log,
+			graph.Log1p:     avx512F64Log1p,
+			graph.Log2:      avx512F64Log2,
+			graph.Lt:        avx512F64Lt,
+			graph.Max:       avx512F64Max,
+			graph.Min:       avx512F64Min,
+			graph.Mul:       avx512F64Mul,
+			graph.Ne:        avx512F64Ne,
+			graph.Neg:       avx512F64Neg,
+			graph.RoundE4M3: avx512F64RoundE4M3,
+			graph.RoundE5M2: avx512F64RoundE5M2,
+			graph.Rsqrt:     avx512F64Rsqrt,
+			graph.Select:    avx512F64Select,
+			graph.Sigmoid:   avx512F64Sigmoid,
+			graph.Sign:      avx512F64Sign,
+			graph.Softplus:  avx512F64Softplus,
+			graph.Sqrt:      avx512F64Sqrt,
+			graph.Sub:       avx512F64Sub,
+			graph.Tanh:      avx512F64Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, avx512F64Multiply1x1, avx512F64Multiply1x2, avx512F64Multiply1x3, avx512F64Multiply1x4},

@@ -18,6 +18,7 @@ func neonF32RowMax(rows, cols int, dst, x, y, z Operand)
 func neonF32Abs(rows, cols int, dst, x, y, z Operand)
 func neonF32Add(rows, cols int, dst, x, y, z Operand)
 func neonF32Ceil(rows, cols int, dst, x, y, z Operand)
+func neonF32CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func neonF32Div(rows, cols int, dst, x, y, z Operand)
 func neonF32Eq(rows, cols int, dst, x, y, z Operand)
 func neonF32Erf(rows, cols int, dst, x, y, z Operand)
@@ -36,6 +37,8 @@ func neonF32Min(rows, cols int, dst, x, y, z Operand)
 func neonF32Mul(rows, cols int, dst, x, y, z Operand)
 func neonF32Ne(rows, cols int, dst, x, y, z Operand)
 func neonF32Neg(rows, cols int, dst, x, y, z Operand)
+func neonF32RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func neonF32RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func neonF32Rsqrt(rows, cols int, dst, x, y, z Operand)
 func neonF32Select(rows, cols int, dst, x, y, z Operand)
 func neonF32Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -72,35 +75,38 @@ func neonF32() *Set {
 		ColumnMax: neonF32ColumnMax,
 		RowMax:    masked(neonF32RowMax, 4, 4),
 		maps: map[graph.Op]Map{
-			graph.Abs:      neonF32Abs,
-			graph.Add:      neonF32Add,
-			graph.Ceil:     neonF32Ceil,
-			graph.Div:      neonF32Div,
-			graph.Eq:       neonF32Eq,
-			graph.Erf:      neonF32Erf,
-			graph.Exp:      neonF32Exp,
-			graph.Expm1:    neonF32Expm1,
-			graph.Floor:    neonF32Floor,
-			graph.Ge:       neonF32Ge,
-			graph.Gt:       neonF32Gt,
-			graph.Le:       neonF32Le,
-			graph.Log:      neonF32Log,
-			graph.Log1p:    neonF32Log1p,
-			graph.Log2:     neonF32Log2,
-			graph.Lt:       neonF32Lt,
-			graph.Max:      neonF32Max,
-			graph.Min:      neonF32Min,
-			graph.Mul:      neonF32Mul,
-			graph.Ne:       neonF32Ne,
-			graph.Neg:      neonF32Neg,
-			graph.Rsqrt:    neonF32Rsqrt,
-			graph.Select:   neonF32Select,
-			graph.Sigmoid:  neonF32Sigmoid,
-			graph.Sign:     neonF32Sign,
-			graph.Softplus: neonF32Softplus,
-			graph.Sqrt:     neonF32Sqrt,
-			graph.Sub:      neonF32Sub,
-			graph.Tanh:     neonF32Tanh,
+			graph.Abs:       neonF32Abs,
+			graph.Add:       neonF32Add,
+			graph.Ceil:      neonF32Ceil,
+			graph.CeilE8M0:  neonF32CeilE8M0,
+			graph.Div:       neonF32Div,
+			graph.Eq:        neonF32Eq,
+			graph.Erf:       neonF32Erf,
+			graph.Exp:       neonF32Exp,
+			graph.Expm1:     neonF32Expm1,
+			graph.Floor:     neonF32Floor,
+			graph.Ge:        neonF32Ge,
+			graph.Gt:        neonF32Gt,
+			graph.Le:        neonF32Le,
+			graph.Log:       neonF32Log,
+			graph.Log1p:     neonF32Log1p,
+			graph.Log2:      neonF32Log2,
+			graph.Lt:        neonF32Lt,
+			graph.Max:       neonF32Max,
+			graph.Min:       neonF32Min,
+			graph.Mul:       neonF32Mul,
+			graph.Ne:        neonF32Ne,
+			graph.Neg:       neonF32Neg,
+			graph.RoundE4M3: neonF32RoundE4M3,
+			graph.RoundE5M2: neonF32RoundE5M2,
+			graph.Rsqrt:     neonF32Rsqrt,
+			graph.Select:    neonF32Select,
+			graph.Sigmoid:   neonF32Sigmoid,
+			graph.Sign:      neonF32Sign,
+			graph.Softplus:  neonF32Softplus,
+			graph.Sqrt:      neonF32Sqrt,
+			graph.Sub:       neonF32Sub,
+			graph.Tanh:      neonF32Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, neonF32Multiply1x1, neonF32Multiply1x2, neonF32Multiply1x3, neonF32Multiply1x4},
@@ -121,6 +127,7 @@ func neonF64RowMax(rows, cols int, dst, x, y, z Operand)
 func neonF64Abs(rows, cols int, dst, x, y, z Operand)
 func neonF64Add(rows, cols int, dst, x, y, z Operand)
 func neonF64Ceil(rows, cols int, dst, x, y, z Operand)
+func neonF64CeilE8M0(rows, cols int, dst, x, y, z Operand)
 func neonF64Div(rows, cols int, dst, x, y, z Operand)
 func neonF64Eq(rows, cols int, dst, x, y, z Operand)
 func neonF64Erf(rows, cols int, dst, x, y, z Operand)
@@ -139,6 +146,8 @@ func neonF64Min(rows, cols int, dst, x, y, z Operand)
 func neonF64Mul(rows, cols int, dst, x, y, z Operand)
 func neonF64Ne(rows, cols int, dst, x, y, z Operand)
 func neonF64Neg(rows, cols int, dst, x, y, z Operand)
+func neonF64RoundE4M3(rows, cols int, dst, x, y, z Operand)
+func neonF64RoundE5M2(rows, cols int, dst, x, y, z Operand)
 func neonF64Rsqrt(rows, cols int, dst, x, y, z Operand)
 func neonF64Select(rows, cols int, dst, x, y, z Operand)
 func neonF64Sigmoid(rows, cols int, dst, x, y, z Operand)
@@ -175,35 +184,38 @@ func neonF64() *Set {
 		ColumnMax: neonF64ColumnMax,
 		RowMax:    masked(neonF64RowMax, 8, 2),
 		maps: map[graph.Op]Map{
-			graph.Abs:      neonF64Abs,
-			graph.Add:      neonF64Add,
-			graph.Ceil:     neonF64Ceil,
-			graph.Div:      neonF64Div,
-			graph.Eq:       neonF64Eq,
-			graph.Erf:      neonF64Erf,
-			graph.Exp:      neonF64Exp,
-			graph.Expm1:    neonF64Expm1,
-			graph.Floor:    neonF64Floor,
-			graph.Ge:       neonF64Ge,
-			graph.Gt:       neonF64Gt,
-			graph.Le:       neonF64Le,
-			graph.Log:      neonF64Log,
-			graph.Log1p:    neonF64Log1p,
-			graph.Log2:     neonF64Log2,
-			graph.Lt:       neonF64Lt,
-			graph.Max:      neonF64Max,
-			graph.Min:      neonF64Min,
-			graph.Mul:      neonF64Mul,
-			graph.Ne:       neonF64Ne,
-			graph.Neg:      neonF64Neg,
-			graph.Rsqrt:    neonF64Rsqrt,
-			graph.Select:   neonF64Select,
-			graph.Sigmoid:  neonF64Sigmoid,
-			graph.Sign:     neonF64Sign,
-			graph.Softplus: neonF64Softplus,
-			graph.Sqrt:     neonF64Sqrt,
-			graph.Sub:      neonF64Sub,
-			graph.Tanh:     neonF64Tanh,
+			graph.Abs:       neonF64Abs,
+			graph.Add:       neonF64Add,
+			graph.Ceil:      neonF64Ceil,
+			graph.CeilE8M0:  neonF64CeilE8M0,
+			graph.Div:       neonF64Div,
+			graph.Eq:        neonF64Eq,
+			graph.Erf:       neonF64Erf,
+			graph.Exp:       neonF64Exp,
+			graph.Expm1:     neonF64Expm1,
+			graph.Floor:     neonF64Floor,
+			graph.Ge:        neonF64Ge,
+			graph.Gt:        neonF64Gt,
+			graph.Le:        neonF64Le,
+			graph.Log:       neonF64Log,
+			graph.Log1p:     neonF64Log1p,
+			graph.Log2:      neonF64Log2,
+			graph.Lt:        neonF64Lt,
+			graph.Max:       neonF64Max,
+			graph.Min:       neonF64Min,
+			graph.Mul:       neonF64Mul,
+			graph.Ne:        neonF64Ne,
+			graph.Neg:       neonF64Neg,
+			graph.RoundE4M3: neonF64RoundE4M3,
+			graph.RoundE5M2: neonF64RoundE5M2,
+			graph.Rsqrt:     neonF64Rsqrt,
+			graph.Select:    neonF64Select,
+			graph.Sigmoid:   neonF64Sigmoid,
+			graph.Sign:      neonF64Sign,
+			graph.Softplus:  neonF64Softplus,
+			graph.Sqrt:      neonF64Sqrt,
+			graph.Sub:       neonF64Sub,
+			graph.Tanh:      neonF64Tanh,
 		},
 		multiply: [StripRows + 1][maxVectors + 1]strip{
 			1: {nil, neonF64Multiply1x1, neonF64Multiply1x2, neonF64Multiply1x3, neonF64Multiply1x4},

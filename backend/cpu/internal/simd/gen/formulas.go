@@ -4,6 +4,8 @@ import (
 	"maps"
 	"math"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
 // formula is an elementwise function of up to three operands.
@@ -51,6 +53,9 @@ var formulas = map[string]formula{
 	"Ge":  binary(func(e *expr, x, y value) value { return e.truth(opLessEqual, y, x) }),
 	"Eq":  binary(func(e *expr, x, y value) value { return e.truth(opEqual, x, y) }),
 	"Ne":  binary(func(e *expr, x, y value) value { return e.do(opEqual, x, y, e.number(0), e.number(1)) }),
+
+	"RoundE4M3": roundFP8(3, 0x1p-6, mem.MaxE4M3), "RoundE5M2": roundFP8(2, 0x1p-14, mem.MaxE5M2),
+	"CeilE8M0": unary((*expr).ceilE8M0),
 
 	"Select": {3, func(e *expr, x, y, z value) value { return e.do(opEqual, x, e.number(0), z, y) }},
 }
