@@ -22,6 +22,7 @@ type Machine struct {
 	source   *frontend.Source // nil once closed
 	programs engine.Cache[planKey, *program]
 	current  *program // the one that ran last, or would run first
+	started  bool     // the ranks of its mesh have compared their inputs
 
 	inputs  map[*G.Node]*residentInput
 	results map[resultKey]*resident.Result
@@ -48,6 +49,9 @@ func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
 	if err != nil {
 		return nil, failure(err)
 	}
+	if err := m.join(); err != nil {
+		return nil, errors.Join(failure(err), m.Close())
+	}
 	// A plan that waits for an input's value may be far from the one that will run.
 	if !slices.ContainsFunc(m.current.Guards, m.current.unbound) {
 		if err := m.current.Load(); err != nil {
@@ -70,6 +74,10 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	if m.source, err = frontend.Open(g, c.source); err != nil {
 		return nil, err
 	}
+	if c.World != nil {
+		c.World.Hold()
+	}
+	err = m.checkShardings()
 	for _, n := range c.resident {
 		if !m.source.Has(n) {
 			err = fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
@@ -109,6 +117,7 @@ func (m *Machine) locked(f func() error) error {
 	if m.source == nil {
 		return failure(errClosed)
 	}
+	m.config.limitWaits()
 	return failure(f())
 }
 
@@ -128,6 +137,9 @@ func (m *Machine) run(execute func(*program) error) error {
 		return err
 	}
 	m.current = p
+	if err := m.compareInputs(p); err != nil {
+		return err
+	}
 	if err := p.run(execute); err != nil {
 		return err
 	}
@@ -174,12 +186,18 @@ func (m *Machine) close() error {
 	if m.source == nil {
 		return nil
 	}
+	m.config.limitWaits()
 	errs := []error{m.programs.Close()}
-	for _, in := range m.inputs {
-		errs = append(errs, in.release())
+	for _, n := range m.config.resident { // in an order that all ranks share
+		if in := m.inputs[n]; in != nil {
+			errs = append(errs, in.release())
+		}
 	}
 	for _, r := range m.results {
 		errs = append(errs, r.Release())
+	}
+	if m.config.World != nil {
+		errs = append(errs, m.config.World.Release())
 	}
 	m.source.Close()
 	m.source, m.inputs, m.results = nil, nil, nil

@@ -61,11 +61,13 @@ var (
 
 type config struct {
 	engine.Settings
+	meshConfig
 	source     frontend.Options
 	precision  Precision
 	resident   []*G.Node
 	foreign    map[*G.Node]*foreign
 	random     philox.State
+	seeded     bool // by WithSeed
 	deviceName string
 	target     string
 	// deviceNote says why the device is not the one that a user might expect.
@@ -86,7 +88,10 @@ func configure(to call, opts []Option) (*config, error) {
 			return nil, fmt.Errorf("%s: %w", o.name, err)
 		}
 	}
-	return c, c.openDevice()
+	if err := c.checkMesh(); err != nil {
+		return nil, err
+	}
+	return c, c.openDevice(to)
 }
 
 func setting(name string, calls []call, set func(*config)) Option {
@@ -175,9 +180,10 @@ func WithInfWatch() Option {
 	return setting("WithInfWatch", machineCalls, func(c *config) { c.WatchInf = true })
 }
 
-// WithSeed makes dropout and random nodes repeatable, on any device. The default seed is random.
+// WithSeed makes dropout and random nodes repeatable, on any device. The default seed
+// is random, and rank 0's on a mesh.
 func WithSeed(seed uint64) Option {
-	return setting("WithSeed", everyCall, func(c *config) { c.random.Seed = seed })
+	return setting("WithSeed", everyCall, func(c *config) { c.random.Seed, c.seeded = seed, true })
 }
 
 // WithFirstRun resumes a seeded machine: its first run draws what run n, counted from 0, would have.

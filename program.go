@@ -29,7 +29,6 @@ type program struct {
 	*frontend.Program
 	*engine.Compiled
 	key     planKey
-	device  backend.Device
 	foreign map[*G.Node]*foreign
 	fetched map[*G.Node]graph.Tensor // the machine's
 
@@ -99,7 +98,7 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 	if err != nil {
 		return nil, err
 	}
-	p := &program{Program: imported, key: key, device: m.config.Device, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
+	p := &program{Program: imported, key: key, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
 	var sig engine.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
@@ -116,6 +115,7 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 		return nil, err
 	}
 	p.findUpdates(&sig)
+	m.config.markSharded(p, &sig)
 	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
 		data, err := p.data(i)
 		return data, err == nil
@@ -195,7 +195,7 @@ func (p *program) run(execute func(*program) error) error {
 func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {
 	switch i := role.Index; {
 	case role.Output && b.Resident:
-		if arg.Memory, err = p.results[i].On(p.device, b.DType); err != nil {
+		if arg.Memory, err = p.results[i].On(p.Device(role), b.DType); err != nil {
 			err = fmt.Errorf("node %q: %w", p.Outputs[i].Name, err)
 		}
 	case role.Output:
@@ -204,7 +204,7 @@ func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err e
 	case p.foreign[p.Inputs[i].Node] != nil:
 		arg.Memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
 	case b.Resident:
-		arg.Memory, err = p.held[i].on(p.Inputs[i], p.device, b.DType)
+		arg.Memory, err = p.held[i].on(p.Inputs[i], p.Device(role), b.DType)
 	default:
 		var data graph.Tensor
 		data, err = p.data(i)

@@ -16,7 +16,7 @@ func (m *Machine) Profile() (r *Report, err error) {
 	err = m.locked(func() error {
 		profile := new(report.Profile)
 		if err := m.run(func(p *program) (err error) {
-			if card, ok := p.device.(gpu.Device); ok {
+			if card, ok := m.config.Device.(gpu.Device); ok {
 				profile.Card = card.Model()
 				if profile.Ceilings, err = roofline.Measure(card, p.Plan); err != nil {
 					return err

@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
 )
@@ -116,9 +117,9 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 			return err
 		}
 		err := p.held[i].tensor.Upload()
-		for _, b := range p.Plan.Params {
+		for _, b := range p.Params() {
 			if err == nil && b.Home == plan.Input && b.Index == i {
-				_, err = p.held[i].tensor.On(p.device, b.DType)
+				_, err = p.held[i].tensor.On(p.Device(engine.Role{Index: i}), b.DType)
 			}
 		}
 		return err

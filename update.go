@@ -40,12 +40,12 @@ func (p *program) finishUpdate(output int) error {
 		}
 	case p.foreign[out.Node] == nil:
 		i := slices.IndexFunc(p.Plan.Params, func(b *plan.Buffer) bool { return b.Home == plan.InOut && b.Index == input })
-		d, t := p.Plan.Params[i].DType, p.held[input].tensor
-		memory, err := t.On(p.device, d)
+		device, d, t := p.Device(engine.Role{Index: input}), p.Plan.Params[i].DType, p.held[input].tensor
+		memory, err := t.On(device, d)
 		if err != nil {
 			return err
 		}
-		t.Updated([]resident.Copy{{Device: p.device, DType: d, Memory: memory}})
+		t.Updated([]resident.Copy{{Device: device, DType: d, Memory: memory}})
 	}
 	return nil
 }

@@ -35,6 +35,7 @@ func allocate(p *plan.Plan) {
 			lives[b.ID].last = i
 		}
 	}
+	prolongCollectives(p, lives)
 	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Home != plan.Arena })
 	if len(lives) <= maxPacked {
 		pack(lives)

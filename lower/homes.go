@@ -35,6 +35,8 @@ func (c *cutter) findHomes(outputs []*plan.Buffer) {
 			if !housed || !c.assemble(n, h) {
 				c.assemble(n, c.freshHome(n.Out[0]))
 			}
+		case housed && n.Op.Class() == graph.Collective && h.at.buffer.DType == n.Out[0].DType:
+			c.usage.of(n.In[0]).exact = true // as it would be, if one rank computed it there
 		case housed && n.Op.Class() == graph.View:
 			if at, ok := h.at.before(n); ok {
 				c.offer(n.In[0], home{at, h.after})

@@ -57,8 +57,10 @@ func advance(states int) kernel.Recipe {
 	}}}
 }
 
-func (d *device) Compile(p *plan.Plan) (backend.Executable, error) {
-	e := &executable{device: d, plan: p, layout: newLayout(p)}
+func (d *device) Compile(p *plan.Plan) (backend.Executable, error) { return d.compile(p, nil) }
+
+func (d *device) compile(p *plan.Plan, others *peers) (backend.Executable, error) {
+	e := &executable{device: d, peers: others, plan: p, layout: newLayout(p)}
 	if err := d.card.Do(func() error {
 		if err := e.prepareSteps(); err != nil {
 			return err
@@ -105,14 +107,14 @@ func (e *executable) prepareSteps() error {
 		for i, t := range s.tasks {
 			footprints[i] = e.footprint(t)
 		}
-		for i, after := range dependencies(footprints) {
+		for i, after := range beside(footprints) {
 			s.tasks[i].after = after
 		}
 	}
 	return nil
 }
 
-// divide turns the steps into tasks, which it returns, and puts those in segments.
+// divide turns the steps into tasks, and puts those in segments. It returns the ones that compute.
 func (e *executable) divide() (tasks []*task, err error) {
 	last := new(segment)
 	e.segments = []*segment{last}
@@ -120,6 +122,14 @@ func (e *executable) divide() (tasks []*task, err error) {
 		if _, onHost := steps[0].Work.(*plan.Host); onHost {
 			last.host, last, steps = steps[0], new(segment), steps[1:]
 			e.segments = append(e.segments, last)
+			continue
+		}
+		if c, ok := steps[0].Work.(*plan.Collective); ok {
+			t, err := e.peers.task(steps[:1], c)
+			if err != nil {
+				return nil, t.failed(err)
+			}
+			last.tasks, steps = append(last.tasks, t), steps[1:]
 			continue
 		}
 		t, err := e.nextTask(steps)

@@ -57,6 +57,12 @@ func Open(ordinal int) (backend.Device, error) {
 	return devices[ordinal], nil
 }
 
+// Count is the number of GPUs that the process sees: 0 without a driver that works.
+func Count() int {
+	n, _ := driver.Count() // Open says what is wrong
+	return n
+}
+
 func (d *device) Name() string { return fmt.Sprint("cuda:", d.ordinal) }
 
 func (d *device) Model() string { return d.card.Name }

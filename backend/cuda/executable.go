@@ -14,6 +14,7 @@ import (
 
 type executable struct {
 	device   *device
+	peers    *peers // nil unless it is one rank of several
 	plan     *plan.Plan
 	layout   *layout
 	base     driver.Ptr // of the memory that layout describes; 0 once closed
@@ -158,7 +159,7 @@ func (e *executable) playAll(r *recording, random philox.State, play player) err
 	e.stateKnown = false // a run that stops early does not advance it
 	for i := range e.segments {
 		if err := play(r, i); err != nil {
-			return err
+			return errors.Join(err, e.drain(r, i+1))
 		}
 	}
 	e.state, e.stateKnown = philox.State{Seed: random.Seed, Run: random.Run + 1}, true

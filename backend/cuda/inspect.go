@@ -6,6 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/nccl"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
 	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -24,6 +25,8 @@ func Diagnose() []gpu.Finding {
 	hasDriver := find("driver", driver.Describe)
 	hasCompiler := find("NVRTC", nvrtc.Describe)
 	find("cuBLASLt", blas.Version)
+	find("NCCL", nccl.Version)
+	findings[len(findings)-1].Optional = true
 	if !hasDriver || !hasCompiler {
 		return findings
 	}

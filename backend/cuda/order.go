@@ -33,6 +33,7 @@ var solitary = span{from: -1, to: 0}
 type footprint struct {
 	reads, writes []span
 	barrier       bool // it runs after all earlier tasks, and before all later ones
+	collective    bool
 }
 
 func (e *executable) footprint(t *task) footprint {
@@ -65,15 +66,19 @@ func (e *executable) footprint(t *task) footprint {
 	if alone {
 		f.writes = append(f.writes, solitary)
 	}
-	f.barrier = bytes >= largeBytes || len(t.steps) == 0
+	_, f.collective = t.work.(*collective)
+	f.barrier = !f.collective && (bytes >= largeBytes || len(t.steps) == 0)
 	return f
 }
 
-func (f footprint) conflicts(g footprint) bool {
+func (f footprint) conflicts(g footprint) bool { return f.barrier || g.barrier || f.overlaps(g) }
+
+// overlaps reports whether one writes memory that the other touches.
+func (f footprint) overlaps(g footprint) bool {
 	meet := func(a, b []span) bool {
 		return slices.ContainsFunc(a, func(s span) bool { return slices.ContainsFunc(b, s.meets) })
 	}
-	return f.barrier || g.barrier || meet(f.writes, g.writes) || meet(f.writes, g.reads) || meet(f.reads, g.writes)
+	return meet(f.writes, g.writes) || meet(f.writes, g.reads) || meet(f.reads, g.writes)
 }
 
 // dependencies gives, for each task, the fewest earlier ones that it must wait

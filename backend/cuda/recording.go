@@ -41,6 +41,11 @@ func (e *executable) recording() (*recording, error) {
 
 func (e *executable) record(r *recording) error {
 	r.resident = append(r.resident[:0], e.resident...)
+	if e.peers != nil { // NCCL ties its resources to the graph that it recorded, so none is patched
+		if err := errors.Join(r.destroy(), e.peers.connect()); err != nil {
+			return err
+		}
+	}
 	for i, s := range e.segments {
 		if len(s.tasks) == 0 {
 			continue
@@ -71,6 +76,9 @@ func (e *executable) queue(stream driver.Stream, tasks []*task) (err error) {
 		if err != nil {
 			return t.failed(err)
 		}
+	}
+	if branches && e.peers != nil { // NCCL forks streams of its own, which a recording must end behind
+		return stream.Follow(slices.Concat(tails...))
 	}
 	return nil
 }

@@ -43,7 +43,7 @@ func Target(arch string) (plan.Target, error) {
 // target decides which kernel family runs each step.
 type target struct{ gpu kernel.GPU }
 
-// method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step.
+// method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step or a collective.
 type method struct {
 	call   *blas.Call
 	recipe kernel.Recipe
@@ -78,7 +78,7 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 		m.recipe, err = indexed.Overwrite(w, t.gpu)
 	case *plan.Scatter:
 		m.recipe, err = indexed.Scatter(w, t.gpu)
-	case *plan.Host:
+	case *plan.Host, *plan.Collective:
 	default:
 		err = fmt.Errorf("no CUDA kernel runs a %T", work)
 	}
@@ -94,7 +94,7 @@ func (t target) ownProduct(p *plan.Product, name string) (kernel.Recipe, error) 
 
 func (t target) Needs(w plan.Work) (plan.Needs, error) {
 	m, err := t.choose(w, "step")
-	if m.call != nil {
+	if _, collective := w.(*plan.Collective); collective || m.call != nil {
 		return plan.Needs{Launches: 1}, nil
 	}
 	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err

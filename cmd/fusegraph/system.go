@@ -35,13 +35,16 @@ func doctor(_ *flag.FlagSet, c console) func([]string) error {
 		stored := gpu.Finding{Part: "cache"}
 		stored.Detail, stored.Err = describeCache()
 		for _, f := range append(findings, stored, gpu.Finding{Part: "cpu", Detail: fmt.Sprint(runtime.GOMAXPROCS(0), " threads")}) {
-			if f.Err != nil {
+			switch {
+			case f.Err != nil && f.Optional:
+				fmt.Fprintf(c.out, "absent  %-9s only a mesh of several GPUs needs it: %v\n", f.Part, f.Err)
+			case f.Err != nil:
 				fmt.Fprintf(c.out, "PROBLEM %-9s %v\n", f.Part, f.Err)
-			} else {
+			default:
 				fmt.Fprintf(c.out, "ok      %-9s %s\n", f.Part, f.Detail)
 			}
 		}
-		if slices.ContainsFunc(findings, func(f gpu.Finding) bool { return f.Err != nil }) {
+		if slices.ContainsFunc(findings, func(f gpu.Finding) bool { return f.Err != nil && !f.Optional }) {
 			return errors.New("the CUDA back end is not ready; graphs still run on the CPU")
 		}
 		return nil

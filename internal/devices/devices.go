@@ -11,11 +11,13 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cpu"
 	"github.com/fusegraph/fusegraph/backend/cuda"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/ranks"
 )
 
 // Choice is where a graph is planned for.
 type Choice struct {
 	Device backend.Device // nil if it is only planned
+	World  *ranks.World   // nil unless it runs on a mesh
 	Target plan.Target
 	Name   string // "cpu" or "cuda:N"
 	Note   string // why it is not the device that a user might expect

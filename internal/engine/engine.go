@@ -8,15 +8,16 @@ import (
 	"log/slog"
 	"maps"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gpu"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/mesh"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/ranks"
+	"github.com/fusegraph/fusegraph/internal/shard"
 	"github.com/fusegraph/fusegraph/lower"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -25,6 +26,8 @@ import (
 type Settings struct {
 	Device             backend.Device // nil if nothing is to run
 	Target             plan.Target
+	Mesh               mesh.Mesh    // nil for one device
+	World              *ranks.World // what runs the mesh, if anything is to
 	Storage            graph.DType
 	TF32               bool
 	Deterministic      bool
@@ -40,20 +43,28 @@ type Signature struct {
 	Add []int
 	// Update maps a resident output to the resident input whose memory it replaces.
 	Update map[int]int
+	// Specs fixes how some inputs are split over a mesh.
+	Specs map[int]mesh.Spec
+	// Like maps an output to the input whose split it takes, if it is resident.
+	Like map[int]int
 }
 
 // Compiled is a graph's plan, for the input values that its guards accept.
 type Compiled struct {
 	*passes.Result
 	Source *graph.Graph // before the passes
-	Plan   *plan.Plan
+	// On a mesh, Plan and Sharding are those of the first rank in this process.
+	Plan     *plan.Plan
+	Sharding *shard.Result // nil without a mesh
 
 	settings        *Settings
 	inputs, outputs int
 	add             []int
 	watched         []*graph.Node
 	flags           []byte
+	program         *ranks.Program // nil without a mesh
 	executable      backend.Executable
+	params          []*plan.Buffer // what args are for
 	args            []backend.Arg
 }
 
@@ -69,48 +80,54 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 		return nil, err
 	}
 	c := &Compiled{Result: result, Source: g, settings: s, inputs: len(g.Inputs), outputs: len(g.Outputs), add: sig.Add}
-	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Deterministic: s.Deterministic, InPlace: map[int]int{}}
-	if g, err = c.extend(result.Graph); err != nil {
+	if g, err = c.watch(result.Graph); err != nil {
 		return nil, err
 	}
-	opts.Inputs, opts.Outputs = make([]plan.Param, len(g.Inputs)), make([]plan.Param, len(g.Outputs))
-	copy(opts.Inputs, sig.Inputs)
-	copy(opts.Outputs, sig.Outputs)
-	maps.Copy(opts.InPlace, sig.Update)
-	for i, output := range sig.Add {
-		opts.Inputs[c.inputs+i], opts.InPlace[output] = sig.Outputs[output], c.inputs+i
-	}
 	start := time.Now()
-	if c.Plan, err = lower.Lower(g, opts); err != nil {
+	if s.Mesh == nil {
+		c.Plan, err = c.lower(g, sig)
+	} else {
+		err = c.partition(g, sig)
+	}
+	if err != nil {
 		return nil, err
 	}
 	slog.Debug("fusegraph: planned", "steps", len(c.Plan.Steps), "arena_bytes", c.Plan.ArenaBytes, "guards", len(c.Guards), "took", time.Since(start))
 	return c, nil
 }
 
-// extend adds an input for each output that accumulates, and an output for the watches.
-func (c *Compiled) extend(g *graph.Graph) (*graph.Graph, error) {
-	watching := c.settings.WatchNaN || c.settings.WatchInf
-	if len(c.add) == 0 && !watching {
+// lower plans one device's graph.
+func (c *Compiled) lower(g *graph.Graph, sig Signature) (*plan.Plan, error) {
+	g, err := c.accumulate(g)
+	if err != nil {
+		return nil, err
+	}
+	s := c.settings
+	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Deterministic: s.Deterministic, InPlace: map[int]int{}}
+	opts.Inputs, opts.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
+	maps.Copy(opts.InPlace, sig.Update)
+	for i, output := range sig.Add {
+		opts.Inputs[c.inputs+i], opts.InPlace[output] = sig.Outputs[output], c.inputs+i
+	}
+	return lower.Lower(g, opts)
+}
+
+// padded returns a copy of params with n entries.
+func padded(params []plan.Param, n int) []plan.Param {
+	all := make([]plan.Param, n)
+	copy(all, params)
+	return all
+}
+
+// accumulate adds an input for each output that accumulates.
+func (c *Compiled) accumulate(g *graph.Graph) (*graph.Graph, error) {
+	if len(c.add) == 0 {
 		return g, nil
 	}
-	wider := *g
-	if watching {
-		c.watched = watchable(g)
-		wider.Outputs = slices.Clone(g.Outputs)
-		for _, n := range c.watched {
-			wider.Outputs = append(wider.Outputs, n.Out[0])
-		}
-	}
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
-		results := b.Inline(&wider, b.InputsLike(g), nil)
-		outputs, watched := results[:c.outputs:c.outputs], results[c.outputs:]
+		outputs := b.Inline(g, b.InputsLike(g), nil)
 		for _, i := range c.add {
 			outputs[i] = b.Op(graph.Add, b.Input(outputs[i].Type), outputs[i])
-		}
-		if len(watched) > 0 {
-			c.flags = mem.Alloc(len(watched) * graph.F32.Size())
-			outputs = append(outputs, c.settings.flags(b, watched))
 		}
 		return outputs
 	})
@@ -131,11 +148,17 @@ func (c *Compiled) Load() (err error) {
 			}
 		}
 		start := time.Now()
-		if c.executable, err = c.settings.Device.Compile(c.Plan); err != nil {
+		if c.program == nil {
+			c.executable, err = c.settings.Device.Compile(c.Plan)
+		} else {
+			c.executable, err = c.settings.World.Load(c.program)
+		}
+		if err != nil {
 			return err
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
-		c.args = make([]backend.Arg, len(c.Plan.Params))
+		c.params = c.Params()
+		c.args = make([]backend.Arg, len(c.params))
 	}
 	return nil
 }
@@ -162,7 +185,7 @@ func (c *Compiled) call(bind Binder, execute func() error) error {
 		return err
 	}
 	defer clear(c.args) // hold on to nothing of the caller's
-	for i, b := range c.Plan.Params {
+	for i, b := range c.params {
 		role := Role{b.Home == plan.Output, b.Index}
 		if b.Home == plan.InOut && b.Index >= c.inputs {
 			role = Role{true, c.add[b.Index-c.inputs]}

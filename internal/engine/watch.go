@@ -15,6 +15,26 @@ const (
 	foundNaN = 2
 )
 
+// watch adds an output for the watches. On a mesh it is partitioned with the rest, so all ranks find the same.
+func (c *Compiled) watch(g *graph.Graph) (*graph.Graph, error) {
+	if c.settings.WatchNaN || c.settings.WatchInf {
+		c.watched = watchable(g)
+	}
+	if len(c.watched) == 0 {
+		return g, nil
+	}
+	wider := *g
+	wider.Outputs = slices.Clone(g.Outputs)
+	for _, n := range c.watched {
+		wider.Outputs = append(wider.Outputs, n.Out[0])
+	}
+	c.flags = mem.Alloc(len(c.watched) * graph.F32.Size())
+	return graph.Build(func(b *graph.Builder) []*graph.Value {
+		results := b.Inline(&wider, b.InputsLike(g), nil)
+		return append(results[:c.outputs:c.outputs], c.settings.flags(b, results[c.outputs:]))
+	})
+}
+
 // watchable lists the nodes whose results a watch inspects: those that compute
 // floating-point values. Inputs, constants and padding may hold what they like,
 // and so may what attention takes as its mask or computes inside its kernel.

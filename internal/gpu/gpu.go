@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/internal/launcher"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/ranks"
 )
 
 // Device is a backend.Device that is a CUDA card.
@@ -26,6 +28,8 @@ type Device interface {
 	// Tune times the ways to run those steps of p that have no tuned choice yet.
 	// Later calls of Compile, in any process, take the fastest.
 	Tune(p *plan.Plan, progress io.Writer) error
+	// Join connects the card to those of the job's other ranks, which must all call it.
+	Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error)
 	// Synchronize waits for all work queued on the device.
 	Synchronize() error
 }
@@ -58,4 +62,6 @@ type Finding struct {
 	Part   string
 	Detail string // what was found, if Err is nil
 	Err    error  // what is wrong, with the remedy
+	// Optional parts serve only a mesh, and one GPU works without them.
+	Optional bool
 }

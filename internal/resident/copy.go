@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/ranks"
 )
 
 // Copy is a value's elements on one device, in one storage type.
@@ -19,7 +20,7 @@ type Copy struct {
 }
 
 func newCopy(device backend.Device, d graph.DType, n int) (Copy, error) {
-	memory, err := device.Alloc(n * d.Size())
+	memory, err := ranks.Alloc(device, d, n)
 	return Copy{device, d, memory}, err
 }
 

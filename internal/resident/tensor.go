@@ -159,6 +159,16 @@ func (t *Tensor) On(device backend.Device, d graph.DType) (backend.Memory, error
 	return c.Memory, nil
 }
 
+// Devices lists where the copies are, the oldest first.
+func (t *Tensor) Devices() (devices []backend.Device) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range t.copies {
+		devices = append(devices, c.Device)
+	}
+	return devices
+}
+
 // Upload makes the host's tensor the truth, and sends it to every copy.
 func (t *Tensor) Upload() error {
 	t.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/ranks"
 	"github.com/fusegraph/fusegraph/internal/resident"
 	"github.com/fusegraph/fusegraph/internal/solver/method"
 	"github.com/fusegraph/fusegraph/lower"
@@ -39,7 +40,7 @@ type form struct {
 }
 
 func (w *weight) form() form {
-	f := form{len: w.typ.Len(), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
+	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
 	for i := 1; i < len(w.copies); i++ {
 		f.narrow[i-1] = w.copies[i].DType
 	}

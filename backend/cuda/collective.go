@@ -1,0 +1,110 @@
+package cuda
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// peers is the other ranks that an executable's collectives reach.
+type peers struct {
+	link        *link
+	mesh        mesh.Mesh
+	collectives []*collective
+}
+
+// collective is the work of a task that NCCL runs.
+type collective struct {
+	*plan.Collective
+	link  *link
+	group []int
+}
+
+// task readies a collective step. p is nil for a plan that was compiled without a link.
+func (p *peers) task(steps []*plan.Step, w *plan.Collective) (*task, error) {
+	t := &task{steps: steps}
+	if p == nil {
+		return t, errors.New("a collective needs the other ranks of a mesh")
+	}
+	c := &collective{w, p.link, p.mesh.Group(p.link.job.Rank, w.Axes)}
+	t.work, p.collectives = c, append(p.collectives, c)
+	return t, nil
+}
+
+// connect makes the groups' communicators, which allocates, and so cannot wait for a recording to need them.
+func (p *peers) connect() error {
+	for _, c := range p.collectives {
+		if _, err := p.link.comm(c.group); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *collective) Queue(s driver.Stream, at launch.Addresses) error {
+	comm, err := c.link.comm(c.group)
+	if err != nil {
+		return err
+	}
+	return comm.Queue(s, c.Collective, at.Buffer(c.In), at.Buffer(c.Out))
+}
+
+// drain replays the segments that a failure has cut off, on whatever their
+// operands hold, since the other ranks wait for the collectives in them.
+func (e *executable) drain(r *recording, first int) (err error) {
+	for i := first; e.peers != nil && i < len(e.segments) && err == nil; i++ {
+		if len(e.segments[i].tasks) > 0 {
+			err = e.device.card.Stream.Replay(&r.graphs[i])
+		}
+	}
+	return err
+}
+
+// beside is dependencies for tasks among which some are collectives. Those form
+// a branch of their own, in order, which barriers do not hold up and which
+// holds up only the tasks that touch its memory.
+func beside(tasks []footprint) [][]int {
+	var local, chain []int
+	var footprints []footprint
+	for i, f := range tasks {
+		if !f.collective {
+			local, footprints = append(local, i), append(footprints, f)
+		}
+	}
+	after := make([][]int, len(tasks))
+	for k, earlier := range dependencies(footprints) {
+		tasks[local[k]].barrier = footprints[k].barrier
+		for _, j := range earlier {
+			after[local[k]] = append(after[local[k]], local[j])
+		}
+	}
+	for i, f := range tasks {
+		for _, j := range slices.Backward(chain) {
+			if f.collective || f.overlaps(tasks[j]) {
+				after[i] = append(after[i], j)
+				break
+			}
+		}
+		if f.collective {
+			after[i], chain = append(after[i], sharers(tasks[:i], f)...), append(chain, i)
+		}
+	}
+	return after
+}
+
+// sharers lists enough of the tasks that compute for f to follow all those whose memory it overlaps.
+func sharers(tasks []footprint, f footprint) (found []int) {
+	for j, g := range slices.Backward(tasks) {
+		if !g.collective && f.overlaps(g) {
+			found = append(found, j)
+		}
+		if g.barrier && len(found) > 0 {
+			break
+		}
+	}
+	return found
+}
