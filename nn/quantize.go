@@ -3,6 +3,7 @@ package nn
 import (
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -88,6 +89,9 @@ func newQuantizer(x *G.Node, flattenAxis int, o QuantizeOptions) (*quantizer, er
 		return nil, fmt.Errorf("the direction is %d; use Rowwise, Colwise or Both", o.Direction)
 	case o.Scaling == nil:
 		o.Scaling = CurrentScaling{}
+	}
+	if v := reflect.ValueOf(o.Scaling); v.Kind() == reflect.Pointer && v.IsNil() {
+		return nil, fmt.Errorf("the scaling is a nil %T", o.Scaling)
 	}
 	q := &quantizer{x: x, format: o.Format}
 	var err error

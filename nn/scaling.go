@@ -126,7 +126,7 @@ func (d *DelayedScaling) Nodes(g *G.ExprGraph) G.Nodes {
 func (d *DelayedScaling) prepare(q *quantizer, _ Direction) (err error) {
 	g := q.x.Graph()
 	switch {
-	case d == nil || d.history == nil:
+	case d.history == nil:
 		return errors.New("make the scaling with NewDelayedScaling")
 	case len(d.Nodes(g)) > 0:
 		return errors.New("the DelayedScaling already serves a tensor of this graph; make one for each, and use Both for two forms of one")
