@@ -1,24 +1,38 @@
-// Flash attention for Hopper, in bf16 or f16, with persistent blocks.
+// Flash attention for Hopper, in bf16, f16 or E4M3, with persistent blocks.
 //
 // Three threads of warpgroup 0 feed rings of queries, keys and values by TMA.
 // Each other warpgroup repeats one step: it starts the scores of a tile and the
 // output of the tile before, then takes the softmax while the tensor cores serve
 // it and the other warpgroups. Steps run on from one item to the next, so the
 // tensor cores do not drain between items, however few tiles those have.
+//
+// FP8 tensor cores keep 14 bits of a sum, so they sum only T::kPromoteTiles tiles
+// of the output, in registers of their own, before those are added into float32.
+// Where there is no room for these, T::kSliced is set: the output product then comes
+// before the next scores, and borrows their registers for a slice of columns at a time.
 #pragma once
 #include "attention_schedule.cuh"
 #include "attention_softmax.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
+template <bool First, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
+
 template <class P, class T> struct HopperShared {
-  static constexpr int kPanels = tiles_of(P::kDim, kPanelCols), kValuePanels = tiles_of(P::kValueDim, kPanelCols);
-  static constexpr int kStageRows = T::kKeys + Schedule<P, T>::kSkew;
-  using RowTile = SwizzledTile<kConsumerRows>;
-  using KeyTile = SwizzledTile<kStageRows>;
+  static constexpr bool kBytes = kFP8<typename P::Elem>;
+  static constexpr int kCols = kPanelRowBytes / sizeof(typename P::Elem);  // in a panel of queries or keys
+  static constexpr int kStageRows = T::kKeys + Schedule<P, T>::kSkew, kValueCols = padded_to(P::kValueDim, T::kSliced ? T::kKeys : 16);
+  static constexpr int kPanels = tiles_of(P::kDim, kCols), kValuePanels = tiles_of(kValueCols, kPanelCols);
+  using RowTile = Either<kBytes, ByteTile<kConsumerRows>, SwizzledTile<kConsumerRows>>;
+  using KeyTile = Either<kBytes, ByteTile<kStageRows>, SwizzledTile<kStageRows>>;
+  // FP8 values come as turn_values leaves them: a row for each column, in panels of keys.
+  static constexpr int kPanelKeys = T::kKeys % 128 == 0 ? 128 : T::kKeys % 64 == 0 ? 64 : 32;
+  using ValueTile = Either<kBytes, ByteTile<kValuePanels * kPanelCols, kPanelKeys>, KeyTile>;
 
   u8 keys[T::kStages][kPanels * KeyTile::kPanelBytes];
-  u8 values[T::kStages][kValuePanels * KeyTile::kPanelBytes];
+  u8 values[T::kStages][(kBytes ? T::kKeys / kPanelKeys : kValuePanels) * ValueTile::kPanelBytes];
   // Each consumer's queries, and after them its output if that is staged.
   u8 rows[T::kConsumers][(kPanels + (T::kStagedOutput ? kValuePanels : 0)) * RowTile::kPanelBytes];
   Ring<T::kStages> key_ring, value_ring;
@@ -36,20 +50,21 @@ template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shar
       const typename Shared::RowTile tile{shared_address(shared.rows[consumer])};
       if constexpr (!T::kQueriesInRegisters) {
         // The buffer comes free only one step before it is needed.
-        for (int p = 0; p < Shared::kPanels; ++p) tma_prefetch(map, p * kPanelCols, query, head, item.batch);
+        for (int p = 0; p < Shared::kPanels; ++p) tma_prefetch(map, p * Shared::kCols, query, head, item.batch);
       }
       Barrier& full = shared.query_ring[consumer].acquire(at, Shared::kPanels * tile.kPanelBytes);
       for (int p = 0; p < Shared::kPanels; ++p) {
-        tma_load<Eviction::kFirst>(tile.panel(p), map, full, p * kPanelCols, query, head, item.batch);
+        tma_load<Eviction::kFirst>(tile.panel(p), map, full, p * Shared::kCols, query, head, item.batch);
       }
     }
   }
 }
 
 // load_tiles feeds keys or values.
-template <class P, class T, int Bytes>
+template <class P, class T, bool Values, int Bytes>
 FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& ring, const TensorMap& map, const Optional<P>& optional) {
-  using Tile = typename HopperShared<P, T>::KeyTile;
+  using Shared = HopperShared<P, T>;
+  using Tile = Either<Values, typename Shared::ValueTile, typename Shared::KeyTile>;
   Cursor<T::kStages> at;
   for (Schedule<P, T> schedule; !schedule.done();) {
     const auto item = schedule.next(optional);
@@ -59,7 +74,11 @@ FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& rin
       const Tile tile{shared_address(stages[at.stage])};
       Barrier& full = ring.acquire(at, Bytes);
 #pragma unroll
-      for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) tma_load(tile.panel(p), map, full, p * kPanelCols, key, item.head / P::kGroup, item.batch);
+      for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) {
+        constexpr bool kTurned = Values && Shared::kBytes;
+        tma_load(tile.panel(p), map, full, kTurned ? key + p * Shared::kPanelKeys : p * Shared::kCols, kTurned ? 0 : key,
+                 item.head / P::kGroup, item.batch);
+      }
       at.advance();
       key = item.from(optional, key + T::kKeys);
     } while (key < item.keys.end);
@@ -69,15 +88,19 @@ FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& rin
 // Output is where results go: through the map if they are staged, else to the pointer.
 template <class P> struct Output {
   const TensorMap& map;
-  typename P::Elem* base;
+  typename P::Result* base;
 };
 
 template <class P, class T> class Consumer {
   using Elem = typename P::Elem;
+  using Result = typename P::Result;
   using Shared = HopperShared<P, T>;
   using RowTile = typename Shared::RowTile;
   using KeyTile = typename Shared::KeyTile;
-  static constexpr int N = T::kKeys, kDepth = padded_to(P::kDim, 16), kValueCols = padded_to(P::kValueDim, 16);
+  using ValueTile = typename Shared::ValueTile;
+  static constexpr int kStep = 32 / sizeof(Elem);  // the terms that one wgmma sums
+  static constexpr int N = T::kKeys, kDepth = padded_to(P::kDim, kStep), kValueCols = Shared::kValueCols;
+  static constexpr bool kPromotes = T::kPromoteTiles > 0;
 
   Shared& shared;
   const Optional<P>& optional;
@@ -90,8 +113,11 @@ template <class P, class T> class Consumer {
   int key, next_key;  // of the tile being scored and of the one after, before skew
   Sight<P> sight;
   Softmax<P> softmax;
-  u32 queries[kDepth / 16][4], weights[N / 16][4];
+  u32 queries[kDepth / kStep][4], weights[N / kStep][4];
   f32 scores[N / 2], sums[kValueCols / 2];
+  // Under promotion the output so far is sums·owed + recent, where recent holds `held` tiles.
+  f32 recent[kValueCols / 2], owed[2] = {1, 1};
+  int held = 0;
 
  public:
   FG_INLINE Consumer(Shared& shared, const Optional<P>& optional)
@@ -99,11 +125,21 @@ template <class P, class T> class Consumer {
 
   FG_INLINE void run(const Output<P>& output) {
     if (index == T::kConsumers - 1) pass_turn();
+    if constexpr (kPromotes) clear_sums();
     await_queries();
     start_scores();
     start_item();
     weigh<false>(true);
+    if constexpr (T::kSliced) {
+      run_sliced(output);
+    } else {
+      run_overlapped(output);
+    }
+    if (T::kStagedOutput && elect_one()) wait_stores_read<0>();
+  }
 
+ private:
+  FG_INLINE void run_overlapped(const Output<P>& output) {
     f32 normalizer[2];
     bool begun = false;  // sums holds earlier tiles of the weights' item
     while (!at_last_tile() || !schedule.done()) {
@@ -120,8 +156,13 @@ template <class P, class T> class Consumer {
         key = next_key;
       }
       const bool raised = weigh<true>(crossing);
+      if constexpr (T::kPromoteTiles > 1) {
+        if (++held == T::kPromoteTiles || raised || crossing) promote();
+      }
       if (crossing) {
         store(output, before, normalizer);
+      } else if (kPromotes) {
+        if (held == 0) owe(raised);
       } else if (raised) {
         scale_rows(sums, softmax.shrink);
       }
@@ -131,11 +172,31 @@ template <class P, class T> class Consumer {
     start_sums(begun);
     softmax.finish(normalizer, sight.rows);
     await_sums();
+    if constexpr (T::kPromoteTiles > 1) promote();
     store(output, sight.rows, normalizer);
-    if (T::kStagedOutput && elect_one()) wait_stores_read<0>();
   }
 
- private:
+  FG_INLINE void run_sliced(const Output<P>& output) {
+    f32 normalizer[2];
+    for (;;) {
+      const bool crossing = at_last_tile();
+      sum_slices();
+      if (crossing && schedule.done()) break;
+      if (crossing) await_queries();
+      start_scores<false>();
+      if (crossing) {
+        softmax.finish(normalizer, sight.rows);
+        store(output, sight.rows, normalizer);
+        start_item();
+      } else {
+        key = next_key;
+      }
+      owe(weigh<false>(crossing));
+    }
+    softmax.finish(normalizer, sight.rows);
+    store(output, sight.rows, normalizer);
+  }
+
   FG_INLINE int skew() const { return T::kSkewed ? schedule.query_of(index) : 0; }
   FG_INLINE bool at_last_tile() const { return next_key >= item.keys.end; }
   FG_INLINE RowTile query_tile() const { return {shared_address(shared.rows[index])}; }
@@ -167,37 +228,79 @@ template <class P, class T> class Consumer {
     shared.query_ring[index].wait_full(query_at);
     if constexpr (T::kQueriesInRegisters) {
 #pragma unroll
-      for (int k = 0; k < kDepth; k += 16) load_matrices(queries[k / 16], query_tile().fragment(16 * warp, k));
+      for (int k = 0; k < kDepth; k += kStep) load_matrices(queries[k / kStep], query_tile().fragment(16 * warp, k));
       __syncwarp();
       release(shared.query_ring[index], query_at);
     }
   }
 
-  FG_INLINE void start_scores() {
+  template <bool InTurn = true> FG_INLINE void start_scores() {
     const KeyTile tile{shared_address(shared.keys[key_at.stage])};
     shared.key_ring.wait_full(key_at);
-    await_turn();
+    if constexpr (InTurn) await_turn();
     if constexpr (T::kQueriesInRegisters) pin(queries);
     wgmma_begin(scores);
 #pragma unroll
-    for (int k = 0; k < kDepth; k += 16) {
+    for (int k = 0; k < kDepth; k += kStep) {
       if constexpr (T::kQueriesInRegisters) {
-        wgmma<Elem>(scores, queries[k / 16], tile.k_major(skew(), k), k > 0);
+        wgmma<Elem>(scores, queries[k / kStep], tile.k_major(skew(), k), k > 0);
       } else {
         wgmma<Elem>(scores, query_tile().k_major(0, k), tile.k_major(skew(), k), k > 0);
       }
     }
     wgmma_commit();
-    pass_turn();
+    if constexpr (InTurn || T::kTurns == 1) pass_turn();
   }
 
-  FG_INLINE void start_sums(bool add) {
-    const KeyTile tile{shared_address(shared.values[value_at.stage])};
-    shared.value_ring.wait_full(value_at);
-    wgmma_begin(sums, weights);
+  // multiply starts the product of the weights and the values from column `col` on.
+  template <int Count> FG_INLINE void multiply(f32 (&into)[Count], int col, bool add) {
+    const ValueTile tile{shared_address(shared.values[value_at.stage])};
+    wgmma_begin(into, weights);
 #pragma unroll
-    for (int k = 0; k < N; k += 16) wgmma<Elem>(sums, weights[k / 16], tile.mn_major(skew() + k, 0), add || k > 0);
+    for (int k = 0; k < N; k += kStep) {
+      if constexpr (Shared::kBytes) {
+        wgmma<Elem>(into, weights[k / kStep], tile.k_major(col, k), add || k > 0);
+      } else {
+        wgmma<Elem>(into, weights[k / kStep], tile.mn_major(skew() + k, col), add || k > 0);
+      }
+    }
     wgmma_commit();
+  }
+
+  FG_INLINE void start_sums(bool begun) {
+    shared.value_ring.wait_full(value_at);
+    multiply(kPromotes ? recent : sums, 0, kPromotes ? held > 0 : begun);
+  }
+
+  FG_INLINE void clear_sums() {
+#pragma unroll
+    for (int i = 0; i < kValueCols / 2; ++i) sums[i] = 0;
+    owe(false);
+  }
+
+  // owe puts off the rescaling of the sums until the next promotion, where it is free.
+  FG_INLINE void owe(bool raised) { owed[0] = raised ? softmax.shrink[0] : 1, owed[1] = raised ? softmax.shrink[1] : 1; }
+
+  template <int Count> FG_INLINE void promote(const f32 (&from)[Count], int col) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[col / 2 + i] = fma(sums[col / 2 + i], owed[half_of(i)], from[i]);
+  }
+
+  FG_INLINE void promote() { promote(recent, 0), held = 0; }
+
+  // sum_slices adds a tile to the output, N columns at a time.
+  FG_INLINE void sum_slices() {
+    shared.value_ring.wait_full(value_at);
+    if constexpr (T::kTurns > 0) await_turn();
+#pragma unroll
+    for (int col = 0; col < kValueCols; col += N) {
+      multiply(scores, col, false);
+      if (T::kTurns == 2 && col + N == kValueCols || T::kTurns == 3 && col == 0) pass_turn();
+      wgmma_wait<0>(scores);
+      if (col + N == kValueCols) release(shared.value_ring, value_at);
+      promote(scores, col);
+    }
+    if (T::kTurns == 1 && at_last_tile() && schedule.done()) pass_turn();
   }
 
   // weigh turns the scores into the next weights. If Summing, the last weights are
@@ -211,21 +314,29 @@ template <class P, class T> class Consumer {
     if (!T::kQueriesInRegisters && at_last_tile()) release(shared.query_ring[index], query_at);
     const bool raised = softmax.template weigh<Summing ? T::kEarlyScores : 0>(scores, modifiers, sight, key + skew(), first, [&] { await_sums(); });
 #pragma unroll
-    for (int i = 0; i < N / 4; ++i) weights[i / 4][i % 4] = pack2<Elem>(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < 4 * N / kStep; ++i) {
+      if constexpr (Shared::kBytes) {
+        const f32* four = scores + i / 2 * 8 + i % 2 * 2;
+        weights[i / 4][i % 4] = narrow4<Elem>(four[0], four[1], four[4], four[5]);
+      } else {
+        weights[i / 4][i % 4] = pack2<Elem>(scores[2 * i], scores[2 * i + 1]);
+      }
+    }
     pin(weights);
     return raised;
   }
 
   FG_INLINE void await_sums() {
-    wgmma_wait<0>(sums);
+    wgmma_wait<0>(kPromotes ? recent : sums);
     release(shared.value_ring, value_at);
+    if constexpr (T::kPromoteTiles == 1) promote();
   }
 
   // rounded gives 16 columns of the output, arranged as an operand in registers.
   FG_INLINE void rounded(u32 (&pairs)[4], int col, const f32 (&normalizer)[2]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pairs[i] = pack2<Elem>(sums[col / 2 + 2 * i] * normalizer[i % 2], sums[col / 2 + 2 * i + 1] * normalizer[i % 2]);
+      pairs[i] = pack2<Result>(sums[col / 2 + 2 * i] * normalizer[i % 2], sums[col / 2 + 2 * i + 1] * normalizer[i % 2]);
     }
   }
 
@@ -235,11 +346,15 @@ template <class P, class T> class Consumer {
     } else {
       store_direct(output.base, to, normalizer);
     }
+    if constexpr (kPromotes) {
+      __syncwarp();  // without which ptxas takes the whole loop to be divergent
+      clear_sums();
+    }
   }
 
   // Each warp sends its own 16 rows, and so waits for no other.
   FG_INLINE void store_staged(const TensorMap& map, Rows to, const f32 (&normalizer)[2]) {
-    const RowTile tile{query_tile().panel(Shared::kPanels) + 16 * warp * kPanelRowBytes};
+    const SwizzledTile<kConsumerRows> tile{query_tile().panel(Shared::kPanels) + 16 * warp * kPanelRowBytes};
     if (elect_one()) wait_stores_read<0>();
     __syncwarp();
 #pragma unroll
@@ -258,10 +373,10 @@ template <class P, class T> class Consumer {
   }
 
   // Neighbouring lanes swap pairs, so that each store fills whole 32-byte sectors.
-  FG_INLINE void store_direct(Elem* base, Rows to, const f32 (&normalizer)[2]) {
+  FG_INLINE void store_direct(Result* base, Rows to, const f32 (&normalizer)[2]) {
     const bool odd = lane_id() % 2;
     const int first = lane_id() % 4 / 2 * 4 + odd * 8;
-    Elem* const upper = base + P::Out::at(to.batch, to.head, to.mine(0)) + first;
+    Result* const upper = base + P::Out::at(to.batch, to.head, to.mine(0)) + first;
 #pragma unroll
     for (int col = 0; col < kValueCols; col += 16) {
       u32 pairs[4];
@@ -298,8 +413,8 @@ FG_INLINE void hopper_attention(const TensorMap& q, const TensorMap& k, const Te
     if (warp == 3 && blockIdx.x == 0) check_sequences(optional);
     if (elect_one()) {
       if (warp == 0) load_queries(shared, q, optional);
-      if (warp == 1) load_tiles<P, T>(shared.keys, shared.key_ring, k, optional);
-      if (warp == 2) load_tiles<P, T>(shared.values, shared.value_ring, v, optional);
+      if (warp == 1) load_tiles<P, T, false>(shared.keys, shared.key_ring, k, optional);
+      if (warp == 2) load_tiles<P, T, true>(shared.values, shared.value_ring, v, optional);
     }
   } else {
     if constexpr (T::kConsumers > 1) claim_registers<T::kConsumers == 2 ? 240 : 160>();

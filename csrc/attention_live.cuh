@@ -56,8 +56,9 @@ template <class P, int Rows, int Keys, int Heads> struct Walk {
   int batch, head, query;  // the first of each
   Span keys;               // may start below 0
 
-  // start is where the first tile would lie if none were skipped. Dropout draws eight keys at a time.
-  FG_INLINE int start() const { return P::kSkipsTiles ? keys.first / Keys * Keys : keys.first & ~7; }
+  // start is where the first tile would lie if none were skipped. Dropout draws eight keys
+  // at a time, and FP8 values are reordered in sixteens.
+  FG_INLINE int start() const { return P::kSkipsTiles ? keys.first / Keys * Keys : keys.first & (kFP8<typename P::Elem> ? ~15 : ~7); }
 
   // from gives the first tile at or after `key` that is not skipped, which may lie past the end.
   FG_INLINE int from(const Optional<P>& o, int key) const {

@@ -11,6 +11,9 @@ template <class P> struct Optional {
   const i64 *query_bounds, *key_bounds;  // lengths, or offsets if P::kPacked
   i64* fault;
   const u32* live;          // the step's scratch memory: see attention_live.cuh
+  typename P::DescaleQ descale_q;
+  typename P::DescaleK descale_k;
+  typename P::DescaleV descale_v;
   typename P::Score score;  // score(scaled, row number, key) gives {value, slope}
 };
 

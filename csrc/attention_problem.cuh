@@ -10,13 +10,20 @@ __host__ __device__ constexpr int tiles_of(int n, int tile) { return (n + tile -
 __host__ __device__ constexpr int padded_to(int n, int multiple) { return tiles_of(n, multiple) * multiple; }
 
 // Strides addresses one operand by batch entry, head, position and column.
-// Aligned is the most elements, up to 8, that divide the address of every row.
+// Aligned is the most elements, up to 8 or in FP8 16, that divide the address of every row.
 template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
   static constexpr i64 kBatch = Batch, kHead = Head, kRow = Row, kCol = Col;
   static constexpr int kAligned = Aligned;
   static FG_INLINE i64 at(int batch, int head, int row, int col = 0) {
     return batch * Batch + head * Head + row * Row + col * Col;
   }
+};
+
+// Descale turns the rows of an FP8 operand into real values. It is 1 if Present is not set.
+template <bool Present, class T, class At> struct Descale {
+  const T* base;
+
+  FG_INLINE f32 of(int batch = 0, int head = 0, int row = 0) const { return Present ? cast<f32>(base[At::at(batch, head, row)]) : 1; }
 };
 
 // Two is a pair of neighbours that moves in one access.

@@ -113,20 +113,23 @@ FG_INLINE f32 power(f32 x) {
 // an exchange between lanes nor a rescaling of the output.
 template <class P> class Softmax {
   using Real = typename P::Real;
-  static constexpr bool kNarrow = sizeof(typename P::Elem) == 2;
-  static constexpr Real kSlack = kNarrow ? 6 : 0;  // weights up to 64 suit f16
+  static constexpr bool kNarrow = sizeof(typename P::Elem) <= 2, kBytes = kFP8<typename P::Elem>;
+  // Weights up to 64 suit f16. In FP8 all are 2^kLift times larger, and must stay below 448.
+  static constexpr Real kSlack = kBytes ? 0.8 : kNarrow ? 6 : 0;
+  static constexpr int kLift = kBytes ? 8 : 0;
   // Folding the peak into the scale's multiply-add rounds peak·rate. Below this
   // size that costs less than the rounding of a 16-bit weight.
   static constexpr Real kFoldLimit = 256;
 
   const Optional<P>& optional;
-  Real scale;
+  Real scale;    // the step's own, whose sign is mostly known at compile time
+  Real descale;  // of Q and K together
+  Real rate;     // turns a score that adjust has left into an exponent
   Real peak[2], total[2];  // total is this thread's share of the row's sum
   bool far;                // some peak in the warp is past kFoldLimit
 
   // unit is the positive factor that scores still lack after adjust.
-  FG_INLINE Real unit() const { return P::kBias || P::kScore || scale == 0 ? 1 : fabs(scale); }
-  FG_INLINE Real rate() const { return kSame<Real, f32> ? unit() * kLog2E : unit(); }
+  FG_INLINE Real unit() const { return P::kBias || P::kScore || scale == 0 ? 1 : fabs(scale) * descale; }
 
   // origin is the peak, or 0 for a row that has seen no key yet.
   FG_INLINE Real origin(int half) const { return peak[half] == -infinity<Real>() ? 0 : peak[half]; }
@@ -136,12 +139,12 @@ template <class P> class Softmax {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         const i64 row = row_number<P>(rows.batch, rows.head, min(rows.mine(half_of(i)), P::kQueries - 1));
-        scores[i] = optional.score(scores[i] * scale, row, key + first_column() + column_of(i)).value;
+        scores[i] = optional.score(scores[i] * (scale * descale), row, key + first_column() + column_of(i)).value;
         if constexpr (P::kBias) scores[i] += modifiers.bias[i];
       }
     } else if constexpr (P::kBias) {
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale, modifiers.bias[i]);
+      for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale * descale, modifiers.bias[i]);
     } else if (scale <= 0) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) scores[i] *= scale < 0 ? -1 : 0;
@@ -149,52 +152,73 @@ template <class P> class Softmax {
   }
 
   FG_INLINE bool any_passes(const Real (&best)[2]) const {
-    return __any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate() > kSlack);
+    return __any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate > kSlack);
   }
 
-  // may_pass bounds the scores by the greater of 0 and their maximum. Positive
-  // floats order as their bits do, and Hopper compares three integers at once.
-  template <int Count> FG_INLINE bool may_pass(const f32 (&scores)[Count]) const {
+  // bound gives the greater of 0 and the scores' maximum. Positive floats order
+  // as their bits do, and Hopper compares three integers at once.
+  template <int Count> static FG_INLINE void bound(f32 (&best)[2], const f32 (&scores)[Count]) {
     int top[2] = {0, 0};
 #pragma unroll
     for (int i = 0; i < Count; i += 2) top[half_of(i)] = max(max(top[half_of(i)], __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
-    return any_passes({__int_as_float(top[0]), __int_as_float(top[1])});
+    best[0] = __int_as_float(top[0]), best[1] = __int_as_float(top[1]);
   }
 
-  template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count], bool first) {
-    if constexpr (kNarrow && __CUDA_ARCH__ >= 900) {
-      if (!first && !may_pass(scores)) return false;
-    }
+  template <int Count> static FG_INLINE void maximum(Real (&best)[2], const Real (&scores)[Count]) {
     Real top[4] = {scores[0], scores[1], scores[2], scores[3]};  // two chains a row
 #pragma unroll
     for (int i = 4; i < Count; ++i) top[i % 4] = fmax(top[i % 4], scores[i]);
-    const Real best[2] = {fmax(top[0], top[1]), fmax(top[2], top[3])};
-    if (!any_passes(best)) return false;
+    best[0] = fmax(top[0], top[1]), best[1] = fmax(top[2], top[3]);
+  }
+
+  // spread makes best the greatest in its row, the peak included.
+  FG_INLINE void spread(Real (&best)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Real raised = fmax(best[half], peak[half]);
-      raised = fmax(raised, __shfl_xor_sync(kAllLanes, raised, 1));
-      raised = fmax(raised, __shfl_xor_sync(kAllLanes, raised, 2));
+      best[half] = fmax(best[half], peak[half]);
+      best[half] = fmax(best[half], __shfl_xor_sync(kAllLanes, best[half], 1));
+      best[half] = fmax(best[half], __shfl_xor_sync(kAllLanes, best[half], 2));
+    }
+  }
+
+  template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count], bool first) {
+    Real best[2];
+    if constexpr (kBytes) {  // with so little slack the peak moves often, and the bound is mostly exact
+      bound(best, scores);
+      if (!any_passes(best)) return false;
+      spread(best);
+      if (__any_sync(kAllLanes, best[0] == 0 || best[1] == 0)) maximum(best, scores), spread(best);
+    } else {
+      if constexpr (kNarrow && __CUDA_ARCH__ >= 900) {
+        if (!first && (bound(best, scores), !any_passes(best))) return false;
+      }
+      maximum(best, scores);
+      if (!any_passes(best)) return false;
+      spread(best);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
       const Real before = peak[half];
-      peak[half] = raised;
-      shrink[half] = power((before - origin(half)) * rate());
+      peak[half] = best[half];
+      shrink[half] = power((before - origin(half)) * rate);
       total[half] *= shrink[half];
     }
-    far = __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate() > kFoldLimit);
+    far = __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate > kFoldLimit);
     return true;
   }
 
   template <int Early, int Count, class F> FG_INLINE void exponentiate(Real (&scores)[Count], F midway) {
-    Real shift[2] = {-origin(0) * rate(), -origin(1) * rate()};
+    Real shift[2] = {-origin(0) * rate, -origin(1) * rate};
     if (!kNarrow || far) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
       shift[0] = shift[1] = 0;
     }
+    if constexpr (kBytes) shift[0] += kLift, shift[1] += kLift;
     Real sum[2];  // summing the tile apart keeps the rounding error from growing with each key
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      scores[i] = power(fma(scores[i], rate(), shift[half_of(i)]));
+      scores[i] = power(fma(scores[i], rate, shift[half_of(i)]));
       sum[half_of(i)] = i < 4 && i % 2 == 0 ? scores[i] : sum[half_of(i)] + scores[i];
       if (i + 1 == Early) {
         // Never taken. It ends the basic block here, without which ptxas moves
@@ -209,7 +233,15 @@ template <class P> class Softmax {
  public:
   Real shrink[2];  // see weigh
 
-  FG_INLINE explicit Softmax(const Optional<P>& from) : optional(from), scale(score_scale<P>(from.scale)) { restart(); }
+  FG_INLINE explicit Softmax(const Optional<P>& from)
+      : optional(from), scale(score_scale<P>(from.scale)), descale(from.descale_q.of() * from.descale_k.of()) {
+    // A rate of 0 would make NaN of a hidden key, and one of Inf of a zero score.
+    if constexpr (kBytes) descale = descale < 0x1p-80f ? 0x1p-80f : descale > 0x1p80f ? 0x1p80f : descale;
+    rate = kSame<Real, f32> ? unit() * kLog2E : unit();
+    // The shuffle keeps ptxas from computing the rate again for every score.
+    if constexpr ((kBytes || P::kScaleAtRunTime) && !P::kBias && !P::kScore) rate = __shfl_sync(kAllLanes, rate, 0);
+    restart();
+  }
 
   FG_INLINE void restart() {
     peak[0] = peak[1] = -infinity<Real>();
@@ -241,6 +273,7 @@ template <class P> class Softmax {
       Real sum = total[half], base = origin(half) * unit(), factor = P::kDropout ? P::kKeptScale : 1;
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if constexpr (kBytes) sum /= 1 << kLift, factor *= optional.descale_v.of() / (1 << kLift);
       if constexpr (P::kSinks) {
         const Real sink = optional.sinks[rows.head];
         if (sum == 0 || sink > base) {

@@ -18,13 +18,16 @@ const (
 	maxExtent = 1 << 28
 )
 
-// Recipe returns the launch that computes a, after the one that SkipsTiles may ask for.
+// Recipe returns the launch that computes a, after those that SkipsTiles and FP8 operands may ask for.
 func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
 	}
 	if all := ranked(a, gpu); len(all) > 0 {
 		return all[0].recipe(a), nil
+	}
+	if a.K.Buffer.DType.IsFP8() {
+		return widenedRecipe(a, gpu)
 	}
 	return portableRecipe(a, gpu)
 }
@@ -33,7 +36,7 @@ func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 // empty where the Hopper kernel does not apply, or needs scratch memory.
 func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
 	const most = 10
-	if Check(a) != nil || SkipsTiles(a) {
+	if Check(a) != nil || SkipsTiles(a) || inFP8(a) {
 		return nil
 	}
 	var variants []kernel.Variant
@@ -56,7 +59,13 @@ func Check(a *plan.Attention) error {
 		return fmt.Errorf("an axis or bound exceeds %d in %v; split the input", maxExtent, a)
 	case a.Heads%a.KVHeads != 0:
 		return fmt.Errorf("%d heads cannot share %d KV heads evenly", a.Heads, a.KVHeads)
-	case !elem.IsFloat() || a.K.Buffer.DType != elem || a.V.Buffer.DType != elem || a.Out.Buffer.DType != elem:
+	case a.K.Buffer.DType.IsFP8():
+		if err := checkFP8(a); err != nil {
+			return err
+		}
+	case a.FP8 != plan.FP8{}:
+		return fmt.Errorf("descales and promotion need K and V in e4m3, not %v", a.K.Buffer.DType)
+	case !elem.IsFloat() || elem.Size() == 1 || a.K.Buffer.DType != elem || a.V.Buffer.DType != elem || a.Out.Buffer.DType != elem:
 		return fmt.Errorf("want one floating-point type for Q, K, V and the output, got %v, %v, %v and %v",
 			elem, a.K.Buffer.DType, a.V.Buffer.DType, a.Out.Buffer.DType)
 	}

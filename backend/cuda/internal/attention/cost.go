@@ -23,15 +23,35 @@ func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
 func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 	o := OperandsOf(a)
 	if !gpu.Hopper || Draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
+		a.K.Buffer.DType.IsFP8() && !suitsFP8Cores(a) ||
 		a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32 {
 		return nil
 	}
 	var all []tiling
 	for _, block := range blockShapes(a) {
-		for block.keys = 32; block.keys <= 160; block.keys += 16 { // wider tiles fit, but run no faster
-			if t, ok := block.fitted(a, gpu); ok {
+		for _, t := range block.widths(a) {
+			if t, ok := t.fitted(a, gpu); ok {
 				all = append(all, t.scheduled(a, gpu))
 			}
+		}
+	}
+	return all
+}
+
+// widths gives a block each width of tile, and in FP8 each way to promote.
+func (t tiling) widths(a *plan.Attention) []tiling {
+	var all []tiling
+	if !inFP8(a) {
+		for t.keys = 32; t.keys <= 160; t.keys += 16 { // wider tiles fit, but run no faster
+			all = append(all, t)
+		}
+		return all
+	}
+	for t.keys = 32; t.keys <= min(cmp.Or(a.Promote, 256), 256); t.keys += 32 {
+		t.promoteTiles, t.sliced = a.Promote/t.keys, false
+		if all = append(all, t); a.Promote != 0 && panelBytes%t.keys == 0 {
+			t.promoteTiles, t.sliced = 1, true
+			all = append(all, t)
 		}
 	}
 	return all
@@ -46,7 +66,7 @@ func blockShapes(a *plan.Attention) []tiling {
 			t.packedHeads = consumers
 		}
 		all = append(all, t)
-		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) {
+		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) && !inFP8(a) {
 			t.skewed = true
 			all = append(all, t)
 		}
@@ -67,7 +87,7 @@ func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
 		return t, false
 	}
-	t.queriesInRegisters = spare >= paddedTo(a.Dim, 16)/4+8
+	t.queriesInRegisters = spare >= paddedTo(a.Dim*a.Q.Buffer.DType.Size(), 32)/8+8
 	if t.stagedOutput = true; t.sharedBytes(a) > gpu.SharedBytes {
 		t.stagedOutput = false
 	}
@@ -85,7 +105,11 @@ func (t tiling) spareRegisters(a *plan.Attention) int {
 	if t.consumers == 3 {
 		spare = 160
 	}
-	spare -= t.keys/2 + t.keys/4 + paddedTo(a.ValueDim, 16)/2 + 32
+	sums := t.valueCols(a) / 2
+	spare -= t.keys/2 + t.keys*a.Q.Buffer.DType.Size()/8 + sums + 32
+	if t.promoteTiles > 0 && !t.sliced {
+		spare -= sums
+	}
 	if a.Bias.Buffer != nil {
 		spare -= t.keys/2 + 8
 	}
@@ -106,11 +130,20 @@ func (t tiling) spareRegisters(a *plan.Attention) int {
 // work, and the loads. The constants are fitted to timings on an H100.
 func (t tiling) cycles(a *plan.Attention) float64 {
 	keys, consumers := float64(t.keys), float64(t.consumers)
-	scores, sums := keys*float64(paddedTo(a.Dim, 16))/32, keys*float64(paddedTo(a.ValueDim, 16))/32
+	scores, sums := keys*float64(paddedTo(a.Dim, 16))/32, keys*float64(t.valueCols(a))/32
 	if !t.queriesInRegisters { // reading them again for few keys is bound by shared memory
 		scores *= max(1, 0.5+40/keys)
 	}
 	softmax, perItem := 11*keys, 1500.0
+	if inFP8(a) {
+		scores, sums = scores/2, sums/2
+		if t.promoteTiles > 0 {
+			softmax += float64(a.ValueDim / t.promoteTiles)
+		}
+		if t.sliced {
+			softmax += 0.6 * sums
+		}
+	}
 	if a.Bias.Buffer != nil || a.Score != nil {
 		softmax += 10 * keys
 	}

@@ -54,7 +54,10 @@ func tolerance(a *plan.Attention) float64 {
 	if a.TF32 {
 		return 3e-3
 	}
-	return map[graph.DType]float64{graph.BF16: 8e-3, graph.F16: 1e-3, graph.F32: 2e-6, graph.F64: 1e-14}[a.Q.Buffer.DType]
+	if inFP8(a) && (a.Bias.Buffer != nil || a.Score != nil) { // see exactWeights
+		return 0x1p-4
+	}
+	return map[graph.DType]float64{graph.BF16: 8e-3, graph.F16: 1e-3, graph.F32: 2e-6, graph.F64: 1e-14}[a.Out.Buffer.DType]
 }
 
 // trial is a step with its inputs, and the kernels that must all compute it.

@@ -3,6 +3,7 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -25,6 +26,10 @@ type tiling struct {
 	stagedOutput       bool
 	earlyScores        int // exponentials that a thread takes before it waits for the output product
 
+	promoteTiles int  // tiles that FP8 tensor cores sum on their own; 0 for all
+	sliced       bool // the output product borrows the scores' registers
+	turns        int
+
 	blocks  int
 	section int // bundles of packed heads whose keys stay in L2 together
 }
@@ -34,6 +39,9 @@ func (t tiling) name() string {
 	name := fmt.Sprintf("keys%d-consumers%d", t.keys, t.consumers)
 	if t.skewed {
 		name += "-skewed"
+	}
+	if t.sliced {
+		name += "-sliced"
 	}
 	return name
 }
@@ -49,16 +57,27 @@ func (t tiling) skew() int {
 	return 0
 }
 
+// valueCols is the width of the output product.
+func (t tiling) valueCols(a *plan.Attention) int {
+	if t.sliced {
+		return paddedTo(a.ValueDim, t.keys)
+	}
+	return paddedTo(a.ValueDim, 16)
+}
+
 // stageBytes is the size of one stage of keys and one of values.
 func (t tiling) stageBytes(a *plan.Attention) int {
-	return (t.keys + t.skew()) * (tilesOf(a.Dim, panelCols) + tilesOf(a.ValueDim, panelCols)) * panelBytes
+	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + paddedTo(t.valueCols(a), panelCols)*a.V.Buffer.DType.Size())
 }
+
+// keyPanels is the number of panels in a tile of queries or keys.
+func keyPanels(a *plan.Attention) int { return tilesOf(a.Dim*a.K.Buffer.DType.Size(), panelBytes) }
 
 func (t tiling) sharedBytes(a *plan.Attention) int {
 	const ringStageBytes = 16
-	panels := tilesOf(a.Dim, panelCols)
+	panels := keyPanels(a)
 	if t.stagedOutput {
-		panels += tilesOf(a.ValueDim, panelCols)
+		panels += tilesOf(t.valueCols(a), panelCols)
 	}
 	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
 }
@@ -67,13 +86,14 @@ const hopperSource = `#include "attention_hopper.cuh"
 %s
 struct Tiling {
   static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
-  static constexpr bool kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
+  static constexpr int kPromoteTiles = %d, kTurns = %d;
+  static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
   static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
 };
 
 extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgroupThreads, 1) attention_hopper(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-    const __grid_constant__ TensorMap out_map, Problem::Elem* out,
+    const __grid_constant__ TensorMap out_map, Problem::Result* out,
     %s) {
   hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, %s);
 }
@@ -84,15 +104,25 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
 	const overHalfAnSM = 116 << 10
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
-	return LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
+	values, turned := o.V.Map(stageRows), turnedValues(a)
+	if inFP8(a) {
+		values = turned.Map(paddedTo(t.valueCols(a), panelCols))
+		values.Swizzle = emit.Pow2Factor(t.keys, panelBytes)
+		values.Box[0] = values.Swizzle
+	}
+	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
 		Name: "attention_hopper",
 		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
-			t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+			t.promoteTiles, t.turns, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{t.blocks},
 		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
 		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
 		Overlaps:    true,
-		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), o.V.Map(stageRows), o.Out.Map(warpRows), o.Out.Pointer()},
+		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(warpRows), o.Out.Pointer()},
 			OptionalArgs(a)...),
 	})
+	if inFP8(a) {
+		return prepared(r, turned.Buffer, turnLaunch(a, turned))
+	}
+	return r
 }

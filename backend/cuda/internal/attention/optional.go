@@ -35,11 +35,18 @@ func members(a *plan.Attention) []param {
 	if SkipsTiles(a) {
 		live = kernel.Pointer{}
 	}
+	descale := func(name string, d plan.Heads) param {
+		if d.Buffer == nil {
+			return param{}
+		}
+		return param{"const " + emit.Type(d.Buffer.DType) + "*", name, kernel.At(d.Buffer, d.Offset)}
+	}
 	return []param{
 		{reals, "scale", or(a.ScaleAt.Buffer, a.ScaleAt.Offset)}, {reals, "bias", or(a.Bias.Buffer, a.Bias.Offset)},
 		{"Problem::Real*", "lse", or(a.LSE, 0)}, {"const RandomState*", "random", kernel.State{}},
 		{reals, "sinks", sinks}, {"const i64*", "query_bounds", queries}, {"const i64*", "key_bounds", keys},
 		{"i64*", "fault", fault}, {"const u32*", "live", live},
+		descale("descale_q", a.DescaleQ), descale("descale_k", a.DescaleK), descale("descale_v", a.DescaleV),
 	}
 }
 

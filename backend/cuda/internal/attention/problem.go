@@ -19,7 +19,10 @@ type Operand struct {
 }
 
 // Operands holds the tensors of an attention step.
-type Operands struct{ Q, K, V, Bias, Out Operand }
+type Operands struct {
+	Q, K, V, Bias, Out           Operand
+	DescaleQ, DescaleK, DescaleV Operand
+}
 
 // OperandsOf gives each tensor of a its sizes.
 func OperandsOf(a *plan.Attention) Operands {
@@ -29,6 +32,10 @@ func OperandsOf(a *plan.Attention) Operands {
 		V:    Operand{a.V, [4]int{a.Batch, a.KVHeads, a.Keys, a.ValueDim}},
 		Bias: Operand{a.Bias, [4]int{a.Batch, a.Heads, a.Queries, a.Keys}},
 		Out:  Operand{a.Out, [4]int{a.Batch, a.Heads, a.Queries, a.ValueDim}},
+
+		DescaleQ: Operand{a.DescaleQ, [4]int{a.Batch, a.Heads, a.Queries, 1}},
+		DescaleK: Operand{a.DescaleK, [4]int{a.Batch, a.KVHeads, a.Keys, 1}},
+		DescaleV: Operand{a.DescaleV, [4]int{a.Batch, a.KVHeads, a.Keys, 1}},
 	}
 }
 
@@ -40,9 +47,12 @@ func (o Operand) stride(axis int) int {
 	return o.Stride[axis]
 }
 
-// aligned is the most elements, up to 8, that divide the address of every row.
+// aligned is the most elements, up to 8 or in FP8 16, that divide the address of every row.
 func (o Operand) aligned() int {
-	all := 8 | o.Offset | o.stride(0) | o.stride(1) | o.stride(2)
+	all := 16 | o.Offset | o.stride(0) | o.stride(1) | o.stride(2)
+	if o.Buffer == nil || !o.Buffer.DType.IsFP8() {
+		all |= 8
+	}
 	return all & -all
 }
 
@@ -51,10 +61,18 @@ func (o Operand) Type() string {
 	return fmt.Sprintf("Strides<%d, %d, %d, %d, %d>", o.stride(0), o.stride(1), o.stride(2), o.stride(3), o.aligned())
 }
 
+// descaleType is the Descale type, of attention_problem.cuh, of a descale that may be absent.
+func (o Operand) descaleType() string {
+	if o.Buffer == nil {
+		return "Descale<false, f32, " + o.Type() + ">"
+	}
+	return fmt.Sprintf("Descale<true, %v, %s>", o.Buffer.DType, o.Type())
+}
+
 // Pointer is the address of the operand's first element.
 func (o Operand) Pointer() kernel.Pointer { return kernel.At(o.Buffer, o.Offset) }
 
-// Mappable reports whether Map can describe the operand: 16-bit rows on 16-byte
+// Mappable reports whether Map can describe the operand: 8- or 16-bit rows on 16-byte
 // boundaries, and no axis broadcast or reversed.
 func (o Operand) Mappable() bool {
 	const strideLimit = 1 << 39 // TMA takes strides below 2^40 bytes
@@ -63,22 +81,21 @@ func (o Operand) Mappable() bool {
 			return false
 		}
 	}
-	return o.Buffer.DType.Size() == 2 && o.aligned() == 8 && o.Size[3]%8 == 0
+	size := o.Buffer.DType.Size()
+	return size <= 2 && o.aligned()*size == 16 && o.Size[3]*size%16 == 0
 }
 
 // Map describes the operand to TMA, with coordinates (column, position, head,
-// batch entry), in boxes of 64 columns with the 128-byte swizzle.
+// batch entry), in boxes 128 bytes wide with the 128-byte swizzle.
 func (o Operand) Map(boxRows int) kernel.TensorMap {
-	elem := kernel.BF16
-	if o.Buffer.DType == graph.F16 {
-		elem = kernel.F16
-	}
-	bytes := func(axis int) int { return 2 * cmp.Or(o.stride(axis), o.Size[3]) }
+	elem := map[graph.DType]kernel.Elem{graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8}[o.Buffer.DType]
+	size := o.Buffer.DType.Size()
+	bytes := func(axis int) int { return size * cmp.Or(o.stride(axis), o.Size[3]) }
 	return kernel.TensorMap{
 		Base: o.Pointer(), Elem: elem, Swizzle: 128,
 		Sizes:   []int{o.Size[3], o.Size[2], o.Size[1], o.Size[0]},
 		Strides: []int{bytes(2), bytes(1), bytes(0)},
-		Box:     []int{64, boxRows, 1, 1},
+		Box:     []int{panelBytes / size, boxRows, 1, 1},
 	}
 }
 
@@ -93,12 +110,13 @@ func ProblemSource(a *plan.Attention) string {
 		s.WriteString(emit.Includes)
 	}
 	line("struct Problem {")
-	line("  using Elem = %v;\n  using Real = %v;", a.Q.Buffer.DType, a.Compute)
+	line("  using Elem = %v;\n  using Stored = %v;\n  using Result = %v;\n  using Real = %v;", a.Q.Buffer.DType, a.K.Buffer.DType, a.Out.Buffer.DType, a.Compute)
 	line("  static constexpr int kBatch = %d, kHeads = %d, kKVHeads = %d, kGroup = %d;", a.Batch, a.Heads, a.KVHeads, a.Heads/a.KVHeads)
 	line("  static constexpr int kQueries = %d, kKeys = %d, kDim = %d, kValueDim = %d;", a.Queries, a.Keys, a.Dim, a.ValueDim)
 	line("  static constexpr int kLo = %d, kHi = %d;", a.Lo, a.Hi)
 	line("  using Q = %s;\n  using K = %s;\n  using V = %s;", o.Q.Type(), o.K.Type(), o.V.Type())
 	line("  using Bias = %s;\n  using Out = %s;", o.Bias.Type(), o.Out.Type())
+	line("  using DescaleQ = %s;\n  using DescaleK = %s;\n  using DescaleV = %s;", o.DescaleQ.descaleType(), o.DescaleK.descaleType(), o.DescaleV.descaleType())
 	line("  static constexpr bool kScaleAtRunTime = %t, kBias = %t, kDropout = %t, kLSE = %t, kTF32 = %t;",
 		a.ScaleAt.Buffer != nil, a.Bias.Buffer != nil, a.Dropout.Scale != 0, a.LSE != nil, a.TF32)
 	line("  static constexpr Real kScale = %s, kKeptScale = %s;", literal(a.Scale, a.Compute), literal(a.Dropout.Scale, a.Compute))

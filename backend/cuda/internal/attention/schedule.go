@@ -20,7 +20,7 @@ func (t tiling) items(a *plan.Attention) int { return t.bundles(a) * tilesOf(a.Q
 // memory is the limit, which serves neighbouring queries of one head fastest.
 func (t tiling) scheduled(a *plan.Attention, gpu kernel.GPU) tiling {
 	t.blocks = min(gpu.SMs, t.items(a))
-	bytes := min(a.Keys, a.Hi-a.Lo+t.rows()) * (a.Dim + a.ValueDim) * 2
+	bytes := min(a.Keys, a.Hi-a.Lo+t.rows()) * (a.Dim + a.ValueDim) * a.Q.Buffer.DType.Size()
 	sharers := a.Heads / a.KVHeads / t.packedHeads
 	t.section = min(max(l2Share/max(bytes, 1), 1)*sharers, t.bundles(a))
 	if a.Hi-a.Lo <= 2*t.rows() {
@@ -38,7 +38,7 @@ func (t tiling) tilesAt(a *plan.Attention, query int) int {
 	if a.Sequences != nil && a.Sequences.BottomRight {
 		return tilesOf(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
 	}
-	first := max(query+a.Lo, -t.skew()) &^ 7
+	first := max(query+a.Lo, -t.skew()) &^ (16/a.Q.Buffer.DType.Size() - 1)
 	end := min(min(query+t.rows()-t.skew(), a.Queries)+a.Hi, a.Keys)
 	return max(tilesOf(end-first, t.keys), 1)
 }

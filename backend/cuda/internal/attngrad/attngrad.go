@@ -28,6 +28,9 @@ func check(g *plan.AttentionGrad) error {
 	if err := attention.Check(&g.Attention); err != nil {
 		return err
 	}
+	if g.K.Buffer.DType.IsFP8() {
+		return errors.New("there is no backward step in FP8")
+	}
 	if g.LSE == nil {
 		return errors.New("the forward step must keep its LSE")
 	}

@@ -96,6 +96,24 @@ func (c Case) Step(elem graph.DType) *plan.Attention {
 	return a
 }
 
+// FP8 builds the step on FP8 tensor cores, with a descale for each tensor.
+func (c Case) FP8(out graph.DType, promote int) *plan.Attention {
+	a, descales := c.Step(graph.E4M3), &plan.Buffer{DType: graph.F32, Len: 3}
+	a.Out.Buffer.DType, a.Promote = out, promote
+	for i, d := range []*plan.Heads{&a.DescaleQ, &a.DescaleK, &a.DescaleV} {
+		*d = plan.Heads{Buffer: descales, Offset: i}
+	}
+	return a
+}
+
+// FP8Cache builds the step with only K and V in FP8, and a descale for each of their rows.
+func (c Case) FP8Cache(elem graph.DType) *plan.Attention {
+	a, narrow := c.Step(elem), c.Step(graph.E4M3)
+	a.K, a.V = narrow.K, narrow.V
+	a.DescaleK, a.DescaleV = c.Tensor(graph.E8M0, a.KVHeads, a.Keys, 1), c.Tensor(graph.E8M0, a.KVHeads, a.Keys, 1)
+	return a
+}
+
 // Tensor lays a tensor of the case's batch size out in a buffer of its own.
 func (c Case) Tensor(elem graph.DType, heads, rows, cols int) plan.Heads {
 	h := plan.Heads{Stride: [4]int{heads * rows * cols, cols, heads * cols, 1}}

@@ -1,0 +1,150 @@
+package attention
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// inFP8 reports whether a's products may run in FP8.
+func inFP8(a *plan.Attention) bool { return a.Q.Buffer.DType.IsFP8() }
+
+func checkFP8(a *plan.Attention) error {
+	q, k, v, out := a.Q.Buffer.DType, a.K.Buffer.DType, a.V.Buffer.DType, a.Out.Buffer.DType
+	half := out == graph.BF16 || out == graph.F16
+	if k != graph.E4M3 || v != k || (q != k || !half) && (q != out || !half && out != graph.F32) {
+		return fmt.Errorf("FP8 needs K and V in e4m3, and Q in e4m3 with a 16-bit output or in the output's type; got %v, %v, %v and %v", k, v, q, out)
+	}
+	if a.Promote < 0 || a.Promote%32 != 0 {
+		return fmt.Errorf("the promotion interval is %d keys; use a multiple of 32, or 0 for none", a.Promote)
+	}
+	if a.DescaleQ.Buffer != nil && q != k {
+		return fmt.Errorf("a Q in %v takes no descale", q)
+	}
+	for _, b := range []*plan.Buffer{a.DescaleQ.Buffer, a.DescaleK.Buffer, a.DescaleV.Buffer} {
+		if b != nil && b.DType != graph.F32 && b.DType != graph.E8M0 {
+			return fmt.Errorf("want descales in f32 or e8m0, but b%d is %v", b.ID, b.DType)
+		}
+	}
+	return nil
+}
+
+// suitsFP8Cores reports whether all three operands are FP8, each with one descale.
+func suitsFP8Cores(a *plan.Attention) bool {
+	o := OperandsOf(a)
+	return inFP8(a) && !slices.ContainsFunc([]Operand{o.DescaleQ, o.DescaleK, o.DescaleV}, func(d Operand) bool {
+		return d.stride(0)|d.stride(1)|d.stride(2) != 0
+	})
+}
+
+// dense is a row-major operand in a buffer that stands for scratch memory.
+func dense(d graph.DType, size [4]int) Operand {
+	stride := [4]int{size[1] * size[2] * size[3], size[2] * size[3], size[3], 1}
+	return Operand{plan.Heads{Buffer: &plan.Buffer{DType: d, Len: size[0] * stride[0]}, Stride: stride}, size}
+}
+
+// prepared starts r with a launch that fills standIn, and gives that buffer scratch memory.
+func prepared(r kernel.Recipe, standIn *plan.Buffer, first kernel.Launch) kernel.Recipe {
+	start := paddedTo(r.Scratch, plan.Align)
+	place := func(p kernel.Pointer) kernel.Pointer {
+		if p.Buffer == standIn {
+			return kernel.Pointer{Bytes: start + p.Bytes}
+		}
+		return p
+	}
+	r = kernel.Recipe{Launches: slices.Insert(r.Launches, 0, first), Scratch: start + standIn.Bytes()}
+	for _, l := range r.Launches {
+		for i, arg := range l.Args {
+			switch arg := arg.(type) {
+			case kernel.Pointer:
+				l.Args[i] = place(arg)
+			case kernel.TensorMap:
+				arg.Base = place(arg.Base)
+				l.Args[i] = arg
+			}
+		}
+	}
+	return r
+}
+
+const prepareThreads = 256
+
+// turnedValues is V as the FP8 kernel reads it: a row for each column.
+func turnedValues(a *plan.Attention) Operand {
+	turned := dense(graph.E4M3, [4]int{a.Batch, a.KVHeads, a.ValueDim, paddedTo(a.Keys, panelBytes)})
+	turned.Size[3] = paddedTo(a.Keys, 16)
+	return turned
+}
+
+const turnSource = `#include "attention_fp8.cuh"
+struct Values {
+  static constexpr int kBatch = %d, kKVHeads = %d, kKeys = %d, kValueDim = %d;
+  using V = %s;
+};
+
+extern "C" __global__ void attention_turn_values(const e4m3* v, e4m3* turned) { turn_values<Values, %s>(v, turned); }
+`
+
+func turnLaunch(a *plan.Attention, turned Operand) kernel.Launch {
+	v, warps := OperandsOf(a).V, a.Batch*a.KVHeads*tilesOf(a.Keys, 64)*tilesOf(a.ValueDim, 32)
+	return kernel.Launch{
+		Name:     "attention_turn_values",
+		Source:   fmt.Sprintf(turnSource, a.Batch, a.KVHeads, a.Keys, a.ValueDim, v.Type(), turned.Type()),
+		Grid:     [3]int{tilesOf(32*warps, prepareThreads)},
+		Block:    [3]int{prepareThreads},
+		Overlaps: true,
+		Args:     []kernel.Arg{v.Pointer(), turned.Pointer()},
+	}
+}
+
+const widenSource = `#include "attention_fp8.cuh"
+struct Size { static constexpr int kBatch = %d, kHeads = %d, kRows = %d, kCols = %d; };
+using Factors = %s;
+
+extern "C" __global__ void attention_widen(const e4m3* from, decltype(Factors::base) descales, %v* to) {
+  widen_operand<Size, %s, %d>(from, Factors{descales}, to);
+}
+`
+
+func widenLaunch(from, descale, to Operand, gpu kernel.GPU) kernel.Launch {
+	const blocksAnSM = 64
+	width, descales := emit.Pow2Factor(from.aligned()|from.Size[3], 16/to.Buffer.DType.Size()), from.Pointer()
+	if descale.Buffer != nil {
+		descales = descale.Pointer()
+	}
+	return kernel.Launch{
+		Name: "attention_widen",
+		Source: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType(),
+			to.Buffer.DType, from.Type(), width),
+		Grid:     [3]int{min(tilesOf(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
+		Block:    [3]int{prepareThreads},
+		Overlaps: gpu.Hopper,
+		Args:     []kernel.Arg{from.Pointer(), descales, to.Pointer()},
+	}
+}
+
+// widenedRecipe serves what the FP8 kernel cannot. It writes the FP8 operands out in
+// the output's type, and runs that type's kernel.
+func widenedRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+	o, wide := OperandsOf(a), *a
+	wide.FP8 = plan.FP8{}
+	operands := []struct {
+		from, descale Operand
+		to            *plan.Heads
+	}{{o.K, o.DescaleK, &wide.K}, {o.V, o.DescaleV, &wide.V}, {o.Q, o.DescaleQ, &wide.Q}}
+	if !inFP8(a) {
+		operands = operands[:2]
+	}
+	for _, x := range operands {
+		*x.to = dense(a.Out.Buffer.DType, x.from.Size).Heads
+	}
+	r, err := Recipe(&wide, gpu)
+	for _, x := range operands {
+		r = prepared(r, x.to.Buffer, widenLaunch(x.from, x.descale, Operand{*x.to, x.from.Size}, gpu))
+	}
+	return r, err
+}
