@@ -16,10 +16,6 @@
 #include "tma.cuh"
 #include "wgmma.cuh"
 
-template <bool First, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
-
 template <class P, class T> struct HopperShared {
   static constexpr bool kBytes = kFP8<typename P::Elem>;
   static constexpr int kCols = kPanelRowBytes / sizeof(typename P::Elem);  // in a panel of queries or keys

@@ -9,6 +9,10 @@ constexpr u32 kAllLanes = 0xffffffffu;
 __host__ __device__ constexpr int tiles_of(int n, int tile) { return (n + tile - 1) / tile; }
 __host__ __device__ constexpr int padded_to(int n, int multiple) { return tiles_of(n, multiple) * multiple; }
 
+template <bool First, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
+
 // Strides addresses one operand by batch entry, head, position and column.
 // Aligned is the most elements, up to 8 or in FP8 16, that divide the address of every row.
 template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
@@ -21,9 +25,11 @@ template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
 
 // Descale turns the rows of an FP8 operand into real values. It is 1 if Present is not set.
 template <bool Present, class T, class At> struct Descale {
+  using Stored = T;
   const T* base;
 
-  FG_INLINE f32 of(int batch = 0, int head = 0, int row = 0) const { return Present ? cast<f32>(base[At::at(batch, head, row)]) : 1; }
+  FG_INLINE T load(int batch, int head, int row) const { return Present ? base[At::at(batch, head, row)] : cast<T>(1.0f); }
+  FG_INLINE f32 of(int batch = 0, int head = 0, int row = 0) const { return cast<f32>(load(batch, head, row)); }
 };
 
 // Two is a pair of neighbours that moves in one access.

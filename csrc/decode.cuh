@@ -10,6 +10,7 @@
 #pragma once
 #include "attention_operands.cuh"
 #include "attention_warp.cuh"
+#include "decode_fp8.cuh"
 #include "grid.cuh"
 
 namespace decode {
@@ -26,7 +27,7 @@ template <class P> struct Partial {
 FG_INLINE f32 origin(f32 peak) { return peak == -infinity<f32>() ? 0 : peak; }
 
 template <class P> FG_INLINE f32 weight(f32 score, f32 peak) {
-  return sizeof(typename P::Elem) == 2 ? __expf(score - origin(peak)) : expf(score - origin(peak));
+  return sizeof(typename P::Result) == 2 ? __expf(score - origin(peak)) : expf(score - origin(peak));
 }
 
 // Merged is one column of several partials, and of a sink, taken together.
@@ -48,7 +49,7 @@ template <int kCount, class P> FG_INLINE Merged merge(const Partial<P>* parts, i
 
 // Results turns partials into the output. Rows are numbered over [batch, head, query].
 template <class P> struct Results {
-  typename P::Elem* out;
+  typename P::Result* out;
   Partial<P>* partials;  // [row][split]
   Optional<P> optional;
 
@@ -56,7 +57,7 @@ template <class P> struct Results {
     const int head = row / P::kQueries % P::kHeads;
     const Merged all = merge<kCount>(parts, col, P::kSinks ? optional.sinks[head] : -infinity<f32>());
     const f32 mean = all.total == 0 ? 0 : all.sum / all.total;
-    out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col] = cast<typename P::Elem>(mean);
+    out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col] = cast<typename P::Result>(mean);
     if (P::kLSE && col == 0) optional.lse[row] = origin(all.peak) + logf(all.total);
   }
 };
@@ -69,14 +70,17 @@ template <class P> FG_INLINE void combine(const Results<P>& results) {
 
 template <class P> struct Block {
   using Elem = typename P::Elem;
+  using Stored = typename P::Stored;
+  static constexpr bool kBytes = kFP8<Stored>;
+  static constexpr int kQueryParts = kBytes ? kParts<typename P::Result> : 1;
   static constexpr int kThreads = 32 * P::kWarps, kTile = kWarpKeys * P::kWarps;
   static constexpr int kGroupRows = P::kHeads / P::kKVHeads * P::kQueries, kRowTiles = tiles_of(kGroupRows, kRows);
-  static constexpr int kDim = padded_to(P::kDim, 16), kValueDim = padded_to(P::kValueDim, 16);
-  template <int N> using Keys = PaddedTile<Elem, N, kDim, true>;
-  template <int N> using Values = PaddedTile<Elem, N, kValueDim, false>;
+  static constexpr int kDim = padded_to(P::kDim, kBytes ? 32 : 16), kValueDim = padded_to(P::kValueDim, kBytes ? 32 : 16);
+  template <int N> using Keys = PaddedTile<Stored, N, kDim, !kBytes>;
+  template <int N> using Values = PaddedTile<Stored, N, kValueDim, false>;
 
   struct Shared {
-    Keys<kRows> queries;
+    PaddedTile<Either<kBytes, bf16, Elem>, kRows, kDim, true> queries[kQueryParts];
     union {
       struct {
         Keys<kTile> keys;
@@ -95,6 +99,12 @@ template <class P> struct Block {
     f32 peak, total;
   };
 
+  // Descales holds those of key lane%16 of a warp's 16. They are loaded a tile ahead.
+  struct Descales {
+    typename P::DescaleK::Stored key;
+    typename P::DescaleV::Stored value;
+  };
+
   Shared& shared = shared_storage<Shared>();
   // Neighbouring blocks take neighbouring KV heads, which often share memory pages.
   const int top = blockIdx.x % kRowTiles * kRows, kv_head = blockIdx.x / kRowTiles % P::kKVHeads;
@@ -104,16 +114,39 @@ template <class P> struct Block {
   Row mine[2];
   f32 sums[kValueDim / 2] = {};
 
-  FG_INLINE void load_queries(const Elem* q) {
+  FG_INLINE void load_queries(const Elem* q, const Optional<P>& optional) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < kRows * kDim; i += kThreads) {
       const int row = i / kDim, col = i % kDim, head = (first_row + row) / P::kQueries % P::kHeads;
-      shared.queries.at[row][col] = row < rows && col < P::kDim ? q[P::Q::at(batch, head, (top + row) % P::kQueries) + col] : Elem{};
+      const int query = (top + row) % P::kQueries;
+      const Elem element = row < rows && col < P::kDim ? q[P::Q::at(batch, head, query) + col] : Elem{};
+      if constexpr (kBytes) {
+        f32 rest = cast<f32>(element) * optional.descale_q.of(batch, head, query);
+#pragma unroll
+        for (auto& part : shared.queries) rest -= cast<f32>(part.at[row][query_place(col)] = cast<bf16>(rest));
+      } else {
+        shared.queries[0].at[row][col] = element;
+      }
+    }
+  }
+
+  // A key past the end takes the last one's, since its own may be NaN.
+  FG_INLINE Descales load_descales(const Optional<P>& optional, int key, int end) const {
+    key = max(min(key + warp * kWarpKeys + int(lane_id() % 16), end - 1), 0);
+    return {optional.descale_k.load(batch, kv_head, key), optional.descale_v.load(batch, kv_head, key)};
+  }
+
+  static FG_INLINE void descale(f32 (&scores)[8], f32 own) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int upper = i / 2 * 4 + i % 2;
+      const f32 factor = __shfl_sync(kAllLanes, own, column_at(upper));
+      scores[upper] *= factor, scores[upper + 2] *= factor;
     }
   }
 
   // fetch commits a group of copies even past the end, so that waits can count groups.
-  FG_INLINE void fetch(const Elem* k, const Elem* v, int stage, int key, int end) {
+  FG_INLINE void fetch(const Stored* k, const Stored* v, int stage, int key, int end) {
     if (key < end) {
       auto& to = shared.ring[stage];
       to.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(batch, kv_head, key), end - key, P::kDim);
@@ -139,13 +172,19 @@ template <class P> struct Block {
   }
 
   // absorb adds the warp's keys of a stage, the first of which is `key`.
-  FG_INLINE void absorb(const Optional<P>& optional, f32 scale, int stage, int key, int end) {
+  FG_INLINE void absorb(const Optional<P>& optional, f32 scale, Descales descales, int stage, int key, int end) {
     constexpr int kHalves = kGroupRows > 8 ? 2 : 1;  // the lower rows are often all padding
     const auto column = [=](int i) { return min(key + column_at(i), P::kKeys - 1); };
     f32 bias[8], scores[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) bias[i] = P::kBias ? mine[i / 2 % 2].bias[column(i) * P::Bias::kCol] : 0;
-    multiply_transposed<P>(scores, shared.queries, 0, reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp]);
+    const auto& keys = reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp];
+    if constexpr (kBytes) {
+      score_bytes(scores, shared.queries, keys);
+      descale(scores, cast<f32>(descales.key));
+    } else {
+      multiply_transposed<P>(scores, shared.queries[0], 0, keys);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const Row& row = mine[i / 2 % 2];
@@ -162,7 +201,13 @@ template <class P> struct Block {
       scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.peak) : 0;
       row.total += scores[i];
     }
-    add_product<P>(sums, scores, reinterpret_cast<Values<kWarpKeys>*>(&shared.ring[stage].values)[warp]);
+    const auto& values = reinterpret_cast<Values<kWarpKeys>*>(&shared.ring[stage].values)[warp];
+    if constexpr (kBytes) {
+      descale(scores, cast<f32>(descales.value));
+      add_bytes<kQueryParts>(sums, scores, values);
+    } else {
+      add_product<P>(sums, scores, values);
+    }
   }
 
   // leave merges the warps, into the output or into this range's partials.
@@ -177,7 +222,8 @@ template <class P> struct Block {
       if (lane_id() % 4 == 0) part.peak = mine[half].peak, part.total = total;
 #pragma unroll
       for (int i = 0; i < kValueDim / 2; ++i) {
-        if (i / 2 % 2 == half && column_at(i) < P::kValueDim) part.sum[column_at(i)] = sums[i];
+        const int col = kBytes ? value_column(i) : column_at(i);
+        if (i / 2 % 2 == half && col < P::kValueDim) part.sum[col] = sums[i];
       }
     }
     __syncthreads();
@@ -195,14 +241,15 @@ template <class P> struct Block {
   }
 
   // run is the first kernel.
-  FG_INLINE void run(const Elem* q, const Elem* k, const Elem* v, const Results<P>& results) {
+  FG_INLINE void run(const Elem* q, const Stored* k, const Stored* v, const Results<P>& results) {
     const Optional<P>& optional = results.optional;
     const Span all = keys_of_rows(optional, batch, 0, P::kQueries);
     const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys);
     const int first = all.first + split * each, end = min(first + each, all.end);
 #pragma unroll 1
     for (int stage = 0; stage < P::kStages - 1; ++stage) fetch(k, v, stage, first + stage * kTile, end);
-    load_queries(q);
+    Descales descales = load_descales(optional, first, end);
+    load_queries(q, optional);
     if (blockIdx.x == 0 && warp == 0) check_sequences(optional);
     const f32 scale = score_scale<P>(optional.scale);
 #pragma unroll
@@ -216,7 +263,9 @@ template <class P> struct Block {
       asm volatile("cp.async.wait_group %0;" ::"n"(P::kStages - 2) : "memory");
       __syncthreads();  // this stage has arrived, and every warp has left the one before
       fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
-      absorb(optional, scale, stage, key + warp * kWarpKeys, end);
+      const Descales next = load_descales(optional, key + kTile, end);
+      absorb(optional, scale, descales, stage, key + warp * kWarpKeys, end);
+      descales = next;
     }
     __syncthreads();
     leave(results);

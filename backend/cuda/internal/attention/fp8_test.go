@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	at "github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"

@@ -41,12 +41,17 @@ func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
 type shape struct{ warps, stages, sharedBytes, splits, blocks int }
 
 func shapeOf(a *plan.Attention, gpu kernel.GPU) shape {
-	const padding = 8 // PaddedTile's, at most
-	line := func(dim int) int { return (emit.CeilDiv(dim, 16)*16 + padding) * a.Q.Buffer.DType.Size() }
+	// line is the size of a row of a PaddedTile, at most.
+	line := func(dim int) int { return (emit.CeilDiv(dim, 16)*16 + 8) * a.K.Buffer.DType.Size() }
+	query, warps := line(a.Dim), 4
+	if a.K.Buffer.DType.IsFP8() { // widening takes more warps, and a query has up to three parts of bf16
+		line = func(dim int) int { return emit.CeilDiv(dim, 32)*32 + 16 }
+		query, warps = 3*2*line(a.Dim), 8
+	}
 	seen := max(min(a.Keys, a.Hi-a.Lo+a.Queries), 1)
-	s := shape{warps: min(emit.CeilPow2(emit.CeilDiv(seen, warpKeys)), 4), stages: 3}
+	s := shape{warps: min(emit.CeilPow2(emit.CeilDiv(seen, warpKeys)), warps), stages: 3}
 	for {
-		s.sharedBytes = blockRows*line(a.Dim) + s.stages*s.warps*warpKeys*(line(a.Dim)+line(a.ValueDim))
+		s.sharedBytes = blockRows*query + s.warps*max(s.stages*warpKeys*(line(a.Dim)+line(a.ValueDim)), blockRows*4*(a.ValueDim+2))
 		if s.sharedBytes <= gpu.SharedBytes || s.stages == 2 {
 			break
 		}
@@ -89,14 +94,14 @@ func recipe(a *plan.Attention, gpu kernel.GPU, sh shape) (kernel.Recipe, error) 
   static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
 };
 `, sh.warps, sh.stages, sh.splits, sh.sharedBytes),
-		Params:     "P::Elem* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
+		Params:     "P::Result* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
 		Args:       append([]kernel.Arg{o.Out.Pointer(), kernel.At(s.Scratch(graph.F32, partials), 0)}, attention.OptionalArgs(a)...),
 		Statements: "decode::combine(" + results + ");",
 		Blocks:     rows, Threads: emit.CeilDiv(a.ValueDim, warpSize) * warpSize,
 	}
 	s.Add(emit.Kernel{
 		Name: "decode_attention", Header: combine.Header, Definitions: combine.Definitions,
-		Params:     "const P::Elem* q, const P::Elem* k, const P::Elem* v, " + combine.Params,
+		Params:     "const P::Elem* q, const P::Stored* k, const P::Stored* v, " + combine.Params,
 		Args:       append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, combine.Args...),
 		Statements: "decode::Block<P>().run(q, k, v, " + results + ");",
 		Blocks:     sh.blocks, Threads: sh.warps * warpSize, Resident: 1, SharedBytes: sh.sharedBytes,

@@ -36,6 +36,15 @@ func step(c sizes, d graph.DType, options ...option) *plan.Attention {
 	return a
 }
 
+// narrow stores K and V in E4M3, with a descale for each row.
+func narrow(c sizes, d graph.DType, options ...option) *plan.Attention {
+	a := step(c, d, options...)
+	c.Queries = a.Queries
+	cache := c.FP8Cache(d)
+	a.K, a.V, a.FP8 = cache.K, cache.V, cache.FP8
+	return a
+}
+
 // cached gives run-time lengths, and lets a query see `left` keys before its own.
 func cached(left int) option {
 	return func(a *plan.Attention) {
@@ -65,7 +74,8 @@ func variants() steps {
 		"grouped heads": step(sizes{Batch: 9, Heads: 8, KVHeads: 2, Keys: 1500, Dim: 128, LSE: true}, bf16, cached(math.MaxInt)),
 		"every feature": step(sizes{Batch: 6, Heads: 6, KVHeads: 2, Queries: 7, Keys: 900, Dim: 256, LSE: true, Bias: attentiontest.FullBias},
 			f16, cached(500), sinks, capped),
-		"f32": step(sizes{Batch: 2, Heads: 4, KVHeads: 2, Keys: 700, Dim: 128, RunTimeScale: true, Layout: attentiontest.BHSD}, f32),
+		"f32":       step(sizes{Batch: 2, Heads: 4, KVHeads: 2, Keys: 700, Dim: 128, RunTimeScale: true, Layout: attentiontest.BHSD}, f32),
+		"FP8 cache": narrow(sizes{Batch: 5, Heads: 8, KVHeads: 2, Keys: 3000, Dim: 128, LSE: true}, bf16, cached(math.MaxInt)),
 	}
 }
 
@@ -84,6 +94,9 @@ func TestMatchesReference(t *testing.T) {
 	s["no split"] = step(sizes{Batch: 8, Heads: 4, Queries: 2, Keys: 300, Dim: 80, LSE: true}, f32, cached(40), capped)
 	s["fixed band"] = step(sizes{Batch: 1, Heads: 2, Queries: 16, Keys: 1000, Dim: 64, LSE: true}, f16, band(483, 984))
 	s["rows that see nothing"] = step(sizes{Batch: 1, Heads: 2, Queries: 8, Keys: 256, Dim: 32, LSE: true}, bf16, band(-7, -3))
+	s["FP8 cache in f32"] = narrow(sizes{Batch: 2, Heads: 6, KVHeads: 2, Queries: 4, Keys: 900, Dim: 256}, f32, cached(500), sinks, capped)
+	s["FP8 cache of odd sizes"] = narrow(sizes{Batch: 2, Heads: 3, Keys: 311, Dim: 37, ValueDim: 21, Layout: attentiontest.Unaligned}, f16)
+	s["all FP8"] = sizes{Batch: 2, Heads: 4, KVHeads: 1, Queries: 2, Keys: 400, Dim: 64, Right: attentiontest.Open}.FP8(bf16, plan.DefaultPromote)
 	for name, a := range s {
 		if !Suits(a, kerneltest.H100) {
 			t.Errorf("%s does not suit the kernel", name)
@@ -125,8 +138,10 @@ func TestReportsALengthThatDoesNotFit(t *testing.T) {
 
 func BenchmarkDecode(b *testing.B) {
 	cases(steps{
-		"batch 16": step(sizes{Batch: 16, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
-		"batch 1":  step(sizes{Batch: 1, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
+		"batch 16":        step(sizes{Batch: 16, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
+		"batch 1":         step(sizes{Batch: 1, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
+		"batch 16 in FP8": narrow(sizes{Batch: 16, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
+		"batch 1 in FP8":  narrow(sizes{Batch: 1, Heads: 32, KVHeads: 8, Keys: 8192, Dim: 128}, bf16),
 	}).Benchmark(b, "GB/s", func(a *plan.Attention, seconds float64) float64 {
 		return float64(a.K.Buffer.Bytes()+a.V.Buffer.Bytes()) / seconds / 1e9
 	})
