@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Op names an operation.
@@ -38,6 +40,8 @@ type def struct {
 	// may skip what is not needed. Without it the decomposition is
 	// differentiated, and an op that has neither has zero gradients.
 	grad func(b *Builder, n *Node, dy []*Value, need []bool) []*Value
+
+	shard func(n *Node) *mesh.Rule // see Node.Sharding
 }
 
 // defs is filled by init functions: ops name each other in their gradients, so

@@ -3,6 +3,8 @@ package graph
 import (
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Ops that place their operands' elements in a new tensor.
@@ -60,6 +62,13 @@ func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSel
 	return nil
 }
 
+// selected factors the slices and the indices of a Gather or a Scatter. If ranks
+// split the table's indexed axis, each serves only the indices that it holds.
+func selected(n *Node, selection *Value) (ofSelection, ofIndices factors) {
+	index := factor(-1, n.In[1].Len())
+	return splitAxis(selection, n.Axes[0], index), factors{index}
+}
+
 func init() {
 	defs[Concat] = &def{
 		class: Other, arity: -1, attrs: "axes",
@@ -96,6 +105,17 @@ func init() {
 			}
 			return grads
 		},
+		shard: func(n *Node) *mesh.Rule {
+			axis, period := n.Axes[0], 0
+			for _, part := range n.In {
+				period = gcd(period, part.Shape[axis])
+			}
+			var all []factors
+			for _, v := range slices.Concat(n.Out, n.In) {
+				all = append(all, splitAxis(v, axis, whole(v.Shape[axis]/period), factor(axisLabel(axis), period)))
+			}
+			return ruleOf(all[0], all[1:]...)
+		},
 	}
 	defs[Pad] = &def{
 		class: Other, arity: 1, attrs: "type start step value",
@@ -109,6 +129,10 @@ func init() {
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			return b.With(Slice, Attrs{Type: n.In[0].Type, Start: n.Start, Step: n.Step}, dy)
 		}),
+		shard: func(n *Node) *mesh.Rule {
+			part, base := periods(n, n.In[0], n.Out[0])
+			return ruleOf(base, part)
+		},
 	}
 	defs[Gather] = &def{
 		class: Other, arity: 2, attrs: "axes",
@@ -123,6 +147,10 @@ func init() {
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			return b.With(Scatter, Attrs{Type: n.In[0].Type, Axes: n.Axes}, dy, n.In[1])
 		}),
+		shard: func(n *Node) *mesh.Rule {
+			selection, indices := selected(n, n.Out[0])
+			return ruleOf(selection, byAxis(n.In[0]), indices)
+		},
 	}
 	defs[Scatter] = &def{
 		class: Other, arity: 2, attrs: "type axes",
@@ -138,6 +166,10 @@ func init() {
 			return [][]float64{out}, eachIndexed(n.Type.Shape, n.Axes[0], in[1], func(t, s int) { out[t] += in[0][s] })
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Gather, Attrs{Axes: n.Axes}, dy, n.In[1]) }),
+		shard: func(n *Node) *mesh.Rule {
+			selection, indices := selected(n, n.In[0])
+			return ruleOf(byAxis(n.Out[0]), selection, indices)
+		},
 	}
 }
 
@@ -167,6 +199,10 @@ func init() {
 			each := b.Reshape(written, slices.Repeat(Shape{1}, rows.Rank()).With(n.Axes[0], at.Len())...)
 			taken := b.With(Gather, n.Attrs, dy[0], b.Convert(b.Scalar(Max, at, 0), I64))
 			return []*Value{b.With(Overwrite, n.Attrs, dy[0], b.Fill(rows.Type, 0), n.In[2]), b.where(b.Broadcast(each, rows.Shape), taken)}
+		},
+		shard: func(n *Node) *mesh.Rule {
+			table := byAxis(n.In[0], n.Axes...)
+			return ruleOf(table, table, byAxis(n.In[1], n.Axes...), byAxis(n.In[2], 0))
 		},
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 const (
@@ -164,11 +166,49 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 	return grads
 }
 
+// shardAttention lets ranks split the batch, the KV heads, the heads of a group
+// and the queries. Keys as many as the queries are split with them, and each
+// rank must then fetch the others that its window reaches.
+func shardAttention(n *Node) *mesh.Rule {
+	if n.Part != nil {
+		return nil
+	}
+	q, k, v := n.In[0], n.In[1], n.In[2]
+	batch, heads, group := factor(1, q.Dim(0)), factor(2, k.Dim(1)), factor(3, q.Dim(1)/k.Dim(1))
+	queries, keys := factor(4, q.Dim(2)), whole(k.Dim(2))
+	if n.Extra&(Packed|BottomRight) != 0 { // where a query's window lies is known only at run time
+		queries.Label = mesh.Whole
+	} else if keys.Size == queries.Size {
+		keys = queries
+	}
+	perQuery := func(cols int) factors { return factors{batch, heads, group, queries, whole(cols)} }
+	scores, results := perQuery(k.Dim(2)), []factors{perQuery(v.Dim(3)), perQuery(1)}
+	rule := &mesh.Rule{Out: results, Range: queries.Label, In: []factors{
+		perQuery(q.Dim(3)), {batch, heads, keys, whole(k.Dim(3))}, {batch, heads, keys, whole(v.Dim(3))}, nil, scores,
+	}}
+	if n.Op == AttentionGrad {
+		rule.Out = append(rule.In[:3:3], scores)[:len(n.Out)]
+		rule.In = slices.Concat(rule.In, results, results[:1])
+	}
+	switch {
+	case n.Extra&Padded != 0:
+		rule.In = append(rule.In, factors{batch}, factors{batch})
+	case n.Extra&Packed != 0:
+		offsets := byAxis(n.Extras().Queries, 0)
+		rule.In = append(rule.In, offsets, offsets)
+	}
+	if n.Extra&Sinks != 0 {
+		rule.In = append(rule.In, factors{heads, group})
+	}
+	rule.In = append(rule.In, slices.Repeat([]factors{scores}, len(n.In)-len(rule.In))...)
+	return rule
+}
+
 func init() {
 	defs[Attention] = &def{
 		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
 		infer:     func(in []Type, a *Attrs) ([]Type, error) { return inferAttention(in, a, attentionArity) },
-		decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad,
+		decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad, shard: shardAttention,
 	}
 	defs[AttentionGrad] = &def{
 		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
@@ -185,6 +225,6 @@ func init() {
 			}
 			return in[:3], nil
 		},
-		decompose: (*Builder).decomposeAttentionGrad,
+		decompose: (*Builder).decomposeAttentionGrad, shard: shardAttention,
 	}
 }

@@ -169,7 +169,7 @@ func init() {
 		},
 	}
 	defs[Convert] = &def{
-		class: Other, arity: 1, attrs: "type",
+		class: Other, arity: 1, attrs: "type", shard: byPosition,
 		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{{a.Type.DType, in[0].Shape}}, nil },
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
 			return [][]float64{NewTensor(n.Out[0].Type, in[0]).Float64s()}, nil

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Elementwise ops that round to float32 and then to an 8-bit type, but keep
@@ -107,6 +108,19 @@ func blocked(s Shape, axis int) Shape {
 	return slices.Insert(s.With(axis, s[axis]/blockLen), axis+1, blockLen)
 }
 
+// byBlock factors the first operand of n so that its blocks stay whole.
+func byBlock(n *Node) factors {
+	x, axis := n.In[0], n.Axes[0]
+	return splitAxis(x, axis, factor(axisLabel(axis), x.Shape[axis]/blockLen), whole(blockLen))
+}
+
+func shardScaled(n *Node) *mesh.Rule {
+	if len(n.Axes) == 0 {
+		return ruleOf(byAxis(n.In[0]), byAxis(n.In[0]), nil)
+	}
+	return ruleOf(byBlock(n), byBlock(n), byAxis(n.In[1]))
+}
+
 // scaled multiplies each element of x by its scale.
 func (b *Builder) scaled(x, scale *Value, axes []int) *Value {
 	if len(axes) == 0 {
@@ -185,13 +199,13 @@ func init() {
 	defineRounding(CeilE8M0, mem.ToE8M0, mem.FromE8M0)
 
 	defs[Quantize] = &def{
-		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through,
+		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
 		decompose: func(b *Builder, n *Node) []*Value {
 			return []*Value{b.Op(n.Format.Rounding(), b.scaled(n.In[0], n.In[1], n.Axes))}
 		},
 	}
 	defs[Dequantize] = &def{
-		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through,
+		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
 		decompose: func(b *Builder, n *Node) []*Value {
 			descale := n.In[1]
 			if len(n.Axes) > 0 {
@@ -209,6 +223,11 @@ func init() {
 		decompose: func(b *Builder, n *Node) []*Value {
 			return []*Value{b.Reshape(b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), count(n.In[0].Rank())...), 1)}
 		},
+		shard: func(n *Node) *mesh.Rule {
+			rule := ruleOf(nil, byAxis(n.In[0]))
+			rule.Max = true
+			return rule
+		},
 	}
 	defs[ScaleFor] = &def{
 		class: Composite, arity: 2, attrs: "format count round_down", grad: none,
@@ -219,7 +238,7 @@ func init() {
 			out, err := sameFloat(in, a)
 			return out, cmp.Or(err, checkFormat(a))
 		},
-		decompose: decomposeScaleFor, eval: evalScaleFor,
+		decompose: decomposeScaleFor, eval: evalScaleFor, shard: byPosition,
 	}
 	defs[BlockScale] = &def{
 		class: Composite, arity: 1, attrs: "format axes round_down", grad: none,
@@ -228,5 +247,10 @@ func init() {
 			return []Type{t}, cmp.Or(err, checkAxes(in[0], a.Axes, 1), checkFormat(a))
 		},
 		decompose: decomposeBlockScale,
+		shard: func(n *Node) *mesh.Rule {
+			rule := ruleOf(byAxis(n.Out[0]), byBlock(n))
+			rule.Refusal = fmt.Sprintf("MXFP8 blocks run along axis %d, so each rank's share of that must be a multiple of %d", n.Axes[0], blockLen)
+			return rule
+		},
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Reductions over Attrs.Axes, which ascend. The reduced axes stay, with size 1.
@@ -74,6 +76,11 @@ func reduction(combine Op, identity float64, grad func(b *Builder, n *Node, dy *
 			return [][]float64{out}, nil
 		},
 		grad: unary(grad),
+		shard: func(n *Node) *mesh.Rule {
+			rule := ruleOf(byAxis(n.Out[0], n.Axes...), byAxis(n.In[0]))
+			rule.Max = combine == Max
+			return rule
+		},
 	}
 }
 
@@ -122,6 +129,11 @@ func init() {
 		eval: evalMatMul,
 		grad: func(b *Builder, n *Node, dy []*Value, _ []bool) []*Value {
 			return []*Value{b.Op(MatMul, dy[0], b.Transpose(n.In[1])), b.Op(MatMul, b.Transpose(n.In[0]), dy[0])}
+		},
+		shard: func(n *Node) *mesh.Rule {
+			x, y := n.In[0], n.In[1]
+			k := factor(-1, x.Dim(-1))
+			return ruleOf(byAxis(n.Out[0]), splitAxis(x, x.Rank()-1, k), splitAxis(y, y.Rank()-2, k))
 		},
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Ops that slide Attrs.Stencil over images.
@@ -83,6 +85,10 @@ func init() {
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			return b.fold(dy, n.Stencil, [2]int{n.In[0].Dim(-2), n.In[0].Dim(-1)})
 		}),
+		shard: func(n *Node) *mesh.Rule {
+			r := n.In[0].Rank()
+			return ruleOf(byAxis(n.Out[0], r-2, r-1, r, r+1), byAxis(n.In[0], r-2, r-1))
+		},
 	}
 	defs[Conv2D] = &def{
 		class: Composite, arity: 2, attrs: "stencil",

@@ -3,6 +3,8 @@ package graph
 import (
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
 // Views pick elements of their operand, of any type, and cost nothing once lowered.
@@ -101,6 +103,27 @@ func walkAxes(n *Node, step func(axis int) int) []Along {
 	return along
 }
 
+func repeatedAxes(broadcast *Node) []int {
+	from, to := broadcast.In[0].Shape, broadcast.Out[0].Shape
+	return slices.DeleteFunc(count(len(to)), func(axis int) bool { return from[axis] == to[axis] })
+}
+
+// periods factors the two sides of a Slice or a Pad. On each axis the part is a
+// run of whole periods of the base, and ranks may split every period alike.
+func periods(n *Node, part, base *Value) (ofPart, ofBase factors) {
+	for axis, size := range base.Shape {
+		period, step := 1, n.Step[axis]
+		if step > 0 && size%step == 0 {
+			period = gcd(gcd(n.Start[axis]/step, size/step), part.Shape[axis])
+		} else {
+			step = 1
+		}
+		ofPart = append(ofPart, whole(part.Shape[axis]/period), factor(axisLabel(axis), period))
+		ofBase = append(ofBase, whole(size/step/period), factor(axisLabel(axis), period), whole(step))
+	}
+	return ofPart, ofBase
+}
+
 func init() {
 	defs[Reshape] = &def{
 		class: View, arity: 1, attrs: "type",
@@ -110,7 +133,7 @@ func init() {
 			}
 			return []Type{a.Type}, nil
 		},
-		eval: passThrough,
+		eval: passThrough, shard: byPosition,
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Reshape(dy, n.In[0].Shape...) }),
 	}
 	defs[Transpose] = &def{
@@ -139,6 +162,13 @@ func init() {
 			}
 			return b.Transpose(dy, inverse...)
 		}),
+		shard: func(n *Node) *mesh.Rule {
+			in, out := byAxis(n.In[0]), factors{}
+			for _, axis := range n.Axes {
+				out = append(out, in[axis])
+			}
+			return ruleOf(out, in)
+		},
 	}
 	defs[Broadcast] = &def{
 		class: View, arity: 1, attrs: "type",
@@ -152,10 +182,8 @@ func init() {
 		walk: func(n *Node) ([]int, []Along) {
 			return make([]int, n.Type.Rank()), walkAxes(n, func(axis int) int { return min(n.In[0].Shape[axis]-1, 1) })
 		},
-		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
-			kept := func(axis int) bool { return n.In[0].Shape[axis] == dy.Shape[axis] }
-			return b.Reduce(ReduceSum, dy, slices.DeleteFunc(count(dy.Rank()), kept)...)
-		}),
+		grad:  unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Reduce(ReduceSum, dy, repeatedAxes(n)...) }),
+		shard: func(n *Node) *mesh.Rule { return ruleOf(byAxis(n.Out[0]), byAxis(n.In[0], repeatedAxes(n)...)) },
 	}
 	defs[Slice] = &def{
 		class: View, arity: 1, attrs: "type start step",
@@ -169,5 +197,6 @@ func init() {
 			}
 			return b.With(Pad, Attrs{Type: n.In[0].Type, Start: n.Start, Step: n.Step}, dy)
 		}),
+		shard: func(n *Node) *mesh.Rule { return ruleOf(periods(n, n.Out[0], n.In[0])) },
 	}
 }
