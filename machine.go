@@ -77,7 +77,7 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	if c.World != nil {
 		c.World.Hold()
 	}
-	err = m.checkShardings()
+	err = errors.Join(m.checkShardings(), c.settleFP8(m.source))
 	for _, n := range c.resident {
 		if !m.source.Has(n) {
 			err = fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))

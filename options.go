@@ -28,13 +28,16 @@ const (
 	BF16
 	// FP16 stores and multiplies in IEEE half precision, whose range ends at 65504.
 	FP16
+	// FP8 stores as BF16 does, and gives products and attention 8-bit operands where that is
+	// faster on an H100: E4M3, or E5M2 for gradients. The report lists each choice.
+	FP8
 )
 
 func (p Precision) String() string {
-	if p < Native || p > FP16 {
+	if p < Native || p > FP8 {
 		return fmt.Sprintf("Precision(%d)", int(p))
 	}
-	return [...]string{"Native", "TF32", "BF16", "FP16"}[p]
+	return [...]string{"Native", "TF32", "BF16", "FP16", "FP8"}[p]
 }
 
 // Option configures NewMachine, Explain or Optimize. Giving one to a call that it means nothing to is an error.
@@ -64,6 +67,7 @@ type config struct {
 	meshConfig
 	source     frontend.Options
 	precision  Precision
+	fp8        fp8Config
 	resident   []*G.Node
 	foreign    map[*G.Node]*foreign
 	random     philox.State
@@ -127,10 +131,10 @@ func WithTarget(arch string) Option {
 // WithPrecision picks how a float32 graph is computed. The graph itself stays float32.
 func WithPrecision(p Precision) Option {
 	return Option{"WithPrecision", everyCall, func(c *config) error {
-		if p < Native || p > FP16 {
-			return fmt.Errorf("want Native, TF32, BF16 or FP16, got %v", p)
+		if p < Native || p > FP8 {
+			return fmt.Errorf("want Native, TF32, BF16, FP16 or FP8, got %v", p)
 		}
-		c.precision, c.TF32, c.Storage = p, p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16}[p]
+		c.precision, c.TF32, c.Storage = p, p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16, FP8: graph.BF16}[p]
 		return nil
 	}}
 }

@@ -99,10 +99,10 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 		return nil, err
 	}
 	p := &program{Program: imported, key: key, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
-	var sig engine.Signature
+	sig := engine.Signature{Version: func(i int) uint64 { return p.held[i].tensor.Version() }}
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
-		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil})
+		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil, Steady: held != nil})
 	}
 	for i, out := range p.Outputs {
 		r := m.result(out)

@@ -40,10 +40,12 @@ func (m *Machine) report() *Report {
 }
 
 // Count is the number of nodes of an op after the fusions, such as
-// "residual_dropout_bias", "dual_gemm_glu" or "attention".
+// "residual_dropout_bias", "dual_gemm_glu" or "attention". "quantize" counts the
+// tensors that are cast to FP8.
 func (r *Report) Count(op string) int { return r.counts[graph.Op(op)] }
 
-// String lists each fusion with its attributes, each near miss with its reason, and each host op.
+// String lists each fusion with its attributes, each near miss with its reason, each
+// choice between FP8 and BF16, and each host op.
 func (r *Report) String() string {
 	var b strings.Builder
 	s := &r.subject
@@ -54,6 +56,9 @@ func (r *Report) String() string {
 	b.WriteByte('\n')
 	for _, remark := range s.Remarks {
 		fmt.Fprintln(&b, remark)
+	}
+	for _, choice := range s.FP8 {
+		fmt.Fprintln(&b, "fp8:", choice)
 	}
 	for _, op := range s.Hosts {
 		fmt.Fprintf(&b, "host op: %q at %q\n", op.Name, op.Names)

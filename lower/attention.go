@@ -54,12 +54,11 @@ func (o *attentionOperands) read(v *graph.Value, d graph.DType, anyStride bool) 
 // describe fills in all that the forward and backward steps share.
 func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 	q, k, v := n.In[0], n.In[1], n.In[2]
-	d := o.narrow(q.DType)
 	a := plan.Attention{
 		Batch: q.Dim(0), Heads: q.Dim(1), KVHeads: k.Dim(1), Queries: q.Dim(2), Keys: k.Dim(2),
 		Dim: q.Dim(3), ValueDim: v.Dim(3), Compute: q.DType, TF32: o.opts.TF32 && q.DType == graph.F32,
-		Q: o.read(q, d, false), K: o.read(k, d, false), V: o.read(v, d, false),
 	}
+	o.readQKV(n, &a)
 	a.Lo, a.Hi = n.Window.Bounds(a.Queries, a.Keys)
 	if scale := o.exprs[n.In[scaleOperand]]; scale.kind == plan.Const {
 		a.Scale = scale.value
@@ -130,7 +129,8 @@ func (o *attentionOperands) describeExtras(n *graph.Node, a *plan.Attention) {
 // the axis order of the operand like, so that joining heads that were split by
 // a transpose is again only a change of strides.
 func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (home, plan.Heads) {
-	if h, ok := c.homes[v]; ok && h.at.buffer.DType == like.Buffer.DType {
+	d := c.narrow(v.DType)
+	if h, ok := c.homes[v]; ok && h.at.buffer.DType == d {
 		if at, ok := heads(h.at, v.Shape); ok && at.Stride[3] == 1 {
 			return h, at
 		}
@@ -141,7 +141,7 @@ func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (home, plan.Heads) 
 	for _, axis := range inward {
 		strides[axis], next = next, next*v.Dim(axis)
 	}
-	b := c.temporary(v, like.Buffer.DType)
+	b := c.temporary(v, d)
 	return home{at: strided(b, v.Shape, strides)}, plan.Heads{Buffer: b, Stride: [4]int(strides)}
 }
 

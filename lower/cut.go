@@ -27,6 +27,7 @@ type cutter struct {
 	assemblies map[*graph.Node]assembly
 	exprs      map[*graph.Value]*expr
 	converted  map[conversion]*stored
+	transposes map[transposition]*stored
 	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
 	pieces     []*piece
 	node       *graph.Node // the one being lowered
@@ -36,7 +37,7 @@ type cutter struct {
 func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 	c := &cutter{
 		g: g, opts: opts, usage: survey(g),
-		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{},
+		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
 		exprs: map[*graph.Value]*expr{}, converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
 	}
 	inputs, outputs := make([]*plan.Buffer, len(g.Inputs)), make([]*plan.Buffer, len(g.Outputs))
@@ -58,6 +59,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 		}
 	}
 	c.finish(outputs)
+	c.markPreparations()
 	return c.pieces, nil
 }
 
@@ -82,7 +84,12 @@ func (c *cutter) finish(outputs []*plan.Buffer) {
 
 // storage is the element type in which v is kept in memory.
 func (c *cutter) storage(v *graph.Value) graph.DType {
-	if c.usage.of(v).exact {
+	switch u := c.usage.of(v); {
+	case format(v) != 0:
+		return format(v)
+	case v.Node.Op == graph.Input && u.rounded > 0 && u.rounded == u.users:
+		return u.format
+	case u.exact:
 		return v.DType
 	}
 	return c.narrow(v.DType)
@@ -118,10 +125,16 @@ func (c *cutter) lower(n *graph.Node) bool {
 	switch class := n.Op.Class(); {
 	case class == graph.Source:
 		c.settle(out, c.source(n))
+	case n.Op.Rounds() != 0:
+		c.round(n)
+	case n.Op == graph.AbsMax:
+		c.absMax(n)
 	case class == graph.Elementwise:
 		c.settle(out, c.elementwise(n))
 	case class == graph.View:
 		c.view(n)
+	case class == graph.Collective:
+		c.collective(n)
 	case isReduction(n.Op):
 		c.reduction(n)
 	case n.Op == graph.Convert:
@@ -186,6 +199,9 @@ func (c *cutter) source(n *graph.Node) *expr {
 // free for a memory-bound loop as long as it takes no more than one full-size load.
 func (c *cutter) settle(v *graph.Value, e *expr) {
 	c.exprs[v] = e
+	if _, ok := quantizedAs(e); ok { // a step reads the codes themselves, if it can
+		return
+	}
 	u := c.usage.of(v)
 	size, loads := e.cost(v.Len())
 	if e.kind != plan.Const && u.store || size > maxInlined || u.users > 1 && (loads > 1 || size > maxRecomputed) {
@@ -231,7 +247,8 @@ func (c *cutter) place(v *graph.Value, h home) []*piece {
 
 func (c *cutter) view(n *graph.Node) {
 	x := n.In[0]
-	if n.Op == graph.Broadcast && !cheapToRepeat(n, c.exprs[x]) {
+	isScale := x.Len() == 1 && (n.Origin == graph.Quantize || n.Origin == graph.Dequantize) // not worth a launch
+	if n.Op == graph.Broadcast && !isScale && !cheapToRepeat(n, c.exprs[x]) || n.Op == graph.Unfold && c.exprs[x].kind != plan.Const {
 		c.store(x)
 	}
 	through := func(a access) (access, bool) { return a.through(n) }

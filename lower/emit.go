@@ -38,7 +38,7 @@ func (g *group) name() string {
 	first := g.pieces[0]
 	origin := graph.Op("")
 	for _, p := range slices.Backward(g.pieces) {
-		if origin == "" {
+		if origin == "" && !quantizes(p.node) {
 			origin = p.node.Origin
 		}
 	}
@@ -53,8 +53,12 @@ func (g *group) name() string {
 		return "matmul"
 	case origin != "" && origin != graph.DualGemmGLU: // a loop may only be converting that op's operands
 		return string(origin)
+	case slices.ContainsFunc(g.pieces, func(p *piece) bool { return p.at.buffer.DType.IsFP8() }):
+		return string(graph.Quantize)
 	case g.cols > 0:
 		return "reduction"
+	case first.mode == plan.AbsMax:
+		return string(graph.AbsMax)
 	}
 	return "elementwise"
 }
@@ -63,7 +67,7 @@ func (g *group) product() *plan.Product {
 	p := *g.pieces[0].product
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
-		p.B2 = &second.product.B
+		p.B2, p.ScaleB2 = &second.product.B, second.product.ScaleB
 	}
 	return &p
 }
@@ -85,15 +89,17 @@ func (g *group) loop() *plan.Loop {
 	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute})
 	second := g.second()
 	for _, p := range g.pieces {
-		value, mode := p.value, p.mode
+		value, mode, sums := p.value, p.mode, plan.Instr{Kind: plan.First}
 		switch {
 		case p == second:
-			value = &expr{kind: plan.Second}
+			sums.Kind = plan.Second
 		case p.len < g.len:
 			value, _ = value.moved(func(a access) (access, bool) { return a.repeated(cols), true })
-			mode = plan.PerRow
+			if mode == plan.Each {
+				mode = plan.PerRow
+			}
 		}
-		e.values[p] = e.emit(value)
+		e.values[p] = e.emitWith(value, sums)
 		if p.at.buffer.Home == plan.Arena && !slices.ContainsFunc(g.readers[p], func(r *piece) bool { return g.groupOf[r] != g }) {
 			continue // nobody loads it
 		}
@@ -105,10 +111,43 @@ func (g *group) loop() *plan.Loop {
 			view.Rows = p.at.dims
 		case plan.ColumnSum:
 			view.Cols = p.at.dims
+		case plan.AbsMax:
 		}
-		e.Stores = append(e.Stores, plan.Store{Mode: mode, Value: e.values[p], View: view})
+		store := plan.Store{Mode: mode, Value: e.values[p], View: view}
+		if in := e.Instrs[store.Value]; in.Op.Rounds() == view.Buffer.DType { // the store rounds
+			store.Value = in.Args[0]
+		}
+		e.Stores = append(e.Stores, store)
 	}
+	e.prune()
 	return e.Loop
+}
+
+// prune drops the instructions that no store needs.
+func (e *emitter) prune() {
+	needed := make([]bool, len(e.Instrs))
+	for _, s := range e.Stores {
+		needed[s.Value] = true
+	}
+	for i, in := range slices.Backward(e.Instrs) {
+		for _, a := range in.Args {
+			needed[a] = needed[a] || needed[i]
+		}
+	}
+	kept, index := e.Instrs[:0], make([]int, len(needed))
+	for i, in := range e.Instrs {
+		if !needed[i] {
+			continue
+		}
+		for k, a := range in.Args {
+			in.Args[k] = index[a]
+		}
+		index[i], kept = len(kept), append(kept, in)
+	}
+	for i, s := range e.Stores {
+		e.Stores[i].Value = index[s.Value]
+	}
+	e.Instrs = kept
 }
 
 // commonRun is the longest row along which every access of the group has one stride.
@@ -130,23 +169,28 @@ func (g *group) commonRun() int {
 	return run
 }
 
-func (e *emitter) emit(root *expr) int {
+func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.First}) }
+
+// emitWith emits root with sums in the place of First.
+func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
 	index := map[*expr]int{}
 	for _, n := range root.nodes() {
 		in := plan.Instr{Kind: n.kind, Op: n.op, Value: n.value, Ordinal: n.ordinal, Threshold: n.threshold}
 		for _, a := range n.args {
 			in.Args = append(in.Args, index[a])
 		}
-		if n.positional() {
+		if n.kind == plan.First {
+			in = sums
+		} else if n.positional() {
 			in.View, _ = n.at.view(e.Cols)
 		}
 		if n.kind == plan.Load && len(n.from.writers) == 1 {
 			w := n.from.writers[0]
-			if i, inRegister := e.values[w]; inRegister && w.swapOf(n.at) == 0 {
-				index[n] = i
+			if i, inRegister := e.values[w]; inRegister {
+				if index[n] = i; w.swapOf(n.at) != 0 {
+					index[n] = e.emitWith(w.value, plan.Instr{Kind: plan.First, Swap: w.swapOf(n.at)})
+				}
 				continue
-			} else if inRegister {
-				in = plan.Instr{Kind: plan.First, Swap: w.swapOf(n.at)}
 			}
 		}
 		key := fmt.Sprintf("%d %p %v", in.Kind, in.View.Buffer, in)

@@ -79,6 +79,17 @@ func (e *expr) moved(move func(access) (access, bool)) (*expr, bool) {
 	return image[e], true
 }
 
+// scalar reports whether e is the same at every position.
+func (e *expr) scalar() bool {
+	return !e.scored && !slices.ContainsFunc(e.nodes(), func(n *expr) bool { return n.at.distinct() > 1 })
+}
+
+// spread returns a scalar at each of n positions.
+func (e *expr) spread(n int) *expr {
+	e, _ = e.moved(func(a access) (access, bool) { return access{buffer: a.buffer, offset: a.offset}.repeated(n), true })
+	return e
+}
+
 // splits reports whether every access of e can be split into rows of cols elements.
 func (e *expr) splits(cols int) bool {
 	for _, n := range e.nodes() {

@@ -21,9 +21,7 @@ func (s *scheduler) join(groups []*group, target plan.Joiner) {
 		a := p.reads[0].at
 		candidates := recent(hosts[a.buffer])
 		i := slices.IndexFunc(candidates, func(h *group) bool {
-			first := h.pieces[0]
-			return first.reads[0].at.equal(a) && first.product.M == p.product.M && first.product.K == p.product.K &&
-				!slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
+			return h.pieces[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
 		})
 		if i < 0 {
 			hosts[a.buffer] = append(hosts[a.buffer], g)

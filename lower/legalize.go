@@ -17,11 +17,11 @@ const (
 	partMin, partMax = 128, 1 << 13
 )
 
-// legalize leaves only ops that a step can run: attention, primitives, and
+// legalize leaves only ops that a step can run: attention, AbsMax, primitives, and
 // reductions of a matrix's rows or sums of its columns.
 func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
-		return (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) <= maxHeadSize
+		return n.Op == graph.AbsMax || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) <= maxHeadSize
 	})
 	if err != nil {
 		return nil, err
@@ -31,6 +31,8 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 		switch {
 		case isReduction(n.Op):
 			return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
+		case n.Op == graph.AllReduce && n.Comm.Max && n.In[0].DType.IsFloat():
+			return []*graph.Value{maxKeepingNaN(b, n, in[0])}
 		case apart[n]:
 			return []*graph.Value{columns(b, in[0], n.Start[1], n.Type.Dim(1))}
 		}

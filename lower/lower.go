@@ -25,6 +25,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		return nil, err
 	}
 	p := &plan.Plan{}
+	var preparations []*plan.Step
 	for _, group := range schedule(pieces, opts.Target) {
 		step := group.step()
 		needs, err := opts.Target.Needs(step.Work)
@@ -35,8 +36,13 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		if needs.Scratch > 0 {
 			step.Scratch = &plan.Buffer{Name: "scratch", DType: graph.Bool, Len: needs.Scratch}
 		}
-		p.Steps = append(p.Steps, step)
+		if group.pieces[0].prepares {
+			preparations = append(preparations, step)
+		} else {
+			p.Steps = append(p.Steps, step)
+		}
 	}
+	p.Preparations = separate(preparations, p.Steps, len(g.Inputs))
 	allocate(p)
 	return p, nil
 }

@@ -93,10 +93,15 @@ func (c *cutter) addWork(w plan.Work, reads []*expr, results ...home) {
 	c.pieces = append(c.pieces, p)
 }
 
+// batched is the shape of t as one batch of matrices.
+func batched(t graph.Type) graph.Shape {
+	return graph.Shape{t.Shape[:t.Rank()-2].Len(), t.Dim(-2), t.Dim(-1)}
+}
+
 // matrix splits an access into a batch of matrices of the shape of t's last two
 // axes, and reports whether a BLAS could read it.
 func matrix(a access, t graph.Type) (m plan.Matrix, ok, simple bool) {
-	axes, ok := a.byAxis(graph.Shape{t.Shape[:t.Rank()-2].Len(), t.Dim(-2), t.Dim(-1)})
+	axes, ok := a.byAxis(batched(t))
 	if !ok {
 		return m, false, false
 	}
@@ -112,31 +117,36 @@ func matrix(a access, t graph.Type) (m plan.Matrix, ok, simple bool) {
 }
 
 func (c *cutter) product(n *graph.Node) {
-	out := n.Out[0]
+	if c.quantizedProduct(n) {
+		return
+	}
 	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
 		return c.exprs[v].kind == plan.Load && c.exprs[v].from.windowed
 	})
-	var reads []*expr
-	var operands [2]plan.Matrix
+	var operands [2]*expr
 	for i, v := range n.In {
-		e := c.operand(v, c.narrow(v.DType), func(e *expr) bool {
+		operands[i] = c.operand(v, c.narrow(v.DType), func(e *expr) bool {
 			_, ok, simple := matrix(e.at, v.Type)
 			return simple || ok && convolution
 		})
-		reads = append(reads, e)
-		operands[i], _, _ = matrix(e.at, v.Type)
 	}
+	c.addProduct(n, operands[0], operands[1]).product.TF32 = c.opts.TF32 && n.Out[0].DType == graph.F32
+}
+
+// addProduct adds the piece that multiplies two loads.
+func (c *cutter) addProduct(n *graph.Node, a, b *expr) *piece {
+	out := n.Out[0]
 	p := c.newPiece(out, &expr{kind: plan.First}, c.destination(out, func(a access) bool {
 		m, _, simple := matrix(a, out.Type)
 		stride, _ := m.Cols.Stride()
 		return simple && stride <= 1
 	}))
-	p.reads, p.cols = reads, out.Dim(-1)
-	p.product = &plan.Product{
-		Batch: out.Shape[:out.Rank()-2].Len(), M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1),
-		A: operands[0], B: operands[1], TF32: c.opts.TF32 && out.DType == graph.F32,
-	}
+	p.reads, p.cols = []*expr{a, b}, out.Dim(-1)
+	p.product = &plan.Product{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
+	p.product.A, _, _ = matrix(a.at, n.In[0].Type)
+	p.product.B, _, _ = matrix(b.at, n.In[1].Type)
 	c.exprs[out] = p.result()
+	return p
 }
 
 func (c *cutter) indexed(n *graph.Node) {

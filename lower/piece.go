@@ -24,9 +24,12 @@ type piece struct {
 	compute   graph.DType
 	len       int           // of the grid
 	cols      int           // of the grid, if it matters
-	product   *plan.Product // without its epilogue; value is then its First
+	product   *plan.Product // without its epilogue; value is then its First, with any descales
 	reordered bool          // the grid has a product's order
 	rounds    bool          // the store changes the value's type, so users must load it
+	// transposes marks a copy of FP8 codes in another order. Only a pointwise loop stores those well.
+	transposes bool
+	prepares   bool // it runs only when the steady inputs that it reads have changed
 }
 
 // newPiece adds a piece that evaluates e at each position of v and stores it at h.
@@ -43,7 +46,11 @@ func (p *piece) result() *expr { return load(&stored{at: p.holds, writers: []*pi
 
 // pointwise is newPiece for work that may visit the positions in any order.
 func (c *cutter) pointwise(v *graph.Value, e *expr, h home) *piece {
-	o := orderOf(e, v.Len())
+	return c.inOrder(orderOf(e, v.Len()), v, e, h)
+}
+
+// inOrder is newPiece on a grid in the given order, if every access allows that.
+func (c *cutter) inOrder(o order, v *graph.Value, e *expr, h home) *piece {
 	moved, ok := e.moved(o.apply)
 	at, fits := o.apply(h.at)
 	if o.digits == nil || !ok || !fits {
@@ -68,23 +75,45 @@ func orderOf(e *expr, n int) order {
 		if len(w) != 1 || w[0].product == nil && !w[0].reordered || w[0].len != n || l.at.offset != w[0].at.offset {
 			continue
 		}
-		var o order
-		for i, d := range l.at.dims {
-			o.digits, o.along = append(o.digits, d.Size), append(o.along, graph.Along{Axis: i, Step: 1})
-		}
-		outward := func(a, b graph.Along) int { return cmp.Compare(l.at.dims[b.Axis].Stride, l.at.dims[a.Axis].Stride) }
-		if slices.IsSortedFunc(o.along, outward) {
+		o := byStride(l.at)
+		if o.digits == nil {
 			break
-		}
-		slices.SortFunc(o.along, outward)
-		for _, a := range o.along {
-			o.permuted = append(o.permuted, o.digits[a.Axis])
 		}
 		if at, ok := o.apply(l.at); ok && at.equal(w[0].at) {
 			return o
 		}
 	}
 	return order{}
+}
+
+// readingOrder is orderOf, or else the order in which the rows of e's first full load lie in memory.
+func readingOrder(e *expr, n int) order {
+	if o := orderOf(e, n); o.digits != nil {
+		return o
+	}
+	loads := e.loads()
+	i := slices.IndexFunc(loads, func(l *expr) bool { return n > 1 && l.at.distinct() == n })
+	if i < 0 || loads[i].at.dims[len(loads[i].at.dims)-1].Stride != 1 {
+		return order{}
+	}
+	return byStride(loads[i].at)
+}
+
+// byStride returns the order in which a runs through memory front to back.
+func byStride(a access) order {
+	var o order
+	for i, d := range a.dims {
+		o.digits, o.along = append(o.digits, d.Size), append(o.along, graph.Along{Axis: i, Step: 1})
+	}
+	outward := func(x, y graph.Along) int { return cmp.Compare(a.dims[y.Axis].Stride, a.dims[x.Axis].Stride) }
+	if slices.IsSortedFunc(o.along, outward) {
+		return order{}
+	}
+	slices.SortFunc(o.along, outward)
+	for _, move := range o.along {
+		o.permuted = append(o.permuted, o.digits[move.Axis])
+	}
+	return o
 }
 
 func (o order) apply(a access) (access, bool) {

@@ -174,13 +174,20 @@ func (s *scheduler) partners(p *piece) []*group {
 		for _, e := range reader.reads {
 			for _, w := range e.from.writers {
 				if g := s.groupOf[w]; g != nil && w.product != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
-					w.reads[0].at.equal(p.reads[0].at) && w.product.M == p.product.M && w.cols == p.cols && w.product.K == p.product.K {
+					w.sharesLeft(p) && w.cols == p.cols {
 					partners = append(partners, g)
 				}
 			}
 		}
 	}
 	return partners
+}
+
+// sharesLeft reports whether two products have the same left operand, and right ones of one type.
+func (p *piece) sharesLeft(other *piece) bool {
+	x, y := p.product, other.product
+	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType &&
+		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 
 // follows reports whether p reads w's result only at the grid point where w
@@ -192,7 +199,7 @@ func (p *piece) follows(w *piece, cols int) bool {
 		if !slices.Contains(e.from.writers, w) {
 			continue
 		}
-		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || p.product != nil ||
+		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || w.mode == plan.AbsMax || p.product != nil ||
 			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols)) && w.swapOf(e.at) == 0) || e.at.dims.Len() != p.len {
 			return false
 		}
@@ -203,11 +210,11 @@ func (p *piece) follows(w *piece, cols int) bool {
 // admits reports whether p fits the group's grid, and can run without the others' stores having landed.
 func (g *group) admits(p *piece) bool {
 	first := g.pieces[0]
-	if first.work != nil || first.lazy || first.compute != p.compute ||
+	if first.work != nil || first.lazy || first.compute != p.compute || first.prepares != p.prepares ||
 		len(g.pieces) >= maxGroupPieces || g.nodes+len(p.value.nodes()) > maxGroupNodes {
 		return false
 	}
-	if first.product != nil && (g.ambition[first] == plain || p.mode != plan.Each || p.len != g.len || p.product != nil && g.second() != nil) {
+	if first.product != nil && (g.ambition[first] == plain || p.mode != plan.Each && p.mode != plan.AbsMax || p.len != g.len || p.product != nil && g.second() != nil) {
 		return false
 	}
 	cols := max(g.cols, p.cols)
@@ -216,6 +223,9 @@ func (g *group) admits(p *piece) bool {
 		return false
 	}
 	for _, member := range g.pieces {
+		if cols != 0 && (p.transposes || member.transposes) {
+			return false
+		}
 		if !p.follows(member, cols) || member == g.second() && !p.follows(member, 0) || g.cols == 0 && !member.splits(cols) || !p.mayOverwrite(member) {
 			return false
 		}

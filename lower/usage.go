@@ -14,6 +14,9 @@ type usage struct {
 	// sensitive values make a mask, a scale or an index, which rounding would
 	// change the meaning of; so they and all that they are computed from are exact.
 	sensitive bool
+	// rounded counts the users that round it to format. If all do, it can be kept that way.
+	rounded int
+	format  graph.DType
 }
 
 type usages map[*graph.Value]*usage
@@ -42,7 +45,7 @@ func survey(g *graph.Graph) usages {
 	// Row statistics are few, and their rounding error would spread over whole rows.
 	statistic := map[*graph.Value]bool{}
 	for _, n := range g.Nodes {
-		derived := n.Op == graph.Reshape || n.Op.Class() == graph.Elementwise
+		derived := n.Op == graph.Reshape || n.Op.Class() == graph.Elementwise || n.Op.Class() == graph.Collective
 		for _, v := range n.In {
 			derived = derived && (statistic[v] || v.Node.Op == graph.Fill)
 		}
@@ -53,14 +56,27 @@ func survey(g *graph.Graph) usages {
 	return us
 }
 
+func (u *usage) roundedBy(users int, format graph.DType) {
+	if users > 0 && (u.format == 0 || u.format == format) {
+		u.rounded, u.format = u.rounded+users, format
+	}
+}
+
 // note records that the value is operand i of n, whose first result is used as given.
 func (u *usage) note(n *graph.Node, i int, result *usage) {
 	u.users++
 	switch class := n.Op.Class(); {
+	case n.Origin == graph.ScaleFor:
+		u.sensitive, result.exact = true, true
+	case n.Op == graph.AbsMax:
+	case n.Op.Rounds() != 0:
+		u.roundedBy(1, n.Op.Rounds())
 	case class == graph.View:
+		u.roundedBy(result.rounded, result.format)
 		u.users += result.users - 1
 		u.store = u.store || result.store || n.Op == graph.Unfold
-		u.exact = u.exact || result.exact && n.Out[0].Len() > 1
+		// A block's scale is beyond the range of F16.
+		u.exact = u.exact || result.exact && n.Out[0].Len() > 1 || n.Origin == graph.Quantize
 		u.sensitive = u.sensitive || result.sensitive
 	case class == graph.Elementwise || isReduction(n.Op) || n.Op == graph.Concat || n.Op == graph.Pad:
 		u.sensitive = u.sensitive || result.sensitive
@@ -69,6 +85,8 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 		if (n.Op == graph.Eq || n.Op == graph.Ne) && n.In[1-i].Node.Op != graph.Fill {
 			u.store, u.exact = true, true
 		}
+	case class == graph.Collective:
+		u.store, u.exact, u.sensitive = true, u.exact || result.exact, u.sensitive || result.sensitive
 	case n.Op == graph.Convert:
 		u.sensitive = true
 	case n.Op == graph.Attention || n.Op == graph.AttentionGrad:

@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"fmt"
 	"math"
 
 	G "gorgonia.org/gorgonia"
@@ -20,6 +21,14 @@ type transformer struct {
 	*net
 	x, y, loss *G.Node
 	weights    G.Nodes
+	shapesOnly bool // its random inputs have no values, so that it can be huge
+}
+
+func (m *transformer) random(deviation float64, shape ...int) *G.Node {
+	if m.shapesOnly {
+		return m.unbound(fmt.Sprint("in", len(m.AllNodes())), shape...)
+	}
+	return m.net.random(deviation, shape...)
 }
 
 func (m *transformer) weight(deviation float64, shape ...int) *G.Node {
@@ -58,7 +67,10 @@ func (m *transformer) layer(x *G.Node, d dims) *G.Node {
 
 // newTransformer builds the forward graph; with train, also a loss and its gradients.
 func newTransformer(dt tensor.Dtype, d dims, train bool) *transformer {
-	m := &transformer{net: newNet(dt)}
+	return (&transformer{net: newNet(dt)}).build(d, train)
+}
+
+func (m *transformer) build(d dims, train bool) *transformer {
 	m.x = m.random(1, d.batch*d.length, d.heads*d.head)
 	m.y = m.x
 	for range d.layers {

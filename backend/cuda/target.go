@@ -100,6 +100,8 @@ func (t target) Needs(w plan.Work) (plan.Needs, error) {
 	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
 }
 
+func (t target) EmulatesFP8() bool { return !t.gpu.Hopper }
+
 func (t target) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
 
 // Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.

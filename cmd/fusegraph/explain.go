@@ -43,6 +43,9 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		for _, remark := range compiled.Remarks {
 			fmt.Fprintln(c.out, remark)
 		}
+		for _, choice := range compiled.Choices {
+			fmt.Fprintln(c.out, "fp8:", choice)
+		}
 		fmt.Fprintf(c.out, "%d launches, %.1f MiB planned\n", compiled.Plan.Launches(), float64(compiled.Plan.PeakBytes())/(1<<20))
 		if *showGraph {
 			fmt.Fprint(c.out, "\n", compiled.Graph)

@@ -2,12 +2,14 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"flag"
 	"fmt"
 	"io"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode/utf16"
 
@@ -15,6 +17,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/devices"
 	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/precision"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -27,6 +30,7 @@ type job struct {
 	engine.Settings
 	device, arch, inputsFile string
 	resident                 bool
+	fp8                      precision.Options
 
 	where  devices.Choice
 	graph  *graph.Graph
@@ -39,14 +43,18 @@ func newJob(flags *flag.FlagSet, c console, device string) *job {
 	flags.StringVar(&j.inputsFile, "inputs", "", "a JSON `file` that maps inputs' names to their values")
 	flags.BoolVar(&j.resident, "resident", false, "keep every input and output on the device")
 	flags.BoolVar(&j.Deterministic, "deterministic", false, "use no atomic sums")
-	flags.Func("precision", "a `name`: native (default), tf32, bf16 or fp16", func(name string) error {
+	flags.Func("precision", "a `name`: native (default), tf32, bf16, fp16 or fp8", func(name string) error {
 		name = strings.ToLower(name)
-		storage, ok := map[string]graph.DType{"native": 0, "tf32": 0, "bf16": graph.BF16, "fp16": graph.F16}[name]
+		storage, ok := map[string]graph.DType{"native": 0, "tf32": 0, "bf16": graph.BF16, "fp16": graph.F16, "fp8": graph.BF16}[name]
 		if j.Storage, j.TF32 = storage, name == "tf32"; !ok {
-			return usageError("want native, tf32, bf16 or fp16")
+			return usageError("want native, tf32, bf16, fp16 or fp8")
+		}
+		if j.FP8 = nil; name == "fp8" {
+			j.FP8 = &j.fp8
 		}
 		return nil
 	})
+	j.fp8Flags(flags)
 	flags.Func("without", "`rules` to turn off, separated by commas", func(names string) error {
 		j.Without = append(j.Without, strings.Split(names, ",")...)
 		return passes.CheckRules(j.Without)
@@ -54,8 +62,33 @@ func newJob(flags *flag.FlagSet, c console, device string) *job {
 	return j
 }
 
+func (j *job) fp8Flags(flags *flag.FlagSet) {
+	flags.BoolVar(&j.fp8.Force, "force-fp8", false, "use FP8 even where it is slower")
+	flags.Func("scaling", "FP8's `recipe`: current (default), delayed or mxfp8", func(name string) error {
+		scaling, ok := map[string]precision.Scaling{"current": precision.Current, "delayed": precision.Delayed, "mxfp8": precision.Blocks}[strings.ToLower(name)]
+		if j.fp8.Scaling = scaling; !ok {
+			return usageError("want current, delayed or mxfp8")
+		}
+		return nil
+	})
+	flags.Func("without-fp8", "the `name` of a node that keeps bf16; may be repeated", func(name string) error {
+		j.fp8.Without = append(j.fp8.Without, name)
+		return nil
+	})
+	flags.Func("promotion", "add FP8 sums into float32 every `n` terms (default 128); 0 for never", func(text string) error {
+		n, err := strconv.Atoi(text)
+		if j.Promote = cmp.Or(n, engine.NoPromotion); err != nil || n < 0 || n%plan.Block != 0 {
+			return usageError("want a multiple of 32, or 0")
+		}
+		return nil
+	})
+}
+
 // load reads the graph and its inputs, and opens the device.
 func (j *job) load(path string) error {
+	if j.FP8 == nil && (j.fp8.Force || j.fp8.Scaling != precision.Current || j.fp8.Without != nil) {
+		return usageError("-scaling, -force-fp8 and -without-fp8 need -precision fp8")
+	}
 	text, err := j.readText(path)
 	if err != nil {
 		return err
@@ -108,7 +141,7 @@ func (c console) readText(path string) (string, error) {
 }
 
 func (j *job) compile() (*engine.Compiled, error) {
-	passed := []plan.Param{{Resident: j.resident}}
+	passed := []plan.Param{{Resident: j.resident, Steady: j.resident}}
 	sig := engine.Signature{Inputs: slices.Repeat(passed, len(j.graph.Inputs)), Outputs: slices.Repeat(passed, len(j.graph.Outputs))}
 	return engine.Compile(j.graph, &j.Settings, sig, func(i int) (graph.Tensor, bool) { return j.inputs[i], j.inputs[i].DType != 0 })
 }

@@ -63,6 +63,8 @@ func (all reportFiles) write(j *job, c *engine.Compiled) error {
 // precision is the name that fusegraph.Precision gives the job's.
 func (j *job) precision() string {
 	switch {
+	case j.FP8 != nil:
+		return "FP8"
 	case j.TF32:
 		return "TF32"
 	case j.Storage == graph.BF16:

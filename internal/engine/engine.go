@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -16,6 +17,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/mesh"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/precision"
 	"github.com/fusegraph/fusegraph/internal/ranks"
 	"github.com/fusegraph/fusegraph/internal/shard"
 	"github.com/fusegraph/fusegraph/lower"
@@ -30,6 +32,8 @@ type Settings struct {
 	World              *ranks.World // what runs the mesh, if anything is to
 	Storage            graph.DType
 	TF32               bool
+	FP8                *precision.Options // nil unless products are to run in FP8
+	Promote            int                // as in plan.Product, but 0 is the default and NoPromotion is none
 	Deterministic      bool
 	Without            []string
 	WatchNaN, WatchInf bool
@@ -47,6 +51,8 @@ type Signature struct {
 	Specs map[int]mesh.Spec
 	// Like maps an output to the input whose split it takes, if it is resident.
 	Like map[int]int
+	// Version changes whenever a Steady input, as it was last bound, may have. Nil means that none does.
+	Version func(input int) uint64
 }
 
 // Compiled is a graph's plan, for the input values that its guards accept.
@@ -56,6 +62,7 @@ type Compiled struct {
 	// On a mesh, Plan and Sharding are those of the first rank in this process.
 	Plan     *plan.Plan
 	Sharding *shard.Result // nil without a mesh
+	Choices  []string      // what runs in FP8, and why the rest does not
 
 	settings        *Settings
 	inputs, outputs int
@@ -66,6 +73,7 @@ type Compiled struct {
 	executable      backend.Executable
 	params          []*plan.Buffer // what args are for
 	args            []backend.Arg
+	kept            kept
 }
 
 // Compile plans g. value gives an input's current value, if it has one.
@@ -75,12 +83,13 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 			err = fmt.Errorf("a fault in the compiler, which WithoutRule may avoid: %v\n%s", r, debug.Stack())
 		}
 	}()
-	result, err := passes.Run(g, passes.Options{Without: s.Without, Value: value})
-	if err != nil {
+	c := &Compiled{Source: g, settings: s, add: sig.Add, kept: kept{version: sig.Version}}
+	if err := c.optimize(g, passes.Options{Without: s.Without, Value: value}, sig.Inputs); err != nil {
 		return nil, err
 	}
-	c := &Compiled{Result: result, Source: g, settings: s, inputs: len(g.Inputs), outputs: len(g.Outputs), add: sig.Add}
-	if g, err = c.watch(result.Graph); err != nil {
+	c.inputs, c.outputs = len(c.Graph.Inputs), len(c.Graph.Outputs)
+	sig = c.kept.declare(sig, c.Graph)
+	if g, err = c.watch(c.Graph); err != nil {
 		return nil, err
 	}
 	start := time.Now()
@@ -103,7 +112,7 @@ func (c *Compiled) lower(g *graph.Graph, sig Signature) (*plan.Plan, error) {
 		return nil, err
 	}
 	s := c.settings
-	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Deterministic: s.Deterministic, InPlace: map[int]int{}}
+	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Promote: s.promote(), Deterministic: s.Deterministic, InPlace: map[int]int{}}
 	opts.Inputs, opts.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
 	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
@@ -140,7 +149,7 @@ type Role struct {
 }
 
 // Load readies the plan on the device, once.
-func (c *Compiled) Load() (err error) {
+func (c *Compiled) Load() error {
 	if c.executable == nil {
 		if card, ok := c.settings.Device.(gpu.Device); ok && c.settings.Tuning != nil {
 			if err := card.Tune(c.Plan, c.settings.Tuning); err != nil {
@@ -148,13 +157,15 @@ func (c *Compiled) Load() (err error) {
 			}
 		}
 		start := time.Now()
-		if c.program == nil {
-			c.executable, err = c.settings.Device.Compile(c.Plan)
-		} else {
-			c.executable, err = c.settings.World.Load(c.program)
-		}
-		if err != nil {
+		if err := c.kept.load(c, func() (err error) {
+			if c.program == nil {
+				c.executable, err = c.settings.Device.Compile(c.Plan)
+			} else {
+				c.executable, err = c.settings.World.Load(c.program)
+			}
 			return err
+		}); err != nil {
+			return errors.Join(err, c.Close())
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
 		c.params = c.Params()
@@ -193,9 +204,14 @@ func (c *Compiled) call(bind Binder, execute func() error) error {
 		var err error
 		if role == (Role{true, c.outputs}) {
 			c.args[i].Host = c.flags
+		} else if memory := c.kept.memory[b.Index]; memory != nil && b.Home != plan.Output {
+			c.args[i].Memory = memory
 		} else if c.args[i], err = bind(role, b); err != nil {
 			return err
 		}
+	}
+	if err := c.kept.prepare(bind); err != nil {
+		return err
 	}
 	if err := execute(); err != nil {
 		return err
@@ -206,8 +222,8 @@ func (c *Compiled) call(bind Binder, execute func() error) error {
 // Close frees what Load made.
 func (c *Compiled) Close() error {
 	if c.executable == nil {
-		return nil
+		return c.kept.close()
 	}
 	defer func() { c.executable = nil }()
-	return c.executable.Close()
+	return errors.Join(c.executable.Close(), c.kept.close())
 }

@@ -19,6 +19,9 @@ func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 	maps.Copy(opts.Like, sig.Like)
 	maps.Copy(opts.Like, sig.Update)
 	sig.Inputs, sig.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
+	for i := range sig.Inputs { // a mesh runs no preparations
+		sig.Inputs[i].Steady = false
+	}
 	for i, p := range sig.Outputs {
 		if !p.Resident { // every rank's host gets it whole
 			opts.Outputs[i] = mesh.Spec{}

@@ -10,6 +10,7 @@ type Options struct {
 	Storage       graph.DType
 	TF32          bool
 	Deterministic bool
+	Promote       int // for products and attention in FP8
 	// Inputs and Outputs parallel the graph's.
 	Inputs, Outputs []Param
 	// InPlace maps an output to the input that it overwrites. No output may be
@@ -21,4 +22,7 @@ type Options struct {
 type Param struct {
 	Resident bool
 	DType    graph.DType // of a resident one; 0 leaves that to lowering
+	// Steady marks a resident input that often stays the same from run to run, so that
+	// it is worth quantizing in one of the plan's Preparations.
+	Steady bool
 }

@@ -14,6 +14,9 @@ type Plan struct {
 	Params     []*Buffer // the buffers that the caller supplies on each run
 	Steps      []*Step
 	ArenaBytes int
+	// Preparations quantize steady inputs, and need run only when those have changed. Back
+	// ends ignore them. Each of their outputs is the resident input of this plan with its Index.
+	Preparations []*Plan
 }
 
 // Home says who owns a buffer's memory.
@@ -74,6 +77,12 @@ type Target interface {
 // step. Other targets are never given a Joined.
 type Joiner interface {
 	Joins(j *Joined) bool
+}
+
+// Emulator is a Target that may lack FP8 tensor cores. Any other is given the
+// choices of precision that suit an H100, so that their accuracy can be judged on it.
+type Emulator interface {
+	EmulatesFP8() bool
 }
 
 // Needs is what a target uses to run one step.

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -20,6 +21,14 @@ func (p *Plan) PeakBytes() int {
 	for _, b := range p.Buffers {
 		if b.Home != Arena {
 			n += b.Bytes()
+		}
+	}
+	for _, q := range p.Preparations {
+		n += q.ArenaBytes
+		for _, b := range q.Params {
+			if !slices.ContainsFunc(p.Params, func(own *Buffer) bool { return own.Home == Input && own.Index == b.Index }) {
+				n += b.Bytes()
+			}
 		}
 	}
 	return n
@@ -46,6 +55,9 @@ func (p *Plan) String() string {
 	}
 	for i, s := range p.Steps {
 		fmt.Fprintf(&b, "step %d %s: %v\n", i, s.Name, s.Work)
+	}
+	for _, q := range p.Preparations {
+		fmt.Fprintf(&b, "when its inputs have changed, first this %v", q)
 	}
 	return b.String()
 }

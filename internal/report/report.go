@@ -27,6 +27,7 @@ type Summary struct {
 	PeakBytes int      `json:"peakBytes"`
 	Hosts     []HostOp `json:"hostOps,omitempty"`
 	Warnings  []string `json:"warnings,omitempty"`
+	FP8       []string `json:"fp8,omitempty"` // what runs in FP8, and why the rest does not
 }
 
 // HostOp is an op that runs on the host, through its own code.
@@ -55,7 +56,7 @@ type Profile struct {
 
 // Of describes a compilation. It fills in the summary's figures.
 func Of(c *engine.Compiled, target plan.Target, s Summary) Subject {
-	s.Launches, s.PeakBytes = c.Plan.Launches(), c.Plan.PeakBytes()
+	s.Launches, s.PeakBytes, s.FP8 = c.Plan.Launches(), c.Plan.PeakBytes(), c.Choices
 	for _, step := range c.Plan.Steps {
 		if host, ok := step.Work.(*plan.Host); ok {
 			s.Hosts = append(s.Hosts, HostOp{host.Name, step.Sources})

@@ -1,0 +1,105 @@
+package fusegraph
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/precision"
+)
+
+// Scaling is how [FP8] fits the operands of products into its range.
+type Scaling int
+
+const (
+	// CurrentScaling scales each tensor by its own largest magnitude. Nothing
+	// saturates, and a result does not depend on earlier runs.
+	CurrentScaling = Scaling(precision.Current)
+	// DelayedScaling scales each tensor by its largest magnitude in the last 1024
+	// runs, and by 1 in the first. That saves a pass over it, but what has grown saturates.
+	DelayedScaling = Scaling(precision.Delayed)
+	// MXFP8 scales each 32 terms of a sum by a power of two. The H100 has no
+	// instruction for it, so there it is no faster than BF16.
+	MXFP8 = Scaling(precision.Blocks)
+)
+
+func (s Scaling) String() string {
+	if s < CurrentScaling || s > MXFP8 {
+		return fmt.Sprintf("Scaling(%d)", int(s))
+	}
+	return [...]string{"CurrentScaling", "DelayedScaling", "MXFP8"}[s]
+}
+
+// fp8Config holds the options that only WithPrecision(FP8) gives a meaning.
+type fp8Config struct {
+	precision.Options
+	without []*G.Node
+	given   string // the name of one of them
+}
+
+func (o Option) needsFP8() Option {
+	apply := o.apply
+	o.apply = func(c *config) error {
+		c.fp8.given = o.name
+		return apply(c)
+	}
+	return o
+}
+
+// WithScaling picks how [FP8] scales its operands. The default is [CurrentScaling].
+func WithScaling(s Scaling) Option {
+	return Option{"WithScaling", everyCall, func(c *config) error {
+		if s < CurrentScaling || s > MXFP8 {
+			return fmt.Errorf("want CurrentScaling, DelayedScaling or MXFP8, got %v", s)
+		}
+		c.fp8.Scaling = precision.Scaling(s)
+		return nil
+	}}.needsFP8()
+}
+
+// WithoutFP8 keeps some nodes in BF16 under [FP8], with their gradients. Each is a
+// product, an attention, or an input such as a weight, which stands for all that multiply it.
+func WithoutFP8(nodes ...*G.Node) Option {
+	return nodeSetting("WithoutFP8", everyCall, nodes, func(c *config) { c.fp8.without = append(c.fp8.without, nodes...) }).needsFP8()
+}
+
+// ForceFP8 makes [FP8] apply even where it is slower than BF16, so that its
+// accuracy can be judged on a small model.
+func ForceFP8() Option {
+	return setting("ForceFP8", everyCall, func(c *config) { c.fp8.Force = true }).needsFP8()
+}
+
+// WithPromotion sets how many terms an FP8 tensor core sums, with its 14 significant bits,
+// before that sum is added into float32. The interval is a multiple of 32, by default 128,
+// and 0 turns promotion off. It applies to [FP8], and to graphs that quantize for themselves.
+func WithPromotion(interval int) Option {
+	return Option{"WithPromotion", everyCall, func(c *config) error {
+		if c.Promote = cmp.Or(interval, engine.NoPromotion); interval < 0 || interval%plan.Block != 0 {
+			return fmt.Errorf("want a multiple of %d, or 0 for no promotion, got %d", plan.Block, interval)
+		}
+		return nil
+	}}
+}
+
+// settleFP8 passes the FP8 options on, once the graph is open.
+func (c *config) settleFP8(source *frontend.Source) error {
+	if c.precision != FP8 {
+		if c.fp8.given != "" {
+			return errors.New(c.fp8.given + " means nothing without WithPrecision(FP8)")
+		}
+		return nil
+	}
+	for _, n := range c.fp8.without {
+		if !source.Has(n) {
+			return fmt.Errorf("WithoutFP8: node %q belongs to another graph", frontend.Name(n))
+		}
+		c.fp8.Without = append(c.fp8.Without, frontend.Name(n))
+	}
+	c.FP8 = &c.fp8.Options
+	return nil
+}

@@ -1,0 +1,156 @@
+package precision
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// What an H100 does in a microsecond, running this compiler's kernels.
+const (
+	product16, product8     = 700e6, 1150e6 // operations
+	attention16, attention8 = 620e6, 800e6
+	bandwidth               = 2.8e6 // bytes
+)
+
+const (
+	launch = 2.5 // microseconds that one more kernel adds
+	// minGain, in microseconds, is the least that is worth FP8's error.
+	minGain = 1.0
+	// The FP8 kernels read rows that start on this many bytes.
+	rowAlignment = 16
+	// With fewer of any of these, attention's time goes to its softmax and to partly hidden tiles.
+	minHead, minQueries, minKeys = 128, 128, 1024
+	maxHead                      = 256
+)
+
+// choose settles which sites keep 16 bits.
+func (s *survey) choose() {
+	for _, t := range s.sites {
+		if t.kept = s.obstacle(t); t.kept == "" && !s.Force && !t.explicit() {
+			t.kept = s.handicap(t)
+		}
+	}
+	s.optOut()
+	// Sites share the cost of a cast, so each that drops out raises the others' shares.
+	for dropped := !s.Force; dropped; {
+		dropped = false
+		users := map[*graph.Value]float64{}
+		chosen := slices.DeleteFunc(slices.Clone(s.sites), func(t *site) bool { return t.kept != "" })
+		for _, t := range chosen {
+			for _, o := range t.operands {
+				users[o.root]++
+			}
+		}
+		for _, t := range chosen {
+			gain, cost := t.gain(), 0.0
+			for _, o := range t.operands {
+				cost += s.castTime(o.root, t) / users[o.root]
+			}
+			if gain < cost+minGain && !t.explicit() {
+				t.kept, dropped = fmt.Sprintf("on an H100 FP8 would save about %.1f µs, and its casts take %.1f µs", gain, cost), true
+			}
+		}
+	}
+}
+
+// explicit reports whether the user's graph has quantized all the site's operands.
+func (t *site) explicit() bool {
+	return len(t.operands) > 0 && !slices.ContainsFunc(t.operands, func(o operand) bool { return !explicit(o.root) })
+}
+
+// obstacle says why a site cannot run in FP8.
+func (s *survey) obstacle(t *site) string {
+	n := t.node
+	switch {
+	case n.Op == graph.Conv2D || n.Origin == graph.Conv2D || slices.ContainsFunc(t.operands, func(o operand) bool { return o.root.Node.Op == graph.Unfold }):
+		return "convolutions have no FP8 kernel"
+	case t.explicit():
+	case n.Op != graph.Attention:
+		if k := n.In[0].Dim(-1); s.Scaling == Blocks && k%plan.Block != 0 {
+			return fmt.Sprintf("MXFP8 needs a multiple of %d terms in each sum, and it has %d", plan.Block, k)
+		}
+	case max(n.In[0].Dim(3), n.In[2].Dim(3)) > maxHead:
+		return fmt.Sprintf("its heads are wider than %d", maxHead)
+	case slices.ContainsFunc(t.operands, func(o operand) bool { return explicit(o.root) }):
+		return "some of its operands are quantized already, and are read as they are"
+	}
+	return ""
+}
+
+// handicap says why a site would miss the fast FP8 kernels.
+func (s *survey) handicap(t *site) string {
+	n := t.node
+	if s.Emulated {
+		return "FP8 is no faster on this card"
+	}
+	if n.Op != graph.Attention {
+		if k, cols := n.In[0].Dim(-1), n.In[1].Dim(-1); k%rowAlignment != 0 || cols%(rowAlignment/2) != 0 {
+			return fmt.Sprintf("the fast FP8 kernel needs K to be a multiple of %d, and N one of %d", rowAlignment, rowAlignment/2)
+		}
+		return ""
+	}
+	q, keys := n.In[0], n.In[1].Dim(2)
+	lo, hi := n.Window.Bounds(q.Dim(2), keys)
+	switch seen := min(hi-lo+1, keys); {
+	case seen < minKeys:
+		return fmt.Sprintf("a query sees at most %d keys, and FP8 is faster only from %d", seen, minKeys)
+	case q.Dim(2) < minQueries:
+		return fmt.Sprintf("it has %d queries, and FP8 is faster only from %d", q.Dim(2), minQueries)
+	case q.Dim(3) < minHead || q.Dim(3)%rowAlignment != 0 || n.In[2].Dim(3)%rowAlignment != 0:
+		return fmt.Sprintf("FP8 is faster only for head sizes from %d that are multiples of %d", minHead, rowAlignment)
+	case n.Drop.Random():
+		return "the fast FP8 kernel has no dropout"
+	}
+	return ""
+}
+
+// gain is the time that FP8 operands save a site, in microseconds.
+func (t *site) gain() float64 {
+	n := t.node
+	work, wide, narrow := 2*float64(n.Out[0].Len())*float64(n.In[0].Dim(-1)*(len(t.operands)-1)), product16, product8
+	if n.Op == graph.Attention {
+		q, v := n.In[0], n.In[2]
+		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), attention16, attention8
+	}
+	read, written := 0.0, 2*float64(n.Out[0].Len())
+	for i, o := range t.operands {
+		read += float64(min(o.root.Len(), n.In[i].Len()))
+	}
+	return max(work/wide, (2*read+written)/bandwidth) - max(work/narrow, (read+written)/bandwidth)
+}
+
+func visiblePairs(w *graph.Window, queries, keys int) (pairs float64) {
+	lo, hi := w.Bounds(queries, keys)
+	for i := range queries {
+		pairs += float64(max(0, min(i+hi, keys-1)-max(i+lo, 0)+1))
+	}
+	return pairs
+}
+
+// castTime is what quantizing v for a site adds to a run, in microseconds.
+func (s *survey) castTime(v *graph.Value, t *site) float64 {
+	pass := func(bytesEach int) float64 { return launch + float64(v.Len())*float64(bytesEach)/bandwidth }
+	time, training := 0.0, len(s.trained) > 0
+	if training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
+		time += pass(3)
+	}
+	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] {
+		return time
+	}
+	if training && t.node.Op != graph.Attention { // a transposed copy
+		time += pass(1) - launch
+	}
+	// What a loop or an epilogue computes gets its maximum on the way, and with a known scale its cast too.
+	source := viewed(v).Node.Op
+	fuses := source.Class() != graph.Source && !slices.Contains([]graph.Op{graph.Attention, graph.AttentionGrad, graph.Gather, graph.Concat}, source)
+	switch known := s.delays(v); {
+	case fuses && known:
+		return time
+	case fuses || known:
+		return time + pass(3)
+	}
+	return time + pass(2) + pass(3)
+}

@@ -1,0 +1,91 @@
+// Package precision puts a graph's products and attention into FP8. It decides
+// where that pays, and passes those operands through a quantize and a dequantize,
+// which lowering then turns into FP8 steps.
+package precision
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/fp8"
+)
+
+// Scaling is how operands get their scales.
+type Scaling int
+
+const (
+	Current Scaling = iota // from the tensor's own largest magnitude
+	Delayed                // from those of earlier runs
+	Blocks                 // MXFP8
+)
+
+// Options says what is to run in FP8, and how.
+type Options struct {
+	Scaling Scaling
+	Force   bool     // use FP8 even where it is slower
+	Without []string // names of the user's products, attentions and weights that keep 16 bits
+}
+
+// Pass is the assignment of precision to one graph. It starts before the other
+// passes, while gradients can still be told apart, and finishes after them.
+type Pass struct {
+	Options
+	// Emulated says that the target multiplies FP8 no faster than 16 bits.
+	Emulated bool
+	// Steady says which inputs are quantized only when they have changed.
+	Steady []bool
+
+	outputs int          // the graph's own
+	forward []int        // the outputs that depend on no gradient
+	trained map[int]bool // the inputs whose gradients are taken
+}
+
+// Result is a graph with its precision assigned.
+type Result struct {
+	// Graph has the inputs and outputs of the original. One more of each follows for each of
+	// States: the input holds what the output was in the last run, and at first that tensor.
+	Graph   *graph.Graph
+	States  []graph.Tensor
+	Choices []string // one line for each product and attention
+	Casts   int      // the tensors that are quantized
+}
+
+// Start returns g with more outputs: the values that it differentiates.
+func (p *Pass) Start(g *graph.Graph) *graph.Graph {
+	wider := *g
+	wider.Outputs, p.outputs, p.trained = slices.Clone(g.Outputs), len(g.Outputs), map[int]bool{}
+	backward := map[*graph.Node]bool{}
+	for _, n := range g.Nodes {
+		backward[n] = n.Op == graph.Grad || slices.ContainsFunc(n.In, func(v *graph.Value) bool { return backward[v.Node] })
+		if n.Op != graph.Grad {
+			continue
+		}
+		wider.Outputs = append(wider.Outputs, n.In[:n.Count]...)
+		for _, x := range n.In[2*n.Count:] {
+			p.trained[slices.Index(g.Inputs, x)] = true
+		}
+	}
+	for i, v := range wider.Outputs {
+		if !backward[v.Node] {
+			p.forward = append(p.forward, i)
+		}
+	}
+	return &wider
+}
+
+// Finish takes what the other passes made of the graph that Start returned.
+func (p *Pass) Finish(g *graph.Graph) (*Result, error) {
+	s := p.survey(g)
+	s.choose()
+	r := &Result{Choices: s.describe()}
+	var err error
+	r.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
+		c := &caster{survey: s, b: b, casts: map[*graph.Value]fp8.Tensor{}}
+		inputs := b.InputsLike(g)
+		c.openState()
+		outputs := b.Inline(g, inputs, c.replace)[:p.outputs:p.outputs]
+		r.States, r.Casts = c.states, len(c.casts)
+		return append(outputs, c.closeState()...)
+	})
+	return r, err
+}

@@ -1,0 +1,111 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// markPreparations finds the pieces that do nothing but quantize steady inputs. Other
+// work on those stays in every run, since an input is no constant.
+func (c *cutter) markPreparations() {
+	steady := map[*graph.Node]bool{}
+	for i, v := range c.g.Inputs {
+		steady[v.Node] = c.opts.Inputs[i].Steady
+	}
+	for _, n := range c.g.Nodes {
+		inverts := n.Op == graph.Div && n.In[0].Node.Op == graph.Fill // as between a scale and a descale
+		steady[n] = (quantizes(n) || inverts || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
+			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !steady[v.Node] })
+	}
+	varies := func(e *expr) bool {
+		if b := e.at.buffer; len(e.from.writers) == 0 {
+			return b.Home != plan.Input || !c.opts.Inputs[b.Index].Steady
+		}
+		return slices.ContainsFunc(e.from.writers, func(w *piece) bool { return !w.prepares })
+	}
+	for _, p := range c.pieces {
+		p.prepares = (p.transposes || steady[p.node] && quantizes(p.node)) && p.at.buffer.Home == plan.Arena &&
+			p.holds.dims.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
+	}
+}
+
+func quantizes(n *graph.Node) bool {
+	return n.Op == graph.AbsMax || slices.Contains([]graph.Op{graph.Quantize, graph.Dequantize, graph.ScaleFor, graph.BlockScale}, n.Origin)
+}
+
+// separate makes plans of the loops that prepare for the main steps: as many as it can, so that
+// a change of one input spares the others. What they leave for those steps becomes inputs, numbered from next.
+func separate(loops, main []*plan.Step, next int) []*plan.Plan {
+	if len(loops) == 0 {
+		return nil
+	}
+	wanted := map[*plan.Buffer]bool{}
+	for _, s := range main {
+		reads, _ := s.Work.Buffers()
+		for _, b := range reads {
+			wanted[b] = true
+		}
+	}
+	var plans []*plan.Plan
+	for _, steps := range connected(loops) {
+		own := map[*plan.Buffer]*plan.Buffer{} // a buffer belongs to one plan
+		move := func(v *plan.View) {
+			b := v.Buffer
+			if b != nil && own[b] == nil {
+				twin := *b
+				if own[b] = &twin; b.Home == plan.Arena && wanted[b] {
+					b.Home, b.Resident, b.Index = plan.Input, true, next
+					twin.Home, twin.Resident, twin.Index = plan.Output, true, next
+					next++
+				}
+			}
+			v.Buffer = own[b]
+		}
+		for _, s := range steps {
+			l := s.Work.(*plan.Loop)
+			for i := range l.Instrs {
+				move(&l.Instrs[i].View)
+			}
+			for i := range l.Stores {
+				move(&l.Stores[i].View)
+			}
+		}
+		p := &plan.Plan{Steps: steps}
+		allocate(p)
+		plans = append(plans, p)
+	}
+	return plans
+}
+
+// connected sorts steps into sets that share no buffer, and keeps their order.
+func connected(steps []*plan.Step) [][]*plan.Step {
+	parent := map[*plan.Buffer]*plan.Buffer{}
+	root := func(b *plan.Buffer) *plan.Buffer {
+		for parent[b] != nil {
+			b = parent[b]
+		}
+		return b
+	}
+	first := make([]*plan.Buffer, len(steps))
+	for i, s := range steps {
+		buffers := slices.Concat(s.Work.Buffers())
+		first[i] = root(buffers[0])
+		for _, b := range buffers {
+			if b = root(b); b != first[i] {
+				parent[b] = first[i]
+			}
+		}
+	}
+	var sets [][]*plan.Step
+	index := map[*plan.Buffer]int{}
+	for i, s := range steps {
+		b := root(first[i])
+		if _, ok := index[b]; !ok {
+			index[b], sets = len(sets), append(sets, nil)
+		}
+		sets[index[b]] = append(sets[index[b]], s)
+	}
+	return sets
+}

@@ -1,0 +1,190 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// format returns the 8-bit type that v was rounded to, or 0.
+func format(v *graph.Value) graph.DType {
+	for v.Node.Op.Class() == graph.View {
+		v = v.Node.In[0]
+	}
+	return v.Node.Op.Rounds()
+}
+
+// round stores the result of a rounding op in its 8 bits.
+func (c *cutter) round(n *graph.Node) {
+	out, d, x := n.Out[0], n.Op.Rounds(), c.exprs[n.In[0]]
+	if x.kind == plan.Load && x.at.buffer.DType == d {
+		c.exprs[out] = x
+		return
+	}
+	e := c.elementwise(n)
+	if c.exprs[out] = e; e.scored || n.Origin == graph.ScaleFor {
+		return
+	}
+	o := readingOrder(e, out.Len())
+	h, housed := c.homes[out]
+	if !housed || h.at.buffer.DType != d {
+		h = home{at: o.layout(dense(c.temporary(out, d), out.Len()))}
+	}
+	c.exprs[out] = c.inOrder(o, out, e, h).result()
+}
+
+func (c *cutter) absMax(n *graph.Node) {
+	x, out := n.In[0], n.Out[0]
+	h, housed := c.homes[out]
+	if !housed || h.at.buffer.DType != graph.F32 {
+		h = home{at: dense(c.temporary(out, graph.F32), 1)}
+	}
+	e := c.exprs[x]
+	p := c.inOrder(readingOrder(e, x.Len()), x, e, home{h.at.repeated(x.Len()), h.after})
+	p.mode, p.holds = plan.AbsMax, h.at
+	c.exprs[out] = p.result()
+}
+
+// quantized is a value that is in memory as FP8 codes.
+type quantized struct {
+	codes   *expr // a load
+	descale *expr // multiplies the codes: a scalar or a load; nil for 1
+}
+
+// quantizedAs recognizes e as codes, or as codes times their descales.
+func quantizedAs(e *expr) (quantized, bool) {
+	isCodes := func(e *expr) bool { return e.kind == plan.Load && e.at.buffer.DType.IsFP8() }
+	if e.op == graph.Mul && isCodes(e.args[0]) && (e.args[1].kind == plan.Load || e.args[1].scalar()) {
+		return quantized{e.args[0], e.args[1]}, true
+	}
+	return quantized{codes: e}, isCodes(e)
+}
+
+// perTensor reports whether all the codes share their descale.
+func (q quantized) perTensor() bool { return q.descale == nil || q.descale.scalar() }
+
+// blockScales returns the descales of a batch of matrices of the given shape, if they
+// are those of MXFP8 with blocks along the axis k.
+func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
+	if q.descale == nil || q.descale.kind != plan.Load || q.descale.at.buffer.DType != graph.E8M0 {
+		return nil, false
+	}
+	at := q.descale.at
+	axes, ok := at.byAxis(shape)
+	if !ok {
+		return nil, false
+	}
+	blocks, within, ok := axes[k].Split(plan.Block)
+	axes[k] = blocks
+	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
+		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d plan.Dims) bool { return len(d) > 1 })
+}
+
+// quantizedProduct lowers a product of two quantized operands that are scaled in the
+// same way, and reports whether n is one. Per-tensor descales multiply the sums.
+func (c *cutter) quantizedProduct(n *graph.Node) bool {
+	a, okA := quantizedAs(c.exprs[n.In[0]])
+	b, okB := quantizedAs(c.exprs[n.In[1]])
+	out := n.Out[0]
+	if !okA || !okB || out.DType != graph.F32 {
+		return false
+	}
+	scaleA, okA := a.blockScales(batched(n.In[0].Type), 2)
+	scaleB, okB := b.blockScales(batched(n.In[1].Type), 1)
+	blocks := okA && okB
+	if !blocks && (!a.perTensor() || !b.perTensor()) {
+		return false
+	}
+	p := c.addProduct(n, c.alongK(n.In[0], a.codes, 2), c.alongK(n.In[1], b.codes, 1))
+	p.product.Promote = c.opts.Promote
+	if blocks {
+		p.product.ScaleA, p.product.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
+		return true
+	}
+	// One at a time: the product of two descales may overflow.
+	for _, descale := range []*expr{a.descale, b.descale} {
+		if descale != nil {
+			descale = descale.spread(out.Len())
+			p.value, p.reads = &expr{kind: plan.Apply, op: graph.Mul, args: []*expr{p.value, descale}}, append(p.reads, descale.loads()...)
+		}
+	}
+	return true
+}
+
+// alongK returns a load of the codes of v, in which the axis k of the batch of matrices is contiguous.
+func (c *cutter) alongK(v *graph.Value, codes *expr, k int) *expr {
+	shape := batched(v.Type)
+	suits := func(a access) bool {
+		m, _, simple := matrix(a, v.Type)
+		stride, _ := []plan.Dims{1: m.Rows, 2: m.Cols}[k].Stride()
+		return simple && (stride == 1 || shape[k] == 1)
+	}
+	if suits(codes.at) {
+		return codes
+	}
+	if t, at, ok := transpositionFor(codes, shape, k); ok && suits(at) {
+		s := c.transposed(codes.from, t)
+		at.buffer = s.at.buffer
+		return &expr{kind: plan.Load, from: s, at: at}
+	}
+	strides := []int{shape[1] * shape[2], shape[2], 1}
+	if k == 1 {
+		strides[1], strides[2] = 1, shape[1]
+	}
+	p := c.newPiece(v, codes, home{at: strided(c.temporary(v, codes.at.buffer.DType), shape, strides)})
+	p.transposes = true
+	return p.result()
+}
+
+// transposition exchanges the last two axes of a buffer that is taken as [any, rows, cols].
+type transposition struct {
+	from       *plan.Buffer
+	rows, cols int
+}
+
+// transpositionFor returns the one that makes the axis k of a load contiguous, and the load's access after
+// it. A copy of the whole buffer serves every slice, and can be written by the loop that fills the buffer.
+func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at access, ok bool) {
+	axes, ok := e.at.byAxis(shape)
+	if !ok {
+		return t, at, false
+	}
+	cols, _ := axes[k].Stride()
+	t = transposition{e.at.buffer, shape[k], cols}
+	plane := t.rows * cols
+	if cols < 1 || t.from.Len%plane != 0 || e.from.at.dims.Len() != t.from.Len || e.at.offset%plane >= cols {
+		return t, at, false
+	}
+	col := e.at.offset % plane
+	at.offset = e.at.offset - col + col*t.rows
+	for axis, digits := range axes {
+		for _, d := range digits {
+			switch {
+			case axis == k:
+				d.Stride = 1
+			case d.Stride < 0:
+				return t, at, false
+			case d.Stride%plane != 0:
+				col, d.Stride = col+(d.Size-1)*d.Stride, d.Stride*t.rows
+			}
+			at.dims = append(at.dims, d)
+		}
+	}
+	at.dims = at.dims.Merged()
+	return t, at, col < cols
+}
+
+func (c *cutter) transposed(s *stored, t transposition) *stored {
+	if c.transposes[t] == nil {
+		from := t.from
+		to := &plan.Buffer{Name: from.Name, DType: from.DType, Len: from.Len}
+		shape := graph.Shape{from.Len / (t.rows * t.cols), t.rows, t.cols}
+		all := &expr{kind: plan.Load, from: s, at: dense(from, from.Len)}
+		p := c.newPiece(&graph.Value{Type: graph.Type{DType: graph.F32, Shape: shape}}, all,
+			home{at: strided(to, shape, []int{t.rows * t.cols, 1, t.rows})})
+		p.transposes = true
+		c.transposes[t] = &stored{at: dense(to, to.Len), writers: []*piece{p}}
+	}
+	return c.transposes[t]
+}
