@@ -76,7 +76,7 @@ func TestMistakes(t *testing.T) {
 		"explain":                           "want a graph's file",
 		"version now":                       `unexpected argument "now"`,
 		"cache purge":                       "the only one is clear",
-		"run -precision fp8 x":              "want native, tf32, bf16 or fp16",
+		"run -precision fp4 x":              "want native, tf32, bf16, fp16 or fp8",
 		"run -without nothing x":            "nothing",
 		"explain -cubins x":                 "needs -dump",
 		"tune -device cpu testdata/gate.fg": "only GPU kernels",
