@@ -1,12 +1,14 @@
 package main
 
 import (
+	"maps"
 	"strings"
 	"testing"
 
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/nn"
 )
 
 // tinyCases has every family, with the given peer.
@@ -39,8 +41,26 @@ func TestEveryFamilyAgreesWithFloat64(t *testing.T) {
 	}
 }
 
+func TestEveryFP8CaseRunsAtATinySize(t *testing.T) {
+	tiny := heads(2, 2, 2, 48, 16, 9, 0).withLayers(64, 96, 1)
+	maps.Copy(tiny, size{"m": 12, "k": 32, "n": 16, "rows": 64, "cols": 96})
+	cases := fp8Cases()
+	for i := range cases {
+		cases[i].size = tiny
+	}
+	s, err := parse([]string{"-device", "cpu", "-precision", "fp8", "-cases", "G1|A1|B1|Q", "-peers", "bf16", "-time", "1ms"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var out strings.Builder
+	err = run(s, cases, &out)
+	if text := out.String(); err != nil || strings.Count(text, `"by":"fusegraph","us":`) != 13 || strings.Count(text, `"by":"bf16","us":`) != 3 {
+		t.Errorf("got %v; want 13 times in FP8 and 3 in bf16:\n%s", err, text)
+	}
+}
+
 func TestChecksSeeAWrongResult(t *testing.T) {
-	for _, c := range tinyCases("")[:4] {
+	for _, c := range append(tinyCases("")[:4], benchCase{name: "Q", family: quantizing(blocks, nn.Both), size: size{"rows": 32, "cols": 64}}) {
 		tr, err := newTrial(c, forward, tensor.Float32, false)
 		if err == nil {
 			err = tr.onFusegraph("cpu", fusegraph.Native)
@@ -52,7 +72,7 @@ func TestChecksSeeAWrongResult(t *testing.T) {
 			t.Fatal(err)
 		}
 		clear(tr.inputs[0].Value().Data().([]float32))
-		if e, err := c.family.check(tr, c.size); err != nil || e < 0.1 {
+		if e, err := c.family.check(tr, c.size); err == nil && e < 0.1 || err != nil && !strings.Contains(err.Error(), "wrong result") {
 			t.Errorf("%s: against a reference of other inputs the error is %g, %v", c.name, e, err)
 		}
 		if err := tr.close(); err != nil {

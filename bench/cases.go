@@ -1,11 +1,14 @@
 package main
 
+import "github.com/fusegraph/fusegraph/nn"
+
 const (
 	dropout   = 0.1
 	learnRate = 1e-4
 
 	forward, train = "forward", "train" // train is forward and backward, and for a whole model Adam too
 	tapeMachine    = "tape"
+	ownBF16        = "bf16" // fusegraph itself, as the peer of FP8
 )
 
 // size holds a case's dimensions by name. The peers read the same names.
@@ -23,6 +26,10 @@ type family struct {
 	work func(size) (amount, training float64)
 	// elements is the least number that a run reads and writes. It may be nil if work is the limit.
 	elements func(s size, trains bool) int
+	// bytes replaces elements where operands or results are codes.
+	bytes func(size) int
+	// plain is the same computation on values, if this one takes codes.
+	plain *family
 }
 
 // bar is the speed-up over the fastest of some peers that a case must reach, and aims for.
@@ -87,6 +94,36 @@ func gpuCases() []benchCase {
 		{"N1", &residual, size{"rows": 15000, "cols": 4200}, alone, "R1"},
 		{"N2", &gated, size{"m": 3000, "k": 2304, "n": 9216}, map[string][]bar{forward: nil}, "G2"},
 		{"N3", &attention, heads(4, 32, 8, 8000, 128, 777, 0), alone, "A2"},
+	}
+}
+
+// fp8Cases shares the sizes of gpuCases.
+func fp8Cases() []benchCase {
+	sizes := map[string]size{}
+	for _, c := range gpuCases() {
+		sizes[c.name] = c.size
+	}
+	products, own := []string{"compile", "max-autotune"}, []string{ownBF16}
+	tensor, copying := size{"rows": 16384, "cols": 8192}, bars(nil, 0.85, 0.95)
+	return []benchCase{
+		{"G1", &gatedFP8, sizes["G1"], bars(products, 1.05, 1.25), ""},
+		{"G2", &gatedFP8, sizes["G2"], bars(products, 1.1, 1.3), ""},
+		{"G3", &gatedFP8, sizes["G3"], bars(products, 1.3, 1.6), ""},
+		{"G4", &gatedFP8, sizes["G4"], bars(products, 1.0, 1.3), ""},
+		{"A1", &attentionFP8, sizes["A1"], bars(own, 1.15, 1.5), ""},
+		{"A3", &attentionFP8, sizes["A3"], bars(own, 1.0, 1.4), ""},
+		{"A5", &attentionFP8, sizes["A5"], bars(own, 1.15, 1.5), ""},
+		{"B1", &transformer, sizes["B1"], bars(own, 1.25, 1.5, 0, 0), ""},
+		{"N2", &gatedFP8, sizes["N2"], map[string][]bar{forward: nil}, "G2"},
+		{"Q1", quantizing(current, nn.Rowwise), tensor, copying, ""},
+		{"Q2", quantizing(current, nn.Colwise), tensor, copying, ""},
+		{"Q3", quantizing(current, nn.Both), tensor, copying, ""},
+		{"Q4", quantizing(delayed, nn.Rowwise), tensor, copying, ""},
+		{"Q5", quantizing(delayed, nn.Colwise), tensor, copying, ""},
+		{"Q6", quantizing(delayed, nn.Both), tensor, copying, ""},
+		{"Q7", quantizing(blocks, nn.Rowwise), tensor, copying, ""},
+		{"Q8", quantizing(blocks, nn.Colwise), tensor, copying, ""},
+		{"Q9", quantizing(blocks, nn.Both), tensor, copying, ""},
 	}
 }
 

@@ -74,23 +74,31 @@ func checkResidual(t *trial, s size) (float64, error) {
 func buildGated(n *net, s size) node { return n.geglu(n.input("x", s["m"], s["k"]), s["n"]) }
 
 func checkGated(t *trial, s size) (float64, error) {
+	x, w, depth := t.values("x"), t.values("w"), s["k"]
+	return gatedError(t, s, 1, func(row int, sums []float64) {
+		for k := range depth {
+			addScaled(sums, float64(x[row*depth+k]), w[k*len(sums):])
+		}
+	})
+}
+
+// gatedError checks a result that is scale times too large. product gives a row of the joined product.
+func gatedError(t *trial, s size, scale float64, product func(row int, sums []float64)) (float64, error) {
 	got, err := t.results()
 	if err != nil {
 		return 0, err
 	}
-	x, w, rows, depth, n := t.values("x"), t.values("w"), sample(s["m"]), s["k"], s["n"]
+	rows, n := sample(s["m"]), s["n"]
 	sums := make([][]float64, len(rows))
 	parallel.For(len(rows), func(i int) {
 		sums[i] = make([]float64, 2*n)
-		for k := range depth {
-			addScaled(sums[i], float64(x[rows[i]*depth+k]), w[k*2*n:])
-		}
+		product(rows[i], sums[i])
 	})
 	var y comparison
 	for i, row := range rows {
 		for j, gate := range sums[i][:n] {
 			gelu := gate / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(gate+0.044715*gate*gate*gate)))
-			y.add(got[0].At(row*n+j), gelu*sums[i][n+j])
+			y.add(got[0].At(row*n+j)/scale, gelu*sums[i][n+j])
 		}
 	}
 	return y.relative(), nil

@@ -22,7 +22,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/gpu"
 )
 
-var precisions = map[string]fusegraph.Precision{"bf16": fusegraph.BF16, "tf32": fusegraph.TF32, "native": fusegraph.Native}
+var precisions = map[string]fusegraph.Precision{
+	"bf16": fusegraph.BF16, "fp8": fusegraph.FP8, "tf32": fusegraph.TF32, "native": fusegraph.Native,
+}
 
 // filter is a flag that holds a regular expression.
 type filter struct{ *regexp.Regexp }
@@ -42,22 +44,23 @@ type settings struct {
 	jsonPath                  string
 	jobs                      int
 	budget, limit             time.Duration
-	plans                     bool
+	plans, profiles           bool
 }
 
 func parse(args []string) (*settings, error) {
 	s, f := &settings{}, flag.NewFlagSet("bench", flag.ContinueOnError)
 	f.Var(&s.cases, "cases", "a `regexp` over case names, such as 'R1|A[1-5]'")
 	f.Var(&s.modes, "modes", "a `regexp` over forward and train")
-	f.Var(&s.peers, "peers", "a `regexp` over compile, max-autotune, xla, cudnn, flex, eager and tape; none skips them all")
+	f.Var(&s.peers, "peers", "a `regexp` over compile, max-autotune, xla, cudnn, flex, eager, tape and bf16; none skips them all")
 	f.StringVar(&s.device, "device", "cuda", "cuda or cpu")
-	f.StringVar(&s.precision, "precision", "", "bf16, tf32 or native (default bf16 on a GPU, native on the CPU)")
+	f.StringVar(&s.precision, "precision", "", "bf16, fp8, tf32 or native (default bf16 on a GPU, native on the CPU)")
 	f.StringVar(&s.python, "python", "python3", "the interpreter that has PyTorch and JAX")
 	f.StringVar(&s.jsonPath, "json", "", "write the JSON lines to this `file` (default standard output)")
 	f.IntVar(&s.jobs, "jobs", runtime.GOMAXPROCS(0), "how many peers compile at once; 1 gives them fair first-result times")
 	f.DurationVar(&s.budget, "time", 0, "for the timed runs of each measurement (default 250ms on a GPU, 2s on the CPU)")
 	f.DurationVar(&s.limit, "limit", 10*time.Minute, "for compiling all peers")
 	f.BoolVar(&s.plans, "plans", false, "print each of fusegraph's plans on standard error")
+	f.BoolVar(&s.profiles, "profiles", false, "print the time of each of fusegraph's steps on standard error")
 	if err := f.Parse(args); err != nil {
 		return nil, err
 	}
@@ -71,13 +74,23 @@ func parse(args []string) (*settings, error) {
 	return s, nil
 }
 
+func (s *settings) suite() []benchCase {
+	switch {
+	case s.device == "cpu":
+		return cpuCases()
+	case s.precision == "fp8":
+		return fp8Cases()
+	}
+	return gpuCases()
+}
+
 func main() {
 	s, err := parse(os.Args[1:])
 	if errors.Is(err, flag.ErrHelp) {
 		return
 	}
 	if err == nil {
-		err = run(s, map[string][]benchCase{"cpu": cpuCases(), "cuda": gpuCases()}[s.device], os.Stdout)
+		err = run(s, s.suite(), os.Stdout)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -87,7 +100,7 @@ func main() {
 
 // open returns the place to measure at, and its description.
 func open(s *settings) (*stand, string, error) {
-	at := &stand{device: s.device, precision: precisions[s.precision], budget: s.budget, plans: s.plans}
+	at := &stand{device: s.device, precision: precisions[s.precision], budget: s.budget, plans: s.plans, profiles: s.profiles}
 	if s.device == "cpu" {
 		return at, fmt.Sprintf("%d CPU threads", runtime.GOMAXPROCS(0)), nil
 	}
@@ -114,7 +127,7 @@ func run(s *settings, cases []benchCase, out io.Writer) (err error) {
 		defer func() { err = errors.Join(err, file.Close()) }()
 		lines = json.NewEncoder(file)
 	}
-	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware], generic: at.card != nil && at.precision != fusegraph.BF16}
+	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware], generic: at.card != nil && !at.narrow()}
 	found := func(m measurement) {
 		r.found = append(r.found, m)
 		err = errors.Join(err, lines.Encode(m))
@@ -148,7 +161,7 @@ func measureHere(s *settings, at *stand, cases []benchCase, found func(measureme
 				peers = append(peers, b.peers...)
 			}
 			for _, peer := range slices.DeleteFunc(peers, func(p string) bool { return !s.peers.takes(p) }) {
-				if peer == tapeMachine {
+				if peer == tapeMachine || peer == ownBF16 {
 					found(at.measure(c, mode, peer))
 					continue
 				}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -32,22 +33,32 @@ type measurement struct {
 
 // stand is where contenders run.
 type stand struct {
-	device    string
-	card      gpu.Device // nil on the CPU
-	precision fusegraph.Precision
-	budget    time.Duration // for the timed runs of one measurement
-	plans     bool          // print them
+	device          string
+	card            gpu.Device // nil on the CPU
+	precision       fusegraph.Precision
+	budget          time.Duration // for the timed runs of one measurement
+	plans, profiles bool          // print them
 }
 
+// narrow reports whether tensors are stored in 16 bits.
+func (s *stand) narrow() bool { return s.precision == fusegraph.BF16 || s.precision == fusegraph.FP8 }
+
 // errorLimit is beyond what rounding explains, whatever a peer's error is.
-func (s *stand) errorLimit() float64 {
-	return map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2}[s.precision]
+func (s *stand) errorLimit(f *family) float64 {
+	if f.bytes != nil { // it starts from codes, and rounds to FP8 once
+		return 5e-2
+	}
+	return map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2, fusegraph.FP8: 0.25}[s.precision]
 }
 
 // measure runs a case on fusegraph, or on the TapeMachine.
 func (s *stand) measure(c benchCase, mode, by string) measurement {
 	m := measurement{Case: c.name, Mode: mode, By: by}
-	if err := s.fill(&m, c); err != nil {
+	at := *s
+	if by == ownBF16 {
+		at.precision, c.family = fusegraph.BF16, cmp.Or(c.family.plain, c.family)
+	}
+	if err := at.fill(&m, c); err != nil {
 		m.Micros, m.Failure = 0, err.Error()
 	}
 	return m
@@ -71,7 +82,8 @@ func (s *stand) fill(m *measurement, c benchCase) (err error) {
 		return err
 	}
 	m.FirstS = time.Since(start).Seconds()
-	if machine, ok := t.machine.(*fusegraph.Machine); ok {
+	machine, own := t.machine.(*fusegraph.Machine)
+	if own {
 		report := machine.Report()
 		if m.Launches = report.Launches; s.plans {
 			fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", c.name, m.Mode, report, report.Plan())
@@ -80,7 +92,14 @@ func (s *stand) fill(m *measurement, c benchCase) (err error) {
 	if err := s.check(m, c, t); err != nil {
 		return err
 	}
-	return s.timeSteps(m, t, held)
+	if err := s.timeSteps(m, t, held); err != nil || !own || !s.profiles {
+		return err
+	}
+	profile, err := machine.Profile()
+	if err == nil {
+		fmt.Fprintf(os.Stderr, "%s %s, %s\n%v\n", c.name, m.Mode, m.By, profile)
+	}
+	return err
 }
 
 // check compares the first run with float64. The TapeMachine's dropout has a
@@ -97,7 +116,7 @@ func (s *stand) check(m *measurement, c benchCase, t *trial) (err error) {
 	if err != nil {
 		return err
 	}
-	if !(e <= s.errorLimit()) {
+	if !(e <= s.errorLimit(c.family)) {
 		return fmt.Errorf("wrong result: its relative error is %.2g", e)
 	}
 	m.Error = e

@@ -53,17 +53,20 @@ func (n *net) project(x node, widths ...int) G.Nodes {
 	if n.stock {
 		return parts
 	}
-	parts, err := nn.Split(G.Must(G.Mul(x, n.weights(x.Shape()[1], total))), 1, widths...)
+	return split(G.Must(G.Mul(x, n.weights(x.Shape()[1], total))), widths...)
+}
+
+func split(x node, widths ...int) G.Nodes {
+	parts, err := nn.Split(x, 1, widths...)
 	if err != nil {
 		panic(err)
 	}
 	return parts
 }
 
-func (n *net) geglu(x node, width int) node {
-	parts := n.project(x, width, width)
-	return G.Must(G.HadamardProd(n.gelu(parts[0]), parts[1]))
-}
+func (n *net) geglu(x node, width int) node { return n.gate(n.project(x, width, width)) }
+
+func (n *net) gate(parts G.Nodes) node { return G.Must(G.HadamardProd(n.gelu(parts[0]), parts[1])) }
 
 // attend takes [batch, head, position, column]. In stock ops, every head needs its own keys.
 func (n *net) attend(q, k, v node, s size) node {

@@ -17,16 +17,18 @@ type node = *G.Node
 // values in either type. Graphs are built with G.Must: cases are fixed, so a
 // failure is a bug in this program.
 type net struct {
-	graph  *G.ExprGraph
-	dtype  tensor.Dtype
-	stock  bool // it must run at full speed on the TapeMachine, where nn's layers are slow
-	inputs G.Nodes
-	wrt    G.Nodes // the inputs that get gradients in training
-	named  map[string]node
+	graph   *G.ExprGraph
+	dtype   tensor.Dtype
+	stock   bool // it must run at full speed on the TapeMachine, where nn's layers are slow
+	inputs  G.Nodes
+	wrt     G.Nodes // the inputs that get gradients in training
+	others  G.Nodes // results beside the one that a family returns
+	named   map[string]node
+	decoded map[string][]float32 // what the inputs that are codes stand for
 }
 
 func newNet(dtype tensor.Dtype, stock bool) *net {
-	return &net{graph: G.NewGraph(), dtype: dtype, stock: stock, named: map[string]node{}}
+	return &net{graph: G.NewGraph(), dtype: dtype, stock: stock, named: map[string]node{}, decoded: map[string][]float32{}}
 }
 
 func (n *net) fill(name string, shape []int, value func(i int) float32) node {
@@ -53,10 +55,12 @@ func setter[T float32 | float64](data []T, value func(int) float32) func(from, t
 	}
 }
 
+func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
+
 // random adds an input. Its values are exact in bfloat16, so that every
 // precision starts from the same numbers.
 func (n *net) random(name string, mean, deviation float64, shape ...int) node {
-	seed := uint64(len(n.inputs)+1) << 40
+	seed := n.nextSeed()
 	return n.fill(name, shape, func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) })
 }
 
@@ -80,7 +84,12 @@ func (n *net) scalar(x float64) node {
 }
 
 // values are a float32 input's elements.
-func (n *net) values(name string) []float32 { return n.named[name].Value().Data().([]float32) }
+func (n *net) values(name string) []float32 {
+	if values, ok := n.decoded[name]; ok {
+		return values
+	}
+	return n.named[name].Value().Data().([]float32)
+}
 
 // bell hashes its argument to a nearly normal number, the sum of four uniform ones.
 func bell(x uint64) float64 {

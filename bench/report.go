@@ -20,8 +20,10 @@ type ceilings struct {
 }
 
 var cards = map[string]ceilings{
-	"NVIDIA H100 80GB HBM3": {3.0e12, map[fusegraph.Precision]float64{fusegraph.BF16: 787e12, fusegraph.TF32: 390e12, fusegraph.Native: 51e12}},
-	"NVIDIA H200":           {4.3e12, map[fusegraph.Precision]float64{fusegraph.BF16: 788e12}},
+	"NVIDIA H100 80GB HBM3": {3.0e12, map[fusegraph.Precision]float64{
+		fusegraph.FP8: 1249e12, fusegraph.BF16: 787e12, fusegraph.TF32: 390e12, fusegraph.Native: 51e12,
+	}},
+	"NVIDIA H200": {4.3e12, map[fusegraph.Precision]float64{fusegraph.BF16: 788e12}},
 }
 
 type report struct {
@@ -42,18 +44,20 @@ func (r *report) find(name, mode, by string) (measurement, bool) {
 
 // work is a case's operations, and the bytes that it must move if those may bound it.
 func (r *report) work(c benchCase, mode string) (operations, bytes float64) {
-	if c.family.work == nil {
-		return 0, 0
-	}
-	operations, training := c.family.work(c.size)
-	if mode == train {
-		operations *= training
+	if c.family.work != nil {
+		var training float64
+		if operations, training = c.family.work(c.size); mode == train {
+			operations *= training
+		}
 	}
 	if c.family.elements != nil {
 		bytes = 4 * float64(c.family.elements(c.size, mode == train))
 	}
 	if r.precision == fusegraph.BF16 {
 		bytes /= 2
+	}
+	if c.family.bytes != nil {
+		bytes = float64(c.family.bytes(c.size))
 	}
 	return operations, bytes
 }
@@ -126,9 +130,12 @@ func (r *report) against(m measurement, b bar) []string {
 	}
 	ratio := best.Micros / m.Micros
 	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, b)
+	if b.must == 0 {
+		cells[2], cells[3] = "-", "-"
+	}
 	if best.Error > 0 {
 		cells[4] += fmt.Sprintf(" / %.1e", best.Error)
-		if m.Error > errorFactor*best.Error {
+		if best.By != ownBF16 && m.Error > errorFactor*best.Error {
 			cells[3] = "too inexact"
 		}
 	}

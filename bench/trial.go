@@ -42,9 +42,10 @@ func newTrial(c benchCase, mode string, dtype tensor.Dtype, stock bool) (*trial,
 
 // onFusegraph gives the trial a machine on which every operand and result is resident.
 func (t *trial) onFusegraph(device string, precision fusegraph.Precision) error {
+	outputs := append(G.Nodes{t.result}, t.others...)
 	options := []fusegraph.Option{
 		fusegraph.WithDevice(device), fusegraph.WithPrecision(precision), fusegraph.WithSeed(seed),
-		fusegraph.WithOutputs(t.result), fusegraph.WithResident(append(slices.Clone(t.inputs), t.result)...),
+		fusegraph.WithOutputs(outputs...), fusegraph.WithResident(slices.Concat(t.inputs, outputs)...),
 	}
 	if t.evaluates {
 		options = append(options, fusegraph.EvalMode())
@@ -103,10 +104,17 @@ func (t *trial) download(nodes ...node) error {
 }
 
 func (t *trial) output() (graph.Tensor, error) {
-	if err := t.download(t.result); err != nil {
-		return graph.Tensor{}, err
+	all, err := t.tensors(t.result)
+	return all[0], err
+}
+
+func (t *trial) tensors(nodes ...node) ([]graph.Tensor, error) {
+	err := t.download(nodes...)
+	all := make([]graph.Tensor, len(nodes))
+	for i := 0; i < len(nodes) && err == nil; i++ {
+		all[i], err = gvalue.Tensor(nodes[i].Value())
 	}
-	return gvalue.Tensor(t.result.Value())
+	return all, err
 }
 
 // results gives the last run's result and then, in training, its gradients.
