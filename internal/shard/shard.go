@@ -3,6 +3,8 @@
 package shard
 
 import (
+	"slices"
+
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/mesh"
 )
@@ -24,7 +26,9 @@ type Result struct {
 	Graph           *graph.Graph
 	Mesh            mesh.Mesh
 	Inputs, Outputs []mesh.Spec
-	Collectives     []Collective // by graph.Comm.Order
+	// Values has the spec of every value of the original that is computed.
+	Values      map[*graph.Value]mesh.Spec
+	Collectives []Collective // by graph.Comm.Order
 }
 
 // Collective describes one collective of a Result.
@@ -38,28 +42,68 @@ type Collective struct {
 
 // Partition returns one rank's part of g, which must be free of Grad nodes.
 func Partition(g *graph.Graph, opts Options) (*Result, error) {
-	r := &Result{Mesh: opts.Mesh}
-	var err error
+	g, image, err := expand(g)
+	if err != nil {
+		return nil, err
+	}
+	l, err := propagate(g, opts)
+	if err != nil {
+		return nil, err
+	}
+	r := &Result{Mesh: opts.Mesh, Values: make(map[*graph.Value]mesh.Spec, len(image))}
+	for original, v := range image {
+		r.Values[original] = l.of(v).spec
+	}
+	for _, v := range g.Inputs {
+		r.Inputs = append(r.Inputs, l.of(v).spec)
+	}
+	for i := range g.Outputs {
+		r.Outputs = append(r.Outputs, l.output(i))
+	}
 	r.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		m := mover{Builder: b, Result: r, rank: opts.Rank}
-		var inputs []*graph.Value
-		for i, v := range g.Inputs {
-			b.Names, r.Inputs = v.Node.Names, append(r.Inputs, opts.Inputs[i])
-			inputs = append(inputs, b.Input(m.localType(v.Type, r.Inputs[i])))
-		}
-		for i, v := range g.Inputs {
-			inputs[i] = m.gather(inputs[i], v.Shape, r.Inputs[i], mesh.Spec{}, "every op runs on whole operands")
-		}
-		b.Names = nil
-		outputs := b.Inline(g, inputs, nil)
-		for i, v := range g.Outputs {
-			r.Outputs = append(r.Outputs, opts.Outputs[i])
-			if input, ok := opts.Like[i]; ok {
-				r.Outputs[i] = r.Inputs[input]
-			}
-			outputs[i] = m.cut(outputs[i], v.Shape, mesh.Spec{}, r.Outputs[i])
-		}
-		return outputs
+		return newEmitter(mover{b, r, opts.Rank}, l).emit()
 	})
 	return r, err
+}
+
+// expand decomposes the composites that have no sharding rule of their own, as
+// lowering would. It also maps each value of g to the one that stands for it.
+func expand(g *graph.Graph) (*graph.Graph, map[*graph.Value]*graph.Value, error) {
+	expands := func(n *graph.Node) bool { return n.Op.Class() == graph.Composite && n.Sharding() == nil }
+	image := map[*graph.Value]*graph.Value{}
+	for _, v := range g.Inputs {
+		image[v] = v
+	}
+	for _, n := range g.Nodes {
+		for _, v := range n.Out {
+			image[v] = v
+		}
+	}
+	for slices.ContainsFunc(g.Nodes, expands) {
+		next := make(map[*graph.Value]*graph.Value, len(image))
+		simpler, err := graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) (out []*graph.Value) {
+			if expands(n) {
+				out = b.Decompose(n, in)
+			} else {
+				out = b.Node(n.Op, n.Attrs, in...).Out
+			}
+			for i, v := range n.Out {
+				next[v] = out[i]
+			}
+			return out
+		})
+		if err != nil {
+			return nil, nil, err
+		}
+		for i, v := range g.Inputs {
+			next[v] = simpler.Inputs[i]
+		}
+		for original, v := range image {
+			if image[original] = next[v]; next[v] == nil {
+				delete(image, original)
+			}
+		}
+		g = simpler
+	}
+	return g, image, nil
 }

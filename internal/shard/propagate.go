@@ -1,0 +1,311 @@
+package shard
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mesh"
+)
+
+// maxRounds bounds the backward sweeps, which keeps the time linear. Any layout is right, so stopping early is safe.
+const maxRounds = 4
+
+// unsplit, in a wish, says that a mesh axis must not split the value.
+const unsplit = -1
+
+// fact is what is known of one value.
+type fact struct {
+	spec mesh.Spec
+	// wish holds, for each mesh axis, the stride that all users who care agree on, or unsplit; 0 if none cares.
+	wish  mesh.Spec
+	fixed bool // the spec was given, to this input or to the one that this is a view of
+	bulk  int  // the elements that gathering it would move
+	uses  int
+	user  *graph.Node // the last one; nil if it is an output
+	// carried marks a view that ran on a partial operand, and so cannot be rebuilt.
+	carried bool
+}
+
+// layout holds the spec of every value, and the split of every node.
+//
+// A forward sweep splits each node as its operands suggest. A backward sweep
+// splits a value further if all its users want that, so it never causes a gather.
+type layout struct {
+	*graph.Graph
+	opts   Options
+	facts  map[*graph.Value]*fact
+	sites  []site
+	splits []split
+	// yields holds, for each mesh axis, one more than the operand of a product that is
+	// gathered when the two clash on that axis. The first conflict decides it: an axis that
+	// splits a weight along its sum only stores weights, and another gathers activations.
+	yields [mesh.MaxAxes]int
+}
+
+func (l *layout) of(v *graph.Value) *fact {
+	f := l.facts[v]
+	if f == nil {
+		f = &fact{bulk: v.Len()}
+		l.facts[v] = f
+	}
+	return f
+}
+
+// rebuilt reports whether a node costs nothing, so that each user can have it in the spec that suits it.
+// Its operands move instead: they are no larger, and are shared with other views.
+func rebuilt(n *graph.Node) bool {
+	return n.Op == graph.Reshape || n.Op == graph.Transpose || n.Op == graph.Broadcast || n.Op == graph.Dequantize ||
+		n.Op.Class() == graph.Source && n.Op != graph.Input
+}
+
+func propagate(g *graph.Graph, opts Options) (*layout, error) {
+	l := &layout{Graph: g, opts: opts, facts: make(map[*graph.Value]*fact, len(g.Nodes)), splits: make([]split, len(g.Nodes))}
+	for i, spec := range opts.Inputs {
+		f := l.of(g.Inputs[i])
+		f.spec, f.fixed = spec, true
+	}
+	for _, n := range g.Nodes {
+		l.sites = append(l.sites, site{n, n.Sharding()})
+		for _, v := range n.In {
+			f := l.of(v)
+			f.uses, f.user = f.uses+1, n
+		}
+		if rebuilt(n) && len(n.In) > 0 {
+			from, f := l.of(n.In[0]), l.of(n.Out[0])
+			f.bulk, f.fixed = from.bulk, from.fixed && n.Op != graph.Broadcast
+		}
+	}
+	for _, v := range g.Outputs {
+		f := l.of(v)
+		f.uses, f.user = f.uses+1, nil
+	}
+	l.forward()
+	for round := 0; round < maxRounds && l.backward(); round++ {
+		l.forward()
+	}
+	return l, l.check()
+}
+
+// output is the spec in which an output is delivered.
+func (l *layout) output(i int) mesh.Spec {
+	if input, ok := l.opts.Like[i]; ok {
+		return l.of(l.Inputs[input]).spec
+	}
+	if spec, ok := l.opts.Outputs[i]; ok {
+		return spec
+	}
+	return l.of(l.Outputs[i]).spec
+}
+
+// merged adds to spec the strides of more on the mesh axes that it leaves free, as far as the shape allows.
+func merged(m mesh.Mesh, spec, more mesh.Spec, shape graph.Shape) mesh.Spec {
+	for a, stride := range more {
+		if tried := spec; spec[a] == 0 && stride > 0 {
+			if tried[a] = stride; m.Fits(tried, shape) {
+				spec = tried
+			}
+		}
+	}
+	return spec
+}
+
+func (l *layout) forward() {
+	for i, s := range l.sites {
+		results := make([]mesh.Spec, len(s.Out))
+		for k, v := range s.Out {
+			if !rebuilt(s.Node) {
+				results[k] = l.of(v).spec
+			}
+		}
+		l.splits[i] = l.choose(s, results)
+		for k, v := range s.Out {
+			// A reduction still owes its result the strides that the users asked for.
+			var scattered mesh.Spec
+			for _, a := range l.splits[i].partial(s.out(k)).list() {
+				scattered[a] = results[k][a]
+			}
+			l.of(v).spec = merged(l.opts.Mesh, l.splits[i].spec(s.out(k)), scattered, v.Shape)
+		}
+	}
+}
+
+func (f *fact) want(wish mesh.Spec) {
+	for a, stride := range wish {
+		if f.wish[a] == 0 {
+			f.wish[a] = stride
+		} else if stride != 0 && stride != f.wish[a] {
+			f.wish[a] = unsplit
+		}
+	}
+}
+
+// backward reports whether it split anything further.
+func (l *layout) backward() (changed bool) {
+	for _, f := range l.facts {
+		f.wish = mesh.Spec{}
+	}
+	for i, v := range l.Outputs {
+		if input, ok := l.opts.Like[i]; ok {
+			l.of(l.Inputs[input]).want(l.of(v).spec)
+			l.of(v).want(l.output(i))
+		} else {
+			l.of(v).want(l.opts.Outputs[i])
+		}
+	}
+	for _, s := range slices.Backward(l.sites) {
+		changed = l.grant(s) || changed
+	}
+	for _, v := range l.Inputs {
+		if f := l.of(v); !f.fixed {
+			spec := merged(l.opts.Mesh, f.spec, f.wish, v.Shape)
+			changed, f.spec = changed || spec != f.spec, spec
+		}
+	}
+	return changed
+}
+
+// grant splits a node as the users of its results wish, and passes its own wishes on to its operands.
+func (l *layout) grant(s site) (changed bool) {
+	m := l.opts.Mesh
+	results := make([]mesh.Spec, len(s.Out))
+	var barred axisSet
+	for k, v := range s.Out {
+		f := l.of(v)
+		results[k] = merged(m, f.spec, f.wish, v.Shape)
+		for a, stride := range f.wish {
+			if stride != 0 && v.Len() > 1 || s.rule == nil {
+				barred |= 1 << a
+			}
+		}
+	}
+	sp := l.choose(s, results)
+	for k, v := range s.Out {
+		f, given, partial := l.of(v), sp.spec(s.out(k)), sp.partial(s.out(k))
+		for a := range m {
+			if results[k][a] != given[a] && !partial.has(a) {
+				results[k][a] = f.spec[a]
+			}
+		}
+		if !rebuilt(s.Node) {
+			changed, f.spec = changed || f.spec != results[k], results[k]
+		}
+	}
+	for i, v := range s.In {
+		wish := sp.spec(s.in(i))
+		for a := range m {
+			if wish[a] == 0 && (barred.has(a) || sp[a].step != 0) {
+				wish[a] = unsplit
+			}
+		}
+		l.of(v).want(wish)
+	}
+	return changed
+}
+
+// choose splits a node, given its operands' specs and those that are wanted of its results.
+func (l *layout) choose(s site, results []mesh.Spec) (sp split) {
+	if s.rule == nil {
+		return sp
+	}
+	m := l.opts.Mesh
+	offers := make([][]share, len(m))
+	reduces := false
+	for a := range m {
+		offers[a] = make([]share, len(s.In))
+		for i, v := range s.In {
+			offers[a][i] = locate(s.in(i), m[a].Size, l.of(v).spec[a])
+		}
+		for _, sh := range offers[a] {
+			if sh.step != 0 && s.reduces(sh.label) && l.agree(s, a, sh) && s.take(m, &sp, a, sh) {
+				reduces = true
+			}
+		}
+	}
+	for a := range m {
+		if sp[a].step != 0 {
+			continue
+		}
+		kept := l.ranked(s, a, offers[a], reduces)
+		var wanted share
+		for k, spec := range results {
+			if wanted.step == 0 {
+				wanted = locate(s.out(k), m[a].Size, spec[a])
+			}
+		}
+		if slices.Contains(kept, wanted) {
+			s.take(m, &sp, a, wanted)
+		}
+		for _, sh := range append(kept, wanted) {
+			s.take(m, &sp, a, sh)
+		}
+	}
+	return s.unbroken(m, sp)
+}
+
+// agree reports whether every operand has the share on a mesh axis, or can take it without moving.
+func (l *layout) agree(s site, axis int, sh share) bool {
+	for i, v := range s.In {
+		f, needed := l.of(v), sh.step*strideOf(s.in(i), sh.label)
+		if f.spec[axis] != needed && (f.spec[axis] != 0 || f.fixed) {
+			return false
+		}
+	}
+	return true
+}
+
+// ranked lists the operands' offers for a mesh axis that a result can keep, best first.
+func (l *layout) ranked(s site, axis int, offers []share, reduces bool) []share {
+	var keepers []int
+	for i, sh := range offers {
+		if sh.step != 0 && !s.reduces(sh.label) {
+			keepers = append(keepers, i)
+		}
+	}
+	slices.SortStableFunc(keepers, func(i, j int) int { return l.of(s.In[j]).bulk - l.of(s.In[i]).bulk })
+	if s.Op == graph.MatMul && len(keepers) > 0 && offers[0].step != 0 && offers[1].step != 0 && offers[0] != offers[1] {
+		loser := 1 - keepers[0]
+		if len(keepers) == 2 {
+			if loser = 0; reduces || l.yields[axis] == 2 {
+				loser = 1
+			}
+			keepers = []int{1 - loser, loser}
+		}
+		if l.yields[axis] == 0 && !reduces {
+			l.yields[axis] = loser + 1
+		}
+	}
+	kept := make([]share, len(keepers))
+	for k, i := range keepers {
+		kept[k] = offers[i]
+	}
+	return kept
+}
+
+// check returns an error for the first node whose rule refuses the spec of its operand.
+func (l *layout) check() error {
+	for i, s := range l.sites {
+		if s.rule == nil || s.rule.Refusal == "" {
+			continue
+		}
+		x := s.In[0]
+		if spec := l.of(x).spec; !refines(l.splits[i].spec(s.in(0)), spec) {
+			m := l.opts.Mesh
+			return fmt.Errorf("node %q: %v sharded as %s leaves each rank %v: %s", s.Names, x.Type, m.Format(spec, x.Shape), graph.Shape(m.Local(spec, x.Shape)), s.rule.Refusal)
+		}
+	}
+	return nil
+}
+
+// refines reports whether each shard of fine lies within the same rank's shard of coarse.
+func refines(fine, coarse mesh.Spec) bool { return common(fine, coarse) == coarse }
+
+// common keeps the strides that two specs share.
+func common(x, y mesh.Spec) mesh.Spec {
+	for a := range x {
+		if x[a] != y[a] {
+			x[a] = 0
+		}
+	}
+	return x
+}
