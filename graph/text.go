@@ -268,7 +268,37 @@ func (p *parser) call(at scanner.Position, op string, outermost bool) *Node {
 	if _, err := Op(op).infer(in, &a); err != nil {
 		p.failAt(at, err.Error())
 	}
+	if err := checkWritten(Op(op), in, &a); err != nil {
+		p.failAt(at, op+": "+err.Error())
+	}
 	return p.b.Node(Op(op), a, in...)
+}
+
+// checkWritten refuses what fits an op's shape rule, but would change its meaning when it is compiled.
+func checkWritten(op Op, in []*Value, a *Attrs) error {
+	switch {
+	case op == Grad && slices.ContainsFunc(in[2*a.Count:], func(x *Value) bool { return x.Node.Op != Input && x.Node.Op != Watch }):
+		return errors.New("want gradients of inputs only, or of values that pass through watch()")
+	case op == Fill:
+		return checkHeld(a.Type.DType, a.Value)
+	case op == Iota:
+		return checkHeld(a.Type.DType, float64(a.Type.Dim(a.Axes[0])-1))
+	}
+	return nil
+}
+
+// checkHeld lets a floating-point type round, and no other type change a value.
+func checkHeld(d DType, values ...float64) error {
+	if d.IsFloat() {
+		return nil
+	}
+	held := NewTensor(Type{d, Shape{len(values)}}, values)
+	for i, x := range values {
+		if held.At(i) != x {
+			return fmt.Errorf("%v cannot hold %v", d, x)
+		}
+	}
+	return nil
 }
 
 func (p *parser) attributes(a *Attrs) {

@@ -124,6 +124,9 @@ func parseData(p *parser, a *Attrs) {
 	if a.Type.check() != nil || len(values) != a.Type.Len() {
 		p.fail(fmt.Sprintf("want a type of %d elements before the data", len(values)))
 	}
+	if err := checkHeld(a.Type.DType, values...); err != nil {
+		p.fail(err.Error())
+	}
 	a.Data = NewTensor(a.Type, values).Bytes
 }
 

@@ -44,18 +44,21 @@ func TestParseAcceptsWhatEditorsSave(t *testing.T) {
 func TestParseErrorsSayWhere(t *testing.T) {
 	const head = "fusegraph 1\nx = input() type=f32[2]\n"
 	for text, want := range map[string]string{
-		"":                                       "line 1, column 1: want fusegraph",
-		"fusegraph 2\nreturn":                    "line 1, column 11: the text has format version 2",
-		head:                                     "line 3, column 1: want a name, got the end of the text",
-		head + "return y":                        "line 3, column 8: y is not defined",
-		head + "x = exp(x)\nreturn":              "line 3, column 1: x is defined twice",
-		head + "y = frob(x)\nreturn":             `line 3, column 5: there is no op "frob"`,
-		head + "y = add(x)\nreturn":              "line 3, column 5: add: want 2 operands",
-		head + "y = dropout(x) p=2\nreturn":      "must lie in [0, 1]",
-		head + "y = exp(x) colour=1\nreturn":     `line 3, column 12: want an attribute, got "colour"`,
-		head + "y = const() data=(1)\nreturn":    "want a type of 1 elements",
-		head + "y = input() type=f32[0]\nreturn": "empty or too large",
-		head + "return x\nx":                     "line 4, column 1: want the end of the text",
+		"":                                                "line 1, column 1: want fusegraph",
+		"fusegraph 2\nreturn":                             "line 1, column 11: the text has format version 2",
+		head:                                              "line 3, column 1: want a name, got the end of the text",
+		head + "return y":                                 "line 3, column 8: y is not defined",
+		head + "x = exp(x)\nreturn":                       "line 3, column 1: x is defined twice",
+		head + "y = frob(x)\nreturn":                      `line 3, column 5: there is no op "frob"`,
+		head + "y = add(x)\nreturn":                       "line 3, column 5: add: want 2 operands",
+		head + "y = dropout(x) p=2\nreturn":               "must lie in [0, 1]",
+		head + "y = exp(x) colour=1\nreturn":              `line 3, column 12: want an attribute, got "colour"`,
+		head + "y = const() data=(1)\nreturn":             "want a type of 1 elements",
+		head + "y = input() type=f32[0]\nreturn":          "empty or too large",
+		head + "return fill(type=bool[] value=3)":         "bool cannot hold 3",
+		head + "return const(type=i32[2] data=(1,0.5))":   "i32 cannot hold 0.5",
+		head + "y = exp(x)\nreturn grad(y, x, y count=1)": "line 4, column 8: grad: want gradients of inputs only",
+		head + "return x\nx":                              "line 4, column 1: want the end of the text",
 	} {
 		if _, err := graph.Parse(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", text, err, want)
