@@ -3,13 +3,13 @@ package nn
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/fp8"
 	"github.com/fusegraph/fusegraph/internal/irop"
 )
 
@@ -22,16 +22,22 @@ type KVCacheOptions struct {
 	// Window is that of the layer, or nil. If it is shorter than Length, the cache
 	// is a ring that holds only the window, and sequences can have any length.
 	Window *Window
+	// FP8 keeps keys and values in E4M3, which halves what a step reads against 16 bits.
+	// Each head of each position has its own scale, so no token affects another's accuracy.
+	FP8 bool
 }
 
 // KVCache holds one layer's keys and values from run to run, for decoding. Several
 // graphs may use it in turn, such as one for the prompt and one for each later token.
 type KVCache struct {
-	name         string
-	keys, values *tensor.Dense // [batch, slots, kvHeads, size]
-	left         int           // of the window
-	ring         bool
+	name   string
+	tables []*tensor.Dense // in the order of tableNames: [batch, slots, kvHeads, size], with a size of 1 for descales
+	left   int             // of the window
+	ring   bool
 }
+
+// tableNames lists what a cache holds. Only one in FP8 has the last two.
+var tableNames = []string{" keys", " values", " key descales", " value descales"}
 
 var caches atomic.Int64
 
@@ -53,8 +59,13 @@ func NewKVCache(o KVCacheOptions) (*KVCache, error) {
 		return nil, fmt.Errorf("nn.NewKVCache: a batch of %d with %d positions and %d heads of size %d is empty or too large",
 			o.Batch, slots, o.KVHeads, o.HeadSize)
 	}
-	c.keys = tensor.New(tensor.Of(o.Dtype), tensor.WithShape(o.Batch, slots, o.KVHeads, o.HeadSize))
-	c.values = tensor.New(tensor.Of(o.Dtype), tensor.WithShape(o.Batch, slots, o.KVHeads, o.HeadSize))
+	sizes := []int{o.HeadSize, o.HeadSize}
+	if o.FP8 {
+		sizes = append(sizes, 1, 1)
+	}
+	for _, size := range sizes {
+		c.tables = append(c.tables, tensor.New(tensor.Of(o.Dtype), tensor.WithShape(o.Batch, slots, o.KVHeads, size)))
+	}
 	return c, nil
 }
 
@@ -64,7 +75,11 @@ func (c *KVCache) Nodes(g *G.ExprGraph) G.Nodes {
 	if c == nil || g == nil {
 		return nil
 	}
-	return slices.Concat(g.ByName(c.name+" keys"), g.ByName(c.name+" values"))
+	var nodes G.Nodes
+	for i := range c.tables {
+		nodes = append(nodes, g.ByName(c.name+tableNames[i])...)
+	}
+	return nodes
 }
 
 // Attention adds k and v to the cache on each run, and lets each query attend to
@@ -80,22 +95,24 @@ func (c *KVCache) Attention(q, k, v, start *G.Node, opts AttentionOptions) (*G.N
 	}
 	lengths := opts.QueryLengths
 	opts.MaskType, opts.Window, opts.QueryLengths = CausalBottomRight, &Window{Left: c.left}, nil
-	a, in, err := newAttention(opts, G.Nodes{q, k, v, start, nil, nil})
+	a, in, err := newAttention(opts, append(G.Nodes{q, k, v, start}, make(G.Nodes, len(c.tables))...))
 	if err != nil {
 		return nil, fmt.Errorf("nn.KVCache.Attention: %w", err)
 	}
 	a.sequences, a.queries = graph.Padded, optional(&in, lengths)
-	in[keysOperand] = G.NodeFromAny(q.Graph(), c.keys, G.WithName(c.name+" keys"))
-	in[valuesOperand] = G.NodeFromAny(q.Graph(), c.values, G.WithName(c.name+" values"))
-	d := decoding{a, c.ring}
+	d := decoding{a, c.ring, len(c.tables)}
 	f := a.function("nn.KVCache.Attention", d.build)
-	f.Updates, f.Update = []int{keysOperand, valuesOperand}, d.update
+	for i, table := range c.tables {
+		in[firstTable+i] = G.NodeFromAny(q.Graph(), table, G.WithName(c.name+tableNames[i]))
+		f.Updates = append(f.Updates, firstTable+i)
+	}
+	f.Update = d.update
 	return irop.Apply(nil, f, in...)
 }
 
 func (c *KVCache) check(q *G.Node, o AttentionOptions) error {
 	switch {
-	case c == nil || c.keys == nil:
+	case c == nil || c.tables == nil:
 		return errors.New("make the cache with NewKVCache")
 	case q == nil || q.Graph() == nil:
 		return errors.New("q is nil, or in no graph")
@@ -112,31 +129,38 @@ func (c *KVCache) check(q *G.Node, o AttentionOptions) error {
 // The operands of a decoding op, after q, k and v.
 const (
 	startOperand = 3 + iota
-	keysOperand
-	valuesOperand
+	firstTable
 )
 
 // decoding builds attention through a cache. It works on the cache as one table,
 // in which row entry·slots + slot holds all heads of one position.
 type decoding struct {
 	attention
-	ring bool
+	ring   bool
+	tables int
 }
 
 // step is where a run's new rows go. Its values are float64 columns [batch, 1].
 type step struct {
 	*graph.Builder
-	start, count *graph.Value // the positions so far, and the real rows that follow
-	k, v         *graph.Value // in BSHD
+	start, count *graph.Value   // the positions so far, and the real rows that follow
+	old, fresh   []*graph.Value // each table and its new rows, in BSHD
 	slots        int
 }
 
 func (d decoding) step(b *graph.Builder, in []*graph.Value) step {
-	q, cache := d.layout.swap(b, in[0]), in[keysOperand]
-	s := step{Builder: b, k: BSHD.swap(b, d.layout.swap(b, in[1])), v: BSHD.swap(b, d.layout.swap(b, in[2])), slots: cache.Dim(1)}
-	if want := (graph.Type{DType: cache.DType, Shape: cache.Shape.With(1, q.Dim(2))}); !s.k.Equal(want) || !s.v.Equal(want) {
+	q, cache := d.layout.swap(b, in[0]), in[firstTable]
+	k, v := BSHD.swap(b, d.layout.swap(b, in[1])), BSHD.swap(b, d.layout.swap(b, in[2]))
+	s := step{Builder: b, old: in[firstTable:][:d.tables], fresh: []*graph.Value{k, v}, slots: cache.Dim(1)}
+	if want := (graph.Type{DType: cache.DType, Shape: cache.Shape.With(1, q.Dim(2))}); !k.Equal(want) || !v.Equal(want) {
 		b.Fail(fmt.Errorf("the cache wants k and v of %v with a batch of %d, %d rows like q, and %d heads of size %d; got %v and %v",
 			want.DType, want.Dim(0), want.Dim(1), want.Dim(2), want.Dim(3), in[1].Type, in[2].Type))
+	}
+	if d.tables > len(s.fresh) {
+		keys, values := fp8.QuantizeRows(b, k), fp8.QuantizeRows(b, v)
+		s.fresh = []*graph.Value{keys.Codes, values.Codes, keys.Descales, values.Descales}
+		keys, values = fp8.HeldRows(b, s.old[0], s.old[2]), fp8.HeldRows(b, s.old[1], s.old[3])
+		s.old = []*graph.Value{keys.Codes, values.Codes, keys.Descales, values.Descales}
 	}
 	s.start = starts(b, in[startOperand], cache.Dim(0))
 	s.count = b.Reshape(b.Convert(lengthsOf(b, d.queries.of(in), q), graph.F64), s.start.Shape...)
@@ -186,7 +210,11 @@ func (s step) write(cache, fresh, first *graph.Value, ring bool) *graph.Value {
 
 func (d decoding) update(b *graph.Builder, in []*graph.Value) []*graph.Value {
 	s := d.step(b, in)
-	return []*graph.Value{s.write(in[keysOperand], s.k, s.start, d.ring), s.write(in[valuesOperand], s.v, s.start, d.ring)}
+	var tables []*graph.Value
+	for i, old := range s.old {
+		tables = append(tables, s.write(old, s.fresh[i], s.start, d.ring))
+	}
+	return tables
 }
 
 // unrolled returns the last old positions of a ring in order, followed by the new rows.
@@ -201,11 +229,17 @@ func (d decoding) build(b *graph.Builder, in []*graph.Value, env irop.Env) *grap
 	s, a := d.step(b, in), d.attention
 	kv, keys := d.update(b, in), b.Op(graph.Add, s.start, s.count)
 	switch {
-	case d.ring && s.k.Dim(1) == 1 && len(a.alibi) == 0: // the ring is exactly the query's window, and its order does not matter
+	case d.ring && s.fresh[0].Dim(1) == 1 && len(a.alibi) == 0: // the ring is exactly the query's window, and its order does not matter
 		a.window, keys = Window{Left: Unbounded, Right: Unbounded}, b.Scalar(graph.Min, keys, float64(s.slots))
 	case d.ring:
 		old := b.Scalar(graph.Min, s.start, float64(s.slots-1))
-		kv, keys = []*graph.Value{s.unrolled(in[keysOperand], s.k, old), s.unrolled(in[valuesOperand], s.v, old)}, b.Op(graph.Add, old, s.count)
+		for i := range kv {
+			kv[i] = s.unrolled(s.old[i], s.fresh[i], old)
+		}
+		keys = b.Op(graph.Add, old, s.count)
+	}
+	for i, descales := range kv[2:] {
+		kv[i] = fp8.Rows{Codes: kv[i], Descales: descales}.Dequantize(b)
 	}
 	q := d.layout.swap(b, in[0])
 	x := graph.Extras{Queries: lengthsOf(b, d.queries.of(in), q), Keys: s.indices(keys)}
