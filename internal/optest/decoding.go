@@ -17,6 +17,7 @@ import (
 type Decoding struct {
 	Name    string
 	Options nn.AttentionOptions // in BSHD
+	FP8     bool
 }
 
 // Decodings has a cache in order and a ring, each with and without functions of the distance.
@@ -25,11 +26,11 @@ func Decodings() []Decoding {
 		return nn.AttentionOptions{Window: w, Softcap: 3, ALiBi: nn.ALiBiSlopes(decodingHeads)}
 	}
 	return []Decoding{
-		{"in order", nn.AttentionOptions{}},
-		{"in order with ALiBi", extras(nil)},
-		{"ring", nn.AttentionOptions{Window: nn.SlidingWindow(3)}},
-		{"ring with ALiBi", extras(nn.SlidingWindow(7))},
-		{"ring of one", nn.AttentionOptions{Window: nn.SlidingWindow(1)}},
+		{Name: "in order", Options: nn.AttentionOptions{}},
+		{Name: "in order with ALiBi", Options: extras(nil)},
+		{Name: "ring", Options: nn.AttentionOptions{Window: nn.SlidingWindow(3)}},
+		{Name: "ring with ALiBi", Options: extras(nn.SlidingWindow(7))},
+		{Name: "ring of one", Options: nn.AttentionOptions{Window: nn.SlidingWindow(1)}},
 	}
 }
 
@@ -53,7 +54,7 @@ func (d Decoding) Check(t *testing.T, dt tensor.Dtype, head int, tolerance float
 	Run(t, reference)
 
 	cache, err := nn.NewKVCache(nn.KVCacheOptions{
-		Dtype: dt, Batch: 2, KVHeads: decodingKVHeads, HeadSize: head, Length: decodingLength, Window: opts.Window,
+		Dtype: dt, Batch: 2, KVHeads: decodingKVHeads, HeadSize: head, Length: decodingLength, Window: opts.Window, FP8: d.FP8,
 	})
 	Must(t, err)
 	stepper := func(rows int) func(starts, counts [2]int) {
