@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/fp8"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -85,8 +86,8 @@ func (c *cutter) finish(outputs []*plan.Buffer) {
 // storage is the element type in which v is kept in memory.
 func (c *cutter) storage(v *graph.Value) graph.DType {
 	switch u := c.usage.of(v); {
-	case format(v) != 0:
-		return format(v)
+	case fp8.FormatOf(v) != 0:
+		return fp8.FormatOf(v)
 	case v.Node.Op == graph.Input && u.rounded > 0 && u.rounded == u.users:
 		return u.format
 	case u.exact:

@@ -179,7 +179,11 @@ func reshaped(v *graph.Value) *graph.Value {
 // replaces and nothing else reads, and otherwise on a copy.
 func (c *cutter) overwrite(n *graph.Node) {
 	out, axis, table := n.Out[0], n.Axes[0], c.exprs[n.In[0]]
-	if input := reshaped(n.In[0]); c.updates[out] != input || c.usage.of(input).users > 1 {
+	input := reshaped(n.In[0])
+	if input.Node.Op.Rounds() != 0 && c.usage.of(input).users == 1 { // that is how an input is held in 8 bits
+		input = reshaped(input.Node.In[0])
+	}
+	if c.updates[out] != input || c.usage.of(input).users > 1 {
 		table = c.copyOf(n.In[0], c.storage(out))
 	}
 	rows, indices := c.wholeOperand(n.In[1], c.held(n.In[1])), c.wholeOperand(n.In[2], graph.I64)

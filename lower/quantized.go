@@ -7,14 +7,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// format returns the 8-bit type that v was rounded to, or 0.
-func format(v *graph.Value) graph.DType {
-	for v.Node.Op.Class() == graph.View {
-		v = v.Node.In[0]
-	}
-	return v.Node.Op.Rounds()
-}
-
 // round stores the result of a rounding op in its 8 bits.
 func (c *cutter) round(n *graph.Node) {
 	out, d, x := n.Out[0], n.Op.Rounds(), c.exprs[n.In[0]]

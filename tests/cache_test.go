@@ -113,7 +113,8 @@ func TestFP8CacheMatchesTheWholeSequence(t *testing.T) {
 		for i, d := range optest.Decodings()[1:3] {
 			d.FP8 = true
 			precision := []fusegraph.Precision{fusegraph.BF16, fusegraph.FP8}[i]
-			d.Check(t, G.Float32, 64, 0x1p-4, func(g *G.ExprGraph, cache G.Nodes) G.VM {
+			// A value moves by up to 1/16 in E4M3, and the rounded keys move its weight.
+			d.Check(t, G.Float32, 64, 0.08, func(g *G.ExprGraph, cache G.Nodes) G.VM {
 				return machine(t, g, device, fusegraph.WithResident(cache...), fusegraph.WithPrecision(precision))
 			})
 		}
