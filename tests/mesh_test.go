@@ -122,7 +122,7 @@ func TestARankPlansOnlyForItsShards(t *testing.T) {
 	p := newPerceptron(t)
 	r, err := fusegraph.Explain(p.ExprGraph, append(p.splitWeights(), fusegraph.WithTarget("sm_90a"), fusegraph.WithResident(p.weights...))...)
 	check(t, err)
-	for part, want := range map[string]int{"f32[256] resident input": 2, "f32[256] resident output": 2, "f32[512]": 0} {
+	for part, want := range map[string]int{"f32[256] resident input": 2, "f32[256] resident output": 2, "f32[512] resident": 0} {
 		if got := strings.Count(r.Plan(), part); got != want {
 			t.Errorf("got %d buffers like %q, want %d:\n%s", got, part, want, r.Plan())
 		}

@@ -104,9 +104,10 @@ func load(t *testing.T, w *ranks.World, p ranks.Program, planFor func(rank int) 
 }
 
 // byRank is the spec that gives each rank n elements in a row.
-func byRank(m mesh.Mesh, n int) (spec mesh.Spec) {
-	for axis := range m {
-		spec[axis] = n * m[axis+1:].Size()
+func byRank(m mesh.Mesh, n int) mesh.Spec {
+	spec, err := m.Spec([]int{m.Size(), n}, []string{m.Names([]int{0, 1}[:len(m)])})
+	if err != nil {
+		panic(err)
 	}
 	return spec
 }
