@@ -138,3 +138,29 @@ func TestFP8CacheTakesOneByteAnElement(t *testing.T) {
 		}
 	}
 }
+
+// BenchmarkDecodingStep times whole runs on the GPU: each adds a token to 16 full caches, and attends.
+func BenchmarkDecodingStep(b *testing.B) {
+	const batch, heads, kvHeads, head, length = 16, 32, 8, 128, 8192
+	for name, narrow := range map[string]bool{"bf16": false, "FP8": true} {
+		b.Run(name, func(b *testing.B) {
+			needGPU(b)
+			cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: batch, KVHeads: kvHeads, HeadSize: head, Length: length, FP8: narrow})
+			check(b, err)
+			k := optest.NewKit(G.Float32)
+			in := G.Nodes{k.Data(batch, heads, 1, head), k.Data(batch, kvHeads, 1, head), k.Data(batch, kvHeads, 1, head)}
+			y := must(cache.Attention(in[0], in[1], in[2], k.Ints(slices.Repeat(list{length - 1}, batch), batch), nn.AttentionOptions{}))
+			for _, table := range cache.Nodes(k.Graph) {
+				data := table.Value().Data().([]float32)
+				for i := 0; i < len(data); {
+					i += copy(data[i:], in[0].Value().Data().([]float32))
+				}
+			}
+			m := runOnce(b, k.Graph, fusegraph.WithDevice("cuda"), fusegraph.WithPrecision(fusegraph.BF16),
+				fusegraph.WithResident(slices.Concat(cache.Nodes(k.Graph), in, G.Nodes{y})...))
+			for b.Loop() {
+				check(b, m.RunAll())
+			}
+		})
+	}
+}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	at "github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -109,11 +110,7 @@ func exactWeights(a *plan.Attention) func(plantest.Memory) {
 
 func TestFP8OnGPU(t *testing.T) {
 	rig := withFewSMs(kerneltest.Open(t))
-	var trials []trial
-	add := func(name string, a *plan.Attention, inputs func(plantest.Memory), gpu kernel.GPU) {
-		r := mustRecipe(t, a, gpu)
-		trials = append(trials, trial{name: name, step: a, inputs: inputs, recipes: map[string]kernel.Recipe{launchNames(r): r}})
-	}
+	var trials []at.Trial
 	for i, c := range []struct {
 		shape   string
 		promote int
@@ -122,26 +119,22 @@ func TestFP8OnGPU(t *testing.T) {
 		{"last rows empty", 96}, {"dropout", 128}, {"shared bias", 128}, {"padded window", 128}, {"packed", 128}, {"capped", 128}, {"unaligned", 128},
 	} {
 		a := shape(t, c.shape).FP8([]graph.DType{graph.BF16, graph.F16}[i%2], c.promote)
-		add(fmt.Sprint(c.shape, " promoted every ", c.promote), a, exactWeights(a), rig.GPU)
+		trials = append(trials, onOnePath(t, rig.GPU, fmt.Sprint(c.shape, " promoted every ", c.promote), a, exactWeights(a)))
 	}
-	add("a prompt through a cache", shape(t, "padded").FP8Cache(graph.BF16), nil, rig.GPU)
-	runTrials(t, rig, trials)
+	at.Run(t, rig, append(trials, onOnePath(t, rig.GPU, "a prompt through a cache", shape(t, "padded").FP8Cache(graph.BF16), nil)))
 }
 
 // Descales at the ends of float32's range must not make NaN of finite operands.
 func TestExtremeDescalesOnGPU(t *testing.T) {
 	rig := withFewSMs(kerneltest.OpenHopper(t))
 	a := shape(t, "window of wide heads").FP8(graph.F16, 128)
-	exact, trials := exactWeights(a), []trial{}
+	exact, trials := exactWeights(a), []at.Trial{}
 	for _, descale := range []float64{0x1p-126, 0x1p30} {
-		trials = append(trials, trial{
-			name: fmt.Sprint("descales of ", descale), step: a, recipes: map[string]kernel.Recipe{"chosen": mustRecipe(t, a, rig.GPU)},
-			inputs: func(m plantest.Memory) {
-				exact(m)
-				m.Tensor(a.DescaleQ.Buffer).Set(a.DescaleQ.Offset, descale)
-				m.Tensor(a.DescaleK.Buffer).Set(a.DescaleK.Offset, descale)
-			},
-		})
+		trials = append(trials, onOnePath(t, rig.GPU, fmt.Sprint("descales of ", descale), a, func(m plantest.Memory) {
+			exact(m)
+			m.Tensor(a.DescaleQ.Buffer).Set(a.DescaleQ.Offset, descale)
+			m.Tensor(a.DescaleK.Buffer).Set(a.DescaleK.Offset, descale)
+		}))
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"math"
-	"slices"
 	"testing"
 
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
@@ -48,6 +47,9 @@ var features = []at.Case{
 	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
 }
 
+// weightRounding is the most that E4M3 changes a weight by.
+const weightRounding = 0x1p-4
+
 // tolerance bounds an output's error, relative to the largest output: a few
 // roundings in the 16-bit types, and those of the long sums in the others.
 func tolerance(a *plan.Attention) float64 {
@@ -55,100 +57,38 @@ func tolerance(a *plan.Attention) float64 {
 		return 3e-3
 	}
 	if inFP8(a) && (a.Bias.Buffer != nil || a.Score != nil) { // see exactWeights
-		return 0x1p-4
+		return weightRounding
 	}
 	return map[graph.DType]float64{graph.BF16: 8e-3, graph.F16: 1e-3, graph.F32: 2e-6, graph.F64: 1e-14}[a.Out.Buffer.DType]
 }
 
-// trial is a step with its inputs, and the kernels that must all compute it.
-type trial struct {
-	name    string
-	step    *plan.Attention
-	inputs  func(plantest.Memory) // changes the random inputs; may be nil
-	unread  func(plantest.Memory) // spoils, after the reference, what must not be read; may be nil
-	recipes map[string]kernel.Recipe
-}
-
-// onBothPaths makes a trial of the kernel that gpu gets, and of the portable one.
-func onBothPaths(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) trial {
-	t.Helper()
-	recipes := map[string]kernel.Recipe{}
-	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
-		r := mustRecipe(t, a, gpu)
-		recipes[r.Launches[len(r.Launches)-1].Name] = r
-	}
-	return trial{name: fmt.Sprint(name, " in ", a.Q.Buffer.DType), step: a, inputs: inputs, recipes: recipes}
-}
-
-// prepare uploads a trial's inputs, and returns what sampled rows must come to.
-func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, rows int) plantest.Result {
-	t.Helper()
-	a, m := tr.step, plantest.Random(tr.step, 1)
-	m.Fill(a.Q.Buffer, 2, -3, 3) // so that the weights are far from even
-	if a.ScaleAt.Buffer != nil {
-		m.Tensor(a.ScaleAt.Buffer).Set(a.ScaleAt.Offset, a.Scale)
-	}
-	if tr.inputs != nil {
-		tr.inputs(m)
-	}
-	want, err := plantest.Eval(a, m, rig.State, plantest.Some(rows))
-	if err != nil {
-		t.Fatal(err)
-	}
-	if tr.unread != nil {
-		tr.unread(m)
-	}
-	reads, _ := a.Buffers()
-	for _, b := range reads {
-		rig.Upload(b, m[b])
-	}
-	return want
-}
-
-func (tr trial) verify(t testing.TB, rig *kerneltest.Rig, name string, want plantest.Result) {
-	t.Helper()
-	_, writes := tr.step.Buffers()
-	rig.Poison(writes...)
-	rig.Run(tr.recipes[name])
-	if index, faulted := rig.Fault(); faulted {
-		t.Errorf("%s, %s: the bound %d is refused", tr.name, name, index)
-	}
-	for _, b := range writes {
-		what, bound := "output", tolerance(tr.step)
-		if b == tr.step.LSE {
-			if what = "LSE"; !tr.step.TF32 {
-				bound = min(bound, 1e-5) // no 16-bit rounding enters it
+// trialOf makes a trial with no recipes yet. inputs may be nil.
+func trialOf(name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
+	return at.Trial{
+		Name: fmt.Sprint(name, " in ", a.Q.Buffer.DType), Step: a, Inputs: inputs, Recipes: map[string]kernel.Recipe{}, Rows: min(1500, 500_000/a.Keys),
+		Tolerance: func(b *plan.Buffer) float64 {
+			if b == a.LSE && !a.TF32 { // no 16-bit rounding enters it
+				return min(tolerance(a), 1e-5)
 			}
-		}
-		if e := want.BufferError(b, rig.Read(b).Bytes); e > bound {
-			t.Errorf("%s, %s: the %s is off by %.3g, want at most %.3g", tr.name, name, what, e, bound)
-		}
+			return tolerance(a)
+		},
 	}
 }
 
-func (tr trial) free(rig *kerneltest.Rig) {
-	reads, writes := tr.step.Buffers()
-	for _, b := range slices.Compact(append(reads, writes...)) {
-		rig.Free(b)
-	}
-}
-
-func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
+// onOnePath makes a trial of the kernel that gpu gets.
+func onOnePath(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
-	var all []kernel.Recipe
-	for _, tr := range trials {
-		for _, r := range tr.recipes {
-			all = append(all, r)
-		}
-	}
-	rig.Precompile(all...)
-	for _, tr := range trials {
-		want := tr.prepare(t, rig, min(1500, 500_000/tr.step.Keys))
-		for name := range tr.recipes {
-			tr.verify(t, rig, name, want)
-		}
-		tr.free(rig)
-	}
+	tr, r := trialOf(name, a, inputs), mustRecipe(t, a, gpu)
+	tr.Recipes[launchNames(r)] = r
+	return tr
+}
+
+// onBothPaths adds the portable kernel.
+func onBothPaths(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
+	t.Helper()
+	tr := trialOf(name, a, inputs)
+	tr.Recipes = at.BothPaths(gpu, func(gpu kernel.GPU) kernel.Recipe { return mustRecipe(t, a, gpu) })
+	return tr
 }
 
 func TestShapesOnGPU(t *testing.T)   { runCases(t, kerneltest.Open(t), shapes) }
@@ -164,20 +104,20 @@ func withFewSMs(rig *kerneltest.Rig) *kerneltest.Rig {
 // runCases takes each case in one 16-bit type and one wider one.
 func runCases(t *testing.T, rig *kerneltest.Rig, cases []at.Case) {
 	t.Helper()
-	var trials []trial
+	var trials []at.Trial
 	for i, c := range cases {
 		narrow, wide := c.Step([]graph.DType{graph.BF16, graph.F16}[i%2]), c.Step([]graph.DType{graph.F64, graph.F32, graph.F32}[i%3])
 		wide.TF32 = i%9 == 4
 		trials = append(trials, onBothPaths(t, rig.GPU, c.Name, narrow, nil), onBothPaths(t, rig.GPU, c.Name, wide, nil))
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // A hidden tile that is multiplied all the same shows, since its values are NaN.
 func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 	const keys, gapFirst, gapEnd, margin = 5000, 1000, 4500, 256
 	rig := withFewSMs(kerneltest.Open(t))
-	var trials []trial
+	var trials []at.Trial
 	for _, c := range []at.Case{
 		{Name: "by head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 470, Dim: 64, Bias: at.FullBias, LSE: true},
 		{Name: "shared", Batch: 3, Heads: 3, Queries: 600, Dim: 128, Bias: at.SharedBias, Padded: true},
@@ -197,7 +137,7 @@ func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 				}
 			}
 		})
-		tr.unread = func(m plantest.Memory) {
+		tr.Unread = func(m plantest.Memory) {
 			for batch := range a.Batch {
 				for key := gapFirst + margin; key < gapEnd-margin; key++ {
 					m.Tensor(a.V.Buffer).Set(a.V.At(batch, 0, key, 0), math.NaN())
@@ -206,7 +146,7 @@ func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 		}
 		trials = append(trials, tr)
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 func TestBadSequencesAreReportedOnGPU(t *testing.T) {
@@ -218,8 +158,8 @@ func TestBadSequencesAreReportedOnGPU(t *testing.T) {
 		if a.Sequences.Packed {
 			bad = append(bad, 5) // below the offset before it
 		}
-		tr.prepare(t, rig, 2)
-		for kernelName, recipe := range tr.recipes {
+		tr.Prepare(t, rig)
+		for kernelName, recipe := range tr.Recipes {
 			for _, bound := range bad {
 				rig.Fill(a.Sequences.Keys, func(i int) float64 {
 					if i == 3 {
@@ -238,7 +178,7 @@ func TestBadSequencesAreReportedOnGPU(t *testing.T) {
 
 func TestExtremeScoresOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
-	var trials []trial
+	var trials []at.Trial
 	for _, elem := range []graph.DType{graph.F16, graph.F32} {
 		c := at.Case{Batch: 1, Heads: 2, Queries: 450, Dim: 64, Left: 300, RunTimeScale: true, LSE: true}
 		for _, scale := range []float64{0, -0.125, 1e12} {
@@ -268,14 +208,14 @@ func TestExtremeScoresOnGPU(t *testing.T) {
 			}
 		}))
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // The cost model picks few tilings for small problems, so this test takes a
 // spread of all.
 func TestTilingsOnGPU(t *testing.T) {
 	rig := withFewSMs(kerneltest.OpenHopper(t))
-	var trials []trial
+	var trials []at.Trial
 	for _, c := range []at.Case{
 		{Name: "ungrouped", Batch: 2, Heads: 3, Queries: 777, Dim: 64, Left: 100, Right: 37, LSE: true},
 		{Name: "groups of 12", Batch: 1, Heads: 12, KVHeads: 1, Queries: 500, Dim: 128, Left: at.Open},
@@ -283,15 +223,15 @@ func TestTilingsOnGPU(t *testing.T) {
 		{Name: "packed", Batch: 1, Heads: 2, Queries: 1500, Dim: 128, Left: 300, Sequences: 5, BottomRight: true},
 		{Name: "modified", Batch: 1, Heads: 3, Queries: 500, Dim: 64, Left: 70, Bias: at.SharedBias, Dropout: 0.2},
 	} {
-		tr := trial{name: c.Name, step: c.Step(graph.BF16), recipes: map[string]kernel.Recipe{}}
-		for i, choice := range tilings(tr.step, rig.GPU) {
+		tr := trialOf(c.Name, c.Step(graph.BF16), nil)
+		for i, choice := range tilings(tr.Step, rig.GPU) {
 			if i%7 == 3 {
-				tr.recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.step)
+				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step)
 			}
 		}
 		trials = append(trials, tr)
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // The second batch entry lies 2^31 elements on, and must give what it gives nearby.
@@ -306,8 +246,8 @@ func TestFarOffsetsOnGPU(t *testing.T) {
 		h.Buffer, h.Stride[0] = wide, gap
 	}
 	second, to := rig.Random(near.Q.Buffer, 1, 1).Bytes[2*inputs:], rig.Address(wide).Add(2*gap)
-	nearRecipes := onBothPaths(t, rig.GPU, "", near, nil).recipes
-	for name, recipe := range onBothPaths(t, rig.GPU, "", &far, nil).recipes {
+	nearRecipes := onBothPaths(t, rig.GPU, "", near, nil).Recipes
+	for name, recipe := range onBothPaths(t, rig.GPU, "", &far, nil).Recipes {
 		rig.Poison(wide)
 		rig.Do(func() error { return rig.Card.Stream.Upload(to, second) })
 		rig.Run(nearRecipes[name])

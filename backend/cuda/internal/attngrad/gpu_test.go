@@ -1,10 +1,8 @@
 package attngrad
 
 import (
-	"bytes"
 	"fmt"
 	"math"
-	"slices"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
@@ -48,14 +46,6 @@ func tolerance(g *plan.AttentionGrad) float64 {
 	return map[graph.DType]float64{graph.BF16: 1e-2, graph.F16: 1.3e-3, graph.F32: 4e-6, graph.F64: 2e-14}[g.Q.Buffer.DType]
 }
 
-// trial is a step with its inputs, and the recipes that must all compute it.
-type trial struct {
-	name    string
-	step    *plan.AttentionGrad
-	inputs  func(plantest.Memory) // changes the random inputs; may be nil
-	recipes map[string]kernel.Recipe
-}
-
 func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu kernel.GPU) kernel.Recipe {
 	t.Helper()
 	r, err := Recipe(g, gpu)
@@ -65,105 +55,25 @@ func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu kernel.GPU) kernel.Reci
 	return r
 }
 
+// trialOf makes a trial with no recipes yet.
+func trialOf(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) at.Trial {
+	t.Helper()
+	forward, err := attention.Recipe(&g.Attention, gpu)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return at.Trial{
+		Name: fmt.Sprint(name, " in ", g.Q.Buffer.DType), Step: &g.Attention, Grad: g, Forward: forward, Recipes: map[string]kernel.Recipe{},
+		Rows: 300, Tolerance: func(*plan.Buffer) float64 { return tolerance(g) },
+	}
+}
+
 // onBothPaths makes a trial of the kernels that gpu gets, and of the portable ones.
-func onBothPaths(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) trial {
+func onBothPaths(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) at.Trial {
 	t.Helper()
-	tr := trial{name: fmt.Sprint(name, " in ", g.Q.Buffer.DType), step: g, recipes: map[string]kernel.Recipe{}}
-	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
-		r := mustRecipe(t, g, gpu)
-		tr.recipes[mainKernel(r)] = r
-	}
+	tr := trialOf(t, gpu, name, g)
+	tr.Recipes = at.BothPaths(gpu, func(gpu kernel.GPU) kernel.Recipe { return mustRecipe(t, g, gpu) })
 	return tr
-}
-
-func (tr trial) forward(t testing.TB, gpu kernel.GPU) kernel.Recipe {
-	t.Helper()
-	r, err := attention.Recipe(&tr.step.Attention, gpu)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return r
-}
-
-// prepare uploads a trial's inputs, runs the forward step, and returns what the
-// sampled rows of the gradients must come to, given that step's Out and LSE.
-func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, rows int) plantest.Result {
-	t.Helper()
-	g, m := tr.step, plantest.Random(tr.step, 1)
-	m.Fill(g.Q.Buffer, 2, -3, 3) // so that the weights are far from even
-	if g.ScaleAt.Buffer != nil {
-		m.Tensor(g.ScaleAt.Buffer).Set(g.ScaleAt.Offset, g.Scale)
-	}
-	if tr.inputs != nil {
-		tr.inputs(m)
-	}
-	reads, _ := g.Buffers()
-	for _, b := range reads {
-		rig.Upload(b, m[b])
-	}
-	rig.Run(tr.forward(t, rig.GPU))
-	m[g.Out.Buffer], m[g.LSE] = rig.Read(g.Out.Buffer).Bytes, rig.Read(g.LSE).Bytes
-	want, err := plantest.Eval(g, m, rig.State, plantest.Some(rows))
-	if err != nil {
-		t.Fatal(err)
-	}
-	return want
-}
-
-// run returns the gradients' buffers after a recipe.
-func (tr trial) run(rig *kerneltest.Rig, name string) [][]byte {
-	_, writes := tr.step.Buffers()
-	rig.Poison(writes...)
-	rig.Run(tr.recipes[name])
-	var got [][]byte
-	for _, b := range writes {
-		got = append(got, rig.Read(b).Bytes)
-	}
-	return got
-}
-
-func (tr trial) verify(t testing.TB, rig *kerneltest.Rig, name string, want plantest.Result) {
-	t.Helper()
-	got := tr.run(rig, name)
-	_, writes := tr.step.Buffers()
-	errs := make([]float64, len(writes))
-	for i, b := range writes {
-		errs[i] = want.BufferError(b, got[i])
-	}
-	report := t.Logf
-	if slices.Max(errs) > tolerance(tr.step) {
-		report = t.Errorf
-	}
-	report("%s, %s: the gradients are off by %.2g, of %.2g allowed", tr.name, name, errs, tolerance(tr.step))
-	if tr.step.Deterministic && !slices.EqualFunc(got, tr.run(rig, name), bytes.Equal) {
-		t.Errorf("%s, %s: two deterministic runs differ", tr.name, name)
-	}
-}
-
-func (tr trial) free(rig *kerneltest.Rig) {
-	reads, writes := tr.step.Buffers()
-	for _, b := range slices.Compact(append(reads, writes...)) {
-		rig.Free(b)
-	}
-}
-
-func runTrials(t *testing.T, rig *kerneltest.Rig, trials []trial) {
-	t.Helper()
-	var all []kernel.Recipe
-	for _, tr := range trials {
-		all = append(all, tr.forward(t, rig.GPU))
-		for _, r := range tr.recipes {
-			all = append(all, r)
-		}
-	}
-	rig.Precompile(all...)
-	for _, tr := range trials {
-		want := tr.prepare(t, rig, 300)
-		for name := range tr.recipes {
-			tr.verify(t, rig, name, want)
-		}
-		tr.free(rig)
-	}
 }
 
 var shapes = []at.Case{
@@ -195,25 +105,25 @@ func variants(i int) []*plan.AttentionGrad {
 
 func TestShapesOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
-	var trials []trial
+	var trials []at.Trial
 	for i, c := range shapes {
 		for _, g := range variants(i) {
 			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, g))
 		}
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
 	c := at.Case{Batch: 1, Heads: 2, Queries: 330, Dim: 64, Left: 200, RunTimeScale: true, Bias: at.SharedBias}
-	var trials []trial
+	var trials []at.Trial
 	for _, elem := range []graph.DType{graph.BF16, graph.F32} {
 		for _, scale := range []float64{0, -0.125, 0.125} {
 			g := gradOf(c, elem)
 			g.Scale = scale
 			tr := onBothPaths(t, rig.GPU, fmt.Sprint("scale ", scale), g)
-			tr.inputs = func(m plantest.Memory) {
+			tr.Inputs = func(m plantest.Memory) {
 				for i := range c.Queries {
 					hidden, fill := []int{0, c.Queries, i - 3, i - 3}[i%4], []float64{0, math.Inf(-1), math.Inf(-1), -1e9}[i%4]
 					for j := range hidden {
@@ -224,7 +134,7 @@ func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
 			trials = append(trials, tr)
 		}
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 var extras = []at.Case{
@@ -238,7 +148,7 @@ var extras = []at.Case{
 
 func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
-	var trials []trial
+	var trials []at.Trial
 	for i, c := range extras {
 		steps := []*plan.AttentionGrad{gradOf(c, []graph.DType{graph.BF16, graph.F16}[i%2])}
 		if c.Dim <= 64 {
@@ -251,13 +161,13 @@ func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, g))
 		}
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // The bias hides a checkerboard of tiles, and all tiles of some queries and of some keys.
 func TestHiddenTilesOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
-	var trials []trial
+	var trials []at.Trial
 	for i, c := range []at.Case{
 		{Name: "for each head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 2200, Keys: 1000, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias},
 		{Name: "shared, in a window", Batch: 2, Heads: 4, KVHeads: 2, Queries: 1500, Dim: 64, Left: 700, Right: 30, Bias: at.SharedBias, Padded: true},
@@ -267,7 +177,7 @@ func TestHiddenTilesOnGPU(t *testing.T) {
 			t.Fatalf("%s is too small for tiles to be skipped", c.Name)
 		}
 		tr := onBothPaths(t, rig.GPU, c.Name, g)
-		tr.inputs = func(m plantest.Memory) {
+		tr.Inputs = func(m plantest.Memory) {
 			bias := m.Tensor(g.Bias.Buffer)
 			for n := range bias.Len() {
 				head, query, key := n/g.Keys/g.Queries, n/g.Keys%g.Queries, n%g.Keys
@@ -278,31 +188,31 @@ func TestHiddenTilesOnGPU(t *testing.T) {
 		}
 		trials = append(trials, tr)
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // The cost model picks few tilings for small problems, so this test takes them
 // all, in both modes. With few SMs each block takes many jobs.
 func TestTilingsOnGPU(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	var trials []trial
+	var trials []at.Trial
 	for _, c := range []at.Case{
 		{Name: "narrow heads", Batch: 2, Heads: 2, KVHeads: 1, Queries: 2400, Dim: 64, Left: 300, Right: 37},
 		{Name: "groups of 4", Batch: 1, Heads: 8, KVHeads: 2, Queries: 900, Dim: 128, Left: at.Open},
 		{Name: "two passes", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 533, Dim: 256, ValueDim: 232, Left: 200},
 	} {
 		for _, deterministic := range []bool{false, true} {
-			tr := trial{name: fmt.Sprint(c.Name, ", deterministic ", deterministic), step: gradOf(c, graph.BF16), recipes: map[string]kernel.Recipe{}}
-			tr.step.Deterministic = deterministic
-			p, gpu := problemOf(tr.step), rig.GPU
+			tr := trialOf(t, rig.GPU, fmt.Sprint(c.Name, ", deterministic ", deterministic), gradOf(c, graph.BF16))
+			tr.Grad.Deterministic = deterministic
+			p, gpu := problemOf(tr.Grad), rig.GPU
 			for i, choice := range tilings(p, gpu) {
 				gpu.SMs = []int{5, rig.GPU.SMs, 1}[i%3]
-				tr.recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = choice.recipe(p, gpu)
+				tr.Recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = choice.recipe(p, gpu)
 			}
 			trials = append(trials, tr)
 		}
 	}
-	runTrials(t, rig, trials)
+	at.Run(t, rig, trials)
 }
 
 // BenchmarkAttentionGrad counts 2.5 times the forward operations, over visible pairs.
@@ -311,11 +221,9 @@ func BenchmarkAttentionGrad(b *testing.B) {
 		b.Run(c.Name, func(b *testing.B) {
 			rig := kerneltest.Open(b)
 			g := gradOf(c, graph.BF16)
-			tr := trial{name: c.Name, step: g, recipes: map[string]kernel.Recipe{"best": mustRecipe(b, g, rig.GPU)}}
-			tr.verify(b, rig, "best", tr.prepare(b, rig, 16))
-			median := rig.Time(tr.recipes["best"])
-			b.ReportMetric(float64(median.Nanoseconds()), "ns/op")
-			b.ReportMetric(float64(2*(3*g.Dim+2*g.ValueDim)*at.Pairs(&g.Attention))/median.Seconds()/1e12, "TFLOP/s")
+			tr := trialOf(b, rig.GPU, c.Name, g)
+			tr.Recipes["best"] = mustRecipe(b, g, rig.GPU)
+			tr.Benchmark(b, rig, 2*(3*g.Dim+2*g.ValueDim))
 		})
 	}
 }
