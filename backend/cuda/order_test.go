@@ -37,17 +37,9 @@ func TestDependenciesOrderEveryConflict(t *testing.T) {
 	for i := range tasks {
 		tasks[i] = footprint{reads: somewhere(), writes: somewhere(), barrier: r.IntN(200) == 0}
 	}
-	follows := make([]map[int]bool, len(tasks))
-	for i, after := range dependencies(tasks) {
-		follows[i] = map[int]bool{}
-		for _, j := range after {
-			follows[i][j] = true
-			for k := range follows[j] {
-				follows[i][k] = true
-			}
-		}
+	for i, follows := range ancestry(dependencies(tasks)) {
 		for j := range i {
-			if tasks[i].conflicts(tasks[j]) && !follows[i][j] {
+			if tasks[i].conflicts(tasks[j]) && !follows[j] {
 				t.Fatalf("task %d does not wait for task %d", i, j)
 			}
 		}
