@@ -243,6 +243,11 @@ func (c *cutter) place(v *graph.Value, h home) []*piece {
 	if e.kind == plan.Load && e.at.equal(h.at) {
 		return e.from.writers
 	}
+	if e.kind == plan.Load && e.at.buffer.DType.IsFP8() { // in the order of the cast, which can then store both
+		p := c.inOrder(byStride(e.at), v, e, h)
+		p.transposes = p.reordered
+		return []*piece{p}
+	}
 	return []*piece{c.pointwise(v, e, h)}
 }
 

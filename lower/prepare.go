@@ -25,8 +25,19 @@ func (c *cutter) markPreparations() {
 		}
 		return slices.ContainsFunc(e.from.writers, func(w *piece) bool { return !w.prepares })
 	}
+	// Codes that are an output are cast on every run, and their scales are best found along with them.
+	everyRun := map[*piece]bool{}
+	for _, p := range slices.Backward(c.pieces) {
+		if everyRun[p] || steady[p.node] && p.work == nil && p.at.buffer.Home == plan.Output && p.at.buffer.DType.IsFP8() {
+			for _, e := range p.reads {
+				for _, w := range e.from.writers {
+					everyRun[w] = true
+				}
+			}
+		}
+	}
 	for _, p := range c.pieces {
-		p.prepares = (p.transposes || steady[p.node] && quantizes(p.node)) && p.at.buffer.Home == plan.Arena &&
+		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && quantizes(p.node)) && p.at.buffer.Home == plan.Arena &&
 			p.holds.dims.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
 	}
 }

@@ -18,12 +18,29 @@ func (c *cutter) round(n *graph.Node) {
 	if c.exprs[out] = e; e.scored || n.Origin == graph.ScaleFor {
 		return
 	}
-	o := readingOrder(e, out.Len())
+	grid, memory := castOrder(n, e)
 	h, housed := c.homes[out]
 	if !housed || h.at.buffer.DType != d {
-		h = home{at: o.layout(dense(c.temporary(out, d), out.Len()))}
+		h = home{at: memory.layout(dense(c.temporary(out, d), out.Len()))}
 	}
-	c.exprs[out] = c.inOrder(o, out, e, h).result()
+	c.exprs[out] = c.inOrder(grid, out, e, h).result()
+}
+
+// castOrder returns the order in which to round e, and the one in which to lay out the codes. MXFP8
+// goes block by block, as the search for its scales does, so that one loop can do both. Its blocks
+// then lie end to end, as products want them.
+func castOrder(n *graph.Node, e *expr) (grid, memory order) {
+	length := n.Out[0].Len()
+	if product := e.args[0]; n.Origin == graph.Quantize && product.op == graph.Mul {
+		for _, scale := range product.args[1].loads() {
+			if i := slices.Index(scale.at.dims, plan.Dim{Size: plan.Block}); i >= 0 && scale.at.distinct()*plan.Block == length {
+				across := scale.at.dims[i+1:].Len()
+				return byStride(scale.at), byStride(strided(nil, graph.Shape{length / across, across}, []int{1, length / across}))
+			}
+		}
+	}
+	grid = readingOrder(e, length)
+	return grid, grid
 }
 
 func (c *cutter) absMax(n *graph.Node) {

@@ -59,7 +59,7 @@ func TestQuantizedProducts(t *testing.T) {
 			"abs_max quantize abs_max quantize dual_gemm_glu", true},
 		"maximum in the epilogue": {xw + current("y", "tanh(matmul(x, w))") + "return matmul(y, transpose(w axes=(1,0)))", casts + "matmul quantize matmul", true},
 		"blocks":                  {inBlocks("x", 16, 64, 1) + inBlocks("w", 24, 64, 1) + "return matmul(x, transpose(w axes=(1,0)))", "quantize quantize matmul", true},
-		"blocks down columns":     {inBlocks("x", 16, 64, 1) + inBlocks("w", 64, 24, 0) + "return matmul(x, w)", "", true},
+		"blocks down columns":     {inBlocks("x", 16, 64, 1) + inBlocks("w", 64, 24, 0) + "return matmul(x, w)", "quantize quantize matmul", true},
 		"blocks across the sum":   {inBlocks("x", 16, 64, 1) + inBlocks("w", 64, 32, 1) + "return matmul(x, w)", "", false},
 		"one operand":             {xw + "return matmul(x, w_in)", "", false},
 	} {
@@ -100,6 +100,26 @@ func TestSteadyInputsAreQuantizedApart(t *testing.T) {
 	p := mustLower(t, g, plan.Options{Storage: graph.BF16, Inputs: steady, Outputs: make([]plan.Param, 2)})
 	if stepNames(p) != "abs_max quantize matmul matmul" || len(p.Preparations) != 2 || stepNames(p.Preparations[1]) != "abs_max quantize" {
 		t.Errorf("want a preparation for each input, and exp(x) cast in each run, got\n%v", p)
+	}
+}
+
+func TestCodesThatAreOutputsTakeOnePass(t *testing.T) {
+	const x = "x = input() type=f32[4,32,64]\n"
+	for text, want := range map[string]string{
+		x + "q = quantize(x, input(type=f32[1])) format=e4m3\nreturn q, transpose(q axes=(2,0,1))":                                           "quantize",
+		x + "q = quantize(x, input(type=f32[1])) format=e4m3\nreturn transpose(q axes=(1,2,0)), q":                                           "quantize",
+		x + "q = quantize(x, scale_for(abs_max(x), fill(type=f32[1] value=1) format=e4m3)) format=e4m3\nreturn q, transpose(q axes=(2,0,1))": "abs_max quantize",
+		inBlocks("x", 64, 96, 1) + "return x_codes, x_descale":                                                                               "quantize",
+		inBlocks("x", 64, 96, 0) + "return x_codes, x_descale":                                                                               "quantize",
+	} {
+		g := mustParse(t, text)
+		p := mustLower(t, g, plan.Options{
+			Inputs:  slices.Repeat([]plan.Param{{Resident: true, Steady: true}}, len(g.Inputs)),
+			Outputs: slices.Repeat([]plan.Param{{Resident: true}}, 2),
+		})
+		if stepNames(p) != want || len(p.Preparations) > 0 {
+			t.Errorf("want the steps %q and no others, got\n%v", want, p)
+		}
 	}
 }
 

@@ -7,8 +7,8 @@ import (
 )
 
 // Measured prepares work whose loop l has AbsMax stores. compile gets a loop that
-// leaves the magnitudes, or with byRow each row's largest, in a temporary instead.
-func Measured(env *work.Env, l *plan.Loop, byRow bool, compile func(*plan.Loop) work.Step) work.Step {
+// leaves the magnitudes, or with inRows each row's largest, in a temporary instead.
+func Measured(env *work.Env, l *plan.Loop, inRows bool, compile func(*plan.Loop) work.Step) work.Step {
 	l = Clone(l)
 	var totals []*plan.Loop
 	for i, s := range l.Stores {
@@ -17,7 +17,7 @@ func Measured(env *work.Env, l *plan.Loop, byRow bool, compile func(*plan.Loop) 
 		}
 		mode, cols := plan.Each, l.Cols
 		l.Instrs = append(l.Instrs, plan.Instr{Kind: plan.Apply, Op: graph.Abs, Args: []int{s.Value}})
-		if byRow {
+		if inRows {
 			mode, cols = plan.PerRow, 1
 			l.Instrs = append(l.Instrs, plan.Instr{Kind: plan.RowMax, Args: []int{len(l.Instrs) - 1}})
 		}

@@ -11,7 +11,9 @@ import (
 // Compile prepares a loop, as one pass over its grid or as several.
 func Compile(env *work.Env, l *plan.Loop) work.Step {
 	if l.Measures() {
-		return Measured(env, l, true, func(l *plan.Loop) work.Step { return Compile(env, l) })
+		// Reducing rows would cost a transposed store its square tiles.
+		inRows := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return innerStride(s.View.Cols) > 1 })
+		return Measured(env, l, inRows, func(l *plan.Loop) work.Step { return Compile(env, l) })
 	}
 	l = explicit(l)
 	reducesRows, sumsColumns := l.Reduces()

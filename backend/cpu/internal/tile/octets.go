@@ -8,7 +8,11 @@ func octets[T float](widen func(uint8) float32, narrow func(float32) uint8) (loa
 	for b := range table {
 		table[b] = T(widen(uint8(b)))
 	}
+	// Both follow the bytes through memory: the tile is in cache, whichever way it is walked.
 	load = func(dst, src grid, rows, cols int) {
+		if src.row == 1 && rows > 1 {
+			dst, src, rows, cols = dst.transposed(), src.transposed(), cols, rows
+		}
 		for i := range rows {
 			to, from := dst.element(i, 0), src.element(i, 0)
 			for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
@@ -17,6 +21,9 @@ func octets[T float](widen func(uint8) float32, narrow func(float32) uint8) (loa
 		}
 	}
 	store = func(dst, src grid, rows, cols int) {
+		if dst.row == 1 && rows > 1 {
+			dst, src, rows, cols = dst.transposed(), src.transposed(), cols, rows
+		}
 		for i := range rows {
 			to, from := dst.element(i, 0), src.element(i, 0)
 			for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
