@@ -47,7 +47,8 @@ func (w *weight) form() form {
 	return f
 }
 
-func (b *batch) run(s method.Settings, step int) error {
+// prepare compiles and allocates, so that run needs nothing that could run out.
+func (b *batch) prepare(s method.Settings, step int) error {
 	if len(b.weights) == 0 {
 		return nil
 	}
@@ -95,6 +96,13 @@ func (b *batch) run(s method.Settings, step int) error {
 		} else {
 			b.args = append(b.args, inputs[p.Index])
 		}
+	}
+	return nil
+}
+
+func (b *batch) run() error {
+	if len(b.weights) == 0 {
+		return nil
 	}
 	return b.executable.Run(b.args, philox.State{})
 }

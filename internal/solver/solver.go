@@ -39,7 +39,7 @@ type weight struct {
 	data, diff []byte
 }
 
-// Step updates each weight where its gradient is. It checks them all before it changes any.
+// Step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
 func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
 		s.weights = append(s.weights, &weight{})
@@ -68,7 +68,12 @@ func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 		s.batches[at].weights = append(s.batches[at].weights, w)
 	}
 	for _, b := range s.batches {
-		if err := b.run(settings, s.steps+1); err != nil {
+		if err := b.prepare(settings, s.steps+1); err != nil {
+			return err
+		}
+	}
+	for _, b := range s.batches {
+		if err := b.run(); err != nil {
 			return err
 		}
 	}
