@@ -19,7 +19,7 @@ test:
 # Fails without a GPU. The second pass runs the portable kernels on a Hopper card too.
 test-gpu:
 	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -count=1 -p 1 -timeout 20m ./...
-	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests/...
+	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests -exhaust
 
 # Runs each kernel family under NVIDIA's compute-sanitizer.
 sanitize:

@@ -49,10 +49,12 @@ func explainOnHopper(t *testing.T, g *G.ExprGraph) *fusegraph.Report {
 	return r
 }
 
-// output runs a program, or skips the test if it is not installed.
+// output runs a program, or skips the test if it is not installed and FUSEGRAPH_REQUIRE_VIEWERS is not 1.
 func output(t *testing.T, stdin, program string, args ...string) string {
 	t.Helper()
-	if _, err := exec.LookPath(program); err != nil {
+	if _, err := exec.LookPath(program); err != nil && os.Getenv("FUSEGRAPH_REQUIRE_VIEWERS") == "1" {
+		t.Fatal(err)
+	} else if err != nil {
 		t.Skip(err)
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
