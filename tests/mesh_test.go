@@ -203,7 +203,7 @@ func TestRankThatNeverArrives(t *testing.T) {
 	rankstest.Run(t, 2, func(rank int) {
 		if p := newPerceptron(t); rank == 0 {
 			_, err := fusegraph.NewMachine(p.ExprGraph, append(p.splitBatch(), fusegraph.WithMeshTimeout(time.Second))...)
-			wantError(t, err, "1 of 2 ranks did not arrive", "within 1s")
+			wantError(t, err, "ranks [1] of 2 did not arrive", "within 1s")
 		}
 	})
 }

@@ -48,16 +48,12 @@ func (j *Job) HandOver(id []byte, timeout time.Duration) error {
 	if err != nil {
 		return fmt.Errorf("rank 0 cannot wait for the others: %w; give every rank %s=HOST:PORT with a free port", err, addressVariable)
 	}
-	conns := j.admit(ctx, listener)
-	var missing []int
-	for rank := 1; rank < j.Size; rank++ {
-		if conns[rank] == nil {
-			missing = append(missing, rank)
-		}
-	}
-	if len(missing) > 0 {
-		const shown = 16
-		return fmt.Errorf("%d of %d ranks did not arrive at %s within %v, starting with %v", len(missing), j.Size, address, timeout, missing[:min(len(missing), shown)])
+	conns, seen := j.admit(ctx, listener)
+	// Ranks that started before this one time out before it, so those that never came are the cause.
+	if missing := absent(j.Size, seen); missing != "" {
+		return fmt.Errorf("%s did not arrive at %s within %v", missing, address, timeout)
+	} else if gone := absent(j.Size, conns); gone != "" {
+		return fmt.Errorf("%s came to %s, but left before the others arrived", gone, address)
 	}
 	for rank, conn := range conns {
 		if _, err := conn.Write(slices.Concat(j.greeting(), id)); err != nil {
@@ -67,6 +63,24 @@ func (j *Job) HandOver(id []byte, timeout time.Duration) error {
 	return nil
 }
 
+// absent names the ranks after 0 that are not present, if there are any.
+func absent[V any](size int, present map[int]V) string {
+	const shown = 16
+	var ranks []int
+	for rank := 1; rank < size; rank++ {
+		if _, ok := present[rank]; !ok {
+			ranks = append(ranks, rank)
+		}
+	}
+	switch {
+	case len(ranks) == 0:
+		return ""
+	case len(ranks) > shown:
+		return fmt.Sprintf("ranks %v and %d more of %d", ranks[:shown], len(ranks)-shown, size)
+	}
+	return fmt.Sprintf("ranks %v of %d", ranks, size)
+}
+
 // visit says that a rank has arrived on a connection, or has left it.
 type visit struct {
 	rank int
@@ -74,10 +88,10 @@ type visit struct {
 	left bool
 }
 
-// admit returns the ranks that are connected once all are, or when ctx ends, which
-// closes every connection. It closes the listener first, so that a rank which is
-// quick to start the next handover cannot reach this one.
-func (j *Job) admit(ctx context.Context, listener net.Listener) map[int]net.Conn {
+// admit returns the ranks that are connected, and those that ever were, once all
+// are or when ctx ends, which closes every connection. It closes the listener first,
+// so that a rank which is quick to start the next handover cannot reach this one.
+func (j *Job) admit(ctx context.Context, listener net.Listener) (conns map[int]net.Conn, seen map[int]bool) {
 	defer listener.Close()
 	visits := make(chan visit)
 	go func() {
@@ -92,20 +106,20 @@ func (j *Job) admit(ctx context.Context, listener net.Listener) map[int]net.Conn
 			go j.receive(ctx, conn, visits)
 		}
 	}()
-	conns := map[int]net.Conn{}
+	conns, seen = map[int]net.Conn{}, map[int]bool{}
 	for len(conns) < j.Size-1 {
 		select {
 		case <-ctx.Done():
-			return conns
+			return conns, seen
 		case v := <-visits:
-			if !v.left {
+			if seen[v.rank] = true; !v.left {
 				conns[v.rank] = v.conn // in place of any that an earlier start of the job left behind
-			} else if conns[v.rank] == v.conn && ctx.Err() == nil {
+			} else if conns[v.rank] == v.conn {
 				delete(conns, v.rank)
 			}
 		}
 	}
-	return conns
+	return conns, seen
 }
 
 // receive reports on one connection, unless it is a stranger's.

@@ -118,8 +118,14 @@ func TestMissingRankIsAnErrorOnAll(t *testing.T) {
 	p := newPlace(t)
 	p.start("a", 1, 4, short)("rank 0 is not there")
 	root, other := p.start("a", 0, 4, 3*short), p.start("a", 2, 4, 3*short)
-	root("2 of 4 ranks did not arrive at " + p.address + " within 600ms, starting with [1 3]")
+	root("ranks [1 3] of 4 did not arrive at " + p.address)
 	other("another rank is missing")
+
+	root = p.start("a", 0, 3, 4*short)
+	p.start("a", 1, 3, short)("did not meet")
+	time.Sleep(short) // for rank 0 to see it leave
+	p.start("a", 2, 3, 5*short)("did not meet")
+	root("of 3 came to " + p.address + ", but left")
 }
 
 func TestPortThatAnotherProgramHolds(t *testing.T) {
