@@ -42,20 +42,20 @@ func TestEveryFamilyAgreesWithFloat64(t *testing.T) {
 }
 
 func TestEveryFP8CaseRunsAtATinySize(t *testing.T) {
-	tiny := heads(2, 2, 2, 48, 16, 9, 0).withLayers(64, 96, 1)
+	tiny := heads(2, 2, 2, 48, 16, -1, 0).withLayers(64, 96, 1)
 	maps.Copy(tiny, size{"m": 12, "k": 32, "n": 16, "rows": 64, "cols": 96})
 	cases := fp8Cases()
 	for i := range cases {
 		cases[i].size = tiny
 	}
-	s, err := parse([]string{"-device", "cpu", "-precision", "fp8", "-cases", "G1|A1|B1|Q", "-peers", "bf16", "-time", "1ms"})
+	s, err := parse([]string{"-device", "cpu", "-precision", "fp8", "-cases", "G1|A1|B1|D1|Q", "-peers", "bf16", "-time", "1ms"})
 	if err != nil {
 		t.Fatal(err)
 	}
 	var out strings.Builder
 	err = run(s, cases, &out)
-	if text := out.String(); err != nil || strings.Count(text, `"by":"fusegraph","us":`) != 13 || strings.Count(text, `"by":"bf16","us":`) != 3 {
-		t.Errorf("got %v; want 13 times in FP8 and 3 in bf16:\n%s", err, text)
+	if text := out.String(); err != nil || strings.Count(text, `"by":"fusegraph","us":`) != 14 || strings.Count(text, `"by":"bf16","us":`) != 4 {
+		t.Errorf("got %v; want 14 times in FP8 and 4 in bf16:\n%s", err, text)
 	}
 }
 

@@ -114,6 +114,8 @@ func fp8Cases() []benchCase {
 		{"A3", &attentionFP8, sizes["A3"], bars(own, 1.0, 1.4), ""},
 		{"A5", &attentionFP8, sizes["A5"], bars(own, 1.15, 1.5), ""},
 		{"B1", &transformer, sizes["B1"], bars(own, 1.25, 1.5, 0, 0), ""},
+		{"D1", &cachedFP8, sizes["D1"], bars(own, 0, 0), ""},
+		{"D2", &cachedFP8, sizes["D2"], bars(own, 0, 0), ""},
 		{"N2", &gatedFP8, sizes["N2"], map[string][]bar{forward: nil}, "G2"},
 		{"Q1", quantizing(current, nn.Rowwise), tensor, copying, ""},
 		{"Q2", quantizing(current, nn.Colwise), tensor, copying, ""},

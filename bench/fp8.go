@@ -37,7 +37,7 @@ var attentionFP8 = family{
 // codes adds random E4M3 codes and their descale as inputs, and returns the values that they stand for.
 func (n *net) codes(name string, deviation float64, shape ...int) node {
 	seed, descale := n.nextSeed(), float32(deviation/codeDeviation)
-	data := n.fill(name, shape, func(i int) float32 { return roundE4M3(float32(codeDeviation * bell(seed+uint64(i)))) })
+	data := n.fill(name, shape, func(i int) float32 { return randomCode(seed + uint64(i)) })
 	n.decoded[name] = make([]float32, data.Shape().TotalSize())
 	for i, code := range data.Value().Data().([]float32) {
 		n.decoded[name][i] = code * descale
@@ -49,6 +49,8 @@ func (n *net) codes(name string, deviation float64, shape ...int) node {
 func (n *net) factor(x float32) node {
 	return n.fill("scale", []int{1}, func(int) float32 { return x })
 }
+
+func randomCode(seed uint64) float32 { return roundE4M3(float32(codeDeviation * bell(seed))) }
 
 func roundE4M3(x float32) float32 { return mem.FromE4M3(mem.ToE4M3(x)) }
 
