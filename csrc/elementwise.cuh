@@ -21,10 +21,10 @@ FG_INLINE f32 min(f32 a, f32 b) {
 
 template <class T> FG_INLINE T softplus(T x) { return max(x, T(0)) + log1p(exp(-fabs(x))); }
 
-// over_power divides by a power of two, whose reciprocal the approximation gets exactly.
+// over_power divides by the value of an e8m0, whose inverse is another.
 FG_INLINE f32 over_power(f32 a, f32 power) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(power));
-  return a * power;
+  const f32 inverse = __int_as_float(::max(0x7f000000 - (__float_as_int(power) & 0x7f800000), 0x00400000));
+  return a * (power == power ? inverse : power);
 }
 FG_INLINE f64 over_power(f64 a, f64 power) { return a / power; }
 

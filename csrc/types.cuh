@@ -74,10 +74,11 @@ template <class T> FG_INLINE u32 widen2(u16 pair) {
 }
 
 // ceil_e8m0 is the least power of two from 2^-127 to 2^127 that is no less than x, or NaN.
+// It holds no asm, which the compiler would repeat for each element of a block.
 FG_INLINE float ceil_e8m0(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00400000;\n\tmin.NaN.f32 %0, %0, 0f7f000000;" : "+f"(x));
-  const float up = __uint_as_float((__float_as_uint(x) + 0x7fffffu) & 0x7f800000u);
-  return x > 0x1p-127f ? up : x;
+  const float up = __uint_as_float(min((__float_as_uint(x) + 0x7fffffu) & 0x7f800000u, 0x7f000000u));
+  const float low = x <= 0x1p-127f ? 0x1p-127f : x;
+  return x > 0x1p-127f ? up : low;
 }
 
 // cast converts between element types, rounding to nearest even. FP8 saturates, and e8m0 rounds up.

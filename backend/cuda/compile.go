@@ -154,7 +154,12 @@ func (e *executable) divide() (tasks []*task, err error) {
 func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 	card, step := e.device.card, steps[0]
 	t = &task{steps: steps[:1]}
-	// Only updates in place, such as a solver's, are joined, so that reports count other launches exactly.
+	// Only MXFP8's two forms and updates in place, such as a solver's, are joined, so that reports count other launches exactly.
+	if pair, ok := loop.Crossed(steps); ok {
+		t.steps = steps[:2]
+		t.recipe, err = pair.Recipe(kernelName(step), card.GPU)
+		return t, err
+	}
 	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }) {
 		if loops := loop.Independent(steps); len(loops) > 1 {
 			t.steps = steps[:len(loops)]

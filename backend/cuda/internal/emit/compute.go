@@ -88,7 +88,7 @@ func (w *writer) varying() []bool {
 		case plan.First, plan.Second:
 			varies[i] = true
 		case plan.RowSum, plan.RowMax:
-			varies[i] = w.height > 0
+			varies[i] = slices.Index(Reductions(w.loop), i) < w.down
 		case plan.Const:
 		}
 	}

@@ -192,6 +192,7 @@ type writer struct {
 	*Body
 	width  int
 	height int // of a patch; 0 for other skeletons
+	down   int // how many reductions run down the columns of a patch
 	text   strings.Builder
 }
 

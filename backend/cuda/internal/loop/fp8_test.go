@@ -2,6 +2,7 @@ package loop
 
 import (
 	"math"
+	"slices"
 	"strings"
 	"testing"
 
@@ -155,15 +156,23 @@ func sameBytes(t *testing.T, rig *kerneltest.Rig, l *plan.Loop, recipe kernel.Re
 	}
 }
 
+// uneven gives a loop random inputs, of which the first differs in scale from one block to the next.
+func uneven(l *plan.Loop) plantest.Memory {
+	in := plantest.Random(l, 1)
+	for i, x := 0, in.Tensor(l.Instrs[0].View.Buffer); i < x.Len(); i++ {
+		x.Set(i, x.At(i)*math.Exp2(2*kerneltest.Normal(1, i)))
+	}
+	return in
+}
+
 func TestCastsGiveTheHostsBytes(t *testing.T) {
 	rig := kerneltest.Open(t)
 	rig.Precompile(cases(casts()).Recipes(t, rig.GPU)...)
 	for name, l := range casts() {
 		t.Run(name, func(t *testing.T) {
 			rig := kerneltest.Open(t)
-			recipe, in := cases(loops{"": l}).Recipes(t, rig.GPU)[0], plantest.Random(l, 1)
+			recipe, in := cases(loops{"": l}).Recipes(t, rig.GPU)[0], uneven(l)
 			x := in.Tensor(l.Instrs[0].View.Buffer)
-			x.Set(x.Len()-1, -3)
 			sameBytes(t, rig, l, recipe, in)
 			for i := range x.Len() / 2 { // whole blocks of zeros, and of numbers near the least scale
 				x.Set(i, x.At(i)*float64(i/(x.Len()/4))*0x1p-118)
@@ -173,6 +182,53 @@ func TestCastsGiveTheHostsBytes(t *testing.T) {
 			x.Set(x.Len()*3/4, math.NaN())
 			sameBytes(t, rig, l, recipe, in)
 		})
+	}
+}
+
+// bothBlocks is the two forms of MXFP8 of one matrix, as steps that share no other memory.
+func bothBlocks(rows, cols int, from graph.DType, transposed bool) (along, down *plan.Loop, steps []*plan.Step) {
+	along, down = blocksAlongRows(rows, cols, from), blocksDownColumns(rows, cols, from, transposed)
+	down.Instrs[0].View.Buffer = along.Instrs[0].View.Buffer
+	for _, s := range slices.Concat(along.Stores, down.Stores) {
+		s.View.Buffer.Home = plan.Output
+	}
+	return along, down, []*plan.Step{{Work: along}, {Work: down}}
+}
+
+func TestCrossedNeedsOneMatrixAndSeparateResults(t *testing.T) {
+	for name, change := range map[string]func(along, down *plan.Loop){
+		"another matrix": func(along, _ *plan.Loop) { along.Instrs[0].View.Buffer = new(*along.Instrs[0].View.Buffer) },
+		"another part":   func(along, _ *plan.Loop) { along.Instrs[0].View.Offset = 64 },
+		"shared memory": func(along, down *plan.Loop) {
+			along.Instrs[0].View.Buffer.Home, down.Stores[1].View.Buffer.Home = plan.Arena, plan.Arena
+		},
+	} {
+		along, down, steps := bothBlocks(64, 64, bf16, false)
+		if _, ok := Crossed([]*plan.Step{steps[1], steps[0]}); !ok {
+			t.Fatal("the two forms of a matrix are not paired")
+		}
+		change(along, down)
+		if _, ok := Crossed(steps); ok {
+			t.Errorf("loops are paired in spite of %s", name)
+		}
+	}
+}
+
+func TestCrossedGivesBothForms(t *testing.T) {
+	for _, from := range []graph.DType{bf16, f32} {
+		along, down, steps := bothBlocks(160, 224, from, from == bf16)
+		pair, ok := Crossed(steps)
+		if !ok {
+			t.Fatalf("the forms of a matrix in %v are not paired", from)
+		}
+		rig := kerneltest.Open(t)
+		recipe, err := pair.Recipe("test", rig.GPU)
+		if err != nil {
+			t.Fatal(err)
+		}
+		in := uneven(along)
+		sameBytes(t, rig, along, recipe, in)
+		sameBytes(t, rig, down, recipe, in)
 	}
 }
 

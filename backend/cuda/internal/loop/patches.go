@@ -11,8 +11,9 @@ import (
 // patches is a loop on the grid of patches.cuh: its largest load is contiguous along the rows.
 type patches struct {
 	*plan.Loop
-	width, height int
-	span          int // its reductions are over runs of this many rows; 1 if it has none
+	width, height, lanes int
+	// Its first `down` reductions are over runs of span rows, and the others over runs of `across` columns.
+	down, span, across int
 }
 
 // patched puts l on such a grid, if it has a store or short reductions that run
@@ -20,7 +21,7 @@ type patches struct {
 func patched(l *plan.Loop) (patches, bool) {
 	reducesRows, sumsColumns := l.Reduces()
 	perRow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode == plan.PerRow })
-	p := patches{height: patchHeight, span: 1}
+	p := patches{height: patchHeight, lanes: patchLanes, down: len(emit.Reductions(l)), span: 1}
 	if reducesRows {
 		p.span = l.Cols
 	}
@@ -28,20 +29,26 @@ func patched(l *plan.Loop) (patches, bool) {
 	if !usePatches || sumsColumns || perRow && !reducesRows || reducesRows && (p.span%p.height != 0 || team != emit.Pow2Factor(team, warpSize/patchLanes)) {
 		return p, false
 	}
-	spread := clone(l)
-	for i, s := range spread.Stores {
-		if s.Mode == plan.PerRow {
-			spread.Stores[i].Mode, spread.Stores[i].View.Cols = plan.Each, nil
-		}
-	}
 	var ok bool
-	if p.Loop, ok = upright(Flatten(spread), p.span); !ok || p.Rows%p.height != 0 || p.Cols < minTile {
+	if p.Loop, ok = upright(flattenReducing(l), p.span); !ok || p.Rows%p.height != 0 || p.Cols < minTile {
 		return p, false
 	}
 	t := trafficOf(p.Loop)
 	p.width = min(emit.Run(t.largestLoad().View, emit.VectorBytes/t.largestLoad().size()), emit.Pow2Factor(p.Cols, 2*emit.VectorBytes/l.Compute.Size()))
 	turned := slices.ContainsFunc(t, func(s stream) bool { return s.stored && emit.RunDown(s.View, p.height) == p.height })
 	return p, p.width > 1 && (turned || reducesRows) && registers(p.Loop)*float64(p.width*p.height) <= 4*heldRegisters
+}
+
+// flattenReducing is Flatten for a loop with row reductions, which the caller must place
+// anew. A PerRow store becomes one at every point, of which a patch makes the first.
+func flattenReducing(l *plan.Loop) *plan.Loop {
+	l = clone(l)
+	for i, s := range l.Stores {
+		if s.Mode == plan.PerRow {
+			l.Stores[i].Mode, l.Stores[i].View.Cols = plan.Each, nil
+		}
+	}
+	return Flatten(l)
 }
 
 // upright splits a loop of one row into rows along which its largest load is
@@ -79,10 +86,10 @@ func regrouped(l *plan.Loop, cols, inner int) (*plan.Loop, bool) {
 }
 
 func (p patches) add(s *emit.Sequence, name string) {
-	warps := min(emit.CeilPow2(emit.CeilDiv(p.Cols, patchLanes*p.width)), patchWarps)
-	tiles := emit.CeilDiv(p.Cols, patchLanes*warps*p.width) * emit.CeilDiv(p.Rows, patchThreads/(patchLanes*warps)*p.height)
+	warps := min(emit.CeilPow2(emit.CeilDiv(p.Cols, p.lanes*p.width)), patchWarps)
+	tiles := emit.CeilDiv(p.Cols, p.lanes*warps*p.width) * emit.CeilDiv(p.Rows, patchThreads/(p.lanes*warps)*p.height)
 	addBody(s, p.Loop, emit.Kernel{
 		Name: name, Header: "patches.cuh", Threads: patchThreads, Blocks: turns(p.Loop, tiles, 2*patchThreads, s.GPU.SMs),
-		Statements: fmt.Sprintf("in_patches<%d, %d, %d, %d>", patchThreads, patchLanes, warps, p.span),
-	}, func(body *emit.Body, k *emit.Kernel) { k.Definitions = body.PatchStruct("Body", p.width, p.height) })
+		Statements: fmt.Sprintf("in_patches<%d, %d, %d, Spans<%d, %d, %d>>", patchThreads, p.lanes, warps, p.down, p.span, p.across),
+	}, func(body *emit.Body, k *emit.Kernel) { k.Definitions = body.PatchStruct("Body", p.width, p.height, p.down) })
 }
