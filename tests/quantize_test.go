@@ -4,13 +4,16 @@ import (
 	"bytes"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/plantest"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -249,51 +252,102 @@ func quantizeByHand(x []float64, f nn.Format, stride int) (data []byte, scaleInv
 	return data, scaleInv, back
 }
 
-func TestQuantizeGivesTheSameBytesEverywhere(t *testing.T) {
-	for _, c := range []struct {
-		shape   []int
-		axis    int // from the end
-		format  nn.Format
-		scaling nn.Scaling
-	}{
-		{[]int{4, 32, 64}, -1, nn.E4M3, nil},
-		{[]int{4, 32, 64}, -2, nn.E5M2, nil},
-		{[]int{37, 1, 131}, -2, nn.E4M3, nil},
-		{[]int{3, 96, 64}, -1, nn.E4M3, nn.BlockScaling{}},
-		{[]int{64, 3, 32}, -2, nn.E5M2, nn.BlockScaling{}},
-	} {
-		t.Run(fmt.Sprint(c.shape, c.axis, c.format), func(t *testing.T) {
-			eachMachine(t, func(t *testing.T, start starter) {
-				n := newNet(G.Float32)
-				x, cols := make([]float64, tensor.Shape(c.shape).TotalSize()), tensor.Shape(c.shape[len(c.shape)+c.axis:]).TotalSize()
-				for i := range x { // few bits, so that many products fall on or near a tie
-					x[i] = math.Ldexp(float64(n.rand.IntN(193)-96), -n.rand.IntN(3)-i/77%19)
-				}
-				rows, columns, err := nn.Quantize(n.input(x, c.shape...), c.axis, nn.QuantizeOptions{Format: c.format, Scaling: c.scaling, Direction: nn.Both})
-				check(t, err)
-				var got [2][3]*reading
-				for i, q := range []*nn.Quantized{rows, columns} {
-					got[i] = [3]*reading{readOut(q.Data), readOut(q.ScaleInv), readOut(must(nn.Dequantize(q)))}
-				}
-				start(n.ExprGraph)()
-				for i, stride := range []int{1, cols} {
-					if c.scaling == nil {
-						stride = 0
-					}
-					data, scaleInv, back := quantizeByHand(x, c.format, stride)
-					if i == 1 && c.scaling == nil {
-						for j, code := range slices.Clone(data) {
-							data[j%cols*(len(x)/cols)+j/cols] = code
-						}
-					}
-					form := [...]string{"rowwise", "colwise"}[i]
-					wantBytes(t, form, codes(t, c.format, got[i][0].value), data)
-					wantClose(t, form+" scales", floats(t, got[i][1].value), scaleInv, 0)
-					wantClose(t, form+" dequantized", floats(t, got[i][2].value), back, 0)
-				}
-			})
-		})
+// castCase is one call of Quantize, with current scaling or in blocks.
+type castCase struct {
+	shape   []int
+	axis    int // from the end
+	options nn.QuantizeOptions
+	// reversed makes x the transpose of an input, and resident keeps the input and the codes on the device.
+	reversed, resident bool
+}
+
+// operand returns x, the input that it comes from, and its elements.
+func (c castCase) operand(t *testing.T, n *net) (x, input *G.Node, values []float64) {
+	values = make([]float64, tensor.Shape(c.shape).TotalSize())
+	for i := range values { // few bits, so that many products fall on or near a tie
+		values[i] = math.Ldexp(float64(n.rand.IntN(193)-96), -n.rand.IntN(3)-i/77%19)
 	}
+	if !c.reversed {
+		input = n.input(values, c.shape...)
+		return input, input, values
+	}
+	axes := plantest.All(len(c.shape))
+	slices.Reverse(axes)
+	turned := n.value(values, c.shape...)
+	check(t, turned.T(axes...))
+	check(t, turned.Transpose())
+	input = n.input(floats(t, turned), turned.Shape()...)
+	return must(G.Transpose(input, axes...)), input, values
+}
+
+func (c castCase) check(t *testing.T, start starter) {
+	n := newNet(G.Float32)
+	x, input, values := c.operand(t, n)
+	rows, columns, err := nn.Quantize(x, c.axis, c.options)
+	check(t, err)
+	kept, got := G.Nodes{input}, map[*nn.Quantized][3]*reading{}
+	for _, q := range []*nn.Quantized{rows, columns} {
+		if q != nil {
+			kept, got[q] = append(kept, q.Data), [3]*reading{readOut(q.Data), readOut(q.ScaleInv), readOut(must(nn.Dequantize(q)))}
+		}
+	}
+	start(n.ExprGraph, map[bool]G.Nodes{true: kept}[c.resident]...)()
+	cols := tensor.Shape(c.shape[len(c.shape)+c.axis:]).TotalSize()
+	for q, read := range got {
+		stride := 0
+		if q.Blocks {
+			stride = map[bool]int{false: 1, true: cols}[q.Colwise]
+		}
+		data, scaleInv, back := quantizeByHand(values, q.Format, stride)
+		if q.Colwise && !q.Blocks {
+			for i, code := range slices.Clone(data) {
+				data[i%cols*(len(values)/cols)+i/cols] = code
+			}
+		}
+		what := fmt.Sprintf("%+v, colwise %v: ", c, q.Colwise)
+		wantBytes(t, what+"codes", codes(t, q.Format, read[0].value), data)
+		wantClose(t, what+"scales", floats(t, read[1].value), scaleInv, 0)
+		wantClose(t, what+"dequantized", floats(t, read[2].value), back, 0)
+	}
+}
+
+func TestQuantizeGivesTheSameBytesEverywhere(t *testing.T) {
+	for _, c := range []castCase{
+		{shape: []int{4, 32, 64}, axis: -1},
+		{shape: []int{4, 32, 64}, axis: -2, options: nn.QuantizeOptions{Format: nn.E5M2}, resident: true},
+		{shape: []int{37, 1, 131}, axis: -2, resident: true},
+		{shape: []int{3, 96, 64}, axis: -1, options: nn.QuantizeOptions{Scaling: nn.BlockScaling{}}, resident: true},
+		{shape: []int{64, 3, 32}, axis: -2, options: nn.QuantizeOptions{Format: nn.E5M2, Scaling: nn.BlockScaling{}}},
+	} {
+		c.options.Direction = nn.Both
+		t.Run(fmt.Sprint(c.shape, c.axis, c.options.Format), func(t *testing.T) { eachMachine(t, c.check) })
+	}
+}
+
+func TestQuantizeAnyShape(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		count := 300
+		if strings.HasSuffix(t.Name(), "cuda") { // each compiles its own kernels
+			count = 12
+		}
+		for seed := range uint64(count) {
+			r := rand.New(rand.NewPCG(seed, 0))
+			c := castCase{shape: make([]int, 2+r.IntN(3)), reversed: r.IntN(3) == 0, resident: r.IntN(2) == 0}
+			c.axis, c.options = -1-r.IntN(len(c.shape)-1), nn.QuantizeOptions{Format: nn.Format(r.IntN(2)), Direction: nn.Direction(r.IntN(3))}
+			for i := range c.shape {
+				c.shape[i] = []int{1, 2, 3, 5, 8}[r.IntN(5)]
+			}
+			if c.shape[r.IntN(len(c.shape))] += 2; r.IntN(2) == 0 {
+				c.options.Scaling = nn.BlockScaling{}
+				for axis, direction := range map[int]nn.Direction{len(c.shape) - 1: nn.Rowwise, len(c.shape) + c.axis - 1: nn.Colwise} {
+					if c.options.Direction == direction || c.options.Direction == nn.Both {
+						c.shape[axis] = 32 * (1 + c.shape[axis]%3)
+					}
+				}
+			}
+			c.check(t, onDevice(t, device))
+		}
+	})
 }
 
 func TestQuantizePadsBlockScalesWithByteZero(t *testing.T) {
