@@ -149,7 +149,7 @@ func scaleOp(name string, body func(b *graph.Builder, in []*graph.Value) *graph.
 func (q *quantizer) form(colwise bool) (*Quantized, error) {
 	rank := q.x.Dims()
 	out := &Quantized{Format: q.format, Blocks: q.scale == nil, Colwise: colwise, FlattenAxis: q.axis}
-	codes := irop.Func{Name: fmt.Sprintf("nn.Quantize(%v)", q.format), Frozen: []int{1}}
+	codes := irop.Func{Name: fmt.Sprintf("nn.Quantize(%v)", q.format), Frozen: []int{1, 2}}
 	var err error
 	if out.Blocks {
 		axis := blockAxis(rank, q.axis, colwise)
@@ -171,10 +171,12 @@ func (q *quantizer) form(colwise bool) (*Quantized, error) {
 	codes.Key, codes.Body = fmt.Sprint("from ", first), func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
 		return rotated(b, q.recipe.Scaled(b, in[0], in[1]).Codes, first)
 	}
-	if out.Data, err = irop.Apply(nil, codes, q.x, q.scale); err != nil {
+	out.ScaleInv, err = scaleOp("nn.ScaleInv", func(b *graph.Builder, in []*graph.Value) *graph.Value { return fp8.Inverse(b, in[0]) }, q.scale)
+	if err != nil {
 		return nil, err
 	}
-	out.ScaleInv, err = scaleOp("nn.ScaleInv", func(b *graph.Builder, in []*graph.Value) *graph.Value { return fp8.Inverse(b, in[0]) }, q.scale)
+	// ScaleInv is an operand only so that it is no root, which every run would have to compute and download.
+	out.Data, err = irop.Apply(nil, codes, q.x, q.scale, out.ScaleInv)
 	return out, err
 }
 

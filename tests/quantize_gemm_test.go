@@ -1,11 +1,15 @@
 package tests
 
 import (
+	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
 
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/backend/cuda"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -106,4 +110,90 @@ func TestQuantizedDualGEMMActivations(t *testing.T) {
 			})
 		})
 	}
+}
+
+// randomDualGEMM has ragged tiles, and returns the nodes that are worth keeping resident, the result last.
+func randomDualGEMM(t *testing.T, format nn.Format, act activation) (*net, G.Nodes) {
+	const batch, rows, width, depth = 2, 200, 144, 272
+	n := newNet(G.Float32)
+	d := dualGEMM{
+		format: format, x: n.random(50, batch, rows, depth), scaleOut: n.input([]float64{24}, 1),
+		w:     [2]*G.Node{n.random(80, batch, width, depth), n.random(20, batch, width, depth)},
+		scale: [2]*G.Node{n.input([]float64{2e-5}, 1), n.input([]float64{7e-5}, 1)},
+		bias:  [2]*G.Node{n.random(1, 1, 1, width), n.random(1, 1, 1, width)},
+	}
+	_, out := d.build(t, act)
+	return n, G.Nodes{d.x, d.w[0], d.w[1], out}
+}
+
+func TestQuantizedDualGEMMIsOneKernelOnBytes(t *testing.T) {
+	n, resident := randomDualGEMM(t, nn.E4M3, nn.GELU)
+	r, err := fusegraph.Explain(n.ExprGraph, fusegraph.WithTarget("sm_90a"), fusegraph.WithResident(resident...))
+	check(t, err)
+	if r.Launches != 1 || r.Count("dual_gemm_glu") != 1 || strings.Count(r.Plan(), " e4m3[") != len(resident) {
+		t.Errorf("want one dual GEMM whose operands and result are E4M3, got\n%s", r.Plan())
+	}
+}
+
+// Sums differ in their last bits, so a value that is close to a tie may take the next code.
+func TestQuantizedDualGEMMMatchesTheTapeMachine(t *testing.T) {
+	for format, act := range map[nn.Format]activation{nn.E4M3: nn.SiLU, nn.E5M2: nn.GELUErf} {
+		result := func(t *testing.T, start starter) []float64 {
+			n, resident := randomDualGEMM(t, format, act)
+			start(n.ExprGraph, resident...)()
+			return floats(t, resident[3].Value())
+		}
+		want := result(t, onTheTape(t))
+		eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+			differ := 0
+			for i, got := range result(t, onDevice(t, device)) {
+				if got == want[i] {
+					continue
+				}
+				// Next to a sum that cancels, the codes lie closer than the accumulator's error.
+				steps := int(format.Encode(float32(got))) - int(format.Encode(float32(want[i])))
+				if differ++; max(steps, -steps) > 1 && !(math.Abs(got-want[i]) < 0.25) {
+					t.Fatalf("%v: element %d is %v, want %v", format, i, got, want[i])
+				}
+			}
+			if t.Logf("%v: %d of %d codes differ", format, differ, len(want)); differ > len(want)/25 {
+				t.Error("that is over 4%")
+			}
+		})
+	}
+}
+
+// truncatesSums reports whether the subtest's device has Hopper's FP8 accumulator.
+func truncatesSums(t *testing.T) bool {
+	if !strings.HasSuffix(t.Name(), "cuda") {
+		return false
+	}
+	device, err := cuda.Open(0)
+	check(t, err)
+	return !device.Target().(interface{ EmulatesFP8() bool }).EmulatesFP8()
+}
+
+func TestQuantizedSumsFollowTheIntervalOfPromotion(t *testing.T) {
+	const rows, k = 64, 4096
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float32)
+		x := must(nn.Dequantize(&nn.Quantized{Data: n.input(append([]float64{128}, slices.Repeat([]float64{1}, k-1)...), rows, k)}))
+		sums := must(G.Mul(x, must(G.Transpose(x))))
+		for _, c := range []struct {
+			options     []fusegraph.Option
+			least, most float64
+		}{
+			{nil, 20352, 20352},
+			{[]fusegraph.Option{fusegraph.WithPromotion(32)}, 20448, 20448},
+			{[]fusegraph.Option{fusegraph.WithPromotion(0)}, 16384, 16384 + k*3/4}, // the kernel may split K in four
+		} {
+			runOnce(t, n.ExprGraph, append(c.options, device)...)
+			if !truncatesSums(t) {
+				c.least, c.most = 20479, 20479
+			}
+			if got := floats(t, sums.Value()); slices.Min(got) < c.least || slices.Max(got) > c.most {
+				t.Errorf("the sums run from %v to %v, want %v to %v", slices.Min(got), slices.Max(got), c.least, c.most)
+			}
+		}
+	})
 }
