@@ -18,7 +18,7 @@ func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*
 // allocate settles the order of p's steps, lists the buffers that they use, and
 // places the temporaries so that two share memory only if no step needs both.
 func allocate(p *plan.Plan) {
-	p.Steps = hoist(p.Steps)
+	p.Steps = urgentFirst(hoist(p.Steps))
 	var lives []life
 	for i, s := range p.Steps {
 		reads, writes := s.Work.Buffers()

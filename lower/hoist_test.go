@@ -7,6 +7,12 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+func productStep(name string, out, a, b *plan.Buffer) *plan.Step {
+	p := &plan.Product{Epilogue: plan.Loop{Stores: []plan.Store{{View: plan.View{Buffer: out}}}}}
+	p.A.Buffer, p.B.Buffer = a, b
+	return &plan.Step{Name: name, Work: p}
+}
+
 func TestWeightGradientRunsBeforeThePeakIfItCan(t *testing.T) {
 	for name, c := range map[string]struct {
 		bytes     int
@@ -18,17 +24,12 @@ func TestWeightGradientRunsBeforeThePeakIfItCan(t *testing.T) {
 		"needs the peak's value": {minHoisted, true, "h dy dh dw dx "},
 	} {
 		buffer := func(home plan.Home) *plan.Buffer { return &plan.Buffer{DType: graph.Bool, Len: c.bytes, Home: home} }
-		product := func(name string, out, a, b *plan.Buffer) *plan.Step {
-			p := &plan.Product{Epilogue: plan.Loop{Stores: []plan.Store{{View: plan.View{Buffer: out}}}}}
-			p.A.Buffer, p.B.Buffer = a, b
-			return &plan.Step{Name: name, Work: p}
-		}
 		x, h, dy, dh := buffer(plan.Input), buffer(plan.Arena), buffer(plan.Arena), buffer(plan.Arena)
 		seed := map[bool]*plan.Buffer{false: dy, true: dh}[c.needsPeak]
 		got := ""
 		for _, s := range hoist([]*plan.Step{
-			product("h", h, x, x), product("dy", dy, h, x), product("dh", dh, dy, x),
-			product("dw", buffer(plan.Output), h, seed), product("dx", buffer(plan.Output), dh, dy),
+			productStep("h", h, x, x), productStep("dy", dy, h, x), productStep("dh", dh, dy, x),
+			productStep("dw", buffer(plan.Output), h, seed), productStep("dx", buffer(plan.Output), dh, dy),
 		}) {
 			got += s.Name + " "
 		}

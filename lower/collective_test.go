@@ -1,0 +1,36 @@
+package lower
+
+import (
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func TestGradientSumOverlapsTheProductsThatFollow(t *testing.T) {
+	buffer := func(home plan.Home) *plan.Buffer { return &plan.Buffer{DType: graph.F32, Len: 1024, Home: home} }
+	reduce := func(name string, out, in *plan.Buffer) *plan.Step {
+		return &plan.Step{Name: name, Work: &plan.Collective{Op: graph.AllReduce, In: in, Out: out}}
+	}
+	x, dy, dx := buffer(plan.Input), buffer(plan.Arena), buffer(plan.Arena)
+	partDW, partDX, dh := buffer(plan.Arena), buffer(plan.Arena), buffer(plan.Arena)
+	p := &plan.Plan{Steps: []*plan.Step{
+		productStep("dy", dy, x, x), productStep("dx", partDX, dy, x), productStep("dw", partDW, dy, x),
+		reduce("sum(dw)", buffer(plan.Output), partDW), reduce("sum(dx)", dx, partDX),
+		productStep("dh", dh, dx, x), productStep("out", buffer(plan.Output), dh, x),
+	}}
+	allocate(p)
+	got := ""
+	for _, s := range p.Steps {
+		got += s.Name + " "
+	}
+	if want := "dy dx dw sum(dx) sum(dw) dh out "; got != want {
+		t.Errorf("the order is %q, want %q", got, want)
+	}
+	if dh.Offset == partDW.Offset || dx.Offset == partDW.Offset {
+		t.Errorf("a later step must wait for the memory that the gradient's sum reads:\n%v", p)
+	}
+	if p.ArenaBytes > 3*dy.Bytes() {
+		t.Errorf("the arena holds more than three buffers:\n%v", p)
+	}
+}
