@@ -55,7 +55,7 @@ func cross(along, down *plan.Loop) (patches, bool) {
 	}
 	team := along.Cols / p.width
 	p.across, p.lanes = along.Cols, max(p.lanes, team)
-	if p.Cols%p.across != 0 || p.across != p.width*emit.Pow2Factor(team, warpSize) || p.lanes*p.span/p.height > warpSize {
+	if p.Cols%p.across != 0 || p.across != p.width*emit.Pow2Factor(team, warpSize) || p.lanes*p.span/patchHeight > warpSize {
 		return p, false
 	}
 	other, ok := regrouped(flattenReducing(along), p.Cols, 1)

@@ -92,12 +92,12 @@ func dequantize(rows, cols int, from graph.DType) *plan.Loop {
 // casts has loops in which IEEE 754 fixes every stored bit.
 func casts() loops {
 	return loops{
-		"rowwise": quantize(300, 1001, bf16, e4m3, rowwise), "maximum": quantize(1100, 4096, bf16, e4m3, maximum),
+		"rowwise": quantize(30, 1001, bf16, e4m3, rowwise), "maximum": quantize(110, 412, bf16, e4m3, maximum),
 		"odd maximum": quantize(7, 11, f32, e5m2, rowwise|maximum),
 		"colwise":     quantize(264, 200, bf16, e5m2, colwise), "odd colwise": quantize(131, 77, bf16, e4m3, colwise|maximum),
-		"both": quantize(2200, 2056, bf16, e4m3, rowwise|colwise|maximum), "both from f32": quantize(72, 36, f32, e4m3, rowwise|colwise),
+		"both": quantize(264, 136, bf16, e4m3, rowwise|colwise|maximum), "both from f32": quantize(72, 36, f32, e4m3, rowwise|colwise),
 		"transposed codes":   transpose(136, 160, e4m3),
-		"blocks along rows":  blocksAlongRows(2304, 2048, bf16),
+		"blocks along rows":  blocksAlongRows(256, 256, bf16),
 		"blocks down":        blocksDownColumns(160, 200, bf16, false),
 		"transposed blocks":  blocksDownColumns(96, 136, f32, true),
 		"odd blocks down":    blocksDownColumns(64, 7, f16, true),
@@ -107,16 +107,26 @@ func casts() loops {
 
 func fusedCasts() loops {
 	return loops{
-		"norm": fused(layerNorm(2500, 1024, bf16), rowwise|maximum), "softmax": fused(softmax(2500, 1000, bf16), maximum),
-		"bias gradient": fused(residualGrad(2500, 264, bf16), rowwise|maximum), "norm gradient": fused(rmsNormGrad(700, 768, bf16), maximum),
+		"norm": fused(layerNorm(50, 2048, bf16), rowwise|maximum), "softmax": fused(softmax(90, 1000, bf16), maximum),
+		"bias gradient": fused(residualGrad(2500, 40, bf16), rowwise|maximum), "norm gradient": fused(rmsNormGrad(70, 768, bf16), maximum),
 		"dropout": fused(residual(136, 264, bf16), rowwise|colwise|maximum),
 	}
+}
+
+// onOneSM plans for a card so small that these loops get the layouts of large ones.
+func onOneSM(steps loops) emittest.Cases[*plan.Loop] {
+	c := cases(steps)
+	c.Recipe = func(l *plan.Loop, gpu kernel.GPU) (kernel.Recipe, error) {
+		gpu.SMs = 1
+		return Recipe(l, "test", gpu)
+	}
+	return c
 }
 
 func TestCastsCompile(t *testing.T) {
 	all := casts()
 	kerneltest.Compile(t, kerneltest.A100, cases(loops{"cast": all["odd maximum"], "widen": all["transposed codes"]}).Recipes(t, kerneltest.A100)...)
-	kerneltest.Compile(t, kerneltest.H100, cases(fusedCasts()).Recipes(t, kerneltest.H100)...)
+	kerneltest.Compile(t, kerneltest.H100, onOneSM(fusedCasts()).Recipes(t, kerneltest.H100)...)
 }
 
 func TestCastsMoveWholeVectors(t *testing.T) {
@@ -131,7 +141,7 @@ func TestCastsMoveWholeVectors(t *testing.T) {
 	}
 }
 
-func TestFusedCasts(t *testing.T) { cases(fusedCasts()).Check(t) }
+func TestFusedCasts(t *testing.T) { onOneSM(fusedCasts()).Check(t) }
 
 // sameBytes requires every stored element to be the reference's, rounded. Any NaN stands for another, except in 8 bits.
 func sameBytes(t *testing.T, rig *kerneltest.Rig, l *plan.Loop, recipe kernel.Recipe, in plantest.Memory) {
@@ -167,11 +177,11 @@ func uneven(l *plan.Loop) plantest.Memory {
 
 func TestCastsGiveTheHostsBytes(t *testing.T) {
 	rig := kerneltest.Open(t)
-	rig.Precompile(cases(casts()).Recipes(t, rig.GPU)...)
+	rig.Precompile(onOneSM(casts()).Recipes(t, rig.GPU)...)
 	for name, l := range casts() {
 		t.Run(name, func(t *testing.T) {
 			rig := kerneltest.Open(t)
-			recipe, in := cases(loops{"": l}).Recipes(t, rig.GPU)[0], uneven(l)
+			recipe, in := onOneSM(loops{"": l}).Recipes(t, rig.GPU)[0], uneven(l)
 			x := in.Tensor(l.Instrs[0].View.Buffer)
 			sameBytes(t, rig, l, recipe, in)
 			for i := range x.Len() / 2 { // whole blocks of zeros, and of numbers near the least scale

@@ -22,6 +22,8 @@ const (
 	// busyThreads on each multiprocessor are enough to hide that latency. Smaller
 	// loops give each thread less to do instead.
 	busyThreads = 1024
+	// measuredElements make a block's work long enough to hide the handing in of its maxima.
+	measuredElements = 8192
 )
 
 // Recipe gives the launches that run l, which are named after name, an identifier.
@@ -67,7 +69,8 @@ func turns(l *plan.Loop, blocks, threads, sms int) int {
 	if !l.Measures() {
 		return blocks
 	}
-	return emit.CeilDiv(blocks, emit.CeilDiv(blocks, measuringThreads/threads*sms))
+	wanted := max(l.Rows*l.Cols/measuredElements, busyThreads*sms/threads)
+	return emit.CeilDiv(blocks, emit.CeilDiv(blocks, wanted))
 }
 
 // add appends a launch of k on l's code, width columns at a time, as the struct Body.

@@ -179,7 +179,9 @@ func benchmarks() loops {
 		"norm 8192x2048":    layerNorm(8192, 2048, bf16), "norm 2048x256": layerNorm(2048, 256, bf16),
 		"norm gradient 8192x2048": rmsNormGrad(8192, 2048, bf16), "norm gradient 2048x256": rmsNormGrad(2048, 256, bf16),
 		"block gradient 8192x2048": blockGrad(8192, 2048, bf16), "block gradient 2048x256": blockGrad(2048, 256, bf16),
-		"adam 16M": adam(1 << 24),
+		"adam 16M":        adam(1 << 24),
+		"cast 16384x8192": quantize(16384, 8192, bf16, e4m3, rowwise), "cast both ways 16384x8192": quantize(16384, 8192, bf16, e4m3, rowwise|colwise),
+		"blocks along rows 16384x8192": blocksAlongRows(16384, 8192, bf16), "transposed blocks 16384x8192": blocksDownColumns(16384, 8192, bf16, true),
 	}
 }
 

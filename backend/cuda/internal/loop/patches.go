@@ -8,10 +8,19 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+const (
+	// patchHeight gives a transposed store 8 bytes of FP8, or 16 of a 16-bit type.
+	// Wider types would fill half a sector at a time, and run faster in tiles.
+	patchHeight = 8
+	patchWarps  = 2
+	// lineLanes packs of 16 bytes fill a cache line.
+	lineLanes = 8
+)
+
 // patches is a loop on the grid of patches.cuh: its largest load is contiguous along the rows.
 type patches struct {
 	*plan.Loop
-	width, height, lanes int
+	width, lanes int
 	// Its first `down` reductions are over runs of span rows, and the others over runs of `across` columns.
 	down, span, across int
 }
@@ -20,23 +29,38 @@ type patches struct {
 // across its largest load, and its sizes are whole patches.
 func patched(l *plan.Loop) (patches, bool) {
 	reducesRows, sumsColumns := l.Reduces()
-	perRow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode == plan.PerRow })
-	p := patches{height: patchHeight, lanes: patchLanes, down: len(emit.Reductions(l)), span: 1}
-	if reducesRows {
-		p.span = l.Cols
+	p := patches{lanes: lineLanes, span: 1}
+	fits := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode == plan.PerRow })
+	if reducesRows { // taller tiles put more of a transposed result's scales in one sector
+		p.lanes, p.down, p.span = lineLanes/2, len(emit.Reductions(l)), l.Cols
+		fits = p.span == patchHeight*emit.Pow2Factor(p.span/patchHeight, warpSize/p.lanes)
 	}
-	team := p.span / p.height
-	if !usePatches || sumsColumns || perRow && !reducesRows || reducesRows && (p.span%p.height != 0 || team != emit.Pow2Factor(team, warpSize/patchLanes)) {
+	if sumsColumns || !fits {
 		return p, false
 	}
-	var ok bool
-	if p.Loop, ok = upright(flattenReducing(l), p.span); !ok || p.Rows%p.height != 0 || p.Cols < minTile {
+	if p.Loop, fits = upright(flattenReducing(l), p.span); !fits || p.Rows%patchHeight != 0 || p.Cols < minTile {
 		return p, false
 	}
 	t := trafficOf(p.Loop)
-	p.width = min(emit.Run(t.largestLoad().View, emit.VectorBytes/t.largestLoad().size()), emit.Pow2Factor(p.Cols, 2*emit.VectorBytes/l.Compute.Size()))
-	turned := slices.ContainsFunc(t, func(s stream) bool { return s.stored && emit.RunDown(s.View, p.height) == p.height })
-	return p, p.width > 1 && (turned || reducesRows) && registers(p.Loop)*float64(p.width*p.height) <= 4*heldRegisters
+	main := t.largestLoad()
+	p.width = min(emit.Run(main.View, emit.VectorBytes/main.size()), emit.Pow2Factor(p.Cols, 2*emit.VectorBytes/l.Compute.Size()))
+	turned := slices.ContainsFunc(t, func(s stream) bool {
+		return s.stored && emit.RunDown(s.View, emit.VectorBytes/s.size()) >= patchHeight
+	})
+	return p, p.width > 1 && (turned || reducesRows) && p.light()
+}
+
+// light reports whether a patch's operands and results fit a thread's registers.
+func (p patches) light() bool {
+	const budget = 160
+	bytes := 0
+	for _, s := range trafficOf(p.Loop) {
+		bytes += s.size()
+		if !s.stored && p.down > 0 { // it is widened, and lives through the reduction
+			bytes += p.Compute.Size() - s.size()
+		}
+	}
+	return bytes*p.width*patchHeight/4 <= budget
 }
 
 // flattenReducing is Flatten for a loop with row reductions, which the caller must place
@@ -87,9 +111,11 @@ func regrouped(l *plan.Loop, cols, inner int) (*plan.Loop, bool) {
 
 func (p patches) add(s *emit.Sequence, name string) {
 	warps := min(emit.CeilPow2(emit.CeilDiv(p.Cols, p.lanes*p.width)), patchWarps)
-	tiles := emit.CeilDiv(p.Cols, p.lanes*warps*p.width) * emit.CeilDiv(p.Rows, patchThreads/(p.lanes*warps)*p.height)
+	tiles := emit.CeilDiv(p.Cols, p.lanes*warps*p.width) * emit.CeilDiv(p.Rows, blockThreads/(p.lanes*warps)*patchHeight)
 	addBody(s, p.Loop, emit.Kernel{
-		Name: name, Header: "patches.cuh", Threads: patchThreads, Blocks: turns(p.Loop, tiles, 2*patchThreads, s.GPU.SMs),
-		Statements: fmt.Sprintf("in_patches<%d, %d, %d, Spans<%d, %d, %d>>", patchThreads, p.lanes, warps, p.down, p.span, p.across),
-	}, func(body *emit.Body, k *emit.Kernel) { k.Definitions = body.PatchStruct("Body", p.width, p.height, p.down) })
+		Name: name, Header: "patches.cuh", Threads: blockThreads, Blocks: turns(p.Loop, tiles, blockThreads, s.GPU.SMs),
+		Statements: fmt.Sprintf("in_patches<%d, %d, %d, Spans<%d, %d, %d>>", blockThreads, p.lanes, warps, p.down, p.span, p.across),
+	}, func(body *emit.Body, k *emit.Kernel) {
+		k.Definitions = body.PatchStruct("Body", p.width, patchHeight, p.down)
+	})
 }

@@ -27,7 +27,7 @@ func pointwise(s *emit.Sequence, l *plan.Loop, name string) {
 	}
 	whole := l.Cols / width
 	packs := t.packsInFlight(width, 4)
-	if !tiled && !l.Measures() && halve { // these threads are light, so twice as many are resident
+	if !tiled && !l.Measures() { // these threads are light, so twice as many are resident
 		packs = emit.CeilDiv(packs, 2)
 	}
 	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
@@ -41,7 +41,7 @@ func pointwise(s *emit.Sequence, l *plan.Loop, name string) {
 		k.Statements = fmt.Sprintf("in_tiles<%d, %d, %d, %d, %d, %d>", blockThreads, packs, lanes, tileWarps, tall, wide)
 	} else {
 		k.Blocks = emit.CeilDiv(whole, blockThreads*packs)
-		k.Statements = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, backwards && followsItsMaximum(l))
+		k.Statements = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsMaximum(l))
 	}
 	k.Blocks = turns(l, k.Blocks, blockThreads, s.GPU.SMs)
 	add(s, l, width, k)

@@ -2,6 +2,7 @@ package loop
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -86,4 +87,17 @@ func TestBlocksAreWholeWarps(t *testing.T) {
 			}
 		}
 	}
+}
+
+// Few random loops suit patches, so these are sought out.
+func TestRandomPatches(t *testing.T) {
+	steps := randomLoops(4000)
+	maps.DeleteFunc(steps, func(_ string, l *plan.Loop) bool {
+		_, ok := patched(l)
+		return !ok
+	})
+	if len(steps) < 5 {
+		t.Fatalf("only %d loops run in patches", len(steps))
+	}
+	cases(steps).Check(t)
 }

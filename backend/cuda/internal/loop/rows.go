@@ -46,7 +46,7 @@ func bandsInFlight(l *plan.Loop, y layout, width, sms int) int {
 	if y.across || y.lanes > warpSize || y.held > 1 || y.lanes*width < l.Cols {
 		return 1
 	}
-	bands := trafficOf(l).packsInFlight(width, maxBands)
+	bands := trafficOf(l).packsInFlight(width, 2)
 	for bands > 1 && (l.Rows%(bands*y.groups) != 0 || l.Rows*y.lanes/bands < 2*busyThreads*sms) {
 		bands /= 2
 	}
@@ -77,7 +77,6 @@ func rowLayout(l *plan.Loop, width, sms int) layout {
 }
 
 func alongRows(l *plan.Loop, packs, share, sms int) (lanes, groups int) {
-	const lineLanes = 8 // as many 16-byte packs as fill a cache line
 	lanes = max(emit.CeilDiv(packs, share), min(packs, lineLanes))
 	if lanes <= warpSize {
 		lanes = emit.CeilPow2(lanes)

@@ -63,9 +63,6 @@ func innermost(d plan.Dims) plan.Dim {
 
 // Width is the number of columns that a thread of l should handle at once.
 func Width(l *plan.Loop) int {
-	if forceWidth > 0 {
-		return forceWidth
-	}
 	limit, longest := 2*emit.VectorBytes/l.Compute.Size(), 1
 	for _, s := range trafficOf(l) {
 		limit = min(limit, emit.VectorBytes/s.size())
