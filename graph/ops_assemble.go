@@ -62,6 +62,25 @@ func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSel
 	return nil
 }
 
+// shardConcat has ranks split each part, and join their shards of the parts.
+func shardConcat(n *Node) *mesh.Rule {
+	axis, sizes := n.Axes[0], make([]int, len(n.In))
+	for i, part := range n.In {
+		sizes[i] = part.Shape[axis]
+	}
+	period, ratio := factor(axisLabel(axis), mesh.GCD(sizes...)), mesh.RatioOf(sizes)
+	var all []factors
+	for _, v := range slices.Concat(n.Out, n.In) {
+		if periods := whole(v.Shape[axis] / period.Size); ratio == "" {
+			all = append(all, splitAxis(v, axis, periods, period))
+		} else {
+			all = append(all, splitAxis(v, axis, period, periods))
+		}
+	}
+	all[0][axis].Ratio = ratio
+	return ruleOf(all[0], all[1:]...)
+}
+
 // selected factors the slices and the indices of a Gather or a Scatter. If ranks
 // split the table's indexed axis, each serves only the indices that it holds.
 func selected(n *Node, selection *Value) (ofSelection, ofIndices factors) {
@@ -105,17 +124,7 @@ func init() {
 			}
 			return grads
 		},
-		shard: func(n *Node) *mesh.Rule {
-			axis, period := n.Axes[0], 0
-			for _, part := range n.In {
-				period = gcd(period, part.Shape[axis])
-			}
-			var all []factors
-			for _, v := range slices.Concat(n.Out, n.In) {
-				all = append(all, splitAxis(v, axis, whole(v.Shape[axis]/period), factor(axisLabel(axis), period)))
-			}
-			return ruleOf(all[0], all[1:]...)
-		},
+		shard: shardConcat,
 	}
 	defs[Pad] = &def{
 		class: Other, arity: 1, attrs: "type start step value",

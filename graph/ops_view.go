@@ -114,7 +114,7 @@ func periods(n *Node, part, base *Value) (ofPart, ofBase factors) {
 	for axis, size := range base.Shape {
 		period, step := 1, n.Step[axis]
 		if step > 0 && size%step == 0 {
-			period = gcd(gcd(n.Start[axis]/step, size/step), part.Shape[axis])
+			period = mesh.GCD(n.Start[axis]/step, size/step, part.Shape[axis])
 		} else {
 			step = 1
 		}

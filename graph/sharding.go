@@ -50,10 +50,3 @@ func byPosition(n *Node) *mesh.Rule {
 	all := factors{factor(1, n.Out[0].Len())}
 	return ruleOf(all, slices.Repeat([]factors{all}, len(n.In))...)
 }
-
-func gcd(a, b int) int {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
-}

@@ -12,6 +12,9 @@ const Whole Label = 0
 type Factor struct {
 	Label Label
 	Size  int
+	// Ratio, if set, is the one that a stripe of this tensor has when one mesh axis splits the label into runs.
+	// The label cannot be split in any other way.
+	Ratio Ratio
 }
 
 // Rule says how an op can be split. Ranks may divide any label but Whole among

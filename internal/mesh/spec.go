@@ -11,13 +11,11 @@ const (
 	separator = "+" // joins the mesh axes of one tensor axis
 )
 
-// Spec says which elements of a tensor each rank holds. For each mesh axis it
-// has a stride: the element at row-major position e belongs to the ranks whose
-// place on that axis is e/stride % size. With a stride of 0 they all hold it,
-// so the zero Spec is a replicated tensor. A rank keeps its elements in order.
+// Spec says which elements of a tensor each rank holds, with a Stripe for each mesh
+// axis. A rank keeps its elements in order. The zero Spec is a replicated tensor.
 //
 // A spec does not mention the shape, so a reshape leaves it as it is.
-type Spec [MaxAxes]int
+type Spec [MaxAxes]Stripe
 
 // Spec reads a user's spec of a tensor. Each entry is empty, or names the mesh
 // axes, joined by "+" and outermost first, that split that axis of the tensor.
@@ -43,7 +41,7 @@ func (m Mesh) Spec(shape []int, entries []string) (Spec, error) {
 			}
 			used[axis], parts = true, parts*m[axis].Size
 			if m[axis].Size > 1 {
-				s[axis] = length(shape[i:]) / parts
+				s[axis].Stride = length(shape[i:]) / parts
 			}
 		}
 		if shape[i]%parts != 0 {
@@ -64,20 +62,27 @@ func length(shape []int) int {
 // Axes lists the mesh axes that split the tensor.
 func (s Spec) Axes() []int {
 	var axes []int
-	for axis, stride := range s {
-		if stride != 0 {
+	for axis, stripe := range s {
+		if stripe.Stride != 0 {
 			axes = append(axes, axis)
 		}
 	}
 	return axes
 }
 
-// Locate returns the axis of a shape that a mesh axis of the given size and
-// stride splits, and the stride counted in steps of that axis. The axis is -1
-// if the split would cut across the shape's axes.
-func Locate(shape []int, size, stride int) (axis, step int) {
-	for axis, inner := len(shape)-1, 1; axis >= 0 && stride%inner == 0; axis-- {
-		if step := stride / inner; shape[axis]%(step*size) == 0 {
+// inward lists the Axes, outermost first.
+func (s Spec) inward() []int {
+	axes := s.Axes()
+	slices.SortFunc(axes, func(a, b int) int { return s[b].Stride - s[a].Stride })
+	return axes
+}
+
+// Locate returns the axis of a shape that the stripe of a mesh axis of the given size
+// splits, and its stride counted in steps of that axis. The axis is -1 if the
+// stripe would cut across the shape's axes.
+func (s Stripe) Locate(shape []int, size int) (axis, step int) {
+	for axis, inner := len(shape)-1, 1; axis >= 0 && s.Stride%(inner*s.Ratio.Sum()) == 0; axis-- {
+		if step := s.Stride / inner; shape[axis]%(step*size) == 0 {
 			return axis, step
 		}
 		inner *= shape[axis]
@@ -87,15 +92,15 @@ func Locate(shape []int, size, stride int) (axis, step int) {
 
 // Fits reports whether s gives each rank a block of the shape, of equal size.
 func (m Mesh) Fits(s Spec, shape []int) bool {
-	for a, stride := range s {
-		if stride == 0 {
+	for a, stripe := range s[:len(m)] {
+		if stripe.Stride == 0 {
 			continue
 		}
-		if axis, _ := Locate(shape, m[a].Size, stride); axis < 0 {
+		if axis, _ := stripe.Locate(shape, m[a].Size); axis < 0 {
 			return false
 		}
-		for b, other := range s {
-			if b != a && other >= stride && other%(stride*m[a].Size) != 0 {
+		for b, outer := range s[:len(m)] {
+			if b != a && outer.Stride >= stripe.Stride && outer.Stride%(stripe.Stride*m[a].Size*outer.Ratio.Sum()) != 0 {
 				return false
 			}
 		}
@@ -107,7 +112,7 @@ func (m Mesh) Fits(s Spec, shape []int) bool {
 func (m Mesh) Local(s Spec, shape []int) []int {
 	local := slices.Clone(shape)
 	for _, a := range s.Axes() {
-		axis, _ := Locate(shape, m[a].Size, s[a])
+		axis, _ := s[a].Locate(shape, m[a].Size)
 		local[axis] /= m[a].Size
 	}
 	return local
@@ -120,12 +125,11 @@ type Digit struct {
 }
 
 // Digits factors the positions of a tensor of n elements, outermost first. No digit has size 1.
+// It ignores ratios: it describes the tensor with each block sorted by rank.
 func (m Mesh) Digits(s Spec, n int) []Digit {
-	axes := s.Axes()
-	slices.SortFunc(axes, func(a, b int) int { return s[b] - s[a] })
 	var digits []Digit
-	for _, a := range axes {
-		digits, n = append(digits, Digit{n / s[a] / m[a].Size, -1}, Digit{m[a].Size, a}), s[a]
+	for _, a := range s.inward() {
+		digits, n = append(digits, Digit{n / s[a].Stride / m[a].Size, -1}, Digit{m[a].Size, a}), s[a].Stride
 	}
 	return slices.DeleteFunc(append(digits, Digit{n, -1}), func(d Digit) bool { return d.Size == 1 })
 }
@@ -143,41 +147,41 @@ func (m Mesh) Paste(whole, shard []byte, s Spec, rank, size int) {
 // eachRun calls f with each run of neighbouring elements that a rank holds of a tensor of total elements.
 func (m Mesh) eachRun(s Spec, rank, total int, f func(local, global, n int)) {
 	local := 0
-	var walk func(digits []Digit, global, extent int)
-	walk = func(digits []Digit, global, extent int) {
-		if len(digits) == 0 || len(digits) == 1 && digits[0].Axis < 0 {
+	var walk func(axes []int, global, extent int)
+	walk = func(axes []int, global, extent int) {
+		if len(axes) == 0 {
 			f(local, global, extent)
 			local += extent
 			return
 		}
-		d := digits[0]
-		if extent /= d.Size; d.Axis >= 0 {
-			walk(digits[1:], global+m.Coord(rank, d.Axis)*extent, extent)
-			return
-		}
-		for i := range d.Size {
-			walk(digits[1:], global+i*extent, extent)
+		stripe, size, coord := s[axes[0]], m[axes[0]].Size, m.Coord(rank, axes[0])
+		unit, terms := stripe.Stride/stripe.Ratio.Sum(), stripe.Ratio.Terms()
+		for end := global + extent; global < end; {
+			for _, term := range terms {
+				walk(axes[1:], global+coord*term*unit, term*unit)
+				global += size * term * unit
+			}
 		}
 	}
-	walk(m.Digits(s, total), 0, total)
+	walk(s.inward(), 0, total)
 }
 
 // Format gives an entry for each axis of the shape, as in (dp,-,tp). A number
-// counts blocks that are each split by what follows it, as in (dp+2+tp).
+// counts blocks that are each split by what follows it, as in (2+tp); (tp[4:1:1]) has a Ratio.
 func (m Mesh) Format(s Spec, shape []int) string {
 	entries := make([]string, len(shape))
 	for i := range shape {
 		var own Spec
 		for _, a := range s.Axes() {
-			if axis, step := Locate(shape, m[a].Size, s[a]); axis == i {
-				own[a] = step
+			if axis, step := s[a].Locate(shape, m[a].Size); axis == i {
+				own[a].Stride = step
 			}
 		}
 		var parts []string
 		digits := m.Digits(own, shape[i])
 		for k, d := range digits {
 			if d.Axis >= 0 {
-				parts = append(parts, m[d.Axis].Name)
+				parts = append(parts, m[d.Axis].Name+s[d.Axis].Ratio.String())
 			} else if k < len(digits)-1 {
 				parts = append(parts, fmt.Sprint(d.Size))
 			}

@@ -80,7 +80,7 @@ func withWholeKeys(s site) site {
 func (e *emitter) number(a *graph.Attrs, scores graph.Type, spec mesh.Spec, keys span) {
 	all := scores.Dim(keyAxis)
 	for axis := range spec {
-		spec[axis] /= all
+		spec[axis].Stride /= all
 	}
 	var shape graph.Shape
 	for _, d := range e.Mesh.Digits(spec, scores.Len()/all) {

@@ -4,16 +4,25 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mesh"
 )
+
+// indexes reports whether a label is that of the indexed axis of a Gather's or a Scatter's table.
+func (s site) indexes(label mesh.Label) bool {
+	return (s.Op == graph.Gather || s.Op == graph.Scatter) && label == s.indexedLabel()
+}
+
+func (s site) indexedLabel() mesh.Label {
+	if s.Op == graph.Scatter {
+		return s.out(0)[s.Axes[0]].Label
+	}
+	return s.in(0)[s.Axes[0]].Label
+}
 
 // indexed runs a Gather or a Scatter. Where ranks split the table's indexed axis,
 // each takes zeros for the indices that belong to the others.
 func (e *emitter) indexed(s site, sp split) {
-	axis, table := s.Axes[0], s.in(0)
-	if s.Op == graph.Scatter {
-		table = s.out(0)
-	}
-	in, axes := e.operands(s, sp), sp.on(table[axis].Label).list()
+	in, axes := e.operands(s, sp), sp.on(s.indexedLabel()).list()
 	if axes == nil {
 		e.define(s, sp, e.apply(s, sp, in)...)
 		return
@@ -32,7 +41,7 @@ func (e *emitter) indexed(s site, sp split) {
 	}
 	in[1] = e.Convert(index, graph.I64)
 	masked := func(x *graph.Value) *graph.Value {
-		mask := e.Reshape(e.Convert(own, x.DType), slices.Repeat(graph.Shape{1}, x.Rank()).With(axis, own.Len())...)
+		mask := e.Reshape(e.Convert(own, x.DType), slices.Repeat(graph.Shape{1}, x.Rank()).With(s.Axes[0], own.Len())...)
 		return e.Op(graph.Select, e.Broadcast(mask, x.Shape), x, e.Fill(x.Type, 0))
 	}
 	if s.Op == graph.Gather {

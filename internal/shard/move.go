@@ -47,7 +47,7 @@ func (m mover) stacking(whole graph.Shape, coarse, fine mesh.Spec) (axes []int, 
 		switch {
 		case d.Axis < 0:
 			rest = append(rest, len(digits))
-		case coarse[d.Axis] == 0:
+		case coarse[d.Axis].Stride == 0:
 			axes, place[d.Axis] = append(axes, d.Axis), len(digits)
 		default:
 			continue
@@ -67,7 +67,7 @@ func (m mover) cut(x *graph.Value, whole graph.Shape, from, to mesh.Spec) *graph
 		return x
 	}
 	axes, digits, order := m.stacking(whole, from, to)
-	x = m.Reshape(x, digits...)
+	x = m.Reshape(m.sortByRank(x, from, to, true), digits...)
 	for i, a := range axes {
 		x = m.Slice(x, order[i], m.Mesh.Coord(m.rank, a), 1, 1)
 	}
@@ -85,5 +85,43 @@ func (m mover) gather(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cau
 		stacked[i], back[digit] = digits[digit], i
 	}
 	x = m.Reshape(m.collective(graph.AllGather, x, axes, graph.Comm{}, cause), stacked...)
-	return m.Reshape(m.Transpose(x, back...), m.Mesh.Local(to, whole)...)
+	return m.Reshape(m.sortByRank(m.Transpose(x, back...), to, from, false), m.Mesh.Local(to, whole)...)
+}
+
+// scatter sums x over the mesh axes that to adds to from, and leaves each rank its shard.
+func (m mover) scatter(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cause string) *graph.Value {
+	axes, digits, order := m.stacking(whole, from, to)
+	stacked := slices.Concat([]int{m.ranks(axes)}, m.Mesh.Local(to, whole))
+	return m.collective(graph.ReduceScatter, m.Reshape(m.Transpose(m.Reshape(m.sortByRank(x, from, to, true), digits...), order...), stacked...), axes, graph.Comm{}, cause)
+}
+
+// sortByRank reorders a shard under the spec coarse so that the stripes which fine adds
+// have no ratios: each block then holds one rank's elements after another's. Or it undoes that.
+func (m mover) sortByRank(x *graph.Value, coarse, fine mesh.Spec, sort bool) *graph.Value {
+	for _, a := range fine.Axes() {
+		stripe, ranks := fine[a], m.Mesh[a].Size
+		if stripe.Ratio == "" || coarse[a].Stride != 0 {
+			continue
+		}
+		run := stripe.Stride
+		for _, inner := range coarse.Axes() {
+			if coarse[inner].Stride < stripe.Stride {
+				run /= m.Mesh[inner].Size
+			}
+		}
+		// A part is [blocks, ranks, its share of a run]. Sorted, the parts lie side by side in each rank's row; otherwise end to end.
+		from, to := ranks, 1
+		if sort {
+			from, to = 1, ranks
+		}
+		blocks, start := x.Len()/ranks/run, 0
+		x = m.Reshape(x, blocks, from, to*run)
+		var parts []*graph.Value
+		for _, term := range stripe.Ratio.Terms() {
+			size := run / stripe.Ratio.Sum() * term
+			parts, start = append(parts, m.Reshape(m.Slice(x, 2, start, 1, to*size), blocks, to, from*size)), start+to*size
+		}
+		x = m.Concat(2, parts...)
+	}
+	return x
 }

@@ -68,13 +68,20 @@ func (e *emitter) carry(s site, sp split) bool {
 		return false
 	}
 	result := e.partials[s.In[first]]
+	// A finished value is also a partial maximum, so any maxima can be joined and sent as one.
+	joinsMaxima := result.max && s.Op == graph.Concat
+	for _, v := range s.In {
+		if joinsMaxima {
+			result.axes |= e.partials[v].axes
+		}
+	}
 	sp, result.addends = sp.without(result.axes), nil
 	for i, v := range s.In {
 		_, uniform := v.Uniform()
 		switch p, ok := e.partials[v]; {
-		case ok && (p.axes != result.axes || p.max != result.max || !refines(sp.spec(s.in(i)), p.spec)):
+		case ok && (p.axes != result.axes && !joinsMaxima || p.max != result.max || !refines(sp.spec(s.in(i)), p.spec)):
 			return false
-		case !ok && s.Op != graph.Add && (!uniform || s.Op != graph.Mul && s.Op != graph.Div):
+		case !ok && s.Op != graph.Add && !joinsMaxima && (!uniform || s.Op != graph.Mul && s.Op != graph.Div):
 			return false
 		}
 	}
@@ -117,7 +124,7 @@ func (e *emitter) resolve(v *graph.Value, p partial) {
 	target := merged(e.Mesh, p.spec, e.of(v).spec, v.Shape)
 	before, left := target, p.axes
 	for _, a := range p.axes.list() {
-		if before[a] = 0; target[a] != 0 && !p.max {
+		if before[a] = (mesh.Stripe{}); target[a].Stride != 0 && !p.max {
 			left &^= 1 << a
 		}
 	}
@@ -133,11 +140,4 @@ func (e *emitter) resolve(v *graph.Value, p partial) {
 		x = e.like(a.by, graph.Attrs{}, x, e.get(a.value, target))[0]
 	}
 	e.pieces[v] = []piece{{x, target}}
-}
-
-// scatter sums x over the mesh axes that to adds to from, and leaves each rank its shard.
-func (m mover) scatter(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cause string) *graph.Value {
-	axes, digits, order := m.stacking(whole, from, to)
-	stacked := slices.Concat([]int{m.ranks(axes)}, m.Mesh.Local(to, whole))
-	return m.collective(graph.ReduceScatter, m.Reshape(m.Transpose(m.Reshape(x, digits...), order...), stacked...), axes, graph.Comm{}, cause)
 }

@@ -1,6 +1,7 @@
 package shard
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -12,12 +13,12 @@ import (
 const maxRounds = 4
 
 // unsplit, in a wish, says that a mesh axis must not split the value.
-const unsplit = -1
+var unsplit = mesh.Stripe{Stride: -1}
 
 // fact is what is known of one value.
 type fact struct {
 	spec mesh.Spec
-	// wish holds, for each mesh axis, the stride that all users who care agree on, or unsplit; 0 if none cares.
+	// wish holds, for each mesh axis, the stripe that all users who care agree on, or unsplit; none if none cares.
 	wish  mesh.Spec
 	fixed bool // the spec was given, to this input or to the one that this is a view of
 	bulk  int  // the elements that gathering it would move
@@ -37,6 +38,7 @@ type layout struct {
 	facts  map[*graph.Value]*fact
 	sites  []site
 	splits []split
+	siteOf map[*graph.Node]int
 	// yields holds, for each mesh axis, one more than the operand of a product that is
 	// gathered when the two clash on that axis. The first conflict decides it: an axis that
 	// splits a weight along its sum only stores weights, and another gathers activations.
@@ -60,13 +62,20 @@ func rebuilt(n *graph.Node) bool {
 }
 
 func propagate(g *graph.Graph, opts Options) (*layout, error) {
-	l := &layout{Graph: g, opts: opts, facts: make(map[*graph.Value]*fact, len(g.Nodes)), splits: make([]split, len(g.Nodes))}
+	l := &layout{
+		Graph: g, opts: opts, splits: make([]split, len(g.Nodes)),
+		facts: make(map[*graph.Value]*fact, len(g.Nodes)), siteOf: make(map[*graph.Node]int, len(g.Nodes)),
+	}
+	partings, rules := findPartings(g), map[*graph.Node]*mesh.Rule{}
+	for _, p := range partings {
+		p.addRules(rules)
+	}
 	for i, spec := range opts.Inputs {
 		f := l.of(g.Inputs[i])
 		f.spec, f.fixed = spec, true
 	}
-	for _, n := range g.Nodes {
-		l.sites = append(l.sites, site{n, n.Sharding()})
+	for i, n := range g.Nodes {
+		l.sites, l.siteOf[n] = append(l.sites, site{n, cmp.Or(rules[n], n.Sharding())}), i
 		for _, v := range n.In {
 			f := l.of(v)
 			f.uses, f.user = f.uses+1, n
@@ -80,7 +89,15 @@ func propagate(g *graph.Graph, opts Options) (*layout, error) {
 		f := l.of(v)
 		f.uses, f.user = f.uses+1, nil
 	}
-	l.forward()
+	if l.forward(); l.interleave(partings) {
+		for v, f := range l.facts {
+			if v.Node.Op != graph.Input {
+				f.spec = mesh.Spec{}
+			}
+		}
+		clear(l.yields[:])
+		l.forward()
+	}
 	for round := 0; round < maxRounds && l.backward(); round++ {
 		l.forward()
 	}
@@ -98,11 +115,12 @@ func (l *layout) output(i int) mesh.Spec {
 	return l.of(l.Outputs[i]).spec
 }
 
-// merged adds to spec the strides of more on the mesh axes that it leaves free, as far as the shape allows.
+// merged adds to spec the stripes of more on the mesh axes that it leaves free, as far as the shape allows.
 func merged(m mesh.Mesh, spec, more mesh.Spec, shape graph.Shape) mesh.Spec {
-	for a, stride := range more {
-		if tried := spec; spec[a] == 0 && stride > 0 {
-			if tried[a] = stride; m.Fits(tried, shape) {
+	for a, stripe := range more[:len(m)] {
+		if spec[a].Stride == 0 && stripe.Stride > 0 {
+			tried := spec
+			if tried[a] = stripe; m.Fits(tried, shape) {
 				spec = tried
 			}
 		}
@@ -120,7 +138,7 @@ func (l *layout) forward() {
 		}
 		l.splits[i] = l.choose(s, results)
 		for k, v := range s.Out {
-			// A reduction still owes its result the strides that the users asked for.
+			// A reduction still owes its result the stripes that the users asked for.
 			var scattered mesh.Spec
 			for _, a := range l.splits[i].partial(s.out(k)).list() {
 				scattered[a] = results[k][a]
@@ -131,10 +149,10 @@ func (l *layout) forward() {
 }
 
 func (f *fact) want(wish mesh.Spec) {
-	for a, stride := range wish {
-		if f.wish[a] == 0 {
-			f.wish[a] = stride
-		} else if stride != 0 && stride != f.wish[a] {
+	for a, stripe := range wish {
+		if f.wish[a].Stride == 0 {
+			f.wish[a] = stripe
+		} else if stripe.Stride != 0 && stripe != f.wish[a] {
 			f.wish[a] = unsplit
 		}
 	}
@@ -173,8 +191,8 @@ func (l *layout) grant(s site) (changed bool) {
 	for k, v := range s.Out {
 		f := l.of(v)
 		results[k] = merged(m, f.spec, f.wish, v.Shape)
-		for a, stride := range f.wish {
-			if stride != 0 && v.Len() > 1 || s.rule == nil {
+		for a, stripe := range f.wish {
+			if stripe.Stride != 0 && v.Len() > 1 || s.rule == nil {
 				barred |= 1 << a
 			}
 		}
@@ -194,7 +212,7 @@ func (l *layout) grant(s site) (changed bool) {
 	for i, v := range s.In {
 		wish := sp.spec(s.in(i))
 		for a := range m {
-			if wish[a] == 0 && (barred.has(a) || sp[a].step != 0) {
+			if wish[a].Stride == 0 && (barred.has(a) || sp[a].step != 0) {
 				wish[a] = unsplit
 			}
 		}
@@ -246,8 +264,8 @@ func (l *layout) choose(s site, results []mesh.Spec) (sp split) {
 // agree reports whether every operand has the share on a mesh axis, or can take it without moving.
 func (l *layout) agree(s site, axis int, sh share) bool {
 	for i, v := range s.In {
-		f, needed := l.of(v), sh.step*strideOf(s.in(i), sh.label)
-		if f.spec[axis] != needed && (f.spec[axis] != 0 || f.fixed) {
+		f, needed := l.of(v), sh.stripe(s.in(i))
+		if f.spec[axis] != needed && (f.spec[axis].Stride != 0 || f.fixed) {
 			return false
 		}
 	}
@@ -300,11 +318,11 @@ func (l *layout) check() error {
 // refines reports whether each shard of fine lies within the same rank's shard of coarse.
 func refines(fine, coarse mesh.Spec) bool { return common(fine, coarse) == coarse }
 
-// common keeps the strides that two specs share.
+// common keeps the stripes that two specs share.
 func common(x, y mesh.Spec) mesh.Spec {
 	for a := range x {
 		if x[a] != y[a] {
-			x[a] = 0
+			x[a] = mesh.Stripe{}
 		}
 	}
 	return x

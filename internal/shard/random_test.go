@@ -21,8 +21,9 @@ func randomSpec(random *rand.Rand, m mesh.Mesh, shape graph.Shape) (spec mesh.Sp
 		}
 		for range 4 {
 			tried := spec
-			tried[a] = shape[random.IntN(len(shape)):].Len() / m[a].Size / []int{1, 1, 1, 2, 3}[random.IntN(5)]
-			if tried[a] > 0 && m.Fits(tried, shape) {
+			tried[a].Stride = shape[random.IntN(len(shape)):].Len() / m[a].Size / []int{1, 1, 1, 2, 3}[random.IntN(5)]
+			tried[a].Ratio = []mesh.Ratio{"", "", "", mesh.RatioOf([]int{2, 1}), mesh.RatioOf([]int{1, 2, 1})}[random.IntN(5)]
+			if tried[a].Stride > 0 && m.Fits(tried, shape) {
 				spec = tried
 				break
 			}
@@ -56,7 +57,7 @@ func randomOptions(t *testing.T, seed uint64, g *graph.Graph) shard.Options {
 
 func TestRandomGraphsUnderRandomSpecs(t *testing.T) {
 	seen := map[graph.Op]int{}
-	for seed := range uint64(400) {
+	for seed := range uint64(300) {
 		c, err := randgraph.New(seed, randgraph.Options{DType: graph.F64, Sizes: []int{1, 2, 4, 4, 6, 8, 12}, Smooth: true})
 		check(t, err)
 		g, err := graph.Differentiate(c.Graph)

@@ -1,6 +1,7 @@
 package shard
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -12,6 +13,7 @@ import (
 type share struct {
 	label mesh.Label
 	step  int
+	ratio mesh.Ratio
 }
 
 // split says how one node's work is shared out, with a share for each mesh axis.
@@ -32,24 +34,26 @@ func (s axisSet) list() []int {
 	return axes
 }
 
-// strideOf returns the stride of a label in a tensor, or 0 if it lacks the label.
-func strideOf(factors []mesh.Factor, label mesh.Label) int {
-	stride := 1
-	for _, f := range slices.Backward(factors) {
-		if f.Label == label && label != mesh.Whole {
-			return stride
+func has(factors []mesh.Factor, label mesh.Label) bool {
+	return slices.ContainsFunc(factors, func(f mesh.Factor) bool { return f.Label == label })
+}
+
+// stripe is the stripe that a share gives a tensor; none if that lacks the label.
+func (sh share) stripe(factors []mesh.Factor) mesh.Stripe {
+	stride := sh.step
+	for i := len(factors) - 1; i >= 0 && stride != 0; i-- {
+		if factors[i].Label == sh.label {
+			return mesh.Stripe{Stride: stride, Ratio: cmp.Or(sh.ratio, factors[i].Ratio)}
 		}
-		stride *= f.Size
+		stride *= factors[i].Size
 	}
-	return 0
+	return mesh.Stripe{}
 }
 
 // spec is the spec that a tensor has under s.
 func (s split) spec(factors []mesh.Factor) (spec mesh.Spec) {
 	for a, sh := range s {
-		if sh.step != 0 {
-			spec[a] = sh.step * strideOf(factors, sh.label)
-		}
+		spec[a] = sh.stripe(factors)
 	}
 	return spec
 }
@@ -57,7 +61,7 @@ func (s split) spec(factors []mesh.Factor) (spec mesh.Spec) {
 // partial lists the mesh axes over which a result has yet to be reduced.
 func (s split) partial(factors []mesh.Factor) (axes axisSet) {
 	for a, sh := range s {
-		if sh.step != 0 && strideOf(factors, sh.label) == 0 {
+		if sh.step != 0 && !has(factors, sh.label) {
 			axes |= 1 << a
 		}
 	}
@@ -103,20 +107,23 @@ func (s site) out(i int) []mesh.Factor {
 
 // reduces reports whether no result has the label.
 func (s site) reduces(label mesh.Label) bool {
-	return !slices.ContainsFunc(s.rule.Out, func(f []mesh.Factor) bool { return strideOf(f, label) != 0 })
+	return !slices.ContainsFunc(s.rule.Out, func(f []mesh.Factor) bool { return has(f, label) })
 }
 
-// locate returns the share by which a mesh axis gives a tensor the stride, if there is one.
-func locate(factors []mesh.Factor, size, stride int) share {
-	if stride == 0 {
+// locate returns the share by which a mesh axis gives a tensor the stripe, if there is one.
+func locate(factors []mesh.Factor, size int, stripe mesh.Stripe) share {
+	if stripe.Stride == 0 {
 		return share{}
 	}
 	sizes := make([]int, len(factors))
 	for i, f := range factors {
+		if sh := (share{label: f.Label, step: f.Size / size}); f.Ratio != "" && f.Size%size == 0 && sh.stripe(factors) == stripe {
+			return sh
+		}
 		sizes[i] = f.Size
 	}
-	if i, step := mesh.Locate(sizes, size, stride); i >= 0 && factors[i].Label != mesh.Whole {
-		return share{factors[i].Label, step}
+	if i, step := stripe.Locate(sizes, size); i >= 0 && factors[i].Label != mesh.Whole && factors[i].Ratio == "" {
+		return share{factors[i].Label, step, stripe.Ratio}
 	}
 	return share{}
 }
@@ -126,10 +133,17 @@ func (s site) take(m mesh.Mesh, sp *split, axis int, sh share) bool {
 	if sh.step == 0 || sp[axis].step != 0 {
 		return false
 	}
+	// Attention and lookups compute with a rank's place in the whole, which a ratio would scramble.
+	if sh.ratio != "" && (s.Op == graph.Attention || s.Op == graph.AttentionGrad || s.indexes(sh.label)) {
+		return false
+	}
 	tried := *sp
 	tried[axis] = sh
 	fit := func(values []*graph.Value, factors [][]mesh.Factor) bool {
-		return slices.EqualFunc(values, factors, func(v *graph.Value, f []mesh.Factor) bool { return m.Fits(tried.spec(f), v.Shape) })
+		return slices.EqualFunc(values, factors, func(v *graph.Value, f []mesh.Factor) bool {
+			spec := tried.spec(f)
+			return m.Fits(spec, v.Shape) && (spec[axis].Stride == 0 || locate(f, m[axis].Size, spec[axis]) == sh)
+		})
 	}
 	if !fit(s.In, s.rule.In) || !fit(s.Out, s.rule.Out) {
 		return false
