@@ -41,12 +41,8 @@ func converters[T float](stored graph.DType) (load, store mover) {
 		return halves[T](mem.FromBF16, mem.ToBF16)
 	case graph.F16:
 		return halves[T](mem.FromF16, mem.ToF16)
-	case graph.E4M3:
-		return octets[T](mem.FromE4M3, mem.ToE4M3)
-	case graph.E5M2:
-		return octets[T](mem.FromE5M2, mem.ToE5M2)
-	case graph.E8M0:
-		return octets[T](mem.FromE8M0, mem.ToE8M0)
+	case graph.E4M3, graph.E5M2, graph.E8M0:
+		return octetMovers[T](octets[stored]())
 	default:
 		return cast[T, uint8], convert(func(x T) bool { return x != 0 })
 	}
