@@ -152,15 +152,17 @@ template <class P, class T> class Consumer {
         key = next_key;
       }
       const bool raised = weigh<true>(crossing);
+      // Only one warp may have raised its peaks, but all four must agree on whether a product adds.
       if constexpr (T::kPromoteTiles > 1) {
-        if (++held == T::kPromoteTiles || raised || crossing) promote();
+        if (++held == T::kPromoteTiles || crossing) promote();
       }
       if (crossing) {
         store(output, before, normalizer);
-      } else if (kPromotes) {
-        if (held == 0) owe(raised);
+      } else if (kPromotes && held == 0) {
+        owe(raised);
       } else if (raised) {
-        scale_rows(sums, softmax.shrink);
+        scale_rows(kPromotes ? recent : sums, softmax.shrink);
+        if constexpr (kPromotes) owed[0] *= softmax.shrink[0], owed[1] *= softmax.shrink[1];
       }
       begun = !crossing;
     }

@@ -22,10 +22,12 @@ var haystack = at.Case{Batch: 1, Heads: 1, Queries: 16, Keys: 1 << 17, Dim: 128,
 func hideNeedles(a *plan.Attention, n int) plantest.Memory {
 	m := plantest.Memory{}
 	q, k, v := m.Tensor(a.Q.Buffer), m.Tensor(a.K.Buffer), m.Tensor(a.V.Buffer)
-	for i := range n * a.Dim {
-		k.Set(i, kerneltest.Normal(1, i))
-		v.Set(i, kerneltest.Normal(2, i)+kerneltest.Normal(3, i%a.Dim))
-	}
+	kerneltest.Parallel(n, func(key int) {
+		for i := key * a.Dim; i < (key+1)*a.Dim; i++ {
+			k.Set(i, kerneltest.Normal(1, i))
+			v.Set(i, kerneltest.Normal(2, i)+kerneltest.Normal(3, i%a.Dim))
+		}
+	})
 	for query := range a.Queries {
 		for col := range a.Dim {
 			x := kerneltest.Normal(4, query*a.Dim+col)
@@ -38,14 +40,14 @@ func hideNeedles(a *plan.Attention, n int) plantest.Memory {
 	return m
 }
 
-// quantize adds to m the operands of narrow: those of wide, under current scaling.
-func quantize(m plantest.Memory, wide, narrow *plan.Attention) {
+// quantize adds to m the operands of narrow: the first n rows of those of wide, under current scaling.
+func quantize(m plantest.Memory, wide, narrow *plan.Attention, n int) {
 	for i, pair := range [][2]plan.Heads{{wide.Q, narrow.Q}, {wide.K, narrow.K}, {wide.V, narrow.V}} {
 		from, to, largest := m.Tensor(pair[0].Buffer), m.Tensor(pair[1].Buffer), 0.0
-		for j := range from.Len() {
+		for j := range min(n*wide.Dim, from.Len()) {
 			largest = max(largest, math.Abs(from.At(j)))
 		}
-		for j := range from.Len() {
+		for j := range min(n*wide.Dim, from.Len()) {
 			to.Set(j, from.At(j)*mem.MaxE4M3/largest)
 		}
 		m.Tensor(narrow.DescaleQ.Buffer).Set(i, largest/mem.MaxE4M3)
@@ -70,7 +72,7 @@ func TestNeedleInAHaystackOnGPU(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		quantize(m, wide, promoted)
+		quantize(m, wide, promoted, n)
 		for b, data := range m {
 			rig.Upload(b, data)
 		}
