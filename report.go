@@ -41,11 +41,15 @@ func (m *Machine) report() *Report {
 
 // Count is the number of nodes of an op after the fusions, such as
 // "residual_dropout_bias", "dual_gemm_glu" or "attention". "quantize" counts the
-// tensors that are cast to FP8.
-func (r *Report) Count(op string) int { return r.counts[graph.Op(op)] }
+// tensors that are cast to FP8. On a mesh, "all_reduce", "all_gather",
+// "reduce_scatter" and "exchange" count the collectives of one run.
+func (r *Report) Count(op string) int {
+	return r.counts[graph.Op(op)] + r.subject.Mesh.Count(graph.Op(op))
+}
 
 // String lists each fusion with its attributes, each near miss with its reason, each
-// choice between FP8 and BF16, and each host op.
+// choice between FP8 and BF16, and each host op. On a mesh it adds what is sharded,
+// and each collective with its bytes and its cause.
 func (r *Report) String() string {
 	var b strings.Builder
 	s := &r.subject
@@ -60,6 +64,7 @@ func (r *Report) String() string {
 	for _, choice := range s.FP8 {
 		fmt.Fprintln(&b, "fp8:", choice)
 	}
+	s.WriteMesh(&b)
 	for _, op := range s.Hosts {
 		fmt.Fprintf(&b, "host op: %q at %q\n", op.Name, op.Names)
 	}

@@ -28,7 +28,7 @@ func (s *Subject) WriteHTML(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	script, err := join("common.js", "graph.js", "steps.js", "memory.js", "kernels.js", "main.js")
+	script, err := join("common.js", "graph.js", "steps.js", "memory.js", "mesh.js", "kernels.js", "main.js")
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ type Node struct {
 	Op      graph.Op `json:"op"`
 	Attrs   string   `json:"attrs,omitempty"`
 	Types   []string `json:"types"`
+	Specs   []string `json:"specs,omitempty"` // of each result, if any is sharded
 	In      []int    `json:"in,omitempty"`
 	Names   []string `json:"names,omitempty"`
 	Output  bool     `json:"output,omitempty"`
@@ -22,7 +23,7 @@ type Node struct {
 // nodesOf lists g's nodes, each input just before its first user. The passes
 // build a new graph in every sweep, so only the user's names tie a node to a
 // remark; claims holds the remarks that mention each name.
-func nodesOf(g *graph.Graph, claims map[string][]int) []Node {
+func nodesOf(g *graph.Graph, claims map[string][]int, mesh *Mesh) []Node {
 	nodes := []Node{}
 	if g == nil {
 		return nodes
@@ -32,6 +33,7 @@ func nodesOf(g *graph.Graph, claims map[string][]int) []Node {
 	place = func(n *graph.Node) int {
 		if _, ok := places[n]; !ok {
 			node := describe(n, claims)
+			node.Specs = mesh.specs(n)
 			for _, v := range n.In {
 				node.In = append(node.In, place(v.Node))
 			}

@@ -28,6 +28,7 @@ type Summary struct {
 	Hosts     []HostOp `json:"hostOps,omitempty"`
 	Warnings  []string `json:"warnings,omitempty"`
 	FP8       []string `json:"fp8,omitempty"` // what runs in FP8, and why the rest does not
+	Mesh      *Mesh    `json:"mesh,omitempty"`
 }
 
 // HostOp is an op that runs on the host, through its own code.
@@ -57,6 +58,7 @@ type Profile struct {
 // Of describes a compilation. It fills in the summary's figures.
 func Of(c *engine.Compiled, target plan.Target, s Summary) Subject {
 	s.Launches, s.PeakBytes, s.FP8 = c.Plan.Launches(), c.Plan.PeakBytes(), c.Choices
+	s.Mesh = meshOf(c.Sharding, c.Plan)
 	for _, step := range c.Plan.Steps {
 		if host, ok := step.Work.(*plan.Host); ok {
 			s.Hosts = append(s.Hosts, HostOp{host.Name, step.Sources})
@@ -97,7 +99,7 @@ func (s *Subject) graphs() *Document {
 			claims[name] = append(claims[name], i)
 		}
 	}
-	d.Before, d.After = nodesOf(s.Before, claims), nodesOf(s.After, claims)
+	d.Before, d.After = nodesOf(s.Before, claims, nil), nodesOf(s.After, claims, s.Mesh)
 	d.closeRegions()
 	return d
 }

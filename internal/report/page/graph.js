@@ -152,7 +152,7 @@ function graphView() {
     for (const p of panes) p === pane ? p.mark((n) => n === node, how) : p.mark(shares);
     const links = (ids = []) => ids.slice(0, 40).map((i) => button("link", () => pick(pane, pane.nodes[i]), `${i} ${pane.nodes[i].op}`));
     details.replaceChildren(el("div",
-      el("div", el("b", `${node.id} ${node.op} `), visible(node.attrs ?? ""), el("span.dim", " " + node.types.join(" "))),
+      el("div", el("b", `${node.id} ${node.op} `), visible(node.attrs ?? ""), el("span.dim", " " + visible([...node.types, ...(node.specs ?? [])].join(" ")))),
       line("Nodes", chips(node.names)), line("Operands", links(node.in)), line("Users", links(node.users)),
       line("Remarks", remarksOf(node).map(explain)), showSteps(node.names)));
   }

@@ -4,6 +4,7 @@ const tabs = new Map([
   ["Graph", graphView],
   doc.steps.length > 0 && ["Steps", stepsView],
   doc.buffers.length > 0 && ["Memory", memoryView],
+  doc.mesh && ["Mesh", meshView],
   doc.kernels.length > 0 && ["CUDA", kernelsView],
 ].filter(Boolean).map(([name, build]) => [name, { build, button: button("tab", () => show(name), name) }]));
 
