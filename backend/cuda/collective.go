@@ -57,9 +57,7 @@ func (c *collective) Queue(s driver.Stream, at launch.Addresses) error {
 // operands hold, since the other ranks wait for the collectives in them.
 func (e *executable) drain(r *recording, first int) (err error) {
 	for i := first; e.peers != nil && i < len(e.segments) && err == nil; i++ {
-		if len(e.segments[i].tasks) > 0 {
-			err = e.device.card.Stream.Replay(&r.graphs[i])
-		}
+		err = e.launch(r, i)
 	}
 	return err
 }

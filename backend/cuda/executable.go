@@ -168,15 +168,25 @@ func (e *executable) playAll(r *recording, random philox.State, play player) err
 
 func (e *executable) replay(r *recording, segment int) error {
 	s := e.segments[segment]
-	if len(s.tasks) > 0 {
-		if err := e.device.card.Stream.Replay(&r.graphs[segment]); err != nil {
-			return err
-		}
+	if err := e.launch(r, segment); err != nil {
+		return err
 	}
 	if s.host == nil {
 		return nil
 	}
 	return e.runOnHost(s.host.Work.(*plan.Host))
+}
+
+// launch queues a segment's graph. One that may wait for other ranks is waited for here:
+// a later allocation would wait for it too, and might hold up NCCL's own threads.
+func (e *executable) launch(r *recording, segment int) error {
+	if len(e.segments[segment].tasks) == 0 {
+		return nil
+	}
+	if err := e.device.card.Stream.Replay(&r.graphs[segment]); err != nil || e.peers == nil {
+		return err
+	}
+	return e.device.card.Stream.Synchronize()
 }
 
 func (e *executable) runOnHost(h *plan.Host) error {

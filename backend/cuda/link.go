@@ -160,8 +160,7 @@ func (l *link) abort(cause error) {
 		l.broken = cause
 	}
 	for _, c := range l.comms {
-		// It returns only once the plans are closed, and its error would add nothing to the cause.
-		go func() { _ = l.device.card.Do(c.Abort) }()
+		c.Abort()
 	}
 	l.comms = nil
 }

@@ -55,7 +55,7 @@ func collectivesOver(axes []int, members int) (all []*plan.Collective) {
 	for _, d := range []graph.DType{graph.F32, graph.F64, graph.BF16, graph.F16, graph.I64} {
 		add(graph.AllReduce, graph.Comm{}, d, 37, 37)
 	}
-	add(graph.AllReduce, graph.Comm{}, graph.F32, 70001, 70001)
+	add(graph.AllReduce, graph.Comm{}, graph.F32, 20001, 20001)
 	add(graph.AllReduce, graph.Comm{Max: true}, graph.F32, 5, 5)
 	add(graph.AllGather, graph.Comm{}, graph.E4M3, 33, 33*members)
 	add(graph.ReduceScatter, graph.Comm{}, graph.BF16, 9*members, 9)

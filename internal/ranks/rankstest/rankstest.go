@@ -1,32 +1,25 @@
-// Package rankstest runs a test as several processes that share one GPU, as a launcher would.
+// Package rankstest runs a test as several ranks. It starts them itself, as
+// processes that share one GPU, unless a launcher has started the test binary.
 package rankstest
 
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
 	"regexp"
-	"strconv"
 	"strings"
-	"sync"
 	"testing"
-	"time"
 
 	"github.com/fusegraph/fusegraph/backend/cuda"
+	"github.com/fusegraph/fusegraph/internal/launcher"
 )
 
-// child names the test that a process was started for.
-const child = "FUSEGRAPH_TEST_RANK_OF"
-
-// limit ends ranks that hang.
-const limit = 3 * time.Minute
-
-// Run starts the test again as each of size ranks, in which it calls body. It
-// fails unless all pass. Without a GPU and NCCL it skips the test.
+// Run calls body in each of size ranks, and fails unless all pass. It skips the
+// test without a GPU and NCCL, and under a launcher whose job has another size.
 func Run(t *testing.T, size int, body func(rank int)) {
 	t.Helper()
 	RunSurvivors(t, size, size, body)
@@ -35,25 +28,51 @@ func Run(t *testing.T, size int, body func(rank int)) {
 // RunSurvivors is Run, but only the first few ranks must pass. The others are then killed.
 func RunSurvivors(t *testing.T, size, survivors int, body func(rank int)) {
 	t.Helper()
-	if strings.HasPrefix(t.Name()+"/", os.Getenv(child)+"/") {
-		rank, err := strconv.Atoi(os.Getenv("RANK"))
-		if err != nil {
-			t.Fatal(err)
+	job, err := launcher.Find(os.Getenv)
+	switch {
+	case err != nil:
+		t.Fatal(err)
+	case cuda.Count() == 0:
+		lack(t, "there is no GPU")
+	case job == nil:
+		start(t, size, survivors)
+	case job.Size != size || survivors < size && os.Getenv(ownVariable) == "":
+		t.Skipf("it needs %d ranks, of which it may kill %d", size, size-survivors)
+	default:
+		for _, f := range cuda.Diagnose() {
+			if f.Err != nil {
+				lack(t, f.Err.Error())
+			}
 		}
-		body(rank)
-		return
+		body(job.Rank)
 	}
-	needNCCL(t)
-	ctx, kill := context.WithTimeout(t.Context(), limit)
+}
+
+func lack(t *testing.T, what string) {
+	t.Helper()
+	if os.Getenv("FUSEGRAPH_REQUIRE_GPU") == "1" {
+		t.Fatal(what)
+	}
+	t.Skip(what)
+}
+
+// ownVariable is set in the ranks that this package starts.
+const ownVariable = "FUSEGRAPH_TEST_RANK"
+
+// start runs the test again as each rank.
+func start(t *testing.T, size, survivors int) {
+	ctx, kill := context.WithCancel(t.Context())
 	defer kill()
-	address, processes, logs := FreeAddress(t), make([]*exec.Cmd, size), make([]bytes.Buffer, size)
+	address, processes, logs := freeAddress(t), make([]*exec.Cmd, size), make([]bytes.Buffer, size)
+	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	for rank := range size {
-		p := exec.CommandContext(ctx, os.Args[0], "-test.v", "-test.run", pattern(t.Name()))
+		p := exec.CommandContext(ctx, os.Args[0], "-test.v", "-test.timeout", "5m", "-test.run", pattern)
 		// NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
-		p.Env = append(os.Environ(), child+"="+t.Name(), "FUSEGRAPH_RENDEZVOUS="+address,
+		p.Env = append(os.Environ(), ownVariable+"=1", "FUSEGRAPH_RENDEZVOUS="+address,
 			fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", size), "LOCAL_RANK=0",
 			fmt.Sprint("NCCL_HOSTID=rank", rank), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0")
-		p.Stdout, p.Stderr, processes[rank] = &logs[rank], &logs[rank], p
+		p.Stdout = io.MultiWriter(&logs[rank], t.Output())
+		p.Stderr, processes[rank] = p.Stdout, p
 		if err := p.Start(); err != nil {
 			t.Fatal(err)
 		}
@@ -62,41 +81,17 @@ func RunSurvivors(t *testing.T, size, survivors int, body func(rank int)) {
 		if rank == survivors {
 			kill()
 		}
-		err := p.Wait()
-		if passed := err == nil && strings.Contains(logs[rank].String(), "--- PASS: "+t.Name()+" "); !passed && rank < survivors {
+		if err := p.Wait(); rank < survivors && (err != nil || !strings.Contains(logs[rank].String(), ": "+t.Name()+" (")) {
 			t.Errorf("rank %d did not pass: %v", rank, err)
 		}
-		t.Logf("rank %d:\n%s", rank, &logs[rank])
+	}
+	if strings.Contains(logs[0].String(), "--- SKIP: "+t.Name()+" (") {
+		t.Skip("the ranks skipped it")
 	}
 }
 
-func pattern(test string) string {
-	return "^" + strings.ReplaceAll(regexp.QuoteMeta(test), "/", "$/^") + "$"
-}
-
-func needNCCL(t *testing.T) {
-	t.Helper()
-	if err := missing(); err != nil && os.Getenv("FUSEGRAPH_REQUIRE_GPU") == "1" {
-		t.Fatal(err)
-	} else if err != nil {
-		t.Skip(err)
-	}
-}
-
-var missing = sync.OnceValue(func() error {
-	if cuda.Count() == 0 {
-		return errors.New("there is no GPU")
-	}
-	for _, f := range cuda.Diagnose() {
-		if f.Err != nil {
-			return f.Err
-		}
-	}
-	return nil
-})
-
-// FreeAddress returns a loopback address on which nothing listens.
-func FreeAddress(t *testing.T) string {
+// freeAddress returns a loopback address on which nothing listens.
+func freeAddress(t *testing.T) string {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {

@@ -12,7 +12,7 @@ var api struct {
 	version, errorString, lastError, asyncError        dl.Func
 	uniqueID, initRank, split, abort, destroy          dl.Func
 	allReduce, allGather, reduceScatter, send, receive dl.Func
-	groupStart, groupEnd                               dl.Func
+	groupStart, groupEnd, flush                        dl.Func
 }
 
 var libraryPath string
@@ -44,6 +44,7 @@ var load = sync.OnceValue(func() error {
 		"ncclRecv":                 &api.receive,
 		"ncclGroupStart":           &api.groupStart,
 		"ncclGroupEnd":             &api.groupEnd,
+		"fflush":                   &api.flush, // of the C library that NCCL links
 	})
 })
 
@@ -57,8 +58,12 @@ func Version() (string, error) {
 	return fmt.Sprintf("%d.%d.%d, %s", v/10000, v/100%100, v%100, libraryPath), err
 }
 
+// flushLog writes out what NCCL_DEBUG has left in C's buffers, which Go does not do at exit.
+func flushLog() { api.flush.Call(0) }
+
 // failure describes an ncclResult_t other than success.
 func failure(code int32) error {
+	flushLog()
 	text := dl.GoString(api.errorString.Call(uintptr(code)))
 	if last := dl.GoString(api.lastError.Call(0)); last != "" {
 		text += ": " + last

@@ -5,6 +5,7 @@ package nccl
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
@@ -56,11 +57,21 @@ func (c *Comm) Err() error {
 	return failure(code)
 }
 
-// Abort makes the communicator's kernels exit. It returns once the CUDA graphs that hold them are destroyed.
-func (c *Comm) Abort() error { return call(&api.abort, c.handle) }
+// Abort makes the communicator's kernels exit. It needs no context, and does not
+// wait: the library's call returns only once the CUDA graphs that hold them are destroyed.
+func (c *Comm) Abort() {
+	flushLog()
+	go func() {
+		runtime.LockOSThread() // for good, since the library changes the thread's context
+		api.abort.Call(c.handle)
+	}()
+}
 
 // Destroy waits for what was sent to leave. No CUDA graph may hold the communicator's kernels.
-func (c *Comm) Destroy() error { return call(&api.destroy, c.handle) }
+func (c *Comm) Destroy() error {
+	defer flushLog()
+	return call(&api.destroy, c.handle)
+}
 
 // Values of ncclDataType_t and ncclRedOp_t.
 const (
