@@ -58,9 +58,7 @@ func roundE4M3(x float32) float32 { return mem.FromE4M3(mem.ToE4M3(x)) }
 func buildGatedFP8(n *net, s size) node {
 	x, w := n.codes("x", 1, s["m"], s["k"]), n.codes("w", 1/math.Sqrt(float64(s["k"])), 2*s["n"], s["k"])
 	y := n.gate(split(G.Must(G.Mul(x, G.Must(G.Transpose(w)))), s["n"], s["n"]))
-	q := mustQuantize(y, nn.QuantizeOptions{Scaling: nn.FixedScaling{Scale: n.factor(gatedScale)}})[0]
-	n.others = append(n.others, q.ScaleInv)
-	return q.Data
+	return mustQuantize(y, nn.QuantizeOptions{Scaling: nn.FixedScaling{Scale: n.factor(gatedScale)}})[0].Data
 }
 
 // mustQuantize returns the forms that the options ask for.

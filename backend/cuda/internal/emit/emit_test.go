@@ -48,6 +48,7 @@ func TestApproximatesOnlyWhatRoundingHides(t *testing.T) {
 		{[]graph.DType{graph.BF16}, graph.Neg, "= fast::coarse_tanh("},
 		{[]graph.DType{graph.BF16, graph.F16}, graph.Neg, "= fast::tanh("},
 		{[]graph.DType{graph.BF16, graph.F32}, graph.Neg, "= tanh("},
+		{[]graph.DType{graph.E4M3}, graph.RoundE4M3, "= fast::coarse_tanh("},
 		{[]graph.DType{graph.BF16}, graph.Floor, "= tanh("},
 	} {
 		b := emittest.Loop(2, 8, graph.BF16)
@@ -58,6 +59,18 @@ func TestApproximatesOnlyWhatRoundingHides(t *testing.T) {
 		if text := source(t, &b.Loop); !strings.Contains(text, c.want) {
 			t.Errorf("%s of tanh, stored as %v, lacks %q:\n%s", c.then, c.stores, c.want, text)
 		}
+	}
+}
+
+func TestScalesAreExactBesideAnApproximation(t *testing.T) {
+	b := emittest.Loop(2, 8, graph.BF16)
+	x := b.Load(b.Matrix(graph.BF16))
+	gated := b.Op(graph.Div, x, b.Op(graph.Exp, x))
+	scale := b.Op(graph.Div, b.Const(448), b.Load(b.Strided(graph.F32, 0, 0)))
+	b.Store(plan.AbsMax, b.Strided(graph.F32, 0, 0), gated)
+	text := source(t, b.Store(plan.Each, b.Matrix(graph.E5M2), b.Op(graph.Mul, gated, scale)))
+	if !strings.Contains(text, "r2 = fast::div(r0, r1);") || !strings.Contains(text, "r5 = r3 / r4;") {
+		t.Errorf("want the gate approximated and the scale exact:\n%s", text)
 	}
 }
 

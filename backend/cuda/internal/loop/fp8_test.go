@@ -160,7 +160,8 @@ func sameBytes(t *testing.T, rig *kerneltest.Rig, l *plan.Loop, recipe kernel.Re
 		for _, e := range elements {
 			want.Set(0, e.Value)
 			if have := got.Bytes[e.Index*size:][:size]; string(have) != string(want.Bytes) && (size == 1 || !math.IsNaN(e.Value) || !math.IsNaN(got.At(e.Index))) {
-				t.Fatalf("element %d in %v is %x, want %x for %v", e.Index, b.DType, have, want.Bytes, e.Value)
+				t.Errorf("element %d in %v is %x, want %x for %v", e.Index, b.DType, have, want.Bytes, e.Value)
+				break
 			}
 		}
 	}
