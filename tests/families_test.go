@@ -21,7 +21,7 @@ type family struct {
 	// build returns the result, which is differentiated if the kit has variables.
 	build     func(k *optest.Kit) *G.Node
 	precision fusegraph.Precision
-	ordered   bool     // run WithDeterministic
+	more      []fusegraph.Option
 	kernels   []string // parts of the kernels' source on Hopper
 }
 
@@ -57,10 +57,18 @@ func familyLookup(k *optest.Kit) *G.Node {
 	return must(G.ByIndices(k.Var(50, 40), k.Ints(list{3, 49, 3, 0, 17, 3, 49}, 7), 0))
 }
 
-func familyDecoding(k *optest.Kit) *G.Node {
-	cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: 2, KVHeads: 2, HeadSize: 64, Length: 1500})
-	accepted(err)
-	return must(cache.Attention(k.Data(2, 8, 1, 64), k.Data(2, 2, 1, 64), k.Data(2, 2, 1, 64), k.Ints(list{1400, 3}, 2), nn.AttentionOptions{}))
+func familyDecoding(fp8 bool) func(*optest.Kit) *G.Node {
+	return func(k *optest.Kit) *G.Node {
+		cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: 2, KVHeads: 2, HeadSize: 64, Length: 1500, FP8: fp8})
+		accepted(err)
+		return must(cache.Attention(k.Data(2, 8, 1, 64), k.Data(2, 2, 1, 64), k.Data(2, 2, 1, 64), k.Ints(list{1400, 3}, 2), nn.AttentionOptions{}))
+	}
+}
+
+var ordered = []fusegraph.Option{fusegraph.WithDeterministic()}
+
+func forced(s fusegraph.Scaling) []fusegraph.Option {
+	return []fusegraph.Option{fusegraph.ForceFP8(), fusegraph.WithScaling(s)}
 }
 
 var families = []family{
@@ -70,7 +78,7 @@ var families = []family{
 		return must(G.Add(must(G.Reshape(must(G.Transpose(short)), tensor.Shape{23100})), must(G.Sum(long, 0))))
 	}},
 	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
-	{name: "ordered lookup", build: familyLookup, ordered: true, kernels: []string{"scatter_in_order<"}},
+	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
 	{name: "portable product", build: familyGate(70, 45, 50), kernels: []string{"product<"}},
 	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"product<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
@@ -80,16 +88,19 @@ var families = []family{
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
-	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, ordered: true, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
+	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
-	{name: "decoding", build: familyDecoding, precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
+	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
+	{name: "FP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
+	{name: "MXFP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
+	{name: "FP8 attention", precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"attention_fp8.cuh"}, build: func(k *optest.Kit) *G.Node {
+		return must(nn.Attention(k.Data(1, 2, 300, 128), k.Data(1, 1, 300, 128), k.Data(1, 1, 300, 128), nn.AttentionOptions{MaskType: nn.Causal}))
+	}},
+	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }
 
 func (f family) options(more ...fusegraph.Option) []fusegraph.Option {
-	if f.ordered {
-		more = append(more, fusegraph.WithDeterministic())
-	}
-	return append(more, fusegraph.WithPrecision(f.precision), fusegraph.WithSeed(3))
+	return append(slices.Concat(more, f.more), fusegraph.WithPrecision(f.precision), fusegraph.WithSeed(3))
 }
 
 func (f family) start(t *testing.T, open optest.Opener) *optest.Trial {
@@ -114,7 +125,7 @@ func TestKernelFamilies(t *testing.T) {
 				got := f.start(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 					return machine(t, g, f.options(fusegraph.WithDevice("cuda"))...)
 				})
-				tolerance := map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.BF16: 2e-2}[f.precision]
+				tolerance := map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.BF16: 2e-2, fusegraph.FP8: 5e-2}[f.precision]
 				if d := distance(got.Value(t), want.Value(t)); !(d <= tolerance) {
 					t.Errorf("the value is off by %.2g", d)
 				}

@@ -76,8 +76,12 @@ func leakModel() *transformer {
 
 func TestMachinesLeaveNothingBehind(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		m := leakModel()
+		large, small, count := leakModel(), newRegression(t), 0
 		wantFlat(t, *lifetimes, func() *fusegraph.Machine {
+			m := small
+			if count++; count%3 == 1 {
+				m = regression{net: large.net, loss: large.loss, weights: large.weights}
+			}
 			vm, err := fusegraph.NewMachine(m.ExprGraph, device, fusegraph.WithResident(m.weights...))
 			check(t, err)
 			solver := fusegraph.NewAdamSolver()

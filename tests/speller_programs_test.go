@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"flag"
 	"fmt"
 
 	G "gorgonia.org/gorgonia"
@@ -8,7 +9,7 @@ import (
 
 // stack is a few patterns in a row. Each fuses or declines as it would alone.
 func (s *speller) stack() *G.Node {
-	x := s.weight(1, s.size(2, 3), s.size(5, 4, 7, 17), spelledHeads*s.size(3, 2, 4, 8))
+	x := s.data(s.size(2, 3), s.size(5, 4, 7, 17), s.size(3, 2, 4, 8))
 	for range s.size(1, 2, 2, 3) {
 		x = must(G.Sin(s.pattern(x)))
 	}
@@ -29,7 +30,18 @@ func (s *speller) tangles() *G.Node {
 
 func (s *speller) flawedData() *G.Node {
 	s.flawed = true
-	return s.weight(1, s.size(2, 1, 3), s.size(5, 1, 4, 7, 17), spelledHeads*s.size(3, 1, 2, 4, 8))
+	return s.data(s.size(2, 1, 3), s.size(5, 1, 4, 7, 17), s.size(3, 1, 2, 4, 8))
+}
+
+var oneShape = flag.String("shape", "", "give all random programs this batch,length,head size, so that they share GPU kernels")
+
+func (s *speller) data(batch, length, head int) *G.Node {
+	if *oneShape != "" {
+		if _, err := fmt.Sscanf(*oneShape, "%d,%d,%d", &batch, &length, &head); err != nil {
+			panic("-shape: " + err.Error())
+		}
+	}
+	return s.weight(1, batch, length, spelledHeads*head)
 }
 
 func (s *speller) size(options ...int) int {
