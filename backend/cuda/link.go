@@ -72,6 +72,10 @@ func (l *link) everyone() []int { return mesh.Mesh{{Size: l.job.Size}}.Group(0, 
 func (l *link) keep(group []int, c *nccl.Comm) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.broken != nil { // it was made too late
+		c.Abort()
+		return
+	}
 	l.comms = append(l.comms, communicator{c, group})
 }
 
@@ -167,10 +171,10 @@ func (l *link) abort(cause error) {
 
 func (l *link) Close(timeout time.Duration) error {
 	l.mu.Lock()
-	comms, broken := l.comms, l.broken
+	comms := l.comms
 	l.comms = nil
 	l.mu.Unlock()
-	if broken != nil { // that has been reported, and nothing is left to close
+	if comms == nil { // they were aborted, and the cause has been reported
 		return nil
 	}
 	return l.Within(timeout, func() (err error) {

@@ -74,7 +74,7 @@ func checkCollectives(t *testing.T, w *ranks.World, m mesh.Mesh, all []*plan.Col
 		c.In.Index, c.Out.Index, work, program.Inputs = i, i, append(work, c), append(program.Inputs, byRank(m, c.In.Len))
 		memory, err := ranks.Alloc(w.Device(m, byRank(m, c.Out.Len)), c.Out.DType, c.Out.Len*m.Size())
 		check(t, err)
-		defer memory.Free()
+		defer func() { check(t, memory.Free()) }()
 		args[2*i+1].Memory = memory
 	}
 	p := planOf(work...)

@@ -75,7 +75,7 @@ func TestRanksThatDisagree(t *testing.T) {
 
 		memory, err := ranks.Alloc(w.Device(pair, byRank(pair, 1+rank)), graph.F32, 4)
 		check(t, err)
-		defer memory.Free()
+		defer func() { check(t, memory.Free()) }()
 		wantError(t, memory.Download(make([]byte, 16)), "downloading different values")
 		if rank == 0 {
 			err = memory.Download(make([]byte, 16))
