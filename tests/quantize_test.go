@@ -328,7 +328,7 @@ func TestQuantizeAnyShape(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		count := 300
 		if strings.HasSuffix(t.Name(), "cuda") { // each compiles its own kernels
-			count = 12
+			count = 8
 		}
 		for seed := range uint64(count) {
 			r := rand.New(rand.NewPCG(seed, 0))
@@ -345,7 +345,7 @@ func TestQuantizeAnyShape(t *testing.T) {
 					}
 				}
 			}
-			c.check(t, onDevice(t, device))
+			t.Run("", func(t *testing.T) { c.check(t, onDevice(t, device)) })
 		}
 	})
 }

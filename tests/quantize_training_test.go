@@ -65,11 +65,13 @@ func TestQuantizedLayerTrainsAsOnTheTapeMachine(t *testing.T) {
 			}
 			eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 				for precision, tolerance := range map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.BF16: 2e-2} {
-					l := newQuantizedLayer(t, scaling)
-					run := onDevice(t, device, fusegraph.WithPrecision(precision))(l.ExprGraph, l.state...)
-					run()
-					run()
-					same(t, l.x, l.w, l.state, tolerance)
+					t.Run(precision.String(), func(t *testing.T) {
+						l := newQuantizedLayer(t, scaling)
+						run := onDevice(t, device, fusegraph.WithPrecision(precision))(l.ExprGraph, l.state...)
+						run()
+						run()
+						same(t, l.x, l.w, l.state, tolerance)
+					})
 				}
 			})
 			t.Run("Optimize", func(t *testing.T) {
