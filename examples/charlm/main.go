@@ -22,11 +22,17 @@ func main() {
 	steps := flag.Int("steps", 1500, "training steps")
 	device := flag.String("device", "auto", "auto, cpu, cuda or cuda:N")
 	bf16 := flag.Bool("bf16", false, "train in bfloat16")
+	fp8 := flag.Bool("fp8", false, "train with FP8 operands, though so small a model is faster without")
 	flag.Parse()
 	log.SetFlags(0)
 	opts := []fusegraph.Option{fusegraph.WithDevice(*device)}
-	if *bf16 {
+	switch {
+	case *bf16 && *fp8:
+		log.Fatal("give -bf16 or -fp8, not both")
+	case *bf16:
 		opts = append(opts, fusegraph.WithPrecision(fusegraph.BF16))
+	case *fp8:
+		opts = append(opts, fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8())
 	}
 	if _, err := train(os.Stdout, *steps, opts...); err != nil {
 		log.Fatal(err)
@@ -70,13 +76,17 @@ func train(out io.Writer, steps int, opts ...fusegraph.Option) (loss float32, er
 		return 0, err
 	}
 	defer func() { err = errors.Join(err, eval.Close()) }()
-	m.draw(corpus(r, 1<<12))
-	if err := eval.RunAll(); err != nil {
-		return 0, err
+	const batches = 32
+	unseen := corpus(r, 1<<15)
+	for range batches {
+		m.draw(unseen)
+		if err := eval.RunAll(); err != nil {
+			return 0, err
+		}
+		loss += m.loss.Value().Data().(float32) / batches
 	}
-	loss = m.loss.Value().Data().(float32)
 	sentence, err := m.complete(eval, "the yak met the bee. ")
-	log.Printf("held-out loss %.3f\n%s", loss, sentence)
+	log.Printf("held-out loss %.4f\n%s", loss, sentence)
 	return loss, err
 }
 

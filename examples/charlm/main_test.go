@@ -1,8 +1,12 @@
 package main
 
 import (
+	"io"
+	"os"
 	"strings"
 	"testing"
+
+	"github.com/fusegraph/fusegraph"
 )
 
 // Guessing uniformly costs 3.3 nats a character.
@@ -16,5 +20,25 @@ func TestItLearnsWithAllThreeFusions(t *testing.T) {
 		if !strings.Contains(out.String(), fusion+": fused") {
 			t.Errorf("%s did not fuse:\n%s", fusion, &out)
 		}
+	}
+}
+
+func TestFP8TrainsToWithinThreePercentOfBF16(t *testing.T) {
+	device, steps, recipes := "auto", 400, []fusegraph.Scaling{fusegraph.CurrentScaling}
+	if os.Getenv("FUSEGRAPH_REQUIRE_GPU") == "1" {
+		device, steps, recipes = "cuda", 1500, append(recipes, fusegraph.DelayedScaling, fusegraph.MXFP8)
+	}
+	want, err := train(io.Discard, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.BF16))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, scaling := range recipes {
+		t.Run(scaling.String(), func(t *testing.T) {
+			var out strings.Builder
+			loss, err := train(&out, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8(), fusegraph.WithScaling(scaling))
+			if t.Logf("loss %.4f, and %.4f in BF16", loss, want); err != nil || !(loss <= 1.03*want) || !strings.Contains(out.String(), "in e5m2 and e4m3") {
+				t.Errorf("error %v:\n%s", err, &out)
+			}
+		})
 	}
 }

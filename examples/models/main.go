@@ -21,12 +21,18 @@ func main() {
 	name := flag.String("model", "google/flan-t5-small", "a folder, or a Hugging Face name")
 	device := flag.String("device", "auto", "auto, cpu, cuda or cuda:N")
 	bf16 := flag.Bool("bf16", false, "compute in bfloat16")
+	fp8 := flag.Bool("fp8", false, "give every product and attention FP8 operands")
 	limit := flag.Int("tokens", 64, "the most tokens to generate")
 	flag.Parse()
 	log.SetFlags(0)
 	opts := []fusegraph.Option{fusegraph.WithDevice(*device)}
-	if *bf16 {
+	switch {
+	case *bf16 && *fp8:
+		log.Fatal("give -bf16 or -fp8, not both")
+	case *bf16:
 		opts = append(opts, fusegraph.WithPrecision(fusegraph.BF16))
+	case *fp8:
+		opts = append(opts, fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8())
 	}
 	lines, err := run(*name, flag.Args(), *limit, opts...)
 	if err != nil {
