@@ -71,6 +71,13 @@ func (r *Report) String() string {
 	for _, w := range s.Warnings {
 		fmt.Fprintln(&b, "warning:", w)
 	}
+	if s.Plan != nil && len(s.Plan.Preparations) > 0 {
+		launches := 0
+		for _, p := range s.Plan.Preparations {
+			launches += p.Launches()
+		}
+		fmt.Fprintf(&b, "up to %d more launches quantize resident inputs, in a run after they have changed\n", launches)
+	}
 	fmt.Fprintf(&b, "%d launches, %d host ops, %.1f MiB planned\n", r.Launches, r.HostOps, float64(r.PeakBytes)/(1<<20))
 	return b.String()
 }

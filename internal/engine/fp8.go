@@ -29,7 +29,7 @@ func (c *Compiled) optimize(g *graph.Graph, opts passes.Options, inputs []plan.P
 		c.Result, err = passes.Run(g, opts)
 		return err
 	}
-	pass := precision.Pass{Options: *s.FP8}
+	pass := precision.Pass{Options: *s.FP8, Recasts: s.Mesh != nil}
 	if t, ok := s.Target.(plan.Emulator); ok {
 		pass.Emulated = t.EmulatesFP8()
 	}

@@ -36,7 +36,9 @@ func (s *survey) delays(v *graph.Value) bool {
 }
 
 // reusable reports whether v is the user's own quantization, with one scale.
-func reusable(v *graph.Value) bool { return explicit(v) && len(viewed(v).Node.Axes) == 0 }
+func reusable(v *graph.Value) bool {
+	return viewed(v).Node.Op == graph.Dequantize && len(viewed(v).Node.Axes) == 0
+}
 
 func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit() }
 
@@ -81,11 +83,9 @@ func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 		return nil
 	}
 	for i, old := range n.In[:min(len(t.operands), len(in))] {
-		switch {
-		case !slices.Contains(t.node.In, old): // attention's gradient may take Q with the scale moved onto it
-		case c.inBlocks(t):
+		if c.inBlocks(t) {
 			in[i] = c.blocks(old, in[i], old.Rank()-1-min(i, 1))
-		default:
+		} else {
 			in[i] = c.perTensor(c.operand(old), in[i])
 		}
 	}

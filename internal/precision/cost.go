@@ -1,6 +1,7 @@
 package precision
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -10,8 +11,8 @@ import (
 
 // What an H100 does in a microsecond, running this compiler's kernels.
 const (
-	product16, product8     = 700e6, 1150e6 // operations
-	attention16, attention8 = 620e6, 800e6
+	product16, product8     = 760e6, 1250e6 // operations
+	attention16, attention8 = 680e6, 820e6
 	bandwidth               = 2.8e6 // bytes
 )
 
@@ -29,7 +30,7 @@ const (
 // choose settles which sites keep 16 bits.
 func (s *survey) choose() {
 	for _, t := range s.sites {
-		if t.kept = s.obstacle(t); t.kept == "" && !s.Force && !t.explicit() {
+		if t.kept = cmp.Or(t.kept, s.obstacle(t)); t.kept == "" && !s.Force && !t.explicit() {
 			t.kept = s.handicap(t)
 		}
 	}
@@ -137,7 +138,7 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	if training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
 		time += pass(3)
 	}
-	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] {
+	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
 		return time
 	}
 	if training && t.node.Op != graph.Attention { // a transposed copy

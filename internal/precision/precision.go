@@ -34,6 +34,8 @@ type Pass struct {
 	Emulated bool
 	// Steady says which inputs are quantized only when they have changed.
 	Steady []bool
+	// Recasts says that those are quantized in every run all the same.
+	Recasts bool
 
 	outputs int          // the graph's own
 	forward []int        // the outputs that depend on no gradient

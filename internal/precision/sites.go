@@ -78,7 +78,12 @@ func (s *survey) findSites(nodes []*graph.Node) {
 		case graph.Attention:
 			s.add(n, 3)
 		case graph.AttentionGrad:
-			s.siteOf[n] = s.siteOf[n.In[5].Node]
+			// It recomputes the scores, so it must read the very values that gave the log-sum-exp.
+			if t := s.siteOf[n.In[5].Node]; t != nil && !slices.Equal(n.In[:3], t.node.In[:3]) {
+				t.kept = "its scale is learned, so its gradient would see other scores"
+			} else {
+				s.siteOf[n] = t
+			}
 		case graph.Conv2D:
 			s.add(n, 0)
 		default:
@@ -133,7 +138,7 @@ func (s *survey) steady(v *graph.Value) bool {
 // format is E4M3 for what the forward pass has, and E5M2, with its wider range, for gradients.
 func (s *survey) format(root *graph.Value) graph.DType {
 	switch v := viewed(root); {
-	case explicit(root):
+	case v.Node.Op == graph.Dequantize:
 		return v.Node.Format
 	case s.forward[v]:
 		return graph.E4M3
