@@ -153,7 +153,7 @@ func choices(r *fusegraph.Report) []string {
 	return slices.DeleteFunc(strings.Split(r.String(), "\n"), func(line string) bool { return !strings.HasPrefix(line, "fp8: ") })
 }
 
-var wide = dims{batch: 2, length: 4096, heads: 16, kvHeads: 4, head: 128, ffn: 8192, window: 255, layers: 1, dropout: 0.1}
+var wide = dims{batch: 2, length: 4096, heads: 32, kvHeads: 8, head: 128, ffn: 8192, window: 255, layers: 1, dropout: 0.1}
 
 func TestFP8LayerPlanOnHopper(t *testing.T) {
 	for _, c := range []struct {
@@ -239,4 +239,44 @@ func TestBadFP8Options(t *testing.T) {
 		_, err := fusegraph.Explain(s.ExprGraph, opts...)
 		wantError(t, err, want)
 	}
+}
+
+// The second run adds to the gradients, and under delayed scaling has other scales.
+func TestFP8WithOtherOptions(t *testing.T) {
+	run := func(scaling fusegraph.Scaling, split func(*perceptron) []fusegraph.Option) (seen []list) {
+		p := newPerceptron(t)
+		m := machine(t, p.ExprGraph, forcedFP8(append(split(p), onCPU, fusegraph.WithScaling(scaling), fusegraph.WithSeed(3),
+			fusegraph.WithResident(p.weights...), fusegraph.BindDualValues(), fusegraph.WithNaNWatch())...)...)
+		check(t, m.RunAll())
+		check(t, m.RunAll())
+		check(t, m.Download())
+		for _, w := range p.weights {
+			seen = append(seen, gradient(t, w))
+		}
+		return seen
+	}
+	for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.DelayedScaling, fusegraph.MXFP8} {
+		want := run(scaling, func(*perceptron) []fusegraph.Option { return nil })
+		for _, split := range []func(*perceptron) []fusegraph.Option{(*perceptron).splitBatch, (*perceptron).splitWeights, (*perceptron).splitBoth} {
+			for i, got := range run(scaling, split) {
+				if e := distance(got, want[i]); !(e < 0.03) { // casts with other scales would differ by 0.07
+					t.Errorf("%v on a mesh: gradient %d is off by %.2g", scaling, i, e)
+				}
+			}
+		}
+	}
+}
+
+func TestOptimizeInFP8(t *testing.T) {
+	s := newScaledIdentity(1, -2, 0.3, 4)
+	gated := must(G.HadamardProd(must(G.Rectify(s.y)), must(G.Mul(s.x, s.input(list{1.0 / 32}, 32, 32)))))
+	o, err := fusegraph.Optimize(s.ExprGraph, forcedFP8(onCPU)...)
+	check(t, err)
+	defer o.Close()
+	vm := G.NewTapeMachine(o.Graph)
+	defer vm.Close()
+	check(t, vm.RunAll())
+	const third = 32.0 / 112
+	const mean = (3 + third) / 4
+	wantClose(t, "the gate", floats(t, o.Node(gated).Value())[:4], list{mean, 0, third * mean, 4 * mean}, 1e-6)
 }

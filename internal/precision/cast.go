@@ -14,7 +14,8 @@ const historyLen = 1024
 type caster struct {
 	*survey
 	b       *graph.Builder
-	casts   map[*graph.Value]fp8.Tensor // by the root, or for MXFP8 the operand, in the old graph
+	casts   map[*graph.Value]fp8.Tensor // with one scale, by the root in the old graph
+	codes   map[*graph.Value]bool       // all that were made
 	delayed []*delayed
 	states  []graph.Tensor
 }
@@ -100,7 +101,7 @@ func (c *caster) blocks(old, v *graph.Value, axis int) *graph.Value {
 		turn = func(x *graph.Value) *graph.Value { return c.b.Transpose(x) }
 	}
 	t := fp8.Recipe{Format: c.format(old)}.Blocks(c.b, turn(v), v.Rank()-1)
-	c.casts[old] = t
+	c.codes[t.Codes] = true
 	return turn(t.Dequantize(c.b))
 }
 
@@ -115,7 +116,7 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 			v = v.Node.In[0]
 		}
 		t = c.quantize(o.root, v)
-		c.casts[o.root] = t
+		c.casts[o.root], c.codes[t.Codes] = t, true
 	}
 	for _, n := range o.views {
 		t.Codes = c.b.With(n.Op, n.Attrs, t.Codes)

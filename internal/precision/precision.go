@@ -82,11 +82,11 @@ func (p *Pass) Finish(g *graph.Graph) (*Result, error) {
 	r := &Result{Choices: s.describe()}
 	var err error
 	r.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		c := &caster{survey: s, b: b, casts: map[*graph.Value]fp8.Tensor{}}
+		c := &caster{survey: s, b: b, casts: map[*graph.Value]fp8.Tensor{}, codes: map[*graph.Value]bool{}}
 		inputs := b.InputsLike(g)
 		c.openState()
 		outputs := b.Inline(g, inputs, c.replace)[:p.outputs:p.outputs]
-		r.States, r.Casts = c.states, len(c.casts)
+		r.States, r.Casts = c.states, len(c.codes)
 		return append(outputs, c.closeState()...)
 	})
 	return r, err
