@@ -257,9 +257,13 @@ func TestFP8WithOtherOptions(t *testing.T) {
 	}
 	for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.DelayedScaling, fusegraph.MXFP8} {
 		want := run(scaling, func(*perceptron) []fusegraph.Option { return nil })
-		for _, split := range []func(*perceptron) []fusegraph.Option{(*perceptron).splitBatch, (*perceptron).splitWeights, (*perceptron).splitBoth} {
+		splits := []func(*perceptron) []fusegraph.Option{(*perceptron).splitBatch, (*perceptron).splitWeights, (*perceptron).splitBoth}
+		if scaling == fusegraph.MXFP8 { // the others would cut its blocks
+			splits = splits[:1]
+		}
+		for _, split := range splits {
 			for i, got := range run(scaling, split) {
-				if e := distance(got, want[i]); !(e < 0.03) { // casts with other scales would differ by 0.07
+				if e := distance(got, want[i]); !(e < 0.03) {
 					t.Errorf("%v on a mesh: gradient %d is off by %.2g", scaling, i, e)
 				}
 			}
