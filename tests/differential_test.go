@@ -4,6 +4,8 @@ import (
 	"flag"
 	"math/rand/v2"
 	"os"
+	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -73,5 +75,28 @@ func TestDifferentialFloat64(t *testing.T) {
 func TestDifferentialFloat32(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		eachProgram(t, func(t *rapid.T, p spelling) { p.verify(t, tensor.Float32, device) })
+	})
+}
+
+// Any split of any inputs gives the same values, gradients and fusions.
+func TestDifferentialMesh(t *testing.T) {
+	eachProgram(t, func(t *rapid.T, p spelling) {
+		p.options = func(s *speller) []fusegraph.Option {
+			sizes := map[string]int{"a": 2, "b": rapid.IntRange(1, 3).Draw(t, "ranks on b")}
+			opts := []fusegraph.Option{fusegraph.WithMeshAxis("a", sizes["a"]), fusegraph.WithMeshAxis("b", sizes["b"])}
+			for _, w := range s.Inputs() {
+				axes, left := make([]string, w.Dims()), slices.Clone(w.Shape())
+				for _, name := range []string{"a", "b"} {
+					if at := rapid.IntRange(-2, w.Dims()-1).Draw(t, name+" splits "+w.Name()); at >= 0 && left[at]%sizes[name] == 0 {
+						axes[at], left[at] = strings.TrimPrefix(axes[at]+"+"+name, "+"), left[at]/sizes[name]
+					}
+				}
+				if strings.Join(axes, "") != "" {
+					opts = append(opts, fusegraph.WithSharding(w, axes...))
+				}
+			}
+			return opts
+		}
+		p.verify(t, tensor.Float64, fusegraph.WithDevice("cpu"))
 	})
 }

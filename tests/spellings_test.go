@@ -19,7 +19,8 @@ type spelling struct {
 	write        func(s *speller) *G.Node
 	choose       func() func(topic string, options []string) string // makes the same choices each time
 	grad, eval   bool
-	views, stock bool // as in a speller
+	views, stock bool                                // as in a speller
+	options      func(s *speller) []fusegraph.Option // may be nil
 }
 
 // build returns the program's speller, and a function that takes away what a run gave.
@@ -94,6 +95,9 @@ func (p spelling) verify(t tester, dt tensor.Dtype, device fusegraph.Option) {
 	}
 	p.views = true
 	s, results := p.build(t, dt)
+	if p.options != nil {
+		opts = append(opts, p.options(s)...)
+	}
 	report := runOnce(t, s.ExprGraph, opts...).Report()
 	tolerance := map[tensor.Dtype]float64{tensor.Float32: 5e-5, tensor.Float64: 1e-11}[dt]
 	for i, got := range results() {
