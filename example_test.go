@@ -69,3 +69,20 @@ func ExampleExplain() {
 	fmt.Println(r.Device, r.Launches, r.HostOps)
 	// Output: cuda:0 1 0
 }
+
+// The fused graph runs on Gorgonia's own machine.
+func ExampleOptimize() {
+	g := G.NewGraph()
+	x := matrix(g, "x", 1, 2, 3, 4)
+	gate, up := G.Must(G.Mul(x, matrix(g, "gate", 1, 0, 0, -1))), G.Must(G.Mul(x, matrix(g, "up", 2, 0, 0, 2)))
+	y := G.Must(G.HadamardProd(G.Must(G.Rectify(gate)), up))
+
+	o, err := fusegraph.Optimize(g)
+	check(err)
+	vm := G.NewTapeMachine(o.Graph)
+	check(vm.RunAll())
+	fmt.Println(o.Node(y).Value().Data(), o.Report.Count("dual_gemm_glu"))
+	check(vm.Close())
+	check(o.Close())
+	// Output: [2 0 18 0] 1
+}

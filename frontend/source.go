@@ -1,6 +1,8 @@
 // Package frontend translates Gorgonia graphs to the IR, moves values between
 // the two, and builds Gorgonia graphs with fused nodes. It is the only code that
 // reads Gorgonia's private fields.
+//
+// It serves this module alone, and may change in any release.
 package frontend
 
 import (

@@ -2,7 +2,8 @@
 // operations in single-assignment form, with a builder, a verifier, a text
 // form, automatic differentiation and a float64 reference interpreter.
 //
-// It knows nothing of Gorgonia or of devices.
+// It knows nothing of Gorgonia or of devices. Releases keep [Parse], [Graph.String]
+// and the text form; the rest serves this module, and may change.
 package graph
 
 import (

@@ -1,6 +1,8 @@
 // Package lower turns a graph into a plan: it groups elementwise work and
 // reductions into loops and product epilogues, turns views into strides, picks
 // storage types, and lays buffers out in one arena. It touches no device.
+//
+// It serves this module alone, and may change in any release.
 package lower
 
 import (

@@ -2,6 +2,8 @@
 // have kernels of their own, and then differentiates it.
 //
 // It knows nothing of Gorgonia or of devices.
+//
+// It serves this module alone, and may change in any release.
 package passes
 
 import (

@@ -1,5 +1,7 @@
 // Package cpu runs plans on the host's cores, with vector kernels chosen for the
 // processor at run time. Results do not depend on the number of threads.
+//
+// It serves this module alone, and may change in any release.
 package cpu
 
 import (

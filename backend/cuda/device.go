@@ -1,5 +1,7 @@
 // Package cuda runs plans on NVIDIA GPUs. It loads the driver, NVRTC and
 // cuBLASLt at run time, so it builds without cgo or a CUDA toolkit.
+//
+// It serves this module alone, and may change in any release.
 package cuda
 
 import (
