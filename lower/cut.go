@@ -30,6 +30,7 @@ type cutter struct {
 	converted  map[conversion]*stored
 	transposes map[transposition]*stored
 	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
+	left       leftOperand
 	pieces     []*piece
 	node       *graph.Node // the one being lowered
 }

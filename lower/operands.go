@@ -125,12 +125,34 @@ func (c *cutter) product(n *graph.Node) {
 	})
 	var operands [2]*expr
 	for i, v := range n.In {
-		operands[i] = c.operand(v, c.narrow(v.DType), func(e *expr) bool {
-			_, ok, simple := matrix(e.at, v.Type)
-			return simple || ok && convolution
-		})
+		d := c.narrow(v.DType)
+		read := func() *expr {
+			return c.operand(v, d, func(e *expr) bool {
+				_, ok, simple := matrix(e.at, v.Type)
+				return simple || ok && convolution
+			})
+		}
+		if i == 0 && !convolution {
+			operands[i] = c.left.load(v, d, read)
+		} else {
+			operands[i] = read()
+		}
 	}
 	c.addProduct(n, operands[0], operands[1]).product.TF32 = c.opts.TF32 && n.Out[0].DType == graph.F32
+}
+
+// leftOperand is the first operand of the last product. If the next has the same,
+// it shares any copy that was made, so that the two can still become one step.
+type leftOperand struct {
+	value *graph.Value
+	read  *expr
+}
+
+func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *expr {
+	if l.value != v || l.read.at.buffer.DType != d {
+		*l = leftOperand{v, read()}
+	}
+	return l.read
 }
 
 // addProduct adds the piece that multiplies two loads.

@@ -105,7 +105,8 @@ func (c *cutter) quantizedProduct(n *graph.Node) bool {
 	if !blocks && (!a.perTensor() || !b.perTensor()) {
 		return false
 	}
-	p := c.addProduct(n, c.alongK(n.In[0], a.codes, 2), c.alongK(n.In[1], b.codes, 1))
+	left := c.left.load(n.In[0], a.codes.at.buffer.DType, func() *expr { return c.alongK(n.In[0], a.codes, 2) })
+	p := c.addProduct(n, left, c.alongK(n.In[1], b.codes, 1))
 	p.product.Promote = c.opts.Promote
 	if blocks {
 		p.product.ScaleA, p.product.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
