@@ -45,6 +45,15 @@ func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 		sig.pinTypes(p)
 		c.Sharding, c.program.Plans = cmp.Or(c.Sharding, part), append(c.program.Plans, p)
 	}
+	// Watching makes a copy of the graph, with nodes added at its end, and reports show the original.
+	for i, v := range c.Graph.Inputs {
+		c.Sharding.Values[v] = c.Sharding.Inputs[i]
+	}
+	for i, n := range c.Graph.Nodes {
+		for k, v := range n.Out {
+			c.Sharding.Values[v] = c.Sharding.Values[g.Nodes[i].Out[k]]
+		}
+	}
 	c.Plan, c.program.Inputs = c.program.Plans[0], c.Sharding.Inputs
 	c.program.Fingerprint = ranks.Fingerprint(s.Fingerprint(g), c.Sharding.Inputs, c.Sharding.Outputs)
 	return nil

@@ -96,15 +96,28 @@ func (e *emitter) withHalo(v *graph.Value, spec mesh.Spec, w window) *graph.Valu
 func (e *emitter) returnHalo(grad *graph.Value, w window) *graph.Value {
 	n := w.queries.size
 	grad = e.pad(grad, rowAxis, w.skipped(), w.before+n+w.after)
-	var terms []*graph.Value
-	for _, h := range w.hops() {
-		terms = append(terms, e.pad(e.exchange(e.Slice(grad, rowAxis, h.to, 1, h.size), w, -h.shift, "returns the gradient of"), rowAxis, h.from, n))
+	hops, bounds := w.hops(), []int{0, n}
+	terms := make([]*graph.Value, len(hops))
+	for i, h := range hops {
+		terms[i] = e.exchange(e.Slice(grad, rowAxis, h.to, 1, h.size), w, -h.shift, "returns the gradient of")
+		bounds = append(bounds, h.from, h.from+h.size)
 	}
-	sum := terms[0]
-	for _, term := range terms[1:] {
-		sum = e.Op(graph.Add, sum, term)
+	// Each run of rows adds just the terms that reach it, which spares padding them.
+	bounds = slices.Compact(slices.Sorted(slices.Values(bounds)))
+	runs := make([]*graph.Value, len(bounds)-1)
+	for k, first := range bounds[:len(runs)] {
+		for i, h := range hops {
+			if first < h.from || first >= h.from+h.size {
+				continue
+			}
+			term := e.Slice(terms[i], rowAxis, first-h.from, 1, bounds[k+1]-first)
+			if runs[k] != nil {
+				term = e.Op(graph.Add, runs[k], term)
+			}
+			runs[k] = term
+		}
 	}
-	return sum
+	return e.Concat(rowAxis, runs...)
 }
 
 // pad lengthens an axis to size with zeros, of which start come first.
