@@ -2,6 +2,8 @@ package tests
 
 import (
 	"fmt"
+	"math"
+	"slices"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -109,5 +111,38 @@ func TestQuantizeOfZerosAlarmsNoWatch(t *testing.T) {
 		n := newNet(G.Float32)
 		must(nn.Dequantize(rowwise(t, n.input([]float64{0}, 2, 32), nn.E4M3, scaling(t))))
 		runOnce(t, n.ExprGraph, fusegraph.WithDevice("cpu"), fusegraph.WithNaNWatch(), fusegraph.WithInfWatch())
+	}
+}
+
+// The product of two descales may overflow or vanish where the result does neither.
+func TestQuantizedProductsOfExtremeTensors(t *testing.T) {
+	const size = 64
+	for name, scaling := range scalings {
+		t.Run(name, func(t *testing.T) {
+			eachMachine(t, func(t *testing.T, start starter) {
+				n := newNet(G.Float32)
+				x, w := n.unbound("x", size, size), n.unbound("w", size, size)
+				through := func(x *G.Node) *G.Node { return must(nn.Dequantize(rowwise(t, x, nn.E4M3, scaling(t)))) }
+				y := readOut(must(G.Mul(through(x), must(G.Transpose(through(w))))))
+				run := start(n.ExprGraph)
+				for _, c := range []struct{ x, w [2]float64 }{
+					{[2]float64{1e30, 0}, [2]float64{0, 1e30}},
+					{[2]float64{0, 0}, [2]float64{1e38, -1e38}},
+					{[2]float64{1e-44, 1e-44}, [2]float64{1e-44, 0}},
+					{[2]float64{1e30, 0}, [2]float64{1e-30, 1e-30}},
+					{[2]float64{1e-30, 1e-30}, [2]float64{0, -1e30}},
+				} {
+					check(t, G.Let(x, n.value(c.x[:], size, size)))
+					check(t, G.Let(w, n.value(c.w[:], size, size)))
+					for range 5 { // until a delayed scaling has forgotten the last case
+						run()
+					}
+					got, want := floats(t, y.value), float64(float32(size/2*(c.x[0]*c.w[0]+c.x[1]*c.w[1])))
+					if !(max(slices.Max(got)-want, want-slices.Min(got)) <= math.Abs(want)/8) {
+						t.Errorf("%v by %v: got from %v to %v, want %v", c.x, c.w, slices.Min(got), slices.Max(got), want)
+					}
+				}
+			})
+		})
 	}
 }
