@@ -47,7 +47,8 @@ template <class Cfg> struct alignas(16) StepScales {
     }
   }
 
-  // add scales the part of one block, whose corner in the tile is (row, col), into its sums.
+  // add scales the part of one block, whose corner in the tile is (row, col), into its sums. It takes
+  // one scale at a time: their product may overflow, which would turn a part of 0 into NaN.
   template <int N> FG_INLINE void add(float* sums, const float (&part)[N], int block, u32 row, int col) const {
     const float down[2] = {rows[block][row + lane_id() / 4], rows[block][row + lane_id() / 4 + 8]};
 #pragma unroll
@@ -55,7 +56,7 @@ template <class Cfg> struct alignas(16) StepScales {
       const float4 four = *reinterpret_cast<const float4*>(&cols[block][col + 2 * i + lane_id() % 4 * 4]);
       const float across[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[i + j] = fmaf(part[i + j], down[j / 2 % 2] * across[j / 4 * 2 + j % 2], sums[i + j]);
+      for (int j = 0; j < 8; ++j) sums[i + j] = fmaf(part[i + j] * down[j / 2 % 2], across[j / 4 * 2 + j % 2], sums[i + j]);
     }
   }
 };
