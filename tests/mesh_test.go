@@ -229,7 +229,9 @@ func TestMeshOptionsAreChecked(t *testing.T) {
 		_, err = fusegraph.Explain(p.ExprGraph, append(opts, onCPU)...)
 		wantError(t, err, want)
 	}
-	_, err := fusegraph.Optimize(p.ExprGraph, twoRanks)
+	_, err := fusegraph.NewMachine(p.ExprGraph, onCPU, fusegraph.WithMeshAxis("x", 1<<20))
+	wantError(t, err, "one process runs at most 1024")
+	_, err = fusegraph.Optimize(p.ExprGraph, twoRanks)
 	wantError(t, err, "WithMeshAxis means nothing to Optimize")
 }
 

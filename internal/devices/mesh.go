@@ -14,6 +14,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/ranks"
 )
 
+// maxInProcess bounds the ranks of one process, each of which has a plan and an arena.
+const maxInProcess = 1024
+
 // ChooseOnMesh is Choose for the ranks of m that this process runs. If it only
 // plans, it needs no launcher, and Choice.World is nil.
 func ChooseOnMesh(name, arch string, m mesh.Mesh, runs bool) (Choice, error) {
@@ -38,6 +41,8 @@ func ChooseOnMesh(name, arch string, m mesh.Mesh, runs bool) (Choice, error) {
 	case onGPU && m.Size() > 1:
 		err = fmt.Errorf("the mesh (%v) has %d ranks, but no launcher started this process, so the world size is 1. "+
 			`Start one process for each GPU with torchrun, mpirun or srun, or try the layout in one process with WithDevice("cpu")`, m, m.Size())
+	case m.Size() > maxInProcess:
+		err = fmt.Errorf("the mesh (%v) has %d ranks, and one process runs at most %d; Explain describes a mesh of any size", m, m.Size(), maxInProcess)
 	default:
 		c.World = worldOf(c.Device, m.Size(), nil)
 	}
