@@ -95,6 +95,30 @@ func TestRunsBesideTheTapeMachine(t *testing.T) {
 	}
 }
 
+func TestFP8TableExpectsMoreErrorThanBF16Has(t *testing.T) {
+	r := &report{cases: fp8Cases(), precision: fusegraph.FP8, ceilings: cards["NVIDIA H100 80GB HBM3"], found: []measurement{
+		{Case: "B1", Mode: forward, By: ours, Micros: 2000, Error: 6e-2},
+		{Case: "B1", Mode: forward, By: ownBF16, Micros: 2600, Error: 4e-3},
+		{Case: "Q1", Mode: forward, By: ours, Micros: 250, Error: 3e-2},
+		{Case: "Q6", Mode: forward, By: ours, Micros: 200, Error: 3e-2},
+		{Case: "N1", Mode: forward, By: ours, Micros: 250, Error: 3e-2},
+	}}
+	wantCells(t, r, "| bf16 2600 | 1.30 | 1.25 / 1.5 | must | 6.0e-02 / 4.0e-03 |", "| must | 3.0e-02 | 89% (2.68 TB/s) |", "| rate against Q6 | 0.73 |")
+}
+
+func wantCells(t *testing.T, r *report, cells ...string) {
+	t.Helper()
+	var out strings.Builder
+	if err := r.write(&out); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range cells {
+		if !strings.Contains(out.String(), want) {
+			t.Errorf("the table lacks %q:\n%s", want, &out)
+		}
+	}
+}
+
 func TestTableJudgesByTheFastestPeer(t *testing.T) {
 	r := &report{cases: gpuCases(), precision: fusegraph.BF16, ceilings: cards["NVIDIA H100 80GB HBM3"], found: []measurement{
 		{Case: "R1", Mode: forward, By: ours, Micros: 150, Error: 1e-3},
@@ -106,19 +130,11 @@ func TestTableJudgesByTheFastestPeer(t *testing.T) {
 		{Case: "D1", Mode: forward, By: ours, Micros: 210, Error: 1e-3},
 		{Case: "N2", Mode: forward, By: ours, Micros: 500, Error: 1e-3},
 	}}
-	var out strings.Builder
-	if err := r.write(&out); err != nil {
-		t.Fatal(err)
-	}
-	for _, want := range []string{
+	wantCells(t, r,
 		"| R1 | forward | 150 | compile 245 | 1.63 | 1.6 / 1.75 | must | 1.0e-03 / 1.0e-03 | 89% (2.68 TB/s) |",
 		"| compile 600, max-autotune failed, xla 550 | 1.10 | 1.03 / 1.15 | too inexact | 3.0e-03 / 1.0e-03 | 88% (696 TFLOP/s) |",
 		"| rate against G2 | 0.73 | 0.85 | below |",
 		"| 80% / 90% of ceiling | must | 1.0e-03 | 85% (2.56 TB/s) |",
 		"- G2 forward, max-autotune: timed out",
-	} {
-		if !strings.Contains(out.String(), want) {
-			t.Errorf("the table lacks %q:\n%s", want, &out)
-		}
-	}
+	)
 }

@@ -104,6 +104,7 @@ func fp8Cases() []benchCase {
 		sizes[c.name] = c.size
 	}
 	products, own := []string{"compile", "max-autotune"}, []string{ownBF16}
+	alone := map[string][]bar{forward: nil}
 	tensor, copying := size{"rows": 16384, "cols": 8192}, bars(nil, 0.85, 0.95)
 	return []benchCase{
 		{"G1", &gatedFP8, sizes["G1"], bars(products, 1.05, 1.25), ""},
@@ -116,7 +117,6 @@ func fp8Cases() []benchCase {
 		{"B1", &transformer, sizes["B1"], bars(own, 1.25, 1.5, 0, 0), ""},
 		{"D1", &cachedFP8, sizes["D1"], bars(own, 0, 0), ""},
 		{"D2", &cachedFP8, sizes["D2"], bars(own, 0, 0), ""},
-		{"N2", &gatedFP8, sizes["N2"], map[string][]bar{forward: nil}, "G2"},
 		{"Q1", quantizing(current, nn.Rowwise), tensor, copying, ""},
 		{"Q2", quantizing(current, nn.Colwise), tensor, copying, ""},
 		{"Q3", quantizing(current, nn.Both), tensor, copying, ""},
@@ -126,6 +126,9 @@ func fp8Cases() []benchCase {
 		{"Q7", quantizing(blocks, nn.Rowwise), tensor, copying, ""},
 		{"Q8", quantizing(blocks, nn.Colwise), tensor, copying, ""},
 		{"Q9", quantizing(blocks, nn.Both), tensor, copying, ""},
+		{"N1", quantizing(delayed, nn.Both), size{"rows": 15000, "cols": 8200}, alone, "Q6"},
+		{"N2", &gatedFP8, sizes["N2"], alone, "G2"},
+		{"N3", &attentionFP8, heads(1, 32, 8, 16000, 128, 3777, 0), alone, "A1"},
 	}
 }
 

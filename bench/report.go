@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -150,8 +151,7 @@ func (r *report) beside(c benchCase, m measurement) []string {
 		return cells
 	}
 	rate := func(c benchCase, m measurement) float64 {
-		operations, _ := r.work(c, m.Mode)
-		return operations / m.Micros
+		return cmp.Or(r.work(c, m.Mode)) / m.Micros
 	}
 	ratio := rate(c, m) / rate(r.cases[slices.IndexFunc(r.cases, func(n benchCase) bool { return n.name == c.near })], base)
 	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, bar{must: nearShare, aim: 1})
