@@ -210,7 +210,7 @@ func init() {
 			return []*Value{b.With(Overwrite, n.Attrs, dy[0], b.Fill(rows.Type, 0), n.In[2]), b.where(b.Broadcast(each, rows.Shape), taken)}
 		},
 		shard: func(n *Node) *mesh.Rule {
-			table := byAxis(n.In[0], n.Axes...)
+			table := byAxis(n.In[0])
 			return ruleOf(table, table, byAxis(n.In[1], n.Axes...), byAxis(n.In[2], 0))
 		},
 	}

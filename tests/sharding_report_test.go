@@ -46,6 +46,7 @@ func TestCollectivesOfALayer(t *testing.T) {
 		{layout{dp: 2, stored: true}, true, [4]int{5, 5, 5}},
 		{layout{tp: 4}, false, [4]int{2}},
 		{layout{tp: 4}, true, [4]int{4}},
+		{layout{tp: 8}, false, [4]int{2, 2}}, // two ranks share each KV head
 		{layout{tp: 4, scattered: true}, false, [4]int{0, 2, 2}},
 		{layout{sp: 4}, false, [4]int{3: 2}},
 		{layout{sp: 8}, true, [4]int{1 + weightsPerLayer, 0, 0, 8}},
@@ -86,7 +87,7 @@ func TestCommunicationOfB1(t *testing.T) {
 	page, err := os.ReadFile("../docs/sharding.md")
 	check(t, err)
 	for _, l := range []layout{
-		{dp: 8}, {dp: 8, stored: true}, {dp: 2, tp: 4}, {dp: 2, sp: 4},
+		{dp: 8}, {dp: 8, stored: true}, {dp: 2, tp: 4}, {dp: 1, tp: 8}, {dp: 2, sp: 4},
 		{dp: 64}, {dp: 64, stored: true}, {dp: 16, tp: 4}, {dp: 16, sp: 4}, {dp: 4, sp: 4, tp: 4},
 	} {
 		d := b1

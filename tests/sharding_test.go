@@ -164,7 +164,7 @@ func TestShardedTrainingIsAsAccurate(t *testing.T) {
 	for name, opts := range map[string][]fusegraph.Option{"BF16": {fusegraph.WithPrecision(fusegraph.BF16)}, "FP8": forcedFP8()} {
 		opts = slices.Clip(append(opts, onCPU))
 		alone := worst(newSequenceModel(tensor.Float32, d, true).trained(t, learnRate, opts...), exact)
-		for _, l := range []layout{{sp: 4}, {dp: 2, sp: 2, tp: 2, stored: true}, {tp: 2, scattered: true}} {
+		for _, l := range []layout{{sp: 4}, {tp: 4}, {dp: 2, sp: 2, tp: 2, stored: true}, {tp: 2, scattered: true}} {
 			t.Run(name+" "+l.String(), func(t *testing.T) {
 				m := newSequenceModel(tensor.Float32, d, true)
 				wantNear(t, m.trained(t, learnRate, append(opts, l.options(m)...)...), exact, 1.25*alone)
@@ -211,4 +211,31 @@ func TestShardedAttention(t *testing.T) {
 		checkSplitSequence(t, optest.Attention{Options: nn.AttentionOptions{Window: window, Dropout: 0.25}}, device)
 		checkSplitSequence(t, optest.Attention{ALiBi: true, Options: nn.AttentionOptions{Window: window, MaskType: nn.Padding, Layout: nn.BSHD}}, device)
 	})
+}
+
+func TestDecodingWithAShardedCache(t *testing.T) {
+	for _, d := range optest.Decodings() {
+		for _, axes := range [][]string{{"x"}, {"", "", "x"}} {
+			t.Run(fmt.Sprint(d.Name, axes), func(t *testing.T) {
+				d.Check(t, G.Float64, 4, 1e-12, func(g *G.ExprGraph, cache G.Nodes) G.VM {
+					opts := []fusegraph.Option{onCPU, twoRanks, fusegraph.WithResident(cache...)}
+					for _, n := range cache {
+						opts = append(opts, fusegraph.WithSharding(n, axes...))
+					}
+					m := machine(t, g, opts...)
+					if r := m.Report(); r.Count("all_gather") != strings.Count(r.String(), "an output is wanted") {
+						t.Errorf("the cache is gathered:\n%v", r)
+					}
+					return m
+				})
+			})
+		}
+	}
+}
+
+func TestABadIndexIntoAShardedTable(t *testing.T) {
+	n := newNet(tensor.Float32)
+	table := n.random(1, 4, 3)
+	must(G.ByIndices(table, G.NodeFromAny(n.ExprGraph, tensor.New(tensor.WithBacking([]int{1, 9}))), 0))
+	wantError(t, machine(t, n.ExprGraph, onCPU, twoRanks, fusegraph.WithSharding(table, "x")).RunAll(), "index 9 is outside [0, 4)")
 }

@@ -37,6 +37,11 @@ func (e *emitter) attention(s site, sp split) {
 			in[i] = e.get(v, spec)
 		}
 	}
+	held := in[keyOperand].Dim(headAxis)
+	heads := e.kvHeadsOf(s, sp, held)
+	for _, k := range []int{keyOperand, valueOperand} {
+		in[k] = e.Slice(in[k], headAxis, heads.first, 1, heads.size)
+	}
 	if s.Extra&graph.Padded != 0 {
 		in[extras] = e.lengthsIn(in[extras], w.queries, s.In[0].Dim(rowAxis))
 		in[extras+1] = e.lengthsIn(in[extras+1], w.keys, s.In[keyOperand].Dim(rowAxis))
@@ -50,9 +55,9 @@ func (e *emitter) attention(s site, sp split) {
 		e.number(&a, s.In[maskOperand].Type, scores.spec, w.keys)
 	}
 	out := slices.Clone(e.like(s.Node, a, in...))
-	if halo && s.Op == graph.AttentionGrad {
+	if s.Op == graph.AttentionGrad {
 		for _, k := range []int{keyOperand, valueOperand} {
-			if e.of(s.Out[k]).uses > 0 {
+			if out[k] = e.pad(out[k], headAxis, heads.first, held); halo && e.of(s.Out[k]).uses > 0 {
 				out[k] = e.returnHalo(out[k], w)
 			}
 		}
@@ -73,7 +78,8 @@ func withWholeKeys(s site) site {
 			rule.Out[k] = rule.In[k]
 		}
 	}
-	return site{s.Node, &rule}
+	s.rule = &rule
+	return s
 }
 
 // number makes a shard draw the dropout mask of the whole attention.

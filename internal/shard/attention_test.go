@@ -24,6 +24,9 @@ func TestAttentionLayouts(t *testing.T) {
 	run(t, []example{
 		{name: "batch and heads", mesh: "dp=2 tp=2", inputs: inputs("dp,tp", "[2,2,12,3]"), body: body(""), out: "(dp,tp,-,-) (dp,tp,-,-)"},
 		{name: "one KV head", mesh: "tp=2", inputs: inputs("-,tp", "[2,1,12,3]"), body: body(""), out: "(-,tp,-,-) (-,-,-,-)", collectives: "all_reduce/tp[2,1,12,3]"},
+		{name: "more ranks than KV heads", mesh: "tp=4", inputs: inputs("-,tp", "[2,2,12,3]"), body: body(""), out: "(-,tp,-,-) (-,-,-,-)", collectives: "all_reduce/tp[2,2,12,3]"},
+		{name: "and a halo", mesh: "sp=2 tp=4", inputs: inputs("-,tp,sp", "[2,2,12,3]"), body: body("window=(1,0)"), out: "(-,tp,sp,-) (-,-,sp,-)",
+			collectives: "exchange/sp[2,2,1,3] exchange/sp[2,2,1,3] exchange/sp[2,2,1,3] all_reduce/tp[2,2,6,3]"},
 		{name: "a halo", mesh: "sp=3", inputs: inputs("-,-,sp", "[2,2,12,3]"), body: body("window=(3,0)"), out: sp,
 			collectives: "exchange/sp[2,2,3,3] exchange/sp[2,2,3,3] exchange/sp[2,2,3,3]", cause: "3 before and 0 after"},
 		{name: "a wide halo on both sides", mesh: "sp=3", inputs: inputs("-,-,sp", "[2,2,12,3]"), body: body("window=(5,2)"), out: sp,

@@ -44,14 +44,15 @@ func (e *emitter) emit() []*graph.Value {
 	}
 	for i, s := range e.sites {
 		e.Names, e.need = s.Names, e.needOf(s)
+		rows, indexes := s.indexed()
 		switch sp := e.splits[i]; {
 		case s.Op == graph.Score || s.Op.Class() == graph.Elementwise && slices.ContainsFunc(s.In, func(v *graph.Value) bool { return e.scored[v] }):
 			e.scored[s.Out[0]] = true
 		case e.carry(s, sp), rebuilt(s.Node):
-		case s.Op == graph.Attention || s.Op == graph.AttentionGrad:
+		case s.attends():
 			e.attention(s, sp)
-		case s.Op == graph.Gather || s.Op == graph.Scatter:
-			e.indexed(s, sp)
+		case indexes:
+			e.lookUp(s, sp, rows)
 		default:
 			e.define(s, sp, e.apply(s, sp, e.operands(s, sp))...)
 		}
@@ -164,7 +165,7 @@ func (e *emitter) move(v *graph.Value, from piece, to mesh.Spec) *graph.Value {
 }
 
 func (e *emitter) rebuild(v *graph.Value, spec mesh.Spec) *graph.Value {
-	s := site{v.Node, v.Node.Sharding()}
+	s := e.sites[e.siteOf[v.Node]]
 	sp := s.giving(e.Mesh, spec)
 	if coarse := sp.spec(s.out(0)); coarse != spec {
 		return e.cut(e.get(v, coarse), v.Shape, coarse, spec)

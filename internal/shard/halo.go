@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/mesh"
 )
 
-// span is a range of rows of the whole sequence.
+// span is a range of rows or of heads.
 type span struct{ first, size int }
 
 // window says which rows of an attention one rank works on.
@@ -57,8 +57,8 @@ func (w window) hops() []hop {
 	return hops
 }
 
-// skipped is the number of the halo's rows that lie before the sequence's start.
-func (w window) skipped() int { return w.keys.first - (w.queries.first - w.before) }
+// outside is the number of the halo's rows that lie before the sequence's start.
+func (w window) outside() int { return w.keys.first - (w.queries.first - w.before) }
 
 func (e *emitter) exchange(x *graph.Value, w window, shift int, what string) *graph.Value {
 	if shift == 0 {
@@ -87,7 +87,7 @@ func (e *emitter) withHalo(v *graph.Value, spec mesh.Spec, w window) *graph.Valu
 		for _, h := range w.hops() {
 			parts = append(parts, e.exchange(e.Slice(own, rowAxis, h.from, 1, h.size), w, h.shift, "fetches"))
 		}
-		e.halos[key] = e.Slice(e.Concat(rowAxis, parts...), rowAxis, w.skipped(), 1, w.keys.size)
+		e.halos[key] = e.Slice(e.Concat(rowAxis, parts...), rowAxis, w.outside(), 1, w.keys.size)
 	}
 	return e.halos[key]
 }
@@ -95,7 +95,7 @@ func (e *emitter) withHalo(v *graph.Value, spec mesh.Spec, w window) *graph.Valu
 // returnHalo is the transpose of withHalo: it sends the gradients of the halo to their owners, who add them.
 func (e *emitter) returnHalo(grad *graph.Value, w window) *graph.Value {
 	n := w.queries.size
-	grad = e.pad(grad, rowAxis, w.skipped(), w.before+n+w.after)
+	grad = e.pad(grad, rowAxis, w.outside(), w.before+n+w.after)
 	hops, bounds := w.hops(), []int{0, n}
 	terms := make([]*graph.Value, len(hops))
 	for i, h := range hops {

@@ -116,10 +116,14 @@ func cut(m mesh.Mesh, whole []float64, spec mesh.Spec, rank int) []float64 {
 	return mem.As[float64](out)
 }
 
+func near(got, want float64) bool {
+	return got == want || math.Abs(got-want) <= 1e-11*max(1, math.Abs(want)) || math.IsNaN(got) && math.IsNaN(want)
+}
+
 // verify runs every rank's part of g in the interpreter, compares each shard of each
 // output with the unsharded result, and returns rank 0's part.
 func verify(g *graph.Graph, inputs [][]float64, opts shard.Options) (*shard.Result, error) {
-	const seed, run, tolerance = 7, 3, 1e-11
+	const seed, run = 7, 3
 	var parts []*shard.Result
 	var shards [][]float64
 	for opts.Rank = range opts.Mesh.Size() {
@@ -148,9 +152,7 @@ func verify(g *graph.Graph, inputs [][]float64, opts shard.Options) (*shard.Resu
 	}
 	for k, shard := range got {
 		rank, i := k/len(want), k%len(want)
-		if !slices.EqualFunc(shard, cut(opts.Mesh, want[i], parts[0].Outputs[i], rank), func(x, y float64) bool {
-			return x == y || math.Abs(x-y) <= tolerance*max(1, math.Abs(y)) || math.IsNaN(x) && math.IsNaN(y)
-		}) {
+		if !slices.EqualFunc(shard, cut(opts.Mesh, want[i], parts[0].Outputs[i], rank), near) {
 			return nil, fmt.Errorf("output %d is wrong on rank %d, whose graph is\n%v", i, rank, parts[rank].Graph)
 		}
 	}

@@ -36,7 +36,7 @@ func imported(t *testing.T, build func(*optest.Kit) (*G.Node, error)) (g *graph.
 func verifyEachAxis(t *testing.T, g *graph.Graph, inputs [][]float64, input int) (collectives []shard.Collective) {
 	shape := g.Inputs[input].Shape
 	for axis, size := range shape {
-		for _, ranks := range []int{2, 3} {
+		for _, ranks := range []int{2, 3, 4} {
 			if size%ranks != 0 {
 				continue
 			}

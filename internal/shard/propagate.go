@@ -75,7 +75,7 @@ func propagate(g *graph.Graph, opts Options) (*layout, error) {
 		f.spec, f.fixed = spec, true
 	}
 	for i, n := range g.Nodes {
-		l.sites, l.siteOf[n] = append(l.sites, site{n, cmp.Or(rules[n], n.Sharding())}), i
+		l.sites, l.siteOf[n] = append(l.sites, site{Node: n, rule: cmp.Or(rules[n], n.Sharding())}), i
 		for _, v := range n.In {
 			f := l.of(v)
 			f.uses, f.user = f.uses+1, n
@@ -130,6 +130,12 @@ func merged(m mesh.Mesh, spec, more mesh.Spec, shape graph.Shape) mesh.Spec {
 
 func (l *layout) forward() {
 	for i, s := range l.sites {
+		if s.attends() && s.rule != nil && s.only == (share{}) {
+			if sh, ok := s.sharesKVHeads(l.opts.Mesh, l.of(s.In[0]).spec); ok {
+				s = s.withWholeKVHeads(sh)
+				l.sites[i] = s
+			}
+		}
 		results := make([]mesh.Spec, len(s.Out))
 		for k, v := range s.Out {
 			if !rebuilt(s.Node) {
@@ -297,7 +303,7 @@ func (l *layout) ranked(s site, axis int, offers []share, reduces bool) []share 
 	for k, i := range keepers {
 		kept[k] = offers[i]
 	}
-	return kept
+	return slices.Compact(kept)
 }
 
 // check returns an error for the first node whose rule refuses the spec of its operand.

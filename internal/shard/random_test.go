@@ -1,11 +1,18 @@
 package shard_test
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/devices"
+	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/randgraph"
 	"github.com/fusegraph/fusegraph/internal/shard"
 	"github.com/fusegraph/fusegraph/passes"
@@ -57,9 +64,8 @@ func randomOptions(t *testing.T, seed uint64, g *graph.Graph) shard.Options {
 
 func TestRandomGraphsUnderRandomSpecs(t *testing.T) {
 	seen := map[graph.Op]int{}
-	for seed := range uint64(300) {
-		c, err := randgraph.New(seed, randgraph.Options{DType: graph.F64, Sizes: []int{1, 2, 4, 4, 6, 8, 12}, Smooth: true})
-		check(t, err)
+	for seed := range uint64(200) {
+		c := randomCase(t, seed)
 		g, err := graph.Differentiate(c.Graph)
 		check(t, err)
 		if seed%2 == 0 {
@@ -82,4 +88,77 @@ func TestRandomGraphsUnderRandomSpecs(t *testing.T) {
 		}
 	}
 	t.Log(seen)
+}
+
+// runOnCPU lowers every rank's part of a case, runs them together, and returns the outputs.
+func runOnCPU(t *testing.T, c randgraph.Case, opts shard.Options, random philox.State) []graph.Tensor {
+	on, err := devices.ChooseOnMesh("cpu", "", opts.Mesh, true)
+	check(t, err)
+	on.World.Hold()
+	defer func() { check(t, on.World.Release()) }()
+	settings := &engine.Settings{Device: on.Device, World: on.World, Target: on.Target, Mesh: opts.Mesh}
+	compiled, err := engine.Compile(c.Graph, settings, engine.Signature{Specs: opts.Inputs}, nil)
+	check(t, err)
+	defer func() { check(t, compiled.Close()) }()
+	var outputs []graph.Tensor
+	for _, v := range c.Graph.Outputs {
+		outputs = append(outputs, graph.NewTensor(v.Type, nil))
+	}
+	check(t, compiled.Run(func(r engine.Role, _ *plan.Buffer) (backend.Arg, error) {
+		if r.Output {
+			return backend.Arg{Host: outputs[r.Index].Bytes}, nil
+		}
+		return backend.Arg{Host: graph.NewTensor(c.Graph.Inputs[r.Index].Type, c.Inputs[r.Index]).Bytes}, nil
+	}, random))
+	return outputs
+}
+
+func TestRandomGraphsOnTheCPU(t *testing.T) {
+	for seed := range uint64(150) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			c, random := randomCase(t, seed+1e6), philox.State{Seed: seed}
+			want, err := graph.Eval(c.Graph, c.Inputs, random.Seed, random.Run)
+			check(t, err)
+			opts := randomOptions(t, seed, c.Graph)
+			for i, got := range runOnCPU(t, c, opts, random) {
+				if !slices.EqualFunc(got.Float64s(), want[i], near) {
+					t.Errorf("output %d is wrong under %v in\n%v", i, opts, c.Graph)
+				}
+			}
+		})
+	}
+}
+
+func randomCase(t *testing.T, seed uint64) randgraph.Case {
+	c, err := randgraph.New(seed, randgraph.Options{DType: graph.F64, Sizes: []int{1, 2, 4, 4, 6, 8, 12}, Smooth: true})
+	check(t, err)
+	return c
+}
+
+// Randgraph seldom cuts a tensor into parts, or joins unequal ones.
+func TestRandomPartsUnderRandomSpecs(t *testing.T) {
+	for seed := range uint64(200) {
+		random := rand.New(rand.NewPCG(seed, 5))
+		g, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+			axis, unit := random.IntN(2), []int{2, 4, 6, 12}[random.IntN(4)]
+			sizes := []int{unit * (1 + random.IntN(3)), unit, unit}[:2+random.IntN(2)]
+			shape := graph.Shape{4, 6}.With(axis, sizes[0]+(len(sizes)-1)*unit)
+			x, w := b.Input(graph.Type{DType: graph.F64, Shape: shape.With(1, 4)}), b.Input(graph.Type{DType: graph.F64, Shape: shape.With(0, 4)})
+			z, start := b.Op(graph.MatMul, x, w), 0
+			var parts []*graph.Value
+			for i, size := range sizes {
+				part := b.With(graph.Dropout, graph.Attrs{Drop: graph.Drop{P: 0.5, Ordinal: i, Training: true}}, b.Slice(z, axis, start, 1, size))
+				parts, start = slices.Insert(parts, random.IntN(i+1), b.Op(graph.Mul, part, b.Input(part.Type))), start+size
+			}
+			y := b.With(graph.Dropout, graph.Attrs{Drop: graph.Drop{P: 0.5, Ordinal: 3, Training: true}}, b.Concat(axis, parts...))
+			return append(b.Node(graph.Grad, graph.Attrs{Count: 1}, y, b.Input(y.Type), x, w).Out, y)
+		})
+		check(t, err)
+		optimized, err := passes.Run(g, passes.Options{})
+		check(t, err)
+		opts := randomOptions(t, seed, g)
+		if _, err := verify(optimized.Graph, randomInputs(g), opts); err != nil {
+			t.Fatalf("seed %d, %+v: %v\nfrom\n%v", seed, opts, err, optimized.Graph)
+		}
+	}
 }

@@ -89,6 +89,7 @@ func (s split) without(axes axisSet) split {
 type site struct {
 	*graph.Node
 	rule *mesh.Rule
+	only share // if set, no other share may divide its label
 }
 
 func (s site) in(i int) []mesh.Factor {
@@ -134,7 +135,10 @@ func (s site) take(m mesh.Mesh, sp *split, axis int, sh share) bool {
 		return false
 	}
 	// Attention and lookups compute with a rank's place in the whole, which a ratio would scramble.
-	if sh.ratio != "" && (s.Op == graph.Attention || s.Op == graph.AttentionGrad || s.indexes(sh.label)) {
+	if rows, _ := s.indexed(); sh.ratio != "" && (s.attends() || sh.label == rows.Label) {
+		return false
+	}
+	if sh.label == s.only.label && (sh != s.only || sh.step*m[axis].Size != s.In[0].Dim(headAxis)) {
 		return false
 	}
 	tried := *sp
