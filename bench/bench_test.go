@@ -2,6 +2,7 @@ package main
 
 import (
 	"maps"
+	"os"
 	"strings"
 	"testing"
 
@@ -82,7 +83,7 @@ func TestChecksSeeAWrongResult(t *testing.T) {
 }
 
 func TestRunsBesideTheTapeMachine(t *testing.T) {
-	s, err := parse([]string{"-device", "cpu", "-cases", "B|C|M", "-time", "1ms"})
+	s, err := parse([]string{"-device", "cpu", "-cases", "B|C|M", "-time", "1ms", "-profiles", t.TempDir()})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -92,6 +93,9 @@ func TestRunsBesideTheTapeMachine(t *testing.T) {
 	}
 	if text := out.String(); strings.Count(text, `"by":"tape","us":`) != 6 || !strings.Contains(text, "| M | train |") || strings.Contains(text, "| R |") {
 		t.Errorf("want three cases in two modes, each with the TapeMachine's time:\n%s", text)
+	}
+	if pages, err := os.ReadDir(s.profiles); len(pages) != 6 {
+		t.Errorf("got %d profiles and %v, want 6", len(pages), err)
 	}
 }
 

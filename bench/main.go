@@ -41,10 +41,10 @@ func (f *filter) takes(name string) bool { return f.Regexp == nil || f.MatchStri
 type settings struct {
 	cases, modes, peers       filter
 	device, precision, python string
-	jsonPath                  string
+	jsonPath, profiles        string
 	jobs                      int
 	budget, limit             time.Duration
-	plans, profiles           bool
+	plans                     bool
 }
 
 func parse(args []string) (*settings, error) {
@@ -60,7 +60,7 @@ func parse(args []string) (*settings, error) {
 	f.DurationVar(&s.budget, "time", 0, "for the timed runs of each measurement (default 250ms on a GPU, 2s on the CPU)")
 	f.DurationVar(&s.limit, "limit", 10*time.Minute, "for compiling all peers")
 	f.BoolVar(&s.plans, "plans", false, "print each of fusegraph's plans on standard error")
-	f.BoolVar(&s.profiles, "profiles", false, "print the time of each of fusegraph's steps on standard error")
+	f.StringVar(&s.profiles, "profiles", "", "write a report page with the time of each step, for each of fusegraph's runs, into this `folder`")
 	if err := f.Parse(args); err != nil {
 		return nil, err
 	}

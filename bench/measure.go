@@ -1,11 +1,13 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -33,11 +35,12 @@ type measurement struct {
 
 // stand is where contenders run.
 type stand struct {
-	device          string
-	card            gpu.Device // nil on the CPU
-	precision       fusegraph.Precision
-	budget          time.Duration // for the timed runs of one measurement
-	plans, profiles bool          // print them
+	device    string
+	card      gpu.Device // nil on the CPU
+	precision fusegraph.Precision
+	budget    time.Duration // for the timed runs of one measurement
+	plans     bool          // print them
+	profiles  string        // the folder for their pages, if any
 }
 
 // narrow reports whether tensors are stored in 16 bits.
@@ -92,14 +95,22 @@ func (s *stand) fill(m *measurement, c benchCase) (err error) {
 	if err := s.check(m, c, t); err != nil {
 		return err
 	}
-	if err := s.timeSteps(m, t, held); err != nil || !own || !s.profiles {
+	if err := s.timeSteps(m, t, held); err != nil || !own || s.profiles == "" {
 		return err
 	}
+	return writeProfile(machine, filepath.Join(s.profiles, fmt.Sprintf("%s-%s-%s.html", m.Case, m.Mode, m.By)))
+}
+
+func writeProfile(machine *fusegraph.Machine, path string) error {
 	profile, err := machine.Profile()
-	if err == nil {
-		fmt.Fprintf(os.Stderr, "%s %s, %s\n%v\n", c.name, m.Mode, m.By, profile)
+	if err != nil {
+		return err
 	}
-	return err
+	var page bytes.Buffer
+	if err := errors.Join(profile.WriteHTML(&page), os.MkdirAll(filepath.Dir(path), 0o750)); err != nil {
+		return err
+	}
+	return os.WriteFile(path, page.Bytes(), 0o600)
 }
 
 // check compares the first run with float64. The TapeMachine's dropout has a
