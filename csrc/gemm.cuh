@@ -270,14 +270,13 @@ template <class Cfg, class Epilogue> struct Gemm {
   }
 
   // promote_within_steps adds the other steps, where each has one promotion or more.
-  static FG_INLINE void promote_within_steps(Shared& shared, At& at, Cursor<kScaleWarps>& scales_at, Sums& sums, u32 first_band, u32 warp) {
+  static FG_INLINE void promote_within_steps(Shared& shared, At& at, Cursor<kScaleWarps>& scales_at, Sums& sums, u32 first_band) {
 #pragma unroll 1
     for (int s = kFirstSteps; s < kSteps; ++s, at.advance()) {
       const u32 stage = shared_address(shared.stages[at.stage]);
       shared.ring.wait_full(at);
       shared.scales.use_next(scales_at, [&](const auto& scales) {
-        Promotion<Cfg, kBands>::step(sums, stage + first_band * kSquareBytes, stage + kSquaresA * kSquareBytes, warp, scales,
-                                     [&] { release(shared, at); });
+        promote_step<Cfg>(sums, {stage + first_band * kSquareBytes}, {stage + kSquaresA * kSquareBytes}, scales, [&] { release(shared, at); });
       });
     }
   }
@@ -293,7 +292,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       wgmma_wait<0>(part);
       release(shared, last);
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) Unscaled{}.add(sums[band], part[band], 0, 0, 0);
+      for (int band = 0; band < kBands; ++band) Unscaled{}.add(sums[band], part[band]);
     }
   }
 
@@ -326,7 +325,6 @@ template <class Cfg, class Epilogue> struct Gemm {
     At at;
     at.advance(turn * kSteps);
     Cursor<kScaleWarps> scales_at;
-    if (Cfg::kOrdered && group == 1) named_arrive(1, 2 * kWarpgroupThreads);
     for (u32 unit = cluster() + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
       Place mine = tile_of(unit);
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
@@ -351,7 +349,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       if constexpr (Cfg::kPromote > kDepth) {
         promote_across_steps(shared, at, sums, first_band);
       } else if constexpr (Cfg::kPromote > 0) {
-        promote_within_steps(shared, at, scales_at, sums, first_band, warp);
+        promote_within_steps(shared, at, scales_at, sums, first_band);
       }
       if constexpr (Cfg::kSplitK > 1) {
         if (!finishes) {
@@ -387,13 +385,13 @@ template <class Cfg, class Epilogue> struct Gemm {
     allow_next_grid();
 
     if (warp >= kProducerWarp) {
-      if constexpr (Cfg::kMoveRegisters) release_registers<Cfg::kScaled ? 56 : 24>();
+      if constexpr (Cfg::kMoveRegisters) release_registers<Cfg::kScaled ? 72 : 24>();
       if constexpr (Cfg::kScaled) {
         if (warp > kProducerWarp) supply_scales(shared, in, warp - kProducerWarp - 1);
       }
       if (warp == kProducerWarp && elect_one()) produce(shared, in);
     } else {
-      if constexpr (Cfg::kMoveRegisters) claim_registers<Cfg::kScaled ? 224 : 240>();
+      if constexpr (Cfg::kMoveRegisters) claim_registers<Cfg::kScaled ? 216 : 240>();
       wait_for_prior_grid();
       consume(shared, in, make_epilogue());
     }

@@ -47,17 +47,27 @@ template <class Cfg> struct alignas(16) StepScales {
     }
   }
 
-  // add scales the part of one block, whose corner in the tile is (row, col), into its sums. It takes
-  // one scale at a time: their product may overflow, which would turn a part of 0 into NaN.
-  template <int N> FG_INLINE void add(float* sums, const float (&part)[N], int block, u32 row, int col) const {
-    const float down[2] = {rows[block][row + lane_id() / 4], rows[block][row + lane_id() / 4 + 8]};
+  // Factors are the scales of a thread's sums for one block.
+  struct Factors {
+    float down[2], across[kWidth / 4];
+
+    // Rounded towards zero, two scales cannot overflow, which would make NaN of a part that is 0.
+    FG_INLINE void add(float* sums, const float (&part)[kWidth / 2]) const {
 #pragma unroll
-    for (int i = 0; i < N; i += 8) {
-      const float4 four = *reinterpret_cast<const float4*>(&cols[block][col + 2 * i + lane_id() % 4 * 4]);
-      const float across[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[i + j] = fmaf(part[i + j] * down[j / 2 % 2], across[j / 4 * 2 + j % 2], sums[i + j]);
+      for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(part[i], __fmul_rz(down[i / 2 % 2], across[i / 4 * 2 + i % 2]), sums[i]);
     }
+  };
+
+  // of_block is called while the block's product runs, which hides the loads.
+  FG_INLINE Factors of_block(int block) const {
+    const u32 row = threadIdx.x / 32 * kChunkRows + lane_id() / 4;
+    Factors f{{rows[block][row], rows[block][row + 8]}};
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(&cols[block][4 * i + lane_id() % 4 * 4]);
+      f.across[i] = four.x, f.across[i + 1] = four.y, f.across[i + 2] = four.z, f.across[i + 3] = four.w;
+    }
+    return f;
   }
 };
 

@@ -19,14 +19,15 @@ type config struct {
 	splitK             int // blocks that sum parts of K for one tile
 	strip              int // clusters' rows of tiles that are swept across N together
 	stages             int
-	storeSlots         int // chunks of shared memory that a warp stores through
-	heldStores         int // chunks that wait in registers until the next tile has started
-	promotion
+	storeSlots         int  // chunks of shared memory that a warp stores through
+	heldStores         int  // chunks that wait in registers until the next tile has started
+	slice              int  // columns of an FP8 tile that are promoted at once, or 0: see csrc/gemm_promote.cuh
+	scaled             bool // MXFP8
 }
 
 func (c config) String() string {
-	return fmt.Sprintf("%dx%d-%s%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
-		[...]string{"alone", "together", "turns"}[c.schedule], c.promotion.suffix(), c.clusterM, c.clusterN, c.splitK, c.stages)
+	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
+		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
 }
 
 // tiles lists the shapes worth trying.
@@ -62,6 +63,8 @@ const (
 	// stripBytes is how much of A stays in L2 while B streams past. Each half of
 	// the cache keeps its own copy, so only about 25 MB of distinct data fit.
 	stripBytes = 16 << 20
+	// streamBytes is how much of a streamed B a block has on its way. With more, memory runs slower.
+	streamBytes = 96 << 10
 )
 
 func (c config) consumers() int {
@@ -82,7 +85,7 @@ func (c config) sums() int {
 // movesRegisters reports whether consumers need more than an even share of the
 // registers. The producer is then a whole warpgroup, which can give its own up.
 func (c config) movesRegisters() bool {
-	return c.consumers() == 2 && (c.sums()+c.partRegisters() > 64 || c.scaled)
+	return c.consumers() == 2 && c.sums()+c.slice/2 > 64
 }
 
 func (c config) threads() int {
@@ -145,7 +148,7 @@ func (p *problem) shapes() []config {
 func (p *problem) holdsEpilogue(c config) bool {
 	squares := p.chunkSquares(c)
 	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+p.epilogue.registers() <= c.registerLimit() &&
-		c.sums()+c.partRegisters()+p.keptRegisters(c) <= c.registerLimit() &&
+		c.sums()+p.promotionRegisters(c) <= c.registerLimit() &&
 		squares <= c.stageSquares() && (squares == 0 || c.schedule != takeTurns)
 }
 
@@ -165,7 +168,7 @@ func (c config) registerLimit() int {
 		return 168
 	}
 	if c.scaled {
-		return 224
+		return 216
 	}
 	return 240
 }
@@ -188,6 +191,11 @@ func (p *problem) spreadsChores(c config) bool {
 	return c.schedule != takeTurns && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0 && (p.promote == 0 || p.promote >= p.depth)
 }
 
+// streamsB reports whether B is read just once, and is too large for L2.
+func (p *problem) streamsB(c config) bool {
+	return p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.crowd > l2Bytes
+}
+
 // fit completes a shape, if it suits p, by dividing shared memory.
 // Four stages come first, since with fewer the tensor
 // cores wait for L2; then the epilogue's slots; then further stages.
@@ -200,6 +208,9 @@ func (p *problem) fit(c config) (config, bool) {
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
+	if p.streamsB(c) && p.M <= square {
+		useful = min(useful, streamBytes/(c.width*rowBytes))
+	}
 	c.stages, c.storeSlots = min(2, useful), min(1, stores)
 	grow := func(n *int, limit int) {
 		for *n < limit {

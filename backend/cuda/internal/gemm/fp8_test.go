@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/plantest"
 )
@@ -79,25 +80,28 @@ func TestAwkwardFP8Products(t *testing.T) {
 	checkWhole(t, rig, awkwardTrials(t, awkwardFP8, rig.GPU, 2))
 }
 
-// dots returns the product of each row of A with the same column of B.
-func dots(t *testing.T, rig *kerneltest.Rig, tr trial, a, b func(row, k int) float64) (got, exact []float64) {
-	t.Helper()
-	in := plantest.Memory{
-		tr.A.Buffer: rig.Fill(tr.A.Buffer, func(i int) float64 { return a(i/tr.K, i%tr.K) }).Bytes,
-		tr.B.Buffer: rig.Fill(tr.B.Buffer, func(i int) float64 { return b(i/tr.K, i%tr.K) }).Bytes,
+// dot is a sum as the card gives it, as the model of its tensor cores does, and as it should be.
+type dot struct{ got, modelled, exact float64 }
+
+// dots multiplies each row of A by the same column of B.
+func dots(rig *kerneltest.Rig, tr trial, a, b func(row, k int) float64) []dot {
+	fill := func(m plan.Matrix, value func(row, k int) float64) graph.Tensor {
+		return rig.Fill(m.Buffer, func(i int) float64 { return value(i/tr.K, i%tr.K) })
 	}
-	want, err := plantest.Eval(tr.Product, in, rig.State, plantest.All)
-	if err != nil {
-		t.Fatal(err)
-	}
+	left, right := fill(tr.A, a), fill(tr.B, b)
 	rig.Run(tr.recipe(tr.best()))
 	out := tr.Epilogue.Stores[0].View
-	sums := rig.Read(out.Buffer)
-	for row := range tr.M {
-		i := slices.IndexFunc(want[out.Buffer], func(e plantest.Element) bool { return e.Index == out.At(row, row) })
-		got, exact = append(got, sums.At(out.At(row, row))), append(exact, want[out.Buffer][i].Value)
+	sums, all := rig.Read(out.Buffer), make([]dot, tr.M)
+	for row := range all {
+		x, y := left, right
+		x.Shape, x.Bytes = graph.Shape{tr.K}, x.Bytes[row*tr.K:][:tr.K]
+		y.Shape, y.Bytes = x.Shape, y.Bytes[row*tr.K:][:tr.K]
+		all[row] = dot{got: sums.At(out.At(row, row)), modelled: plantest.TensorCoreDot(x, y, tr.Promote)}
+		for k := range tr.K {
+			all[row].exact += x.At(k) * y.At(k)
+		}
 	}
-	return got, exact
+	return all
 }
 
 // TestPromotionKeepsLongSums runs dot products that a 14-bit sum gets badly wrong.
@@ -137,11 +141,14 @@ func TestPromotionKeepsLongSums(t *testing.T) {
 	}
 	rig.Precompile(recipes(trials)...)
 	for _, tr := range trials {
-		got, exact := dots(t, rig, tr, operand(1), operand(2))
-		for i, c := range cases {
-			loss := 1 - got[i]/exact[i]
-			t.Logf("%s, K = %d, promoted every %d: %g of %g (%.3g%% lost)", c.name, c.length, tr.Promote, got[i], exact[i], 100*loss)
-			if want, ok := c.sums[tr.Promote]; ok && got[i] != want {
+		for i, d := range dots(rig, tr, operand(1), operand(2)) {
+			c, loss := cases[i], 1-d.got/d.exact
+			t.Logf("%s, K = %d, promoted every %d: %+v, %.3g%% lost", c.name, c.length, tr.Promote, d, 100*loss)
+			// Split K adds the float32 sums in another order.
+			if !(math.Abs(d.got-d.modelled) <= 2e-6*d.exact) {
+				t.Error("that is not what the model of the tensor cores gives")
+			}
+			if want, ok := c.sums[tr.Promote]; ok && d.got != want {
 				t.Errorf("want %g", want)
 			}
 			if want, ok := c.losses[tr.Promote]; ok && !(want[0] <= math.Abs(loss) && math.Abs(loss) <= want[1]) {
@@ -161,5 +168,19 @@ func TestLargestMagnitudeKeepsNaN(t *testing.T) {
 	i := slices.IndexFunc(tr.Epilogue.Stores, func(s plan.Store) bool { return s.Mode == plan.AbsMax })
 	if peak := tr.Epilogue.Stores[i].View; !math.IsNaN(rig.Read(peak.Buffer).At(peak.Offset)) {
 		t.Errorf("got %v, want NaN", rig.Read(peak.Buffer).Float64s())
+	}
+}
+
+func TestHugeBlockScalesKeepZeroSums(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	tr := awkwardTrials(t, awkwardFP8, rig.GPU, 2)[len(awkwardFP8)-1]
+	tr.prepare(t, rig, plantest.Some(2))
+	rig.Fill(tr.A.Buffer, func(int) float64 { return 0 })
+	for _, scales := range []*plan.Matrix{tr.ScaleA, tr.ScaleB} {
+		rig.Fill(scales.Buffer, func(int) float64 { return 0x1p100 })
+	}
+	rig.Run(tr.recipe(tr.configs[0]))
+	if got := rig.Read(tr.Epilogue.Stores[0].View.Buffer).Float64s(); slices.Max(got) != 0 || slices.Min(got) != 0 {
+		t.Errorf("got from %v to %v, want 0", slices.Min(got), slices.Max(got))
 	}
 }

@@ -61,7 +61,7 @@ func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
 }
 
 func (c config) tileOnly() config {
-	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, promotion: c.promotion}
+	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, slice: c.slice, scaled: c.scaled}
 }
 
 func (c config) clusterOnly() config {

@@ -10,22 +10,24 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plantest"
 )
 
-func projections(m, k int, widths []int, tails ...string) *plan.Joined {
+func projections(s spec, widths []int, tails ...string) *plan.Joined {
 	j := &plan.Joined{}
 	for i, n := range widths {
-		j.Products = append(j.Products, spec{m: m, k: k, n: n, tail: tails[i]}.product())
+		s.n, s.tail = n, tails[i]
+		j.Products = append(j.Products, s.product())
 		j.Products[i].A = j.Products[0].A
 	}
 	return j
 }
 
-// joinings are a large and a small layer's projections, a decoding step's, and a ragged mixture.
+// joinings are a large and a small layer's projections, a decoding step's, a ragged mixture, and one in FP8.
 func joinings() []*plan.Joined {
 	return []*plan.Joined{
-		projections(8192, 2048, []int{2048, 512, 512}, "rope", "rope", "plain"),
-		projections(2048, 256, []int{256, 256, 256}, "plain", "plain", "plain"),
-		projections(16, 4096, []int{2048, 512, 512}, "plain", "plain", "plain"),
-		projections(1001, 300, []int{1000, 70, 328, 8}, "dropout", "wide", "residual", "dropout"),
+		projections(spec{m: 8192, k: 2048}, []int{2048, 512, 512}, "rope", "rope", "plain"),
+		projections(spec{m: 2048, k: 256}, []int{256, 256, 256}, "plain", "plain", "plain"),
+		projections(spec{m: 16, k: 4096}, []int{2048, 512, 512}, "plain", "plain", "plain"),
+		projections(spec{m: 1001, k: 300}, []int{1000, 70, 328, 8}, "dropout", "wide", "residual", "dropout"),
+		projections(spec{m: 600, k: 400, fp8: "44", promote: 128}, []int{256, 128, 144}, "rope", "measured", "measured"),
 	}
 }
 
@@ -49,7 +51,7 @@ func TestProjectionsAreJoined(t *testing.T) {
 			t.Errorf("want it joined on an H100 only: %v", j)
 		}
 	}
-	if Joins(projections(64, 64, slices.Repeat([]int{64}, 5), slices.Repeat([]string{"plain"}, 5)...), gpu) {
+	if Joins(projections(spec{m: 64, k: 64}, slices.Repeat([]int{64}, 5), slices.Repeat([]string{"plain"}, 5)...), gpu) {
 		t.Error("five products are joined")
 	}
 	recipes := joinedRecipes(t, joinings(), gpu)

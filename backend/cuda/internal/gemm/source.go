@@ -111,13 +111,13 @@ func (p *problem) configSource(c config) string {
 	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.strip, c.splitK)
 	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
 	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
-	line("int kPromote = %d, kSlice = %d, kParts = %d", p.promote, c.slice, c.parts)
-	line("bool kHoldA = %t, kOrdered = %t, kScaled = %t", c.holdsA, c.ordered, c.scaled)
+	line("int kPromote = %d, kSlice = %d", p.promote, c.slice)
+	line("bool kScaled = %t", c.scaled)
 	line("bool kSpreadChores = %t", p.spreadsChores(c))
 	line("int kWarmSteps = %d, kWarmEpilogueSteps = %d", warmSteps, warmEpilogueSteps)
 	resultBytes := 2 * p.Batch * p.M * p.N
 	tables := slices.ContainsFunc(p.epilogue.loads, func(a access) bool { return a.route == staged && a.view.Buffer.Bytes() < resultBytes })
-	line("Eviction kEvictionB = %s", eviction(p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.crowd > l2Bytes))
+	line("Eviction kEvictionB = %s", eviction(p.streamsB(c)))
 	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > l2Bytes/2 && !tables), eviction(resultBytes > l2Bytes))
 	return b.String() + "};\n"
 }

@@ -37,6 +37,28 @@ func applying(op graph.Op, p *plan.Product) *plan.Product {
 	return p
 }
 
+func productFP8(a graph.DType, promote int) *plan.Product {
+	p := product(graph.BF16, 256, 256, 1024)
+	p.A.Buffer.DType, p.B.Buffer.DType, p.Promote = a, graph.E4M3, promote
+	p.B.Rows, p.B.Cols = plan.Dims{{Size: p.K, Stride: 1}}, plan.Dims{{Size: p.N, Stride: p.K}}
+	return p
+}
+
+func TestKeysTellFP8ProductsApart(t *testing.T) {
+	blocks, seen := productFP8(graph.E4M3, 128), map[string]bool{}
+	blocks.ScaleA = &plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.E8M0}, blocks.M, blocks.K/plan.Block)}
+	for _, p := range []*plan.Product{
+		productFP8(graph.E4M3, 128), productFP8(graph.E5M2, 128), productFP8(graph.E4M3, 0), productFP8(graph.E4M3, 512), blocks,
+	} {
+		key, _ := keyOf(p)
+		all := choices(p, kerneltest.H100)
+		if seen[key] || len(all) < 2 || slices.ContainsFunc(all, func(c Choice) bool { return c.Call != nil }) {
+			t.Errorf("%q is taken, or its %d choices are too few or include cuBLASLt", key, len(all))
+		}
+		seen[key] = true
+	}
+}
+
 func TestKeys(t *testing.T) {
 	key := func(w plan.Work) string {
 		k, _ := keyOf(w)
@@ -111,13 +133,19 @@ func TestTunedChoiceIsReused(t *testing.T) {
 }
 
 func TestAttentionVariantsAgree(t *testing.T) {
-	rig := kerneltest.OpenHopper(t)
-	a := attentiontest.Case{
+	variantsAgree(t, attentiontest.Case{
 		Batch: 2, Heads: 4, KVHeads: 2, Queries: 700, Keys: 700, Dim: 64, ValueDim: 64, Left: 200, LSE: true,
-	}.Step(graph.BF16)
+	}.Step(graph.BF16))
+}
+
+func TestFP8VariantsAgree(t *testing.T) { variantsAgree(t, productFP8(graph.E5M2, plan.DefaultPromote)) }
+
+func variantsAgree(t *testing.T, w plan.Work) {
+	t.Helper()
+	rig := kerneltest.OpenHopper(t)
 	var j journal
 	rig.Do(func() error {
-		c, err := (&tuner{store: openStore("", t.Logf)}).choose(rig.Card, a, j.report)
+		c, err := (&tuner{store: openStore("", t.Logf)}).choose(rig.Card, w, j.report)
 		if t.Log(j.String()); err == nil && (c == nil || strings.Contains(j.String(), "rejected")) {
 			t.Errorf("tuning gave %v", c)
 		}
