@@ -12,3 +12,6 @@ func lookup(uintptr, string) (uintptr, error) { return 0, errNoLoader }
 
 // call is never reached, since no Func can be bound.
 func call(uintptr, []uintptr) uintptr { panic(errNoLoader) }
+
+// KeepSignals has nothing to mend, since no library is loaded.
+func KeepSignals() (mend func()) { return func() {} }

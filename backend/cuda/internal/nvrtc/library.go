@@ -16,6 +16,7 @@ type library struct {
 	major, minor int32
 	path         string
 	identity     string // differs between builds of the compiler
+	mendSignals  func() // its first compilation borrows SIGINT and SIGTERM
 
 	version, errorString, create, destroy, compile dl.Func
 	logSize, log, cubinSize, cubin                 dl.Func
@@ -29,7 +30,7 @@ var load = sync.OnceValues(func() (*library, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &library{path: file.Path}
+	l := &library{path: file.Path, mendSignals: dl.KeepSignals()}
 	if err := file.Bind(map[string]*dl.Func{
 		"nvrtcVersion": &l.version, "nvrtcGetErrorString": &l.errorString,
 		"nvrtcCreateProgram": &l.create, "nvrtcDestroyProgram": &l.destroy, "nvrtcCompileProgram": &l.compile,
@@ -82,6 +83,7 @@ func (l *library) build(source string, headers []header, flags []string) (*Binar
 	defer func() { l.destroy.Call(uintptr(unsafe.Pointer(&program))) }()
 
 	failure := l.call(&l.compile, program, uintptr(len(options)), uintptr(unsafe.Pointer(&options[0])))
+	l.mendSignals()
 	log, err := l.fetch(program, &l.logSize, &l.log)
 	if err != nil {
 		return nil, err
