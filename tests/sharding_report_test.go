@@ -20,10 +20,11 @@ import (
 var b1 = dims{batch: 2, length: 4096, heads: 16, kvHeads: 4, head: 128, ffn: 8192, window: 1023, layers: 2, dropout: 0.1}
 
 // explainOnMesh plans a model for H100s, with all that can be resident.
-func explainOnMesh(t *testing.T, d dims, train bool, l layout, p fusegraph.Precision) *fusegraph.Report {
+func explainOnMesh(t *testing.T, d dims, train bool, l layout, p fusegraph.Precision, opts ...fusegraph.Option) *fusegraph.Report {
 	m := (&transformer{net: newNet(tensor.Float32), shapesOnly: true}).buildOnSequences(d, train)
 	resident := append(G.Nodes{m.x, m.y}, m.weights...)
-	return explain(t, m.ExprGraph, append(l.options(m), fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(p), fusegraph.WithResident(resident...))...)
+	opts = append(opts, fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(p), fusegraph.WithResident(resident...))
+	return explain(t, m.ExprGraph, append(opts, l.options(m)...)...)
 }
 
 func stepsNamed(d report.Document, part string) (count int) {
@@ -63,6 +64,18 @@ func TestCollectivesOfALayer(t *testing.T) {
 				t.Errorf("a fusion is lost:\n%s", r.Plan())
 			}
 		})
+	}
+}
+
+func TestMaximaOfEachScaling(t *testing.T) {
+	d := b1
+	d.layers = 1
+	// A layer casts 4 activations and 5 gradients. Delayed scaling has one vector of maxima for each format.
+	for scaling, want := range map[fusegraph.Scaling]int{fusegraph.CurrentScaling: 9, fusegraph.DelayedScaling: 2, fusegraph.MXFP8: 0} {
+		r := explainOnMesh(t, d, true, layout{dp: 2}, fusegraph.FP8, fusegraph.WithScaling(scaling))
+		if got := strings.Count(r.String(), "takes the maximum"); got != want {
+			t.Errorf("%v: got %d all-reduces of maxima, want %d:\n%v", scaling, got, want, r)
+		}
 	}
 }
 

@@ -141,8 +141,8 @@ func TestShardedTrainingMatchesUnsharded(t *testing.T) {
 	}
 }
 
-// With the batch split, only the gradients' last sums differ, by rounding to 16 bits: a tenth of
-// what ranks with scales of their own would be off by. The weights stay put, or that rounding would tip codes.
+// With the batch split, only the gradients' last sums differ, by rounding to 16 bits, which is far
+// less than FP8's own error. The weights stay put, or that rounding would tip codes in the second step.
 func TestShardedTrainingInFP8(t *testing.T) {
 	for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.DelayedScaling, fusegraph.MXFP8} {
 		t.Run(fmt.Sprint(scaling), func(t *testing.T) {

@@ -43,16 +43,22 @@ func meshOf(r *shard.Result, p *plan.Plan) *Mesh {
 			continue
 		}
 		bytes, why := max(c.In.Bytes(), c.Out.Bytes()), r.Collectives[c.Comm.Order]
-		sent := bytes - bytes/c.Comm.Ranks
-		if c.Op == graph.AllReduce {
-			sent *= 2
-		} else if c.Op == graph.Exchange {
-			sent = bytes
-		}
+		sent := sentInRing(c.Op, bytes, c.Comm.Ranks)
 		m.Collectives = append(m.Collectives, Collective{c.Op, r.Mesh.Names(c.Axes), i, c.In.DType.String(), bytes, sent, why.Cause, why.Names})
 		m.SentBytes += sent
 	}
 	return m
+}
+
+func sentInRing(op graph.Op, bytes, ranks int) int {
+	switch others := bytes - bytes/ranks; op {
+	case graph.Exchange:
+		return bytes
+	case graph.AllReduce:
+		return 2 * others
+	default:
+		return others
+	}
 }
 
 // Count is the number of collectives of an op. A nil mesh has none.

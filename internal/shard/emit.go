@@ -22,6 +22,7 @@ type emitter struct {
 	*layout
 	pieces   map[*graph.Value][]piece // the first is as it was computed
 	partials map[*graph.Value]partial
+	carried  map[*graph.Value]bool                           // was computed from a partial, so it cannot be rebuilt
 	scored   map[*graph.Value]bool                           // depends on a Score, so only an attention can build it
 	need     func(x *graph.Value, from, to mesh.Spec) string // says why an operand is gathered
 	halos    map[haloKey]*graph.Value
@@ -31,7 +32,7 @@ func newEmitter(m mover, l *layout) *emitter {
 	return &emitter{
 		mover: m, layout: l,
 		pieces: make(map[*graph.Value][]piece, len(l.Nodes)), partials: map[*graph.Value]partial{},
-		scored: map[*graph.Value]bool{}, halos: map[haloKey]*graph.Value{},
+		carried: map[*graph.Value]bool{}, scored: map[*graph.Value]bool{}, halos: map[haloKey]*graph.Value{},
 	}
 }
 
@@ -144,7 +145,7 @@ func (e *emitter) get(v *graph.Value, spec mesh.Spec) *graph.Value {
 	switch i := slices.IndexFunc(known, func(p piece) bool { return refines(spec, p.spec) }); {
 	case v.Node.Op.Class() == graph.Source && v.Node.Op != graph.Input:
 		x = e.source(v, spec)
-	case rebuilt(v.Node) && !e.of(v).carried:
+	case rebuilt(v.Node) && !e.carried[v]:
 		x = e.rebuild(v, spec)
 	case i >= 0:
 		x = e.cut(known[i].Value, v.Shape, known[i].spec, spec)

@@ -78,7 +78,7 @@ func (l *layout) interleave(partings []*parting) (changed bool) {
 		seen := map[*graph.Value]bool{}
 		for _, p := range partings {
 			stripe := l.of(p.value).spec[a]
-			if stripe != (mesh.Stripe{Stride: p.value.Shape[p.axis:].Len() / m[a].Size}) || !l.nearProduct(p) {
+			if stripe != (mesh.Stripe{Stride: p.value.Shape[p.axis:].Len() / m[a].Size}) || !l.cutsColumns(p, a) {
 				continue
 			}
 			sizes := make([]int, len(p.parts))
@@ -103,22 +103,21 @@ func (l *layout) interleave(partings []*parting) (changed bool) {
 	return changed
 }
 
-// nearProduct reports whether a parting cuts a product's result, perhaps with its bias, or its weights.
-func (l *layout) nearProduct(p *parting) bool {
+// cutsColumns reports whether a parting cuts a product's columns, perhaps after its bias, or its right operand.
+// Data is left alone: a rank may have filled only the run of it that the user's spec names.
+func (l *layout) cutsColumns(p *parting, axis int) bool {
+	const reach = 4
 	var computed func(v *graph.Value, depth int) bool
 	computed = func(v *graph.Value, depth int) bool {
 		n := v.Node
-		return n.Op == graph.MatMul || depth > 0 && (rebuilt(n) || n.Op == graph.Add) &&
+		if n.Op == graph.MatMul {
+			i := l.siteOf[n]
+			return l.splits[i][axis].step != 0 && !has(l.sites[i].in(0), l.splits[i][axis].label)
+		}
+		return depth > 0 && (rebuilt(n) || n.Op == graph.Add) && !slices.ContainsFunc(n.In, func(v *graph.Value) bool { return l.of(v).fixed }) &&
 			slices.ContainsFunc(n.In, func(v *graph.Value) bool { return computed(v, depth-1) })
 	}
-	const reach = 4
-	user := l.of(p.parts[0]).user
-	for range reach {
-		if user != nil && (rebuilt(user) || user.Op == graph.Quantize) {
-			user = l.of(user.Out[0]).user
-		}
-	}
-	return computed(p.value, reach) || user != nil && user.Op == graph.MatMul
+	return computed(p.value, reach) || l.of(p.parts[0]).weight
 }
 
 // origins lists the inputs from which v has its stripe on a mesh axis, but for those that were seen before.

@@ -2,6 +2,7 @@ package shard
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -51,8 +52,8 @@ func (e *emitter) linear(n *graph.Node, p partial) bool {
 	case graph.Add, graph.Sub, graph.Neg, graph.ReduceSum:
 		return !p.max
 	case graph.Mul, graph.Div:
-		_, scaled := n.In[1].Uniform()
-		return scaled && !p.max
+		factor, scaled := n.In[1].Uniform() // with 0 or an infinity, parts could be NaN where their sum is not
+		return scaled && !p.max && factor != 0 && !math.IsInf(factor, 0)
 	case graph.Pad: // padding is worth sending only to join a sum
 		user := e.of(n.Out[0]).user
 		return n.Value == 0 && !p.max && user != nil && user.Op == graph.Add
@@ -105,7 +106,7 @@ func (e *emitter) carry(s site, sp split) bool {
 		result.Value = e.apply(s, sp, in)[0]
 	}
 	result.spec, result.axes = sp.spec(s.out(0)), result.axes|sp.partial(s.out(0))
-	e.of(s.Out[0]).carried = true
+	e.carried[s.Out[0]] = true
 	e.settle(s.Out[0], result)
 	return true
 }

@@ -19,13 +19,12 @@ var unsplit = mesh.Stripe{Stride: -1}
 type fact struct {
 	spec mesh.Spec
 	// wish holds, for each mesh axis, the stripe that all users who care agree on, or unsplit; none if none cares.
-	wish  mesh.Spec
-	fixed bool // the spec was given, to this input or to the one that this is a view of
-	bulk  int  // the elements that gathering it would move
-	uses  int
-	user  *graph.Node // the last one; nil if it is an output
-	// carried marks a view that ran on a partial operand, and so cannot be rebuilt.
-	carried bool
+	wish   mesh.Spec
+	fixed  bool // the spec was given, to this input or to the one that this is a view of
+	weight bool // a product has it as its right operand, perhaps through views or quantization
+	bulk   int  // the elements that gathering it would move
+	uses   int
+	user   *graph.Node // the last one; nil if it is an output
 }
 
 // layout holds the spec of every value, and the split of every node.
@@ -61,12 +60,13 @@ func rebuilt(n *graph.Node) bool {
 		n.Op.Class() == graph.Source && n.Op != graph.Input
 }
 
-func propagate(g *graph.Graph, opts Options) (*layout, error) {
+// newLayout gathers all that does not change from sweep to sweep.
+func newLayout(g *graph.Graph, opts Options, partings []*parting) *layout {
 	l := &layout{
 		Graph: g, opts: opts, splits: make([]split, len(g.Nodes)),
 		facts: make(map[*graph.Value]*fact, len(g.Nodes)), siteOf: make(map[*graph.Node]int, len(g.Nodes)),
 	}
-	partings, rules := findPartings(g), map[*graph.Node]*mesh.Rule{}
+	rules := map[*graph.Node]*mesh.Rule{}
 	for _, p := range partings {
 		p.addRules(rules)
 	}
@@ -85,10 +85,23 @@ func propagate(g *graph.Graph, opts Options) (*layout, error) {
 			f.bulk, f.fixed = from.bulk, from.fixed && n.Op != graph.Broadcast
 		}
 	}
+	for _, n := range slices.Backward(g.Nodes) {
+		if n.Op == graph.MatMul {
+			l.of(n.In[1]).weight = true
+		} else if (rebuilt(n) || n.Op == graph.Quantize) && len(n.In) > 0 && l.of(n.Out[0]).weight {
+			l.of(n.In[0]).weight = true
+		}
+	}
 	for _, v := range g.Outputs {
 		f := l.of(v)
 		f.uses, f.user = f.uses+1, nil
 	}
+	return l
+}
+
+func propagate(g *graph.Graph, opts Options) (*layout, error) {
+	partings := findPartings(g)
+	l := newLayout(g, opts, partings)
 	if l.forward(); l.interleave(partings) {
 		for v, f := range l.facts {
 			if v.Node.Op != graph.Input {
@@ -225,85 +238,6 @@ func (l *layout) grant(s site) (changed bool) {
 		l.of(v).want(wish)
 	}
 	return changed
-}
-
-// choose splits a node, given its operands' specs and those that are wanted of its results.
-func (l *layout) choose(s site, results []mesh.Spec) (sp split) {
-	if s.rule == nil {
-		return sp
-	}
-	m := l.opts.Mesh
-	offers := make([][]share, len(m))
-	reduces := false
-	for a := range m {
-		offers[a] = make([]share, len(s.In))
-		for i, v := range s.In {
-			offers[a][i] = locate(s.in(i), m[a].Size, l.of(v).spec[a])
-		}
-		for _, sh := range offers[a] {
-			if sh.step != 0 && s.reduces(sh.label) && l.agree(s, a, sh) && s.take(m, &sp, a, sh) {
-				reduces = true
-			}
-		}
-	}
-	for a := range m {
-		if sp[a].step != 0 {
-			continue
-		}
-		kept := l.ranked(s, a, offers[a], reduces)
-		var wanted share
-		for k, spec := range results {
-			if wanted.step == 0 {
-				wanted = locate(s.out(k), m[a].Size, spec[a])
-			}
-		}
-		if slices.Contains(kept, wanted) {
-			s.take(m, &sp, a, wanted)
-		}
-		for _, sh := range append(kept, wanted) {
-			s.take(m, &sp, a, sh)
-		}
-	}
-	return s.unbroken(m, sp)
-}
-
-// agree reports whether every operand has the share on a mesh axis, or can take it without moving.
-func (l *layout) agree(s site, axis int, sh share) bool {
-	for i, v := range s.In {
-		f, needed := l.of(v), sh.stripe(s.in(i))
-		if f.spec[axis] != needed && (f.spec[axis].Stride != 0 || f.fixed) {
-			return false
-		}
-	}
-	return true
-}
-
-// ranked lists the operands' offers for a mesh axis that a result can keep, best first.
-func (l *layout) ranked(s site, axis int, offers []share, reduces bool) []share {
-	var keepers []int
-	for i, sh := range offers {
-		if sh.step != 0 && !s.reduces(sh.label) {
-			keepers = append(keepers, i)
-		}
-	}
-	slices.SortStableFunc(keepers, func(i, j int) int { return l.of(s.In[j]).bulk - l.of(s.In[i]).bulk })
-	if s.Op == graph.MatMul && len(keepers) > 0 && offers[0].step != 0 && offers[1].step != 0 && offers[0] != offers[1] {
-		loser := 1 - keepers[0]
-		if len(keepers) == 2 {
-			if loser = 0; reduces || l.yields[axis] == 2 {
-				loser = 1
-			}
-			keepers = []int{1 - loser, loser}
-		}
-		if l.yields[axis] == 0 && !reduces {
-			l.yields[axis] = loser + 1
-		}
-	}
-	kept := make([]share, len(keepers))
-	for k, i := range keepers {
-		kept[k] = offers[i]
-	}
-	return slices.Compact(kept)
 }
 
 // check returns an error for the first node whose rule refuses the spec of its operand.
