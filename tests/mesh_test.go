@@ -251,3 +251,14 @@ func TestLauncherMustFitTheMesh(t *testing.T) {
 	wantError(t, err, "the device is the CPU", "without a launcher")
 	runOnce(t, p.ExprGraph, onCPU) // a machine with no mesh ignores the launcher
 }
+
+// Here the steps fill the card, so the gradients' sums share it with persistent kernels.
+func TestSumsRunBesideLargeSteps(t *testing.T) {
+	rankstest.Run(t, 2, func(int) {
+		d := dims{batch: 2, length: 4096, heads: 8, kvHeads: 2, head: 128, ffn: 2048, window: 1023, layers: 1, dropout: 0.1}
+		bf16 := fusegraph.WithPrecision(fusegraph.BF16)
+		want := newSequenceModel(tensor.Float32, d, true).trained(t, 0, bf16)
+		m := newSequenceModel(tensor.Float32, d, true)
+		wantNear(t, m.trained(t, 0, append(layout{dp: 2}.options(m), bf16)...), want, 1e-2)
+	})
+}
