@@ -2,6 +2,7 @@ package main
 
 import (
 	"io"
+	"math"
 	"os"
 	"strings"
 	"testing"
@@ -36,7 +37,7 @@ func TestFP8TrainsToWithinThreePercentOfBF16(t *testing.T) {
 		t.Run(scaling.String(), func(t *testing.T) {
 			var out strings.Builder
 			loss, err := train(&out, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8(), fusegraph.WithScaling(scaling))
-			if t.Logf("loss %.4f, and %.4f in BF16", loss, want); err != nil || !(loss <= 1.03*want) || !strings.Contains(out.String(), "in e5m2 and e4m3") {
+			if t.Logf("loss %.4f, and %.4f in BF16", loss, want); err != nil || !(math.Abs(float64(loss/want)-1) <= 0.03) || !strings.Contains(out.String(), "in e5m2 and e4m3") {
 				t.Errorf("error %v:\n%s", err, &out)
 			}
 		})
