@@ -24,7 +24,7 @@ const (
 	// runs, and by 1 in the first. That saves a pass over it, but what has grown saturates.
 	DelayedScaling = Scaling(precision.Delayed)
 	// MXFP8 scales each 32 terms of a sum by a power of two. The H100 has no
-	// instruction for it, so there it is no faster than BF16.
+	// instruction for it, so there only products that are bound by memory take it, short of [ForceFP8].
 	MXFP8 = Scaling(precision.Blocks)
 )
 

@@ -161,7 +161,7 @@ func TestFP8LayerPlanOnHopper(t *testing.T) {
 		train              bool
 		launches, products int
 	}{
-		{fusegraph.CurrentScaling, false, 12, 4}, {fusegraph.DelayedScaling, false, 10, 4}, {fusegraph.MXFP8, false, 11, 4},
+		{fusegraph.CurrentScaling, false, 12, 4}, {fusegraph.DelayedScaling, false, 10, 4},
 		{fusegraph.CurrentScaling, true, 36, 14},
 	} {
 		m, resident := large(wide, c.train)
@@ -186,6 +186,7 @@ func TestFP8KeepsBF16AndSaysWhy(t *testing.T) {
 		kept int
 	}{
 		"FP8 is no faster on this card": {explain(t, m.ExprGraph, inFP8, resident, fusegraph.WithTarget("sm_80")), 15},
+		"has no MXFP8 instruction":      {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithScaling(fusegraph.MXFP8)), 14},
 		"it is opted out":               {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithoutFP8(m.weights[1])), 3},
 		"changes nothing":               {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithoutFP8(m.loss)), 1},
 		"and its casts take":            {explain(t, small.ExprGraph, inFP8, onH100), 3},

@@ -12,6 +12,7 @@ import (
 // What an H100 does in a microsecond, running this compiler's kernels.
 const (
 	product16, product8     = 760e6, 1250e6 // operations
+	productInBlocks         = 550e6         // MXFP8 is expanded to 16 bits on its way to the tensor cores
 	attention16, attention8 = 680e6, 820e6
 	bandwidth               = 2.8e6 // bytes
 )
@@ -46,11 +47,15 @@ func (s *survey) choose() {
 			}
 		}
 		for _, t := range chosen {
-			gain, cost := t.gain(), 0.0
+			gain, cost := s.gain(t), 0.0
 			for _, o := range t.operands {
 				cost += s.castTime(o.root, t) / users[o.root]
 			}
-			if gain < cost+minGain && !t.explicit() {
+			switch {
+			case t.explicit() || gain >= cost+minGain:
+			case gain < 0:
+				t.kept, dropped = "the H100 has no MXFP8 instruction, and would be slower", true
+			default:
 				t.kept, dropped = fmt.Sprintf("on an H100 FP8 would save about %.1f µs, and its casts take %.1f µs", gain, cost), true
 			}
 		}
@@ -109,10 +114,12 @@ func (s *survey) handicap(t *site) string {
 }
 
 // gain is the time that FP8 operands save a site, in microseconds.
-func (t *site) gain() float64 {
+func (s *survey) gain(t *site) float64 {
 	n := t.node
 	work, wide, narrow := 2*float64(n.Out[0].Len())*float64(n.In[0].Dim(-1)*(len(t.operands)-1)), product16, product8
-	if n.Op == graph.Attention {
+	if s.inBlocks(t) {
+		narrow = productInBlocks
+	} else if n.Op == graph.Attention {
 		q, v := n.In[0], n.In[2]
 		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), attention16, attention8
 	}
