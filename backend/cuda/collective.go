@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
@@ -51,6 +52,27 @@ func (c *collective) Queue(s driver.Stream, at launch.Addresses) error {
 		return err
 	}
 	return comm.Queue(s, c.Collective, at.Buffer(c.In), at.Buffer(c.Out))
+}
+
+// replay runs a graph, unless the link is broken, and waits for it. A later
+// allocation would wait for it too, and might hold up NCCL's own threads.
+func (p *peers) replay(g *driver.Graph) error {
+	if err := p.link.failure(); err != nil {
+		return err
+	}
+	stream := p.link.device.card.Stream
+	if err := errors.Join(stream.Replay(g), stream.Synchronize()); err != nil {
+		return p.desert(err)
+	}
+	return p.link.failure() // an aborted collective ends with nothing received
+}
+
+// desert breaks the link, if there is one, when this rank cannot run collectives that the others have begun.
+func (p *peers) desert(cause error) error {
+	if p != nil {
+		p.link.abort(fmt.Errorf("rank %d had to leave the other ranks: %w", p.link.job.Rank, cause))
+	}
+	return cause
 }
 
 // drain replays the segments that a failure has cut off, on whatever their

@@ -47,11 +47,11 @@ func (e *executable) run(args []backend.Arg, random philox.State, play player) e
 	}
 	return e.device.card.Do(func() error {
 		r, err := e.recording()
-		if err != nil {
-			return err
+		if err == nil {
+			err = e.upload(args)
 		}
-		if err := e.upload(args); err != nil {
-			return err
+		if err != nil {
+			return e.peers.desert(err)
 		}
 		if err := errors.Join(e.playAll(r, random, play), e.markIdle()); err != nil {
 			return err
@@ -177,16 +177,15 @@ func (e *executable) replay(r *recording, segment int) error {
 	return e.runOnHost(s.host.Work.(*plan.Host))
 }
 
-// launch queues a segment's graph. One that may wait for other ranks is waited for here:
-// a later allocation would wait for it too, and might hold up NCCL's own threads.
+// launch queues a segment's graph.
 func (e *executable) launch(r *recording, segment int) error {
-	if len(e.segments[segment].tasks) == 0 {
+	switch {
+	case len(e.segments[segment].tasks) == 0:
 		return nil
+	case e.peers != nil:
+		return e.peers.replay(&r.graphs[segment])
 	}
-	if err := e.device.card.Stream.Replay(&r.graphs[segment]); err != nil || e.peers == nil {
-		return err
-	}
-	return e.device.card.Stream.Synchronize()
+	return e.device.card.Stream.Replay(&r.graphs[segment])
 }
 
 func (e *executable) runOnHost(h *plan.Host) error {

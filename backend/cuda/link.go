@@ -151,6 +151,10 @@ func (l *link) check() error {
 	if lost != nil {
 		l.abort(fmt.Errorf("rank %d lost another rank: %w", l.job.Rank, lost))
 	}
+	return l.failure()
+}
+
+func (l *link) failure() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.broken
