@@ -38,9 +38,9 @@ func converters[T float](stored graph.DType) (load, store mover) {
 	case graph.I32:
 		return cast[T, int32], cast[int32, T]
 	case graph.BF16:
-		return halves[T](mem.FromBF16, mem.ToBF16)
+		return widenBF16[T], narrowBF16[T]
 	case graph.F16:
-		return halves[T](mem.FromF16, mem.ToF16)
+		return convert(func(h uint16) T { return T(mem.FromF16(h)) }), convert(func(x T) uint16 { return mem.ToF16(float32(x)) })
 	case graph.E4M3, graph.E5M2, graph.E8M0:
 		return octetMovers[T](octets[stored]())
 	default:
@@ -48,8 +48,23 @@ func converters[T float](stored graph.DType) (load, store mover) {
 	}
 }
 
-func halves[T float](widen func(uint16) float32, narrow func(float32) uint16) (load, store mover) {
-	return convert(func(h uint16) T { return T(widen(h)) }), convert(func(x T) uint16 { return narrow(float32(x)) })
+// widenBF16 and narrowBF16 spell out their loops, since a call for each element costs several times the work.
+func widenBF16[T float](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*T)(unsafe.Add(to, t)) = T(mem.FromBF16(*(*uint16)(unsafe.Add(from, f))))
+		}
+	}
+}
+
+func narrowBF16[T float](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*uint16)(unsafe.Add(to, t)) = mem.ToBF16(float32(*(*T)(unsafe.Add(from, f))))
+		}
+	}
 }
 
 func cast[To, From number](dst, src grid, rows, cols int) {
