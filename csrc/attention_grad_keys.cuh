@@ -247,7 +247,7 @@ template <class C> struct KeyOwner {
     else accumulate(dv, s.dout(dout_at.stage));
   }
   FG_INLINE void finish_deferred() {
-    if constexpr (C::kDK) wgmma_wait<0>(dk, scores), release_stage(s.q_ring, q_at);
+    if constexpr (C::kDK) wgmma_wait<0>(dk, scores), release_by_lanes(s.q_ring, q_at);
     else wgmma_wait<0>(dv, scores), release_stage(s.dout_ring, dout_at);
   }
 
@@ -271,7 +271,7 @@ template <class C> struct KeyOwner {
     if constexpr (C::kDropout) draw_dropout(job, walk);
     wgmma_wait<Deferred>(scores);
     exponentiate(job, walk, s.stats[at.stage]);
-    if constexpr (!C::kDK) release_stage(s.q_ring, q_at);
+    if constexpr (!C::kDK) release_by_lanes(s.q_ring, q_at);
     if constexpr (Deferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
       continue_to_ds(place_of(job, walk), s.stats[at.stage]);

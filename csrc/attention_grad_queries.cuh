@@ -50,7 +50,7 @@ template <class C> struct TurnTaker {
 };
 
 template <class C> FG_INLINE void end_turns(GradStorage<C>& s, const GradArgs<C>& args) {
-  for (Cursor<kTurnStages> at;; release_stage(s.turn_ring, at)) {
+  for (Cursor<kTurnStages> at;; release_by_lanes(s.turn_ring, at)) {
     s.deposited[at.stage].wait(at.lap);
     const QueryTurn seen = s.turns[at.stage];
     if (seen.tile < 0) return;

@@ -158,9 +158,9 @@ template <class C> struct GradStorage {
 
   FG_INLINE void init() {
     constexpr int kWarps = kKeyWarps + (C::kDK ? kQueryWarps : 0);
-    job_ring.init(kWarps + C::kDK), k_ring.init(kWarps), turn_ring.init(1);
+    job_ring.init(32 * (kWarps + C::kDK)), k_ring.init(kWarps), turn_ring.init(32);
     for (Barrier& b : deposited) b.init(kQueryWarps);
-    v_ring.init(kKeyWarps), q_ring.init(kKeyWarps), dout_ring.init(kKeyWarps);
+    v_ring.init(kKeyWarps), q_ring.init(32 * kKeyWarps), dout_ring.init(kKeyWarps);
     for (int s = 0; s < C::kDSStages; ++s) ds_ring.full[s].init(kKeyWarps), ds_ring.empty[s].init(kQueryWarps);
   }
 };
@@ -172,12 +172,19 @@ template <int Stages> FG_INLINE void release_stage(Ring<Stages>& ring, Cursor<St
   at.advance();
 }
 
+// release_by_lanes is for a stage that lanes read themselves. It takes no longer,
+// and racecheck cannot follow an order that rests on __syncwarp.
+template <int Stages> FG_INLINE void release_by_lanes(Ring<Stages>& ring, Cursor<Stages>& at) {
+  ring.release(at);
+  at.advance();
+}
+
 // receive_job hands the warp the block's next job, in uniform registers.
 template <class C> FG_INLINE Job receive_job(GradStorage<C>& s, Cursor<2>& at) {
   s.job_ring.wait_full(at);
   const Job seen = s.jobs[at.stage];
   const Job job{__shfl_sync(kAllLanes, seen.batch, 0), __shfl_sync(kAllLanes, seen.head, 0), __shfl_sync(kAllLanes, seen.key_tile, 0)};
-  release_stage(s.job_ring, at);
+  release_by_lanes(s.job_ring, at);
   return job;
 }
 

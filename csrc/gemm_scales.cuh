@@ -90,7 +90,10 @@ template <class Cfg, bool = Cfg::kScaled> struct ScaleRing {
   StepScales<Cfg> stages[kScaleWarps];
   Ring<kScaleWarps> ring;
 
-  FG_INLINE void init() { ring.init(4 * Cfg::kConsumers); }
+  // Every lane arrives for itself, since racecheck cannot follow an order that rests on __syncwarp.
+  FG_INLINE void init() {
+    for (int s = 0; s < kScaleWarps; ++s) ring.full[s].init(32), ring.empty[s].init(128 * Cfg::kConsumers);
+  }
 
   // supply is called by the whole warp whose turn it is.
   FG_INLINE void supply(Cursor<kScaleWarps> at, const u8* const (&bases)[3], Place tile, u32 block) {
@@ -98,15 +101,13 @@ template <class Cfg, bool = Cfg::kScaled> struct ScaleRing {
     StepScales<Cfg>::fetch(words, bases, tile, block);
     ring.wait_empty(at);
     stages[at.stage].put(words);
-    __syncwarp();
-    if (lane_id() == 0) ring.full[at.stage].arrive();
+    ring.full[at.stage].arrive();
   }
 
   template <class Use> FG_INLINE void use_next(Cursor<kScaleWarps>& at, Use use) {
     ring.wait_full(at);
     use(stages[at.stage]);
-    __syncwarp();
-    if (lane_id() == 0) ring.release(at);
+    ring.release(at);
     at.advance();
   }
 };

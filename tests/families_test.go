@@ -85,9 +85,15 @@ var families = []family{
 	}},
 	{name: "Hopper product", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
 	{name: "split product", build: familyDeepProduct, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
+	{name: "many tiles", precision: fusegraph.BF16, kernels: []string{" gemm("}, build: func(k *optest.Kit) *G.Node { // so that a block takes several
+		return must(G.Add(must(G.Mul(k.Data(9000, 72), k.Data(72, 1032))), k.Data(9000, 1032)))
+	}},
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
+	{name: "many heads", precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}, build: func(k *optest.Kit) *G.Node {
+		return must(nn.Attention(k.Var(1, 420, 40, 32), k.Data(1, 420, 40, 32), k.Data(1, 420, 40, 32), nn.AttentionOptions{}))
+	}},
 	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
