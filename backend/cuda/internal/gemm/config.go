@@ -196,6 +196,15 @@ func (p *problem) streamsB(c config) bool {
 	return p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.crowd > l2Bytes
 }
 
+// onlyStreams reports whether reading B is also nearly all the work, as in decoding.
+func (p *problem) onlyStreams(c config) bool { return p.streamsB(c) && p.M <= square }
+
+// scattersReads reports whether a step of such a stream takes one line from each
+// of so many rows that memory serves them more slowly.
+func (p *problem) scattersReads(c config) bool {
+	return p.onlyStreams(c) && p.b[0].kMajor && c.width > 2*square
+}
+
 // fit completes a shape, if it suits p, by dividing shared memory.
 // Four stages come first, since with fewer the tensor
 // cores wait for L2; then the epilogue's slots; then further stages.
@@ -208,7 +217,7 @@ func (p *problem) fit(c config) (config, bool) {
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
-	if p.streamsB(c) && p.M <= square {
+	if p.onlyStreams(c) {
 		useful = min(useful, streamBytes/(c.width*rowBytes))
 	}
 	c.stages, c.storeSlots = min(2, useful), min(1, stores)

@@ -16,6 +16,7 @@ const (
 	flopsPerCycle = 4096.0 // in one SM
 	dramBytes     = 1750.0 // a cycle
 	saturatingSMs = 80.0   // with fewer at work, too few reads are in flight to reach that
+	scatterFactor = 1.04
 	// L2 serves this many bytes a cycle to all SMs together. Blocks outside clusters
 	// get more, as if neighbours' reads of the same lines were merged.
 	l2BytesAlone, l2BytesInClusters = 7200.0, 4750.0
@@ -59,6 +60,9 @@ func (p *problem) cycles(c config) float64 {
 		start += splitCycles
 	}
 	memory := memoryCycles(p.operandBytes() + p.epilogue.bytes()*p.crowd)
+	if p.scattersReads(c) {
+		memory *= scatterFactor
+	}
 	return start + overlapped(busy, memory*max(1, saturatingSMs/(float64(p.blocks(c))*p.crowd)))
 }
 

@@ -48,6 +48,13 @@ type member struct {
 	config config
 }
 
+// right is B or B2. A stream along K has L2 fetch the next step's lines with this one's.
+func (m member) right(i int) tiled {
+	t := m.b[i].tiled
+	t.WideLines = m.onlyStreams(m.config) && m.b[i].kMajor && !m.scattersReads(m.config)
+	return t
+}
+
 func (p *problem) recipe(c config) kernel.Recipe {
 	if len(p.b) == 2 {
 		return recipe("dual_gemm", member{p, c})
@@ -62,10 +69,10 @@ func recipe(name string, members ...member) kernel.Recipe {
 	launch := kernel.Launch{Name: name, Overlaps: true}
 	for i, m := range members {
 		sig.member = i
-		a, b := sig.tensorMap(m.a.tiled), sig.tensorMap(m.b[0].tiled)
+		a, b := sig.tensorMap(m.a.tiled), sig.tensorMap(m.right(0))
 		b2 := b
 		if len(m.b) == 2 {
-			b2 = sig.tensorMap(m.b[1].tiled)
+			b2 = sig.tensorMap(m.right(1))
 		}
 		maps, init := m.epilogue.bind(&sig)
 		maps += ", " + m.bindScales(&sig)

@@ -138,7 +138,9 @@ func TestAttentionVariantsAgree(t *testing.T) {
 	}.Step(graph.BF16))
 }
 
-func TestFP8VariantsAgree(t *testing.T) { variantsAgree(t, productFP8(graph.E5M2, plan.DefaultPromote)) }
+func TestFP8VariantsAgree(t *testing.T) {
+	variantsAgree(t, productFP8(graph.E5M2, plan.DefaultPromote))
+}
 
 func variantsAgree(t *testing.T, w plan.Work) {
 	t.Helper()
