@@ -13,7 +13,7 @@ import (
 const (
 	product16, product8     = 760e6, 1250e6 // operations
 	productInBlocks         = 550e6         // MXFP8 is expanded to 16 bits on its way to the tensor cores
-	attention16, attention8 = 680e6, 820e6
+	attention16, attention8 = 680e6, 790e6
 	bandwidth               = 2.8e6 // bytes
 )
 
@@ -24,7 +24,7 @@ const (
 	// The FP8 kernels read rows that start on this many bytes.
 	rowAlignment = 16
 	// With fewer of any of these, attention's time goes to its softmax and to partly hidden tiles.
-	minHead, minQueries, minKeys = 128, 128, 1024
+	minHead, minQueries, minKeys = 128, 128, 512
 	maxHead                      = 256
 )
 
@@ -53,10 +53,10 @@ func (s *survey) choose() {
 			}
 			switch {
 			case t.explicit() || gain >= cost+minGain:
-			case gain < 0:
+			case gain < 0 && s.inBlocks(t):
 				t.kept, dropped = "the H100 has no MXFP8 instruction, and would be slower", true
 			default:
-				t.kept, dropped = fmt.Sprintf("on an H100 FP8 would save about %.1f µs, and its casts take %.1f µs", gain, cost), true
+				t.kept, dropped = fmt.Sprintf("on an H100 FP8 would save about %.1f µs, and its casts take %.1f µs", max(gain, 0), cost), true
 			}
 		}
 	}
@@ -117,17 +117,19 @@ func (s *survey) handicap(t *site) string {
 func (s *survey) gain(t *site) float64 {
 	n := t.node
 	work, wide, narrow := 2*float64(n.Out[0].Len())*float64(n.In[0].Dim(-1)*(len(t.operands)-1)), product16, product8
+	extra := 0.0
 	if s.inBlocks(t) {
 		narrow = productInBlocks
 	} else if n.Op == graph.Attention {
 		q, v := n.In[0], n.In[2]
 		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), attention16, attention8
+		extra = launch + 2*float64(v.Len())/bandwidth // to transpose V
 	}
 	read, written := 0.0, 2*float64(n.Out[0].Len())
 	for i, o := range t.operands {
 		read += float64(min(o.root.Len(), n.In[i].Len()))
 	}
-	return max(work/wide, (2*read+written)/bandwidth) - max(work/narrow, (read+written)/bandwidth)
+	return max(work/wide, (2*read+written)/bandwidth) - max(work/narrow, (read+written)/bandwidth) - extra
 }
 
 func visiblePairs(w *graph.Window, queries, keys int) (pairs float64) {
@@ -148,7 +150,9 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
 		return time
 	}
-	if training && t.node.Op != graph.Attention { // a transposed copy
+	if t.node.Op == graph.Attention { // its descale is stored first
+		time += launch
+	} else if training { // a transposed copy
 		time += pass(1) - launch
 	}
 	// What a loop or an epilogue computes gets its maximum on the way, and with a known scale its cast too.
