@@ -54,6 +54,32 @@ func quantize(m plantest.Memory, wide, narrow *plan.Attention, n int) {
 	}
 }
 
+// retrieve is the result in float64. Unlike plantest it reads each key once, which is far quicker.
+func retrieve(m plantest.Memory, a *plan.Attention, n int) []float64 {
+	q, out, totals := m.Tensor(a.Q.Buffer).Float64s(), make([]float64, a.Out.Buffer.Len), make([]float64, a.Queries)
+	k, v, key, value := m.Tensor(a.K.Buffer), m.Tensor(a.V.Buffer), make([]float64, a.Dim), make([]float64, a.Dim)
+	for j := range n {
+		for c := range key {
+			key[c], value[c] = k.At(j*a.Dim+c), v.At(j*a.Dim+c)
+		}
+		for i := range totals {
+			score := 0.0
+			for c, x := range key {
+				score += x * q[i*a.Dim+c]
+			}
+			weight := math.Exp(a.Scale * score)
+			totals[i] += weight
+			for c, x := range value {
+				out[i*a.Dim+c] += weight * x
+			}
+		}
+	}
+	for i := range out {
+		out[i] /= totals[i/a.Dim]
+	}
+	return out
+}
+
 // The log of this test is the data of docs/img/needle.svg.
 func TestNeedleInAHaystackOnGPU(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
@@ -68,10 +94,7 @@ func TestNeedleInAHaystackOnGPU(t *testing.T) {
 	rig.Precompile(recipes...)
 	for n := 1024; n <= haystack.Keys; n *= 2 {
 		m := hideNeedles(wide, n)
-		reference, err := plantest.Eval(wide, m, rig.State, plantest.All)
-		if err != nil {
-			t.Fatal(err)
-		}
+		want := retrieve(m, wide, n)
 		quantize(m, wide, promoted, n)
 		for b, data := range m {
 			rig.Upload(b, data)
@@ -79,12 +102,7 @@ func TestNeedleInAHaystackOnGPU(t *testing.T) {
 		var off [3]float64
 		for i, a := range steps {
 			rig.Run(recipes[i])
-			var got, want []float64
-			out := rig.Read(a.Out.Buffer)
-			for _, e := range reference[wide.Out.Buffer] {
-				got, want = append(got, out.At(e.Index)), append(want, e.Value)
-			}
-			off[i] = kerneltest.RelativeError(got, want)
+			off[i] = kerneltest.RelativeError(rig.Read(a.Out.Buffer).Float64s(), want)
 		}
 		t.Logf("needle keys=%d bf16=%.4g promoted=%.4g unpromoted=%.4g", n, off[0], off[1], off[2])
 		// Rounding V to E4M3 alone costs 0.027.
