@@ -123,7 +123,10 @@ template <class P, class T> class Consumer {
     if (index == T::kConsumers - 1) pass_turn();
     if constexpr (kPromotes) clear_sums();
     await_queries();
+    await_keys(key_at);
+    await_turn();
     start_scores();
+    pass_turn();
     start_item();
     weigh<false>(true);
     if constexpr (T::kSliced) {
@@ -139,10 +142,21 @@ template <class P, class T> class Consumer {
     f32 normalizer[2];
     bool begun = false;  // sums holds earlier tiles of the weights' item
     while (!at_last_tile() || !schedule.done()) {
+      if (next_is_clear()) {
+        await_keys(key_at);
+        do {
+          start_both(begun);
+          key = next_key, begun = true;
+          Cursor<T::kStages> ahead = key_at;
+          ahead.advance();
+          await_keys(ahead);  // costs nothing here, while the scores are multiplied
+          carry(weigh<true, true>(false));
+        } while (next_is_clear());
+      }
       const bool crossing = at_last_tile();  // the scores are the next item's first
       if (crossing) await_queries();
-      start_scores();
-      start_sums(begun);
+      await_keys(key_at);
+      start_both(begun);
 
       const Rows before = sight.rows;
       if (crossing) {
@@ -152,17 +166,11 @@ template <class P, class T> class Consumer {
         key = next_key;
       }
       const bool raised = weigh<true>(crossing);
-      // Only one warp may have raised its peaks, but all four must agree on whether a product adds.
-      if constexpr (T::kPromoteTiles > 1) {
-        if (++held == T::kPromoteTiles || crossing) promote();
-      }
       if (crossing) {
+        if constexpr (T::kPromoteTiles > 1) promote();
         store(output, before, normalizer);
-      } else if (kPromotes && held == 0) {
-        owe(raised);
-      } else if (raised) {
-        scale_rows(kPromotes ? recent : sums, softmax.shrink);
-        if constexpr (kPromotes) owed[0] *= softmax.shrink[0], owed[1] *= softmax.shrink[1];
+      } else {
+        carry(raised);
       }
       begun = !crossing;
     }
@@ -177,11 +185,20 @@ template <class P, class T> class Consumer {
   FG_INLINE void run_sliced(const Output<P>& output) {
     f32 normalizer[2];
     for (;;) {
+      while (next_is_clear()) {
+        sum_slices();
+        await_keys(key_at);
+        start_scores();
+        key = next_key;
+        weigh<false, true>(false);
+        owe();
+      }
       const bool crossing = at_last_tile();
       sum_slices();
       if (crossing && schedule.done()) break;
       if (crossing) await_queries();
-      start_scores<false>();
+      await_keys(key_at);
+      start_scores();
       if (crossing) {
         softmax.finish(normalizer, sight.rows);
         store(output, sight.rows, normalizer);
@@ -189,7 +206,8 @@ template <class P, class T> class Consumer {
       } else {
         key = next_key;
       }
-      owe(weigh<false>(crossing));
+      weigh<false>(crossing);
+      owe();
     }
     softmax.finish(normalizer, sight.rows);
     store(output, sight.rows, normalizer);
@@ -197,6 +215,15 @@ template <class P, class T> class Consumer {
 
   FG_INLINE int skew() const { return T::kSkewed ? schedule.query_of(index) : 0; }
   FG_INLINE bool at_last_tile() const { return next_key >= item.keys.end; }
+
+  // In FP8 a step lasts as long as one warp's chain of instructions, so there is a
+  // loop with no tests for tiles that the whole warpgroup sees, other than an item's last.
+  FG_INLINE bool next_is_clear() const {
+    if constexpr (!Shared::kBytes || P::kSequences || P::kSkipsTiles) return false;
+    const int query = item.query + schedule.query_of(index);
+    return next_key >= query + kConsumerRows - 1 + P::kLo && next_key + N < min(query + P::kHi + 2, item.keys.end);
+  }
+
   FG_INLINE RowTile query_tile() const { return {shared_address(shared.rows[index])}; }
 
   FG_INLINE void start_item() {
@@ -232,10 +259,19 @@ template <class P, class T> class Consumer {
     }
   }
 
-  template <bool InTurn = true> FG_INLINE void start_scores() {
+  FG_INLINE void await_keys(Cursor<T::kStages> at) { shared.key_ring.wait_full(at); }
+
+  // In FP8 the sums must follow at once, since the softmax waits for them before its exponentials.
+  FG_INLINE void start_both(bool begun) {
+    await_turn();
+    start_scores();
+    if constexpr (!Shared::kBytes) pass_turn();
+    start_sums(begun);
+    if constexpr (Shared::kBytes) pass_turn();
+  }
+
+  FG_INLINE void start_scores() {
     const KeyTile tile{shared_address(shared.keys[key_at.stage])};
-    shared.key_ring.wait_full(key_at);
-    if constexpr (InTurn) await_turn();
     if constexpr (T::kQueriesInRegisters) pin(queries);
     wgmma_begin(scores);
 #pragma unroll
@@ -247,7 +283,6 @@ template <class P, class T> class Consumer {
       }
     }
     wgmma_commit();
-    if constexpr (InTurn || T::kTurns == 1) pass_turn();
   }
 
   // multiply starts the product of the weights and the values from column `col` on.
@@ -273,11 +308,11 @@ template <class P, class T> class Consumer {
   FG_INLINE void clear_sums() {
 #pragma unroll
     for (int i = 0; i < kValueCols / 2; ++i) sums[i] = 0;
-    owe(false);
+    owed[0] = owed[1] = 1;
   }
 
   // owe puts off the rescaling of the sums until the next promotion, where it is free.
-  FG_INLINE void owe(bool raised) { owed[0] = raised ? softmax.shrink[0] : 1, owed[1] = raised ? softmax.shrink[1] : 1; }
+  FG_INLINE void owe() { owed[0] = softmax.shrink[0], owed[1] = softmax.shrink[1]; }
 
   template <int Count> FG_INLINE void promote(const f32 (&from)[Count], int col) {
 #pragma unroll
@@ -286,31 +321,45 @@ template <class P, class T> class Consumer {
 
   FG_INLINE void promote() { promote(recent, 0), held = 0; }
 
-  // sum_slices adds a tile to the output, N columns at a time.
+  // carry readies the output so far for the next weights of its item.
+  FG_INLINE void carry(bool raised) {
+    // Only one warp may have raised its peaks, but all four must agree on whether a product adds.
+    if constexpr (T::kPromoteTiles > 1) {
+      if (++held == T::kPromoteTiles) promote();
+    }
+    if (kPromotes && held == 0) {
+      owe();
+    } else if (raised) {
+      scale_rows(kPromotes ? recent : sums, softmax.shrink);
+      if constexpr (kPromotes) owed[0] *= softmax.shrink[0], owed[1] *= softmax.shrink[1];
+    }
+  }
+
+  // sum_slices adds a tile to the output, N columns at a time. Warpgroups take no
+  // turns here, so that each can fill the gaps between the other's products.
   FG_INLINE void sum_slices() {
     shared.value_ring.wait_full(value_at);
-    if constexpr (T::kTurns > 0) await_turn();
 #pragma unroll
     for (int col = 0; col < kValueCols; col += N) {
       multiply(scores, col, false);
-      if (T::kTurns == 2 && col + N == kValueCols || T::kTurns == 3 && col == 0) pass_turn();
       wgmma_wait<0>(scores);
       if (col + N == kValueCols) release(shared.value_ring, value_at);
       promote(scores, col);
     }
-    if (T::kTurns == 1 && at_last_tile() && schedule.done()) pass_turn();
   }
 
   // weigh turns the scores into the next weights. If Summing, the last weights are
   // still being multiplied: that is awaited partway, so that rounding the new ones
   // can overlap the remaining exponentials.
-  template <bool Summing> FG_INLINE bool weigh(bool first) {
+  template <bool Summing, bool Clear = false> FG_INLINE bool weigh(bool first) {
     const Modifiers<P, N> modifiers(optional, sight.rows, key + skew());
     next_key = item.from(optional, key + N);
     wgmma_wait<Summing>(scores);
     release(shared.key_ring, key_at);
-    if (!T::kQueriesInRegisters && at_last_tile()) release(shared.query_ring[index], query_at);
-    const bool raised = softmax.template weigh<Summing ? T::kEarlyScores : 0>(scores, modifiers, sight, key + skew(), first, [&] { await_sums(); });
+    if (!T::kQueriesInRegisters && !Clear && at_last_tile()) release(shared.query_ring[index], query_at);
+    const bool raised = softmax.template weigh<Summing ? T::kEarlyScores : 0, Clear>(scores, modifiers, sight, key + skew(), first, [&] {
+      if constexpr (Summing) await_sums();
+    });
 #pragma unroll
     for (int i = 0; i < 4 * N / kStep; ++i) {
       if constexpr (Shared::kBytes) {

@@ -158,10 +158,15 @@ template <class P> class Softmax {
   // bound gives the greater of 0 and the scores' maximum. Positive floats order
   // as their bits do, and Hopper compares three integers at once.
   template <int Count> static FG_INLINE void bound(f32 (&best)[2], const f32 (&scores)[Count]) {
-    int top[2] = {0, 0};
+    constexpr int kChains = kBytes ? 3 : 1;  // in a row; FP8 has no time to wait for one
+    int top[2][3] = {};
 #pragma unroll
-    for (int i = 0; i < Count; i += 2) top[half_of(i)] = max(max(top[half_of(i)], __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
-    best[0] = __int_as_float(top[0]), best[1] = __int_as_float(top[1]);
+    for (int i = 0; i < Count; i += 2) {
+      int& chain = top[half_of(i)][i / 4 % kChains];
+      chain = max(max(chain, __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) best[half] = __int_as_float(kBytes ? max(max(top[half][0], top[half][1]), top[half][2]) : top[half][0]);
   }
 
   template <int Count> static FG_INLINE void maximum(Real (&best)[2], const Real (&scores)[Count]) {
@@ -183,19 +188,12 @@ template <class P> class Softmax {
 
   template <int Count> FG_INLINE bool raise_peaks(const Real (&scores)[Count], bool first) {
     Real best[2];
-    if constexpr (kBytes) {  // with so little slack the peak moves often, and the bound is mostly exact
-      bound(best, scores);
-      if (!any_passes(best)) return false;
-      spread(best);
-      if (__any_sync(kAllLanes, best[0] == 0 || best[1] == 0)) maximum(best, scores), spread(best);
-    } else {
-      if constexpr (kNarrow && __CUDA_ARCH__ >= 900) {
-        if (!first && (bound(best, scores), !any_passes(best))) return false;
-      }
-      maximum(best, scores);
-      if (!any_passes(best)) return false;
-      spread(best);
+    if constexpr (kNarrow && __CUDA_ARCH__ >= 900) {
+      if (!first && (bound(best, scores), !any_passes(best))) return false;
     }
+    maximum(best, scores);
+    if (!any_passes(best)) return false;
+    spread(best);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Real before = peak[half];
@@ -203,18 +201,52 @@ template <class P> class Softmax {
       shrink[half] = power((before - origin(half)) * rate);
       total[half] *= shrink[half];
     }
-    far = __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate > kFoldLimit);
+    far = any_far();
     return true;
   }
 
-  template <int Early, int Count, class F> FG_INLINE void exponentiate(Real (&scores)[Count], F midway) {
-    Real shift[2] = {-origin(0) * rate, -origin(1) * rate};
+  FG_INLINE bool any_far() const { return __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate > kFoldLimit); }
+
+  // fold gives what to add to score·rate. It subtracts the peaks itself if they are far.
+  template <int Count> FG_INLINE void fold(Real (&shift)[2], Real (&scores)[Count]) const {
+    shift[0] = -origin(0) * rate, shift[1] = -origin(1) * rate;
     if (!kNarrow || far) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
       shift[0] = shift[1] = 0;
     }
     if constexpr (kBytes) shift[0] += kLift, shift[1] += kLift;
+  }
+
+  // follow_peaks is raise_peaks and fold for FP8. With so little slack some warp of a
+  // warpgroup moves a peak in most tiles, so moving one takes no branch.
+  template <int Count> FG_INLINE bool follow_peaks(f32 (&shift)[2], f32 (&scores)[Count]) {
+    const f32 before[2] = {peak[0], peak[1]};
+    f32 best[2];
+    bound(best, scores);
+    // The bound will do unless it may be too high, or is far.
+    const bool careful = __any_sync(kAllLanes, far | (best[0] == 0 & peak[0] < 0) | (best[1] == 0 & peak[1] < 0) | fmax(best[0], best[1]) * rate > kFoldLimit);
+    const auto move = [&] {
+      spread(best);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) peak[half] = (best[half] - before[half]) * rate > kSlack ? best[half] : before[half];
+    };
+    move();
+    shift[0] = fma(-peak[0], rate, f32(kLift)), shift[1] = fma(-peak[1], rate, f32(kLift));
+    f32 fall[2] = {before[0] - peak[0], before[1] - peak[1]};
+    if (careful) {
+      peak[0] = before[0], peak[1] = before[1];
+      maximum(best, scores);
+      move();
+      far = any_far();
+      fold(shift, scores);
+      fall[0] = before[0] - origin(0), fall[1] = before[1] - origin(1);
+    }
+    shrink[0] = power(fall[0] * rate), shrink[1] = power(fall[1] * rate);
+    return __any_sync(kAllLanes, fall[0] != 0 | fall[1] != 0);
+  }
+
+  template <int Early, int Count, class F> FG_INLINE void exponentiate(Real (&scores)[Count], const Real (&shift)[2], F midway) {
     Real sum[2];  // summing the tile apart keeps the rounding error from growing with each key
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
@@ -227,7 +259,8 @@ template <class P> class Softmax {
         midway();
       }
     }
-    total[0] += sum[0], total[1] += sum[1];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) total[half] = kBytes ? fma(total[half], shrink[half], sum[half]) : total[half] + sum[half];
   }
 
  public:
@@ -252,13 +285,21 @@ template <class P> class Softmax {
   // weigh replaces the products Q·Kᵀ for the keys from `key` on by their weights.
   // If it returns true, as it then does in the whole warp, the output so far
   // must be multiplied by shrink before these weights add to it. first hints that
-  // no tile came before, and midway is called after Early exponentials, unless that is 0.
-  template <int Early, int N, class F>
+  // no tile came before, and midway is called after Early exponentials. Under Clear every query sees every key.
+  template <int Early, bool Clear = false, int N, class F>
   FG_INLINE bool weigh(Real (&scores)[N / 2], const Modifiers<P, N>& modifiers, const Sight<P>& sight, int key, bool first, F midway) {
     adjust(scores, modifiers, sight.rows, key);
-    sight.hide(scores, key);
-    const bool raised = raise_peaks(scores, first);
-    exponentiate<Early>(scores, midway);
+    if constexpr (!Clear) sight.hide(scores, key);
+    Real shift[2];
+    bool raised;
+    if constexpr (kBytes) {
+      raised = follow_peaks(shift, scores);
+    } else {
+      raised = raise_peaks(scores, first);
+      fold(shift, scores);
+    }
+    if constexpr (Early == 0) midway();
+    exponentiate<Early>(scores, shift, midway);
     if constexpr (P::kDropout) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) scores[i] = modifiers.kept[half_of(i)] >> (i / 4 * 2 + i % 2) & 1 ? scores[i] : 0;

@@ -246,9 +246,9 @@ template <class P> struct Block {
     const Span all = keys_of_rows(optional, batch, 0, P::kQueries);
     const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys);
     const int first = all.first + split * each, end = min(first + each, all.end);
+    Descales descales = load_descales(optional, first, end);
 #pragma unroll 1
     for (int stage = 0; stage < P::kStages - 1; ++stage) fetch(k, v, stage, first + stage * kTile, end);
-    Descales descales = load_descales(optional, first, end);
     load_queries(q, optional);
     if (blockIdx.x == 0 && warp == 0) check_sequences(optional);
     const f32 scale = score_scale<P>(optional.scale);
@@ -262,8 +262,8 @@ template <class P> struct Block {
     for (int key = first, stage = 0; key < end; key += kTile, stage = (stage + 1) % P::kStages) {
       asm volatile("cp.async.wait_group %0;" ::"n"(P::kStages - 2) : "memory");
       __syncthreads();  // this stage has arrived, and every warp has left the one before
+      const Descales next = load_descales(optional, key + kTile, end);  // first, or they would queue behind the tile
       fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
-      const Descales next = load_descales(optional, key + kTile, end);
       absorb(optional, scale, descales, stage, key + warp * kWarpKeys, end);
       descales = next;
     }

@@ -82,6 +82,9 @@ func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 	if t.consumers == 2 && a.ValueDim <= 128 { // the output product is then done halfway through the softmax
 		t.earlyScores /= 2
 	}
+	if inFP8(a) && a.ValueDim <= 128 { // and in FP8 before it starts
+		t.earlyScores = 0
+	}
 	spare := t.spareRegisters(a)
 	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > maxBoxRows ||
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {

@@ -28,7 +28,6 @@ type tiling struct {
 
 	promoteTiles int  // tiles that FP8 tensor cores sum on their own; 0 for all
 	sliced       bool // the output product borrows the scores' registers
-	turns        int
 
 	blocks  int
 	section int // bundles of packed heads whose keys stay in L2 together
@@ -86,7 +85,7 @@ const hopperSource = `#include "attention_hopper.cuh"
 %s
 struct Tiling {
   static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
-  static constexpr int kPromoteTiles = %d, kTurns = %d;
+  static constexpr int kPromoteTiles = %d;
   static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
   static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
 };
@@ -113,7 +112,7 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
 		Name: "attention_hopper",
 		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
-			t.promoteTiles, t.turns, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+			t.promoteTiles, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{t.blocks},
 		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
 		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
