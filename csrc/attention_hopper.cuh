@@ -143,13 +143,15 @@ template <class P, class T> class Consumer {
     bool begun = false;  // sums holds earlier tiles of the weights' item
     while (!at_last_tile() || !schedule.done()) {
       if (next_is_clear()) {
-        await_keys(key_at);
+        constexpr bool kAhead = T::kStages > 2;  // with fewer, the next keys are only now being loaded
+        if constexpr (kAhead) await_keys(key_at);
         do {
+          if constexpr (!kAhead) await_keys(key_at);
           start_both(begun);
           key = next_key, begun = true;
           Cursor<T::kStages> ahead = key_at;
           ahead.advance();
-          await_keys(ahead);  // costs nothing here, while the scores are multiplied
+          if constexpr (kAhead) await_keys(ahead);  // costs nothing here, while the scores are multiplied
           carry(weigh<true, true>(false));
         } while (next_is_clear());
       }
