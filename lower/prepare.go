@@ -10,6 +10,10 @@ import (
 // markPreparations finds the pieces that do nothing but quantize steady inputs. Other
 // work on those stays in every run, since an input is no constant.
 func (c *cutter) markPreparations() {
+	// On a mesh no input is steady, and not even a constant's cast may be a preparation.
+	if !slices.ContainsFunc(c.opts.Inputs, func(p plan.Param) bool { return p.Steady }) {
+		return
+	}
 	steady := map[*graph.Node]bool{}
 	for i, v := range c.g.Inputs {
 		steady[v.Node] = c.opts.Inputs[i].Steady

@@ -100,3 +100,15 @@ func TestDifferentialMesh(t *testing.T) {
 		p.verify(t, tensor.Float64, fusegraph.WithDevice("cpu"))
 	})
 }
+
+// A dropout of everything leaves the product's gradient a constant, which is quantized all the same.
+func TestAQuantizedConstantOnAMesh(t *testing.T) {
+	n := newNet(tensor.Float32)
+	x, w := n.random(1, 64, 32), n.random(1, 32, 32)
+	_, err := G.Grad(must(G.Sum(must(G.Add(x, must(G.Dropout(must(G.Mul(x, w)), 1)))))), x, w)
+	check(t, err)
+	runOnce(t, n.ExprGraph, fusegraph.WithDevice("cpu"), fusegraph.WithMeshAxis("a", 2), fusegraph.WithSharding(x, "a"),
+		fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8(), fusegraph.WithScaling(fusegraph.MXFP8))
+	wantClose(t, "x's gradient", gradient(t, x), slices.Repeat(list{1}, 64*32), 0)
+	wantClose(t, "w's gradient", gradient(t, w), make(list, 32*32), 0)
+}
