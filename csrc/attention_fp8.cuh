@@ -49,7 +49,11 @@ FG_INLINE void widen_operand(const e4m3* from, Factors descale, To* to) {
     const f32 factor = descale.of(batch, head, row);
     Wide wide;
 #pragma unroll
-    for (int c = 0; c < Width; ++c) wide.at[c] = cast<To>(cast<f32>(narrow.at[c]) * factor);
+    for (int c = 0; c < Width; ++c) {
+      constexpr f32 kLargestF16 = 65504;  // which E4M3 rounds up to 65536
+      const f32 x = cast<f32>(narrow.at[c]) * factor;
+      wide.at[c] = cast<To>(kSame<To, f16> && fabs(x) > kLargestF16 ? copysignf(kLargestF16, x) : x);
+    }
     reinterpret_cast<Wide*>(to)[i] = wide;
   }
 }

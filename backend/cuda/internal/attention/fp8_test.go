@@ -138,3 +138,15 @@ func TestExtremeDescalesOnGPU(t *testing.T) {
 	}
 	at.Run(t, rig, trials)
 }
+
+func TestWideningKeepsTheLargestF16FiniteOnGPU(t *testing.T) {
+	rig, a := kerneltest.Open(t), shape(t, "one key").FP8Cache(graph.F16)
+	reads, _ := a.Buffers()
+	for _, b := range reads {
+		rig.Fill(b, func(int) float64 { return 256 })
+	}
+	rig.Run(mustRecipe(t, a, rig.GPU))
+	if got := rig.Read(a.Out.Buffer).At(0); got != 65504 {
+		t.Errorf("got %g, want 65504", got)
+	}
+}
