@@ -82,7 +82,7 @@ func variants() steps {
 func TestCompiles(t *testing.T) {
 	small := kernel.GPU{Arch: "sm_86", SMs: 82, SharedBytes: 99 << 10}
 	kerneltest.Compile(t, kerneltest.H100, cases(variants()).Recipes(t, kerneltest.H100)...)
-	kerneltest.Compile(t, small, cases(steps{"": variants()["f32"]}).Recipes(t, small)...)
+	kerneltest.Compile(t, small, cases(steps{"f32": variants()["f32"], "FP8": variants()["FP8 cache"]}).Recipes(t, small)...)
 }
 
 func TestMatchesReference(t *testing.T) {
