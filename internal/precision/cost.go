@@ -108,7 +108,7 @@ func (s *survey) handicap(t *site) string {
 	case q.Dim(3) < minHead || q.Dim(3)%rowAlignment != 0 || n.In[2].Dim(3)%rowAlignment != 0:
 		return fmt.Sprintf("FP8 is faster only for head sizes from %d that are multiples of %d", minHead, rowAlignment)
 	case n.Drop.Random():
-		return "the fast FP8 kernel has no dropout"
+		return "with dropout the random draws set its speed, not the products"
 	}
 	return ""
 }
