@@ -19,25 +19,32 @@ template <class Body> struct Reduced {
   static constexpr int kHeight = Body::kHeight, kWidth = Body::kWidth;
   Real of_row[kHeight][slots(Body::kReductions) * kWidth] = {};
 
-  // spread reduces each of kGroups groups of kCount terms over a team that lies within a warp.
+  // spread reduces each of kGroups groups of kCount terms over the team T.
   template <class T, int kGroups, int kCount, class Term, class Result>
   static FG_INLINE void spread(bool is_max, Term term, Result result) {
-    static_assert(T::kParts == 1);
+    __shared__ Real cells[kGroups][T::kCells];
+    Real x[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      Real x = term(group, 0);
+      x[group] = term(group, 0);
 #pragma unroll
-      for (int n = 1; n < kCount; ++n) x = fold(is_max, x, term(group, n));
-      T::post(is_max, x, static_cast<Real*>(nullptr));
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) result(group, n) = x;
+      for (int n = 1; n < kCount; ++n) x[group] = fold(is_max, x[group], term(group, n));
+      T::post(is_max, x[group], cells[group]);
     }
+    T::meet();
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      T::collect(is_max, x[group], cells[group]);
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) result(group, n) = x[group];
+    }
+    T::meet();
   }
 
-  template <class S, int kLanes, class Index>
+  template <class S, int kLanes, int kThreads, class Index>
   FG_INLINE void find(const Body& body, const typename Body::Loaded (&in)[kHeight], Index row, Index col) {
-    using Column = Team<slots(S::kRows / kHeight), kLanes, 32>;
-    using Row = Team<slots(S::kCols / kWidth), 1, 32>;
+    using Column = Team<slots(S::kRows / kHeight), kLanes, kThreads>;
+    using Row = Team<slots(S::kCols / kWidth), 1, kThreads>;
 #pragma unroll
     for (int stage = 0; stage < Body::kStages; ++stage) {
       typename Body::Results out[kHeight];
@@ -58,29 +65,77 @@ template <class Body> struct Reduced {
   }
 };
 
+// visit_patch evaluates and stores the patch at (top, left), if it lies inside the loop, and then
+// passes its results to keep. Every thread of the block calls it. If kWhole, all patches do lie inside.
+template <int kThreads, int kLanes, class S, bool kWhole, class Body, class Index, class Keep>
+FG_INLINE void visit_patch(const Body& body, Index top, Index left, Peaks<Body>& peaks, Keep keep) {
+  constexpr int kHeight = Body::kHeight;
+  const bool inside = kWhole || (left < Body::kCols && top < Body::kRows);
+  const Index row = inside ? top : 0, col = inside ? left : 0;
+  typename Body::Loaded in[kHeight];
+#pragma unroll
+  for (int h = 0; h < kHeight; ++h) in[h] = body.load(row + h, col);
+  Reduced<Body> reduced;
+  if constexpr (Body::kReductions > 0) reduced.template find<S, kLanes, kThreads>(body, in, row, col);
+  if (!inside) return;
+  typename Body::Results out[kHeight];
+#pragma unroll
+  for (int h = 0; h < kHeight; ++h) {
+    out[h] = body.compute(in[h], row + h, col, nullptr, nullptr, reduced.of_row[h]);
+    peaks.add(out[h]);
+  }
+  body.store_patch(out, row, col);
+  keep(out);
+}
+
 template <int kThreads, int kLanes, int kWarps, class S, class Body> FG_INLINE void in_patches(const Body& body) {
   using Index = typename Body::Index;
   constexpr int kHeight = Body::kHeight;
+  static_assert(kWarps == 1 || S::kRows / kHeight * kLanes <= 32, "the warps of a team must be neighbours");
   constexpr Index kTileWide = kLanes * kWarps * Body::kWidth, kTileTall = kThreads / (kLanes * kWarps) * kHeight;
   constexpr Index kTilesWide = (Body::kCols + kTileWide - 1) / kTileWide, kTilesTall = (Body::kRows + kTileTall - 1) / kTileTall;
   const Index lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   take_turns<kTilesWide * kTilesTall>(body, [&](Index tile, Peaks<Body>& peaks) {
     const Index left = tile % kTilesWide * kTileWide + (warp % kWarps * kLanes + lane % kLanes) * Body::kWidth;
     const Index top = tile / kTilesWide * kTileTall + (warp / kWarps * (32 / kLanes) + lane / kLanes) * kHeight;
-    const bool inside = (Body::kCols % kTileWide == 0 || left < Body::kCols) && (Body::kRows % kTileTall == 0 || top < Body::kRows);
-    const Index row = inside ? top : 0, col = inside ? left : 0;
-    typename Body::Loaded in[kHeight];
-#pragma unroll
-    for (int h = 0; h < kHeight; ++h) in[h] = body.load(row + h, col);
-    Reduced<Body> reduced;
-    if constexpr (Body::kReductions > 0) reduced.template find<S, kLanes>(body, in, row, col);
-    if (!inside) return;
-    typename Body::Results out[kHeight];
-#pragma unroll
-    for (int h = 0; h < kHeight; ++h) {
-      out[h] = body.compute(in[h], row + h, col, nullptr, nullptr, reduced.of_row[h]);
-      peaks.add(out[h]);
-    }
-    body.store_patch(out, row, col);
+    visit_patch<kThreads, kLanes, S, Body::kCols % kTileWide == 0 && Body::kRows % kTileTall == 0>(body, top, left, peaks, [](const auto&) {});
   });
+}
+
+// in_staged_patches gives a block a tile kLanes patches wide and kTall patches tall. It
+// collects Body's staged store in shared memory, and writes it a whole column of the tile at a
+// time. Memory reads each sector that is written in part, so long runs suit unaligned columns.
+template <int kThreads, int kLanes, int kTall, class S, class Body> FG_INLINE void in_staged_patches(const Body& body) {
+  using Index = typename Body::Index;
+  constexpr Index kWidth = Body::kWidth, kHeight = Body::kHeight, kTileWide = kLanes * kWidth, kTileTall = kTall * kHeight;
+  constexpr Index kTilesWide = (Body::kCols + kTileWide - 1) / kTileWide;
+  constexpr bool kWhole = Body::kCols % kTileWide == 0 && Body::kRows % kTileTall == 0;
+  static_assert(sizeof(typename Body::Staged) == sizeof(uint2) && kTall % (kThreads / kLanes) == 0);
+  extern __shared__ uint2 staged[];
+  const auto cell = [](u32 patch, u32 col) { return &staged[col * kTall + (patch ^ col / kWidth % kTall)]; };  // free of bank conflicts both ways
+  const Index top = blockIdx.x / kTilesWide * kTileTall, left = blockIdx.x % kTilesWide * kTileWide, own = threadIdx.x % kLanes * kWidth;
+  Peaks<Body> peaks;
+#pragma unroll 1
+  for (u32 patch = threadIdx.x / kLanes; patch < kTall; patch += kThreads / kLanes) {
+    visit_patch<kThreads, kLanes, S, kWhole>(body, top + patch * kHeight, left + own, peaks, [&](const auto& out) {
+#pragma unroll
+      for (u32 i = 0; i < kWidth; ++i) {
+        const auto column = body.staged_column(out, i);
+        uint2 bits;
+        memcpy(&bits, &column, sizeof bits);
+        *cell(patch, own + i) = bits;
+      }
+    });
+  }
+  __syncthreads();
+  const Index patch = threadIdx.x % kTall, row = top + patch * kHeight;
+#pragma unroll 8
+  for (u32 n = 0; n < kTileWide / (kThreads / kTall); ++n) {
+    const u32 col = n * (kThreads / kTall) + threadIdx.x / kTall;
+    const uint2 bits = *cell(patch, col);
+    typename Body::Staged column;
+    memcpy(&column, &bits, sizeof bits);
+    if (kWhole || (row < Body::kRows && left + col < Body::kCols)) body.store_staged(column, row, left + col);
+  }
+  peaks.store_by_blocks(body);
 }

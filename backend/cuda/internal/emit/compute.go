@@ -88,7 +88,7 @@ func (w *writer) varying() []bool {
 		case plan.First, plan.Second:
 			varies[i] = true
 		case plan.RowSum, plan.RowMax:
-			varies[i] = slices.Index(Reductions(w.loop), i) < w.down
+			varies[i] = slices.Index(Reductions(w.loop), i) < w.patch.Down
 		case plan.Const:
 		}
 	}
@@ -115,7 +115,7 @@ func (w *writer) value(i int) string {
 	case plan.Keep, plan.Uniform:
 		return fmt.Sprintf("d%d.get<Real>(i)", i)
 	case plan.RowSum, plan.RowMax:
-		if w.height > 0 {
+		if w.patch.Height > 0 {
 			return fmt.Sprintf("reduced[%d * kWidth + i]", slices.Index(Reductions(w.loop), i))
 		}
 		return fmt.Sprintf("reduced[%d]", slices.Index(Reductions(w.loop), i))

@@ -180,7 +180,7 @@ func (w *writer) define(name string) string {
 	w.results()
 	w.compute()
 	w.stores()
-	if w.height > 0 {
+	if w.patch.Height > 0 {
 		w.patchStores()
 	}
 	w.line("};")
@@ -190,10 +190,9 @@ func (w *writer) define(name string) string {
 // writer writes one struct.
 type writer struct {
 	*Body
-	width  int
-	height int // of a patch; 0 for other skeletons
-	down   int // how many reductions run down the columns of a patch
-	text   strings.Builder
+	width int
+	patch Patch // zero for other skeletons
+	text  strings.Builder
 }
 
 func (w *writer) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }

@@ -96,7 +96,9 @@ func casts() loops {
 		"odd maximum": quantize(7, 11, f32, e5m2, rowwise|maximum),
 		"colwise":     quantize(264, 200, bf16, e5m2, colwise), "odd colwise": quantize(131, 77, bf16, e4m3, colwise|maximum),
 		"both": quantize(264, 136, bf16, e4m3, rowwise|colwise|maximum), "both from f32": quantize(72, 36, f32, e4m3, rowwise|colwise),
-		"transposed codes":   transpose(136, 160, e4m3),
+		"staged": quantize(280, 288, bf16, e4m3, rowwise|colwise|maximum), "staged and unaligned": quantize(280, 328, bf16, e5m2, rowwise|colwise|maximum),
+		"staged from f32":    quantize(264, 160, f32, e4m3, colwise),
+		"transposed codes":   transpose(288, 264, e4m3),
 		"blocks along rows":  blocksAlongRows(256, 256, bf16),
 		"blocks down":        blocksDownColumns(160, 200, bf16, false),
 		"transposed blocks":  blocksDownColumns(96, 136, f32, true),
@@ -226,11 +228,15 @@ func TestCrossedNeedsOneMatrixAndSeparateResults(t *testing.T) {
 }
 
 func TestCrossedGivesBothForms(t *testing.T) {
-	for _, from := range []graph.DType{bf16, f32} {
-		along, down, steps := bothBlocks(160, 224, from, from == bf16)
+	for _, c := range []struct {
+		cols       int
+		from       graph.DType
+		transposed bool
+	}{{288, bf16, true}, {288, bf16, false}, {96, f32, false}} {
+		along, down, steps := bothBlocks(160, c.cols, c.from, c.transposed)
 		pair, ok := Crossed(steps)
 		if !ok {
-			t.Fatalf("the forms of a matrix in %v are not paired", from)
+			t.Fatalf("the forms of %+v are not paired", c)
 		}
 		rig := kerneltest.Open(t)
 		recipe, err := pair.Recipe("test", rig.GPU)

@@ -1,7 +1,6 @@
 package loop
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
@@ -12,7 +11,8 @@ const (
 	// patchHeight gives a transposed store 8 bytes of FP8, or 16 of a 16-bit type.
 	// Wider types would fill half a sector at a time, and run faster in tiles.
 	patchHeight = 8
-	patchWarps  = 2
+	// patchRegisters is the most that a patch's operands and results may take.
+	patchRegisters = 160
 	// lineLanes packs of 16 bytes fill a cache line.
 	lineLanes = 8
 )
@@ -47,12 +47,11 @@ func patched(l *plan.Loop) (patches, bool) {
 	turned := slices.ContainsFunc(t, func(s stream) bool {
 		return s.stored && emit.RunDown(s.View, emit.VectorBytes/s.size()) >= patchHeight
 	})
-	return p, p.width > 1 && (turned || reducesRows) && p.light()
+	return p, p.width > 1 && (turned || reducesRows) && p.registers() <= patchRegisters
 }
 
-// light reports whether a patch's operands and results fit a thread's registers.
-func (p patches) light() bool {
-	const budget = 160
+// registers estimates what a patch's operands and results take.
+func (p patches) registers() int {
 	bytes := 0
 	for _, s := range trafficOf(p.Loop) {
 		bytes += s.size()
@@ -60,7 +59,7 @@ func (p patches) light() bool {
 			bytes += p.Compute.Size() - s.size()
 		}
 	}
-	return bytes*p.width*patchHeight/4 <= budget
+	return bytes * p.width * patchHeight / 4
 }
 
 // flattenReducing is Flatten for a loop with row reductions, which the caller must place
@@ -107,15 +106,4 @@ func regrouped(l *plan.Loop, cols, inner int) (*plan.Loop, bool) {
 		v.Rows, v.Cols = slices.Concat(above, below).Merged(), middle.Merged()
 	})
 	return out, possible
-}
-
-func (p patches) add(s *emit.Sequence, name string) {
-	warps := min(emit.CeilPow2(emit.CeilDiv(p.Cols, p.lanes*p.width)), patchWarps)
-	tiles := emit.CeilDiv(p.Cols, p.lanes*warps*p.width) * emit.CeilDiv(p.Rows, blockThreads/(p.lanes*warps)*patchHeight)
-	addBody(s, p.Loop, emit.Kernel{
-		Name: name, Header: "patches.cuh", Threads: blockThreads, Blocks: turns(p.Loop, tiles, blockThreads, s.GPU.SMs),
-		Statements: fmt.Sprintf("in_patches<%d, %d, %d, Spans<%d, %d, %d>>", blockThreads, p.lanes, warps, p.down, p.span, p.across),
-	}, func(body *emit.Body, k *emit.Kernel) {
-		k.Definitions = body.PatchStruct("Body", p.width, patchHeight, p.down)
-	})
 }
