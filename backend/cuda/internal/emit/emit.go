@@ -157,7 +157,7 @@ func (b *Body) Init() string {
 	return "{" + strings.Join(values, ", ") + "}"
 }
 
-// Struct defines a struct that handles width columns at a time: 1, 2, 4, 8 or 16.
+// Struct defines a struct that handles width columns at a time: 1, 2, 4 or 8.
 func (b *Body) Struct(name string, width int) string {
 	return (&writer{Body: b, width: width}).define(name)
 }
