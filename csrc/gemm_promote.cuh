@@ -24,11 +24,10 @@ FG_INLINE void promote_step(float (&sums)[kBands][kSums], ByteTile<kSquare> a, B
       wgmma<typename Cfg::TA, typename Cfg::TB>(part, a.k_major(kBand * kSquare, k), b.k_major(kCol, k), k > kFirst);
     }
     wgmma_commit();
-    const auto factors = scales.of_block(kFirst / kBlock);
     wgmma_wait<0>(part);
     if constexpr (pass + 1 == kPasses) release();
     float* slice = sums[kBand] + kCol / 2;
-    factors.add(slice, part);
+    scales.add(slice, part, kFirst / kBlock);
 #pragma unroll
     for (int i = 0; i < Cfg::kSlice / 2; ++i) pin(slice[i]);  // or the next part would need registers of its own
   });
@@ -36,9 +35,7 @@ FG_INLINE void promote_step(float (&sums)[kBands][kSums], ByteTile<kSquare> a, B
 
 // Unscaled adds parts as they are.
 struct Unscaled {
-  FG_INLINE Unscaled of_block(int) const { return {}; }
-
-  template <int N> FG_INLINE void add(float* sums, const float (&part)[N]) const {
+  template <int N> FG_INLINE void add(float* sums, const float (&part)[N], int = 0) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] += part[i];
   }

@@ -47,27 +47,19 @@ template <class Cfg> struct alignas(16) StepScales {
     }
   }
 
-  // Factors are the scales of a thread's sums for one block.
-  struct Factors {
-    float down[2], across[kWidth / 4];
-
-    // Rounded towards zero, two scales cannot overflow, which would make NaN of a part that is 0.
-    FG_INLINE void add(float* sums, const float (&part)[kWidth / 2]) const {
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(part[i], __fmul_rz(down[i / 2 % 2], across[i / 4 * 2 + i % 2]), sums[i]);
-    }
-  };
-
-  // of_block is called while the block's product runs, which hides the loads.
-  FG_INLINE Factors of_block(int block) const {
+  // add scales the part of one block into its sums. The scales multiply it one after
+  // the other: their product could overflow, which would make NaN of a part that is 0.
+  FG_INLINE void add(float* sums, const float (&part)[kWidth / 2], int block) const {
     const u32 row = threadIdx.x / 32 * kChunkRows + lane_id() / 4;
-    Factors f{{rows[block][row], rows[block][row + 8]}};
+    const float down[2] = {rows[block][row], rows[block][row + 8]};
+    float across[kWidth / 4];
 #pragma unroll
     for (int i = 0; i < kWidth / 4; i += 4) {
       const float4 four = *reinterpret_cast<const float4*>(&cols[block][4 * i + lane_id() % 4 * 4]);
-      f.across[i] = four.x, f.across[i + 1] = four.y, f.across[i + 2] = four.z, f.across[i + 3] = four.w;
+      across[i] = four.x, across[i + 1] = four.y, across[i + 2] = four.z, across[i + 3] = four.w;
     }
-    return f;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(part[i] * down[i / 2 % 2], across[i / 4 * 2 + i % 2], sums[i]);
   }
 };
 

@@ -12,7 +12,7 @@ import (
 // What an H100 does in a microsecond, running this compiler's kernels.
 const (
 	product16, product8     = 760e6, 1250e6 // operations
-	productInBlocks         = 550e6         // MXFP8 is expanded to 16 bits on its way to the tensor cores
+	productInBlocks         = 480e6         // MXFP8 scales every 32 terms of a sum
 	attention16, attention8 = 680e6, 790e6
 	bandwidth               = 2.8e6 // bytes
 )

@@ -80,11 +80,12 @@ func (p *problem) promotionCycles(c config) float64 {
 	if c.slice == 0 {
 		return 0
 	}
-	const latency = 100 // from a part's last product to the next one's first
+	const scaledCost = 3.8 // of adding an element, against 1 without scales
+	const latency = 100    // from a part's last product to the next one's first
 	promotions := float64(p.depth) / float64(p.promote)
 	adding := promotions * float64(c.sums())
 	if c.scaled {
-		adding *= 2.3
+		adding *= scaledCost
 	}
 	// A warpgroup's own products take four cycles for each sum.
 	alone := 4*float64(c.sums()) + adding + promotions*float64(2*c.sums()/c.slice*latency)
