@@ -1,6 +1,7 @@
 package main
 
 import (
+	"flag"
 	"go/build"
 	"math"
 	"os"
@@ -13,6 +14,8 @@ import (
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/examples/models/internal/model"
 )
+
+var costs = flag.Bool("costs", false, "measure what each precision costs in accuracy, which takes many minutes on a CPU")
 
 // precisions lists what is compared. The first is the reference.
 var precisions = []struct {
@@ -28,6 +31,9 @@ var precisions = []struct {
 
 // opticks returns the first n sentences of plain words, 16 to 40 of them, in Newton's Opticks, which comes with Go.
 func opticks(t *testing.T, n int) (sentences []string) {
+	if !*costs {
+		t.Skip("pass -costs to measure this")
+	}
 	text, err := os.ReadFile(filepath.Join(build.Default.GOROOT, "src", "testdata", "Isaac.Newton-Opticks.txt"))
 	if err != nil {
 		t.Skip(err)
