@@ -66,7 +66,7 @@ func wantRows(t *testing.T, got, want [][]float32, tolerance float64) {
 		}
 	}
 	if !(worst <= tolerance) || len(got) != len(want) {
-		t.Errorf("%d rows differ from transformers' %d by %.2g", len(got), len(want), worst)
+		t.Errorf("%d rows differ from the %d expected by %.2g", len(got), len(want), worst)
 	}
 	t.Logf("largest difference %.2g", worst)
 }
