@@ -10,11 +10,15 @@ ARGS ?=
 BENCH ?= $(GO) run ./bench
 PYTHON_FILES = $(shell git ls-files '*.py')
 
-.PHONY: test test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
+.PHONY: test test-models test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
 
 # GPU tests skip where there is no GPU.
 test:
 	$(GO) test -timeout 20m ./...
+
+# Downloads three pretrained models, 1 GB in all, and compares them with transformers.
+test-models:
+	FUSEGRAPH_DOWNLOAD=1 $(GO) test -timeout 20m ./examples/models
 
 # Fails without a GPU. The second pass runs the portable kernels on a Hopper card too.
 test-gpu:

@@ -23,6 +23,7 @@ func main() {
 	bf16 := flag.Bool("bf16", false, "compute in bfloat16")
 	fp8 := flag.Bool("fp8", false, "give every product and attention FP8 operands")
 	limit := flag.Int("tokens", 64, "the most tokens to generate")
+	report := flag.Bool("report", false, "print what fused in each graph")
 	flag.Parse()
 	log.SetFlags(0)
 	opts := []fusegraph.Option{fusegraph.WithDevice(*device)}
@@ -34,7 +35,7 @@ func main() {
 	case *fp8:
 		opts = append(opts, fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8())
 	}
-	lines, err := run(*name, flag.Args(), *limit, opts...)
+	lines, err := run(*name, flag.Args(), *limit, *report, opts...)
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -44,13 +45,16 @@ func main() {
 }
 
 // run returns one line for each text.
-func run(name string, texts []string, limit int, opts ...fusegraph.Option) ([]string, error) {
+func run(name string, texts []string, limit int, report bool, opts ...fusegraph.Option) ([]string, error) {
 	if len(texts) == 0 {
 		return nil, errors.New("give one or more texts after the flags")
 	}
 	from, err := checkpoint.Open(name, os.Stderr)
 	if err != nil {
 		return nil, err
+	}
+	if report {
+		from.Reports = os.Stderr
 	}
 	t := &task{from: from, limit: limit, opts: opts}
 	each, ok := map[string]func([]int) (string, error){"t5": t.answer, "modernbert": t.fill, "gemma2": t.proceed, "bert": nil}[from.Type]

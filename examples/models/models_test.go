@@ -6,6 +6,7 @@ import (
 	"math"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/fusegraph/fusegraph"
@@ -56,6 +57,19 @@ func pretrainedTask(t *testing.T, name string, texts []string) (*task, [][]int) 
 	return job, sentences
 }
 
+// wantFused requires that, by the end of the test, the model's graphs had the named fusions and no host op.
+func wantFused(t *testing.T, from *checkpoint.Checkpoint, fusions ...string) {
+	var reports strings.Builder
+	from.Reports = &reports
+	t.Cleanup(func() {
+		text := reports.String()
+		missing := slices.ContainsFunc(fusions, func(name string) bool { return !strings.Contains(text, name+": fused") })
+		if missing || strings.Count(text, " 0 host ops") != strings.Count(text, "device: ") {
+			t.Errorf("want %v and no host op in:\n%s", fusions, text)
+		}
+	})
+}
+
 // wantRows compares the first columns of got with want.
 func wantRows(t *testing.T, got, want [][]float32, tolerance float64) {
 	t.Helper()
@@ -74,6 +88,7 @@ func wantRows(t *testing.T, got, want [][]float32, tolerance float64) {
 func TestT5GeneratesTheSameText(t *testing.T) {
 	want := readReference(t, "t5")
 	job, prompts := pretrainedTask(t, "google/flan-t5-small", want.Texts)
+	wantFused(t, job.from, "attention", "dual_gemm_glu")
 	for i, prompt := range prompts {
 		if got, err := job.answer(prompt); err != nil || got != want.Answers[i] {
 			t.Errorf("got %q and the error %v, want %q", got, err, want.Answers[i])
@@ -84,6 +99,7 @@ func TestT5GeneratesTheSameText(t *testing.T) {
 func TestMiniLMEmbeddings(t *testing.T) {
 	want := readReference(t, "minilm")
 	job, sentences := pretrainedTask(t, "sentence-transformers/all-MiniLM-L6-v2", want.Texts)
+	wantFused(t, job.from, "attention", "residual_dropout_bias")
 	got, err := model.Embed(job.from, sentences, job.opts...)
 	check(t, err)
 	wantRows(t, got, want.Rows, 1e-4)
@@ -92,6 +108,7 @@ func TestMiniLMEmbeddings(t *testing.T) {
 func TestModernBERTFillsMasks(t *testing.T) {
 	want := readReference(t, "modernbert")
 	job, sentences := pretrainedTask(t, "answerdotai/ModernBERT-base", want.Texts)
+	wantFused(t, job.from, "attention", "dual_gemm_glu")
 	logits, err := model.Predict(job.from, sentences[0], want.Places, job.opts...)
 	check(t, err)
 	wantRows(t, logits, want.Rows, 1e-3)
@@ -106,6 +123,7 @@ func TestGemmaMatchesWithAndWithoutItsCache(t *testing.T) {
 	want := readReference(t, "gemma")
 	from, err := checkpoint.Open("testdata/gemma", io.Discard)
 	check(t, err)
+	wantFused(t, from, "attention", "dual_gemm_glu")
 	length := len(want.Tokens[0])
 	for precision, tolerance := range map[fusegraph.Precision]float64{fusegraph.Native: 1e-4, fusegraph.FP16: 5e-2} {
 		g, err := model.NewGemma(from, 2, length, device(), fusegraph.WithPrecision(precision))

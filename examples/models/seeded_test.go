@@ -104,6 +104,7 @@ func TestSeededMiniLM(t *testing.T) {
 	}
 	from := seeded(t, `"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 2, "num_attention_heads": 12,
 		"max_position_embeddings": 64, "hidden_dropout_prob": 0.1`, s)
+	wantFused(t, from, "attention", "residual_dropout_bias")
 	agree(t, 1e-3, func(opts ...fusegraph.Option) ([][]float32, error) {
 		return model.Embed(from, [][]int{someTokens(5), someTokens(37), someTokens(12)}, opts...)
 	})
@@ -127,6 +128,7 @@ func TestSeededModernBERT(t *testing.T) {
 	}
 	from := seeded(t, `"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 2, "num_attention_heads": 12,
 		"max_position_embeddings": 256`, s)
+	wantFused(t, from, "attention", "dual_gemm_glu")
 	agree(t, 2e-2, func(opts ...fusegraph.Option) ([][]float32, error) {
 		return model.Predict(from, someTokens(211), []int{2, 100, 210}, opts...)
 	})
@@ -156,6 +158,7 @@ func TestSeededT5(t *testing.T) {
 	}
 	from := seeded(t, `"d_model": 512, "d_ff": 1024, "d_kv": 64, "num_heads": 6, "num_layers": 2, "num_decoder_layers": 2,
 		"feed_forward_proj": "gated-gelu", "tie_word_embeddings": false, "eos_token_id": -1`, s)
+	wantFused(t, from, "attention", "dual_gemm_glu")
 	want, err := model.Answer(from, someTokens(29), limit, onCPU)
 	check(t, err)
 	if distinct := slices.Compact(slices.Sorted(slices.Values(want))); len(distinct) < limit/2 {

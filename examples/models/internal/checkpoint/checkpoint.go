@@ -20,7 +20,9 @@ import (
 type Checkpoint struct {
 	source
 	// Type is the config's model_type.
-	Type    string
+	Type string
+	// Reports, if set, gets the report of each machine that is built from the model.
+	Reports io.Writer
 	entries map[string]entry
 	loaded  map[string]*tensor.Dense
 }

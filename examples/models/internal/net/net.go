@@ -42,9 +42,13 @@ func Build(from *checkpoint.Checkpoint, opts []fusegraph.Option, define func(n *
 			return nil, err
 		}
 	}
-	return fusegraph.NewMachine(n.ExprGraph, slices.Concat(opts, []fusegraph.Option{
+	m, err := fusegraph.NewMachine(n.ExprGraph, slices.Concat(opts, []fusegraph.Option{
 		fusegraph.EvalMode(), fusegraph.WithOutputs(outputs...), fusegraph.WithResident(slices.Concat(n.weights, n.resident)...),
 	})...)
+	if err == nil && from.Reports != nil {
+		_, _ = fmt.Fprintln(from.Reports, m.Report()) // as with progress, a closed stream stops nothing
+	}
+	return m, err
 }
 
 func (n *Net) try(define func(*Net) G.Nodes) (outputs G.Nodes, err error) {
