@@ -33,7 +33,6 @@ type sweep struct {
 // chains of rewrites of any length in linear time.
 func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error) {
 	s := &sweep{
-		ledger: ledger{make(map[*graph.Node]*state, 2*(len(g.Inputs)+len(g.Nodes)))},
 		oracle: oracle,
 		rules:  map[graph.Op][]*Rule{},
 		limit:  1000,
