@@ -26,7 +26,7 @@ func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
 				users[i] = create()
 				return users[i]
 			}
-			if n.Op == op && slices.Equal(n.In, in) && identity(op, &n.Attrs, nil) == identity(op, a, nil) {
+			if n.Op == op && slices.Equal(n.In, in) && sameAttrs(&n.Attrs, a) {
 				return n
 			}
 		}
@@ -38,6 +38,11 @@ func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
 		t.byIdentity[key] = n
 	}
 	return n
+}
+
+// sameAttrs first compares what tells the slices of one tensor apart, which is much cheaper than their text.
+func sameAttrs(a, b *Attrs) bool {
+	return slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
 }
 
 // identity is equal for nodes that compute the same thing.
