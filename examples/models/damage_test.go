@@ -31,8 +31,7 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 		"no heads":        {config, replace(`"num_attention_heads": 4`, `"num_attention_heads": 0`), []string{config, "Heads:0"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			dir := t.TempDir()
-			check(t, os.CopyFS(dir, os.DirFS("testdata/gemma")))
+			dir := smallGemma(t)
 			whole, err := os.ReadFile(filepath.Join(dir, c.file))
 			check(t, err)
 			check(t, os.WriteFile(filepath.Join(dir, c.file), c.damage(whole), 0o600))

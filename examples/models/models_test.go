@@ -121,7 +121,7 @@ func TestModernBERTFillsMasks(t *testing.T) {
 // pieces, each piece must end in the logits of transformers' full forward pass.
 func TestGemmaMatchesWithAndWithoutItsCache(t *testing.T) {
 	want := readReference(t, "gemma")
-	from, err := checkpoint.Open("testdata/gemma", io.Discard)
+	from, err := checkpoint.Open(smallGemma(t), io.Discard)
 	check(t, err)
 	wantFused(t, from, "attention", "dual_gemm_glu")
 	length := len(want.Tokens[0])

@@ -2,22 +2,12 @@ package main
 
 import (
 	"fmt"
-	"io"
-	"maps"
-	"math"
 	"math/rand/v2"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
-	"github.com/nlpodyssey/safetensors"
-
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/examples/models/internal/checkpoint"
 	"github.com/fusegraph/fusegraph/examples/models/internal/model"
-	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
 // These tests need no download. They give the pretrained architectures seeded weights, and
@@ -26,45 +16,6 @@ import (
 const vocabulary = 200
 
 var onCPU = fusegraph.WithDevice("cpu")
-
-// shapes names a checkpoint's tensors.
-type shapes map[string][]uint64
-
-func (s shapes) weight(name string, shape ...uint64) { s[name+".weight"] = shape }
-
-func (s shapes) affine(name string, shape ...uint64) {
-	s.weight(name, shape...)
-	s[name+".bias"] = shape[:1]
-}
-
-// seeded writes a checkpoint whose matrices keep their input's size, and whose gains are near 1.
-func seeded(t *testing.T, config string, s shapes) *checkpoint.Checkpoint {
-	t.Helper()
-	r, tensors := rand.New(rand.NewPCG(1, 2)), map[string]safetensors.TensorView{}
-	for _, name := range slices.Sorted(maps.Keys(s)) {
-		size, mean, spread := s[name][0], 0.0, 0.1
-		if len(s[name]) == 2 {
-			size, spread = size*s[name][1], 1/math.Sqrt(float64(s[name][1]))
-		} else if strings.HasSuffix(name, ".weight") {
-			mean = 1
-		}
-		data := make([]float32, size)
-		for i := range data {
-			data[i] = float32(mean + spread*r.NormFloat64())
-		}
-		view, err := safetensors.NewTensorView(safetensors.F32, s[name], mem.Bytes(data))
-		check(t, err)
-		tensors[name] = view
-	}
-	file, err := safetensors.Serialize(tensors, nil)
-	check(t, err)
-	dir := t.TempDir()
-	check(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600))
-	check(t, os.WriteFile(filepath.Join(dir, "config.json"), fmt.Appendf(nil, `{"vocab_size": %d, %s}`, vocabulary, config), 0o600))
-	from, err := checkpoint.Open(dir, io.Discard)
-	check(t, err)
-	return from
-}
 
 func someTokens(n int) []int {
 	r, tokens := rand.New(rand.NewPCG(3, uint64(n))), make([]int, n)

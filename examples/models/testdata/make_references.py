@@ -1,6 +1,8 @@
 """Writes what transformers computes, for the tests of examples/models. Run it in this folder."""
 
 import json
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -70,8 +72,16 @@ def modernbert() -> None:
     )
 
 
+def draws() -> Iterator[float]:
+    """The numbers that smallGemma in weights_test.go draws too. Each is exact in bfloat16."""
+    state = 0
+    while True:
+        state = (state * 6364136223846793005 + 1442695040888963407) % 2**64
+        yield (state >> 56) / 256 - 0.5
+
+
 def gemma() -> None:
-    """A small Gemma 2 with random weights, large enough that both soft caps bend, stored in bfloat16."""
+    """A small Gemma 2 with random weights, large enough that both soft caps bend."""
     torch.manual_seed(0)
     config = hf.Gemma2Config(
         vocab_size=40,
@@ -87,12 +97,10 @@ def gemma() -> None:
         final_logit_softcapping=4.0,
         max_position_embeddings=64,
     )
-    model = hf.Gemma2ForCausalLM(config)
-    for weight in model.parameters():
-        weight.normal_(std=0.25)
-    model.to(torch.bfloat16).save_pretrained("gemma")
-    Path("gemma/generation_config.json").unlink()
-    exact = hf.Gemma2ForCausalLM.from_pretrained("gemma", dtype=torch.float32, attn_implementation="eager")
+    config.save_pretrained("gemma")
+    exact, numbers = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval(), draws()
+    for _, weight in sorted(exact.named_parameters()):
+        weight.copy_(torch.tensor(list(islice(numbers, weight.numel()))).view_as(weight))
     tokens = torch.randint(config.vocab_size, (2, 20))
     save(
         "gemma",
