@@ -42,7 +42,7 @@ func survey(g *graph.Graph) *usages {
 	for _, n := range slices.Backward(g.Nodes) {
 		result := us.of(n.Out[0])
 		for i, v := range n.In {
-			if slices.Index(n.In, v) == i || n.Op.Class() != graph.Elementwise {
+			if n.Op.Class() != graph.Elementwise || slices.Index(n.In, v) == i { // in this order, since a concat may have thousands of operands
 				us.of(v).note(n, i, result)
 			}
 		}
