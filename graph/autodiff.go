@@ -55,8 +55,8 @@ func Differentiate(g *Graph) (*Graph, error) {
 		}
 		return grads
 	})
-	if err != nil {
-		return nil, err
+	if err != nil || !slices.ContainsFunc(g.Nodes, func(n *Node) bool { return n.Op == Watch }) {
+		return g, err
 	}
 	return Rewrite(g, func(_ *Builder, n *Node, in []*Value) []*Value {
 		if n.Op == Watch {

@@ -3,7 +3,8 @@ package graph
 import (
 	"fmt"
 	"slices"
-	"strconv"
+
+	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // Builder adds nodes to a graph under construction. It returns the existing
@@ -16,15 +17,17 @@ type Builder struct {
 	Names  []string
 	origin Op
 	inputs []*Value
-	known  map[string]*Node
-	nextID int
+	nodes  []*Node // by id
+	values int     // how many there are
+	twins  twins
+	attrs  Attrs // of the node being added, which may turn out to have a twin
 }
 
 type buildError struct{ error }
 
 // Build returns the graph whose outputs f returns, without the nodes that they do not need.
 func Build(f func(b *Builder) []*Value) (*Graph, error) {
-	b := &Builder{known: map[string]*Node{}}
+	b := &Builder{twins: twins{byIdentity: map[string]*Node{}}}
 	var outputs []*Value
 	if err := b.Try(func() { outputs = f(b) }); err != nil {
 		return nil, err
@@ -32,7 +35,38 @@ func Build(f func(b *Builder) []*Value) (*Graph, error) {
 	if i := slices.Index(outputs, nil); i >= 0 {
 		return nil, fmt.Errorf("output %d is nil", i)
 	}
-	return &Graph{b.inputs, ancestors(outputs, func(*Value) bool { return false }), outputs}, nil
+	return &Graph{b.inputs, b.needed(outputs), outputs}, nil
+}
+
+// needed is ancestors for a whole graph, in one pass over the builder's nodes.
+func (b *Builder) needed(outputs []*Value) []*Node {
+	live, count, foreign := make([]bool, len(b.nodes)), 0, false
+	mark := func(values []*Value) {
+		for _, v := range values {
+			if n := v.Node; int(n.id) >= len(b.nodes) || b.nodes[n.id] != n {
+				foreign = true
+			} else if n.Op != Input && !live[n.id] {
+				live[n.id] = true
+				count++
+			}
+		}
+	}
+	mark(outputs)
+	for i, n := range slices.Backward(b.nodes) {
+		if live[i] {
+			mark(n.In)
+		}
+	}
+	if foreign { // a value from another builder
+		return ancestors(outputs, func(*Value) bool { return false })
+	}
+	nodes := slices.Grow([]*Node(nil), count)
+	for i, n := range b.nodes {
+		if live[i] {
+			nodes = append(nodes, n)
+		}
+	}
+	return nodes
 }
 
 // Try calls f, and returns the error that stopped it, if any. The builder stays usable.
@@ -60,47 +94,31 @@ func (b *Builder) Fail(err error) {
 
 // Node applies an op.
 func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
-	n := &Node{Op: op, Attrs: a, Names: b.Names, Origin: b.origin, id: b.nextID}
-	types, err := op.infer(in, &n.Attrs)
+	b.attrs = a
+	types, err := op.infer(in, &b.attrs)
 	if err != nil {
 		b.Fail(err)
 	}
-	key := identity(op, &n.Attrs, in)
-	if twin := b.known[key]; twin != nil {
-		return twin
+	if op == Input || op == Host || op == Watch { // a host op may have effects, and each watch has a gradient of its own
+		return b.add(op, in, types)
 	}
-	n.In = slices.Clone(in)
-	b.nextID++
-	for i, t := range types {
-		n.Out = append(n.Out, &Value{t, n, i})
-	}
-	switch op {
-	case Input:
-		b.inputs = append(b.inputs, n.Out[0])
-	case Host, Watch: // a host op may have effects, and each watch has a gradient of its own
-	default:
-		b.known[key] = n
-	}
-	return n
+	return b.twins.find(op, &b.attrs, in, func() *Node { return b.add(op, in, types) })
 }
 
-// identity is equal for nodes that compute the same thing.
-func identity(op Op, a *Attrs, in []*Value) string {
-	key := append(make([]byte, 0, 128), op...)
-	for _, v := range in {
-		key = strconv.AppendInt(append(key, ' '), int64(v.Node.id), 10)
-		key = strconv.AppendInt(append(key, '.'), int64(v.Index), 10)
+// add makes a node with the attributes in b.attrs.
+func (b *Builder) add(op Op, in []*Value, types []Type) *Node {
+	n := &Node{Op: op, Attrs: b.attrs, Names: b.Names, Origin: b.origin, id: id(len(b.nodes))}
+	edges := append(make([]*Value, 0, len(in)+len(types)), in...)
+	for i, t := range types {
+		edges = append(edges, &Value{t, n, i, id(b.values)})
+		b.values++
 	}
-	for _, f := range fields {
-		if f.isSet(a) && f.name != "data" {
-			key = append(append(append(key, ' '), f.name...), f.format(a)...)
-		}
+	n.In, n.Out = edges[:len(in):len(in)], edges[len(in):]
+	b.nodes = append(b.nodes, n)
+	if op == Input {
+		b.inputs = append(b.inputs, n.Out[0])
 	}
-	const worthComparing = 1 << 12
-	if len(a.Data) > worthComparing {
-		return string(key) + fmt.Sprintf(" at %p", a.Data)
-	}
-	return string(append(append(key, '='), a.Data...))
+	return n
 }
 
 // With applies an op that has attributes, and returns its first result.
@@ -116,14 +134,14 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 	if got, want := typesOf(inputs), typesOf(g.Inputs); !slices.EqualFunc(got, want, Type.Equal) {
 		b.Fail(fmt.Errorf("want inputs %v, got %v", want, got))
 	}
-	image := make(map[*Value]*Value, len(g.Nodes)+len(inputs))
+	var image serial.Map[*Value, *Value]
 	for i, v := range g.Inputs {
-		image[v] = inputs[i]
+		image.Set(v, inputs[i])
 	}
 	lookup := func(old []*Value) []*Value {
 		out := make([]*Value, len(old))
 		for i, v := range old {
-			out[i] = image[v]
+			out[i] = image.Get(v)
 		}
 		return out
 	}
@@ -142,11 +160,11 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 		if out == nil {
 			out = b.Node(n.Op, n.Attrs, in...).Out
 		}
-		if got, want := typesOf(out), typesOf(n.Out); !slices.EqualFunc(got, want, Type.Equal) {
-			b.Fail(fmt.Errorf("%s of type %v was replaced by %v", n.Op, want, got))
+		if !slices.EqualFunc(out, n.Out, func(v, w *Value) bool { return v.Equal(w.Type) }) {
+			b.Fail(fmt.Errorf("%s of type %v was replaced by %v", n.Op, typesOf(n.Out), typesOf(out)))
 		}
 		for i, v := range n.Out {
-			image[v] = out[i]
+			image.Set(v, out[i])
 		}
 	}
 	return lookup(g.Outputs)

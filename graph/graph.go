@@ -3,6 +3,8 @@ package graph
 import (
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // Graph is a function from its inputs to its outputs. Graphs are not changed
@@ -20,14 +22,18 @@ type Node struct {
 	Attrs
 	Names  []string // the user's nodes that it comes from; may hold any text
 	Origin Op       // the outermost composite op that it is a piece of, if any
-	id     int      // grows in the order of creation
+	id
 }
+
+// id counts a builder's nodes, or its values, in the order of creation.
+type id = serial.Number
 
 // Value is one result of a node.
 type Value struct {
 	Type
 	Node  *Node
 	Index int // its place in Node.Out
+	id
 }
 
 // Uniform returns the value of every element, if v is the result of a Fill.
@@ -96,6 +102,6 @@ func ancestors(roots []*Value, stop func(*Value) bool) []*Node {
 			todo = append(todo, v.Node.In...)
 		}
 	}
-	slices.SortFunc(nodes, func(a, b *Node) int { return a.id - b.id })
+	slices.SortFunc(nodes, func(a, b *Node) int { return int(a.id - b.id) })
 	return nodes
 }

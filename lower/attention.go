@@ -60,13 +60,13 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 	}
 	o.readQKV(n, &a)
 	a.Lo, a.Hi = n.Window.Bounds(a.Queries, a.Keys)
-	if scale := o.exprs[n.In[scaleOperand]]; scale.kind == plan.Const {
+	if scale := o.exprs.Get(n.In[scaleOperand]); scale.kind == plan.Const {
 		a.Scale = scale.value
 	} else {
 		e := o.operand(n.In[scaleOperand], q.DType, func(*expr) bool { return true })
 		a.ScaleAt, o.reads = plan.View{Buffer: e.at.buffer, Offset: e.at.offset}, append(o.reads, e)
 	}
-	if mask := o.exprs[n.In[maskOperand]]; mask.kind != plan.Const || mask.value != 0 {
+	if mask := o.exprs.Get(n.In[maskOperand]); mask.kind != plan.Const || mask.value != 0 {
 		a.Bias = o.read(n.In[maskOperand], q.DType, true)
 	}
 	o.describeExtras(n, &a)

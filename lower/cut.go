@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/fp8"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // Limits on the nodes in an expression that is left to its users to compute.
@@ -23,10 +24,10 @@ const (
 type cutter struct {
 	g          *graph.Graph
 	opts       plan.Options
-	usage      usages
+	usage      *usages
 	homes      map[*graph.Value]home
 	assemblies map[*graph.Node]assembly
-	exprs      map[*graph.Value]*expr
+	exprs      serial.Map[*graph.Value, *expr]
 	converted  map[conversion]*stored
 	transposes map[transposition]*stored
 	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
@@ -40,12 +41,12 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 	c := &cutter{
 		g: g, opts: opts, usage: survey(g),
 		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
-		exprs: map[*graph.Value]*expr{}, converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
+		converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
 	}
 	inputs, outputs := make([]*plan.Buffer, len(g.Inputs)), make([]*plan.Buffer, len(g.Outputs))
 	for i, v := range g.Inputs {
 		inputs[i] = c.parameter(v, plan.Input, i, opts.Inputs[i])
-		c.exprs[v] = load(&stored{at: dense(inputs[i], v.Len())})
+		c.exprs.Set(v, load(&stored{at: dense(inputs[i], v.Len())}))
 	}
 	for i, v := range g.Outputs {
 		outputs[i] = c.parameter(v, plan.Output, i, opts.Outputs[i])
@@ -140,16 +141,16 @@ func (c *cutter) lower(n *graph.Node) bool {
 	case isReduction(n.Op):
 		c.reduction(n)
 	case n.Op == graph.Convert:
-		p := c.newPiece(n.In[0], c.exprs[n.In[0]], home{at: dense(c.temporary(out, out.DType), out.Len())})
+		p := c.newPiece(n.In[0], c.exprs.Get(n.In[0]), home{at: dense(c.temporary(out, out.DType), out.Len())})
 		p.rounds = true
-		c.exprs[out] = p.result()
+		c.exprs.Set(out, p.result())
 	case n.Op == graph.Concat || n.Op == graph.Pad:
 		a := c.assemblies[n]
 		s := &stored{at: a.at, writers: slices.Clone(a.after)}
 		for i, v := range n.In {
 			s.writers = append(s.writers, c.place(v, a.parts[i])...)
 		}
-		c.exprs[out] = load(s)
+		c.exprs.Set(out, load(s))
 	default:
 		return c.step(n)
 	}
@@ -157,19 +158,19 @@ func (c *cutter) lower(n *graph.Node) bool {
 }
 
 func (c *cutter) elementwise(n *graph.Node) *expr {
-	e := &expr{kind: plan.Apply, op: n.Op, scored: slices.ContainsFunc(n.In, func(v *graph.Value) bool { return c.exprs[v].scored })}
+	e := &expr{kind: plan.Apply, op: n.Op, scored: slices.ContainsFunc(n.In, func(v *graph.Value) bool { return c.exprs.Get(v).scored })}
 	for _, v := range n.In {
 		if e.scored {
-			c.exprs[v] = c.alongRows(v)
+			c.exprs.Set(v, c.alongRows(v))
 		}
-		e.args = append(e.args, c.exprs[v])
+		e.args = append(e.args, c.exprs.Get(v))
 	}
 	return e
 }
 
 // alongRows returns an expression for v that a loop over v's last axis can evaluate.
 func (c *cutter) alongRows(v *graph.Value) *expr {
-	if e := c.exprs[v]; e.splits(v.Dim(-1)) {
+	if e := c.exprs.Get(v); e.splits(v.Dim(-1)) {
 		return e
 	}
 	return c.copyOf(v, c.storage(v))
@@ -200,7 +201,7 @@ func (c *cutter) source(n *graph.Node) *expr {
 // settle decides whether the users of v compute it, or load it. Recomputing is
 // free for a memory-bound loop as long as it takes no more than one full-size load.
 func (c *cutter) settle(v *graph.Value, e *expr) {
-	c.exprs[v] = e
+	c.exprs.Set(v, e)
 	if _, ok := quantizedAs(e); ok { // a step reads the codes themselves, if it can
 		return
 	}
@@ -213,7 +214,7 @@ func (c *cutter) settle(v *graph.Value, e *expr) {
 
 // store makes v's expression a load.
 func (c *cutter) store(v *graph.Value) {
-	e := c.exprs[v]
+	e := c.exprs.Get(v)
 	if e.kind == plan.Load || e.scored {
 		return
 	}
@@ -222,7 +223,7 @@ func (c *cutter) store(v *graph.Value) {
 		h = c.freshHome(v)
 		h.at = orderOf(e, v.Len()).layout(h.at)
 	}
-	c.exprs[v] = c.pointwise(v, e, h).result()
+	c.exprs.Set(v, c.pointwise(v, e, h).result())
 }
 
 // destination returns v's home if it has one that suits, and otherwise a new buffer.
@@ -235,12 +236,12 @@ func (c *cutter) destination(v *graph.Value, suits func(access) bool) home {
 
 // copyOf returns a load of a new row-major copy of v.
 func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
-	return c.pointwise(v, c.exprs[v], home{at: dense(c.temporary(v, d), v.Len())}).result()
+	return c.pointwise(v, c.exprs.Get(v), home{at: dense(c.temporary(v, d), v.Len())}).result()
 }
 
 // place puts v at h, unless it is there, and returns the pieces that write it.
 func (c *cutter) place(v *graph.Value, h home) []*piece {
-	e := c.exprs[v]
+	e := c.exprs.Get(v)
 	if e.kind == plan.Load && e.at.equal(h.at) {
 		return e.from.writers
 	}
@@ -255,19 +256,19 @@ func (c *cutter) place(v *graph.Value, h home) []*piece {
 func (c *cutter) view(n *graph.Node) {
 	x := n.In[0]
 	isScale := x.Len() == 1 && (n.Origin == graph.Quantize || n.Origin == graph.Dequantize) // not worth a launch
-	if n.Op == graph.Broadcast && !isScale && !cheapToRepeat(n, c.exprs[x]) || n.Op == graph.Unfold && c.exprs[x].kind != plan.Const {
+	if n.Op == graph.Broadcast && !isScale && !cheapToRepeat(n, c.exprs.Get(x)) || n.Op == graph.Unfold && c.exprs.Get(x).kind != plan.Const {
 		c.store(x)
 	}
 	through := func(a access) (access, bool) { return a.through(n) }
-	e, ok := c.exprs[x].moved(through)
+	e, ok := c.exprs.Get(x).moved(through)
 	if !ok { // any view of a row-major tensor is an access
-		c.exprs[x] = c.copyOf(x, c.storage(x))
-		e, _ = c.exprs[x].moved(through)
+		c.exprs.Set(x, c.copyOf(x, c.storage(x)))
+		e, _ = c.exprs.Get(x).moved(through)
 	}
 	if n.Op == graph.Unfold && e.kind == plan.Load {
 		e.from.windowed = true
 	}
-	c.exprs[n.Out[0]] = e
+	c.exprs.Set(n.Out[0], e)
 }
 
 // cheapToRepeat reports whether the operand e of a broadcast costs its users
@@ -296,5 +297,5 @@ func (c *cutter) reduction(n *graph.Node) {
 	}
 	p := c.newPiece(x, e, c.destination(out, func(access) bool { return true }))
 	p.mode, p.cols = mode, x.Dim(1)
-	c.exprs[out] = p.result()
+	c.exprs.Set(out, p.result())
 }

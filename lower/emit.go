@@ -100,7 +100,7 @@ func (g *group) loop() *plan.Loop {
 			}
 		}
 		e.values[p] = e.emitWith(value, sums)
-		if p.at.buffer.Home == plan.Arena && !slices.ContainsFunc(g.readers[p], func(r *piece) bool { return g.groupOf[r] != g }) {
+		if p.at.buffer.Home == plan.Arena && !slices.ContainsFunc(p.readers, func(r *piece) bool { return r.group != g }) {
 			continue // nobody loads it
 		}
 		view := plan.View{Buffer: p.at.buffer, Offset: p.at.offset}
@@ -174,7 +174,9 @@ func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind
 // emitWith emits root with sums in the place of First.
 func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
 	index := map[*expr]int{}
-	for _, n := range root.nodes() {
+	nodes := root.nodes()
+	e.Instrs = slices.Grow(e.Instrs, len(nodes))
+	for _, n := range nodes {
 		in := plan.Instr{Kind: n.kind, Op: n.op, Value: n.value, Ordinal: n.ordinal, Threshold: n.threshold}
 		for _, a := range n.args {
 			in.Args = append(in.Args, index[a])

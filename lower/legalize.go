@@ -27,11 +27,15 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 		return nil, err
 	}
 	apart := cutsToMoveUp(g, opts)
+	keepsNaN := func(n *graph.Node) bool { return n.Op == graph.AllReduce && n.Comm.Max && n.In[0].DType.IsFloat() }
+	if !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return isReduction(n.Op) || keepsNaN(n) || apart[n] }) {
+		return g, nil
+	}
 	return graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
 		switch {
 		case isReduction(n.Op):
 			return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
-		case n.Op == graph.AllReduce && n.Comm.Max && n.In[0].DType.IsFloat():
+		case keepsNaN(n):
 			return []*graph.Value{maxKeepingNaN(b, n, in[0])}
 		case apart[n]:
 			return []*graph.Value{columns(b, in[0], n.Start[1], n.Type.Dim(1))}

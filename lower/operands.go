@@ -15,7 +15,7 @@ type conversion struct {
 // operand returns a load of v with the element type d and an access that suits.
 // A row-major access must suit.
 func (c *cutter) operand(v *graph.Value, d graph.DType, suits func(e *expr) bool) *expr {
-	e := c.exprs[v]
+	e := c.exprs.Get(v)
 	if e.kind == plan.Load && suits(e) {
 		if e.at.buffer.DType == d {
 			return e
@@ -56,7 +56,7 @@ func (c *cutter) wholeOperand(v *graph.Value, d graph.DType) *expr {
 
 // held is the element type in which v is stored now, or would be.
 func (c *cutter) held(v *graph.Value) graph.DType {
-	if e := c.exprs[v]; e.kind == plan.Load {
+	if e := c.exprs.Get(v); e.kind == plan.Load {
 		return e.at.buffer.DType
 	}
 	return c.storage(v)
@@ -88,7 +88,7 @@ func (c *cutter) addWork(w plan.Work, reads []*expr, results ...home) {
 	p := &piece{node: c.node, work: w, reads: reads}
 	for i, h := range results {
 		p.after = append(p.after, h.after...)
-		c.exprs[c.node.Out[i]] = load(&stored{at: h.at, writers: []*piece{p}})
+		c.exprs.Set(c.node.Out[i], load(&stored{at: h.at, writers: []*piece{p}}))
 	}
 	c.pieces = append(c.pieces, p)
 }
@@ -121,7 +121,7 @@ func (c *cutter) product(n *graph.Node) {
 		return
 	}
 	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
-		return c.exprs[v].kind == plan.Load && c.exprs[v].from.windowed
+		return c.exprs.Get(v).kind == plan.Load && c.exprs.Get(v).from.windowed
 	})
 	var operands [2]*expr
 	for i, v := range n.In {
@@ -167,7 +167,7 @@ func (c *cutter) addProduct(n *graph.Node, a, b *expr) *piece {
 	p.product = &plan.Product{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
 	p.product.A, _, _ = matrix(a.at, n.In[0].Type)
 	p.product.B, _, _ = matrix(b.at, n.In[1].Type)
-	c.exprs[out] = p.result()
+	c.exprs.Set(out, p.result())
 	return p
 }
 
@@ -200,7 +200,7 @@ func reshaped(v *graph.Value) *graph.Value {
 // overwrite works on the table itself if that is an input which the result
 // replaces and nothing else reads, and otherwise on a copy.
 func (c *cutter) overwrite(n *graph.Node) {
-	out, axis, table := n.Out[0], n.Axes[0], c.exprs[n.In[0]]
+	out, axis, table := n.Out[0], n.Axes[0], c.exprs.Get(n.In[0])
 	input := reshaped(n.In[0])
 	if input.Node.Op.Rounds() != 0 && c.usage.of(input).users == 1 { // that is how an input is held in 8 bits
 		input = reshaped(input.Node.In[0])

@@ -15,6 +15,10 @@ type piece struct {
 	after []*piece // must run before it, though it reads nothing of theirs
 	lazy  bool     // best run just before the first piece that needs it
 
+	// The scheduler sets these.
+	readers []*piece
+	group   *group
+
 	work plan.Work // if set, the fields below are not
 
 	value     *expr

@@ -9,13 +9,13 @@ import (
 
 // round stores the result of a rounding op in its 8 bits.
 func (c *cutter) round(n *graph.Node) {
-	out, d, x := n.Out[0], n.Op.Rounds(), c.exprs[n.In[0]]
+	out, d, x := n.Out[0], n.Op.Rounds(), c.exprs.Get(n.In[0])
 	if x.kind == plan.Load && x.at.buffer.DType == d {
-		c.exprs[out] = x
+		c.exprs.Set(out, x)
 		return
 	}
 	e := c.elementwise(n)
-	if c.exprs[out] = e; e.scored || n.Origin == graph.ScaleFor {
+	if c.exprs.Set(out, e); e.scored || n.Origin == graph.ScaleFor {
 		return
 	}
 	grid, memory := castOrder(n, e)
@@ -23,7 +23,7 @@ func (c *cutter) round(n *graph.Node) {
 	if !housed || h.at.buffer.DType != d {
 		h = home{at: memory.layout(dense(c.temporary(out, d), out.Len()))}
 	}
-	c.exprs[out] = c.inOrder(grid, out, e, h).result()
+	c.exprs.Set(out, c.inOrder(grid, out, e, h).result())
 }
 
 // castOrder returns the order in which to round e, and the one in which to lay out the codes. MXFP8
@@ -49,10 +49,10 @@ func (c *cutter) absMax(n *graph.Node) {
 	if !housed || h.at.buffer.DType != graph.F32 {
 		h = home{at: dense(c.temporary(out, graph.F32), 1)}
 	}
-	e := c.exprs[x]
+	e := c.exprs.Get(x)
 	p := c.inOrder(readingOrder(e, x.Len()), x, e, home{h.at.repeated(x.Len()), h.after})
 	p.mode, p.holds = plan.AbsMax, h.at
-	c.exprs[out] = p.result()
+	c.exprs.Set(out, p.result())
 }
 
 // quantized is a value that is in memory as FP8 codes.
@@ -93,8 +93,8 @@ func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
 // quantizedProduct lowers a product of two quantized operands that are scaled in the
 // same way, and reports whether n is one. Per-tensor descales multiply the sums.
 func (c *cutter) quantizedProduct(n *graph.Node) bool {
-	a, okA := quantizedAs(c.exprs[n.In[0]])
-	b, okB := quantizedAs(c.exprs[n.In[1]])
+	a, okA := quantizedAs(c.exprs.Get(n.In[0]))
+	b, okB := quantizedAs(c.exprs.Get(n.In[1]))
 	out := n.Out[0]
 	if !okA || !okB || out.DType != graph.F32 {
 		return false

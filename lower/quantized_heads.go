@@ -25,7 +25,7 @@ func (o *attentionOperands) readQKV(n *graph.Node, a *plan.Attention) {
 	var operands [3]quantized
 	var narrow [3]bool
 	for i, v := range n.In[:3] {
-		operands[i], narrow[i] = quantizedHeads(v, o.exprs[v])
+		operands[i], narrow[i] = quantizedHeads(v, o.exprs.Get(v))
 	}
 	both := n.Op == graph.Attention && narrow[1] && narrow[2]
 	narrow = [3]bool{both && narrow[0] && o.opts.Storage != 0, both, both}

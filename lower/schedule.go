@@ -36,8 +36,6 @@ type group struct {
 }
 
 type scheduler struct {
-	groupOf  map[*piece]*group
-	readers  map[*piece][]*piece
 	loadedBy map[*plan.Buffer][]*group
 	ambition map[*piece]ambition
 	epoch    int
@@ -46,11 +44,11 @@ type scheduler struct {
 // schedule merges pieces into groups, and orders those. Products first take all
 // they can; where the target declines the outcome, they try again with less.
 func schedule(pieces []*piece, target plan.Target) []*group {
-	s := &scheduler{readers: map[*piece][]*piece{}, ambition: map[*piece]ambition{}}
+	s := &scheduler{ambition: map[*piece]ambition{}}
 	for _, p := range pieces {
 		for _, e := range p.reads {
 			for _, w := range e.from.writers {
-				s.readers[w] = append(s.readers[w], p)
+				w.readers = append(w.readers, p)
 			}
 		}
 	}
@@ -79,7 +77,10 @@ func schedule(pieces []*piece, target plan.Target) []*group {
 }
 
 func (s *scheduler) merge(pieces []*piece) []*group {
-	s.groupOf, s.loadedBy = map[*piece]*group{}, map[*plan.Buffer][]*group{}
+	s.loadedBy = map[*plan.Buffer][]*group{}
+	for _, p := range pieces {
+		p.group = nil
+	}
 	for _, p := range pieces {
 		needs := s.needsOf(p)
 		candidates := s.candidates(p, needs)
@@ -112,7 +113,7 @@ func (s *scheduler) order(pieces []*piece) []*group {
 	}
 	for _, p := range pieces {
 		if !p.lazy {
-			visit(s.groupOf[p])
+			visit(p.group)
 		}
 	}
 	return order
@@ -126,7 +127,7 @@ func (s *scheduler) needsOf(p *piece) []*group {
 	}
 	s.epoch++
 	for _, w := range earlier {
-		if g := s.groupOf[w]; g.visited != s.epoch {
+		if g := w.group; g.visited != s.epoch {
 			g.visited, needs = s.epoch, append(needs, g)
 		}
 	}
@@ -167,13 +168,13 @@ func recent(groups []*group) []*group { return groups[max(0, len(groups)-4):] }
 // same left operand, and some piece combines the two results element by element.
 func (s *scheduler) partners(p *piece) []*group {
 	var partners []*group
-	for _, reader := range s.readers[p] {
+	for _, reader := range p.readers {
 		if reader.value == nil || reader.cols != 0 || !reader.follows(p, 0) {
 			continue
 		}
 		for _, e := range reader.reads {
 			for _, w := range e.from.writers {
-				if g := s.groupOf[w]; g != nil && w.product != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
+				if g := w.group; g != nil && w.product != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
 					w.sharesLeft(p) && w.cols == p.cols {
 					partners = append(partners, g)
 				}
@@ -289,7 +290,7 @@ func (g *group) need(groups ...*group) {
 }
 
 func (g *group) add(p *piece, needs []*group) {
-	g.groupOf[p] = g
+	p.group = g
 	g.pieces, g.cols = append(g.pieces, p), max(g.cols, p.cols)
 	g.need(needs...)
 	if p.work != nil {

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // usage is what the rest of the graph wants of a value.
@@ -17,19 +18,23 @@ type usage struct {
 	// rounded counts the users that round it to format. If all do, it can be kept that way.
 	rounded int
 	format  graph.DType
+	known   bool // the other fields have their starting values
 }
 
-type usages map[*graph.Value]*usage
+type usages struct {
+	serial.Map[*graph.Value, usage]
+}
 
-func (us usages) of(v *graph.Value) *usage {
-	if us[v] == nil {
-		us[v] = &usage{exact: v.Len() == 1}
+func (us *usages) of(v *graph.Value) *usage {
+	u := us.At(v)
+	if !u.known {
+		u.known, u.exact = true, v.Len() == 1
 	}
-	return us[v]
+	return u
 }
 
-func survey(g *graph.Graph) usages {
-	us := usages{}
+func survey(g *graph.Graph) *usages {
+	us := &usages{}
 	for _, v := range g.Outputs {
 		us.of(v).users++
 		us.of(v).store = true
@@ -37,20 +42,20 @@ func survey(g *graph.Graph) usages {
 	for _, n := range slices.Backward(g.Nodes) {
 		result := us.of(n.Out[0])
 		for i, v := range n.In {
-			if slices.Index(n.In, v) == i || n.Op.Class() != graph.Elementwise {
+			if n.Op.Class() != graph.Elementwise || slices.Index(n.In, v) == i { // in this order, since a concat may have thousands of operands
 				us.of(v).note(n, i, result)
 			}
 		}
 	}
 	// Row statistics are few, and their rounding error would spread over whole rows.
-	statistic := map[*graph.Value]bool{}
+	var statistic serial.Map[*graph.Value, bool]
 	for _, n := range g.Nodes {
 		derived := n.Op == graph.Reshape || n.Op.Class() == graph.Elementwise || n.Op.Class() == graph.Collective
 		for _, v := range n.In {
-			derived = derived && (statistic[v] || v.Node.Op == graph.Fill)
+			derived = derived && (statistic.Get(v) || v.Node.Op == graph.Fill)
 		}
 		if derived || isReduction(n.Op) {
-			statistic[n.Out[0]], us.of(n.Out[0]).exact = true, true
+			*statistic.At(n.Out[0]), us.of(n.Out[0]).exact = true, true
 		}
 	}
 	return us

@@ -21,6 +21,7 @@ type sweep struct {
 	b       *graph.Builder
 	oracle  *probe.Oracle
 	rules   map[graph.Op][]*Rule
+	match   Match // the current attempt; they do not nest
 	applied int
 	limit   int
 	notes   []note
@@ -33,7 +34,6 @@ type sweep struct {
 // chains of rewrites of any length in linear time.
 func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error) {
 	s := &sweep{
-		ledger: ledger{make(map[*graph.Node]*state, 2*(len(g.Inputs)+len(g.Nodes)))},
 		oracle: oracle,
 		rules:  map[graph.Op][]*Rule{},
 		limit:  1000,
@@ -131,7 +131,8 @@ func (s *sweep) rewrite(n *graph.Node) bool {
 
 // try applies r to n in the first way that it accepts.
 func (s *sweep) try(r *Rule, n *graph.Node) bool {
-	m := &Match{Root: n.Out[0], B: s.b, Inputs: s.oracle, sweep: s, inside: []*graph.Node{n}}
+	m := &s.match
+	*m = Match{Root: n.Out[0], B: s.b, Inputs: s.oracle, sweep: s, bindings: m.bindings[:0], inside: append(m.inside[:0], n)}
 	var refusal []note
 	applied := r.Match.try(m, m.Root, func() bool {
 		matched := len(m.inside)

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // ledger counts uses exactly while a graph is half rewritten. It spans the
@@ -11,7 +12,7 @@ import (
 // A node is live while one of its results is used, and only live nodes count
 // as users, so what a rule builds and drops leaves no trace.
 type ledger struct {
-	states map[*graph.Node]*state
+	states serial.Map[*graph.Node, state]
 }
 
 // state is what a sweep knows of a node.
@@ -33,13 +34,11 @@ type usage struct {
 }
 
 func (l *ledger) of(n *graph.Node) *state {
-	s := l.states[n]
-	if s == nil {
-		s = &state{}
+	s := l.states.At(n)
+	if s.results == nil {
 		if s.results = s.first[:]; len(n.Out) > 1 {
 			s.results = make([]usage, len(n.Out))
 		}
-		l.states[n] = s
 	}
 	return s
 }
