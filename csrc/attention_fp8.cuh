@@ -1,38 +1,7 @@
-// The launches that lay FP8 operands out for the forward kernels, in scratch memory.
+// The launch that writes an FP8 operand to scratch memory, for a kernel of a wider type.
 #pragma once
 #include "attention_problem.cuh"
 #include "grid.cuh"
-
-// turn_values transposes V, since FP8 wgmma reads only operands that run along the
-// summed axis. It also reorders each 16 keys. A lane's scores are those of keys 2q,
-// 2q+1, 8+2q and 9+2q, and wgmma takes its weights for places 4q to 4q+3. With the
-// keys moved to those places, no weight has to change lanes.
-//
-// A thread takes 16 keys by 4 columns, and a warp 64 by 32. Keys past the last are zeros.
-template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, e4m3* turned) {
-  constexpr u64 kAcross = tiles_of(P::kValueDim, 32), kAlong = tiles_of(P::kKeys, 64);
-  follow_prior_grid();
-  const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32, plane = warp / (kAcross * kAlong);
-  const int col = warp % kAcross * 32 + lane_id() % 8 * 4, key = warp / kAcross % kAlong * 64 + lane_id() / 8 * 16;
-  const int batch = plane / P::kKVHeads, head = plane % P::kKVHeads;
-  if (batch >= P::kBatch || col >= P::kValueDim || key >= P::kKeys) return;
-  u32 rows[16], columns[4][4];
-#pragma unroll
-  for (int i = 0; i < 16; ++i) rows[i] = key + i < P::kKeys ? *reinterpret_cast<const u32*>(v + P::V::at(batch, head, key + i) + col) : 0;
-#pragma unroll
-  for (int q = 0; q < 4; ++q) {
-#pragma unroll
-    for (int c = 0; c < 4; c += 2) {
-      const u32 zip = c ? 0x7362 : 0x5140;  // columns c and c+1 of two keys
-      const u32 low = __byte_perm(rows[2 * q], rows[2 * q + 1], zip), high = __byte_perm(rows[8 + 2 * q], rows[9 + 2 * q], zip);
-      columns[c][q] = __byte_perm(low, high, 0x5410), columns[c + 1][q] = __byte_perm(low, high, 0x7632);
-    }
-  }
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    *reinterpret_cast<uint4*>(turned + Turned::at(batch, head, col + c) + key) = {columns[c][0], columns[c][1], columns[c][2], columns[c][3]};
-  }
-}
 
 // widen_operand writes the descaled values of an operand of Size, row-major. A thread
 // takes Width columns.

@@ -1,4 +1,4 @@
-// Flash attention for Hopper, in bf16, f16 or E4M3, with persistent blocks.
+// Flash attention for Hopper, in bf16, f16, TF32 or E4M3, with persistent blocks.
 //
 // Three threads of warpgroup 0 feed rings of queries, keys and values by TMA.
 // Each other warpgroup repeats one step: it starts the scores of a tile and the
@@ -17,18 +17,19 @@
 #include "wgmma.cuh"
 
 template <class P, class T> struct HopperShared {
-  static constexpr bool kBytes = kFP8<typename P::Elem>;
-  static constexpr int kCols = kPanelRowBytes / sizeof(typename P::Elem);  // in a panel of queries or keys
+  static constexpr int kSize = sizeof(typename P::Elem), kCols = kPanelRowBytes / kSize;  // in a panel of queries or keys
+  static constexpr bool kTurned = kSize != 2;
+  static constexpr int kPitch = kTurned ? kSize : 1;  // a tile's columns for each element
   static constexpr int kStageRows = T::kKeys + Schedule<P, T>::kSkew, kValueCols = padded_to(P::kValueDim, T::kSliced ? T::kKeys : 16);
   static constexpr int kPanels = tiles_of(P::kDim, kCols), kValuePanels = tiles_of(kValueCols, kPanelCols);
-  using RowTile = Either<kBytes, ByteTile<kConsumerRows>, SwizzledTile<kConsumerRows>>;
-  using KeyTile = Either<kBytes, ByteTile<kStageRows>, SwizzledTile<kStageRows>>;
-  // FP8 values come as turn_values leaves them: a row for each column, in panels of keys.
-  static constexpr int kPanelKeys = T::kKeys % 128 == 0 ? 128 : T::kKeys % 64 == 0 ? 64 : 32;
-  using ValueTile = Either<kBytes, ByteTile<kValuePanels * kPanelCols, kPanelKeys>, KeyTile>;
+  using RowTile = Either<kTurned, ByteTile<kConsumerRows>, SwizzledTile<kConsumerRows>>;
+  using KeyTile = Either<kTurned, ByteTile<kStageRows>, SwizzledTile<kStageRows>>;
+  // FP8 and TF32 values come as turn_values leaves them: a row for each column, in panels of keys.
+  static constexpr int kPanelKeys = (T::kKeys * kSize % 128 == 0 ? 128 : T::kKeys * kSize % 64 == 0 ? 64 : 32) / kSize;
+  using ValueTile = Either<kTurned, ByteTile<kValuePanels * kPanelCols, kPanelKeys * kSize>, KeyTile>;
 
   u8 keys[T::kStages][kPanels * KeyTile::kPanelBytes];
-  u8 values[T::kStages][(kBytes ? T::kKeys / kPanelKeys : kValuePanels) * ValueTile::kPanelBytes];
+  u8 values[T::kStages][(kTurned ? T::kKeys / kPanelKeys : kValuePanels) * ValueTile::kPanelBytes];
   // Each consumer's queries, and after them its output if that is staged.
   u8 rows[T::kConsumers][(kPanels + (T::kStagedOutput ? kValuePanels : 0)) * RowTile::kPanelBytes];
   Ring<T::kStages> key_ring, value_ring;
@@ -71,7 +72,7 @@ FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& rin
       Barrier& full = ring.acquire(at, Bytes);
 #pragma unroll
       for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) {
-        constexpr bool kTurned = Values && Shared::kBytes;
+        constexpr bool kTurned = Values && Shared::kTurned;
         tma_load(tile.panel(p), map, full, kTurned ? key + p * Shared::kPanelKeys : p * Shared::kCols, kTurned ? 0 : key,
                  item.head / P::kGroup, item.batch);
       }
@@ -96,7 +97,8 @@ template <class P, class T> class Consumer {
   using ValueTile = typename Shared::ValueTile;
   static constexpr int kStep = 32 / sizeof(Elem);  // the terms that one wgmma sums
   static constexpr int N = T::kKeys, kDepth = padded_to(P::kDim, kStep), kValueCols = Shared::kValueCols;
-  static constexpr bool kPromotes = T::kPromoteTiles > 0;
+  static constexpr int kPitch = Shared::kPitch;
+  static constexpr bool kBytes = kFP8<Elem>, kPromotes = T::kPromoteTiles > 0;
 
   Shared& shared;
   const Optional<P>& optional;
@@ -221,7 +223,7 @@ template <class P, class T> class Consumer {
   // In FP8 a step lasts as long as one warp's chain of instructions, so there is a
   // loop with no tests for tiles that the whole warpgroup sees, other than an item's last.
   FG_INLINE bool next_is_clear() const {
-    if constexpr (!Shared::kBytes || P::kSequences || P::kSkipsTiles) return false;
+    if constexpr (!kBytes || P::kSequences || P::kSkipsTiles) return false;
     const int query = item.query + schedule.query_of(index);
     return next_key >= query + kConsumerRows - 1 + P::kLo && next_key + N < min(query + P::kHi + 2, item.keys.end);
   }
@@ -255,7 +257,7 @@ template <class P, class T> class Consumer {
     shared.query_ring[index].wait_full(query_at);
     if constexpr (T::kQueriesInRegisters) {
 #pragma unroll
-      for (int k = 0; k < kDepth; k += kStep) load_matrices(queries[k / kStep], query_tile().fragment(16 * warp, k));
+      for (int k = 0; k < kDepth; k += kStep) load_matrices(queries[k / kStep], query_tile().fragment(16 * warp, k * kPitch));
       __syncwarp();
       release(shared.query_ring[index], query_at);
     }
@@ -267,9 +269,9 @@ template <class P, class T> class Consumer {
   FG_INLINE void start_both(bool begun) {
     await_turn();
     start_scores();
-    if constexpr (!Shared::kBytes) pass_turn();
+    if constexpr (!kBytes) pass_turn();
     start_sums(begun);
-    if constexpr (Shared::kBytes) pass_turn();
+    if constexpr (kBytes) pass_turn();
   }
 
   FG_INLINE void start_scores() {
@@ -279,9 +281,9 @@ template <class P, class T> class Consumer {
 #pragma unroll
     for (int k = 0; k < kDepth; k += kStep) {
       if constexpr (T::kQueriesInRegisters) {
-        wgmma<Elem>(scores, queries[k / kStep], tile.k_major(skew(), k), k > 0);
+        wgmma<Elem>(scores, queries[k / kStep], tile.k_major(skew(), k * kPitch), k > 0);
       } else {
-        wgmma<Elem>(scores, query_tile().k_major(0, k), tile.k_major(skew(), k), k > 0);
+        wgmma<Elem>(scores, query_tile().k_major(0, k * kPitch), tile.k_major(skew(), k * kPitch), k > 0);
       }
     }
     wgmma_commit();
@@ -293,8 +295,8 @@ template <class P, class T> class Consumer {
     wgmma_begin(into, weights);
 #pragma unroll
     for (int k = 0; k < N; k += kStep) {
-      if constexpr (Shared::kBytes) {
-        wgmma<Elem>(into, weights[k / kStep], tile.k_major(col, k), add || k > 0);
+      if constexpr (Shared::kTurned) {
+        wgmma<Elem>(into, weights[k / kStep], tile.k_major(col, k * kPitch), add || k > 0);
       } else {
         wgmma<Elem>(into, weights[k / kStep], tile.mn_major(skew() + k, col), add || k > 0);
       }
@@ -364,9 +366,11 @@ template <class P, class T> class Consumer {
     });
 #pragma unroll
     for (int i = 0; i < 4 * N / kStep; ++i) {
-      if constexpr (Shared::kBytes) {
+      if constexpr (kBytes) {
         const f32* four = scores + i / 2 * 8 + i % 2 * 2;
         weights[i / 4][i % 4] = narrow4<Elem>(four[0], four[1], four[4], four[5]);
+      } else if constexpr (kSame<Elem, f32>) {
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(weights[i / 4][i % 4]) : "f"(scores[i / 4 * 4 + i % 2 * 2 + i % 4 / 2]));
       } else {
         weights[i / 4][i % 4] = pack2<Elem>(scores[2 * i], scores[2 * i + 1]);
       }
@@ -392,6 +396,8 @@ template <class P, class T> class Consumer {
   FG_INLINE void store(const Output<P>& output, Rows to, const f32 (&normalizer)[2]) {
     if constexpr (T::kStagedOutput) {
       store_staged(output.map, to, normalizer);
+    } else if constexpr (kSame<Result, f32>) {
+      store_wide(output.base, to, normalizer);
     } else {
       store_direct(output.base, to, normalizer);
     }
@@ -418,6 +424,17 @@ template <class P, class T> class Consumer {
 #pragma unroll
       for (int p = 0; p < Shared::kValuePanels; ++p) tma_store(map, tile.panel(p), p * kPanelCols, to.query, to.head, to.batch);
       commit_stores();
+    }
+  }
+
+  FG_INLINE void store_wide(f32* base, Rows to, const f32 (&normalizer)[2]) {
+    f32* const upper = base + P::Out::at(to.batch, to.head, to.mine(0)) + first_column();
+#pragma unroll
+    for (int i = 0; i < kValueCols / 2; i += 2) {
+      const int half = half_of(i);
+      if (to.mine(half) < P::kQueries && first_column() + column_of(i) < P::kValueDim) {
+        *reinterpret_cast<float2*>(upper + 8 * half * P::Out::kRow + column_of(i)) = {sums[i] * normalizer[half], sums[i + 1] * normalizer[half]};
+      }
     }
   }
 

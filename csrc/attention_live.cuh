@@ -57,7 +57,7 @@ template <class P, int Rows, int Keys, int Heads> struct Walk {
   Span keys;               // may start below 0
 
   // start is where the first tile would lie if none were skipped. Dropout draws eight keys
-  // at a time, and FP8 values are reordered in sixteens.
+  // at a time, and values are reordered in eights for TF32 and in sixteens for FP8.
   FG_INLINE int start() const { return P::kSkipsTiles ? keys.first / Keys * Keys : keys.first & (kFP8<typename P::Elem> ? ~15 : ~7); }
 
   // from gives the first tile at or after `key` that is not skipped, which may lie past the end.

@@ -113,12 +113,12 @@ FG_INLINE f32 power(f32 x) {
 // an exchange between lanes nor a rescaling of the output.
 template <class P> class Softmax {
   using Real = typename P::Real;
-  static constexpr bool kNarrow = sizeof(typename P::Elem) <= 2, kBytes = kFP8<typename P::Elem>;
+  static constexpr bool kNarrow = sizeof(typename P::Elem) <= 2 || P::kTF32, kBytes = kFP8<typename P::Elem>;
   // Weights up to 64 suit f16. In FP8 all are 2^kLift times larger, and must stay below 448.
   static constexpr Real kSlack = kBytes ? 0.8 : kNarrow ? 6 : 0;
   static constexpr int kLift = kBytes ? 8 : 0;
   // Folding the peak into the scale's multiply-add rounds peak·rate. Below this
-  // size that costs less than the rounding of a 16-bit weight.
+  // size that costs less than the rounding of a 16-bit or TF32 weight.
   static constexpr Real kFoldLimit = 256;
 
   const Optional<P>& optional;

@@ -9,42 +9,20 @@
 #include "gemm_scales.cuh"
 #include "gemm_split.cuh"
 
-// Staged is a matrix that the epilogue reads.
-struct Staged {
-  const TensorMap* map;
-  u32 batch_step;              // 0 if all batch entries share it
-  u32 row_period, col_period;  // 0 unless the result repeats it
-
-  FG_INLINE Place source_of(Place p) const {
-    return {p.batch * batch_step, row_period ? p.row % row_period : p.row, col_period ? p.col % col_period : p.col};
-  }
-};
-
-// A stage is a list of squares, each one TMA box: those of A, of B, then of B2.
-// Whichever axis is contiguous, consecutive squares form a SwizzledTile or a
-// ByteTile, so one wgmma spans B and B2 and reads A once for both.
 template <class Cfg, class Epilogue> struct Gemm {
-  static constexpr int kDepth = kPanelRowBytes / sizeof(typename Cfg::TA);  // of a step, along K
-  static constexpr int kSquaresA = Cfg::kTileM / kSquare, kSquaresB = Cfg::kTileN / kSquare;
-  static constexpr int kStageBytes = (kSquaresA + kSquaresB * Cfg::kProducts) * kSquareBytes;
-  static constexpr int kSteps = ceil_div(Cfg::kK, kDepth * Cfg::kSplitK);
+  using Tiles = Feed<Cfg>;
+  using At = typename Tiles::At;
+  using Operands = GemmOperands<Epilogue::kLoads, Epilogue::kStores>;
+  static constexpr int kDepth = Tiles::kDepth, kSteps = Tiles::kSteps, kSquaresA = Tiles::kSquaresA, kStageBytes = Tiles::kStageBytes;
+  static constexpr u32 kUnits = Tiles::kUnits, kClusters = Tiles::kClusters;
   // Up to the first promotion, the tensor cores can work on the sums themselves.
   static constexpr int kFirstSteps = Cfg::kPromote > 0 ? least(Cfg::kPromote / kDepth, kSteps) : kSteps;
-  static constexpr int kReaders = Cfg::kClusterM * Cfg::kClusterN;  // blocks that a load may serve
-  static constexpr int kCluster = kReaders * Cfg::kSplitK;
   static constexpr int kSharers = Cfg::kTakeTurns ? 1 : Cfg::kConsumers;  // warpgroups on one tile
   static constexpr int kBands = kSquaresA / kSharers;                     // 64-row bands a warpgroup sums
-
-  // A unit is the tiles that a cluster works on at once.
-  static constexpr u32 kUnitsM = ceil_div(Cfg::kM, Cfg::kTileM * Cfg::kClusterM);
-  static constexpr u32 kUnitsN = ceil_div(Cfg::kN, Cfg::kTileN * Cfg::kClusterN);
-  static constexpr u32 kUnits = kUnitsM * kUnitsN * Cfg::kBatch;
-  static constexpr u32 kClusters = Cfg::kBlocks / kCluster;
-  static_assert(Cfg::kSplitK == 1 || (kReaders == 1 && kBands == 1 && kUnits == kClusters));
+  static_assert(Cfg::kSplitK == 1 || (Tiles::kReaders == 1 && kBands == 1 && kUnits == kClusters));
   static_assert(Cfg::kPromote == 0 || !Cfg::kTakeTurns);
   static_assert(kFirstSteps > 0 || !Cfg::kSpreadChores);
 
-  using At = Cursor<Cfg::kStages>;
   using Sums = float[kBands][Cfg::kTileN * Cfg::kProducts / 2];
   using Partial = PartialSums<Cfg::kSplitK, Cfg::kConsumers * 4, Cfg::kTileN / 2>;
   using Finisher = WarpEpilogue<Cfg, Epilogue, kBands>;
@@ -58,13 +36,6 @@ template <class Cfg, class Epilogue> struct Gemm {
   // Held stores need a tile in every warp, and a next tile to hide behind.
   static_assert(Finisher::kHeld == 0 || (Cfg::kSpreadChores && !Cfg::kTakeTurns && Cfg::kSplitK == 1));
 
-  struct Operands {
-    const TensorMap &a, &b, &b2;
-    Staged loads[kLoads + 1];
-    const TensorMap* stores[Epilogue::kStores + 1];
-    const u8* scales[3];
-  };
-
   struct Shared {
     u8 stages[Cfg::kStages][kStageBytes];
     u8 slots[Cfg::kConsumers * 4 * Finisher::kSlotsBytes + 16];
@@ -74,66 +45,6 @@ template <class Cfg, class Epilogue> struct Gemm {
     u32 peaks[Finisher::kPeaks + 1][4 * Cfg::kConsumers];
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
-
-  // Products that share a launch each have a range of its blocks, in whole clusters.
-  static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
-  static FG_INLINE u32 rank() { return blockIdx.x % kReaders; }
-  static FG_INLINE u32 part() { return blockIdx.x % Cfg::kSplitK; }
-
-  // Units are visited a strip of kStrip rows at a time, column by column, so that
-  // the strip of A stays in L2 while B streams past. Every other strip runs
-  // backwards, and so starts on the columns of B that were read last.
-  static FG_INLINE Place tile_of(u32 unit) {
-    const u32 batch = unit / (kUnitsM * kUnitsN), in_batch = unit % (kUnitsM * kUnitsN);
-    const u32 strip = in_batch / (Cfg::kStrip * kUnitsN), in_strip = in_batch % (Cfg::kStrip * kUnitsN);
-    constexpr u32 kLastHeight = (kUnitsM - 1) % Cfg::kStrip + 1;
-    const bool last = strip == (kUnitsM - 1) / Cfg::kStrip;
-    const u32 across = last ? in_strip / kLastHeight : in_strip / Cfg::kStrip;
-    const u32 m = strip * Cfg::kStrip + (last ? in_strip % kLastHeight : in_strip % Cfg::kStrip);
-    const u32 n = strip % 2 ? kUnitsN - 1 - across : across;
-    return {batch, (m * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
-            (n * Cfg::kClusterN + rank() / Cfg::kClusterM) * Cfg::kTileN};
-  }
-
-  // load_square loads square i of an operand. If the cluster shares the operand,
-  // its blocks load alternate squares for each other.
-  template <Major kMajor, bool kShared, Eviction kEviction>
-  static FG_INLINE void load_square(u32 to, const TensorMap& map, Barrier& full, int i, u32 mn, u32 k, u32 batch) {
-    const u32 inner = kMajor == Major::kK ? k : mn, outer = kMajor == Major::kK ? mn : k;
-    if constexpr (!kShared) {
-      tma_load<kEviction>(to, map, full, inner, outer, batch);
-    } else if (i % kReaders == rank()) {
-      tma_multicast<kEviction>(to, map, full, (1 << kReaders) - 1, inner, outer, batch);
-    }
-  }
-
-  static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Place tile, u32 k) {
-#pragma unroll
-    for (int i = 0; i < kSquaresA; ++i, to += kSquareBytes) {
-      load_square<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kSquare, k,
-                                                                        tile.batch * Cfg::kBatchStepA);
-    }
-#pragma unroll
-    for (int i = 0; i < kSquaresB * Cfg::kProducts; ++i, to += kSquareBytes) {
-      const bool second = i >= kSquaresB;
-      load_square<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(
-          to, second ? in.b2 : in.b, full, i, tile.col + i % kSquaresB * kSquare, k,
-          tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
-    }
-  }
-
-  // warm_weights starts B, which is mostly weights that no recent kernel has
-  // touched, on its way into L2. Unlike a load it may run ahead of the prior grid.
-  static FG_INLINE void warm_weights(const Operands& in) {
-    const Place tile = tile_of(cluster());
-    constexpr int kSquares = kSquaresB * Cfg::kProducts;
-    for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kWarmSteps * kSquares; i += kUnitsM * Cfg::kClusterM) {
-      const bool second = i % kSquares >= kSquaresB;
-      const u32 n = tile.col + i % kSquaresB * kSquare, k = (part() * kSteps + i / kSquares) * kDepth;
-      tma_prefetch(second ? in.b2 : in.b, Cfg::kMajorB == Major::kK ? k : n, Cfg::kMajorB == Major::kK ? n : k,
-                   tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
-    }
-  }
 
   // corner_of is where, in the epilogue's matrices, warpgroup i % kSharers has its chunk i / kSharers.
   static FG_INLINE Place corner_of(Place tile, u32 i) {
@@ -175,34 +86,25 @@ template <class Cfg, class Epilogue> struct Gemm {
   }
 
   static FG_INLINE void produce(Shared& shared, const Operands& in) {
-    if constexpr (Cfg::kWarmSteps > 0) warm_weights(in);
-    wait_for_prior_grid();
-    At at;
-    for (u32 unit = cluster(); unit < kUnits; unit += kClusters) {
-      const Place tile = tile_of(unit);
-#pragma unroll 1
-      for (int step = 0; step < kSteps; ++step, at.advance()) {
-        Barrier& full = shared.ring.acquire(at, kStageBytes);
-        load_stage(shared_address(shared.stages[at.stage]), in, full, tile, (part() * kSteps + step) * kDepth);
-        if constexpr (kLoads > 0 && Cfg::kWarmEpilogueSteps > 0) warm_epilogue(in, tile, step);
-      }
-      if constexpr (kLoads > 0) load_epilogue(shared, at, in, tile);
-    }
-    // The block must outlive the other block's last arrivals on its barriers.
-    if constexpr (kReaders > 1) {
-      for (int s = 0; s < Cfg::kStages; ++s, at.advance()) shared.ring.wait_empty(at);
-    }
+    Tiles::produce(
+        shared, in,
+        [&](Place tile, int step) {
+          if constexpr (kLoads > 0 && Cfg::kWarmEpilogueSteps > 0) warm_epilogue(in, tile, step);
+        },
+        [&](Place tile, At& at) {
+          if constexpr (kLoads > 0) load_epilogue(shared, at, in, tile);
+        });
   }
 
   // supply_scales is the work of the producer's spare warps, of which this is number `turn`.
   static FG_INLINE void supply_scales(Shared& shared, const Operands& in, u32 turn) {
     wait_for_prior_grid();
     Cursor<kScaleWarps> at;
-    for (u32 unit = cluster(); unit < kUnits; unit += kClusters) {
-      const Place tile = tile_of(unit);
+    for (u32 unit = Tiles::cluster(); unit < kUnits; unit += kClusters) {
+      const Place tile = Tiles::tile_of(unit);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, at.advance()) {
-        if (at.stage == turn) shared.scales.supply(at, in.scales, tile, (part() * kSteps + step) * (kDepth / kBlock));
+        if (at.stage == turn) shared.scales.supply(at, in.scales, tile, (Tiles::part() * kSteps + step) * (kDepth / kBlock));
       }
     }
   }
@@ -232,15 +134,6 @@ template <class Cfg, class Epilogue> struct Gemm {
     wgmma_commit();
   }
 
-  // Each warp releases a stage in every block that writes to it.
-  static FG_INLINE void release(Shared& shared, At at) {
-    if constexpr (kReaders == 1) {
-      if (lane_id() == 0) shared.ring.release(at);
-    } else if (lane_id() < kReaders) {
-      shared.ring.release_in(at, lane_id());
-    }
-  }
-
   // The epilogue's chores are spread over a tile's first steps, or else done before them.
   static constexpr int kChores = Finisher::kChores, kBusySteps = Cfg::kSpreadChores ? least(kChores, kFirstSteps) : 1;
 
@@ -251,7 +144,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     start_step(shared, at, sums, first_band, later);
     if (later) {
       wgmma_wait<1>();
-      release(shared, previous);
+      Tiles::release(shared.ring, previous);
     }
     at.advance();
     return started;
@@ -276,7 +169,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       const u32 stage = shared_address(shared.stages[at.stage]);
       shared.ring.wait_full(at);
       shared.scales.use_next(scales_at, [&](const auto& scales) {
-        promote_step<Cfg>(sums, {stage + first_band * kSquareBytes}, {stage + kSquaresA * kSquareBytes}, scales, [&] { release(shared, at); });
+        promote_step<Cfg>(sums, {stage + first_band * kSquareBytes}, {stage + kSquaresA * kSquareBytes}, scales, [&] { Tiles::release(shared.ring, at); });
       });
     }
   }
@@ -290,7 +183,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 #pragma unroll 1
       for (int s = first + 1; s < min(first + kFirstSteps, kSteps); ++s) last = advance(shared, at, last, part, first_band, true);
       wgmma_wait<0>(part);
-      release(shared, last);
+      Tiles::release(shared.ring, last);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) Unscaled{}.add(sums[band], part[band]);
     }
@@ -308,7 +201,7 @@ template <class Cfg, class Epilogue> struct Gemm {
         if ((c + 1) % kChunksPerStage == 0 || c + 1 == kChunks) {
           fence_async_shared();  // orders those reads before the loads that overwrite the stage
           __syncwarp();
-          release(shared, at);
+          Tiles::release(shared.ring, at);
           at.advance();
         }
       }
@@ -320,13 +213,13 @@ template <class Cfg, class Epilogue> struct Gemm {
     const u32 warp = warp_id(), group = warp / 4;
     const u32 turn = Cfg::kTakeTurns ? group : 0, first_band = Cfg::kTakeTurns ? 0 : group * kBands;
     constexpr u32 kTurns = Cfg::kTakeTurns ? 2 : 1;
-    const bool finishes = Partial::finishes(warp, part());
+    const bool finishes = Partial::finishes(warp, Tiles::part());
     Finisher finisher(epilogue, in.stores, shared_address(shared.slots) + warp * Finisher::kSlotsBytes);
     At at;
     at.advance(turn * kSteps);
     Cursor<kScaleWarps> scales_at;
-    for (u32 unit = cluster() + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
-      Place mine = tile_of(unit);
+    for (u32 unit = Tiles::cluster() + turn * kClusters; unit < kUnits; unit += kTurns * kClusters) {
+      Place mine = Tiles::tile_of(unit);
       mine.row += first_band * kSquare + warp % 4 * kChunkRows;
       if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, kChores>(mine);
 #pragma unroll 1
@@ -341,7 +234,7 @@ template <class Cfg, class Epilogue> struct Gemm {
           at.advance(kSteps);
         }
         wgmma_wait<0>(sums);
-        release(shared, last);
+        Tiles::release(shared.ring, last);
       } else {
 #pragma unroll
         for (int i = 0; i < sizeof sums / sizeof(float); ++i) sums[i % kBands][i / kBands] = 0;
@@ -353,7 +246,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       }
       if constexpr (Cfg::kSplitK > 1) {
         if (!finishes) {
-          shared.partial.send(warp, part(), sums[0]);
+          shared.partial.send(warp, Tiles::part(), sums[0]);
           break;
         }
         shared.partial.add_received(warp, sums[0]);
@@ -370,18 +263,16 @@ template <class Cfg, class Epilogue> struct Gemm {
     const u32 warp = warp_id();
     constexpr u32 kProducerWarp = 4 * Cfg::kConsumers;
     if (warp == kProducerWarp && elect_one()) {
-      prefetch_map(in.a);
-      prefetch_map(in.b);
-      if constexpr (Cfg::kProducts > 1) prefetch_map(in.b2);
+      Tiles::prefetch_maps(in);
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) prefetch_map(*in.loads[k].map);
 #pragma unroll
       for (int k = 0; k < Epilogue::kStores; ++k) prefetch_map(*in.stores[k]);
-      shared.ring.init(4 * kSharers * kReaders);
+      shared.ring.init(4 * kSharers * Tiles::kReaders);
       shared.partial.init();
       shared.scales.init();
     }
-    publish_barriers<kCluster>();
+    publish_barriers<Tiles::kCluster>();
     allow_next_grid();
 
     if (warp >= kProducerWarp) {

@@ -14,28 +14,10 @@
 // a tile's first steps or between them.
 #pragma once
 #include "absmax.cuh"
+#include "gemm_feed.cuh"
 #include "pack.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
 
-// A square is 64 rows of 128 bytes: 64 × 64 elements of 16 bits.
-constexpr int kSquare = 64, kSquareBytes = kSquare * kPanelRowBytes;
 constexpr int kChunkRows = 16, kChunkCols = kPanelCols, kChunkBytes = kChunkRows * kPanelRowBytes;
-
-constexpr int least(int a, int b) { return a < b ? a : b; }
-constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
-
-// unrolled calls f<i>() for each i in [kFrom, kTo). `#pragma unroll` gives up on bodies this large.
-template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
-  if constexpr (kFrom < kTo) {
-    f.template operator()<kFrom>();
-    unrolled<kFrom + 1, kTo>(f);
-  }
-}
-
-struct Place {
-  u32 batch, row, col;
-};
 
 template <class T> FG_INLINE Pack<T, 2> from_lane(Pack<T, 2> pair, u32 lane) {
   u32 words[sizeof pair / 4];

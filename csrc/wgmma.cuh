@@ -15,6 +15,10 @@
 // In FP8, wgmma<TA, TB> sums over 32 elements, and both operands run along K. A in
 // registers then has in a[i] row 16w + l/4 + 8(i%2), columns 16(i/2) + 4(l%4) to
 // that plus 3. The sums keep only 14 bits, and are rounded towards zero.
+//
+// wgmma<f32> multiplies in TF32, and so ignores each operand's last 13 bits. It sums
+// over 8 elements, and both operands run along K. A in registers has in a[i] row
+// 16w + l/4 + 8(i%2), column 4(i/2) + l%4.
 #pragma once
 #include "hopper.cuh"
 #include "wgmma_shapes.cuh"
@@ -73,8 +77,8 @@ template <int Rows> struct SwizzledTile {
   }
 };
 
-// ByteTile is the same for 8-bit elements, with panels of Cols columns: each is a
-// TMA box of {Cols, Rows} with a swizzle of Cols bytes.
+// ByteTile is the same with columns that count bytes, for elements of 8 or 32 bits.
+// Each panel is a TMA box of Cols bytes by Rows, with a swizzle of Cols bytes.
 template <int Rows, int Cols = 128> struct ByteTile {
   static_assert(Rows % 8 == 0);
   static constexpr u32 kPanelBytes = Rows * Cols;
@@ -122,12 +126,12 @@ template <int Pending, class... R> FG_INLINE void wgmma_wait(R&... registers) {
 // wgmma starts d = a·b, or d += a·b if add is set.
 template <class TA, class TB = TA, int Sums, Major A, int RowA, Major B, int RowB>
 FG_INLINE void wgmma(float (&d)[Sums], Operand<A, RowA> a, Operand<B, RowB> b, bool add = true) {
-  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == 1 && A == Major::kK && B == Major::kK);
+  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == sizeof(TA) && A == Major::kK && B == Major::kK);
   WgmmaShape<2 * Sums>::template shared<TA, TB, decltype(a), decltype(b)>(d, a.bits, b.bits, add);
 }
 
 template <class TA, class TB = TA, int Sums, Major B, int RowB>
 FG_INLINE void wgmma(float (&d)[Sums], const u32 (&a)[4], Operand<B, RowB> b, bool add = true) {
-  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == 1 && B == Major::kK);
+  static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == sizeof(TA) && B == Major::kK);
   WgmmaShape<2 * Sums>::template registers<TA, TB, decltype(b)>(d, a, b.bits, add);
 }

@@ -56,6 +56,7 @@
 #define FG_MMA_TYPES(FORM, flags, ...)                                                          \
   if constexpr (kSame<TA, bf16>) FORM("k16.f32.bf16.bf16", flags, __VA_ARGS__);                 \
   else if constexpr (kSame<TA, f16>) FORM("k16.f32.f16.f16", flags, __VA_ARGS__);               \
+  else if constexpr (kSame<TA, f32>) FORM("k8.f32.tf32.tf32", "", __VA_ARGS__);                 \
   else if constexpr (kSame<TA, e4m3> && kSame<TB, e4m3>) FORM("k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
   else if constexpr (kSame<TA, e4m3>) FORM("k32.f32.e4m3.e5m2", "", __VA_ARGS__);               \
   else if constexpr (kSame<TB, e4m3>) FORM("k32.f32.e5m2.e4m3", "", __VA_ARGS__);               \

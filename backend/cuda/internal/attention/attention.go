@@ -18,7 +18,7 @@ const (
 	maxExtent = 1 << 28
 )
 
-// Recipe returns the launch that computes a, after those that SkipsTiles and FP8 operands may ask for.
+// Recipe returns the launch that computes a, after those that SkipsTiles, FP8 and TF32 may ask for.
 func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
@@ -36,7 +36,7 @@ func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 // empty where the Hopper kernel does not apply, or needs scratch memory.
 func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
 	const most = 10
-	if Check(a) != nil || SkipsTiles(a) || inFP8(a) {
+	if Check(a) != nil || SkipsTiles(a) || turnsValues(a) {
 		return nil
 	}
 	var variants []kernel.Variant

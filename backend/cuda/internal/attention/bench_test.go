@@ -12,8 +12,8 @@ import (
 
 func BenchmarkForward(b *testing.B) {
 	for _, c := range at.Benchmarks {
-		for _, a := range []*plan.Attention{c.Step(graph.BF16), c.Step(graph.F32), c.FP8(graph.BF16, plan.DefaultPromote)} {
-			b.Run(fmt.Sprint(c.Name, "/", a.Q.Buffer.DType), func(b *testing.B) {
+		for _, a := range []*plan.Attention{c.Step(graph.BF16), c.Step(graph.F32), inTF32(c), c.FP8(graph.BF16, plan.DefaultPromote)} {
+			b.Run(fmt.Sprint(c.Name, "/", a.Q.Buffer.DType, map[bool]string{true: "-tf32"}[a.TF32]), func(b *testing.B) {
 				rig := kerneltest.Open(b)
 				tr := onOnePath(b, rig.GPU, c.Name, a, nil)
 				if inFP8(a) {

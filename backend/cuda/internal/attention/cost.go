@@ -23,7 +23,7 @@ func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
 func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 	o := OperandsOf(a)
 	if !gpu.Hopper || Draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
-		a.K.Buffer.DType.IsFP8() && !suitsFP8Cores(a) ||
+		!suitsCores(a) ||
 		a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32 {
 		return nil
 	}
@@ -36,6 +36,15 @@ func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
 		}
 	}
 	return all
+}
+
+// suitsCores reports whether wgmma takes a's types. In TF32 it does not serve a step that keeps its LSE:
+// the backward kernel rounds Q and K in another way, so large scores would not match that LSE.
+func suitsCores(a *plan.Attention) bool {
+	if a.K.Buffer.DType.IsFP8() {
+		return suitsFP8Cores(a)
+	}
+	return a.K.Buffer.DType.Size() == 2 || a.TF32 && a.LSE == nil
 }
 
 // widths gives a block each width of tile, and in FP8 each way to promote.
@@ -66,7 +75,7 @@ func blockShapes(a *plan.Attention) []tiling {
 			t.packedHeads = consumers
 		}
 		all = append(all, t)
-		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) && !inFP8(a) {
+		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) && !turnsValues(a) {
 			t.skewed = true
 			all = append(all, t)
 		}
@@ -91,7 +100,7 @@ func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
 		return t, false
 	}
 	t.queriesInRegisters = spare >= paddedTo(a.Dim*a.Q.Buffer.DType.Size(), 32)/8+8
-	if t.stagedOutput = true; t.sharedBytes(a) > gpu.SharedBytes {
+	if t.stagedOutput = a.Out.Buffer.DType.Size() == 2; t.sharedBytes(a) > gpu.SharedBytes {
 		t.stagedOutput = false
 	}
 	// Skew goes with narrow bands, which memory bounds, and there a deeper ring is slower.
@@ -137,9 +146,10 @@ func (t tiling) cycles(a *plan.Attention) float64 {
 	if !t.queriesInRegisters { // reading them again for few keys is bound by shared memory
 		scores *= max(1, 0.5+40/keys)
 	}
+	slowness := float64(a.Q.Buffer.DType.Size()) / 2
+	scores, sums = scores*slowness, sums*slowness
 	softmax, perItem := 11*keys, 1500.0
 	if inFP8(a) {
-		scores, sums = scores/2, sums/2
 		if t.promoteTiles > 0 {
 			softmax += float64(a.ValueDim / t.promoteTiles)
 		}

@@ -41,66 +41,6 @@ func suitsFP8Cores(a *plan.Attention) bool {
 	})
 }
 
-// dense is a row-major operand in a buffer that stands for scratch memory.
-func dense(d graph.DType, size [4]int) Operand {
-	stride := [4]int{size[1] * size[2] * size[3], size[2] * size[3], size[3], 1}
-	return Operand{plan.Heads{Buffer: &plan.Buffer{DType: d, Len: size[0] * stride[0]}, Stride: stride}, size}
-}
-
-// prepared starts r with a launch that fills standIn, and gives that buffer scratch memory.
-func prepared(r kernel.Recipe, standIn *plan.Buffer, first kernel.Launch) kernel.Recipe {
-	start := paddedTo(r.Scratch, plan.Align)
-	place := func(p kernel.Pointer) kernel.Pointer {
-		if p.Buffer == standIn {
-			return kernel.Pointer{Bytes: start + p.Bytes}
-		}
-		return p
-	}
-	r = kernel.Recipe{Launches: slices.Insert(r.Launches, 0, first), Scratch: start + standIn.Bytes()}
-	for _, l := range r.Launches {
-		for i, arg := range l.Args {
-			switch arg := arg.(type) {
-			case kernel.Pointer:
-				l.Args[i] = place(arg)
-			case kernel.TensorMap:
-				arg.Base = place(arg.Base)
-				l.Args[i] = arg
-			}
-		}
-	}
-	return r
-}
-
-const prepareThreads = 256
-
-// turnedValues is V as the FP8 kernel reads it: a row for each column.
-func turnedValues(a *plan.Attention) Operand {
-	turned := dense(graph.E4M3, [4]int{a.Batch, a.KVHeads, a.ValueDim, paddedTo(a.Keys, panelBytes)})
-	turned.Size[3] = paddedTo(a.Keys, 16)
-	return turned
-}
-
-const turnSource = `#include "attention_fp8.cuh"
-struct Values {
-  static constexpr int kBatch = %d, kKVHeads = %d, kKeys = %d, kValueDim = %d;
-  using V = %s;
-};
-
-extern "C" __global__ void attention_turn_values(const e4m3* v, e4m3* turned) { turn_values<Values, %s>(v, turned); }
-`
-
-func turnLaunch(a *plan.Attention, turned Operand) kernel.Launch {
-	v, warps := OperandsOf(a).V, a.Batch*a.KVHeads*tilesOf(a.Keys, 64)*tilesOf(a.ValueDim, 32)
-	return kernel.Launch{
-		Name:     "attention_turn_values",
-		Source:   fmt.Sprintf(turnSource, a.Batch, a.KVHeads, a.Keys, a.ValueDim, v.Type(), turned.Type()),
-		Grid:     [3]int{tilesOf(32*warps, prepareThreads)},
-		Block:    [3]int{prepareThreads},
-		Overlaps: true,
-		Args:     []kernel.Arg{v.Pointer(), turned.Pointer()},
-	}
-}
-
 const widenSource = `#include "attention_fp8.cuh"
 struct Size { static constexpr int kBatch = %d, kHeads = %d, kRows = %d, kCols = %d; };
 using Factors = %s;

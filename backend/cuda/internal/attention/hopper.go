@@ -104,10 +104,10 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 	const overHalfAnSM = 116 << 10
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
 	values, turned := o.V.Map(stageRows), turnedValues(a)
-	if inFP8(a) {
+	if size := a.V.Buffer.DType.Size(); turnsValues(a) {
 		values = turned.Map(paddedTo(t.valueCols(a), panelCols))
-		values.Swizzle = emit.Pow2Factor(t.keys, panelBytes)
-		values.Box[0] = values.Swizzle
+		values.Swizzle = emit.Pow2Factor(t.keys*size, panelBytes)
+		values.Box[0] = values.Swizzle / size
 	}
 	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
 		Name: "attention_hopper",
@@ -120,7 +120,7 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(warpRows), o.Out.Pointer()},
 			OptionalArgs(a)...),
 	})
-	if inFP8(a) {
+	if turnsValues(a) {
 		return prepared(r, turned.Buffer, turnLaunch(a, turned))
 	}
 	return r

@@ -72,7 +72,7 @@ func (o Operand) descaleType() string {
 // Pointer is the address of the operand's first element.
 func (o Operand) Pointer() kernel.Pointer { return kernel.At(o.Buffer, o.Offset) }
 
-// Mappable reports whether Map can describe the operand: 8- or 16-bit rows on 16-byte
+// Mappable reports whether Map can describe the operand: rows on 16-byte
 // boundaries, and no axis broadcast or reversed.
 func (o Operand) Mappable() bool {
 	const strideLimit = 1 << 39 // TMA takes strides below 2^40 bytes
@@ -82,13 +82,13 @@ func (o Operand) Mappable() bool {
 		}
 	}
 	size := o.Buffer.DType.Size()
-	return size <= 2 && o.aligned()*size == 16 && o.Size[3]*size%16 == 0
+	return size <= 4 && o.aligned()*size >= 16 && o.Size[3]*size%16 == 0
 }
 
 // Map describes the operand to TMA, with coordinates (column, position, head,
-// batch entry), in boxes 128 bytes wide with the 128-byte swizzle.
+// batch entry), in boxes 128 bytes wide with the 128-byte swizzle. Loads round float32 to TF32.
 func (o Operand) Map(boxRows int) kernel.TensorMap {
-	elem := map[graph.DType]kernel.Elem{graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8}[o.Buffer.DType]
+	elem := map[graph.DType]kernel.Elem{graph.F32: kernel.TF32, graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8}[o.Buffer.DType]
 	size := o.Buffer.DType.Size()
 	bytes := func(axis int) int { return size * cmp.Or(o.stride(axis), o.Size[3]) }
 	return kernel.TensorMap{

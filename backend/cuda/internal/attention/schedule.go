@@ -38,7 +38,7 @@ func (t tiling) tilesAt(a *plan.Attention, query int) int {
 	if a.Sequences != nil && a.Sequences.BottomRight {
 		return tilesOf(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
 	}
-	first := max(query+a.Lo, -t.skew()) &^ (16/a.Q.Buffer.DType.Size() - 1)
+	first := max(query+a.Lo, -t.skew()) &^ (max(16/a.Q.Buffer.DType.Size(), 8) - 1)
 	end := min(min(query+t.rows()-t.skew(), a.Queries)+a.Hi, a.Keys)
 	return max(tilesOf(end-first, t.keys), 1)
 }

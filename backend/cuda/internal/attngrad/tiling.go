@@ -38,11 +38,11 @@ func (p problem) valueWidth() int { return roundUp(p.ValueDim, panelCols) }
 
 func (t tiling) jobs(p problem) int { return p.Batch * p.Heads / t.jobHeads * p.keyTiles() }
 
-// suitsHopper reports whether TMA and 16-byte accesses can reach every tensor,
+// suitsHopper reports whether TMA and 16-byte accesses can reach every tensor, in 16 bits,
 // and 32-bit numbers every tile.
 func (p problem) suitsHopper() bool {
 	for _, o := range []attention.Operand{p.q, p.k, p.v, p.out, p.dOut, p.dq, p.dk, p.dv} {
-		if !o.Mappable() {
+		if o.Buffer.DType.Size() != 2 || !o.Mappable() {
 			return false
 		}
 	}

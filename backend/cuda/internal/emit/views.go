@@ -111,6 +111,11 @@ func (w *writer) offset(v plan.View) string {
 // at is offset as the function that pack.cuh takes.
 func (w *writer) at(v plan.View) string { return "[=](Index i) { return " + w.offset(v) + "; }" }
 
+// Address is the expression, in a member of the struct, for where v has its element (row, col).
+func (b *Body) Address(v plan.View) string {
+	return fmt.Sprintf("%s + (Index(%d) + %s + %s)", b.pointer(v.Buffer), v.Offset, Offset(v.Rows, "row"), Offset(v.Cols, "col"))
+}
+
 // run is the number of elements of v that one instruction moves.
 func (w *writer) run(v plan.View) int {
 	return Run(v, min(w.width, VectorBytes/v.Buffer.DType.Size()))

@@ -27,7 +27,7 @@ func comparisonsFP8() []spec {
 // BenchmarkWorkloads checks each product and times it on the card, with a cold L2
 // cache. Each figure is a median already, so -benchtime 1x is enough.
 func BenchmarkWorkloads(b *testing.B) {
-	for _, s := range slices.Concat(workloads, workloadsFP8, comparisonsFP8()) {
+	for _, s := range slices.Concat(workloads, workloadsTF32(), workloadsFP8, comparisonsFP8()) {
 		b.Run(s.String(), func(b *testing.B) {
 			rig := kerneltest.OpenHopper(b)
 			tr := newTrial(b, s, rig.GPU)

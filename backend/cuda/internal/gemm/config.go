@@ -23,6 +23,7 @@ type config struct {
 	heldStores         int  // chunks that wait in registers until the next tile has started
 	slice              int  // columns of an FP8 tile that are promoted at once, or 0: see csrc/gemm_promote.cuh
 	scaled             bool // MXFP8
+	turned             bool // TF32: warpgroups divide a tile's columns, not its rows
 }
 
 func (c config) String() string {
@@ -117,7 +118,7 @@ func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.clus
 
 func (p *problem) sharedBytes(c config) int {
 	partialSums := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
-	return c.stages*c.stageBytes() + partialSums + c.scaleBytes() + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
+	return c.stages*c.stageBytes() + partialSums + c.scaleBytes() + c.turnBytes() + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
 }
 
 // candidates lists the configurations that can run p without spilling.
@@ -146,8 +147,11 @@ func (p *problem) shapes() []config {
 // holdsEpilogue reports whether c's tile has what the epilogue needs: whole
 // chunks, both columns of a swap, spare registers, and room in the ring.
 func (p *problem) holdsEpilogue(c config) bool {
-	squares := p.chunkSquares(c)
-	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+p.epilogue.registers() <= c.registerLimit() &&
+	squares, registers := p.chunkSquares(c), p.epilogue.registers()
+	if c.turned {
+		registers = p.epilogue.turnedRegisters()
+	}
+	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+registers <= c.registerLimit() &&
 		c.sums()+p.promotionRegisters(c) <= c.registerLimit() &&
 		squares <= c.stageSquares() && (squares == 0 || c.schedule != takeTurns)
 }
@@ -159,7 +163,7 @@ func (p *problem) fillsCluster(c config) bool {
 	}
 	// Split-K is for single products with too few tiles to fill the card.
 	// Clusters of four cannot reach every SM, so they get half the card at most.
-	return c.splitK == 1 || len(p.b) == 1 && p.splitsFreely() && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
+	return c.splitK == 1 || len(p.b) == 1 && p.splitsFreely() && !c.turned && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
 		p.units(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK)) && p.K >= 2*p.depth*c.splitK
 }
 
@@ -169,6 +173,9 @@ func (c config) registerLimit() int {
 	}
 	if c.scaled {
 		return 216
+	}
+	if c.turned {
+		return 232
 	}
 	return 240
 }
@@ -234,7 +241,7 @@ func (p *problem) fit(c config) (config, bool) {
 	grow(&c.stages, min(5, useful))
 	grow(&c.storeSlots, min(4, stores))
 	grow(&c.stages, useful)
-	if p.spreadsChores(c) {
+	if p.spreadsChores(c) && stores > 0 {
 		const storeRegisters = 16
 		spare := c.registerLimit() - c.sums() - p.epilogue.registers()
 		c.heldStores = min(stores-c.storeSlots, 4, spare/storeRegisters, p.steps(c)/2)

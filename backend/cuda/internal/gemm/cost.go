@@ -78,7 +78,7 @@ func memoryCycles(bytes float64) float64 {
 func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
 
 func (p *problem) stepCycles(c config) float64 {
-	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle // FP8 is twice as deep and twice as fast
+	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle // other types are as much faster as they are deeper
 	multiply = max(multiply, p.promotionCycles(c))
 	sharersA, sharersB, speed := c.clusterN, c.clusterM, l2BytesAlone
 	switch {
@@ -98,6 +98,9 @@ func (p *problem) stepCycles(c config) float64 {
 
 // finishCycles is how long the epilogue of one tile takes.
 func (p *problem) finishCycles(c config) float64 {
+	if c.turned {
+		return p.turnedFinishCycles(c)
+	}
 	const chunkLatency = 120
 	sharers := 1.0 // warps that compete for each scheduler
 	if c.schedule == together {
@@ -173,11 +176,12 @@ func (p *problem) libraryCycles() float64 {
 		return math.Inf(1)
 	}
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
-	multiply := 2 * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
-	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, square), librarySplitSteps)))
-	product := libraryCycles + overlapped(multiply, memoryCycles(p.operandBytes()+2*elements))
+	size := float64(p.A.Buffer.DType.Size())
+	multiply := size * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
+	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, p.depth), librarySplitSteps)))
+	product := libraryCycles + overlapped(multiply, memoryCycles(p.operandBytes()+size*elements))
 	if _, plain := p.Plain(); plain {
 		return product
 	}
-	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + memoryCycles(2*elements+p.epilogue.bytes())
+	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + memoryCycles(size*elements+p.epilogue.bytes())
 }

@@ -47,6 +47,7 @@ type epilogue struct {
 	body           *emit.Body
 	scalarFormulas *emit.Body // the loop as it was, before anything posed as a load
 	loads, stores  []access
+	width          int // the columns that body computes at once
 	// standIn is the buffer that masks, swapped sums and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	standIn *plan.Buffer
@@ -59,12 +60,24 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 	if n := len(emit.Peaks(&p.Epilogue)); n > maxPeaks {
 		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxPeaks)
 	}
-	e := &epilogue{loop: &p.Epilogue, standIn: &plan.Buffer{DType: graph.F32}}
+	e := &epilogue{loop: &p.Epilogue, width: 2, standIn: &plan.Buffer{DType: graph.F32}}
 	posed := p.Epilogue
 	posed.Instrs = slices.Clone(posed.Instrs)
-	same := uniform(&p.Epilogue)
+	same, turned := uniform(&p.Epilogue), inTF32(p)
+	if turned {
+		e.width = packWidth(e.loop)
+	}
 	for i, in := range p.Epilogue.Instrs {
 		switch {
+		case in.Swap != 0:
+			e.loads = append(e.loads, access{index: i, route: swapped})
+			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.standIn, posed.Rows, posed.Cols)}
+		case in.Kind == plan.Second && p.B2 == nil:
+			return nil, errors.New("its epilogue uses a second product, and there is none")
+		case turned: // its threads finish neighbouring columns, so they need no other route
+			if in.Kind == plan.Load {
+				e.loads = append(e.loads, access{index: i, view: in.View})
+			}
 		case same[i] && in.Kind == plan.Apply:
 			everywhere := plan.View{Buffer: e.standIn, Rows: plan.Dims{{Size: posed.Rows}}, Cols: plan.Dims{{Size: posed.Cols}}}
 			e.loads = append(e.loads, access{index: i, route: scalar})
@@ -74,11 +87,6 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		case in.Kind == plan.Keep && emit.Run(in.View, keepsPerBlock) == keepsPerBlock:
 			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
 			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.standIn
-		case in.Swap != 0:
-			e.loads = append(e.loads, access{index: i, route: swapped})
-			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.standIn, posed.Rows, posed.Cols)}
-		case in.Kind == plan.Second && p.B2 == nil:
-			return nil, errors.New("its epilogue uses a second product, and there is none")
 		}
 	}
 	for i, s := range p.Epilogue.Stores {
@@ -89,7 +97,7 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 			return nil, errors.New("its epilogue stores one value a row")
 		}
 		store := access{index: i, view: s.View}
-		if p.N%aligned(s.View.Buffer.DType) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
+		if d := s.View.Buffer.DType; !turned && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
 			store = routeMatrix(i, s.View, p.M, chunkRows)
 		}
 		e.stores = append(e.stores, store)
@@ -174,7 +182,7 @@ func (e *epilogue) source() string {
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
 	early := on(e.loads, vector)
-	b.WriteString(e.body.Struct("Generated", 2))
+	b.WriteString(e.body.Struct("Generated", e.width))
 	line("struct Epilogue {")
 	line("  using Body = Generated;")
 	line("  using Index = Body::Index;")

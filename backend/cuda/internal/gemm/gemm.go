@@ -1,5 +1,5 @@
-// Package gemm runs 16-bit and FP8 matrix products, with their epilogues, on Hopper's
-// wgmma and TMA. The kernel is csrc/gemm.cuh; docs/kernels/gemm.md describes it.
+// Package gemm runs 16-bit, FP8 and TF32 matrix products, with their epilogues, on Hopper's
+// wgmma and TMA. The kernels are csrc/gemm.cuh and gemm_tf32.cuh; docs/kernels/gemm.md describes them.
 package gemm
 
 import (

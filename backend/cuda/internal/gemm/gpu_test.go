@@ -61,7 +61,7 @@ func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
 }
 
 func (c config) tileOnly() config {
-	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, slice: c.slice, scaled: c.scaled}
+	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, slice: c.slice, scaled: c.scaled, turned: c.turned}
 }
 
 func (c config) clusterOnly() config {
@@ -110,9 +110,12 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sampl
 		if b == tr.A.Buffer {
 			scale = 1 / math.Sqrt(float64(tr.K))
 		}
-		if b.DType == graph.E8M0 {
+		switch {
+		case b.DType == graph.E8M0:
 			in[b] = rig.Fill(b, func(j int) float64 { return math.Exp2(kerneltest.Normal(uint64(i), j) - 1) }).Bytes
-		} else {
+		case tr.TF32 && (b == tr.A.Buffer || b == tr.B.Buffer || tr.B2 != nil && b == tr.B2.Buffer): // so that float32's tolerance holds
+			in[b] = rig.Fill(b, func(j int) float64 { return toTF32(scale * kerneltest.Normal(uint64(i), j)) }).Bytes
+		default:
 			in[b] = rig.Random(b, uint64(i), scale).Bytes
 		}
 	}

@@ -20,7 +20,7 @@ func projections(s spec, widths []int, tails ...string) *plan.Joined {
 	return j
 }
 
-// joinings are a large and a small layer's projections, a decoding step's, a ragged mixture, and one in FP8.
+// joinings are a large and a small layer's projections, a decoding step's, a ragged mixture, and one each in FP8 and TF32.
 func joinings() []*plan.Joined {
 	return []*plan.Joined{
 		projections(spec{m: 8192, k: 2048}, []int{2048, 512, 512}, "rope", "rope", "plain"),
@@ -28,6 +28,7 @@ func joinings() []*plan.Joined {
 		projections(spec{m: 16, k: 4096}, []int{2048, 512, 512}, "plain", "plain", "plain"),
 		projections(spec{m: 1001, k: 300}, []int{1000, 70, 328, 8}, "dropout", "wide", "residual", "dropout"),
 		projections(spec{m: 600, k: 400, fp8: "44", promote: 128}, []int{256, 128, 144}, "rope", "measured", "measured"),
+		projections(spec{m: 600, k: 200, tf32: true}, []int{256, 128, 72}, "rope", "measured", "dropout"),
 	}
 }
 

@@ -48,18 +48,21 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 	switch dtype := p.A.Buffer.DType; {
 	case !gpu.Hopper:
 		return nil, errors.New("the GPU has no wgmma")
-	case !sixteenBit(dtype) && !dtype.IsFP8() || p.Epilogue.Compute != graph.F32:
-		return nil, fmt.Errorf("it multiplies FP8, bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
+	case !sixteenBit(dtype) && !dtype.IsFP8() && !inTF32(p) || p.Epilogue.Compute != graph.F32:
+		return nil, fmt.Errorf("it multiplies TF32, FP8, bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
 		p.Batch > maxExtent/ceilDiv(p.M, square)/ceilDiv(p.N, square):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
-	case p.N%2 != 0:
+	case p.N%2 != 0 && !inTF32(p):
 		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
 	pr := &problem{Product: p, gpu: gpu, crowd: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error
 	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
+	}
+	if inTF32(p) && !pr.a.kMajor {
+		return nil, fmt.Errorf("in TF32 the left operand must be contiguous along K, and %v is not", p.A)
 	}
 	for _, m := range []*plan.Matrix{&p.B, p.B2} {
 		if m == nil {
@@ -88,19 +91,22 @@ func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 func operandOf(m plan.Matrix, mn, k plan.Dims) (operand, error) {
-	if t, ok := tile(m.View, k, mn, m.Batch, rowBytes/m.Buffer.DType.Size(), square); ok {
+	depth := rowBytes / m.Buffer.DType.Size()
+	if t, ok := tile(m.View, k, mn, m.Batch, depth, square); ok {
 		return operand{t, true}, nil
 	}
 	if m.Buffer.DType.IsFP8() {
 		return operand{}, fmt.Errorf("FP8 operands must be contiguous along K on 16-byte boundaries, and %v is not", m)
 	}
-	if t, ok := tile(m.View, mn, k, m.Batch, square, square); ok {
+	if t, ok := tile(m.View, mn, k, m.Batch, depth, depth); ok {
 		return operand{t, false}, nil
 	}
 	return operand{}, fmt.Errorf("TMA needs contiguous rows or columns on 16-byte boundaries, and %v has neither", m)
 }
 
-var tmaElems = map[graph.DType]kernel.Elem{graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8, graph.E5M2: kernel.U8}
+var tmaElems = map[graph.DType]kernel.Elem{
+	graph.F32: kernel.TF32, graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8, graph.E5M2: kernel.U8,
+}
 
 // aligned is the number of elements in tmaAlign bytes.
 func aligned(d graph.DType) int { return tmaAlign / d.Size() }

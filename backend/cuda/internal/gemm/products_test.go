@@ -15,6 +15,7 @@ type spec struct {
 	batch, m, n, k int // a batch of 0 counts as 1
 	flipA, flipB   bool
 	f16, sharedB   bool
+	tf32           bool
 	tail           string // a key of tails
 	fp8            string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
 	promote        int
@@ -23,9 +24,9 @@ type spec struct {
 
 func (s spec) String() string {
 	text := fmt.Sprintf("%s-%dx%dx%dx%d", s.tail, max(s.batch, 1), s.m, s.n, s.k)
-	for i, set := range []bool{s.flipA, s.flipB, s.f16, s.sharedB} {
+	for i, set := range []bool{s.flipA, s.flipB, s.f16, s.sharedB, s.tf32} {
 		if set {
-			text += [...]string{"-flipA", "-flipB", "-f16", "-sharedB"}[i]
+			text += [...]string{"-flipA", "-flipB", "-f16", "-sharedB", "-tf32"}[i]
 		}
 	}
 	if s.fp8 != "" {
@@ -46,9 +47,12 @@ type builder struct {
 }
 
 func (s spec) product() *plan.Product {
-	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k}, graph.BF16}
+	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16}
 	if s.f16 {
 		b.dtype = graph.F16
+	}
+	if s.tf32 {
+		b.dtype = graph.F32
 	}
 	b.Epilogue = plan.Loop{Rows: b.Batch * s.m, Cols: s.n, Compute: graph.F32}
 	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.flipA), b.matrix(b.dtype, s.k, s.n, s.flipB)

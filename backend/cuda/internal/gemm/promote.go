@@ -46,6 +46,8 @@ var (
 
 func (p *problem) tiles() []config {
 	switch {
+	case inTF32(p.Product):
+		return turnedTiles
 	case scaled(p.Product):
 		return scaledTiles
 	case p.promote == 0:

@@ -66,7 +66,11 @@ func (p *problem) recipe(c config) kernel.Recipe {
 func recipe(name string, members ...member) kernel.Recipe {
 	var sig signature
 	var definitions, calls strings.Builder
-	launch := kernel.Launch{Name: name, Overlaps: true}
+	launch, shape := kernel.Launch{Name: name, Overlaps: true}, members[0].config
+	header, skeleton, source := "gemm.cuh", "Gemm", (*epilogue).source
+	if shape.turned {
+		header, skeleton, source = "gemm_tf32.cuh", "GemmTF32", (*epilogue).turnedSource
+	}
 	for i, m := range members {
 		sig.member = i
 		a, b := sig.tensorMap(m.a.tiled), sig.tensorMap(m.right(0))
@@ -79,21 +83,20 @@ func recipe(name string, members ...member) kernel.Recipe {
 		launch.Grid[0] += m.blocks(m.config)
 		// With room for two, blocks that start early would crowd onto the first SMs to come free.
 		launch.SharedBytes = max(launch.SharedBytes, m.sharedBytes(m.config), m.gpu.SharedBytes/2+barrierBytes)
-		fmt.Fprintf(&definitions, "namespace m%d {\n%s%s}\n", i, m.configSource(m.config), m.epilogue.source())
+		fmt.Fprintf(&definitions, "namespace m%d {\n%s%s}\n", i, m.configSource(m.config), source(m.epilogue))
 		calls.WriteString("  ")
 		if i < len(members)-1 {
 			fmt.Fprintf(&calls, "if (blockIdx.x < %d) ", launch.Grid[0])
 		}
-		fmt.Fprintf(&calls, "return Gemm<m%d::Cfg, m%[1]d::Epilogue>::run({%s, %s, %s, %s}, [&] { return m%[1]d::Epilogue%[6]s; });\n",
-			i, a, b, b2, maps, init)
+		fmt.Fprintf(&calls, "return %s<m%d::Cfg, m%[2]d::Epilogue>::run({%s, %s, %s, %s}, [&] { return m%[2]d::Epilogue%[7]s; });\n",
+			skeleton, i, a, b, b2, maps, init)
 	}
-	shape := members[0].config
 	if shape.cluster() > 1 {
 		launch.Cluster = shape.cluster()
 	}
 	launch.Block[0], launch.Args = shape.threads(), sig.args
-	launch.Source = fmt.Sprintf("%s#include \"gemm.cuh\"\n%sextern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n%s}\n",
-		emit.Includes, &definitions, shape.threads(), name, strings.Join(sig.params, ", "), &calls)
+	launch.Source = fmt.Sprintf("%s#include %q\n%sextern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n%s}\n",
+		emit.Includes, header, &definitions, shape.threads(), name, strings.Join(sig.params, ", "), &calls)
 	return kernel.Recipe{Launches: []kernel.Launch{launch}}
 }
 

@@ -67,6 +67,7 @@ const (
 	F16  Elem = 6
 	F32  Elem = 7
 	BF16 Elem = 9
+	TF32 Elem = 11 // float32, which a load rounds to nearest
 )
 
 // State points to the run's random state in device memory: the four words of

@@ -20,6 +20,8 @@ func keyOf(w plan.Work) (string, bool) {
 			op += " blocks"
 		} else if w.A.Buffer.DType.IsFP8() {
 			op += fmt.Sprint(" promote=", w.Promote)
+		} else if w.TF32 {
+			op += " tf32"
 		}
 		return fmt.Sprintf("%s %s by %s batch=%d m<=%d n=%d k=%d then %s",
 			op, layout(w.A.View), layout(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
