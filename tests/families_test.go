@@ -53,6 +53,15 @@ func familyDeepProduct(k *optest.Kit) *G.Node {
 	return must(G.Add(must(G.Mul(k.Data(56, 4104), k.Data(4104, 72))), k.Data(56, 72)))
 }
 
+// familyManyTiles gives each block several.
+func familyManyTiles(k *optest.Kit) *G.Node {
+	return must(G.Add(must(G.Mul(k.Data(9000, 72), k.Data(72, 1032))), k.Data(9000, 1032)))
+}
+
+func familyInference(k *optest.Kit) *G.Node {
+	return must(nn.Attention(k.Data(1, 2, 300, 128), k.Data(1, 1, 300, 128), k.Data(1, 1, 300, 128), nn.AttentionOptions{MaskType: nn.Causal}))
+}
+
 func familyLookup(k *optest.Kit) *G.Node {
 	return must(G.ByIndices(k.Var(50, 40), k.Ints(list{3, 49, 3, 0, 17, 3, 49}, 7), 0))
 }
@@ -85,9 +94,9 @@ var families = []family{
 	}},
 	{name: "Hopper product", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
 	{name: "split product", build: familyDeepProduct, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
-	{name: "many tiles", precision: fusegraph.BF16, kernels: []string{" gemm("}, build: func(k *optest.Kit) *G.Node { // so that a block takes several
-		return must(G.Add(must(G.Mul(k.Data(9000, 72), k.Data(72, 1032))), k.Data(9000, 1032)))
-	}},
+	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
+	{name: "TF32 product", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
+	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
 	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
@@ -96,12 +105,11 @@ var families = []family{
 	}},
 	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
+	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"attention_turn.cuh"}},
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
 	{name: "FP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
-	{name: "FP8 attention", precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"attention_fp8.cuh"}, build: func(k *optest.Kit) *G.Node {
-		return must(nn.Attention(k.Data(1, 2, 300, 128), k.Data(1, 1, 300, 128), k.Data(1, 1, 300, 128), nn.AttentionOptions{MaskType: nn.Causal}))
-	}},
+	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"attention_turn.cuh"}},
 	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }
 
@@ -131,7 +139,7 @@ func TestKernelFamilies(t *testing.T) {
 				got := f.start(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 					return machine(t, g, f.options(fusegraph.WithDevice("cuda"))...)
 				})
-				tolerance := map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.BF16: 2e-2, fusegraph.FP8: 5e-2}[f.precision]
+				tolerance := map[fusegraph.Precision]float64{fusegraph.Native: 1e-5, fusegraph.TF32: 4e-3, fusegraph.BF16: 2e-2, fusegraph.FP8: 5e-2}[f.precision]
 				if d := distance(got.Value(t), want.Value(t)); !(d <= tolerance) {
 					t.Errorf("the value is off by %.2g", d)
 				}

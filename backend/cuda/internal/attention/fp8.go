@@ -84,7 +84,7 @@ func widenedRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 	}
 	r, err := Recipe(&wide, gpu)
 	for _, x := range operands {
-		r = prepared(r, x.to.Buffer, widenLaunch(x.from, x.descale, Operand{*x.to, x.from.Size}, gpu))
+		r = r.After(x.to.Buffer, widenLaunch(x.from, x.descale, Operand{*x.to, x.from.Size}, gpu))
 	}
 	return r, err
 }

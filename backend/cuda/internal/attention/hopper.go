@@ -121,7 +121,7 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 			OptionalArgs(a)...),
 	})
 	if turnsValues(a) {
-		return prepared(r, turned.Buffer, turnLaunch(a, turned))
+		return r.After(turned.Buffer, turnLaunch(a, turned))
 	}
 	return r
 }

@@ -39,6 +39,12 @@ func OperandsOf(a *plan.Attention) Operands {
 	}
 }
 
+// dense is a row-major operand in a buffer that stands for scratch memory.
+func dense(d graph.DType, size [4]int) Operand {
+	stride := [4]int{size[1] * size[2] * size[3], size[2] * size[3], size[3], 1}
+	return Operand{plan.Heads{Buffer: &plan.Buffer{DType: d, Len: size[0] * stride[0]}, Stride: stride}, size}
+}
+
 // stride is 0 on an axis of size 1, where a plan may hold anything.
 func (o Operand) stride(axis int) int {
 	if o.Size[axis] == 1 {

@@ -7,6 +7,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// prepareThreads is the size of a block that lays an operand out.
+const prepareThreads = 256
+
 // turnsValues reports whether the Hopper kernel needs V transposed, as it does in FP8 and TF32.
 func turnsValues(a *plan.Attention) bool { return a.Q.Buffer.DType.Size() != 2 }
 

@@ -55,7 +55,7 @@ func (p *problem) cycles(c config) float64 {
 	if c.schedule == takeTurns {
 		busy = multiply + finish + (waves-1)*max(multiply, (multiply+finish)/2)
 	}
-	start := launchCycles + clusterCycles*float64(c.cluster()-1)
+	start := p.copyCycles() + launchCycles + clusterCycles*float64(c.cluster()-1)
 	if c.splitK > 1 {
 		start += splitCycles
 	}
@@ -176,10 +176,13 @@ func (p *problem) libraryCycles() float64 {
 		return math.Inf(1)
 	}
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
-	size := float64(p.A.Buffer.DType.Size())
-	multiply := size * elements * float64(p.K) / (flopsPerCycle * libraryEfficiency * float64(p.gpu.SMs))
+	size, efficiency, extra := float64(p.A.Buffer.DType.Size()), libraryEfficiency, 0.0
+	if inTF32(p.Product) {
+		efficiency, extra = p.libraryTF32()
+	}
+	multiply := size * elements * float64(p.K) / (flopsPerCycle * efficiency * float64(p.gpu.SMs))
 	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, p.depth), librarySplitSteps)))
-	product := libraryCycles + overlapped(multiply, memoryCycles(p.operandBytes()+size*elements))
+	product := libraryCycles + extra + overlapped(multiply, memoryCycles(p.operandBytes()+size*elements))
 	if _, plain := p.Plain(); plain {
 		return product
 	}

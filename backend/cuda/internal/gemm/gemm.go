@@ -31,7 +31,7 @@ func Preferred(p *plan.Product, gpu kernel.GPU) bool {
 	return err == nil && pr.cycles(pr.best()) <= pr.libraryCycles()
 }
 
-// Recipe runs p in one launch, with the configuration that the cost model ranks first.
+// Recipe runs p with the configuration that the cost model ranks first.
 func Recipe(p *plan.Product, gpu kernel.GPU) (kernel.Recipe, error) {
 	pr, err := analyze(p, gpu)
 	if err != nil {

@@ -134,6 +134,9 @@ func (tr trial) tolerance(b *plan.Buffer) float64 {
 	if tr.A.Buffer.DType.IsFP8() {
 		bound += 0x1p-13 * float64(4+cmp.Or(interval(tr.Product), tr.K)/plan.Block)
 	}
+	if tr.TF32 { // its tensor cores truncate a sum after every 8 elements
+		bound = max(bound, 0x1p-24*float64(tr.K/8))
+	}
 	if b.DType == graph.F32 && tr.Epilogue.Measures() && tr.B2 != nil { // of a gate that is approximated for 16 bits
 		bound += 0x1p-10
 	}

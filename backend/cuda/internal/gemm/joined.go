@@ -58,6 +58,9 @@ func analyzeJoined(j *plan.Joined, gpu kernel.GPU) ([]*problem, error) {
 		if first := j.Products[0]; p.promote != interval(first) || scaled(product) != scaled(first) {
 			return nil, errors.New("they are promoted or scaled in different ways")
 		}
+		if p.copying != nil {
+			return nil, errors.New("their left operand must first be transposed")
+		}
 		e := p.epilogue
 		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxPeaks+6)
 		problems = append(problems, p)

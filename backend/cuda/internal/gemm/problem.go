@@ -22,7 +22,8 @@ type problem struct {
 	*plan.Product
 	gpu      kernel.GPU
 	a        operand
-	b        []operand // B, and B2 if there is one
+	b        []operand       // B, and B2 if there is one
+	copying  []kernel.Launch // write a to scratch memory, if it is a copy of A
 	epilogue *epilogue
 	depth    int // the elements of K in a step
 	promote  int // those between promotions, or 0 if there are none
@@ -62,7 +63,9 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 		return nil, err
 	}
 	if inTF32(p) && !pr.a.kMajor {
-		return nil, fmt.Errorf("in TF32 the left operand must be contiguous along K, and %v is not", p.A)
+		if err := pr.copyLeft(); err != nil {
+			return nil, err
+		}
 	}
 	for _, m := range []*plan.Matrix{&p.B, p.B2} {
 		if m == nil {

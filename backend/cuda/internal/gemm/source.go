@@ -56,10 +56,15 @@ func (m member) right(i int) tiled {
 }
 
 func (p *problem) recipe(c config) kernel.Recipe {
+	name := "gemm"
 	if len(p.b) == 2 {
-		return recipe("dual_gemm", member{p, c})
+		name = "dual_gemm"
 	}
-	return recipe("gemm", member{p, c})
+	r := recipe(name, member{p, c})
+	if p.copying != nil {
+		return r.After(p.a.Base.Buffer, p.copying...)
+	}
+	return r
 }
 
 // recipe launches members whose configurations have one shape.

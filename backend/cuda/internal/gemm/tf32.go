@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -28,6 +29,52 @@ const (
 	// loadRegisters is how many a thread may fill with loads before it waits for one.
 	loadRegisters = 48
 )
+
+// copyLeft makes p read a copy of A that runs along K, as a weight's gradient must. To
+// spare memory, it refuses an A that is larger than B.
+func (p *problem) copyLeft() error {
+	if p.M > p.N {
+		return fmt.Errorf("in TF32 a left operand with more rows than the result has columns must be contiguous along K, and %v is not", p.A)
+	}
+	from, batch, stride := p.A.View, p.a.Sizes[2], ceilDiv(p.K, aligned(graph.F32))*aligned(graph.F32)
+	to := plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.F32, Len: batch * p.M * stride}, batch*p.M, p.K)}
+	to.Rows = plan.Dims{{Size: batch * p.M, Stride: stride}}.Merged()
+	if batch > 1 {
+		from.Rows = slices.Concat(p.A.Batch, from.Rows).Merged()
+	}
+	copying, err := loop.Recipe(&plan.Loop{
+		Rows: batch * p.M, Cols: p.K, Compute: graph.F32,
+		Instrs: []plan.Instr{{Kind: plan.Load, View: from}}, Stores: []plan.Store{{View: to.View}},
+	}, "gemm_transpose", p.gpu)
+	if err != nil {
+		return err
+	}
+	to.Batch, to.Rows, _ = to.Rows.Split(p.M)
+	p.copying = copying.Launches
+	p.a, err = operandOf(to, to.Rows, to.Cols)
+	return err
+}
+
+// copyCycles is how long that copy takes.
+func (p *problem) copyCycles() float64 {
+	if p.copying == nil {
+		return 0
+	}
+	return launchCycles + memoryCycles(2*float64(p.a.Base.Buffer.Bytes()))
+}
+
+// libraryTF32 gives cuBLASLt's efficiency and its extra cycles. Both are worse for
+// each operand that does not run along K.
+func (p *problem) libraryTF32() (efficiency, extra float64) {
+	const slowStart = 6000
+	switch alongA, alongB := p.copying == nil, p.b[0].kMajor; {
+	case alongA && alongB:
+		return 0.95, 0
+	case alongA || alongB:
+		return 0.87, slowStart
+	}
+	return 0.56, slowStart
+}
 
 // turnBytes is the size of the two padded chunks through which sums are turned.
 func (c config) turnBytes() int {

@@ -11,7 +11,7 @@ import (
 
 // inFloat32 gives those of the products that the TF32 kernel takes.
 func inFloat32(specs []spec) []spec {
-	all := slices.DeleteFunc(slices.Clone(specs), func(s spec) bool { return s.flipA })
+	all := slices.DeleteFunc(slices.Clone(specs), func(s spec) bool { return s.flipA && s.m > s.n })
 	for i := range all {
 		all[i].f16, all[i].tf32 = false, true
 	}
@@ -24,6 +24,8 @@ func awkwardTF32() []spec {
 	return inFloat32(append([]spec{
 		{m: 301, n: 517, k: 75, tail: "dropout", flipB: true},
 		{batch: 2, m: 260, n: 201, k: 200, tail: "geglu_saving"},
+		{batch: 3, m: 130, n: 200, k: 201, tail: "residual", flipA: true},
+		{m: 200, n: 264, k: 1000, tail: "plain", flipA: true},
 	}, awkward...))
 }
 
@@ -43,10 +45,11 @@ func TestEveryTF32TileCompiles(t *testing.T) {
 			t.Errorf("no product takes %v", c)
 		}
 	}
-	for _, s := range workloadsTF32()[5:11] {
+	for _, s := range workloadsTF32()[5:13] {
 		trials = append(trials, newTrial(t, s, kerneltest.H100))
 	}
-	if sass := kerneltest.SASS(t, kerneltest.Compile(t, kerneltest.H100, recipes(trials)...)[0]); !strings.Contains(sass, ".F32.TF32") {
+	binaries := kerneltest.Compile(t, kerneltest.H100, recipes(trials)...)
+	if !strings.Contains(kerneltest.SASS(t, binaries[len(binaries)-1]), ".F32.TF32") {
 		t.Error("the kernel has no TF32 wgmma")
 	}
 }
@@ -58,7 +61,7 @@ func TestTF32TakesOnlyWhatAllowsIt(t *testing.T) {
 	if !Preferred(s.product(), kerneltest.H100) || Supports(exact, kerneltest.H100) {
 		t.Error("want a float32 dual GEMM taken in TF32, and only then")
 	}
-	s.flipA = true
+	s.flipA, s.m = true, 2*s.n
 	if _, err := Recipe(s.product(), kerneltest.H100); err == nil || !strings.Contains(err.Error(), "along K") {
 		t.Errorf("got %v, want a refusal", err)
 	}

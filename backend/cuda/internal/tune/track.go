@@ -31,6 +31,7 @@ type track struct {
 	reads, writes []*plan.Buffer
 	memory        map[*plan.Buffer]driver.Ptr
 	state, tally  *plan.Buffer
+	scratch       *plan.Buffer
 	reference     [][]float64 // the first runner's samples of each result
 }
 
@@ -117,11 +118,27 @@ func (t *track) enter(c *Choice) (*runner, error) {
 		return nil, err
 	}
 	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }, State: t.memory[t.state], Tally: t.memory[t.tally]}
+	if at.Scratch, err = t.scratchOf(c.Recipe.Scratch); err != nil {
+		return nil, err
+	}
 	r := &runner{Choice: c, queue: func(s driver.Stream) error { return work.Queue(s, at) }}
 	if err := errors.Join(t.resetResults(), r.queue(t.card.Stream)); err != nil {
 		return nil, err
 	}
 	return r, t.check()
+}
+
+// scratchOf returns scratch memory, which runners share if they need the same amount.
+func (t *track) scratchOf(bytes int) (driver.Ptr, error) {
+	if bytes > 0 && (t.scratch == nil || t.scratch.Len != bytes) {
+		p, err := t.card.Alloc(bytes)
+		if err != nil {
+			return 0, err
+		}
+		t.scratch = &plan.Buffer{DType: graph.Bool, Len: bytes}
+		t.memory[t.scratch] = p
+	}
+	return t.memory[t.scratch], nil
 }
 
 // resetResults sets results to NaN, so that one left unwritten shows, unless they are operands too.

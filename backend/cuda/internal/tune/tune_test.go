@@ -142,6 +142,13 @@ func TestFP8VariantsAgree(t *testing.T) {
 	variantsAgree(t, productFP8(graph.E5M2, plan.DefaultPromote))
 }
 
+// Our kernel takes this product through scratch memory.
+func TestTF32VariantsAgree(t *testing.T) {
+	p := product(graph.F32, 256, 512, 1024)
+	p.TF32, p.A.Rows, p.A.Cols = true, plan.Dims{{Size: p.M, Stride: 1}}, plan.Dims{{Size: p.K, Stride: p.M}}
+	variantsAgree(t, p)
+}
+
 func variantsAgree(t *testing.T, w plan.Work) {
 	t.Helper()
 	rig := kerneltest.OpenHopper(t)
