@@ -184,7 +184,7 @@ func (r *rebuilder) function(reg region) (irop.Func, *graph.Graph, error) {
 			if n.Drop.P == 0 {
 				return nil
 			}
-			a := n.Attrs
+			a := *n.Attrs
 			a.Drop.Ordinal += env.Ordinal
 			return b.Node(n.Op, a, in...).Out
 		})[0]

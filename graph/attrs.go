@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 )
 
 // Attrs holds the compile-time parameters of a node. Each op's comment says
@@ -25,6 +26,17 @@ type Attrs struct {
 	RoundDown   bool
 	Comm        Comm
 	Host        HostOp
+}
+
+var noAttrs Attrs
+
+// kept returns a lasting copy of a. Most nodes have no attributes, and share one.
+func (a *Attrs) kept() *Attrs {
+	if !slices.ContainsFunc(fields, func(f field) bool { return f.isSet(a) }) {
+		return &noAttrs
+	}
+	kept := *a
+	return &kept
 }
 
 // Window says that query i sees key j if i+Offset-Left <= j <= i+Offset+Right.

@@ -99,21 +99,36 @@ func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
 	if err != nil {
 		b.Fail(err)
 	}
-	if op == Input || op == Host || op == Watch { // a host op may have effects, and each watch has a gradient of its own
-		return b.add(op, in, types)
-	}
-	return b.twins.find(op, &b.attrs, in, func() *Node { return b.add(op, in, types) })
+	return b.twins.find(op, &b.attrs, in, func() *Node { return b.add(op, b.attrs.kept(), in, len(types), func(i int) Type { return types[i] }) })
 }
 
-// add makes a node with the attributes in b.attrs.
-func (b *Builder) add(op Op, in []*Value, types []Type) *Node {
-	n := &Node{Op: op, Attrs: b.attrs, Names: b.Names, Origin: b.origin, id: id(len(b.nodes))}
-	edges := append(make([]*Value, 0, len(in)+len(types)), in...)
-	for i, t := range types {
-		edges = append(edges, &Value{t, n, i, id(b.values)})
+// Copy applies n's op, with its attributes, to other operands.
+func (b *Builder) Copy(n *Node, in []*Value) *Node {
+	if !slices.EqualFunc(in, n.In, func(v, w *Value) bool { return v != nil && v.Equal(w.Type) }) {
+		return b.Node(n.Op, *n.Attrs, in...)
+	}
+	return b.twins.find(n.Op, n.Attrs, in, func() *Node { return b.add(n.Op, n.Attrs, in, len(n.Out), func(i int) Type { return n.Out[i].Type }) })
+}
+
+// cell holds all of a usual node in one object, since the collector's time on a large graph goes by objects.
+type cell struct {
+	node   Node
+	result Value
+	edges  [3]*Value
+}
+
+func (b *Builder) add(op Op, a *Attrs, in []*Value, results int, typeOf func(int) Type) *Node {
+	c := &cell{node: Node{Op: op, Attrs: a, Names: b.Names, Origin: b.origin, id: id(len(b.nodes))}}
+	n, edges := &c.node, append(c.edges[:0], in...)
+	for i := range results {
+		v := &c.result
+		if i > 0 {
+			v = new(Value)
+		}
+		*v, edges = Value{typeOf(i), n, i, id(b.values)}, append(edges, v)
 		b.values++
 	}
-	n.In, n.Out = edges[:len(in):len(in)], edges[len(in):]
+	n.In, n.Out = edges[:len(in):len(in)], slices.Clip(edges[len(in):])
 	b.nodes = append(b.nodes, n)
 	if op == Input {
 		b.inputs = append(b.inputs, n.Out[0])
@@ -158,7 +173,7 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 			out = replace(n, in)
 		}
 		if out == nil {
-			out = b.Node(n.Op, n.Attrs, in...).Out
+			out = b.Copy(n, in).Out
 		}
 		if !slices.EqualFunc(out, n.Out, func(v, w *Value) bool { return v.Equal(w.Type) }) {
 			b.Fail(fmt.Errorf("%s of type %v was replaced by %v", n.Op, typesOf(n.Out), typesOf(out)))

@@ -66,7 +66,7 @@ func TestVerifyFindsDamage(t *testing.T) {
 	for want, damage := range map[string]func(g *graph.Graph){
 		"before it is defined": func(g *graph.Graph) { slices.Reverse(g.Nodes) },
 		"want results":         func(g *graph.Graph) { g.Nodes[0].Out[0].Shape = graph.Shape{3} },
-		"takes no attribute":   func(g *graph.Graph) { g.Nodes[0].Count = 1 },
+		"takes no attribute":   func(g *graph.Graph) { g.Nodes[0].Attrs = &graph.Attrs{Count: 1} },
 		"not a value":          func(g *graph.Graph) { g.Nodes = g.Nodes[:1] },
 	} {
 		g := mustParse(t, "x = input() type=f32[2]\nreturn sin(exp(x))")

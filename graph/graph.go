@@ -19,9 +19,9 @@ type Graph struct {
 type Node struct {
 	Op      Op
 	In, Out []*Value
-	Attrs
-	Names  []string // the user's nodes that it comes from; may hold any text
-	Origin Op       // the outermost composite op that it is a piece of, if any
+	*Attrs           // never changed, since copies of a node share them
+	Names   []string // the user's nodes that it comes from; may hold any text
+	Origin  Op       // the outermost composite op that it is a piece of, if any
 	id
 }
 
@@ -72,7 +72,7 @@ func verifyNode(n *Node, defined map[*Value]bool) error {
 			return fmt.Errorf("%s: operand %d is used before it is defined", n.Op, i)
 		}
 	}
-	want, err := n.Op.infer(n.In, &n.Attrs)
+	want, err := n.Op.infer(n.In, n.Attrs)
 	if err != nil {
 		return err
 	}

@@ -206,8 +206,8 @@ func init() {
 			at, rows := b.Convert(n.In[2], F64), n.In[1]
 			written := b.Convert(b.Scalar(Ge, at, 0), rows.DType)
 			each := b.Reshape(written, slices.Repeat(Shape{1}, rows.Rank()).With(n.Axes[0], at.Len())...)
-			taken := b.With(Gather, n.Attrs, dy[0], b.Convert(b.Scalar(Max, at, 0), I64))
-			return []*Value{b.With(Overwrite, n.Attrs, dy[0], b.Fill(rows.Type, 0), n.In[2]), b.where(b.Broadcast(each, rows.Shape), taken)}
+			taken := b.With(Gather, *n.Attrs, dy[0], b.Convert(b.Scalar(Max, at, 0), I64))
+			return []*Value{b.With(Overwrite, *n.Attrs, dy[0], b.Fill(rows.Type, 0), n.In[2]), b.where(b.Broadcast(each, rows.Shape), taken)}
 		},
 		shard: func(n *Node) *mesh.Rule {
 			table := byAxis(n.In[0])

@@ -96,7 +96,7 @@ func (b *Builder) weights(n *Node) (weights, lse *Value) {
 	}
 	s = b.addBias(s, n.In[4])
 	if n.Window != nil || x.Queries != nil {
-		s = b.Op(Select, b.seen(s.Type, &n.Attrs, x), s, b.Fill(s.Type, math.Inf(-1)))
+		s = b.Op(Select, b.seen(s.Type, n.Attrs, x), s, b.Fill(s.Type, math.Inf(-1)))
 	}
 	keys := s.Dim(3)
 	if x.Sinks != nil {
@@ -137,7 +137,7 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 	if dy[1] != nil { // only a second derivative goes through the log-sum-exp
 		return b.gradByDecomposition(n, dy, need)
 	}
-	operands, a, x := slices.Concat(n.In[:attentionArity], n.Out, dy[:1], n.In[attentionArity:]), n.Attrs, n.Extras()
+	operands, a, x := slices.Concat(n.In[:attentionArity], n.Out, dy[:1], n.In[attentionArity:]), *n.Attrs, n.Extras()
 	q, scale := n.In[0], b.Broadcast(n.In[3], n.In[0].Shape)
 	if need[3] { // with the scale moved onto q, its gradient follows from q's
 		operands[0], operands[3] = b.Op(Mul, q, scale), b.Fill(n.In[3].Type, 1)

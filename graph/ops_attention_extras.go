@@ -169,7 +169,7 @@ func (b *Builder) replay(nodes []*Node, image map[*Value]*Value, expand func(*No
 		if expand(n) {
 			out = b.Decompose(n, in)
 		} else if !slices.Equal(in, n.In) {
-			out = b.Node(n.Op, n.Attrs, in...).Out
+			out = b.Copy(n, in).Out
 		}
 		for i, v := range out {
 			image[n.Out[i]] = v

@@ -78,7 +78,7 @@ func init() {
 	defs[Dropout] = &def{
 		class: Composite, arity: 1, attrs: dropAttrs, infer: inferDropout,
 		decompose: func(b *Builder, n *Node) []*Value { return []*Value{b.dropout(n.In[0], n.Drop)} },
-		grad:      unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Dropout, n.Attrs, dy) }),
+		grad:      unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Dropout, *n.Attrs, dy) }),
 	}
 	defs[Activate] = &def{
 		class: Composite, arity: 1, attrs: "act",
@@ -98,7 +98,7 @@ func init() {
 	defs[ResidualDropoutBias] = &def{
 		class: Composite, arity: 3, attrs: dropAttrs, infer: inferDropout,
 		decompose: func(b *Builder, n *Node) []*Value {
-			return []*Value{b.Op(Add, n.In[2], b.With(Dropout, n.Attrs, b.addBias(n.In[0], n.In[1])))}
+			return []*Value{b.Op(Add, n.In[2], b.With(Dropout, *n.Attrs, b.addBias(n.In[0], n.In[1])))}
 		},
 	}
 	defs[DualGemmGLU] = &def{
@@ -113,7 +113,7 @@ func init() {
 		decompose: func(b *Builder, n *Node) []*Value {
 			gate := b.addBias(b.Op(MatMul, n.In[0], n.In[1]), n.In[3])
 			up := b.addBias(b.Op(MatMul, n.In[0], n.In[2]), n.In[4])
-			return []*Value{b.Op(Mul, b.With(Activate, n.Attrs, gate), up)}
+			return []*Value{b.Op(Mul, b.With(Activate, *n.Attrs, gate), up)}
 		},
 	}
 }

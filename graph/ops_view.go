@@ -193,7 +193,7 @@ func init() {
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			if dy.Len() == n.In[0].Len() { // a reversal undoes itself
-				return b.With(Slice, n.Attrs, dy)
+				return b.With(Slice, *n.Attrs, dy)
 			}
 			return b.With(Pad, Attrs{Type: n.In[0].Type, Start: n.Start, Step: n.Step}, dy)
 		}),

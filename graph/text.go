@@ -30,7 +30,7 @@ func (g *Graph) String() string {
 		return strings.Join(names, ", ")
 	}
 	line := func(n *Node) {
-		fmt.Fprintf(&b, "%s = %s(%s)%v", join(n.Out), n.Op, join(n.In), n.Attrs)
+		fmt.Fprintf(&b, "%s = %s(%s)%v", join(n.Out), n.Op, join(n.In), *n.Attrs)
 		for _, name := range n.Names {
 			b.WriteString(" " + strconv.Quote(name))
 		}

@@ -18,6 +18,9 @@ type twins struct {
 
 // find returns the node with this op, attributes and operands. If there is none it files the one that create returns.
 func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
+	if op == Input || op == Host || op == Watch { // a host op may have effects, and each watch has a gradient of its own
+		return create()
+	}
 	if len(in) > 0 {
 		newest := slices.MaxFunc(in, func(v, w *Value) int { return int(v.id - w.id) })
 		users := t.byOperand.At(newest.Node)
@@ -26,7 +29,7 @@ func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
 				users[i] = create()
 				return users[i]
 			}
-			if n.Op == op && slices.Equal(n.In, in) && sameAttrs(&n.Attrs, a) {
+			if n.Op == op && slices.Equal(n.In, in) && sameAttrs(n.Attrs, a) {
 				return n
 			}
 		}
@@ -42,7 +45,7 @@ func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
 
 // sameAttrs first compares what tells the slices of one tensor apart, which is much cheaper than their text.
 func sameAttrs(a, b *Attrs) bool {
-	return slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
+	return a == b || slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
 }
 
 // identity is equal for nodes that compute the same thing.

@@ -33,7 +33,7 @@ func (c *cutter) collective(n *graph.Node) {
 // NCCL's own drops them, so a flag travels beside each element.
 func maxKeepingNaN(b *graph.Builder, n *graph.Node, x *graph.Value) *graph.Value {
 	flat := b.Reshape(x, 1, x.Len())
-	both := b.With(n.Op, n.Attrs, b.Concat(0, flat, b.Op(graph.Ne, flat, flat)))
+	both := b.With(n.Op, *n.Attrs, b.Concat(0, flat, b.Op(graph.Ne, flat, flat)))
 	largest, flags := b.Slice(both, 0, 0, 1, 1), b.Slice(both, 0, 1, 1, 1)
 	return b.Reshape(b.Op(graph.Select, flags, b.Fill(flat.Type, math.NaN()), largest), x.Shape...)
 }

@@ -90,7 +90,7 @@ func (s *Settings) Fingerprint(g *graph.Graph) uint64 {
 		sum = ranks.Fingerprint(sum, v.Type)
 	}
 	for _, n := range g.Nodes {
-		sum = ranks.Fingerprint(sum, n.Op, numbers(n.In), numbers(n.Out), n.Attrs)
+		sum = ranks.Fingerprint(sum, n.Op, numbers(n.In), numbers(n.Out), *n.Attrs)
 	}
 	return ranks.Fingerprint(sum, numbers(g.Outputs))
 }

@@ -90,7 +90,7 @@ func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 			in[i] = c.perTensor(c.operand(old), in[i])
 		}
 	}
-	return c.b.Node(n.Op, n.Attrs, in...).Out
+	return c.b.Copy(n, in).Out
 }
 
 // blocks returns v as MXFP8 gives it, with blocks along the axis that is summed over.
@@ -119,7 +119,7 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 		c.casts[o.root], c.codes[t.Codes] = t, true
 	}
 	for _, n := range o.views {
-		t.Codes = c.b.With(n.Op, n.Attrs, t.Codes)
+		t.Codes = c.b.With(n.Op, *n.Attrs, t.Codes)
 	}
 	return t.Dequantize(c.b)
 }

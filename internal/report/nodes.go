@@ -54,7 +54,7 @@ func nodesOf(g *graph.Graph, claims map[string][]int, mesh *Mesh) []Node {
 }
 
 func describe(n *graph.Node, claims map[string][]int) Node {
-	attrs := n.Attrs
+	attrs := *n.Attrs
 	attrs.Type, attrs.Data = graph.Type{}, nil // the type is the result's, and constants may be huge
 	node := Node{Op: n.Op, Attrs: strings.TrimSpace(attrs.String()), Names: n.Names}
 	for _, v := range n.Out {

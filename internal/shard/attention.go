@@ -47,7 +47,7 @@ func (e *emitter) attention(s site, sp split) {
 		in[extras+1] = e.lengthsIn(in[extras+1], w.keys, s.In[keyOperand].Dim(rowAxis))
 	}
 
-	a := s.Attrs
+	a := *s.Attrs
 	if a.Window != nil {
 		a.Window = &graph.Window{Left: a.Window.Left, Right: a.Window.Right, Offset: a.Window.Offset + w.queries.first - w.keys.first}
 	}
@@ -126,7 +126,7 @@ func (b scoreBuilder) build(v *graph.Value) *graph.Value {
 	}
 	n, keys := v.Node, b.window.keys
 	if b.scored[v] || n.Op == graph.Fill {
-		a, in := n.Attrs, make([]*graph.Value, len(n.In))
+		a, in := *n.Attrs, make([]*graph.Value, len(n.In))
 		if len(in) == 0 {
 			a.Type = b.localType(v.Type, b.spec)
 			a.Type.Shape[keyAxis] = keys.size

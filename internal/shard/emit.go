@@ -100,7 +100,7 @@ func (e *emitter) operands(s site, sp split) []*graph.Value {
 
 // apply runs a node on shards.
 func (e *emitter) apply(s site, sp split, in []*graph.Value) []*graph.Value {
-	a, result := s.Attrs, s.Out[0]
+	a, result := *s.Attrs, s.Out[0]
 	local := e.localType(result.Type, sp.spec(s.out(0)))
 	if a.Type.DType != 0 && s.rule != nil {
 		a.Type = local
@@ -183,7 +183,7 @@ func (e *emitter) rebuild(v *graph.Value, spec mesh.Spec) *graph.Value {
 // source makes the shard of a value that has no operands. A random op stays a view
 // of the whole, which lowering turns into strides: so its element numbers are global.
 func (e *emitter) source(v *graph.Value, spec mesh.Spec) *graph.Value {
-	n, a := v.Node, v.Node.Attrs
+	n, a := v.Node, *v.Node.Attrs
 	if spec == (mesh.Spec{}) || n.Op != graph.Fill && n.Op != graph.Const {
 		return e.cut(e.like(n, a)[0], v.Shape, mesh.Spec{}, spec)
 	}

@@ -78,7 +78,7 @@ type haloKey struct {
 // exchange, and then slice off what lies outside the sequence; so no rank's collective is dead code.
 func (e *emitter) withHalo(v *graph.Value, spec mesh.Spec, w window) *graph.Value {
 	if n := v.Node; n.Op == graph.Dequantize && len(n.Axes) == 0 { // codes travel, and attention still sees FP8 operands
-		return e.like(n, n.Attrs, e.withHalo(n.In[0], spec, w), e.get(n.In[1], mesh.Spec{}))[0]
+		return e.like(n, *n.Attrs, e.withHalo(n.In[0], spec, w), e.get(n.In[1], mesh.Spec{}))[0]
 	}
 	key := haloKey{v, spec, w}
 	if e.halos[key] == nil {

@@ -36,7 +36,7 @@ func (c *cursor) advance(b *graph.Builder) *graph.Node {
 		if c.nodes = c.nodes[1:]; n.Op.Class() == graph.Collective {
 			return n
 		}
-		for i, v := range b.Node(n.Op, n.Attrs, c.lookup(n.In)...).Out {
+		for i, v := range b.Node(n.Op, *n.Attrs, c.lookup(n.In)...).Out {
 			c.image[n.Out[i]] = v
 		}
 	}

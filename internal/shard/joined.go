@@ -58,7 +58,7 @@ func findPartings(g *graph.Graph) []*parting {
 
 // joining is the rule of the Concat that would undo the parting.
 func (p *parting) joining() *mesh.Rule {
-	return (&graph.Node{Op: graph.Concat, Attrs: graph.Attrs{Axes: []int{p.axis}}, In: p.parts, Out: []*graph.Value{p.value}}).Sharding()
+	return (&graph.Node{Op: graph.Concat, Attrs: &graph.Attrs{Axes: []int{p.axis}}, In: p.parts, Out: []*graph.Value{p.value}}).Sharding()
 }
 
 // addRules gives each slice its side of the joining rule. Its own does not know of the others.

@@ -85,7 +85,7 @@ func expand(g *graph.Graph) (*graph.Graph, map[*graph.Value]*graph.Value, error)
 			if expands(n) {
 				out = b.Decompose(n, in)
 			} else {
-				out = b.Node(n.Op, n.Attrs, in...).Out
+				out = b.Copy(n, in).Out
 			}
 			for i, v := range n.Out {
 				next[v] = out[i]

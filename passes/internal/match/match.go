@@ -83,7 +83,7 @@ func (m *Match) Merge(v *graph.Value) *graph.Value {
 
 // Fuse is Merge, and reports n with its attributes and the given notes.
 func (m *Match) Fuse(n *graph.Node, notes string) *graph.Value {
-	m.fused, m.detail = true, fmt.Sprint(n.Attrs)+notes
+	m.fused, m.detail = true, fmt.Sprint(*n.Attrs)+notes
 	return m.Merge(n.Out[0])
 }
 

@@ -76,7 +76,7 @@ func (s *sweep) run(g *graph.Graph) []*graph.Value {
 // copy replaces n by the same op on other operands.
 func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 	s.b.Names = n.Names
-	twin := s.b.Node(n.Op, n.Attrs, in...)
+	twin := s.b.Copy(n, in)
 	if pinned(n) {
 		twin.Origin = n.Origin
 	}

@@ -100,7 +100,7 @@ func declaredAttention(m *match.Match) *graph.Value {
 		return nil
 	}
 	h, scale, given := heads{n.In[0], n.In[1], n.In[2]}, n.In[3], n.In[4]
-	attrs, extras, mask := n.Attrs, n.Extras(), operand{}
+	attrs, extras, mask := *n.Attrs, n.Extras(), operand{}
 	masks := []addend{{term: term{value: given}}}
 	switch x, uniform := given.Uniform(); {
 	case uniform && x == 0:

@@ -151,9 +151,9 @@ func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	t := graph.Type{DType: x0.DType, Shape: x0.Shape.With(x0.Rank()-1, y0.Dim(-1))}
 	bias0, bias1 := gated.bias(b, t), up.bias(b, t)
 	if left {
-		return m.Fuse(b.Node(graph.DualGemmGLU, act.Attrs, x0, y0, y1, bias0, bias1), "")
+		return m.Fuse(b.Node(graph.DualGemmGLU, *act.Attrs, x0, y0, y1, bias0, bias1), "")
 	}
 	// The weights stand on the left, as in W·x.
 	flip := func(v *graph.Value) *graph.Value { return b.Transpose(v) }
-	return flip(m.Fuse(b.Node(graph.DualGemmGLU, act.Attrs, flip(y0), flip(x0), flip(x1), flip(bias0), flip(bias1)), ""))
+	return flip(m.Fuse(b.Node(graph.DualGemmGLU, *act.Attrs, flip(y0), flip(x0), flip(x1), flip(bias0), flip(bias1)), ""))
 }

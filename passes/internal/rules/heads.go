@@ -135,7 +135,7 @@ func joinHeads(m *match.Match) *graph.Value {
 		return b.Concat(axis, kept...)
 	}
 	mask := b.Broadcast(first.In[4], first.In[4].Shape.With(axis, len(parts)))
-	joined := m.Merge(b.With(graph.Attention, first.Attrs, join(q, 1), join(k, group), join(v, group), first.In[3], mask))
+	joined := m.Merge(b.With(graph.Attention, *first.Attrs, join(q, 1), join(k, group), join(v, group), first.In[3], mask))
 	results := make([]*graph.Value, len(parts))
 	for i, views := range chains {
 		results[i] = views.Apply(b, b.Slice(joined, axis, i, 1, 1))

@@ -61,7 +61,7 @@ func sharedWeights(m *match.Match) *graph.Value {
 	for _, bias := range n.In[len(in):] {
 		in = append(in, b.Reshape(bias, rows, cols))
 	}
-	return b.Reshape(b.With(n.Op, n.Attrs, in...), m.Root.Shape...)
+	return b.Reshape(b.With(n.Op, *n.Attrs, in...), m.Root.Shape...)
 }
 
 // summedProducts moves a sum over batch axes into the product's own sum, so

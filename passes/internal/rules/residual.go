@@ -23,7 +23,7 @@ var Residual = []*match.Rule{{
 		}
 		// A reshape keeps the elements' numbers, and so the dropout's mask.
 		shape := m.Root.Shape
-		return m.Fuse(m.B.Node(graph.ResidualDropoutBias, m.Value("dropout").Node.Attrs,
+		return m.Fuse(m.B.Node(graph.ResidualDropoutBias, *m.Value("dropout").Node.Attrs,
 			m.B.Reshape(x, shape...), m.B.Reshape(bias, shape...), m.Value("residual")), "")
 	},
 	Explains: true,

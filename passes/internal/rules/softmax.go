@@ -21,7 +21,7 @@ var Softmax = []*match.Rule{
 	},
 	simplify("softmax", match.Op(graph.Softmax, anyX), func(m *match.Match) *graph.Value {
 		rows, _ := rowsOf(m.Root.Node)
-		return m.Merge(m.B.With(graph.Softmax, m.Root.Node.Attrs, m.B.Reshape(unshifted(m.Value("x"), rows), m.Root.Shape...)))
+		return m.Merge(m.B.With(graph.Softmax, *m.Root.Node.Attrs, m.B.Reshape(unshifted(m.Value("x"), rows), m.Root.Shape...)))
 	}),
 }
 

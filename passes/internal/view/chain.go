@@ -42,7 +42,7 @@ func (c Chain) After(first ...*graph.Node) Chain { return slices.Concat(first, c
 // Apply takes the same views of x, which has the type of the chain's operand.
 func (c Chain) Apply(b *graph.Builder, x *graph.Value) *graph.Value {
 	for _, n := range c {
-		x = b.With(n.Op, n.Attrs, x)
+		x = b.With(n.Op, *n.Attrs, x)
 	}
 	return x
 }
