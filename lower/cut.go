@@ -68,19 +68,21 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 
 // finish copies each output to its buffer, unless it was computed there.
 func (c *cutter) finish(outputs []*plan.Buffer) {
+	readers, indexed := map[*plan.Buffer][]*piece{}, 0 // of the inputs that are updated, among so many pieces
 	for _, kind := range []plan.Home{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
 			if outputs[i].Home != kind {
 				continue
 			}
-			h := home{at: dense(outputs[i], v.Len())}
-			for _, p := range c.pieces {
-				if kind == plan.InOut && slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.buffer == outputs[i] }) {
-					h.after = append(h.after, p)
+			for _, p := range c.pieces[indexed:] {
+				for _, e := range p.reads {
+					if b := e.at.buffer; b.Home == plan.InOut {
+						readers[b] = append(readers[b], p)
+					}
 				}
 			}
-			c.node = v.Node
-			c.place(v, h)
+			c.node, indexed = v.Node, len(c.pieces)
+			c.place(v, home{dense(outputs[i], v.Len()), slices.Clip(readers[outputs[i]])})
 		}
 	}
 }

@@ -23,7 +23,7 @@ type caster struct {
 // delayed is the state of all the tensors of one format whose scaling is delayed.
 type delayed struct {
 	fp8.Recipe
-	roots          []*graph.Value // in the old graph
+	places         map[*graph.Value]int // by the root in the old graph
 	maxima         []*graph.Value
 	history, scale *graph.Value
 }
@@ -46,15 +46,15 @@ func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit
 // openState adds the inputs that delayed scaling keeps from run to run.
 func (c *caster) openState() {
 	for _, format := range []graph.DType{graph.E4M3, graph.E5M2} {
-		d := &delayed{Recipe: fp8.Recipe{Format: format}}
+		d := &delayed{Recipe: fp8.Recipe{Format: format}, places: map[*graph.Value]int{}}
 		for _, t := range c.sites {
 			for _, o := range t.operands {
-				if t.rewritten() && c.delays(o.root) && c.format(o.root) == format && !slices.Contains(d.roots, o.root) {
-					d.roots = append(d.roots, o.root)
+				if _, placed := d.places[o.root]; !placed && t.rewritten() && c.delays(o.root) && c.format(o.root) == format {
+					d.places[o.root] = len(d.places)
 				}
 			}
 		}
-		if n := len(d.roots); n > 0 {
+		if n := len(d.places); n > 0 {
 			d.history, d.scale = c.state("amax history", 0, n, historyLen), c.state("delayed scales", 1, n)
 			d.maxima, c.delayed = make([]*graph.Value, n), append(c.delayed, d)
 		}
@@ -126,7 +126,7 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 
 func (c *caster) quantize(old, v *graph.Value) fp8.Tensor {
 	for _, d := range c.delayed {
-		if i := slices.Index(d.roots, old); i >= 0 {
+		if i, ok := d.places[old]; ok {
 			d.maxima[i] = c.b.Op(graph.AbsMax, v)
 			return d.Scaled(c.b, v, c.b.Slice(d.scale, 0, i, 1, 1))
 		}

@@ -143,8 +143,8 @@ func visiblePairs(w *graph.Window, queries, keys int) (pairs float64) {
 // castTime is what quantizing v for a site adds to a run, in microseconds.
 func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	pass := func(bytesEach int) float64 { return launch + float64(v.Len())*float64(bytesEach)/bandwidth }
-	time, training := 0.0, len(s.trained) > 0
-	if training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
+	time := 0.0
+	if s.training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
 		time += pass(3)
 	}
 	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
@@ -152,7 +152,7 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	}
 	if t.node.Op == graph.Attention { // its descale is stored first
 		time += launch
-	} else if training { // a transposed copy
+	} else if s.training { // a transposed copy
 		time += pass(1) - launch
 	}
 	// What a loop or an epilogue computes gets its maximum on the way, and with a known scale its cast too.

@@ -37,9 +37,10 @@ type Pass struct {
 	// Recasts says that those are quantized in every run all the same.
 	Recasts bool
 
-	outputs int          // the graph's own
-	forward []int        // the outputs that depend on no gradient
-	trained map[int]bool // the inputs whose gradients are taken
+	outputs  int          // the graph's own
+	forward  []int        // the outputs that depend on no gradient
+	trained  map[int]bool // the inputs whose gradients are taken
+	training bool         // whether any gradient is
 }
 
 // Result is a graph with its precision assigned.
@@ -56,7 +57,7 @@ type Result struct {
 func (p *Pass) Start(g *graph.Graph) *graph.Graph {
 	wider := *g
 	wider.Outputs, p.outputs, p.trained = slices.Clone(g.Outputs), len(g.Outputs), map[int]bool{}
-	backward := map[*graph.Node]bool{}
+	backward, wanted := map[*graph.Node]bool{}, map[*graph.Value]bool{}
 	for _, n := range g.Nodes {
 		backward[n] = n.Op == graph.Grad || slices.ContainsFunc(n.In, func(v *graph.Value) bool { return backward[v.Node] })
 		if n.Op != graph.Grad {
@@ -64,8 +65,12 @@ func (p *Pass) Start(g *graph.Graph) *graph.Graph {
 		}
 		wider.Outputs = append(wider.Outputs, n.In[:n.Count]...)
 		for _, x := range n.In[2*n.Count:] {
-			p.trained[slices.Index(g.Inputs, x)] = true
+			wanted[x] = true
 		}
+	}
+	p.training = len(wanted) > 0
+	for i, x := range g.Inputs {
+		p.trained[i] = wanted[x]
 	}
 	for i, v := range wider.Outputs {
 		if !backward[v.Node] {

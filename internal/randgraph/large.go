@@ -50,11 +50,18 @@ var large = map[string]func(b *graph.Builder, x *graph.Value, n int) *graph.Valu
 // LargeKinds lists the names that Large knows.
 func LargeKinds() []string { return slices.Sorted(maps.Keys(large)) }
 
-// Large returns a graph of about n forward nodes, which also asks for a gradient.
+// Large returns a graph of about n forward nodes, which also asks for the gradient of each input.
 func Large(kind string, n int) (*graph.Graph, error) {
+	forward, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		return []*graph.Value{large[kind](b, b.Input(graph.Type{DType: graph.F32, Shape: graph.Shape{4, 4}}), n)}
+	})
+	if err != nil {
+		return nil, err
+	}
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
-		x := b.Input(graph.Type{DType: graph.F32, Shape: graph.Shape{4, 4}})
-		y := large[kind](b, x, n)
-		return []*graph.Value{y, b.With(graph.Grad, graph.Attrs{Count: 1}, y, b.Input(y.Type), x)}
+		inputs := b.InputsLike(forward)
+		y := b.Inline(forward, inputs, nil)
+		operands := append([]*graph.Value{y[0], b.Input(y[0].Type)}, inputs...)
+		return append(y, b.Node(graph.Grad, graph.Attrs{Count: 1}, operands...).Out...)
 	})
 }

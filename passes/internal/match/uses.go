@@ -59,14 +59,16 @@ func (l *ledger) count(v *graph.Value, n int) {
 	before := s.live
 	s.results[v.Index].count += n
 	s.live += n
-	for _, operand := range v.Node.In {
-		switch {
-		case before == 0 && n > 0:
+	switch { // before the loops, since a grad node has an operand and a result for every weight
+	case before == 0 && n > 0:
+		for _, operand := range v.Node.In {
 			operand = l.current(operand)
 			u := l.use(operand)
 			u.users = append(u.users, v.Node)
 			l.count(operand, 1)
-		case before > 0 && before+n == 0:
+		}
+	case before > 0 && before+n == 0:
+		for _, operand := range v.Node.In {
 			l.count(l.current(operand), -1)
 		}
 	}
