@@ -271,7 +271,7 @@ template <class C> struct KeyOwner {
     if constexpr (C::kDropout) draw_dropout(job, walk);
     wgmma_wait<Deferred>(scores);
     exponentiate(job, walk, s.stats[at.stage]);
-    if constexpr (!C::kDK) release_by_lanes(s.q_ring, q_at);
+    if constexpr (!C::kDK) fence_async_shared(), release_by_lanes(s.q_ring, q_at);  // the stats were just read
     if constexpr (Deferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
       continue_to_ds(place_of(job, walk), s.stats[at.stage]);

@@ -258,6 +258,7 @@ template <class P, class T> class Consumer {
     if constexpr (T::kQueriesInRegisters) {
 #pragma unroll
       for (int k = 0; k < kDepth; k += kStep) load_matrices(queries[k / kStep], query_tile().fragment(16 * warp, k * kPitch));
+      fence_async_shared();
       __syncwarp();
       release(shared.query_ring[index], query_at);
     }

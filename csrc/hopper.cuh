@@ -64,6 +64,7 @@ FG_INLINE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependent
 
 // fence_async_shared makes this thread's ordinary writes to shared memory
 // visible to TMA and wgmma. It goes before the barrier that hands them over.
+// It also ends ordinary reads, which an arrival alone would overtake.
 FG_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // fence_async does the same for global memory too.

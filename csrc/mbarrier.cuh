@@ -66,6 +66,9 @@ template <int Stages> struct Cursor {
 //
 //   producer:  Barrier& full = ring.acquire(at, bytes);  tma_load(..., full, ...);  at.advance();
 //   consumer:  ring.wait_full(at);  read stage at.stage;  ring.release(at);  at.advance();
+//
+// A consumer that reads with ordinary loads calls fence_async_shared before it
+// releases, unless a finished wgmma has used all that it loaded.
 template <int Stages> struct Ring {
   Barrier full[Stages], empty[Stages];
 
