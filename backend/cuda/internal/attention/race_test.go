@@ -21,7 +21,7 @@ func inEachType(t *testing.T) []*plan.Attention {
 }
 
 // An arrival does not wait for loads from shared memory, so without a fence TMA may
-// overwrite a stage that is still being read. racecheck does not see that.
+// overwrite a stage that is still being read.
 func TestQueriesAreReadBeforeTheirStageIsReleased(t *testing.T) {
 	events := regexp.MustCompile(`LDSM|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE`)
 	for _, a := range inEachType(t) {

@@ -99,7 +99,8 @@ func (tr Trial) Check(t testing.TB, rig *kerneltest.Rig) {
 				t.Errorf("%s, %s: result %d is off by %.3g, want at most %.3g", tr.Name, name, i, e, bound)
 			}
 		}
-		if tr.Grad != nil && tr.Grad.Deterministic && !slices.EqualFunc(got, run(), bytes.Equal) {
+		// Few rows are compared with the reference, so a race in the others shows only here.
+		if (tr.Grad == nil || tr.Grad.Deterministic) && !slices.EqualFunc(got, run(), bytes.Equal) {
 			t.Errorf("%s, %s: two deterministic runs differ", tr.Name, name)
 		}
 	}
