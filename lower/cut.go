@@ -68,7 +68,8 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 
 // finish copies each output to its buffer, unless it was computed there.
 func (c *cutter) finish(outputs []*plan.Buffer) {
-	readers, indexed := map[*plan.Buffer][]*piece{}, 0          // of the inputs that are updated, among so many pieces
+	// readers has those of each updated input, among the first `indexed` pieces.
+	readers, indexed := map[*plan.Buffer][]*piece{}, 0
 	for _, kind := range []plan.Home{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
 			if outputs[i].Home != kind {
