@@ -112,9 +112,10 @@ template <class P, class T> class Consumer {
   Sight<P> sight;
   Softmax<P> softmax;
   u32 queries[kDepth / kStep][4], weights[N / kStep][4];
-  f32 scores[N / 2], sums[kValueCols / 2];
+  // The first product overwrites these. Unless they start defined, ptxas 12 serializes every wgmma.
+  f32 scores[N / 2] = {}, sums[kValueCols / 2] = {};
   // Under promotion the output so far is sums·owed + recent, where recent holds `held` tiles.
-  f32 recent[kValueCols / 2], owed[2] = {1, 1};
+  f32 recent[kValueCols / 2] = {}, owed[2] = {1, 1};
   int held = 0;
 
  public:
