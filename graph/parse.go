@@ -7,15 +7,21 @@ import (
 	"strconv"
 	"strings"
 	"text/scanner"
+
+	"github.com/fusegraph/fusegraph/internal/textfile"
 )
 
 // Parse reads the text form. Values may have any identifier as their name, and
-// an operand may be a nested call such as exp(x) or softmax(x axes=(1)). A byte
-// order mark, CRLF, blank lines and // comments are accepted. Errors give the
-// line and column.
+// an operand may be a nested call such as exp(x) or softmax(x axes=(1)). The text
+// is UTF-8, or UTF-16 with a byte order mark. Any line endings, blank lines and
+// // comments are accepted. Errors give the line and column.
 func Parse(text string) (*Graph, error) {
 	if len(text) > MaxText {
 		return nil, fmt.Errorf("the text is longer than %d MiB; pass large tensors as inputs, not as constants", MaxText>>20)
+	}
+	text, err := textfile.Decode(text)
+	if err != nil {
+		return nil, err
 	}
 	return Build(func(b *Builder) []*Value {
 		p := &parser{b: b, values: map[string]*Value{}}

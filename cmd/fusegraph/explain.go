@@ -34,6 +34,9 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		if *dir != "" && !onGPU {
 			return usageError("the CPU has no generated code to dump; add -target sm_90a")
 		}
+		if err := reports.check(&j.files); err != nil {
+			return err
+		}
 		reports.nameNodes(j.graph)
 		compiled, err := j.compile()
 		if err != nil {
@@ -56,7 +59,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		if err := reports.write(j, compiled); err != nil || *dir == "" {
 			return err
 		}
-		count, err := dump(*dir, target, compiled.Plan, *cubins)
+		count, err := dump(&j.files, *dir, target, compiled.Plan, *cubins)
 		if err == nil {
 			fmt.Fprintf(c.out, "wrote %d kernels to %s\n", count, *dir)
 		}
@@ -65,7 +68,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 }
 
 // dump writes each distinct kernel, named after the first step that launches it.
-func dump(dir string, target gpu.Target, p *plan.Plan, cubins bool) (count int, err error) {
+func dump(to *files, dir string, target gpu.Target, p *plan.Plan, cubins bool) (count int, err error) {
 	kernels, err := target.Kernels(p)
 	if err != nil {
 		return 0, err
@@ -73,7 +76,7 @@ func dump(dir string, target gpu.Target, p *plan.Plan, cubins bool) (count int, 
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return 0, err
 	}
-	write := func(name string, data []byte) error { return os.WriteFile(filepath.Join(dir, name), data, 0o666) }
+	write := func(name string, data []byte) error { return to.write(filepath.Join(dir, name), data) }
 	headers, err := fs.Glob(csrc.Files, "*")
 	for _, name := range headers {
 		text, missing := csrc.Files.ReadFile(name)

@@ -1,17 +1,13 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/binary"
 	"flag"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/devices"
@@ -21,9 +17,6 @@ import (
 	"github.com/fusegraph/fusegraph/passes"
 )
 
-// maxFileBytes keeps a wrong file, or an endless one, from filling memory.
-const maxFileBytes = graph.MaxText
-
 // job is a graph, with the flags that say how to compile it.
 type job struct {
 	console
@@ -32,6 +25,7 @@ type job struct {
 	resident                 bool
 	fp8                      precision.Options
 
+	files  files
 	where  devices.Choice
 	graph  *graph.Graph
 	inputs []graph.Tensor // those without a value have no type
@@ -89,7 +83,10 @@ func (j *job) load(path string) error {
 	if j.FP8 == nil && (j.fp8.Force || j.fp8.Scaling != precision.Current || j.fp8.Without != nil) {
 		return usageError("-scaling, -force-fp8 and -without-fp8 need -precision fp8")
 	}
-	text, err := j.readText(path)
+	if path == "-" && j.inputsFile == "-" {
+		return usageError("the graph and -inputs cannot both be standard input")
+	}
+	text, err := j.files.read(path, j.in)
 	if err != nil {
 		return err
 	}
@@ -98,7 +95,7 @@ func (j *job) load(path string) error {
 	}
 	j.inputs = make([]graph.Tensor, len(j.graph.Inputs))
 	if j.inputsFile != "" {
-		if text, err = j.readText(j.inputsFile); err != nil {
+		if text, err = j.files.read(j.inputsFile, j.in); err != nil {
 			return err
 		}
 		if j.inputs, err = parseInputs(text, j.graph); err != nil {
@@ -108,36 +105,6 @@ func (j *job) load(path string) error {
 	j.where, err = devices.Choose(j.device, j.arch)
 	j.Device, j.Target = j.where.Device, j.where.Target
 	return err
-}
-
-var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-
-// readText reads UTF-8, or the UTF-16 that Windows tools write with a byte order mark.
-func (c console) readText(path string) (string, error) {
-	source := c.in
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return "", err
-		}
-		defer file.Close()
-		source = file
-	}
-	data, err := io.ReadAll(io.LimitReader(source, maxFileBytes+1))
-	if err != nil {
-		return "", err
-	}
-	if len(data) > maxFileBytes {
-		return "", fmt.Errorf("%s is larger than the limit of %d MiB", path, maxFileBytes>>20)
-	}
-	for mark, order := range map[string]binary.ByteOrder{"\xff\xfe": binary.LittleEndian, "\xfe\xff": binary.BigEndian} {
-		if rest, ok := bytes.CutPrefix(data, []byte(mark)); ok && len(rest)%2 == 0 {
-			units := make([]uint16, len(rest)/2)
-			_, err := binary.Decode(rest, order, units)
-			return newlines.Replace(string(utf16.Decode(units))), err
-		}
-	}
-	return newlines.Replace(strings.TrimPrefix(string(data), "\ufeff")), nil
 }
 
 func (j *job) compile() (*engine.Compiled, error) {

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -42,13 +43,23 @@ func main() { os.Exit(dispatch(os.Args[1:], console{os.Stdin, os.Stdout, os.Stde
 
 // dispatch returns the exit status: 1 for a failure, and 2 for a mistake in args.
 func dispatch(args []string, c console) int {
+	out, log := &stream{to: c.out}, &stream{to: c.log}
+	status := choose(args, console{c.in, out, log})
+	if err := cmp.Or(out.err, log.err); err != nil && status == 0 {
+		fmt.Fprintln(c.log, "fusegraph:", err)
+		return 1
+	}
+	return status
+}
+
+func choose(args []string, c console) int {
 	switch {
 	case len(args) == 0:
 		overview(c.log)
 		return 2
 	case slices.Contains([]string{"help", "-h", "-help", "--help"}, args[0]):
 		if len(args) > 1 && args[1] != args[0] {
-			return dispatch([]string{args[1], "-h"}, c)
+			return choose([]string{args[1], "-h"}, c)
 		}
 		overview(c.out)
 		return 0

@@ -2,10 +2,12 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"flag"
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -31,6 +33,34 @@ func reportFlags(flags *flag.FlagSet) reportFiles {
 
 func (f reportFile) wanted() bool { return *f.path != "" }
 
+// reportStart matches the start of each form.
+var reportStart = regexp.MustCompile(`(?s)^(\{\s*"version": \d+,\s*"device":|digraph fusegraph \{|<!doctype html>.*<title>fusegraph report</title>)`)
+
+// check lets a report replace only another. Whoever takes -json for run's flag of that name gives it a graph or its inputs.
+func (all reportFiles) check(to *files) error {
+	for _, f := range all {
+		info, err := os.Stat(*f.path)
+		if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+			continue
+		}
+		if err := to.checkUnused(*f.path); err != nil {
+			return err
+		}
+		file, err := os.Open(*f.path)
+		if err != nil {
+			return err
+		}
+		start, err := io.ReadAll(io.LimitReader(file, 1024))
+		if err := cmp.Or(err, file.Close()); err != nil {
+			return err
+		}
+		if !reportStart.Match(start) {
+			return fmt.Errorf("the report would overwrite %s, which is not a report; name another file, or remove that one", *f.path)
+		}
+	}
+	return nil
+}
+
 // nameNodes names the nodes that the text left unnamed, since a report finds a fusion's region by names.
 func (all reportFiles) nameNodes(g *graph.Graph) {
 	if !slices.ContainsFunc(all, reportFile.wanted) {
@@ -53,7 +83,7 @@ func (all reportFiles) write(j *job, c *engine.Compiled) error {
 		if err := f.format(&subject, &text); err != nil {
 			return err
 		}
-		if err := os.WriteFile(*f.path, text.Bytes(), 0o666); err != nil {
+		if err := j.files.write(*f.path, text.Bytes()); err != nil {
 			return err
 		}
 	}

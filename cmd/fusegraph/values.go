@@ -2,12 +2,13 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
+	"math/big"
 	"math/rand/v2"
 	"regexp"
 	"slices"
@@ -15,6 +16,8 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/textfile"
 )
 
 // nameOf is the name that the text gives a value's node in quotes, or else its place, as in "#0".
@@ -30,17 +33,22 @@ var stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
 
 // parseInputs reads a JSON object of named values. An input that it lacks gets no type.
 func parseInputs(text string, g *graph.Graph) ([]graph.Tensor, error) {
+	text, err := textfile.Decode(text)
+	if err != nil {
+		return nil, err
+	}
 	text = stringOrNonFinite.ReplaceAllStringFunc(text, func(word string) string {
 		if word[0] == '"' {
 			return word
 		}
 		return strconv.Quote(word)
 	})
-	var given map[string]json.RawMessage
-	if err := json.Unmarshal([]byte(text), &given); err != nil {
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			return nil, fmt.Errorf("line %d: %w", 1+strings.Count(text[:syntax.Offset], "\n"), err)
-		}
+	var object json.RawMessage
+	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal([]byte(text), &object)); ok {
+		return nil, fmt.Errorf("line %d: %w", 1+strings.Count(text[:syntax.Offset], "\n"), syntax)
+	}
+	members := json.NewDecoder(bytes.NewReader(object))
+	if first, _ := members.Token(); first != json.Delim('{') {
 		return nil, errors.New(`want a JSON object such as {"x": [[1, 2], [3, 4]]}`)
 	}
 	places, names := map[string][]int{}, make([]string, len(g.Inputs))
@@ -51,16 +59,23 @@ func parseInputs(text string, g *graph.Graph) ([]graph.Tensor, error) {
 		}
 	}
 	inputs := make([]graph.Tensor, len(g.Inputs))
-	for _, name := range slices.Sorted(maps.Keys(given)) {
+	for members.More() {
+		var value json.RawMessage
+		key, err := members.Token()
+		if err := cmp.Or(err, members.Decode(&value)); err != nil {
+			return nil, err
+		}
+		name := key.(string)
 		at := places[name]
 		switch {
 		case len(at) == 0:
 			return nil, fmt.Errorf("the graph has no input %q; it has %q", name, names)
 		case len(at) > 1:
 			return nil, fmt.Errorf(`several inputs are named %q; name each by its place, as in "#%d"`, name, at[0])
+		case inputs[at[0]].DType != 0:
+			return nil, fmt.Errorf("input %q is given twice", names[at[0]])
 		}
-		var err error
-		if inputs[at[0]], err = parseTensor(given[name], g.Inputs[at[0]].Type); err != nil {
+		if inputs[at[0]], err = parseTensor(value, g.Inputs[at[0]].Type); err != nil {
 			return nil, fmt.Errorf("input %q of type %v: %w", name, g.Inputs[at[0]].Type, err)
 		}
 	}
@@ -69,33 +84,26 @@ func parseInputs(text string, g *graph.Graph) ([]graph.Tensor, error) {
 
 // parseTensor reads arrays that are nested as the shape is, or one flat array in row-major order.
 func parseTensor(raw []byte, t graph.Type) (graph.Tensor, error) {
-	var values []float64
-	var err error
+	shape := t.Shape
 	if bytes.Count(raw, []byte("[")) == 1 {
-		values, err = appendElements(nil, raw, graph.Shape{t.Len()})
-	} else {
-		values, err = appendElements(nil, raw, t.Shape)
+		shape = graph.Shape{t.Len()}
 	}
+	elements, err := appendElements(nil, raw, shape)
 	if err != nil {
 		return graph.Tensor{}, err
 	}
-	out := graph.NewTensor(t, values)
-	for i, v := range values {
-		if held := out.At(i); held != v && (!t.DType.IsFloat() || math.IsInf(held, 0)) {
-			return graph.Tensor{}, fmt.Errorf("element %d is %v, which %v cannot hold", i, v, t.DType)
+	out := graph.NewTensor(t, nil)
+	for i, element := range elements {
+		if err := parseElement(out, i, element); err != nil {
+			return graph.Tensor{}, fmt.Errorf("element %d: %w", i, err)
 		}
 	}
 	return out, nil
 }
 
-func appendElements(values []float64, raw []byte, shape graph.Shape) ([]float64, error) {
+func appendElements(elements []json.RawMessage, raw []byte, shape graph.Shape) ([]json.RawMessage, error) {
 	if len(shape) == 0 {
-		text := strings.NewReplacer(`"`, "", "true", "1", "false", "0").Replace(string(raw))
-		v, err := strconv.ParseFloat(text, 64) // which knows Inf and NaN, as JSON does not
-		if err != nil {
-			return nil, fmt.Errorf("want a number, got %.40s", raw)
-		}
-		return append(values, v), nil
+		return append(elements, raw), nil
 	}
 	var items []json.RawMessage
 	if err := json.Unmarshal(raw, &items); err != nil {
@@ -106,11 +114,39 @@ func appendElements(values []float64, raw []byte, shape graph.Shape) ([]float64,
 	}
 	for _, item := range items {
 		var err error
-		if values, err = appendElements(values, item, shape[1:]); err != nil {
+		if elements, err = appendElements(elements, item, shape[1:]); err != nil {
 			return nil, err
 		}
 	}
-	return values, nil
+	return elements, nil
+}
+
+var truths = map[string]string{"false": "0", "true": "1"}
+
+// parseElement lets a floating-point type round, and no other type change a value.
+func parseElement(t graph.Tensor, i int, raw []byte) error {
+	text := strings.Trim(string(raw), `"`)
+	text = cmp.Or(truths[text], text)
+	v, err := strconv.ParseFloat(text, 64) // which knows Inf and NaN, as JSON does not
+	if errors.Is(err, strconv.ErrSyntax) {
+		return fmt.Errorf("want a number, got %.40s", raw)
+	}
+	held := err == nil
+	if t.DType.IsFloat() {
+		t.Set(i, v)
+		held = held && (t.At(i) == v || !math.IsInf(t.At(i), 0))
+	} else if exact, ok := new(big.Rat).SetString(text); !ok || !exact.IsInt() || !exact.Num().IsInt64() {
+		held = false
+	} else if t.DType == graph.I64 {
+		mem.As[int64](t.Bytes)[i] = exact.Num().Int64()
+	} else {
+		t.Set(i, v)
+		held = t.At(i) == v
+	}
+	if !held {
+		return fmt.Errorf("%v cannot hold %.40s", t.DType, text)
+	}
+	return nil
 }
 
 // randomTensor draws floating-point elements from the standard normal distribution. Others are 0.
@@ -129,8 +165,10 @@ func formatElement(t graph.Tensor, i int) string {
 		return strconv.FormatFloat(t.At(i), 'g', -1, 32)
 	case graph.F64:
 		return strconv.FormatFloat(t.At(i), 'g', -1, 64)
+	case graph.I64:
+		return strconv.FormatInt(mem.As[int64](t.Bytes)[i], 10)
 	default:
-		return strconv.FormatFloat(t.At(i), 'f', 0, 64)
+		return strconv.FormatFloat(t.At(i), 'f', -1, 64)
 	}
 }
 
@@ -145,7 +183,14 @@ func printSummary(w io.Writer, name string, t graph.Tensor) {
 		for i := range t.Len() {
 			least, most, sum = min(least, t.At(i)), max(most, t.At(i)), sum+t.At(i)
 		}
-		first = append(first, fmt.Sprintf("... (min %.6g, mean %.6g, max %.6g)", least, sum/float64(t.Len()), most))
+		low, high := fmt.Sprintf("%.6g", least), fmt.Sprintf("%.6g", most)
+		if t.DType == graph.I64 {
+			all := mem.As[int64](t.Bytes)
+			low, high = fmt.Sprint(slices.Min(all)), fmt.Sprint(slices.Max(all))
+		} else if !t.DType.IsFloat() {
+			low, high = fmt.Sprint(int64(least)), fmt.Sprint(int64(most))
+		}
+		first = append(first, fmt.Sprintf("... (min %s, mean %.6g, max %s)", low, sum/float64(t.Len()), high))
 	}
 	fmt.Fprintf(w, "%q %v = %s\n", name, t.Type, strings.Join(first, " "))
 }
