@@ -39,7 +39,7 @@ func (p *peers) task(steps []*plan.Step, w *plan.Collective) (*task, error) {
 // connect makes the groups' communicators, which allocates, and so cannot wait for a recording to need them.
 func (p *peers) connect() error {
 	for _, c := range p.collectives {
-		if _, err := p.link.comm(c.group); err != nil {
+		if _, err := p.link.Comm(c.group); err != nil {
 			return err
 		}
 	}
@@ -47,7 +47,7 @@ func (p *peers) connect() error {
 }
 
 func (c *collective) Queue(s driver.Stream, at launch.Addresses) error {
-	comm, err := c.link.comm(c.group)
+	comm, err := c.link.Comm(c.group)
 	if err != nil {
 		return err
 	}
@@ -57,20 +57,20 @@ func (c *collective) Queue(s driver.Stream, at launch.Addresses) error {
 // replay runs a graph, unless the link is broken, and waits for it. A later
 // allocation would wait for it too, and might hold up NCCL's own threads.
 func (p *peers) replay(g *driver.Graph) error {
-	if err := p.link.failure(); err != nil {
+	if err := p.link.Err(); err != nil {
 		return err
 	}
 	stream := p.link.device.card.Stream
 	if err := errors.Join(stream.Replay(g), stream.Synchronize()); err != nil {
 		return p.desert(err)
 	}
-	return p.link.failure() // an aborted collective ends with nothing received
+	return p.link.Err() // an aborted collective ends with nothing received
 }
 
 // desert breaks the link, if there is one, when this rank cannot run collectives that the others have begun.
 func (p *peers) desert(cause error) error {
 	if p != nil {
-		p.link.abort(fmt.Errorf("rank %d had to leave the other ranks: %w", p.link.job.Rank, cause))
+		p.link.Abort(fmt.Errorf("rank %d had to leave the other ranks: %w", p.link.job.Rank, cause))
 	}
 	return cause
 }

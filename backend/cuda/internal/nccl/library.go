@@ -2,6 +2,7 @@ package nccl
 
 import (
 	"fmt"
+	"math"
 	"sync"
 	"unsafe"
 
@@ -9,10 +10,10 @@ import (
 )
 
 var api struct {
-	version, errorString, lastError, asyncError        dl.Func
-	uniqueID, initRank, split, abort, destroy          dl.Func
-	allReduce, allGather, reduceScatter, send, receive dl.Func
-	groupStart, groupEnd, flush                        dl.Func
+	version, errorString, lastError, asyncError         dl.Func
+	uniqueID, initRank, split, abort, finalize, destroy dl.Func
+	allReduce, allGather, reduceScatter, send, receive  dl.Func
+	groupStart, groupEnd, flush                         dl.Func
 }
 
 var libraryPath string
@@ -36,6 +37,7 @@ var load = sync.OnceValue(func() error {
 		"ncclCommInitRankScalable": &api.initRank,
 		"ncclCommSplit":            &api.split,
 		"ncclCommAbort":            &api.abort,
+		"ncclCommFinalize":         &api.finalize,
 		"ncclCommDestroy":          &api.destroy,
 		"ncclAllReduce":            &api.allReduce,
 		"ncclAllGather":            &api.allGather,
@@ -71,10 +73,33 @@ func failure(code int32) error {
 	return fmt.Errorf("NCCL error %d, %s", code, text)
 }
 
+// inProgress is the ncclResult_t of work that goes on in one of the library's threads.
+const inProgress = 7
+
+// call begins an operation, which may be in progress when it returns.
+//
 //go:uintptrescapes
 func call(f *dl.Func, args ...uintptr) error {
-	if code := int32(f.Call(args...)); code != 0 {
+	if code := int32(f.Call(args...)); code != 0 && code != inProgress {
 		return fmt.Errorf("%s: %w", f.Name, failure(code))
 	}
 	return nil
+}
+
+// config is ncclConfig_t as of version 2.23. The library gives later fields their defaults.
+type config struct {
+	size                                       uintptr
+	magic, version                             uint32
+	blocking, cgaClusterSize, minCTAs, maxCTAs int32
+	netName                                    *byte
+	splitShare, trafficClass                   int32 // the second lay in the padding until 2.26
+}
+
+// nonBlocking sets nothing else.
+func nonBlocking() *config {
+	const unset = math.MinInt32
+	return &config{
+		size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: 22304, blocking: 0,
+		cgaClusterSize: unset, minCTAs: unset, maxCTAs: unset, splitShare: unset, trafficClass: unset,
+	}
 }

@@ -1,22 +1,25 @@
-// Package nccl binds NVIDIA's library of collectives. As in package driver, its
-// calls must be made from within Context.Do. Most of them may wait for other ranks.
+// Package nccl binds NVIDIA's library of collectives, by the rules of its guide:
+//
+//   - Communicators do not block, since only those can be aborted at any point.
+//   - An operation is polled to its end before the next begins.
+//   - One thread is inside the library at a time, during an abort too.
+//   - A communicator is finalized before it is destroyed, and aborted if it has failed.
 package nccl
 
 import (
 	"errors"
 	"fmt"
-	"runtime"
+	"slices"
+	"sync"
+	"time"
 	"unsafe"
-
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// ID is what the ranks of a communicator find each other by.
+// ID is what the ranks of a job find each other by.
 type ID [128]byte
 
-// NewID returns the id of a communicator to come, whose first contact this process will be.
+// NewID returns the id of a job whose first contact this process will be. As in
+// package driver, it must be called from within Context.Do.
 func NewID() (id ID, err error) {
 	if err := load(); err != nil {
 		return id, err
@@ -25,103 +28,137 @@ func NewID() (id ID, err error) {
 	return id, err
 }
 
-// Comm is one rank's handle on a group of ranks.
-type Comm struct {
-	handle     uintptr
-	rank, size int
+// Context is a card's driver.Context.
+type Context interface{ Do(func() error) error }
+
+// World is one rank's communicators. Comm and Comm.Queue must be called from
+// within Within, and all ranks must call them in one order.
+type World struct {
+	context Context
+	rank    int
+
+	inside sync.Mutex // held by the thread that is in the library; it guards comms
+	comms  []*Comm    // the whole job's first
+
+	breaking sync.Once
+	cause    error
+	broken   chan struct{} // closed once cause is set
+	stopped  chan struct{} // then once the library's threads queue no more work
+	freed    chan struct{} // then once the abort has ended
 }
 
 // Join returns once all size ranks have called it.
-func Join(id ID, rank, size int) (*Comm, error) {
+func Join(context Context, id ID, rank, size int, timeout time.Duration) (*World, error) {
 	if err := load(); err != nil {
 		return nil, err
 	}
-	c := &Comm{rank: rank, size: size}
-	return c, call(&api.initRank, uintptr(unsafe.Pointer(&c.handle)), uintptr(size), uintptr(rank), 1, uintptr(unsafe.Pointer(&id)), 0)
+	w := &World{context: context, rank: rank, broken: make(chan struct{}), stopped: make(chan struct{}), freed: make(chan struct{})}
+	everyone := make([]int, size)
+	for i := range everyone {
+		everyone[i] = i
+	}
+	if err := w.Within(timeout, func() error {
+		return w.complete(func() error {
+			c := &Comm{world: w, group: everyone, rank: rank}
+			err := call(&api.initRank, uintptr(unsafe.Pointer(&c.handle)), uintptr(size), uintptr(rank), 1, uintptr(unsafe.Pointer(&id)), uintptr(unsafe.Pointer(nonBlocking())))
+			return w.keep(c, err)
+		})
+	}); err != nil {
+		return nil, errors.Join(err, w.Close(timeout))
+	}
+	return w, nil
 }
 
-// Split returns the communicator of a group, given as ascending ranks of c. Every
-// rank of c must call it, each with its own group.
-func (c *Comm) Split(group []int, member int) (*Comm, error) {
-	part := &Comm{rank: member, size: len(group)}
-	return part, call(&api.split, c.handle, uintptr(group[0]), uintptr(member), uintptr(unsafe.Pointer(&part.handle)), 0)
+// keep adds a communicator, unless the call that was to make it failed without doing so.
+func (w *World) keep(c *Comm, made error) error {
+	if made == nil || c.handle.Load() != 0 {
+		w.comms = append(w.comms, c)
+	}
+	return made
 }
 
-// Err reports a failure that happened in the background, such as a lost connection. It does not wait.
-func (c *Comm) Err() error {
-	const inProgress = 7
-	var code int32
-	if err := call(&api.asyncError, c.handle, uintptr(unsafe.Pointer(&code))); err != nil || code == 0 || code == inProgress {
+// Comm returns the communicator of a group, given as ascending ranks. The first
+// call for a group waits for every rank of the job, each with its own group.
+func (w *World) Comm(group []int) (c *Comm, err error) {
+	err = w.complete(func() error {
+		if i := slices.IndexFunc(w.comms, func(c *Comm) bool { return slices.Equal(c.group, group) }); i >= 0 {
+			c = w.comms[i]
+			return nil
+		}
+		c = &Comm{world: w, group: group, rank: slices.Index(group, w.rank)}
+		const parentsConfig = 0
+		return w.keep(c, call(&api.split, w.comms[0].handle.Load(), uintptr(group[0]), uintptr(c.rank), uintptr(unsafe.Pointer(&c.handle)), parentsConfig))
+	})
+	return c, err
+}
+
+// enter calls f as the one thread in the library, unless the world is broken.
+func (w *World) enter(f func() error) error {
+	w.inside.Lock()
+	defer w.inside.Unlock()
+	if err := w.Err(); err != nil {
 		return err
 	}
-	return failure(code)
+	return f()
 }
 
-// Abort makes the communicator's kernels exit. It needs no context, and does not
-// wait: the library's call returns only once the CUDA graphs that hold them are destroyed.
-func (c *Comm) Abort() {
-	flushLog()
-	go func() {
-		runtime.LockOSThread() // for good, since the library changes the thread's context
-		api.abort.Call(c.handle)
-	}()
+// complete begins an operation and polls it to its end. Any failure breaks the
+// world, since the other ranks may have begun their part.
+func (w *World) complete(begin func() error) error {
+	err := w.enter(begin)
+	for start := time.Now(); err == nil; time.Sleep(min(time.Since(start)/4, watchPeriod)) {
+		var busy bool
+		if err = w.enter(func() (err error) {
+			busy, err = w.state()
+			return err
+		}); err == nil && !busy {
+			return nil
+		}
+	}
+	w.lose(err)
+	<-w.stopped // until then the operation may use the stream, and this thread's storage
+	return w.Err()
 }
 
-// Destroy waits for what was sent to leave. No CUDA graph may hold the communicator's kernels.
-func (c *Comm) Destroy() error {
+// state is that of all the communicators.
+func (w *World) state() (busy bool, err error) {
+	for _, c := range w.comms {
+		b, e := c.state()
+		busy, err = busy || b, errors.Join(err, e)
+	}
+	return busy, err
+}
+
+// Close waits for what was sent to leave, and frees the communicators. No CUDA
+// graph may hold their kernels. It does not report again why a world is broken.
+func (w *World) Close(timeout time.Duration) (err error) {
 	defer flushLog()
-	return call(&api.destroy, c.handle)
+	if w.Err() == nil {
+		err = w.Within(timeout, w.destroy)
+	}
+	if w.Err() != nil {
+		await(w.freed)
+	}
+	return err
 }
 
-// Values of ncclDataType_t and ncclRedOp_t.
-const (
-	byteType = 1
-	sumOp    = 0
-	maxOp    = 2
-)
-
-var numberTypes = map[graph.DType]uintptr{graph.I32: 2, graph.I64: 4, graph.F16: 6, graph.F32: 7, graph.F64: 8, graph.BF16: 9}
-
-// Queue puts a collective on a stream.
-func (c *Comm) Queue(s driver.Stream, w *plan.Collective, in, out driver.Ptr) error {
-	switch w.Op {
-	case graph.AllGather:
-		return call(&api.allGather, uintptr(in), uintptr(out), uintptr(w.In.Bytes()), byteType, c.handle, uintptr(s))
-	case graph.Exchange:
-		return c.exchange(s, w.Comm.Shift, in, out, w.In.Bytes())
-	}
-	f, op := &api.allReduce, uintptr(sumOp)
-	if w.Op == graph.ReduceScatter {
-		f = &api.reduceScatter
-	}
-	if w.Comm.Max {
-		op = maxOp
-	}
-	dtype, ok := numberTypes[w.In.DType]
-	if !ok {
-		return fmt.Errorf("NCCL cannot reduce %v", w.In.DType)
-	}
-	return call(f, uintptr(in), uintptr(out), uintptr(w.Out.Len), dtype, op, c.handle, uintptr(s))
-}
-
-func (c *Comm) exchange(s driver.Stream, shift int, in, out driver.Ptr, bytes int) error {
-	to, from := c.rank+shift, c.rank-shift
-	member := func(rank int) bool { return rank >= 0 && rank < c.size }
-	if !member(from) {
-		if err := s.Fill(out, 0, bytes); err != nil {
+func (w *World) destroy() error {
+	for last := len(w.comms) - 1; last >= 0; last-- {
+		if err := w.complete(func() error { return call(&api.finalize, w.comms[last].handle.Load()) }); err != nil {
+			return err
+		}
+		if err := w.enter(func() error {
+			handle := w.comms[last].handle.Load()
+			w.comms = w.comms[:last]
+			return call(&api.destroy, handle)
+		}); err != nil {
+			w.lose(err)
 			return err
 		}
 	}
-	// Ungrouped, each send would wait for its receiver's own send.
-	err := call(&api.groupStart)
-	if err != nil {
-		return err
-	}
-	if member(to) {
-		err = call(&api.send, uintptr(in), uintptr(bytes), byteType, uintptr(to), c.handle, uintptr(s))
-	}
-	if member(from) && err == nil {
-		err = call(&api.receive, uintptr(out), uintptr(bytes), byteType, uintptr(from), c.handle, uintptr(s))
-	}
-	return errors.Join(err, call(&api.groupEnd))
+	return nil
+}
+
+func (w *World) lose(cause error) {
+	w.Abort(fmt.Errorf("rank %d cannot reach the other ranks: %w", w.rank, cause))
 }
