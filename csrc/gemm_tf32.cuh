@@ -95,7 +95,7 @@ template <class Cfg, class Epilogue> struct GemmTF32 {
     At at;
     for (u32 unit = Tiles::cluster(); unit < Tiles::kUnits; unit += Tiles::kClusters) {
       const Place tile = Tiles::tile_of(unit);
-      Sums sums;
+      Sums sums = {};  // unless they start defined, ptxas 12 serializes every wgmma
       multiply(shared, at, sums, warp, finisher, tile);
       finisher.template finish<kApart>(tile, sums, warp / 4 * kBands * kSquare + column_in_band(warp));
     }

@@ -23,7 +23,7 @@ func Diagnose() []gpu.Finding {
 		return err == nil
 	}
 	hasDriver := find("driver", driver.Describe)
-	hasCompiler := find("NVRTC", nvrtc.Describe)
+	hasCompiler := find("NVRTC", func() (string, error) { return nvrtc.Describe("") })
 	find("cuBLASLt", blas.Version)
 	find("NCCL", nccl.Version)
 	findings[len(findings)-1].Optional = true
@@ -45,16 +45,20 @@ func describeCard(ordinal int) (detail string, err error) {
 	if err != nil {
 		return "", err
 	}
+	compiler, err := nvrtc.Describe(card.GPU.Arch)
+	if err != nil {
+		return "", err
+	}
 	err = card.Do(func() error {
 		if _, err := card.Load(advance(1)); err != nil {
-			return fmt.Errorf("%s cannot load a kernel; install an NVRTC that knows %s and is no newer than the driver: %w", card.Name, card.GPU.Arch, err)
+			return fmt.Errorf("%s cannot load a kernel from NVRTC %s; install one that is no newer than the driver: %w", card.Name, compiler, err)
 		}
 		free, total, err := driver.MemoryInfo()
 		path := "portable"
 		if card.GPU.Hopper {
 			path = "Hopper"
 		}
-		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels", card.Name, card.GPU.Arch, driver.Size(free), driver.Size(total), path)
+		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels, from NVRTC %s", card.Name, card.GPU.Arch, driver.Size(free), driver.Size(total), path, compiler)
 		return err
 	})
 	return detail, err

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/backend/cpu"
@@ -41,12 +42,23 @@ func Choose(name, arch string) (c Choice, err error) {
 		if c.Device, err = cuda.Open(ordinal); err != nil && kind != "auto" {
 			return c, fmt.Errorf("device %q: %w", name, err)
 		} else if err != nil {
-			c.Device, c.Note = cpu.Open(), "no GPU: "+err.Error()
+			c.Device, c.Note = cpu.Open(), whyNoGPU(err)
 		}
 	}
 	c.Name, c.Target = c.Device.Name(), c.Device.Target()
 	slog.Debug("fusegraph: chose a device", "asked", name, "device", c.Name, "note", c.Note)
 	return c, nil
+}
+
+var warned sync.Once
+
+// whyNoGPU also warns, once, if there is a card that goes unused.
+func whyNoGPU(cause error) string {
+	if cuda.Count() == 0 {
+		return "no GPU: " + cause.Error()
+	}
+	warned.Do(func() { slog.Warn("fusegraph: the GPU cannot be used, so graphs run on the CPU", "cause", cause) })
+	return "the GPU cannot be used: " + cause.Error()
 }
 
 func parse(name string) (kind string, ordinal int, err error) {

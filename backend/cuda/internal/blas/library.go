@@ -21,11 +21,15 @@ var load = sync.OnceValue(func() error {
 	lib, err := dl.Open(dl.Spec{
 		Title: "cuBLASLt", Files: driver.LibraryNames("libcublasLt"),
 		Install: "Install the CUDA toolkit, or `pip install nvidia-cublas-cu12`, or `conda install -c conda-forge libcublas`",
+		Accept:  bind,
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		libraryPath = lib.Path
 	}
-	libraryPath = lib.Path
+	return err
+})
+
+func bind(lib *dl.Library) error {
 	return lib.Bind(map[string]*dl.Func{
 		"cublasLtGetVersion":                   &api.version,
 		"cublasLtCreate":                       &api.create,
@@ -40,7 +44,7 @@ var load = sync.OnceValue(func() error {
 		"cublasLtMatmulPreferenceSetAttribute": &api.preferenceSet,
 		"cublasLtMatmulPreferenceDestroy":      &api.preferenceDestroy,
 	})
-})
+}
 
 // Version says which library was found.
 func Version() (string, error) {

@@ -3,7 +3,7 @@ package dl
 
 import (
 	"fmt"
-	"os"
+	"path/filepath"
 	"strings"
 	"unsafe"
 )
@@ -14,12 +14,13 @@ type Spec struct {
 	Files   []string // acceptable file names, best first
 	Needs   string   // a glob for files beside it that it loads by name alone, or ""
 	Install string   // how to get it
+	// Accept, if set, says why a library will not do, in words that follow its path. The search then goes on.
+	Accept func(*Library) error
 }
 
 // Library is an open shared library. It is never closed.
 type Library struct {
 	Path   string
-	spec   Spec
 	handle uintptr
 }
 
@@ -34,19 +35,32 @@ func Open(spec Spec) (*Library, error) {
 	if errNoLoader != nil {
 		return nil, fmt.Errorf("cannot load %s: %w", spec.Title, errNoLoader)
 	}
-	var broken []string
+	var refusals []string
+	refused := map[uintptr]bool{}
 	for path := range candidates(spec.Files) {
-		loadNeighbours(path, spec.Needs)
 		handle, err := open(path)
-		if err == nil {
-			return &Library{resolve(path), spec, handle}, nil
+		if err != nil && filepath.IsAbs(path) {
+			refusals = append(refusals, err.Error())
 		}
-		if strings.ContainsRune(path, os.PathSeparator) {
-			broken = append(broken, "; "+err.Error())
+		if err != nil || refused[handle] {
+			continue
 		}
+		l := &Library{pathOf(handle), handle}
+		if spec.Accept != nil {
+			if err := spec.Accept(l); err != nil {
+				refused[handle], refusals = true, append(refusals, fmt.Sprint(l.Path, " ", err))
+				continue
+			}
+		}
+		loadNeighbours(l.Path, spec.Needs)
+		return l, nil
 	}
-	return nil, fmt.Errorf("%s (%s) was not found%s. %s, or set %s to the folder that holds it",
-		spec.Title, strings.Join(spec.Files, " or "), strings.Join(broken, ""), spec.Install, pathVariable)
+	problem := "was not found"
+	if refusals != nil {
+		problem = "cannot be used: " + strings.Join(refusals, "; ")
+	}
+	return nil, fmt.Errorf("%s (%s) %s. %s, or set %s to the folder that holds it",
+		spec.Title, strings.Join(spec.Files, " or "), problem, spec.Install, pathVariable)
 }
 
 // Bind resolves each function by its name.
@@ -54,7 +68,7 @@ func (l *Library) Bind(funcs map[string]*Func) error {
 	for name, f := range funcs {
 		address, err := lookup(l.handle, name)
 		if err != nil {
-			return fmt.Errorf("%s at %s is too old: it lacks %s. %s", l.spec.Title, l.Path, name, l.spec.Install)
+			return fmt.Errorf("is too old: it lacks %s", name)
 		}
 		*f = Func{name, address}
 	}

@@ -11,7 +11,8 @@ import (
 )
 
 func TestCall(t *testing.T) {
-	lib, err := Open(Spec{Title: "libc", Files: []string{"libc.so.6"}, Install: "Reinstall it"})
+	spec := Spec{Title: "libc", Files: []string{"libc.so.6"}, Install: "Reinstall it"}
+	lib, err := Open(spec)
 	if err != nil {
 		t.Skip(err)
 	}
@@ -23,8 +24,9 @@ func TestCall(t *testing.T) {
 	if got := GoString(strchr.Call(uintptr(unsafe.Pointer(text)), 'g')); got != "graph" || *text != 'f' {
 		t.Errorf("strchr gave %q", got)
 	}
-	if err := lib.Bind(map[string]*Func{"no_such_function": &missing}); err == nil || !strings.Contains(err.Error(), "Reinstall it") {
-		t.Errorf("got %v, want the remedy", err)
+	spec.Accept = func(l *Library) error { return l.Bind(map[string]*Func{"no_such_function": &missing}) }
+	if _, err := Open(spec); err == nil || !filepath.IsAbs(lib.Path) || !strings.Contains(err.Error(), lib.Path+" is too old") || !strings.Contains(err.Error(), "Reinstall it") {
+		t.Errorf("got %v, want the path and the remedy", err)
 	}
 }
 

@@ -2,7 +2,11 @@
 
 package dl
 
-import "github.com/ebitengine/purego"
+import (
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+)
 
 var errNoLoader error
 
@@ -11,6 +15,19 @@ func open(path string) (uintptr, error) {
 }
 
 func lookup(handle uintptr, name string) (uintptr, error) { return purego.Dlsym(handle, name) }
+
+// pathOf says which file the system's loader took.
+func pathOf(handle uintptr) string {
+	const linkMap = 2
+	var entry *struct{ base, name uintptr }
+	if dlinfo, err := lookup(purego.RTLD_DEFAULT, "dlinfo"); err == nil {
+		(&Func{address: dlinfo}).Call(handle, linkMap, uintptr(unsafe.Pointer(&entry)))
+	}
+	if entry == nil {
+		return ""
+	}
+	return GoString(entry.name)
+}
 
 func call(address uintptr, args []uintptr) uintptr {
 	result, _, _ := purego.SyscallN(address, args...)

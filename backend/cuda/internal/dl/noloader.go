@@ -10,6 +10,8 @@ func open(string) (uintptr, error) { return 0, errNoLoader }
 
 func lookup(uintptr, string) (uintptr, error) { return 0, errNoLoader }
 
+func pathOf(uintptr) string { return "" }
+
 // call is never reached, since no Func can be bound.
 func call(uintptr, []uintptr) uintptr { panic(errNoLoader) }
 

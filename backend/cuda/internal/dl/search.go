@@ -22,12 +22,12 @@ var layouts = []string{
 }
 
 // searchOrder yields roots in groups, most deliberate first. The root "" stands
-// for the system's loader, which knows LD_LIBRARY_PATH and ld.so.conf. Python is
-// only started if nothing else has the library.
+// for the system's loader. That offers one file of each name, so its usual folders
+// are listed too. Python is only started if nothing else has the library.
 func searchOrder(yield func(roots []string) bool) {
 	_ = yield(fromEnv(pathVariable)) &&
 		yield([]string{""}) &&
-		yield(fromEnv("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV")) &&
+		yield(fromEnv("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV")) &&
 		yield(systemRoots()) &&
 		yield(pythonRoots())
 }
@@ -83,7 +83,8 @@ func fromEnv(names ...string) []string {
 func systemRoots() []string {
 	versions := glob("/usr/local", "cuda-1[23]*")
 	slices.Reverse(versions)
-	return slices.Concat([]string{"/usr/local/cuda"}, versions, []string{"/opt/cuda", "/usr/local/nvidia", "/usr/lib/wsl"})
+	return slices.Concat([]string{"/usr/local/cuda"}, versions, []string{"/opt/cuda", "/usr/local/nvidia", "/usr/lib/wsl", "/usr/lib64"},
+		glob("/usr/lib", "*-linux-gnu"))
 }
 
 // listPackageFolders leaves out the working directory, which python -c puts first.
@@ -105,25 +106,10 @@ var pythonRoots = sync.OnceValue(func() []string {
 // loadNeighbours opens the files beside path that match pattern, so that the
 // library finds them by name even where its folder is on no search path.
 func loadNeighbours(path, pattern string) {
-	if pattern == "" || !filepath.IsAbs(path) {
+	if pattern == "" {
 		return
 	}
 	for _, neighbour := range glob(filepath.Dir(path), pattern) {
 		_, _ = open(neighbour) // if it was needed, the library says so when it is used
 	}
-}
-
-// resolve finds where the system's loader took a bare name from, among the files that the process has mapped.
-func resolve(path string) string {
-	if filepath.IsAbs(path) {
-		return path
-	}
-	maps, _ := os.ReadFile("/proc/self/maps") // without it the bare name must do
-	stem, _, _ := strings.Cut(path, ".")
-	for line := range strings.Lines(string(maps)) {
-		if strings.Contains(line, "/"+stem+".so") {
-			return strings.TrimSpace(line[strings.IndexByte(line, '/'):])
-		}
-	}
-	return path
 }

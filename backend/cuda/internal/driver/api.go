@@ -31,11 +31,14 @@ var libraryPath string
 const install = "Install an NVIDIA driver of version 525 or later (in a container, pass the GPU in, as with docker run --gpus all)"
 
 var load = sync.OnceValue(func() error {
-	lib, err := dl.Open(dl.Spec{Title: "the NVIDIA driver", Files: []string{"libcuda.so.1"}, Install: install})
-	if err != nil {
-		return err
+	lib, err := dl.Open(dl.Spec{Title: "the NVIDIA driver", Files: []string{"libcuda.so.1"}, Install: install, Accept: bind})
+	if err == nil {
+		libraryPath = lib.Path
 	}
-	libraryPath = lib.Path
+	return err
+})
+
+func bind(lib *dl.Library) error {
 	return lib.Bind(map[string]*dl.Func{
 		"cuInit":                            &api.init,
 		"cuDriverGetVersion":                &api.driverGetVersion,
@@ -78,7 +81,7 @@ var load = sync.OnceValue(func() error {
 		"cuGraphExecUpdate_v2":              &api.graphExecUpdate,
 		"cuGraphExecDestroy":                &api.graphExecDestroy,
 	})
-})
+}
 
 // Available says why the driver cannot be loaded, or returns nil.
 func Available() error { return load() }

@@ -38,7 +38,7 @@ func Need(t testing.TB, variable string, err error) {
 // binary for each launch, in order.
 func Build(t testing.TB, gpu kernel.GPU, recipes ...kernel.Recipe) []*nvrtc.Binary {
 	t.Helper()
-	Need(t, "FUSEGRAPH_REQUIRE_NVRTC", nvrtc.Available())
+	Need(t, "FUSEGRAPH_REQUIRE_NVRTC", nvrtc.Available(gpu.Arch))
 	launch.Precompile(gpu, recipes...)
 	var binaries []*nvrtc.Binary
 	for _, l := range launches(recipes) {

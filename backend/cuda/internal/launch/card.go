@@ -42,7 +42,7 @@ func Open(ordinal int) (*Card, error) {
 	}
 	// Loading the compiler and starting the driver are both slow, so they overlap.
 	compiler := make(chan error, 1)
-	go func() { compiler <- nvrtc.Available() }()
+	go func() { compiler <- nvrtc.Available("") }()
 	ctx, err := driver.Open(ordinal)
 	if missing := <-compiler; err == nil {
 		err = missing
@@ -57,6 +57,9 @@ func Open(ordinal int) (*Card, error) {
 	c := &Card{
 		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes, os.Getenv("FUSEGRAPH_PORTABLE") == "1"),
 		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
+	}
+	if err := nvrtc.Available(c.GPU.Arch); err != nil {
+		return nil, fmt.Errorf("GPU %d, %s: %w", ordinal, ctx.Name, err)
 	}
 	if err := ctx.Do(func() (err error) {
 		if c.Stream, err = driver.NewStream(); err == nil {

@@ -22,11 +22,15 @@ var load = sync.OnceValue(func() error {
 	lib, err := dl.Open(dl.Spec{
 		Title: "NCCL", Files: []string{"libnccl.so.2"},
 		Install: "Install version 2.23 or later, as with `pip install nvidia-nccl-cu12` or `conda install -c conda-forge nccl`",
+		Accept:  bind,
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		libraryPath = lib.Path
 	}
-	libraryPath = lib.Path
+	return err
+})
+
+func bind(lib *dl.Library) error {
 	return lib.Bind(map[string]*dl.Func{
 		"ncclGetVersion":        &api.version,
 		"ncclGetErrorString":    &api.errorString,
@@ -48,7 +52,7 @@ var load = sync.OnceValue(func() error {
 		"ncclGroupEnd":             &api.groupEnd,
 		"fflush":                   &api.flush, // of the C library that NCCL links
 	})
-})
+}
 
 // Version says which library was found.
 func Version() (string, error) {

@@ -4,12 +4,17 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"slices"
+	"strings"
 	"sync"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/dl"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 )
+
+// The least version that is supported. Earlier ones cannot compile attention, or serialize the wgmma of joined products.
+const leastMajor, leastMinor = 12, 4
 
 // library is NVRTC itself.
 type library struct {
@@ -20,26 +25,31 @@ type library struct {
 
 	version, errorString, create, destroy, compile dl.Func
 	logSize, log, cubinSize, cubin                 dl.Func
+	archCount, archs                               dl.Func
 }
 
-var load = sync.OnceValues(func() (*library, error) {
-	file, err := dl.Open(dl.Spec{
+var libraries sync.Map // an architecture to func() (*library, error)
+
+// load returns the compiler for an architecture, or for "" any that is supported.
+func load(arch string) (*library, error) {
+	entry, _ := libraries.LoadOrStore(arch, sync.OnceValues(func() (*library, error) { return find(arch) }))
+	return entry.(func() (*library, error))()
+}
+
+// find returns the first NVRTC that is supported and knows arch.
+func find(arch string) (*library, error) {
+	var l *library
+	if _, err := dl.Open(dl.Spec{
 		Title: "NVRTC", Files: driver.LibraryNames("libnvrtc"), Needs: "libnvrtc-builtins.so.*",
-		Install: "Install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc-cu12`, or `conda install -c conda-forge cuda-nvrtc`",
-	})
-	if err != nil {
-		return nil, err
-	}
-	l := &library{path: file.Path, mendSignals: dl.KeepSignals()}
-	if err := file.Bind(map[string]*dl.Func{
-		"nvrtcVersion": &l.version, "nvrtcGetErrorString": &l.errorString,
-		"nvrtcCreateProgram": &l.create, "nvrtcDestroyProgram": &l.destroy, "nvrtcCompileProgram": &l.compile,
-		"nvrtcGetProgramLogSize": &l.logSize, "nvrtcGetProgramLog": &l.log,
-		"nvrtcGetCUBINSize": &l.cubinSize, "nvrtcGetCUBIN": &l.cubin,
+		Install: "Install a recent CUDA toolkit, or `pip install --upgrade nvidia-cuda-nvrtc-cu12`, or `conda install -c conda-forge cuda-nvrtc`",
+		Accept: func(file *dl.Library) error {
+			l = &library{path: file.Path, mendSignals: dl.KeepSignals()}
+			if err := l.bind(file); err != nil {
+				return err
+			}
+			return l.serves(arch)
+		},
 	}); err != nil {
-		return nil, err
-	}
-	if err := l.call(&l.version, uintptr(unsafe.Pointer(&l.major)), uintptr(unsafe.Pointer(&l.minor))); err != nil {
 		return nil, err
 	}
 	l.identity = fmt.Sprint(l.major, ".", l.minor)
@@ -47,7 +57,45 @@ var load = sync.OnceValues(func() (*library, error) {
 		l.identity += fmt.Sprint(" ", info.Size())
 	}
 	return l, nil
-})
+}
+
+func (l *library) bind(file *dl.Library) error {
+	if err := file.Bind(map[string]*dl.Func{"nvrtcVersion": &l.version, "nvrtcGetErrorString": &l.errorString}); err != nil {
+		return err
+	}
+	if err := l.call(&l.version, uintptr(unsafe.Pointer(&l.major)), uintptr(unsafe.Pointer(&l.minor))); err != nil {
+		return err
+	}
+	if !l.atLeast(leastMajor, leastMinor) {
+		return fmt.Errorf("is version %d.%d, and the kernels need %d.%d or later", l.major, l.minor, leastMajor, leastMinor)
+	}
+	return file.Bind(map[string]*dl.Func{
+		"nvrtcGetNumSupportedArchs": &l.archCount, "nvrtcGetSupportedArchs": &l.archs,
+		"nvrtcCreateProgram": &l.create, "nvrtcDestroyProgram": &l.destroy, "nvrtcCompileProgram": &l.compile,
+		"nvrtcGetProgramLogSize": &l.logSize, "nvrtcGetProgramLog": &l.log,
+		"nvrtcGetCUBINSize": &l.cubinSize, "nvrtcGetCUBIN": &l.cubin,
+	})
+}
+
+func (l *library) atLeast(major, minor int32) bool {
+	return l.major > major || l.major == major && l.minor >= minor
+}
+
+// serves says why the library cannot compile for arch, or returns nil.
+func (l *library) serves(arch string) error {
+	var count int32
+	if err := l.call(&l.archCount, uintptr(unsafe.Pointer(&count))); err != nil || arch == "" {
+		return err
+	}
+	known := make([]int32, count)
+	if err := l.call(&l.archs, uintptr(unsafe.Pointer(unsafe.SliceData(known)))); err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(known, func(n int32) bool { return fmt.Sprint("sm_", n) == strings.TrimSuffix(arch, "a") }) {
+		return fmt.Errorf("is version %d.%d, which does not know %s", l.major, l.minor, arch)
+	}
+	return nil
+}
 
 //go:uintptrescapes
 func (l *library) call(f *dl.Func, args ...uintptr) error {
@@ -59,7 +107,7 @@ func (l *library) call(f *dl.Func, args ...uintptr) error {
 
 func (l *library) flags(arch string) []string {
 	flags := []string{"--gpu-architecture=" + arch, "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"}
-	if l.major > 12 || l.minor >= 9 {
+	if l.atLeast(12, 9) {
 		flags = append(flags, "--no-cache") // a hit in NVRTC's own cache comes without ptxas's report
 	}
 	return flags

@@ -48,15 +48,15 @@ func (b *Binary) largest(line *regexp.Regexp) int {
 	return most
 }
 
-// Available says why nothing can be compiled, or returns nil.
-func Available() error {
-	_, err := load()
+// Available says why nothing can be compiled for an architecture, or for "" any, or returns nil.
+func Available(arch string) error {
+	_, err := load(arch)
 	return err
 }
 
-// Describe says which compiler was found.
-func Describe() (string, error) {
-	l, err := load()
+// Describe says which compiler was found for an architecture, or for "" the first.
+func Describe(arch string) (string, error) {
+	l, err := load(arch)
 	if err != nil {
 		return "", err
 	}
@@ -95,7 +95,7 @@ func CompileAll(arch string, sources []string) ([]*Binary, error) {
 }
 
 func compileCached(disk cache, arch, source string) (*Binary, error) {
-	lib, err := load()
+	lib, err := load(arch)
 	if err != nil {
 		return nil, err
 	}

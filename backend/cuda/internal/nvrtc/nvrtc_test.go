@@ -13,7 +13,7 @@ import (
 
 func needCompiler(t *testing.T) {
 	t.Helper()
-	if err := Available(); err != nil && os.Getenv("FUSEGRAPH_REQUIRE_NVRTC") == "1" {
+	if err := Available(""); err != nil && os.Getenv("FUSEGRAPH_REQUIRE_NVRTC") == "1" {
 		t.Fatal(err)
 	} else if err != nil {
 		t.Skip(err)
