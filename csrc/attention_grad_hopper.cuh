@@ -12,6 +12,8 @@
 #pragma once
 #include "attention_grad_keys.cuh"
 #include "attention_grad_queries.cuh"
+#include "attention_rows.cuh"
+
 template <class C> struct GradLoader {
   GradStorage<C>& s;
   const GradArgs<C>& args;
@@ -21,17 +23,15 @@ template <class C> struct GradLoader {
   Cursor<C::kQStages> q_at;
   Cursor<C::kDOutStages> dout_at;
 
-  struct Origin { int batch, head, row; };
-
-  // load fills the next stage of a ring. `more` adds ExtraBytes to it.
-  template <int Width, int ExtraBytes = 0, int Stages, int Rows, class... More>
+  // load fills the next stage of a ring, from a tensor of Length rows. `more` adds ExtraBytes to it.
+  template <int Length, int Width, int ExtraBytes = 0, int Stages, int Rows, class... More>
   static FG_INLINE void load(Ring<Stages>& ring, Cursor<Stages>& at, SwizzledTile<Rows> to, const TensorMap& map, Origin from, More... more) {
     ring.wait_empty(at);
     if (elect_one()) {
       Barrier& full = ring.full[at.stage];
       full.arrive_expecting(Rows * Width * 2 + ExtraBytes);
 #pragma unroll
-      for (int col = 0; col < Width; col += kPanelCols) tma_load(to.panel(col / kPanelCols), map, full, col, from.row, from.head, from.batch);
+      for (int col = 0; col < Width; col += kPanelCols) load_real_rows<C, Length>(to.panel(col / kPanelCols), map, full, from, col);
       (more(full), ...);
     }
     at.advance();
@@ -39,23 +39,25 @@ template <class C> struct GradLoader {
 
   // The tiles are loaded in the order that they are needed.
   FG_INLINE void run(const Job& job) {
-    const Origin keys{job.batch, int(u32(job.head) / C::kGroup), job.key_tile * kKeyTile};
+    static_assert(!C::kSequences || C::kShift == 0, "load_real_rows takes no negative row");
+    const Origin keys{job.batch, int(u32(job.head) / C::kGroup), job.key_tile * kKeyTile, real_keys(args.optional, job.batch)};
+    const int real = real_queries(args.optional, job.batch);
     bool first = true;
 #pragma unroll 1
     for (QueryWalk<C> walk(job, args.map); !walk.done(); walk.advance(), first = false) {
-      const Origin queries{job.batch, job.head + walk.member, first_query<C>(walk.tile)};
-      if (first) load<C::kWidth>(s.k_ring, k_at, s.k[k_at.stage], args.k, keys);
+      const Origin queries{job.batch, job.head + walk.member, first_query<C>(walk.tile), real};
+      if (first) load<C::kKeys, C::kWidth>(s.k_ring, k_at, s.k[k_at.stage], args.k, keys);
       if constexpr (C::kSwapping) {  // Q takes the buffer of the last step's dOut
         auto next = dout_at;
         next.advance();
         s.dout_ring.wait_empty(next);
       }
-      load<C::kWidth, sizeof(RowStats<C>)>(s.q_ring, q_at, s.q[q_at.stage], args.q, queries, [&](Barrier& full) {
+      load<C::kQueries, C::kWidth, sizeof(RowStats<C>)>(s.q_ring, q_at, s.q[q_at.stage], args.q, queries, [&](Barrier& full) {
         bulk_load(shared_address(&s.stats[q_at.stage]), args.stats + walk.number(job), sizeof(RowStats<C>), full);
       });
-      if (C::kDK && first) load<C::kValueWidth>(s.v_ring, v_at, s.v(v_at.stage), args.v, keys);
+      if (C::kDK && first) load<C::kKeys, C::kValueWidth>(s.v_ring, v_at, s.v(v_at.stage), args.v, keys);
       if constexpr (C::kSwapping) s.q_ring.wait_empty(q_at);  // and dOut that of the last step's Q
-      load<C::kValueWidth>(s.dout_ring, dout_at, s.dout(dout_at.stage), args.dout, queries);
+      load<C::kQueries, C::kValueWidth>(s.dout_ring, dout_at, s.dout(dout_at.stage), args.dout, queries);
     }
   }
 

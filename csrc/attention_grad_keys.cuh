@@ -206,7 +206,8 @@ template <class C> struct KeyOwner {
       const float factor = !C::kDropout ? scores[i] - delta : weight > 0 ? C::kKeptScale * scores[i] - delta : delta;
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p mul.f32 %0, %1, %2; }" : "+f"(scores[i]) : "f"(weight), "f"(factor), "r"(always()));
       if (C::kDBias && place.holds(i)) {
-        args.dbias[row_number<C>(place.batch, place.head, place.query) * C::kKeys + place.key + (i64(query_of(i)) * C::kKeys + key_of(i))] = scores[i];
+        args.dbias[row_number<C>(place.batch, place.head, place.query) * C::kKeys + place.key + (i64(query_of(i)) * C::kKeys + key_of(i))] =
+            C::kSequences && weight == 0 ? 0 : scores[i];
       }
       if constexpr (kSlopes) {
         if (i % 8 == 0) load_matrices(slopes, ds_address(i / 8));
@@ -274,14 +275,15 @@ template <class C> struct KeyOwner {
     if constexpr (!C::kDK) fence_async_shared(), release_by_lanes(s.q_ring, q_at);  // the stats were just read
     if constexpr (Deferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
-      continue_to_ds(place_of(job, walk), s.stats[at.stage]);
+      continue_to_ds(job, walk, s.stats[at.stage]);
     } else {
       round_scores();
       if constexpr (C::kDropout) drop_weights();
     }
   }
 
-  FG_INLINE void continue_to_ds(const Place& place, const RowStats<C>& stats) {
+  FG_INLINE void continue_to_ds(const Job& job, const QueryWalk<C>& walk, const RowStats<C>& stats) {
+    const Place place = place_of(job, walk);
     // Under dropout dS needs the weights as they are, before dV may drop some.
     constexpr bool kEarlyDV = C::kDV && !C::kDropout;
     s.v_ring.wait_full(v_at);
@@ -293,6 +295,7 @@ template <class C> struct KeyOwner {
     wgmma_wait<kEarlyDV>(scores);
     if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
     differentiate(place, stats);
+    if constexpr (C::kSequences) hide_by_sequence(job, walk);  // a zero weight may have met another sequence's NaN
     pin(scores);
     s.ds_ring.wait_empty(ds_at);  // a loop, which keeps the arithmetic ahead of the wait for dV
     if constexpr (C::kDV) {

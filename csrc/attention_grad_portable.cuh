@@ -35,15 +35,17 @@ template <class P, class T> struct PortableAttentionGrad {
     PaddedTile<Elem, Height, kValueWidth, true> values;
 
     FG_INLINE void fetch_scoring(const PortableAttentionGrad& g, int batch, int head, int row) {
-      if constexpr (Keys) fetch<typename P::K, P::kDim>(scoring, g.k, batch, head / P::kGroup, row);
-      else fetch<typename P::Q, P::kDim>(scoring, g.q, batch, head, row);
+      if constexpr (Keys) fetch<typename P::K, P::kDim>(scoring, g, g.k, batch, head / P::kGroup, row);
+      else fetch<typename P::Q, P::kDim>(scoring, g, g.q, batch, head, row);
     }
     FG_INLINE void fetch_values(const PortableAttentionGrad& g, int batch, int head, int row) {
-      if constexpr (Keys) fetch<typename P::V, P::kValueDim>(values, g.v, batch, head / P::kGroup, row);
-      else fetch<typename P::DOut, P::kValueDim>(values, g.dout, batch, head, row);
+      if constexpr (Keys) fetch<typename P::V, P::kValueDim>(values, g, g.v, batch, head / P::kGroup, row);
+      else fetch<typename P::DOut, P::kValueDim>(values, g, g.dout, batch, head, row);
     }
-    template <class S, int Cols, class Tile> static FG_INLINE void fetch(Tile& tile, const Elem* from, int batch, int head, int row) {
-      tile.template fetch<S, Cols, kThreads>(from + S::at(batch, head, row), (Keys ? P::kKeys : P::kQueries) - row, Cols);
+    template <class S, int Cols, class Tile>
+    static FG_INLINE void fetch(Tile& tile, const PortableAttentionGrad& g, const Elem* from, int batch, int head, int row) {
+      const int real = Keys ? real_keys(g.optional, batch) : real_queries(g.optional, batch);
+      tile.template fetch<S, Cols, kThreads>(from + S::at(batch, head, row), real - row, Cols);
     }
   };
   struct Shared {
@@ -208,6 +210,7 @@ template <class P, class T> struct PortableAttentionGrad {
         grads[i] = dropped ? 0 : P::kKeptScale * grads[i];
       }
       grads[i] = weights[i] * (grads[i] - (kOwnsKeys ? __ldg(delta + stat) : own_delta[half_of(i)]));
+      if (P::kSequences && !seen) grads[i] = 0;  // a zero weight may have met another sequence's NaN
       if (own_dbias && seen) own_dbias[stat * P::kKeys + key] = grads[i];
       if (P::kScore && weights[i] != 0) grads[i] *= slope;  // a hidden score's slope may be anything
       if (dropped) weights[i] = 0;

@@ -11,9 +11,9 @@
 // Where there is no room for these, T::kSliced is set: the output product then comes
 // before the next scores, and borrows their registers for a slice of columns at a time.
 #pragma once
+#include "attention_rows.cuh"
 #include "attention_schedule.cuh"
 #include "attention_softmax.cuh"
-#include "tma.cuh"
 #include "wgmma.cuh"
 
 template <class P, class T> struct HopperShared {
@@ -57,7 +57,7 @@ template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shar
   }
 }
 
-// load_tiles feeds keys or values.
+// load_tiles feeds keys or values. Padding in the keys does no harm, as hidden scores are replaced.
 template <class P, class T, bool Values, int Bytes>
 FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& ring, const TensorMap& map, const Optional<P>& optional) {
   using Shared = HopperShared<P, T>;
@@ -65,6 +65,7 @@ FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& rin
   Cursor<T::kStages> at;
   for (Schedule<P, T> schedule; !schedule.done();) {
     const auto item = schedule.next(optional);
+    const int real = real_keys(optional, item.batch);
     int key = item.first_tile(optional);
 #pragma unroll 1
     do {
@@ -72,9 +73,14 @@ FG_INLINE void load_tiles(u8 (&stages)[T::kStages][Bytes], Ring<T::kStages>& rin
       Barrier& full = ring.acquire(at, Bytes);
 #pragma unroll
       for (int p = 0; p < Bytes / Tile::kPanelBytes; ++p) {
-        constexpr bool kTurned = Values && Shared::kTurned;
-        tma_load(tile.panel(p), map, full, kTurned ? key + p * Shared::kPanelKeys : p * Shared::kCols, kTurned ? 0 : key,
-                 item.head / P::kGroup, item.batch);
+        const int head = item.head / P::kGroup;
+        if constexpr (!Values) {
+          tma_load(tile.panel(p), map, full, p * Shared::kCols, key, head, item.batch);
+        } else if constexpr (Shared::kTurned) {
+          tma_load(tile.panel(p), map, full, key + p * Shared::kPanelKeys, 0, head, item.batch);
+        } else {
+          load_real_rows<P, P::kKeys>(tile.panel(p), map, full, {item.batch, head, key, real}, p * Shared::kCols);
+        }
       }
       at.advance();
       key = item.from(optional, key + T::kKeys);

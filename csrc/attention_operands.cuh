@@ -26,6 +26,14 @@ struct Sequence {
 // bound_at clamps, so that a run that check_sequences fails still stays in its buffers.
 template <int Rows> FG_INLINE int bound_at(const i64* bounds, int i) { return int(min(u64(bounds[i]), u64(Rows))); }
 
+// real_rows gives the row from which the queries or keys of a batch entry are padding.
+// Kernels read zeros in its place, since a hidden weight is a zero that is still multiplied.
+template <class P, int Rows> FG_INLINE int real_rows(const i64* bounds, int batch) {
+  return P::kSequences ? bound_at<Rows>(bounds, P::kPacked ? P::kCount : batch) : Rows;
+}
+template <class P> FG_INLINE int real_queries(const Optional<P>& o, int batch) { return real_rows<P, P::kQueries>(o.query_bounds, batch); }
+template <class P> FG_INLINE int real_keys(const Optional<P>& o, int batch) { return real_rows<P, P::kKeys>(o.key_bounds, batch); }
+
 // sequence_of gives a query's sequence, or the nearest if it belongs to none.
 template <class P> FG_INLINE Sequence sequence_of(const Optional<P>& o, int batch, int query) {
   Sequence s{{0, P::kQueries}, {0, P::kKeys}, 0};
@@ -58,7 +66,7 @@ template <class P> FG_INLINE Span visible_keys(const Optional<P>& o, int batch, 
 // keys_of_rows covers the keys that any of `count` queries from `query` on sees.
 template <class P> FG_INLINE Span keys_of_rows(const Optional<P>& o, int batch, int query, int count) {
   if constexpr (!P::kSequences) return keys_seen_by<P>(query, count);
-  const int last = min(query + count, bound_at<P::kQueries>(o.query_bounds, P::kPacked ? P::kCount : batch)) - 1;
+  const int last = min(query + count, real_queries(o, batch)) - 1;
   if (last < query) return {0, 0};
   return {visible_keys(o, batch, query).first, visible_keys(o, batch, last).end};
 }

@@ -40,7 +40,7 @@ template <class P, class T> struct PortableAttention {
 
   FG_INLINE void attend(Rows block, int col) const {
     Shared& shared = shared_storage<Shared>();
-    const int row = threadIdx.x / 32 * 16, kv_head = block.head / P::kGroup;
+    const int row = threadIdx.x / 32 * 16, kv_head = block.head / P::kGroup, real = real_keys(optional, block.batch);
     const Rows rows{block.batch, block.head, block.query + row};
     const Span seen = keys_of_rows(optional, block.batch, block.query, kRows), seen_by_warp = keys_of_rows(optional, rows.batch, rows.query, 16);
     const Walk<P, kRows, N, 1> walk{block.batch, block.head, block.query, seen};
@@ -64,7 +64,7 @@ template <class P, class T> struct PortableAttention {
       Real scores[N / 2];
       await_fetches();
       shared.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(block.batch, kv_head, key) + col,
-                                                                          P::kKeys - key, P::kValueDim - col);
+                                                                          real - key, P::kValueDim - col);
       if (visible) multiply_transposed<P>(scores, shared.queries, row, shared.keys);
       await_fetches();
       if (next < seen.end) fetch_keys(next);

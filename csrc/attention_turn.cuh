@@ -1,9 +1,9 @@
 // The launch that transposes V into scratch memory, since FP8 and TF32 wgmma read only
 // operands that run along the summed axis. It also moves each key to the place for which
-// wgmma takes that key's weight, so that no weight has to change lanes. Keys past the
-// last, up to a multiple of 16, are zeros.
+// wgmma takes that key's weight, so that no weight has to change lanes. Padding, and keys
+// past the last up to a multiple of 16, are zeros.
 #pragma once
-#include "attention_problem.cuh"
+#include "attention_operands.cuh"
 #include "grid.cuh"
 
 // Corner is the first key and column of a warp that takes Keys keys by 32 columns.
@@ -15,14 +15,15 @@ template <class P, int Keys> struct Corner {
 
 // In FP8 a lane's scores are those of keys 2q, 2q+1, 8+2q and 9+2q, and its weights go
 // to places 4q to 4q+3. A thread takes 16 keys by 4 columns, and a warp 64 by 32.
-template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, e4m3* turned) {
+template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, const Optional<P>& optional, e4m3* turned) {
   follow_prior_grid();
   const Corner<P, 64> at;
   const int batch = at.batch, head = at.head, col = at.col + lane_id() % 8 * 4, key = at.key + lane_id() / 8 * 16;
   if (batch >= P::kBatch || col >= P::kValueDim || key >= P::kKeys) return;
+  const int real = real_keys(optional, batch);
   u32 rows[16], columns[4][4];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) rows[i] = key + i < P::kKeys ? *reinterpret_cast<const u32*>(v + P::V::at(batch, head, key + i) + col) : 0;
+  for (int i = 0; i < 16; ++i) rows[i] = key + i < real ? *reinterpret_cast<const u32*>(v + P::V::at(batch, head, key + i) + col) : 0;
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
 #pragma unroll
@@ -40,16 +41,17 @@ template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, e4m3*
 
 // In TF32 keys 2q and 2q+1 go to places q and q+4. A thread takes the even or the odd
 // ones of 8 keys by 4 columns, and a warp 16 keys by 32.
-template <class P, class Turned> FG_INLINE void turn_values(const f32* v, f32* turned) {
+template <class P, class Turned> FG_INLINE void turn_values(const f32* v, const Optional<P>& optional, f32* turned) {
   follow_prior_grid();
   const Corner<P, 16> at;
   const int col = at.col + lane_id() % 8 * 4, eight = at.key + lane_id() / 16 * 8, odd = lane_id() / 8 % 2;
   if (at.batch >= P::kBatch || col >= P::kValueDim) return;
+  const int real = real_keys(optional, at.batch);
   struct alignas(16) Four { f32 at[4]; } rows[4] = {};
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
     const int key = eight + 2 * q + odd;
-    if (key < P::kKeys) rows[q] = *reinterpret_cast<const Four*>(v + P::V::at(at.batch, at.head, key) + col);
+    if (key < real) rows[q] = *reinterpret_cast<const Four*>(v + P::V::at(at.batch, at.head, key) + col);
   }
 #pragma unroll
   for (int c = 0; c < 4; ++c) {

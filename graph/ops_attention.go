@@ -15,7 +15,7 @@ const (
 	// and then the Extras that Attrs.Extra names. It gives
 	// dropout(softmax(scale·q·kᵀ + mask))·v over the keys in Attrs.Window, and each
 	// row's log-sum-exp [B, H, Sq, 1]. Query head h reads KV head h/(H/Hkv). A row
-	// that sees no key gives 0.
+	// that sees no key gives 0. With sequences, nothing that a row does not see reaches it, NaN included.
 	//
 	// One shard of a larger attention draws that one's dropout mask: its weights are
 	// the block of shape Attrs.Part, at Start, of a tensor of Attrs.Type whose last axis is the keys.
@@ -25,6 +25,14 @@ const (
 	// v, and with MaskGrad that of the mask.
 	AttentionGrad Op = "attention_grad"
 )
+
+// MaxHeadSize is the widest head that attention's kernels hold.
+const MaxHeadSize = 256
+
+// WideAttention reports whether n is an Attention or AttentionGrad that must be decomposed to run.
+func (n *Node) WideAttention() bool {
+	return (n.Op == Attention || n.Op == AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) > MaxHeadSize
+}
 
 // The operands that Attention and AttentionGrad have before their Extras.
 const attentionArity, attentionGradArity = 5, 8
@@ -108,7 +116,7 @@ func (b *Builder) weights(n *Node) (weights, lse *Value) {
 
 func (b *Builder) decomposeAttention(n *Node) []*Value {
 	p, lse := b.weights(n)
-	return []*Value{b.Op(MatMul, b.dropWeights(p, n), b.repeatHeads(n.In[2], p.Dim(1))), lse}
+	return []*Value{b.isolate(n).overKeys(b.dropWeights(p, n), b.repeatHeads(n.In[2], p.Dim(1))), lse}
 }
 
 func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
@@ -119,16 +127,17 @@ func (b *Builder) decomposeAttentionGrad(n *Node) []*Value {
 		return b.Reshape(b.Reduce(ReduceSum, groups, 2), x.Shape.With(1, k.Dim(1))...)
 	}
 	p, _ := b.weights(n)
-	dp := b.dropWeights(b.Op(MatMul, dOut, b.Transpose(b.repeatHeads(v, heads))), n)
-	dMask := b.Op(Mul, p, b.Op(Sub, dp, b.spread(ReduceSum, b.Op(Mul, dp, p), 3)))
+	apart := b.isolate(n)
+	dp := apart.hide(b.dropWeights(b.Op(MatMul, dOut, b.Transpose(b.repeatHeads(v, heads))), n))
+	dMask := apart.hide(b.Op(Mul, p, b.Op(Sub, dp, b.spread(ReduceSum, b.Op(Mul, dp, p), 3))))
 	ds := b.Op(Mul, dMask, b.Broadcast(n.In[3], p.Shape))
 	if slope := n.Extras().Slope; slope != nil {
 		ds = b.where(p, b.Op(Mul, ds, b.withScores(slope, b.scaledScores(n))))
 	}
 	return []*Value{
-		b.Op(MatMul, ds, b.repeatHeads(k, heads)),
-		sumGroups(b.Op(MatMul, b.Transpose(ds), q)),
-		sumGroups(b.Op(MatMul, b.Transpose(b.dropWeights(p, n)), dOut)),
+		apart.overKeys(ds, b.repeatHeads(k, heads)),
+		sumGroups(apart.overQueries(ds, q)),
+		sumGroups(apart.overQueries(b.dropWeights(p, n), dOut)),
 		dMask,
 	}[:len(n.Out)]
 }
@@ -151,8 +160,15 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 	g := b.Node(AttentionGrad, a, operands...).Out
 	grads := make([]*Value, len(n.In))
 	copy(grads, g[:3])
+	// times multiplies a result, which is 0 in padding, by an operand, which may be NaN there.
+	times := func(result, operand *Value) *Value {
+		if x.Queries != nil {
+			operand = b.where(result, operand)
+		}
+		return b.Op(Mul, result, operand)
+	}
 	if need[3] {
-		grads[0], grads[3] = b.Op(Mul, g[0], scale), b.Reshape(b.Reduce(ReduceSum, b.Op(Mul, g[0], q), 0, 1, 2, 3))
+		grads[0], grads[3] = b.Op(Mul, g[0], scale), b.Reshape(b.Reduce(ReduceSum, times(g[0], q), 0, 1, 2, 3))
 	}
 	if need[4] {
 		grads[4] = g[3]
@@ -160,7 +176,7 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 	if x.Sinks != nil {
 		lse := n.Out[1]
 		share := b.Op(Exp, b.Op(Sub, b.Broadcast(b.Reshape(x.Sinks, 1, lse.Dim(1), 1, 1), lse.Shape), b.Scalar(Max, lse, lowest(lse.DType))))
-		lost := b.Op(Mul, share, b.Reduce(ReduceSum, b.Op(Mul, dy[0], n.Out[0]), 3))
+		lost := b.Op(Mul, share, b.Reduce(ReduceSum, times(n.Out[0], dy[0]), 3))
 		grads[attentionArity+(a.Extra&(Padded|Packed)).operands()] = b.Op(Neg, b.Reshape(b.Reduce(ReduceSum, lost, 0, 2), x.Sinks.Shape...))
 	}
 	return grads

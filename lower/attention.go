@@ -9,9 +9,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// maxHeadSize is the widest head that the attention kernels hold.
-const maxHeadSize = 256
-
 // The operands of graph.Attention and graph.AttentionGrad after q, k and v.
 const (
 	scaleOperand = iota + 3

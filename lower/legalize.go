@@ -21,7 +21,7 @@ const (
 // reductions of a matrix's rows or sums of its columns.
 func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
-		return n.Op == graph.AbsMax || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && max(n.In[0].Dim(3), n.In[2].Dim(3)) <= maxHeadSize
+		return n.Op == graph.AbsMax || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && !n.WideAttention()
 	})
 	if err != nil {
 		return nil, err

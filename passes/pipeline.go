@@ -117,7 +117,9 @@ func (r *Result) remark(m match.Remark) {
 func count(r *Result) error {
 	r.Counts = map[graph.Op]int{}
 	for _, n := range r.Graph.Nodes {
-		r.Counts[n.Op]++
+		if !n.WideAttention() {
+			r.Counts[n.Op]++
+		}
 	}
 	return nil
 }

@@ -80,8 +80,8 @@ type FP8 struct {
 const WeightScale = 256
 
 // Sequences gives, at run time, the rows that hold real queries and keys. Rows of
-// no sequence are seen by nothing, must hold finite values, and get zero results
-// and gradients. Lengths or offsets that do not fit fail the run with an IndexError.
+// no sequence are seen by nothing, and get zero results and gradients. Nothing outside
+// a sequence reaches its rows, NaN included. Lengths or offsets that do not fit fail the run with an IndexError.
 //
 // Strides, Bias, Score and dropout's element numbers always use row numbers, not
 // positions within a sequence.

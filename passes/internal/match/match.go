@@ -43,6 +43,7 @@ type Match struct {
 	subject  *graph.Node
 	merged   *graph.Node
 	fused    bool
+	final    bool   // merged is not to be rewritten
 	detail   string // the fused node's description, or the reason to decline
 }
 
@@ -84,6 +85,12 @@ func (m *Match) Merge(v *graph.Value) *graph.Value {
 // Fuse is Merge, and reports n with its attributes and the given notes.
 func (m *Match) Fuse(n *graph.Node, notes string) *graph.Value {
 	m.fused, m.detail = true, fmt.Sprint(*n.Attrs)+notes
+	return m.Settle(n)
+}
+
+// Settle is Merge for a node that no rule of this sweep is to rewrite again.
+func (m *Match) Settle(n *graph.Node) *graph.Value {
+	m.final = true
 	return m.Merge(n.Out[0])
 }
 

@@ -80,8 +80,8 @@ func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 	if pinned(n) {
 		twin.Origin = n.Origin
 	}
-	if s.of(n).fused {
-		s.of(twin).fused = true
+	if s.of(n).final {
+		s.of(twin).final = true
 	}
 	for i, v := range n.Out {
 		if s.current(twin.Out[i]) == v { // the rules led from twin back to twin, so it is as simple as it gets
@@ -123,7 +123,7 @@ func (s *sweep) settle(v *graph.Value) *graph.Value {
 }
 
 func (s *sweep) rewrite(n *graph.Node) bool {
-	if pinned(n) || s.of(n).fused {
+	if pinned(n) || s.of(n).final {
 		return false
 	}
 	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })
@@ -136,7 +136,7 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 	var refusal []note
 	applied := r.Match.try(m, m.Root, func() bool {
 		matched := len(m.inside)
-		s.b.Names, m.subject, m.merged, m.fused, m.detail = n.Names, n, nil, false, ""
+		s.b.Names, m.subject, m.merged, m.fused, m.final, m.detail = n.Names, n, nil, false, false, ""
 		w := s.vet(r, m, r.Rewrite(m))
 		notes := s.explain(r, m, w != nil)
 		if w == nil {
@@ -150,8 +150,8 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 			s.b.Fail(fmt.Errorf("the rule %q never settles, which is a bug in fusegraph; turn the rule off", r.Name))
 		}
 		s.notes = append(s.notes, notes...)
-		if m.fused {
-			s.of(m.merged).fused = true
+		if m.final {
+			s.of(m.merged).final = true
 		}
 		if w != m.Root {
 			s.replace(m.Root, w)
@@ -166,7 +166,7 @@ func (s *sweep) try(r *Rule, n *graph.Node) bool {
 
 // vet returns the replacement that a rule proposed, or nil if it must not be used.
 func (s *sweep) vet(r *Rule, m *Match, w *graph.Value) *graph.Value {
-	if w == nil || w == m.Root && m.fused {
+	if w == nil || w == m.Root && m.final {
 		return w
 	}
 	if !w.Equal(m.Root.Type) {

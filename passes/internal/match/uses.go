@@ -23,7 +23,7 @@ type state struct {
 
 	settled       bool // no rule changes it or its operands
 	waiting       bool // for its operands to settle
-	fused         bool // by this sweep, which leaves it alone
+	final         bool // this sweep has made it, and leaves it alone
 	scored, known bool
 }
 

@@ -28,9 +28,6 @@ var Attention = []*match.Rule{
 	{Name: string(graph.Attention), Match: match.OneOf(graph.Attention), Rewrite: declaredAttention, Explains: true},
 }
 
-// maxHead is the widest head that the kernels hold.
-const maxHead = 256
-
 // attention returns weights·v as a fused node. added is a node on the way that is not part of the graph.
 func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *graph.Value {
 	top := findSoftmax(m.B, weights, path{}, maxPath)
@@ -113,8 +110,8 @@ func declaredAttention(m *match.Match) *graph.Value {
 		attrs.Window, mask = recoverWindow(m, masks, extras, given.Dim(2), given.Dim(3))
 	}
 	fused, notes := attend(m.B, h, scale, mask, attrs, extras)
-	if tooWide(m, h.q, h.v) {
-		return m.B.Decompose(fused, fused.In)[0]
+	if tooWide(m, h.q, h.v) { // its own gradient keeps sequences apart, and that of its pieces would not
+		return m.Settle(fused)
 	}
 	return m.Fuse(fused, notes)
 }
@@ -131,10 +128,10 @@ func attend(b *graph.Builder, h heads, scale *graph.Value, mask operand, attrs g
 
 func tooWide(m *match.Match, q, v *graph.Value) bool {
 	size := max(q.Dim(-1), v.Dim(-1))
-	if size > maxHead {
-		m.Decline("the head size is %d, and the kernel holds at most %d", size, maxHead)
+	if size > graph.MaxHeadSize {
+		m.Decline("the head size is %d, and the kernel holds at most %d", size, graph.MaxHeadSize)
 	}
-	return size > maxHead
+	return size > graph.MaxHeadSize
 }
 
 // scalarOf returns the scalar that all of v's elements equal, or nil.

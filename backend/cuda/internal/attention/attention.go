@@ -18,13 +18,14 @@ const (
 	maxExtent = 1 << 28
 )
 
-// Recipe returns the launch that computes a, after those that SkipsTiles, FP8 and TF32 may ask for.
+// Recipe returns the launch that computes a, after those that SkipsTiles, FP8 and TF32 may ask for,
+// and before the repair that packed sequences need.
 func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
 	}
 	if all := ranked(a, gpu); len(all) > 0 {
-		return all[0].recipe(a), nil
+		return repaired(all[0].recipe(a), a, gpu), nil
 	}
 	if a.K.Buffer.DType.IsFP8() {
 		return widenedRecipe(a, gpu)
@@ -42,7 +43,7 @@ func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
 	var variants []kernel.Variant
 	all := ranked(a, gpu)
 	for _, t := range all[:min(len(all), most)] {
-		variants = append(variants, kernel.Variant{Name: t.name(), Recipe: t.recipe(a)})
+		variants = append(variants, kernel.Variant{Name: t.name(), Recipe: repaired(t.recipe(a), a, gpu)})
 	}
 	return variants
 }

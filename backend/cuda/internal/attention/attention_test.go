@@ -39,13 +39,13 @@ func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 		elem := []graph.DType{graph.BF16, graph.F16}[i%2]
 		recipes = append(recipes, mustRecipe(t, shape(t, name).Step(elem), kerneltest.H100))
 	}
-	for i, b := range kerneltest.Compile(t, kerneltest.H100, recipes...) {
-		if name := recipes[i].Launches[0].Name; name != "attention_hopper" {
+	for i, r := range recipes {
+		if name := r.Launches[0].Name; name != "attention_hopper" {
 			t.Errorf("case %d runs on %s", i, name)
 		}
-		if i == 0 && !strings.Contains(kerneltest.SASS(t, b), "HGMMA") {
-			t.Error("the kernel has no wgmma")
-		}
+	}
+	if !strings.Contains(kerneltest.SASS(t, kerneltest.Compile(t, kerneltest.H100, recipes...)[0]), "HGMMA") {
+		t.Error("the kernel has no wgmma")
 	}
 }
 

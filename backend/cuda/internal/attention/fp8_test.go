@@ -15,14 +15,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plantest"
 )
 
-func launchNames(r kernel.Recipe) string {
-	var names []string
-	for _, l := range r.Launches {
-		names = append(names, strings.TrimPrefix(l.Name, "attention_"))
-	}
-	return strings.Join(names, " ")
-}
-
 func TestFP8KernelsCompileWithoutSpills(t *testing.T) {
 	for _, name := range []string{"A1", "A3"} {
 		r := mustRecipe(t, shape(t, name).FP8(graph.BF16, plan.DefaultPromote), kerneltest.H100)
@@ -49,7 +41,7 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 		{shape(t, "full").FP8Cache(graph.BF16), kerneltest.H100, "widen widen hopper"},
 		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen portable"},
 	} {
-		if got := launchNames(mustRecipe(t, c.step, c.gpu)); got != c.want {
+		if got := at.LaunchNames(mustRecipe(t, c.step, c.gpu)); got != c.want {
 			t.Errorf("%v on %s: got the launches %q, want %q", c.step, c.gpu.Arch, got, c.want)
 		}
 	}

@@ -79,7 +79,7 @@ func trialOf(name string, a *plan.Attention, inputs func(plantest.Memory)) at.Tr
 func onOnePath(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
 	tr, r := trialOf(name, a, inputs), mustRecipe(t, a, gpu)
-	tr.Recipes[launchNames(r)], tr.Rows = r, 160
+	tr.Recipes[at.LaunchNames(r)], tr.Rows = r, 160
 	return tr
 }
 

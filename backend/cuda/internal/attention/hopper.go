@@ -103,7 +103,7 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
 	const overHalfAnSM = 116 << 10
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
-	values, turned := o.V.Map(stageRows), turnedValues(a)
+	values, turned := o.V.ClippedMap(a, stageRows), turnedValues(a)
 	if size := a.V.Buffer.DType.Size(); turnsValues(a) {
 		values = turned.Map(paddedTo(t.valueCols(a), panelCols))
 		values.Swizzle = emit.Pow2Factor(t.keys*size, panelBytes)

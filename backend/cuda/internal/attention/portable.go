@@ -50,7 +50,7 @@ func portableRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 		return kernel.Recipe{}, fmt.Errorf("attention: heads of size %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
 			a.Dim, a.Q.Buffer.DType, need, gpu.SharedBytes)
 	}
-	return t.recipe(a), nil
+	return repaired(t.recipe(a), a, gpu), nil
 }
 
 const portableSource = `#include "attention_portable.cuh"

@@ -105,6 +105,17 @@ func (o Operand) Map(boxRows int) kernel.TensorMap {
 	}
 }
 
+// ClippedMap is Map for load_real_rows, of attention_rows.cuh, which reads a's padding as zeros.
+func (o Operand) ClippedMap(a *plan.Attention, boxRows int) kernel.TensorMap {
+	m := o.Map(boxRows)
+	if a.Sequences != nil {
+		rows, rowBytes := m.Sizes[1], m.Strides[0]
+		m.Base.Bytes -= rows * rowBytes
+		m.Sizes, m.Strides, m.Box = append(m.Sizes, rows+1), append(m.Strides, rowBytes), append(m.Box, 1)
+	}
+	return m
+}
+
 // ProblemSource declares the struct Problem that the templates of
 // attention_problem.cuh take as P. It follows that file's #include, and a
 // must have passed Check.

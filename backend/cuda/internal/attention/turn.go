@@ -22,12 +22,10 @@ func turnedValues(a *plan.Attention) Operand {
 }
 
 const turnSource = `#include "attention_turn.cuh"
-struct Values {
-  static constexpr int kBatch = %d, kKVHeads = %d, kKeys = %d, kValueDim = %d;
-  using V = %s;
-};
-
-extern "C" __global__ void attention_turn_values(const %v* v, %[6]v* turned) { turn_values<Values, %s>(v, turned); }
+%s
+extern "C" __global__ void attention_turn_values(const Problem::Stored* v, Problem::Stored* turned, %s) {
+  turn_values<Problem, %s>(v, Optional<Problem>%s, turned);
+}
 `
 
 func turnLaunch(a *plan.Attention, turned Operand) kernel.Launch {
@@ -35,10 +33,10 @@ func turnLaunch(a *plan.Attention, turned Operand) kernel.Launch {
 	warps := a.Batch * a.KVHeads * tilesOf(a.Keys, 64/d.Size()) * tilesOf(a.ValueDim, 32)
 	return kernel.Launch{
 		Name:     "attention_turn_values",
-		Source:   fmt.Sprintf(turnSource, a.Batch, a.KVHeads, a.Keys, a.ValueDim, v.Type(), d, turned.Type()),
+		Source:   fmt.Sprintf(turnSource, ProblemSource(a), OptionalParams(a), turned.Type(), OptionalInit(a)),
 		Grid:     [3]int{tilesOf(32*warps, prepareThreads)},
 		Block:    [3]int{prepareThreads},
 		Overlaps: true,
-		Args:     []kernel.Arg{v.Pointer(), turned.Pointer()},
+		Args:     append([]kernel.Arg{v.Pointer(), turned.Pointer()}, OptionalArgs(a)...),
 	}
 }

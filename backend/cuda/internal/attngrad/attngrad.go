@@ -81,6 +81,15 @@ func (p problem) args(lists ...[]kernel.Arg) []kernel.Arg {
 	return append(slices.Concat(lists...), attention.OptionalArgs(&p.Attention)...)
 }
 
+// repaired ends a recipe with the repair that packed sequences need.
+func (p problem) repaired(r kernel.Recipe, gpu kernel.GPU) kernel.Recipe {
+	return attention.Repair{
+		Function: "repair_gradients", Problem: "Grad", Definitions: p.source(portableGrid),
+		Params: "const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv", Names: "out, dout, dq, dk, dv",
+		Args: []kernel.Arg{p.out.Pointer(), p.dOut.Pointer(), p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer()},
+	}.After(r, &p.Attention, gpu)
+}
+
 func (p problem) group() int { return p.Heads / p.KVHeads }
 
 // dBias is never followed if the bias gets no gradient.

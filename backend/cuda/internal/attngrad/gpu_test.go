@@ -144,10 +144,15 @@ var extras = []at.Case{
 	{Name: "ALiBi with dropout", Batch: 2, Heads: 2, Queries: 301, Dim: 64, Left: 100, Score: at.ALiBi, Dropout: 0.2, Bias: at.FullBias},
 	{Name: "gated", Batch: 2, Heads: 2, Queries: 200, Dim: 32, Left: at.Open, Right: at.Open, Padded: true, Score: at.Gated},
 	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
+	{Name: "packed with dropout", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Dim: 64, ValueDim: 40, Left: at.Open, Sequences: 11, Dropout: 0.2, Sinks: true},
 }
 
 func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
+	at.Run(t, rig, extraTrials(t, rig.GPU))
+}
+
+func extraTrials(t *testing.T, gpu kernel.GPU) []at.Trial {
 	var trials []at.Trial
 	for i, c := range extras {
 		steps := []*plan.AttentionGrad{gradOf(c, []graph.DType{graph.BF16, graph.F16}[i%2])}
@@ -158,10 +163,10 @@ func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 			if g.Deterministic = i%2 == 1; c.Bias != at.NoBias {
 				withDBias(g)
 			}
-			trials = append(trials, onBothPaths(t, rig.GPU, c.Name, g))
+			trials = append(trials, onBothPaths(t, gpu, c.Name, g))
 		}
 	}
-	at.Run(t, rig, trials)
+	return trials
 }
 
 // The bias hides a checkerboard of tiles, and all tiles of some queries and of some keys.

@@ -73,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
 func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 	const prepareRows, prepareThreads, warpgroupThreads = 64, 256, 128
 	var memory scratch
+	a := &p.Attention
 	tileMap, launches := t.tileMap(p, &memory)
 	at := t.workspace(p, &memory)
 	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard)
@@ -94,17 +95,17 @@ func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 		launches = append(launches, kernel.Launch{
 			Name: "attention_grad_hopper",
 			Source: fmt.Sprintf(passSource, common, s.dK, s.dV, s.swapping, s.k, s.v, s.q, s.dOut, s.dS, t.sharedBytes(p, s),
-				threads, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
+				threads, attention.OptionalParams(a), attention.OptionalInit(a)),
 			Grid:        [3]int{min(t.jobs(p), gpu.SMs)},
 			Block:       [3]int{threads},
 			SharedBytes: t.sharedBytes(p, s),
 			Overlaps:    true,
 			Args: p.args([]kernel.Arg{
-				p.q.Map(t.queryTile), p.k.Map(keyTile), p.v.Map(keyTile), p.dOut.Map(t.queryTile),
+				p.q.ClippedMap(a, t.queryTile), p.k.ClippedMap(a, keyTile), p.v.ClippedMap(a, keyTile), p.dOut.ClippedMap(a, t.queryTile),
 				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), at.visitors, at.stats,
 				kernel.Pointer{Bytes: at.nextJob.Bytes + 4*i}, at.queryCounts, at.keyCounts, at.querySums, at.keySums,
 			}, tileMap),
 		})
 	}
-	return kernel.Recipe{Launches: launches, Scratch: memory.bytes}
+	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
 }

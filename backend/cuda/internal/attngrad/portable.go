@@ -78,7 +78,7 @@ func portableRecipe(p problem, gpu kernel.GPU) (kernel.Recipe, error) {
 		}
 		launches = append(launches, s.launch(p, delta, tileMap))
 	}
-	return kernel.Recipe{Launches: launches, Scratch: memory.bytes}, nil
+	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu), nil
 }
 
 const portableSource = `#include "attention_grad_portable.cuh"

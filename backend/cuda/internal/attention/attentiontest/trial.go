@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -27,12 +28,21 @@ type Trial struct {
 	Unread    func(plantest.Memory)      // spoils, after the reference, what must not be read; may be nil
 }
 
-// BothPaths gives the recipe that gpu gets and the portable one, by the name of their last launch.
+// LaunchNames lists a recipe's kernels.
+func LaunchNames(r kernel.Recipe) string {
+	var names []string
+	for _, l := range r.Launches {
+		names = append(names, strings.TrimPrefix(l.Name, "attention_"))
+	}
+	return strings.Join(names, " ")
+}
+
+// BothPaths gives the recipe that gpu gets and the portable one, by LaunchNames.
 func BothPaths(gpu kernel.GPU, recipe func(kernel.GPU) kernel.Recipe) map[string]kernel.Recipe {
 	recipes := map[string]kernel.Recipe{}
 	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
 		r := recipe(gpu)
-		recipes[r.Launches[len(r.Launches)-1].Name] = r
+		recipes[LaunchNames(r)] = r
 	}
 	return recipes
 }
