@@ -1,30 +1,25 @@
 package launcher
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"strconv"
+	"syscall"
 	"time"
 )
 
-// Each other rank connects to rank 0, and sends the job's greeting and its own
-// rank. Once all are connected, rank 0 replies with the greeting and the id.
-
-// retryPause is the time between two attempts to reach rank 0.
-const retryPause = 50 * time.Millisecond
-
-// greeting identifies the protocol and the job. It keeps out accidents, and is no secret.
-func (j *Job) greeting() []byte {
-	sum := sha256.Sum256(fmt.Append(nil, "fusegraph rendezvous 1\n", j.name, j.Size))
-	return sum[:]
-}
+const (
+	// retryPause is the time between two attempts to reach rank 0.
+	retryPause = 50 * time.Millisecond
+	// greetingTime is how long a rank waits for what listens to prove that it is rank 0, before it tries again.
+	greetingTime = 5 * time.Second
+	// strangers is how many peers, beyond the job's own, may be yet to prove themselves. The earliest makes way.
+	strangers = 256
+)
 
 // HandOver copies rank 0's id to that of every other rank, once all of them have called it.
 func (j *Job) HandOver(id []byte, timeout time.Duration) error {
@@ -32,23 +27,29 @@ func (j *Job) HandOver(id []byte, timeout time.Duration) error {
 	if err != nil {
 		return err
 	}
+	secret, err := j.secret(host)
+	if err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
+	m := meeting{j, credentials{secret, j.identity()}}
 	address := net.JoinHostPort(host, strconv.Itoa(port))
 	if j.Rank > 0 {
-		if err := j.fetch(ctx, address, id); err != nil {
+		if err := m.fetch(ctx, address, id); err != nil {
 			return fmt.Errorf("rank %d did not meet the other ranks at %s within %v: %w", j.Rank, address, timeout, err)
 		}
 		return nil
 	}
-	if host != "localhost" && !net.ParseIP(host).IsLoopback() {
-		address = fmt.Sprint(":", port) // a host's own name often resolves to loopback, on that host alone
+	var listener net.Listener
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err == nil {
+		listener, err = j.listen(host, ips, port)
 	}
-	listener, err := net.Listen("tcp", address)
 	if err != nil {
-		return fmt.Errorf("rank 0 cannot wait for the others: %w; give every rank %s=HOST:PORT with a free port", err, addressVariable)
+		return fmt.Errorf("rank 0 cannot wait for the others: %w; give every rank %s=HOST:PORT, with an address of rank 0's host and a free port", err, addressVariable)
 	}
-	conns, seen := j.admit(ctx, listener)
+	conns, seen := m.admit(ctx, listener)
 	// Ranks that started before this one time out before it, so those that never came are the cause.
 	if missing := absent(j.Size, seen); missing != "" {
 		return fmt.Errorf("%s did not arrive at %s within %v", missing, address, timeout)
@@ -56,11 +57,35 @@ func (j *Job) HandOver(id []byte, timeout time.Duration) error {
 		return fmt.Errorf("%s came to %s, but left before the others arrived", gone, address)
 	}
 	for rank, conn := range conns {
-		if _, err := conn.Write(slices.Concat(j.greeting(), id)); err != nil {
+		if err := conn.send(id); err != nil {
 			return fmt.Errorf("rank %d left before the job began: %w", rank, err)
 		}
 	}
 	return nil
+}
+
+// listen binds one of the addresses that rank 0's host was resolved to.
+func (j *Job) listen(host string, ips []netip.Addr, port int) (listener net.Listener, err error) {
+	if j.hosts == several && !isLoopback(host) {
+		ips = slices.DeleteFunc(ips, netip.Addr.IsLoopback)
+	}
+	err = fmt.Errorf("on its own host, %s is a name for loopback, which other hosts cannot reach", host)
+	for _, ip := range ips {
+		network := "tcp6" // plain "tcp" would take a wildcard for both kinds
+		if ip = ip.Unmap(); ip.Is4() {
+			network = "tcp4"
+		}
+		if listener, err = net.Listen(network, netip.AddrPortFrom(ip, uint16(port)).String()); !errors.Is(err, syscall.EADDRNOTAVAIL) {
+			break
+		}
+	}
+	return listener, err
+}
+
+// meeting is one handover.
+type meeting struct {
+	*Job
+	credentials
 }
 
 // absent names the ranks after 0 that are not present, if there are any.
@@ -84,17 +109,18 @@ func absent[V any](size int, present map[int]V) string {
 // visit says that a rank has arrived on a connection, or has left it.
 type visit struct {
 	rank int
-	conn net.Conn
+	conn *session
 	left bool
 }
 
 // admit returns the ranks that are connected, and those that ever were, once all
 // are or when ctx ends, which closes every connection. It closes the listener first,
 // so that a rank which is quick to start the next handover cannot reach this one.
-func (j *Job) admit(ctx context.Context, listener net.Listener) (conns map[int]net.Conn, seen map[int]bool) {
+func (m meeting) admit(ctx context.Context, listener net.Listener) (conns map[int]*session, seen map[int]bool) {
 	defer listener.Close()
 	visits := make(chan visit)
 	go func() {
+		var dismissals []context.CancelFunc
 		for ctx.Err() == nil {
 			conn, err := listener.Accept()
 			if errors.Is(err, net.ErrClosed) {
@@ -103,11 +129,16 @@ func (j *Job) admit(ctx context.Context, listener net.Listener) (conns map[int]n
 				time.Sleep(retryPause)
 				continue
 			}
-			go j.receive(ctx, conn, visits)
+			unproven, dismiss := context.WithCancel(ctx)
+			if dismissals = append(dismissals, dismiss); len(dismissals) > m.Size+strangers {
+				dismissals[0]()
+				dismissals = dismissals[1:]
+			}
+			go m.receive(ctx, unproven, conn, visits)
 		}
 	}()
-	conns, seen = map[int]net.Conn{}, map[int]bool{}
-	for len(conns) < j.Size-1 {
+	conns, seen = map[int]*session{}, map[int]bool{}
+	for len(conns) < m.Size-1 {
 		select {
 		case <-ctx.Done():
 			return conns, seen
@@ -122,48 +153,32 @@ func (j *Job) admit(ctx context.Context, listener net.Listener) (conns map[int]n
 	return conns, seen
 }
 
-// receive reports on one connection, unless it is a stranger's.
-func (j *Job) receive(ctx context.Context, conn net.Conn, visits chan<- visit) {
+// receive reports on one connection, if its peer proves to be a rank before unproven ends.
+func (m meeting) receive(ctx, unproven context.Context, conn net.Conn, visits chan<- visit) {
 	defer conn.Close()
+	spare := context.AfterFunc(unproven, func() { _ = conn.Close() })
+	s, rank, err := m.welcome(conn, m.Size)
+	if !spare() || err != nil {
+		return
+	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	body, err := j.read(conn, 4)
-	if err != nil {
-		return
-	}
-	rank := int(binary.BigEndian.Uint32(body))
-	if rank < 1 || rank >= j.Size {
-		return
-	}
 	report := func(left bool) {
 		select {
-		case visits <- visit{rank, conn, left}:
+		case visits <- visit{rank, s, left}:
 		case <-ctx.Done():
 		}
 	}
 	report(false)
-	_, _ = conn.Read(body) // it says no more, so this returns when it leaves
+	_, _ = read(conn, 1) // it says no more, so this returns when it leaves
 	report(true)
 }
 
-// read returns the n bytes that follow the job's greeting.
-func (j *Job) read(conn net.Conn, n int) ([]byte, error) {
-	message := make([]byte, sha256.Size+n)
-	if _, err := io.ReadFull(conn, message); err != nil {
-		return nil, err
-	}
-	body, ok := bytes.CutPrefix(message, j.greeting())
-	if !ok {
-		return nil, errors.New("it is not of this job")
-	}
-	return body, nil
-}
-
 // fetch keeps asking for the id, since rank 0 may start last, and another job may hold its port until then.
-func (j *Job) fetch(ctx context.Context, address string, id []byte) (cause error) {
+func (m meeting) fetch(ctx context.Context, address string, id []byte) (cause error) {
 	for {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 		if err == nil {
-			if cause = j.ask(ctx, conn, id); cause == nil {
+			if cause = m.ask(ctx, conn, id); cause == nil {
 				return nil
 			}
 		} else if cause == nil {
@@ -177,17 +192,18 @@ func (j *Job) fetch(ctx context.Context, address string, id []byte) (cause error
 	}
 }
 
-func (j *Job) ask(ctx context.Context, conn net.Conn, id []byte) error {
+func (m meeting) ask(ctx context.Context, conn net.Conn, id []byte) error {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	var body []byte
-	_, err := conn.Write(binary.BigEndian.AppendUint32(j.greeting(), uint32(j.Rank)))
-	if err == nil {
-		body, err = j.read(conn, len(id))
+	impatience := time.AfterFunc(greetingTime, func() { _ = conn.Close() })
+	s, err := m.greet(conn, m.Rank)
+	if impatience.Stop(); err != nil {
+		return fmt.Errorf("what listens there is not this job's rank 0, or has another %s: %w", secretVariable, err)
 	}
+	given, err := s.receive(len(id))
 	if err != nil {
-		return fmt.Errorf("another rank is missing, or what listens there is not this job's rank 0: %w", err)
+		return fmt.Errorf("another rank is missing: %w", err)
 	}
-	copy(id, body)
+	copy(id, given)
 	return nil
 }

@@ -1,7 +1,6 @@
 package launcher
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net"
 	"strings"
@@ -25,16 +24,24 @@ func listen(t *testing.T) net.Listener {
 type place struct {
 	*testing.T
 	address string
+	more    string // variables
 }
 
 func newPlace(t *testing.T) place {
 	listener := listen(t)
 	defer listener.Close()
-	return place{t, listener.Addr().String()}
+	t.Setenv("TMPDIR", t.TempDir())
+	t.Setenv("XDG_CACHE_HOME", t.TempDir())
+	return place{T: t, address: listener.Addr().String()}
+}
+
+func (p place) with(variables string) place {
+	p.more += " " + variables
+	return p
 }
 
 func (p place) job(name string, rank, size int) *Job {
-	j, err := Find(environment(fmt.Sprintf("TORCHELASTIC_RUN_ID=%s RANK=%d WORLD_SIZE=%d LOCAL_RANK=0 FUSEGRAPH_RENDEZVOUS=%s", name, rank, size, p.address)))
+	j, err := Find(environment(fmt.Sprintf("TORCHELASTIC_RUN_ID=%s RANK=%d WORLD_SIZE=%d LOCAL_RANK=0 FUSEGRAPH_RENDEZVOUS=%s", name, rank, size, p.address) + p.more))
 	if err != nil {
 		p.Fatal(err)
 	}
@@ -75,8 +82,17 @@ func (p place) send(message []byte) net.Conn {
 	return nil
 }
 
-func (p place) hello(rank uint32) []byte {
-	return binary.BigEndian.AppendUint32(p.job("a", 0, 3).greeting(), rank)
+// hello greets rank 0 as a rank of job "a" of 3, and then does nothing.
+func (p place) hello(rank int) net.Conn {
+	j, conn := p.job("a", 0, 3), p.send(nil)
+	secret, err := j.secret(loopback)
+	if err != nil {
+		p.Fatal(err)
+	}
+	if _, err := (credentials{secret, j.identity()}).greet(conn, rank); (err == nil) != (rank == 1 || rank == 2) {
+		p.Errorf("as rank %d, got %v", rank, err)
+	}
+	return conn
 }
 
 func TestRanksMayStartInAnyOrderAndMeetAgain(t *testing.T) {
@@ -98,14 +114,14 @@ func TestStrayAndStalePeersAreIgnored(t *testing.T) {
 	root := p.start("a", 0, 3, long)
 	p.send(nil)
 	p.send([]byte(strings.Repeat("GET / HTTP/1.1\r\n", 9)))
-	p.send(p.hello(3))
-	p.send(p.hello(0))
-	if err := p.send(p.hello(2)).Close(); err != nil { // it died
+	p.hello(3)
+	p.hello(0)
+	if err := p.hello(2).Close(); err != nil { // it died
 		t.Fatal(err)
 	}
 	p.start("b", 1, 3, short)("not this job's rank 0")
 	p.start("a", 1, 2, short)("not this job's rank 0")
-	p.send(p.hello(1)) // it hangs, and is started again
+	p.hello(1) // it hangs, and is started again
 	time.Sleep(short)
 	first := p.start("a", 1, 3, long)
 	time.Sleep(short)
@@ -129,7 +145,8 @@ func TestMissingRankIsAnErrorOnAll(t *testing.T) {
 }
 
 func TestPortThatAnotherProgramHolds(t *testing.T) {
-	p := place{t, listen(t).Addr().String()}
+	p := newPlace(t)
+	p.address = listen(t).Addr().String()
 	p.start("a", 0, 2, long)("FUSEGRAPH_RENDEZVOUS")
 	p.start("a", 1, 2, short)("not this job's rank 0")
 }

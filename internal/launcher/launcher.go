@@ -18,9 +18,29 @@ type Job struct {
 
 	// name tells the job from others that might use its address. It may be empty.
 	name     string
-	oneHost  bool // all ranks are known to be on this one
+	hosts    hosts
 	hostList string
 	getenv   func(string) string
+}
+
+// hosts is how many the launcher says that the job has.
+type hosts int
+
+const (
+	unknown hosts = iota
+	one
+	several
+)
+
+// hostsOf compares a variable with its value on one host.
+func hostsOf(value, onOne string) hosts {
+	switch value {
+	case "":
+		return unknown
+	case onOne:
+		return one
+	}
+	return several
 }
 
 // convention is the names of one launcher's variables.
@@ -34,18 +54,18 @@ type convention struct {
 var conventions = []convention{
 	{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", []string{"TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
 	{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", []string{"PMIX_NAMESPACE"}},
-	{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", nil},
+	{mpich, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", nil},
 	{slurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 }
 
-const slurm = "Slurm"
+const mpich, slurm = "MPICH", "Slurm"
 
 // applies reports whether the launcher started the process.
 func (c convention) applies(getenv func(string) string) bool {
 	switch c.launcher {
 	case slurm: // a batch script has no step, and one task is a shell or a plain program
 		return getenv(c.size) != "" && getenv(c.size) != "1"
-	case "MPICH": // srun --mpi=pmi2 sets the rank and size too
+	case mpich: // srun --mpi=pmi2 sets the rank and size too
 		return getenv(c.size) != "" && (getenv(c.localRank) != "" || getenv("SLURM_STEP_NUM_TASKS") == "")
 	}
 	return getenv(c.size) != ""
@@ -77,14 +97,22 @@ func (c convention) read(getenv func(string) string) (*Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	j.oneHost = getenv(c.localSize) == getenv(c.size)
+	j.hosts = hostsOf(getenv(c.localSize), getenv(c.size))
 	if c.launcher == slurm {
-		j.oneHost, j.hostList = getenv("SLURM_STEP_NUM_NODES") == "1", getenv("SLURM_STEP_NODELIST")
+		j.hosts, j.hostList = hostsOf(getenv("SLURM_STEP_NUM_NODES"), "1"), getenv("SLURM_STEP_NODELIST")
 	}
 	for _, name := range c.name {
 		j.name += getenv(name) + "\n"
 	}
 	return j, nil
+}
+
+// identity tells the job from others of its user, which may have its secret and its address.
+func (j *Job) identity() string {
+	if j.Launcher == mpich && j.hosts == one { // it gives a job no name
+		return fmt.Sprint(starter("PMI_RANK"), "\n", j.Size)
+	}
+	return fmt.Sprint(j.name, j.Size)
 }
 
 // addressVariable names the host and port on which rank 0 listens, whatever the launcher.
@@ -101,7 +129,7 @@ func (j *Job) address() (host string, port int, err error) {
 		}
 		return "", 0, fmt.Errorf("%s is %q; want rank 0's host and a free port, as in node1:29600", addressVariable, given)
 	}
-	if host = cmp.Or(j.getenv("MASTER_ADDR"), firstHost(j.hostList)); j.oneHost {
+	if host = cmp.Or(j.getenv("MASTER_ADDR"), firstHost(j.hostList)); j.hosts == one {
 		host = loopback
 	}
 	// Ports from 20000 to 29999 lie below those that Linux gives to outgoing connections.
