@@ -24,6 +24,7 @@ type Machine struct {
 	current  *program // the one that ran last, or would run first
 	started  bool     // the ranks of its mesh have compared their inputs
 
+	fedBack []feedback // those that the program was seen to make
 	inputs  map[*G.Node]*residentInput
 	results map[resultKey]*resident.Result
 	// fetched holds the guarded inputs of the run under way. Reading a view or a device pointer costs a copy.

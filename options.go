@@ -26,7 +26,8 @@ const (
 	TF32
 	// BF16 stores and multiplies in bfloat16.
 	BF16
-	// FP16 stores and multiplies in IEEE half precision, whose range ends at 65504.
+	// FP16 stores and multiplies in IEEE half precision, whose range ends at 65504. The loss
+	// is scaled as needed, and a run whose forward values overflow fails.
 	FP16
 	// FP8 stores as BF16 does, and gives products and attention 8-bit operands where that is
 	// faster on an H100: E4M3, or E5M2 for gradients. The report lists each choice.
@@ -134,6 +135,7 @@ func WithPrecision(p Precision) Option {
 		if p < Native || p > FP8 {
 			return fmt.Errorf("want Native, TF32, BF16, FP16 or FP8, got %v", p)
 		}
+		c.FitRange = true
 		c.precision, c.TF32, c.Storage = p, p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16, FP8: graph.BF16}[p]
 		return nil
 	}}

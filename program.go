@@ -21,7 +21,8 @@ import (
 type planKey struct {
 	state frontend.State
 	// adding lists the resident gradients that hold a sum which the run must add to.
-	adding string
+	adding  string
+	fedBack int // how many of the machine's it knows
 }
 
 // program is one plan of a machine's graph, wired to the graph's nodes.
@@ -36,9 +37,10 @@ type program struct {
 	held    []*residentInput
 	results []*resident.Result
 
-	updates  map[int]int // from an output to the resident input that it replaces in place
-	verdicts []verdict   // one for each guard
-	buffers  [][]byte    // the host outputs of the run under way
+	updates     map[int]int // from an output to the resident input that it replaces in place
+	mayFeedBack []feedback
+	verdicts    []verdict // one for each guard
+	buffers     [][]byte  // the host outputs of the run under way
 }
 
 // verdict is what a guard last said of a resident input, which is not read again until it changes.
@@ -50,7 +52,8 @@ type verdict struct {
 
 // choose returns the plan for the graph's present state and inputs.
 func (m *Machine) choose() (*program, error) {
-	key := planKey{state: m.source.State()}
+	m.noteFeedback()
+	key := planKey{state: m.source.State(), fedBack: len(m.fedBack)}
 	var adding []*resident.Result
 	for i, r := range m.current.results {
 		if r == nil || !m.current.Outputs[i].Accumulates {
@@ -87,6 +90,8 @@ func (p *program) misfit(key planKey) string {
 	switch {
 	case key.state != p.key.state:
 		return "an op's training mode or a slice's bounds changed"
+	case key.fedBack != p.key.fedBack:
+		return "a result was fed back to an input, so both keep float32"
 	case key.adding != p.key.adding || failed < 0:
 		return "the resident gradients that hold a sum changed"
 	}
@@ -114,7 +119,10 @@ func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, err
 	if err := p.markForeign(sig.Inputs, sig.Outputs); err != nil {
 		return nil, err
 	}
-	p.findUpdates(&sig)
+	if m.config.Storage != 0 {
+		p.markCarried(&sig, m.fedBack)
+	}
+	p.findUpdates(&sig, m.config.precision == FP16)
 	m.config.markSharded(p, &sig)
 	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
 		data, err := p.data(i)
@@ -186,7 +194,7 @@ func (p *program) run(execute func(*program) error) error {
 			err = errors.Join(err, out.Withhold())
 			fallthrough
 		default:
-			r.SetFilled(true)
+			r.Commit(p.Fallible)
 		}
 	}
 	return err
@@ -195,7 +203,11 @@ func (p *program) run(execute func(*program) error) error {
 func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {
 	switch i := role.Index; {
 	case role.Output && b.Resident:
-		if arg.Memory, err = p.results[i].On(p.Device(role), b.DType); err != nil {
+		on := p.results[i].On
+		if p.Fallible && !role.Prior {
+			on = p.results[i].Next
+		}
+		if arg.Memory, err = on(p.Device(role), b.DType); err != nil {
 			err = fmt.Errorf("node %q: %w", p.Outputs[i].Name, err)
 		}
 	case role.Output:

@@ -4,14 +4,17 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
 // findUpdates lets the ops that overwrite an input, such as a KV cache, do so in
-// its resident memory. One that is also read out goes through the host.
-func (p *program) findUpdates(sig *engine.Signature) {
+// its resident memory. One that is also read out goes through the host, as
+// do all where a run may be repeated to find its loss scale.
+func (p *program) findUpdates(sig *engine.Signature, scalesLoss bool) {
+	repeats := scalesLoss && slices.ContainsFunc(p.Program.Graph.Nodes, func(n *graph.Node) bool { return n.Op == graph.Grad || n.Op == graph.Seed })
 	p.updates = map[int]int{}
 	for i, out := range p.Outputs {
 		if out.Kind != frontend.UpdateOutput {
@@ -19,7 +22,7 @@ func (p *program) findUpdates(sig *engine.Signature) {
 		}
 		input := slices.IndexFunc(p.Inputs, func(in *frontend.Input) bool { return in.Node == out.Node })
 		read := slices.ContainsFunc(p.Outputs, func(o *frontend.Output) bool { return o != out && o.Node == out.Node })
-		if sig.Inputs[input].Resident && !read {
+		if sig.Inputs[input].Resident && !read && !repeats {
 			p.updates[i], sig.Outputs[i] = input, sig.Inputs[input]
 		}
 	}

@@ -113,10 +113,10 @@ func (im *importer) gradient(n *G.Node) *graph.Value {
 	var total *graph.Value
 	switch {
 	case !im.back.derived(n):
-		total = im.fit(n, im.value(n.Deriv()))
+		total = im.Op(graph.Seed, im.fit(n, im.value(n.Deriv())))
 	default:
 		if s.seed != nil {
-			total = im.seed(n)
+			total = im.Op(graph.Seed, im.seed(n))
 		}
 		for _, u := range s.uses {
 			term := im.share(u)

@@ -44,6 +44,14 @@ type Output struct {
 	shared  *shared
 }
 
+// Replaces reports whether the next run reads the output as that input.
+func (o *Output) Replaces(in *Input) bool {
+	if in.Node == nil {
+		return o.state == in.state
+	}
+	return o.Kind == StateOutput && o.holder == in.Node || o.Kind == UpdateOutput && o.Node == in.Node
+}
+
 // Alloc returns memory for one run's result.
 func (o *Output) Alloc() []byte { return mem.Alloc(o.Type.Len() * o.Type.DType.Size()) }
 

@@ -43,6 +43,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
 		converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
 	}
+	c.keepExact()
 	inputs, outputs := make([]*plan.Buffer, len(g.Inputs)), make([]*plan.Buffer, len(g.Outputs))
 	for i, v := range g.Inputs {
 		inputs[i] = c.parameter(v, plan.Input, i, opts.Inputs[i])

@@ -40,6 +40,7 @@ func newJob(flags *flag.FlagSet, c console, device string) *job {
 	flags.Func("precision", "a `name`: native (default), tf32, bf16, fp16 or fp8", func(name string) error {
 		name = strings.ToLower(name)
 		storage, ok := map[string]graph.DType{"native": 0, "tf32": 0, "bf16": graph.BF16, "fp16": graph.F16, "fp8": graph.BF16}[name]
+		j.FitRange = true
 		if j.Storage, j.TF32 = storage, name == "tf32"; !ok {
 			return usageError("want native, tf32, bf16, fp16 or fp8")
 		}

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"maps"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend"
@@ -32,6 +33,7 @@ type Settings struct {
 	World              *ranks.World // what runs the mesh, if anything is to
 	Storage            graph.DType
 	TF32               bool
+	FitRange           bool               // with F16: scale the loss, and fail a run that overflows
 	FP8                *precision.Options // nil unless products are to run in FP8
 	Promote            int                // as in plan.Product, but 0 is the default and NoPromotion is none
 	Deterministic      bool
@@ -53,6 +55,8 @@ type Signature struct {
 	Like map[int]int
 	// Version changes whenever a Steady input, as it was last bound, may have. Nil means that none does.
 	Version func(input int) uint64
+
+	outputSpecs map[int]mesh.Spec
 }
 
 // Compiled is a graph's plan, for the input values that its guards accept.
@@ -63,13 +67,17 @@ type Compiled struct {
 	Plan     *plan.Plan
 	Sharding *shard.Result // nil without a mesh
 	Choices  []string      // what runs in FP8, and why the rest does not
+	// Fallible is set if a run may fail, or be repeated, after it has written outputs.
+	// An output that is added to then reads the old sum from a Prior parameter.
+	Fallible bool
 
 	settings        *Settings
 	inputs, outputs int
 	add             []int
 	watched         []*graph.Node
-	flags           []byte
-	program         *ranks.Program // nil without a mesh
+	own             map[Role][]byte // the host parameters that are not the caller's
+	fitted          *fitted         // nil unless the range of FP16 is watched
+	program         *ranks.Program  // nil without a mesh
 	executable      backend.Executable
 	params          []*plan.Buffer // what args are for
 	args            []backend.Arg
@@ -83,26 +91,46 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 			err = fmt.Errorf("a fault in the compiler, which WithoutRule may avoid: %v\n%s", r, debug.Stack())
 		}
 	}()
-	c := &Compiled{Source: g, settings: s, add: sig.Add, kept: kept{version: sig.Version}}
+	c := &Compiled{Source: g, settings: s, add: sig.Add, own: map[Role][]byte{}, kept: kept{version: sig.Version}}
+	if g, err = s.markSeeds(g); err != nil {
+		return nil, err
+	}
 	if err := c.optimize(g, passes.Options{Without: s.Without, Value: value}, sig.Inputs); err != nil {
 		return nil, err
 	}
-	c.inputs, c.outputs = len(c.Graph.Inputs), len(c.Graph.Outputs)
+	c.outputs = len(c.Graph.Outputs)
 	sig = c.kept.declare(sig, c.Graph)
 	if g, err = c.watch(c.Graph); err != nil {
 		return nil, err
 	}
+	if s.fitsRange() {
+		if g, sig, err = c.scale(g, sig); err != nil {
+			return nil, err
+		}
+	}
+	c.Fallible = len(c.own) > 0 || slices.ContainsFunc(g.Nodes, mayFail)
+	if err := c.plan(g, sig); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func mayFail(n *graph.Node) bool {
+	return n.Op == graph.Gather || n.Op == graph.Scatter || n.Op == graph.Overwrite || n.Op == graph.Host
+}
+
+func (c *Compiled) plan(g *graph.Graph, sig Signature) (err error) {
 	start := time.Now()
-	if s.Mesh == nil {
+	if c.inputs = len(g.Inputs); c.settings.Mesh == nil {
 		c.Plan, err = c.lower(g, sig)
 	} else {
 		err = c.partition(g, sig)
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
 	slog.Debug("fusegraph: planned", "steps", len(c.Plan.Steps), "arena_bytes", c.Plan.ArenaBytes, "guards", len(c.Guards), "took", time.Since(start))
-	return c, nil
+	return nil
 }
 
 // lower plans one device's graph.
@@ -116,7 +144,10 @@ func (c *Compiled) lower(g *graph.Graph, sig Signature) (*plan.Plan, error) {
 	opts.Inputs, opts.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
 	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
-		opts.Inputs[c.inputs+i], opts.InPlace[output] = sig.Outputs[output], c.inputs+i
+		opts.Outputs[output].Exact = true
+		if opts.Inputs[c.inputs+i] = opts.Outputs[output]; !c.Fallible {
+			opts.InPlace[output] = c.inputs + i
+		}
 	}
 	return lower.Lower(g, opts)
 }
@@ -146,6 +177,7 @@ func (c *Compiled) accumulate(g *graph.Graph) (*graph.Graph, error) {
 type Role struct {
 	Output bool
 	Index  int
+	Prior  bool // it is what the output held before the run
 }
 
 // Load readies the plan on the device, once.
@@ -179,51 +211,64 @@ type Binder func(Role, *plan.Buffer) (backend.Arg, error)
 
 // Run executes the plan.
 func (c *Compiled) Run(bind Binder, random philox.State) error {
-	return c.call(bind, func() error { return c.executable.Run(c.args, random) })
+	return c.call(bind, random, func() error { return c.executable.Run(c.args, random) })
 }
 
 // Profile is Run, and times each step.
 func (c *Compiled) Profile(bind Binder, random philox.State) (laps []backend.Lap, err error) {
-	err = c.call(bind, func() (err error) {
+	err = c.call(bind, random, func() (err error) {
 		laps, err = c.executable.Profile(c.args, random)
 		return err
 	})
 	return laps, err
 }
 
-func (c *Compiled) call(bind Binder, execute func() error) error {
+func (c *Compiled) call(bind Binder, random philox.State, execute func() error) error {
 	if err := c.Load(); err != nil {
 		return err
 	}
 	defer clear(c.args) // hold on to nothing of the caller's
+	var err error
 	for i, b := range c.params {
-		role := Role{b.Home == plan.Output, b.Index}
-		if b.Home == plan.InOut && b.Index >= c.inputs {
-			role = Role{true, c.add[b.Index-c.inputs]}
-		}
-		var err error
-		if role == (Role{true, c.outputs}) {
-			c.args[i].Host = c.flags
-		} else if memory := c.kept.memory[b.Index]; memory != nil && b.Home != plan.Output {
+		role := Role{Output: b.Home == plan.Output, Index: b.Index}
+		if memory := c.kept.memory[b.Index]; memory != nil && !role.Output {
 			c.args[i].Memory = memory
-		} else if c.args[i], err = bind(role, b); err != nil {
+			continue
+		}
+		if !role.Output && b.Index >= c.inputs {
+			role = Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Home == plan.Input}
+		}
+		if c.args[i], err = c.argument(bind, role, b); err != nil {
 			return err
 		}
 	}
 	if err := c.kept.prepare(bind); err != nil {
 		return err
 	}
-	if err := execute(); err != nil {
+	if c.fitted == nil {
+		err = execute()
+	} else {
+		err = c.fit(bind, random, execute)
+	}
+	if err != nil {
 		return err
 	}
 	return c.checkFlags()
 }
 
+func (c *Compiled) argument(bind Binder, r Role, b *plan.Buffer) (backend.Arg, error) {
+	if data, ok := c.own[r]; ok {
+		return backend.Arg{Host: data}, nil
+	}
+	return bind(r, b)
+}
+
 // Close frees what Load made.
 func (c *Compiled) Close() error {
+	err := errors.Join(c.fitted.close(), c.kept.close())
 	if c.executable == nil {
-		return c.kept.close()
+		return err
 	}
 	defer func() { c.executable = nil }()
-	return errors.Join(c.executable.Close(), c.kept.close())
+	return errors.Join(err, c.executable.Close())
 }

@@ -16,6 +16,7 @@ import (
 func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 	s := c.settings
 	opts := shard.Options{Mesh: s.Mesh, Inputs: sig.Specs, Outputs: map[int]mesh.Spec{}, Like: map[int]int{}}
+	maps.Copy(opts.Outputs, sig.outputSpecs)
 	maps.Copy(opts.Like, sig.Like)
 	maps.Copy(opts.Like, sig.Update)
 	sig.Inputs, sig.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
@@ -38,7 +39,11 @@ func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 		if err != nil {
 			return err
 		}
-		p, err := c.lower(part.Graph, sig)
+		own, err := c.agree(part)
+		if err != nil {
+			return err
+		}
+		p, err := c.lower(own, sig)
 		if err != nil {
 			return err
 		}

@@ -28,7 +28,7 @@ func (c *Compiled) watch(g *graph.Graph) (*graph.Graph, error) {
 	for _, n := range c.watched {
 		wider.Outputs = append(wider.Outputs, n.Out[0])
 	}
-	c.flags = mem.Alloc(len(c.watched) * graph.F32.Size())
+	c.own[Role{Output: true, Index: c.outputs}] = mem.Alloc(len(c.watched) * graph.F32.Size())
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
 		results := b.Inline(&wider, b.InputsLike(g), nil)
 		return append(results[:c.outputs:c.outputs], c.settings.flags(b, results[c.outputs:]))
@@ -55,7 +55,7 @@ func watchable(g *graph.Graph) []*graph.Node {
 		for _, v := range operands {
 			seen[v] = true
 		}
-		moves := n.Op.Class() == graph.View || n.Op == graph.Pad || n.Op == graph.Concat
+		moves := n.Op.Class() == graph.View || n.Op == graph.Pad || n.Op == graph.Concat || n.Op == graph.Seed
 		if len(n.In) > 0 && !moves && n.Out[0].DType.IsFloat() {
 			nodes = append(nodes, n)
 		}
@@ -82,7 +82,10 @@ func (s *Settings) flags(b *graph.Builder, values []*graph.Value) *graph.Value {
 }
 
 func (c *Compiled) checkFlags() error {
-	for i, found := range mem.As[float32](c.flags) {
+	if len(c.watched) == 0 {
+		return nil
+	}
+	for i, found := range mem.As[float32](c.own[Role{Output: true, Index: c.outputs}]) {
 		if n := c.watched[i]; found != 0 {
 			return fmt.Errorf("%s in the result of %s, from node %q", [...]string{foundInf: "Inf", foundNaN: "NaN"}[int(found)], n.Op, n.Names)
 		}

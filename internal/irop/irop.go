@@ -136,6 +136,9 @@ func (op *Op) prepare(in G.Nodes) error {
 func (op *Op) graph(body Body, training bool) (*graph.Graph, error) {
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
 		in := inputs(b, op.in)
+		if last := len(in) - 1; op.forward >= 0 {
+			in[last] = b.Op(graph.Seed, in[last])
+		}
 		out := []*graph.Value{body(b, in, Env{training, op.Ordinal})}
 		if op.Update != nil {
 			out = append(out, op.Update(b, in)...)

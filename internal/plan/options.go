@@ -25,4 +25,6 @@ type Param struct {
 	// Steady marks a resident input that often stays the same from run to run, so that
 	// it is worth quantizing in one of the plan's Preparations.
 	Steady bool
+	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of products.
+	Exact bool
 }

@@ -17,6 +17,8 @@ type Result struct {
 	typ  graph.Type
 	node *G.Node // the input that it is the gradient of, if any
 	copy Copy
+	// spare takes the results of a run that may fail, while copy holds a value.
+	spare Copy
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
 	filled bool
@@ -80,6 +82,33 @@ func (r *Result) Filled() (bool, error) {
 func (r *Result) On(device backend.Device, d graph.DType) (backend.Memory, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	return r.on(device, d)
+}
+
+// Next is On for a run that may fail. The value stays as it is until Commit.
+func (r *Result) Next(device backend.Device, d graph.DType) (_ backend.Memory, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if memory, err := r.on(device, d); err != nil || !r.filled {
+		return memory, err
+	}
+	if r.spare.Memory == nil {
+		r.spare, err = newCopy(device, d, r.typ.Len())
+	}
+	return r.spare.Memory, err
+}
+
+// Commit records that a run has written the value, and whether it did so where Next said.
+func (r *Result) Commit(staged bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if staged && r.filled {
+		r.copy, r.spare = r.spare, r.copy
+	}
+	r.filled, r.lent = true, false
+}
+
+func (r *Result) on(device backend.Device, d graph.DType) (backend.Memory, error) {
 	if r.copy.Device == device && r.copy.DType == d {
 		return r.copy.Memory, nil
 	}
@@ -141,11 +170,14 @@ func (r *Result) Download(deliver func([]byte) error) error {
 }
 
 func (r *Result) free() error {
-	if r.copy.Memory == nil {
-		return nil
+	var err error
+	for _, c := range [...]Copy{r.copy, r.spare} {
+		if c.Memory != nil {
+			err = errors.Join(err, c.Memory.Free())
+		}
 	}
-	defer func() { r.copy = Copy{} }()
-	return r.copy.Memory.Free()
+	r.copy, r.spare = Copy{}, Copy{}
+	return err
 }
 
 // Release frees the memory once its last holder has called it.

@@ -1,0 +1,60 @@
+package fusegraph
+
+import (
+	"bytes"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/gvalue"
+)
+
+// feedback is an input, and a result of its type that the program may hand to it between runs.
+type feedback struct{ input, output *G.Node }
+
+// markCarried keeps in float32 the state that one run leaves for the next, since its rounding errors would add up.
+func (p *program) markCarried(sig *engine.Signature, fedBack []feedback) {
+	for o, out := range p.Outputs {
+		if out.Accumulates && sig.Outputs[o].Resident {
+			sig.Outputs[o].DType = out.Type.DType
+		}
+		if out.Kind == frontend.GradientOutput || out.Kind == frontend.UpdateOutput && isCache(p.Program.Graph.Outputs[o]) {
+			continue
+		}
+		for i, in := range p.Inputs {
+			switch pair := (feedback{in.Node, out.Node}); {
+			case out.Replaces(in) || slices.Contains(fedBack, pair):
+				sig.Inputs[i].Exact, sig.Outputs[o].Exact = true, true
+			case out.Kind == frontend.ValueOutput && in.Node != nil && out.Node.Op() != nil &&
+				in.Type.DType == graph.F32 && out.Type.DType == graph.F32 && in.Type.Len() == out.Type.Len() && in.Type.Len() > 1:
+				p.mayFeedBack = append(p.mayFeedBack, pair)
+			}
+		}
+	}
+}
+
+// isCache reports whether an update stores rows that it never computes with again.
+func isCache(v *graph.Value) bool {
+	for len(v.Node.In) == 1 {
+		v = v.Node.In[0]
+	}
+	return v.Node.Op == graph.Overwrite
+}
+
+// noteFeedback looks for inputs that now hold what the last run gave.
+func (m *Machine) noteFeedback() {
+	for _, pair := range m.current.mayFeedBack {
+		given, result := pair.input.Value(), pair.output.Value()
+		if given == nil || result == nil || slices.Contains(m.fedBack, pair) {
+			continue
+		}
+		a, _ := gvalue.Bytes(given)
+		b, _ := gvalue.Bytes(result)
+		if a != nil && bytes.Equal(a, b) {
+			m.fedBack = append(m.fedBack, pair)
+		}
+	}
+}

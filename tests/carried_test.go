@@ -1,0 +1,72 @@
+package tests
+
+import (
+	"math"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+)
+
+func eachNarrowPrecision(t *testing.T, f func(t *testing.T, n *net, open func(resident G.Nodes, more ...fusegraph.Option) *fusegraph.Machine)) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		for _, p := range []fusegraph.Precision{fusegraph.BF16, fusegraph.FP16, fusegraph.FP8} {
+			t.Run(p.String(), func(t *testing.T) {
+				n := newNet(tensor.Float32)
+				f(t, n, func(resident G.Nodes, more ...fusegraph.Option) *fusegraph.Machine {
+					return machine(t, n.ExprGraph, append(append(placed(resident...), more...), fusegraph.WithPrecision(p))...)
+				})
+			})
+		}
+	})
+}
+
+func TestSumsOfGradientsKeepFloat32(t *testing.T) {
+	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
+		w := n.input(list{0.1}, 8, 8)
+		differentiate(t, must(G.Sum(must(G.Mul(n.input(list{0.125}, 8, 8), w)))), w)
+		m := open(G.Nodes{w}, fusegraph.BindDualValues())
+		for range 2101 {
+			check(t, m.RunAll())
+		}
+		check(t, m.Download())
+		wantAll(t, "the sum", gradient(t, w), 2101, 0)
+		check(t, m.Close())
+		wantAll(t, "the weight", floats(t, w.Value()), float64(float32(0.1)), 0)
+	})
+}
+
+// The new value is also an operand of a product and a resident result, either of which would round it.
+func TestSetTargetsKeepFloat32(t *testing.T) {
+	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
+		a, count := n.input(list{1}, 8, 8), n.input(list{4096}, 8)
+		decayed := must(G.Mul(a, n.constant(0.999)))
+		must(G.Mul(decayed, a))
+		G.Set(a, must(G.Add(decayed, n.input(list{0}, 8, 8))))
+		next := must(G.Add(count, n.constant(1)))
+		G.Set(count, next)
+		m := open(G.Nodes{a, count, next})
+		for range 500 {
+			check(t, m.RunAll())
+		}
+		check(t, m.Close())
+		wantAll(t, "the average", floats(t, a.Value()), math.Pow(0.999, 500), 1e-4)
+		wantAll(t, "the count", floats(t, count.Value()), 4596, 0)
+	})
+}
+
+func TestAResultThatIsFedBackKeepsFloat32(t *testing.T) {
+	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
+		a := n.input(list{1}, 8)
+		next := must(G.Mul(a, n.constant(0.9998)))
+		m := open(G.Nodes{a, next})
+		for range 500 {
+			check(t, m.RunAll())
+			check(t, m.Download())
+			check(t, G.Let(a, n.value(floats(t, next.Value()), 8)))
+		}
+		wantAll(t, "the state", floats(t, a.Value()), math.Pow(0.9998, 500), 3e-4) // only the first run has rounded
+	})
+}
