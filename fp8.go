@@ -17,15 +17,15 @@ import (
 type Scaling int
 
 const (
-	// CurrentScaling scales each tensor by its own largest magnitude. Nothing
-	// saturates, and a result does not depend on earlier runs.
-	CurrentScaling = Scaling(precision.Current)
-	// DelayedScaling scales each tensor by its largest magnitude in the last 1024
-	// runs, and by 1 in the first. That saves a pass over it, but what has grown saturates.
-	DelayedScaling = Scaling(precision.Delayed)
+	// CurrentScaling scales each row of an activation, and each gradient, by its own largest
+	// finite magnitude. Nothing saturates, and a result does not depend on earlier runs.
+	CurrentScaling Scaling = iota
+	// DelayedScaling gives the results of CurrentScaling: a row's scale is found in the pass that
+	// casts it, and one from earlier runs would saturate what has grown. Package nn keeps a history of maxima.
+	DelayedScaling
 	// MXFP8 scales each 32 terms of a sum by a power of two. The H100 has no
 	// instruction for it, so there only products that are bound by memory take it, short of [ForceFP8].
-	MXFP8 = Scaling(precision.Blocks)
+	MXFP8
 )
 
 func (s Scaling) String() string {
@@ -57,7 +57,7 @@ func WithScaling(s Scaling) Option {
 		if s < CurrentScaling || s > MXFP8 {
 			return fmt.Errorf("want CurrentScaling, DelayedScaling or MXFP8, got %v", s)
 		}
-		c.fp8.Scaling = precision.Scaling(s)
+		c.fp8.Blocks = s == MXFP8
 		return nil
 	}}.needsFP8()
 }

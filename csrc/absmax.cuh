@@ -26,7 +26,7 @@ template <class Body> struct Peaks {
   FG_INLINE void add(const typename Body::Results& out) {
     if constexpr (Body::kPeaks > 0) {
 #pragma unroll
-      for (int k = 0; k < Body::kPeaks; ++k) peak[k] = op::max(peak[k], out.peak[k]);
+      for (int k = 0; k < Body::kPeaks; ++k) peak[k] = Body::higher(k, peak[k], out.peak[k]);
     }
   }
 

@@ -241,7 +241,7 @@ template <class P, class T> class Consumer {
     item = schedule.next(optional);
     key = item.first_tile(optional);
     sight.look(optional, {item.batch, item.head + schedule.head_of(index), item.query + schedule.query_of(index) + 16 * int(warp)});
-    softmax.restart();
+    softmax.restart(sight.rows);
   }
 
   // Warpgroups take turns to start their products, so that one's softmax falls

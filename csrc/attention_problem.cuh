@@ -26,6 +26,7 @@ template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
 // Descale turns the rows of an FP8 operand into real values. It is 1 if Present is not set.
 template <bool Present, class T, class At> struct Descale {
   using Stored = T;
+  static constexpr bool kVaries = Present && (At::kBatch || At::kHead || At::kRow);
   const T* base;
 
   FG_INLINE T load(int batch, int head, int row) const { return Present ? base[At::at(batch, head, row)] : cast<T>(1.0f); }

@@ -120,16 +120,28 @@ template <class P> class Softmax {
   // Folding the peak into the scale's multiply-add rounds peak·rate. Below this
   // size that costs less than the rounding of a 16-bit or TF32 weight.
   static constexpr Real kFoldLimit = 256;
+  static constexpr bool kRowRates = P::DescaleQ::kVaries || P::DescaleK::kVaries;
 
   const Optional<P>& optional;
-  Real scale;    // the step's own, whose sign is mostly known at compile time
-  Real descale;  // of Q and K together
-  Real rate;     // turns a score that adjust has left into an exponent
+  Real scale;       // the step's own, whose sign is mostly known at compile time
+  Real descale[2];  // of Q and K together
+  Real rate[2];     // turns a score that adjust has left into an exponent
   Real peak[2], total[2];  // total is this thread's share of the row's sum
   bool far;                // some peak in the warp is past kFoldLimit
 
   // unit is the positive factor that scores still lack after adjust.
-  FG_INLINE Real unit() const { return P::kBias || P::kScore || scale == 0 ? 1 : fabs(scale) * descale; }
+  FG_INLINE Real unit(int half) const { return P::kBias || P::kScore || scale == 0 ? 1 : fabs(scale) * descale[half]; }
+
+  // steeper is the greater of the exponents that a score of each row gives.
+  FG_INLINE Real steeper(Real upper, Real lower) const { return kRowRates ? fmax(upper * rate[0], lower * rate[1]) : fmax(upper, lower) * rate[0]; }
+
+  FG_INLINE void set_rate(int half, Real both) {
+    // A rate of 0 would make NaN of a hidden key, and one of Inf of a zero score.
+    descale[half] = !kBytes ? both : both < 0x1p-80f ? 0x1p-80f : both > 0x1p80f ? 0x1p80f : both;
+    rate[half] = kSame<Real, f32> ? unit(half) * kLog2E : unit(half);
+    // The shuffle keeps ptxas from computing the rate again for every score.
+    if constexpr ((kBytes || P::kScaleAtRunTime) && !P::kBias && !P::kScore) rate[half] = __shfl_sync(kAllLanes, rate[half], 0, kRowRates ? 4 : 32);
+  }
 
   // origin is the peak, or 0 for a row that has seen no key yet.
   FG_INLINE Real origin(int half) const { return peak[half] == -infinity<Real>() ? 0 : peak[half]; }
@@ -139,12 +151,12 @@ template <class P> class Softmax {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         const i64 row = row_number<P>(rows.batch, rows.head, min(rows.mine(half_of(i)), P::kQueries - 1));
-        scores[i] = optional.score(scores[i] * (scale * descale), row, key + first_column() + column_of(i)).value;
+        scores[i] = optional.score(scores[i] * (scale * descale[half_of(i)]), row, key + first_column() + column_of(i)).value;
         if constexpr (P::kBias) scores[i] += modifiers.bias[i];
       }
     } else if constexpr (P::kBias) {
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale * descale, modifiers.bias[i]);
+      for (int i = 0; i < N / 2; ++i) scores[i] = fma(scores[i], scale * descale[half_of(i)], modifiers.bias[i]);
     } else if (scale <= 0) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) scores[i] *= scale < 0 ? -1 : 0;
@@ -152,7 +164,7 @@ template <class P> class Softmax {
   }
 
   FG_INLINE bool any_passes(const Real (&best)[2]) const {
-    return __any_sync(kAllLanes, fmax(best[0] - peak[0], best[1] - peak[1]) * rate > kSlack);
+    return __any_sync(kAllLanes, steeper(best[0] - peak[0], best[1] - peak[1]) > kSlack);
   }
 
   // bound gives the greater of 0 and the scores' maximum. Positive floats order
@@ -198,18 +210,18 @@ template <class P> class Softmax {
     for (int half = 0; half < 2; ++half) {
       const Real before = peak[half];
       peak[half] = best[half];
-      shrink[half] = power((before - origin(half)) * rate);
+      shrink[half] = power((before - origin(half)) * rate[half]);
       total[half] *= shrink[half];
     }
     far = any_far();
     return true;
   }
 
-  FG_INLINE bool any_far() const { return __any_sync(kAllLanes, fmax(fabs(origin(0)), fabs(origin(1))) * rate > kFoldLimit); }
+  FG_INLINE bool any_far() const { return __any_sync(kAllLanes, steeper(fabs(origin(0)), fabs(origin(1))) > kFoldLimit); }
 
   // fold gives what to add to score·rate. It subtracts the peaks itself if they are far.
   template <int Count> FG_INLINE void fold(Real (&shift)[2], Real (&scores)[Count]) const {
-    shift[0] = -origin(0) * rate, shift[1] = -origin(1) * rate;
+    shift[0] = -origin(0) * rate[0], shift[1] = -origin(1) * rate[1];
     if (!kNarrow || far) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
@@ -225,14 +237,14 @@ template <class P> class Softmax {
     f32 best[2];
     bound(best, scores);
     // The bound will do unless it may be too high, or is far.
-    const bool careful = __any_sync(kAllLanes, far | (best[0] == 0 & peak[0] < 0) | (best[1] == 0 & peak[1] < 0) | fmax(best[0], best[1]) * rate > kFoldLimit);
+    const bool careful = __any_sync(kAllLanes, far | (best[0] == 0 & peak[0] < 0) | (best[1] == 0 & peak[1] < 0) | steeper(best[0], best[1]) > kFoldLimit);
     const auto move = [&] {
       spread(best);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) peak[half] = (best[half] - before[half]) * rate > kSlack ? best[half] : before[half];
+      for (int half = 0; half < 2; ++half) peak[half] = (best[half] - before[half]) * rate[half] > kSlack ? best[half] : before[half];
     };
     move();
-    shift[0] = fma(-peak[0], rate, f32(kLift)), shift[1] = fma(-peak[1], rate, f32(kLift));
+    shift[0] = fma(-peak[0], rate[0], f32(kLift)), shift[1] = fma(-peak[1], rate[1], f32(kLift));
     f32 fall[2] = {before[0] - peak[0], before[1] - peak[1]};
     if (careful) {
       peak[0] = before[0], peak[1] = before[1];
@@ -242,7 +254,7 @@ template <class P> class Softmax {
       fold(shift, scores);
       fall[0] = before[0] - origin(0), fall[1] = before[1] - origin(1);
     }
-    shrink[0] = power(fall[0] * rate), shrink[1] = power(fall[1] * rate);
+    shrink[0] = power(fall[0] * rate[0]), shrink[1] = power(fall[1] * rate[1]);
     return __any_sync(kAllLanes, fall[0] != 0 | fall[1] != 0);
   }
 
@@ -250,7 +262,7 @@ template <class P> class Softmax {
     Real sum[2];  // summing the tile apart keeps the rounding error from growing with each key
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      scores[i] = power(fma(scores[i], rate, shift[half_of(i)]));
+      scores[i] = power(fma(scores[i], rate[half_of(i)], shift[half_of(i)]));
       sum[half_of(i)] = i < 4 && i % 2 == 0 ? scores[i] : sum[half_of(i)] + scores[i];
       if (i + 1 == Early) {
         // Never taken. It ends the basic block here, without which ptxas moves
@@ -266,13 +278,19 @@ template <class P> class Softmax {
  public:
   Real shrink[2];  // see weigh
 
-  FG_INLINE explicit Softmax(const Optional<P>& from)
-      : optional(from), scale(score_scale<P>(from.scale)), descale(from.descale_q.of() * from.descale_k.of()) {
-    // A rate of 0 would make NaN of a hidden key, and one of Inf of a zero score.
-    if constexpr (kBytes) descale = descale < 0x1p-80f ? 0x1p-80f : descale > 0x1p80f ? 0x1p80f : descale;
-    rate = kSame<Real, f32> ? unit() * kLog2E : unit();
-    // The shuffle keeps ptxas from computing the rate again for every score.
-    if constexpr ((kBytes || P::kScaleAtRunTime) && !P::kBias && !P::kScore) rate = __shfl_sync(kAllLanes, rate, 0);
+  FG_INLINE explicit Softmax(const Optional<P>& from) : optional(from), scale(score_scale<P>(from.scale)) {
+    set_rate(0, from.descale_q.of() * from.descale_k.of());
+    descale[1] = descale[0], rate[1] = rate[0];
+    restart();
+  }
+
+  // This restart also serves descales that differ between queries, or between heads.
+  FG_INLINE void restart(Rows rows) {
+    if constexpr (kRowRates) {
+      const f32 of_keys = optional.descale_k.of(rows.batch, rows.head / P::kGroup);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) set_rate(half, optional.descale_q.of(rows.batch, rows.head, min(rows.mine(half), P::kQueries - 1)) * of_keys);
+    }
     restart();
   }
 
@@ -311,10 +329,10 @@ template <class P> class Softmax {
   FG_INLINE void finish(Real (&normalizer)[2], Rows rows) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Real sum = total[half], base = origin(half) * unit(), factor = P::kDropout ? P::kKeptScale : 1;
+      Real sum = total[half], base = origin(half) * unit(half), factor = P::kDropout ? P::kKeptScale : 1;
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if constexpr (kBytes) sum /= 1 << kLift, factor *= optional.descale_v.of() / (1 << kLift);
+      if constexpr (kBytes) sum /= 1 << kLift, factor *= optional.descale_v.of(rows.batch, rows.head / P::kGroup) / (1 << kLift);
       if constexpr (P::kSinks) {
         const Real sink = optional.sinks[rows.head];
         if (sum == 0 || sink > base) {

@@ -21,6 +21,10 @@ FG_INLINE f32 min(f32 a, f32 b) {
 
 template <class T> FG_INLINE T softplus(T x) { return max(x, T(0)) + log1p(exp(-fabs(x))); }
 
+// abs_or_nan is NaN for an infinity too, so that fmax skips all that is not finite.
+template <class T> FG_INLINE T abs_or_nan(T x) { return fabs(x + x * T(0)); }
+template <class T> FG_INLINE T finite_abs(T x) { return fmax(abs_or_nan(x), T(0)); }
+
 // over_power divides by the value of an e8m0, whose inverse is another.
 FG_INLINE f32 over_power(f32 a, f32 power) {
   const f32 inverse = __int_as_float(::max(0x7f000000 - (__float_as_int(power) & 0x7f800000), 0x00400000));

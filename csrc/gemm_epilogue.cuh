@@ -1,10 +1,11 @@
 // The epilogue of gemm.cuh. Each warp finishes its own rows, in chunks of 16 × 64.
 //
 // A thread holds pairs of neighbouring columns, in wgmma's arrangement, and the
-// generated Body computes on one pair at a time. Its operands arrive in five ways:
+// generated Body computes on one pair at a time. Its operands arrive in six ways:
 //   - 16-bit matrices by TMA, through the ring, after the tile's last step;
 //   - scalars, and what is computed from them alone, once for the kernel;
 //   - row vectors one pair to a lane, fetched before the sums are done;
+//   - column vectors, such as the descales of rows, fetched as early by each thread for its own rows;
 //   - dropout masks as bits, also drawn early, each Philox block by one thread only;
 //   - anything else straight from global memory.
 // 16-bit and FP8 matrices leave by TMA, through the warp's slots in shared memory,
@@ -74,6 +75,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
       } else {
 #pragma unroll
         for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
+#pragma unroll
+        for (int i = 0; i < 2 * kBands; ++i) columns[i] = epilogue.columns(row_of(pair_of(chunk_of(first, i / 2 * kAcross), i % 2)));
       }
     });
   }
@@ -116,8 +119,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
         for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
         const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
-        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, bits, band, at), row, col, band + at,
-                                           band + at + (Cfg::kProducts - 1) * kSums / 2);
+        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, columns[c / kAcross * 2 + i % 2], bits, band, at),
+                                           row, col, band + at, band + at + (Cfg::kProducts - 1) * kSums / 2);
         if (inside(pair_of(chunk, n))) peaks.add(results[n]);
       }
     }
@@ -159,6 +162,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   // none has one definition in PTX, and ptxas 13.0 then confuses its old value with
   // its new one: held_first would take on the next tile's column.
   typename Epilogue::Vectors vectors[kAcross] = {};
+  typename Epilogue::Columns columns[2 * kBands] = {};
   u32 masks[kChunks][kMasks + 1] = {};
   u32 held[kHeld + 1][4][4] = {};
   Place held_first = {};

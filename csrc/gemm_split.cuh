@@ -27,7 +27,7 @@ template <int kParts, int kWarps, int kSums> struct PartialSums {
   }
 
   FG_INLINE void add_received(u32 warp, float (&sums)[kSums]) {
-    complete[warp / kParts].wait(0);
+    complete[warp / kParts].template wait<true>(0);
 #pragma unroll
     for (int part = 0; part < kParts - 1; ++part) {
 #pragma unroll

@@ -15,7 +15,7 @@ struct Barrier {
   FG_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
   // arrive_in arrives on this barrier's twin in the cluster's block `rank`,
-  // which must not have exited.
+  // which must not have exited. It publishes no writes to that block.
   FG_INLINE void arrive_in(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
   }
@@ -29,11 +29,19 @@ struct Barrier {
   // wait returns once phase n has completed, where parity is n % 2 and the first
   // phase is 0. On a fresh barrier wait(1) returns at once. A waiter must be
   // neither two phases behind nor two ahead, or it mistakes one for another.
-  FG_INLINE void wait(u32 parity) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address()), "r"(parity) : "memory");
+  // kFromCluster also makes visible what other blocks wrote before they completed the phase.
+  template <bool kFromCluster = false> FG_INLINE void wait(u32 parity) {
+#define FG_WAIT(order)                                                            \
+  asm volatile(                                                                   \
+      "{ .reg .pred done;\n"                                                      \
+      "again: mbarrier.try_wait.parity" order ".shared::cta.b64 done, [%0], %1;\n" \
+      "@!done bra again; }" ::"r"(address()), "r"(parity) : "memory")
+    if constexpr (kFromCluster) {
+      FG_WAIT(".acquire.cluster");
+    } else {
+      FG_WAIT("");
+    }
+#undef FG_WAIT
   }
 };
 
@@ -87,7 +95,7 @@ template <int Stages> struct Ring {
     return full[at.stage];
   }
 
-  FG_INLINE void wait_full(Cursor<Stages> at) { full[at.stage].wait(at.lap); }
+  template <bool kFromCluster = false> FG_INLINE void wait_full(Cursor<Stages> at) { full[at.stage].template wait<kFromCluster>(at.lap); }
   FG_INLINE void release(Cursor<Stages> at) { empty[at.stage].arrive(); }
   FG_INLINE void release_in(Cursor<Stages> at, u32 rank) { empty[at.stage].arrive_in(rank); }
 };

@@ -24,6 +24,7 @@ type Attrs struct {
 	Stencil     Stencil
 	Format      DType // of codes
 	RoundDown   bool
+	Strict      bool
 	Comm        Comm
 	Host        HostOp
 }

@@ -19,18 +19,26 @@ const (
 	CeilE8M0  Op = "ceil_e8m0"
 )
 
+// FiniteAbs is the magnitude of each element, and 0 for NaN and infinities. Scales
+// are made from it, so that no such element costs the others their accuracy. It has no gradient.
+const FiniteAbs Op = "finite_abs"
+
 // Quantization. Attrs.Format is E4M3 or E5M2. Codes are values that the format
 // holds, and stand for their product with a descale.
 //
-// A scale or descale has the shape [1]. If Attrs.Axes names an axis, there is one
-// for each block of 32 elements along it instead, and a descale is rounded to E8M0.
+// A scale or descale has the shape [1], or one that broadcasts to the codes'. If Attrs.Axes names an
+// axis, there is one for each block of 32 elements along it instead, and a descale is rounded to E8M0.
 //
 // Gradients pass through Quantize and Dequantize unchanged, so that of a code is
 // that of the value it stands for. Scales and maxima have none.
 const (
-	Quantize   Op = "quantize"   // takes x and a scale, and gives the codes of x·scale
+	// Quantize takes x and a scale, and gives the codes of x·scale. They saturate,
+	// except that with Strict an infinite x gives NaN.
+	Quantize   Op = "quantize"
 	Dequantize Op = "dequantize" // takes codes, which it rounds to the format, and a descale
-	AbsMax     Op = "abs_max"    // the largest magnitude in a tensor, NaN if any is, with the shape [1]
+	// AbsMax gives the largest magnitude in a tensor, NaN if any is, with the shape [1].
+	// With Axes it reduces only those, as ReduceMax does.
+	AbsMax Op = "abs_max"
 	// ScaleFor takes maxima and fallbacks of one shape. It gives the format's largest
 	// value over the maximum and over 2^Count, at most 2^126; or the fallback where the
 	// maximum is 0, infinite or NaN. RoundDown makes the quotient a power of two.
@@ -97,10 +105,20 @@ func scaleType(x Type, axes []int) (Type, error) {
 
 func inferScaled(in []Type, a *Attrs) ([]Type, error) {
 	want, err := scaleType(in[0], a.Axes)
-	if err == nil && !in[1].Equal(want) {
+	if err == nil && !in[1].Equal(want) && (len(a.Axes) > 0 || !broadcasts(in[1], in[0])) {
 		err = fmt.Errorf("%v takes a scale of type %v, got %v", in[0], want, in[1])
 	}
 	return in[:1], cmp.Or(err, checkFormat(a))
+}
+
+func broadcasts(from, to Type) bool {
+	return from.DType == to.DType && from.Rank() > 0 &&
+		slices.EqualFunc(from.Shape, to.Shape, func(size, full int) bool { return size == 1 || size == full })
+}
+
+// byLongAxis is byAxis, with no label for an axis of size 1.
+func byLongAxis(v *Value) factors {
+	return byAxis(v, slices.DeleteFunc(count(v.Rank()), func(axis int) bool { return v.Shape[axis] > 1 })...)
 }
 
 // blocked splits an axis into blocks and their elements.
@@ -116,7 +134,7 @@ func byBlock(n *Node) factors {
 
 func shardScaled(n *Node) *mesh.Rule {
 	if len(n.Axes) == 0 {
-		return ruleOf(byAxis(n.In[0]), byAxis(n.In[0]), nil)
+		return ruleOf(byAxis(n.In[0]), byAxis(n.In[0]), byLongAxis(n.In[1]))
 	}
 	return ruleOf(byBlock(n), byBlock(n), byAxis(n.In[1]))
 }
@@ -124,11 +142,17 @@ func shardScaled(n *Node) *mesh.Rule {
 // scaled multiplies each element of x by its scale.
 func (b *Builder) scaled(x, scale *Value, axes []int) *Value {
 	if len(axes) == 0 {
-		return b.Op(Mul, x, b.Broadcast(b.Reshape(scale), x.Shape))
+		if scale.Len() == 1 {
+			scale = b.Reshape(scale)
+		}
+		return b.Op(Mul, x, b.Broadcast(scale, x.Shape))
 	}
 	shape := blocked(x.Shape, axes[0])
 	return b.Op(Mul, x, b.Reshape(b.Broadcast(b.Reshape(scale, shape.With(axes[0]+1, 1)...), shape), x.Shape...))
 }
+
+// InfToNaN replaces infinities by NaN, which a rounding to FP8 does not saturate.
+func (b *Builder) InfToNaN(x *Value) *Value { return b.Op(Add, x, b.Scalar(Mul, x, 0)) }
 
 // rounded rounds x to an 8-bit type, unless it is plain to see that x fits.
 func (b *Builder) rounded(x *Value, to DType) *Value {
@@ -197,11 +221,21 @@ func init() {
 	defineRounding(RoundE4M3, mem.ToE4M3, mem.FromE4M3)
 	defineRounding(RoundE5M2, mem.ToE5M2, mem.FromE5M2)
 	defineRounding(CeilE8M0, mem.ToE8M0, mem.FromE8M0)
+	defineUnary(FiniteAbs, func(x float64) float64 {
+		if math.IsNaN(x) || math.IsInf(x, 0) {
+			return 0
+		}
+		return math.Abs(x)
+	}, nil)
 
 	defs[Quantize] = &def{
-		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
+		class: Composite, arity: 2, attrs: "format axes strict", infer: inferScaled, grad: through, shard: shardScaled,
 		decompose: func(b *Builder, n *Node) []*Value {
-			return []*Value{b.Op(n.Format.Rounding(), b.scaled(n.In[0], n.In[1], n.Axes))}
+			x := n.In[0]
+			if n.Strict {
+				x = b.InfToNaN(x)
+			}
+			return []*Value{b.Op(n.Format.Rounding(), b.scaled(x, n.In[1], n.Axes))}
 		},
 	}
 	defs[Dequantize] = &def{
@@ -215,16 +249,22 @@ func init() {
 		},
 	}
 	defs[AbsMax] = &def{
-		class: Composite, arity: 1, grad: none,
-		infer: func(in []Type, _ *Attrs) ([]Type, error) {
+		class: Composite, arity: 1, attrs: "axes", grad: none,
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			if len(a.Axes) > 0 {
+				return defs[ReduceMax].infer(in, a)
+			}
 			t, err := scaleType(in[0], nil)
 			return []Type{t}, err
 		},
 		decompose: func(b *Builder, n *Node) []*Value {
+			if len(n.Axes) > 0 {
+				return []*Value{b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), n.Axes...)}
+			}
 			return []*Value{b.Reshape(b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), count(n.In[0].Rank())...), 1)}
 		},
 		shard: func(n *Node) *mesh.Rule {
-			rule := ruleOf(nil, byAxis(n.In[0]))
+			rule := ruleOf(byLongAxis(n.Out[0]), byAxis(n.In[0]))
 			rule.Max = true
 			return rule
 		},

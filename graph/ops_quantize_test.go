@@ -24,9 +24,11 @@ func TestQuantizationInText(t *testing.T) {
 		"codes are rounded again": {x + "return dequantize(x, fill(type=f32[1] value=2) format=e5m2)", []float64{2, -4, 0.625, 8}},
 		"gradient": {scale + "y = dequantize(q, div(one, s)) format=e4m3\nreturn grad(y, fill(type=f32[2,2] value=3), x count=1)",
 			[]float64{3, 3, 3, 3}},
-		"block":         {block + "return block_scale(x format=e4m3 axes=(0))", []float64{2}},
-		"OCP block":     {block + "return block_scale(x format=e4m3 axes=(0) round_down=true)", []float64{1}},
-		"float32 scale": {"x = const() type=f32[1] data=(3)\nreturn scale_for(x, x format=e4m3)", []float64{float64(float32(448.0 / 3))}},
+		"a scale for each row": {x + "return quantize(x, div(fill(type=f32[2,1] value=8), abs_max(x axes=(1))) format=e4m3)", []float64{4, -8, 0.625, 8}},
+		"finite maximum":       {"return abs_max(finite_abs(const(type=f32[4] data=(NaN,-3,-Inf,2))))", []float64{3}},
+		"block":                {block + "return block_scale(x format=e4m3 axes=(0))", []float64{2}},
+		"OCP block":            {block + "return block_scale(x format=e4m3 axes=(0) round_down=true)", []float64{1}},
+		"float32 scale":        {"x = const() type=f32[1] data=(3)\nreturn scale_for(x, x format=e4m3)", []float64{float64(float32(448.0 / 3))}},
 	} {
 		g := mustParse(t, c.text)
 		if got := mustEval(t, g)[0]; !slices.Equal(got, c.want) {
@@ -41,7 +43,7 @@ func TestQuantizationRejectsBadOperands(t *testing.T) {
 	for call, want := range map[string]string{
 		"quantize(x, s)":                        "want the format e4m3 or e5m2",
 		"quantize(x, s format=e8m0)":            "e4m3",
-		"quantize(x, x format=e4m3)":            "takes a scale of type f32[1], got f32[64,48]",
+		"quantize(s, x format=e4m3)":            "takes a scale of type f32[1], got f32[64,48]",
 		"dequantize(x, s format=e4m3 axes=(0))": "takes a scale of type f32[2,48], got f32[1]",
 		"block_scale(x format=e4m3 axes=(1))":   "axis 1 of f32[64,48], whose size 48 is not a multiple of 32",
 		"block_scale(x format=e4m3 axes=(2))":   "want ascending axes",

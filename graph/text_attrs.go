@@ -91,6 +91,7 @@ func init() {
 			func(a *Attrs) string { return a.Format.String() },
 			func(p *parser, a *Attrs) { a.Format = E4M3 + DType(p.oneOf("e4m3", "e5m2")) }},
 		boolField("round_down", func(a *Attrs) *bool { return &a.RoundDown }),
+		boolField("strict", func(a *Attrs) *bool { return &a.Strict }),
 		{"host",
 			func(a *Attrs) bool { return a.Host != nil },
 			func(a *Attrs) string { return strconv.Quote(a.Host.Name()) },

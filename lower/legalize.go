@@ -17,11 +17,11 @@ const (
 	partMin, partMax = 128, 1 << 13
 )
 
-// legalize leaves only ops that a step can run: attention, AbsMax, primitives, and
+// legalize leaves only ops that a step can run: attention, AbsMax of a whole tensor, primitives, and
 // reductions of a matrix's rows or sums of its columns.
 func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
-		return n.Op == graph.AbsMax || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && !n.WideAttention()
+		return n.Op == graph.AbsMax && len(n.Axes) == 0 || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && !n.WideAttention()
 	})
 	if err != nil {
 		return nil, err

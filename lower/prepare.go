@@ -19,8 +19,7 @@ func (c *cutter) markPreparations() {
 		steady[v.Node] = c.opts.Inputs[i].Steady
 	}
 	for _, n := range c.g.Nodes {
-		inverts := n.Op == graph.Div && n.In[0].Node.Op == graph.Fill // as between a scale and a descale
-		steady[n] = (quantizes(n) || inverts || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
+		steady[n] = (quantizes(n) || inverts(n) || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
 			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !steady[v.Node] })
 	}
 	varies := func(e *expr) bool {
@@ -41,14 +40,20 @@ func (c *cutter) markPreparations() {
 		}
 	}
 	for _, p := range c.pieces {
-		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && quantizes(p.node)) && p.at.buffer.Home == plan.Arena &&
+		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && (quantizes(p.node) || invertsScales(p.node))) && p.at.buffer.Home == plan.Arena &&
 			p.holds.dims.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
 	}
 }
 
 func quantizes(n *graph.Node) bool {
-	return n.Op == graph.AbsMax || slices.Contains([]graph.Op{graph.Quantize, graph.Dequantize, graph.ScaleFor, graph.BlockScale}, n.Origin)
+	return n.Op == graph.AbsMax || n.Op == graph.FiniteAbs ||
+		slices.Contains([]graph.Op{graph.AbsMax, graph.Quantize, graph.Dequantize, graph.ScaleFor, graph.BlockScale}, n.Origin)
 }
+
+// inverts reports whether n divides a constant, as between a scale and a descale.
+func inverts(n *graph.Node) bool { return n.Op == graph.Div && n.In[0].Node.Op == graph.Fill }
+
+func invertsScales(n *graph.Node) bool { return inverts(n) && n.In[1].Node.Origin == graph.ScaleFor }
 
 // separate makes plans of the loops that prepare for the main steps: as many as it can, so that
 // a change of one input spares the others. What they leave for those steps becomes inputs, numbered from next.

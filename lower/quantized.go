@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -28,7 +29,7 @@ func (c *cutter) round(n *graph.Node) {
 
 // castOrder returns the order in which to round e, and the one in which to lay out the codes. MXFP8
 // goes block by block, as the search for its scales does, so that one loop can do both. Its blocks
-// then lie end to end, as products want them.
+// then lie end to end, as products want them. Likewise, what has a scale for each row goes row by row.
 func castOrder(n *graph.Node, e *expr) (grid, memory order) {
 	length := n.Out[0].Len()
 	if product := e.args[0]; n.Origin == graph.Quantize && product.op == graph.Mul {
@@ -37,6 +38,9 @@ func castOrder(n *graph.Node, e *expr) (grid, memory order) {
 				across := scale.at.dims[i+1:].Len()
 				return byStride(scale.at), byStride(strided(nil, graph.Shape{length / across, across}, []int{1, length / across}))
 			}
+		}
+		if !product.args[1].scalar() {
+			return order{}, order{}
 		}
 	}
 	grid = readingOrder(e, length)
@@ -53,6 +57,14 @@ func (c *cutter) absMax(n *graph.Node) {
 	p := c.inOrder(readingOrder(e, x.Len()), x, e, home{h.at.repeated(x.Len()), h.after})
 	p.mode, p.holds = plan.AbsMax, h.at
 	c.exprs.Set(out, p.result())
+}
+
+// descalesRows reports whether n multiplies codes by several descales, which a step can only read from memory.
+func descalesRows(n *graph.Node) bool {
+	if n.Op != graph.Mul || n.In[1].Node.Op != graph.Broadcast {
+		return false
+	}
+	return n.In[1].Node.In[0].Len() > 1 && fp8.FormatOf(n.In[0]).IsFP8()
 }
 
 // quantized is a value that is in memory as FP8 codes.
@@ -90,8 +102,25 @@ func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
 		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d plan.Dims) bool { return len(d) > 1 })
 }
 
+// ofSums returns the descales of a batch of matrices of the given shape as they fall on
+// the sums of a product, which have size elements in place of the axis k. It fails if they vary along k.
+func (q quantized) ofSums(shape graph.Shape, k, size int) (*expr, bool) {
+	if q.descale == nil {
+		return nil, true
+	}
+	return q.descale.moved(func(a access) (access, bool) {
+		axes, ok := a.byAxis(shape)
+		if !ok || !axes[k].Fixed() {
+			return a, false
+		}
+		axes[k] = plan.Dims{{Size: size}}
+		a.dims = slices.Concat(axes...).Merged()
+		return a, true
+	})
+}
+
 // quantizedProduct lowers a product of two quantized operands that are scaled in the
-// same way, and reports whether n is one. Per-tensor descales multiply the sums.
+// same way, and reports whether n is one. Descales that are not of blocks multiply the sums.
 func (c *cutter) quantizedProduct(n *graph.Node) bool {
 	a, okA := quantizedAs(c.exprs.Get(n.In[0]))
 	b, okB := quantizedAs(c.exprs.Get(n.In[1]))
@@ -102,7 +131,9 @@ func (c *cutter) quantizedProduct(n *graph.Node) bool {
 	scaleA, okA := a.blockScales(batched(n.In[0].Type), 2)
 	scaleB, okB := b.blockScales(batched(n.In[1].Type), 1)
 	blocks := okA && okB
-	if !blocks && (!a.perTensor() || !b.perTensor()) {
+	ofRows, okA := a.ofSums(batched(n.In[0].Type), 2, out.Dim(-1))
+	ofCols, okB := b.ofSums(batched(n.In[1].Type), 1, out.Dim(-2))
+	if !blocks && (!okA || !okB) {
 		return false
 	}
 	left := c.left.load(n.In[0], a.codes.at.buffer.DType, func() *expr { return c.alongK(n.In[0], a.codes, 2) })
@@ -112,10 +143,13 @@ func (c *cutter) quantizedProduct(n *graph.Node) bool {
 		p.product.ScaleA, p.product.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
 		return true
 	}
-	// One at a time: the product of two descales may overflow.
-	for _, descale := range []*expr{a.descale, b.descale} {
+	// One at a time, since the product of two descales may overflow. The smaller goes first, which is mostly a weight's.
+	descales := []*expr{ofCols, ofRows}
+	if ofRows != nil && ofCols != nil && a.perTensor() && b.perTensor() {
+		descales = []*expr{{kind: plan.Apply, op: graph.Min, args: descales}, {kind: plan.Apply, op: graph.Max, args: descales}}
+	}
+	for _, descale := range descales {
 		if descale != nil {
-			descale = descale.spread(out.Len())
 			p.value, p.reads = &expr{kind: plan.Apply, op: graph.Mul, args: []*expr{p.value, descale}}, append(p.reads, descale.loads()...)
 		}
 	}

@@ -73,7 +73,9 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 	switch class := n.Op.Class(); {
 	case n.Origin == graph.ScaleFor:
 		u.sensitive, result.exact = true, true
-	case n.Op == graph.AbsMax:
+	case n.Op == graph.AbsMax, n.Op == graph.FiniteAbs:
+	case i == 1 && descalesRows(n):
+		u.store, u.exact = true, true
 	case n.Op.Rounds() != 0:
 		u.roundedBy(1, n.Op.Rounds())
 	case class == graph.View:

@@ -159,7 +159,7 @@ func (q *quantizer) form(colwise bool) (*Quantized, error) {
 			return nil, err
 		}
 		codes.Key, codes.Body = fmt.Sprint("blocks ", axis), func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
-			return b.With(graph.Quantize, graph.Attrs{Format: q.recipe.Format, Axes: []int{axis}}, in[0], fp8.Inverse(b, in[1]))
+			return b.With(graph.Quantize, graph.Attrs{Format: q.recipe.Format, Axes: []int{axis}, Strict: true}, in[0], fp8.Inverse(b, in[1]))
 		}
 		out.Data, err = irop.Apply(nil, codes, q.x, out.ScaleInv)
 		return out, err

@@ -24,8 +24,8 @@ type Scaling interface {
 	prepare(q *quantizer, d Direction) error
 }
 
-// CurrentScaling maps the tensor's largest magnitude, its amax, to the format's.
-// The scale is at most 2^126, and is 1 if amax is 0, infinite or NaN.
+// CurrentScaling maps the tensor's largest finite magnitude, its amax, to the format's
+// largest. The scale is at most 2^126, and is 1 if amax is 0.
 type CurrentScaling struct {
 	Floor      float64 // a smaller amax counts as this
 	PowerOfTwo bool    // rounds the scale down to one
@@ -59,7 +59,8 @@ func (f FixedScaling) prepare(q *quantizer, _ Direction) (err error) {
 }
 
 // BlockScaling is MXFP8. Every 32 elements along one axis share a power of two:
-// the least with which none of them saturates, as in TransformerEngine.
+// the least with which none of them saturates, as in TransformerEngine. An element
+// that is not finite gets the code NaN, and does not count.
 type BlockScaling struct {
 	// RoundDown follows OCP MX 1.0 instead, under which a block's largest elements may saturate.
 	RoundDown bool
@@ -86,7 +87,7 @@ type DelayedOptions struct {
 
 // DelayedScaling quantizes with a scale that earlier runs chose, at first 1, so it
 // reads its tensor only once. Each run then records the tensor's amax, and sets the scale
-// from the largest on record, unless that is 0 or not finite.
+// from the largest on record, unless that is 0.
 //
 // It serves one tensor: one call of Quantize in each graph that uses it.
 type DelayedScaling struct {
@@ -145,7 +146,7 @@ func (d *DelayedScaling) prepare(q *quantizer, _ Direction) (err error) {
 }
 
 func record(b *graph.Builder, r fp8.Recipe, x, history, scale *graph.Value) []*graph.Value {
-	amax := b.Convert(b.Op(graph.AbsMax, x), history.DType)
+	amax := b.Convert(fp8.Amax(b, x), history.DType)
 	nextHistory, nextScale := r.Record(b, b.Reshape(history, 1, history.Len()), scale, amax)
 	return []*graph.Value{b.Reshape(nextHistory, history.Shape...), nextScale}
 }

@@ -124,8 +124,8 @@ func TestQuantizeWithCurrentScaling(t *testing.T) {
 		{}: {
 			{[]float64{1, -2, 0.3, 4}, 112, []byte{0x6e, 0xf6, 0x60, 0x7e}},
 			{[]float64{0, 0, 0, 0}, 1, []byte{0, 0, 0, 0}},
-			{[]float64{1, -inf, 0, 2}, 1, []byte{0x38, 0xfe, 0, 0x40}},
-			{[]float64{1, nan, 0, 2}, 1, []byte{0x38, 0x7f, 0, 0x40}},
+			{[]float64{1, -inf, 0, 2}, 224, []byte{0x76, 0xfe, 0, 0x7e}},
+			{[]float64{1, nan, 0, 2}, 224, []byte{0x76, 0x7f, 0, 0x7e}},
 			{[]float64{0x1p-126, -0x1p-130, 0, 0x1p-149}, 0x1p126, []byte{0x38, 0x98, 0, 0}},
 			{[]float64{0x1.cp127, -0x1p127, 0, 1}, 0x1p-119, []byte{0x7e, 0xf8, 0, 0}},
 		},
@@ -134,7 +134,7 @@ func TestQuantizeWithCurrentScaling(t *testing.T) {
 			{[]float64{1, -28, 0, 0}, 16, []byte{0x58, 0xfe, 0, 0}},
 			{[]float64{1, -29, 0, 0}, 8, []byte{0x50, 0xf6, 0, 0}},
 			{[]float64{0, 0, 0, 0}, 32, []byte{0, 0, 0, 0}},
-			{[]float64{1, nan, 0, 2}, 1, []byte{0x38, 0x7f, 0, 0x40}},
+			{[]float64{1, nan, 0, 2}, 32, []byte{0x60, 0x7f, 0, 0x68}},
 		},
 	} {
 		eachMachine(t, func(t *testing.T, start starter) {
@@ -166,7 +166,7 @@ func TestQuantizeWithDelayedScaling(t *testing.T) {
 		amax, back, next []float64
 	}{
 		{nn.DelayedOptions{History: 3}, []float64{2, 8, 1, 1, 1}, []float64{2, 2, 1, 1, 1}, []float64{224, 56, 56, 56, 448}},
-		{nn.DelayedOptions{History: 3}, []float64{0, 2, inf, 1, 1, 1, nan, 4}, []float64{0, 2, 2, 1, 1, 1, nan, 1}, []float64{1, 224, 224, 224, 224, 448, 448, 448}},
+		{nn.DelayedOptions{History: 3}, []float64{0, 2, inf, 1, 1, 1, nan, 4}, []float64{0, 2, 2, 1, 1, 1, nan, 1}, []float64{1, 224, 224, 224, 448, 448, 448, 112}},
 		{nn.DelayedOptions{Margin: 1, MostRecent: true}, []float64{2, 8, 1, 0, 0x1p-140}, []float64{2, 4, 1, 0, 0}, []float64{112, 28, 224, 224, 0x1p126}},
 	} {
 		eachMachine(t, func(t *testing.T, start starter) {
@@ -183,6 +183,9 @@ func TestQuantizeWithDelayedScaling(t *testing.T) {
 					check(t, G.Let(x, n.value([]float64{0, -amax, 0, 0}, 2, 2)))
 					run()
 					what := fmt.Sprintf("%+v, resident %v, step %d", c.options, resident, step+1)
+					if amax-amax != 0 { // what is not finite does not count
+						amax = 0
+					}
 					history = append([]float64{amax}, history[:len(history)-1]...)
 					wantExactly(t, what+": history", state[0].Value(), history...)
 					wantExactly(t, what+": next scale", state[1].Value(), c.next[step])
@@ -206,15 +209,14 @@ func TestQuantizeToMXFP8(t *testing.T) {
 		exponents []byte
 		codes     []float64
 	}{
-		{}:                {[]byte{119, 119, 120, 121, 127, 128, 128, 0, 0, 254, 255}, []float64{256, 448, 240, 384, 448, 224, 256, 0, 0.125, 448, math.NaN()}},
-		{RoundDown: true}: {[]byte{119, 119, 119, 121, 127, 127, 127, 0, 0, 254, 255}, []float64{256, 448, 448, 384, 448, 448, 448, 0, 0.125, 448, math.NaN()}},
+		{}:                {[]byte{119, 119, 120, 121, 127, 128, 128, 0, 0, 0, 0}, []float64{256, 448, 240, 384, 448, 224, 256, 0, 0.125, math.NaN(), math.NaN()}},
+		{RoundDown: true}: {[]byte{119, 119, 119, 121, 127, 127, 127, 0, 0, 0, 0}, []float64{256, 448, 448, 384, 448, 448, 448, 0, 0.125, math.NaN(), math.NaN()}},
 	} {
 		eachMachine(t, func(t *testing.T, start starter) {
 			x, wantCodes := make([]float64, 32*len(amax)), make([]byte, 32*len(amax))
 			for block, a := range amax {
 				x[block*32+3*block], wantCodes[block*32+3*block] = a, nn.E4M3.Encode(float32(want.codes[block]))
 			}
-			copy(wantCodes[len(x)-32:], bytes.Repeat([]byte{0x7f}, 32)) // a NaN spoils its own block, and no other
 			n := newNet(G.Float32)
 			q := rowwise(t, n.input(x, 1, len(x)), nn.E4M3, scaling)
 			exponents := readOut(q.ScaleInv)

@@ -144,7 +144,7 @@ func TestShardedTrainingMatchesUnsharded(t *testing.T) {
 // With the batch split, only the gradients' last sums differ, by rounding to 16 bits, which is far
 // less than FP8's own error. The weights stay put, or that rounding would tip codes in the second step.
 func TestShardedTrainingInFP8(t *testing.T) {
-	for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.DelayedScaling, fusegraph.MXFP8} {
+	for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.MXFP8} {
 		t.Run(fmt.Sprint(scaling), func(t *testing.T) {
 			eachLaunch(t, 2, func(t *testing.T, device fusegraph.Option) {
 				opts := slices.Clip(forcedFP8(device, fusegraph.WithScaling(scaling)))

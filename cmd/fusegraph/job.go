@@ -60,8 +60,8 @@ func newJob(flags *flag.FlagSet, c console, device string) *job {
 func (j *job) fp8Flags(flags *flag.FlagSet) {
 	flags.BoolVar(&j.fp8.Force, "force-fp8", false, "use FP8 even where it is slower")
 	flags.Func("scaling", "FP8's `recipe`: current (default), delayed or mxfp8", func(name string) error {
-		scaling, ok := map[string]precision.Scaling{"current": precision.Current, "delayed": precision.Delayed, "mxfp8": precision.Blocks}[strings.ToLower(name)]
-		if j.fp8.Scaling = scaling; !ok {
+		blocks, ok := map[string]bool{"current": false, "delayed": false, "mxfp8": true}[strings.ToLower(name)]
+		if j.fp8.Blocks = blocks; !ok {
 			return usageError("want current, delayed or mxfp8")
 		}
 		return nil
@@ -81,7 +81,7 @@ func (j *job) fp8Flags(flags *flag.FlagSet) {
 
 // load reads the graph and its inputs, and opens the device.
 func (j *job) load(path string) error {
-	if j.FP8 == nil && (j.fp8.Force || j.fp8.Scaling != precision.Current || j.fp8.Without != nil) {
+	if j.FP8 == nil && (j.fp8.Force || j.fp8.Blocks || j.fp8.Without != nil) {
 		return usageError("-scaling, -force-fp8 and -without-fp8 need -precision fp8")
 	}
 	if path == "-" && j.inputsFile == "-" {

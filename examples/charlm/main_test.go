@@ -25,21 +25,17 @@ func TestItLearnsWithAllThreeFusions(t *testing.T) {
 }
 
 func TestFP8TrainsToWithinThreePercentOfBF16(t *testing.T) {
-	device, steps, recipes := "auto", 400, []fusegraph.Scaling{fusegraph.CurrentScaling}
+	device, steps := "auto", 400
 	if os.Getenv("FUSEGRAPH_REQUIRE_GPU") == "1" {
-		device, steps, recipes = "cuda", 1500, append(recipes, fusegraph.DelayedScaling)
+		device, steps = "cuda", 1500
 	}
 	want, err := train(io.Discard, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.BF16))
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, scaling := range recipes {
-		t.Run(scaling.String(), func(t *testing.T) {
-			var out strings.Builder
-			loss, err := train(&out, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8(), fusegraph.WithScaling(scaling))
-			if t.Logf("loss %.4f, and %.4f in BF16", loss, want); err != nil || !(math.Abs(float64(loss/want)-1) <= 0.03) || !strings.Contains(out.String(), "in e5m2 and e4m3") {
-				t.Errorf("error %v:\n%s", err, &out)
-			}
-		})
+	var out strings.Builder
+	loss, err := train(&out, steps, fusegraph.WithDevice(device), fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8())
+	if t.Logf("loss %.4f, and %.4f in BF16", loss, want); err != nil || !(math.Abs(float64(loss/want)-1) <= 0.03) || !strings.Contains(out.String(), "in e5m2 and e4m3") {
+		t.Errorf("error %v:\n%s", err, &out)
 	}
 }

@@ -43,7 +43,7 @@ func (c *Compiled) optimize(g *graph.Graph, opts passes.Options, inputs []plan.P
 	if err != nil {
 		return err
 	}
-	c.Graph, c.Choices, c.kept.states, c.Counts[graph.Quantize] = r.Graph, r.Choices, r.States, c.Counts[graph.Quantize]+r.Casts
+	c.Graph, c.Choices, c.Counts[graph.Quantize] = r.Graph, r.Choices, c.Counts[graph.Quantize]+r.Casts
 	return nil
 }
 

@@ -60,6 +60,6 @@ func BenchmarkCompile(b *testing.B) {
 	for _, kind := range randgraph.LargeKinds() {
 		run(kind, Settings{}, large(kind))
 	}
-	run("fp8", Settings{Storage: graph.BF16, FP8: &precision.Options{Scaling: precision.Delayed, Force: true}}, large("layers"))
+	run("fp8", Settings{Storage: graph.BF16, FP8: &precision.Options{Force: true}}, large("layers"))
 	run("updates", Settings{}, updates)
 }

@@ -3,6 +3,9 @@ package fp8
 
 import "github.com/fusegraph/fusegraph/graph"
 
+// leastDescale keeps a descale and its inverse normal numbers in float32.
+const leastDescale = 0x1p-126
+
 // Recipe says how a scale follows from a maximum.
 type Recipe struct {
 	Format graph.DType // E4M3 or E5M2
@@ -12,13 +15,15 @@ type Recipe struct {
 	RoundDown bool
 	// MostRecent makes Record ignore all but the newest maximum.
 	MostRecent bool
+	// Strict gives an infinity the code NaN. Otherwise it saturates.
+	Strict bool
 }
 
 // Tensor is a quantized value.
 type Tensor struct {
 	Codes, Descale *graph.Value
 	Format         graph.DType
-	Axes           []int // the axis of the blocks, or none for one scale
+	Axes           []int // the axis of the blocks, if it has those
 }
 
 // Dequantize returns the values that t stands for.
@@ -31,6 +36,11 @@ func Inverse(b *graph.Builder, x *graph.Value) *graph.Value {
 	return b.Op(graph.Div, b.Fill(x.Type, 1), x)
 }
 
+// Amax is the largest finite magnitude in x, or along some of its axes.
+func Amax(b *graph.Builder, x *graph.Value, axes ...int) *graph.Value {
+	return b.With(graph.AbsMax, graph.Attrs{Axes: axes}, b.Op(graph.FiniteAbs, x))
+}
+
 // Scale returns the scale for each of some maxima, or the fallback where one is 0 or not finite.
 func (r Recipe) Scale(b *graph.Builder, amax, fallback *graph.Value) *graph.Value {
 	if r.Floor > 0 {
@@ -41,13 +51,13 @@ func (r Recipe) Scale(b *graph.Builder, amax, fallback *graph.Value) *graph.Valu
 
 // CurrentScale is the scale that x's own maximum calls for.
 func (r Recipe) CurrentScale(b *graph.Builder, x *graph.Value) *graph.Value {
-	amax := b.Op(graph.AbsMax, x)
+	amax := Amax(b, x)
 	return r.Scale(b, amax, b.Fill(amax.Type, 1))
 }
 
-// Scaled quantizes x with a scale of shape [1].
+// Scaled quantizes x with a scale of shape [1], or one that broadcasts to x's.
 func (r Recipe) Scaled(b *graph.Builder, x, scale *graph.Value) Tensor {
-	return Tensor{Codes: b.With(graph.Quantize, graph.Attrs{Format: r.Format}, x, scale), Descale: Inverse(b, scale), Format: r.Format}
+	return Tensor{Codes: b.With(graph.Quantize, graph.Attrs{Format: r.Format, Strict: r.Strict}, x, scale), Descale: Inverse(b, scale), Format: r.Format}
 }
 
 // Current quantizes x with its CurrentScale.
@@ -55,11 +65,18 @@ func (r Recipe) Current(b *graph.Builder, x *graph.Value) Tensor {
 	return r.Scaled(b, x, r.CurrentScale(b, x))
 }
 
+// Along is Current, where only elements that differ in the given axes share a scale.
+// Zeros get the least descale, so that theirs never outweighs another.
+func (r Recipe) Along(b *graph.Builder, x *graph.Value, axes ...int) Tensor {
+	amax := Amax(b, x, axes...)
+	return r.Scaled(b, x, r.Scale(b, amax, b.Fill(amax.Type, 1/leastDescale)))
+}
+
 // Blocks quantizes x to MXFP8, with blocks along an axis.
 func (r Recipe) Blocks(b *graph.Builder, x *graph.Value, axis int) Tensor {
 	t := Tensor{Format: r.Format, Axes: []int{axis}}
-	t.Descale = b.With(graph.BlockScale, graph.Attrs{Format: r.Format, Axes: t.Axes, RoundDown: r.RoundDown}, x)
-	t.Codes = b.With(graph.Quantize, graph.Attrs{Format: r.Format, Axes: t.Axes}, x, Inverse(b, t.Descale))
+	t.Descale = b.With(graph.BlockScale, graph.Attrs{Format: r.Format, Axes: t.Axes, RoundDown: r.RoundDown}, b.Op(graph.FiniteAbs, x))
+	t.Codes = b.With(graph.Quantize, graph.Attrs{Format: r.Format, Axes: t.Axes, Strict: r.Strict}, x, Inverse(b, t.Descale))
 	return t
 }
 

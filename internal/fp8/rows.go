@@ -10,13 +10,11 @@ import (
 type Rows struct{ Codes, Descales *graph.Value }
 
 // QuantizeRows gives each row of x the least descale with which nothing saturates.
+// What is not finite gets the code NaN, and leaves the rest of its row as it would be.
 func QuantizeRows(b *graph.Builder, x *graph.Value) Rows {
-	// Between these a descale and its inverse are normal numbers in float32. The
-	// greatest value is the last that does not round up to 2^128, which is infinite.
-	const leastDescale, greatest = 0x1p-126, 240 * 0x1p120
-	x = b.Scalar(graph.Max, b.Scalar(graph.Min, x, greatest), -greatest)
-	last := x.Rank() - 1
-	amax := b.Reshape(b.Reduce(graph.ReduceMax, b.Op(graph.Abs, x), last), x.Shape.With(last, 1)...)
+	const greatest = 240 * 0x1p120 // the last value that does not round up to 2^128, which is infinite
+	x = b.Scalar(graph.Max, b.Scalar(graph.Min, b.InfToNaN(x), greatest), -greatest)
+	amax := b.Reduce(graph.ReduceMax, b.Op(graph.FiniteAbs, x), x.Rank()-1)
 	descales := b.Op(graph.CeilE8M0, b.Scalar(graph.Max, b.Scalar(graph.Div, amax, mem.MaxE4M3), leastDescale))
 	return Rows{b.Op(graph.RoundE4M3, b.Op(graph.Div, x, b.Broadcast(descales, x.Shape))), descales}
 }

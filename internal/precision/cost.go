@@ -75,15 +75,41 @@ func (s *survey) obstacle(t *site) string {
 		return "convolutions have no FP8 kernel"
 	case t.explicit():
 	case n.Op != graph.Attention:
-		if k := n.In[0].Dim(-1); s.Scaling == Blocks && k%plan.Block != 0 {
+		if k := n.In[0].Dim(-1); s.Blocks && k%plan.Block != 0 {
 			return fmt.Sprintf("MXFP8 needs a multiple of %d terms in each sum, and it has %d", plan.Block, k)
 		}
 	case max(n.In[0].Dim(3), n.In[2].Dim(3)) > maxHead:
 		return fmt.Sprintf("its heads are wider than %d", maxHead)
 	case slices.ContainsFunc(t.operands, func(o operand) bool { return explicit(o.root) }):
 		return "some of its operands are quantized already, and are read as they are"
+	case n.Extra&graph.Packed != 0:
+		return "packed sequences would share the scales of their keys and values"
+	case masked(n):
+		return "keys that its mask hides would count in the scales; give lengths instead"
 	}
 	return ""
+}
+
+// masked reports whether an attention has a mask, or a score function that may work as one.
+func masked(n *graph.Node) bool {
+	seen := map[*graph.Value]bool{}
+	var hides func(v *graph.Value) bool
+	hides = func(v *graph.Value) bool {
+		// What is the same for all keys, as a slope or a length is, cannot hide some of them.
+		if seen[v] || v.Node.Op == graph.Broadcast && v.Node.In[0].Dim(-1) == 1 {
+			return false
+		}
+		seen[v] = true
+		switch op := v.Node.Op; {
+		case op == graph.Score, op == graph.Iota, op == graph.Fill:
+			return false
+		case op == graph.Broadcast, op.Class() == graph.Elementwise && op != graph.Select:
+			return slices.ContainsFunc(v.Node.In, hides)
+		}
+		return true
+	}
+	score := n.Extras().Score
+	return hides(n.In[4]) || score != nil && hides(score)
 }
 
 // handicap says why a site would miss the fast FP8 kernels.
@@ -155,13 +181,10 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	} else if s.training { // a transposed copy
 		time += pass(1) - launch
 	}
-	// What a loop or an epilogue computes gets its maximum on the way, and with a known scale its cast too.
+	// What a loop or an epilogue computes gets its maximum on the way, and rows need no pass for theirs.
 	source := viewed(v).Node.Op
 	fuses := source.Class() != graph.Source && !slices.Contains([]graph.Op{graph.Attention, graph.AttentionGrad, graph.Gather, graph.Concat}, source)
-	switch known := s.delays(v); {
-	case fuses && known:
-		return time
-	case fuses || known:
+	if fuses || v == t.operands[0].root && !s.backward(t) {
 		return time + pass(3)
 	}
 	return time + pass(2) + pass(3)

@@ -10,18 +10,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/fp8"
 )
 
-// Scaling is how operands get their scales.
-type Scaling int
-
-const (
-	Current Scaling = iota // from the tensor's own largest magnitude
-	Delayed                // from those of earlier runs
-	Blocks                 // MXFP8
-)
-
 // Options says what is to run in FP8, and how.
 type Options struct {
-	Scaling Scaling
+	Blocks  bool     // products use MXFP8
 	Force   bool     // use FP8 even where it is slower
 	Without []string // names of the user's products, attentions and weights that keep 16 bits
 }
@@ -45,12 +36,9 @@ type Pass struct {
 
 // Result is a graph with its precision assigned.
 type Result struct {
-	// Graph has the inputs and outputs of the original. One more of each follows for each of
-	// States: the input holds what the output was in the last run, and at first that tensor.
-	Graph   *graph.Graph
-	States  []graph.Tensor
-	Choices []string // one line for each product and attention
-	Casts   int      // the tensors that are quantized
+	Graph   *graph.Graph // with the inputs and outputs of the original
+	Choices []string     // one line for each product and attention
+	Casts   int          // the tensors that are quantized
 }
 
 // Start returns g with more outputs: the values that it differentiates.
@@ -87,12 +75,10 @@ func (p *Pass) Finish(g *graph.Graph) (*Result, error) {
 	r := &Result{Choices: s.describe()}
 	var err error
 	r.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		c := &caster{survey: s, b: b, casts: map[*graph.Value]fp8.Tensor{}, codes: map[*graph.Value]bool{}}
-		inputs := b.InputsLike(g)
-		c.openState()
-		outputs := b.Inline(g, inputs, c.replace)[:p.outputs:p.outputs]
-		r.States, r.Casts = c.states, len(c.codes)
-		return append(outputs, c.closeState()...)
+		c := &caster{survey: s, b: b, lined: map[lines]fp8.Tensor{}, codes: map[*graph.Value]bool{}}
+		outputs := b.Inline(g, b.InputsLike(g), c.replace)[:p.outputs]
+		r.Casts = len(c.codes)
+		return outputs
 	})
 	return r, err
 }

@@ -22,45 +22,39 @@ var graphs = flag.Uint64("graphs", 150, "random graphs for each recipe")
 
 // With float32 between the casts, a plan must give what the interpreter makes of the assigned graph.
 func TestRandomGraphsMatchTheInterpreter(t *testing.T) {
-	for scaling, sizes := range map[precision.Scaling][]int{
-		precision.Current: {1, 2, 3, 4, 6, 8}, precision.Delayed: {2, 3, 4, 6}, precision.Blocks: {1, 2, 32},
-	} {
+	for blocks, sizes := range map[bool][]int{false: {1, 2, 3, 4, 6, 8}, true: {1, 2, 32}} {
 		casts := 0
 		for seed := range *graphs {
 			c, err := randgraph.New(seed, randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true})
 			if err != nil {
 				t.Fatal(err)
 			}
-			n, err := compare(c, scaling, seed%2 == 0)
+			n, err := compare(c, blocks, seed%2 == 0)
 			if casts += n; err != nil {
-				t.Errorf("recipe %d, seed %d: %v", scaling, seed, err)
+				t.Errorf("blocks %v, seed %d: %v", blocks, seed, err)
 			}
 		}
 		if casts < int(*graphs)/4 {
-			t.Errorf("recipe %d made only %d casts", scaling, casts)
+			t.Errorf("blocks %v: only %d casts", blocks, casts)
 		}
 	}
 }
 
 // compare runs a case twice, and returns the number of its casts.
-func compare(c randgraph.Case, scaling precision.Scaling, steady bool) (casts int, err error) {
+func compare(c randgraph.Case, blocks, steady bool) (casts int, err error) {
 	device, random := cpu.Open(), philox.State{Seed: 5}
 	tensor := func(i int) graph.Tensor { return graph.NewTensor(c.Graph.Inputs[i].Type, c.Inputs[i]) }
 	compiled, err := engine.Compile(c.Graph,
-		&engine.Settings{Device: device, Target: device.Target(), FP8: &precision.Options{Scaling: scaling, Force: true}},
+		&engine.Settings{Device: device, Target: device.Target(), FP8: &precision.Options{Blocks: blocks, Force: true}},
 		engine.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Steady: steady}}, len(c.Inputs))},
 		func(i int) (graph.Tensor, bool) { return tensor(i), true })
 	if err != nil || compiled.Counts[graph.Quantize] == 0 {
 		return 0, err
 	}
 	defer func() { err = errors.Join(err, compiled.Close()) }()
-	inputs := slices.Clone(c.Inputs)
-	for _, state := range compiled.Graph.Inputs[len(inputs):] { // a history of zeros, or scales of 1
-		inputs = append(inputs, slices.Repeat([]float64{float64(2 - state.Rank())}, state.Len()))
-	}
 	got := make([]graph.Tensor, len(c.Graph.Outputs))
 	for run := range 2 {
-		want, err := graph.Eval(compiled.Graph, inputs, random.Seed, random.Run)
+		want, err := graph.Eval(compiled.Graph, c.Inputs, random.Seed, random.Run)
 		if err == nil {
 			err = compiled.Run(func(r engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {
 				switch {
@@ -85,7 +79,6 @@ func compare(c randgraph.Case, scaling precision.Scaling, steady bool) (casts in
 				}
 			}
 		}
-		copy(inputs[len(c.Inputs):], want[len(got):])
 	}
 	return compiled.Counts[graph.Quantize], nil
 }

@@ -77,8 +77,10 @@ type haloKey struct {
 // withHalo returns the rows w.keys of keys or values. The ranks at the ends take part in every
 // exchange, and then slice off what lies outside the sequence; so no rank's collective is dead code.
 func (e *emitter) withHalo(v *graph.Value, spec mesh.Spec, w window) *graph.Value {
-	if n := v.Node; n.Op == graph.Dequantize && len(n.Axes) == 0 { // codes travel, and attention still sees FP8 operands
-		return e.like(n, *n.Attrs, e.withHalo(n.In[0], spec, w), e.get(n.In[1], mesh.Spec{}))[0]
+	// Codes travel if all rows share their descale, and attention still sees FP8 operands.
+	if n := v.Node; n.Op == graph.Dequantize && len(n.Axes) == 0 && (n.In[1].Len() == 1 || n.In[1].Dim(rowAxis) == 1) {
+		s := e.sites[e.siteOf[n]]
+		return e.like(n, *n.Attrs, e.withHalo(n.In[0], spec, w), e.get(n.In[1], s.giving(e.Mesh, spec).spec(s.in(1))))[0]
 	}
 	key := haloKey{v, spec, w}
 	if e.halos[key] == nil {

@@ -24,6 +24,7 @@ func avx2F32Eq(rows, cols int, dst, x, y, z Operand)
 func avx2F32Erf(rows, cols int, dst, x, y, z Operand)
 func avx2F32Exp(rows, cols int, dst, x, y, z Operand)
 func avx2F32Expm1(rows, cols int, dst, x, y, z Operand)
+func avx2F32FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func avx2F32Floor(rows, cols int, dst, x, y, z Operand)
 func avx2F32Ge(rows, cols int, dst, x, y, z Operand)
 func avx2F32Gt(rows, cols int, dst, x, y, z Operand)
@@ -80,6 +81,7 @@ func avx2F32() *Set {
 			graph.Erf:       avx2F32Erf,
 			graph.Exp:       avx2F32Exp,
 			graph.Expm1:     avx2F32Expm1,
+			graph.FiniteAbs: avx2F32FiniteAbs,
 			graph.Floor:     avx2F32Floor,
 			graph.Ge:        avx2F32Ge,
 			graph.Gt:        avx2F32Gt,
@@ -129,6 +131,7 @@ func avx2F64Eq(rows, cols int, dst, x, y, z Operand)
 func avx2F64Erf(rows, cols int, dst, x, y, z Operand)
 func avx2F64Exp(rows, cols int, dst, x, y, z Operand)
 func avx2F64Expm1(rows, cols int, dst, x, y, z Operand)
+func avx2F64FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func avx2F64Floor(rows, cols int, dst, x, y, z Operand)
 func avx2F64Ge(rows, cols int, dst, x, y, z Operand)
 func avx2F64Gt(rows, cols int, dst, x, y, z Operand)
@@ -185,6 +188,7 @@ func avx2F64() *Set {
 			graph.Erf:       avx2F64Erf,
 			graph.Exp:       avx2F64Exp,
 			graph.Expm1:     avx2F64Expm1,
+			graph.FiniteAbs: avx2F64FiniteAbs,
 			graph.Floor:     avx2F64Floor,
 			graph.Ge:        avx2F64Ge,
 			graph.Gt:        avx2F64Gt,
@@ -234,6 +238,7 @@ func avx512F32Eq(rows, cols int, dst, x, y, z Operand)
 func avx512F32Erf(rows, cols int, dst, x, y, z Operand)
 func avx512F32Exp(rows, cols int, dst, x, y, z Operand)
 func avx512F32Expm1(rows, cols int, dst, x, y, z Operand)
+func avx512F32FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func avx512F32Floor(rows, cols int, dst, x, y, z Operand)
 func avx512F32Ge(rows, cols int, dst, x, y, z Operand)
 func avx512F32Gt(rows, cols int, dst, x, y, z Operand)
@@ -294,6 +299,7 @@ func avx512F32() *Set {
 			graph.Erf:       avx512F32Erf,
 			graph.Exp:       avx512F32Exp,
 			graph.Expm1:     avx512F32Expm1,
+			graph.FiniteAbs: avx512F32FiniteAbs,
 			graph.Floor:     avx512F32Floor,
 			graph.Ge:        avx512F32Ge,
 			graph.Gt:        avx512F32Gt,
@@ -343,6 +349,7 @@ func avx512F64Eq(rows, cols int, dst, x, y, z Operand)
 func avx512F64Erf(rows, cols int, dst, x, y, z Operand)
 func avx512F64Exp(rows, cols int, dst, x, y, z Operand)
 func avx512F64Expm1(rows, cols int, dst, x, y, z Operand)
+func avx512F64FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func avx512F64Floor(rows, cols int, dst, x, y, z Operand)
 func avx512F64Ge(rows, cols int, dst, x, y, z Operand)
 func avx512F64Gt(rows, cols int, dst, x, y, z Operand)
@@ -403,6 +410,7 @@ func avx512F64() *Set {
 			graph.Erf:       avx512F64Erf,
 			graph.Exp:       avx512F64Exp,
 			graph.Expm1:     avx512F64Expm1,
+			graph.FiniteAbs: avx512F64FiniteAbs,
 			graph.Floor:     avx512F64Floor,
 			graph.Ge:        avx512F64Ge,
 			graph.Gt:        avx512F64Gt,

@@ -24,6 +24,7 @@ func neonF32Eq(rows, cols int, dst, x, y, z Operand)
 func neonF32Erf(rows, cols int, dst, x, y, z Operand)
 func neonF32Exp(rows, cols int, dst, x, y, z Operand)
 func neonF32Expm1(rows, cols int, dst, x, y, z Operand)
+func neonF32FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func neonF32Floor(rows, cols int, dst, x, y, z Operand)
 func neonF32Ge(rows, cols int, dst, x, y, z Operand)
 func neonF32Gt(rows, cols int, dst, x, y, z Operand)
@@ -84,6 +85,7 @@ func neonF32() *Set {
 			graph.Erf:       neonF32Erf,
 			graph.Exp:       neonF32Exp,
 			graph.Expm1:     neonF32Expm1,
+			graph.FiniteAbs: neonF32FiniteAbs,
 			graph.Floor:     neonF32Floor,
 			graph.Ge:        neonF32Ge,
 			graph.Gt:        neonF32Gt,
@@ -133,6 +135,7 @@ func neonF64Eq(rows, cols int, dst, x, y, z Operand)
 func neonF64Erf(rows, cols int, dst, x, y, z Operand)
 func neonF64Exp(rows, cols int, dst, x, y, z Operand)
 func neonF64Expm1(rows, cols int, dst, x, y, z Operand)
+func neonF64FiniteAbs(rows, cols int, dst, x, y, z Operand)
 func neonF64Floor(rows, cols int, dst, x, y, z Operand)
 func neonF64Ge(rows, cols int, dst, x, y, z Operand)
 func neonF64Gt(rows, cols int, dst, x, y, z Operand)
@@ -193,6 +196,7 @@ func neonF64() *Set {
 			graph.Erf:       neonF64Erf,
 			graph.Exp:       neonF64Exp,
 			graph.Expm1:     neonF64Expm1,
+			graph.FiniteAbs: neonF64FiniteAbs,
 			graph.Floor:     neonF64Floor,
 			graph.Ge:        neonF64Ge,
 			graph.Gt:        neonF64Gt,

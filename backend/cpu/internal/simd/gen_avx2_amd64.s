@@ -1168,6 +1168,39 @@ done2:
 	VZEROUPPER
 	RET
 
+TEXT ·avx2F32FiniteAbs(SB), NOSPLIT, $0-112
+	MOVQ dst_At+16(FP), CX
+	MOVQ dst_Step+32(FP), SI
+	MOVQ x_At+40(FP), DI
+	MOVQ x_Step+56(FP), R9
+	MOVQ rows+0(FP), AX
+row1:
+	MOVQ cols+8(FP), BX
+	MOVQ CX, DX
+	MOVQ DI, R8
+	CMPQ BX, $1
+	JLT done2
+vectors3:
+	VMOVUPS 0(R8), Y0
+	LEAQ (R8)(R9*1), R8
+	VBROADCASTSS avx2F32Constants<>+12(SB), Y1
+	VANDPS Y1, Y0, Y1
+	VBROADCASTSS avx2F32Constants<>+24(SB), Y0
+	VXORPS Y2, Y2, Y2
+	VCMPPS $17, Y0, Y1, Y15
+	VBLENDVPS Y15, Y1, Y2, Y2
+	VMOVUPS Y2, 0(DX)
+	LEAQ (DX)(SI*1), DX
+	SUBQ $1, BX
+	JNE vectors3
+done2:
+	ADDQ dst_Row+24(FP), CX
+	ADDQ x_Row+48(FP), DI
+	SUBQ $1, AX
+	JNE row1
+	VZEROUPPER
+	RET
+
 TEXT ·avx2F32Floor(SB), NOSPLIT, $0-112
 	MOVQ dst_At+16(FP), CX
 	MOVQ dst_Step+32(FP), SI
@@ -5021,6 +5054,39 @@ vectors3:
 	VCMPPD $17, Y0, Y7, Y15
 	VBLENDVPD Y15, Y4, Y6, Y6
 	VMOVUPS Y6, 0(DX)
+	LEAQ (DX)(SI*1), DX
+	SUBQ $1, BX
+	JNE vectors3
+done2:
+	ADDQ dst_Row+24(FP), CX
+	ADDQ x_Row+48(FP), DI
+	SUBQ $1, AX
+	JNE row1
+	VZEROUPPER
+	RET
+
+TEXT ·avx2F64FiniteAbs(SB), NOSPLIT, $0-112
+	MOVQ dst_At+16(FP), CX
+	MOVQ dst_Step+32(FP), SI
+	MOVQ x_At+40(FP), DI
+	MOVQ x_Step+56(FP), R9
+	MOVQ rows+0(FP), AX
+row1:
+	MOVQ cols+8(FP), BX
+	MOVQ CX, DX
+	MOVQ DI, R8
+	CMPQ BX, $1
+	JLT done2
+vectors3:
+	VMOVUPS 0(R8), Y0
+	LEAQ (R8)(R9*1), R8
+	VBROADCASTSD avx2F64Constants<>+24(SB), Y1
+	VANDPD Y1, Y0, Y1
+	VBROADCASTSD avx2F64Constants<>+48(SB), Y0
+	VXORPD Y2, Y2, Y2
+	VCMPPD $17, Y0, Y1, Y15
+	VBLENDVPD Y15, Y1, Y2, Y2
+	VMOVUPS Y2, 0(DX)
 	LEAQ (DX)(SI*1), DX
 	SUBQ $1, BX
 	JNE vectors3

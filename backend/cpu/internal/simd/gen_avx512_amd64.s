@@ -1174,6 +1174,39 @@ done2:
 	VZEROUPPER
 	RET
 
+TEXT ·avx512F32FiniteAbs(SB), NOSPLIT, $0-112
+	MOVQ dst_At+16(FP), CX
+	MOVQ dst_Step+32(FP), SI
+	MOVQ x_At+40(FP), DI
+	MOVQ x_Step+56(FP), R9
+	MOVQ rows+0(FP), AX
+row1:
+	MOVQ cols+8(FP), BX
+	MOVQ CX, DX
+	MOVQ DI, R8
+	CMPQ BX, $1
+	JLT done2
+vectors3:
+	VMOVUPS 0(R8), Z0
+	LEAQ (R8)(R9*1), R8
+	VBROADCASTSS avx512F32Constants<>+12(SB), Z1
+	VANDPS Z1, Z0, Z1
+	VBROADCASTSS avx512F32Constants<>+24(SB), Z0
+	VXORPS Z2, Z2, Z2
+	VCMPPS $17, Z0, Z1, K1
+	VBLENDMPS Z1, Z2, K1, Z2
+	VMOVUPS Z2, 0(DX)
+	LEAQ (DX)(SI*1), DX
+	SUBQ $1, BX
+	JNE vectors3
+done2:
+	ADDQ dst_Row+24(FP), CX
+	ADDQ x_Row+48(FP), DI
+	SUBQ $1, AX
+	JNE row1
+	VZEROUPPER
+	RET
+
 TEXT ·avx512F32Floor(SB), NOSPLIT, $0-112
 	MOVQ dst_At+16(FP), CX
 	MOVQ dst_Step+32(FP), SI
@@ -5773,6 +5806,39 @@ vectors3:
 	VCMPPD $17, Z0, Z7, K1
 	VBLENDMPD Z4, Z6, K1, Z6
 	VMOVUPS Z6, 0(DX)
+	LEAQ (DX)(SI*1), DX
+	SUBQ $1, BX
+	JNE vectors3
+done2:
+	ADDQ dst_Row+24(FP), CX
+	ADDQ x_Row+48(FP), DI
+	SUBQ $1, AX
+	JNE row1
+	VZEROUPPER
+	RET
+
+TEXT ·avx512F64FiniteAbs(SB), NOSPLIT, $0-112
+	MOVQ dst_At+16(FP), CX
+	MOVQ dst_Step+32(FP), SI
+	MOVQ x_At+40(FP), DI
+	MOVQ x_Step+56(FP), R9
+	MOVQ rows+0(FP), AX
+row1:
+	MOVQ cols+8(FP), BX
+	MOVQ CX, DX
+	MOVQ DI, R8
+	CMPQ BX, $1
+	JLT done2
+vectors3:
+	VMOVUPS 0(R8), Z0
+	LEAQ (R8)(R9*1), R8
+	VBROADCASTSD avx512F64Constants<>+24(SB), Z1
+	VANDPD Z1, Z0, Z1
+	VBROADCASTSD avx512F64Constants<>+48(SB), Z0
+	VXORPD Z2, Z2, Z2
+	VCMPPD $17, Z0, Z1, K1
+	VBLENDMPD Z1, Z2, K1, Z2
+	VMOVUPS Z2, 0(DX)
 	LEAQ (DX)(SI*1), DX
 	SUBQ $1, BX
 	JNE vectors3

@@ -1356,6 +1356,42 @@ done2:
 	CBNZ R0, row1
 	RET
 
+TEXT ·neonF32FiniteAbs(SB), NOSPLIT, $0-112
+	MOVD $neonF32Constants<>(SB), R15
+	MOVD dst_At+16(FP), R2
+	MOVD dst_Step+32(FP), R4
+	MOVD x_At+40(FP), R5
+	MOVD x_Step+56(FP), R7
+	MOVD rows+0(FP), R0
+row1:
+	MOVD cols+8(FP), R1
+	MOVD R2, R3
+	MOVD R5, R6
+	CMP $1, R1
+	BLT done2
+vectors3:
+	VLD1.P (R6)(R7), [V0.B16]
+	ADD $12, R15, R14
+	VLD1R (R14), [V1.S4]
+	VAND V1.B16, V0.B16, V1.B16
+	ADD $24, R15, R14
+	VLD1R (R14), [V0.S4]
+	VMOVI $0, V2.B16
+	WORD $0x6ea1e41f // fcmgt v31 v0 v1
+	VBSL V2.B16, V1.B16, V31.B16
+	VMOV V31.B16, V2.B16
+	VST1.P [V2.B16], (R3)(R4)
+	SUB $1, R1
+	CBNZ R1, vectors3
+done2:
+	MOVD dst_Row+24(FP), R14
+	ADD R14, R2
+	MOVD x_Row+48(FP), R14
+	ADD R14, R5
+	SUB $1, R0
+	CBNZ R0, row1
+	RET
+
 TEXT ·neonF32Floor(SB), NOSPLIT, $0-112
 	MOVD $neonF32Constants<>(SB), R15
 	MOVD dst_At+16(FP), R2
@@ -6582,6 +6618,42 @@ vectors3:
 	VBSL V6.B16, V4.B16, V31.B16
 	VMOV V31.B16, V6.B16
 	VST1.P [V6.B16], (R3)(R4)
+	SUB $1, R1
+	CBNZ R1, vectors3
+done2:
+	MOVD dst_Row+24(FP), R14
+	ADD R14, R2
+	MOVD x_Row+48(FP), R14
+	ADD R14, R5
+	SUB $1, R0
+	CBNZ R0, row1
+	RET
+
+TEXT ·neonF64FiniteAbs(SB), NOSPLIT, $0-112
+	MOVD $neonF64Constants<>(SB), R15
+	MOVD dst_At+16(FP), R2
+	MOVD dst_Step+32(FP), R4
+	MOVD x_At+40(FP), R5
+	MOVD x_Step+56(FP), R7
+	MOVD rows+0(FP), R0
+row1:
+	MOVD cols+8(FP), R1
+	MOVD R2, R3
+	MOVD R5, R6
+	CMP $1, R1
+	BLT done2
+vectors3:
+	VLD1.P (R6)(R7), [V0.B16]
+	ADD $24, R15, R14
+	VLD1R (R14), [V1.D2]
+	VAND V1.B16, V0.B16, V1.B16
+	ADD $48, R15, R14
+	VLD1R (R14), [V0.D2]
+	VMOVI $0, V2.B16
+	WORD $0x6ee1e41f // fcmgt v31 v0 v1
+	VBSL V2.B16, V1.B16, V31.B16
+	VMOV V31.B16, V2.B16
+	VST1.P [V2.B16], (R3)(R4)
 	SUB $1, R1
 	CBNZ R1, vectors3
 done2:

@@ -2,7 +2,6 @@ package attention
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -33,12 +32,10 @@ func checkFP8(a *plan.Attention) error {
 	return nil
 }
 
-// suitsFP8Cores reports whether all three operands are FP8, each with one descale.
+// suitsFP8Cores reports whether all three operands are FP8, and the keys and the values of a head each share a descale.
 func suitsFP8Cores(a *plan.Attention) bool {
 	o := OperandsOf(a)
-	return inFP8(a) && !slices.ContainsFunc([]Operand{o.DescaleQ, o.DescaleK, o.DescaleV}, func(d Operand) bool {
-		return d.stride(0)|d.stride(1)|d.stride(2) != 0
-	})
+	return inFP8(a) && o.DescaleK.stride(2) == 0 && o.DescaleV.stride(2) == 0
 }
 
 const widenSource = `#include "attention_fp8.cuh"

@@ -22,13 +22,16 @@ func TestFP8KernelsCompileWithoutSpills(t *testing.T) {
 			t.Errorf("%s has no FP8 wgmma", name)
 		}
 	}
+	for _, name := range []string{"A1", "A3"} {
+		kerneltest.Compile(t, kerneltest.H100, mustRecipe(t, withManyDescales(shape(t, name)), kerneltest.H100))
+	}
 	widening := mustRecipe(t, shape(t, "odd sizes").FP8Cache(graph.F16), kerneltest.A100)
 	kerneltest.Compile(t, kerneltest.A100, kernel.Recipe{Launches: widening.Launches[:1]})
 }
 
 func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
-	byHead := shape(t, "full").FP8(graph.BF16, 128)
-	byHead.DescaleK.Offset, byHead.DescaleK.Stride[1] = 0, 1
+	byKey := shape(t, "full").FP8(graph.BF16, 128)
+	byKey.DescaleK.Offset, byKey.DescaleK.Stride[2] = 0, 1
 	for _, c := range []struct {
 		step *plan.Attention
 		gpu  kernel.GPU
@@ -37,7 +40,8 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 		{shape(t, "capped").FP8(graph.F16, 32), kerneltest.H100, "turn_values hopper"},
 		{shape(t, "full").FP8(graph.BF16, 0), kerneltest.A100, "widen widen widen portable"},
 		{shape(t, "narrow keys").FP8(graph.BF16, 128), kerneltest.H100, "widen widen widen hopper"},
-		{byHead, kerneltest.H100, "widen widen widen hopper"},
+		{byKey, kerneltest.H100, "widen widen widen hopper"},
+		{withManyDescales(shape(t, "causal grouped")), kerneltest.H100, "turn_values hopper"},
 		{shape(t, "full").FP8Cache(graph.BF16), kerneltest.H100, "widen widen hopper"},
 		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen portable"},
 	} {
@@ -114,6 +118,32 @@ func TestFP8OnGPU(t *testing.T) {
 		trials = append(trials, onOnePath(t, rig.GPU, fmt.Sprint(c.shape, " promoted every ", c.promote), a, exactWeights(a)))
 	}
 	at.Run(t, rig, append(trials, onOnePath(t, rig.GPU, "a prompt through a cache", shape(t, "padded").FP8Cache(graph.BF16), nil)))
+}
+
+// withManyDescales builds the step with a descale for each query, and for each head of keys and of values.
+func withManyDescales(c at.Case) *plan.Attention {
+	a := c.FP8(graph.BF16, plan.DefaultPromote)
+	a.DescaleQ, a.DescaleK, a.DescaleV = c.Tensor(graph.F32, a.Heads, a.Queries, 1), c.Tensor(graph.F32, a.KVHeads, 1, 1), c.Tensor(graph.F32, a.KVHeads, 1, 1)
+	a.DescaleK.Stride[2], a.DescaleV.Stride[2] = 0, 0
+	return a
+}
+
+func TestManyDescalesOnGPU(t *testing.T) {
+	rig := withFewSMs(kerneltest.Open(t))
+	var trials []at.Trial
+	for _, name := range []string{"causal grouped", "window of wide heads", "padded window", "two-sided"} {
+		a := withManyDescales(shape(t, name))
+		exact := exactWeights(a)
+		trials = append(trials, onOnePath(t, rig.GPU, name, a, func(m plantest.Memory) {
+			exact(m)
+			for first, d := range map[float64]*plan.Buffer{0.75: a.DescaleQ.Buffer, 1.5: a.DescaleK.Buffer, 1.25: a.DescaleV.Buffer} {
+				for i := range d.Len {
+					m.Tensor(d).Set(i, first*float64(1+i%3%2))
+				}
+			}
+		}))
+	}
+	at.Run(t, rig, trials)
 }
 
 // Descales at the ends of float32's range must not make NaN of finite operands.

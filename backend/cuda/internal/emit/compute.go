@@ -157,7 +157,7 @@ func (w *writer) collect() {
 		case plan.ColumnSum:
 			w.line("      out.column_term[%d][i] = %s;", slices.Index(ColumnSums(w.loop), k), value)
 		case plan.AbsMax:
-			w.line("      out.peak[%d] = op::max(i ? out.peak[%[1]d] : 0.0f, fabsf(%s));", slices.Index(Peaks(w.loop), k), value)
+			w.line("      out.peak[%d] = i ? higher(%[1]d, out.peak[%[1]d], %[2]s) : %[2]s;", slices.Index(Peaks(w.loop), k), w.magnitude(s))
 		}
 	}
 	for k, i := range Reductions(w.loop) {

@@ -70,6 +70,7 @@ var formulas = map[graph.Op]formula{
 	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>($0))"},
 	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>($0))"},
 	graph.CeilE8M0:  {exact: "Real(ceil_e8m0($0))", jumps: true},
+	graph.FiniteAbs: {exact: "op::finite_abs($0)"},
 }
 
 func (f formula) arity() int { return strings.Count(f.exact, "$") }
@@ -112,6 +113,9 @@ func accuracies(l *plan.Loop) []accuracy {
 		in := l.Instrs[i]
 		if l.Compute == graph.F64 || formulas[in.Op].jumps || quantized[i] && fixed[i] {
 			raise(i, full)
+		}
+		if in.Op == graph.FiniteAbs && narrow { // a scale is stored in full, but need only suit its codes
+			need[i], quantized[i] = forBF16, true
 		}
 		for _, a := range in.Args {
 			raise(a, min(need[i], full))

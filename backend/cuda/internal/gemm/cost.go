@@ -140,7 +140,7 @@ func (e *epilogue) instructions() float64 {
 		}
 	}
 	for _, a := range slices.Concat(e.loads, e.stores) {
-		n += [...]float64{direct: 4, staged: 1, vector: 1, scalar: 0, mask: 2, swapped: 0.5}[a.route]
+		n += [...]float64{direct: 4, staged: 1, vector: 1, column: 0, scalar: 0, mask: 2, swapped: 0.5}[a.route]
 	}
 	return n
 }
@@ -149,13 +149,16 @@ func opCost(op graph.Op) float64 {
 	switch op {
 	case graph.Add, graph.Sub, graph.Mul, graph.Neg, graph.Abs:
 		return 0.8
+	case graph.FiniteAbs:
+		return 2
 	}
 	return 4
 }
 
 // registers estimates what a thread needs besides its sums.
 func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 40*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) + 8*(len(e.stores)-1) + 72*e.slowDraws()
+	return 24 + 16*count(e.loads, staged) + 40*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) +
+		2*count(e.loads, column) + 8*(len(e.stores)-1) + 72*e.slowDraws()
 }
 
 // slowDraws counts the random instructions that draw a Philox block for each pair, or more.

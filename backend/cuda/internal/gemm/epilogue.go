@@ -27,6 +27,7 @@ const (
 	direct  route = iota
 	staged        // by TMA, through shared memory
 	vector        // a load that is the same in every row, shared out by shuffles
+	column        // a load that is the same along each row
 	scalar        // a value that is the same everywhere, loaded or computed once
 	mask          // a dropout mask, drawn once for a quad of threads
 	swapped       // the sum at another column of the tile
@@ -126,6 +127,8 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 		a.route = scalar
 	case v.Rows.Fixed() && (size == 2 || size == 4) && emit.Run(v, 2) == 2:
 		a.route = vector
+	case v.Cols.Fixed():
+		a.route = column
 	case size == 2 && count(e.loads, staged) < maxStaged:
 		if a = routeMatrix(i, v, m, square); a.route == direct {
 			return routeTable(i, v, m)
@@ -197,9 +200,13 @@ func (e *epilogue) source() string {
 		return fmt.Sprintf("body.load_r%d(0, col)", a.index)
 	}))
 	line("  static FG_INLINE Vectors vectors_from(const Vectors& v, u32 lane) { return {%s}; }", list(early, ", ", sharedOut))
+	line("  struct Columns { %s };", list(on(e.loads, column), " ", loadedMember))
+	line("  FG_INLINE Columns columns(Index row) const { return {%s}; }", list(on(e.loads, column), ", ", func(_ int, a access) string {
+		return fmt.Sprintf("body.load_r%d(row, 0)", a.index)
+	}))
 	line("  FG_INLINE u32 draw(int k, Index row, Index col) const {\n%s    return 0;\n  }", list(on(e.loads, mask), "", e.draw))
 	line("  FG_INLINE Body::Loaded gather(Index row, Index col, const u32* staged, const Scalars& s, const Vectors& v,")
-	line("                                const u32* masks, const float* sums, int at) const {")
+	line("                                const Columns& c, const u32* masks, const float* sums, int at) const {")
 	line("    return {%s};\n  }", list(e.loads, ", ", e.gathered))
 	line("  static FG_INLINE u32 staged_result(int k, const Body::Results& out) { return %s0; }",
 		list(on(e.stores, staged), "", func(k int, a access) string {
@@ -262,6 +269,8 @@ func (e *epilogue) gathered(k int, a access) string {
 		return fmt.Sprint("s.r", a.index)
 	case vector:
 		return fmt.Sprint("v.r", a.index)
+	case column:
+		return fmt.Sprint("c.r", a.index)
 	default:
 		return fmt.Sprintf("body.load_r%d(row, col)", a.index)
 	}

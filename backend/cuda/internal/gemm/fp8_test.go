@@ -27,6 +27,9 @@ var awkwardFP8 = []spec{
 	{m: 333, n: 394, k: 900, tail: "wide", fp8: "44", promote: 256},
 	{m: 200, n: 200, k: 1000, tail: "geglu", fp8: "44", promote: 384},
 	{m: 390, n: 400, k: 400, tail: "geglu_quantized", fp8: "44"},
+	{m: 515, n: 336, k: 520, tail: "geglu", fp8: "44", promote: 128, lines: true},
+	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", fp8: "44", promote: 128, lines: true},
+	{m: 50, n: 56, k: 2100, tail: "measured_finite", fp8: "54", promote: 128, lines: true},
 	{m: 400, n: 328, k: 640, tail: "geglu", fp8: "44", blocks: true},
 	{batch: 2, m: 270, n: 264, k: 160, tail: "dropout", fp8: "54", blocks: true, flipA: true},
 	{m: 40, n: 56, k: 1152, tail: "wide", fp8: "45", blocks: true, flipB: true},
@@ -43,6 +46,9 @@ var workloadsFP8 = func() []spec {
 		{m: 8192, k: 2048, n: 2048, tail: "dropout"},
 		{m: 8192, k: 2048, n: 8192, tail: "geglu"},
 		{m: 8192, k: 8192, n: 2048, tail: "residual"},
+		{m: 8192, k: 2048, n: 3072, tail: "plain", lines: true},
+		{m: 8192, k: 2048, n: 8192, tail: "geglu", lines: true},
+		{m: 8192, k: 8192, n: 2048, tail: "residual", lines: true},
 	}
 	for i := range all {
 		all[i].fp8, all[i].promote = "44", plan.DefaultPromote

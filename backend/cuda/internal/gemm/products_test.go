@@ -20,6 +20,7 @@ type spec struct {
 	fp8            string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
 	promote        int
 	blocks         bool // MXFP8
+	lines          bool // FP8 with a descale for each row and each column
 }
 
 func (s spec) String() string {
@@ -35,6 +36,9 @@ func (s spec) String() string {
 	if s.blocks {
 		text += "-blocks"
 	}
+	if s.lines {
+		text += "-lines"
+	}
 	return text
 }
 
@@ -44,10 +48,11 @@ func dims(size, stride int) plan.Dims { return plan.Dims{{Size: size, Stride: st
 type builder struct {
 	*plan.Product
 	dtype graph.DType
+	lines bool
 }
 
 func (s spec) product() *plan.Product {
-	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16}
+	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16, s.lines}
 	if s.f16 {
 		b.dtype = graph.F16
 	}
@@ -145,6 +150,9 @@ func (b builder) sum(in plan.Instr) int {
 	if !b.A.Buffer.DType.IsFP8() {
 		return b.push(in)
 	}
+	if b.lines {
+		return b.mul(b.mul(b.push(in), b.load(b.strided(graph.F32, 1, 0))), b.bias(graph.F32))
+	}
 	return b.mul(b.push(in), b.scale())
 }
 
@@ -230,6 +238,12 @@ var tails = map[string]func(b builder){
 		b.quantize(x, graph.E4M3)
 		b.measure(x)
 		b.measure(b.apply(graph.Select, x, b.constant(2), b.constant(3)))
+	},
+	// The quotient is infinite in about half the columns.
+	"measured_finite": func(b builder) {
+		x := b.first()
+		b.result(x)
+		b.measure(b.apply(graph.FiniteAbs, b.apply(graph.Div, x, b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)))))
 	},
 	"geglu_saving": func(b builder) {
 		g, u := b.first(), b.second()

@@ -74,7 +74,7 @@ func (p *problem) promotionRegisters(c config) int {
 	if c.scaled {
 		part += c.slice/4 + 2
 	}
-	return 20 + part + p.chunks(c)*(count(loads, mask)+2*count(loads, vector))
+	return 20 + part + p.chunks(c)*(count(loads, mask)+2*count(loads, vector)) + 2*count(loads, column)
 }
 
 // promotionCycles is the least time that a step's promotions leave it.

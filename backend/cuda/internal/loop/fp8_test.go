@@ -24,6 +24,7 @@ const (
 	rowwise outputs = 1 << iota
 	colwise
 	maximum
+	finiteMaximum
 )
 
 func scalar() plan.View { return emittest.View(f32, 1, nil, nil) }
@@ -46,6 +47,9 @@ func withCast(l *plan.Loop, x int, to graph.DType, what outputs) *plan.Loop {
 	if what&maximum != 0 {
 		b.Store(plan.AbsMax, scalar(), x)
 	}
+	if what&finiteMaximum != 0 {
+		b.Store(plan.AbsMax, scalar(), b.Op(graph.FiniteAbs, x))
+	}
 	return &b.Loop
 }
 
@@ -63,7 +67,7 @@ func fused(l *plan.Loop, what outputs) *plan.Loop {
 func blocks(x, codes, scales plan.View) *plan.Loop {
 	b := emittest.Loop(x.Rows.Len(), plan.Block, f32)
 	value := b.Load(x)
-	scale := b.Op(graph.CeilE8M0, b.Op(graph.Div, b.Reduce(plan.RowMax, b.Op(graph.Abs, value)), b.Const(mem.MaxE4M3)))
+	scale := b.Op(graph.CeilE8M0, b.Op(graph.Div, b.Reduce(plan.RowMax, b.Op(graph.FiniteAbs, value)), b.Const(mem.MaxE4M3)))
 	b.Store(plan.PerRow, scales, scale)
 	return b.Store(plan.Each, codes, b.Op(graph.Mul, value, b.Op(graph.Div, b.Const(1), scale)))
 }
@@ -93,8 +97,9 @@ func dequantize(rows, cols int, from graph.DType) *plan.Loop {
 func casts() loops {
 	return loops{
 		"rowwise": quantize(30, 1001, bf16, e4m3, rowwise), "maximum": quantize(110, 412, bf16, e4m3, maximum),
-		"odd maximum": quantize(7, 11, f32, e5m2, rowwise|maximum),
-		"colwise":     quantize(264, 200, bf16, e5m2, colwise), "odd colwise": quantize(131, 77, bf16, e4m3, colwise|maximum),
+		"finite maximum": quantize(110, 412, bf16, e4m3, maximum|finiteMaximum),
+		"odd maximum":    quantize(7, 11, f32, e5m2, rowwise|maximum),
+		"colwise":        quantize(264, 200, bf16, e5m2, colwise), "odd colwise": quantize(131, 77, bf16, e4m3, colwise|maximum),
 		"both": quantize(264, 136, bf16, e4m3, rowwise|colwise|maximum), "both from f32": quantize(72, 36, f32, e4m3, rowwise|colwise),
 		"staged": quantize(280, 288, bf16, e4m3, rowwise|colwise|maximum), "staged and unaligned": quantize(280, 328, bf16, e5m2, rowwise|colwise|maximum),
 		"staged from f32":    quantize(264, 160, f32, e4m3, colwise),

@@ -56,6 +56,10 @@ var formulas = map[string]formula{
 
 	"RoundE4M3": roundFP8(3, 0x1p-6, mem.MaxE4M3), "RoundE5M2": roundFP8(2, 0x1p-14, mem.MaxE5M2),
 	"CeilE8M0": unary((*expr).ceilE8M0),
+	"FiniteAbs": unary(func(e *expr, x value) value {
+		size := e.abs(x)
+		return e.do(opLess, size, e.number(math.Inf(1)), size, e.number(0))
+	}),
 
 	"Select": {3, func(e *expr, x, y, z value) value { return e.do(opEqual, x, e.number(0), z, y) }},
 }
