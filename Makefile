@@ -10,11 +10,15 @@ ARGS ?=
 BENCH ?= $(GO) run ./bench
 PYTHON_FILES = $(shell git ls-files '*.py')
 
-.PHONY: test test-models test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
+.PHONY: test test-compile test-models test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
 
 # GPU tests skip where there is no GPU.
 test:
 	$(GO) test -timeout 20m ./...
+
+# Compiles a sample of each kernel family and code path with the NVRTC that is found. Serialized wgmma fails it.
+test-compile:
+	FUSEGRAPH_REQUIRE_NVRTC=1 $(GO) test -short -timeout 20m -run 'Compile|AreJoined' ./backend/cuda/...
 
 # Downloads three pretrained models, 1 GB in all, and compares them with transformers.
 test-models:

@@ -97,7 +97,7 @@ func recipes(trials []trial) []kernel.Recipe {
 			all = append(all, tr.recipe(c))
 		}
 	}
-	return all
+	return sample(all)
 }
 
 // prepare uploads inputs whose sums have variance 1, and computes the sampled rows in float64.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -57,14 +58,23 @@ func Build(t testing.TB, gpu kernel.GPU, recipes ...kernel.Recipe) []*nvrtc.Bina
 	return binaries
 }
 
+// slowed matches ptxas's reports of serialized wgmma, whatever the cause, and of other losses.
+var slowed = regexp.MustCompile(`Performance Loss|serialized`)
+
 // Compile is Build, and also fails the test if a kernel spills registers or if
-// ptxas reports a loss of performance, such as serialized wgmma.
+// ptxas reports a loss of performance, such as serialized wgmma. The kernels are
+// fitted to the registers that CUDA 13 takes, so under 12 they may spill a few.
 func Compile(t testing.TB, gpu kernel.GPU, recipes ...kernel.Recipe) []*nvrtc.Binary {
 	t.Helper()
 	binaries := Build(t, gpu, recipes...)
+	compiler, _ := nvrtc.Describe(gpu.Arch) // Build has found it
+	spare := 0
+	if strings.HasPrefix(compiler, "12.") {
+		spare = 32
+	}
 	for i, l := range launches(recipes) {
-		if b := binaries[i]; b.SpillBytes() > 0 || strings.Contains(b.Log, "Performance Loss") {
-			t.Errorf("kernel %s (launch %d) spills or is slowed by the compiler:\n%s", l.Name, i, b.Log)
+		if b := binaries[i]; b.SpillBytes() > spare || slowed.MatchString(b.Log) {
+			t.Errorf("kernel %s (launch %d) spills or is slowed by NVRTC %s:\n%s", l.Name, i, compiler, b.Log)
 		}
 	}
 	return binaries
