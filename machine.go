@@ -21,8 +21,8 @@ type Machine struct {
 	config   *config
 	source   *frontend.Source // nil once closed
 	programs engine.Cache[planKey, *program]
-	current  *program // the one that ran last, or would run first
-	started  bool     // the ranks of its mesh have compared their inputs
+	current  *program             // the one that ran last, or would run first
+	compared map[*G.Node]contents // the inputs that the ranks of its mesh have found equal
 
 	fedBack []feedback // those that the program was seen to make
 	inputs  map[*G.Node]*residentInput

@@ -4,14 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
-	"sync"
 	"time"
-	"weak"
 
 	G "gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/internal/engine"
@@ -153,38 +149,4 @@ func (m *Machine) join() (err error) {
 	}
 	c.random.Seed, err = c.World.Agree(ranks.Fingerprint(c.Fingerprint(m.current.Source), specs, given, c.random.Run), c.random.Seed)
 	return err
-}
-
-// compared holds the tensors that the ranks have found equal. None is compared
-// twice: in training, sums in another order let replicas drift apart by rounding.
-var compared sync.Map // of weak.Pointer[tensor.Dense]
-
-// compareInputs catches, before a machine's first run, ranks that start from different values.
-func (m *Machine) compareInputs(p *program) error {
-	if m.config.World == nil || m.started {
-		return nil
-	}
-	inputs := make([]ranks.Input, len(p.Inputs))
-	var fresh []*tensor.Dense
-	for i, in := range p.Inputs {
-		inputs[i] = ranks.Input{Name: in.Name, Spec: p.Sharding.Inputs[i]}
-		dense, isDense := in.Value().(*tensor.Dense)
-		if _, done := compared.Load(weak.Make(dense)); done || !isDense {
-			continue
-		}
-		data, err := in.Data()
-		if err != nil {
-			return err
-		}
-		inputs[i].Data, fresh = data, append(fresh, dense)
-	}
-	if err := m.config.World.Compare(m.config.Mesh, inputs); err != nil {
-		return err
-	}
-	for _, dense := range fresh {
-		compared.Store(weak.Make(dense), nil)
-		runtime.AddCleanup(dense, func(key weak.Pointer[tensor.Dense]) { compared.Delete(key) }, weak.Make(dense))
-	}
-	m.started = true
-	return nil
 }

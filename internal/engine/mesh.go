@@ -64,6 +64,11 @@ func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 	return nil
 }
 
+// Compare returns an error if ranks have different values for the same part of an input.
+func (c *Compiled) Compare(inputs []ranks.Input) error {
+	return c.settings.World.Compare(c.program, inputs)
+}
+
 // pinTypes makes later plans keep resident values in the types that p does.
 func (sig Signature) pinTypes(p *plan.Plan) {
 	for _, b := range p.Params {

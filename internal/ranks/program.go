@@ -76,10 +76,12 @@ type executable struct {
 // member is one rank's part of an executable.
 type member struct {
 	backend.Executable
-	rank int
-	plan *plan.Plan
-	args []backend.Arg
-	own  [][]byte // by parameter: host memory for a shard, or for an output that nobody reads
+	rank  int
+	plan  *plan.Plan
+	args  []backend.Arg
+	own   [][]byte // by parameter: host memory for a shard, or for an output that nobody reads
+	ops   []string // the user's, which run on the host
+	calls []call   // parallel to ops
 }
 
 // Load readies a program, whose runs take one Arg for each of its Params.
@@ -107,11 +109,12 @@ func (w *World) Load(p *Program) (backend.Executable, error) {
 }
 
 func (e *executable) compile(m *member) (backend.Executable, error) {
+	p := m.noting()
 	switch {
 	case e.hub != nil:
-		return e.device.Compile(e.hub.onHost(m.plan, e.program.Mesh, m.rank))
+		return e.device.Compile(e.hub.onHost(p, e.program.Mesh, m.rank))
 	case !e.remote:
-		return e.device.Compile(m.plan)
+		return e.device.Compile(p)
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -119,7 +122,7 @@ func (e *executable) compile(m *member) (backend.Executable, error) {
 	if err != nil {
 		return nil, err
 	}
-	return link.Compile(m.plan, e.program.Mesh)
+	return link.Compile(p, e.program.Mesh)
 }
 
 func (e *executable) Run(args []backend.Arg, random philox.State) error {
@@ -158,11 +161,21 @@ func (e *executable) run(args []backend.Arg, random philox.State, execute func(*
 	}
 	switch {
 	case e.hub != nil:
-		return e.hub.run(len(e.members), executeRank)
+		if err := e.hub.run(len(e.members), executeRank); err != nil {
+			return err
+		}
+		var calls [][]call
+		for _, m := range e.members {
+			if !slices.Equal(m.ops, e.members[0].ops) { // a rank needs no part of some op's result
+				return nil
+			}
+			calls = append(calls, m.calls)
+		}
+		return agreeing(e.members[0].ops, calls)
 	case !e.remote:
 		return executeRank(0)
 	}
-	mine := answer{running, e.fingerprint, [2]uint64{random.Seed, random.Run}}
+	mine := answer{running, e.fingerprint, [3]uint64{random.Seed, random.Run}}
 	return e.together(mine, func(all []answer) error {
 		if other := slices.IndexFunc(all, func(a answer) bool { return a != mine }); other >= 0 {
 			return fmt.Errorf("rank %d is at run %d with seed %d, but rank %d is at run %d with seed %d",
@@ -172,9 +185,10 @@ func (e *executable) run(args []backend.Arg, random philox.State, execute func(*
 	})
 }
 
-// finish makes a run that failed on one rank, as on an index in its shard, fail on all.
+// finish makes a run fail on all ranks if it did on one, as on an index in its shard, or if their host ops disagreed.
 func (e *executable) finish(failure error) error {
-	mine := answer{doing: finishing}
+	m := e.members[0]
+	mine := answer{doing: finishing, detail: [3]uint64{0, Fingerprint(m.ops), Fingerprint(m.calls)}}
 	if failure != nil {
 		mine.detail[0] = 1
 	}
@@ -182,10 +196,18 @@ func (e *executable) finish(failure error) error {
 	if failure != nil || err != nil {
 		return errors.Join(failure, err)
 	}
-	if other := slices.IndexFunc(all, func(a answer) bool { return a != mine }); other >= 0 {
+	if other := slices.IndexFunc(all, func(a answer) bool { return a.detail[0] != 0 }); other >= 0 {
 		return fmt.Errorf("the run failed on rank %d, whose own error says why", other)
 	}
-	return nil
+	sameOps := !slices.ContainsFunc(all, func(a answer) bool { return a.detail[1] != mine.detail[1] })
+	if !sameOps || !slices.ContainsFunc(all, func(a answer) bool { return a != mine }) {
+		return nil
+	}
+	calls, err := share(e.World, m.calls)
+	if err != nil {
+		return err
+	}
+	return agreeing(m.ops, calls)
 }
 
 // bind gives the i-th member its shard of each argument.

@@ -29,14 +29,14 @@ const (
 )
 
 func (a activity) String() string {
-	return [...]string{"making a machine", "starting a machine's first run", "starting a run", "downloading a sharded value", "ending a run"}[min(a, finishing)]
+	return [...]string{"making a machine", "comparing inputs before a run", "starting a run", "downloading a sharded value", "ending a run"}[min(a, finishing)]
 }
 
 // answer is one rank's part in a roll call.
 type answer struct {
 	doing  activity
 	what   uint64 // a fingerprint, which all must share
-	detail [2]uint64
+	detail [3]uint64
 }
 
 const answerBytes = int(unsafe.Sizeof(answer{}))
@@ -64,6 +64,16 @@ func (w *World) runOnce(p *plan.Plan, m mesh.Mesh, in backend.Arg) ([]byte, erro
 	}
 	out := mem.Alloc(p.Params[1].Bytes())
 	return out, errors.Join(e.Run([]backend.Arg{in, {Host: out}}, philox.State{}), e.Close())
+}
+
+// share returns every rank's records, of which all have as many.
+func share[T digest | call](w *World, mine []T) ([][]T, error) {
+	message := unsafe.Slice((*byte)(unsafe.Pointer(&mine[0])), len(mine)*int(unsafe.Sizeof(mine[0])))
+	all, err := w.runOnce(w.sharing(len(message)), w.flat(), backend.Arg{Host: message})
+	if err != nil {
+		return nil, err
+	}
+	return slices.Collect(slices.Chunk(unsafe.Slice((*T)(unsafe.Pointer(&all[0])), len(mine)*w.size), len(mine))), nil
 }
 
 // together calls f with every rank's answer, if they all agree with mine.
@@ -110,7 +120,7 @@ func (w *World) Agree(fingerprint, seed uint64) (uint64, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	var first uint64
-	err := w.together(answer{opening, fingerprint, [2]uint64{seed}}, func(all []answer) error {
+	err := w.together(answer{opening, fingerprint, [3]uint64{seed}}, func(all []answer) error {
 		first = all[0].detail[0]
 		return nil
 	})
