@@ -123,9 +123,12 @@ func (c *cutter) product(n *graph.Node) {
 	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
 		return c.exprs.Get(v).kind == plan.Load && c.exprs.Get(v).from.windowed
 	})
+	d, exact := n.Out[0].DType, c.usage.analysis.Product(n)
+	if !exact {
+		d = c.narrow(d)
+	}
 	var operands [2]*expr
 	for i, v := range n.In {
-		d := c.narrow(v.DType)
 		read := func() *expr {
 			return c.operand(v, d, func(e *expr) bool {
 				_, ok, simple := matrix(e.at, v.Type)
@@ -138,7 +141,7 @@ func (c *cutter) product(n *graph.Node) {
 			operands[i] = read()
 		}
 	}
-	c.addProduct(n, operands[0], operands[1]).product.TF32 = c.opts.TF32 && n.Out[0].DType == graph.F32
+	c.addProduct(n, operands[0], operands[1]).product.TF32 = c.opts.TF32 && d == graph.F32 && !exact
 }
 
 // leftOperand is the first operand of the last product. If the next has the same,

@@ -187,7 +187,7 @@ func (s *scheduler) partners(p *piece) []*group {
 // sharesLeft reports whether two products have the same left operand, and right ones of one type.
 func (p *piece) sharesLeft(other *piece) bool {
 	x, y := p.product, other.product
-	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType &&
+	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 &&
 		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 

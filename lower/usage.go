@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/exact"
 	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
@@ -23,18 +24,19 @@ type usage struct {
 
 type usages struct {
 	serial.Map[*graph.Value, usage]
+	analysis *exact.Analysis
 }
 
 func (us *usages) of(v *graph.Value) *usage {
 	u := us.At(v)
 	if !u.known {
-		u.known, u.exact = true, v.Len() == 1
+		u.known, u.exact = true, v.Len() == 1 || us.analysis.Value(v)
 	}
 	return u
 }
 
 func survey(g *graph.Graph) *usages {
-	us := &usages{}
+	us := &usages{analysis: exact.Analyze(g)}
 	for _, v := range g.Outputs {
 		us.of(v).users++
 		us.of(v).store = true
@@ -103,7 +105,6 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 		u.sensitive = u.sensitive || generated || v == x.Sinks || i == scaleOperand || i == maskOperand
 	default:
 		u.store = true
-		u.exact = u.exact || n.Op == graph.Host
 	}
 	u.exact = u.exact || u.sensitive
 }

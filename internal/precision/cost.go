@@ -74,6 +74,8 @@ func (s *survey) obstacle(t *site) string {
 	case n.Op == graph.Conv2D || n.Origin == graph.Conv2D || slices.ContainsFunc(t.operands, func(o operand) bool { return o.root.Node.Op == graph.Unfold }):
 		return "convolutions have no FP8 kernel"
 	case t.explicit():
+	case s.exact.Product(n):
+		return "its result is an angle, or is compared"
 	case n.Op != graph.Attention:
 		if k := n.In[0].Dim(-1); s.Blocks && k%plan.Block != 0 {
 			return fmt.Sprintf("MXFP8 needs a multiple of %d terms in each sum, and it has %d", plan.Block, k)

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/exact"
 	"github.com/fusegraph/fusegraph/internal/fp8"
 )
 
@@ -30,10 +31,12 @@ type survey struct {
 	inputs  map[*graph.Value]int
 	forward map[*graph.Value]bool
 	unused  []string // of Without
+	exact   *exact.Analysis
 }
 
 func (p *Pass) survey(g *graph.Graph) *survey {
 	s := &survey{Pass: p, siteOf: map[*graph.Node]*site{}, inputs: map[*graph.Value]int{}, forward: map[*graph.Value]bool{}}
+	s.exact = exact.Analyze(g)
 	for i, v := range g.Inputs {
 		s.inputs[v] = i
 	}
@@ -196,7 +199,9 @@ func (s *survey) describe() []string {
 			}
 		}
 		outcome := "keeps bf16: " + t.kept
-		if t.kept == "" {
+		if s.exact.Product(t.node) && t.kept != "" {
+			outcome = "keeps f32: " + t.kept
+		} else if t.kept == "" {
 			outcome = "in " + strings.Join(slices.Compact(formats), " and ")
 		}
 		line := fmt.Sprintf("%s %s %s", t.node.Op, strings.Join(shapes, "·"), outcome)

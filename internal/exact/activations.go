@@ -1,0 +1,93 @@
+package exact
+
+import (
+	"math"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// origin tells a network's activations from other values.
+type origin struct {
+	mixed     bool // it depends on a product
+	hidden    bool // it depends on a nonlinear function of a product
+	rectified bool // a ReLU or an Abs takes it, so its sign only picks one of two pieces that meet at 0
+}
+
+func multiplies(op graph.Op) bool {
+	return op == graph.MatMul || op == graph.Conv2D || op == graph.DualGemmGLU
+}
+
+func compares(op graph.Op) bool {
+	return slices.Contains([]graph.Op{graph.Lt, graph.Le, graph.Gt, graph.Ge, graph.Eq, graph.Ne, graph.Sign}, op)
+}
+
+// nonlinear holds the ops that activations are made of, whole or decomposed.
+var nonlinear = []graph.Op{
+	graph.Activate, graph.Softmax, graph.LogSoftmax, graph.MaxPool, graph.ReduceMax,
+	graph.Tanh, graph.Sigmoid, graph.Erf, graph.Softplus, graph.Exp, graph.Expm1, graph.Max, graph.Min, graph.Select,
+}
+
+// trace finds the origin of n's results.
+func (a *Analysis) trace(n *graph.Node) {
+	var o origin
+	for _, v := range n.In {
+		f := a.facts.At(v)
+		o.mixed, o.hidden = o.mixed || f.mixed, o.hidden || f.hidden
+	}
+	layer := n.Op == graph.Attention || n.Op == graph.AttentionGrad || n.Op == graph.DualGemmGLU
+	o.hidden = o.hidden || layer || o.mixed && (compares(n.Op) || slices.Contains(nonlinear, n.Op))
+	o.mixed = o.mixed || layer || multiplies(n.Op)
+	for _, v := range n.Out {
+		a.facts.At(v).origin = o
+	}
+	switch n.Op {
+	case graph.Activate, graph.Abs:
+		a.facts.At(n.In[0]).rectified = true
+	case graph.Mul, graph.Select:
+		for _, v := range n.In {
+			if z := signTested(v.Node); z != nil && slices.Contains(n.In, z) {
+				a.facts.At(z).rectified = true
+			}
+		}
+	}
+}
+
+// signTested returns the value whose sign is all that n asks for, or nil.
+func signTested(n *graph.Node) *graph.Value {
+	if n.Op == graph.Sign {
+		return n.In[0]
+	}
+	if !compares(n.Op) {
+		return nil
+	}
+	for i, v := range n.In {
+		if x, ok := v.Uniform(); ok && x == 0 {
+			return n.In[1-i]
+		}
+	}
+	return nil
+}
+
+// toleratesRounding reports whether a comparison only tests for NaN or Inf, or belongs to
+// an activation function, a maximum of activations or the gradient of either.
+func (a *Analysis) toleratesRounding(n *graph.Node) bool {
+	if z := signTested(n); z != nil {
+		return a.facts.At(z).mixed && a.facts.At(z).rectified
+	}
+	return n.In[0] == n.In[1] || slices.ContainsFunc(n.In, func(v *graph.Value) bool {
+		x, constant := v.Uniform()
+		extreme := slices.Contains([]graph.Op{graph.Max, graph.Min, graph.ReduceMax, graph.MaxPool}, viewed(v).Node.Op)
+		return constant && math.Abs(x) >= math.MaxFloat32 || extreme && a.facts.At(v).mixed && (n.Op == graph.Eq || n.Op == graph.Ne)
+	})
+}
+
+// maxViews keeps the work for each node constant.
+const maxViews = 24
+
+func viewed(v *graph.Value) *graph.Value {
+	for i := 0; i < maxViews && v.Node.Op.Class() == graph.View; i++ {
+		v = v.Node.In[0]
+	}
+	return v
+}
