@@ -7,9 +7,11 @@ namespace op {
 template <class T> FG_INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
 template <class T> FG_INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 
-// max and min give NaN if either operand is, unlike fmax and fmin.
-FG_INLINE f64 max(f64 a, f64 b) { return a > b || a != a ? a : b; }
-FG_INLINE f64 min(f64 a, f64 b) { return a < b || a != a ? a : b; }
+// max and min give NaN if either operand is, unlike fmax and fmin. All four put -0 below +0.
+FG_INLINE f64 max(f64 a, f64 b) { return a != a || b != b ? a + b : fmax(a, b); }
+FG_INLINE f64 min(f64 a, f64 b) { return a != a || b != b ? a + b : fmin(a, b); }
+template <class T> requires kInteger<T> FG_INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T> requires kInteger<T> FG_INLINE T min(T a, T b) { return a < b ? a : b; }
 FG_INLINE f32 max(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -37,6 +39,34 @@ FG_INLINE f32 rounded_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
 FG_INLINE f64 rounded_mul(f64 a, f64 b) { return __dmul_rn(a, b); }
 
 }  // namespace op
+
+// Integer arithmetic as in Go. Signed overflow is undefined in C++, so it is done unsigned.
+namespace wrapping {
+
+template <class T> FG_INLINE T add(T a, T b) { return T(u64(a) + u64(b)); }
+template <class T> FG_INLINE T sub(T a, T b) { return T(u64(a) - u64(b)); }
+template <class T> FG_INLINE T mul(T a, T b) { return T(u64(a) * u64(b)); }
+template <class T> FG_INLINE T abs(T a) { return a < 0 ? sub(T(0), a) : a; }
+
+// A divisor of 0 fails the run in a step of its own.
+template <class T> FG_INLINE T div(T a, T b) { return b == 0 || b == -1 ? mul(a, b) : a / b; }
+
+template <class T> FG_INLINE T pow(T a, T b) {
+  if (b < 0 && a != 1 && a != -1) return 0;
+  T result = 1;
+  for (u64 n = b; n != 0; n /= 2, a = mul(a, a)) result = n % 2 ? mul(result, a) : result;
+  return result;
+}
+
+}  // namespace wrapping
+
+template <class T> FG_INLINE T plus(T a, T b) {
+  if constexpr (kInteger<T>) {
+    return wrapping::add(a, b);
+  } else {
+    return a + b;
+  }
+}
 
 // Approximations whose relative error is below that of rounding to 16 bits.
 namespace fast {

@@ -26,7 +26,7 @@ template <class Body> struct Reduced {
     Real x[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      x[group] = term(group, 0);
+      x[group] = is_max ? term(group, 0) : term(group, 0) + Real(0);  // no sum is -0
 #pragma unroll
       for (int n = 1; n < kCount; ++n) x[group] = fold(is_max, x[group], term(group, n));
       T::post(is_max, x[group], cells[group]);

@@ -9,7 +9,7 @@
 #include "elementwise.cuh"
 #include "grid.cuh"
 
-template <class Real> FG_INLINE Real fold(bool is_max, Real a, Real b) { return is_max ? op::max(a, b) : a + b; }
+template <class Real> FG_INLINE Real fold(bool is_max, Real a, Real b) { return is_max ? op::max(a, b) : plus(a, b); }
 
 // Team is kCount threads of a block, kStride apart, that reduce a value together.
 // Either number is a power of two, or a multiple of 32.
@@ -61,7 +61,7 @@ template <class Body, class L> struct ColumnSums {
 #pragma unroll
       for (int k = 0; k < Body::kColumnSums; ++k) {
 #pragma unroll
-        for (int i = 0; i < Body::kWidth; ++i) sum[k][i] += out.column_term[k][i];
+        for (int i = 0; i < Body::kWidth; ++i) sum[k][i] = plus(sum[k][i], out.column_term[k][i]);
       }
     }
   }
@@ -173,7 +173,7 @@ FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real*
     }
   };
   Real own[Body::kReductions];
-  each([&](int k, bool is_max) { own[k] = is_max ? -infinity<Real>() : 0; });
+  each([&](int k, bool is_max) { own[k] = is_max ? lowest<Real>() : 0; });
   reader.pass(body, reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
     each([&](int k, bool is_max) {
       Real x = out.row_term[k][0];

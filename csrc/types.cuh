@@ -22,6 +22,11 @@ template <class A> constexpr bool kSame<A, A> = true;
 
 template <class T> constexpr bool kFP8 = kSame<T, e4m3> || kSame<T, e5m2>;
 
+template <class T> constexpr bool kInteger = kSame<T, i32> || kSame<T, i64>;
+
+// least_integer is the most negative value of i32 or i64.
+template <class T> FG_INLINE constexpr T least_integer() { return T(1ull << (8 * sizeof(T) - 1)); }
+
 // round_fp8 is the conversion instruction of sm_89, for cards that lack it.
 template <class T> FG_INLINE u32 round_fp8(float x) {
   constexpr bool k43 = kSame<T, e4m3>;
@@ -107,6 +112,8 @@ template <class To, class From> FG_INLINE To cast(From x) {
     f16 narrow;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(float(x)));
     return narrow;
+  } else if constexpr (kInteger<To> && (kSame<From, f32> || kSame<From, f64>)) {  // as graph.Truncate does
+    return x >= From(least_integer<To>()) && x < -From(least_integer<To>()) ? To(x) : least_integer<To>();
   } else {
     return To(x);
   }
@@ -132,3 +139,12 @@ template <class T> FG_INLINE float2 unpack2(u32 pair) {
 }
 
 template <class T> FG_INLINE T infinity() { return T(__uint_as_float(0x7f800000u)); }
+
+// lowest is where a search for a maximum starts.
+template <class T> FG_INLINE T lowest() {
+  if constexpr (kInteger<T>) {
+    return least_integer<T>();
+  } else {
+    return -infinity<T>();
+  }
+}

@@ -74,7 +74,15 @@ func ruleFor(n *G.Node) rule {
 
 func identity(c call) *graph.Value { return c.in[0] }
 
-// float returns an operand for arithmetic. Integers go through float64, which holds them up to 2⁵³.
+// number returns an operand for an op that the IR has for integers too.
+func (c call) number(operand int) *graph.Value {
+	if x := c.in[operand]; x.DType.IsInt() {
+		return x
+	}
+	return c.float(operand)
+}
+
+// float returns an operand for a function of real numbers, which is taken in float64 for integers.
 func (c call) float(operand int) *graph.Value {
 	if x := c.in[operand]; !x.DType.IsFloat() {
 		return c.Convert(x, graph.F64)

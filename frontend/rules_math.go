@@ -28,9 +28,17 @@ func binarySymbol(op G.Op) string {
 
 func binary(c call) *graph.Value { return c.elementwise(binaryOps[binarySymbol(c.node.Op())]) }
 
+// numbers returns the two operands, as integers if both are.
+func (c call) numbers() (x, y *graph.Value) {
+	if c.in[0].DType.IsInt() && c.in[1].DType.IsInt() {
+		return c.in[0], c.in[1]
+	}
+	return c.float(0), c.float(1)
+}
+
 // elementwise applies a binary op. Either operand may be a scalar, and a vector goes with a row or a column.
 func (c call) elementwise(op graph.Op) *graph.Value {
-	x, y := c.float(0), c.float(1)
+	x, y := c.numbers()
 	whole := x.Type
 	if y.Len() > x.Len() || y.Len() == x.Len() && slices.Equal(y.Shape, c.declared.Shape) {
 		whole = y.Type
@@ -56,7 +64,7 @@ func (c call) elementwise(op graph.Op) *graph.Value {
 }
 
 func unary(c call) *graph.Value {
-	switch x, name := c.float(0), c.node.Op().String(); name {
+	switch x, name := c.number(0), c.node.Op().String(); name {
 	case "square":
 		return c.Op(graph.Mul, x, x)
 	case "cube":
@@ -64,12 +72,19 @@ func unary(c call) *graph.Value {
 	case "inv":
 		return c.Op(graph.Div, c.Fill(x.Type, 1), x)
 	default:
-		return c.Op(unaryOps[name], x)
+		op := unaryOps[name]
+		if x.DType.IsInt() && (op == graph.Floor || op == graph.Ceil) {
+			return x
+		}
+		if op.Integer() == nil {
+			x = c.float(0)
+		}
+		return c.Op(op, x)
 	}
 }
 
 func (c call) reduce(op graph.Op) *graph.Value {
-	x := c.float(0)
+	x := c.number(0)
 	along := c.op.ints("along")
 	for i, axis := range along {
 		along[i] = c.axis(x, axis)
@@ -105,8 +120,20 @@ const (
 	outerProduct
 )
 
+// matMul is the op MatMul, which it spells out for integers.
+func (c call) matMul(x, y *graph.Value) *graph.Value {
+	r := x.Rank()
+	if !x.DType.IsInt() || r < 2 || y.Rank() != r || x.Dim(-1) != y.Dim(-2) {
+		return c.Op(graph.MatMul, x, y)
+	}
+	grid := slices.Insert(slices.Clone(x.Shape), r-1, y.Dim(-1))
+	rows := c.Broadcast(c.Reshape(x, grid.With(r-1, 1)...), grid)
+	cols := c.Broadcast(c.Reshape(c.Transpose(y), grid.With(r-2, 1)...), grid)
+	return c.Reshape(c.Reduce(graph.ReduceSum, c.Op(graph.Mul, rows, cols), r), grid[:r]...)
+}
+
 func product(c call) *graph.Value {
-	x, y := c.float(0), c.float(1)
+	x, y := c.numbers()
 	if c.op.bool("transA") && x.Rank() >= 2 {
 		x = c.Transpose(x)
 	}
@@ -115,22 +142,22 @@ func product(c call) *graph.Value {
 	}
 	switch c.op.int(productKind) {
 	case matrixVectorProduct:
-		return c.Reshape(c.Op(graph.MatMul, x, c.Reshape(y, y.Len(), 1)), x.Dim(0))
+		return c.Reshape(c.matMul(x, c.Reshape(y, y.Len(), 1)), x.Dim(0))
 	case innerProduct:
 		return c.Reduce(graph.ReduceSum, c.Op(graph.Mul, c.Reshape(x, x.Len()), c.Reshape(y, y.Len())), 0)
 	case outerProduct:
 		shape := graph.Shape{x.Len(), y.Len()}
 		return c.Op(graph.Mul, c.Broadcast(c.Reshape(x, x.Len(), 1), shape), c.Broadcast(c.Reshape(y, 1, y.Len()), shape))
 	}
-	return c.Op(graph.MatMul, x, y)
+	return c.matMul(x, y)
 }
 
 func tensordot(c call) *graph.Value {
-	x, y := c.float(0), c.float(1)
+	x, y := c.numbers()
 	xSummed, ySummed := c.op.ints("aAxes"), c.op.ints("bAxes")
 	xKept, yKept := otherAxes(x, xSummed), otherAxes(y, ySummed)
 	rows, cols := pick(x.Shape, xKept), pick(y.Shape, yKept)
 	left := c.Reshape(c.Transpose(x, slices.Concat(xKept, xSummed)...), rows.Len(), x.Len()/rows.Len())
 	right := c.Reshape(c.Transpose(y, slices.Concat(ySummed, yKept)...), y.Len()/cols.Len(), cols.Len())
-	return c.Reshape(c.Op(graph.MatMul, left, right), slices.Concat(rows, cols)...)
+	return c.Reshape(c.matMul(left, right), slices.Concat(rows, cols)...)
 }

@@ -87,13 +87,13 @@ func unslice(c call) *graph.Value {
 }
 
 func byIndices(c call) *graph.Value {
-	table, indices := c.float(0), c.in[1]
+	table, indices := c.number(0), c.in[1]
 	axis := c.axis(table, c.op.int("axis"))
 	return c.With(graph.Gather, graph.Attrs{Axes: []int{axis}}, table, c.Reshape(indices, indices.Len()))
 }
 
 func diagFlat(c call) *graph.Value {
-	x := c.float(0)
+	x := c.number(0)
 	t := graph.Type{DType: x.DType, Shape: graph.Shape{x.Len(), x.Len()}}
 	diagonal := c.Op(graph.Eq, c.Iota(t, 0), c.Iota(t, 1))
 	return c.Op(graph.Select, diagonal, c.Broadcast(c.Reshape(x, x.Len()), t.Shape), c.Fill(t, 0))

@@ -2,16 +2,18 @@ package graph
 
 import (
 	"fmt"
+	"math"
 
+	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/philox"
 )
 
 type evaluator struct{ random philox.State }
 
-// Eval runs g in float64, whatever its element types, with the random numbers
-// of the given seed and run. It defines what a graph means, and is not fast.
-// The results may share memory with the inputs and with each other.
-func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
+// Interpret runs g with the random numbers of the given seed and run. It defines
+// what a graph means, and is not fast. Integers are exact. Floating-point values are
+// float64 whatever their type, so such an input may be F64, and such a result is.
+func Interpret(g *Graph, inputs []Tensor, seed, run uint64) ([]Tensor, error) {
 	if len(inputs) != len(g.Inputs) {
 		return nil, fmt.Errorf("want %d inputs, got %d", len(g.Inputs), len(inputs))
 	}
@@ -24,10 +26,11 @@ func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
 	}
 	values := map[*Value][]float64{}
 	for i, v := range g.Inputs {
-		if len(inputs[i]) != v.Len() {
-			return nil, fmt.Errorf("input %d %q of type %v got %d elements", i, v.Node.Names, v.Type, len(inputs[i]))
+		t := inputs[i]
+		if t.Len() != v.Len() {
+			return nil, fmt.Errorf("input %d %q of type %v got %d elements", i, v.Node.Names, v.Type, t.Len())
 		}
-		values[v] = inputs[i]
+		values[v] = wordsOf(t.Convert(interpreted(v.Type).DType))
 	}
 	lookup := func(vs []*Value) [][]float64 {
 		out := make([][]float64, len(vs))
@@ -46,14 +49,91 @@ func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
 			values[v] = out[i]
 		}
 	}
-	return lookup(g.Outputs), nil
+	outputs := make([]Tensor, len(g.Outputs))
+	for i, v := range g.Outputs {
+		outputs[i] = tensorOf(interpreted(v.Type), values[v])
+	}
+	return outputs, nil
+}
+
+// Eval is Interpret for inputs and results that float64 holds.
+func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
+	tensors := make([]Tensor, len(inputs))
+	for i, in := range inputs {
+		tensors[i] = Tensor{Type{F64, Shape{len(in)}}, mem.Bytes(in)}
+	}
+	tensors, err := Interpret(g, tensors, seed, run)
+	if err != nil {
+		return nil, err
+	}
+	outputs := make([][]float64, len(tensors))
+	for i, t := range tensors {
+		outputs[i] = t.Float64s()
+	}
+	return outputs, nil
+}
+
+func interpreted(t Type) Type {
+	if t.DType.IsFloat() {
+		t.DType = F64
+	}
+	return t
+}
+
+// The interpreter keeps each element in a float64 word. That of an integer holds the
+// bits of its int64, so the ops that only move elements need not know their type.
+
+func intWord(x int64) float64 { return math.Float64frombits(uint64(x)) }
+func wordInt(w float64) int64 { return int64(math.Float64bits(w)) }
+
+// word returns the word of a number that d holds.
+func word(d DType, x float64) float64 {
+	if d.IsInt() {
+		return intWord(int64(x))
+	}
+	return x
+}
+
+func wordsOf(t Tensor) []float64 {
+	if t.DType.IsInt() {
+		return tabulate(t.Len(), func(i int) float64 { return intWord(t.Int(i)) })
+	}
+	return t.Float64s()
+}
+
+func tensorOf(t Type, words []float64) Tensor {
+	if !t.DType.IsInt() {
+		return NewTensor(t, words)
+	}
+	out := NewTensor(t, nil)
+	for i, w := range words {
+		out.SetInt(i, wordInt(w))
+	}
+	return out
+}
+
+// onWords returns the meaning of an elementwise op on words of the type d.
+func (op Op) onWords(d DType) func(x, y, z float64) float64 {
+	if !d.IsInt() {
+		return op.Scalar()
+	}
+	f, unused := op.Integer(), 64-8*d.Size()
+	return func(x, y, z float64) float64 {
+		return intWord(f(wordInt(x), wordInt(y), wordInt(z)) << unused >> unused)
+	}
 }
 
 func (e *evaluator) node(n *Node, in [][]float64) ([][]float64, error) {
 	switch d := defs[n.Op]; {
 	case d.scalar != nil:
 		x, y, z := in[0], in[min(1, len(in)-1)], in[len(in)-1]
-		return [][]float64{tabulate(len(x), func(i int) float64 { return d.scalar(x[i], y[i], z[i]) })}, nil
+		for i := 0; n.Out[0].DType.IsInt() && i < len(x); i++ {
+			if n.Op == Div && wordInt(y[i]) == 0 || n.Op == Pow && wordInt(x[i]) == 0 && wordInt(y[i]) < 0 {
+				return nil, ErrDivisionByZero
+			}
+		}
+		f := n.Op.onWords(n.Out[0].DType)
+		return [][]float64{tabulate(len(x), func(i int) float64 { return f(x[i], y[i], z[i]) })}, nil
 	case d.walk != nil:
 		out := make([]float64, n.Out[0].Len())
 		start, along := d.walk(n)

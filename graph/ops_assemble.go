@@ -38,8 +38,8 @@ func around(s Shape, axis int) (outer, size, inner int) {
 }
 
 func gathered(table, indices Type, axes []int) (Type, error) {
-	if indices.DType != I64 || indices.Rank() != 1 || !table.DType.IsFloat() {
-		return Type{}, fmt.Errorf("want a floating-point table and a vector of i64, got %v and %v", table, indices)
+	if indices.DType != I64 || indices.Rank() != 1 || table.DType == Bool {
+		return Type{}, fmt.Errorf("want a table of numbers and a vector of i64, got %v and %v", table, indices)
 	}
 	if err := checkAxes(table, axes, 1); err != nil {
 		return Type{}, err
@@ -50,8 +50,9 @@ func gathered(table, indices Type, axes []int) (Type, error) {
 // eachIndexed calls f with every pair of positions in a table and in its selection.
 func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSelection int)) error {
 	outer, size, inner := around(table, axis)
-	for j, index := range indices {
-		if index < 0 || index >= float64(size) {
+	for j, w := range indices {
+		index := wordInt(w)
+		if index < 0 || index >= int64(size) {
 			return fmt.Errorf("index %v is outside [0, %d)", index, size)
 		}
 		for i := range outer * inner {
@@ -130,7 +131,7 @@ func init() {
 		class: Other, arity: 1, attrs: "type start step value",
 		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{a.Type}, checkSlice(a.Type, in[0], a) },
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
-			out := slices.Repeat([]float64{n.Value}, n.Type.Len())
+			out := slices.Repeat([]float64{word(n.Type.DType, n.Value)}, n.Type.Len())
 			along := walkAxes(n, func(axis int) int { return n.Step[axis] })
 			eachWalked(n.In[0].Shape, n.Type.Shape, n.Start, along, func(i, at int) { out[at] = in[0][i] })
 			return [][]float64{out}, nil
@@ -165,8 +166,8 @@ func init() {
 		class: Other, arity: 2, attrs: "type axes",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			want, err := gathered(a.Type, in[1], a.Axes)
-			if err == nil && !want.Equal(in[0]) {
-				err = fmt.Errorf("want a first operand of type %v, got %v", want, in[0])
+			if err == nil && (!want.Equal(in[0]) || !want.DType.IsFloat()) {
+				err = fmt.Errorf("want a floating-point first operand of type %v, got %v", want, in[0])
 			}
 			return []Type{a.Type}, err
 		},
@@ -191,13 +192,13 @@ func init() {
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
 			out, indices := slices.Clone(in[0]), slices.Clone(in[2])
 			for j := range indices {
-				if indices[j] == -1 {
+				if wordInt(indices[j]) == -1 {
 					indices[j] = 0
 				}
 			}
 			_, _, inner := around(n.Out[0].Shape, n.Axes[0])
 			return [][]float64{out}, eachIndexed(n.Out[0].Shape, n.Axes[0], indices, func(t, s int) {
-				if in[2][s/inner%len(indices)] != -1 {
+				if wordInt(in[2][s/inner%len(indices)]) != -1 {
 					out[t] = in[1][s]
 				}
 			})

@@ -2,8 +2,8 @@ package graph
 
 import "math"
 
-// Elementwise ops take operands of one floating-point type and shape.
-// Comparisons give 1 or 0 in that type.
+// Elementwise ops take operands of one floating-point type and shape. Those that have an
+// Op.Integer take I64 and I32 too. Comparisons give 1 or 0 in the operands' type.
 const (
 	Neg      Op = "neg"
 	Abs      Op = "abs"
@@ -41,8 +41,8 @@ const (
 	Select Op = "select" // the second operand where the first is not 0, else the third
 )
 
-// Convert changes the element type to that of Attrs.Type. Integers truncate,
-// and a Bool is true for any value but 0.
+// Convert changes the element type to that of Attrs.Type. A float becomes an integer
+// by Truncate, an integer wraps into a narrower one, and a Bool is true for any value but 0.
 const Convert Op = "convert"
 
 // Apply is the meaning of an elementwise op. Operands past its arity are ignored.
@@ -70,7 +70,7 @@ func (b *Builder) where(cond, x *Value) *Value { return b.Op(Select, cond, x, b.
 
 // defineUnary takes the derivative as a function of the operand x and the result y.
 func defineUnary(op Op, f func(float64) float64, slope func(b *Builder, x, y *Value) *Value) {
-	d := &def{class: Elementwise, arity: 1, infer: sameFloat, scalar: func(x, _, _ float64) float64 { return f(x) }}
+	d := &def{class: Elementwise, arity: 1, infer: elementwiseRule(op), scalar: func(x, _, _ float64) float64 { return f(x) }}
 	if slope != nil {
 		d.grad = unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Op(Mul, dy, slope(b, n.In[0], n.Out[0])) })
 	}
@@ -79,7 +79,7 @@ func defineUnary(op Op, f func(float64) float64, slope func(b *Builder, x, y *Va
 
 // defineBinary takes the gradients as a function of the operands x and y, the result z and its gradient.
 func defineBinary(op Op, f func(x, y float64) float64, grad func(b *Builder, x, y, z, dz *Value) (dx, dy *Value)) {
-	d := &def{class: Elementwise, arity: 2, infer: sameFloat, scalar: func(x, y, _ float64) float64 { return f(x, y) }}
+	d := &def{class: Elementwise, arity: 2, infer: elementwiseRule(op), scalar: func(x, y, _ float64) float64 { return f(x, y) }}
 	if grad != nil {
 		d.grad = func(b *Builder, n *Node, dz []*Value, _ []bool) []*Value {
 			dx, dy := grad(b, n.In[0], n.In[1], n.Out[0], dz[0])
@@ -157,7 +157,7 @@ func init() {
 
 func init() {
 	defs[Select] = &def{
-		class: Elementwise, arity: 3, infer: sameFloat,
+		class: Elementwise, arity: 3, infer: sameNumbers,
 		scalar: func(cond, x, y float64) float64 {
 			if cond != 0 {
 				return x
@@ -172,7 +172,7 @@ func init() {
 		class: Other, arity: 1, attrs: "type", shard: byPosition,
 		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{{a.Type.DType, in[0].Shape}}, nil },
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
-			return [][]float64{NewTensor(n.Out[0].Type, in[0]).Float64s()}, nil
+			return [][]float64{wordsOf(tensorOf(interpreted(n.In[0].Type), in[0]).Convert(n.Out[0].DType))}, nil
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Convert(dy, n.In[0].DType) }),
 	}

@@ -17,7 +17,7 @@ func init() {
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
 			operands, results := make([]Tensor, len(in)), make([]Tensor, len(n.Out))
 			for i, v := range n.In {
-				operands[i] = NewTensor(v.Type, in[i])
+				operands[i] = tensorOf(v.Type, in[i])
 			}
 			for i, v := range n.Out {
 				results[i] = NewTensor(v.Type, nil)
@@ -25,7 +25,7 @@ func init() {
 			err := n.Host.Do(operands, results)
 			out := make([][]float64, len(results))
 			for i, t := range results {
-				out[i] = t.Float64s()
+				out[i] = wordsOf(t)
 			}
 			return out, err
 		},

@@ -56,7 +56,7 @@ func reduction(combine Op, identity float64, grad func(b *Builder, n *Node, dy *
 	return &def{
 		class: Other, arity: 1, attrs: "axes",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
-			if _, err := sameFloat(in, a); err != nil {
+			if _, err := sameNumbers(in, a); err != nil {
 				return nil, err
 			}
 			if err := checkAxes(in[0], a.Axes, 0); err != nil {
@@ -69,8 +69,9 @@ func reduction(combine Op, identity float64, grad func(b *Builder, n *Node, dy *
 			return []Type{{in[0].DType, shape}}, nil
 		},
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
-			shape, f := n.Out[0].Shape, defs[combine].scalar
-			out := slices.Repeat([]float64{identity}, shape.Len())
+			shape, d := n.Out[0].Shape, n.Out[0].DType
+			start := wordsOf(NewTensor(Type{DType: d}, []float64{identity})) // -Inf truncates to the least integer
+			out, f := slices.Repeat(start, shape.Len()), combine.onWords(d)
 			along := walkAxes(n, func(axis int) int { return min(shape[axis]-1, 1) })
 			eachWalked(n.In[0].Shape, shape, nil, along, func(i, at int) { out[at] = f(out[at], in[0][i], 0) })
 			return [][]float64{out}, nil

@@ -10,7 +10,7 @@ import (
 // Ops with no operands. Attrs.Type is the type of the result.
 const (
 	Input   Op = "input"
-	Fill    Op = "fill"    // every element is Value
+	Fill    Op = "fill"    // every element is Value, which an integer type must hold exactly
 	Const   Op = "const"   // the elements are Data
 	Iota    Op = "iota"    // each element is its index on the one axis in Axes
 	Keep    Op = "keep"    // 1 where the dropout Drop keeps an element, else 0
@@ -24,11 +24,11 @@ func (b *Builder) Input(t Type) *Value { return b.With(Input, Attrs{Type: t}) }
 // Fill returns a tensor whose elements all equal x.
 func (b *Builder) Fill(t Type, x float64) *Value { return b.With(Fill, Attrs{Type: t, Value: x}) }
 
-// Const returns a constant, which keeps t's memory; a Fill if its elements are all equal.
+// Const returns a constant, which keeps t's memory; a Fill if its elements are all one float64.
 func (b *Builder) Const(t Tensor) *Value {
 	v := b.With(Const, Attrs{Type: t.Type, Data: t.Bytes})
 	size := t.DType.Size()
-	if slices.Equal(t.Bytes[size:], t.Bytes[:len(t.Bytes)-size]) {
+	if slices.Equal(t.Bytes[size:], t.Bytes[:len(t.Bytes)-size]) && (t.DType != I64 || Truncate[int64](t.At(0)) == t.Int(0)) {
 		return b.Fill(t.Type, t.At(0))
 	}
 	return v
@@ -64,18 +64,21 @@ func wantFloat(a *Attrs) error {
 func init() {
 	defs[Input] = source("", nil, nil)
 	defs[Fill] = source("value", nil, func(_ *evaluator, n *Node) func(int) float64 {
-		return func(int) float64 { return n.Value }
+		return func(int) float64 { return word(n.Type.DType, n.Value) }
 	})
 	defs[Const] = source("data", func(a *Attrs) error {
 		if want := a.Type.Len() * a.Type.DType.Size(); len(a.Data) != want {
 			return fmt.Errorf("%v takes %d bytes, got %d", a.Type, want, len(a.Data))
 		}
 		return nil
-	}, func(_ *evaluator, n *Node) func(int) float64 { return Tensor{n.Type, n.Data}.At })
+	}, func(_ *evaluator, n *Node) func(int) float64 {
+		words := wordsOf(Tensor{n.Type, n.Data})
+		return func(i int) float64 { return words[i] }
+	})
 	defs[Iota] = source("axes", func(a *Attrs) error { return checkAxes(a.Type, a.Axes, 1) },
 		func(_ *evaluator, n *Node) func(int) float64 {
 			stride, size := n.Type.Shape.Strides()[n.Axes[0]], n.Type.Dim(n.Axes[0])
-			return func(i int) float64 { return float64(i / stride % size) }
+			return func(i int) float64 { return word(n.Type.DType, float64(i/stride%size)) }
 		})
 	defs[Keep] = source(dropAttrs, wantFloat, func(e *evaluator, n *Node) func(int) float64 {
 		threshold := philox.Threshold(n.Drop.P)

@@ -46,6 +46,7 @@ type parser struct {
 	depth  int
 	b      *Builder
 	values map[string]*Value
+	value  literal // the last attribute of that name
 }
 
 func (p *parser) failAt(at scanner.Position, msg string) {
@@ -101,7 +102,7 @@ func (p *parser) oneOf(words ...string) int {
 	return i
 }
 
-func signed[T int | float64](p *parser, want string, parse func(string) (T, error)) T {
+func signed[T int | float64 | literal](p *parser, want string, parse func(string) (T, error)) T {
 	sign := ""
 	if p.token == '-' || p.token == '+' {
 		sign = p.TokenText()
@@ -121,7 +122,36 @@ func (p *parser) number() float64 {
 	return signed(p, "a number", func(s string) (float64, error) { return strconv.ParseFloat(s, 64) })
 }
 
-func separated[T int | float64 | string | *Value](p *parser, item func() T) []T {
+// literal is a number as written. If it is an integer in full, float64 may not hold it.
+type literal struct {
+	float float64
+	exact int64
+	full  bool
+	huge  bool // it is an integer beyond int64, though it may round to the least
+}
+
+func (p *parser) literal() literal {
+	return signed(p, "a number", func(s string) (literal, error) {
+		x, err := strconv.ParseFloat(s, 64)
+		exact, failure := strconv.ParseInt(s, 10, 64)
+		return literal{x, exact, failure == nil, errors.Is(failure, strconv.ErrRange)}, err
+	})
+}
+
+// constant returns a tensor of the given literals, which only a floating-point type may round.
+func constant(t Type, values ...literal) (Tensor, error) {
+	out := NewTensor(t, nil)
+	for i, x := range values {
+		if x.full && t.DType == I64 {
+			out.SetInt(i, x.exact)
+		} else if out.Set(i, x.float); !t.DType.IsFloat() && (x.huge || out.At(i) != x.float) {
+			return out, fmt.Errorf("%v cannot hold %v", t.DType, x.float)
+		}
+	}
+	return out, nil
+}
+
+func separated[T int | float64 | literal | string | *Value](p *parser, item func() T) []T {
 	items := []T{item()}
 	for p.accept(',') {
 		items = append(items, item())
@@ -129,7 +159,7 @@ func separated[T int | float64 | string | *Value](p *parser, item func() T) []T 
 	return items
 }
 
-func list[T int | float64](p *parser, open, shut rune, item func() T) []T {
+func list[T int | float64 | literal](p *parser, open, shut rune, item func() T) []T {
 	p.expect(open)
 	if p.accept(shut) {
 		return nil
@@ -215,6 +245,7 @@ func (p *parser) call(at scanner.Position, op string, outermost bool) *Node {
 		in = separated(p, p.operand)
 	}
 	var a Attrs
+	p.value = literal{}
 	p.attributes(&a)
 	p.expect(')')
 	p.b.Names = nil
@@ -234,6 +265,18 @@ func (p *parser) call(at scanner.Position, op string, outermost bool) *Node {
 	if err := checkWritten(Op(op), in, &a); err != nil {
 		p.failAt(at, op+": "+err.Error())
 	}
+	if a.Type.DType == I64 && p.value.full && Truncate[int64](a.Value) != p.value.exact {
+		if Op(op) != Fill {
+			p.failAt(at, fmt.Sprintf("%s: the value %d has more than 53 significant bits; use concat with a fill", op, p.value.exact))
+		}
+		one, _ := constant(Type{DType: I64}, p.value)
+		return p.b.Broadcast(p.b.Const(one), a.Type.Shape).Node
+	}
+	if Op(op) == Fill || Op(op) == Pad {
+		if _, err := constant(Type{DType: a.Type.DType}, p.value); err != nil {
+			p.failAt(at, op+": "+err.Error())
+		}
+	}
 	return p.b.Node(Op(op), a, in...)
 }
 
@@ -242,24 +285,9 @@ func checkWritten(op Op, in []*Value, a *Attrs) error {
 	switch {
 	case op == Grad && slices.ContainsFunc(in[2*a.Count:], func(x *Value) bool { return x.Node.Op != Input && x.Node.Op != Watch }):
 		return errors.New("want gradients of inputs only, or of values that pass through watch()")
-	case op == Fill:
-		return checkHeld(a.Type.DType, a.Value)
 	case op == Iota:
-		return checkHeld(a.Type.DType, float64(a.Type.Dim(a.Axes[0])-1))
-	}
-	return nil
-}
-
-// checkHeld lets a floating-point type round, and no other type change a value.
-func checkHeld(d DType, values ...float64) error {
-	if d.IsFloat() {
-		return nil
-	}
-	held := NewTensor(Type{d, Shape{len(values)}}, values)
-	for i, x := range values {
-		if held.At(i) != x {
-			return fmt.Errorf("%v cannot hold %v", d, x)
-		}
+		_, err := constant(Type{DType: a.Type.DType}, literal{float: float64(a.Type.Dim(a.Axes[0]) - 1)})
+		return err
 	}
 	return nil
 }

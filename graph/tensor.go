@@ -62,12 +62,50 @@ func (t Tensor) Set(i int, v float64) {
 	case E8M0:
 		t.Bytes[i] = mem.ToE8M0(float32(v))
 	case I64:
-		mem.As[int64](t.Bytes)[i] = int64(v)
+		mem.As[int64](t.Bytes)[i] = Truncate[int64](v)
 	case I32:
-		mem.As[int32](t.Bytes)[i] = int32(v)
+		mem.As[int32](t.Bytes)[i] = Truncate[int32](v)
 	default:
 		t.Bytes[i] = byte(truth(v != 0))
 	}
+}
+
+// Int returns element i of a tensor of integers, which At may round.
+func (t Tensor) Int(i int) int64 {
+	if t.DType == I32 {
+		return int64(mem.As[int32](t.Bytes)[i])
+	}
+	return mem.As[int64](t.Bytes)[i]
+}
+
+// SetInt stores v as element i, converted as Go does: rounded once, or wrapped.
+func (t Tensor) SetInt(i int, v int64) {
+	switch t.DType {
+	case I64:
+		mem.As[int64](t.Bytes)[i] = v
+	case I32:
+		mem.As[int32](t.Bytes)[i] = int32(v)
+	case F32:
+		mem.As[float32](t.Bytes)[i] = float32(v)
+	default:
+		t.Set(i, float64(v))
+	}
+}
+
+// Convert returns t with another element type, as the op Convert gives it.
+func (t Tensor) Convert(to DType) Tensor {
+	if t.DType == to {
+		return t
+	}
+	out := NewTensor(Type{to, t.Shape}, nil)
+	for i := range t.Len() {
+		if t.DType.IsInt() {
+			out.SetInt(i, t.Int(i))
+		} else {
+			out.Set(i, t.At(i))
+		}
+	}
+	return out
 }
 
 // Float64s returns a copy of the elements.

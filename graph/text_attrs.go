@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
 // field is the text form of one attribute.
@@ -18,7 +20,7 @@ type field struct {
 
 func formatFloat(x float64) string { return strconv.FormatFloat(x, 'g', -1, 64) }
 
-func tuple[T int | float64](values []T, format func(T) string) string {
+func tuple[T int | int64 | float64](values []T, format func(T) string) string {
 	parts := make([]string, len(values))
 	for i, v := range values {
 		parts[i] = format(v)
@@ -69,11 +71,14 @@ func init() {
 		intsField("step", func(a *Attrs) *[]int { return &a.Step }),
 		intsField("part", func(a *Attrs) *[]int { return &a.Part }),
 		intField("count", func(a *Attrs) *int { return &a.Count }),
-		floatField("value", func(a *Attrs) *float64 { return &a.Value }),
-		{"data",
-			func(a *Attrs) bool { return a.Data != nil },
-			func(a *Attrs) string { return tuple(Tensor{a.Type, a.Data}.Float64s(), formatFloat) },
-			parseData},
+		{"value",
+			func(a *Attrs) bool { return math.Float64bits(a.Value) != 0 },
+			func(a *Attrs) string { return formatFloat(a.Value) },
+			func(p *parser, a *Attrs) {
+				p.value = p.literal()
+				a.Value = p.value.float
+			}},
+		{"data", func(a *Attrs) bool { return a.Data != nil }, formatData, parseData},
 		{"window", func(a *Attrs) bool { return a.Window != nil }, formatWindow, parseWindow},
 		{"extra", func(a *Attrs) bool { return a.Extra != 0 }, formatExtra, parseExtra},
 		floatField("p", func(a *Attrs) *float64 { return &a.Drop.P }),
@@ -120,15 +125,23 @@ func (a *Attrs) only(names string) error {
 	return nil
 }
 
+func formatData(a *Attrs) string {
+	if a.Type.DType == I64 {
+		return tuple(mem.As[int64](a.Data), func(x int64) string { return strconv.FormatInt(x, 10) })
+	}
+	return tuple(Tensor{a.Type, a.Data}.Float64s(), formatFloat)
+}
+
 func parseData(p *parser, a *Attrs) {
-	values := list(p, '(', ')', p.number)
+	values := list(p, '(', ')', p.literal)
 	if a.Type.check() != nil || len(values) != a.Type.Len() {
 		p.fail(fmt.Sprintf("want a type of %d elements before the data", len(values)))
 	}
-	if err := checkHeld(a.Type.DType, values...); err != nil {
+	t, err := constant(a.Type, values...)
+	if err != nil {
 		p.fail(err.Error())
 	}
-	a.Data = NewTensor(a.Type, values).Bytes
+	a.Data = t.Bytes
 }
 
 func formatWindow(a *Attrs) string {

@@ -16,8 +16,8 @@ import (
 // DType is an element type.
 type DType uint8
 
-// Values in a graph are F64 or F32, or an integer or Bool type where they are
-// only moved, converted or used as indices. BF16 and F16 are storage types that
+// Values in a graph are F64 or F32, or I64 or I32, or Bool where they are
+// only moved or converted. BF16 and F16 are storage types that
 // lowering picks for F32 values. So are the 8-bit types, for values that
 // were rounded to them.
 const (
@@ -56,6 +56,9 @@ func (d DType) Size() int { return dtypes[d].size }
 
 // IsFloat reports whether d is a floating-point type.
 func (d DType) IsFloat() bool { return d >= F32 && d <= F16 || d >= E4M3 && d <= E8M0 }
+
+// IsInt reports whether d is I64 or I32.
+func (d DType) IsInt() bool { return d == I64 || d == I32 }
 
 // IsFP8 reports whether d is E4M3 or E5M2.
 func (d DType) IsFP8() bool { return d == E4M3 || d == E5M2 }

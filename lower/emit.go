@@ -43,6 +43,8 @@ func (g *group) name() string {
 		}
 	}
 	switch {
+	case first.work != nil && origin == graph.Div:
+		return plan.CheckDivisor
 	case first.work != nil:
 		return string(first.node.Op)
 	case g.second() != nil && origin == graph.DualGemmGLU, first.node.Origin == graph.Conv2D && first.product != nil:

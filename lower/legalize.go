@@ -28,7 +28,7 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	}
 	apart := cutsToMoveUp(g, opts)
 	keepsNaN := func(n *graph.Node) bool { return n.Op == graph.AllReduce && n.Comm.Max && n.In[0].DType.IsFloat() }
-	if !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return isReduction(n.Op) || keepsNaN(n) || apart[n] }) {
+	if !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return isReduction(n.Op) || keepsNaN(n) || apart[n] || mayDivideByZero(n) }) {
 		return g, nil
 	}
 	return graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
@@ -37,11 +37,34 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 			return []*graph.Value{b.Reshape(reduce(b, n.Op, in[0], n.Axes), n.Out[0].Shape...)}
 		case keepsNaN(n):
 			return []*graph.Value{maxKeepingNaN(b, n, in[0])}
+		case mayDivideByZero(n):
+			return []*graph.Value{checkedDivision(b, n.Op, in[0], in[1])}
 		case apart[n]:
 			return []*graph.Value{columns(b, in[0], n.Start[1], n.Type.Dim(1))}
 		}
 		return nil
 	})
+}
+
+func mayDivideByZero(n *graph.Node) bool {
+	if n.Op != graph.Div && n.Op != graph.Pow || !n.Out[0].DType.IsInt() {
+		return false
+	}
+	y, constant := n.In[1].Uniform()
+	return !constant || n.Op == graph.Div && y == 0 || n.Op == graph.Pow && y < 0
+}
+
+// checkedDivision is an integer Div or Pow that fails the run where it divides by 0. Loops cannot
+// fail, so it adds a 0 that it looks up in a table of one, at an index that is 1 in that case.
+func checkedDivision(b *graph.Builder, op graph.Op, x, y *graph.Value) *graph.Value {
+	bad := b.Scalar(graph.Eq, y, 0)
+	if op == graph.Pow {
+		bad = b.Op(graph.Mul, b.Scalar(graph.Eq, x, 0), b.Scalar(graph.Lt, y, 0))
+	}
+	index := b.Convert(reduce(b, graph.ReduceMax, b.Reshape(bad, bad.Len()), []int{0}), graph.I64)
+	zero := b.With(graph.Gather, graph.Attrs{Axes: []int{0}}, b.Fill(graph.Type{DType: x.DType, Shape: graph.Shape{1}}, 0), b.Reshape(index, 1))
+	zero.Node.Origin = graph.Div
+	return b.Op(graph.Add, b.Op(op, x, y), b.Broadcast(b.Reshape(zero), x.Shape))
 }
 
 func isReduction(op graph.Op) bool { return op == graph.ReduceSum || op == graph.ReduceMax }

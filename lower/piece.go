@@ -38,8 +38,8 @@ type piece struct {
 
 // newPiece adds a piece that evaluates e at each position of v and stores it at h.
 func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
-	p := &piece{node: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: graph.F64}
-	if v.DType == graph.F32 || v.DType == graph.Bool {
+	p := &piece{node: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: v.DType}
+	if v.DType == graph.Bool {
 		p.compute = graph.F32
 	}
 	c.pieces = append(c.pieces, p)

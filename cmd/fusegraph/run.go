@@ -95,17 +95,13 @@ func (j *job) print(outputs []graph.Tensor, asJSON bool) error {
 
 // compare prints each output's largest error, relative to its largest finite element.
 func (j *job) compare(outputs []graph.Tensor, seed uint64) error {
-	inputs := make([][]float64, len(j.inputs))
-	for i, in := range j.inputs {
-		inputs[i] = in.Float64s()
-	}
-	want, err := graph.Eval(j.graph, inputs, seed, 0)
+	want, err := graph.Interpret(j.graph, j.inputs, seed, 0)
 	if err != nil {
 		return err
 	}
 	for k, got := range outputs {
 		worst, scale := 0.0, math.SmallestNonzeroFloat64
-		for i, w := range want[k] {
+		for i, w := range want[k].Float64s() {
 			if g := got.At(i); g != w && (!math.IsNaN(g) || !math.IsNaN(w)) {
 				worst = max(worst, math.Abs(g-w))
 			}

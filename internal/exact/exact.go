@@ -33,7 +33,9 @@ type fact struct {
 }
 
 // Analysis is what must stay float32 in one graph, which may hold composite ops.
-type Analysis struct{ facts serial.Map[*graph.Value, fact] }
+type Analysis struct {
+	facts serial.Map[*graph.Value, fact]
+}
 
 // Value reports whether v must be stored in float32.
 func (a *Analysis) Value(v *graph.Value) bool {

@@ -223,19 +223,14 @@ func (op *Op) run(values []G.Value) ([]graph.Tensor, error) {
 
 func interpret(g *graph.Graph) Runner {
 	return func(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
-		wide := make([][]float64, len(in))
-		for i, t := range in {
-			wide[i] = t.Float64s()
-		}
-		out, err := graph.Eval(g, wide, random.Seed, random.Run)
+		out, err := graph.Interpret(g, in, random.Seed, random.Run)
 		if err != nil {
 			return nil, err
 		}
-		results := make([]graph.Tensor, len(out))
 		for i, v := range g.Outputs {
-			results[i] = graph.NewTensor(v.Type, out[i])
+			out[i] = out[i].Convert(v.DType)
 		}
-		return results, nil
+		return out, nil
 	}
 }
 

@@ -40,20 +40,20 @@ func (m *Interpreter) RunAll() error {
 	if err := m.load(); err != nil {
 		return err
 	}
-	var inputs [][]float64
+	var inputs []graph.Tensor
 	for _, in := range m.Program.Inputs {
 		t, err := in.Data()
 		if err != nil {
 			return err
 		}
-		inputs = append(inputs, t.Float64s())
+		inputs = append(inputs, t)
 	}
-	results, err := graph.Eval(m.Program.Graph, inputs, m.Seed, m.Run)
+	results, err := graph.Interpret(m.Program.Graph, inputs, m.Seed, m.Run)
 	if err != nil {
 		return err
 	}
 	for i, o := range m.Program.Outputs {
-		if err := o.Deliver(graph.NewTensor(o.Type, results[i]).Bytes); err != nil {
+		if err := o.Deliver(results[i].Convert(o.Type.DType).Bytes); err != nil {
 			return err
 		}
 	}

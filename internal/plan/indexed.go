@@ -2,6 +2,8 @@ package plan
 
 import (
 	"fmt"
+
+	"github.com/fusegraph/fusegraph/graph"
 )
 
 // Indexed pairs a table of shape [Outer, Size, Inner] with a selection from it
@@ -29,6 +31,9 @@ type Scatter struct {
 // and leaves the others. The indices are distinct; a row whose index is -1 is skipped.
 type Overwrite struct{ Indexed }
 
+// CheckDivisor names a Gather step whose IndexError stands for an integer division by zero.
+const CheckDivisor = "check_divisor"
+
 // IndexError reports an index outside its table, or a sequence that does not fit its tensor.
 type IndexError struct {
 	Step  *Step
@@ -37,6 +42,9 @@ type IndexError struct {
 }
 
 func (e *IndexError) Error() string {
+	if e.Step.Name == CheckDivisor {
+		return fmt.Sprintf("node %q: %v", e.Step.Sources, graph.ErrDivisionByZero)
+	}
 	switch e.Step.Work.(type) {
 	case *Attention, *AttentionGrad:
 		return fmt.Sprintf("node %q: the sequence length or offset %d is negative, out of order or past the last row", e.Step.Sources, e.Index)

@@ -16,7 +16,7 @@ import (
 // extent may be 1 or huge.
 type Loop struct {
 	Rows, Cols int
-	Compute    graph.DType // F32 or F64; loads and stores convert
+	Compute    graph.DType // F32, F64, I32 or I64; loads and stores convert
 	Instrs     []Instr     // each refers only to earlier ones
 	Stores     []Store
 }
@@ -62,7 +62,7 @@ const (
 )
 
 // Store writes an instruction's value, rounded to the buffer's type. A Bool is
-// 1 for any value but 0, and integers truncate. E4M3 and E5M2 saturate, and E8M0
+// 1 for any value but 0, and integers are as graph.Convert gives them. E4M3 and E5M2 saturate, and E8M0
 // rounds up, as package mem does.
 type Store struct {
 	Mode  Mode

@@ -29,7 +29,9 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, sums operand) [][]f
 				for k, a := range in.Args {
 					args[k] = values[a][j]
 				}
-				v[j] = graph.Apply(in.Op, args[0], args[1], args[2])
+				if v[j] = graph.Apply(in.Op, args[0], args[1], args[2]); l.Compute.IsInt() { // small enough not to wrap
+					v[j] = float64(in.Op.Integer()(int64(args[0]), int64(args[1]), int64(args[2])))
+				}
 			case plan.Index:
 				v[j] = float64(in.View.At(row, col))
 			case plan.Keep:

@@ -118,6 +118,20 @@ func reduce(c *plan.Collective, out []byte, in [][]byte, first int) {
 	tensor := func(bytes []byte) graph.Tensor {
 		return graph.Tensor{Type: graph.Type{DType: c.In.DType}, Bytes: bytes}
 	}
+	if c.In.DType.IsInt() {
+		combine := graph.Add.Integer()
+		if c.Comm.Max {
+			combine = graph.Max.Integer()
+		}
+		for i := range c.Out.Len {
+			total := tensor(in[0]).Int(first + i)
+			for _, operand := range in[1:] {
+				total = combine(total, tensor(operand).Int(first+i), 0)
+			}
+			tensor(out).SetInt(i, total)
+		}
+		return
+	}
 	for i := range c.Out.Len {
 		total := tensor(in[0]).At(first + i)
 		for _, operand := range in[1:] {

@@ -53,7 +53,7 @@ func (e *emitter) linear(n *graph.Node, p partial) bool {
 		return !p.max
 	case graph.Mul, graph.Div:
 		factor, scaled := n.In[1].Uniform() // with 0 or an infinity, parts could be NaN where their sum is not
-		return scaled && !p.max && factor != 0 && !math.IsInf(factor, 0)
+		return scaled && !p.max && factor != 0 && !math.IsInf(factor, 0) && (n.Op == graph.Mul || n.Out[0].DType.IsFloat())
 	case graph.Pad: // padding is worth sending only to join a sum
 		user := e.of(n.Out[0]).user
 		return n.Value == 0 && !p.max && user != nil && user.Op == graph.Add

@@ -123,7 +123,9 @@ func (s *sweep) settle(v *graph.Value) *graph.Value {
 }
 
 func (s *sweep) rewrite(n *graph.Node) bool {
-	if pinned(n) || s.of(n).final {
+	// The rules of arithmetic are those of real numbers, which neither wrap nor truncate.
+	arithmetic := n.Op.Class() == graph.Elementwise || n.Op == graph.ReduceSum
+	if pinned(n) || s.of(n).final || arithmetic && n.Out[0].DType.IsInt() {
 		return false
 	}
 	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })

@@ -65,7 +65,7 @@ func (o *Oracle) trace(v *graph.Value) (f field, ok bool) {
 
 // unwrap returns n as a step, and the operand that varies, if it has just one.
 func (o *Oracle) unwrap(n *graph.Node) (s step, varying *graph.Value) {
-	if n.Op.Class() != graph.Elementwise {
+	if n.Op.Class() != graph.Elementwise || n.Out[0].DType.IsInt() {
 		return s, nil
 	}
 	spread := -1

@@ -66,7 +66,7 @@ func evaluate(v *graph.Value, depth int, input func(*graph.Value) (float64, bool
 	switch {
 	case n.Op == graph.Input:
 		return input(v)
-	case n.Op.Class() != graph.Elementwise || depth == 0:
+	case n.Op.Class() != graph.Elementwise || depth == 0 || v.DType.IsInt():
 		return v.Uniform()
 	}
 	var x [3]float64

@@ -8,16 +8,21 @@ import (
 	"github.com/fusegraph/fusegraph/internal/philox"
 )
 
-type float interface{ float32 | float64 }
+type number interface {
+	float32 | float64 | int32 | int64
+}
+
+// integers holds the sets that every ISA shares.
+var integers = map[graph.DType]*Set{graph.I32: portable[int32](graph.I32, math.MinInt32), graph.I64: portable[int64](graph.I64, math.MinInt64)}
 
 // portable returns kernels in plain Go. Their vectors hold one element.
-func portable[T float](dtype graph.DType) *Set {
+func portable[T number](dtype graph.DType, least T) *Set {
 	s := &Set{
 		DType: dtype, Size: dtype.Size(), Lanes: 1, Panel: 2, Block: 1,
 		Copy:      copyRows[T],
 		Splat:     func(rows, cols int, dst, x Operand) { copyRows[T](rows, cols, dst, Operand{x.At, x.Row, 0}) },
 		RowSum:    reduceRows(0, add[T]),
-		RowMax:    reduceRows(T(math.Inf(-1)), larger[T]),
+		RowMax:    reduceRows(least, larger[T]),
 		ColumnSum: foldColumns(add[T]),
 		ColumnMax: foldColumns(larger[T]),
 		Transpose: func(_, cols int, dst, x Operand) { copyRows[T](cols, 1, dst, Operand{At: x.At, Row: dtype.Size()}) },
@@ -31,9 +36,11 @@ func portable[T float](dtype graph.DType) *Set {
 			graph.Add: binary(add[T]),
 			graph.Sub: binary(func(x, y T) T { return x - y }),
 			graph.Mul: binary(func(x, y T) T { return x * y }),
-			graph.Div: binary(func(x, y T) T { return x / y }),
 			graph.Max: binary(larger[T]),
 		},
+	}
+	if dtype.IsFloat() {
+		s.maps[graph.Div] = binary(func(x, y T) T { return x / y })
 	}
 	for _, rows := range stripHeight[1:] {
 		s.multiply[rows][1], s.multiply[rows][2] = multiply[T](rows, 1), multiply[T](rows, 2)
@@ -41,14 +48,14 @@ func portable[T float](dtype graph.DType) *Set {
 	return s
 }
 
-func add[T float](x, y T) T    { return x + y }
-func larger[T float](x, y T) T { return max(x, y) }
+func add[T number](x, y T) T    { return x + y }
+func larger[T number](x, y T) T { return max(x, y) }
 
-func at[T float | uint16](o Operand, row, col int) *T {
+func at[T number | uint16](o Operand, row, col int) *T {
 	return (*T)(unsafe.Add(o.At, row*o.Row+col*o.Step))
 }
 
-func binary[T float](f func(x, y T) T) Map {
+func binary[T number](f func(x, y T) T) Map {
 	return func(rows, cols int, dst, x, y, _ Operand) {
 		for i := range rows {
 			for j := range cols {
@@ -58,9 +65,8 @@ func binary[T float](f func(x, y T) T) Map {
 	}
 }
 
-// byElement computes op in float64, a lane at a time.
-func byElement[T float](op graph.Op, lanes int) Map {
-	f := op.Scalar()
+// byElement computes f in a type of 64 bits, a lane at a time.
+func byElement[T number, Wide float64 | int64](f func(x, y, z Wide) Wide, lanes int) Map {
 	return func(rows, vectors int, dst, x, y, z Operand) {
 		// Operands that the op ignores are absent.
 		if y.At == nil {
@@ -74,14 +80,14 @@ func byElement[T float](op graph.Op, lanes int) Map {
 				vector := func(o Operand) []T { return unsafe.Slice(at[T](o, i, j), lanes) }
 				out, xs, ys, zs := vector(dst), vector(x), vector(y), vector(z)
 				for l := range out {
-					out[l] = T(f(float64(xs[l]), float64(ys[l]), float64(zs[l])))
+					out[l] = T(f(Wide(xs[l]), Wide(ys[l]), Wide(zs[l])))
 				}
 			}
 		}
 	}
 }
 
-func copyRows[T float](rows, cols int, dst, x Operand) {
+func copyRows[T number](rows, cols int, dst, x Operand) {
 	for i := range rows {
 		for j := range cols {
 			*at[T](dst, i, j) = *at[T](x, i, j)
@@ -89,7 +95,7 @@ func copyRows[T float](rows, cols int, dst, x Operand) {
 	}
 }
 
-func reduceRows[T float](identity T, f func(x, y T) T) Move {
+func reduceRows[T number](identity T, f func(x, y T) T) Move {
 	// Reducing short runs first keeps a sum's error near that of the vector kernels.
 	const run = 64
 	return func(rows, cols int, dst, x Operand) {
@@ -107,7 +113,7 @@ func reduceRows[T float](identity T, f func(x, y T) T) Move {
 	}
 }
 
-func foldColumns[T float](f func(x, y T) T) Move {
+func foldColumns[T number](f func(x, y T) T) Move {
 	return func(rows, cols int, dst, x Operand) {
 		for j := range cols {
 			part := *at[T](x, 0, j)
@@ -119,7 +125,7 @@ func foldColumns[T float](f func(x, y T) T) Move {
 	}
 }
 
-func keep[T float](rows, cols int, dst, draws, threshold, _ Operand) {
+func keep[T number](rows, cols int, dst, draws, threshold, _ Operand) {
 	for i := range rows {
 		for j := range cols {
 			*at[T](dst, i, j) = T((uint32(*at[T](threshold, i, j)) - 1 - uint32(*at[uint16](draws, i, j))) >> 31)
@@ -137,7 +143,7 @@ func philoxBlocks(dst unsafe.Pointer, groups int, c [4]uint32, k0, k1 uint32) {
 
 // multiply returns a strip kernel that takes rows in pairs. Where the strip has
 // one row or one column, both of a pair are the same.
-func multiply[T float](height, width int) strip {
+func multiply[T number](height, width int) strip {
 	return func(panels int, legs *leg, a unsafe.Pointer, rows, depth *int, b, c Operand, add int) {
 		offsets, size := unsafe.Slice(rows, height), int(unsafe.Sizeof(T(0)))
 		k := 0
@@ -163,7 +169,7 @@ func multiply[T float](height, width int) strip {
 	}
 }
 
-func multiplyPair[T float](a unsafe.Pointer, rows [2]int, depth []int, b unsafe.Pointer, stride, second int) [2][2]T {
+func multiplyPair[T number](a unsafe.Pointer, rows [2]int, depth []int, b unsafe.Pointer, stride, second int) [2][2]T {
 	var s00, s01, s10, s11 T
 	top, bottom := unsafe.Add(a, rows[0]), unsafe.Add(a, rows[1])
 	for k, offset := range depth {

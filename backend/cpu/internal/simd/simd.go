@@ -1,5 +1,5 @@
 // Package simd holds the inner loops of the CPU back end, once for each
-// instruction set and floating-point type.
+// instruction set and element type.
 //
 // Kernels work on whole vectors and check no bounds. Callers keep tiles padded
 // to a multiple of the vector length, and ignore what lands in the padding.
@@ -8,6 +8,7 @@ package simd
 //go:generate go run ./gen
 
 import (
+	"math"
 	"math/bits"
 	"slices"
 	"unsafe"
@@ -84,11 +85,14 @@ type ISA struct {
 // Supported lists the instruction sets of this processor, the fastest first.
 // The last is plain Go.
 func Supported() []ISA {
-	return append(native(), ISA{"go", portable[float32](graph.F32), portable[float64](graph.F64)})
+	return append(native(), ISA{"go", portable(graph.F32, float32(math.Inf(-1))), portable(graph.F64, math.Inf(-1))})
 }
 
-// For returns the kernels that compute in F32 or in F64.
+// For returns the kernels that compute in F32, F64, I32 or I64.
 func (a ISA) For(compute graph.DType) *Set {
+	if compute.IsInt() {
+		return integers[compute]
+	}
 	if compute == graph.F64 {
 		return a.F64
 	}
@@ -121,8 +125,14 @@ func (s *Set) Map(op graph.Op) Map {
 	if kernel, ok := s.maps[op]; ok {
 		return kernel
 	}
-	if s.DType == graph.F64 {
-		return byElement[float64](op, s.Lanes)
+	switch s.DType {
+	case graph.I32:
+		return byElement[int32](op.Integer(), s.Lanes)
+	case graph.I64:
+		return byElement[int64](op.Integer(), s.Lanes)
+	case graph.F64:
+		return byElement[float64](op.Scalar(), s.Lanes)
+	default:
+		return byElement[float32](op.Scalar(), s.Lanes)
 	}
-	return byElement[float32](op, s.Lanes)
 }

@@ -22,12 +22,17 @@ func movers(set *simd.Set, stored graph.DType) (load, store mover) {
 		return move, move
 	case graph.F32:
 		return converters[float32](stored)
+	case graph.I32:
+		return casts[int32](stored)
+	case graph.I64:
+		return casts[int64](stored)
 	default:
 		return converters[float64](stored)
 	}
 }
 
-func converters[T float](stored graph.DType) (load, store mover) {
+// casts serves the types that Go converts as a plan does.
+func casts[T float | int32 | int64](stored graph.DType) (load, store mover) {
 	switch stored {
 	case graph.F32:
 		return cast[T, float32], cast[float32, T]
@@ -37,6 +42,17 @@ func converters[T float](stored graph.DType) (load, store mover) {
 		return cast[T, int64], cast[int64, T]
 	case graph.I32:
 		return cast[T, int32], cast[int32, T]
+	default:
+		return cast[T, uint8], convert(func(x T) bool { return x != 0 })
+	}
+}
+
+func converters[T float](stored graph.DType) (load, store mover) {
+	switch stored {
+	case graph.I64:
+		return cast[T, int64], convert(func(x T) int64 { return graph.Truncate[int64](float64(x)) })
+	case graph.I32:
+		return cast[T, int32], convert(func(x T) int32 { return graph.Truncate[int32](float64(x)) })
 	case graph.BF16:
 		return widenBF16[T], narrowBF16[T]
 	case graph.F16:
@@ -44,7 +60,7 @@ func converters[T float](stored graph.DType) (load, store mover) {
 	case graph.E4M3, graph.E5M2, graph.E8M0:
 		return octetMovers[T](octets[stored]())
 	default:
-		return cast[T, uint8], convert(func(x T) bool { return x != 0 })
+		return casts[T](stored)
 	}
 }
 

@@ -50,12 +50,16 @@ func (s *Source) Fill(w *work.Worker, dst simd.Operand, r Rect) {
 		s.random(w, dst, r)
 	case s.set.DType == graph.F32:
 		fillIndex[float32](s, dst, r)
+	case s.set.DType == graph.I32:
+		fillIndex[int32](s, dst, r)
+	case s.set.DType == graph.I64:
+		fillIndex[int64](s, dst, r)
 	default:
 		fillIndex[float64](s, dst, r)
 	}
 }
 
-func fillIndex[T float](s *Source, dst simd.Operand, r Rect) {
+func fillIndex[T number](s *Source, dst simd.Operand, r Rect) {
 	for i := range r.Rows {
 		row, start := unsafe.Slice((*T)(dst.Down(i).At), r.Cols), s.View.Offset+s.rows.Run(r.Row+i, 1).Offset
 		for j := 0; j < r.Cols; {

@@ -1,6 +1,7 @@
 package emit
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -134,6 +135,9 @@ func (b *Body) Formula(i int) string {
 	in := b.loop.Instrs[i]
 	if in.Kind == plan.Const {
 		return literal(in.Value, b.loop.Compute)
+	}
+	if f := formulas[in.Op]; b.loop.Compute.IsInt() {
+		return formula{exact: cmp.Or(f.integer, f.exact)}.apply(full, in.Args)
 	}
 	if in.Op == graph.Div && isE8M0(b.loop.Instrs[in.Args[1]]) {
 		return formula{exact: "op::over_power($0, $1)"}.apply(full, in.Args)

@@ -70,8 +70,8 @@ func New(l *plan.Loop) (*Body, error) {
 }
 
 func check(l *plan.Loop) error {
-	if l.Compute != graph.F32 && l.Compute != graph.F64 {
-		return fmt.Errorf("a loop computes in f32 or f64, not %v", l.Compute)
+	if l.Compute != graph.F32 && l.Compute != graph.F64 && !l.Compute.IsInt() {
+		return fmt.Errorf("a loop computes in f32, f64, i32 or i64, not %v", l.Compute)
 	}
 	if len(l.Stores) == 0 {
 		return fmt.Errorf("the loop stores nothing")
@@ -83,7 +83,7 @@ func check(l *plan.Loop) error {
 		if in.Kind != plan.Apply {
 			continue
 		}
-		if f, ok := formulas[in.Op]; !ok || f.arity() != len(in.Args) {
+		if f, ok := formulas[in.Op]; !ok || f.arity() != len(in.Args) || l.Compute.IsInt() && in.Op.Integer() == nil {
 			return fmt.Errorf("r%d: no elementwise op %q takes %d operands", i, in.Op, len(in.Args))
 		}
 	}

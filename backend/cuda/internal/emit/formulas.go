@@ -30,12 +30,13 @@ type formula struct {
 	f16     string // an f32 approximation good enough for either 16-bit type
 	bf16    string // one good enough for bf16 alone
 	rounded string
-	jumps   bool // a small error in the operands can change the result by much
+	integer string // where exact would not wrap as Go does
+	jumps   bool   // a small error in the operands can change the result by much
 }
 
 var formulas = map[graph.Op]formula{
-	graph.Neg:      {exact: "-$0"},
-	graph.Abs:      {exact: "fabs($0)"},
+	graph.Neg:      {exact: "-$0", integer: "wrapping::sub(Real(0), $0)"},
+	graph.Abs:      {exact: "fabs($0)", integer: "wrapping::abs($0)"},
 	graph.Sign:     {exact: "op::sign($0)", jumps: true},
 	graph.Ceil:     {exact: "ceil($0)", jumps: true},
 	graph.Floor:    {exact: "floor($0)", jumps: true},
@@ -52,11 +53,11 @@ var formulas = map[graph.Op]formula{
 	graph.Sigmoid:  {exact: "op::sigmoid($0)", f16: "fast::sigmoid($0)"},
 	graph.Softplus: {exact: "op::softplus($0)"},
 	graph.Erf:      {exact: "erf($0)"},
-	graph.Add:      {exact: "$0 + $1"},
-	graph.Sub:      {exact: "$0 - $1"},
-	graph.Mul:      {exact: "$0 * $1", rounded: "op::rounded_mul($0, $1)"},
-	graph.Div:      {exact: "$0 / $1", f16: "fast::div($0, $1)"},
-	graph.Pow:      {exact: "pow($0, $1)", jumps: true}, // a negative base needs a whole exponent
+	graph.Add:      {exact: "$0 + $1", integer: "wrapping::add($0, $1)"},
+	graph.Sub:      {exact: "$0 - $1", integer: "wrapping::sub($0, $1)"},
+	graph.Mul:      {exact: "$0 * $1", rounded: "op::rounded_mul($0, $1)", integer: "wrapping::mul($0, $1)"},
+	graph.Div:      {exact: "$0 / $1", f16: "fast::div($0, $1)", integer: "wrapping::div($0, $1)"},
+	graph.Pow:      {exact: "pow($0, $1)", integer: "wrapping::pow($0, $1)", jumps: true}, // a negative base needs a whole exponent
 	graph.Max:      {exact: "op::max($0, $1)"},
 	graph.Min:      {exact: "op::min($0, $1)"},
 	graph.Lt:       {exact: "Real($0 < $1)", jumps: true},
@@ -141,6 +142,9 @@ func fixedByIEEE(l *plan.Loop) []bool {
 
 // literal spells x exactly in the compute type.
 func literal(x float64, compute graph.DType) string {
+	if compute.IsInt() {
+		return fmt.Sprintf("Real(%#xull)", uint64(int64(x)))
+	}
 	size, suffix := 64, ""
 	if compute == graph.F32 {
 		x, size, suffix = float64(float32(x)), 32, "f"
