@@ -1,9 +1,10 @@
 // Gather and scatter between a table [kOuter, kSize, kInner] and a selection
 // [kOuter, kCount, kInner]. X is generated: it gives those extents, the types
-// Index and Real, and kWidth, a power of two that divides kInner.
+// Index and Real, kMaxHits and kHotRows, and kWidth, a power of two that divides kInner.
 #pragma once
 #include "grid.cuh"
 #include "pack.cuh"
+#include "sums.cuh"
 
 // in_table checks an index, and reports a bad one in the step's fault words.
 template <class X> FG_INLINE bool in_table(i64 index, i64* fault) {
@@ -57,11 +58,62 @@ FG_INLINE void overwrite(Table* table, const Selection* selection, const i64* in
   each_selected<X, true>(indices, fault, [=](auto selected, auto target) { copy_pack<X>(table + target, selection + selected); });
 }
 
+// Atomic sums drift as they grow. So a row that more than kMaxHits indices name is hot: it gets
+// one of kHotRows slots, and sums in f64 there. Ordinary rows, and so most of the table, cost no more.
+struct Hits {
+  u32 count;
+  u32 slot;  // plus one; 0 if the row is not hot
+};
+
+// HotRows lies in zeroed scratch memory.
+template <class X> struct HotRows {
+  u64 taken;
+  Hits hits[X::kSize];
+  u64 row[slots(X::kHotRows)];
+  f64 sums[slots(X::kHotRows)][X::kOuter * X::kInner];
+};
+
+// find_hot_rows counts equal indices within a warp first, since padding makes long runs of one.
+template <class X> FG_INLINE void find_hot_rows(HotRows<X>* hot, const i64* indices) {
+  const u64 position = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 index = position < X::kCount ? u64(indices[position]) : ~0ull;
+  const u32 equal = __match_any_sync(~0u, index);
+  if (index >= X::kSize || lane_id() != __ffs(equal) - 1) return;
+  const u32 before = atomicAdd(&hot->hits[index].count, __popc(equal));
+  if (before > X::kMaxHits || before + __popc(equal) <= X::kMaxHits) return;
+  const u64 slot = atomicAdd(&hot->taken, 1ull);
+  hot->row[slot] = index;
+  hot->hits[index].slot = slot + 1;
+}
+
 // scatter_add adds to a zeroed table, in no fixed order. kWidth is 1, so that
 // the atomics of a warp fall in the same cache lines.
 template <class X, class Selection>
-FG_INLINE void scatter_add(typename X::Real* sums, const Selection* selection, const i64* indices, i64* fault) {
-  each_selected<X>(indices, fault, [=](auto selected, auto target) { atomicAdd(sums + target, cast<typename X::Real>(selection[selected])); });
+FG_INLINE void scatter_add(typename X::Real* sums, HotRows<X>* hot, const Selection* selection, const i64* indices, i64* fault) {
+  using Real = typename X::Real;
+  each_selected<X>(indices, fault, [=](auto selected, auto target) {
+    const Real x = cast<Real>(selection[selected]);
+    const auto row = target / X::kInner;
+    const u32 slot = X::kHotRows > 0 ? hot->hits[row % X::kSize].slot : 0;
+    if (slot == 0) {
+      atomicAdd(sums + target, x);
+      return;
+    }
+    f64* cell = &hot->sums[slot - 1][row / X::kSize * X::kInner + target % X::kInner];
+    if constexpr (kSame<Real, f64>) {  // nothing is wider, so the slot takes what the table's sum loses
+      atomicAdd(cell, rounding_error(atomicAdd(sums + target, x), x));
+    } else {
+      atomicAdd(cell, f64(x));
+    }
+  });
+}
+
+template <class X> FG_INLINE void add_hot_rows(typename X::Real* sums, const HotRows<X>* hot) {
+  using Index = typename X::Index;
+  constexpr Index kColumns = X::kOuter * X::kInner;
+  const Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x, slot = at / kColumns, column = at % kColumns;
+  if (slot >= hot->taken) return;
+  sums[(column / X::kInner * X::kSize + Index(hot->row[slot])) * X::kInner + column % X::kInner] += hot->sums[slot][column];
 }
 
 // Span bounds the positions at which the indices name one row of the table.
@@ -91,14 +143,17 @@ FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const 
   if (row >= X::kSize) return;
   const Index column = (warp % kWarps * 32 + lane_id()) * X::kWidth, outer = column / X::kInner, inner = column % X::kInner;
   const Span span = spans[row];
-  typename X::Real sum[X::kWidth] = {}, x[X::kWidth];
+  CompensatedSum<typename X::Real> sums[X::kWidth];
+  typename X::Real x[X::kWidth];
   for (Index start = X::kCount - span.from_end; start < span.end; start += 32) {
     u32 matches = __ballot_sync(~0u, start + lane_id() < span.end && indices[start + lane_id()] == i64(row));
     for (; matches != 0 && column < kColumns; matches &= matches - 1) {
       load_reals<X>(x, selection + (outer * X::kCount + start + __ffs(matches) - 1) * X::kInner + inner);
 #pragma unroll
-      for (int i = 0; i < X::kWidth; ++i) sum[i] += x[i];
+      for (int i = 0; i < X::kWidth; ++i) sums[i].add(x[i]);
     }
   }
-  if (column < kColumns) store_reals<X>(table + (outer * X::kSize + row) * X::kInner + inner, sum);
+#pragma unroll
+  for (int i = 0; i < X::kWidth; ++i) x[i] = sums[i].sum;
+  if (column < kColumns) store_reals<X>(table + (outer * X::kSize + row) * X::kInner + inner, x);
 }

@@ -8,6 +8,7 @@
 #include "absmax.cuh"
 #include "elementwise.cuh"
 #include "grid.cuh"
+#include "sums.cuh"
 
 template <class Real> FG_INLINE Real fold(bool is_max, Real a, Real b) { return is_max ? op::max(a, b) : plus(a, b); }
 
@@ -172,14 +173,22 @@ FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real*
       if (Body::stage(k) == kStage) f(k, Body::is_max(k));
     }
   };
+  // A plain sum of this many packs would drift.
+  constexpr bool kLong = !kInteger<Real> && Body::kCols / RowReader<Body, L>::kStep > 512;
   Real own[Body::kReductions];
+  CompensatedSum<Real> compensated[Body::kReductions];
   each([&](int k, bool is_max) { own[k] = is_max ? lowest<Real>() : 0; });
   reader.pass(body, reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
     each([&](int k, bool is_max) {
       Real x = out.row_term[k][0];
 #pragma unroll
       for (int i = 1; i < Body::kWidth; ++i) x = fold(is_max, x, out.row_term[k][i]);
-      own[k] = inside ? fold(is_max, own[k], x) : own[k];
+      if (kLong && !is_max) {
+        compensated[k].add(inside ? x : 0);
+        own[k] = compensated[k].sum;
+      } else {
+        own[k] = inside ? fold(is_max, own[k], x) : own[k];
+      }
     });
   });
   each([&](int k, bool is_max) { L::Row::post(is_max, own[k], cells[k]); });

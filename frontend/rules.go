@@ -82,7 +82,7 @@ func (c call) number(operand int) *graph.Value {
 	return c.float(operand)
 }
 
-// float returns an operand for a function of real numbers, which is taken in float64 for integers.
+// float returns an operand in its own floating-point type, or else in float64.
 func (c call) float(operand int) *graph.Value {
 	if x := c.in[operand]; !x.DType.IsFloat() {
 		return c.Convert(x, graph.F64)

@@ -64,7 +64,7 @@ func (c call) elementwise(op graph.Op) *graph.Value {
 }
 
 func unary(c call) *graph.Value {
-	switch x, name := c.number(0), c.node.Op().String(); name {
+	switch x, name := c.float(0), c.node.Op().String(); name {
 	case "square":
 		return c.Op(graph.Mul, x, x)
 	case "cube":
@@ -72,14 +72,7 @@ func unary(c call) *graph.Value {
 	case "inv":
 		return c.Op(graph.Div, c.Fill(x.Type, 1), x)
 	default:
-		op := unaryOps[name]
-		if x.DType.IsInt() && (op == graph.Floor || op == graph.Ceil) {
-			return x
-		}
-		if op.Integer() == nil {
-			x = c.float(0)
-		}
-		return c.Op(op, x)
+		return c.Op(unaryOps[name], x)
 	}
 }
 

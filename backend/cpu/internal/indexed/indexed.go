@@ -7,7 +7,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/work"
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -124,63 +123,4 @@ func (o *overwrite) Task(w *work.Worker, outer int) {
 			o.copyRow(w, o.table, outer*o.Size+int(index), o.selection, outer*o.Count+i)
 		}
 	}
-}
-
-// scatter is a job whose tasks are blocks of the table. Each adds up the rows
-// that belong to it in the order of the selection, so no two write one element.
-type scatter struct {
-	pair
-	height, down, across int
-	add                  simd.Map
-	zero                 simd.Operand
-	sums                 work.Area
-	// The selection's rows for block i of the table are order[starts[i]:starts[i+1]].
-	order, starts []int
-}
-
-// CompileScatter prepares a step whose work is s.
-func CompileScatter(env *work.Env, step *plan.Step, s *plan.Scatter) work.Step {
-	p := &scatter{pair: newPair(env, step, s.Indexed), order: make([]int, s.Count)}
-	rowBytes := p.set.Pad(p.width) * p.set.Size
-	p.height = min(s.Size, work.Ceil(32<<10, rowBytes))
-	p.down, p.across = work.Ceil(s.Size, p.height), work.Ceil(s.Inner, p.width)
-	p.add, p.zero, p.sums = p.set.Map(graph.Add), p.set.Constant(0), env.Reserve(p.height*rowBytes)
-	p.starts = make([]int, p.down+2)
-	return p
-}
-
-// Run implements work.Step.
-func (s *scatter) Run(t *work.Team) error {
-	if err := s.check(0); err != nil {
-		return err
-	}
-	// A counting sort, whose cursors end up as the starts of the next blocks.
-	clear(s.starts)
-	for _, index := range s.list() {
-		s.starts[int(index)/s.height+2]++
-	}
-	for i := 2; i < len(s.starts); i++ {
-		s.starts[i] += s.starts[i-1]
-	}
-	for i, index := range s.list() {
-		cursor := &s.starts[int(index)/s.height+1]
-		s.order[*cursor] = i
-		*cursor++
-	}
-	t.Do(s, s.Outer*s.down*s.across, work.Cycles(s.cycles()+float64(s.Table.Len)/4))
-	return nil
-}
-
-// Task implements work.Job.
-func (s *scatter) Task(w *work.Worker, task int) {
-	outer, block, col := task/s.across/s.down, task/s.across%s.down, task%s.across*s.width
-	first, cols := block*s.height, min(s.width, s.Inner-col)
-	rows, vectors := min(s.height, s.Size-first), s.set.Vectors(cols)
-	sums, indices := s.set.Dense(w.Scratch(s.sums), cols), s.list()
-	s.set.Copy(rows, vectors, sums, s.zero)
-	for _, i := range s.order[s.starts[block]:s.starts[block+1]] {
-		sum := sums.Down(int(indices[i]) - first)
-		s.add(1, vectors, sum, sum, s.read(w, s.selection, tile.Rect{Row: outer*s.Count + i, Col: col, Rows: 1, Cols: cols}), simd.Operand{})
-	}
-	s.table.Store(sums, tile.Rect{Row: outer*s.Size + first, Col: col, Rows: rows, Cols: cols})
 }

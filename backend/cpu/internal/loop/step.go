@@ -44,18 +44,18 @@ type pass struct {
 }
 
 const (
-	// maxGroups bounds the partial sums of a column. Tall loops that sum columns
-	// have about this many tasks, whatever the number of threads.
+	// maxGroups is about the number of tasks in a tall loop that sums columns,
+	// whatever the number of threads, unless maxSummed calls for more.
 	maxGroups = 128
-	// minSummed is the fewest rows that are worth a partial sum.
-	minSummed = 32
+	// minSummed is the fewest rows that are worth a partial sum, and more than maxSummed would drift.
+	minSummed, maxSummed = 32, 256
 )
 
 func newPass(env *work.Env, l *plan.Loop) *pass {
 	p := &pass{Program: NewProgram(env, l, l.Cols), rows: l.Rows, cols: l.Cols}
 	p.groupRows, p.across = p.TileRows, work.Ceil(l.Cols, p.TileCols)
 	if len(p.sums) > 0 {
-		p.groupRows = work.RoundUp(max(work.Ceil(l.Rows, work.Ceil(maxGroups, p.across)), minSummed, 4*p.TileRows), p.TileRows)
+		p.groupRows = work.RoundUp(min(max(work.Ceil(l.Rows, work.Ceil(maxGroups, p.across)), minSummed, 4*p.TileRows), maxSummed), p.TileRows)
 	}
 	p.groups = work.Ceil(l.Rows, p.groupRows)
 	p.cycles = work.Cycles(p.Cycles * float64(l.Rows) * float64(p.set.Pad(l.Cols)))

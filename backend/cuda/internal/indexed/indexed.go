@@ -13,6 +13,12 @@ import (
 
 const warpSize, blockThreads = 32, 256
 
+// maxHits is the most terms that one row adds atomically in its own type. That errs by a few parts in a million at worst.
+const maxHits = 256
+
+// hotRows bounds the number of rows that get more.
+func hotRows(x *plan.Indexed) int { return min(x.Count/(maxHits+1), x.Size) }
+
 // Gather gives the launch that runs g.
 func Gather(g *plan.Gather, gpu kernel.GPU) (kernel.Recipe, error) {
 	return copyRows(&g.Indexed, "gather", gpu)
@@ -50,11 +56,26 @@ func scatterAtomically(s *emit.Sequence, x *plan.Indexed) {
 		sums = s.Scratch(sumType(x), n)
 	}
 	fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
+	slots, hot := hotRows(x), sums // with no slots, nothing reads hot
+	if slots > 0 {
+		hot = s.Scratch(graph.I64, 1+x.Size+slots*(1+x.Outer*x.Inner)) // the words of a HotRows
+		fill(s, "scatter_clear_hot", hot, hot.Len, plan.Instr{Kind: plan.Const})
+		k := call(x, "find_hot", 1, x.Count)
+		k.Params, k.Statements = "HotRows<X>* hot, const i64* indices", "find_hot_rows<X>(hot, indices);"
+		k.Args = []kernel.Arg{kernel.At(hot, 0), kernel.At(x.Indices, 0)}
+		s.Add(k)
+	}
 	k := call(x, "scatter_add", 1, x.Outer*x.Count*x.Inner)
-	k.Params = fmt.Sprintf("X::Real* sums, const %s* selection, const i64* indices, i64* fault", emit.Type(x.Selection.DType))
-	k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
-	k.Statements = "scatter_add<X>(sums, selection, indices, fault);"
+	k.Params = fmt.Sprintf("X::Real* sums, HotRows<X>* hot, const %s* selection, const i64* indices, i64* fault", emit.Type(x.Selection.DType))
+	k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(hot, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
+	k.Statements = "scatter_add<X>(sums, hot, selection, indices, fault);"
 	s.Add(k)
+	if slots > 0 {
+		k = call(x, "add_hot", 1, slots*x.Outer*x.Inner)
+		k.Params, k.Statements = "X::Real* sums, const HotRows<X>* hot", "add_hot_rows<X>(sums, hot);"
+		k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(hot, 0)}
+		s.Add(k)
+	}
 	if sums != x.Table {
 		fill(s, "scatter_round", x.Table, n, plan.Instr{Kind: plan.Load, View: plan.Dense(sums, 1, n)})
 	}
@@ -101,9 +122,9 @@ func call(x *plan.Indexed, name string, width, threads int) emit.Kernel {
   using Index = %s;
   using Real = %s;
   static constexpr Index kOuter = %d, kSize = %d, kCount = %d, kInner = %d;
-  static constexpr int kWidth = %d;
+  static constexpr int kWidth = %d, kMaxHits = %d, kHotRows = %d;
 };
-`, emit.IndexType(wide), emit.Type(sumType(x)), x.Outer, x.Size, x.Count, x.Inner, width)
+`, emit.IndexType(wide), emit.Type(sumType(x)), x.Outer, x.Size, x.Count, x.Inner, width, maxHits, hotRows(x))
 	return emit.Kernel{
 		Name: name + "_rows", Header: "indexed.cuh", Definitions: definition,
 		Blocks: emit.CeilDiv(threads, blockThreads), Threads: blockThreads,

@@ -2,6 +2,7 @@ package indexed
 
 import (
 	"bytes"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/emit/emittest"
@@ -38,7 +39,7 @@ func cases(tables map[string]plan.Indexed) emittest.Cases[plan.Work] {
 }
 
 func TestCompiles(t *testing.T) {
-	c := cases(map[string]plan.Indexed{"narrow": indexed(2, 50, 70, 24, graph.BF16, graph.F32), "wide": indexed(1, 1<<20, 9, 4096, graph.F64, graph.F64)})
+	c := cases(map[string]plan.Indexed{"narrow": indexed(2, 50, 700, 24, graph.BF16, graph.F32), "wide": indexed(1, 1<<20, 900, 4096, graph.F64, graph.F64)})
 	kerneltest.Compile(t, kerneltest.A100, c.Recipes(t, kerneltest.A100)...)
 }
 
@@ -46,10 +47,29 @@ func TestMatchesReference(t *testing.T) {
 	cases(map[string]plan.Indexed{
 		"embedding": indexed(1, 1000, 700, 264, graph.F32, graph.BF16),
 		"repeats":   indexed(3, 5, 300, 16, graph.BF16, graph.BF16),
+		"hot":       indexed(3, 12, 3100, 40, graph.F32, graph.F32),
+		"hot f64":   indexed(2, 5, 1300, 3, graph.F64, graph.F64),
 		"labels":    indexed(40, 10, 7, 1, graph.F64, graph.F64),
 		"codes":     indexed(2, 40, 9, 48, graph.E4M3, graph.BF16),
 		"odd":       indexed(2, 33, 1, 7, graph.F16, graph.F32),
 	}).Check(t)
+}
+
+// BenchmarkEmbeddingGradient draws tokens by Zipf's law, as text has them.
+func BenchmarkEmbeddingGradient(b *testing.B) {
+	rig, x := kerneltest.Open(b), &plan.Scatter{Indexed: indexed(1, 50_000, 16_384, 768, graph.F32, graph.BF16)}
+	recipe, err := Scatter(x, rig.GPU)
+	if err != nil {
+		b.Fatal(err)
+	}
+	tokens := rand.NewZipf(rand.New(rand.NewPCG(1, 2)), 1.05, 1, uint64(x.Size-1))
+	indices := make([]int64, x.Count)
+	for i := range indices {
+		indices[i] = int64(tokens.Uint64())
+	}
+	rig.Upload(x.Indices, mem.Bytes(indices))
+	rig.Random(x.Selection, 1, 1)
+	b.ReportMetric(float64(rig.Time(recipe)), "ns/op")
 }
 
 func TestOverwriteLeavesOtherRows(t *testing.T) {

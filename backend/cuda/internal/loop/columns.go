@@ -74,9 +74,11 @@ func sumColumns(s *emit.Sequence, l *plan.Loop, name string) {
 	addSlabs(s, l, width, slabs, k)
 }
 
-// evenSlabs shares bands of rows among as few slabs as finish as soon as `most` would.
+// evenSlabs shares bands of rows among as few slabs as finish as soon as `most`
+// would. It takes more where a thread's sum would grow long enough to drift.
 func evenSlabs(bands, most int) int {
-	return emit.CeilDiv(bands, emit.CeilDiv(bands, min(max(most, 1), shortColumn)))
+	const maxBands = 256
+	return emit.CeilDiv(bands, emit.CeilDiv(bands, min(max(most, emit.CeilDiv(bands, maxBands)), shortColumn)))
 }
 
 // addSlabs is add for a kernel that sums columns over slabs of rows. With more

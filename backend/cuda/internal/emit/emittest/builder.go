@@ -14,7 +14,7 @@ type Builder struct{ plan.Loop }
 // Loop starts a loop that computes in the type that suits storage in d.
 func Loop(rows, cols int, d graph.DType) *Builder {
 	b := &Builder{plan.Loop{Rows: rows, Cols: cols, Compute: graph.F32}}
-	if d == graph.F64 {
+	if d == graph.F64 || d.IsInt() {
 		b.Compute = d
 	}
 	return b
