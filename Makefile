@@ -22,7 +22,7 @@ test-compile:
 
 # Downloads three pretrained models, 1 GB in all, and compares them with transformers.
 test-models:
-	FUSEGRAPH_DOWNLOAD=1 $(GO) test -timeout 20m ./examples/models
+	FUSEGRAPH_DOWNLOAD=1 $(GO) test -timeout 20m ./examples/models ./examples/models/internal/tokenizer
 
 # Fails without a GPU. The second pass runs the portable kernels on a Hopper card too.
 test-gpu:

@@ -50,18 +50,11 @@ func opticks(t *testing.T, n int) (sentences []string) {
 	return sentences
 }
 
-func dot(x, y []float32) (sum float32) {
-	for i := range x {
-		sum += x[i] * y[i]
-	}
-	return sum
-}
-
 // nearest returns the index of the row that is most like row i.
 func nearest(rows [][]float32, i int) int {
 	scores := make([]float32, len(rows))
 	for j := range rows {
-		scores[j] = dot(rows[i], rows[j])
+		scores[j] = float32(dot(rows[i], rows[j]))
 	}
 	scores[i] = -1
 	return model.Likeliest(scores)
@@ -78,7 +71,7 @@ func TestCostOfPrecisionOnMiniLM(t *testing.T) {
 		}
 		mean, least, same := 0.0, 1.0, 0
 		for i := range got {
-			cosine := float64(dot(got[i], want[i]))
+			cosine := dot(got[i], want[i])
 			if mean, least = mean+cosine/float64(len(got)), min(least, cosine); nearest(got, i) == nearest(want, i) {
 				same++
 			}
@@ -92,7 +85,7 @@ func TestCostOfPrecisionOnMiniLM(t *testing.T) {
 func TestCostOfPrecisionOnModernBERT(t *testing.T) {
 	job, texts := pretrainedTask(t, "answerdotai/ModernBERT-base", []string{strings.Join(opticks(t, 96), " ")})
 	truth := texts[0]
-	mask, _ := job.words.TokenToId("[MASK]")
+	mask, _ := job.words.ID("[MASK]")
 	tokens, places := slices.Clone(truth), []int(nil)
 	for i := 3; i < len(tokens)-1; i += 7 {
 		tokens[i], places = mask, append(places, i)

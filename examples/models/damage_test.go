@@ -23,12 +23,13 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 		want   []string
 	}{
 		"cut off":         {weights, func(b []byte) []byte { return b[:len(b)-1] }, []string{weights, "model.norm.weight", "cut off"}},
+		"not a number":    {weights, func(b []byte) []byte { return append(b[:len(b)-2], 0xff, 0x7f) }, []string{weights, "model.norm.weight", "NaN"}},
 		"no header":       {weights, func(b []byte) []byte { return b[:20] }, []string{weights, "header"}},
 		"wrong size":      {weights, replace("[40,32]", "[41,32]"), []string{weights, "model.embed_tokens.weight"}},
 		"broken config":   {config, func(b []byte) []byte { return b[:30] }, []string{config}},
 		"huge vocabulary": {config, replace(`"vocab_size": 40`, `"vocab_size": 4000000000`), []string{weights, "model.embed_tokens.weight", config}},
 		"huge heads":      {config, replace(`"head_dim": 16`, `"head_dim": 1600000000`), []string{weights, "k_proj", config}},
-		"no heads":        {config, replace(`"num_attention_heads": 4`, `"num_attention_heads": 0`), []string{config, "Heads:0"}},
+		"no heads":        {config, replace(`"num_attention_heads": 4`, `"num_attention_heads": 0`), []string{config, "num_attention_heads is 0"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := smallGemma(t)

@@ -18,7 +18,7 @@ import (
 )
 
 func main() {
-	name := flag.String("model", "google/flan-t5-small", "a folder, or a Hugging Face name")
+	name := flag.String("model", "google/flan-t5-small", "a folder, or a Hugging Face name with an optional @revision")
 	device := flag.String("device", "auto", "auto, cpu, cuda or cuda:N")
 	bf16 := flag.Bool("bf16", false, "compute in bfloat16")
 	fp8 := flag.Bool("fp8", false, "give every product and attention FP8 operands")
@@ -40,7 +40,9 @@ func main() {
 		log.Fatal(err)
 	}
 	for _, line := range lines {
-		fmt.Println(line)
+		if _, err := fmt.Println(line); err != nil {
+			log.Fatal(err)
+		}
 	}
 }
 
@@ -59,7 +61,7 @@ func run(name string, texts []string, limit int, report bool, opts ...fusegraph.
 	t := &task{from: from, limit: limit, opts: opts}
 	each, ok := map[string]func([]int) (string, error){"t5": t.answer, "modernbert": t.fill, "gemma2": t.proceed, "bert": nil}[from.Type]
 	if !ok {
-		return nil, from.Invalid(fmt.Sprintf("its model_type is %q; want t5, bert, modernbert or gemma2", from.Type))
+		return nil, from.Invalid("config.json", fmt.Sprintf("its model_type is %q; want t5, bert, modernbert or gemma2", from.Type))
 	}
 	sentences, err := t.tokenize(texts)
 	if err != nil {

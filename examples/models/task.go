@@ -3,16 +3,14 @@ package main
 import (
 	"errors"
 	"fmt"
-	"regexp"
+	"math"
 	"slices"
 	"strings"
-
-	"github.com/sugarme/tokenizer"
-	"github.com/sugarme/tokenizer/pretrained"
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/examples/models/internal/checkpoint"
 	"github.com/fusegraph/fusegraph/examples/models/internal/model"
+	"github.com/fusegraph/fusegraph/examples/models/internal/tokenizer"
 )
 
 // task joins a model to its tokenizer.
@@ -25,57 +23,34 @@ type task struct {
 
 // tokenize loads the tokenizer, and applies it.
 func (t *task) tokenize(texts []string) (sentences [][]int, err error) {
-	path, err := t.from.Path("tokenizer.json")
+	file, err := t.from.Settings("tokenizer.json")
 	if err != nil {
 		return nil, err
 	}
-	defer func() {
-		if r := recover(); r != nil { // the library panics on files and text that it does not understand
-			err = fmt.Errorf("%v", r)
-		}
-		if err != nil {
-			err = fmt.Errorf("%s: %w", path, err)
-		}
-	}()
-	if t.words, err = pretrained.FromFile(path); err != nil {
+	config, err := t.from.Optional("tokenizer_config.json")
+	if err != nil {
 		return nil, err
 	}
-	t.words.WithPadding(nil)
-	t.words.WithTruncation(nil)
-	for _, text := range texts {
-		tokens, err := t.encode(text)
-		if err != nil {
+	modules := &model.Modules{}
+	if t.from.Type == "bert" {
+		if modules, err = model.ReadModules(t.from); err != nil {
 			return nil, err
+		}
+	}
+	if t.words, err = tokenizer.New(file, config, modules.Lowercase); err != nil {
+		return nil, err
+	}
+	for i, text := range texts {
+		tokens, err := t.words.Encode(modules.Prompt + text)
+		if err != nil {
+			return nil, fmt.Errorf("text %d: %w", i+1, err)
 		}
 		sentences = append(sentences, tokens)
 	}
 	return sentences, nil
 }
 
-var maskText = regexp.MustCompile(`\s*\[MASK\]`)
-
-// encode handles each [MASK] itself, since the library drops them. A model that
-// has that token starts and ends each text with one special token.
-func (t *task) encode(text string) (tokens []int, err error) {
-	mask, masks := t.words.TokenToId("[MASK]")
-	pieces := []string{text}
-	if masks {
-		pieces = maskText.Split(text, -1)
-	}
-	for i, piece := range pieces {
-		encoding, err := t.words.EncodeSingle(piece, true)
-		if err != nil {
-			return nil, err
-		}
-		if i > 0 {
-			tokens, encoding.Ids[0] = tokens[:len(tokens)-1], mask
-		}
-		tokens = append(tokens, encoding.Ids...)
-	}
-	return tokens, nil
-}
-
-func (t *task) text(tokens []int) string { return strings.TrimSpace(t.words.Decode(tokens, true)) }
+func (t *task) text(tokens []int) string { return strings.TrimSpace(t.words.Decode(tokens)) }
 
 func (t *task) answer(prompt []int) (string, error) {
 	tokens, err := model.Answer(t.from, prompt, t.limit, t.opts...)
@@ -86,21 +61,25 @@ func (t *task) answer(prompt []int) (string, error) {
 func (t *task) compare(texts []string, sentences [][]int) (lines []string, err error) {
 	embeddings, err := model.Embed(t.from, sentences, t.opts...)
 	for i, e := range embeddings {
-		var cosine float32
-		for j, x := range e {
-			cosine += x * embeddings[0][j]
-		}
+		cosine := dot(e, embeddings[0]) / math.Sqrt(dot(e, e)*dot(embeddings[0], embeddings[0]))
 		lines = append(lines, fmt.Sprintf("%6.3f  %s", cosine, texts[i]))
 	}
 	return lines, err
 }
 
+func dot(x, y []float32) (sum float64) {
+	for i := range x {
+		sum += float64(x[i]) * float64(y[i])
+	}
+	return sum
+}
+
 // fill replaces each [MASK] by the likeliest token.
 func (t *task) fill(tokens []int) (string, error) {
-	mask, _ := t.words.TokenToId("[MASK]")
+	mask, ok := t.words.ID("[MASK]")
 	var places []int
 	for i, token := range tokens {
-		if token == mask {
+		if ok && token == mask {
 			places = append(places, i)
 		}
 	}
@@ -121,14 +100,13 @@ func (t *task) proceed(tokens []int) (text string, err error) {
 		return "", err
 	}
 	defer func() { err = errors.Join(err, g.Close()) }()
-	end, hasEnd := t.words.TokenToId("<eos>")
 	fresh := slices.Clone(tokens)
 	for range t.limit {
 		logits, err := g.Feed(fresh)
 		if err != nil {
 			return "", err
 		}
-		if fresh = []int{model.Likeliest(logits[0])}; hasEnd && fresh[0] == end {
+		if fresh = []int{model.Likeliest(logits[0])}; g.Ends(fresh[0]) {
 			break
 		}
 		tokens = append(tokens, fresh...)

@@ -89,9 +89,15 @@ func smallGemma(t *testing.T) string {
 	}
 	config, err := os.ReadFile("testdata/gemma/config.json")
 	check(t, err)
+	draw := draws()
+	return writeModel(t, config, s, safetensors.BF16, func(string) uint16 { return mem.ToBF16(draw()) })
+}
+
+// draws gives the numbers of its namesake in testdata/make_references.py.
+func draws() func() float32 {
 	state := uint64(0)
-	return writeModel(t, config, s, safetensors.BF16, func(string) uint16 {
+	return func() float32 {
 		state = state*6364136223846793005 + 1442695040888963407
-		return mem.ToBF16(float32(state>>56)/256 - 0.5)
-	})
+		return float32(state>>56)/256 - 0.5
+	}
 }

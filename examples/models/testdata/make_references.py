@@ -73,7 +73,7 @@ def modernbert() -> None:
 
 
 def draws() -> Iterator[float]:
-    """The numbers that smallGemma in weights_test.go draws too. Each is exact in bfloat16."""
+    """The numbers that its namesake in weights_test.go gives too. Each is exact in bfloat16."""
     state = 0
     while True:
         state = (state * 6364136223846793005 + 1442695040888963407) % 2**64

@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/fusegraph/fusegraph/internal/filelock"
 )
 
 const (
@@ -82,7 +84,7 @@ func (s *store) merge(key string, r result) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, guard.Close()) }()
-	if err := lock(guard); err != nil {
+	if err := filelock.Lock(guard); err != nil {
 		return err
 	}
 	results, _ := s.read() // openStore has reported an unusable file

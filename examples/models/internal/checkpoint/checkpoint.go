@@ -2,18 +2,19 @@
 package checkpoint
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"maps"
-	"os"
+	"math"
+	"path"
 	"path/filepath"
 	"slices"
 
 	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/examples/models/internal/settings"
 )
 
 // Checkpoint is a model whose weights are read when they are first asked for.
@@ -35,70 +36,96 @@ func Open(name string, progress io.Writer) (*Checkpoint, error) {
 		return nil, err
 	}
 	c := &Checkpoint{source: s, entries: map[string]entry{}, loaded: map[string]*tensor.Dense{}}
-	config, err := Config(c, struct {
-		Type string `json:"model_type"`
-	}{})
+	config, err := c.Settings("config.json")
 	if err != nil {
 		return nil, err
 	}
-	c.Type = config.Type
-	files, err := c.weightFiles()
-	if err != nil {
-		return nil, err
-	}
-	for _, file := range files {
-		path, err := c.path(file)
-		if err != nil {
-			return nil, err
-		}
-		entries, err := readEntries(path)
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
-		maps.Copy(c.entries, entries)
-	}
-	return c, nil
+	c.Type = settings.Get(config, "model_type", "")
+	return c, c.AddWeights("")
 }
 
-func (c *Checkpoint) weightFiles() ([]string, error) {
+// AddWeights reads the headers of the weights in one of the model's folders. Their names start with the folder's, as in 2_Dense/linear.weight.
+func (c *Checkpoint) AddWeights(folder string) error {
+	files, err := c.weightFiles(folder)
+	if err != nil {
+		return err
+	}
+	for _, file := range files {
+		local, err := c.path(path.Join(folder, file))
+		if err != nil {
+			return err
+		}
+		entries, err := readEntries(local)
+		if err != nil {
+			return fmt.Errorf("%s: %w", local, err)
+		}
+		for name, e := range entries {
+			c.entries[path.Join(folder, name)] = e
+		}
+	}
+	return nil
+}
+
+func (c *Checkpoint) weightFiles(folder string) ([]string, error) {
 	const single = "model.safetensors"
-	_, err := c.path(single)
+	_, err := c.path(path.Join(folder, single))
 	if !errors.Is(err, fs.ErrNotExist) {
 		return []string{single}, err
 	}
-	index, indexErr := readJSON(c, single+".index.json", struct {
+	index, indexErr := Decode[struct {
 		Files map[string]string `json:"weight_map"`
-	}{})
+	}](c, path.Join(folder, single+".index.json"))
 	if errors.Is(indexErr, fs.ErrNotExist) {
 		return nil, err
 	}
 	return slices.Compact(slices.Sorted(maps.Values(index.Files))), indexErr
 }
 
-// Config returns defaults, overlaid with config.json.
-func Config[T any](c *Checkpoint, defaults T) (T, error) { return readJSON(c, "config.json", defaults) }
-
-func readJSON[T any](c *Checkpoint, file string, into T) (T, error) {
-	path, err := c.path(file)
-	if err != nil {
-		return into, err
+// Rename gives each tensor the name that change returns for it.
+func (c *Checkpoint) Rename(change func(string) string) {
+	renamed := map[string]entry{}
+	for _, name := range slices.Sorted(maps.Keys(c.entries)) {
+		renamed[change(name)] = c.entries[name]
 	}
-	text, err := os.ReadFile(path)
-	if err == nil {
-		err = json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &into)
-	}
-	if err != nil {
-		return into, fmt.Errorf("%s: %w", path, err)
-	}
-	return into, nil
+	c.entries = renamed
 }
 
-// Path returns where one of the model's files is, downloading it first if need be.
-func (c *Checkpoint) Path(file string) (string, error) { return c.path(file) }
+// Decode returns the value in one of the model's JSON files.
+func Decode[T any](c *Checkpoint, file string) (value T, err error) {
+	local, err := c.path(file)
+	if err != nil {
+		return value, err
+	}
+	return settings.Decode[T](local)
+}
 
-// Invalid returns an error that blames config.json.
-func (c *Checkpoint) Invalid(why string) error {
-	return fmt.Errorf("%s: %s", filepath.Join(c.dir, "config.json"), why)
+// Settings returns the object in one of the model's JSON files.
+func (c *Checkpoint) Settings(file string) (*settings.Object, error) {
+	local, err := c.path(file)
+	if err != nil {
+		return nil, err
+	}
+	return settings.Read(local)
+}
+
+// Optional is Settings, with an empty object for a file that the model lacks.
+func (c *Checkpoint) Optional(file string) (*settings.Object, error) {
+	o, err := c.Settings(file)
+	if errors.Is(err, fs.ErrNotExist) {
+		return settings.Empty(file), nil
+	}
+	return o, err
+}
+
+// Invalid returns an error that blames one of the model's files.
+func (c *Checkpoint) Invalid(file, why string) error {
+	return fmt.Errorf("%s: %s", filepath.Join(c.dir, file), why)
+}
+
+// Has reports whether the weights hold a tensor.
+func (c *Checkpoint) Has(name string) bool {
+	_, ok := c.entries[name]
+	return ok
 }
 
 // Check reports whether the weights hold a tensor of the shape that the config implies. It reads nothing.
@@ -106,7 +133,7 @@ func (c *Checkpoint) Check(name string, shape []int) error {
 	e, ok := c.entries[name]
 	switch {
 	case !ok:
-		return c.Invalid(fmt.Sprintf("it implies a tensor %q, which the safetensors files beside it lack", name))
+		return c.Invalid("config.json", fmt.Sprintf("it implies a tensor %q, which the safetensors files beside it lack", name))
 	case !slices.Equal(e.shape, shape):
 		return fmt.Errorf("%s: tensor %q has the shape %v, but config.json implies %v", e.path, name, e.shape, shape)
 	case widen[e.dtype] == nil:
@@ -128,6 +155,9 @@ func (c *Checkpoint) Load(names []string) ([]*tensor.Dense, error) {
 	for i, name := range names {
 		if e := c.entries[name]; c.loaded[name] == nil {
 			data, err := e.read()
+			if err == nil && slices.ContainsFunc(data, func(x float32) bool { return !(math.Abs(float64(x)) <= math.MaxFloat32) }) {
+				err = errors.New("it holds NaN or an infinity")
+			}
 			if err != nil {
 				return nil, fmt.Errorf("%s: tensor %q: %w", e.path, name, err)
 			}

@@ -4,41 +4,64 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
+	"strings"
 
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/examples/models/internal/checkpoint"
 	"github.com/fusegraph/fusegraph/examples/models/internal/net"
+	"github.com/fusegraph/fusegraph/examples/models/internal/settings"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
 type bertConfig struct {
 	sizes
-	Types      int     `json:"type_vocab_size"`
-	Epsilon    float64 `json:"layer_norm_eps"`
-	Dropout    float64 `json:"hidden_dropout_prob"`
-	Activation string  `json:"hidden_act"`
-	Placement  string  `json:"position_embedding_type"`
+	types            int
+	epsilon, dropout float64
+	activation       activation
+	mask             nn.MaskType
 }
 
-// Embed returns a BERT's sentence embeddings: the mean over each sentence's tokens, scaled to length 1.
-func Embed(from *checkpoint.Checkpoint, sentences [][]int, opts ...fusegraph.Option) (embeddings [][]float32, err error) {
-	c, err := checkpoint.Config(from, bertConfig{Types: 2, Epsilon: 1e-12, Activation: "gelu", Placement: "absolute"})
-	if err == nil {
-		err = c.check(from)
+func readBERT(from *checkpoint.Checkpoint) (c bertConfig, err error) {
+	o, err := readConfig(from, "BertModel", "BertForMaskedLM", "BertForPreTraining", "BertLMHeadModel")
+	if err != nil {
+		return c, err
 	}
-	if err == nil && (c.Activation != "gelu" || c.Placement != "absolute" || c.Width%c.Heads != 0) {
-		err = from.Invalid("want hidden_act gelu, absolute positions, and heads that divide hidden_size")
+	c = bertConfig{
+		readSizes(o, sizes{30522, 768, 3072, 12, 12, 512}), settings.Positive(o, "type_vocab_size", 2),
+		settings.Get(o, "layer_norm_eps", 1e-12), settings.Get(o, "hidden_dropout_prob", 0.1), readActivation(o, "hidden_act", "gelu"), nn.Padding,
+	}
+	if settings.Get(o, "is_decoder", false) {
+		c.mask = nn.PaddingCausal
+	}
+	settings.OneOf(o, "position_embedding_type", "absolute")
+	settings.OneOf(o, "directionality", "bidi")
+	o.Ignore(`attention_probs_dropout_prob tie_word_embeddings
+		pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head pooler_type`) // neither head is used
+	ignoreGeneration(o)
+	return c, o.Err()
+}
+
+var earlyNorms = strings.NewReplacer("LayerNorm.gamma", "LayerNorm.weight", "LayerNorm.beta", "LayerNorm.bias")
+
+// Embed returns a BERT's sentence embeddings, as its Modules make them from the tokens' states.
+func Embed(from *checkpoint.Checkpoint, sentences [][]int, opts ...fusegraph.Option) ([][]float32, error) {
+	c, err := readBERT(from)
+	if err != nil || len(sentences) == 0 {
+		return nil, err
+	}
+	modules, err := ReadModules(from)
+	if err != nil {
+		return nil, err
 	}
 	lengths := make([]int, len(sentences))
 	for i, s := range sentences {
-		lengths[i], err = len(s), cmp.Or(err, c.fits(len(s)))
-	}
-	if err != nil || len(sentences) == 0 {
-		return nil, err
+		if err := cmp.Or(modules.fits(len(s)), c.fits(len(s))); err != nil {
+			return nil, fmt.Errorf("text %d: %w", i+1, err)
+		}
+		lengths[i] = len(s)
 	}
 	length := slices.Max(lengths)
 	tokens, positions := make([]int, len(sentences)*length), make([]int, len(sentences)*length)
@@ -48,6 +71,7 @@ func Embed(from *checkpoint.Checkpoint, sentences [][]int, opts ...fusegraph.Opt
 	for i, s := range sentences {
 		copy(tokens[i*length:], s)
 	}
+	from.Rename(func(name string) string { return earlyNorms.Replace(strings.TrimPrefix(name, "bert.")) })
 	var states *G.Node
 	m, err := net.Build(from, opts, func(n *net.Net) G.Nodes {
 		states = c.encode(n, n.Ints("tokens", tokens), n.Ints("positions", positions), n.Ints("lengths", lengths))
@@ -59,45 +83,34 @@ func Embed(from *checkpoint.Checkpoint, sentences [][]int, opts ...fusegraph.Opt
 	if err := errors.Join(m.RunAll(), m.Close()); err != nil {
 		return nil, err
 	}
+	embeddings := make([][]float32, len(sentences))
 	for i, used := range lengths {
-		embeddings = append(embeddings, pool(net.Floats(states)[i*length*c.Width:][:used*c.Width], c.Width))
+		if embeddings[i], err = modules.apply(net.Floats(states)[i*length*c.width:][:used*c.width], c.width); err != nil {
+			return nil, err
+		}
 	}
 	return embeddings, nil
 }
 
 func (c bertConfig) encode(n *net.Net, tokens, positions, lengths *G.Node) *G.Node {
 	norm := func(name string, x *G.Node) *G.Node {
-		return G.Must(nn.LayerNorm(x, n.Weight(name+".LayerNorm.weight", c.Width), n.Weight(name+".LayerNorm.bias", c.Width), c.Epsilon))
+		return G.Must(nn.LayerNorm(x, n.Weight(name+".LayerNorm.weight", c.width), n.Weight(name+".LayerNorm.bias", c.width), c.epsilon))
 	}
 	output := func(name string, x, branch *G.Node) *G.Node {
-		return norm(name, net.Add(G.Must(G.Dropout(n.Affine(name+".dense", branch, c.Width), c.Dropout)), x))
+		return norm(name, net.Add(G.Must(G.Dropout(n.Affine(name+".dense", branch, c.width, true), c.dropout)), x))
 	}
-	x := net.Add(n.Lookup("embeddings.word_embeddings", c.Vocabulary, c.Width, tokens),
-		n.Lookup("embeddings.token_type_embeddings", c.Types, c.Width, n.Ints("types", make([]int, tokens.Shape()[0]))))
-	x = norm("embeddings", net.Add(x, n.Lookup("embeddings.position_embeddings", c.Positions, c.Width, positions)))
-	for i := range c.Layers {
+	x := net.Add(n.Lookup("embeddings.word_embeddings", c.vocabulary, c.width, tokens),
+		n.Lookup("embeddings.token_type_embeddings", c.types, c.width, n.Ints("types", make([]int, tokens.Shape()[0]))))
+	x = norm("embeddings", net.Add(x, n.Lookup("embeddings.position_embeddings", c.positions, c.width, positions)))
+	for i := range c.layers {
 		layer := fmt.Sprint("encoder.layer.", i)
 		project := func(name string) *G.Node {
-			return net.Heads(n.Affine(layer+".attention.self."+name, x, c.Width), lengths.Shape()[0], c.Width/c.Heads)
+			return net.Heads(n.Affine(layer+".attention.self."+name, x, c.width, true), lengths.Shape()[0], c.width/c.heads)
 		}
 		heads := G.Must(nn.Attention(project("query"), project("key"), project("value"),
-			nn.AttentionOptions{Layout: nn.BSHD, MaskType: nn.Padding, QueryLengths: lengths, KeyLengths: lengths}))
+			nn.AttentionOptions{Layout: nn.BSHD, MaskType: c.mask, QueryLengths: lengths, KeyLengths: lengths}))
 		x = output(layer+".attention.output", x, net.Rows(heads))
-		x = output(layer+".output", x, G.Must(nn.GELUErf(n.Affine(layer+".intermediate.dense", x, c.Hidden))))
+		x = output(layer+".output", x, G.Must(c.activation(n.Affine(layer+".intermediate.dense", x, c.hidden, true))))
 	}
 	return x
-}
-
-func pool(states []float32, width int) []float32 {
-	sum, squares := make([]float32, width), 0.0
-	for i, x := range states {
-		sum[i%width] += x
-	}
-	for _, x := range sum {
-		squares += float64(x) * float64(x)
-	}
-	for i := range sum {
-		sum[i] /= float32(math.Sqrt(squares))
-	}
-	return sum
 }

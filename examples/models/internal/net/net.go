@@ -85,6 +85,21 @@ func (n *Net) Weight(name string, shape ...int) *G.Node {
 	return w
 }
 
+// Tied returns the name of a layer's own weight, or of the one that it may share. As in transformers, its own is used if it is there.
+func (n *Net) Tied(tied bool, own, shared string) string {
+	if tied && !n.from.Has(own+".weight") {
+		return shared
+	}
+	return own
+}
+
+// Table adds a resident input with a value.
+func (n *Net) Table(name string, data []float32, shape ...int) *G.Node {
+	x := G.NodeFromAny(n.ExprGraph, tensor.New(tensor.WithShape(shape...), tensor.WithBacking(data)), G.WithName(name))
+	n.Keep(x)
+	return x
+}
+
 // Lookup returns the rows of an embedding table.
 func (n *Net) Lookup(name string, rows, width int, indices *G.Node) *G.Node {
 	return Reshape(G.Must(G.ByIndices(n.Weight(name+".weight", rows, width), indices, 0)), indices.Shape()[0], width)
@@ -100,9 +115,12 @@ func (n *Net) Bias(name string, x *G.Node) *G.Node {
 	return G.Must(G.BroadcastAdd(x, n.Weight(name+".bias", x.Shape()[1]), nil, []byte{0}))
 }
 
-// Affine is Linear with a bias.
-func (n *Net) Affine(name string, x *G.Node, outputs int) *G.Node {
-	return n.Bias(name, n.Linear(name, x, outputs))
+// Affine is Linear with a bias, if the layer has one.
+func (n *Net) Affine(name string, x *G.Node, outputs int, biased bool) *G.Node {
+	if x = n.Linear(name, x, outputs); biased {
+		return n.Bias(name, x)
+	}
+	return x
 }
 
 // Reshape gives x another shape.
