@@ -35,7 +35,7 @@ func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
 
 func (m *Machine) report() *Report {
 	c, p := m.config, m.current
-	s := report.Of(p.Compiled, c.Target, report.Summary{Device: c.deviceName, Note: c.deviceNote, Precision: c.precision.String(), Warnings: p.Warnings})
+	s := report.Of(p.Compiled, c.Target, report.Summary{Device: c.deviceName, Note: c.deviceNote, Precision: c.precision.String()})
 	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: p.Counts, subject: s}
 }
 
@@ -67,9 +67,6 @@ func (r *Report) String() string {
 	s.WriteMesh(&b)
 	for _, op := range s.Hosts {
 		fmt.Fprintf(&b, "host op: %q at %q\n", op.Name, op.Names)
-	}
-	for _, w := range s.Warnings {
-		fmt.Fprintln(&b, "warning:", w)
 	}
 	if s.Plan != nil && len(s.Plan.Preparations) > 0 {
 		launches := 0

@@ -1,6 +1,7 @@
 package frontend
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -13,15 +14,19 @@ import (
 //
 // Gorgonia builds a node's gradient as a chain of additions: a seed, if the node
 // is a cost, and then one share from each use. Replay finds the shares, so what
-// remains of a chain is its seed. Deriv is never trusted beyond that, because
-// it looks the same for one call of Grad as for several.
+// remains of a chain is its seed. That tells which costs each gradient is of.
+// The chains themselves are never computed, since they may lack terms.
 type backward struct {
-	sums   map[*G.Node]*sum    // for each node that has a Deriv
-	shares map[*G.Node]use     // nodes made to hold one use's share
-	totals map[*G.Node]*G.Node // from a node made to hold a whole gradient to its owner
-	made   map[*G.Node]bool
+	sums map[*G.Node]*sum // for each node that has a Deriv
+	// made has every node that Backpropagate asked for. It is false for one that the user had built already.
+	made map[*G.Node]bool
 	// firstBorn is the least born of the sums.
 	firstBorn int64
+
+	calls  []*backprop
+	totals map[*G.Node]derivative // what the nodes that Grad and Deriv give out stand for
+	// clashes has, for a total that stands for unequal gradients, the owner of the other one.
+	clashes map[*G.Node]*G.Node
 }
 
 // use is one operand of one node.
@@ -30,83 +35,110 @@ type use struct {
 	operand int
 }
 
+// share is what one use adds to its operand's gradient.
+type share struct {
+	use
+	node *G.Node // nil if replay has not found it
+	// merged is set if Gorgonia gave the node to another operand too, as it does with slices of a Concat's gradient.
+	merged bool
+}
+
 // sum is the structure of a node's gradient.
 type sum struct {
-	seed *G.Node // may be nil
-	uses []use   // in the order in which their shares are added
+	seed   *G.Node // may be nil
+	shares []share
+	// dropped are the shares from other calls of Backpropagate, which adds nothing to a Deriv that exists.
+	dropped []share
 	// born is the highest ID of any node that the gradient is defined by. A
 	// node with no higher ID is the user's own, even if the gradient equals it.
 	born int64
+	call *backprop
 }
 
+// isNew reports whether x cannot be older than the gradient.
+func (s *sum) isNew(x *G.Node) bool { return !isLeaf(x) && x.ID() > s.born }
+
 func explainBackward(all G.Nodes) *backward {
-	b := &backward{
-		sums: map[*G.Node]*sum{}, shares: map[*G.Node]use{}, totals: map[*G.Node]*G.Node{},
-		made: map[*G.Node]bool{}, firstBorn: math.MaxInt64,
-	}
+	b := &backward{sums: map[*G.Node]*sum{}, made: map[*G.Node]bool{}, firstBorn: math.MaxInt64}
 	r := newReplayer(all)
-	offered := map[*G.Node]map[*G.Node][]use{} // for each node, the uses that gave each share
+	offered := map[*G.Node][]share{}
 	for _, n := range slices.Backward(all) {
 		if n.Deriv() == nil {
 			continue
 		}
-		s, additions := explainSum(n.Deriv(), offered[n])
+		s, additions := explainSum(n, offered[n])
 		s.born = n.ID()
 		if s.seed != nil {
 			s.born = max(s.born, s.seed.ID())
 		}
-		for _, u := range s.uses {
+		for _, u := range s.shares {
 			s.born = max(s.born, b.sums[u.user].born)
 		}
 		b.sums[n], b.firstBorn = s, min(b.firstBorn, s.born)
-		isNew := func(x *G.Node) bool { return x != nil && !isLeaf(x) && x.ID() > s.born }
-		if d := n.Deriv(); isNew(d) && sameSize(d, n) && (b.totals[d] == nil || isVariable(n)) {
-			b.totals[d] = n
-		}
 
 		shares, made := r.replay(n)
 		for _, x := range slices.Concat(additions, made) {
-			b.made[x] = b.made[x] || isNew(x)
+			b.made[x] = b.made[x] || s.isNew(x)
 		}
-		for i, share := range shares {
-			x := operands(n)[i]
-			if share == nil {
-				continue
-			}
-			if offered[x] == nil {
-				offered[x] = map[*G.Node][]use{}
-			}
-			offered[x][share] = append(offered[x][share], use{n, i})
-			if _, known := b.shares[share]; !known && isNew(share) && share != n.Deriv() && sameSize(share, x) {
-				b.shares[share] = use{n, i}
+		for i, x := range operands(n) {
+			if carriesGradient(n, i) {
+				merged := kindOf(n) == "concatOp" && slices.Index(shares, shares[i]) != i
+				offered[x] = append(offered[x], share{use{n, i}, shares[i], merged})
 			}
 		}
 	}
+	b.findCalls(all)
+	b.findTotals(all)
 	return b
 }
 
-// explainSum takes a chain of additions apart, and returns those additions too.
-func explainSum(chain *G.Node, offered map[*G.Node][]use) (s *sum, additions G.Nodes) {
-	s = &sum{}
-	// Equal shares have equal values. The oldest use is the likeliest to belong to this chain.
-	take := func(share *G.Node) bool {
-		uses := offered[share]
-		if len(uses) > 0 {
-			s.uses = append(s.uses, uses[len(uses)-1])
-			offered[share] = uses[:len(uses)-1]
+// explainSum takes n's chain of additions apart, and returns those additions too.
+func explainSum(n *G.Node, offered []share) (s *sum, additions G.Nodes) {
+	// Calls of Backpropagate may offer equal shares. The earliest call to reach n is the one that counts.
+	slices.SortStableFunc(offered, func(a, b share) int { return compareDerivs(a.user, b.user) })
+	byNode := map[*G.Node][]share{}
+	for _, u := range offered {
+		if u.node != nil && u.user.Deriv() != n.Deriv() || compareDerivs(u.user, n) < 0 {
+			byNode[u.node] = append(byNode[u.node], u)
 		}
-		return len(uses) > 0
 	}
-	for !take(chain) {
-		if kindOf(chain) != "elemBinOp" || binarySymbol(chain.Op()) != "+" || !take(operands(chain)[1]) {
-			s.seed = chain
-			break
+	s, taken := &sum{}, map[use]bool{}
+	take := func(term *G.Node) bool {
+		found := byNode[term]
+		if len(found) > 0 {
+			found, byNode[term] = found[:1], found[1:]
+		} else if inBackwardGroup(term) && !isConstant(term) {
+			found = byNode[nil] // any of the shares that replay has not found
 		}
-		additions = append(additions, chain)
-		chain = operands(chain)[0]
+		for _, u := range found {
+			taken[u.use] = true
+		}
+		return len(found) > 0
 	}
-	slices.Reverse(s.uses)
+	chain := n.Deriv()
+	for len(byNode[chain]) == 0 && isBinary(chain, "+") && take(operands(chain)[1]) {
+		additions, chain = append(additions, chain), operands(chain)[0]
+	}
+	if !take(chain) {
+		s.seed = chain
+	}
+	for _, u := range offered {
+		if taken[u.use] {
+			s.shares = append(s.shares, u)
+		} else {
+			s.dropped = append(s.dropped, u)
+		}
+	}
 	return s, additions
+}
+
+// compareDerivs orders two nodes by when they got their Deriv.
+func compareDerivs(a, b *G.Node) int {
+	if a.Deriv() != b.Deriv() {
+		return cmp.Compare(a.Deriv().ID(), b.Deriv().ID())
+	}
+	owners := a.Deriv().DerivOf()
+	return cmp.Compare(slices.Index(owners, a), slices.Index(owners, b))
 }
 
 // sameSize reports whether a and b are floating-point nodes with as many elements.
@@ -133,60 +165,8 @@ func (b *backward) isCost(n *G.Node) bool {
 	return s != nil && s.seed != nil && !b.made[s.seed]
 }
 
-// derived reports whether n's gradient is to be computed from its sum, and not read from its Deriv.
-func (b *backward) derived(n *G.Node) bool {
-	d, s := n.Deriv(), b.sums[n]
-	return !isDiscrete(n) && len(s.uses) > 0 && (!sameSize(d, n) || !isLeaf(d) && d.ID() > s.born)
-}
-
-// needed returns the nodes whose gradients roots depend on, and whether they depend on a share alone.
-func (b *backward) needed(roots G.Nodes) (targets G.Nodes, partial bool) {
-	walk(roots, func(n *G.Node) G.Nodes {
-		if owner := b.totals[n]; owner != nil {
-			targets = append(targets, owner)
-			return nil
-		}
-		if u, ok := b.shares[n]; ok {
-			targets, partial = append(targets, u.user), true
-			return G.Nodes{u.user}
-		}
-		return operands(n)
-	})
-	return targets, partial
-}
-
-// costs returns the seeded nodes that the targets' gradients come from. It
-// returns nil unless those gradients are exactly the derivatives of these costs:
-// no path from a cost is left out, and no cost or seed is built on a gradient.
-func (b *backward) costs(targets G.Nodes) (costs G.Nodes) {
-	var reached, seeds G.Nodes
-	walk(targets, func(n *G.Node) (users G.Nodes) {
-		reached = append(reached, n)
-		if seed := b.sums[n].seed; seed != nil {
-			costs, seeds = append(costs, n), append(seeds, seed)
-		}
-		for _, u := range b.sums[n].uses {
-			users = append(users, u.user)
-		}
-		return users
-	})
-	paths := map[*G.Node]int{}
-	walk(costs, func(n *G.Node) (next G.Nodes) {
-		for i, x := range operands(n) {
-			if differentiable(n, i) {
-				paths[x]++
-				next = append(next, x)
-			}
-		}
-		return next
-	})
-	incomplete := func(n *G.Node) bool { return paths[n] != len(b.sums[n].uses) }
-	earlier, _ := b.needed(slices.Concat(costs, seeds))
-	if len(earlier) > 0 || slices.ContainsFunc(reached, incomplete) || slices.ContainsFunc(costs, isDiscrete) {
-		return nil
-	}
-	return costs
-}
+// derived reports whether n's gradient is to be computed from its costs, and not read from its Deriv.
+func (b *backward) derived(n *G.Node) bool { return !isDiscrete(n) && len(b.sums[n].shares) > 0 }
 
 // walk visits roots, and the nodes that visit returns, once each.
 func walk(roots G.Nodes, visit func(*G.Node) G.Nodes) {
@@ -197,6 +177,21 @@ func walk(roots G.Nodes, visit func(*G.Node) G.Nodes) {
 			todo = append(todo, visit(n)...)
 		}
 	}
+}
+
+// carriesGradient reports whether a gradient may pass from n to an operand.
+func carriesGradient(n *G.Node, operand int) bool {
+	return isGradientOp(n) || differentiable(n, operand)
+}
+
+// carriers lists the operands that a gradient may pass to.
+func carriers(n *G.Node) (next G.Nodes) {
+	for i, x := range operands(n) {
+		if carriesGradient(n, i) {
+			next = append(next, x)
+		}
+	}
+	return next
 }
 
 // isGradientOp reports whether n's op is one that only Gorgonia's SymDiff

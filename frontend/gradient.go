@@ -1,44 +1,56 @@
 package frontend
 
 import (
+	"fmt"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/irop"
 )
 
 // request is the gradients that a machine needs.
 type request struct {
-	targets G.Nodes // the nodes whose gradients are computed
-	// costs is nil unless the targets' gradients are exactly the derivatives of some costs.
-	costs G.Nodes
-	// partial is set if one use's share of a gradient is needed by itself.
-	partial bool
+	calls   []*backprop
+	targets map[*backprop]G.Nodes // the nodes whose gradients are computed
 }
 
-func (s *Source) gradientRequest() (r request) {
-	roots, inputs := s.results(), G.Nodes(nil)
+// gradientRequest finds the gradients of the learned inputs, and those that results and other gradients are built on.
+func (s *Source) gradientRequest() (r request, err error) {
+	r.targets = map[*backprop]G.Nodes{}
+	asked := map[derivative]bool{}
+	ask := func(d derivative) (needs G.Nodes) {
+		if r.targets[d.call] == nil {
+			r.calls = append(r.calls, d.call)
+			for _, n := range d.call.costs {
+				needs = append(needs, n, s.back.sums[n].seed)
+			}
+		}
+		if !asked[d] {
+			asked[d], r.targets[d.call] = true, append(r.targets[d.call], d.of)
+		}
+		return needs
+	}
+	roots := s.results()
 	for _, n := range s.learned {
 		if s.back.derived(n) {
-			inputs = append(inputs, n)
+			roots = append(roots, ask(s.back.own(n))...)
 		} else {
 			roots = append(roots, n.Deriv())
 		}
 	}
-	more, partial := s.back.needed(roots)
-	walk(append(inputs, more...), func(n *G.Node) G.Nodes {
-		if s.back.derived(n) {
-			r.targets = append(r.targets, n)
+	walk(roots, func(n *G.Node) G.Nodes {
+		d, isTotal := s.back.totals[n]
+		if !isTotal {
+			return operands(n)
 		}
-		return nil
+		if other := s.back.clashes[n]; other != nil {
+			err = fmt.Errorf("node %q is used, but Gorgonia has made it the gradient of both %q and %q, which differ: "+
+				"take each from the input's Grad method after the run", Name(n), Name(d.of), Name(other))
+		}
+		return ask(d)
 	})
-	r.partial = partial
-	if len(r.targets) > 0 {
-		r.costs = s.back.costs(r.targets)
-	}
-	return r
+	return r, err
 }
 
 // results lists the nodes whose values leave the machine.
@@ -52,41 +64,30 @@ func (s *Source) results() G.Nodes {
 	return nodes
 }
 
-// differentiate asks for all gradients with one Grad node, if they are exactly
-// the derivatives of some costs. That leaves the forward graph free to fuse.
-// Otherwise gradient follows Gorgonia's sums use by use.
-func (im *importer) differentiate() {
-	r := im.src.gradientRequest()
-	targets, costs := r.targets, r.costs
-	if len(targets) == 0 {
-		return
+// gradient returns a derivative, in the type of its node's value. One Grad node
+// gives all of a call's gradients, which leaves the forward graph free to fuse.
+func (im *importer) gradient(d derivative) *graph.Value {
+	if d == im.back.own(d.of) && !im.back.derived(d.of) {
+		return im.Op(graph.Seed, im.fit(d.of, im.value(d.of.Deriv())))
 	}
-	if costs == nil {
-		im.program.Warnings = append(im.program.Warnings,
-			"the gradients are not those of a single call of Grad or Backpropagate, so the backward graph "+
-				"is imported as it stands, with each op's gradient corrected; fewer ops fuse")
-		return
+	if len(d.call.costs) == 0 { // they are all integers
+		return im.Fill(im.value(d.of).Type, 0)
 	}
-	for _, n := range targets {
-		im.watched[n] = true
+	if im.gradients[d] == nil {
+		var ys, seeds, xs []*graph.Value
+		for _, n := range d.call.costs {
+			ys, seeds = append(ys, im.value(n)), append(seeds, im.fit(n, im.value(im.back.sums[n].seed)))
+		}
+		targets := im.src.gradients.targets[d.call]
+		for _, n := range targets {
+			xs = append(xs, im.value(n))
+		}
+		im.at(d.call.costs[0])
+		for i, g := range im.Node(graph.Grad, graph.Attrs{Count: len(ys)}, slices.Concat(ys, seeds, xs)...).Out {
+			im.gradients[derivative{d.call, targets[i]}] = g
+		}
 	}
-
-	var ys, seeds, xs []*graph.Value
-	for _, n := range costs {
-		ys, seeds = append(ys, im.value(n)), append(seeds, im.seed(n))
-	}
-	for _, n := range targets {
-		xs = append(xs, im.value(n))
-	}
-	im.at(costs[0])
-	for i, g := range im.Node(graph.Grad, graph.Attrs{Count: len(ys)}, slices.Concat(ys, seeds, xs)...).Out {
-		im.gradients[targets[i]] = g
-	}
-}
-
-// seed returns the seed of n's gradient, in the type of n's value.
-func (im *importer) seed(n *G.Node) *graph.Value {
-	return im.fit(n, im.value(im.back.sums[n].seed))
+	return im.gradients[d]
 }
 
 // fit gives a gradient the type of n's value.
@@ -102,66 +103,4 @@ func (im *importer) fit(n *G.Node, g *graph.Value) *graph.Value {
 		im.fail(n, "it has type %v but its gradient has type %v; give Backpropagate a seed of the same shape", t, g.Type)
 	}
 	return im.Convert(g, t.DType)
-}
-
-// gradient returns the gradient of n, in the type of its value.
-func (im *importer) gradient(n *G.Node) *graph.Value {
-	if g := im.gradients[n]; g != nil {
-		return g
-	}
-	s := im.back.sums[n]
-	var total *graph.Value
-	switch {
-	case !im.back.derived(n):
-		total = im.Op(graph.Seed, im.fit(n, im.value(n.Deriv())))
-	default:
-		if s.seed != nil {
-			total = im.Op(graph.Seed, im.seed(n))
-		}
-		for _, u := range s.uses {
-			term := im.share(u)
-			if total != nil {
-				term = im.Op(graph.Add, total, term)
-			}
-			total = term
-		}
-	}
-	im.gradients[n] = total
-	return total
-}
-
-// share returns what one use adds to its operand's gradient. It is our own
-// derivative of the user's op, which corrects those that Gorgonia gets wrong.
-func (im *importer) share(u use) *graph.Value {
-	n := u.user
-	im.checkSecondOrder(n)
-	dy, y, in := im.gradient(n), im.value(n), im.operandsOf(n)
-	x := in[u.operand]
-	im.at(n)
-	switch {
-	case !native(n):
-		need := make([]bool, len(in))
-		need[u.operand] = true
-		return y.Node.Host.Grad(im.Builder, y.Node, []*graph.Value{dy}, need)[u.operand]
-	case !x.DType.IsFloat() || !y.DType.IsFloat():
-		return im.Fill(x.Type, 0)
-	}
-	f := func(b *graph.Builder, in []*graph.Value) *graph.Value { return im.apply(b, n, in) }
-	return irop.Pullback(im.Builder, f, in, dy, u.operand)[0]
-}
-
-// checkSecondOrder refuses a gradient that passes through a backward node that
-// Gorgonia builds or differentiates wrongly: its sums then have the wrong terms.
-func (im *importer) checkSecondOrder(n *G.Node) {
-	u, isShare := im.back.shares[n]
-	if !isShare {
-		return
-	}
-	switch kind := kindOf(u.user); {
-	case kind == "sliceOp",
-		kind == "elemUnaryOp" && (opName(u.user) == "invSqrt" || opName(u.user) == "log2"),
-		kind == "linAlgBinOp" && attrsOf(u.user.Op()).int(productKind) == outerProduct:
-		im.fail(u.user, "Gorgonia's second derivative of this op is wrong; write it with other ops, "+
-			"such as Inverse(Sqrt(x)), Log, nn.Split or a matrix product")
-	}
 }

@@ -25,55 +25,18 @@ func grad(t *testing.T, cost *G.Node, wrt ...*G.Node) G.Nodes {
 
 func sumOf(x *G.Node) *G.Node { return must(G.Sum(x)) }
 
-func TestGradientsFollowStock(t *testing.T) {
+func TestEveryWayToDifferentiate(t *testing.T) {
 	for _, d := range optest.Derivations() {
 		t.Run(d.Name, func(t *testing.T) {
 			d.Check(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 				m := interpret(t, g, frontend.Options{})
-				if warned := len(m.Program.Warnings) > 0; (m.Count(graph.Grad) == 1) != d.Whole || warned == d.Whole {
-					t.Errorf("%d grad nodes, warnings %q", m.Count(graph.Grad), m.Program.Warnings)
+				if got := m.Count(graph.Grad); got != d.Calls {
+					t.Errorf("got %d grad nodes, want %d", got, d.Calls)
 				}
 				return m
 			})
 		})
 	}
-}
-
-// Building a second cost on a gradient makes every case take the use-by-use route.
-func TestGradientsAreCorrectedUseByUse(t *testing.T) {
-	for _, c := range optest.Cases() {
-		t.Run(c.Name, func(t *testing.T) {
-			if c.Float32Only {
-				return
-			}
-			want := optest.Start(t, c.Build, G.Float64, true, interpreter).Gradients(t)
-			k := optest.NewKit(G.Float64)
-			y := must(c.Build(k))
-			if len(k.Variables) == 0 {
-				return
-			}
-			first := grad(t, k.Cost(y), k.Variables...)[0]
-			// Grad cannot look at a graph with gradient ops in it, so these links are made by hand.
-			v, w := k.Data(first.Shape()...), k.Data(first.Shape()...)
-			G.SetDerivOf(first, must(G.HadamardProd(v, w)))
-			G.SetDerivOf(must(G.HadamardProd(v, first)), w)
-			m := interpret(t, k.Graph, frontend.Options{})
-			if m.Count(graph.Grad) > 0 {
-				t.Error("the graph was differentiated as a whole")
-			}
-			optest.Run(t, m)
-			optest.Same(t, "gradients", (&optest.Trial{Kit: k}).Gradients(t), want, 1e-12)
-		})
-	}
-}
-
-func TestWrongSecondDerivativesAreRefused(t *testing.T) {
-	k := optest.NewKit(G.Float64)
-	x, w := k.Positive(3), k.Var(3)
-	dx := grad(t, sumOf(must(G.HadamardProd(must(G.InverseSqrt(x)), w))), x)[0]
-	grad(t, sumOf(must(G.Square(dx))), w)
-	_, err := optest.Interpret(k.Graph, frontend.Options{})
-	wantError(t, err, "invSqrt", "Inverse(Sqrt(x))")
 }
 
 func wantError(t *testing.T, err error, parts ...string) {

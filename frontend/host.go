@@ -20,46 +20,59 @@ import (
 type hostOp struct {
 	src     *Source
 	node    *G.Node
-	result  graph.Type
-	origins []*hostOp // for each operand, the host op that makes it, or nil
+	results []graph.Type // the op's own, and then one for each of written
+	written []int        // the operands that are placeholders
+	origins []*hostOp    // for each operand, the host op that makes it, or nil
 	opaque  G.Value
 	exposed bool // a native op reads the result, so it must not be opaque
 }
 
 func (im *importer) host(n *G.Node, in []*graph.Value) *graph.Value {
 	h := &hostOp{src: im.src, node: n}
-	var ok bool
-	if h.result, ok = gvalue.NodeType(n); !ok {
-		h.result = graph.Type{DType: graph.F32}
+	result, ok := gvalue.NodeType(n)
+	if !ok {
+		result = graph.Type{DType: graph.F32}
 	}
-	for _, v := range in {
-		origin, _ := v.Node.Host.(*hostOp)
-		h.origins = append(h.origins, origin)
+	h.results = []graph.Type{result}
+	for i, v := range in {
+		h.origins = append(h.origins, hostOf(v))
+		if slices.Contains(im.placeholders[operands(n)[i]], n) {
+			h.written, h.results = append(h.written, i), append(h.results, v.Type)
+		}
 	}
 	// An op's gradient may read what its Do left in the op, so it waits for that.
 	if im.after != nil {
 		in = append(slices.Clone(in), im.after)
 	}
-	return im.With(graph.Host, graph.Attrs{Host: h}, in...)
+	im.hosts[n] = im.Node(graph.Host, graph.Attrs{Host: h}, in...)
+	return im.hosts[n].Out[0]
+}
+
+// hostOf returns the host op whose own result v is, or nil.
+func hostOf(v *graph.Value) *hostOp {
+	if h, ok := v.Node.Host.(*hostOp); ok && v == v.Node.Out[0] {
+		return h
+	}
+	return nil
 }
 
 func expose(v *graph.Value) {
-	if h, ok := v.Node.Host.(*hostOp); ok {
+	if h := hostOf(v); h != nil {
 		h.exposed = true
 	}
 }
 
 func (h *hostOp) Name() string          { return Name(h.node) }
-func (h *hostOp) Results() []graph.Type { return []graph.Type{h.result} }
+func (h *hostOp) Results() []graph.Type { return h.results }
 
 func (h *hostOp) Do(in, out []graph.Tensor) error {
-	if err := h.do(in, out[0]); err != nil {
+	if err := h.do(in, out[0], out[1:]); err != nil {
 		return fmt.Errorf("host op %q: %w", h.Name(), err)
 	}
 	return nil
 }
 
-func (h *hostOp) do(in []graph.Tensor, out graph.Tensor) (err error) {
+func (h *hostOp) do(in []graph.Tensor, out graph.Tensor, written []graph.Tensor) (err error) {
 	defer contain(&err, "running its Do")
 	values := make([]G.Value, len(h.origins))
 	for i, origin := range h.origins {
@@ -76,6 +89,13 @@ func (h *hostOp) do(in []graph.Tensor, out graph.Tensor) (err error) {
 	v, err := h.call(values)
 	if err != nil {
 		return err
+	}
+	for i, operand := range h.written {
+		data, err := gvalue.Bytes(values[operand])
+		if err != nil {
+			return err
+		}
+		copy(written[i].Bytes, data)
 	}
 	h.opaque = nil
 	t, err := gvalue.Tensor(v)
@@ -106,7 +126,7 @@ func (h *hostOp) call(values []G.Value) (G.Value, error) {
 	}
 	if doer, ok := op.(G.UsePreallocDoer); ok && op.ReturnsPtr() && op.CallsExtern() {
 		if _, typed := gvalue.NodeType(h.node); typed {
-			return doer.UsePreallocDo(gvalue.New(graph.NewTensor(h.result, nil)), values...)
+			return doer.UsePreallocDo(gvalue.New(graph.NewTensor(h.results[0], nil)), values...)
 		}
 	}
 	return op.Do(values...)
@@ -133,47 +153,60 @@ func (h *hostOp) Grad(b *graph.Builder, n *graph.Node, dy []*graph.Value, need [
 	if isLeaf(h.node) {
 		return grads
 	}
-	in, out, seed, nodes, err := h.symDiff(need)
+	d, err := differentiateHost(h.node, need)
+	if slices.ContainsFunc(dy[1:], func(v *graph.Value) bool { return v != nil }) {
+		err = errors.New("what it writes into a placeholder has no gradient; give that result an op of its own")
+	}
 	if err != nil {
 		b.Fail(fmt.Errorf("differentiating host op %q: %w", h.Name(), err))
 	}
 	names := b.Names
 	defer func() { b.Names = names }()
 	im := newImporter(b, h.src)
-	im.after, im.values[out], im.values[seed] = n.Out[0], n.Out[0], dy[0]
-	for i, x := range in {
+	im.after, im.placeholders, im.values[d.out], im.values[d.seed] = n.Out[0], d.placeholders, n.Out[0], dy[0]
+	for i, x := range d.in {
 		im.values[x] = n.In[i]
 	}
-	for i, g := range nodes {
+	for i, g := range d.grads {
 		if g != nil {
-			grads[i] = im.fit(in[i], im.value(g))
+			grads[i] = im.fit(d.in[i], im.value(g))
 		}
 	}
 	return grads
 }
 
-// symDiff returns, with the stand-ins, the gradient of each needed operand that has one.
-func (h *hostOp) symDiff(need []bool) (in G.Nodes, out, seed *G.Node, grads G.Nodes, err error) {
+// hostGradient is what an op's SymDiff builds on stand-ins for its operands, its result and that result's gradient.
+type hostGradient struct {
+	in           G.Nodes
+	out, seed    *G.Node
+	grads        G.Nodes // of each needed operand that has one
+	placeholders placeholders
+}
+
+func differentiateHost(n *G.Node, need []bool) (d hostGradient, err error) {
 	defer contain(&err, "running its SymDiff")
 	g := G.NewGraph()
 	like := func(n *G.Node, name string) *G.Node {
 		return G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.In(g), G.WithName(name))
 	}
-	grads = make(G.Nodes, len(h.origins))
-	wanted := false
-	for i, x := range operands(h.node) {
-		in = append(in, like(x, fmt.Sprintf("operand %d of %s", i, h.Name())))
-		wanted = wanted || need[i] && differentiable(h.node, i)
-	}
-	out, seed = standIn(h.node, g, in), like(h.node, "gradient of "+h.Name())
-	if !wanted {
-		return in, out, seed, grads, nil
-	}
-	all, err := h.node.Op().(G.SDOp).SymDiff(slices.Clone(in), out, seed)
-	for i := range in {
-		if err == nil && need[i] && differentiable(h.node, i) {
-			grads[i] = all[i]
+	var wanted []int
+	for i, x := range operands(n) {
+		d.in = append(d.in, like(x, fmt.Sprintf("operand %d of %s", i, Name(n))))
+		if need[i] && differentiable(n, i) {
+			wanted = append(wanted, i)
 		}
 	}
-	return in, out, seed, grads, err
+	d.out, d.seed, d.grads = standIn(n, g, d.in), like(n, "gradient of "+Name(n)), make(G.Nodes, len(d.in))
+	if len(wanted) == 0 {
+		return d, nil
+	}
+	all, err := n.Op().(G.SDOp).SymDiff(slices.Clone(d.in), d.out, d.seed)
+	if err != nil {
+		return d, err
+	}
+	for _, i := range wanted {
+		d.grads[i] = all[i]
+	}
+	d.placeholders = findPlaceholders(g.AllNodes(), func(x *G.Node) bool { return x.Op() == nil && x.ID() > d.seed.ID() })
+	return d, readHistory(g, g.AllNodes(), &backward{}).checkMerges(func(*G.Node) bool { return true }, false)
 }

@@ -25,27 +25,33 @@ type importer struct {
 	env     func(*G.Node) irop.Env
 
 	values    map[*G.Node]*graph.Value // nil while a node is being translated
-	operands  map[*G.Node][]*graph.Value
 	watched   map[*G.Node]bool
-	gradients map[*G.Node]*graph.Value
+	gradients map[derivative]*graph.Value
+
+	placeholders placeholders
+	hosts        map[*G.Node]*graph.Node
 }
 
 func newImporter(b *graph.Builder, s *Source) *importer {
 	return &importer{
 		Builder: b, src: s, back: &backward{}, env: s.env,
-		values: map[*G.Node]*graph.Value{}, operands: map[*G.Node][]*graph.Value{},
-		watched: map[*G.Node]bool{}, gradients: map[*G.Node]*graph.Value{},
+		values:  map[*G.Node]*graph.Value{},
+		watched: map[*G.Node]bool{}, gradients: map[derivative]*graph.Value{}, hosts: map[*G.Node]*graph.Node{},
 	}
 }
 
 // Import translates the graph, in the state that State last returned.
 func (s *Source) Import() (p *Program, err error) {
 	defer contain(&err, "importing the graph")
-	p = &Program{Warnings: slices.Clone(s.warnings)}
+	p = &Program{}
 	p.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
 		im := newImporter(b, s)
-		im.back, im.program = s.back, p
-		im.differentiate()
+		im.back, im.program, im.placeholders = s.back, p, s.placeholders
+		for _, targets := range s.gradients.targets {
+			for _, n := range targets {
+				im.watched[n] = true
+			}
+		}
 		im.addOutputs()
 		return im.outputs
 	})
@@ -80,12 +86,14 @@ func (im *importer) value(n *G.Node) *graph.Value {
 }
 
 func (im *importer) translate(n *G.Node) *graph.Value {
-	if owner := im.back.totals[n]; owner != nil {
-		return im.conform(n, im.gradient(owner))
+	if d, ok := im.back.totals[n]; ok {
+		return im.conform(n, im.gradient(d))
 	}
-	if u, ok := im.back.shares[n]; ok {
-		return im.conform(n, im.share(u))
-	}
+	return im.written(n, im.placeholders[n])
+}
+
+// translateOp takes n for what its op says.
+func (im *importer) translateOp(n *G.Node) *graph.Value {
 	switch {
 	case isLeaf(n):
 		return im.leaf(n)
@@ -100,6 +108,9 @@ func (im *importer) translate(n *G.Node) *graph.Value {
 	in := im.operandsOf(n)
 	im.at(n)
 	if !native(n) {
+		if kindOf(n) == "yoloOp" {
+			im.checkYOLOLoss(n)
+		}
 		return im.host(n, in)
 	}
 	if im.program != nil && kindOf(n) == "BatchNormOp" {
@@ -108,62 +119,75 @@ func (im *importer) translate(n *G.Node) *graph.Value {
 	if op := updater(n); op != nil && im.program != nil {
 		im.updateOperands(n, op, in)
 	}
-	return im.apply(im.Builder, n, in)
+	return im.apply(n, in)
 }
 
 // operandsOf returns the values of n's operands, and then those of its op's state.
 func (im *importer) operandsOf(n *G.Node) []*graph.Value {
-	if in, ok := im.operands[n]; ok {
-		return in
-	}
 	var in []*graph.Value
-	for _, x := range operands(n) {
-		in = append(in, im.value(x))
+	for i := range operands(n) {
+		in = append(in, im.operand(use{n, i}))
 	}
 	if op, ok := n.Op().(*G.BatchNormOp); ok {
 		in = append(in, im.statistics(n, op)...)
 	}
-	im.operands[n] = in
 	return in
 }
 
+// operand returns the value that a use is meant to see.
+func (im *importer) operand(u use) *graph.Value {
+	x := operands(u.user)[u.operand]
+	if writers := im.placeholders[x]; writers != nil {
+		return im.written(x, slices.DeleteFunc(slices.Clone(writers), func(w *G.Node) bool { return w.ID() >= u.user.ID() }))
+	}
+	if dtype, merged := meantDType(u); merged {
+		im.at(x)
+		return im.reread(x, dtype)
+	}
+	v := im.value(x)
+	if im.src.probabilities[u] {
+		im.at(x)
+		return im.Op(graph.Exp, v)
+	}
+	return v
+}
+
 // native reports whether the IR can express n.
-func native(n *G.Node) bool {
+func native(n *G.Node) bool { return typed(n) && ruleFor(n) != nil }
+
+// typed reports whether the IR can hold n's value and its operands.
+func typed(n *G.Node) bool {
 	for _, x := range append(G.Nodes{n}, operands(n)...) {
 		if _, ok := gvalue.NodeType(x); !ok {
 			return false
 		}
 	}
-	return ruleFor(n) != nil
+	return true
 }
 
 // apply builds a native node from the given operands.
-func (im *importer) apply(b *graph.Builder, n *G.Node, in []*graph.Value) *graph.Value {
+func (im *importer) apply(n *G.Node, in []*graph.Value) *graph.Value {
 	for _, v := range in {
 		expose(v)
 	}
 	declared, _ := gvalue.NodeType(n)
-	c := call{Builder: b, node: n, in: in, declared: declared, env: im.env(n)}
+	c := call{Builder: im.Builder, node: n, in: in, declared: declared, env: im.env(n)}
 	if kindOf(n) != "" {
 		c.op = attrsOf(n.Op())
 	}
-	return conform(b, ruleFor(n)(c), declared)
+	return im.conform(n, ruleFor(n)(c))
 }
 
 // conform gives v the type that its node declares. The number of elements can
 // differ, and then the value is right: Gorgonia does not infer shapes again when
 // a slice's bounds change, and miscounts some strided slices.
-func conform(b *graph.Builder, v *graph.Value, declared graph.Type) *graph.Value {
-	if v.Len() == declared.Len() {
-		v = b.Reshape(v, declared.Shape...)
-	}
-	return b.Convert(v, declared.DType)
-}
-
 func (im *importer) conform(n *G.Node, v *graph.Value) *graph.Value {
 	declared, _ := gvalue.NodeType(n)
 	im.at(n)
-	return conform(im.Builder, v, declared)
+	if v.Len() == declared.Len() {
+		v = im.Reshape(v, declared.Shape...)
+	}
+	return im.Convert(v, declared.DType)
 }
 
 func (im *importer) leaf(n *G.Node) *graph.Value {
@@ -183,16 +207,6 @@ func (im *importer) leaf(n *G.Node) *graph.Value {
 func (im *importer) input(in *Input) *graph.Value {
 	im.program.Inputs = append(im.program.Inputs, in)
 	return im.Input(in.Type)
-}
-
-// constant copies v, which the user may change afterwards.
-func (im *importer) constant(v G.Value) *graph.Value {
-	t, err := gvalue.Tensor(v)
-	if err != nil {
-		im.Fail(err)
-	}
-	t.Bytes = clone(t.Bytes)
-	return im.Const(t)
 }
 
 func clone(data []byte) []byte {

@@ -27,8 +27,8 @@ func TestOps(t *testing.T) {
 		t.Run(c.Name, func(t *testing.T) {
 			c.Check(t, func(t *testing.T, g *G.ExprGraph) G.VM {
 				m := interpret(t, g, frontend.Options{})
-				if onHost := m.Count(graph.Host) > 0; onHost != c.Host || len(m.Program.Warnings) > 0 {
-					t.Errorf("on the host: %v; warnings: %q", onHost, m.Program.Warnings)
+				if onHost := m.Count(graph.Host) > 0; onHost != c.Host {
+					t.Errorf("on the host: %v", onHost)
 				}
 				return m
 			})

@@ -129,7 +129,7 @@ func (o *Output) deliverGradient(data []byte, add bool) error {
 
 func (im *importer) output(o *Output, v *graph.Value) *Output {
 	o.Type, o.shape = v.Type, v.Shape
-	o.host, _ = v.Node.Host.(*hostOp)
+	o.host = hostOf(v)
 	if o.dtype.Type == nil {
 		o.dtype = gvalue.Dtype(v.DType)
 	}
@@ -163,10 +163,15 @@ func (im *importer) addOutputs() {
 			if into == nil {
 				im.fail(operands(n)[0], "it is read into a nil pointer; give Read the address of a gorgonia.Value")
 			}
-			o := valueOf(operands(n)[0])
+			var o *Output
+			if x := operands(n)[0]; im.src.probabilities[use{n, 0}] {
+				o = im.output(&Output{Kind: ValueOutput, Node: n, Name: Name(x)}, im.operand(use{n, 0}))
+			} else {
+				o = valueOf(x)
+			}
 			o.Read, o.reads = true, append(o.reads, into)
 		case "letOp":
-			im.assignment(operands(n)[0], operands(n)[1])
+			im.assignment(operands(n)[0], im.operand(use{n, 1}))
 		}
 	}
 }
@@ -175,9 +180,9 @@ func (im *importer) gradientOutput(n *G.Node, holders map[*G.Node]*Output) {
 	d := n.Deriv()
 	o := &Output{Kind: GradientOutput, Node: n, Name: Name(n), Accumulates: im.src.accumulates(n), shared: im.src.shared}
 	o.dtype, _ = gvalue.NodeDtype(n)
-	im.output(o, im.gradient(n))
+	im.output(o, im.gradient(im.back.own(n)))
 	another := func(x *G.Node) bool { return x != n && isVariable(x) }
-	holds := !isLeaf(d) && sameSize(d, n) && holders[d] == nil
+	holds := !isLeaf(d) && sameSize(d, n) && holders[d] == nil && im.back.clashes[d] == nil
 	o.private = !holds || slices.ContainsFunc(d.DerivOf(), another)
 	if holds {
 		o.holder, o.shape, holders[d] = d, graph.Shape(d.Shape()), o
@@ -185,8 +190,7 @@ func (im *importer) gradientOutput(n *G.Node, holders map[*G.Node]*Output) {
 }
 
 // assignment makes Set(to, from) bind a fresh tensor to an input after each run.
-func (im *importer) assignment(to, from *G.Node) {
-	v := im.value(from)
+func (im *importer) assignment(to *G.Node, v *graph.Value) {
 	t, _ := gvalue.NodeType(to)
 	if to.Op() != nil || t.DType != v.DType || t.Len() != v.Len() {
 		im.fail(to, "Set assigns it a value of type %v; the target must be an input of that type", v.Type)

@@ -43,8 +43,18 @@ var (
 	nodeBound    = fieldNamed[G.Node, G.Value]("boundTo")
 	nodeDerivOf  = fieldNamed[G.Node, G.Nodes]("derivOf")
 	nodeDeriv    = fieldNamed[G.Node, *G.Node]("deriv")
-	graphRoots   = fieldNamed[G.ExprGraph, G.Nodes]("roots")
+
+	graphRoots      = fieldNamed[G.ExprGraph, G.Nodes]("roots")
+	graphLeaves     = fieldNamed[G.ExprGraph, G.Nodes]("leaves")
+	graphUsers      = fieldNamed[G.ExprGraph, map[*G.Node]G.Nodes]("to")
+	graphCollisions = fieldNamed[G.ExprGraph, map[uint32]G.Nodes]("evac")
 )
+
+// usersEver returns n's list of users up to its capacity, so with nils, and with the repeats that the graph's To has moved past the end.
+func usersEver(g *G.ExprGraph, n *G.Node) G.Nodes {
+	users := (*graphUsers.of(g))[n]
+	return users[:cap(users)]
+}
 
 // operands returns the node's own slice, in order and with repeats.
 func operands(n *G.Node) G.Nodes { return *nodeChildren.of(n) }

@@ -2,6 +2,7 @@ package frontend
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -50,9 +51,10 @@ type rebuilder struct {
 	fusions map[*G.Node]fusion // by the node that gives the result
 	uses    map[*G.Node]int
 	kept    map[*G.Node]bool
-	inputs  map[*G.Node]G.Nodes // of each region, by its root
-	// useByUse follows Gorgonia's sums, as the importer does, and so keeps every node.
-	useByUse bool
+
+	gradients map[derivative]*G.Node
+	// wrapped has the user's ops that run inside ours, because Gorgonia's machines let their gradient overwrite an operand.
+	wrapped map[*G.Node]bool
 }
 
 // Rebuild makes a new graph with one node for each fusion. Other ops that the
@@ -60,19 +62,22 @@ type rebuilder struct {
 // The inputs share their values with the source, whose graph does not change.
 func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 	defer contain(&err, "rebuilding the graph")
-	req := s.gradientRequest()
 	r := &rebuilder{
 		Rebuilt: &Rebuilt{Graph: G.NewGraph(), Nodes: map[*G.Node]*G.Node{}},
-		src:     s, opts: opts, useByUse: len(req.targets) > 0 && (req.costs == nil || req.partial),
-		fusions: map[*G.Node]fusion{}, uses: map[*G.Node]int{}, kept: map[*G.Node]bool{}, inputs: map[*G.Node]G.Nodes{},
+		src:     s, opts: opts, gradients: map[derivative]*G.Node{}, wrapped: map[*G.Node]bool{},
+		fusions: map[*G.Node]fusion{}, uses: map[*G.Node]int{}, kept: map[*G.Node]bool{},
 	}
-	for _, n := range slices.Concat(s.results(), req.targets, req.costs) {
+	kept := s.results()
+	for call, targets := range s.gradients.targets {
+		kept = append(append(kept, targets...), call.costs...)
+	}
+	for _, n := range kept {
 		r.kept[n] = true
 	}
 	r.survey()
 	// The builder makes no IR here. It carries errors out of the recursion.
 	_, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		copier{r, b}.all(req)
+		copier{r, b}.all()
 		return nil
 	})
 	return r.Rebuilt, err
@@ -85,11 +90,11 @@ func (r *rebuilder) survey() {
 		if r.src.back.made[n] || isLeaf(n) || kindOf(n) == "sizeOp" {
 			continue
 		}
-		named[Name(n)] = append(named[Name(n)], n)
+		named[Name(n)], r.wrapped[n] = append(named[Name(n)], n), hasPlaceholderGradient(n)
 		for _, x := range operands(n) {
 			r.uses[x]++
 		}
-		if chain := convolutionChain(n); chain != nil && !r.useByUse {
+		if chain := convolutionChain(n); chain != nil {
 			r.fusions[n] = fusion{string(graph.Conv2D), chain}
 		}
 	}
@@ -98,7 +103,7 @@ func (r *rebuilder) survey() {
 		for _, name := range f.Names {
 			matched = append(matched, named[name]...)
 		}
-		if len(matched) > 0 && !r.useByUse {
+		if len(matched) > 0 {
 			root := slices.MaxFunc(matched, func(a, b *G.Node) int { return cmp.Compare(a.ID(), b.ID()) })
 			r.fusions[root] = fusion{f.Op, append(matched, r.fusions[root].matched...)}
 		}
@@ -109,16 +114,12 @@ func (r *rebuilder) survey() {
 func (r *rebuilder) compiles(n *G.Node) bool {
 	dt, _ := gvalue.NodeDtype(n)
 	kind := kindOf(n)
-	return !isLeaf(n) && native(n) && dt != G.Int64 && updater(n) == nil &&
+	return !isLeaf(n) && (native(n) || r.wrapped[n]) && dt != G.Int64 && updater(n) == nil &&
 		kind != "randomOp" && (kind != "BatchNormOp" || r.src.eval)
 }
 
-// isBackward reports whether n is replaced by a gradient in the new graph. One
-// that has a gradient of its own is copied, since that follows its operands.
-func (r *rebuilder) isBackward(n *G.Node) bool {
-	_, isShare := r.src.back.shares[n]
-	return (isShare || r.src.back.totals[n] != nil) && n.Deriv() == nil
-}
+// isBackward reports whether n is replaced by a gradient in the new graph.
+func (r *rebuilder) isBackward(n *G.Node) bool { return r.src.back.totals[n].of != nil }
 
 // copier adds to the new graph.
 type copier struct {
@@ -132,33 +133,28 @@ func (c copier) check(at *G.Node, err error) {
 	}
 }
 
-func (c copier) all(req request) {
+func (c copier) all() {
 	s := c.src
 	for _, n := range s.nodes {
 		if n.Op() == nil {
 			c.node(n)
 		}
 	}
-	if len(req.targets) > 0 && !c.useByUse {
-		var seeds G.Nodes
-		for _, n := range req.costs {
-			seeds = append(seeds, c.seed(n))
-		}
-		_, err := G.Backpropagate(c.nodes(req.costs), seeds, c.nodes(req.targets))
-		c.check(req.costs[0], err)
-	}
 	for _, n := range s.learned {
-		if c.gradient(n); sameSize(n.Deriv(), n) {
-			c.node(n.Deriv())
+		if g := c.gradient(s.back.own(n)); c.node(n).Deriv() == nil {
+			G.SetDerivOf(g, c.node(n))
+		}
+		if d := n.Deriv(); (isLeaf(d) || s.back.totals[d] == s.back.own(n) || !s.back.derived(n)) && s.back.clashes[d] == nil {
+			c.node(d)
 		}
 	}
 	c.nodes(s.wanted)
 	for _, n := range s.nodes {
 		switch kindOf(n) {
 		case "readOp":
-			c.Nodes[n] = G.Read(c.node(operands(n)[0]), attrsOf(n.Op()).readTarget())
+			c.Nodes[n] = G.Read(c.operands(n)[0], attrsOf(n.Op()).readTarget())
 		case "letOp":
-			c.Nodes[n] = G.Set(c.node(operands(n)[0]), c.node(operands(n)[1]))
+			c.Nodes[n] = G.Set(c.operands(n)[0], c.operands(n)[1])
 		}
 	}
 }
@@ -171,6 +167,18 @@ func (c copier) nodes(old G.Nodes) G.Nodes {
 	return fresh
 }
 
+// operands returns the new nodes that n is meant to see.
+func (c copier) operands(n *G.Node) G.Nodes {
+	in := c.nodes(operands(n))
+	for i, x := range in {
+		if c.src.probabilities[use{n, i}] {
+			exp := func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value { return b.Op(graph.Exp, in[0]) }
+			in[i] = c.add(n, irop.Func{Name: "probabilities", Body: exp}, false, G.Nodes{x})
+		}
+	}
+	return in
+}
+
 func (c copier) node(n *G.Node) *G.Node {
 	if c.Nodes[n] == nil {
 		fresh := c.copy(n)
@@ -178,16 +186,15 @@ func (c copier) node(n *G.Node) *G.Node {
 			*nodeName.of(fresh) = *nodeName.of(n)
 		}
 		c.Nodes[n] = fresh
+		c.nodes(c.src.placeholders[n]) // they come before the nodes that read what they write
 	}
 	return c.Nodes[n]
 }
 
 func (c copier) copy(n *G.Node) *G.Node {
-	switch back, kind := c.src.back, kindOf(n); {
-	case c.isBackward(n) && back.totals[n] != nil:
-		return c.shaped(c.gradient(back.totals[n]), n)
+	switch kind := kindOf(n); {
 	case c.isBackward(n):
-		return c.shaped(c.share(back.shares[n]), n)
+		return c.shaped(c.gradient(c.src.back.totals[n]), n)
 	case isConstant(n):
 		return c.Graph.AddNode(standIn(n, c.Graph, nil))
 	case c.compiles(n) && kind != "sizeOp" && (kind != "sliceOp" || c.fusions[n].name != ""): // a slice's bounds stay settable
@@ -196,7 +203,7 @@ func (c copier) copy(n *G.Node) *G.Node {
 		g, err := c.translate(region{n, G.Nodes{n}, operands(n)}, false, 0)
 		c.check(n, err)
 		c.Heavy = append(c.Heavy, Piece{g, operands(n)})
-		return c.add(n, updater(n).Func, true, c.nodes(operands(n)))
+		return c.add(n, updater(n).Func, true, c.operands(n))
 	case len(operands(n)) == 0:
 		fresh := G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.WithOp(n.Op()),
 			G.WithName(*nodeName.of(n)), G.In(c.Graph))
@@ -206,10 +213,14 @@ func (c copier) copy(n *G.Node) *G.Node {
 		return fresh
 	}
 	op := n.Op()
+	if kindOf(n) == "sliceOp" && dropsLastStep(n) {
+		c.check(n, errors.New("Gorgonia's machines leave out the last element of a slice of the first axis whose step does not divide its span; "+
+			"take the elements with ByIndices"))
+	}
 	if _, modal := op.(G.TrainModeOp); modal || kindOf(n) != "" {
 		op = copyOp(op)
 	}
-	fresh, err := G.ApplyOp(op, c.nodes(operands(n))...)
+	fresh, err := G.ApplyOp(op, c.operands(n)...)
 	c.check(n, err)
 	return fresh
 }
@@ -224,7 +235,6 @@ func (c copier) compiled(n *G.Node) *G.Node {
 	if heavy {
 		c.Heavy = append(c.Heavy, Piece{g, reg.inputs})
 	}
-	c.inputs[n] = reg.inputs
 	return c.add(n, f, heavy, c.nodes(reg.inputs))
 }
 

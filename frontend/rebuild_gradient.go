@@ -1,6 +1,7 @@
 package frontend
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -11,33 +12,88 @@ import (
 	"github.com/fusegraph/fusegraph/internal/irop"
 )
 
-// gradient returns the new node for n's gradient. If Backpropagate has not made
-// it, it is built as the importer's is, from the sums in the user's graph.
-func (c copier) gradient(n *G.Node) *G.Node {
-	fresh, back := c.node(n), c.src.back
-	if fresh.Deriv() != nil {
-		return fresh.Deriv()
+// gradient returns the new node for a derivative.
+func (c copier) gradient(d derivative) *G.Node {
+	if d == c.src.back.own(d.of) && !c.src.back.derived(d.of) {
+		return c.shaped(c.node(d.of.Deriv()), d.of)
 	}
-	var terms G.Nodes
-	if !back.derived(n) {
-		terms = G.Nodes{c.shaped(c.node(n.Deriv()), n)}
-	} else {
-		if back.sums[n].seed != nil {
-			terms = G.Nodes{c.seed(n)}
+	if c.gradients[d] == nil {
+		targets := c.src.gradients.targets[d.call]
+		costs, seeds, wrt := c.nodes(d.call.costs), G.Nodes(nil), c.nodes(targets)
+		for _, n := range d.call.costs {
+			seeds = append(seeds, c.shaped(c.node(c.src.back.sums[n].seed), n))
 		}
-		for _, u := range back.sums[n].uses {
-			// One of our ops takes a repeated operand once, and gives its whole gradient.
-			if _, ours := c.node(u.user).Op().(*irop.Op); !ours || slices.Index(operands(u.user), n) == u.operand {
-				terms = append(terms, c.shaped(c.share(u), n))
+		var grads G.Nodes
+		if len(c.src.gradients.calls) == 1 && len(costs) > 0 {
+			var err error
+			grads, err = G.Backpropagate(costs, seeds, wrt)
+			c.check(d.call.costs[0], err)
+		} else {
+			grads = c.backpropagate(costs, seeds, wrt)
+		}
+		for i, g := range grads {
+			c.gradients[derivative{d.call, targets[i]}] = g
+		}
+	}
+	return c.gradients[d]
+}
+
+// backpropagate does on the new graph what Gorgonia's does, but neither reads nor sets a Deriv. So calls do not affect each other.
+func (c copier) backpropagate(costs, seeds, wrt G.Nodes) (grads G.Nodes) {
+	nodes, _ := closure(slices.Concat(costs, wrt), map[*G.Node]bool{})
+	varies, terms := map[*G.Node]bool{}, map[*G.Node]G.Nodes{}
+	for _, n := range wrt {
+		varies[n] = true
+	}
+	varying := func(n *G.Node) (indices []int) {
+		for i, x := range operands(n) {
+			carries := carriesGradient(n, i)
+			if kindOf(n) == "sliceIncrOp" { // Gorgonia has its operands the wrong way round
+				carries = !carries
+			}
+			if carries && varies[x] {
+				indices = append(indices, i)
+			}
+		}
+		return indices
+	}
+	for _, n := range nodes {
+		varies[n] = varies[n] || len(varying(n)) > 0
+	}
+	for i, n := range costs {
+		terms[n] = append(terms[n], seeds[i])
+	}
+	for _, n := range slices.Backward(nodes) {
+		if len(terms[n]) > 1 {
+			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "sum of gradients", Body: addAll}, false, terms[n])}
+		}
+		if indices := varying(n); len(terms[n]) > 0 && len(indices) > 0 {
+			shares, err := symDiff(n, terms[n][0], indices)
+			c.check(n, err)
+			for _, i := range indices {
+				x := operands(n)[i]
+				terms[x] = append(terms[x], c.shaped(shares[i], x))
 			}
 		}
 	}
-	total := terms[0]
-	if len(terms) > 1 {
-		total = c.add(n, irop.Func{Name: "sum of gradients", Body: addAll}, false, terms)
+	for _, n := range wrt {
+		if len(terms[n]) == 0 {
+			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "zeros", Body: zerosLike}, false, G.Nodes{n})}
+		}
+		grads = append(grads, terms[n][0])
 	}
-	G.SetDerivOf(total, fresh)
-	return total
+	return grads
+}
+
+// symDiff builds the shares of some of n's operands in its gradient.
+func symDiff(n, grad *G.Node, indices []int) (G.Nodes, error) {
+	if op, ours := n.Op().(*irop.Op); ours {
+		return op.Gradients(operands(n), n, grad, indices)
+	}
+	if isGradientOp(n) {
+		return nil, errors.New("on Gorgonia's machines this op has no second derivative; run the graph with NewMachine")
+	}
+	return n.Op().(G.SDOp).SymDiff(slices.Clone(operands(n)), n, grad)
 }
 
 func addAll(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
@@ -48,17 +104,8 @@ func addAll(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
 	return sum
 }
 
-func (c copier) seed(n *G.Node) *G.Node { return c.shaped(c.node(c.src.back.sums[n].seed), n) }
-
-func (c copier) share(u use) *G.Node {
-	user := c.node(u.user)
-	i := u.operand
-	if _, ours := user.Op().(*irop.Op); ours {
-		i = slices.Index(c.inputs[u.user], operands(u.user)[i])
-	}
-	grads, err := user.Op().(G.SDOp).SymDiff(slices.Clone(operands(user)), user, c.gradient(u.user))
-	c.check(u.user, err)
-	return grads[i]
+func zerosLike(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
+	return b.Fill(in[0].Type, 0)
 }
 
 // shaped gives a new node the shape of an old one, which it may have to be repeated to.

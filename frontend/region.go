@@ -66,7 +66,7 @@ func (r *rebuilder) grow(root *G.Node) region {
 			switch all := owned && uses[x] == r.uses[x]; {
 			case isStatic(x):
 				add(x, false)
-			case r.useByUse || r.kept[x] || isRoot || r.isBackward(x) || !r.compiles(x):
+			case r.kept[x] || isRoot || r.isBackward(x) || !r.compiles(x):
 			case isView(x) && (fused || isBroadcast) && (all || !member[x]), all && within(x):
 				add(x, all)
 			}

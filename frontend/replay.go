@@ -39,16 +39,11 @@ func newReplayer(all G.Nodes) *replayer {
 // replay returns the user's node for each operand's share of n's gradient, or
 // nil where there is none, and all the nodes that lead to those.
 func (r *replayer) replay(n *G.Node) (shares, made G.Nodes) {
-	// An op that cannot be replayed has no shares, which makes its backward
-	// nodes run as they stand.
-	defer func() {
-		if recover() != nil {
-			shares, made = nil, nil
-		}
-	}()
+	shares = make(G.Nodes, len(operands(n)))
+	defer func() { _ = recover() }() // an op that cannot be replayed has no known shares
 	op, ok := n.Op().(G.SDOp)
 	if !ok {
-		return nil, nil
+		return shares, nil
 	}
 	s := scratch{r, G.NewGraph(), map[*G.Node]*G.Node{}, map[*G.Node]*G.Node{}, nil}
 	in := make(G.Nodes, len(operands(n)))
@@ -61,9 +56,8 @@ func (r *replayer) replay(n *G.Node) (shares, made G.Nodes) {
 	}
 	grads, err := op.SymDiff(in, out, grad)
 	if err != nil {
-		return nil, nil
+		return shares, nil
 	}
-	shares = make(G.Nodes, len(in))
 	for i := range in {
 		if differentiable(n, i) {
 			shares[i] = s.find(grads[i])

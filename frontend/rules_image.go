@@ -64,11 +64,11 @@ func (im *importer) convolution(n *G.Node) *graph.Value {
 		return nil
 	}
 	multiply, patches := chain[2], chain[4]
-	filters := operands(multiply)[1]
-	if kindOf(filters) == "reshapeOp" && !im.watched[filters] {
-		filters = operands(filters)[0]
+	filters := use{multiply, 1}
+	if flat := operands(multiply)[1]; kindOf(flat) == "reshapeOp" && !im.watched[flat] {
+		filters = use{flat, 0}
 	}
-	x, w, s := im.value(operands(patches)[0]), im.value(filters), patchStencil(attrsOf(patches.Op()))
+	x, w, s := im.operand(use{patches, 0}), im.operand(filters), patchStencil(attrsOf(patches.Op()))
 	expose(x)
 	expose(w)
 	im.at(n)
@@ -91,12 +91,22 @@ func upsample(c call) *graph.Value {
 	return c.Reshape(copies, s[0], s[1], s[2]*scale, s[3]*scale)
 }
 
+// checkYOLOLoss refuses masks that Gorgonia's loss, which runs on the host, applies to one of its two uses of the anchors only.
+func (im *importer) checkYOLOLoss(n *G.Node) {
+	for i, mask := range attrsOf(n.Op()).ints("masks") {
+		if mask != i {
+			im.fail(n, "Gorgonia's YOLOv3 loss decodes with the first anchors, whatever the masks; "+
+				"put this layer's anchors first, and give the masks 0, 1, 2 and so on")
+		}
+	}
+}
+
 // yolo decodes a detection layer into one row for each cell and anchor: the
 // centre and the size in pixels, and then the scores.
 func yolo(c call) *graph.Value {
 	x, anchors, masks := c.in[0], c.op.floats("anchors"), c.op.ints("masks")
 	batch, grid, boxes, width := x.Dim(0), x.Dim(2), len(masks), 5+c.op.int("numClasses")
-	if x.Dim(1) != boxes*width || x.Dim(3) != grid || 2*max(boxes, slices.Max(masks)+1) > len(anchors) {
+	if x.Dim(1) != boxes*width || x.Dim(3) != grid || slices.Min(masks) < 0 || 2*(slices.Max(masks)+1) > len(anchors) {
 		c.Fail(fmt.Errorf("YOLOv3 with masks %v and %d anchors wants a square input of %d channels, got %v",
 			masks, len(anchors)/2, boxes*width, x.Type))
 	}
@@ -106,8 +116,11 @@ func yolo(c call) *graph.Value {
 		within := c.Op(graph.Sigmoid, c.Slice(x, 4, column, 1, 1))
 		return c.Scalar(graph.Mul, c.Op(graph.Add, within, c.Iota(within.Type, gridAxis)), stride)
 	}
-	// Like Gorgonia, it takes the first anchors, whatever the masks' values.
-	priors := c.Const(graph.NewTensor(graph.Type{DType: x.DType, Shape: graph.Shape{boxes, 2}}, anchors[:2*boxes]))
+	var chosen []float64
+	for _, mask := range masks {
+		chosen = append(chosen, anchors[2*mask:2*mask+2]...)
+	}
+	priors := c.Const(graph.NewTensor(graph.Type{DType: x.DType, Shape: graph.Shape{boxes, 2}}, chosen))
 	extent := c.Op(graph.Exp, c.Slice(x, 4, 2, 1, 2))
 	extent = c.Op(graph.Mul, extent, c.Broadcast(priors, extent.Shape))
 	return c.Concat(4, centre(0, 2), centre(1, 1), extent, c.Op(graph.Sigmoid, c.Slice(x, 4, 4, 1, width-4)))

@@ -43,14 +43,7 @@ func (c call) elementwise(op graph.Op) *graph.Value {
 	if y.Len() > x.Len() || y.Len() == x.Len() && slices.Equal(y.Shape, c.declared.Shape) {
 		whole = y.Type
 	}
-	if x.DType != y.DType { // Gorgonia has merged a constant with one of the other precision
-		whole.DType = y.DType
-		if isConstant(operands(c.node)[1]) {
-			whole.DType = x.DType
-		}
-	}
 	match := func(v *graph.Value) *graph.Value {
-		v = c.Convert(v, whole.DType)
 		switch v.Len() {
 		case whole.Len():
 			return c.Reshape(v, whole.Shape...)

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	G "gorgonia.org/gorgonia"
+
 	"github.com/fusegraph/fusegraph/graph"
 )
 
@@ -49,7 +51,7 @@ func repeat(c call) *graph.Value {
 }
 
 // selection gives the indices that a slice op takes from an axis of the given size.
-func (c call) selection(axis, size int) (start, step, count int) {
+func (c call) selection(size int) (start, step, count int) {
 	b := boundsOf(c.node.Op().(slicer))
 	if b.end <= b.start {
 		return 0, 1, size
@@ -58,17 +60,20 @@ func (c call) selection(axis, size int) (start, step, count int) {
 		c.Fail(fmt.Errorf("the slice %d:%d:%d does not fit an axis of size %d", b.start, b.end, b.step, size))
 	}
 	step = max(b.step, 1)
-	span := min(b.end, size) - b.start
-	if axis > 0 { // the tensor package leaves out a last, partial step on the first axis only
-		span += step - 1
-	}
-	return b.start, step, max(span/step, 1)
+	return b.start, step, (min(b.end, size) - b.start + step - 1) / step
+}
+
+// dropsLastStep reports whether the tensor package gives a slice one element too few.
+func dropsLastStep(n *G.Node) bool {
+	axis, _, s := spanOf(n)
+	step := boundsOf(n.Op().(slicer)).step
+	return axis == 0 && step > 1 && s.end-s.start > step && (s.end-s.start)%step != 0
 }
 
 func slice(c call) *graph.Value {
 	x := c.in[0]
 	axis := c.axis(x, c.op.int("along"))
-	start, step, count := c.selection(axis, x.Shape[axis])
+	start, step, count := c.selection(x.Shape[axis])
 	x = c.Slice(x, axis, start, step, count)
 	if count == 1 && c.node.Op().(slicer).IsSlice() != nil {
 		return c.Reshape(x, slices.Delete(slices.Clone(x.Shape), axis, axis+1)...)
@@ -82,7 +87,7 @@ func unslice(c call) *graph.Value {
 	axis := c.axis(c.in[0], c.op.int("along"))
 	a := graph.Attrs{Type: whole, Start: make([]int, whole.Rank()), Step: slices.Repeat([]int{1}, whole.Rank())}
 	var count int
-	a.Start[axis], a.Step[axis], count = c.selection(axis, whole.Shape[axis])
+	a.Start[axis], a.Step[axis], count = c.selection(whole.Shape[axis])
 	return c.With(graph.Pad, a, c.Reshape(c.in[1], whole.Shape.With(axis, count)...))
 }
 

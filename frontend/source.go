@@ -30,23 +30,26 @@ type Options struct {
 // Source is a Gorgonia graph as one machine sees it: the nodes that it had when
 // opened, in that machine's mode. It serves one goroutine at a time.
 type Source struct {
-	opts     Options
-	nodes    G.Nodes // in the order of creation
-	member   map[*G.Node]bool
-	back     *backward
-	wanted   G.Nodes // op nodes that get a value
-	learned  G.Nodes // inputs that get a gradient
-	warnings []string
-	shared   *shared
+	opts      Options
+	nodes     G.Nodes // in the order of creation
+	member    map[*G.Node]bool
+	back      *backward
+	wanted    G.Nodes // op nodes that get a value
+	learned   G.Nodes // inputs that get a gradient
+	gradients request
+	shared    *shared
 	settings
+
+	placeholders placeholders
+	// probabilities has the uses that want the SoftMax which Gorgonia has turned into its logarithm.
+	probabilities map[use]bool
 }
 
 // Program is a Source in one State.
 type Program struct {
-	Graph    *graph.Graph
-	Inputs   []*Input  // one for each of Graph.Inputs
-	Outputs  []*Output // one for each of Graph.Outputs
-	Warnings []string
+	Graph   *graph.Graph
+	Inputs  []*Input  // one for each of Graph.Inputs
+	Outputs []*Output // one for each of Graph.Outputs
 }
 
 // Open reads g's structure. It changes nothing in g.
@@ -79,12 +82,25 @@ func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
 		}
 	}
 	s.back = &backward{}
-	if slices.ContainsFunc(s.nodes, func(n *G.Node) bool { return len(n.DerivOf()) > 0 }) {
+	if slices.ContainsFunc(all, func(n *G.Node) bool { return n.Deriv() != nil }) {
 		s.back = explainBackward(all)
 	}
+	h := readHistory(whole, all, s.back)
+	if err := h.checkMerges(s.Has, opts.Eval); err != nil {
+		return nil, err
+	}
+	if s.probabilities, err = h.probabilityUses(s.Has); err != nil {
+		return nil, err
+	}
+	s.placeholders = findPlaceholders(s.nodes, func(*G.Node) bool { return false })
 	s.findOutputs(all, roots)
 	s.watch(all, opts.Eval)
-	s.warnings = s.suspicions()
+	if s.gradients, err = s.gradientRequest(); err != nil {
+		return nil, err
+	}
+	if err := s.checkRepeats(all); err != nil {
+		return nil, err
+	}
 	s.shared = sharedBy(whole)
 	s.claimGradients(1)
 	return s, nil
@@ -105,18 +121,28 @@ func closure(roots G.Nodes, seen map[*G.Node]bool) (G.Nodes, error) {
 	for todo := slices.Clone(roots); len(todo) > 0; {
 		n := todo[len(todo)-1]
 		todo = todo[:len(todo)-1]
-		if n == nil || n.Op() == nil && n.Type() == nil {
-			return nil, errors.New("the graph holds a node that Gorgonia has recycled, as it does with 1+x and 1-x " +
-				"on taking their logarithm: build the graph with Log1p instead")
+		if n == nil || n.Type() == nil && n.Op() == nil {
+			return nil, fmt.Errorf("the graph holds %s", recycled)
 		}
-		if !seen[n] {
-			seen[n] = true
-			nodes = append(nodes, n)
-			todo = append(todo, operands(n)...)
+		if seen[n] {
+			continue
 		}
+		if slices.ContainsFunc(operands(n), func(x *G.Node) bool { return isRecycled(x, n) }) {
+			return nil, fmt.Errorf("node %q takes %s", Name(n), recycled)
+		}
+		seen[n], nodes, todo = true, append(nodes, n), append(todo, operands(n)...)
 	}
 	slices.SortFunc(nodes, func(a, b *G.Node) int { return cmp.Compare(a.ID(), b.ID()) })
 	return nodes, nil
+}
+
+const recycled = "a node that Gorgonia has recycled, as it does with 1+x and 1-x when Log, or the gradient of Pow, " +
+	"takes their logarithm: use Log1p for the logarithm, and Square or HadamardProd for the power"
+
+// isRecycled reports whether an operand's memory has been freed, or holds another node by now.
+func isRecycled(x, user *G.Node) bool {
+	g := user.Graph()
+	return x == nil || g != nil && (x.ID() > user.ID() || x.Graph() != g) && !slices.Contains(usersEver(g, x), user)
 }
 
 // findOutputs decides which nodes get a value, and which inputs a gradient.
@@ -175,6 +201,15 @@ func opName(n *G.Node) string {
 func isConstant(n *G.Node) bool {
 	kind := kindOf(n)
 	return kind == "constantScalar" || kind == "constantTensor"
+}
+
+// isBinary reports whether n applies the elementwise operator with the given symbol.
+func isBinary(n *G.Node, symbol string) bool {
+	return kindOf(n) == "elemBinOp" && binarySymbol(n.Op()) == symbol
+}
+
+func isUnary(n *G.Node, name string) bool {
+	return kindOf(n) == "elemUnaryOp" && n.Op().String() == name
 }
 
 // isLeaf reports whether n's value is the user's own, never to be replaced by a result.

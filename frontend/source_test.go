@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -217,34 +216,6 @@ func TestConvolutionIsOneNode(t *testing.T) {
 	grad(t, k.Cost(y), k.Variables...)
 	if m := interpret(t, k.Graph, frontend.Options{}); m.Count(graph.Conv2D) != 1 || m.Count(graph.Unfold)+m.Count(graph.MatMul) > 0 {
 		t.Errorf("got\n%v", m.Program.Graph)
-	}
-}
-
-func TestWarnings(t *testing.T) {
-	cut := func(width, parts int) func(*optest.Kit) {
-		return func(k *optest.Kit) {
-			_, err := G.Unconcat(k.Data(2, width), 1, parts)
-			optest.Must(t, err)
-		}
-	}
-	for i, c := range []struct {
-		build func(*optest.Kit)
-		want  string
-	}{
-		{cut(768, 3), "nn.Split"},
-		{cut(512, 4), "nn.Split"},
-		{cut(600, 2), ""},
-		{func(k *optest.Kit) { must(G.Slice(k.Data(1000), G.S(0, 10))) }, ""},
-		{func(k *optest.Kit) {
-			grad(t, sumOf(must(G.Pow(must(G.SoftMax(k.Var(3))), k.Const(2)))), k.Variables...)
-		}, "Square"},
-	} {
-		k := optest.NewKit(G.Float64)
-		c.build(k)
-		got := strings.Join(interpret(t, k.Graph, frontend.Options{}).Program.Warnings, "\n")
-		if !strings.Contains(got, c.want) || c.want == "" && got != "" {
-			t.Errorf("case %d: want %q in the warnings, got %q", i, c.want, got)
-		}
 	}
 }
 

@@ -110,9 +110,9 @@ func (op *Op) gradientBody(wanted []int) Body {
 
 // SymDiff implements gorgonia.SDOp.
 func (op *Op) SymDiff(in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
-	grads, wrt := make(G.Nodes, len(in)), op.variables()
+	wrt := op.variables()
 	if len(wrt) == 0 {
-		return grads, nil
+		return make(G.Nodes, len(in)), nil
 	}
 	// Gorgonia asks for every operand's gradient, and shows only afterwards which it
 	// uses. A mask's would cost more than all of attention's others.
@@ -121,6 +121,19 @@ func (op *Op) SymDiff(in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
 		wanted := slices.DeleteFunc(slices.Clone(wrt), func(i int) bool { return in[i].Deriv() == nil })
 		return op.gradientBody(wanted), fmt.Sprint(wanted)
 	}
+	return op.applyGradient(backward, in, out, grad)
+}
+
+// Gradients is SymDiff for a caller that knows which operands it wants. The other variables get zeros.
+func (op *Op) Gradients(in G.Nodes, out, grad *G.Node, wanted []int) (G.Nodes, error) {
+	backward := op.gradientOp()
+	backward.Body, backward.Key = op.gradientBody(wanted), fmt.Sprint(op.Key, wanted)
+	return op.applyGradient(backward, in, out, grad)
+}
+
+// applyGradient adds a node for op's gradient op, and cuts its result into the variables' gradients.
+func (op *Op) applyGradient(backward *Op, in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
+	grads, wrt := make(G.Nodes, len(in)), op.variables()
 	joined, err := G.ApplyOp(backward, append(slices.Clone(in), out, grad)...)
 	if err != nil || len(wrt) == 1 {
 		grads[wrt[0]] = joined

@@ -26,7 +26,6 @@ type Summary struct {
 	Launches  int      `json:"launches"`
 	PeakBytes int      `json:"peakBytes"`
 	Hosts     []HostOp `json:"hostOps,omitempty"`
-	Warnings  []string `json:"warnings,omitempty"`
 	FP8       []string `json:"fp8,omitempty"` // what runs in FP8, and why the rest does not
 	Mesh      *Mesh    `json:"mesh,omitempty"`
 }

@@ -126,7 +126,6 @@ function sidebar(show) {
   section("Near misses", groups.filter((g) => !isFusion(g[0])), (g) => remarkCard(g, show));
   section("Host ops", doc.hostOps ?? [], (op) => el("div.card", el("b", visible(op.name)), el("div.names", chips(op.names))));
   section("FP8", doc.fp8 ?? [], (text) => el("div.card", visible(text)));
-  section("Warnings", doc.warnings ?? [], (text) => el("div.card.miss", visible(text)));
   if (!side.firstChild) side.append(el("p.dim", "No pattern was fused, and none came close."));
   return side;
 }
