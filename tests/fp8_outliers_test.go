@@ -87,6 +87,33 @@ func TestFP8RowsKeepTheirAccuracyBesideAnOutlier(t *testing.T) {
 	})
 }
 
+// The left operand picks among the rows of the right one, and never the last.
+func TestFP8HiddenRowsOfARightOperandCostNothing(t *testing.T) {
+	const side = 64
+	results := func(t *testing.T, dt tensor.Dtype, opts ...fusegraph.Option) []list {
+		n := newNet(dt)
+		scores, x, dy := n.random(1, side, side), n.random(0x1p-10, side, side), n.random(1, side, side)
+		n.overwritten(t, x, floats(t, x.Value()), 1e6, func(i int) bool { return i/side == side-1 })
+		mask := n.input(append(make(list, side-1), -1e9), side, side)
+		// An absolute value keeps it from being attention.
+		y := must(G.Mul(must(G.Abs(must(G.SoftMax(must(G.Add(scores, mask)))))), must(G.Neg(x))))
+		_, err := G.Backpropagate(G.Nodes{y}, G.Nodes{dy}, G.Nodes{scores, x})
+		check(t, err)
+		runOnce(t, n.ExprGraph, append(opts, fusegraph.WithOutputs(y))...)
+		return []list{floats(t, y.Value()), gradient(t, scores), gradient(t, x)}
+	}
+	want := results(t, tensor.Float64, onCPU)
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.MXFP8} {
+			for i, got := range results(t, tensor.Float32, forcedFP8(device, fusegraph.WithScaling(scaling))...) {
+				if e := distance(got, want[i]); !(e > 0.02 && e < 0.08) {
+					t.Errorf("%v: result %d is off by %.2g", scaling, i, e)
+				}
+			}
+		}
+	})
+}
+
 // Rows of padding have no gradient, so what they hold must not reach a weight's.
 func TestFP8WeightGradientIgnoresRowsWithNoGradient(t *testing.T) {
 	const rows, real, width = 64, 48, 32

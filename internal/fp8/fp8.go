@@ -49,9 +49,9 @@ func (r Recipe) Scale(b *graph.Builder, amax, fallback *graph.Value) *graph.Valu
 	return b.With(graph.ScaleFor, graph.Attrs{Format: r.Format, Count: r.Margin, RoundDown: r.RoundDown}, amax, fallback)
 }
 
-// CurrentScale is the scale that x's own maximum calls for.
-func (r Recipe) CurrentScale(b *graph.Builder, x *graph.Value) *graph.Value {
-	amax := Amax(b, x)
+// CurrentScale is the scale that x's own maximum calls for, or its maxima along some axes.
+func (r Recipe) CurrentScale(b *graph.Builder, x *graph.Value, axes ...int) *graph.Value {
+	amax := Amax(b, x, axes...)
 	return r.Scale(b, amax, b.Fill(amax.Type, 1))
 }
 

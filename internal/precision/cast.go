@@ -12,13 +12,6 @@ type caster struct {
 	*survey
 	b     *graph.Builder
 	lined map[lines]fp8.Tensor
-	codes map[*graph.Value]bool // all that were made
-}
-
-// lines is a tensor of the new graph, with a scale for each line along one axis.
-type lines struct {
-	of   *graph.Value
-	axis int
 }
 
 // inBlocks reports whether a site's operands are MXFP8. Attention has no such kernel.
@@ -46,6 +39,9 @@ func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 	if n.Op == graph.MatMul && !c.inBlocks(t) && c.backward(t) && (c.share(n, in, 0) || c.share(n, in, 1)) {
 		return c.b.Copy(n, in).Out
 	}
+	if c.mixesRows(t) {
+		c.balance(n, in)
+	}
 	for i, old := range n.In[:min(len(t.operands), len(in))] {
 		switch {
 		case c.inBlocks(t):
@@ -53,7 +49,7 @@ func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 		case reusable(old):
 		case t.node.Op == graph.Attention:
 			in[i] = c.heads(n, in, i)
-		case c.byLines(t, i, old):
+		case c.byLines(t, i, old) || c.has(in[i], summedAxis(old, i)):
 			in[i] = c.along(old, in[i], nil, summedAxis(old, i)).Dequantize(c.b)
 		default:
 			in[i] = c.perTensor(c.operand(old), in[i])
@@ -67,15 +63,6 @@ func (s *survey) backward(t *site) bool {
 	return slices.ContainsFunc(t.operands, func(o operand) bool { return !s.forward[viewed(o.root)] })
 }
 
-// byLines reports whether v, operand i of a product, has a scale for each row or column of the result, so that
-// an outlier harms no other. Any input may be a batch of samples, except one that is learned
-// and meets an activation. That is cast in every step, and its one maximum is quicker to find.
-func (s *survey) byLines(t *site, i int, v *graph.Value) bool {
-	input, ok := s.input(v)
-	_, meetsInput := s.input(t.operands[0].root)
-	return !s.backward(t) && (i == 0 || meetsInput || !ok || !s.trained[input] || viewed(v).Rank() > 2)
-}
-
 // blocks returns v as MXFP8 gives it, with blocks along the axis that is summed over.
 func (c *caster) blocks(old, v *graph.Value, axis int) *graph.Value {
 	// As the last axis, so that the codes are born in the order that a product reads them.
@@ -84,7 +71,6 @@ func (c *caster) blocks(old, v *graph.Value, axis int) *graph.Value {
 		turn = func(x *graph.Value) *graph.Value { return c.b.Transpose(x) }
 	}
 	t := c.recipe(old).Blocks(c.b, turn(v), v.Rank()-1)
-	c.codes[t.Codes] = true
 	return turn(t.Dequantize(c.b))
 }
 
@@ -94,7 +80,6 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 		v = v.Node.In[0]
 	}
 	t := c.recipe(o.root).Current(c.b, v)
-	c.codes[t.Codes] = true
 	for _, n := range o.views {
 		t.Codes = c.b.With(n.Op, *n.Attrs, t.Codes)
 	}
@@ -117,87 +102,4 @@ func (c *caster) heads(n *graph.Node, in []*graph.Value, i int) *graph.Value {
 		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(ends, rows.Shape))
 	}
 	return c.along(n.In[i], v, used, axes...).Dequantize(c.b)
-}
-
-// along quantizes v so that only elements that differ in the given axes share a scale. If used is
-// not nil, v counts as 0 wherever that is. The cast is of the tensor behind any transposition or broadcast.
-func (c *caster) along(old, v, used *graph.Value, axes ...int) fp8.Tensor {
-	switch n := v.Node; {
-	case n.Op == graph.Transpose:
-		before := make([]int, len(axes))
-		for i, axis := range axes {
-			before[i] = n.Axes[axis]
-		}
-		if slices.Sort(before); used != nil {
-			used = c.untranspose(used, n)
-		}
-		return c.view(c.along(old, n.In[0], used, before...), n)
-	case n.Op == graph.Broadcast && used == nil:
-		return c.view(c.along(old, n.In[0], nil, axes...), n)
-	case used != nil:
-		v = c.b.Op(graph.Select, c.b.Broadcast(used, v.Shape), v, c.b.Fill(v.Type, 0))
-	}
-	t := c.recipe(old).Along(c.b, v, axes...)
-	if c.codes[t.Codes] = true; len(axes) == 1 {
-		c.lined[lines{v, axes[0]}] = t
-	}
-	return t
-}
-
-// known returns what along has made of v for one axis, if anything.
-func (c *caster) known(v *graph.Value, axis int) (t fp8.Tensor, ok bool) {
-	switch n := v.Node; n.Op {
-	case graph.Transpose:
-		axis = n.Axes[axis]
-	case graph.Broadcast:
-	default:
-		t, ok = c.lined[lines{v, axis}]
-		return t, ok
-	}
-	if t, ok = c.known(v.Node.In[0], axis); ok {
-		t = c.view(t, v.Node)
-	}
-	return t, ok
-}
-
-// view applies the transposition or broadcast n to t.
-func (c *caster) view(t fp8.Tensor, n *graph.Node) fp8.Tensor {
-	if t.Codes = c.b.With(n.Op, *n.Attrs, t.Codes); n.Op == graph.Transpose {
-		t.Descale = c.b.Transpose(t.Descale, n.Axes...)
-	}
-	return t
-}
-
-// untranspose undoes on x what the transposition n does.
-func (c *caster) untranspose(x *graph.Value, n *graph.Node) *graph.Value {
-	back := make([]int, len(n.Axes))
-	for i, axis := range n.Axes {
-		back[axis] = i
-	}
-	return c.b.Transpose(x, back...)
-}
-
-// share lets operand i of the backward product n be the codes that the forward pass made, if there
-// are any. Their scales now vary along the sum, so they go into the gradient before that is cast. A row
-// then counts by what it adds to the result, and an outlier whose gradient is 0 counts for nothing.
-func (c *caster) share(n *graph.Node, in []*graph.Value, i int) bool {
-	t, ok := c.known(in[i], summedAxis(in[i], 1-i))
-	if !ok || reusable(n.In[1-i]) {
-		return false
-	}
-	gradient := c.weighted(n.In[1-i], in[1-i], c.b.Transpose(t.Descale))
-	in[i], in[1-i] = t.Codes, gradient.Dequantize(c.b)
-	return true
-}
-
-// weighted quantizes v times factors, with one scale.
-func (c *caster) weighted(old, v, factors *graph.Value) fp8.Tensor {
-	if n := v.Node; n.Op == graph.Transpose {
-		t := c.weighted(old, n.In[0], c.untranspose(factors, n))
-		t.Codes = c.b.Transpose(t.Codes, n.Axes...)
-		return t
-	}
-	t := c.recipe(old).Current(c.b, c.b.Op(graph.Mul, v, c.b.Broadcast(factors, v.Shape)))
-	c.codes[t.Codes] = true
-	return t
 }

@@ -175,7 +175,11 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	if s.training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
 		time += pass(3)
 	}
-	if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
+	if s.mixesRows(t) {
+		if v == t.operands[1].root { // two passes find the balance
+			time += 2 * pass(2)
+		}
+	} else if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
 		return time
 	}
 	if t.node.Op == graph.Attention { // its descale is stored first

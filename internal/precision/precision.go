@@ -72,13 +72,21 @@ func (p *Pass) Start(g *graph.Graph) *graph.Graph {
 func (p *Pass) Finish(g *graph.Graph) (*Result, error) {
 	s := p.survey(g)
 	s.choose()
-	r := &Result{Choices: s.describe()}
-	var err error
-	r.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		c := &caster{survey: s, b: b, lined: map[lines]fp8.Tensor{}, codes: map[*graph.Value]bool{}}
-		outputs := b.Inline(g, b.InputsLike(g), c.replace)[:p.outputs]
-		r.Casts = len(c.codes)
-		return outputs
+	cast, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		c := &caster{survey: s, b: b, lined: map[lines]fp8.Tensor{}}
+		return b.Inline(g, b.InputsLike(g), c.replace)[:p.outputs]
 	})
-	return r, err
+	if err != nil {
+		return nil, err
+	}
+	return &Result{Graph: cast, Choices: s.describe(), Casts: casts(cast) - casts(g)}, nil
+}
+
+func casts(g *graph.Graph) (count int) {
+	for _, n := range g.Nodes {
+		if n.Op == graph.Quantize {
+			count++
+		}
+	}
+	return count
 }
