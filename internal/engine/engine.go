@@ -99,7 +99,6 @@ func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (
 		return nil, err
 	}
 	c.outputs = len(c.Graph.Outputs)
-	sig = c.kept.declare(sig, c.Graph)
 	if g, err = c.watch(c.Graph); err != nil {
 		return nil, err
 	}

@@ -3,17 +3,14 @@ package engine
 import (
 	"cmp"
 	"errors"
-	"maps"
 	"slices"
 	"sync"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mesh"
 	"github.com/fusegraph/fusegraph/internal/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/precision"
-	"github.com/fusegraph/fusegraph/internal/ranks"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -47,11 +44,8 @@ func (c *Compiled) optimize(g *graph.Graph, opts passes.Options, inputs []plan.P
 	return nil
 }
 
-// kept is what a plan keeps on its device from run to run: the state of delayed
-// scaling, and the quantized copies of steady inputs.
+// kept is what a plan keeps on its device from run to run: the quantized copies of steady inputs.
 type kept struct {
-	states       []graph.Tensor         // as they start
-	first        int                    // the input that holds the first state
 	memory       map[int]backend.Memory // by the plan's input
 	preparations []preparation
 	version      func(input int) uint64
@@ -63,23 +57,6 @@ type preparation struct {
 	args       []backend.Arg
 	versions   []uint64 // of the inputs among args
 	current    bool
-}
-
-// declare returns sig with the states, which end g's inputs and outputs, updated in place and whole on every rank.
-func (k *kept) declare(sig Signature, g *graph.Graph) Signature {
-	if k.first = len(g.Inputs) - len(k.states); len(k.states) == 0 {
-		return sig
-	}
-	update, specs := map[int]int{}, map[int]mesh.Spec{}
-	maps.Copy(update, sig.Update)
-	maps.Copy(specs, sig.Specs)
-	sig.Inputs, sig.Outputs, sig.Update, sig.Specs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs)), update, specs
-	for i := range k.states {
-		input, output := k.first+i, len(g.Outputs)-len(k.states)+i
-		state := plan.Param{Resident: true, DType: graph.F32}
-		sig.Inputs[input], sig.Outputs[output], update[output], specs[input] = state, state, input, mesh.Spec{}
-	}
-	return sig
 }
 
 // load compiles the preparations while compile does the plan itself, and allocates what is kept.
@@ -106,16 +83,6 @@ func (k *kept) load(c *Compiled, compile func() error) error {
 }
 
 func (k *kept) allocate(c *Compiled) error {
-	for i, t := range k.states {
-		memory, err := ranks.Alloc(c.Device(Role{Index: k.first + i}), t.DType, t.Len())
-		if err != nil {
-			return err
-		}
-		k.memory[k.first+i] = memory
-		if err := memory.Upload(t.Bytes); err != nil {
-			return err
-		}
-	}
 	for _, p := range k.preparations {
 		for _, b := range p.Params {
 			if b.Home != plan.Output {

@@ -187,10 +187,10 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	} else if s.training { // a transposed copy
 		time += pass(1) - launch
 	}
-	// What a loop or an epilogue computes gets its maximum on the way, and rows need no pass for theirs.
+	// A gradient that a loop or an epilogue computes gets its maximum on the way, and rows and blocks need no pass for theirs.
 	source := viewed(v).Node.Op
 	fuses := source.Class() != graph.Source && !slices.Contains([]graph.Op{graph.Attention, graph.AttentionGrad, graph.Gather, graph.Concat}, source)
-	if fuses || v == t.operands[0].root && !s.backward(t) {
+	if backward := s.backward(t); backward && fuses || !backward && v == t.operands[0].root || s.inBlocks(t) {
 		return time + pass(3)
 	}
 	return time + pass(2) + pass(3)
