@@ -15,7 +15,7 @@ import (
 // The interpreter judges every other test, and shares the importer with the
 // machines. Here Gorgonia judges both: its values, and its own backward nodes.
 func TestDifferentialImporter(t *testing.T) {
-	eachProgram(t, func(t *rapid.T, p spelling) {
+	eachProgram(t, stockKinds, func(t *rapid.T, p spelling) {
 		p.stock = true
 		s, _ := p.build(t, tensor.Float64)
 		stock := stepper{t, map[*G.Node]G.Value{}}
@@ -30,7 +30,7 @@ func TestDifferentialImporter(t *testing.T) {
 			}
 			want = append(want, all)
 		}
-		for i, got := range p.interpret(t) {
+		for i, got := range p.interpret(t, nil) {
 			wantClose(t, fmt.Sprint("result ", i), got, want[i], 1e-11)
 		}
 	})

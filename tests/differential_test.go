@@ -2,6 +2,7 @@ package tests
 
 import (
 	"flag"
+	"math"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -54,11 +55,18 @@ func randomSpelling(t *rapid.T, write func(*speller) *G.Node) spelling {
 	}
 }
 
+type programKinds map[string]func(*speller) *G.Node
+
+var (
+	// stockKinds use only ops that Gorgonia runs rightly by itself.
+	stockKinds = programKinds{"stacks": (*speller).stack, "misses": (*speller).nearMiss, "tangles": (*speller).tangles}
+	// hazardKinds hold what rounding, padding or an earlier run could spoil.
+	hazardKinds = programKinds{"positions": (*speller).positions, "states": (*speller).stateful, "sequences": (*speller).sequences}
+)
+
 // eachProgram checks a property of each kind of random program.
-func eachProgram(t *testing.T, property func(*rapid.T, spelling)) {
-	for name, write := range map[string]func(*speller) *G.Node{
-		"stacks": (*speller).stack, "misses": (*speller).nearMiss, "tangles": (*speller).tangles,
-	} {
+func eachProgram(t *testing.T, kinds programKinds, property func(*rapid.T, spelling)) {
+	for name, write := range kinds {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			rapid.Check(t, func(t *rapid.T) { property(t, randomSpelling(t, write)) })
@@ -68,19 +76,79 @@ func eachProgram(t *testing.T, property func(*rapid.T, spelling)) {
 
 func TestDifferentialFloat64(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		eachProgram(t, func(t *rapid.T, p spelling) { p.verify(t, tensor.Float64, device) })
+		eachProgram(t, stockKinds, func(t *rapid.T, p spelling) { p.verify(t, tensor.Float64, device) })
 	})
 }
 
+// Each program runs with some of its nodes resident, in float32 and then in BF16.
 func TestDifferentialFloat32(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		eachProgram(t, func(t *rapid.T, p spelling) { p.verify(t, tensor.Float32, device) })
+		property := func(t *rapid.T, p spelling) {
+			p.accumulate = p.grad && rapid.IntRange(0, 3).Draw(t, "BindDualValues") == 3
+			p.keepSomeResident(t)
+			p.verifyRounded(t, fusegraph.BF16, device, p.verify(t, tensor.Float32, device))
+		}
+		eachProgram(t, stockKinds, property)
+		eachProgram(t, hazardKinds, property)
+		for name, property := range map[string]func(*rapid.T, fusegraph.Option){"integers": checkIntegers} {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				rapid.Check(t, func(t *rapid.T) { property(t, device) })
+			})
+		}
 	})
+}
+
+// Gradients that lie far below or above the range of FP16 are as accurate as any.
+func TestDifferentialFP16(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		eachProgram(t, programKinds{"stacks": (*speller).stack}, func(t *rapid.T, p spelling) {
+			p.grad, p.costExponent = true, rapid.SampledFrom(list{-24, 16, 0}).Draw(t, "exponent of the cost")
+			p.keepSomeResident(t)
+			p.verifyRounded(t, fusegraph.FP16, device, p.interpret(t, nil))
+		})
+	})
+}
+
+// Poison in other rows or sequences costs the real ones no accuracy.
+func TestDifferentialFP8(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		eachProgram(t, programKinds{"outliers": (*speller).outliers, "sequences": (*speller).sequences}, func(t *rapid.T, p spelling) {
+			p.grad = false
+			p.keepSomeResident(t)
+			want := slices.Concat(p.interpret(t, nil)...)
+			errorIf := func(hostile bool) (norm float64) {
+				p.hostile = hostile
+				_, _, got := p.run(t, tensor.Float32, device, fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8())
+				for i, x := range slices.Concat(got...) {
+					norm = math.Hypot(norm, x-want[i])
+				}
+				return norm
+			}
+			if clean, poisoned := errorIf(false), errorIf(true); math.IsInf(clean, 0) || !(poisoned <= 1.5*clean) {
+				t.Fatalf("the error is %v beside poison, and %v without", poisoned, clean)
+			}
+		})
+	})
+}
+
+func (p *spelling) keepSomeResident(t *rapid.T) {
+	resident := randomResidency(t)
+	p.options = func(s *speller) []fusegraph.Option { return []fusegraph.Option{resident(s.ExprGraph, s.read)} }
+}
+
+// randomResidency keeps none, all or some of a graph's inputs and outputs on the device. It picks alike in graphs that are alike.
+func randomResidency(t *rapid.T) func(g *G.ExprGraph, outputs G.Nodes) fusegraph.Option {
+	share, seed := rapid.SampledFrom(list{0, 1, 0.5}).Draw(t, "share of resident nodes"), rapid.Uint64().Draw(t, "residency")
+	return func(g *G.ExprGraph, outputs G.Nodes) fusegraph.Option {
+		r := rand.New(rand.NewPCG(seed, 3))
+		return fusegraph.WithResident(slices.DeleteFunc(slices.Concat(g.Inputs(), outputs), func(*G.Node) bool { return r.Float64() >= share })...)
+	}
 }
 
 // Any split of any inputs gives the same values, gradients and fusions.
 func TestDifferentialMesh(t *testing.T) {
-	eachProgram(t, func(t *rapid.T, p spelling) {
+	eachProgram(t, stockKinds, func(t *rapid.T, p spelling) {
 		p.options = func(s *speller) []fusegraph.Option {
 			sizes := map[string]int{"a": 2, "b": rapid.IntRange(1, 3).Draw(t, "ranks on b")}
 			opts := []fusegraph.Option{fusegraph.WithMeshAxis("a", sizes["a"]), fusegraph.WithMeshAxis("b", sizes["b"])}

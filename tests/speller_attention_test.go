@@ -98,7 +98,7 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 		scores = matrixMul(q, keys)
 	}
 	scores, moved := s.modified(scaled("on the scores", scores))
-	scores, window := s.masked(scores)
+	scores, window := s.masked(scores, map[string]float64{"-1e9": -1e9, "-1e10": -1e10, "-Inf": math.Inf(-1)}[s.pick("fill", "-1e9", "-1e10", "-Inf")])
 	if moved && place == "after the mask" { // a scale that is an input could move them as far as the fill
 		window = "attention: fused"
 	}
@@ -164,7 +164,7 @@ func (s *speller) sunk(scores *G.Node) *G.Node {
 }
 
 // masked adds a mask to the scores, and returns what the report should say of it.
-func (s *speller) masked(scores *G.Node) (*G.Node, string) {
+func (s *speller) masked(scores *G.Node, fill float64) (*G.Node, string) {
 	shape, r := scores.Shape(), scores.Dims()
 	n := shape[r-1]
 	add := func(scores *G.Node, visible func(i, j int) bool, fill float64) *G.Node {
@@ -192,7 +192,6 @@ func (s *speller) masked(scores *G.Node) (*G.Node, string) {
 		return s.either("mask comes", G.Add, scores, mask)
 	}
 	causal, near := func(i, j int) bool { return j <= i }, func(i, j int) bool { return j >= i-1 && j <= i+1 }
-	fill := map[string]float64{"-1e9": -1e9, "-1e10": -1e10, "-Inf": math.Inf(-1)}[s.pick("fill", "-1e9", "-1e10", "-Inf")]
 	switch s.pick("mask", "causal", "two-sided", "two masks", "scattered", "none") {
 	case "causal":
 		return add(scores, causal, fill), "window=(-1,0)"
@@ -204,6 +203,23 @@ func (s *speller) masked(scores *G.Node) (*G.Node, string) {
 		return add(scores, func(i, j int) bool { return j == i || (i+j)%3 == 0 }, fill), "mask=operand"
 	}
 	return scores, "attention: fused"
+}
+
+// outweighed adds to x an attention whose mask has a weak fill, and in which one key's scores are
+// far above or far below what the fill takes away. Scores that large are too coarse for gradients.
+func (s *speller) outweighed(x *G.Node) *G.Node {
+	shape, fill := x.Shape(), float64(s.size(1e4, 65504, 1e6, 1e7))
+	length, width := shape[1], shape[2]
+	q, k := s.normal(shape.TotalSize()), s.normal(shape.TotalSize())
+	root, key := math.Round(math.Sqrt(fill)), s.rand.IntN(length)
+	for row := range shape[0] * length {
+		q[row*width], k[row*width] = root*list{0.5, 1.5, 3}[s.rand.IntN(3)], 0
+		if row%length == key {
+			k[row*width] = root
+		}
+	}
+	scores, _ := s.masked(must(G.BatchedMatMul(s.input(q, shape...), swapLast(s.input(k, shape...)))), -fill)
+	return must(G.Add(x, must(G.BatchedMatMul(must(G.SoftMax(scores, 2)), s.random(1, shape...)))))
 }
 
 // takesConstant allows one constant tensor in a graph: Gorgonia merges those whose printouts look alike.

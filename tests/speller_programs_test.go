@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/nn"
 )
 
 // stack is a few patterns in a row. Each fuses or declines as it would alone.
@@ -25,6 +27,107 @@ func (s *speller) tangles() *G.Node {
 	for range s.size(1, 2, 2, 4) {
 		x = s.tangle(s.tangle(x))
 	}
+	return x
+}
+
+// positions has large ids and angles, weak mask fills and long sums.
+func (s *speller) positions() *G.Node {
+	return s.mix(func(x *G.Node) *G.Node {
+		switch s.pick("hazard", "angles", "ids", "angles", "ids", "a long sum") {
+		case "angles":
+			return s.turned(x)
+		case "ids":
+			return s.compared(x)
+		case "a weak fill":
+			return s.outweighed(x)
+		}
+		return s.pooled(x)
+	})
+}
+
+// stateful carries values from run to run through Set.
+func (s *speller) stateful() *G.Node { return s.mix(s.carried) }
+
+// sequences has attention with poison in its padding, in a neighbour or in its cache.
+func (s *speller) sequences() *G.Node {
+	if s.pick("keys", "are new", "are new", "are cached") == "are new" {
+		return s.mix(s.padded)
+	}
+	y := s.mix(s.cached)
+	s.weights = nil // no gradient passes through a cache
+	return y
+}
+
+// outliers has a sample of poison in a batch, whose others it must leave alone.
+func (s *speller) outliers() *G.Node {
+	const width = 32 // a multiple of what FP8 products need
+	rows := s.size(6, 30)
+	x := reshaped(must(G.Concat(0, s.poison(width), s.random(1/float64(s.size(1, 1024)), rows, width))), 1, firstRealRow+rows, width)
+	for range s.size(1, 2) {
+		if s.pick("layer", "gate", "product") == "gate" {
+			x = s.gate(x)
+		} else {
+			x = s.project(x, width)
+		}
+	}
+	s.read = nil
+	return must(G.Slice(x, nil, G.S(firstRealRow, firstRealRow+rows)))
+}
+
+// misbuilt has what Gorgonia builds wrongly, or for a reference the safe spelling of the same.
+func (s *speller) misbuilt() *G.Node {
+	return s.mix(func(x *G.Node) *G.Node {
+		width := x.Shape()[2]
+		flat := reshaped(x, x.Shape()[0]*x.Shape()[1], width)
+		switch s.pick("fault", "a second Grad", "a gradient penalty", "merged slices") {
+		case "a second Grad":
+			if flat = must(G.Tanh(s.project(flat, width))); s.hostile {
+				_, err := G.Grad(must(G.Sum(flat)), s.weights...)
+				accepted(err)
+			}
+			flat = must(G.Cube(flat))
+		case "a gradient penalty":
+			in, w := s.random(1, flat.Shape()...), s.weight(0.5, width, width)
+			y := must(G.Tanh(must(G.Mul(in, w))))
+			if s.hostile {
+				slopes, err := G.Grad(must(G.Sum(y)), in)
+				accepted(err)
+				flat = must(G.Add(flat, slopes[0]))
+			} else {
+				flat = must(G.Add(flat, must(G.Mul(must(G.Sub(s.constant(1), must(G.Square(y)))), must(G.Transpose(w))))))
+			}
+		default:
+			half := s.size(256, 512)
+			wide := s.project(flat, 2*half)
+			var parts G.Nodes
+			if s.refusal = "nn.Split"; s.hostile {
+				parts = G.Nodes{lastAxis(wide, 0, half), lastAxis(wide, half, 2*half)}
+			} else {
+				var err error
+				parts, err = nn.Split(wide, 1, half, half)
+				accepted(err)
+			}
+			flat = s.project(must(G.Add(parts[0], must(G.Tanh(parts[1])))), width)
+		}
+		return reshaped(flat, x.Shape()...)
+	})
+}
+
+// mix applies a hazard once or twice, perhaps between patterns.
+func (s *speller) mix(hazard func(*G.Node) *G.Node) *G.Node {
+	s.mixed = true
+	x := s.data(s.size(2, 3), s.size(5, 4, 7, 17), s.size(3, 2, 4, 8))
+	perhapsPattern := func(topic string) {
+		if s.pick(topic, "nothing", "nothing", "a pattern") == "a pattern" {
+			x = must(G.Tanh(s.pattern(x)))
+		}
+	}
+	perhapsPattern("before comes")
+	for range s.size(1, 1, 2) {
+		x = hazard(x)
+		s.read = append(s.read, x)
+	}
+	perhapsPattern("after comes")
 	return x
 }
 

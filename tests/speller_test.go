@@ -14,13 +14,19 @@ import (
 type speller struct {
 	*net
 	choose  func(topic string, options []string) string
-	weights G.Nodes        // the inputs that get gradients
-	read    G.Nodes        // intermediates that the program also reads
-	counts  map[string]int // the fusions that must fire
-	views   bool           // inputs may be views; a reference takes the same elements in plain tensors
-	stock   bool           // there is no dropout, whose mask and gradient are not Gorgonia's
-	flawed  bool           // near misses may creep in, so that only values are certain
-	reports []string       // what the report must mention
+	weights G.Nodes         // the inputs that get gradients
+	read    G.Nodes         // intermediates that the program also reads
+	counts  map[string]int  // the fusions that must fire
+	exact   G.Nodes         // ids, angles and state, which no precision may round; nor what is computed from these alone
+	states  G.Nodes         // the targets of Set
+	feeds   []func(run int) // bind the inputs that change from run to run
+	hostile bool            // inputs may be views and padding is poisoned; a reference takes plain tensors and clean padding
+	mixed   bool            // patterns stand among ops that fuse in ways of their own, so that only values are certain
+	stock   bool            // there is no dropout, whose mask and gradient are not Gorgonia's
+	drops   bool            // there is a dropout
+	flawed  bool            // near misses may creep in, so that only values are certain
+	refusal string          // if set, the machine may give an error that mentions this
+	reports []string        // what the report must mention
 }
 
 // pick returns one of the options, of which the first is the most usual.
@@ -33,7 +39,7 @@ func (s *speller) flaw(topic string) bool {
 
 func (s *speller) weight(deviation float64, shape ...int) *G.Node {
 	w := s.random(deviation, shape...)
-	if form := s.pick("an input is", "dense", "a slice", "transposed"); form != "dense" && s.views {
+	if form := s.pick("an input is", "dense", "a slice", "transposed"); form != "dense" && s.hostile {
 		accepted(G.Let(w, viewOf(w.Value().(*tensor.Dense), form == "a slice")))
 	}
 	s.weights = append(s.weights, w)
@@ -77,6 +83,7 @@ func (s *speller) dropout(x *G.Node, p float64) *G.Node {
 	if s.stock {
 		return x
 	}
+	s.drops = true
 	return must(G.Dropout(x, p))
 }
 
@@ -105,13 +112,19 @@ func (s *speller) scalar(x float64, like *G.Node) *G.Node {
 
 // exactly returns x in a form that elementwise ops accept beside like.
 func (s *speller) exactly(x float64, like *G.Node) *G.Node {
+	var n *G.Node
 	switch s.pick("numbers", "constants", "scalar inputs", "tensor inputs") {
 	case "scalar inputs":
-		return G.NewScalar(s.ExprGraph, s.dt, G.WithName(fmt.Sprint("number", len(s.AllNodes()))), G.WithValue(s.number(x)))
+		n = G.NewScalar(s.ExprGraph, s.dt, G.WithName(fmt.Sprint("number", len(s.AllNodes()))), G.WithValue(s.number(x)))
 	case "tensor inputs":
-		return s.input(list{x}, like.Shape()...)
+		n = s.input(list{x}, like.Shape()...)
+	default:
+		return s.constant(x)
 	}
-	return s.constant(x)
+	if x == math.Floor(x) { // an exponent or an id
+		s.kept(n)
+	}
+	return n
 }
 
 func (s *speller) times(x *G.Node, c float64) *G.Node {
