@@ -93,6 +93,11 @@ func TestIDsKeepFloat32(t *testing.T) {
 		"the next ids": func(n *net, ids *G.Node) *G.Node {
 			return must(G.Add(ids, must(G.Gt(ids, n.constant(70001), true))))
 		},
+		"picked by a product, and read": func(n *net, ids *G.Node) *G.Node {
+			picked := must(G.Mul(n.input(append(list{1}, make(list, 32)...), 32, 32), ids))
+			must(G.Eq(reshaped(picked, 4, 8), n.constant(70001), true))
+			return reshaped(picked, 8, 4)
+		},
 		"spread by a product": func(n *net, ids *G.Node) *G.Node {
 			grid := must(G.Mul(must(G.Reshape(ids, tensor.Shape{32, 1})), n.input(list{1}, 1, 32)))
 			return must(G.Gte(must(G.Sub(grid, must(G.Transpose(grid)))), n.constant(0), true))

@@ -66,6 +66,9 @@ func Analyze(g *graph.Graph) *Analysis {
 	for _, n := range g.Nodes {
 		a.facts.At(n.Out[0]).whole = a.givesWhole(n)
 	}
+	for _, v := range g.Outputs { // the same numbers, in another shape
+		a.facts.At(v).whole = a.Value(v) || a.Value(viewed(v))
+	}
 	return a
 }
 
