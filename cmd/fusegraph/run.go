@@ -104,6 +104,8 @@ func (j *job) compare(outputs []graph.Tensor, seed uint64) error {
 		for i, w := range want[k].Float64s() {
 			if g := got.At(i); g != w && (!math.IsNaN(g) || !math.IsNaN(w)) {
 				worst = max(worst, math.Abs(g-w))
+			} else if got.DType.IsInt() { // which may differ by less than float64 shows
+				worst = max(worst, math.Abs(float64(got.Int(i)-want[k].Int(i))))
 			}
 			if math.Abs(w) <= math.MaxFloat64 {
 				scale = max(scale, math.Abs(w))
@@ -128,20 +130,13 @@ type runner struct {
 	random   philox.State
 }
 
-func converted(t graph.Tensor, to graph.DType) graph.Tensor {
-	if t.DType == to {
-		return t
-	}
-	return graph.NewTensor(graph.Type{DType: to, Shape: t.Shape}, t.Float64s())
-}
-
 func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ backend.Arg, err error) {
 	p, ok := r.params[role]
 	if !ok {
 		if role.Output {
 			p.data = graph.NewTensor(graph.Type{DType: b.DType, Shape: r.graph.Outputs[role.Index].Shape}, nil)
 		} else {
-			p.data = converted(r.inputs[role.Index], b.DType)
+			p.data = r.inputs[role.Index].Convert(b.DType)
 		}
 		if b.Resident {
 			if p.memory, err = r.Device.Alloc(b.Bytes()); err == nil {
@@ -174,7 +169,7 @@ func (r *runner) outputs() ([]graph.Tensor, error) {
 				return nil, err
 			}
 		}
-		outputs[i] = converted(p.data, v.DType)
+		outputs[i] = p.data.Convert(v.DType)
 	}
 	return outputs, nil
 }

@@ -16,7 +16,6 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
 	"github.com/fusegraph/fusegraph/internal/textfile"
 )
 
@@ -137,8 +136,9 @@ func parseElement(t graph.Tensor, i int, raw []byte) error {
 		held = held && (t.At(i) == v || !math.IsInf(t.At(i), 0))
 	} else if exact, ok := new(big.Rat).SetString(text); !ok || !exact.IsInt() || !exact.Num().IsInt64() {
 		held = false
-	} else if t.DType == graph.I64 {
-		mem.As[int64](t.Bytes)[i] = exact.Num().Int64()
+	} else if t.DType.IsInt() {
+		t.SetInt(i, exact.Num().Int64())
+		held = t.Int(i) == exact.Num().Int64()
 	} else {
 		t.Set(i, v)
 		held = t.At(i) == v
@@ -166,7 +166,7 @@ func formatElement(t graph.Tensor, i int) string {
 	case graph.F64:
 		return strconv.FormatFloat(t.At(i), 'g', -1, 64)
 	case graph.I64:
-		return strconv.FormatInt(mem.As[int64](t.Bytes)[i], 10)
+		return strconv.FormatInt(t.Int(i), 10)
 	default:
 		return strconv.FormatFloat(t.At(i), 'f', -1, 64)
 	}
@@ -184,11 +184,12 @@ func printSummary(w io.Writer, name string, t graph.Tensor) {
 			least, most, sum = min(least, t.At(i)), max(most, t.At(i)), sum+t.At(i)
 		}
 		low, high := fmt.Sprintf("%.6g", least), fmt.Sprintf("%.6g", most)
-		if t.DType == graph.I64 {
-			all := mem.As[int64](t.Bytes)
-			low, high = fmt.Sprint(slices.Min(all)), fmt.Sprint(slices.Max(all))
-		} else if !t.DType.IsFloat() {
-			low, high = fmt.Sprint(int64(least)), fmt.Sprint(int64(most))
+		if t.DType.IsInt() {
+			smallest, largest := t.Int(0), t.Int(0)
+			for i := range t.Len() {
+				smallest, largest = min(smallest, t.Int(i)), max(largest, t.Int(i))
+			}
+			low, high = fmt.Sprint(smallest), fmt.Sprint(largest)
 		}
 		first = append(first, fmt.Sprintf("... (min %s, mean %.6g, max %s)", low, sum/float64(t.Len()), high))
 	}
