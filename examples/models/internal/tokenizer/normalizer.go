@@ -37,15 +37,15 @@ func (t *Tokenizer) readNormalizer(o, config *settings.Object) func(string) stri
 		for _, each := range o.Children("normalizers") {
 			steps = append(steps, t.readNormalizer(each, config))
 		}
-	case "BertNormalizer": // which transformers lets the config overrule
+	case "BertNormalizer":
 		if settings.Get(o, "clean_text", true) {
 			steps = append(steps, clean)
 		}
-		if settings.Get(config, "tokenize_chinese_chars", settings.Get(o, "handle_chinese_chars", true)) {
+		if agreed(config, "tokenize_chinese_chars", settings.Get(o, "handle_chinese_chars", true)) {
 			steps = append(steps, spaceIdeographs)
 		}
-		lowercase := settings.Get(config, "do_lower_case", settings.Get(o, "lowercase", true))
-		if settings.Get(config, "strip_accents", settings.Get(o, "strip_accents", lowercase)) {
+		lowercase := agreed(config, "do_lower_case", settings.Get(o, "lowercase", true))
+		if agreed(config, "strip_accents", settings.Get(o, "strip_accents", lowercase)) {
 			steps = append(steps, normalForm(norm.NFD), stripAccents)
 		}
 		if lowercase {

@@ -26,7 +26,7 @@ func readPreTokenizer(o, config *settings.Object) func(string) []string {
 		o.Ignore("trim_offsets")
 		settings.OneOf(o, "use_regex", true)
 		split = byteLevelWords
-		if settings.Get(config, "add_prefix_space", settings.Get(o, "add_prefix_space", true)) {
+		if agreed(config, "add_prefix_space", settings.Get(o, "add_prefix_space", true)) {
 			split = func(text string) []string { return byteLevelWords(" " + strings.TrimPrefix(text, " ")) }
 		}
 	case "Metaspace":

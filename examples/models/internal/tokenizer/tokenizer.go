@@ -90,14 +90,20 @@ func (t *Tokenizer) readPostProcessor(o *settings.Object) {
 	o.Ignore("add_prefix_space trim_offsets use_regex") // here they move only offsets
 }
 
+// agreed returns what tokenizer.json says, and refuses a config that says otherwise. Which of
+// the two wins in transformers depends on its version and on the tokenizer's class.
+func agreed(config *settings.Object, key string, value bool) bool {
+	if settings.Get(config, key, value) != value {
+		config.Refuse(key, "tokenizer.json says otherwise; make the two agree")
+	}
+	return value
+}
+
 // checkConfig refuses the keys of tokenizer_config.json by which transformers would depart from tokenizer.json.
 func (t *Tokenizer) checkConfig(config *settings.Object) {
 	settings.OneOf(config, "split_special_tokens", false)
-	for key, there := range map[string]bool{"add_bos_token": t.before != nil, "add_eos_token": t.after != nil} {
-		if settings.Get(config, key, there) != there {
-			config.Refuse(key, "it disagrees with the post_processor of tokenizer.json")
-		}
-	}
+	agreed(config, "add_bos_token", t.before != nil)
+	agreed(config, "add_eos_token", t.after != nil)
 	for id, token := range settings.Get[map[int]struct{ Content string }](config, "added_tokens_decoder", nil) {
 		if _, added := t.special[id]; !added || t.ids[token.Content] != id {
 			config.Refuse("added_tokens_decoder", "the added_tokens of tokenizer.json lack "+token.Content+" at that id")

@@ -90,6 +90,7 @@ func TestWhatIsNotImplementedIsNamed(t *testing.T) {
 		{"unigram", `"always"`, `"first"`, `{}`, "pre_tokenizer.prepend_scheme"},
 		{"unigram", `"precompiled_charsmap":"`, `"precompiled_charsmap":"////`, `{}`, "cut off"},
 		{"gemma", `"MergedWithPrevious"`, `"Isolated"`, `{}`, "pre_tokenizer.behavior"},
+		{"wordpiece", "", "", `{"do_lower_case": false}`, "do_lower_case is false"},
 		{"gemma", "", "", `{"add_eos_token": true}`, "add_eos_token is true"},
 		{"gemma", "", "", `{"split_special_tokens": true}`, "split_special_tokens is true"},
 		{"gemma", "", "", `{"added_tokens_decoder": {"900": {"content": "<new>"}}}`, "lack <new>"},
@@ -107,22 +108,14 @@ func TestWhatIsNotImplementedIsNamed(t *testing.T) {
 	}
 }
 
-func TestCaseFollowsTheConfigs(t *testing.T) {
-	for _, c := range []struct {
-		name, config    string
-		lowercase, same bool
-	}{
-		{"wordpiece", `{}`, false, true},
-		{"wordpiece", `{"do_lower_case": false}`, false, false},
-		{"bytelevel", `{}`, false, false},
-		{"bytelevel", `{}`, true, true},
-	} {
-		words, err := small(t, c.name, "", "", c.config, c.lowercase)
+func TestLowercaseIsAdded(t *testing.T) {
+	for _, lowercase := range []bool{false, true} {
+		words, err := small(t, "bytelevel", "", "", "{}", lowercase)
 		check(t, err)
 		upper, err := words.Encode("PARIS")
 		check(t, err)
-		if lower, err := words.Encode("paris"); err != nil || slices.Equal(upper, lower) != c.same {
-			t.Errorf("%+v: got %v, %v and the error %v", c, upper, lower, err)
+		if lower, err := words.Encode("paris"); err != nil || slices.Equal(upper, lower) != lowercase {
+			t.Errorf("with lowercase %v: got %v, %v and the error %v", lowercase, upper, lower, err)
 		}
 	}
 }
