@@ -12,7 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/examples/models/internal/settings"
 )
 
-// The library classifies characters by Unicode 8, and normalizes them by Unicode 9. Later ones pass as they are.
+// Version 0.23 of the library classifies characters by Unicode 8, and normalizes them by Unicode 9. Later ones pass as they are.
 var classified, normalizable = rangetable.Assigned("8.0.0"), rangetable.Assigned("9.0.0")
 
 // reclassified holds the classes of Unicode 8 that have changed since.
