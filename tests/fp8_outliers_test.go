@@ -191,6 +191,24 @@ func TestFP8AttentionIsolatesSequences(t *testing.T) {
 	})
 }
 
+func TestFP8AttentionIgnoresKeysThatNoRealQuerySees(t *testing.T) {
+	const length, real, head = 64, 37, 32
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(tensor.Float32)
+		x := n.random(1, 1, 1, length, head)
+		count := G.NodeFromAny(n.ExprGraph, tensor.New(tensor.WithBacking([]int{real})), G.WithName("length"))
+		y := must(nn.Attention(x, x, x, nn.AttentionOptions{MaskType: nn.PaddingCausal, QueryLengths: count}))
+		m := runOnce(t, n.ExprGraph, forcedFP8(device)...)
+		want, values := floats(t, y.Value()), floats(t, x.Value())
+		if e := distance(want[(real-1)*head:real*head], values[(real-1)*head:real*head]); !(e < 0.5) {
+			t.Errorf("the last query is %.2g away from its own value, which it mostly sees", e)
+		}
+		n.overwritten(t, x, values, 1e6, func(i int) bool { return i >= real*head })
+		check(t, m.RunAll())
+		wantClose(t, "the result", floats(t, y.Value()), want, 0)
+	})
+}
+
 func TestFP8AttentionKeepsBF16WhereHiddenKeysWouldSetItsScales(t *testing.T) {
 	for want, options := range map[string]func(n *net) nn.AttentionOptions{
 		"keeps bf16: packed sequences": func(n *net) nn.AttentionOptions {

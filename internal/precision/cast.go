@@ -90,16 +90,19 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 // scale, and so have the keys and the values of each head of each batch entry. Padding becomes zeros.
 func (c *caster) heads(n *graph.Node, in []*graph.Value, i int) *graph.Value {
 	v, axes := in[i], []int{2, 3}
-	x := (&graph.Node{Attrs: n.Attrs, In: in}).Extras()
-	lengths := x.Keys
 	if i == 0 {
-		axes, lengths = axes[1:], x.Queries
+		axes = axes[1:]
 	}
 	var used *graph.Value
-	if lengths != nil {
+	if x := (&graph.Node{Attrs: n.Attrs, In: in}).Extras(); x.Queries != nil {
+		queries, ends := c.b.Convert(x.Queries, v.DType), c.b.Convert(x.Keys, v.DType)
+		if w := n.Window; i == 0 {
+			ends = queries
+		} else if w != nil && w.Right >= 0 && n.Extra&graph.BottomRight == 0 { // no query sees the keys after these
+			ends = c.b.Op(graph.Min, ends, c.b.Scalar(graph.Add, queries, float64(w.Offset+w.Right)))
+		}
 		rows := graph.Type{DType: v.DType, Shape: graph.Shape{v.Dim(0), 1, v.Dim(2), 1}}
-		ends := c.b.Reshape(c.b.Convert(lengths, v.DType), v.Dim(0), 1, 1, 1)
-		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(ends, rows.Shape))
+		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(c.b.Reshape(ends, v.Dim(0), 1, 1, 1), rows.Shape))
 	}
 	return c.along(n.In[i], v, used, axes...).Dequantize(c.b)
 }
