@@ -103,11 +103,15 @@ func (d Drop) check() error {
 type ActKind string
 
 const (
-	ReLU     ActKind = "relu"      // z where z >= 0, so its slope at 0 is 1
-	ReLUFlat ActKind = "relu_flat" // z where z > 0, so its slope at 0 is 0
+	ReLU     ActKind = "relu"      // max(z, 0), with a slope of 1 at 0
+	ReLUFlat ActKind = "relu_flat" // max(z, 0), with a slope of 0 at 0
 	SiLU     ActKind = "silu"      // z·sigmoid(z)
 	GELUTanh ActKind = "gelu_tanh" // Outer·z·(1 + tanh(Inner·(z + Cubic·z³)))
 	GELUErf  ActKind = "gelu_erf"  // Outer·z·(1 + erf(Inner·z))
+
+	// As products, the ReLUs give -0 for a negative z, and NaN for -Inf.
+	ReLUProduct     ActKind = "relu_product"      // z·(z >= 0)
+	ReLUFlatProduct ActKind = "relu_flat_product" // z·(z > 0)
 )
 
 // Act is an activation with its constants, which users round as they please.
@@ -130,7 +134,7 @@ func (k ActKind) Standard() Act {
 
 func (a Act) check() error {
 	switch a.Kind {
-	case ReLU, ReLUFlat, SiLU, GELUTanh, GELUErf:
+	case ReLU, ReLUFlat, ReLUProduct, ReLUFlatProduct, SiLU, GELUTanh, GELUErf:
 		return nil
 	}
 	return fmt.Errorf("there is no activation %q", string(a.Kind))

@@ -104,7 +104,7 @@ func (b *Builder) weights(n *Node) (weights, lse *Value) {
 	}
 	s = b.addBias(s, n.In[4])
 	if n.Window != nil || x.Queries != nil {
-		s = b.Op(Select, b.seen(s.Type, n.Attrs, x), s, b.Fill(s.Type, math.Inf(-1)))
+		s = b.Op(Select, b.Seen(s.Type, n.Attrs, x), s, b.Fill(s.Type, math.Inf(-1)))
 	}
 	keys := s.Dim(3)
 	if x.Sinks != nil {

@@ -127,8 +127,8 @@ func (b *Builder) Distance(scores Type, a *Attrs, x Extras) *Value {
 	return distance
 }
 
-// seen is 1 where a query sees a key, and 0 elsewhere.
-func (b *Builder) seen(scores Type, a *Attrs, x Extras) *Value {
+// Seen is 1 where a query sees a key, and 0 elsewhere.
+func (b *Builder) Seen(scores Type, a *Attrs, x Extras) *Value {
 	if x.Queries == nil {
 		return b.visible(scores, a.Window)
 	}

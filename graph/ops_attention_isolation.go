@@ -10,7 +10,7 @@ type isolation struct {
 
 func (b *Builder) isolate(n *Node) isolation {
 	if x := n.Extras(); x.Queries != nil {
-		return isolation{b, b.seen(n.In[4].Type, n.Attrs, x)}
+		return isolation{b, b.Seen(n.In[4].Type, n.Attrs, x)}
 	}
 	return isolation{b, nil}
 }

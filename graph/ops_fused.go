@@ -43,12 +43,16 @@ func (b *Builder) dropout(x *Value, d Drop) *Value {
 // activation returns an activation's value and slope at z. The two share their costly part.
 func (b *Builder) activation(z *Value, a Act) (value, slope *Value) {
 	switch a.Kind {
-	case ReLU, ReLUFlat:
-		negative := b.Scalar(Lt, z, 0)
-		if a.Kind == ReLUFlat {
-			negative = b.Scalar(Le, z, 0)
-		}
-		return b.Op(Select, negative, b.Fill(z.Type, 0), z), b.oneMinus(negative)
+	case ReLU:
+		return b.Scalar(Max, z, 0), b.oneMinus(b.Scalar(Lt, z, 0))
+	case ReLUFlat:
+		return b.Scalar(Max, z, 0), b.oneMinus(b.Scalar(Le, z, 0))
+	case ReLUProduct:
+		slope = b.Scalar(Ge, z, 0)
+		return b.Op(Mul, z, slope), slope
+	case ReLUFlatProduct:
+		slope = b.Scalar(Gt, z, 0)
+		return b.Op(Mul, z, slope), slope
 	case SiLU:
 		s := b.Op(Sigmoid, z)
 		value = b.Op(Mul, z, s)

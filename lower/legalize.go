@@ -89,7 +89,7 @@ func reduce(b *graph.Builder, op graph.Op, x *graph.Value, axes []int) *graph.Va
 		}
 	}
 	if extent == 1 {
-		return x
+		return unroll(b, op, b.Reshape(x, x.Len(), 1))
 	}
 	natural, last := x.Dim(-1), len(runs)-1
 	x = b.Reshape(x, runs...)
@@ -125,11 +125,10 @@ func partSize(extent, natural int) int {
 }
 
 func unroll(b *graph.Builder, op graph.Op, rows *graph.Value) *graph.Value {
-	combine := graph.Add
-	if op == graph.ReduceMax {
-		combine = graph.Max
+	combine, result := graph.Max, b.Slice(rows, 1, 0, 1, 1)
+	if op == graph.ReduceSum { // no sum is -0
+		combine, result = graph.Add, b.Scalar(graph.Add, result, 0)
 	}
-	result := b.Slice(rows, 1, 0, 1, 1)
 	for col := 1; col < rows.Dim(1); col++ {
 		result = b.Op(combine, result, b.Slice(rows, 1, col, 1, 1))
 	}

@@ -206,7 +206,10 @@ func (g *maker) mask(shape graph.Shape) *graph.Value {
 	if g.flip() {
 		small[r-2], small[r-1] = queries, keys
 		if lo <= min(0, keys-queries) && hi >= 0 && g.flip() {
-			fill = math.Inf(-1)
+			// A row or a column that is all -1e8 would cost the reference its digits.
+			if fill = math.Inf(-1); queries == keys && g.flip() {
+				fill = -1e8
+			}
 		}
 	}
 	values := make([]float64, small.Len())

@@ -27,7 +27,7 @@ return matmul(softmax(mul(s, broadcast(scale type=f64[2,2])) axes=(1)), q)
 const padded = `fusegraph 1
 q = input() type=f64[2,2] "q"
 padding = input() type=f64[1,2] "padding"
-s = add(matmul(q, q), const(type=f64[2,2] data=(0,-1e5,0,0)))
+s = add(matmul(q, q), const(type=f64[2,2] data=(0,-1e8,0,0)))
 return matmul(softmax(add(s, broadcast(padding type=f64[2,2])) axes=(1)), q)
 `
 
@@ -64,20 +64,20 @@ func TestGuards(t *testing.T) {
 	}{
 		{"another scale", maskedAttention, rows(causal, "-1e9") + "\nscale: 1", rows(causal, "-1e9") + "\nscale: -0.5", true},
 		{"another fill", maskedAttention, rows(causal, "-1e9"), rows(causal, "-1e10"), true},
-		{"mixed fills and zeros", maskedAttention, rows(causal, "-1e9"), "mask: 0 -1e9 -Inf -1e9 -0 0 -2e9 -1e9 0 0 -0 -1e4 0 0 0 0", true},
-		{"a weak fill", maskedAttention, rows(causal, "-1e9"), rows(causal, "-9"), false},
+		{"mixed fills and zeros", maskedAttention, rows(causal, "-1e9"), "mask: 0 -1e9 -Inf -1e9 -0 0 -2e9 -1e9 0 0 -0 -1e8 0 0 0 0", true},
+		{"a weak fill", maskedAttention, rows(causal, "-1e9"), rows(causal, "-1e4"), false},
 		{"another window", maskedAttention, rows(causal, "-1e9"), rows(window, "-1e9"), false},
 		{"a hole in the middle", maskedAttention, rows(causal, "-1e9"), rows("1000 1100 1010 1111", "-1e9"), false},
 		{"a NaN in the last place", maskedAttention, rows(causal, "-1e9"), strings.TrimSuffix(rows(causal, "-1e9"), "0") + "NaN", false},
 		{"one general mask for another", maskedAttention, rows(scattered, "-1e9"), "mask: 1 2 3", true},
 		{"a general mask turns into a band", maskedAttention, rows(scattered, "-1e9"), rows(window, "-1e9"), false},
-		{"an empty row becomes finite", maskedAttention, rows("0000 1000 1100 1110", "-Inf"), rows("0000 1000 1100 1110", "-1e5"), false},
+		{"an empty row becomes finite", maskedAttention, rows("0000 1000 1100 1110", "-Inf"), rows("0000 1000 1100 1110", "-1e8"), false},
 		{"an unbound mask", maskedAttention, "mask: unbound", rows(scattered, "-1e9"), false},
 		{"a late scale changes", scaledAfterMask, "scale: 1", "scale: 0.01", true},
 		{"a late scale vanishes", scaledAfterMask, "scale: 1", "scale: 0", false},
 		{"a late scale turns negative", scaledAfterMask, "scale: 1", "scale: -1", false},
 		{"harmless padding", padded, "padding: 0 -1e5", "padding: 0 -Inf", true},
-		{"padding hides a whole window", padded, "padding: 0 -1e5", "padding: -1e5 0", false},
+		{"padding hides a whole window", padded, "padding: 0 -1e8", "padding: -1e8 0", false},
 		{"decoding moves on", oneQuery, rows("1100", "-1e9"), rows("1110", "-1e9"), true},
 		{"the exponent changes", powered, "y: 3", "y: 2", false},
 		{"one exponent changes", powered, "y: 3", "y: 3 2", false},
@@ -101,7 +101,7 @@ func TestGuards(t *testing.T) {
 }
 
 func TestTrainedInputsAreNotRead(t *testing.T) {
-	for text, values := range map[string]string{maskedAttention: rows("1000 1100 1110 1111", "-1e4"), powered: "y: 3", halved: "half: 0.5"} {
+	for text, values := range map[string]string{maskedAttention: rows("1000 1100 1110 1111", "-1e8"), powered: "y: 3", halved: "half: 0.5"} {
 		p := parse(t, text, values)
 		p.fixed = nil
 		p = p.withGradients(t)

@@ -24,6 +24,8 @@ type pass struct {
 	step   func(r *Result) error
 	// needs spares the pass to graphs that were given without any of these ops.
 	needs []graph.Op
+	// having spares the pass to graphs in which no such op is left.
+	having graph.Op
 }
 
 var (
@@ -39,7 +41,8 @@ var pipeline = []pass{
 	{name: "recognize", rules: slices.Concat(canonical, rules.Activations, rules.Softmax)},
 	{name: "fuse residuals", rules: rules.Residual, needs: dropouts},
 	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), needs: dropouts},
-	{name: "fuse products", rules: slices.Concat(rules.Attention, rules.GLU)},
+	{name: "fuse products", rules: slices.Concat(rules.Attention, rules.GivenMasks, rules.GLU)},
+	{name: "level unfused masks", rules: rules.UnfusedMasks, having: graph.Softmax},
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
 	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
@@ -65,6 +68,9 @@ func Run(g *graph.Graph, opts Options) (*Result, error) {
 	r, oracle := &Result{Graph: g}, probe.New(g, opts.Value)
 	for _, p := range pipeline {
 		if p.needs != nil && !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return slices.Contains(p.needs, n.Op) }) {
+			continue
+		}
+		if p.having != "" && !slices.ContainsFunc(r.Graph.Nodes, func(n *graph.Node) bool { return n.Op == p.having }) {
 			continue
 		}
 		start, before := time.Now(), len(r.Graph.Nodes)

@@ -11,7 +11,7 @@ import (
 type origin struct {
 	mixed     bool // it depends on a product
 	hidden    bool // it depends on a nonlinear function of a product
-	rectified bool // a ReLU or an Abs takes it, so its sign only picks one of two pieces that meet at 0
+	rectified bool // a ReLU, a Max or an Abs takes it, so its sign only picks one of two pieces that meet
 }
 
 func multiplies(op graph.Op) bool {
@@ -42,7 +42,7 @@ func (a *Analysis) trace(n *graph.Node) {
 		a.facts.At(v).origin = o
 	}
 	switch n.Op {
-	case graph.Activate, graph.Abs:
+	case graph.Activate, graph.Abs, graph.Max:
 		a.facts.At(n.In[0]).rectified = true
 	case graph.Mul, graph.Select:
 		for _, v := range n.In {

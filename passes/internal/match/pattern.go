@@ -1,6 +1,7 @@
 package match
 
 import (
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -35,11 +36,11 @@ func Any(name string) Pattern {
 	}}
 }
 
-// Number matches a tensor whose elements are all the constant x.
+// Number matches a tensor whose elements are all the constant x. It tells 0 from -0.
 func Number(x float64) Pattern {
 	return Pattern{[]graph.Op{graph.Fill}, func(_ *Match, v *graph.Value, next func() bool) bool {
 		y, ok := v.Uniform()
-		return ok && x == y && next()
+		return ok && math.Float64bits(x) == math.Float64bits(y) && next()
 	}}
 }
 

@@ -15,8 +15,10 @@ import (
 )
 
 const (
-	// Hides is the weakest fill that counts as hiding a key.
-	Hides = -1e4
+	// Hides is the weakest fill that counts as hiding a key. A weaker one could be outweighed by a score.
+	Hides = -1e8
+	// Underflows is how far below its row's best a score must lie to get no weight, with room to spare.
+	Underflows = -1e4
 	// level is how far below a mask's maximum a key may lie and still outweigh hidden ones.
 	level = 1e3
 )
@@ -37,12 +39,12 @@ type matrices struct {
 	field
 	batch         plan.Dims // without repeats
 	queries, keys int
-	row, col      int // strides
-	weight        float64
+	row, col      int     // strides
+	hides         float64 // the weakest fill that hides a key
 }
 
 func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
-	m = matrices{queries: mask.Dim(-2), keys: mask.Dim(-1), weight: 1}
+	m = matrices{queries: mask.Dim(-2), keys: mask.Dim(-1)}
 	if m.field, ok = o.trace(mask); !ok {
 		return m, false
 	}
@@ -56,17 +58,17 @@ func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
 	return m, true
 }
 
-func (m matrices) String() string { return fmt.Sprint(m.field, m.queries, m.keys, m.weight) }
+func (m matrices) String() string { return fmt.Sprint(m.field, m.queries, m.keys, m.hides) }
 
 // Band reports whether every matrix of mask is the same band. A finite
-// fill hides a key if it is at most Hides once multiplied by weight.
+// fill hides a key if it is at most hides.
 // A guard holds as long as that band stays the same.
-func (o *Oracle) Band(mask *graph.Value, weight float64) (Band, bool) {
+func (o *Oracle) Band(mask *graph.Value, hides float64) (Band, bool) {
 	m, ok := o.matrices(mask)
 	if !ok {
 		return Band{}, false
 	}
-	m.weight = weight
+	m.hides = hides
 	var found banded
 	switch m.leaf.Node.Op {
 	case graph.Band:
@@ -106,7 +108,7 @@ func (m matrices) classify(x float64) cell {
 		return visible
 	case math.IsInf(x, -1):
 		return hidden
-	case x*m.weight <= Hides:
+	case x <= m.hides:
 		return hiddenFinitely
 	}
 	return biased

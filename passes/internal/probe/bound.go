@@ -29,7 +29,7 @@ func (o *Oracle) bound(v *graph.Value, depth int) float64 {
 		return float64(v.Dim(n.Axes[0]))
 	case graph.Const, graph.Input:
 		if c := o.numbers.ask(o, v, "bound", ceiling); c.known {
-			return c.value
+			return c.value()
 		}
 	case graph.Neg, graph.Abs, graph.Convert:
 		return operand(0)
@@ -52,7 +52,7 @@ func ceiling(t graph.Tensor) number {
 	}
 	for _, c := range ceilings {
 		if largest <= c {
-			return number{c, true}
+			return knownNumber(c)
 		}
 	}
 	return number{}

@@ -40,7 +40,7 @@ func (f field) apply(x float64) float64 {
 }
 
 // maskNumbers are those that turn a tensor of ones and zeros into a mask.
-var maskNumbers = Numbers{"mask", func(x float64) bool { return x == 0 || math.Abs(x) == 1 || math.Abs(x) >= -Hides }}
+var maskNumbers = Numbers{"mask", func(x float64) bool { return x == 0 || math.Abs(x) == 1 || math.Abs(x) >= -Underflows }}
 
 // trace follows v back to the first value that is neither a view nor a function of a single tensor.
 func (o *Oracle) trace(v *graph.Value) (f field, ok bool) {

@@ -28,10 +28,14 @@ func Exactly(values ...float64) Numbers {
 	}}
 }
 
+// number holds bits, so that a guard tells 0 from -0.
 type number struct {
-	value float64
+	bits  uint64
 	known bool
 }
+
+func knownNumber(x float64) number { return number{math.Float64bits(x), true} }
+func (n number) value() float64    { return math.Float64frombits(n.bits) }
 
 // maxDepth bounds the expressions that are evaluated, such as sqrt(2/pi).
 const maxDepth = 4
@@ -52,11 +56,11 @@ func (o *Oracle) Uniform(v *graph.Value, among Numbers) (float64, bool) {
 	return evaluate(v, maxDepth, func(input *graph.Value) (float64, bool) {
 		n := o.numbers.ask(o, input, among.Name, func(t graph.Tensor) number {
 			if x := t.At(0); among.Contains(x) && uniform(t) {
-				return number{x, true}
+				return knownNumber(x)
 			}
 			return number{}
 		})
-		return n.value, n.known
+		return n.value(), n.known
 	})
 }
 

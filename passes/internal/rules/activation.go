@@ -36,7 +36,7 @@ var zero, one = probe.Exactly(0), probe.Exactly(1)
 
 func isZero(m *match.Match, v *graph.Value) bool {
 	x, ok := m.Inputs.Uniform(v, zero)
-	return ok && x == 0
+	return ok && math.Float64bits(x) == 0
 }
 
 // near allows for a constant that was rounded to three digits.
@@ -173,8 +173,8 @@ func (f formula) build(m *match.Match) *graph.Value {
 		if argument(n) != f.z || !isZero(m, threshold) {
 			return nil
 		}
-		if act.Kind = graph.ReLU; n.Op == graph.Gt || n.Op == graph.Lt {
-			act.Kind = graph.ReLUFlat
+		if act.Kind = graph.ReLUProduct; n.Op == graph.Gt || n.Op == graph.Lt {
+			act.Kind = graph.ReLUFlatProduct
 		}
 	}
 	m.Absorb(f.nodes...)

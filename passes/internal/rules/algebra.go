@@ -1,7 +1,8 @@
 // Package rules holds the rewrite rules, as tables for the pattern engine.
 //
-// A rule keeps the mathematics, gradients included, and does not lose a NaN or
-// an infinity: x*0 and x-x stay, and x/c becomes a product only where that is exact.
+// A rule keeps the mathematics, gradients included, and does not lose a NaN, an
+// infinity, an overflow or the sign of a zero: x*0, x-x, x+0 and 0-x stay, and x/c becomes
+// a product only where that is exact. Sums may change their order, and a fusion may be more accurate.
 package rules
 
 import (
@@ -33,13 +34,15 @@ func justX(m *match.Match) *graph.Value { return m.Value("x") }
 var (
 	anyX, anyY = match.Any("x"), match.Any("y")
 	constant   = match.OneOf(graph.Fill).As("c")
+	// minusZero is what a sum ignores, since -0 + 0 is 0.
+	minusZero = math.Copysign(0, -1)
 )
 
 // Algebra removes arithmetic that does nothing, and writes the rest one way.
 var Algebra = []*match.Rule{
 	simplify("identity", match.Either(
 		match.Op(graph.Mul, anyX, match.Number(1)), match.Op(graph.Div, anyX, match.Number(1)),
-		match.Op(graph.Add, anyX, match.Number(0)), match.Op(graph.Sub, anyX, match.Number(0)),
+		match.Op(graph.Add, anyX, match.Number(minusZero)), match.Op(graph.Sub, anyX, match.Number(0)),
 		match.Op(graph.Neg, match.Op(graph.Neg, anyX)),
 	), justX),
 	simplify("identity", match.Op(graph.Select, constant, anyX, anyY), func(m *match.Match) *graph.Value {
@@ -49,7 +52,7 @@ var Algebra = []*match.Rule{
 		return m.Value("y")
 	}),
 
-	simplify("negation", match.Either(match.Op(graph.Mul, anyX, match.Number(-1)), match.Op(graph.Sub, match.Number(0), anyX)), becomes(graph.Neg, "x")),
+	simplify("negation", match.Either(match.Op(graph.Mul, anyX, match.Number(-1)), match.Op(graph.Sub, match.Number(minusZero), anyX)), becomes(graph.Neg, "x")),
 	simplify("negation", match.Op(graph.Add, anyX, match.Op(graph.Neg, anyY)), becomes(graph.Sub, "x", "y")),
 	simplify("negation", match.Op(graph.Sub, anyX, match.Op(graph.Neg, anyY)), becomes(graph.Add, "x", "y")),
 	simplify("negation", match.Op(graph.Mul, match.Op(graph.Neg, anyX), constant), func(m *match.Match) *graph.Value {
@@ -65,7 +68,8 @@ var Algebra = []*match.Rule{
 	{Name: "exact_scaling", Match: match.Op(graph.Mul, match.Op(graph.Mul, anyX, match.OneOf(graph.Fill).As("first")), constant),
 		Rewrite: func(m *match.Match) *graph.Value {
 			a, b := m.Value("first").Node.Value, m.Value("c").Node.Value
-			if (isPowerOfTwo(a) || isPowerOfTwo(b)) && moderate(a) && moderate(b) && moderate(a*b) {
+			undoes := (math.Abs(a) < 1) != (math.Abs(b) < 1) // b would hide that x*a overflows or underflows
+			if (isPowerOfTwo(a) || isPowerOfTwo(b)) && !undoes && moderate(a) && moderate(b) && moderate(a*b) {
 				return m.B.Scalar(graph.Mul, m.Value("x"), a*b)
 			}
 			return nil
@@ -98,11 +102,16 @@ func power(m *match.Match) *graph.Value {
 	case -1:
 		return b.Op(graph.Div, b.Fill(x.Type, 1), x)
 	case 0.5:
-		return b.Op(graph.Sqrt, x)
+		return b.Op(graph.Sqrt, radicand(b, x))
 	case -0.5:
-		return b.Op(graph.Rsqrt, x)
+		return b.Op(graph.Rsqrt, radicand(b, x))
 	}
 	return nil
+}
+
+// radicand turns -0 and -Inf positive, as Pow takes them and a root does not.
+func radicand(b *graph.Builder, x *graph.Value) *graph.Value {
+	return b.Op(graph.Select, b.Scalar(graph.Eq, x, math.Inf(-1)), b.Fill(x.Type, math.Inf(1)), b.Scalar(graph.Add, x, 0))
 }
 
 // commute puts a constant second, and merges y+x with an x+y that the graph already has.

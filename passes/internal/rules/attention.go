@@ -102,7 +102,7 @@ func declaredAttention(m *match.Match) *graph.Value {
 	switch x, uniform := given.Uniform(); {
 	case uniform && x == 0:
 	case extras.Queries != nil:
-		mask = operand{terms: []maskTerm{{value: given}}, shift: shiftFor(extras)}
+		mask = givenMask(m.B, n)
 	default:
 		if n.Window != nil {
 			masks = slices.Insert(masks, 0, addend{term: term{value: windowMask(m.B, given.Type, n.Window)}})
@@ -114,6 +114,22 @@ func declaredAttention(m *match.Match) *graph.Value {
 		return m.Settle(fused)
 	}
 	return m.Fuse(fused, notes)
+}
+
+// givenMask is the mask of an Attention node as one operand, with no window taken out of it.
+func givenMask(b *graph.Builder, n *graph.Node) operand {
+	x := n.Extras()
+	o := operand{terms: []maskTerm{{value: n.In[4]}}, fixed: x.Sinks != nil}
+	if x.Queries != nil || n.Window != nil {
+		o.seen = func(t graph.Type) *graph.Value {
+			shared := graph.Type{DType: t.DType, Shape: t.Shape.With(1, 1)} // by the heads
+			if x.Queries == nil {
+				shared.Shape[0] = 1
+			}
+			return b.Broadcast(b.Seen(shared, n.Attrs, x), t.Shape)
+		}
+	}
+	return o
 }
 
 // attend returns an Attention node, and what the report says of it besides its attributes.

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -24,18 +25,24 @@ var Constants = []*match.Rule{
 func foldUniform(m *match.Match) *graph.Value {
 	n := m.Root.Node
 	x, ok := n.In[0].Uniform()
-	if !ok || n.Op == graph.Pad && n.Value != x {
+	differs := func(y float64) bool { return math.Float64bits(x) != math.Float64bits(y) }
+	if !ok || n.Op == graph.Pad && differs(n.Value) {
 		return nil
 	}
 	for _, v := range n.In[1:] {
-		if y, uniform := v.Uniform(); !uniform || y != x {
+		if y, uniform := v.Uniform(); !uniform || differs(y) {
 			return nil
 		}
 	}
 	if n.Op == graph.ReduceSum {
-		x *= float64(n.In[0].Len() / m.Root.Len())
+		x = held(m.Root.DType, held(m.Root.DType, x)*float64(n.In[0].Len()/m.Root.Len())+0) // no sum is -0
 	}
 	return m.B.Fill(m.Root.Type, x)
+}
+
+// held rounds x to a type, in which it may overflow.
+func held(d graph.DType, x float64) float64 {
+	return graph.NewTensor(graph.Type{DType: d}, []float64{x}).At(0)
 }
 
 // A small constant costs nothing to store, and a large one takes the interpreter too long.
@@ -49,7 +56,7 @@ func fold(m *match.Match) *graph.Value {
 		base, _ := view.Peel(v, view.All)
 		switch {
 		case base.Node.Op == graph.Fill:
-			uniform[min(i, 2)] = base.Node.Value
+			uniform[min(i, 2)] = held(base.DType, base.Node.Value)
 		case base.Node.Op == graph.Const && base.Len() <= max(4*v.Len(), smallConstant):
 			stored += min(base.Len(), v.Len())
 		default:
@@ -57,12 +64,12 @@ func fold(m *match.Match) *graph.Value {
 		}
 	}
 	switch {
-	case !m.Root.DType.IsFloat(): // the interpreter's float64 cannot hold every integer
+	case !m.Root.DType.IsFloat():
 		return nil
 	case stored == 0 && n.Op == graph.Convert:
-		return m.B.Fill(m.Root.Type, graph.NewTensor(graph.Type{DType: m.Root.DType}, uniform[:1]).At(0))
+		return m.B.Fill(m.Root.Type, held(m.Root.DType, uniform[0]))
 	case stored == 0 && n.Op.Class() == graph.Elementwise:
-		return m.B.Fill(m.Root.Type, graph.Apply(n.Op, uniform[0], uniform[1], uniform[2]))
+		return m.B.Fill(m.Root.Type, held(m.Root.DType, graph.Apply(n.Op, uniform[0], uniform[1], uniform[2])))
 	case max(m.Root.Len(), n.In[0].Len()) > min(max(stored, smallConstant), largeConstant):
 		return nil
 	}

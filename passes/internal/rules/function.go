@@ -39,15 +39,17 @@ type lifted struct {
 	layout view.Layout
 }
 
-// arithmeticOf reads masks and scales off the last hops and more scales off the
-// first. What lies between becomes a function, which the kernel is generated with.
-func arithmeticOf(m *match.Match, p path, weights graph.Type) (a arithmetic, ok bool) {
+func newReader(m *match.Match, p path, weights graph.Type) *reader {
 	r := &reader{Match: m, path: p, weights: weights, varies: map[*graph.Value]bool{p.end: true}, lifted: map[*graph.Value]lifted{}}
-	hops := p.hops
-	for _, h := range slices.Backward(hops) {
+	for _, h := range p.hops {
 		r.varies[h.Out[0]] = true
 	}
-	for ; len(hops) > 0; hops = hops[1:] {
+	return r
+}
+
+// affine reads masks and scales off the last hops, and returns the hops before those.
+func (r *reader) affine() (a arithmetic, hops []hop) {
+	for hops = r.hops; len(hops) > 0; hops = hops[1:] {
 		h := hops[0]
 		if f, scales := r.scale(h); scales {
 			a.scales = append(slices.Clip(a.scales), f)
@@ -59,6 +61,14 @@ func arithmeticOf(m *match.Match, p path, weights graph.Type) (a arithmetic, ok 
 			break
 		}
 	}
+	return a, hops
+}
+
+// arithmeticOf reads masks and scales off the last hops and more scales off the
+// first. What lies between becomes a function, which the kernel is generated with.
+func arithmeticOf(m *match.Match, p path, weights graph.Type) (a arithmetic, ok bool) {
+	r := newReader(m, p, weights)
+	a, hops := r.affine()
 	if len(hops) == 0 {
 		return a, true
 	}

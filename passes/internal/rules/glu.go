@@ -83,7 +83,10 @@ func transposed(batch, rows, cols int) view.Layout {
 }
 
 func (a affine) bias(b *graph.Builder, t graph.Type) *graph.Value {
-	sum := b.Fill(t, 0)
+	if len(a.biases) == 0 {
+		return b.Fill(t, 0)
+	}
+	sum := b.Fill(t, minusZero)
 	for _, bias := range a.biases {
 		sum = b.Op(graph.Add, sum, b.Reshape(bias.views.Apply(b, bias.value), t.Shape...))
 	}

@@ -26,17 +26,19 @@ const leastScale = 1e-3
 const maxMasks = 8
 
 // termsOf takes apart what is added to the scores, and finds the bands among
-// the parts. A finite fill counts if it is at most hides.
-func termsOf(m *match.Match, addends []addend, hides float64) (terms []maskTerm) {
+// the parts. A finite fill counts if it is at most hides. A scale that shrinks
+// it shrinks the scores too, so it may count up to vanishes.
+func termsOf(m *match.Match, addends []addend, hides, vanishes float64) (terms []maskTerm) {
 	for i := 0; i < len(addends); i++ {
 		a := addends[i]
 		constants, variables := partition(a.scales, func(f factor) bool { return f.value.Node.Op == graph.Fill })
 		k := maskTerm{value: scaled(m.B, a.views.Apply(m.B, a.value), constants)}
-		if weight := probe.Hides / hides; len(variables) == 0 {
-			k.Band, k.isBand = m.Inputs.Band(k.value, weight)
+		limit := hides * min(magnitude(constants), 1) * (1 - 0x1p-20) // the scale has been rounded
+		if len(variables) == 0 {
+			k.Band, k.isBand = m.Inputs.Band(k.value, min(limit, vanishes))
 		} else {
 			k.scale = times(m.B, m.B.Fill(variables[0].value.Type, 1), variables)
-			k.Band, k.isBand = m.Inputs.Band(k.value, weight*leastScale)
+			k.Band, k.isBand = m.Inputs.Band(k.value, min(limit, vanishes/leastScale))
 			k.isBand = k.isBand && m.Inputs.AtLeast(k.scale, leastScale)
 		}
 		sum, views := view.Peel(a.value, view.All)
@@ -51,6 +53,19 @@ func termsOf(m *match.Match, addends []addend, hides float64) (terms []maskTerm)
 	return terms
 }
 
+// magnitude is that of a product of constants.
+func magnitude(constants []factor) float64 {
+	product := 1.0
+	for _, f := range constants {
+		if f.divides {
+			product /= f.value.Node.Value
+		} else {
+			product *= f.value.Node.Value
+		}
+	}
+	return math.Abs(product)
+}
+
 func partition(factors []factor, first func(factor) bool) (yes, no []factor) {
 	for _, f := range factors {
 		if first(f) {
@@ -62,32 +77,13 @@ func partition(factors []factor, first func(factor) bool) (yes, no []factor) {
 	return yes, no
 }
 
-// shift says how the rows of a mask may be moved, which a softmax ignores.
-type shift uint8
-
-const (
-	toZero  shift = iota // each row's maximum over the keys that it sees becomes about 0
-	upwards              // those keys are only known at run time, so only a row that is low throughout moves
-	never                // a sink would not move along
-)
-
-func shiftFor(x graph.Extras) shift {
-	switch {
-	case x.Sinks != nil:
-		return never
-	case x.Queries != nil:
-		return upwards
-	}
-	return toZero
-}
-
 // operand is what is left of the masks for the kernel to read.
 type operand struct {
 	terms []maskTerm
-	shift shift
-	// limit is the window, if the keys outside it must not count in a row's maximum.
-	limit *graph.Window
-	hides float64 // with toZero: a key this far down gets no weight
+	fixed bool // its rows must not move, because a sink would not move along
+	// seen, if set, is 0 for the keys that must not count in a row's maximum.
+	seen  func(scores graph.Type) *graph.Value
+	hides float64 // unless it is 0: a key this far down gets no weight
 }
 
 // recoverWindow turns as many masks as it can into a window.
@@ -95,16 +91,17 @@ type operand struct {
 // A fill of -Inf hides a key for good. A finite one does so only in a row that
 // keeps a better key, so the other masks must be known to leave it one.
 func recoverWindow(m *match.Match, masks []addend, x graph.Extras, queries, keys int) (*graph.Window, operand) {
-	o := operand{shift: shiftFor(x)}
+	o := operand{fixed: x.Sinks != nil}
 	masks = slices.DeleteFunc(masks, func(a addend) bool {
 		c, uniform := a.value.Uniform()
-		return uniform && o.shift != never && !math.IsInf(c, 0) && !math.IsNaN(c)
+		return uniform && !o.fixed && !math.IsInf(c, 0) && !math.IsNaN(c)
 	})
 	if len(masks) == 0 {
 		return nil, o
 	}
-	o.hides = probe.Hides - 2*reach(m, x.Score)
-	terms := termsOf(m, masks, o.hides)
+	vanishes := probe.Underflows - 2*reach(m, x.Score)
+	o.hides = min(probe.Hides, vanishes)
+	terms := termsOf(m, masks, o.hides, vanishes)
 	split := func(finite bool) (band probe.Band, rest []maskTerm, open bool) {
 		band = probe.Band{Lo: 1 - queries, Hi: keys - 1}
 		for _, k := range terms {
@@ -125,8 +122,10 @@ func recoverWindow(m *match.Match, masks []addend, x graph.Extras, queries, keys
 		band, rest, open = split(false)
 	}
 	window := windowOf(band, terms, queries, keys)
-	if o.terms = rest; !open {
-		o.limit = window
+	if o.terms = rest; !open && window != nil {
+		o.seen = func(t graph.Type) *graph.Value {
+			return m.B.Broadcast(m.B.Seen(graph.Type{DType: t.DType, Shape: t.Shape[t.Rank()-2:]}, &graph.Attrs{Window: window}, graph.Extras{}), t.Shape)
+		}
 	}
 	return window, o
 }
@@ -175,7 +174,7 @@ func windowOf(band probe.Band, masks []maskTerm, queries, keys int) *graph.Windo
 
 // windowMask returns a mask of type t that is -Inf outside w.
 func windowMask(b *graph.Builder, t graph.Type, w *graph.Window) *graph.Value {
-	matrix := graph.Type{DType: t.DType, Shape: t.Shape[2:]}
+	matrix := graph.Type{DType: t.DType, Shape: t.Shape[t.Rank()-2:]}
 	return b.Broadcast(b.With(graph.Band, graph.Attrs{Type: matrix, Window: w, Value: math.Inf(-1)}), t.Shape)
 }
 
@@ -188,32 +187,32 @@ func (o operand) build(b *graph.Builder, t graph.Type) *graph.Value {
 		return b.Broadcast(b.Op(op, narrowAlike(b, x, b.Broadcast(y, t.Shape))...), t.Shape)
 	}
 	level := func(x *graph.Value) *graph.Value {
-		if o.shift == never {
+		if o.fixed {
 			return x
 		}
 		visible := x
-		if o.limit != nil {
-			visible = apply(graph.Add, x, windowMask(b, t, o.limit))
+		if o.seen != nil {
+			visible = b.Broadcast(b.Op(graph.Select, narrowAlike(b, o.seen(t), x, b.Fill(t, math.Inf(-1)))...), t.Shape)
 		}
-		top := b.Reduce(graph.ReduceMax, view.Narrow(b, visible, view.Extent(visible)), 3)
-		if o.shift == upwards {
-			top = b.Scalar(graph.Min, top, 0)
-		}
+		top := b.Reduce(graph.ReduceMax, view.Narrow(b, visible, view.Extent(visible)), t.Rank()-1)
 		// Any shift near the maximum will do, and Floor keeps gradients away from it. A row of -Inf needs none.
 		return apply(graph.Sub, x, b.Op(graph.Select, b.Scalar(graph.Gt, top, math.Inf(-1)), b.Op(graph.Floor, top), b.Fill(top.Type, 0)))
 	}
 	sum := b.Fill(t, 0)
-	for _, k := range o.terms {
+	for i, k := range o.terms {
 		x := b.Reshape(k.value, t.Shape...)
 		if k.scale != nil {
 			x = apply(graph.Mul, x, k.scale)
 		}
-		sum = apply(graph.Add, sum, level(x))
+		if x = level(x); i > 0 {
+			x = apply(graph.Add, sum, x)
+		}
+		sum = x
 	}
 	if len(o.terms) > 1 {
 		sum = level(sum)
 	}
-	if len(o.terms) == 0 || o.shift != toZero || math.IsInf(o.hides, 0) {
+	if len(o.terms) == 0 || o.fixed || o.hides == 0 || math.IsInf(o.hides, 0) {
 		return sum
 	}
 	sum = view.Narrow(b, sum, view.Extent(sum))

@@ -103,6 +103,9 @@ func (e *expander) expand(v *graph.Value) polynomial {
 	if n.Op != graph.Neg {
 		q = e.expand(n.In[1])
 	}
+	if c, uniform := n.In[0].Uniform(); uniform && c == 0 && n.Op == graph.Sub {
+		p = polynomial{} // 0 - x spells a negation, and cancels nothing
+	}
 	switch {
 	case p == nil || q == nil:
 		return nil

@@ -114,5 +114,8 @@ func reduceRepeats(m *match.Match) *graph.Value {
 	if repeats > 1 {
 		reduced = m.B.Scalar(graph.Mul, reduced, float64(repeats))
 	}
+	if len(axes) == 0 && n.Op == graph.ReduceSum { // no sum is -0
+		reduced = m.B.Scalar(graph.Add, reduced, 0)
+	}
 	return m.B.Broadcast(reduced, m.Root.Shape)
 }

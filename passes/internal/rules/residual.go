@@ -21,6 +21,9 @@ var Residual = []*match.Rule{{
 		case view.Extent(x).Len() < view.Extent(bias).Len():
 			x, bias = bias, x
 		}
+		if c, uniform := bias.Uniform(); uniform && c == 0 && m.Value("bias") != nil {
+			return nil // that bias stands for no sum at all, so the sum must be x
+		}
 		// A reshape keeps the elements' numbers, and so the dropout's mask.
 		shape := m.Root.Shape
 		return m.Fuse(m.B.Node(graph.ResidualDropoutBias, *m.Value("dropout").Node.Attrs,

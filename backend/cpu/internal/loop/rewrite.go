@@ -154,6 +154,10 @@ func unrolled(l *plan.Loop) *plan.Loop {
 	for i, in := range l.Instrs {
 		if reduces(in) {
 			total := at(in.Args[0], 0)
+			if in.Kind == plan.RowSum { // no sum is -0
+				out.Instrs = append(out.Instrs, plan.Instr{Kind: plan.Const}, plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{total, len(out.Instrs)}})
+				total = len(out.Instrs) - 1
+			}
 			for col := 1; col < l.Cols; col++ {
 				out.Instrs = append(out.Instrs, plan.Instr{Kind: plan.Apply, Op: reducers[in.Kind], Args: []int{total, at(in.Args[0], col)}})
 				total = len(out.Instrs) - 1

@@ -97,8 +97,15 @@ func (e *expr) withSignOf(v, x value) value { return e.do(opOr, v, e.do(opAnd, x
 func (e *expr) atLeast(x value, bound float64) value { return e.do(opMax, e.number(bound), x) }
 func (e *expr) atMost(x value, bound float64) value  { return e.do(opMin, e.number(bound), x) }
 
-// extreme is opMax or opMin, and NaN if either operand is.
-func (e *expr) extreme(op opcode, x, y value) value { return e.do(opEqual, x, x, e.do(op, x, y), x) }
+// extreme is opMax or opMin, and NaN if either operand is. Of two zeros an x86
+// gives y, so x has a say in the sign: a maximum is negative only if x is, and a minimum whenever x is.
+func (e *expr) extreme(op opcode, x, y value) value {
+	r := e.do(opEqual, x, x, e.do(op, x, y), x)
+	if op == opMin {
+		return e.withSignOf(r, x)
+	}
+	return e.do(opAnd, r, e.do(opOr, x, e.pattern(1<<(8*e.size-1)-1)))
+}
 
 // toFloat converts small integers, less a constant.
 func (e *expr) toFloat(n value, less float64) value {
@@ -166,7 +173,7 @@ func (e *expr) expm1Near(x value) value {
 func (e *expr) expm1(x value) value {
 	near := e.expm1Near(e.atLeast(e.atMost(x, e.saturated()), -e.saturated()))
 	far := e.exp(x)
-	return e.do(opLess, e.number(e.saturated()), x, far, near)
+	return e.withSignOf(e.do(opLess, e.number(e.saturated()), x, far, near), x) // for -0
 }
 
 // tanh is t/(t+2) for t = e²ˣ - 1, which keeps its relative accuracy near 0.
