@@ -84,5 +84,5 @@ func ExampleOptimize() {
 	fmt.Println(o.Node(y).Value().Data(), o.Report.Count("dual_gemm_glu"))
 	check(vm.Close())
 	check(o.Close())
-	// Output: [2 0 18 0] 1
+	// Output: [2 -0 18 -0] 1
 }
