@@ -116,36 +116,48 @@ func (b *backward) flaws(all G.Nodes) map[*G.Node]uint64 {
 
 // checkRepeats refuses a call of Grad for an input that an earlier call has reached,
 // unless the node that it returned is in use and tells the two gradients apart.
-func (s *Source) checkRepeats(all G.Nodes) error {
+func (s *Source) checkRepeats(all G.Nodes, h *history) error {
 	b := s.back
 	if len(b.calls) < 2 {
 		return nil
 	}
 	for _, call := range b.calls {
-		// Backpropagate reaches only nodes that depend on an input that it was asked for.
-		explained := map[*G.Node]bool{}
-		for _, n := range slices.Concat(call.reached, s.gradients.targets[call]) {
-			explained[n] = explained[n] || isVariable(n)
-		}
-		for _, n := range all {
-			explained[n] = explained[n] || slices.ContainsFunc(carriers(n), func(x *G.Node) bool { return explained[x] })
-		}
-		var err error
-		walk(slices.DeleteFunc(slices.Clone(call.reached), func(n *G.Node) bool { return explained[n] }), func(n *G.Node) G.Nodes {
-			if err != nil || len(call.costs) == 0 || !isVariable(n) || !slices.Contains(s.learned, n) || !b.derived(n) {
-				return carriers(n)
-			}
+		for _, n := range s.askedAgain(call, all, h) {
 			// A subgraph with the first cost alone wants the first gradient.
-			if first := b.own(n).call.costs; len(first) > 0 && (s.Has(call.costs[0]) || !s.Has(first[0])) {
-				err = fmt.Errorf("input %q is differentiated twice, for %q and for %q, and Gorgonia keeps one gradient for each node: "+
+			first := b.own(n).call.costs
+			if len(first) > 0 && len(call.costs) > 0 && (s.Has(call.costs[0]) || !s.Has(first[0])) {
+				return fmt.Errorf("input %q is differentiated twice, for %q and for %q, and Gorgonia keeps one gradient for each node: "+
 					"add the costs and call Grad once, or build each cost on an input of its own that is bound to the same tensor",
 					Name(n), Name(first[0]), Name(call.costs[0]))
 			}
-			return nil
-		})
-		if err != nil {
-			return err
 		}
 	}
 	return nil
+}
+
+// askedAgain lists the learned inputs of other calls that a call seems to have been asked for, and has no total for.
+func (s *Source) askedAgain(call *backprop, all G.Nodes, h *history) (inputs G.Nodes) {
+	// Backpropagate reaches only nodes that depend on an input that it was asked for.
+	explained := map[*G.Node]bool{}
+	for _, n := range slices.Concat(call.reached, s.gradients.targets[call]) {
+		explained[n] = isVariable(n)
+	}
+	for _, n := range all {
+		explained[n] = explained[n] || slices.ContainsFunc(carriers(n), func(x *G.Node) bool { return explained[x] })
+	}
+	collect := func(roots G.Nodes, suspect func(*G.Node) bool) {
+		walk(roots, func(n *G.Node) G.Nodes {
+			if isVariable(n) && !explained[n] && slices.Contains(s.learned, n) && s.back.derived(n) && suspect(n) {
+				inputs = append(inputs, n)
+			}
+			return carriers(n)
+		})
+	}
+	collect(slices.DeleteFunc(slices.Clone(call.reached), func(n *G.Node) bool { return explained[n] }), func(*G.Node) bool { return true })
+	// Where the call reached an input through old nodes alone, it returned the old gradient, which may then be read twice.
+	collect(call.costs, func(n *G.Node) bool {
+		reads := slices.DeleteFunc(h.users(n.Deriv()), func(user *G.Node) bool { return kindOf(user) != "readOp" })
+		return len(reads) > len(n.Deriv().DerivOf())
+	})
+	return inputs
 }

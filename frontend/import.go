@@ -102,6 +102,9 @@ func (im *importer) translateOp(n *G.Node) *graph.Value {
 	case isGradientOp(n):
 		im.fail(n, "this gradient op is not where Grad put it; leave the backward nodes as Grad builds them")
 	}
+	if isLogSumExp(n) && !im.watched[operands(n)[0]] {
+		return im.logSumExp(n)
+	}
 	if v := im.convolution(n); v != nil {
 		return v
 	}
@@ -145,9 +148,9 @@ func (im *importer) operand(u use) *graph.Value {
 		return im.reread(x, dtype)
 	}
 	v := im.value(x)
-	if im.src.probabilities[u] {
+	if op := im.src.repairs[u]; op != "" {
 		im.at(x)
-		return im.Op(graph.Exp, v)
+		return im.Op(op, v)
 	}
 	return v
 }

@@ -66,6 +66,9 @@ func (h *history) mergedSlice(n *G.Node) string {
 		return ""
 	}
 	other = cmp.Or(other, parts[0])
+	for kindOf(x) == "sliceOp" && *nodeName.of(x) == "" && x.Dims() == operands(x)[0].Dims() { // the user's node, not one for an earlier axis
+		x = operands(x)[0]
+	}
 	return fmt.Sprintf("Gorgonia makes one node of slices whose bounds agree modulo 256, such as %d:%d and %d:%d on axis %d of %q, and %s; "+
 		"cut the axis with nn.Split, whose parts never merge", own.start, own.end, other.start, other.end, axis, Name(x), evidence)
 }

@@ -164,7 +164,7 @@ func (im *importer) addOutputs() {
 				im.fail(operands(n)[0], "it is read into a nil pointer; give Read the address of a gorgonia.Value")
 			}
 			var o *Output
-			if x := operands(n)[0]; im.src.probabilities[use{n, 0}] {
+			if x := operands(n)[0]; im.src.repairs[use{n, 0}] != "" {
 				o = im.output(&Output{Kind: ValueOutput, Node: n, Name: Name(x)}, im.operand(use{n, 0}))
 			} else {
 				o = valueOf(x)

@@ -42,11 +42,13 @@ var (
 	nodeGraph    = fieldNamed[G.Node, *G.ExprGraph]("g")
 	nodeBound    = fieldNamed[G.Node, G.Value]("boundTo")
 	nodeDerivOf  = fieldNamed[G.Node, G.Nodes]("derivOf")
+	nodeHash     = fieldNamed[G.Node, uint32]("hash")
 	nodeDeriv    = fieldNamed[G.Node, *G.Node]("deriv")
 
 	graphRoots      = fieldNamed[G.ExprGraph, G.Nodes]("roots")
 	graphLeaves     = fieldNamed[G.ExprGraph, G.Nodes]("leaves")
 	graphUsers      = fieldNamed[G.ExprGraph, map[*G.Node]G.Nodes]("to")
+	graphByHash     = fieldNamed[G.ExprGraph, map[uint32]*G.Node]("byHash")
 	graphCollisions = fieldNamed[G.ExprGraph, map[uint32]G.Nodes]("evac")
 )
 
@@ -76,6 +78,20 @@ func standIn(n *G.Node, g *G.ExprGraph, children G.Nodes) *G.Node {
 		*nodeOp.of(&c) = copyOp(n.Op())
 	}
 	return &c
+}
+
+// separateHashes gives each node of a graph of ours a hash of its own. The TapeMachine computes only one of the nodes that share one.
+func separateHashes(g *G.ExprGraph) {
+	byHash, collisions := *graphByHash.of(g), *graphCollisions.of(g)
+	for _, nodes := range collisions {
+		for _, n := range nodes {
+			for taken := true; taken; _, taken = byHash[n.Hashcode()] {
+				*nodeHash.of(n)++
+			}
+			byHash[n.Hashcode()] = n
+		}
+	}
+	clear(collisions)
 }
 
 // dual has the layout of Gorgonia's dualValue, a value with its gradient.

@@ -80,6 +80,7 @@ func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 		copier{r, b}.all()
 		return nil
 	})
+	separateHashes(r.Graph)
 	return r.Rebuilt, err
 }
 
@@ -96,6 +97,8 @@ func (r *rebuilder) survey() {
 		}
 		if chain := convolutionChain(n); chain != nil {
 			r.fusions[n] = fusion{string(graph.Conv2D), chain}
+		} else if isLogSumExp(n) {
+			r.fusions[n] = fusion{"LogSumExp", G.Nodes{n, operands(n)[0]}}
 		}
 	}
 	for _, f := range r.opts.Fusions {
@@ -171,9 +174,9 @@ func (c copier) nodes(old G.Nodes) G.Nodes {
 func (c copier) operands(n *G.Node) G.Nodes {
 	in := c.nodes(operands(n))
 	for i, x := range in {
-		if c.src.probabilities[use{n, i}] {
-			exp := func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value { return b.Op(graph.Exp, in[0]) }
-			in[i] = c.add(n, irop.Func{Name: "probabilities", Body: exp}, false, G.Nodes{x})
+		if op := c.src.repairs[use{n, i}]; op != "" {
+			repair := func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value { return b.Op(op, in[0]) }
+			in[i] = c.add(n, irop.Func{Name: string(op), Body: repair}, false, G.Nodes{x})
 		}
 	}
 	return in
@@ -214,7 +217,7 @@ func (c copier) copy(n *G.Node) *G.Node {
 	}
 	op := n.Op()
 	if kindOf(n) == "sliceOp" && dropsLastStep(n) {
-		c.check(n, errors.New("Gorgonia's machines leave out the last element of a slice of the first axis whose step does not divide its span; "+
+		c.check(n, errors.New("the step does not divide the span, so on the first axis Gorgonia's machines leave out the last element; "+
 			"take the elements with ByIndices"))
 	}
 	if _, modal := op.(G.TrainModeOp); modal || kindOf(n) != "" {

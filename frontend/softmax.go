@@ -6,15 +6,16 @@ import (
 	"strings"
 
 	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
 )
 
 // Gorgonia's Log, which the gradient of Pow calls too, turns a SoftMax into a
 // log-softmax in place, for all of its users. And it makes one node of a SoftMax
 // and a LogSoftMax. This file finds the uses that want the probabilities.
 
-// probabilityUses returns the uses of log-softmax nodes that are known to have been given a SoftMax.
-func (h *history) probabilityUses(runs func(*G.Node) bool) (map[use]bool, error) {
-	known := map[use]bool{}
+// repairSoftmaxes gives probabilities to the uses of log-softmax nodes that are known to have been given a SoftMax.
+func (h *history) repairSoftmaxes(repairs map[use]graph.Op, runs func(*G.Node) bool) error {
 	for _, n := range h.nodes {
 		if kindOf(n) != "softmaxOp" || !runs(n) {
 			continue
@@ -25,13 +26,14 @@ func (h *history) probabilityUses(runs func(*G.Node) bool) (map[use]bool, error)
 			others = nil
 			for _, u := range h.uses[n] {
 				if u.user.ID() <= lastPlain || h.isComplement(u.user) {
-					known[u] = true
+					repairs[u] = graph.Exp
 				} else {
 					others = append(others, u)
 				}
 			}
 		}
-		fault, changed := "", len(others) < len(h.uses[n])
+		var fault string
+		changed := len(others) < len(h.uses[n])
 		switch {
 		case isLog && slices.ContainsFunc(others, h.isDifferentiatedBase):
 			fault = "Grad turns a SoftMax under Pow into a log-softmax, so either may have been meant; " +
@@ -45,9 +47,9 @@ func (h *history) probabilityUses(runs func(*G.Node) bool) (map[use]bool, error)
 		default:
 			continue
 		}
-		return nil, fmt.Errorf("node %q, of %q, used by %q: %s", Name(n), Name(operands(n)[0]), names(h.users(n)), fault)
+		return fmt.Errorf("node %q, of %q, used by %q: %s", Name(n), Name(operands(n)[0]), names(h.users(n)), fault)
 	}
-	return known, nil
+	return nil
 }
 
 // lastPlain returns the ID of the last node that was made while the log-softmax n is known to have been a SoftMax, or -1.
@@ -86,7 +88,7 @@ func (h *history) isComplement(n *G.Node) bool {
 	return len(next) == 1 && (isUnary(n, "neg") && isUnary(next[0].user, "log1p") || isFromOne(n) && isUnary(next[0].user, "ln"))
 }
 
-func isFromOne(n *G.Node) bool { return isBinary(n, "-") && *nodeName.of(operands(n)[0]) == "1" }
+func isFromOne(n *G.Node) bool { return isBinary(n, "-") && isOne(operands(n)[0]) }
 
 // isDifferentiatedBase reports whether Grad has taken the logarithm of the use's operand, or of a product with it.
 func (h *history) isDifferentiatedBase(u use) bool {

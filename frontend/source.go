@@ -41,8 +41,8 @@ type Source struct {
 	settings
 
 	placeholders placeholders
-	// probabilities has the uses that want the SoftMax which Gorgonia has turned into its logarithm.
-	probabilities map[use]bool
+	// repairs has, for a use that Gorgonia has given another value than was meant, the op that restores it.
+	repairs map[use]graph.Op
 }
 
 // Program is a Source in one State.
@@ -89,16 +89,18 @@ func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
 	if err := h.checkMerges(s.Has, opts.Eval); err != nil {
 		return nil, err
 	}
-	if s.probabilities, err = h.probabilityUses(s.Has); err != nil {
+	s.repairs = map[use]graph.Op{}
+	if err := h.repairSoftmaxes(s.repairs, s.Has); err != nil {
 		return nil, err
 	}
+	h.repairNorms(s.repairs)
 	s.placeholders = findPlaceholders(s.nodes, func(*G.Node) bool { return false })
 	s.findOutputs(all, roots)
 	s.watch(all, opts.Eval)
 	if s.gradients, err = s.gradientRequest(); err != nil {
 		return nil, err
 	}
-	if err := s.checkRepeats(all); err != nil {
+	if err := s.checkRepeats(all, h); err != nil {
 		return nil, err
 	}
 	s.shared = sharedBy(whole)

@@ -1,9 +1,11 @@
 package tests
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -91,7 +93,7 @@ func TestMergedSlicesAreRefused(t *testing.T) {
 		for _, train := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, ", with Grad: ", train), func(t *testing.T) {
 				n, _, _ := s.graph(t, stockColumns, train)
-				wantRefusal(t, n.ExprGraph, "modulo 256", "nn.Split")
+				wantRefusal(t, n.ExprGraph, `"packed"`, "modulo 256", "nn.Split")
 			})
 		}
 	}
@@ -188,7 +190,7 @@ func TestGradientOfAConcatOfEqualParts(t *testing.T) {
 }
 
 // collidingNames returns two names that give vectors of 2 the same hash.
-func collidingNames() (string, string) {
+var collidingNames = sync.OnceValues(func() (string, string) {
 	seen := map[uint32]string{}
 	for i := 0; ; i++ {
 		name := fmt.Sprintf("%x", i*0x9e3779b97f4a7c1)
@@ -198,6 +200,17 @@ func collidingNames() (string, string) {
 		}
 		seen[hash] = name
 	}
+})
+
+func TestNodesThatShareAHashStayApart(t *testing.T) {
+	eachRoute(t, func(t *testing.T, run route) {
+		n := newNet(tensor.Float64)
+		first, second := collidingNames()
+		a, b := n.unbound(first, 2), n.unbound(second, 2)
+		check(t, errors.Join(G.Let(a, n.value(list{2}, 2)), G.Let(b, n.value(list{3}, 2))))
+		y := must(G.Sub(must(G.Square(a)), must(G.Cube(b))))
+		wantClose(t, "the result", floats(t, run(t, n.ExprGraph)(y).Value()), list{-23, -23}, 0)
+	})
 }
 
 func TestOtherMergesAreRefused(t *testing.T) {

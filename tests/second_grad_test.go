@@ -179,6 +179,17 @@ func TestGradOfOneInputTwice(t *testing.T) {
 			wantClose(t, "the derivative", floats(t, third), list{6, 6}, 1e-12)
 		})
 	})
+	t.Run("a shared trunk whose gradients are both read", func(t *testing.T) {
+		n := newNet(tensor.Float64)
+		w := named("w", n.random(1, 2))
+		trunk := must(G.Tanh(w))
+		var grads [2]G.Value
+		for i := range grads {
+			head := n.random(1, 2)
+			G.Read(gradsOf(t, must(G.Mul(trunk, head)), w, head)[0], &grads[i])
+		}
+		wantRefusal(t, n.ExprGraph, `"w"`, "call Grad once")
+	})
 	for name, second := range map[string]func(w, h, v *G.Node) (*G.Node, G.Nodes){
 		"both results are one node":   func(w, h, _ *G.Node) (*G.Node, G.Nodes) { return must(G.Cube(h)), G.Nodes{w} },
 		"the second is not used":      func(w, _, _ *G.Node) (*G.Node, G.Nodes) { return must(G.Cube(w)), G.Nodes{w} },

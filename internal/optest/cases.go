@@ -168,7 +168,14 @@ func reductionCases() (cases []Case) {
 	return append(cases,
 		Case{Name: "Norm", Build: func(k *Kit) (node, error) { return G.Norm(k.Var(3, 4), 1, 2) }},
 		Case{Name: "Norm of order 4", Build: func(k *Kit) (node, error) { return G.Norm(k.Var(3, 4), 0, 4) }},
-		Case{Name: "LogSumExp", Build: func(k *Kit) (node, error) { return G.LogSumExp(k.Positive(5), 0) }},
+		Case{
+			Name: "Norm of order 1", Stock: WrongValue, Build: func(k *Kit) (node, error) { return G.Norm(k.Var(3, 4), 0, 1) },
+			Reference: func(k *Kit) (node, error) { return G.Sum(must(G.Abs(k.Var(3, 4))), 0) },
+		},
+		Case{
+			Name: "LogSumExp", Stock: WrongValue, Build: func(k *Kit) (node, error) { return G.LogSumExp(k.Var(5), 0) },
+			Reference: func(k *Kit) (node, error) { return G.Log(sumOf(must(G.Exp(k.Var(5))))) },
+		},
 		Case{Name: "SizeOf", Flat: true, Build: func(k *Kit) (node, error) { return G.Mul(must(G.SizeOf(1, k.Data(2, 7))), k.Var(3)) }},
 		Case{Name: "KeepDims", Build: func(k *Kit) (node, error) {
 			return G.KeepDims(k.Var(3, 4), false, func(x node) (node, error) { return G.Sum(x, 1) })
