@@ -107,12 +107,16 @@ func TestAWhollyMaskedSequenceKeepsItsScores(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		for _, without := range [][]string{nil, {"attention"}} {
 			n := newNet(G.Float32)
-			lengths := inputOf(n.ExprGraph, []int{2}, 1)
-			y := must(nn.Attention(n.input(list{1}, 1, 1, 3, 1), n.input(list{2, 0, 9}, 1, 1, 3, 1), n.input(list{1, 0, 9}, 1, 1, 3, 1), nn.AttentionOptions{
-				MaskType: nn.Padding, QueryLengths: lengths, KeyLengths: lengths, Mask: n.input(list{-1e9, -1e9, 0}, 1, 3),
+			lengths, mask := inputOf(n.ExprGraph, []int{2, 1}, 2), n.unbound("mask", 1, 3)
+			y := must(nn.Attention(n.input(list{1}, 2, 1, 3, 1), n.input(list{2, 0, 9}, 2, 1, 3, 1), n.input(list{1, 0, 9}, 2, 1, 3, 1), nn.AttentionOptions{
+				MaskType: nn.Padding, QueryLengths: lengths, KeyLengths: lengths, Mask: mask,
 			}))
-			runOnce(t, n.ExprGraph, device, fusegraph.WithoutRule(without...))
-			wantClose(t, "y", floats(t, y.Value()), list{sigmoid2, sigmoid2, 0}, 1e-6)
+			m := machine(t, n.ExprGraph, device, fusegraph.WithoutRule(without...))
+			for _, fill := range []float64{-1, -1e9} {
+				check(t, G.Let(mask, n.value(list{fill, fill, 0}, 1, 3)))
+				check(t, m.RunAll())
+				wantClose(t, "y", floats(t, y.Value()), list{sigmoid2, sigmoid2, 0, 1, 0, 0}, 1e-6)
+			}
 		}
 	})
 }

@@ -31,7 +31,7 @@ func (o *Oracle) bound(v *graph.Value, depth int) float64 {
 		if c := o.numbers.ask(o, v, "bound", ceiling); c.known {
 			return c.value()
 		}
-	case graph.Neg, graph.Abs, graph.Convert:
+	case graph.Neg, graph.Abs, graph.Convert, graph.Gather:
 		return operand(0)
 	case graph.Add, graph.Sub, graph.Min, graph.Max:
 		return operand(0) + operand(1)

@@ -102,7 +102,7 @@ func declaredAttention(m *match.Match) *graph.Value {
 	switch x, uniform := given.Uniform(); {
 	case uniform && x == 0:
 	case extras.Queries != nil:
-		mask = givenMask(m.B, n)
+		mask = givenMask(m, n)
 	default:
 		if n.Window != nil {
 			masks = slices.Insert(masks, 0, addend{term: term{value: windowMask(m.B, given.Type, n.Window)}})
@@ -117,16 +117,19 @@ func declaredAttention(m *match.Match) *graph.Value {
 }
 
 // givenMask is the mask of an Attention node as one operand, with no window taken out of it.
-func givenMask(b *graph.Builder, n *graph.Node) operand {
-	x := n.Extras()
-	o := operand{terms: []maskTerm{{value: n.In[4]}}, fixed: x.Sinks != nil}
+func givenMask(m *match.Match, n *graph.Node) operand {
+	b, x, mask := m.B, n.Extras(), n.In[4]
+	// Moving a bias that a batch shares would copy it for each sequence, and a small one swallows no score.
+	const small = 1 << 8
+	shared := x.Queries != nil && view.Extent(mask)[0] < mask.Dim(0)
+	o := operand{terms: []maskTerm{{value: mask}}, fixed: x.Sinks != nil || shared && m.Inputs.Bound(mask) <= small}
 	if x.Queries != nil || n.Window != nil {
 		o.seen = func(t graph.Type) *graph.Value {
-			shared := graph.Type{DType: t.DType, Shape: t.Shape.With(1, 1)} // by the heads
+			oneHead := graph.Type{DType: t.DType, Shape: t.Shape.With(1, 1)}
 			if x.Queries == nil {
-				shared.Shape[0] = 1
+				oneHead.Shape[0] = 1
 			}
-			return b.Broadcast(b.Seen(shared, n.Attrs, x), t.Shape)
+			return b.Broadcast(b.Seen(oneHead, n.Attrs, x), t.Shape)
 		}
 	}
 	return o

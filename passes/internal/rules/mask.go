@@ -80,7 +80,7 @@ func partition(factors []factor, first func(factor) bool) (yes, no []factor) {
 // operand is what is left of the masks for the kernel to read.
 type operand struct {
 	terms []maskTerm
-	fixed bool // its rows must not move, because a sink would not move along
+	fixed bool // its rows need not move, or must not because a sink would not move along
 	// seen, if set, is 0 for the keys that must not count in a row's maximum.
 	seen  func(scores graph.Type) *graph.Value
 	hides float64 // unless it is 0: a key this far down gets no weight

@@ -19,7 +19,7 @@ var GivenMasks = []*match.Rule{simplify("level_masks", match.OneOf(graph.Attenti
 		return nil
 	}
 	in := slices.Clone(n.In)
-	in[4] = givenMask(m.B, n).build(m.B, in[4].Type)
+	in[4] = givenMask(m, n).build(m.B, in[4].Type)
 	return m.Settle(m.B.Node(graph.Attention, *n.Attrs, in...))
 })}
 
