@@ -40,20 +40,25 @@ func (p spelling) verifyRounded(t tester, precision fusegraph.Precision, device 
 	hostile := p
 	hostile.hostile = true
 	s, _, got := hostile.run(t, tensor.Float32, device, fusegraph.WithPrecision(precision))
+	each := len(s.read) + len(s.states) + 1 // the results of a run that has gradients
 	if p.accumulate && s.weights != nil && s.states == nil && (p.eval || !s.drops) {
 		// Each run after the first adds the same, whatever its error, and the sum must add none of its own.
-		each := len(got) / (statefulRuns - 1)
 		first, third, fourth := got[each-1], got[2*each-1], got[3*each-1]
 		expected := generate(len(first), func(i int) float64 { return third[i] + (third[i]-first[i])/2 })
 		wantClose(t, fmt.Sprint("the sum of four gradients in ", precision), fourth, expected, 1e-6)
 	}
 	type element struct {
 		result, index int
-		excess, moved float64 // the error beyond float32's, and the most that noise has moved it
+		excess, moved float64 // the error beyond what all are allowed, and the most that noise has moved it
 	}
 	var unexplained []element
 	for i := range want {
-		allowed := float32Tolerance * max(slices.Max(want[i]), -slices.Min(want[i]))
+		tolerance := float32Tolerance
+		if s.weights != nil && i%each == each-1 {
+			// Where a softmax's gradient is 0, a fused one leaves a rounding error, which the written-out maximum would cancel.
+			tolerance = roundoff[precision]
+		}
+		allowed := tolerance * max(slices.Max(want[i]), -slices.Min(want[i]))
 		for j := range want[i] {
 			unexplained = append(unexplained, element{i, j, math.Abs(got[i][j]-want[i][j]) - allowed, 0})
 		}

@@ -90,7 +90,7 @@ func TestDifferentialFloat32(t *testing.T) {
 		}
 		eachProgram(t, stockKinds, property)
 		eachProgram(t, hazardKinds, property)
-		for name, property := range map[string]func(*rapid.T, fusegraph.Option){"integers": checkIntegers} {
+		for name, property := range map[string]func(*rapid.T, fusegraph.Option){"integers": checkIntegers, "extremes": checkExtremes} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
 				rapid.Check(t, func(t *rapid.T) { property(t, device) })
@@ -129,6 +129,20 @@ func TestDifferentialFP8(t *testing.T) {
 				t.Fatalf("the error is %v beside poison, and %v without", poisoned, clean)
 			}
 		})
+	})
+}
+
+// Where Gorgonia builds something other than what was meant, a machine gives what a safe spelling does, or says why not.
+func TestDifferentialMisbuilt(t *testing.T) {
+	cpu := fusegraph.WithDevice("cpu")
+	eachProgram(t, programKinds{"misbuilt": (*speller).misbuilt}, func(t *rapid.T, p spelling) {
+		written := p
+		written.hostile = true
+		s, _ := written.build(t, tensor.Float64)
+		_, err := fusegraph.Explain(s.ExprGraph, cpu)
+		if err == nil || !slices.ContainsFunc(s.refusals, func(text string) bool { return strings.Contains(err.Error(), text) }) {
+			p.verify(t, tensor.Float64, cpu)
+		}
 	})
 }
 

@@ -33,7 +33,7 @@ func (s *speller) tangles() *G.Node {
 // positions has large ids and angles, weak mask fills and long sums.
 func (s *speller) positions() *G.Node {
 	return s.mix(func(x *G.Node) *G.Node {
-		switch s.pick("hazard", "angles", "ids", "angles", "ids", "a long sum") {
+		switch s.pick("hazard", "angles", "ids", "angles", "ids", "a weak fill", "a long sum") {
 		case "angles":
 			return s.turned(x)
 		case "ids":
@@ -81,11 +81,18 @@ func (s *speller) misbuilt() *G.Node {
 		flat := reshaped(x, x.Shape()[0]*x.Shape()[1], width)
 		switch s.pick("fault", "a second Grad", "a gradient penalty", "merged slices") {
 		case "a second Grad":
-			if flat = must(G.Tanh(s.project(flat, width))); s.hostile {
-				_, err := G.Grad(must(G.Sum(flat)), s.weights...)
+			first, z := s.random(1, flat.Shape()...), s.project(flat, width)
+			h := first
+			if s.pick("the first Grad is of", "another input", "a weight") == "a weight" {
+				s.weights, s.refusals = append(s.weights, first), append(s.refusals, "differentiated twice")
+			} else {
+				h = must(G.Add(first, z))
+			}
+			if h = must(G.Tanh(h)); s.hostile {
+				_, err := G.Grad(must(G.Sum(h)), first)
 				accepted(err)
 			}
-			flat = must(G.Cube(flat))
+			flat = must(G.Add(must(G.Cube(h)), z)) // Gorgonia skips the first path, and needs one
 		case "a gradient penalty":
 			in, w := s.random(1, flat.Shape()...), s.weight(0.5, width, width)
 			y := must(G.Tanh(must(G.Mul(in, w))))
@@ -100,7 +107,7 @@ func (s *speller) misbuilt() *G.Node {
 			half := s.size(256, 512)
 			wide := s.project(flat, 2*half)
 			var parts G.Nodes
-			if s.refusal = "nn.Split"; s.hostile {
+			if s.refusals = append(s.refusals, "nn.Split"); s.hostile {
 				parts = G.Nodes{lastAxis(wide, 0, half), lastAxis(wide, half, 2*half)}
 			} else {
 				var err error

@@ -13,20 +13,20 @@ import (
 // programs do. Wherever there is more than one way, it asks choose.
 type speller struct {
 	*net
-	choose  func(topic string, options []string) string
-	weights G.Nodes         // the inputs that get gradients
-	read    G.Nodes         // intermediates that the program also reads
-	counts  map[string]int  // the fusions that must fire
-	exact   G.Nodes         // ids, angles and state, which no precision may round; nor what is computed from these alone
-	states  G.Nodes         // the targets of Set
-	feeds   []func(run int) // bind the inputs that change from run to run
-	hostile bool            // inputs may be views and padding is poisoned; a reference takes plain tensors and clean padding
-	mixed   bool            // patterns stand among ops that fuse in ways of their own, so that only values are certain
-	stock   bool            // there is no dropout, whose mask and gradient are not Gorgonia's
-	drops   bool            // there is a dropout
-	flawed  bool            // near misses may creep in, so that only values are certain
-	refusal string          // if set, the machine may give an error that mentions this
-	reports []string        // what the report must mention
+	choose   func(topic string, options []string) string
+	weights  G.Nodes         // the inputs that get gradients
+	read     G.Nodes         // intermediates that the program also reads
+	counts   map[string]int  // the fusions that must fire
+	exact    G.Nodes         // ids, angles and state, which no precision may round; nor what is computed from these alone
+	states   G.Nodes         // the targets of Set
+	feeds    []func(run int) // bind the inputs that change from run to run
+	hostile  bool            // inputs may be views and padding is poisoned; a reference takes plain tensors and clean padding
+	mixed    bool            // patterns stand among ops that fuse in ways of their own, so that only values are certain
+	stock    bool            // there is no dropout, whose mask and gradient are not Gorgonia's
+	drops    bool            // there is a dropout
+	flawed   bool            // near misses may creep in, so that only values are certain
+	refusals []string        // the machine may give an error that mentions one of these
+	reports  []string        // what the report must mention
 }
 
 // pick returns one of the options, of which the first is the most usual.
