@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
 // feedback is an input, and a result of its type that the program may hand to it between runs.
@@ -45,9 +46,9 @@ func isCache(v *graph.Value) bool {
 }
 
 // noteFeedback looks for inputs that now hold what the last run gave.
-func (m *Machine) noteFeedback() {
+func (m *machine) noteFeedback() {
 	for _, pair := range m.current.mayFeedBack {
-		given, result := pair.input.Value(), pair.output.Value()
+		given, result := resident.OnHost(pair.input.Value()), resident.OnHost(pair.output.Value())
 		if given == nil || result == nil || slices.Contains(m.fedBack, pair) {
 			continue
 		}

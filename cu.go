@@ -13,6 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
 // WithDevicePtrs exchanges these nodes' values with other GPU code, with no copy:
@@ -34,7 +35,7 @@ func WithDevicePtrs(nodes ...*G.Node) Option {
 
 // onGPU runs f for a node that was given to WithDevicePtrs.
 func (m *Machine) onGPU(action string, n *G.Node, f func(gpu.Device) error) error {
-	return m.locked(func() (err error) {
+	return m.locked(resident.Using, func() (err error) {
 		if n == nil {
 			return fmt.Errorf("%s: the node is nil", action)
 		}
@@ -78,11 +79,7 @@ func (m *Machine) DevicePtr(n *G.Node) (p cu.DevicePtr, err error) {
 		if i < 0 || m.current.results[i] == nil {
 			return errors.New("it is an input, and only computed values have memory of the machine's")
 		}
-		result := m.current.results[i]
-		if filled, err := result.Filled(); err != nil || !filled {
-			return errors.Join(errors.New("it has no value yet: call RunAll first"), err)
-		}
-		value, err := result.Current()
+		value, err := m.current.results[i].Current()
 		if err == nil {
 			p = cu.DevicePtr(value.Memory.(gpu.Memory).Address())
 		}

@@ -3,6 +3,8 @@ package fusegraph
 import (
 	"errors"
 	"fmt"
+	"log/slog"
+	"runtime"
 	"slices"
 	"sync"
 
@@ -16,17 +18,27 @@ import (
 
 // Machine runs a Gorgonia graph on fused kernels. It is a gorgonia.VM. Its
 // methods may be called from any goroutine, and run one at a time.
-type Machine struct {
+type Machine struct{ *machine }
+
+// machine is the part of a Machine that is closed if that is collected.
+type machine struct {
 	mu       sync.Mutex
 	config   *config
 	source   *frontend.Source // nil once closed
 	programs engine.Cache[planKey, *program]
 	current  *program             // the one that ran last, or would run first
 	compared map[*G.Node]contents // the inputs that the ranks of its mesh have found equal
+	fedBack  []feedback           // those that the program was seen to make
+	renewed  G.Nodes              // outputs that it has taken over from other machines
+	fused    map[*G.Node]bool     // those that it could not
 
-	fedBack []feedback // those that the program was seen to make
-	inputs  map[*G.Node]*residentInput
-	results map[resultKey]*resident.Result
+	adviser adviser
+
+	client   *resident.Client
+	resident map[*G.Node]bool
+	inputs   map[*G.Node]*resident.Input // the resident ones
+	results  map[resultKey]*kept
+	held     []*resident.Result // in an order that all ranks share
 	// fetched holds the guarded inputs of the run under way. Reading a view or a device pointer costs a copy.
 	fetched map[*G.Node]graph.Tensor
 }
@@ -53,11 +65,19 @@ func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
 	if err := m.join(); err != nil {
 		return nil, errors.Join(failure(err), m.Close())
 	}
+	m.client.Lock(resident.Using)
+	m.client.Watch()
 	// A plan that waits for an input's value may be far from the one that will run.
-	if !slices.ContainsFunc(m.current.Guards, m.current.unbound) {
+	waits := slices.ContainsFunc(m.current.Guards, m.current.unbound)
+	m.client.Unlock()
+	if !waits {
 		if err := m.current.Load(); err != nil {
 			return nil, errors.Join(failure(err), m.Close())
 		}
+	}
+	// Closing a mesh takes all its ranks, and other code may still be using a device pointer.
+	if m.config.World == nil && m.config.foreign == nil {
+		runtime.AddCleanup(m, func(m *machine) { go m.abandon() }, m.machine)
 	}
 	return m, nil
 }
@@ -71,23 +91,19 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{config: c, inputs: map[*G.Node]*residentInput{}, results: map[resultKey]*resident.Result{}, fetched: map[*G.Node]graph.Tensor{}}
+	m := &machine{
+		config: c, client: resident.NewClient(g), resident: map[*G.Node]bool{}, inputs: map[*G.Node]*resident.Input{},
+		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, fused: map[*G.Node]bool{},
+	}
+	m.client.Lock(resident.Using)
+	defer m.client.Unlock()
 	if m.source, err = frontend.Open(g, c.source); err != nil {
 		return nil, err
 	}
 	if c.World != nil {
 		c.World.Hold()
 	}
-	err = errors.Join(m.checkShardings(), c.settleFP8(m.source))
-	for _, n := range c.resident {
-		if !m.source.Has(n) {
-			err = fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
-		} else if n.Op() == nil && (!n.IsScalar() || n.Deriv() == nil) {
-			// Gorgonia gives no way to withhold a scalar's gradient from its solvers, so that stays on the host.
-			m.inputs[n] = &residentInput{}
-		}
-	}
-	if err == nil {
+	if err = errors.Join(m.checkShardings(), c.settleFP8(m.source), m.enrol()); err == nil {
 		key := planKey{state: m.source.State()}
 		m.current, err = m.programs.Get(key, nil, func() (*program, error) { return m.compile(key, nil) })
 	}
@@ -95,9 +111,14 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 		err = c.checkPrecision(m.current.Program.Graph)
 	}
 	if err != nil {
-		return nil, errors.Join(err, m.close())
+		return nil, errors.Join(err, m.free())
 	}
-	return m, nil
+	for _, out := range m.current.Outputs {
+		if out.Kind == frontend.UpdateOutput {
+			m.client.Inputs[slices.IndexFunc(m.client.Inputs, func(in resident.Input) bool { return in.Node == out.Node })].Written = true
+		}
+	}
+	return &Machine{m}, nil
 }
 
 func (c *config) checkPrecision(g *graph.Graph) error {
@@ -108,35 +129,41 @@ func (c *config) checkPrecision(g *graph.Graph) error {
 	return nil
 }
 
-// locked runs f as the machine's only caller.
-func (m *Machine) locked(f func() error) error {
-	if m == nil {
+// locked runs f as the machine's only caller, with a claim on its graph and its inputs.
+func (m *Machine) locked(access resident.Access, f func() error) error {
+	if m == nil || m.machine == nil {
 		return failure(errClosed)
 	}
+	defer runtime.KeepAlive(m)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.source == nil {
 		return failure(errClosed)
 	}
+	m.client.Lock(access)
+	defer m.client.Unlock()
 	m.config.limitWaits()
 	return failure(f())
 }
 
 // RunAll runs the graph once. It needs no Reset between runs. If it fails, no
-// value or gradient on the host has changed.
+// value or gradient has changed.
 func (m *Machine) RunAll() error {
-	return m.locked(func() error {
+	return m.locked(resident.Using, func() error {
 		return m.run(func(p *program) error { return p.Run(p.bind, m.config.random) })
 	})
 }
 
 // run hands the right plan to execute, and delivers its results.
-func (m *Machine) run(execute func(*program) error) error {
+func (m *machine) run(execute func(*program) error) error {
 	defer clear(m.fetched)
+	m.adviser.start()
 	p, err := m.choose()
 	if err != nil {
 		return err
 	}
+	m.current = p
+	p = m.renew(p)
 	m.current = p
 	if err := m.compareInputs(p); err != nil {
 		return err
@@ -144,6 +171,8 @@ func (m *Machine) run(execute func(*program) error) error {
 	if err := p.run(execute); err != nil {
 		return err
 	}
+	m.source.Ran(p.Program)
+	m.adviser.finish(p, m.config.deviceName != "cpu")
 	m.config.random.Run++
 	return nil
 }
@@ -152,19 +181,25 @@ func (m *Machine) run(execute func(*program) error) error {
 func (m *Machine) Reset() {}
 
 // Let binds an input to a tensor or a number. It has the signature of the TapeMachine's Let.
+// The next run sees a resident tensor as it is now, even if it was bound already.
 func (m *Machine) Let(n *G.Node, value any) error {
-	return m.locked(func() error {
+	err := m.locked(resident.Using, func() error {
 		if n == nil || value == nil || !m.source.Has(n) {
 			return errors.New("cannot Let: want a node of the machine's graph, and a value")
 		}
 		return G.Let(n, value)
 	})
+	if err != nil || !resident.Any() {
+		return err
+	}
+	// The first claim was on the old tensor.
+	return m.locked(resident.Using, func() error { return resident.Refresh(n.Value()) })
 }
 
 // Report describes the plan that ran last. Before the first run, it marks as
 // pending what depends on an input that has no value yet.
 func (m *Machine) Report() *Report {
-	if m == nil || m.config == nil {
+	if m == nil || m.machine == nil {
 		return &Report{}
 	}
 	m.mu.Lock()
@@ -172,35 +207,45 @@ func (m *Machine) Report() *Report {
 	return m.report()
 }
 
-// Close brings home the weights that a [Solver] has changed on the device, and
-// frees the machine's memory. Closing twice is harmless.
+// Close brings resident values home, as Download does, and frees the machine's memory.
+// Closing twice is harmless. A machine that is dropped is closed when it is collected.
 func (m *Machine) Close() error {
-	if m == nil {
+	err := m.locked(resident.Bringing, func() error {
+		errs := []error{m.client.Close()}
+		for i, out := range m.current.Outputs {
+			if k := m.current.results[i]; k != nil {
+				errs = append(errs, k.download(out, false))
+			}
+		}
+		return errors.Join(append(errs, m.free())...)
+	})
+	if errors.Is(err, errClosed) {
 		return nil
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return failure(m.close())
+	return err
 }
 
-func (m *Machine) close() error {
+func (m *machine) abandon() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	if m.source == nil {
-		return nil
+		return
 	}
-	m.config.limitWaits()
+	if err := m.client.Abandon(m.free); err != nil {
+		slog.Error("fusegraph: closing a machine that was dropped", "error", err)
+	}
+}
+
+// free releases all but the inputs.
+func (m *machine) free() error {
 	errs := []error{m.programs.Close()}
-	for _, n := range m.config.resident { // in an order that all ranks share
-		if in := m.inputs[n]; in != nil {
-			errs = append(errs, in.release())
-		}
-	}
-	for _, r := range m.results {
+	for _, r := range m.held {
 		errs = append(errs, r.Release())
 	}
 	if m.config.World != nil {
 		errs = append(errs, m.config.World.Release())
 	}
 	m.source.Close()
-	m.source, m.inputs, m.results = nil, nil, nil
+	m.source, m.inputs, m.results, m.held = nil, nil, nil, nil
 	return errors.Join(errs...)
 }

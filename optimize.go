@@ -2,6 +2,7 @@ package fusegraph
 
 import (
 	"errors"
+	"runtime"
 	"sync"
 
 	G "gorgonia.org/gorgonia"
@@ -13,6 +14,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 	"github.com/fusegraph/fusegraph/internal/irop"
 	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/resident"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -26,6 +28,7 @@ type Optimized struct {
 
 	nodes   map[*G.Node]*G.Node
 	kernels *kernels
+	client  *resident.Client // so that its nodes follow weights that are trained on a device
 }
 
 // Optimize returns a new graph in which each fusion is one differentiable node,
@@ -39,10 +42,17 @@ func Optimize(g *G.ExprGraph, opts ...Option) (*Optimized, error) {
 	if err != nil {
 		return nil, failure(err)
 	}
+	m.client.Lock(resident.Using)
 	o, err := optimize(m)
+	m.client.Unlock()
 	if err = errors.Join(failure(err), m.Close()); err != nil {
 		return nil, err
 	}
+	o.client = resident.NewClient(o.Graph)
+	o.client.Lock(resident.Using)
+	defer o.client.Unlock()
+	o.client.Watch()
+	runtime.AddCleanup(o, (*resident.Client).Unwatch, o.client)
 	return o, nil
 }
 
@@ -108,6 +118,7 @@ func (o *Optimized) Close() error {
 	if o == nil || o.kernels == nil {
 		return nil
 	}
+	o.client.Unwatch()
 	return failure(o.kernels.close())
 }
 

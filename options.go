@@ -148,8 +148,9 @@ func WithOutputs(nodes ...*G.Node) Option {
 }
 
 // WithResident keeps these nodes' values on the device. An input is uploaded on
-// the first run, after Let of a different tensor, and on [Machine.Upload]. Any
-// other node, and the gradient of a resident input, reaches the host only on
+// the first run, after Let of a different tensor, and on [Machine.Upload]. While
+// a node's value is only on the device, Value gives a tensor.Tensor that fetches it
+// when it is used. The gradient of a resident input reaches the host on
 // [Machine.Download]. A learnable scalar stays on the host all the same.
 func WithResident(nodes ...*G.Node) Option {
 	return nodeSetting("WithResident", machineCalls, nodes, func(c *config) {

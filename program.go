@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strconv"
 
 	G "gorgonia.org/gorgonia"
 
@@ -21,8 +22,8 @@ import (
 type planKey struct {
 	state frontend.State
 	// adding lists the resident gradients that hold a sum which the run must add to.
-	adding  string
-	fedBack int // how many of the machine's it knows
+	adding           string
+	fedBack, renewed int // how many of the machine's it knows
 }
 
 // program is one plan of a machine's graph, wired to the graph's nodes.
@@ -30,14 +31,16 @@ type program struct {
 	*frontend.Program
 	*engine.Compiled
 	key     planKey
+	trains  bool
 	foreign map[*G.Node]*foreign
 	fetched map[*G.Node]graph.Tensor // the machine's
 
 	// These parallel Inputs and Outputs, and are nil for what passes through the host.
-	held    []*residentInput
-	results []*resident.Result
+	held    []*resident.Input
+	results []*kept
 
-	updates     map[int]int // from an output to the resident input that it replaces in place
+	updates     map[int]int             // from an output to the resident input that it replaces in place
+	updated     map[int][]resident.Copy // by that input: where the run under way does so
 	mayFeedBack []feedback
 	verdicts    []verdict // one for each guard
 	buffers     [][]byte  // the host outputs of the run under way
@@ -51,18 +54,20 @@ type verdict struct {
 }
 
 // choose returns the plan for the graph's present state and inputs.
-func (m *Machine) choose() (*program, error) {
+func (m *machine) choose() (*program, error) {
 	m.noteFeedback()
-	key := planKey{state: m.source.State(), fedBack: len(m.fedBack)}
-	var adding []*resident.Result
-	for i, r := range m.current.results {
-		if r == nil || !m.current.Outputs[i].Accumulates {
+	key := planKey{state: m.source.State(), fedBack: len(m.fedBack), renewed: len(m.renewed)}
+	var adding []*kept
+	for i, k := range m.current.results {
+		if k == nil || k.shared == nil {
 			continue
 		}
-		if filled, err := r.Filled(); err != nil {
-			return nil, err
-		} else if filled {
-			adding, key.adding = append(adding, r), fmt.Sprint(key.adding, " ", i)
+		out := m.current.Outputs[i]
+		if k.Result = k.shared; out.Aside() {
+			k.Result = k.aside
+		}
+		if sum := out.Sum(); sum != nil && k.Resume(sum) {
+			adding, key.adding = append(adding, k), key.adding+" "+strconv.Itoa(i)
 		}
 	}
 	// An unusable input fails here, before it can cause a pointless compilation.
@@ -90,6 +95,8 @@ func (p *program) misfit(key planKey) string {
 	switch {
 	case key.state != p.key.state:
 		return "an op's training mode or a slice's bounds changed"
+	case key.renewed != p.key.renewed:
+		return "another machine has given a node a value, which must stay current"
 	case key.fedBack != p.key.fedBack:
 		return "a result was fed back to an input, so both keep float32"
 	case key.adding != p.key.adding || failed < 0:
@@ -98,20 +105,23 @@ func (p *program) misfit(key planKey) string {
 	return fmt.Sprintf("input %q has a value that no plan was made for", p.Inputs[p.Guards[failed].Input].Name)
 }
 
-func (m *Machine) compile(key planKey, adding []*resident.Result) (*program, error) {
+func (m *machine) compile(key planKey, adding []*kept) (*program, error) {
 	imported, err := m.source.Import()
 	if err != nil {
 		return nil, err
 	}
-	p := &program{Program: imported, key: key, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
-	sig := engine.Signature{Version: func(i int) uint64 { return p.held[i].tensor.Version() }}
+	p := &program{Program: imported, key: key, trains: !m.config.source.Eval, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
+	sig := engine.Signature{Version: func(i int) uint64 { return p.held[i].Tensor.Version() }}
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
 		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil, Steady: held != nil})
 	}
 	for i, out := range p.Outputs {
-		r := m.result(out)
+		r := m.keep(out)
 		p.results, sig.Outputs = append(p.results, r), append(sig.Outputs, plan.Param{Resident: r != nil})
+		if slices.Contains(m.renewed, out.Node) {
+			sig.Outputs[i].DType = out.Type.DType
+		}
 		if slices.Contains(adding, r) {
 			sig.Add = append(sig.Add, i)
 		}
@@ -156,8 +166,8 @@ func (p *program) unbound(g passes.Guard) bool { return p.Inputs[g.Input].Value(
 func (p *program) accepts() bool {
 	for i, g := range p.Guards {
 		now, last := verdict{}, &p.verdicts[i]
-		if held := p.held[g.Input]; held != nil && held.follow(p.Inputs[g.Input]) == nil {
-			now.tensor, now.version = held.tensor, held.tensor.Version()
+		if held := p.held[g.Input]; held != nil && held.Follow(p.Inputs[g.Input]) == nil {
+			now.tensor, now.version = held.Tensor, held.Tensor.Version()
 		}
 		if now.tensor == nil || now.tensor != last.tensor || now.version != last.version {
 			data, err := p.data(g.Input)
@@ -184,18 +194,37 @@ func (p *program) run(execute func(*program) error) error {
 		return err
 	}
 	var err error
-	for i, out := range p.Outputs {
-		switch r := p.results[i]; {
-		case out.Kind == frontend.UpdateOutput:
-			err = errors.Join(err, p.finishUpdate(i))
-		case r == nil:
-			err = errors.Join(err, out.Deliver(p.buffers[i]))
-		case out.Kind == frontend.GradientOutput:
-			err = errors.Join(err, out.Withhold())
-			fallthrough
-		default:
-			r.Commit(p.Fallible)
+	for i := range p.Outputs {
+		err = errors.Join(err, p.deliver(i))
+	}
+	return err
+}
+
+// deliver makes an output of a successful run the truth for every machine.
+func (p *program) deliver(output int) error {
+	out, k := p.Outputs[output], p.results[output]
+	if out.Kind == frontend.UpdateOutput {
+		if input, inPlace := p.updates[output]; inPlace {
+			if p.foreign[out.Node] == nil {
+				p.held[input].Tensor.Updated(p.updated[input][:1])
+			}
+			return nil
 		}
+	}
+	if k != nil {
+		k.Commit(p.Fallible)
+		if out.ShowHandle(k.Handle); k.Result == k.shared {
+			return out.Withhold(k.Result)
+		}
+		return nil
+	}
+	err := out.Deliver(p.buffers[output])
+	if !resident.Any() {
+		return err
+	}
+	refresh := func(v G.Value) { err = errors.Join(err, resident.Refresh(v)) }
+	if out.Overwritten(refresh); out.Kind == frontend.GradientOutput && p.trains {
+		refresh(out.Node.Value()) // one of Gorgonia's solvers may be about to change it, and would not say so
 	}
 	return err
 }
@@ -216,11 +245,26 @@ func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err e
 	case p.foreign[p.Inputs[i].Node] != nil:
 		arg.Memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
 	case b.Resident:
-		arg.Memory, err = p.held[i].on(p.Inputs[i], p.Device(role), b.DType)
+		arg.Memory, err = p.residentInput(i, p.Device(role), b)
 	default:
 		var data graph.Tensor
 		data, err = p.data(i)
 		arg.Host = data.Bytes
 	}
 	return arg, err
+}
+
+func (p *program) residentInput(i int, device backend.Device, b *plan.Buffer) (memory backend.Memory, err error) {
+	if err := p.held[i].Follow(p.Inputs[i]); err != nil {
+		return nil, err
+	}
+	if b.Home == plan.InOut {
+		memory, err = p.forUpdate(i, device, b.DType)
+	} else {
+		memory, err = p.held[i].Tensor.On(device, b.DType)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("input %q: %w", p.Inputs[i].Name, err)
+	}
+	return memory, nil
 }

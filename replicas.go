@@ -25,7 +25,7 @@ type contents struct {
 }
 
 // compareInputs catches ranks that have different values for the same part of an input.
-func (m *Machine) compareInputs(p *program) error {
+func (m *machine) compareInputs(p *program) error {
 	c := m.config
 	if c.World == nil {
 		return nil
@@ -44,13 +44,13 @@ func (m *Machine) compareInputs(p *program) error {
 		if evolves(in) && dense != nil && !settled {
 			evolving = append(evolving, dense)
 		}
-		if held := p.held[i]; held != nil && held.follow(in) == nil {
-			seen[in.Node] = contents{held.tensor, held.tensor.Version()}
+		if held := p.held[i]; held != nil && held.Follow(in) == nil {
+			seen[in.Node] = contents{held.Tensor, held.Tensor.Version()}
 			settled = settled || seen[in.Node] == m.compared[in.Node]
 		}
 		if !settled && (m.compared == nil || !evolves(in)) {
 			var err error
-			if input.Data, err = in.Data(); err != nil {
+			if input.Data, err = p.data(i); err != nil {
 				return err
 			}
 		}

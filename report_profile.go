@@ -3,6 +3,7 @@ package fusegraph
 import (
 	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/internal/resident"
 	"github.com/fusegraph/fusegraph/internal/roofline"
 )
 
@@ -13,7 +14,7 @@ import (
 // the time of an ordinary run. Each also gets its share of the card's ceiling,
 // which the first profile in a process measures.
 func (m *Machine) Profile() (r *Report, err error) {
-	err = m.locked(func() error {
+	err = m.locked(resident.Using, func() error {
 		profile := new(report.Profile)
 		if err := m.run(func(p *program) (err error) {
 			if card, ok := m.config.Device.(gpu.Device); ok {

@@ -7,46 +7,27 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
-// residentInput follows the tensor that a resident input is bound to.
-type residentInput struct{ tensor *resident.Tensor }
-
-func (r *residentInput) follow(in *frontend.Input) error {
-	if r.tensor != nil && r.tensor.Value() == in.Value() {
-		return nil
+// enrol tells the owner of resident values which inputs the machine uses, and how.
+func (m *machine) enrol() error {
+	for _, n := range m.config.resident {
+		if !m.source.Has(n) {
+			return fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
+		}
+		m.resident[n] = true
 	}
-	if _, err := in.Data(); err != nil {
-		return err
+	for i := range m.client.Inputs {
+		// Gorgonia gives no way to withhold a scalar's gradient from its solvers, so that stays on the host.
+		if in := &m.client.Inputs[i]; m.resident[in.Node] && (!in.Node.IsScalar() || in.Node.Deriv() == nil) {
+			in.Resident, m.inputs[in.Node] = true, in
+		}
 	}
-	err := r.release()
-	r.tensor = resident.Hold(in.Value(), in.Type)
-	return err
-}
-
-func (r *residentInput) on(in *frontend.Input, device backend.Device, d graph.DType) (backend.Memory, error) {
-	if err := r.follow(in); err != nil {
-		return nil, err
-	}
-	memory, err := r.tensor.On(device, d)
-	if err != nil {
-		return nil, fmt.Errorf("input %q: %w", in.Name, err)
-	}
-	return memory, nil
-}
-
-func (r *residentInput) release() error {
-	if r.tensor == nil {
-		return nil
-	}
-	defer func() { r.tensor = nil }()
-	return r.tensor.Release()
+	return nil
 }
 
 // resultKey tells resident outputs apart. Slice bounds can change a node's length between plans.
@@ -56,37 +37,45 @@ type resultKey struct {
 	len  int
 }
 
-// result returns where an output stays on the device, or nil if it goes to the host.
-func (m *Machine) result(out *frontend.Output) *resident.Result {
+// kept is where an output stays on the device.
+type kept struct {
+	*resident.Result // the one that the last run wrote, or the next will
+	// A gradient goes to the node's shared Result, or aside while that holds another machine's sum.
+	shared, aside *resident.Result
+}
+
+// keep returns where an output stays on the device, or nil if it goes to the host.
+func (m *machine) keep(out *frontend.Output) *kept {
 	gradient := out.Kind == frontend.GradientOutput
-	if !slices.Contains(m.config.resident, out.Node) || gradient && m.inputs[out.Node] == nil || !gradient && out.Node.Op() == nil {
+	if !m.resident[out.Node] || gradient && m.inputs[out.Node] == nil || !gradient && out.Node.Op() == nil {
 		return nil
 	}
 	key := resultKey{out.Node, out.Kind, out.Type.Len()}
-	switch {
-	case m.results[key] != nil:
-	case gradient:
-		m.results[key] = resident.HoldGradient(out.Node, out.Type)
-	default:
-		m.results[key] = resident.NewResult(out.Type)
+	if m.results[key] == nil {
+		k := &kept{Result: resident.NewResult(out.Type)}
+		if m.held = append(m.held, k.Result); gradient {
+			k.shared, k.aside = resident.HoldGradient(out.Node, out.Type), k.Result
+			m.held = append(m.held, k.shared)
+		}
+		m.results[key] = k
 	}
 	return m.results[key]
 }
 
 // eachResident calls f for the given nodes, or for all resident ones if there are none.
 func (m *Machine) eachResident(action string, nodes []*G.Node, f func(n *G.Node, named bool) error) error {
-	return m.locked(func() error {
+	return m.locked(resident.Bringing, func() error {
 		for _, n := range nodes {
 			if n == nil {
 				return fmt.Errorf("%s: a node is nil", action)
 			}
-			if !slices.Contains(m.config.resident, n) {
+			if !m.resident[n] {
 				return fmt.Errorf("%s: node %q is not resident; list it in WithResident", action, frontend.Name(n))
 			}
 		}
 		named := len(nodes) > 0
 		if !named {
-			nodes = m.config.resident
+			nodes = slices.Concat(m.config.resident, m.renewed)
 		}
 		for _, n := range nodes {
 			if err := f(n, named); err != nil {
@@ -97,9 +86,9 @@ func (m *Machine) eachResident(action string, nodes []*G.Node, f func(n *G.Node,
 	})
 }
 
-// Upload sends the tensors of resident inputs to the device, after they were
-// refilled on the host. It replaces what a [Solver] has changed there. With no
-// nodes it uploads every resident input.
+// Upload sends to the device what you have written to the tensors of resident inputs,
+// or of all of them if there are no nodes. Elements that you have not written keep
+// what a [Solver] has made of them.
 func (m *Machine) Upload(nodes ...*G.Node) error {
 	return m.eachResident("Upload", nodes, func(n *G.Node, named bool) error {
 		p := m.current
@@ -113,39 +102,64 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 		if _, err := p.Inputs[i].Data(); err != nil {
 			return err
 		}
-		if err := p.held[i].follow(p.Inputs[i]); err != nil {
+		if err := p.held[i].Follow(p.Inputs[i]); err != nil {
 			return err
 		}
-		err := p.held[i].tensor.Upload()
+		err := resident.Refresh(n.Value())
+		if err == nil {
+			err = p.held[i].Tensor.Send()
+		}
 		for _, b := range p.Params() {
 			if err == nil && b.Home == plan.Input && b.Index == i {
-				_, err = p.held[i].tensor.On(p.Device(engine.Role{Index: i}), b.DType)
+				_, err = p.held[i].Tensor.On(p.Device(engine.Role{Index: i}), b.DType)
 			}
 		}
 		return err
 	})
 }
 
-// Download brings resident nodes to the host: an output's value, or an input's
-// trained value and its gradient. Until the next run you may then change the
-// input and its gradient there, as Gorgonia's solvers do. With no nodes it
-// downloads every resident node.
+// Download brings resident nodes to the host: an output's value, or an input's trained
+// value and its gradient. Value then gives a plain tensor, and for an input your own. Until
+// the next run you may change the input and its gradient there, as Gorgonia's solvers do.
+// With no nodes it downloads every resident node.
 func (m *Machine) Download(nodes ...*G.Node) error {
 	return m.eachResident("Download", nodes, func(n *G.Node, _ bool) error {
-		if t := resident.Find(n.Value()); m.inputs[n] != nil && t != nil {
-			if err := t.Download(); err != nil {
+		if in := m.inputs[n]; in != nil {
+			if err := in.Download(); err != nil {
 				return err
 			}
 		}
 		for i, out := range m.current.Outputs {
-			r := m.current.results[i]
-			if r == nil || out.Node != n || out.Kind == frontend.GradientOutput && resident.Gradient(n) == nil {
-				continue
-			}
-			if err := r.Download(out.Replace); err != nil {
-				return err
+			if k := m.current.results[i]; k != nil && out.Node == n {
+				if err := k.download(out, true); err != nil {
+					return err
+				}
 			}
 		}
 		return nil
 	})
+}
+
+// download replaces what stands in for an output by its value. If asked, a value
+// replaces even what another machine has given its node since.
+func (k *kept) download(out *frontend.Output, asked bool) error {
+	if k.shared != nil && resident.Withheld(frontend.Gradient(out.Node)) == k.shared {
+		data, err := k.shared.Fetch()
+		if err != nil {
+			return err
+		}
+		out.BindGradient(data)
+	}
+	r := k.Result
+	if k.shared != nil && k.shared.Shows(out.Shown()) {
+		r = k.shared
+	}
+	if !r.Shows(out.Shown()) && (!asked || k.shared != nil) {
+		return nil
+	}
+	data, err := r.Fetch()
+	if err != nil {
+		return err
+	}
+	return out.Show(data)
 }

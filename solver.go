@@ -9,6 +9,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/internal/solver"
+	"github.com/fusegraph/fusegraph/internal/solver/method"
 )
 
 // Solver is a gorgonia.Solver that updates resident learnables on their device,
@@ -16,10 +17,11 @@ import (
 // learnables in host memory. Each constructor takes the options of its namesake
 // in Gorgonia, and has its defaults and arithmetic.
 type Solver struct {
-	mu    sync.Mutex
-	stock G.Solver // holds the settings; never steps
-	state *solver.State
-	err   error
+	mu      sync.Mutex
+	stock   G.Solver // holds the settings; never steps
+	adaGrad bool
+	state   *solver.State
+	err     error
 }
 
 var _ G.Solver = (*Solver)(nil)
@@ -35,7 +37,8 @@ func newSolver(stock G.Solver, opts []G.SolverOpt) *Solver {
 // NewVanillaSolver returns plain stochastic gradient descent.
 func NewVanillaSolver(opts ...G.SolverOpt) *Solver { return newSolver(G.NewVanillaSolver(), opts) }
 
-// NewMomentum returns stochastic gradient descent with momentum.
+// NewMomentum returns stochastic gradient descent with momentum. Unlike Gorgonia's, it
+// applies L1 and L2 to the weight and not to its velocity, and gives a scalar momentum too.
 func NewMomentum(opts ...G.SolverOpt) *Solver { return newSolver(G.NewMomentum(), opts) }
 
 // NewRMSPropSolver returns RMSProp.
@@ -49,7 +52,21 @@ func NewAdamSolver(opts ...G.SolverOpt) *Solver { return newSolver(G.NewAdamSolv
 // Loshchilov and Hutter instead.
 func NewAdamW(opts ...G.SolverOpt) *Solver { return newSolver(G.NewAdamW(), opts) }
 
-// Set changes settings between steps. Changing the learning rate recompiles nothing.
+// NewAdaGradSolver returns AdaGrad. Gorgonia's own ignores every option; this one
+// takes WithLearnRate, WithEps, WithClip and WithL2Reg.
+func NewAdaGradSolver(opts ...G.SolverOpt) *Solver {
+	s := newSolver(G.NewRMSPropSolver(), opts) // which has those settings, with the same defaults
+	s.adaGrad = true
+	return s
+}
+
+// NewBarzilaiBorweinSolver returns gradient descent whose rate follows from the last two steps. It
+// works in host memory, so resident learnables and their gradients cross the bus at each step.
+func NewBarzilaiBorweinSolver(opts ...G.SolverOpt) *Solver {
+	return newSolver(G.NewBarzilaiBorweinSolver(), opts)
+}
+
+// Set changes settings between steps. It compiles no kernel again.
 func (s *Solver) Set(opts ...G.SolverOpt) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -63,7 +80,8 @@ func (s *Solver) Set(opts ...G.SolverOpt) {
 }
 
 // Step updates the learnables from their gradients, and zeroes those. List the
-// learnables in the same order each time. On a GPU it does not wait.
+// learnables in the same order each time. On a GPU it does not wait. No run,
+// Download or Close on another goroutine sees part of a step, and one that fails changes nothing.
 func (s *Solver) Step(model []G.ValueGrad) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -73,7 +91,11 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 	case s.state == nil:
 		return failure(errors.New("the solver was not made by one of the New functions"))
 	}
+	ownSteps.Add(1)
 	settings, err := frontend.SolverSettings(s.stock)
+	if s.adaGrad {
+		settings.Method = method.AdaGrad
+	}
 	if err == nil {
 		err = s.state.Step(settings, model)
 	}

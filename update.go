@@ -3,10 +3,10 @@ package fusegraph
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
@@ -15,7 +15,7 @@ import (
 // do all where a run may be repeated to find its loss scale.
 func (p *program) findUpdates(sig *engine.Signature, scalesLoss bool) {
 	repeats := scalesLoss && slices.ContainsFunc(p.Program.Graph.Nodes, func(n *graph.Node) bool { return n.Op == graph.Grad || n.Op == graph.Seed })
-	p.updates = map[int]int{}
+	p.updates, p.updated = map[int]int{}, map[int][]resident.Copy{}
 	for i, out := range p.Outputs {
 		if out.Kind != frontend.UpdateOutput {
 			continue
@@ -29,26 +29,10 @@ func (p *program) findUpdates(sig *engine.Signature, scalesLoss bool) {
 	sig.Update = p.updates
 }
 
-// finishUpdate makes an input's new contents the truth for every machine.
-func (p *program) finishUpdate(output int) error {
-	out := p.Outputs[output]
-	input, inPlace := p.updates[output]
-	switch {
-	case !inPlace:
-		if err := out.Deliver(p.buffers[output]); err != nil {
-			return err
-		}
-		if t := resident.Find(out.Node.Value()); t != nil {
-			return t.Upload()
-		}
-	case p.foreign[out.Node] == nil:
-		i := slices.IndexFunc(p.Plan.Params, func(b *plan.Buffer) bool { return b.Home == plan.InOut && b.Index == input })
-		device, d, t := p.Device(engine.Role{Index: input}), p.Plan.Params[i].DType, p.held[input].tensor
-		memory, err := t.On(device, d)
-		if err != nil {
-			return err
-		}
-		t.Updated([]resident.Copy{{Device: device, DType: d, Memory: memory}})
+// forUpdate returns the memory in which a run overwrites a resident input.
+func (p *program) forUpdate(input int, device backend.Device, d graph.DType) (_ backend.Memory, err error) {
+	if p.updated[input], err = p.held[input].Tensor.ForUpdate(device, d, p.updated[input][:0]); err != nil {
+		return nil, err
 	}
-	return nil
+	return p.updated[input][0].Memory, nil
 }

@@ -155,6 +155,11 @@ func TestAnotherMachineLeavesAccumulatedGradientsAlone(t *testing.T) {
 	optest.Same(t, "afterwards", optest.Grad(t, w), []float64{1, 2}, 0)
 }
 
+// zeros keeps a gradient of so many bytes.
+type zeros int
+
+func (n zeros) Fetch() ([]byte, error) { return make([]byte, n), nil }
+
 func TestStockSolversRefuseAWithheldGradient(t *testing.T) {
 	for name, newSolver := range stockSolvers {
 		for _, warm := range []bool{false, true} {
@@ -167,7 +172,7 @@ func TestStockSolversRefuseAWithheldGradient(t *testing.T) {
 				optest.Must(t, solver.Step(G.NodesToValueGrads(k.Variables)))
 			}
 			before := optest.Floats(t, w.Value())
-			optest.Must(t, m.Program.Outputs[0].Withhold())
+			optest.Must(t, m.Program.Outputs[0].Withhold(zeros(16)))
 			wantError(t, solver.Step(G.NodesToValueGrads(k.Variables)), "UseADeviceSolver")
 			optest.Same(t, name+": weights", optest.Floats(t, w.Value()), before, 0)
 			optest.Run(t, m)

@@ -53,6 +53,7 @@ func (s *Source) Import() (p *Program, err error) {
 			}
 		}
 		im.addOutputs()
+		p.computed = im.values
 		return im.outputs
 	})
 	if err != nil {

@@ -22,12 +22,30 @@ type Input struct {
 	initial []byte
 }
 
-// Value returns what is bound to the input now, or nil.
+// Bind gives a node a value, and keeps its gradient.
+func Bind(n *G.Node, v G.Value) { bindValue(n, v) }
+
+// Inputs lists the inputs that a machine on g may read, and the graphs that they belong to.
+func Inputs(g *G.ExprGraph) (inputs G.Nodes, graphs []*G.ExprGraph) {
+	graphs = []*G.ExprGraph{g}
+	nodes, _ := closure(g.AllNodes(), map[*G.Node]bool{}) // Open reports what is wrong
+	for _, n := range nodes {
+		if n.Op() == nil {
+			inputs = append(inputs, n)
+		}
+		if !isConstant(n) && !slices.Contains(graphs, n.Graph()) {
+			graphs = append(graphs, n.Graph())
+		}
+	}
+	return inputs, graphs
+}
+
+// Value returns what is bound to the input now, or nil. For a handle that is the user's tensor, which may not be current.
 func (in *Input) Value() G.Value {
 	if in.Node == nil {
 		return in.state
 	}
-	return in.Node.Value()
+	return gvalue.Behind(in.Node.Value())
 }
 
 // Data returns the input's present contents. It shares their memory if they are row-major.

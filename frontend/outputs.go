@@ -40,8 +40,8 @@ type Output struct {
 	host   *hostOp // may hold a result that the IR cannot
 	// private is set for a gradient that its Deriv node cannot stand for: a stock
 	// solver would clear that node's value for everyone else who has it.
-	private bool
-	shared  *shared
+	private  bool
+	gradient *gradientState
 }
 
 // Replaces reports whether the next run reads the output as that input.
@@ -56,19 +56,37 @@ func (o *Output) Replaces(in *Input) bool {
 func (o *Output) Alloc() []byte { return mem.Alloc(o.Type.Len() * o.Type.DType.Size()) }
 
 // Deliver gives a successful run's result to the user's nodes, which keep data.
-func (o *Output) Deliver(data []byte) error { return o.deliver(data, o.Accumulates) }
-
-// Replace is Deliver for a gradient that already includes the earlier runs.
-func (o *Output) Replace(data []byte) error { return o.deliver(data, false) }
-
-func (o *Output) deliver(data []byte, add bool) (err error) {
+func (o *Output) Deliver(data []byte) (err error) {
 	defer contain(&err, "delivering a result")
-	if o.state != nil {
+	switch {
+	case o.state != nil:
 		return gvalue.Store(o.state, data)
+	case o.Kind == UpdateOutput:
+		return gvalue.Store(gvalue.Behind(o.Node.Value()), data)
+	}
+	if err := o.Show(data); err != nil || o.Kind != GradientOutput {
+		return err
+	}
+	if err := o.deliverGradient(data); err != nil {
+		return fmt.Errorf("gradient of input %q: %w", o.Name, err)
+	}
+	return nil
+}
+
+// Overwritten calls f with each value that Deliver changes in place.
+func (o *Output) Overwritten(f func(G.Value)) {
+	for _, into := range o.reads {
+		f(*into)
 	}
 	if o.Kind == UpdateOutput {
-		return gvalue.Store(o.Node.Value(), data)
+		f(o.Node.Value())
+	} else if o.Accumulates {
+		f(Gradient(o.Node))
 	}
+}
+
+// Show gives the result to the node whose value it is, and to its Reads.
+func (o *Output) Show(data []byte) error {
 	var v G.Value
 	if o.host != nil && o.host.opaque != nil {
 		v = o.host.opaque
@@ -83,17 +101,33 @@ func (o *Output) deliver(data []byte, add bool) (err error) {
 			return fmt.Errorf("reading node %q: %w", o.Name, err)
 		}
 	}
-	if o.Kind == GradientOutput {
-		if err := o.deliverGradient(data, add); err != nil {
-			return fmt.Errorf("gradient of input %q: %w", o.Name, err)
-		}
-	}
 	return nil
+}
+
+// ShowHandle is Show for a result that stays on the device.
+func (o *Output) ShowHandle(handle func(tensor.Dtype, []int) G.Value) {
+	if o.holder == nil {
+		return
+	}
+	v := handle(o.dtype, o.shape)
+	bindValue(o.holder, v)
+	for _, into := range o.reads {
+		*into = v
+	}
+}
+
+// Shown returns what the node whose value the result is has now, or nil.
+func (o *Output) Shown() G.Value {
+	if o.holder == nil {
+		return nil
+	}
+	return o.holder.Value()
 }
 
 // read overwrites the clone that an earlier run left in a Read's variable, or makes one.
 func read(into *G.Value, v G.Value) error {
-	if old := *into; old != nil && old.Dtype() == v.Dtype() && old.Size() == v.Size() {
+	_, handle := (*into).(gvalue.Handle)
+	if old := *into; old != nil && !handle && old.Dtype() == v.Dtype() && old.Size() == v.Size() {
 		if data, err := gvalue.Bytes(v); err == nil && gvalue.Store(old, data) == nil {
 			return nil
 		}
@@ -103,28 +137,6 @@ func read(into *G.Value, v G.Value) error {
 		*into = fresh
 	}
 	return err
-}
-
-// deliverGradient makes Grad return data. Without a buffer of the input's own,
-// Grad returns the value of the Deriv node, which is already in place.
-func (o *Output) deliverGradient(data []byte, add bool) error {
-	d := dualOf(o.Node)
-	_, dense := o.Node.Value().(*tensor.Dense)
-	switch {
-	case d != nil && d.grad != nil && add && !isWithheld(d.grad):
-		return gvalue.Add(d.grad, data)
-	case d != nil && !o.Accumulates && o.shared.accumulated(o.Node): // the buffer is another machine's
-	case d != nil || o.Accumulates || o.private || dense && len(o.shape) == 0:
-		if o.Accumulates && o.holder != nil {
-			data = clone(data)
-		}
-		if dense { // solvers want a gradient of the same kind as the value
-			bindGradient(o.Node, gvalue.Dense(o.dtype, o.Node.Value().Shape(), data))
-		} else {
-			bindGradient(o.Node, gvalue.Wrap(o.dtype, o.Type.Shape, data))
-		}
-	}
-	return nil
 }
 
 func (im *importer) output(o *Output, v *graph.Value) *Output {
@@ -153,7 +165,7 @@ func (im *importer) addOutputs() {
 		}
 		return holders[n]
 	}
-	for _, n := range im.src.wanted {
+	for _, n := range slices.Concat(im.src.wanted, im.src.renewed) {
 		valueOf(n)
 	}
 	for _, n := range im.src.nodes {
@@ -178,7 +190,7 @@ func (im *importer) addOutputs() {
 
 func (im *importer) gradientOutput(n *G.Node, holders map[*G.Node]*Output) {
 	d := n.Deriv()
-	o := &Output{Kind: GradientOutput, Node: n, Name: Name(n), Accumulates: im.src.accumulates(n), shared: im.src.shared}
+	o := &Output{Kind: GradientOutput, Node: n, Name: Name(n), Accumulates: im.src.accumulates(n), gradient: im.src.shared.gradientOf(n)}
 	o.dtype, _ = gvalue.NodeDtype(n)
 	im.output(o, im.gradient(im.back.own(n)))
 	another := func(x *G.Node) bool { return x != n && isVariable(x) }

@@ -5,9 +5,7 @@ import (
 	"reflect"
 
 	G "gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/internal/gvalue"
 	"github.com/fusegraph/fusegraph/internal/solver/method"
 )
 
@@ -31,8 +29,10 @@ func SolverSettings(s G.Solver) (settings method.Settings, err error) {
 			Method: method.AdamW, Rate: a.float("η"), Eps: a.float("ɛ"), Beta1: a.float("β1"), Beta2: a.float("β2"),
 			WeightDecay: a.float("λ"),
 		}
+	case *G.BarzilaiBorweinSolver:
+		settings = method.Settings{Method: method.BarzilaiBorwein, Rate: a.float("eta")}
 	default:
-		return settings, fmt.Errorf("a %T cannot run on the device: use Gorgonia's Vanilla, Momentum, RMSProp, Adam or AdamW solver", s)
+		return settings, fmt.Errorf("a %T has no settings that an option can reach", s)
 	}
 	optional := func(flag, name string) float64 {
 		if a.bool(flag) {
@@ -40,29 +40,11 @@ func SolverSettings(s G.Solver) (settings method.Settings, err error) {
 		}
 		return 0
 	}
-	settings.L2, settings.Clip = optional("useL2Reg", "l2reg"), optional("useClip", "clip")
-	if settings.Method != method.RMSProp {
+	if settings.Clip = optional("useClip", "clip"); settings.Method == method.BarzilaiBorwein {
+		return settings, nil
+	}
+	if settings.L2 = optional("useL2Reg", "l2reg"); settings.Method != method.RMSProp {
 		settings.L1, settings.Batch = optional("useL1Reg", "l1reg"), a.float("batch")
 	}
 	return settings, nil
 }
-
-// The name of this type is what a stock solver's error shows.
-type gradientIsResidentUseADeviceSolverOrDownloadIt uint8
-
-var withheld = tensor.Dtype{Type: reflect.TypeFor[gradientIsResidentUseADeviceSolverOrDownloadIt]()}
-
-// Withhold stands in for Deliver when a gradient stays on the device. It gives the
-// input a gradient that makes stock solvers fail, where they would train nothing.
-// They panic on any such gradient for a scalar, so that is an error.
-func (o *Output) Withhold() error {
-	if _, dense := o.Node.Value().(*tensor.Dense); !dense {
-		return fmt.Errorf("input %q is a scalar with a gradient, and cannot be resident: leave it out of WithResident", o.Name)
-	}
-	if d := dualOf(o.Node); d == nil || !isWithheld(d.grad) {
-		bindGradient(o.Node, gvalue.Dense(withheld, []int{2}, make([]byte, 2)))
-	}
-	return nil
-}
-
-func isWithheld(grad G.Value) bool { return grad != nil && grad.Dtype() == withheld }

@@ -39,6 +39,8 @@ type Source struct {
 	gradients request
 	shared    *shared
 	settings
+	id      uint64
+	renewed G.Nodes // op nodes that get a value because another machine has given them one
 
 	placeholders placeholders
 	// repairs has, for a use that Gorgonia has given another value than was meant, the op that restores it.
@@ -50,6 +52,8 @@ type Program struct {
 	Graph   *graph.Graph
 	Inputs  []*Input  // one for each of Graph.Inputs
 	Outputs []*Output // one for each of Graph.Outputs
+
+	computed map[*G.Node]*graph.Value
 }
 
 // Open reads g's structure. It changes nothing in g.
@@ -63,7 +67,7 @@ func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
 	case len(g.AllNodes()) == 0:
 		return nil, errors.New("the graph is empty: add its nodes before making a machine")
 	}
-	s = &Source{opts: opts, member: make(map[*G.Node]bool, len(g.AllNodes()))}
+	s = &Source{id: lastSource.Add(1), opts: opts, member: make(map[*G.Node]bool, len(g.AllNodes()))}
 	if s.nodes, err = closure(g.AllNodes(), s.member); err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"weak"
 
 	G "gorgonia.org/gorgonia"
@@ -150,36 +151,21 @@ func (s *settings) env(n *G.Node) irop.Env {
 // by ID, since a pointer would keep the graph alive.
 type shared struct {
 	sync.Mutex
-	accumulators map[int64]int  // how many machines add to an input's gradient
-	training     map[int64]bool // the mode that a host op was last put in
+	gradients map[int64]*gradientState
+	delivered map[int64]bool // the nodes that one of our machines has given a value
+	lastRun   atomic.Uint64  // the id of the Source that ran last
+	training  map[int64]bool // the mode that a host op was last put in
 }
 
 var sharedByGraph sync.Map // from weak.Pointer[G.ExprGraph] to *shared
 
 func sharedBy(g *G.ExprGraph) *shared {
 	key := weak.Make(g)
-	s, known := sharedByGraph.LoadOrStore(key, &shared{accumulators: map[int64]int{}, training: map[int64]bool{}})
+	s, known := sharedByGraph.LoadOrStore(key, &shared{gradients: map[int64]*gradientState{}, delivered: map[int64]bool{}, training: map[int64]bool{}})
 	if !known {
 		runtime.AddCleanup(g, func(key weak.Pointer[G.ExprGraph]) { sharedByGraph.Delete(key) }, key)
 	}
 	return s.(*shared)
-}
-
-// claimGradients counts this machine in, or out, of those that add to each gradient.
-func (s *Source) claimGradients(count int) {
-	s.shared.Lock()
-	defer s.shared.Unlock()
-	for _, n := range s.learned {
-		if s.accumulates(n) {
-			s.shared.accumulators[n.ID()] += count
-		}
-	}
-}
-
-func (s *shared) accumulated(n *G.Node) bool {
-	s.Lock()
-	defer s.Unlock()
-	return s.accumulators[n.ID()] > 0
 }
 
 // switchMode records a host op's mode, and reports whether it was last put in the other one.

@@ -119,7 +119,8 @@ func TestResidentInputsUploadOnlyWhenTold(t *testing.T) {
 		m := machine(t, n.ExprGraph, device, fusegraph.WithResident(x, y))
 		wantError(t, m.Download(y), "RunAll")
 		wantError(t, m.Upload(y), "only inputs")
-		if check(t, m.RunAll()); y.Value() != nil {
+		check(t, m.RunAll())
+		if _, plain := y.Value().(*tensor.Dense); plain {
 			t.Error("a resident output reached the host without Download")
 		}
 		expect := func(what string, want float64) {

@@ -59,10 +59,9 @@ func stockTraining(t *testing.T, solver G.Solver, steps int) (losses, weights li
 func TestSolversHaveStockArithmetic(t *testing.T) {
 	type options = []G.SolverOpt
 	for name, pair := range map[string]func(options) (stock, ours G.Solver){
-		"vanilla":  func(o options) (_, _ G.Solver) { return G.NewVanillaSolver(o...), fusegraph.NewVanillaSolver(o...) },
-		"momentum": func(o options) (_, _ G.Solver) { return G.NewMomentum(o...), fusegraph.NewMomentum(o...) },
-		"rmsprop":  func(o options) (_, _ G.Solver) { return G.NewRMSPropSolver(o...), fusegraph.NewRMSPropSolver(o...) },
-		"adam":     func(o options) (_, _ G.Solver) { return G.NewAdamSolver(o...), fusegraph.NewAdamSolver(o...) },
+		"vanilla": func(o options) (_, _ G.Solver) { return G.NewVanillaSolver(o...), fusegraph.NewVanillaSolver(o...) },
+		"rmsprop": func(o options) (_, _ G.Solver) { return G.NewRMSPropSolver(o...), fusegraph.NewRMSPropSolver(o...) },
+		"adam":    func(o options) (_, _ G.Solver) { return G.NewAdamSolver(o...), fusegraph.NewAdamSolver(o...) },
 	} {
 		for i, opts := range []options{nil, {
 			G.WithLearnRate(0.02), G.WithBatchSize(4), G.WithL1Reg(0.01), G.WithL2Reg(0.03), G.WithClip(0.4),

@@ -88,28 +88,20 @@ func Tensor(v G.Value) (graph.Tensor, error) {
 
 // Bytes returns v's elements in row-major order. It shares v's memory where that is their order.
 func Bytes(v G.Value) ([]byte, error) {
-	l, err := layoutOf(v)
-	if err != nil || l.strides == nil {
-		return l.raw, err
-	}
-	out := mem.Alloc(l.bytes)
-	l.each(func(packed, strided int) { copy(out[packed:packed+l.elem], l.raw[strided:]) })
-	return out, nil
+	l, err := LayoutOf(v)
+	return l.Bytes(), err
 }
 
 // Store overwrites dst's elements with row-major data.
 func Store(dst G.Value, data []byte) error {
-	l, err := layoutOf(dst)
+	l, err := LayoutOf(dst)
 	switch {
 	case err != nil:
 		return err
 	case l.bytes != len(data):
 		return fmt.Errorf("cannot store %d bytes in a %v value of shape %v", len(data), dst.Dtype(), dst.Shape())
-	case l.strides == nil:
-		copy(l.raw, data)
-	default:
-		l.each(func(packed, strided int) { copy(l.raw[strided:strided+l.elem], data[packed:]) })
 	}
+	l.Store(data)
 	return nil
 }
 

@@ -1,14 +1,19 @@
-// Package resident keeps values on a device between runs. The device copy of an
-// input belongs to its tensor, and that of a gradient to its node, so all the
-// machines and solvers of a process share them.
+// Package resident owns every value that has a copy on a device. Machines, solvers
+// and optimized graphs all reach such values through it.
+//
+//   - A [Tensor] is the device side of some host memory, whatever headers that has.
+//     While a device has the only current copy, the host's holds a mark, which tells
+//     the user's later writes from what they left alone.
+//   - A [Result] is an output or a gradient.
+//   - A node whose value is not on the host is bound to a handle, which fetches it.
+//   - A [Client] claims graphs and memory for one call, which makes calls atomic.
 package resident
 
 import (
-	"sync"
-
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/ranks"
 )
 
@@ -40,13 +45,13 @@ func convert(t graph.Tensor, to graph.DType) graph.Tensor {
 		return t
 	}
 	out := graph.NewTensor(graph.Type{DType: to, Shape: t.Shape}, nil)
-	const chunk = 1 << 20
-	var wg sync.WaitGroup
-	for first := 0; first < t.Len(); first += chunk {
-		wg.Go(func() { convertRange(out, t, first, min(first+chunk, t.Len())) })
-	}
-	wg.Wait()
+	inChunks(t.Len(), func(first, end int) { convertRange(out, t, first, end) })
 	return out
+}
+
+func inChunks(n int, do func(first, end int)) {
+	const chunk = 1 << 20
+	parallel.For((n+chunk-1)/chunk, func(i int) { do(i*chunk, min((i+1)*chunk, n)) })
 }
 
 func convertRange(dst, src graph.Tensor, first, end int) {
@@ -60,41 +65,4 @@ func convertRange(dst, src graph.Tensor, first, end int) {
 	for i := first; i < end; i++ {
 		dst.Set(i, src.At(i))
 	}
-}
-
-// shared counts the holders of the entries of a process-wide table.
-type shared[K comparable, V Tensor | Result] struct {
-	sync.Mutex
-	entries map[K]*V
-	holders map[K]int
-}
-
-func (s *shared[K, V]) find(key K) *V {
-	s.Lock()
-	defer s.Unlock()
-	return s.entries[key]
-}
-
-func (s *shared[K, V]) hold(key K, create func() *V) *V {
-	s.Lock()
-	defer s.Unlock()
-	if s.entries == nil {
-		s.entries, s.holders = map[K]*V{}, map[K]int{}
-	}
-	if s.holders[key]++; s.holders[key] == 1 {
-		s.entries[key] = create()
-	}
-	return s.entries[key]
-}
-
-// release reports whether the caller was the last holder.
-func (s *shared[K, V]) release(key K) bool {
-	s.Lock()
-	defer s.Unlock()
-	if s.holders[key]--; s.holders[key] > 0 {
-		return false
-	}
-	delete(s.entries, key)
-	delete(s.holders, key)
-	return true
 }

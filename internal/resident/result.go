@@ -2,98 +2,131 @@ package resident
 
 import (
 	"errors"
+	"slices"
 	"sync"
 
 	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 )
 
-// Result is an output or a gradient that stays on a device.
+// Result is an output, a gradient or a solver's moment that stays on a device.
 type Result struct {
-	mu   sync.Mutex
-	typ  graph.Type
-	node *G.Node // the input that it is the gradient of, if any
-	copy Copy
+	typ     graph.Type
+	node    *G.Node // the input that it is the gradient of, if machines share it
+	holders int     // of a shared one, under the table's lock
+
+	mu sync.Mutex
 	// spare takes the results of a run that may fail, while copy holds a value.
-	spare Copy
+	copy, spare Copy
+	ran         bool
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
 	filled bool
-	// lent is set when a gradient is downloaded: a stock solver may clear the host's.
-	lent bool
+	// host, if set, is the value too. It is the only place that has it if behind is set.
+	host   []byte
+	behind bool
+	handle *handle
+	shown  *tensor.Dense // the handle's header on host
+	// lasts is set if nodes refer to it, so that the value must outlive its memory.
+	lasts bool
 }
-
-var gradients shared[*G.Node, Result]
 
 // NewResult returns a Result with one holder.
 func NewResult(typ graph.Type) *Result { return &Result{typ: typ} }
 
-// HoldGradient returns the Result for the gradient of the input n.
+// HoldGradient returns the Result for the gradient of the input n, which all machines share.
 func HoldGradient(n *G.Node, typ graph.Type) *Result {
-	return gradients.hold(n, func() *Result { return &Result{typ: typ, node: n} })
-}
-
-// Gradient returns the Result for n's gradient, or nil if no run has left one on a device.
-func Gradient(n *G.Node) *Result {
-	r := gradients.find(n)
+	table.Lock()
+	defer table.Unlock()
+	r := table.gradients[n]
 	if r == nil {
-		return nil
+		// A machine that was dropped may have left one.
+		if r = Withheld(frontend.Gradient(n)); r == nil {
+			r = &Result{typ: typ, node: n, lasts: true}
+		}
+		if table.gradients == nil {
+			table.gradients = map[*G.Node]*Result{}
+		}
+		table.gradients[n] = r
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.copy.Memory == nil {
-		return nil
-	}
+	r.holders++
 	return r
 }
 
-// reclaim takes over what the host's gradient has become since it was downloaded.
-func (r *Result) reclaim() error {
-	if !r.lent {
-		return nil
-	}
-	grad, err := r.node.Grad()
-	if err != nil {
-		return err
-	}
-	data, err := gvalue.Bytes(grad)
-	if err != nil {
-		return err
-	}
-	if err := r.copy.upload(graph.Tensor{Type: r.typ, Bytes: data}); err != nil {
-		return err
-	}
-	r.lent, r.filled = false, true
-	return nil
+// Gradient returns the Result that machines hold for n's gradient, or nil. It is the gradient only while that is Withheld.
+func Gradient(n *G.Node) *Result {
+	table.Lock()
+	defer table.Unlock()
+	return table.gradients[n]
 }
 
-// Filled reports whether there is anything to add to.
-func (r *Result) Filled() (bool, error) {
+// Withheld returns the Result that a node's gradient stands in for, or nil if the gradient is on the host.
+func Withheld(grad G.Value) *Result {
+	r, _ := frontend.KeeperOf(grad).(*Result)
+	return r
+}
+
+// Resume makes grad, which its node has now, the value, and reports whether it is other than zero.
+func (r *Result) Resume(grad G.Value) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	err := r.reclaim()
-	return r.filled, err
+	if Withheld(grad) == r {
+		return r.filled
+	}
+	t, err := gvalue.Tensor(grad)
+	r.set(err == nil && t.DType == r.typ.DType && t.Len() == r.typ.Len() && slices.ContainsFunc(t.Bytes, func(b byte) bool { return b != 0 }))
+	if r.filled {
+		r.host, r.behind = t.Bytes, true
+	}
+	return r.filled
 }
 
-// On returns memory for a run to write, on a device and in a storage type. It holds the current value.
+func (r *Result) set(filled bool) { r.filled, r.host, r.behind, r.shown = filled, nil, false, nil }
+
+// On returns memory on a device, in a storage type, that holds the value unless that is zero.
 func (r *Result) On(device backend.Device, d graph.DType) (backend.Memory, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.on(device, d)
+	err := r.moveTo(device, d)
+	return r.copy.Memory, err
+}
+
+func (r *Result) moveTo(device backend.Device, d graph.DType) error {
+	if r.copy.Device != device || r.copy.DType != d {
+		moved, err := newCopy(device, d, r.typ.Len())
+		if err != nil {
+			return err
+		}
+		if err := r.evict(); err != nil {
+			return errors.Join(err, moved.Memory.Free())
+		}
+		r.copy = moved
+	}
+	if !r.behind {
+		return nil
+	}
+	err := r.copy.upload(graph.Tensor{Type: r.typ, Bytes: r.host})
+	r.behind = err != nil
+	return err
 }
 
 // Next is On for a run that may fail. The value stays as it is until Commit.
 func (r *Result) Next(device backend.Device, d graph.DType) (_ backend.Memory, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if memory, err := r.on(device, d); err != nil || !r.filled {
-		return memory, err
+	if err := r.moveTo(device, d); err != nil || !r.filled {
+		return r.copy.Memory, err
 	}
 	if r.spare.Memory == nil {
-		r.spare, err = newCopy(device, d, r.typ.Len())
+		var spare Copy
+		if spare, err = newCopy(device, d, r.typ.Len()); err == nil {
+			r.spare = spare
+		}
 	}
 	return r.spare.Memory, err
 }
@@ -105,72 +138,118 @@ func (r *Result) Commit(staged bool) {
 	if staged && r.filled {
 		r.copy, r.spare = r.spare, r.copy
 	}
-	r.filled, r.lent = true, false
+	r.set(true)
+	r.ran = true
 }
 
-func (r *Result) on(device backend.Device, d graph.DType) (backend.Memory, error) {
-	if r.copy.Device == device && r.copy.DType == d {
-		return r.copy.Memory, nil
-	}
-	moved, err := newCopy(device, d, r.typ.Len())
-	if err != nil {
-		return nil, err
-	}
-	if r.filled {
-		var data graph.Tensor
-		if data, err = r.copy.download(r.typ); err == nil {
-			err = moved.upload(data)
-		}
-		if err != nil {
-			return nil, errors.Join(err, moved.Memory.Free())
-		}
-	}
-	err = r.free()
-	r.copy = moved
-	return moved.Memory, err
-}
-
-// SetFilled records that a run has written the value, or that a solver has used it up.
-func (r *Result) SetFilled(filled bool) {
+// Clear makes the value zero.
+func (r *Result) Clear() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.filled, r.lent = filled, false
+	r.set(false)
 }
 
-// Current returns the value where it is, for a solver to read.
+// Device is where the last run left the value, or nil.
+func (r *Result) Device() backend.Device {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.ran {
+		return nil
+	}
+	return r.copy.Device
+}
+
+var errNoValue = errors.New("it has no value yet: call RunAll first")
+
+// Current returns the value on its Device.
 func (r *Result) Current() (Copy, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if err := r.reclaim(); err != nil || r.filled {
-		return r.copy, err
+	switch {
+	case !r.ran || r.copy.Memory == nil:
+		return Copy{}, errNoValue
+	case !r.filled:
+		return r.copy, r.copy.upload(graph.NewTensor(r.typ, nil))
 	}
-	return r.copy, r.copy.upload(graph.NewTensor(r.typ, nil))
+	return r.copy, r.moveTo(r.copy.Device, r.copy.DType)
 }
 
-// Download passes a new host copy of the value to deliver.
-func (r *Result) Download(deliver func([]byte) error) error {
+// Fetch returns the value on the host: the same memory until the value changes. It implements frontend.Keeper.
+func (r *Result) Fetch() ([]byte, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch {
-	case r.copy.Memory == nil:
-		return errors.New("it has no value yet: call RunAll first")
-	case r.lent: // the host has it already, and may have changed it
-		return nil
+	if !r.ran {
+		return nil, errNoValue
 	}
-	data := graph.NewTensor(r.typ, nil)
-	if r.filled {
-		var err error
-		if data, err = r.copy.download(r.typ); err != nil {
-			return err
-		}
-	}
-	err := deliver(data.Bytes)
-	r.lent = err == nil && r.node != nil
-	return err
+	err := r.fetch()
+	return r.host, err
 }
 
-func (r *Result) free() error {
-	var err error
+func (r *Result) fetch() error {
+	switch {
+	case r.host != nil:
+	case !r.filled:
+		r.host = graph.NewTensor(r.typ, nil).Bytes
+	case r.copy.Memory == nil:
+		return errors.New("its machine was closed, and could not bring it home")
+	default:
+		t, err := r.copy.download(r.typ)
+		r.host = t.Bytes
+		return err
+	}
+	return nil
+}
+
+// Handle returns a tensor that always has the Result's latest value.
+func (r *Result) Handle(dtype tensor.Dtype, shape []int) G.Value {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.handle == nil {
+		r.handle, r.lasts = &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: shape}, true
+	}
+	return r.handle
+}
+
+// Shows reports whether v is the Result's handle.
+func (r *Result) Shows(v G.Value) bool {
+	h, ok := v.(*handle)
+	return ok && h.result == r
+}
+
+func (r *Result) dense() (*tensor.Dense, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.fetch(); err != nil {
+		return nil, err
+	}
+	if r.shown == nil {
+		r.shown = gvalue.Dense(r.handle.dtype, r.handle.shape, r.host)
+		r.handle.Tensor = r.shown
+	}
+	return r.shown, nil
+}
+
+func (r *Result) fetched() G.Value {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.shown == nil {
+		return nil
+	}
+	return r.shown
+}
+
+// evict moves the value to the host.
+func (r *Result) evict() error {
+	if r.filled {
+		if err := r.fetch(); err != nil {
+			return err
+		}
+		r.behind = true
+	}
+	return r.free()
+}
+
+func (r *Result) free() (err error) {
 	for _, c := range [...]Copy{r.copy, r.spare} {
 		if c.Memory != nil {
 			err = errors.Join(err, c.Memory.Free())
@@ -180,12 +259,24 @@ func (r *Result) free() error {
 	return err
 }
 
-// Release frees the memory once its last holder has called it.
+// Release frees the memory once its last holder has called it. The nodes that refer to the value keep it.
 func (r *Result) Release() error {
-	if r.node != nil && !gradients.release(r.node) {
+	if r.node != nil && !r.unlist() {
 		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.lasts {
+		return errors.Join(r.evict(), r.free())
+	}
 	return r.free()
+}
+
+func (r *Result) unlist() bool {
+	table.Lock()
+	defer table.Unlock()
+	if r.holders--; r.holders == 0 {
+		delete(table.gradients, r.node)
+	}
+	return r.holders == 0
 }

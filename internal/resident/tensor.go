@@ -6,25 +6,27 @@ import (
 	"sync"
 	"sync/atomic"
 
-	G "gorgonia.org/gorgonia"
-
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
-// Tensor is the device side of one host tensor.
+// Tensor is the device side of some elements in host memory.
 type Tensor struct {
+	host    gvalue.Layout
+	span    gvalue.Span
+	typ     graph.Type
+	holders int // under the table's lock
+	// aliases share some of its elements, or have them in another order. They agree through the host.
+	aliases atomic.Pointer[[]*Tensor]
+
 	mu     sync.Mutex
-	value  G.Value
-	typ    graph.Type
 	copies []*tracked
-	// master, if set, is newer than the host's tensor: a solver has updated it.
-	master *tracked
-	// lent is set by Download. The user may then change the host's tensor, as a
-	// stock solver does, so it is uploaded again before its next use.
-	lent    bool
-	version uint64
+	// master, if set, is ahead of the host, whose memory then holds marks and the user's writes.
+	master    *tracked
+	hasMaster atomic.Bool // for those without the lock
+	version   uint64
 }
 
 type tracked struct {
@@ -32,90 +34,87 @@ type tracked struct {
 	current bool
 }
 
-var (
-	tensors shared[G.Value, Tensor]
-	// ahead counts the tensors that have a master, so that Home is free while none does.
-	ahead atomic.Int64
-)
+func (t *Tensor) setAliases(all []*Tensor) { t.aliases.Store(&all) }
 
-// Hold returns v's Tensor, which lives until every holder has released it. What
-// the host holds is uploaded before its next use, unless a solver has newer values.
-func Hold(v G.Value, typ graph.Type) *Tensor {
-	t := tensors.hold(v, func() *Tensor { return &Tensor{value: v, typ: typ} })
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.master == nil {
-		t.outdate()
+func (t *Tensor) others() []*Tensor {
+	if all := t.aliases.Load(); all != nil {
+		return *all
 	}
-	return t
+	return nil
 }
 
-// Find returns v's Tensor, or nil if v is not resident.
-func Find(v G.Value) *Tensor {
-	if !gvalue.Supported(v) {
-		return nil
-	}
-	return tensors.find(v)
-}
-
-// Home brings the host's tensor v up to date, if a solver has changed it on a device.
-func Home(v G.Value) error {
-	if ahead.Load() == 0 {
-		return nil
-	}
-	t := Find(v)
-	if t == nil {
-		return nil
+// lock takes t's lock, once its aliases have given the host what they know.
+func (t *Tensor) lock() (err error) {
+	for _, other := range t.others() {
+		other.mu.Lock()
+		err = errors.Join(err, other.home())
+		other.mu.Unlock()
 	}
 	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.home()
+	return err
 }
-
-// Value is the host's tensor.
-func (t *Tensor) Value() G.Value { return t.value }
 
 // Version changes whenever the contents may have.
 func (t *Tensor) Version() uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.reclaim()
 	return t.version
 }
 
+func (t *Tensor) isAhead() bool { return t.hasMaster.Load() }
+
 func (t *Tensor) setMaster(c *tracked) {
-	if t.master != nil {
+	switch {
+	case t.master == nil && c != nil:
+		ahead.Add(1)
+	case t.master != nil && c == nil:
 		ahead.Add(-1)
 	}
-	if t.master = c; c != nil {
-		ahead.Add(1)
-	}
+	t.master = c
+	t.hasMaster.Store(c != nil)
 }
 
 func (t *Tensor) outdate() {
-	t.lent = false
 	t.version++
 	for _, c := range t.copies {
 		c.current = false
 	}
 }
 
-func (t *Tensor) reclaim() {
-	if t.lent {
-		t.outdate()
-	}
-}
-
+// home gives the host the master's elements, except where the user has written others.
 func (t *Tensor) home() error {
 	if t.master == nil {
 		return nil
 	}
-	data, err := t.master.download(t.typ)
-	if err == nil {
-		err = gvalue.Store(t.value, data.Bytes)
+	newer, err := t.master.download(t.typ)
+	if err != nil {
+		return err
 	}
+	data := t.host.Bytes()
+	if !replaceMarks(data, newer) {
+		t.outdate()
+	}
+	t.host.Store(data)
+	t.setMaster(nil)
+	return nil
+}
+
+// refilled is a glance at a tensor that is ahead, which catches any write to the whole of it.
+func (t *Tensor) refilled() bool { return mem.As[uint32](t.host.First())[0] != mark }
+
+func (t *Tensor) untouched() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.master == nil || !t.refilled()
+}
+
+func (t *Tensor) refresh() error {
+	if t.master != nil && allMarks(t.host.Bytes()) {
+		return nil
+	}
+	err := t.home()
 	if err == nil {
-		t.setMaster(nil)
+		t.outdate()
 	}
 	return err
 }
@@ -124,19 +123,15 @@ func (t *Tensor) refill(c *tracked) error {
 	if c.current {
 		return nil
 	}
-	if err := t.home(); err != nil {
-		return err
-	}
-	data, err := gvalue.Bytes(t.value)
+	err := t.home()
 	if err == nil {
-		err = c.upload(graph.Tensor{Type: t.typ, Bytes: data})
+		err = c.upload(graph.Tensor{Type: t.typ, Bytes: t.host.Bytes()})
 	}
 	c.current = err == nil
 	return err
 }
 
 func (t *Tensor) on(device backend.Device, d graph.DType) (*tracked, error) {
-	t.reclaim()
 	i := slices.IndexFunc(t.copies, func(c *tracked) bool { return c.Device == device && c.DType == d })
 	if i < 0 {
 		c, err := newCopy(device, d, t.typ.Len())
@@ -150,8 +145,11 @@ func (t *Tensor) on(device backend.Device, d graph.DType) (*tracked, error) {
 
 // On returns the current contents on a device, in a storage type.
 func (t *Tensor) On(device backend.Device, d graph.DType) (backend.Memory, error) {
-	t.mu.Lock()
+	err := t.lock()
 	defer t.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
 	c, err := t.on(device, d)
 	if err != nil {
 		return nil, err
@@ -169,69 +167,65 @@ func (t *Tensor) Devices() (devices []backend.Device) {
 	return devices
 }
 
-// Upload makes the host's tensor the truth, and sends it to every copy.
-func (t *Tensor) Upload() error {
-	t.mu.Lock()
+// Send brings every copy up to date now.
+func (t *Tensor) Send() error {
+	err := t.lock()
 	defer t.mu.Unlock()
-	t.setMaster(nil)
-	t.outdate()
-	var errs []error
 	for _, c := range t.copies {
-		errs = append(errs, t.refill(c))
+		if err == nil {
+			err = t.refill(c)
+		}
 	}
-	return errors.Join(errs...)
-}
-
-// Download brings the host's tensor up to date, and lets the user change it until its next use.
-func (t *Tensor) Download() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	err := t.home()
-	t.lent = err == nil
 	return err
 }
 
-// ForUpdate appends to copies every one on a device, the full-precision one first. The
-// caller writes new values to all of them, and then calls Updated.
-func (t *Tensor) ForUpdate(device backend.Device, copies []Copy) ([]Copy, error) {
-	t.mu.Lock()
+// ForUpdate appends to copies every one on a device, first that of type d, which is current.
+// The caller, who has claimed the memory for writing, changes the first and any others, and calls Updated.
+func (t *Tensor) ForUpdate(device backend.Device, d graph.DType, copies []Copy) ([]Copy, error) {
+	err := t.lock()
 	defer t.mu.Unlock()
-	master, err := t.on(device, t.typ.DType)
 	if err != nil {
 		return nil, err
 	}
-	copies = append(copies, master.Copy)
+	// New marks would cover the host's elements, which may have changed unannounced.
+	if t.master == nil || t.refilled() {
+		t.outdate()
+	}
+	first, err := t.on(device, d)
+	if err != nil {
+		return nil, err
+	}
+	copies = append(copies, first.Copy)
 	for _, c := range t.copies {
-		if c != master && c.Device == device {
+		if c != first && c.Device == device {
 			copies = append(copies, c.Copy)
 		}
 	}
 	return copies, nil
 }
 
-// Updated records that the copies which ForUpdate returned now hold the truth.
+// Updated records that some copies from ForUpdate, the first among them, now hold the truth.
 func (t *Tensor) Updated(copies []Copy) {
+	for _, other := range t.others() {
+		other.mu.Lock()
+		other.outdate()
+		other.mu.Unlock()
+	}
 	t.mu.Lock()
-	defer t.mu.Unlock()
+	leaves := t.master == nil
 	t.outdate()
 	for _, c := range t.copies {
 		if c.current = slices.Contains(copies, c.Copy); c.Copy == copies[0] {
 			t.setMaster(c)
 		}
 	}
-}
-
-// Release brings home what a solver has changed. The last holder also frees the copies.
-func (t *Tensor) Release() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	errs := []error{t.home()}
-	if tensors.release(t.value) {
-		t.setMaster(nil)
-		for _, c := range t.copies {
-			errs = append(errs, c.Memory.Free())
-		}
-		t.copies = nil
+	if leaves {
+		data := t.host.Bytes()
+		fillWithMarks(data)
+		t.host.Store(data)
 	}
-	return errors.Join(errs...)
+	t.mu.Unlock()
+	if leaves {
+		rebind(t.span, cover)
+	}
 }

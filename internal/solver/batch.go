@@ -16,11 +16,12 @@ import (
 	"github.com/fusegraph/fusegraph/lower"
 )
 
-// batch is the compiled update of all the weights on one device.
+// batch is the compiled update of the weights of one wave on one device.
 type batch struct {
 	device     backend.Device
+	wave       int
 	weights    []*weight
-	settings   method.Settings
+	formula    formula
 	forms      []form
 	plan       *plan.Plan
 	executable backend.Executable
@@ -36,7 +37,7 @@ type form struct {
 	scalar bool
 	dtype  graph.DType
 	grad   graph.DType    // 0 on the host
-	narrow [2]graph.DType // the 16-bit copies to refresh
+	narrow [4]graph.DType // the 16-bit and 8-bit copies to refresh
 }
 
 func (w *weight) form() form {
@@ -56,13 +57,14 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	for i, x := range b.wide {
 		b.single[i] = float32(x)
 	}
-	s.Rate = 0 // it is among the varying numbers
-	if b.executable == nil || s != b.settings || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
+	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
+	f := formula{s.Method, b.device.Name() == "cpu" && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
+	if b.executable == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
 		forms := make([]form, len(b.weights))
 		for i, w := range b.weights {
 			forms[i] = w.form()
 		}
-		if err := errors.Join(b.close(), b.compile(s, forms)); err != nil {
+		if err := errors.Join(b.close(), b.compile(f, forms)); err != nil {
 			return err
 		}
 	}
@@ -70,7 +72,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	inputs, outputs := append(b.inputs[:0], backend.Arg{Host: mem.Bytes(b.wide[:])}, backend.Arg{Host: mem.Bytes(b.single[:])}), b.outputs[:0]
 	for _, w := range b.weights {
 		value := backend.Arg{Host: w.data}
-		if w.result != nil {
+		if w.tensor != nil {
 			value.Memory = w.copies[0].Memory
 		}
 		inputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory})
@@ -82,7 +84,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 			if err != nil {
 				return err
 			}
-			moment.SetFilled(true)
+			moment.Commit(false)
 			inputs = append(inputs, backend.Arg{Memory: memory})
 		}
 		for i := 1; i < len(w.copies); i++ {
@@ -101,13 +103,10 @@ func (b *batch) prepare(s method.Settings, step int) error {
 }
 
 func (b *batch) run() error {
-	if len(b.weights) == 0 {
-		return nil
-	}
 	return b.executable.Run(b.args, philox.State{})
 }
 
-func (b *batch) compile(s method.Settings, forms []form) error {
+func (b *batch) compile(s formula, forms []form) error {
 	opts := plan.Options{Target: b.device.Target(), InPlace: map[int]int{}}
 	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
 		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
@@ -125,7 +124,7 @@ func (b *batch) compile(s method.Settings, forms []form) error {
 				stored = f.dtype
 			}
 			w, grad := input(f.dtype, f.len, stored), input(f.dtype, f.len, f.grad)
-			moments := make([]*graph.Value, momentsOf(s.Method))
+			moments := make([]*graph.Value, momentsOf(s.method))
 			for i := range moments {
 				moments[i] = input(f.dtype, f.len, f.dtype)
 			}
@@ -152,7 +151,7 @@ func (b *batch) compile(s method.Settings, forms []form) error {
 	if b.plan, err = lower.Lower(g, opts); err != nil {
 		return err
 	}
-	b.settings, b.forms = s, forms
+	b.formula, b.forms = s, forms
 	b.executable, err = b.device.Compile(b.plan)
 	return err
 }

@@ -7,9 +7,6 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cpu"
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 	"github.com/fusegraph/fusegraph/internal/resident"
 	"github.com/fusegraph/fusegraph/internal/solver/method"
@@ -20,23 +17,9 @@ import (
 type State struct {
 	steps   int
 	weights []*weight
-	batches []*batch
-	seen    map[G.Value]bool // empty between steps
-}
-
-// weight is one learnable: its lasting moments, and its operands for the step under way.
-type weight struct {
-	typ     graph.Type
-	moments []*resident.Result
-
-	device     backend.Device
-	value      G.Value
-	tensor     *resident.Tensor // nil if no machine keeps the weight on a device
-	copies     []resident.Copy  // on a device: all of them, the master first
-	result     *resident.Result // on a device: the gradient
-	grad       resident.Copy
-	hostGrad   G.Value // on the host, as are the next two
-	data, diff []byte
+	batches []*batch // by wave
+	secant  secant
+	client  resident.Client
 }
 
 // Step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
@@ -44,45 +27,128 @@ func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
 		s.weights = append(s.weights, &weight{})
 	}
-	weights := s.weights[:len(model)]
-	if s.seen == nil {
-		s.seen = map[G.Value]bool{}
-	}
-	defer clear(s.seen)
-	for _, b := range s.batches {
-		b.weights = b.weights[:0]
-	}
-	for i, w := range weights {
-		err := w.locate(model[i])
-		if err == nil && s.seen[w.value] {
-			err = errors.New("its tensor is listed twice")
-		}
-		if err != nil {
+	weights, onDevice := s.weights[:len(model)], settings.Method != method.BarzilaiBorwein
+	s.claim(model)
+	defer s.release(weights)
+	locate := func(i int) error {
+		if err := weights[i].locate(model[i], onDevice); err != nil {
 			return fmt.Errorf("learnable %d%s: %w", i, nameOf(model[i]), err)
 		}
-		s.seen[w.value] = true
-		at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.device == w.device })
-		if at < 0 {
-			at, s.batches = len(s.batches), append(s.batches, &batch{device: w.device})
-		}
-		s.batches[at].weights = append(s.batches[at].weights, w)
+		return nil
 	}
+	for i := range weights {
+		if err := locate(i); err != nil {
+			return err
+		}
+	}
+	var next secant
+	if !onDevice {
+		next = s.secant.next(settings, weights)
+		settings.Rate, settings.Clip = next.rate, 0
+	}
+	s.group(weights)
 	for _, b := range s.batches {
 		if err := b.prepare(settings, s.steps+1); err != nil {
 			return err
 		}
 	}
 	for _, b := range s.batches {
-		if err := b.run(); err != nil {
+		if err := s.apply(b, settings, locate); err != nil {
 			return err
 		}
 	}
-	s.steps++
-	var err error
-	for _, w := range weights {
+	s.steps, s.secant = s.steps+1, next
+	return nil
+}
+
+// apply runs a batch. One of a later wave first finds its operands again, since the earlier have changed them.
+func (s *State) apply(b *batch, settings method.Settings, locate func(int) error) (err error) {
+	if len(b.weights) == 0 {
+		return nil
+	}
+	if b.wave > 0 {
+		for _, w := range b.weights {
+			err = errors.Join(err, locate(slices.Index(s.weights, w)))
+		}
+		if err == nil {
+			err = b.prepare(settings, s.steps+1)
+		}
+	}
+	if err == nil {
+		err = b.run()
+	}
+	if err != nil {
+		return err
+	}
+	for _, w := range b.weights {
 		err = errors.Join(err, w.finish())
 	}
 	return err
+}
+
+// claim waits until no run, and no other step, is using the learnables.
+func (s *State) claim(model []G.ValueGrad) {
+	c := &s.client
+	for _, learnable := range model {
+		switch node, isNode := learnable.(*G.Node); {
+		case node != nil:
+			if c.Inputs = append(c.Inputs, resident.Input{Node: node, Written: true}); !slices.Contains(c.Graphs, node.Graph()) {
+				c.Graphs = append(c.Graphs, node.Graph())
+			}
+		case !isNode && learnable != nil:
+			c.Inputs = append(c.Inputs, resident.Input{Value: learnable.Value(), Written: true})
+		}
+	}
+	c.Lock(resident.Using)
+}
+
+// release holds on to nothing of the caller's.
+func (s *State) release(weights []*weight) {
+	c := &s.client
+	c.Unlock()
+	clear(c.Inputs)
+	clear(c.Graphs)
+	c.Inputs, c.Graphs = c.Inputs[:0], c.Graphs[:0]
+	for _, w := range weights {
+		w.forget()
+	}
+}
+
+// group puts each weight in the batch of its wave and device.
+func (s *State) group(weights []*weight) {
+	if slices.ContainsFunc(weights, func(w *weight) bool { return w.span != gvalue.SpanOf(w.value) }) {
+		findWaves(weights)
+		for _, w := range s.weights[len(weights):] { // their waves may depend on what has changed
+			w.span = gvalue.Span{}
+		}
+	}
+	for _, b := range s.batches {
+		b.weights = b.weights[:0]
+	}
+	for _, w := range weights {
+		at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.wave > w.wave || b.wave == w.wave && b.device == w.device })
+		if at < 0 {
+			at = len(s.batches)
+		}
+		if at == len(s.batches) || s.batches[at].wave > w.wave {
+			s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave})
+		}
+		s.batches[at].weights = append(s.batches[at].weights, w)
+	}
+}
+
+// findWaves orders learnables that share memory, so that each update sees those listed before it, as in Gorgonia.
+func findWaves(weights []*weight) {
+	layouts := make([]gvalue.Layout, len(weights))
+	for i, w := range weights {
+		layouts[i], _ = gvalue.LayoutOf(w.value) // locate has read it
+		w.wave, w.span = 0, gvalue.SpanOf(w.value)
+		for j, earlier := range weights[:i] {
+			if earlier.span.Overlaps(w.span) && layouts[j].Shares(layouts[i]) {
+				w.wave = max(w.wave, earlier.wave+1)
+			}
+		}
+	}
 }
 
 func nameOf(v G.ValueGrad) string {
@@ -90,75 +156,6 @@ func nameOf(v G.ValueGrad) string {
 		return fmt.Sprintf(" (%q)", n.Name())
 	}
 	return ""
-}
-
-// forget drops the operands of a step.
-func (w *weight) forget() { *w = weight{typ: w.typ, moments: w.moments, copies: w.copies[:0]} }
-
-// locate finds a learnable's value and gradient.
-func (w *weight) locate(learnable G.ValueGrad) (err error) {
-	node, isNode := learnable.(*G.Node)
-	if learnable == nil || isNode && node == nil || learnable.Value() == nil {
-		return errors.New("it has no value")
-	}
-	w.forget()
-	w.value = learnable.Value()
-	d, _ := gvalue.DType(w.value.Dtype())
-	typ := graph.Type{DType: d, Shape: graph.Shape(w.value.Shape())}
-	switch {
-	case !d.IsFloat():
-		return fmt.Errorf("want float32 or float64, got %v", w.value.Dtype())
-	case w.typ.DType == 0:
-		w.typ = graph.Type{DType: d, Shape: slices.Clone(typ.Shape)}
-	case !w.typ.Equal(typ):
-		return fmt.Errorf("it is %v, but was %v in earlier steps; list the learnables in the same order each time", typ, w.typ)
-	}
-	if w.tensor = resident.Find(w.value); w.tensor != nil && isNode {
-		w.result = resident.Gradient(node)
-	}
-	if w.result == nil {
-		return w.locateOnHost(learnable)
-	}
-	if w.grad, err = w.result.Current(); err != nil {
-		return err
-	}
-	w.device = w.grad.Device
-	w.copies, err = w.tensor.ForUpdate(w.device, w.copies)
-	return err
-}
-
-func (w *weight) locateOnHost(learnable G.ValueGrad) (err error) {
-	w.device = cpu.Open()
-	if w.hostGrad, err = learnable.Grad(); err != nil || w.hostGrad == nil {
-		return errors.Join(errors.New("it has no gradient: call gorgonia.Grad on it, and run the machine first"), err)
-	}
-	if err := resident.Home(w.value); err != nil {
-		return err
-	}
-	if w.data, err = gvalue.Bytes(w.value); err != nil {
-		return err
-	}
-	if w.diff, err = gvalue.Bytes(w.hostGrad); err == nil && (len(w.diff) != len(w.data) || w.hostGrad.Dtype() != w.value.Dtype()) {
-		err = fmt.Errorf("its gradient is %v of shape %v, not %v; run the machine first", w.hostGrad.Dtype(), w.hostGrad.Shape(), w.typ)
-	}
-	return err
-}
-
-// finish publishes the new weight, and zeroes its gradient as Gorgonia's solvers do.
-func (w *weight) finish() error {
-	defer w.forget()
-	if w.result != nil {
-		w.tensor.Updated(w.copies)
-		w.result.SetFilled(false)
-		return nil
-	}
-	clear(w.diff)
-	// Both stores are no-ops unless the tensor is a view, whose bytes were a copy.
-	err := errors.Join(gvalue.Store(w.value, w.data), gvalue.Store(w.hostGrad, w.diff))
-	if w.tensor != nil && err == nil {
-		err = w.tensor.Upload()
-	}
-	return err
 }
 
 // Close frees the moments and the compiled updates.

@@ -42,11 +42,13 @@ func TestAStepThatRunsOutOfMemoryChangesNothing(t *testing.T) {
 	optest.Run(t, m)
 
 	device, typ := &scarce{cpu.Open(), 1}, graph.Type{DType: graph.F64, Shape: graph.Shape{2}}
-	held, gradient := resident.Hold(onDevice.Value(), typ), resident.HoldGradient(onDevice, typ)
+	client, gradient := &resident.Client{Inputs: []resident.Input{{Node: onDevice, Resident: true}}}, resident.HoldGradient(onDevice, typ)
+	optest.Must(t, client.Inputs[0].Follow(&frontend.Input{Node: onDevice, Type: typ}))
 	memory, err := gradient.On(device, graph.F64)
 	optest.Must(t, err)
 	optest.Must(t, memory.Upload(graph.NewTensor(typ, []float64{1, 2}).Bytes))
-	gradient.SetFilled(true)
+	gradient.Commit(false)
+	optest.Must(t, m.Program.Outputs[1].Withhold(gradient))
 
 	settings, err := frontend.SolverSettings(G.NewAdamSolver(G.WithLearnRate(0.5)))
 	optest.Must(t, err)
@@ -55,7 +57,7 @@ func TestAStepThatRunsOutOfMemoryChangesNothing(t *testing.T) {
 	for ; errors.Is(state.Step(settings, []G.ValueGrad{onHost, onDevice}), errFull); device.left++ {
 		failures++
 	}
-	optest.Must(t, errors.Join(state.Close(), gradient.Release(), held.Release()))
+	optest.Must(t, errors.Join(state.Close(), gradient.Release(), client.Close()))
 	if failures != 3 {
 		t.Errorf("%d steps failed, want one for the weight and one for each moment", failures)
 	}

@@ -10,6 +10,8 @@ const (
 	RMSProp
 	Adam
 	AdamW
+	AdaGrad
+	BarzilaiBorwein
 )
 
 // Settings are a solver's parameters. Zero turns L1, L2, Clip and Batch off.

@@ -1,0 +1,108 @@
+package fusegraph
+
+import (
+	"fmt"
+	"hash/maphash"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/frontend"
+)
+
+const (
+	// Advice needs this many runs and this much time as evidence, and inputs of this size.
+	adviceRuns, adviceTime, adviceBytes = 3, 100 * time.Millisecond, 1 << 16
+	lastAdviceRun                       = 1000
+	// busRate, in bytes a second, lies between a card's transfers from ordinary and from pinned memory.
+	busRate = 20e9
+)
+
+// ownSteps counts the steps of this package's solvers.
+var ownSteps atomic.Uint64
+
+// adviser watches a machine's first runs for a line of the program that costs it most of its time, and logs it once.
+type adviser struct {
+	runs           int
+	started, ended time.Time
+	ownSteps       uint64
+	glances        map[*frontend.Input]uint64
+	// Each is for the runs in a row that show its symptom.
+	solving, moving symptom
+}
+
+type symptom struct {
+	runs        int
+	lost, total time.Duration
+}
+
+func (s *symptom) note(shown bool, lost, total time.Duration) (proven bool) {
+	if *s = (symptom{s.runs + 1, s.lost + lost, s.total + total}); !shown {
+		*s = symptom{}
+	}
+	return s.runs >= adviceRuns && s.lost >= adviceTime && 2*s.lost > s.total
+}
+
+func (a *adviser) start() {
+	if a.runs < lastAdviceRun {
+		a.started = time.Now()
+	}
+}
+
+var glanceSeed = maphash.MakeSeed()
+
+// glance hashes a little of a tensor, from all over it.
+func glance(data []byte) (sum uint64) {
+	const places, length = 16, 64
+	for at := 0; at < len(data); at += max(len(data)/places, length) {
+		sum = sum*31 + maphash.Bytes(glanceSeed, data[at:min(at+length, len(data))])
+	}
+	return sum
+}
+
+func (a *adviser) finish(p *program, onGPU bool) {
+	if a.runs >= lastAdviceRun {
+		return
+	}
+	between, took := a.started.Sub(a.ended), time.Since(a.started)
+	all, weights, trained := a.survey(p)
+	steps := ownSteps.Load()
+	switch a.runs++; {
+	case all < adviceBytes:
+	case a.solving.note(trained && steps == a.ownSteps, between, between+took):
+		slog.Warn(fmt.Sprintf("fusegraph: %.0f%% of the time goes by between runs, while the weights change on the host. "+
+			"Replace Gorgonia's solver by its twin, such as gorgonia.NewAdamSolver by fusegraph.NewAdamSolver", 100*float64(a.solving.lost)/float64(a.solving.total)))
+	case a.moving.note(onGPU && weights > 0, time.Duration(float64(weights)/busRate*float64(time.Second)), took):
+		slog.Warn(fmt.Sprintf("fusegraph: each run moves %.0f MB of weights and gradients over the bus, which is most of its time. "+
+			"Add fusegraph.WithResident(weights...) to NewMachine, and train with one of fusegraph's solvers", float64(weights)/1e6))
+	default:
+		a.ended, a.ownSteps = time.Now(), steps
+		return
+	}
+	*a = adviser{runs: lastAdviceRun}
+}
+
+// survey returns the bytes of the inputs on the host, and of the weights and gradients among
+// what a run moves. It also reports whether a learnable has changed since the last run.
+func (a *adviser) survey(p *program) (all, weights int, trained bool) {
+	if a.glances == nil {
+		a.glances = map[*frontend.Input]uint64{}
+	}
+	for i, in := range p.Inputs {
+		dense, ok := in.Value().(*tensor.Dense)
+		if !ok || p.held[i] != nil || in.Node == nil || dense == nil {
+			continue
+		}
+		now := glance(dense.Raw)
+		last, seen := a.glances[in]
+		a.glances[in], all = now, all+len(dense.Raw)
+		if learned := in.Node.Deriv() != nil; learned {
+			weights, trained = weights+2*len(dense.Raw), trained || seen && now != last
+		} else if now == last {
+			weights += len(dense.Raw)
+		}
+	}
+	return all, weights, trained
+}

@@ -1,0 +1,133 @@
+package frontend
+
+import (
+	"fmt"
+	"reflect"
+	"sync/atomic"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/gvalue"
+)
+
+// gradientState is what the machines on a graph know of one input's gradient.
+type gradientState struct {
+	accumulators atomic.Int32 // the open machines that add to it
+	replaced     atomic.Bool  // it is from a machine that does not, so it starts no sum
+}
+
+func (s *shared) gradientOf(n *G.Node) *gradientState {
+	s.Lock()
+	defer s.Unlock()
+	if s.gradients[n.ID()] == nil {
+		s.gradients[n.ID()] = &gradientState{}
+	}
+	return s.gradients[n.ID()]
+}
+
+// claimGradients counts this machine in, or out, of those that add to each gradient.
+func (s *Source) claimGradients(count int32) {
+	for _, n := range s.learned {
+		if s.accumulates(n) {
+			s.shared.gradientOf(n).accumulators.Add(count)
+		}
+	}
+}
+
+// Gradient returns the input's own gradient, or nil if Grad gives the value of its Deriv.
+func Gradient(n *G.Node) G.Value {
+	if d := dualOf(n); d != nil {
+		return d.grad
+	}
+	return nil
+}
+
+// Sum returns the gradient that a run adds this one to, or nil.
+func (o *Output) Sum() G.Value {
+	if !o.Accumulates || o.gradient.replaced.Load() {
+		return nil
+	}
+	return Gradient(o.Node)
+}
+
+// Aside reports whether the gradient must be left alone, since it is another machine's sum.
+func (o *Output) Aside() bool {
+	return !o.Accumulates && o.gradient.accumulators.Load() > 0 && dualOf(o.Node) != nil && !o.gradient.replaced.Load()
+}
+
+// deliverGradient makes Grad return data. Without a buffer of the input's own,
+// Grad returns the value of the Deriv node, which is already in place.
+func (o *Output) deliverGradient(data []byte) error {
+	sum := o.Sum()
+	if keeper := KeeperOf(sum); keeper != nil {
+		kept, err := keeper.Fetch()
+		if err != nil {
+			return err
+		}
+		o.BindGradient(clone(kept))
+		sum = Gradient(o.Node)
+	}
+	_, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense)
+	switch {
+	case sum != nil:
+		return gvalue.Add(sum, data)
+	case o.Aside():
+	case dualOf(o.Node) != nil || o.Accumulates || o.private || dense && len(o.shape) == 0:
+		o.gradient.replaced.Store(!o.Accumulates)
+		o.BindGradient(data)
+	}
+	return nil
+}
+
+// BindGradient makes data the input's own gradient.
+func (o *Output) BindGradient(data []byte) {
+	if o.Accumulates && o.holder != nil {
+		data = clone(data)
+	}
+	if v, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense); dense { // solvers want a gradient of the same kind as the value
+		bindGradient(o.Node, gvalue.Dense(o.dtype, v.Shape(), data))
+	} else {
+		bindGradient(o.Node, gvalue.Wrap(o.dtype, o.Type.Shape, data))
+	}
+}
+
+// Keeper has a gradient that is not on the host.
+type Keeper interface {
+	Fetch() ([]byte, error)
+}
+
+// keeping is the engine of a withheld gradient, by which the node keeps its Keeper alive.
+type keeping struct {
+	tensor.StdEng
+	keeper Keeper
+}
+
+// The name of this type is what a stock solver's error shows.
+type gradientIsResidentUseADeviceSolverOrDownloadIt uint8
+
+var withheld = tensor.Dtype{Type: reflect.TypeFor[gradientIsResidentUseADeviceSolverOrDownloadIt]()}
+
+// Withhold stands in for Deliver when a gradient stays on the device. It gives the
+// input a gradient that makes stock solvers fail, where they would train nothing.
+// They panic on any such gradient for a scalar, so that is an error.
+func (o *Output) Withhold(k Keeper) error {
+	if _, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense); !dense {
+		return fmt.Errorf("input %q is a scalar with a gradient, and cannot be resident: leave it out of WithResident", o.Name)
+	}
+	if o.gradient.replaced.Store(!o.Accumulates); KeeperOf(Gradient(o.Node)) != k {
+		placeholder := gvalue.Dense(withheld, []int{2}, make([]byte, 2))
+		tensor.WithEngine(keeping{keeper: k})(placeholder)
+		bindGradient(o.Node, placeholder)
+	}
+	return nil
+}
+
+// KeeperOf returns who has the gradient that grad was withheld for, or nil.
+func KeeperOf(grad G.Value) Keeper {
+	if t, ok := grad.(*tensor.Dense); ok && t != nil {
+		k, _ := t.Engine().(keeping)
+		return k.keeper
+	}
+	return nil
+}

@@ -1,0 +1,289 @@
+package resident
+
+import (
+	"errors"
+	"slices"
+	"sync"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/internal/gvalue"
+)
+
+// Client is a machine, a solver or an optimized graph. Between Lock and Unlock it has its graphs to
+// itself, no other client writes its inputs' memory, and none reads what it writes. It serves one goroutine at a time.
+type Client struct {
+	Graphs []*G.ExprGraph
+	Inputs []Input
+
+	// The table's lock guards these.
+	active, watching bool
+	reads, writes    []gvalue.Span
+}
+
+// Input is a value that a client uses.
+type Input struct {
+	Node *G.Node
+	// Value stands in for a Node.
+	Value G.Value
+	// Written is set if every call may change it. One that is Resident is written by the calls that bring it home.
+	Written, Resident bool
+	// Tensor is what a resident input was bound to when it was last followed.
+	Tensor *Tensor
+
+	at gvalue.Span // as of the last Lock
+}
+
+// Access says how a call treats a client's resident inputs.
+type Access bool
+
+const (
+	Using    Access = false
+	Bringing Access = true // home, so that their nodes get their own tensors back
+)
+
+// NewClient returns a client that reads the inputs of a graph.
+func NewClient(g *G.ExprGraph) *Client {
+	nodes, graphs := frontend.Inputs(g)
+	c := &Client{Graphs: graphs, Inputs: make([]Input, len(nodes))}
+	for i, n := range nodes {
+		c.Inputs[i].Node = n
+	}
+	return c
+}
+
+var released = sync.NewCond(&table)
+
+// Lock waits for the client's claim, and takes all of it at once, so that clients cannot deadlock.
+func (c *Client) Lock(a Access) {
+	table.Lock()
+	table.queue = append(table.queue, c)
+	snapshots := false
+	for {
+		// Only while no one has the graphs may their nodes be read.
+		if !c.yields(c.sharesGraph) {
+			if snapshots = c.survey(a); !c.yields(c.conflicts) {
+				break
+			}
+		}
+		released.Wait()
+	}
+	c.active = true
+	table.Unlock()
+	if snapshots {
+		c.snapshot()
+	}
+}
+
+// Unlock ends the claim.
+func (c *Client) Unlock() {
+	table.Lock()
+	i := slices.Index(table.queue, c)
+	table.queue, c.active = slices.Delete(table.queue, i, i+1), false
+	waiting := len(table.queue) > 0
+	table.Unlock()
+	if waiting {
+		released.Broadcast()
+	}
+}
+
+// yields reports whether c clashes with a client that holds its claim, or asked first. A handle, which
+// has no graph, passes those that wait: it may be read by a user's op, inside the run that they wait for.
+func (c *Client) yields(clashes func(*Client) bool) bool {
+	earlier := len(c.Graphs) > 0
+	for _, other := range table.queue {
+		if other == c {
+			earlier = false
+		} else if (earlier || other.active) && clashes(other) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Client) sharesGraph(other *Client) bool {
+	return slices.ContainsFunc(c.Graphs, func(g *G.ExprGraph) bool { return slices.Contains(other.Graphs, g) })
+}
+
+func (c *Client) conflicts(other *Client) bool {
+	overlap := func(a, b []gvalue.Span) bool {
+		return slices.ContainsFunc(a, func(s gvalue.Span) bool { return slices.ContainsFunc(b, s.Overlaps) })
+	}
+	return overlap(c.writes, other.reads) || overlap(other.writes, c.reads)
+}
+
+// survey notes the memory that the inputs have now, and reports whether any is bound to a Result's handle.
+func (c *Client) survey(a Access) (results bool) {
+	c.reads, c.writes = c.reads[:0], c.writes[:0]
+	for i := range c.Inputs {
+		in := &c.Inputs[i]
+		v := in.Value
+		if in.Node != nil {
+			v = in.Node.Value()
+		}
+		if h, ok := v.(*handle); ok && h.result != nil && in.Node != nil {
+			results = true
+		}
+		first := len(c.reads)
+		in.at = gvalue.SpanOf(v)
+		if c.reads = append(c.reads, in.at); in.Tensor != nil && in.Tensor.span != in.at {
+			c.reads = append(c.reads, in.Tensor.span)
+		}
+		if in.Written || in.Resident && a == Bringing {
+			c.writes = append(c.writes, c.reads[first:]...)
+		}
+	}
+	return results
+}
+
+// snapshot gives each input that was Let a Result's handle the value that the Result has now.
+// If that fails the handle stays, and gives the error to whoever reads it.
+func (c *Client) snapshot() {
+	for _, in := range c.Inputs {
+		if in.Node == nil {
+			continue
+		}
+		if h, ok := in.Node.Value().(*handle); ok && h.result != nil {
+			if dense, err := h.Fetch(); err == nil {
+				frontend.Bind(in.Node, dense)
+			}
+		}
+	}
+}
+
+// Watch makes the nodes of a locked client get a handle whenever their value leaves the host, until Close.
+func (c *Client) Watch() {
+	table.Lock()
+	defer table.Unlock()
+	if table.watchers == nil {
+		table.watchers = map[*Client]bool{}
+	}
+	table.watchers[c], c.watching = true, true
+	for _, in := range c.Inputs {
+		if isAway(in.at) {
+			cover(in.Node)
+		}
+	}
+}
+
+// Close brings home the resident inputs of a client that is locked for Bringing, and lets go of them.
+func (c *Client) Close() (err error) {
+	for i := range c.Inputs { // in an order that all ranks share
+		if in := &c.Inputs[i]; in.Resident && c.watching {
+			err = errors.Join(err, in.Download())
+		}
+	}
+	return errors.Join(err, c.release())
+}
+
+// Abandon is Close for a client that is no longer reachable, and not locked. It leaves
+// the nodes alone, since their user may be reading them; their handles go on working.
+func (c *Client) Abandon(also func() error) error {
+	table.Lock()
+	for i := range c.Inputs {
+		c.Inputs[i].Node = nil
+	}
+	table.Unlock()
+	c.Lock(Using)
+	defer c.Unlock()
+	return errors.Join(also(), c.release())
+}
+
+// Unwatch ends Watch, from any goroutine.
+func (c *Client) Unwatch() {
+	table.Lock()
+	defer table.Unlock()
+	delete(table.watchers, c)
+}
+
+func (c *Client) release() (err error) {
+	c.Unwatch()
+	for i := range c.Inputs {
+		err = errors.Join(err, c.Inputs[i].release())
+	}
+	return err
+}
+
+func (in *Input) release() error {
+	t := in.Tensor
+	if t == nil {
+		return nil
+	}
+	in.Tensor = nil
+	return t.release()
+}
+
+// Follow makes Tensor that of the value which is bound now.
+func (in *Input) Follow(source *frontend.Input) error {
+	v := source.Value()
+	l, err := gvalue.LayoutOf(v)
+	_, covered := in.Node.Value().(*handle)
+	switch {
+	case err != nil || in.Tensor == nil || !in.Tensor.host.Equal(l):
+		if _, err := source.Data(); err != nil {
+			return err
+		}
+		old := *in
+		in.Tensor = hold(l, source.Type)
+		if err := old.release(); err != nil {
+			return err
+		}
+	case !in.Tensor.isAhead() || covered && in.Tensor.untouched():
+		return nil
+	}
+	// The user has just given or refilled this tensor, so what they wrote to it counts.
+	if err = Refresh(v); in.Tensor.isAhead() {
+		cover(in.Node)
+	}
+	return err
+}
+
+// Download makes the host's tensor current, and binds it again to every node that has a handle for it.
+// The user may change it until its next use.
+func (in *Input) Download() error {
+	err := Lend(in.Node.Value())
+	rebind(in.at, uncover)
+	return err
+}
+
+// isAway reports whether some of a span is current only on a device. The caller has the table's lock.
+func isAway(s gvalue.Span) bool {
+	return ahead.Load() > 0 && slices.ContainsFunc(within(s), (*Tensor).isAhead)
+}
+
+// rebind calls f for the nodes that clients last saw with some of a span, which the caller has claimed for writing.
+func rebind(s gvalue.Span, f func(*G.Node)) {
+	table.Lock()
+	defer table.Unlock()
+	visit := func(c *Client) {
+		for i := range c.Inputs {
+			if in := &c.Inputs[i]; in.at.Overlaps(s) && in.Node != nil && gvalue.SpanOf(in.Node.Value()).Overlaps(s) {
+				f(in.Node)
+			}
+		}
+	}
+	for c := range table.watchers {
+		visit(c)
+	}
+	for _, c := range table.queue {
+		if c.active && !c.watching {
+			visit(c)
+		}
+	}
+}
+
+func cover(n *G.Node) {
+	if dense, ok := n.Value().(*tensor.Dense); ok {
+		frontend.Bind(n, &handle{Tensor: dense, own: dense})
+	}
+}
+
+// uncover is called with the table's lock. A node that has more of the memory may still wait for some.
+func uncover(n *G.Node) {
+	h, ok := n.Value().(*handle)
+	if ok && h.own != nil && !isAway(gvalue.SpanOf(h)) {
+		frontend.Bind(n, h.own)
+	}
+}
