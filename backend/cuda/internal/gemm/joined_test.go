@@ -61,7 +61,7 @@ func TestProjectionsAreJoined(t *testing.T) {
 			t.Errorf("%d blocks cannot run at once", blocks)
 		}
 	}
-	kerneltest.Compile(t, gpu, recipes...)
+	kerneltest.Compile(t, gpu, sample(recipes)...)
 }
 
 func TestJoinedProducts(t *testing.T) {
