@@ -42,7 +42,8 @@ type Executable interface {
 	// Run executes the plan with one Arg for each of its Params; they may differ
 	// from run to run. It returns once host inputs are read and host outputs are
 	// written. A plan with only resident outputs and no indices to check may
-	// still be running then.
+	// still be running then. A run that fails may have written its outputs.
+	// Host memory that is passed again and again is the quickest to copy.
 	Run(args []Arg, random philox.State) error
 	// Profile is Run with a stopwatch on each step. It is slower than Run.
 	Profile(args []Arg, random philox.State) ([]Lap, error)

@@ -46,6 +46,7 @@ func stepError(step *plan.Step, err error) error {
 type segment struct {
 	tasks []*task
 	host  *plan.Step
+	traffic
 }
 
 // advance ends a run that draws random numbers. Since the next run nearly always
@@ -61,6 +62,7 @@ func (d *device) Compile(p *plan.Plan) (backend.Executable, error) { return d.co
 
 func (d *device) compile(p *plan.Plan, others *peers) (backend.Executable, error) {
 	e := &executable{device: d, peers: others, plan: p, layout: newLayout(p)}
+	e.transfers = transfers{device: d, layout: e.layout, params: p.Params}
 	if err := d.card.Do(func() error {
 		if err := e.prepareSteps(); err != nil {
 			return err
@@ -68,7 +70,7 @@ func (d *device) compile(p *plan.Plan, others *peers) (backend.Executable, error
 		if err := e.allocate(); err != nil {
 			return err
 		}
-		return e.overlapUploads()
+		return e.transfers.open(e.base)
 	}); err != nil {
 		return nil, errors.Join(err, e.Close())
 	}
@@ -102,6 +104,7 @@ func (e *executable) prepareSteps() error {
 	e.layout.faults, e.layout.state = e.layout.reserve(faultBytes*len(e.checked)), e.layout.reserve(stateBytes*len(e.ordinals))
 	e.layout.tallies = e.layout.reserve(e.layout.tallyBytes)
 
+	e.pipeline()
 	for _, s := range e.segments {
 		footprints := make([]footprint, len(s.tasks))
 		for i, t := range s.tasks {
@@ -161,7 +164,8 @@ func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 		return t, err
 	}
 	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }) {
-		if loops := loop.Independent(steps); len(loops) > 1 {
+		loops := loop.Independent(steps)
+		if loops = loops[:e.layout.stageEnd(steps[:len(loops)])]; len(loops) > 1 {
 			t.steps = steps[:len(loops)]
 			t.recipe, err = loop.Together(loops, kernelName(step), card.GPU)
 			return t, err

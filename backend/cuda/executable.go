@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -26,9 +27,7 @@ type executable struct {
 	state      philox.State
 	stateKnown bool
 
-	// idle is reached when the queued work no longer uses the memory at base. It is
-	// 0 unless the host inputs are large enough to be uploaded beside other work.
-	idle driver.Event
+	transfers transfers
 
 	resident   []driver.Ptr // this run's address of each parameter; 0 for a host one
 	recordings []*recording // most recently used first
@@ -45,57 +44,23 @@ func (e *executable) run(args []backend.Arg, random philox.State, play player) e
 	if err := e.bind(args); err != nil {
 		return err
 	}
-	return e.device.card.Do(func() error {
+	return e.device.card.Do(func() (err error) {
+		defer func() { err = cmp.Or(err, e.transfers.end()) }()
 		r, err := e.recording()
 		if err == nil {
-			err = e.upload(args)
+			err = e.transfers.begin(args)
 		}
 		if err != nil {
 			return e.peers.desert(err)
 		}
-		if err := errors.Join(e.playAll(r, random, play), e.markIdle()); err != nil {
+		if err := errors.Join(e.playAll(r, random, play), e.transfers.markIdle()); err != nil {
 			return err
 		}
 		if err := e.checkFaults(); err != nil {
 			return err
 		}
-		return e.device.staging.Download(e.base, e.pieces(e.layout.downloads, args)...)
+		return e.transfers.collect()
 	})
-}
-
-// overlappedBytes is the size from which an upload takes longer than the waits that overlapping it adds.
-const overlappedBytes = 1 << 20
-
-// upload sends the host inputs. Large ones travel while the card still runs
-// other plans, such as the solver's step that follows each training run.
-func (e *executable) upload(args []backend.Arg) error {
-	pieces := e.pieces(e.layout.uploads, args)
-	if e.idle == 0 {
-		return e.device.staging.Upload(e.base, pieces...)
-	}
-	if err := e.idle.Synchronize(); err != nil {
-		return err
-	}
-	return e.device.staging.UploadNow(e.base, pieces...)
-}
-
-// overlapUploads readies idle, if the host inputs are large.
-func (e *executable) overlapUploads() (err error) {
-	bytes := 0
-	for _, i := range e.layout.uploads {
-		bytes += e.plan.Params[i].Bytes()
-	}
-	if bytes >= overlappedBytes {
-		e.idle, err = driver.NewEvent(false)
-	}
-	return errors.Join(err, e.markIdle())
-}
-
-func (e *executable) markIdle() error {
-	if e.idle == 0 {
-		return nil
-	}
-	return e.device.card.Stream.Record(e.idle)
 }
 
 // bind checks the arguments, and notes where the resident ones are.
@@ -134,15 +99,6 @@ func (e *executable) addressOf(b *plan.Buffer, arg backend.Arg) (address driver.
 	return address, nil
 }
 
-// pieces pairs host parameters, given by index, with their copies on the device.
-func (e *executable) pieces(params []int, args []backend.Arg) []staging.Piece {
-	pieces := make([]staging.Piece, len(params))
-	for k, i := range params {
-		pieces[k] = staging.Piece{Offset: e.layout.offsets[e.plan.Params[i]], Data: args[i].Host}
-	}
-	return pieces
-}
-
 func (e *executable) playAll(r *recording, random philox.State, play player) error {
 	stream := e.device.card.Stream
 	// The card steps only the low half of the run number.
@@ -157,9 +113,15 @@ func (e *executable) playAll(r *recording, random philox.State, play player) err
 		}
 	}
 	e.stateKnown = false // a run that stops early does not advance it
-	for i := range e.segments {
+	for i, s := range e.segments {
+		if err := e.transfers.receive(s.inputs); err != nil {
+			return e.peers.desert(err)
+		}
 		if err := play(r, i); err != nil {
 			return errors.Join(err, e.drain(r, i+1))
+		}
+		if err := e.transfers.send(s.outputs); err != nil {
+			return e.peers.desert(err)
 		}
 	}
 	e.state, e.stateKnown = philox.State{Seed: random.Seed, Run: random.Run + 1}, true
@@ -258,10 +220,7 @@ func (e *executable) Close() error {
 	base, recordings := e.base, e.recordings
 	e.base, e.recordings = 0, nil
 	return e.device.card.Do(func() error {
-		err := e.device.free(base)
-		if e.idle != 0 {
-			err = errors.Join(err, e.idle.Destroy())
-		}
+		err := errors.Join(e.device.free(base), e.transfers.close())
 		for _, r := range recordings {
 			err = errors.Join(err, r.destroy())
 		}

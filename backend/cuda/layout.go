@@ -10,14 +10,21 @@ import (
 const (
 	stateBytes = 16 // kernel.State, for one step
 	faultBytes = 16 // kernel.Fault, for one step
+
+	// overlappedBytes is the traffic from which copying takes longer than the waits that overlapping it adds.
+	overlappedBytes = 1 << 20
+	// streamedBytes is the size from which a host parameter is worth a copy of its own.
+	streamedBytes = 256 << 10
 )
 
 // layout places everything that an executable owns in one allocation: the arena,
 // the constants, the copies of host parameters, and its own few words.
 type layout struct {
 	offsets map[*plan.Buffer]int // of every buffer but the resident parameters
-	// uploads and downloads hold indices in Plan.Params. The copies lie in the order
-	// Input, InOut, Output, so that each direction is one stretch of memory.
+	// overlaps is set if host parameters travel beside the card's work. The large ones are then
+	// streamed, and uploads and downloads list the others. All three hold indices in Plan.Params.
+	overlaps            bool
+	streamed            map[*plan.Buffer]int
 	uploads, downloads  []int
 	state, faults       int
 	tallies, tallyBytes int
@@ -27,7 +34,7 @@ type layout struct {
 }
 
 func newLayout(p *plan.Plan) *layout {
-	l := &layout{offsets: map[*plan.Buffer]int{}, arenaBytes: p.ArenaBytes}
+	l := &layout{offsets: map[*plan.Buffer]int{}, streamed: map[*plan.Buffer]int{}, arenaBytes: p.ArenaBytes}
 	l.reserve(p.ArenaBytes)
 	for _, b := range p.Buffers {
 		if b.Home == plan.Arena {
@@ -38,13 +45,30 @@ func newLayout(p *plan.Plan) *layout {
 			l.constantBytes += b.Bytes()
 		}
 	}
+	l.placeHostParams(p.Params)
+	return l
+}
+
+// placeHostParams puts those that travel together in the order Input, InOut, Output,
+// so that each direction is one stretch of memory.
+func (l *layout) placeHostParams(params []*plan.Buffer) {
+	for _, b := range params {
+		if !b.Resident {
+			l.hostBytes += b.Bytes()
+		}
+	}
+	l.overlaps = l.hostBytes >= overlappedBytes
+	for i, b := range params {
+		if !b.Resident && l.overlaps && b.Bytes() >= streamedBytes {
+			l.offsets[b], l.streamed[b] = l.reserve(b.Bytes()), i
+		}
+	}
 	for _, home := range []plan.Home{plan.Input, plan.InOut, plan.Output} {
-		for i, b := range p.Params {
-			if b.Home != home || b.Resident {
+		for i, b := range params {
+			if _, streamed := l.streamed[b]; b.Home != home || b.Resident || streamed {
 				continue
 			}
 			l.offsets[b] = l.reserve(b.Bytes())
-			l.hostBytes += b.Bytes()
 			if home != plan.Output {
 				l.uploads = append(l.uploads, i)
 			}
@@ -53,7 +77,6 @@ func newLayout(p *plan.Plan) *layout {
 			}
 		}
 	}
-	return l
 }
 
 // reserve returns the offset of a new, aligned stretch.

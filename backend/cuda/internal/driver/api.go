@@ -17,8 +17,9 @@ var api struct {
 	deviceGetCount, deviceGet, deviceGetName, deviceGetAttribute        dl.Func
 	primaryCtxRetain, ctxPush, ctxPop                                   dl.Func
 	memAlloc, memFree, memGetInfo, memGetAddressRange, memHostAlloc     dl.Func
+	memHostRegister, memHostUnregister                                  dl.Func
 	memcpyHtoD, memcpyDtoH, memset                                      dl.Func
-	streamCreate, streamSynchronize                                     dl.Func
+	streamCreate, streamSynchronize, streamWaitEvent                    dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
 	moduleLoad, moduleGetFunction, funcSetAttribute, launch, encodeTile dl.Func
 	captureInfo, setCaptureTail                                         dl.Func
@@ -55,12 +56,15 @@ func bind(lib *dl.Library) error {
 		"cuMemFree_v2":                      &api.memFree,
 		"cuMemGetInfo_v2":                   &api.memGetInfo,
 		"cuMemHostAlloc":                    &api.memHostAlloc,
+		"cuMemHostRegister_v2":              &api.memHostRegister,
+		"cuMemHostUnregister":               &api.memHostUnregister,
 		"cuMemcpyHtoDAsync_v2":              &api.memcpyHtoD,
 		"cuMemcpyDtoHAsync_v2":              &api.memcpyDtoH,
 		"cuMemGetAddressRange_v2":           &api.memGetAddressRange,
 		"cuMemsetD8Async":                   &api.memset,
 		"cuStreamCreate":                    &api.streamCreate,
 		"cuStreamSynchronize":               &api.streamSynchronize,
+		"cuStreamWaitEvent":                 &api.streamWaitEvent,
 		"cuEventCreate":                     &api.eventCreate,
 		"cuEventDestroy_v2":                 &api.eventDestroy,
 		"cuEventRecord":                     &api.eventRecord,

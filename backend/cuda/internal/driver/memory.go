@@ -67,6 +67,21 @@ func (c *Context) AllocPinned(bytes int) ([]byte, error) {
 	return unsafe.Slice(start, bytes), nil
 }
 
+// Pin page-locks host memory for every card, until Unpin. It must stay allocated that long.
+func (c *Context) Pin(data []byte) error {
+	const portable = 1
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	return call(&api.memHostRegister, uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), portable)
+}
+
+// Unpin undoes the Pin of the memory that begins at start.
+func (c *Context) Unpin(start *byte) error {
+	c.capturing.Lock()
+	defer c.capturing.Unlock()
+	return call(&api.memHostUnregister, uintptr(unsafe.Pointer(start)))
+}
+
 // Remaining is the number of bytes from p to the end of the allocation that holds it.
 func (p Ptr) Remaining() (int, error) {
 	var base Ptr

@@ -46,6 +46,15 @@ func (s Stream) Fill(dst Ptr, value byte, bytes int) error {
 // Record makes e stand for everything queued so far.
 func (s Stream) Record(e Event) error { return call(&api.eventRecord, uintptr(e), uintptr(s)) }
 
+// Await holds the stream's later work back until all that other has queued so far is done.
+// It records e, which is free for another use as soon as it returns.
+func (s Stream) Await(other Stream, e Event) error {
+	if err := other.Record(e); err != nil {
+		return err
+	}
+	return call(&api.streamWaitEvent, uintptr(s), uintptr(e), 0)
+}
+
 // Event marks a point in a stream. One that was never recorded counts as reached.
 type Event uintptr
 

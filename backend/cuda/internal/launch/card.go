@@ -17,8 +17,8 @@ type Card struct {
 	*driver.Context
 	GPU    kernel.GPU
 	Stream driver.Stream // orders all work on the card
-	// Inbound carries uploads that need not wait for the work on Stream.
-	Inbound driver.Stream
+	// Inbound and Outbound carry uploads and downloads beside the work on Stream.
+	Inbound, Outbound driver.Stream
 
 	loading   sync.Mutex
 	modules   map[*nvrtc.Binary]driver.Module
@@ -62,10 +62,12 @@ func Open(ordinal int) (*Card, error) {
 		return nil, fmt.Errorf("GPU %d, %s: %w", ordinal, ctx.Name, err)
 	}
 	if err := ctx.Do(func() (err error) {
-		if c.Stream, err = driver.NewStream(); err == nil {
-			c.Inbound, err = driver.NewStream()
+		for _, s := range []*driver.Stream{&c.Stream, &c.Inbound, &c.Outbound} {
+			if *s, err = driver.NewStream(); err != nil {
+				return err
+			}
 		}
-		return err
+		return nil
 	}); err != nil {
 		return nil, err
 	}

@@ -1,5 +1,5 @@
-// Package staging moves data between ordinary host memory and a card through
-// pinned buffers, which the card reads and writes several times as fast.
+// Package staging moves data between ordinary host memory and a card, which reads and writes
+// pinned memory several times as fast: through pinned buffers, or by pinning the memory itself.
 package staging
 
 import (
@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // One thread copies a fraction of what the bus carries, so a large transfer is
@@ -49,16 +50,15 @@ func NewPool(card *launch.Card) *Pool {
 }
 
 // Upload queues a copy of pieces, which ascend and do not overlap, and has read
-// them when it returns. Neighbours travel in one copy, so the gaps between them
-// on the device receive arbitrary bytes.
+// them when it returns. Neighbours travel in one copy, so the padding that aligns
+// them on the device receives arbitrary bytes.
 func (p *Pool) Upload(base driver.Ptr, pieces ...Piece) error {
 	return p.upload(p.card.Stream, base, pieces)
 }
 
-// UploadNow is Upload, but runs beside the queued work, which must not touch
-// that memory, and waits for the copy.
-func (p *Pool) UploadNow(base driver.Ptr, pieces ...Piece) error {
-	return errors.Join(p.upload(p.card.Inbound, base, pieces), p.card.Inbound.Synchronize())
+// UploadBeside is Upload on the card's Inbound stream. The work queued so far must not touch that memory.
+func (p *Pool) UploadBeside(base driver.Ptr, pieces ...Piece) error {
+	return p.upload(p.card.Inbound, base, pieces)
 }
 
 func (p *Pool) upload(stream driver.Stream, base driver.Ptr, pieces []Piece) error {
@@ -92,24 +92,44 @@ func overlaps(chunk Piece, pieces []Piece, f func(staged, host []byte)) {
 
 func (p Piece) end() int { return p.Offset + len(p.Data) }
 
-// eachChunk cuts the range that pieces span into chunks, and calls move with an idle slot for each.
+// span is a stretch of device memory, from a base address.
+type span struct{ from, to int }
+
+// chunks covers pieces with spans of at most chunkBytes, which hold nothing else but padding.
+func chunks(pieces []Piece) (all []span) {
+	for _, piece := range pieces {
+		for at := piece.Offset; at < piece.end(); at = all[len(all)-1].to {
+			if n := len(all); n == 0 || at-all[n-1].to >= plan.Align || at-all[n-1].from >= chunkBytes {
+				all = append(all, span{from: at})
+			}
+			last := &all[len(all)-1]
+			last.to = min(piece.end(), last.from+chunkBytes)
+		}
+	}
+	return all
+}
+
+// eachChunk calls move with an idle slot for each of the chunks that cover pieces.
 func (p *Pool) eachChunk(pieces []Piece, move func(*slot, Piece) error) error {
 	if len(pieces) == 0 {
 		return nil
 	}
-	start, end := pieces[0].Offset, pieces[len(pieces)-1].end()
-	threads := min((end-start+chunkBytes-1)/chunkBytes, maxThreads, runtime.GOMAXPROCS(0))
+	all, bytes := chunks(pieces), 0
+	for _, c := range all {
+		bytes += c.to - c.from
+	}
+	threads := max(min((bytes+chunkBytes-1)/chunkBytes, maxThreads, runtime.GOMAXPROCS(0)), 1)
 	share := func(thread int) (err error) {
-		for at := start + thread*chunkBytes; at < end && err == nil; at += threads * chunkBytes {
+		for i := thread; i < len(all) && err == nil; i += threads {
 			s := <-p.slots
 			if err = p.prepare(s); err == nil {
-				err = move(s, Piece{at, s.pinned[:min(chunkBytes, end-at)]})
+				err = move(s, Piece{all[i].from, s.pinned[:all[i].to-all[i].from]})
 			}
 			p.slots <- s
 		}
 		return err
 	}
-	if threads <= 1 {
+	if threads == 1 {
 		return share(0)
 	}
 	errs := make([]error, threads)

@@ -1,0 +1,105 @@
+package cuda
+
+import (
+	"errors"
+	"slices"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// chain reads a large input in each of its steps, and writes the sum so far to a large output.
+func chain(links, n int) *draft {
+	var d draft
+	sum := d.buffer(plan.InOut, graph.F32, n)
+	for range links {
+		d.add(sum, sum, d.buffer(plan.Input, graph.F32, n))
+		d.add(d.buffer(plan.Output, graph.F32, n), sum, sum)
+	}
+	return &d
+}
+
+func TestTrafficCutsSegments(t *testing.T) {
+	d := chain(2, overlappedBytes)
+	e := &executable{plan: &d.Plan, layout: newLayout(&d.Plan), segments: []*segment{{}}}
+	for i := range d.Steps {
+		e.segments[0].tasks = append(e.segments[0].tasks, &task{steps: d.Steps[i : i+1]})
+	}
+	e.pipeline()
+	want := []traffic{{[]int{0, 1}, []int{2}}, {[]int{3}, []int{0}}, {nil, []int{4}}}
+	if !slices.EqualFunc(e.segments, want, func(s *segment, w traffic) bool {
+		return slices.Equal(s.inputs, w.inputs) && slices.Equal(s.outputs, w.outputs)
+	}) {
+		for _, s := range e.segments {
+			t.Errorf("got a segment of %d tasks with the traffic %v, in place of %v", len(s.tasks), s.traffic, want)
+		}
+	}
+}
+
+// The memory is staged at first and then pinned. Every run must see the host's writes, and replaced and shared memory too.
+func TestPinnedParametersFollowTheHost(t *testing.T) {
+	const links, n, runs = 3, overlappedBytes + 5, 12
+	e, other := chain(links, n).compile(t), chain(links, n).compile(t)
+	values := make([][]float32, 1+2*links)
+	for i := range values {
+		values[i] = make([]float32, n)
+	}
+	for run := range runs {
+		switch run {
+		case 4:
+			values[1] = make([]float32, n)
+		case 6: // neighbours in one allocation, which is larger than either
+			both := make([]float32, 2*n)
+			values[2], values[3] = both[:n], both[n:]
+		case 8:
+			must(t, other.Close())
+		}
+		for _, e := range []backend.Executable{e, other}[:2-run/8] {
+			var args []backend.Arg
+			for i, v := range values {
+				copy(v, ramp(n, float32(run+i)))
+				args = append(args, host(v))
+			}
+			must(t, e.Run(args, philox.State{}))
+			sum := ramp(n, float32(run))
+			for link := range links {
+				for i := range sum {
+					sum[i] += values[1+2*link][i]
+				}
+				expect(t, values[2+2*link], func(i int) float32 { return 2 * sum[i] })
+			}
+			expect(t, values[0], func(i int) float32 { return sum[i] })
+		}
+	}
+	if slices.Contains(e.(*executable).transfers.pinned, false) {
+		t.Errorf("the parameters that are pinned: %v", e.(*executable).transfers.pinned)
+	}
+}
+
+func TestStreamedParametersMeetHostSteps(t *testing.T) {
+	const n = overlappedBytes
+	var d draft
+	in, copied, out := d.buffer(plan.Input, graph.F32, n), d.buffer(plan.Output, graph.F32, n), d.buffer(plan.Output, graph.F32, n)
+	var outcome error
+	d.step(&plan.Host{In: []*plan.Buffer{in}, Out: []*plan.Buffer{copied}, Do: func(in, out [][]byte) error {
+		copy(out[0], in[0])
+		return outcome
+	}})
+	d.add(out, copied, in)
+	e, x, y, z := d.compile(t), make([]float32, n), make([]float32, n), make([]float32, n)
+	for run := range 6 {
+		if outcome = nil; run == 4 {
+			outcome = errors.New("the op failed")
+		}
+		copy(x, ramp(n, float32(run)))
+		if err := e.Run([]backend.Arg{host(x), host(y), host(z)}, philox.State{}); !errors.Is(err, outcome) {
+			t.Fatalf("run %d: got %v, want %v", run, err, outcome)
+		} else if err == nil {
+			expect(t, y, func(i int) float32 { return x[i] })
+			expect(t, z, func(i int) float32 { return 2 * x[i] })
+		}
+	}
+}
