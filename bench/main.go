@@ -74,14 +74,14 @@ func parse(args []string) (*settings, error) {
 	return s, nil
 }
 
-func (s *settings) suite() []benchCase {
+func (s *settings) suite() ([]benchCase, []hostCase) {
 	switch {
 	case s.device == "cpu":
-		return cpuCases()
+		return cpuCases(), nil
 	case s.precision == "fp8":
-		return fp8Cases()
+		return fp8Cases(), nil
 	}
-	return gpuCases()
+	return gpuCases(), hostCases()
 }
 
 func main() {
@@ -90,7 +90,8 @@ func main() {
 		return
 	}
 	if err == nil {
-		err = run(s, s.suite(), os.Stdout)
+		cases, hosted := s.suite()
+		err = run(s, cases, hosted, os.Stdout)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -113,7 +114,7 @@ func open(s *settings) (*stand, string, error) {
 }
 
 // run fails if one of fusegraph's own measurements does. A peer's failure only shows in the table.
-func run(s *settings, cases []benchCase, out io.Writer) (err error) {
+func run(s *settings, cases []benchCase, hosted []hostCase, out io.Writer) (err error) {
 	at, hardware, err := open(s)
 	if err != nil {
 		return err
@@ -128,15 +129,23 @@ func run(s *settings, cases []benchCase, out io.Writer) (err error) {
 		lines = json.NewEncoder(file)
 	}
 	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware], generic: at.card != nil && !at.narrow()}
-	found := func(m measurement) {
-		r.found = append(r.found, m)
+	record := func(m measurement, own bool) {
 		err = errors.Join(err, lines.Encode(m))
-		if m.By == ours && m.Failure != "" {
+		if own && m.Failure != "" {
 			err = errors.Join(err, fmt.Errorf("%s %s failed", m.Case, m.Mode))
 		}
 	}
+	found := func(m measurement) {
+		r.found = append(r.found, m)
+		record(m, m.By == ours)
+	}
 	jobs := measureHere(s, at, cases, found)
-	if len(r.found) == 0 {
+	for _, c := range hosted {
+		if s.cases.takes(c.name) && s.modes.takes(train) {
+			r.hosted += at.measureHost(c, func(m measurement) { record(m, true) })
+		}
+	}
+	if len(r.found) == 0 && r.hosted == "" {
 		return errors.New("-cases and -modes match nothing")
 	}
 	var peersErr error

@@ -51,8 +51,10 @@ func (s *stand) errorLimit(f *family) float64 {
 	if f.bytes != nil { // it starts from codes, and rounds to FP8 once
 		return 5e-2
 	}
-	return map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2, fusegraph.FP8: 0.25}[s.precision]
+	return roundingLimits[s.precision]
 }
+
+var roundingLimits = map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2, fusegraph.FP8: 0.25}
 
 // measure runs a case on fusegraph, or on the TapeMachine.
 func (s *stand) measure(c benchCase, mode, by string) measurement {

@@ -30,6 +30,7 @@ var cards = map[string]ceilings{
 type report struct {
 	cases     []benchCase
 	found     []measurement
+	hosted    string // the rows of the cases whose weights stay on the host
 	precision fusegraph.Precision
 	generic   bool     // the cases' bars are for another precision, so not being slower is the bar
 	ceilings  ceilings // zero if the card's are unknown
@@ -196,6 +197,9 @@ func (r *report) write(w io.Writer) error {
 	}
 	if costs != "" {
 		costs = header("Case", "Mode", "By", "First result, s", "Device memory, MiB", "Launches") + costs
+	}
+	if r.hosted != "" {
+		costs += hostHeader + r.hosted
 	}
 	_, err := fmt.Fprintln(w, times+costs+failures)
 	return err
