@@ -164,8 +164,7 @@ func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 		return t, err
 	}
 	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }) {
-		loops := loop.Independent(steps)
-		if loops = loops[:e.layout.stageEnd(steps[:len(loops)])]; len(loops) > 1 {
+		if loops := loop.Independent(steps); len(loops) > 1 {
 			t.steps = steps[:len(loops)]
 			t.recipe, err = loop.Together(loops, kernelName(step), card.GPU)
 			return t, err

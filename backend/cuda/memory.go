@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
@@ -17,6 +18,7 @@ type memory struct {
 	address  atomic.Uint64 // 0 once freed
 	bytes    int
 	borrowed bool
+	host     []byte // what it maps, if it is the host's
 }
 
 var errFreed = errors.New("the device memory was freed")
@@ -75,6 +77,26 @@ func (d *device) Borrow(address uint64, bytes int) (gpu.Memory, error) {
 	return m, nil
 }
 
+func (d *device) Map(data []byte) (mapped backend.Memory, err error) {
+	if len(data) == 0 || uintptr(unsafe.Pointer(&data[0]))%plan.Align != 0 {
+		return nil, nil
+	}
+	err = d.card.Do(func() error {
+		if !d.staging.Pin(data) {
+			return nil
+		}
+		address, err := driver.Mapped(data)
+		if err != nil {
+			return errors.Join(err, d.staging.Unpin(data))
+		}
+		m := &memory{device: d, bytes: len(data), host: data}
+		m.address.Store(uint64(address))
+		mapped = m
+		return nil
+	})
+	return mapped, err
+}
+
 func (m *memory) Address() uint64 { return m.address.Load() }
 
 func (m *memory) Upload(src []byte) error { return m.transfer(m.device.staging.Upload, src) }
@@ -99,6 +121,8 @@ func (m *memory) Free() error {
 		return nil
 	case m.borrowed: // its owner may free it next
 		return m.device.Synchronize()
+	case m.host != nil:
+		return m.device.card.Do(func() error { return errors.Join(m.device.card.Stream.Synchronize(), m.device.staging.Unpin(m.host)) })
 	}
 	return m.device.card.Do(func() error { return m.device.free(p) })
 }

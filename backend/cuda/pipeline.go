@@ -9,26 +9,6 @@ import (
 // mostStages bounds the cuts in each direction, since each costs the launch of a graph.
 const mostStages = 48
 
-// stageBytes is the traffic that is worth a segment of its own.
-func (l *layout) stageBytes() int { return max(overlappedBytes, l.hostBytes/mostStages) }
-
-// stageEnd counts the leading steps that it takes to touch stageBytes of streamed parameters.
-func (l *layout) stageEnd(steps []*plan.Step) int {
-	bytes := 0
-	for i, step := range steps {
-		reads, _ := step.Work.Buffers()
-		for _, b := range reads {
-			if _, streamed := l.streamed[b]; streamed {
-				bytes += b.Bytes()
-			}
-		}
-		if bytes >= l.stageBytes() {
-			return i + 1
-		}
-	}
-	return len(steps)
-}
-
 // traffic lists the streamed parameters that must cross the bus before some work, and those that may after it.
 type traffic struct{ inputs, outputs []int }
 
@@ -73,7 +53,7 @@ func (e *executable) pipeline() {
 	if len(e.layout.streamed) == 0 {
 		return
 	}
-	of, limit := e.layout.trafficOf(e.running()), e.layout.stageBytes()
+	of, limit := e.layout.trafficOf(e.running()), max(overlappedBytes, e.layout.hostBytes/mostStages)
 	worthCut := func(params []int) bool {
 		bytes := 0
 		for _, i := range params {

@@ -103,3 +103,25 @@ func TestStreamedParametersMeetHostSteps(t *testing.T) {
 		}
 	}
 }
+
+func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
+	const n = 1<<16 + 3
+	var d draft
+	total := d.resident(plan.InOut, n)
+	d.add(total, total, total)
+	e, values := d.compile(t), make([]float32, n)
+	mapped, err := open(t).Map(host(values).Host)
+	must(t, err)
+	for run := range 2 {
+		x := ramp(n, float32(run))
+		copy(values, x)
+		must(t, errors.Join(e.Run([]backend.Arg{{Memory: mapped}}, philox.State{}), open(t).Synchronize()))
+		expect(t, values, func(i int) float32 { return 2 * x[i] })
+	}
+	for name, part := range map[string][]float32{"unaligned": make([]float32, n)[1:], "overlapping": values[plan.Align:]} {
+		if m, err := open(t).Map(host(part).Host); m != nil || err != nil {
+			t.Errorf("%s memory gives %v and %v", name, m, err)
+		}
+	}
+	must(t, mapped.Free())
+}

@@ -25,6 +25,9 @@ type Device interface {
 	Time(runs int, f func() error) ([]time.Duration, error)
 	// Borrow presents device memory that the caller owns. Free only forgets it.
 	Borrow(address uint64, bytes int) (Memory, error)
+	// Map presents host memory as the card's own, so that kernels read and write it across the bus.
+	// The host sees their writes after Synchronize. The result is nil for memory that cannot be mapped.
+	Map(data []byte) (backend.Memory, error)
 	// Tune times the ways to run those steps of p that have no tuned choice yet.
 	// Later calls of Compile, in any process, take the fastest.
 	Tune(p *plan.Plan, progress io.Writer) error

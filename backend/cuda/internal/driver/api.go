@@ -17,7 +17,7 @@ var api struct {
 	deviceGetCount, deviceGet, deviceGetName, deviceGetAttribute        dl.Func
 	primaryCtxRetain, ctxPush, ctxPop                                   dl.Func
 	memAlloc, memFree, memGetInfo, memGetAddressRange, memHostAlloc     dl.Func
-	memHostRegister, memHostUnregister                                  dl.Func
+	memHostRegister, memHostUnregister, memHostGetDevicePointer         dl.Func
 	memcpyHtoD, memcpyDtoH, memset                                      dl.Func
 	streamCreate, streamSynchronize, streamWaitEvent                    dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
@@ -57,6 +57,7 @@ func bind(lib *dl.Library) error {
 		"cuMemGetInfo_v2":                   &api.memGetInfo,
 		"cuMemHostAlloc":                    &api.memHostAlloc,
 		"cuMemHostRegister_v2":              &api.memHostRegister,
+		"cuMemHostGetDevicePointer_v2":      &api.memHostGetDevicePointer,
 		"cuMemHostUnregister":               &api.memHostUnregister,
 		"cuMemcpyHtoDAsync_v2":              &api.memcpyHtoD,
 		"cuMemcpyDtoHAsync_v2":              &api.memcpyDtoH,

@@ -69,10 +69,16 @@ func (c *Context) AllocPinned(bytes int) ([]byte, error) {
 
 // Pin page-locks host memory for every card, until Unpin. It must stay allocated that long.
 func (c *Context) Pin(data []byte) error {
-	const portable = 1
+	const portable, mapped = 1, 2
 	c.capturing.Lock()
 	defer c.capturing.Unlock()
-	return call(&api.memHostRegister, uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), portable)
+	return call(&api.memHostRegister, uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), portable|mapped)
+}
+
+// Mapped is the address at which kernels reach pinned memory.
+func Mapped(data []byte) (p Ptr, err error) {
+	err = call(&api.memHostGetDevicePointer, uintptr(unsafe.Pointer(&p)), uintptr(unsafe.Pointer(&data[0])), 0)
+	return p, err
 }
 
 // Unpin undoes the Pin of the memory that begins at start.

@@ -17,7 +17,9 @@ type region struct {
 	bytes int
 }
 
-// pins counts the Sites, on any card, that keep each region pinned. Its keys keep the memory
+func regionOf(data []byte) region { return region{unsafe.SliceData(data), len(data)} }
+
+// pins counts the users, on any card, of each pinned region. Its keys keep the memory
 // from the garbage collector, which could hand the pages back while a card still maps them.
 var pins = struct {
 	sync.Mutex
@@ -42,7 +44,7 @@ type visitor struct {
 // Pinned notes that data has come to s, and reports whether the card can copy it directly.
 // No copy of what came earlier may be under way.
 func (p *Pool) Pinned(s *Site, data []byte) (bool, error) {
-	latest, r := &s.recent[0], region{unsafe.SliceData(data), len(data)}
+	latest, r := &s.recent[0], regionOf(data)
 	if latest.region != r {
 		s.recent[0], s.recent[1] = s.recent[1], s.recent[0]
 	}
@@ -56,7 +58,7 @@ func (p *Pool) Pinned(s *Site, data []byte) (bool, error) {
 		latest.region = r
 	}
 	if latest.visits++; !latest.pinned && latest.visits == firstPatience<<s.doublings {
-		latest.pinned = p.pin(r)
+		latest.pinned = p.Pin(data)
 	}
 	return latest.pinned, nil
 }
@@ -66,16 +68,18 @@ func (p *Pool) Release(s *Site) error {
 	return errors.Join(p.dismiss(&s.recent[0]), p.dismiss(&s.recent[1]))
 }
 
-// pin fails for memory that overlaps other pinned memory, or where the system has no more to lock. That is then staged.
-func (p *Pool) pin(r region) bool {
+// Pin pins data until Unpin, and reports whether it could. It cannot for memory that is
+// not Go's or overlaps other pinned memory, nor where the system has no more to lock.
+func (p *Pool) Pin(data []byte) bool {
+	r := regionOf(data)
 	pins.Lock()
 	defer pins.Unlock()
 	if pins.users[r] == 0 {
 		if !collected(r.start) {
 			return false
 		}
-		if err := p.card.Pin(unsafe.Slice(r.start, r.bytes)); err != nil {
-			slog.Debug("fusegraph: staging host memory that cannot be pinned", "cause", err)
+		if err := p.card.Pin(data); err != nil {
+			slog.Debug("fusegraph: host memory cannot be pinned", "cause", err)
 			return false
 		}
 	}
@@ -88,6 +92,12 @@ func (p *Pool) dismiss(v *visitor) error {
 	if *v = (visitor{}); !pinned {
 		return nil
 	}
+	return p.Unpin(unsafe.Slice(r.start, r.bytes))
+}
+
+// Unpin undoes one Pin of data, which the card must be done with.
+func (p *Pool) Unpin(data []byte) error {
+	r := regionOf(data)
 	pins.Lock()
 	defer pins.Unlock()
 	if pins.users[r] > 1 {
