@@ -4,10 +4,10 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/backend/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/philox"
 )
 
@@ -52,14 +52,9 @@ func (w *Worker) claim(steal bool) (int, bool) {
 	}
 }
 
-const (
-	// parallelCycles is the least work that repays sharing: about 20 µs, twice
-	// what it takes to wake a sleeping thread.
-	parallelCycles = 60_000
-	// patience is how long an idle thread polls. It exceeds most tasks, so helpers
-	// outlast the end of a step and the gap before the next, and exit after a run.
-	patience = time.Millisecond
-)
+// parallelCycles is the least work that repays sharing: about 20 µs, twice
+// what it takes to wake a sleeping thread.
+const parallelCycles = 60_000
 
 // Team runs the jobs of one plan, on the caller's goroutine and on helpers that
 // it starts as needed. Each worker is dealt a contiguous range of tasks, so that
@@ -72,6 +67,7 @@ type Team struct {
 	workers              atomic.Pointer[[]*Worker] // GOMAXPROCS of them, when a job was last shared
 	counted              bool                      // GOMAXPROCS has been read in this run
 	helpers              sync.WaitGroup
+	crew                 *parallel.Crew
 	closed               atomic.Bool
 
 	job      Job // changes only while no task is claimed or pending
@@ -81,7 +77,7 @@ type Team struct {
 }
 
 func newTeam(scratchBytes, values int) *Team {
-	t := &Team{scratchBytes: scratchBytes, values: values, finished: make(chan struct{}, 1)}
+	t := &Team{scratchBytes: scratchBytes, values: values, crew: new(parallel.Crew), finished: make(chan struct{}, 1)}
 	t.first = t.newWorker(0)
 	t.workers.Store(&[]*Worker{t.first})
 	return t
@@ -138,6 +134,7 @@ func (t *Team) share(job Job, tasks int, workers []*Worker) {
 	for i, w := range workers {
 		w.tasks.Store(uint64(i*tasks/len(workers)) | uint64((i+1)*tasks/len(workers))<<32)
 	}
+	t.crew.Muster()
 	t.jobs.Add(1)
 	// A helper that is just exiting may miss this job; others steal its tasks.
 	for _, w := range workers[1:] {
@@ -148,7 +145,7 @@ func (t *Team) share(job Job, tasks int, workers []*Worker) {
 		}
 	}
 	if !t.drain(t.first, 0) {
-		poll(func() bool { return len(t.finished) > 0 })
+		t.crew.Poll(func() bool { return len(t.finished) > 0 })
 		<-t.finished
 	}
 }
@@ -174,22 +171,10 @@ func (t *Team) serve(w *Worker, index int) {
 		if t.drain(w, index) {
 			t.finished <- struct{}{}
 		}
-		if !poll(func() bool { return t.jobs.Load() != seen || t.closed.Load() }) {
+		if !t.crew.Poll(func() bool { return t.jobs.Load() != seen || t.closed.Load() }) {
 			return
 		}
 	}
-}
-
-// poll waits a short while for ready, letting other goroutines run meanwhile.
-func poll(ready func() bool) bool {
-	for start := time.Now(); time.Since(start) < patience; runtime.Gosched() {
-		for range 4096 {
-			if ready() {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 // Close returns once no helper is left.

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fusegraph/fusegraph/internal/parallel"
 	"github.com/fusegraph/fusegraph/internal/philox"
 )
 
@@ -30,7 +31,7 @@ func TestEachTaskRunsOnce(t *testing.T) {
 		threads, tasks := 1+run/20%6, 1+run*13%50
 		runtime.GOMAXPROCS(threads)
 		if run%50 == 0 {
-			time.Sleep(2 * patience) // so that jobs also meet helpers that have left, or are leaving
+			time.Sleep(2 * parallel.Patience) // so that jobs also meet helpers that have left, or are leaving
 		}
 		job := &tally{make([]int, tasks), make([]*Worker, tasks)}
 		team.Begin(philox.State{})
