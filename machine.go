@@ -13,6 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/resident"
 )
 
@@ -64,6 +65,10 @@ func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
 	}
 	if err := m.join(); err != nil {
 		return nil, errors.Join(failure(err), m.Close())
+	}
+	// A card's arithmetic differs from the host's in the last bit, and its share of a step depends on free memory, which ranks do not share.
+	if !m.config.Deterministic && m.config.World == nil {
+		m.client.Card, _ = m.config.Device.(gpu.Device)
 	}
 	m.client.Lock(resident.Using)
 	m.client.Watch()

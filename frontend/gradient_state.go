@@ -76,6 +76,7 @@ func (o *Output) deliverGradient(data []byte) error {
 	case dualOf(o.Node) != nil || o.Accumulates || o.private || dense && len(o.shape) == 0:
 		o.gradient.replaced.Store(!o.Accumulates)
 		o.BindGradient(data)
+		o.latest = nil // it may be the input's now
 	}
 	return nil
 }

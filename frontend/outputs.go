@@ -42,6 +42,8 @@ type Output struct {
 	// solver would clear that node's value for everyone else who has it.
 	private  bool
 	gradient *gradientState
+	// A gradient's results take turns in two buffers, so that a failed run leaves the latest alone.
+	latest, spare []byte
 }
 
 // Replaces reports whether the next run reads the output as that input.
@@ -52,12 +54,23 @@ func (o *Output) Replaces(in *Input) bool {
 	return o.Kind == StateOutput && o.holder == in.Node || o.Kind == UpdateOutput && o.Node == in.Node
 }
 
-// Alloc returns memory for one run's result.
-func (o *Output) Alloc() []byte { return mem.Alloc(o.Type.Len() * o.Type.DType.Size()) }
+// Alloc returns memory for one run's result. A gradient takes that of the run before the last, if that
+// result was used up: added to the input's sum, or cleared by a solver. The user may still hold any other.
+func (o *Output) Alloc() []byte {
+	if o.spare != nil && (o.Accumulates || gvalue.Cleared(o.spare)) {
+		return o.spare
+	}
+	data := mem.Alloc(o.Type.Len() * o.Type.DType.Size())
+	if o.Kind == GradientOutput {
+		o.spare = data
+	}
+	return data
+}
 
 // Deliver gives a successful run's result to the user's nodes, which keep data.
 func (o *Output) Deliver(data []byte) (err error) {
 	defer contain(&err, "delivering a result")
+	o.latest, o.spare = o.spare, o.latest
 	switch {
 	case o.state != nil:
 		return gvalue.Store(o.state, data)

@@ -73,13 +73,31 @@ func (d *device) Target() plan.Target { return target{d.card.GPU} }
 
 func (d *device) Synchronize() error { return d.card.Do(d.card.Stream.Synchronize) }
 
-func (d *device) MemoryInUse() (bytes int, err error) {
-	err = d.card.Do(func() error {
-		free, total, err := driver.MemoryInfo()
-		bytes = total - free
+func (d *device) memoryInfo() (free, total int, err error) {
+	err = d.card.Do(func() (err error) {
+		free, total, err = driver.MemoryInfo()
 		return err
 	})
-	return bytes, err
+	return free, total, err
+}
+
+func (d *device) MemoryInUse() (int, error) {
+	free, total, err := d.memoryInfo()
+	return total - free, err
+}
+
+func (d *device) MemoryFree() (int, error) {
+	free, _, err := d.memoryInfo()
+	return free, err
+}
+
+// BusRate goes by the card's generation, since the driver does not describe the link.
+func (d *device) BusRate() float64 {
+	const pcie5 = 46e9 // measured on an H200; the generation before has half
+	if d.card.Major >= 9 {
+		return pcie5
+	}
+	return pcie5 / 2
 }
 
 func (d *device) Time(runs int, f func() error) (times []time.Duration, err error) {

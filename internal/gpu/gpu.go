@@ -19,6 +19,10 @@ type Device interface {
 	Model() string
 	// MemoryInUse is the number of bytes of the card's memory that all processes hold.
 	MemoryInUse() (int, error)
+	// MemoryFree is the number that none holds.
+	MemoryFree() (int, error)
+	// BusRate is the bytes a second that such a card usually copies from pinned host memory.
+	BusRate() float64
 	// Time calls f runs times, and returns in ascending order the card's time for
 	// the work that each call queued, by CUDA events. A flush of the L2 cache is
 	// queued before each first event, and hides the host's time to launch.

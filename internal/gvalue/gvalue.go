@@ -10,7 +10,6 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
 // DType returns the element type that holds dt, if there is one.
@@ -103,29 +102,6 @@ func Store(dst G.Value, data []byte) error {
 	}
 	l.Store(data)
 	return nil
-}
-
-// Add adds row-major data to dst, a floating-point value, in place.
-func Add(dst G.Value, data []byte) error {
-	sum, err := Bytes(dst)
-	if err != nil {
-		return err
-	}
-	switch dt := dst.Dtype(); {
-	case len(sum) == len(data) && dt == tensor.Float32:
-		add(mem.As[float32](sum), mem.As[float32](data))
-	case len(sum) == len(data) && dt == tensor.Float64:
-		add(mem.As[float64](sum), mem.As[float64](data))
-	default:
-		return fmt.Errorf("cannot add %d bytes to a %v value of shape %v", len(data), dt, dst.Shape())
-	}
-	return Store(dst, sum)
-}
-
-func add[T float32 | float64](sum, x []T) {
-	for i, v := range x[:len(sum)] {
-		sum[i] += v
-	}
 }
 
 // New returns a value that owns t's memory: a scalar if t has no axes, else a *tensor.Dense.

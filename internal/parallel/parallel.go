@@ -59,12 +59,11 @@ func help() {
 // rangeBytes is enough to make handing it out cheap, and little enough to end a loop evenly.
 const rangeBytes = 64 << 10
 
-// Ranges cuts n elements of the given size in bytes into ranges, and calls do with each.
-func Ranges(n, size int, do func(from, to int)) {
-	each := rangeBytes / size
-	if n <= 2*each {
+// Bytes cuts n bytes into ranges that split no element, and calls do with each.
+func Bytes(n int, do func(from, to int)) {
+	if n <= 2*rangeBytes {
 		do(0, n)
 		return
 	}
-	For((n+each-1)/each, func(i int) { do(i*each, min((i+1)*each, n)) })
+	For((n+rangeBytes-1)/rangeBytes, func(i int) { do(i*rangeBytes, min((i+1)*rangeBytes, n)) })
 }

@@ -27,7 +27,7 @@ func TestLoopsThatMeetEachVisitEveryNumberOnce(t *testing.T) {
 func TestRangesCoverEveryElementOnce(t *testing.T) {
 	for _, n := range []int{0, 1, 2 * rangeBytes, 5*rangeBytes + 3} {
 		visits := make([]byte, n)
-		Ranges(n, 1, func(from, to int) {
+		Bytes(n, func(from, to int) {
 			for i := from; i < to; i++ {
 				visits[i]++
 			}

@@ -9,6 +9,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 )
 
@@ -17,6 +18,8 @@ import (
 type Client struct {
 	Graphs []*G.ExprGraph
 	Inputs []Input
+	// Card, if set, is where a machine computes gradients. It lets solvers work there on weights in host memory.
+	Card gpu.Device
 
 	// The table's lock guards these.
 	active, watching bool
@@ -166,6 +169,22 @@ func (c *Client) Watch() {
 			cover(in.Node)
 		}
 	}
+}
+
+// Trainer returns the Card of the open machines on c's graphs, or nil unless there is just one.
+func (c *Client) Trainer() (card gpu.Device) {
+	table.Lock()
+	defer table.Unlock()
+	for other := range table.watchers {
+		switch {
+		case other.Card == nil || !c.sharesGraph(other):
+		case card != nil && card != other.Card:
+			return nil
+		default:
+			card = other.Card
+		}
+	}
+	return card
 }
 
 // Close brings home the resident inputs of a client that is locked for Bringing, and lets go of them.

@@ -36,12 +36,15 @@ type form struct {
 	len    int
 	scalar bool
 	dtype  graph.DType
-	grad   graph.DType    // 0 on the host
+	grad   graph.DType    // 0 if the host updates it
 	narrow [4]graph.DType // the 16-bit and 8-bit copies to refresh
 }
 
 func (w *weight) form() form {
 	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
+	if w.mapping.value != nil {
+		f.grad = f.dtype
+	}
 	for i := 1; i < len(w.copies); i++ {
 		f.narrow[i-1] = w.copies[i].DType
 	}
@@ -58,7 +61,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 		b.single[i] = float32(x)
 	}
 	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
-	f := formula{s.Method, b.device.Name() == "cpu" && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
+	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
 	if b.executable == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
 		forms := make([]form, len(b.weights))
 		for i, w := range b.weights {
@@ -71,11 +74,11 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	// The order is that of the graph which compile builds; outputs that overwrite inputs come last, and need no Arg.
 	inputs, outputs := append(b.inputs[:0], backend.Arg{Host: mem.Bytes(b.wide[:])}, backend.Arg{Host: mem.Bytes(b.single[:])}), b.outputs[:0]
 	for _, w := range b.weights {
-		value := backend.Arg{Host: w.data}
+		value, grad := backend.Arg{Host: w.data, Memory: w.mapping.value}, backend.Arg{Host: w.diff, Memory: w.mapping.grad}
 		if w.tensor != nil {
-			value.Memory = w.copies[0].Memory
+			value.Memory, grad.Memory = w.copies[0].Memory, w.grad.Memory
 		}
-		inputs = append(inputs, value, backend.Arg{Host: w.diff, Memory: w.grad.Memory})
+		inputs = append(inputs, value, grad)
 		for len(w.moments) < momentsOf(s.Method) {
 			w.moments = append(w.moments, resident.NewResult(w.typ))
 		}
@@ -102,8 +105,21 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	return nil
 }
 
+func (b *batch) onHost() bool { return b.device.Name() == "cpu" }
+
 func (b *batch) run() error {
+	if len(b.weights) == 0 {
+		return nil
+	}
 	return b.executable.Run(b.args, philox.State{})
+}
+
+// await returns once a card is done with the host's memory.
+func (b *batch) await() error {
+	if i := slices.IndexFunc(b.weights, func(w *weight) bool { return w.mapping.value != nil }); i >= 0 {
+		return b.weights[i].mapping.card.Synchronize()
+	}
+	return nil
 }
 
 func (b *batch) compile(s formula, forms []form) error {

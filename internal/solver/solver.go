@@ -46,42 +46,60 @@ func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 		next = s.secant.next(settings, weights)
 		settings.Rate, settings.Clip = next.rate, 0
 	}
+	s.order(weights)
+	if err := share(weights, s.client.Trainer(), momentsOf(settings.Method)); err != nil {
+		return err
+	}
 	s.group(weights)
 	for _, b := range s.batches {
 		if err := b.prepare(settings, s.steps+1); err != nil {
 			return err
 		}
 	}
-	for _, b := range s.batches {
-		if err := s.apply(b, settings, locate); err != nil {
+	for rest := s.batches; len(rest) > 0; {
+		n := 1
+		for n < len(rest) && rest[n].wave == rest[0].wave {
+			n++
+		}
+		if err := s.apply(rest[:n], settings, locate); err != nil {
 			return err
 		}
+		rest = rest[n:]
 	}
 	s.steps, s.secant = s.steps+1, next
 	return nil
 }
 
-// apply runs a batch. One of a later wave first finds its operands again, since the earlier have changed them.
-func (s *State) apply(b *batch, settings method.Settings, locate func(int) error) (err error) {
-	if len(b.weights) == 0 {
-		return nil
-	}
-	if b.wave > 0 {
-		for _, w := range b.weights {
-			err = errors.Join(err, locate(slices.Index(s.weights, w)))
+// apply runs the batches of a wave. A later wave first finds its operands again, since the earlier have changed them.
+func (s *State) apply(wave []*batch, settings method.Settings, locate func(int) error) (err error) {
+	for _, b := range wave {
+		if b.wave > 0 {
+			for _, w := range b.weights {
+				err = errors.Join(err, locate(slices.Index(s.weights, w)))
+			}
+			if err == nil {
+				err = b.prepare(settings, s.steps+1)
+			}
 		}
-		if err == nil {
-			err = b.prepare(settings, s.steps+1)
+	}
+	// A card's batch returns at once, and then runs beside the host's.
+	for _, onHost := range [...]bool{false, true} {
+		for _, b := range wave {
+			if err == nil && b.onHost() == onHost {
+				err = b.run()
+			}
 		}
 	}
-	if err == nil {
-		err = b.run()
+	for _, b := range wave {
+		err = errors.Join(err, b.await())
 	}
 	if err != nil {
 		return err
 	}
-	for _, w := range b.weights {
-		err = errors.Join(err, w.finish())
+	for _, b := range wave {
+		for _, w := range b.weights {
+			err = errors.Join(err, w.finish())
+		}
 	}
 	return err
 }
@@ -114,14 +132,18 @@ func (s *State) release(weights []*weight) {
 	}
 }
 
-// group puts each weight in the batch of its wave and device.
-func (s *State) group(weights []*weight) {
+// order gives each weight its wave.
+func (s *State) order(weights []*weight) {
 	if slices.ContainsFunc(weights, func(w *weight) bool { return w.span != gvalue.SpanOf(w.value) }) {
 		findWaves(weights)
 		for _, w := range s.weights[len(weights):] { // their waves may depend on what has changed
 			w.span = gvalue.Span{}
 		}
 	}
+}
+
+// group puts each weight in the batch of its wave and device.
+func (s *State) group(weights []*weight) {
 	for _, b := range s.batches {
 		b.weights = b.weights[:0]
 	}
@@ -165,6 +187,7 @@ func (s *State) Close() error {
 		errs = append(errs, b.close())
 	}
 	for _, w := range s.weights {
+		errs = append(errs, w.mapping.unmap())
 		for _, m := range w.moments {
 			errs = append(errs, m.Release())
 		}

@@ -24,6 +24,8 @@ type weight struct {
 	wave int
 	span gvalue.Span // as of finding that
 
+	mapping mapping
+
 	operands
 }
 
@@ -127,6 +129,6 @@ func (w *weight) finish() (err error) {
 		return err
 	}
 	diff, unreadable := gvalue.Bytes(w.hostGrad)
-	clear(diff)
+	gvalue.Clear(diff)
 	return errors.Join(err, unreadable, gvalue.Store(w.hostGrad, diff), resident.Refresh(w.hostGrad))
 }
