@@ -318,7 +318,8 @@ template <class C> struct KeyOwner {
       if (!turn.last) return deposit(turn, sum, sums), end_turn(counts);
       collect<false>(sum, sums);
     }
-    store_rows<Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, sums, factor);
+    store_rows<C, Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, sums, factor,
+                                          [&](int key) { return args.map.queries_of(job.batch, key); });
   }
 
   FG_INLINE void run(const Job& job) {

@@ -153,10 +153,10 @@ template <class P, class T> struct PortableAttentionGrad {
 
     const Real scale = score_scale<P>(optional.scale);
     if constexpr (kOwnsKeys) {
-      store<typename P::DK, P::kDim>(dk, {batch, owned_head, row}, col, sums, scale);
-      store<typename P::DV, P::kValueDim>(dv, {batch, owned_head, row}, value_col, value_sums, P::kDropout ? P::kKeptScale : 1);
+      store<typename P::DK, P::kDim>(dk, {batch, owned_head, row}, col, sums, scale, meets);
+      store<typename P::DV, P::kValueDim>(dv, {batch, owned_head, row}, value_col, value_sums, P::kDropout ? P::kKeptScale : 1, meets);
     } else {
-      store<typename P::DQ, P::kDim>(dq, {batch, owned_head, row}, col, sums, scale);
+      store<typename P::DQ, P::kDim>(dq, {batch, owned_head, row}, col, sums, scale, meets);
     }
   }
 
@@ -218,11 +218,12 @@ template <class P, class T> struct PortableAttentionGrad {
   }
 
   template <class S, int Cols, int Count>
-  static FG_INLINE void store(Elem* to, Rows rows, int first, const Real (&sums)[Count], Real factor) {
+  static FG_INLINE void store(Elem* to, Rows rows, int first, const Real (&sums)[Count], Real factor, const Span (&meets)[2]) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int row = rows.mine(half_of(i)), col = first + first_column() + column_of(i);
-      if (row < kOwned && col < Cols) to[S::at(rows.batch, rows.head, row) + col] = cast<Elem>(factor * sums[i]);
+      const bool blind = kClearsBlindRows<P> && meets[half_of(i)].empty();
+      if (row < kOwned && col < Cols) to[S::at(rows.batch, rows.head, row) + col] = cast<Elem>(blind ? 0 : factor * sums[i]);
     }
   }
 };

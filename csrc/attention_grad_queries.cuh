@@ -98,9 +98,10 @@ template <class C> struct QueryOwner {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       if (turn.last) {
-        store_rows<typename C::DQ, C::kQueries, C::kDim>(args.dq + C::DQ::at(job.batch, job.head + walk.member, 0),
-                                                         first_query<C>(walk.tile) + row_of(first + b) + 16 * warp, col_of(first + b),
-                                                         dq[b], score_scale<C>(args.optional.scale));
+        store_rows<C, typename C::DQ, C::kQueries, C::kDim>(args.dq + C::DQ::at(job.batch, job.head + walk.member, 0),
+                                                            first_query<C>(walk.tile) + row_of(first + b) + 16 * warp, col_of(first + b),
+                                                            dq[b], score_scale<C>(args.optional.scale),
+                                                            [&](int query) { return visible_keys(args.optional, job.batch, query); });
         if (C::kDiscard && collects) discard<kSums>(sum + b * kBlockSize);
       } else {
         deposit(turn, sum + b * kBlockSize, dq[b]);

@@ -190,12 +190,13 @@ template <class C> FG_INLINE Job receive_job(GradStorage<C>& s, Cursor<2>& at) {
 
 // store_rows writes factor × a warp's 16 rows of an accumulator, from (row, col)
 // on, clipped to Rows × Cols. The four threads of a row trade pairs first, so
-// that each stores 16 bytes.
-template <class Layout, int Rows, int Cols, class Elem, int N>
-FG_INLINE void store_rows(Elem* head, int row, int col, const float (&sums)[N], float factor) {
+// that each stores 16 bytes. met gives the other side's rows that a row meets.
+template <class C, class Layout, int Rows, int Cols, class Elem, int N, class Met>
+FG_INLINE void store_rows(Elem* head, int row, int col, const float (&sums)[N], float factor, Met met) {
   const u32 quarter = lane_id() % 4;
   row += lane_id() / 4, col += 8 * quarter;
   Elem* const at = head + Layout::at(0, 0, row) + col;
+  const bool blind[2] = {kClearsBlindRows<C> && met(row).empty(), kClearsBlindRows<C> && met(row + 8).empty()};
 #pragma unroll
   for (int i = 0; i < N; i += 16) {
 #pragma unroll
@@ -214,7 +215,7 @@ FG_INLINE void store_rows(Elem* head, int row, int col, const float (&sums)[N], 
         }
       }
       if (u32(row + 8 * half) < Rows && (Cols % 64 == 0 || col + 2 * i < Cols)) {
-        *reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        *reinterpret_cast<uint4*>(at + 8 * half * Layout::kRow + 2 * i) = blind[half] ? uint4{} : uint4{pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     }
   }

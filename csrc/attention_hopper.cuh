@@ -402,6 +402,7 @@ template <class P, class T> class Consumer {
   }
 
   FG_INLINE void store(const Output<P>& output, Rows to, const f32 (&normalizer)[2]) {
+    clear_blind_rows<P>(sums, normalizer);
     if constexpr (T::kStagedOutput) {
       store_staged(output.map, to, normalizer);
     } else if constexpr (kSame<Result, f32>) {

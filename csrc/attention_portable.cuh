@@ -76,6 +76,7 @@ template <class P, class T> struct PortableAttention {
 
     Real normalizer[2];
     softmax.finish(normalizer, rows);  // every slice stores the same LSE
+    clear_blind_rows<P>(sums, normalizer);
     scale_rows(sums, normalizer);
     store(sums, rows, col + first_column());
   }

@@ -36,8 +36,11 @@ template <bool Present, class T, class At> struct Descale {
 // Two is a pair of neighbours that moves in one access.
 template <class T> struct alignas(2 * sizeof(T)) Two { T first, second; };
 
-// Span is the half-open range [first, end), empty if end <= first.
-struct Span { int first, end; };
+// Span is the half-open range [first, end).
+struct Span {
+  int first, end;
+  FG_INLINE bool empty() const { return end <= first; }
+};
 
 // keys_seen_by gives the keys that any of `count` queries from `query` on sees.
 template <class P> FG_INLINE Span keys_seen_by(int query, int count) {

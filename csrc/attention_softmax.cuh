@@ -354,3 +354,10 @@ template <class Real, int Count> FG_INLINE void scale_rows(Real (&values)[Count]
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] *= by[half_of(i)];
 }
+
+template <class P, class Real, int Count> FG_INLINE void clear_blind_rows(Real (&sums)[Count], const Real (&normalizer)[2]) {
+  if constexpr (kClearsBlindRows<P>) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] = normalizer[half_of(i)] == 0 ? 0 : sums[i];
+  }
+}

@@ -35,7 +35,7 @@ func shape(t *testing.T, name string) at.Case {
 
 func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 	var recipes []kernel.Recipe
-	for i, name := range []string{"A1", "A3", "A4", "B2", "packed", "capped", "dropout", "everything"} {
+	for i, name := range []string{"A1", "A3", "A4", "B2", "packed", "capped", "dropout", "everything", "padded"} {
 		elem := []graph.DType{graph.BF16, graph.F16}[i%2]
 		recipes = append(recipes, mustRecipe(t, shape(t, name).Step(elem), kerneltest.H100))
 	}

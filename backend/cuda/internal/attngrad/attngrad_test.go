@@ -24,6 +24,7 @@ func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 	add(at.Case{Batch: 2, Heads: 16, KVHeads: 4, Queries: 4001, Dim: 128, Left: 777, Bias: at.SharedBias, Dropout: 0.1, RunTimeScale: true}, graph.BF16, false)
 	add(at.Case{Batch: 2, Heads: 8, KVHeads: 2, Queries: 1024, Keys: 2047, Dim: 128, Right: 1023, Dropout: 0.1, FirstKey: 1}, graph.BF16, false)
 	add(at.Case{Batch: 1, Heads: 8, Queries: 9000, Dim: 128, Left: 4095, Sequences: 7, Score: at.Softcap}, graph.BF16, true)
+	add(at.Case{Batch: 8, Heads: 8, Queries: 512, Dim: 128, Left: at.Open, Padded: true}, graph.BF16, false)
 	recipes = append(recipes, mustRecipe(t, withDBias(gradOf(at.Case{Batch: 4, Heads: 6, Queries: 500, Dim: 64, Left: at.Open, Right: at.Open, Bias: at.SharedBias}, graph.BF16)), kerneltest.H100))
 	binaries := kerneltest.Compile(t, kerneltest.H100, recipes...)
 	if !strings.Contains(kerneltest.SASS(t, binaries[1]), "HGMMA") {

@@ -8,7 +8,7 @@ import (
 )
 
 // Poisoned returns the trial with NaN, infinities and huge numbers in its padding, and with NaN
-// throughout every third packed sequence. The reference reads only the pairs that are seen.
+// throughout every third sequence. The reference reads only the pairs that are seen.
 func (tr Trial) Poisoned() Trial {
 	a, clean := tr.Step, tr.Inputs
 	tr.Name += ", poisoned"
@@ -38,8 +38,10 @@ type poisoner struct {
 func (p poisoner) at(batch, row int) (x float64, spoilt bool) {
 	s, bounds := p.step.Sequences, p.memory.Tensor(p.bounds)
 	padding := []float64{math.NaN(), math.Inf(1), 3e38, math.Inf(-1)}[row%4]
-	if !s.Packed {
-		return padding, float64(row) >= bounds.At(batch)
+	if !s.Packed && float64(row) < bounds.At(batch) {
+		return math.NaN(), batch%3 == 1
+	} else if !s.Packed {
+		return padding, true
 	}
 	for n := range s.Count {
 		if float64(row) >= bounds.At(n) && float64(row) < bounds.At(n+1) {
