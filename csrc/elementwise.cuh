@@ -34,7 +34,7 @@ FG_INLINE f32 over_power(f32 a, f32 power) {
 }
 FG_INLINE f64 over_power(f64 a, f64 power) { return a / power; }
 
-// rounded_mul is a product that the compiler may not merge into a following sum.
+// rounded_mul is a product that the compiler may not merge into a following sum or product.
 FG_INLINE f32 rounded_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
 FG_INLINE f64 rounded_mul(f64 a, f64 b) { return __dmul_rn(a, b); }
 

@@ -3,6 +3,7 @@ package emit
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -142,7 +143,19 @@ func (b *Body) Formula(i int) string {
 	if in.Op == graph.Div && isE8M0(b.loop.Instrs[in.Args[1]]) {
 		return formula{exact: "op::over_power($0, $1)"}.apply(full, in.Args)
 	}
+	if in.Op == graph.Mul && !b.contracts[i] {
+		return formula{exact: "op::rounded_mul($0, $1)"}.apply(full, in.Args)
+	}
+	if in.Op == graph.Div && isPowerOfTwo(b.loop.Instrs[in.Args[1]]) { // which the compiler would turn into a product that it may merge
+		return formula{exact: "op::rounded_mul($0, 1 / $1)"}.apply(full, in.Args)
+	}
 	return formulas[in.Op].apply(b.accuracy[i], in.Args)
+}
+
+// isPowerOfTwo reports whether in is a constant whose inverse is exact in float32.
+func isPowerOfTwo(in plan.Instr) bool {
+	fraction, exponent := math.Frexp(math.Abs(in.Value))
+	return in.Kind == plan.Const && fraction == 0.5 && exponent >= -126 && exponent <= 128
 }
 
 func isE8M0(in plan.Instr) bool {

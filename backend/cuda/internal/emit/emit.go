@@ -38,12 +38,13 @@ const Includes = "#include \"absmax.cuh\"\n#include \"elementwise.cuh\"\n#includ
 
 // Body generates the code of one loop.
 type Body struct {
-	loop     *plan.Loop
-	buffers  []*plan.Buffer // buffer i is the parameter pi
-	written  []*plan.Buffer
-	random   bool
-	wide     bool // indices or offsets need 64 bits
-	accuracy []accuracy
+	loop      *plan.Loop
+	buffers   []*plan.Buffer // buffer i is the parameter pi
+	written   []*plan.Buffer
+	random    bool
+	wide      bool // indices or offsets need 64 bits
+	accuracy  []accuracy
+	contracts []bool
 }
 
 // New checks l and prepares its code.
@@ -51,7 +52,7 @@ func New(l *plan.Loop) (*Body, error) {
 	if err := check(l); err != nil {
 		return nil, fmt.Errorf("generating CUDA code: %w", err)
 	}
-	b := &Body{loop: l, accuracy: accuracies(l), wide: max(l.Rows, l.Cols) > narrowLimit}
+	b := &Body{loop: l, accuracy: accuracies(l), contracts: contractible(l), wide: max(l.Rows, l.Cols) > narrowLimit}
 	reads, writes := l.Buffers()
 	b.written = writes
 	for _, buf := range slices.Concat(reads, writes) {

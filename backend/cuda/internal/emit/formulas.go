@@ -19,9 +19,6 @@ const (
 	forBF16 accuracy = iota
 	forF16
 	full
-	// rounded is full, and also the same bits for every use. The operand of a
-	// row maximum needs it: fma(x, s, -max) is not 0 where x*s rounds to max.
-	rounded
 )
 
 // formula is an op's C++ expression, with $0, $1 and $2 for its operands.
@@ -29,7 +26,6 @@ type formula struct {
 	exact   string
 	f16     string // an f32 approximation good enough for either 16-bit type
 	bf16    string // one good enough for bf16 alone
-	rounded string
 	integer string // where exact would not wrap as Go does
 	jumps   bool   // a small error in the operands can change the result by much
 }
@@ -55,7 +51,7 @@ var formulas = map[graph.Op]formula{
 	graph.Erf:      {exact: "erf($0)"},
 	graph.Add:      {exact: "$0 + $1", integer: "wrapping::add($0, $1)"},
 	graph.Sub:      {exact: "$0 - $1", integer: "wrapping::sub($0, $1)"},
-	graph.Mul:      {exact: "$0 * $1", rounded: "op::rounded_mul($0, $1)", integer: "wrapping::mul($0, $1)"},
+	graph.Mul:      {exact: "$0 * $1", integer: "wrapping::mul($0, $1)"},
 	graph.Div:      {exact: "$0 / $1", f16: "fast::div($0, $1)", integer: "wrapping::div($0, $1)"},
 	graph.Pow:      {exact: "pow($0, $1)", integer: "wrapping::pow($0, $1)", jumps: true}, // a negative base needs a whole exponent
 	graph.Max:      {exact: "op::max($0, $1)"},
@@ -79,8 +75,6 @@ func (f formula) arity() int { return strings.Count(f.exact, "$") }
 func (f formula) apply(need accuracy, args []int) string {
 	text := f.exact
 	switch {
-	case need == rounded && f.rounded != "":
-		text = f.rounded
 	case need == forBF16 && f.bf16 != "":
 		text = f.bf16
 	case need <= forF16 && f.f16 != "":
@@ -119,23 +113,40 @@ func accuracies(l *plan.Loop) []accuracy {
 			need[i], quantized[i] = forBF16, true
 		}
 		for _, a := range in.Args {
-			raise(a, min(need[i], full))
+			raise(a, need[i])
 			quantized[a] = quantized[a] || quantized[i] || in.Op.Rounds().IsFP8()
 		}
 		if in.Kind == plan.RowMax {
-			raise(in.Args[0], rounded)
+			raise(in.Args[0], full)
 		}
 	}
 	return need
 }
+
+// contractible reports which instructions the compiler may merge with their users: those that feed only
+// exponentials, which saturate. Elsewhere a product must round and overflow as it does on the CPU.
+// Merged, x*4/8 would be finite at 3e38, and fma(x, s, -max) would not be 0 where x*s rounds to max.
+func contractible(l *plan.Loop) []bool {
+	free := slices.Repeat([]bool{true}, len(l.Instrs))
+	for _, s := range l.Stores {
+		free[s.Value] = false
+	}
+	for i, in := range slices.Backward(l.Instrs) {
+		for _, a := range in.Args {
+			free[a] = free[a] && in.Kind == plan.Apply && (exponential(in.Op) || free[i] && !formulas[in.Op].jumps)
+		}
+	}
+	return free
+}
+
+func exponential(op graph.Op) bool { return op == graph.Exp || op == graph.Tanh || op == graph.Sigmoid }
 
 // fixedByIEEE reports which instructions are reached through neither a long sum nor an exponential.
 func fixedByIEEE(l *plan.Loop) []bool {
 	fixed := make([]bool, len(l.Instrs))
 	for i, in := range l.Instrs {
 		summed := in.Kind == plan.RowSum || in.Kind == plan.First || in.Kind == plan.Second
-		exponential := in.Op == graph.Exp || in.Op == graph.Tanh || in.Op == graph.Sigmoid
-		fixed[i] = !summed && !exponential && !slices.ContainsFunc(in.Args, func(a int) bool { return !fixed[a] })
+		fixed[i] = !summed && !exponential(in.Op) && !slices.ContainsFunc(in.Args, func(a int) bool { return !fixed[a] })
 	}
 	return fixed
 }
