@@ -9,15 +9,15 @@ import (
 
 	"gorgonia.org/tensor"
 
+	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/frontend"
+	"github.com/fusegraph/fusegraph/internal/gpu"
 )
 
 const (
 	// Advice needs this many runs and this much time as evidence, and inputs of this size.
 	adviceRuns, adviceTime, adviceBytes = 3, 100 * time.Millisecond, 1 << 16
 	lastAdviceRun                       = 1000
-	// busRate, in bytes a second, lies between a card's transfers from ordinary and from pinned memory.
-	busRate = 20e9
 )
 
 // ownSteps counts the steps of this package's solvers.
@@ -62,19 +62,23 @@ func glance(data []byte) (sum uint64) {
 	return sum
 }
 
-func (a *adviser) finish(p *program, onGPU bool) {
+func (a *adviser) finish(p *program, device backend.Device) {
 	if a.runs >= lastAdviceRun {
 		return
 	}
 	between, took := a.started.Sub(a.ended), time.Since(a.started)
 	all, weights, trained := a.survey(p)
 	steps := ownSteps.Load()
+	var moving time.Duration
+	if card, ok := device.(gpu.Device); ok {
+		moving = time.Duration(float64(weights) / card.BusRate() * float64(time.Second))
+	}
 	switch a.runs++; {
 	case all < adviceBytes:
 	case a.solving.note(trained && steps == a.ownSteps, between, between+took):
 		slog.Warn(fmt.Sprintf("fusegraph: %.0f%% of the time goes by between runs, while the weights change on the host. "+
 			"Replace Gorgonia's solver by its twin, such as gorgonia.NewAdamSolver by fusegraph.NewAdamSolver", 100*float64(a.solving.lost)/float64(a.solving.total)))
-	case a.moving.note(onGPU && weights > 0, time.Duration(float64(weights)/busRate*float64(time.Second)), took):
+	case a.moving.note(moving > 0, moving, took):
 		slog.Warn(fmt.Sprintf("fusegraph: each run moves %.0f MB of weights and gradients over the bus, which is most of its time. "+
 			"Add fusegraph.WithResident(weights...) to NewMachine, and train with one of fusegraph's solvers", float64(weights)/1e6))
 	default:

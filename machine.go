@@ -177,7 +177,7 @@ func (m *machine) run(execute func(*program) error) error {
 		return err
 	}
 	m.source.Ran(p.Program)
-	m.adviser.finish(p, m.config.deviceName != "cpu")
+	m.adviser.finish(p, m.config.Device)
 	m.config.random.Run++
 	return nil
 }
