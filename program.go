@@ -200,6 +200,11 @@ func (p *program) run(execute func(*program) error) error {
 	return err
 }
 
+// stages reports whether a run writes a resident output beside its old value. A device pointer stays where it is.
+func (p *program) stages(output int) bool {
+	return p.Fallible && p.foreign[p.Outputs[output].Node] == nil
+}
+
 // deliver makes an output of a successful run the truth for every machine.
 func (p *program) deliver(output int) error {
 	out, k := p.Outputs[output], p.results[output]
@@ -212,7 +217,7 @@ func (p *program) deliver(output int) error {
 		}
 	}
 	if k != nil {
-		k.Commit(p.Fallible)
+		k.Commit(p.stages(output))
 		if out.ShowHandle(k.Handle); k.Result == k.shared {
 			return out.Withhold(k.Result)
 		}
@@ -233,7 +238,7 @@ func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err e
 	switch i := role.Index; {
 	case role.Output && b.Resident:
 		on := p.results[i].On
-		if p.Fallible && !role.Prior {
+		if p.stages(i) && !role.Prior {
 			on = p.results[i].Next
 		}
 		if arg.Memory, err = on(p.Device(role), b.DType); err != nil {

@@ -99,7 +99,7 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 		case i < 0 || p.held[i] == nil: // nothing reads it, or every run does
 			return nil
 		}
-		if _, err := p.Inputs[i].Data(); err != nil {
+		if _, err := p.Inputs[i].Layout(); err != nil {
 			return err
 		}
 		if err := p.held[i].Follow(p.Inputs[i]); err != nil {

@@ -17,11 +17,11 @@ import (
 // learnables in host memory. Each constructor takes the options of its namesake
 // in Gorgonia, and has its defaults and arithmetic.
 type Solver struct {
-	mu      sync.Mutex
-	stock   G.Solver // holds the settings; never steps
-	adaGrad bool
-	state   *solver.State
-	err     error
+	mu       sync.Mutex
+	stock    G.Solver // holds the settings; never steps
+	settings method.Settings
+	state    *solver.State
+	err      error
 }
 
 var _ G.Solver = (*Solver)(nil)
@@ -56,7 +56,7 @@ func NewAdamW(opts ...G.SolverOpt) *Solver { return newSolver(G.NewAdamW(), opts
 // takes WithLearnRate, WithEps, WithClip and WithL2Reg.
 func NewAdaGradSolver(opts ...G.SolverOpt) *Solver {
 	s := newSolver(G.NewRMSPropSolver(), opts) // which has those settings, with the same defaults
-	s.adaGrad = true
+	s.settings.Method = method.AdaGrad
 	return s
 }
 
@@ -77,6 +77,12 @@ func (s *Solver) Set(opts ...G.SolverOpt) {
 		}
 		opt(s.stock)
 	}
+	if s.err == nil && s.stock != nil {
+		own := s.settings.Method
+		if s.settings, s.err = frontend.SolverSettings(s.stock); own == method.AdaGrad {
+			s.settings.Method = own
+		}
+	}
 }
 
 // Step updates the learnables from their gradients, and zeroes those. List the
@@ -92,14 +98,7 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 		return failure(errors.New("the solver was not made by one of the New functions"))
 	}
 	ownSteps.Add(1)
-	settings, err := frontend.SolverSettings(s.stock)
-	if s.adaGrad {
-		settings.Method = method.AdaGrad
-	}
-	if err == nil {
-		err = s.state.Step(settings, model)
-	}
-	return failure(err)
+	return failure(s.state.Step(s.settings, model))
 }
 
 // Close frees the solver's moments now, and not when it is collected. The weights are not affected.

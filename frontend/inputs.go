@@ -48,25 +48,35 @@ func (in *Input) Value() G.Value {
 	return gvalue.Behind(in.Node.Value())
 }
 
-// Data returns the input's present contents. It shares their memory if they are row-major.
-func (in *Input) Data() (graph.Tensor, error) {
+// Layout checks the input's value, and says where its elements lie without reading them.
+func (in *Input) Layout() (gvalue.Layout, error) {
 	v := in.Value()
 	if v == nil {
-		return graph.Tensor{}, fmt.Errorf("input %q has no value: bind one with gorgonia.Let, WithValue or WithInit", in.Name)
+		return gvalue.Layout{}, fmt.Errorf("input %q has no value: bind one with gorgonia.Let, WithValue or WithInit", in.Name)
 	}
-	data, err := gvalue.Bytes(v)
+	l, err := gvalue.LayoutOf(v)
 	if err != nil {
-		return graph.Tensor{}, fmt.Errorf("input %q: %w", in.Name, err)
+		return gvalue.Layout{}, fmt.Errorf("input %q: %w", in.Name, err)
 	}
 	if d, _ := gvalue.DType(v.Dtype()); d != in.Type.DType {
-		return graph.Tensor{}, fmt.Errorf("input %q is declared as %v but is bound to a %v value: bind a value of the declared dtype",
+		return gvalue.Layout{}, fmt.Errorf("input %q is declared as %v but is bound to a %v value: bind a value of the declared dtype",
 			in.Name, gvalue.Dtype(in.Type.DType), v.Dtype())
 	}
 	// As in Gorgonia, a vector may be bound to a row or a column.
 	if got, want := v.Shape(), tensor.Shape(in.Type.Shape); !got.Eq(want) && (!got.IsScalarEquiv() || !want.IsScalarEquiv()) {
-		return graph.Tensor{}, fmt.Errorf("input %q is declared with shape %v but is bound to a value of shape %v: "+
+		return gvalue.Layout{}, fmt.Errorf("input %q is declared with shape %v but is bound to a value of shape %v: "+
 			"bind a value of the declared shape, or build a graph for the new one", in.Name, want, got)
 	}
+	return l, nil
+}
+
+// Data returns the input's present contents. It shares their memory if they are row-major.
+func (in *Input) Data() (graph.Tensor, error) {
+	l, err := in.Layout()
+	if err != nil {
+		return graph.Tensor{}, err
+	}
+	data := l.Bytes()
 	if in.initial != nil && !slices.ContainsFunc(data, func(b byte) bool { return b != 0 }) {
 		data = in.initial
 	}

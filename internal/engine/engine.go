@@ -256,6 +256,9 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 }
 
 func (c *Compiled) argument(bind Binder, r Role, b *plan.Buffer) (backend.Arg, error) {
+	if len(c.own) == 0 { // even an empty map costs a tiny graph several percent
+		return bind(r, b)
+	}
 	if data, ok := c.own[r]; ok {
 		return backend.Arg{Host: data}, nil
 	}

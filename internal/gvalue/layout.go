@@ -117,9 +117,3 @@ func (l Layout) each(visit func(packed, strided int)) {
 		}
 	}
 }
-
-// Supported reports whether v is a tensor or a scalar whose elements this package can reach.
-func Supported(v G.Value) bool {
-	_, err := LayoutOf(v)
-	return err == nil
-}

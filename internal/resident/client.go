@@ -194,7 +194,17 @@ func (c *Client) Close() (err error) {
 			err = errors.Join(err, in.Download())
 		}
 	}
-	return errors.Join(err, c.release())
+	err = errors.Join(err, c.release())
+	for _, in := range c.Inputs {
+		if in.Resident && c.watching {
+			rebind(in.at, func(n *G.Node) {
+				if within(in.at) == nil { // no device has it any more, so nobody is training it there
+					uncover(n)
+				}
+			})
+		}
+	}
+	return err
 }
 
 // Abandon is Close for a client that is no longer reachable, and not locked. It leaves
@@ -241,7 +251,7 @@ func (in *Input) Follow(source *frontend.Input) error {
 	_, covered := in.Node.Value().(*handle)
 	switch {
 	case err != nil || in.Tensor == nil || !in.Tensor.host.Equal(l):
-		if _, err := source.Data(); err != nil {
+		if _, err := source.Layout(); err != nil {
 			return err
 		}
 		old := *in
@@ -259,11 +269,15 @@ func (in *Input) Follow(source *frontend.Input) error {
 	return err
 }
 
-// Download makes the host's tensor current, and binds it again to every node that has a handle for it.
-// The user may change it until its next use.
+// Download makes the host's tensor current, and binds it again to the nodes of its graph that have a handle
+// for it. Those of other graphs may be in use on other goroutines. The user may change it until its next use.
 func (in *Input) Download() error {
 	err := Lend(in.Node.Value())
-	rebind(in.at, uncover)
+	rebind(in.at, func(n *G.Node) {
+		if n.Graph() == in.Node.Graph() {
+			uncover(n)
+		}
+	})
 	return err
 }
 

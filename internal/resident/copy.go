@@ -51,6 +51,10 @@ func convert(t graph.Tensor, to graph.DType) graph.Tensor {
 
 func inChunks(n int, do func(first, end int)) {
 	const chunk = 1 << 20
+	if n <= chunk {
+		do(0, n)
+		return
+	}
 	parallel.For((n+chunk-1)/chunk, func(i int) { do(i*chunk, min((i+1)*chunk, n)) })
 }
 
