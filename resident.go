@@ -99,13 +99,10 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 		case i < 0 || p.held[i] == nil: // nothing reads it, or every run does
 			return nil
 		}
-		if _, err := p.Inputs[i].Layout(); err != nil {
-			return err
-		}
-		if err := p.held[i].Follow(p.Inputs[i]); err != nil {
-			return err
-		}
 		err := resident.Refresh(n.Value())
+		if err == nil {
+			err = p.held[i].Follow(p.Inputs[i])
+		}
 		if err == nil {
 			err = p.held[i].Tensor.Send()
 		}

@@ -227,6 +227,9 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 		return err
 	}
 	defer clear(c.args) // hold on to nothing of the caller's
+	if len(c.own) > 0 {
+		bind = c.withOwn(bind)
+	}
 	var err error
 	for i, b := range c.params {
 		role := Role{Output: b.Home == plan.Output, Index: b.Index}
@@ -237,7 +240,7 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 		if !role.Output && b.Index >= c.inputs {
 			role = Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Home == plan.Input}
 		}
-		if c.args[i], err = c.argument(bind, role, b); err != nil {
+		if c.args[i], err = bind(role, b); err != nil {
 			return err
 		}
 	}
@@ -255,14 +258,13 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 	return c.checkFlags()
 }
 
-func (c *Compiled) argument(bind Binder, r Role, b *plan.Buffer) (backend.Arg, error) {
-	if len(c.own) == 0 { // even an empty map costs a tiny graph several percent
+func (c *Compiled) withOwn(bind Binder) Binder {
+	return func(r Role, b *plan.Buffer) (backend.Arg, error) {
+		if data, ok := c.own[r]; ok {
+			return backend.Arg{Host: data}, nil
+		}
 		return bind(r, b)
 	}
-	if data, ok := c.own[r]; ok {
-		return backend.Arg{Host: data}, nil
-	}
-	return bind(r, b)
 }
 
 // Close frees what Load made.

@@ -158,7 +158,7 @@ func (c *Compiled) runWide(bind Binder, random philox.State) ([]float32, error) 
 			if r.Output {
 				r.Index = f.reference.Outputs[r.Index]
 			}
-			return c.argument(bind, r, b)
+			return bind(r, b)
 		}, random)
 	}
 	if err != nil {

@@ -36,7 +36,13 @@ type Input struct {
 	// Tensor is what a resident input was bound to when it was last followed.
 	Tensor *Tensor
 
-	at gvalue.Span // as of the last Lock
+	// These are as of the last Lock.
+	at      gvalue.Span
+	header  *tensor.Dense
+	covered bool // by a handle
+	// These are as of the last Follow, which need not look again while they stay the same.
+	followed *tensor.Dense
+	loans    uint64
 }
 
 // Access says how a call treats a client's resident inputs.
@@ -126,11 +132,13 @@ func (c *Client) survey(a Access) (results bool) {
 		if in.Node != nil {
 			v = in.Node.Value()
 		}
-		if h, ok := v.(*handle); ok && h.result != nil && in.Node != nil {
-			results = true
+		h, covered := v.(*handle)
+		if in.covered = covered; covered {
+			v, results = h.own, results || h.result != nil && in.Node != nil
 		}
-		first := len(c.reads)
+		in.header, _ = v.(*tensor.Dense)
 		in.at = gvalue.SpanOf(v)
+		first := len(c.reads)
 		if c.reads = append(c.reads, in.at); in.Tensor != nil && in.Tensor.span != in.at {
 			c.reads = append(c.reads, in.Tensor.span)
 		}
@@ -246,26 +254,27 @@ func (in *Input) release() error {
 
 // Follow makes Tensor that of the value which is bound now.
 func (in *Input) Follow(source *frontend.Input) error {
-	v := source.Value()
-	l, err := gvalue.LayoutOf(v)
-	_, covered := in.Node.Value().(*handle)
-	switch {
-	case err != nil || in.Tensor == nil || !in.Tensor.host.Equal(l):
-		if _, err := source.Layout(); err != nil {
-			return err
+	if t := in.Tensor; t != nil && in.header != nil && in.header == in.followed && in.at == t.span && in.loans == t.loans.Load() {
+		if !t.isAhead() || in.covered && t.untouched() {
+			return nil
 		}
-		old := *in
+	}
+	l, err := source.Layout()
+	if err != nil {
+		return err
+	}
+	old, given := *in, in.Tensor == nil || !in.Tensor.host.Equal(l)
+	if given {
 		in.Tensor = hold(l, source.Type)
-		if err := old.release(); err != nil {
-			return err
+		err = old.release()
+	}
+	// If the user has just given or refilled this tensor, what they wrote to it counts.
+	if t := in.Tensor; given || t.isAhead() && !(in.covered && t.untouched()) {
+		if err = errors.Join(err, Refresh(source.Value())); t.isAhead() {
+			cover(in.Node)
 		}
-	case !in.Tensor.isAhead() || covered && in.Tensor.untouched():
-		return nil
 	}
-	// The user has just given or refilled this tensor, so what they wrote to it counts.
-	if err = Refresh(v); in.Tensor.isAhead() {
-		cover(in.Node)
-	}
+	in.followed, in.loans = in.header, in.Tensor.loans.Load()
 	return err
 }
 

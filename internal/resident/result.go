@@ -202,9 +202,9 @@ func (r *Result) fetch() error {
 
 // Handle returns a tensor that always has the Result's latest value.
 func (r *Result) Handle(dtype tensor.Dtype, shape []int) G.Value {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.handle == nil {
+	if r.handle == nil { // only runs write it, and those of one graph take turns
+		r.mu.Lock()
+		defer r.mu.Unlock()
 		r.handle, r.lasts = &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: shape}, true
 	}
 	return r.handle

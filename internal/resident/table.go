@@ -89,6 +89,7 @@ func Home(v G.Value) error {
 // Lend makes the host's tensor v current, and lets the caller change it until its next use.
 func Lend(v G.Value) error {
 	return eachWithin(gvalue.SpanOf(v), func(t *Tensor) error {
+		t.loans.Add(1)
 		defer t.outdate()
 		return t.home()
 	})

@@ -21,6 +21,9 @@ type Tensor struct {
 	// aliases share some of its elements, or have them in another order. They agree through the host.
 	aliases atomic.Pointer[[]*Tensor]
 
+	// loans counts the times that the user may have changed a header, as by transposing it.
+	loans atomic.Uint64
+
 	mu     sync.Mutex
 	copies []*tracked
 	// master, if set, is ahead of the host, whose memory then holds marks and the user's writes.
@@ -109,6 +112,7 @@ func (t *Tensor) untouched() bool {
 }
 
 func (t *Tensor) refresh() error {
+	t.loans.Add(1)
 	if t.master != nil && allMarks(t.host.Bytes()) {
 		return nil
 	}
