@@ -80,6 +80,7 @@ type Compiled struct {
 	program         *ranks.Program  // nil without a mesh
 	executable      backend.Executable
 	params          []*plan.Buffer // what args are for
+	sources         []source
 	args            []backend.Arg
 	kept            kept
 }
@@ -200,9 +201,30 @@ func (c *Compiled) Load() error {
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
 		c.params = c.Params()
-		c.args = make([]backend.Arg, len(c.params))
+		c.args, c.sources = make([]backend.Arg, len(c.params)), make([]source, len(c.params))
+		for i, b := range c.params {
+			c.sources[i] = c.sourceOf(b)
+		}
 	}
 	return nil
+}
+
+// source is where a parameter comes from: the plan's own memory, or else the Binder.
+type source struct {
+	kept backend.Memory
+	role Role
+}
+
+func (c *Compiled) sourceOf(b *plan.Buffer) source {
+	switch {
+	case b.Home == plan.Output:
+		return source{role: Role{Output: true, Index: b.Index}}
+	case c.kept.memory[b.Index] != nil:
+		return source{kept: c.kept.memory[b.Index]}
+	case b.Index >= c.inputs:
+		return source{role: Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Home == plan.Input}}
+	}
+	return source{role: Role{Index: b.Index}}
 }
 
 // Binder supplies each parameter that a plan uses.
@@ -232,15 +254,9 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 	}
 	var err error
 	for i, b := range c.params {
-		role := Role{Output: b.Home == plan.Output, Index: b.Index}
-		if memory := c.kept.memory[b.Index]; memory != nil && !role.Output {
-			c.args[i].Memory = memory
-			continue
-		}
-		if !role.Output && b.Index >= c.inputs {
-			role = Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Home == plan.Input}
-		}
-		if c.args[i], err = bind(role, b); err != nil {
+		if s := &c.sources[i]; s.kept != nil {
+			c.args[i].Memory = s.kept
+		} else if c.args[i], err = bind(s.role, b); err != nil {
 			return err
 		}
 	}

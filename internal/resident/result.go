@@ -115,6 +115,17 @@ func (r *Result) moveTo(device backend.Device, d graph.DType) error {
 	return err
 }
 
+// ForUpdate is On for a caller that is about to change the value in place.
+func (r *Result) ForUpdate(device backend.Device, d graph.DType) (backend.Memory, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	err := r.moveTo(device, d)
+	if err == nil {
+		r.set(true)
+	}
+	return r.copy.Memory, err
+}
+
 // Next is On for a run that may fail. The value stays as it is until Commit.
 func (r *Result) Next(device backend.Device, d graph.DType) (_ backend.Memory, err error) {
 	r.mu.Lock()

@@ -83,11 +83,10 @@ func (b *batch) prepare(s method.Settings, step int) error {
 			w.moments = append(w.moments, resident.NewResult(w.typ))
 		}
 		for _, moment := range w.moments {
-			memory, err := moment.On(b.device, w.typ.DType)
+			memory, err := moment.ForUpdate(b.device, w.typ.DType)
 			if err != nil {
 				return err
 			}
-			moment.Commit(false)
 			inputs = append(inputs, backend.Arg{Memory: memory})
 		}
 		for i := 1; i < len(w.copies); i++ {
