@@ -266,7 +266,7 @@ func (p *program) residentInput(i int, device backend.Device, b *plan.Buffer) (m
 	if b.Home == plan.InOut {
 		memory, err = p.forUpdate(i, device, b.DType)
 	} else {
-		memory, err = p.held[i].Tensor.On(device, b.DType)
+		memory, err = p.held[i].On(device, b.DType)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("input %q: %w", p.Inputs[i].Name, err)

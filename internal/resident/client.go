@@ -26,25 +26,6 @@ type Client struct {
 	reads, writes    []gvalue.Span
 }
 
-// Input is a value that a client uses.
-type Input struct {
-	Node *G.Node
-	// Value stands in for a Node.
-	Value G.Value
-	// Written is set if every call may change it. One that is Resident is written by the calls that bring it home.
-	Written, Resident bool
-	// Tensor is what a resident input was bound to when it was last followed.
-	Tensor *Tensor
-
-	// These are as of the last Lock.
-	at      gvalue.Span
-	header  *tensor.Dense
-	covered bool // by a handle
-	// These are as of the last Follow, which need not look again while they stay the same.
-	followed *tensor.Dense
-	loans    uint64
-}
-
 // Access says how a call treats a client's resident inputs.
 type Access bool
 
@@ -69,7 +50,7 @@ var released = sync.NewCond(&table)
 func (c *Client) Lock(a Access) {
 	table.Lock()
 	table.queue = append(table.queue, c)
-	snapshots := false
+	var snapshots bool
 	for {
 		// Only while no one has the graphs may their nodes be read.
 		if !c.yields(c.sharesGraph) {
@@ -240,53 +221,6 @@ func (c *Client) release() (err error) {
 	for i := range c.Inputs {
 		err = errors.Join(err, c.Inputs[i].release())
 	}
-	return err
-}
-
-func (in *Input) release() error {
-	t := in.Tensor
-	if t == nil {
-		return nil
-	}
-	in.Tensor = nil
-	return t.release()
-}
-
-// Follow makes Tensor that of the value which is bound now.
-func (in *Input) Follow(source *frontend.Input) error {
-	if t := in.Tensor; t != nil && in.header != nil && in.header == in.followed && in.at == t.span && in.loans == t.loans.Load() {
-		if !t.isAhead() || in.covered && t.untouched() {
-			return nil
-		}
-	}
-	l, err := source.Layout()
-	if err != nil {
-		return err
-	}
-	old, given := *in, in.Tensor == nil || !in.Tensor.host.Equal(l)
-	if given {
-		in.Tensor = hold(l, source.Type)
-		err = old.release()
-	}
-	// If the user has just given or refilled this tensor, what they wrote to it counts.
-	if t := in.Tensor; given || t.isAhead() && !(in.covered && t.untouched()) {
-		if err = errors.Join(err, Refresh(source.Value())); t.isAhead() {
-			cover(in.Node)
-		}
-	}
-	in.followed, in.loans = in.header, in.Tensor.loans.Load()
-	return err
-}
-
-// Download makes the host's tensor current, and binds it again to the nodes of its graph that have a handle
-// for it. Those of other graphs may be in use on other goroutines. The user may change it until its next use.
-func (in *Input) Download() error {
-	err := Lend(in.Node.Value())
-	rebind(in.at, func(n *G.Node) {
-		if n.Graph() == in.Node.Graph() {
-			uncover(n)
-		}
-	})
 	return err
 }
 

@@ -27,9 +27,10 @@ type Tensor struct {
 	mu     sync.Mutex
 	copies []*tracked
 	// master, if set, is ahead of the host, whose memory then holds marks and the user's writes.
-	master    *tracked
-	hasMaster atomic.Bool // for those without the lock
-	version   uint64
+	master *tracked
+	// These may be read without the lock.
+	hasMaster atomic.Bool
+	version   atomic.Uint64
 }
 
 type tracked struct {
@@ -58,11 +59,7 @@ func (t *Tensor) lock() (err error) {
 }
 
 // Version changes whenever the contents may have.
-func (t *Tensor) Version() uint64 {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.version
-}
+func (t *Tensor) Version() uint64 { return t.version.Load() }
 
 func (t *Tensor) isAhead() bool { return t.hasMaster.Load() }
 
@@ -78,7 +75,7 @@ func (t *Tensor) setMaster(c *tracked) {
 }
 
 func (t *Tensor) outdate() {
-	t.version++
+	t.version.Add(1)
 	for _, c := range t.copies {
 		c.current = false
 	}
