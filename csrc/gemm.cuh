@@ -121,7 +121,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 
   static FG_INLINE void start_step(Shared& shared, At at, Sums& sums, u32 first_band, bool add) {
     const u32 stage = shared_address(shared.stages[at.stage]);
-    Tiles::await(shared.ring, at);
+    shared.ring.wait_full(at);
     wgmma_begin();
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
@@ -167,7 +167,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 #pragma unroll 1
     for (int s = kFirstSteps; s < kSteps; ++s, at.advance()) {
       const u32 stage = shared_address(shared.stages[at.stage]);
-      Tiles::await(shared.ring, at);
+      shared.ring.wait_full(at);
       shared.scales.use_next(scales_at, [&](const auto& scales) {
         promote_step<Cfg>(sums, {stage + first_band * kSquareBytes}, {stage + kSquaresA * kSquareBytes}, scales, [&] { Tiles::release(shared.ring, at); });
       });

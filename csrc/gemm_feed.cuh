@@ -159,9 +159,6 @@ template <class Cfg> struct Feed {
     }
   }
 
-  // await waits for a stage of operands, part of which another block may have sent.
-  static FG_INLINE void await(Ring<Cfg::kStages>& ring, At at) { ring.template wait_full<(kReaders > 1)>(at); }
-
   // Each consumer warp releases a stage in every block that writes to it.
   static FG_INLINE void release(Ring<Cfg::kStages>& ring, At at) {
     if constexpr (kReaders == 1) {

@@ -77,7 +77,7 @@ template <class Cfg, class Epilogue> struct GemmTF32 {
 #pragma unroll 1
     for (int step = 0; step < Tiles::kSteps; ++step, previous = at, at.advance()) {
       const u32 stage = shared_address(shared.stages[at.stage]);
-      Tiles::await(shared.ring, at);
+      shared.ring.wait_full(at);
       start_half(sums, early, stage, warp, 0, step > 0);
       wgmma_wait<1>();
       if (step > 0) Tiles::release(shared.ring, previous);

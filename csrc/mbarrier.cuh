@@ -30,6 +30,7 @@ struct Barrier {
   // phase is 0. On a fresh barrier wait(1) returns at once. A waiter must be
   // neither two phases behind nor two ahead, or it mistakes one for another.
   // kFromCluster also makes visible what other blocks wrote before they completed the phase.
+  // A TMA load needs none, multicast or not: it completes on the barrier of the block that it writes to.
   template <bool kFromCluster = false> FG_INLINE void wait(u32 parity) {
 #define FG_WAIT(order)                                                            \
   asm volatile(                                                                   \
@@ -95,7 +96,7 @@ template <int Stages> struct Ring {
     return full[at.stage];
   }
 
-  template <bool kFromCluster = false> FG_INLINE void wait_full(Cursor<Stages> at) { full[at.stage].template wait<kFromCluster>(at.lap); }
+  FG_INLINE void wait_full(Cursor<Stages> at) { full[at.stage].wait(at.lap); }
   FG_INLINE void release(Cursor<Stages> at) { empty[at.stage].arrive(); }
   FG_INLINE void release_in(Cursor<Stages> at, u32 rank) { empty[at.stage].arrive_in(rank); }
 };

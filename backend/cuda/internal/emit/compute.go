@@ -143,13 +143,18 @@ func (b *Body) Formula(i int) string {
 	if in.Op == graph.Div && isE8M0(b.loop.Instrs[in.Args[1]]) {
 		return formula{exact: "op::over_power($0, $1)"}.apply(full, in.Args)
 	}
-	if in.Op == graph.Mul && !b.contracts[i] {
+	if in.Op == graph.Mul && !b.contracts[i] && !shrinksExactly(b.loop.Instrs[in.Args[0]]) && !shrinksExactly(b.loop.Instrs[in.Args[1]]) {
 		return formula{exact: "op::rounded_mul($0, $1)"}.apply(full, in.Args)
 	}
 	if in.Op == graph.Div && isPowerOfTwo(b.loop.Instrs[in.Args[1]]) { // which the compiler would turn into a product that it may merge
 		return formula{exact: "op::rounded_mul($0, 1 / $1)"}.apply(full, in.Args)
 	}
 	return formulas[in.Op].apply(b.accuracy[i], in.Args)
+}
+
+// shrinksExactly reports whether in is a constant whose products neither round nor overflow, merged or not.
+func shrinksExactly(in plan.Instr) bool {
+	return in.Kind == plan.Const && in.Value == 0 || isPowerOfTwo(in) && math.Abs(in.Value) <= 1
 }
 
 // isPowerOfTwo reports whether in is a constant whose inverse is exact in float32.
