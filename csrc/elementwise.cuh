@@ -2,6 +2,9 @@
 #pragma once
 #include "types.cuh"
 
+// Fold is the op of a reduction. kMax gives NaN if any term is, and kMaxOfNumbers skips those.
+enum class Fold { kSum, kMax, kMaxOfNumbers };
+
 namespace op {
 
 template <class T> FG_INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }

@@ -21,20 +21,20 @@ template <class Body> struct Reduced {
 
   // spread reduces each of kGroups groups of kCount terms over the team T.
   template <class T, int kGroups, int kCount, class Term, class Result>
-  static FG_INLINE void spread(bool is_max, Term term, Result result) {
+  static FG_INLINE void spread(Fold how, Term term, Result result) {
     __shared__ Real cells[kGroups][T::kCells];
     Real x[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      x[group] = is_max ? term(group, 0) : term(group, 0) + Real(0);  // no sum is -0
+      x[group] = how == Fold::kSum ? term(group, 0) + Real(0) : term(group, 0);  // no sum is -0
 #pragma unroll
-      for (int n = 1; n < kCount; ++n) x[group] = fold(is_max, x[group], term(group, n));
-      T::post(is_max, x[group], cells[group]);
+      for (int n = 1; n < kCount; ++n) x[group] = fold(how, x[group], term(group, n));
+      T::post(how, x[group], cells[group]);
     }
     T::meet();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      T::collect(is_max, x[group], cells[group]);
+      T::collect(how, x[group], cells[group]);
 #pragma unroll
       for (int n = 0; n < kCount; ++n) result(group, n) = x[group];
     }
@@ -56,9 +56,9 @@ template <class Body> struct Reduced {
         const auto term = [&](int h, int i) { return out[h].row_term[k][i]; };
         const auto result = [&](int h, int i) -> Real& { return of_row[h][k * kWidth + i]; };
         if (k < S::kDown) {
-          spread<Column, kWidth, kHeight>(Body::is_max(k), [&](int i, int h) { return term(h, i); }, [&](int i, int h) -> Real& { return result(h, i); });
+          spread<Column, kWidth, kHeight>(Body::fold_of(k), [&](int i, int h) { return term(h, i); }, [&](int i, int h) -> Real& { return result(h, i); });
         } else {
-          spread<Row, kHeight, kWidth>(Body::is_max(k), term, result);
+          spread<Row, kHeight, kWidth>(Body::fold_of(k), term, result);
         }
       }
     }

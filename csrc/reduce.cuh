@@ -10,7 +10,12 @@
 #include "grid.cuh"
 #include "sums.cuh"
 
-template <class Real> FG_INLINE Real fold(bool is_max, Real a, Real b) { return is_max ? op::max(a, b) : plus(a, b); }
+template <class Real> FG_INLINE Real fold(Fold how, Real a, Real b) {
+  if constexpr (!kInteger<Real>) {
+    if (how == Fold::kMaxOfNumbers) return fmax(a, b);
+  }
+  return how == Fold::kSum ? plus(a, b) : op::max(a, b);
+}
 
 // Team is kCount threads of a block, kStride apart, that reduce a value together.
 // Either number is a power of two, or a multiple of 32.
@@ -23,19 +28,19 @@ template <int kCount, int kStride, int kThreads> struct Team {
   static FG_INLINE u32 cell(u32 part) { return (threadIdx.x / (kStride * kCount) * kParts + part) * kStride + threadIdx.x % kStride; }
 
   // A reduction is post, then meet, then collect; several may share one meeting.
-  template <class Real> static FG_INLINE void post(bool is_max, Real& x, Real* cells) {
+  template <class Real> static FG_INLINE void post(Fold how, Real& x, Real* cells) {
 #pragma unroll
-    for (int apart = kStride; apart < kStride * kInWarp; apart *= 2) x = fold(is_max, x, __shfl_xor_sync(~0u, x, apart));
+    for (int apart = kStride; apart < kStride * kInWarp; apart *= 2) x = fold(how, x, __shfl_xor_sync(~0u, x, apart));
     if (kParts > 1 && rank() % kInWarp == 0) cells[cell(rank() / kInWarp)] = x;
   }
   static FG_INLINE void meet() {
     if constexpr (kParts > 1) __syncthreads();
   }
-  template <class Real> static FG_INLINE void collect(bool is_max, Real& x, const Real* cells) {
+  template <class Real> static FG_INLINE void collect(Fold how, Real& x, const Real* cells) {
     if constexpr (kParts > 1) {
       x = cells[cell(0)];
 #pragma unroll
-      for (int part = 1; part < kParts; ++part) x = fold(is_max, x, cells[cell(part)]);
+      for (int part = 1; part < kParts; ++part) x = fold(how, x, cells[cell(part)]);
     }
   }
 };
@@ -170,31 +175,31 @@ FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real*
   const auto each = [](auto f) {
 #pragma unroll
     for (int k = 0; k < Body::kReductions; ++k) {
-      if (Body::stage(k) == kStage) f(k, Body::is_max(k));
+      if (Body::stage(k) == kStage) f(k, Body::fold_of(k));
     }
   };
   // A plain sum of this many packs would drift.
   constexpr bool kLong = !kInteger<Real> && Body::kCols / RowReader<Body, L>::kStep > 512;
   Real own[Body::kReductions];
   CompensatedSum<Real> compensated[Body::kReductions];
-  each([&](int k, bool is_max) { own[k] = is_max ? lowest<Real>() : 0; });
+  each([&](int k, Fold how) { own[k] = how == Fold::kSum ? 0 : lowest<Real>(); });
   reader.pass(body, reduced, [&](const typename Body::Results& out, int, auto, bool inside) {
-    each([&](int k, bool is_max) {
+    each([&](int k, Fold how) {
       Real x = out.row_term[k][0];
 #pragma unroll
-      for (int i = 1; i < Body::kWidth; ++i) x = fold(is_max, x, out.row_term[k][i]);
-      if (kLong && !is_max) {
+      for (int i = 1; i < Body::kWidth; ++i) x = fold(how, x, out.row_term[k][i]);
+      if (kLong && how == Fold::kSum) {
         compensated[k].add(inside ? x : 0);
         own[k] = compensated[k].sum;
       } else {
-        own[k] = inside ? fold(is_max, own[k], x) : own[k];
+        own[k] = inside ? fold(how, own[k], x) : own[k];
       }
     });
   });
-  each([&](int k, bool is_max) { L::Row::post(is_max, own[k], cells[k]); });
+  each([&](int k, Fold how) { L::Row::post(how, own[k], cells[k]); });
   L::Row::meet();
-  each([&](int k, bool is_max) {
-    L::Row::collect(is_max, own[k], cells[k]);
+  each([&](int k, Fold how) {
+    L::Row::collect(how, own[k], cells[k]);
     reduced[k] = own[k];
   });
   if constexpr (kStage + 1 < Body::kStages) reduce_stages<kStage + 1>(body, reader, reduced, cells);

@@ -117,10 +117,7 @@ func (w *writer) value(i int) string {
 	case plan.Keep, plan.Uniform:
 		return fmt.Sprintf("d%d.get<Real>(i)", i)
 	case plan.RowSum, plan.RowMax:
-		if w.patch.Height > 0 {
-			return fmt.Sprintf("reduced[%d * kWidth + i]", slices.Index(Reductions(w.loop), i))
-		}
-		return fmt.Sprintf("reduced[%d]", slices.Index(Reductions(w.loop), i))
+		return w.reduced(i)
 	case plan.First:
 		return "first[i]"
 	case plan.Second:
@@ -183,7 +180,7 @@ func (w *writer) collect() {
 		}
 	}
 	for k, i := range Reductions(w.loop) {
-		w.line("      out.row_term[%d][i] = r%d;", k, w.loop.Instrs[i].Args[0])
+		w.line("      out.row_term[%d][i] = %s;", k, w.term(i))
 	}
 }
 

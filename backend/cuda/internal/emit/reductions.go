@@ -2,8 +2,10 @@ package emit
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -15,7 +17,7 @@ import (
 //
 //	static constexpr int kReductions, kStages, kColumnSums;
 //	static constexpr int stage(int k);
-//	static constexpr bool is_max(int k);
+//	static constexpr Fold fold_of(int k);
 //	void store_row(const Results&, Index row) const;              // the PerRow stores
 //	void store_sum(int k, Index row, Index col, Real sum) const;  // of Results::column_term[k]
 
@@ -43,10 +45,47 @@ func storesOf(l *plan.Loop, mode plan.Mode) []int {
 	return list
 }
 
+// finiteOperand gives x if instruction i is the largest finite magnitude in a row of x. Its terms are then
+// NaN where they would be 0, and the fold skips those, which saves an instruction an element.
+func (w *writer) finiteOperand(i int) (x int, ok bool) {
+	instrs := w.loop.Instrs
+	if instrs[i].Kind != plan.RowMax {
+		return 0, false
+	}
+	term := instrs[instrs[i].Args[0]]
+	if term.Op == graph.Abs {
+		term = instrs[term.Args[0]]
+	}
+	if term.Op != graph.FiniteAbs {
+		return 0, false
+	}
+	return term.Args[0], true
+}
+
+// term is what reduction i folds.
+func (w *writer) term(i int) string {
+	if x, finite := w.finiteOperand(i); finite {
+		return fmt.Sprintf("op::abs_or_nan(r%d)", x)
+	}
+	return fmt.Sprint("r", w.loop.Instrs[i].Args[0])
+}
+
+// reduced is the result of reduction i.
+func (w *writer) reduced(i int) string {
+	at := fmt.Sprint(slices.Index(Reductions(w.loop), i))
+	if w.patch.Height > 0 {
+		at += " * kWidth + i"
+	}
+	if _, finite := w.finiteOperand(i); finite {
+		return "fmax(reduced[" + at + "], Real(0))"
+	}
+	return "reduced[" + at + "]"
+}
+
 func (w *writer) reductions() {
 	ready := make([]int, len(w.loop.Instrs)) // the number of stages before a value is known
 	var stages int
-	var stageOf, isMax strings.Builder
+	var stageOf, foldOf strings.Builder
 	k := 0
 	for i, in := range w.loop.Instrs {
 		for _, a := range in.Args {
@@ -56,8 +95,10 @@ func (w *writer) reductions() {
 			continue
 		}
 		fmt.Fprintf(&stageOf, "k == %d ? %d : ", k, ready[i])
-		if in.Kind == plan.RowMax {
-			fmt.Fprintf(&isMax, "k == %d || ", k)
+		if _, finite := w.finiteOperand(i); finite {
+			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMaxOfNumbers : ", k)
+		} else if in.Kind == plan.RowMax {
+			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMax : ", k)
 		}
 		ready[i]++
 		stages = max(stages, ready[i])
@@ -66,7 +107,7 @@ func (w *writer) reductions() {
 	w.line("  static constexpr int kReductions = %d, kStages = %d, kColumnSums = %d;", k, stages, len(ColumnSums(w.loop)))
 	if k > 0 {
 		w.line("  static FG_INLINE constexpr int stage(int k) { return %s-1; }", &stageOf)
-		w.line("  static FG_INLINE constexpr bool is_max(int k) { return %sfalse; }", &isMax)
+		w.line("  static FG_INLINE constexpr Fold fold_of(int k) { return %sFold::kSum; }", &foldOf)
 	}
 }
 
