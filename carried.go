@@ -46,7 +46,7 @@ func isCache(v *graph.Value) bool {
 }
 
 // noteFeedback looks for inputs that now hold what the last run gave.
-func (m *machine) noteFeedback() {
+func (m *Machine) noteFeedback() {
 	for _, pair := range m.current.mayFeedBack {
 		given, result := resident.OnHost(pair.input.Value()), resident.OnHost(pair.output.Value())
 		if given == nil || result == nil || slices.Contains(m.fedBack, pair) {

@@ -3,8 +3,6 @@ package fusegraph
 import (
 	"errors"
 	"fmt"
-	"log/slog"
-	"runtime"
 	"slices"
 	"sync"
 
@@ -19,10 +17,7 @@ import (
 
 // Machine runs a Gorgonia graph on fused kernels. It is a gorgonia.VM. Its
 // methods may be called from any goroutine, and run one at a time.
-type Machine struct{ *machine }
-
-// machine is the part of a Machine that is closed if that is collected.
-type machine struct {
+type Machine struct {
 	mu       sync.Mutex
 	config   *config
 	source   *frontend.Source // nil once closed
@@ -39,7 +34,6 @@ type machine struct {
 	resident map[*G.Node]bool
 	inputs   map[*G.Node]*resident.Input // the resident ones
 	results  map[resultKey]*kept
-	held     []*resident.Result // in an order that all ranks share
 	// fetched holds the guarded inputs of the run under way. Reading a view or a device pointer costs a copy.
 	fetched map[*G.Node]graph.Tensor
 }
@@ -67,8 +61,8 @@ func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
 		return nil, errors.Join(failure(err), m.Close())
 	}
 	// A card's arithmetic differs from the host's in the last bit, and its share of a step depends on free memory, which ranks do not share.
-	if !m.config.Deterministic && m.config.World == nil {
-		m.client.Card, _ = m.config.Device.(gpu.Device)
+	if card, ok := m.config.Device.(gpu.Device); ok && !m.config.Deterministic && m.config.World == nil {
+		m.client.Train(card)
 	}
 	m.client.Lock(resident.Using)
 	m.client.Watch()
@@ -82,7 +76,7 @@ func NewMachine(g *G.ExprGraph, opts ...Option) (*Machine, error) {
 	}
 	// Closing a mesh takes all its ranks, and other code may still be using a device pointer.
 	if m.config.World == nil && m.config.foreign == nil {
-		runtime.AddCleanup(m, func(m *machine) { go m.abandon() }, m.machine)
+		m.client.ReleaseWhenDropped()
 	}
 	return m, nil
 }
@@ -96,7 +90,7 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &machine{
+	m := &Machine{
 		config: c, client: resident.NewClient(g), resident: map[*G.Node]bool{}, inputs: map[*G.Node]*resident.Input{},
 		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, fused: map[*G.Node]bool{},
 	}
@@ -123,7 +117,7 @@ func open(to call, g *G.ExprGraph, opts []Option) (*Machine, error) {
 			m.client.Inputs[slices.IndexFunc(m.client.Inputs, func(in resident.Input) bool { return in.Node == out.Node })].Written = true
 		}
 	}
-	return &Machine{m}, nil
+	return m, nil
 }
 
 func (c *config) checkPrecision(g *graph.Graph) error {
@@ -136,10 +130,9 @@ func (c *config) checkPrecision(g *graph.Graph) error {
 
 // locked runs f as the machine's only caller, with a claim on its graph and its inputs.
 func (m *Machine) locked(access resident.Access, f func() error) error {
-	if m == nil || m.machine == nil {
+	if m == nil {
 		return failure(errClosed)
 	}
-	defer runtime.KeepAlive(m)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.source == nil {
@@ -160,7 +153,7 @@ func (m *Machine) RunAll() error {
 }
 
 // run hands the right plan to execute, and delivers its results.
-func (m *machine) run(execute func(*program) error) error {
+func (m *Machine) run(execute func(*program) error) error {
 	defer clear(m.fetched)
 	m.adviser.start()
 	p, err := m.choose()
@@ -198,13 +191,13 @@ func (m *Machine) Let(n *G.Node, value any) error {
 		return err
 	}
 	// The first claim was on the old tensor.
-	return m.locked(resident.Using, func() error { return resident.Refresh(n.Value()) })
+	return m.locked(resident.Using, func() error { return resident.Given(n) })
 }
 
 // Report describes the plan that ran last. Before the first run, it marks as
 // pending what depends on an input that has no value yet.
 func (m *Machine) Report() *Report {
-	if m == nil || m.machine == nil {
+	if m == nil || m.config == nil {
 		return &Report{}
 	}
 	m.mu.Lock()
@@ -230,27 +223,13 @@ func (m *Machine) Close() error {
 	return err
 }
 
-func (m *machine) abandon() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.source == nil {
-		return
-	}
-	if err := m.client.Abandon(m.free); err != nil {
-		slog.Error("fusegraph: closing a machine that was dropped", "error", err)
-	}
-}
-
-// free releases all but the inputs.
-func (m *machine) free() error {
-	errs := []error{m.programs.Close()}
-	for _, r := range m.held {
-		errs = append(errs, r.Release())
-	}
+// free releases all that the machine has on devices.
+func (m *Machine) free() error {
+	errs := []error{m.programs.Close(), m.client.Release()}
 	if m.config.World != nil {
 		errs = append(errs, m.config.World.Release())
 	}
 	m.source.Close()
-	m.source, m.inputs, m.results, m.held = nil, nil, nil, nil
+	m.source, m.inputs, m.results = nil, nil, nil
 	return errors.Join(errs...)
 }

@@ -91,7 +91,7 @@ func (c *config) checkMesh() (err error) {
 }
 
 // checkShardings wants every sharded node to be of the machine's graph.
-func (m *machine) checkShardings() error {
+func (m *Machine) checkShardings() error {
 	for _, s := range m.config.shardings {
 		if !m.source.Has(s.node) {
 			return fmt.Errorf("WithSharding: node %q belongs to another graph", frontend.Name(s.node))
@@ -133,7 +133,7 @@ func (c *config) limitWaits() {
 }
 
 // join waits until every rank has made this machine, and takes rank 0's seed.
-func (m *machine) join() (err error) {
+func (m *Machine) join() (err error) {
 	c := m.config
 	if c.World == nil {
 		return nil

@@ -2,7 +2,6 @@ package fusegraph
 
 import (
 	"errors"
-	"runtime"
 	"sync"
 
 	G "gorgonia.org/gorgonia"
@@ -28,7 +27,6 @@ type Optimized struct {
 
 	nodes   map[*G.Node]*G.Node
 	kernels *kernels
-	client  *resident.Client // so that its nodes follow weights that are trained on a device
 }
 
 // Optimize returns a new graph in which each fusion is one differentiable node,
@@ -48,11 +46,10 @@ func Optimize(g *G.ExprGraph, opts ...Option) (*Optimized, error) {
 	if err = errors.Join(failure(err), m.Close()); err != nil {
 		return nil, err
 	}
-	o.client = resident.NewClient(o.Graph)
-	o.client.Lock(resident.Using)
-	defer o.client.Unlock()
-	o.client.Watch()
-	runtime.AddCleanup(o, (*resident.Client).Unwatch, o.client)
+	c := resident.NewClient(o.Graph) // so that its nodes follow weights that are trained on a device
+	c.Lock(resident.Using)
+	defer c.Unlock()
+	c.Watch()
 	return o, nil
 }
 
@@ -118,7 +115,6 @@ func (o *Optimized) Close() error {
 	if o == nil || o.kernels == nil {
 		return nil
 	}
-	o.client.Unwatch()
 	return failure(o.kernels.close())
 }
 

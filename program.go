@@ -54,7 +54,7 @@ type verdict struct {
 }
 
 // choose returns the plan for the graph's present state and inputs.
-func (m *machine) choose() (*program, error) {
+func (m *Machine) choose() (*program, error) {
 	m.noteFeedback()
 	key := planKey{state: m.source.State(), fedBack: len(m.fedBack), renewed: len(m.renewed)}
 	var adding []*kept
@@ -105,7 +105,7 @@ func (p *program) misfit(key planKey) string {
 	return fmt.Sprintf("input %q has a value that no plan was made for", p.Inputs[p.Guards[failed].Input].Name)
 }
 
-func (m *machine) compile(key planKey, adding []*kept) (*program, error) {
+func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	imported, err := m.source.Import()
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 // renew returns a plan like p that also keeps current the nodes which another machine has given a value,
 // as a forward machine does a prediction. They stay on the device. If that would cost a fusion it
 // returns p, whose run takes their old values away.
-func (m *machine) renew(p *program) *program {
+func (m *Machine) renew(p *program) *program {
 	more := m.source.Renewable(p.Program)
 	if more = slices.DeleteFunc(more, func(n *G.Node) bool { return m.fused[n] }); len(more) == 0 {
 		return p
@@ -29,7 +29,7 @@ func (m *machine) renew(p *program) *program {
 	return p
 }
 
-func (m *machine) setRenewed(nodes G.Nodes) {
+func (m *Machine) setRenewed(nodes G.Nodes) {
 	m.renewed = nodes
 	m.source.Renew(nodes)
 	for _, n := range nodes {

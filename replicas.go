@@ -25,7 +25,7 @@ type contents struct {
 }
 
 // compareInputs catches ranks that have different values for the same part of an input.
-func (m *machine) compareInputs(p *program) error {
+func (m *Machine) compareInputs(p *program) error {
 	c := m.config
 	if c.World == nil {
 		return nil

@@ -33,7 +33,7 @@ func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
 	return m.Report(), m.Close()
 }
 
-func (m *machine) report() *Report {
+func (m *Machine) report() *Report {
 	c, p := m.config, m.current
 	s := report.Of(p.Compiled, c.Target, report.Summary{Device: c.deviceName, Note: c.deviceNote, Precision: c.precision.String()})
 	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: p.Counts, subject: s}

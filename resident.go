@@ -14,7 +14,7 @@ import (
 )
 
 // enrol tells the owner of resident values which inputs the machine uses, and how.
-func (m *machine) enrol() error {
+func (m *Machine) enrol() error {
 	for _, n := range m.config.resident {
 		if !m.source.Has(n) {
 			return fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
@@ -45,7 +45,7 @@ type kept struct {
 }
 
 // keep returns where an output stays on the device, or nil if it goes to the host.
-func (m *machine) keep(out *frontend.Output) *kept {
+func (m *Machine) keep(out *frontend.Output) *kept {
 	gradient := out.Kind == frontend.GradientOutput
 	if !m.resident[out.Node] || gradient && m.inputs[out.Node] == nil || !gradient && out.Node.Op() == nil {
 		return nil
@@ -53,9 +53,9 @@ func (m *machine) keep(out *frontend.Output) *kept {
 	key := resultKey{out.Node, out.Kind, out.Type.Len()}
 	if m.results[key] == nil {
 		k := &kept{Result: resident.NewResult(out.Type)}
-		if m.held = append(m.held, k.Result); gradient {
+		if m.client.Keep(k.Result); gradient {
 			k.shared, k.aside = resident.HoldGradient(out.Node, out.Type), k.Result
-			m.held = append(m.held, k.shared)
+			m.client.Keep(k.shared)
 		}
 		m.results[key] = k
 	}
@@ -146,6 +146,7 @@ func (k *kept) download(out *frontend.Output, asked bool) error {
 			return err
 		}
 		out.BindGradient(data)
+		defer out.Unbind()
 	}
 	r := k.Result
 	if k.shared != nil && k.shared.Shows(out.Shown()) {

@@ -3,6 +3,9 @@ package frontend
 import (
 	"fmt"
 	"reflect"
+	"runtime"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	G "gorgonia.org/gorgonia"
@@ -26,13 +29,22 @@ func (s *shared) gradientOf(n *G.Node) *gradientState {
 	return s.gradients[n.ID()]
 }
 
-// claimGradients counts this machine in, or out, of those that add to each gradient.
-func (s *Source) claimGradients(count int32) {
+// claimGradients counts this machine among those that add to each gradient, until it is closed or collected.
+func (s *Source) claimGradients() {
+	var claimed []*gradientState
 	for _, n := range s.learned {
 		if s.accumulates(n) {
-			s.shared.gradientOf(n).accumulators.Add(count)
+			g := s.shared.gradientOf(n)
+			g.accumulators.Add(1)
+			claimed = append(claimed, g)
 		}
 	}
+	s.unclaim = sync.OnceFunc(func() {
+		for _, g := range claimed {
+			g.accumulators.Add(-1)
+		}
+	})
+	runtime.AddCleanup(s, func(unclaim func()) { unclaim() }, s.unclaim)
 }
 
 // Gradient returns the input's own gradient, or nil if Grad gives the value of its Deriv.
@@ -93,9 +105,20 @@ func (o *Output) BindGradient(data []byte) {
 	}
 }
 
+// Unbind undoes BindGradient if the Deriv node has the same gradient. Grad then follows
+// that node again, as it must under a TapeMachine without BindDualValues.
+func (o *Output) Unbind() {
+	grad, ok := Gradient(o.Node).(*tensor.Dense)
+	shown, plain := o.Shown().(*tensor.Dense)
+	if ok && plain && !o.private && o.gradient.replaced.Load() && gvalue.SpanOf(grad) == gvalue.SpanOf(shown) && slices.Equal(grad.Shape(), shown.Shape()) {
+		*nodeBound.of(o.Node) = o.Node.Value()
+	}
+}
+
 // Keeper has a gradient that is not on the host.
 type Keeper interface {
 	Fetch() ([]byte, error)
+	Clear()
 }
 
 // keeping is the engine of a withheld gradient, by which the node keeps its Keeper alive.
@@ -105,7 +128,7 @@ type keeping struct {
 }
 
 // The name of this type is what a stock solver's error shows.
-type gradientIsResidentUseADeviceSolverOrDownloadIt uint8
+type gradientIsResidentUseADeviceSolverOrDownloadIt float32
 
 var withheld = tensor.Dtype{Type: reflect.TypeFor[gradientIsResidentUseADeviceSolverOrDownloadIt]()}
 
@@ -116,19 +139,35 @@ func (o *Output) Withhold(k Keeper) error {
 	if _, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense); !dense {
 		return fmt.Errorf("input %q is a scalar with a gradient, and cannot be resident: leave it out of WithResident", o.Name)
 	}
-	if o.gradient.replaced.Store(!o.Accumulates); KeeperOf(Gradient(o.Node)) != k {
-		placeholder := gvalue.Dense(withheld, []int{2}, make([]byte, 2))
+	o.gradient.replaced.Store(!o.Accumulates)
+	placeholder, keeper := placeholderOf(Gradient(o.Node))
+	if keeper != k {
+		placeholder = gvalue.Dense(withheld, []int{2}, make([]byte, 8))
 		tensor.WithEngine(keeping{keeper: k})(placeholder)
 		bindGradient(o.Node, placeholder)
 	}
+	arm(placeholder)
 	return nil
 }
 
-// KeeperOf returns who has the gradient that grad was withheld for, or nil.
-func KeeperOf(grad G.Value) Keeper {
+// arm fills a placeholder with NaN, which does not print like a gradient, and shows when the program zeroes it.
+func arm(placeholder *tensor.Dense) { copy(placeholder.Raw, "\xff\xff\xff\xff\xff\xff\xff\xff") }
+
+func placeholderOf(grad G.Value) (*tensor.Dense, Keeper) {
 	if t, ok := grad.(*tensor.Dense); ok && t != nil {
 		k, _ := t.Engine().(keeping)
-		return k.keeper
+		return t, k.keeper
 	}
-	return nil
+	return nil, nil
+}
+
+// KeeperOf returns who has the gradient that grad was withheld for, or nil.
+// If the program has zeroed grad, it first clears that gradient.
+func KeeperOf(grad G.Value) Keeper {
+	placeholder, k := placeholderOf(grad)
+	if k != nil && placeholder.Raw[0] == 0 {
+		k.Clear()
+		arm(placeholder)
+	}
+	return k
 }

@@ -38,6 +38,7 @@ type Source struct {
 	learned   G.Nodes // inputs that get a gradient
 	gradients request
 	shared    *shared
+	unclaim   func()
 	settings
 	id      uint64
 	renewed G.Nodes // op nodes that get a value because another machine has given them one
@@ -108,7 +109,7 @@ func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
 		return nil, err
 	}
 	s.shared = sharedBy(whole)
-	s.claimGradients(1)
+	s.claimGradients()
 	return s, nil
 }
 
@@ -117,7 +118,7 @@ func (s *Source) Has(n *G.Node) bool { return s.member[n] }
 
 // Close tells other machines on the graph that this one is gone.
 func (s *Source) Close() {
-	s.claimGradients(-1)
+	s.unclaim()
 	s.learned = nil
 }
 

@@ -229,7 +229,7 @@ func (w *world) race(p *trainee, m *opened) {
 	}
 }
 
-// act makes one random call. Each program has a machine open, so that its nodes are followed.
+// act makes one random call.
 func (w *world) act() {
 	p := w.programs[w.IntN(len(w.programs))]
 	m, l := p.machines[w.IntN(len(p.machines))], p.weights[w.IntN(2)]

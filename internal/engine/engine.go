@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"maps"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"time"
@@ -83,6 +84,7 @@ type Compiled struct {
 	sources         []source
 	args            []backend.Arg
 	kept            kept
+	cleanup         runtime.Cleanup // frees what Load made, if the plan is dropped
 }
 
 // Compile plans g. value gives an input's current value, if it has one.
@@ -200,6 +202,10 @@ func (c *Compiled) Load() error {
 			return errors.Join(err, c.Close())
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
+		if c.program == nil { // closing a mesh's takes all its ranks
+			left := &Compiled{executable: c.executable, kept: kept{memory: c.kept.memory, preparations: c.kept.preparations}}
+			c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
+		}
 		c.params = c.Params()
 		c.args, c.sources = make([]backend.Arg, len(c.params)), make([]source, len(c.params))
 		for i, b := range c.params {
@@ -283,8 +289,16 @@ func (c *Compiled) withOwn(bind Binder) Binder {
 	}
 }
 
+func (c *Compiled) abandon() {
+	if err := c.Close(); err != nil {
+		slog.Error("fusegraph: closing a plan that was dropped", "error", err)
+	}
+}
+
 // Close frees what Load made.
 func (c *Compiled) Close() error {
+	c.cleanup.Stop()
+	c.cleanup = runtime.Cleanup{}
 	err := errors.Join(c.fitted.close(), c.kept.close())
 	if c.executable == nil {
 		return err

@@ -2,8 +2,11 @@ package resident
 
 import (
 	"errors"
+	"log/slog"
+	"runtime"
 	"slices"
 	"sync"
+	"weak"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -16,14 +19,15 @@ import (
 // Client is a machine, a solver or an optimized graph. Between Lock and Unlock it has its graphs to
 // itself, no other client writes its inputs' memory, and none reads what it writes. It serves one goroutine at a time.
 type Client struct {
-	Graphs []*G.ExprGraph
-	Inputs []Input
-	// Card, if set, is where a machine computes gradients. It lets solvers work there on weights in host memory.
-	Card gpu.Device
+	Graphs  []*G.ExprGraph
+	Inputs  []Input
+	held    *holdings
+	cleanup runtime.Cleanup
 
 	// The table's lock guards these.
 	active, watching bool
 	reads, writes    []gvalue.Span
+	card             gpu.Device
 }
 
 // Access says how a call treats a client's resident inputs.
@@ -37,9 +41,9 @@ const (
 // NewClient returns a client that reads the inputs of a graph.
 func NewClient(g *G.ExprGraph) *Client {
 	nodes, graphs := frontend.Inputs(g)
-	c := &Client{Graphs: graphs, Inputs: make([]Input, len(nodes))}
+	c := &Client{Graphs: graphs, Inputs: make([]Input, len(nodes)), held: &holdings{tensors: make([]*Tensor, len(nodes))}}
 	for i, n := range nodes {
-		c.Inputs[i].Node = n
+		c.Inputs[i].Node, c.Inputs[i].held = n, &c.held.tensors[i]
 	}
 	return c
 }
@@ -104,7 +108,7 @@ func (c *Client) conflicts(other *Client) bool {
 	return overlap(c.writes, other.reads) || overlap(other.writes, c.reads)
 }
 
-// survey notes the memory that the inputs have now, and reports whether any is bound to a Result's handle.
+// survey notes the memory that the inputs have now, and reports whether any is bound to a passing handle.
 func (c *Client) survey(a Access) (results bool) {
 	c.reads, c.writes = c.reads[:0], c.writes[:0]
 	for i := range c.Inputs {
@@ -115,10 +119,12 @@ func (c *Client) survey(a Access) (results bool) {
 		}
 		h, covered := v.(*handle)
 		if in.covered = covered; covered {
-			v, results = h.own, results || h.result != nil && in.Node != nil
+			v, results = h.own, results || h.passing() && in.Node != nil
 		}
 		in.header, _ = v.(*tensor.Dense)
-		in.at = gvalue.SpanOf(v)
+		if in.at = gvalue.SpanOf(v); in.watched != nil {
+			in.watched.at = in.at
+		}
 		first := len(c.reads)
 		if c.reads = append(c.reads, in.at); in.Tensor != nil && in.Tensor.span != in.at {
 			c.reads = append(c.reads, in.Tensor.span)
@@ -130,14 +136,17 @@ func (c *Client) survey(a Access) (results bool) {
 	return results
 }
 
-// snapshot gives each input that was Let a Result's handle the value that the Result has now.
+// snapshot gives each input that was Let a passing handle the value which that has now.
 // If that fails the handle stays, and gives the error to whoever reads it.
 func (c *Client) snapshot() {
 	for _, in := range c.Inputs {
 		if in.Node == nil {
 			continue
 		}
-		if h, ok := in.Node.Value().(*handle); ok && h.result != nil {
+		if h, ok := in.Node.Value().(*handle); ok && h.decoded {
+			frontend.Bind(in.Node, h.own)
+			coverIfAway(in.Node)
+		} else if ok && h.result != nil {
 			if dense, err := h.Fetch(); err == nil {
 				frontend.Bind(in.Node, dense)
 			}
@@ -145,32 +154,28 @@ func (c *Client) snapshot() {
 	}
 }
 
-// Watch makes the nodes of a locked client get a handle whenever their value leaves the host, until Close.
-func (c *Client) Watch() {
+// Train says on which card a machine computes gradients, until Close. That lets solvers work there on weights in host memory.
+func (c *Client) Train(card gpu.Device) {
 	table.Lock()
 	defer table.Unlock()
-	if table.watchers == nil {
-		table.watchers = map[*Client]bool{}
-	}
-	table.watchers[c], c.watching = true, true
-	for _, in := range c.Inputs {
-		if isAway(in.at) {
-			cover(in.Node)
-		}
-	}
+	c.card = card
+	table.trainers = append(slices.DeleteFunc(table.trainers, func(p weak.Pointer[Client]) bool {
+		other := p.Value()
+		return other == nil || other.card == nil
+	}), weak.Make(c))
 }
 
-// Trainer returns the Card of the open machines on c's graphs, or nil unless there is just one.
+// Trainer returns the card of the open machines on c's graphs, or nil unless there is just one.
 func (c *Client) Trainer() (card gpu.Device) {
 	table.Lock()
 	defer table.Unlock()
-	for other := range table.watchers {
-		switch {
-		case other.Card == nil || !c.sharesGraph(other):
-		case card != nil && card != other.Card:
+	for _, p := range table.trainers {
+		switch other := p.Value(); {
+		case other == nil || other.card == nil || !c.sharesGraph(other):
+		case card != nil && card != other.card:
 			return nil
 		default:
-			card = other.Card
+			card = other.card
 		}
 	}
 	return card
@@ -183,7 +188,10 @@ func (c *Client) Close() (err error) {
 			err = errors.Join(err, in.Download())
 		}
 	}
-	err = errors.Join(err, c.release())
+	table.Lock()
+	c.card = nil
+	table.Unlock()
+	err = errors.Join(err, c.held.releaseTensors())
 	for _, in := range c.Inputs {
 		if in.Resident && c.watching {
 			rebind(in.at, func(n *G.Node) {
@@ -196,70 +204,58 @@ func (c *Client) Close() (err error) {
 	return err
 }
 
-// Abandon is Close for a client that is no longer reachable, and not locked. It leaves
-// the nodes alone, since their user may be reading them; their handles go on working.
-func (c *Client) Abandon(also func() error) error {
-	table.Lock()
+// Keep makes the client the holder of a Result.
+func (c *Client) Keep(r *Result) { c.held.results = append(c.held.results, r) }
+
+// Release lets go of all that a locked client holds.
+func (c *Client) Release() error {
+	c.cleanup.Stop()
 	for i := range c.Inputs {
-		c.Inputs[i].Node = nil
+		c.Inputs[i].Tensor = nil
 	}
-	table.Unlock()
-	c.Lock(Using)
-	defer c.Unlock()
-	return errors.Join(also(), c.release())
+	return errors.Join(c.held.releaseResults(), c.held.releaseTensors())
 }
 
-// Unwatch ends Watch, from any goroutine.
-func (c *Client) Unwatch() {
-	table.Lock()
-	defer table.Unlock()
-	delete(table.watchers, c)
+// ReleaseWhenDropped arranges for Release once the client is unreachable. That leaves the
+// nodes alone, since their user may be reading them; their handles go on working.
+func (c *Client) ReleaseWhenDropped() {
+	c.cleanup = runtime.AddCleanup(c, func(h *holdings) { go h.abandon() }, c.held)
 }
 
-func (c *Client) release() (err error) {
-	c.Unwatch()
-	for i := range c.Inputs {
-		err = errors.Join(err, c.Inputs[i].release())
+// holdings are what a client has on devices. They lead to no node, since a
+// Read often leads from the graph to the struct that has the machine.
+type holdings struct {
+	tensors []*Tensor // by input
+	results []*Result // in an order that all ranks share
+}
+
+func (h *holdings) releaseTensors() (err error) {
+	for i, t := range h.tensors {
+		if h.tensors[i] = nil; t != nil {
+			err = errors.Join(err, t.release())
+		}
 	}
 	return err
 }
 
-// isAway reports whether some of a span is current only on a device. The caller has the table's lock.
-func isAway(s gvalue.Span) bool {
-	return ahead.Load() > 0 && slices.ContainsFunc(within(s), (*Tensor).isAhead)
+func (h *holdings) releaseResults() (err error) {
+	for _, r := range h.results {
+		err = errors.Join(err, r.Release())
+	}
+	h.results = nil
+	return err
 }
 
-// rebind calls f for the nodes that clients last saw with some of a span, which the caller has claimed for writing.
-func rebind(s gvalue.Span, f func(*G.Node)) {
-	table.Lock()
-	defer table.Unlock()
-	visit := func(c *Client) {
-		for i := range c.Inputs {
-			if in := &c.Inputs[i]; in.at.Overlaps(s) && in.Node != nil && gvalue.SpanOf(in.Node.Value()).Overlaps(s) {
-				f(in.Node)
-			}
-		}
+func (h *holdings) abandon() {
+	c := &Client{held: h}
+	table.Lock() // which orders this after the client's last call
+	for _, t := range h.tensors {
+		c.Inputs = append(c.Inputs, Input{Tensor: t})
 	}
-	for c := range table.watchers {
-		visit(c)
-	}
-	for _, c := range table.queue {
-		if c.active && !c.watching {
-			visit(c)
-		}
-	}
-}
-
-func cover(n *G.Node) {
-	if dense, ok := n.Value().(*tensor.Dense); ok {
-		frontend.Bind(n, &handle{Tensor: dense, own: dense})
-	}
-}
-
-// uncover is called with the table's lock. A node that has more of the memory may still wait for some.
-func uncover(n *G.Node) {
-	h, ok := n.Value().(*handle)
-	if ok && h.own != nil && !isAway(gvalue.SpanOf(h)) {
-		frontend.Bind(n, h.own)
+	table.Unlock()
+	c.Lock(Using)
+	defer c.Unlock()
+	if err := c.Release(); err != nil {
+		slog.Error("fusegraph: closing a machine that was dropped", "error", err)
 	}
 }

@@ -22,6 +22,9 @@ type Input struct {
 	// Tensor is what a resident input was bound to when it was last followed.
 	Tensor *Tensor
 
+	held    **Tensor // the client's record of Tensor
+	watched *watched
+
 	// These are as of the last Lock.
 	at      gvalue.Span
 	header  *tensor.Dense
@@ -32,15 +35,6 @@ type Input struct {
 	// served is what On last returned, which stays current as long as the Tensor has this version.
 	served  Copy
 	version uint64
-}
-
-func (in *Input) release() error {
-	t := in.Tensor
-	if t == nil {
-		return nil
-	}
-	in.Tensor = nil
-	return t.release()
 }
 
 // Follow makes Tensor that of the value which is bound now.
@@ -54,10 +48,12 @@ func (in *Input) Follow(source *frontend.Input) error {
 	if err != nil {
 		return err
 	}
-	old, given := *in, in.Tensor == nil || !in.Tensor.host.Equal(l)
+	old, given := in.Tensor, in.Tensor == nil || !in.Tensor.host.Equal(l)
 	if given {
 		in.Tensor, in.served = hold(l, source.Type), Copy{}
-		err = old.release()
+		if *in.held = in.Tensor; old != nil {
+			err = old.release()
+		}
 	}
 	// If the user has just given or refilled this tensor, what they wrote to it counts.
 	if t := in.Tensor; given || t.isAhead() && (!in.covered || !t.untouched()) {
@@ -81,12 +77,13 @@ func (in *Input) On(device backend.Device, d graph.DType) (backend.Memory, error
 	return in.served.Memory, nil
 }
 
-// Download makes the host's tensor current, and binds it again to the nodes of its graph that have a handle
-// for it. Those of other graphs may be in use on other goroutines. The user may change it until its next use.
+// Download makes the host's tensor current, and binds it again to the nodes that have a handle for it. The user may change it
+// until its next use. Only an input that moves the tensor reaches other graphs, since those may be training it on other goroutines.
 func (in *Input) Download() error {
 	err := Lend(in.Node.Value())
+	moves := in.Written || Gradient(in.Node).wasStepped()
 	rebind(in.at, func(n *G.Node) {
-		if n.Graph() == in.Node.Graph() {
+		if moves || n.Graph() == in.Node.Graph() {
 			uncover(n)
 		}
 	})

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"weak"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -17,13 +18,15 @@ import (
 // Result is an output, a gradient or a solver's moment that stays on a device.
 type Result struct {
 	typ     graph.Type
-	node    *G.Node // the input that it is the gradient of, if machines share it
-	holders int     // of a shared one, under the table's lock
+	node    weak.Pointer[G.Node] // the input that it is the gradient of, if machines share it
+	shared  bool
+	holders int // of a shared one, under the table's lock
 
 	mu sync.Mutex
 	// spare takes the results of a run that may fail, while copy holds a value.
 	copy, spare Copy
 	ran         bool
+	stepped     bool // a solver has used it
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
 	filled bool
@@ -43,16 +46,17 @@ func NewResult(typ graph.Type) *Result { return &Result{typ: typ} }
 func HoldGradient(n *G.Node, typ graph.Type) *Result {
 	table.Lock()
 	defer table.Unlock()
-	r := table.gradients[n]
+	node := weak.Make(n)
+	r := table.gradients[node]
 	if r == nil {
 		// A machine that was dropped may have left one.
 		if r = Withheld(frontend.Gradient(n)); r == nil {
-			r = &Result{typ: typ, node: n, lasts: true}
+			r = &Result{typ: typ, node: node, shared: true, lasts: true}
 		}
 		if table.gradients == nil {
-			table.gradients = map[*G.Node]*Result{}
+			table.gradients = map[weak.Pointer[G.Node]]*Result{}
 		}
-		table.gradients[n] = r
+		table.gradients[node] = r
 	}
 	r.holders++
 	return r
@@ -62,7 +66,7 @@ func HoldGradient(n *G.Node, typ graph.Type) *Result {
 func Gradient(n *G.Node) *Result {
 	table.Lock()
 	defer table.Unlock()
-	return table.gradients[n]
+	return table.gradients[weak.Make(n)]
 }
 
 // Withheld returns the Result that a node's gradient stands in for, or nil if the gradient is on the host.
@@ -73,9 +77,10 @@ func Withheld(grad G.Value) *Result {
 
 // Resume makes grad, which its node has now, the value, and reports whether it is other than zero.
 func (r *Result) Resume(grad G.Value) bool {
+	withheld := Withheld(grad) == r
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if Withheld(grad) == r {
+	if withheld {
 		return r.filled
 	}
 	t, err := gvalue.Tensor(grad)
@@ -153,11 +158,28 @@ func (r *Result) Commit(staged bool) {
 	r.ran = true
 }
 
-// Clear makes the value zero.
+// Clear makes the value zero. It implements frontend.Keeper.
 func (r *Result) Clear() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.set(false)
+}
+
+// Stepped is Clear for a solver.
+func (r *Result) Stepped() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.set(false)
+	r.stepped = true
+}
+
+func (r *Result) wasStepped() bool {
+	if r == nil {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.stepped
 }
 
 // Device is where the last run left the value, or nil.
@@ -227,11 +249,14 @@ func (r *Result) Shows(v G.Value) bool {
 	return ok && h.result == r
 }
 
-func (r *Result) dense() (*tensor.Dense, error) {
+func (r *Result) dense(u use) (*tensor.Dense, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := r.fetch(); err != nil {
 		return nil, err
+	}
+	if u == writing && r.shared && r.filled { // a solver must see the change
+		r.behind = true
 	}
 	if r.shown == nil {
 		r.shown = gvalue.Dense(r.handle.dtype, r.handle.shape, r.host)
@@ -272,7 +297,7 @@ func (r *Result) free() (err error) {
 
 // Release frees the memory once its last holder has called it. The nodes that refer to the value keep it.
 func (r *Result) Release() error {
-	if r.node != nil && !r.unlist() {
+	if r.shared && !r.unlist() {
 		return nil
 	}
 	r.mu.Lock()

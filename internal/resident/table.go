@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"weak"
 
 	G "gorgonia.org/gorgonia"
 
@@ -13,12 +14,13 @@ import (
 	"github.com/fusegraph/fusegraph/internal/gvalue"
 )
 
-// table lists all that the process keeps on devices. No transfer happens under its lock.
+// table lists all that the process keeps on devices. It keeps no node alive, and no transfer happens under its lock.
 var table struct {
 	sync.Mutex
 	tensors   []*Tensor // by address
-	gradients map[*G.Node]*Result
-	watchers  map[*Client]bool
+	gradients map[weak.Pointer[G.Node]]*Result
+	watched   watchList
+	trainers  []weak.Pointer[Client]
 	queue     []*Client // those that hold their claim or wait for it, in the order of asking
 }
 

@@ -9,7 +9,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/gvalue"
-	"github.com/fusegraph/fusegraph/internal/mem"
 )
 
 // Tensor is the device side of some elements in host memory.
@@ -91,16 +90,17 @@ func (t *Tensor) home() error {
 		return err
 	}
 	data := t.host.Bytes()
-	if !replaceMarks(data, newer) {
+	untouched, err := markOf(t.typ.DType).replace(data, newer.Bytes)
+	if !untouched {
 		t.outdate()
 	}
 	t.host.Store(data)
 	t.setMaster(nil)
-	return nil
+	return err
 }
 
 // refilled is a glance at a tensor that is ahead, which catches any write to the whole of it.
-func (t *Tensor) refilled() bool { return mem.As[uint32](t.host.First())[0] != mark }
+func (t *Tensor) refilled() bool { return !markOf(t.typ.DType).starts(t.host.First()) }
 
 func (t *Tensor) untouched() bool {
 	t.mu.Lock()
@@ -110,7 +110,7 @@ func (t *Tensor) untouched() bool {
 
 func (t *Tensor) refresh() error {
 	t.loans.Add(1)
-	if t.master != nil && allMarks(t.host.Bytes()) {
+	if t.master != nil && markOf(t.typ.DType).all(t.host.Bytes()) {
 		return nil
 	}
 	err := t.home()
@@ -222,7 +222,7 @@ func (t *Tensor) Updated(copies []Copy) {
 	}
 	if leaves {
 		data := t.host.Bytes()
-		fillWithMarks(data)
+		markOf(t.typ.DType).fill(data)
 		t.host.Store(data)
 	}
 	t.mu.Unlock()

@@ -20,6 +20,7 @@ type State struct {
 	batches []*batch // by wave
 	secant  secant
 	client  resident.Client
+	model   []G.ValueGrad // of the step under way
 }
 
 // Step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
@@ -31,7 +32,7 @@ func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
 	s.claim(model)
 	defer s.release(weights)
 	locate := func(i int) error {
-		if err := weights[i].locate(model[i], onDevice); err != nil {
+		if err := weights[i].locate(s.model[i], onDevice); err != nil {
 			return fmt.Errorf("learnable %d%s: %w", i, nameOf(model[i]), err)
 		}
 		return nil
@@ -104,6 +105,15 @@ func (s *State) apply(wave []*batch, settings method.Settings, locate func(int) 
 	return err
 }
 
+// answers are those of a learnable that is not a node. It is asked before the claim, since a handle that it reads would wait for that.
+type answers struct {
+	value, grad G.Value
+	err         error
+}
+
+func (a answers) Value() G.Value         { return a.value }
+func (a answers) Grad() (G.Value, error) { return a.grad, a.err }
+
 // claim waits until no run, and no other step, is using the learnables.
 func (s *State) claim(model []G.ValueGrad) {
 	c := &s.client
@@ -114,8 +124,13 @@ func (s *State) claim(model []G.ValueGrad) {
 				c.Graphs = append(c.Graphs, node.Graph())
 			}
 		case !isNode && learnable != nil:
-			c.Inputs = append(c.Inputs, resident.Input{Value: learnable.Value(), Written: true})
+			a := answers{value: learnable.Value()}
+			if a.value != nil {
+				a.grad, a.err = learnable.Grad()
+			}
+			c.Inputs, learnable = append(c.Inputs, resident.Input{Value: a.value, Written: true}), a
 		}
+		s.model = append(s.model, learnable)
 	}
 	c.Lock(resident.Using)
 }
@@ -124,9 +139,10 @@ func (s *State) claim(model []G.ValueGrad) {
 func (s *State) release(weights []*weight) {
 	c := &s.client
 	c.Unlock()
+	clear(s.model)
 	clear(c.Inputs)
 	clear(c.Graphs)
-	c.Inputs, c.Graphs = c.Inputs[:0], c.Graphs[:0]
+	s.model, c.Inputs, c.Graphs = s.model[:0], c.Inputs[:0], c.Graphs[:0]
 	for _, w := range weights {
 		w.forget()
 	}

@@ -123,7 +123,7 @@ func (w *weight) finish() (err error) {
 		err = errors.Join(gvalue.Store(w.value, w.data), resident.Refresh(w.value))
 	}
 	if w.result != nil {
-		w.result.Clear()
+		w.result.Stepped()
 	}
 	if w.hostGrad == nil {
 		return err
