@@ -55,8 +55,10 @@ func (h *history) mergedSlice(n *G.Node) string {
 	isCut := other != span{} && (repeated || siblings > 1 || size/(own.end-own.start) <= 1+h.lostCalls(n))
 
 	var evidence string
-	switch {
-	case repeated && (isCut || own.start > 0 || !h.servesOthers(end)):
+	switch joins := h.joins(end); {
+	case len(joins) > 1 && h.isCorner(n) && dependsOn(joins[1], joins[0]): // each layer takes the start of one mask
+		return ""
+	case repeated && (isCut || own.start > 0 || len(joins) < 2):
 		evidence = "several calls gave this one"
 	case h.meetsItself(end):
 		evidence = "this one is combined with itself"
@@ -70,7 +72,8 @@ func (h *history) mergedSlice(n *G.Node) string {
 		x = operands(x)[0]
 	}
 	return fmt.Sprintf("Gorgonia makes one node of slices whose bounds agree modulo 256, such as %d:%d and %d:%d on axis %d of %q, and %s; "+
-		"cut the axis with nn.Split, whose parts never merge", own.start, own.end, other.start, other.end, axis, Name(x), evidence)
+		"cut the axis with nn.Split, whose parts never merge, even if you meant only one part",
+		own.start, own.end, other.start, other.end, axis, Name(x), evidence)
 }
 
 // results counts the different results of Slice that the slice n is on the way to. Slice
@@ -93,24 +96,41 @@ func (h *history) onward(n *G.Node, count func(*G.Node) int) int {
 	return max(total+own, 1)
 }
 
-// servesOthers reports whether each of n's several uses combines it with another tensor.
+// joins lists where each use of n combines it with another tensor, or returns nil if some use does not.
 // That is how the start of a table or a mask is used when each layer slices it again.
-func (h *history) servesOthers(n *G.Node) bool {
-	var joins G.Nodes
+func (h *history) joins(n *G.Node) (joins G.Nodes) {
 	for _, user := range h.roles(n) {
 		for len(slices.DeleteFunc(slices.Clone(operands(user)), isConstant)) == 1 {
 			next := h.roles(user)
 			if len(next) != 1 {
-				return false
+				return nil
 			}
 			user = next[0]
 		}
 		if slices.Contains(joins, user) {
-			return false
+			return nil
 		}
 		joins = append(joins, user)
 	}
-	return len(joins) > 1
+	return joins
+}
+
+// isCorner reports whether n is one of the two steps of x[0:k, 0:k], for a square x.
+func (h *history) isCorner(n *G.Node) bool {
+	corner := func(rows, columns *G.Node) bool {
+		if kindOf(rows) != "sliceOp" || kindOf(columns) != "sliceOp" || len(h.roles(rows)) > 1 {
+			return false
+		}
+		first, height, down := spanOf(rows)
+		second, width, across := spanOf(columns)
+		return second == first+1 && height == width && down == across && down.start == 0
+	}
+	return corner(operands(n)[0], n) || len(h.roles(n)) == 1 && corner(n, h.roles(n)[0])
+}
+
+func dependsOn(n, x *G.Node) bool {
+	before, _ := closure(G.Nodes{n}, map[*G.Node]bool{})
+	return slices.Contains(before, x)
 }
 
 // nextPart returns an alias of n, if any, that no slice reads and that borders on one. It also counts the slices of that axis.

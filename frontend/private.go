@@ -170,6 +170,10 @@ func (a attrs) flag(name string) *bool {
 	return (*bool)(a.op.FieldByName(name).Addr().UnsafePointer())
 }
 
+func (a attrs) dense(name string) *tensor.Dense {
+	return (*tensor.Dense)(a.op.FieldByName(name).UnsafePointer())
+}
+
 // readTarget returns the variable that a Read fills.
 func (a attrs) readTarget() *G.Value { return (*G.Value)(a.op.FieldByName("into").UnsafePointer()) }
 

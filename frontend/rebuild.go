@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -55,6 +56,8 @@ type rebuilder struct {
 	gradients map[derivative]*G.Node
 	// wrapped has the user's ops that run inside ours, because Gorgonia's machines let their gradient overwrite an operand.
 	wrapped map[*G.Node]bool
+	// norms has the copies of BatchNorm that a saveVariance follows.
+	norms map[*G.Node]*G.Node
 }
 
 // Rebuild makes a new graph with one node for each fusion. Other ops that the
@@ -65,7 +68,7 @@ func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 	r := &rebuilder{
 		Rebuilt: &Rebuilt{Graph: G.NewGraph(), Nodes: map[*G.Node]*G.Node{}},
 		src:     s, opts: opts, gradients: map[derivative]*G.Node{}, wrapped: map[*G.Node]bool{},
-		fusions: map[*G.Node]fusion{}, uses: map[*G.Node]int{}, kept: map[*G.Node]bool{},
+		fusions: map[*G.Node]fusion{}, uses: map[*G.Node]int{}, kept: map[*G.Node]bool{}, norms: map[*G.Node]*G.Node{},
 	}
 	kept := s.results()
 	for call, targets := range s.gradients.targets {
@@ -80,6 +83,7 @@ func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 		copier{r, b}.all()
 		return nil
 	})
+	maps.Copy(r.Nodes, r.norms)
 	separateHashes(r.Graph)
 	return r.Rebuilt, err
 }
@@ -225,6 +229,11 @@ func (c copier) copy(n *G.Node) *G.Node {
 	}
 	fresh, err := G.ApplyOp(op, c.operands(n)...)
 	c.check(n, err)
+	if norm, ok := op.(*G.BatchNormOp); ok && fresh.Shape()[2:].TotalSize() > 1 {
+		c.norms[n] = fresh
+		fresh, err = G.ApplyOp(&saveVariance{norm, norm}, fresh)
+		c.check(n, err)
+	}
 	return fresh
 }
 

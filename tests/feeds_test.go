@@ -98,6 +98,19 @@ func TestIDsKeepFloat32(t *testing.T) {
 			must(G.Eq(reshaped(picked, 4, 8), n.constant(70001), true))
 			return reshaped(picked, 8, 4)
 		},
+		"transposed": func(_ *net, ids *G.Node) *G.Node { return must(G.Transpose(reshaped(ids, 4, 8))) },
+		"counted on": func(n *net, ids *G.Node) *G.Node {
+			return must(G.Concat(0, must(G.Slice(ids, G.S(1, 9))), must(G.Add(ids, n.constant(1)))))
+		},
+		"picked by a comparison": func(n *net, ids *G.Node) *G.Node {
+			return must(G.Mul(must(G.Gt(n.input(append(list{1}, make(list, 32)...), 32, 32), n.constant(0), true)), ids))
+		},
+		"picked and summed": func(n *net, ids *G.Node) *G.Node {
+			return must(G.Sum(must(G.HadamardProd(must(G.Gt(n.input(list{0, 1}, 16, 2), n.constant(0), true)), reshaped(ids, 16, 2))), 1))
+		},
+		"distances": func(n *net, ids *G.Node) *G.Node {
+			return n.times(must(G.BroadcastSub(reshaped(ids, 32, 1), reshaped(ids, 1, 32), []byte{1}, []byte{0})), 0.5)
+		},
 		"spread by a product": func(n *net, ids *G.Node) *G.Node {
 			grid := must(G.Mul(must(G.Reshape(ids, tensor.Shape{32, 1})), n.input(list{1}, 1, 32)))
 			return must(G.Gte(must(G.Sub(grid, must(G.Transpose(grid)))), n.constant(0), true))
@@ -107,6 +120,15 @@ func TestIDsKeepFloat32(t *testing.T) {
 			eachLowPrecision(t, 0, func(n *net) *G.Node { return build(n, n.input(counting(70000, 32), 32)) })
 		})
 	}
+}
+
+func TestSchedulesKeepFloat32(t *testing.T) {
+	rates := list{1 - 0x1p-13, 1 - 0x1p-12, 1 - 0x1p-11}
+	eachLowPrecision(t, 4e-3, func(n *net) *G.Node {
+		now := must(G.ByIndices(n.input(rates, 3), inputOf(n.ExprGraph, []int{2, 0}, 2), 0))
+		return must(G.Sqrt(must(G.Sub(n.constant(1), now))))
+	})
+	eachLowPrecision(t, 4e-3, func(n *net) *G.Node { return must(G.Pow(n.input(rates, 3), n.input(list{1001}, 3))) })
 }
 
 // wideProducts counts the products of a plan that read float32.

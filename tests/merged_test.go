@@ -168,6 +168,27 @@ func TestHonestSlicesRun(t *testing.T) {
 	})
 }
 
+func TestEachLayerMayTakeTheCornerOfOneMask(t *testing.T) {
+	for _, train := range []bool{false, true} {
+		n := newNet(tensor.Float32)
+		x, mask := n.input(list{1}, 256, 256), named("mask", n.input(list{2}, 512, 512))
+		block := func(start int) *G.Node { return must(G.Slice(mask, G.S(start, start+256), G.S(start, start+256))) }
+		cost := must(G.Mean(must(G.Add(n.times(must(G.Add(x, block(0))), 3), block(0)))))
+		if train {
+			gradsOf(t, cost, x)
+		}
+		runOnce(t, n.ExprGraph, onCPU)
+		wantClose(t, "two layers", floats(t, cost.Value()), list{11}, 0)
+	}
+
+	n := newNet(tensor.Float32)
+	mask := named("mask", n.input(list{2}, 512, 512))
+	for _, start := range []int{0, 256} { // blocks side by side
+		must(G.Add(n.input(list{1}, 256, 256), must(G.Slice(mask, G.S(start, start+256), G.S(start, start+256)))))
+	}
+	wantRefusal(t, n.ExprGraph, `"mask"`, "modulo 256")
+}
+
 func TestGradientOfAConcatOfEqualParts(t *testing.T) {
 	build := func() (n *net, a, b *G.Node, grads G.Nodes) {
 		n = newNet(tensor.Float64)

@@ -221,6 +221,20 @@ func TestOptimizeCopiesStatefulOps(t *testing.T) {
 	wantClose(t, "the original's statistics", append(floats(t, mean), floats(t, variance)...), list{1, 2, 3, 4}, 0)
 }
 
+func TestOptimizeDifferentiatesBatchNormInEvaluation(t *testing.T) {
+	for _, dt := range []tensor.Dtype{G.Float32, G.Float64} {
+		n := newNet(dt)
+		x := n.random(1, 3, 2, 1, 2)
+		y, _, _, op, err := G.BatchNorm(x, n.input(list{1}, 1, 2, 1, 1), n.input(list{0}, 1, 2, 1, 1), 0.1, 1)
+		check(t, err)
+		check(t, op.SetStats(n.value(list{1, 2}, 2), n.value(list{3, 15}, 2)))
+		gradsOf(t, summed(y), x)
+		o := optimized(t, n.ExprGraph, onCPU)
+		check(t, G.NewTapeMachine(o.Graph, G.EvalMode(), G.BindDualValues(o.Node(x))).RunAll())
+		wantClose(t, "the gradient", gradient(t, o.Node(x)), slices.Repeat(list{0.5, 0.5, 0.25, 0.25}, 3), 1e-6)
+	}
+}
+
 func TestOptimizeRefusesBadArguments(t *testing.T) {
 	_, err := fusegraph.Optimize(nil)
 	wantError(t, err, "nil")

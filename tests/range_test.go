@@ -115,6 +115,24 @@ func TestFP16RefusesAForwardOverflowButNotATrueInfinity(t *testing.T) {
 	})
 }
 
+func TestFP16SeesAnOverflowThatAnActivationHides(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		n := newNet(tensor.Float32)
+		x := named("prices", n.input(list{1e5}, 8, 8))
+		y := must(G.Sigmoid(must(G.Mul(x, n.input(list{0x1p-20}, 8, 8)))))
+		m := machine(t, n.ExprGraph, append(placed(x, y), inFP16)...)
+		wantError(t, m.RunAll(), `"prices" overflows FP16`)
+		check(t, G.Let(x, n.value(list{0}, 8, 8)))
+		check(t, m.RunAll())
+
+		n = newNet(tensor.Float32)
+		x = n.input(list{0x1p17}, 8)
+		y = must(G.Tanh(n.times(x, 0x1p-17)))
+		runOnce(t, n.ExprGraph, append(placed(x), inFP16)...)
+		wantAll(t, "with no product", floats(t, y.Value()), math.Tanh(1), 1e-6)
+	})
+}
+
 // Each graph is judged by itself in float32.
 func TestFP16GradientsOfAllKinds(t *testing.T) {
 	layers := func(n *net) (x, y *G.Node, weights G.Nodes) {

@@ -103,6 +103,17 @@ func TestFillsGiveOneAnswerFusedOrNot(t *testing.T) {
 	}
 }
 
+func TestAMaskOfOneRowIsNoClassifiersBias(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float32)
+		scores := must(G.Mul(n.input(list{1}, 2, 1), must(G.Transpose(n.input(list{2, 0}, 2, 1)))))
+		weights := must(G.SoftMax(must(G.BroadcastAdd(scores, n.input(list{-1e9}, 1, 2), nil, []byte{0}))))
+		y := must(G.Mul(weights, n.input(list{1, 0}, 2, 1)))
+		runOnce(t, n.ExprGraph, device, fusegraph.WithOutputs(weights))
+		wantClose(t, "y", floats(t, y.Value()), list{sigmoid2, sigmoid2}, 1e-6)
+	})
+}
+
 func TestAWhollyMaskedSequenceKeepsItsScores(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		for _, without := range [][]string{nil, {"attention"}} {

@@ -24,7 +24,7 @@ type fitted struct {
 	search   *half.Search // nil without a backward pass
 	factors  [2]float32   // the scale and its inverse
 	readings []float32
-	damage   []int // by check
+	damage   []int // by forward reading
 
 	// The graph and its signature without the scale, and their plan in float32, once a run has needed it.
 	plain     *graph.Graph
@@ -51,11 +51,14 @@ func (c *Compiled) scale(g *graph.Graph, sig Signature) (*graph.Graph, Signature
 	if p == nil {
 		return g, sig, err
 	}
-	f := &fitted{Program: p, plain: g, sig: sig, readings: make([]float32, p.Readings()), damage: make([]int, len(p.Checks))}
+	f := &fitted{Program: p, plain: g, sig: sig, readings: make([]float32, p.Readings()), damage: make([]int, p.Forward())}
 	c.fitted, c.Graph = f, p.Graph
 	c.own[Role{Output: true, Index: len(g.Outputs)}] = mem.Bytes(f.readings)
 	sig.Inputs, sig.Outputs = padded(sig.Inputs, len(p.Graph.Inputs)), padded(sig.Outputs, len(p.Graph.Outputs))
 	sig.Outputs[len(g.Outputs)].Exact = true
+	for _, i := range p.Unchecked {
+		sig.Inputs[i].Exact = true
+	}
 	if !p.Scaled() {
 		return p.Graph, sig, nil
 	}
@@ -140,9 +143,12 @@ func (c *Compiled) fit(bind Binder, random philox.State, execute func() error) e
 // damaged ranks the forward results of the last execution, and reports whether any is not finite.
 func (c *Compiled) damaged() bool {
 	f := c.fitted
+	for k := range f.damage {
+		f.damage[k] = half.Damage(f.readings[k], false)
+	}
 	for k, output := range f.Checks {
 		narrow := func(b *plan.Buffer) bool { return b.Home == plan.Output && b.Index == output && b.DType == graph.F16 }
-		if f.damage[k] = half.Damage(f.readings[k], true); f.damage[k] > 0 {
+		if half.Damage(f.readings[k], true) > 0 {
 			f.damage[k] = half.Damage(f.readings[k], slices.ContainsFunc(c.params, narrow))
 		}
 	}

@@ -2,7 +2,8 @@
 //
 // Rounding a weight or an activation is a small relative error. Rounding an angle,
 // an id or a position gives another one. A value is known for one of those by what
-// it feeds: a sine, a comparison, a rounding to whole numbers, or code on the host.
+// it feeds: a sine, a comparison, a rounding to whole numbers, code on the host, a
+// difference or power of inputs, or an output that it reaches unchanged.
 package exact
 
 import (
@@ -28,6 +29,7 @@ const (
 type fact struct {
 	origin
 	need    need
+	moved   bool // see moves
 	whole   bool // it is computed from ids or positions by arithmetic that keeps whole numbers whole
 	product bool // it is the result of a product that must multiply in float32
 }
@@ -49,8 +51,17 @@ func (a *Analysis) Product(n *graph.Node) bool { return a.facts.At(n.Out[0]).pro
 // Analyze takes linear time.
 func Analyze(g *graph.Graph) *Analysis {
 	a := &Analysis{}
+	for _, v := range g.Inputs {
+		a.facts.At(v).moved = true
+	}
 	for _, n := range g.Nodes {
 		a.trace(n)
+		a.facts.At(n.Out[0]).moved = a.moves(n)
+	}
+	for _, v := range g.Outputs {
+		if f := a.facts.At(v); f.moved && v.DType.IsFloat() {
+			f.need = throughProduct
+		}
 	}
 	for _, n := range slices.Backward(g.Nodes) {
 		wanted := a.operandsNeed(n)
@@ -82,6 +93,8 @@ func (a *Analysis) operandsNeed(n *graph.Node) need {
 	case compares(n.Op) && a.toleratesRounding(n):
 		return none
 	case compares(n.Op), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
+		return toHiddenLayers
+	case a.magnifies(n):
 		return toHiddenLayers
 	case multiplies(n.Op):
 		hidden := slices.ContainsFunc(n.In, func(v *graph.Value) bool { return a.facts.At(v).hidden })

@@ -3,6 +3,7 @@ package half
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 )
@@ -17,14 +18,14 @@ type Reference struct {
 	Graph   *graph.Graph
 	Outputs []int
 
-	read []*graph.Value // the Program's Checks, and then the forward operands and results of products
+	read []*graph.Value // what the Program's Forward readings are of, and then the forward operands and results of products
 }
 
 // Reference takes the graph that p was made from.
 func (p *Program) Reference(g *graph.Graph) (r *Reference, err error) {
 	r = &Reference{}
 	r.Graph, err = graph.Build(func(b *graph.Builder) (outputs []*graph.Value) {
-		var multiplied []*graph.Value
+		var watched, multiplied []*graph.Value
 		backward := map[*graph.Value]bool{}
 		all := b.Inline(g, b.InputsLike(g), func(n *graph.Node, in []*graph.Value) []*graph.Value {
 			out, follows := b.Copy(n, in).Out, n.Op == graph.Seed
@@ -37,6 +38,9 @@ func (p *Program) Reference(g *graph.Graph) (r *Reference, err error) {
 			if multiplies(n.Op) && !follows && out[0].DType == graph.F32 {
 				multiplied = append(multiplied, behindCopies(in[0]), behindCopies(in[1]), out[0])
 			}
+			if p.watched[n] {
+				watched = append(watched, out[0])
+			}
 			return out
 		})
 		for i, v := range all {
@@ -47,7 +51,7 @@ func (p *Program) Reference(g *graph.Graph) (r *Reference, err error) {
 		for _, i := range p.Checks {
 			r.read = append(r.read, all[i])
 		}
-		r.read = append(r.read, multiplied...)
+		r.read = slices.Concat(r.read, watched, multiplied)
 		readings := []*graph.Value{b.Fill(graph.Type{DType: graph.F32, Shape: graph.Shape{1}}, 0)} // so that there is one
 		for _, v := range r.read {
 			readings = append(readings, largest(b, v))
@@ -68,7 +72,7 @@ func Damage(reading float32, storedInHalf bool) int {
 	return 0
 }
 
-// Blame takes the Damage of each of the Program's Checks, and the Reference's readings.
+// Blame takes the Damage of each of the Program's Forward readings, and the Reference's readings.
 // It returns an error if FP16 is the cause of any.
 func (r *Reference) Blame(damage []int, readings []float32) error {
 	const remedy = "Use BF16, which has the range of float32, or make the values smaller"

@@ -20,6 +20,10 @@ type Program struct {
 	Seeds []int
 	// Checks lists the other outputs that have a reading. Those readings come first, in this order.
 	Checks []int
+	// Unchecked lists the inputs whose overflow no reading would show.
+	Unchecked []int
+
+	watched map[*graph.Node]bool // the products whose overflow no output would show; their readings follow the Checks'
 
 	results []int  // the readings of what leaves the backward pass, after unscaling
 	bare    []int  // the readings of gradients that a product takes unscaled, as in a gradient penalty
@@ -42,6 +46,9 @@ type gauge struct {
 
 // Scaled reports whether there is a backward pass.
 func (p *Program) Scaled() bool { return len(p.flows) > 0 }
+
+// Forward is the number of readings, from the first, that judge the forward pass.
+func (p *Program) Forward() int { return len(p.Checks) + len(p.watched) }
 
 // Readings is the length of the last output.
 func (p *Program) Readings() int { return p.Graph.Outputs[len(p.Graph.Outputs)-1].Len() }
@@ -66,6 +73,7 @@ func MarkSeeds(g *graph.Graph) (*graph.Graph, error) {
 // the graph's meaning. Scale returns nil if there is nothing to measure.
 func Scale(g *graph.Graph, skip func(output int) bool) (*Program, error) {
 	p := &Program{}
+	p.watched, p.Unchecked = hidden(g)
 	var err error
 	s := &scaler{Program: p, flowOf: map[*graph.Value]int{}, backward: map[*graph.Value]bool{}}
 	p.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
@@ -77,6 +85,9 @@ func Scale(g *graph.Graph, skip func(output int) bool) (*Program, error) {
 				p.Checks = append(p.Checks, i)
 				s.read(v)
 			}
+		}
+		for _, v := range s.products {
+			s.read(v)
 		}
 		for i, v := range outputs {
 			if outputs[i] = s.down(v); s.backward[v] && outputs[i] == v && v.DType.IsFloat() {
@@ -104,6 +115,7 @@ type scaler struct {
 	backward       map[*graph.Value]bool // it depends on a seed, scaled or not
 	values         []*graph.Value        // by flow
 	operands       []*graph.Value        // the scaled operands of products
+	products       []*graph.Value        // the results of those that are watched
 	readings       []*graph.Value
 }
 
@@ -123,6 +135,11 @@ func (s *scaler) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 			s.Seeds = append(s.Seeds, i)
 		}
 		return []*graph.Value{s.up(in[0])}
+	}
+	if s.watched[n] {
+		out := s.Copy(n, in).Out
+		s.products = append(s.products, out[0])
+		return out
 	}
 	if !slices.ContainsFunc(in, func(v *graph.Value) bool { return s.backward[v] }) {
 		return nil

@@ -118,6 +118,11 @@ func (m *Match) SoleUser(v *graph.Value) *graph.Node {
 	return m.sweep.user(v, nil)
 }
 
+// Feeds reports whether a node of the given op uses v.
+func (m *Match) Feeds(v *graph.Value, op graph.Op) bool {
+	return slices.ContainsFunc(m.sweep.use(v).users, func(n *graph.Node) bool { return n.Op == op && m.sweep.of(n).live > 0 })
+}
+
 // Scored reports whether v is a function of a graph.Score. Only elementwise ops may use such a value.
 func (m *Match) Scored(v *graph.Value) bool {
 	n, s := v.Node, m.sweep.of(v.Node)

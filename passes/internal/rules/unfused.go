@@ -38,7 +38,7 @@ func unfusedMasks(m *match.Match) *graph.Value {
 		rows = b.Reshape(x, 1, x.Len())
 	}
 	paths := path{end: rows}.toProducts()
-	if len(paths) == 0 || paths[0].obstacle != nil || isLinearLayer(paths[0]) {
+	if len(paths) == 0 || paths[0].obstacle != nil || isLinearLayer(paths[0]) && !m.Feeds(m.Root, graph.MatMul) {
 		return nil
 	}
 	p := paths[0]
@@ -65,11 +65,12 @@ func unfusedMasks(m *match.Match) *graph.Value {
 	return m.Settle(b.Node(graph.Softmax, *m.Root.Node.Attrs, b.Transpose(b.Reshape(scores, turned.Shape...), swap...)))
 }
 
-// isLinearLayer reports whether p is just a product plus one stored row, as a classifier's logits are.
+// isLinearLayer reports whether p is just a product with stored weights, plus one stored row, as a classifier's logits are.
 func isLinearLayer(p path) bool {
 	if len(p.hops) != 1 || p.hops[0].Op != graph.Add {
 		return false
 	}
 	bias, _ := view.Peel(p.hops[0].other(), view.Repetitions)
-	return p.end.Rank() == 2 && bias.Node.Op == graph.Input && bias.Len() < p.end.Len()
+	weights, _ := view.Peel(p.end.Node.In[1], view.All)
+	return p.end.Rank() == 2 && len(weights.Node.In) == 0 && bias.Node.Op == graph.Input && bias.Len() < p.end.Len()
 }
