@@ -9,9 +9,9 @@ import (
 
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 const (
@@ -62,7 +62,7 @@ func glance(data []byte) (sum uint64) {
 	return sum
 }
 
-func (a *adviser) finish(p *program, device backend.Device) {
+func (a *adviser) finish(p *program, device target.Device) {
 	if a.runs >= lastAdviceRun {
 		return
 	}

@@ -10,10 +10,10 @@ import (
 	"gorgonia.org/cu"
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/gpu"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // WithDevicePtrs exchanges these nodes' values with other GPU code, with no copy:

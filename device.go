@@ -1,6 +1,6 @@
 package fusegraph
 
-import "github.com/fusegraph/fusegraph/internal/devices"
+import "github.com/fusegraph/fusegraph/internal/runtime/devices"
 
 // openDevice sets the device and the target, and turns deviceName into the device's own name.
 func (c *config) openDevice(to call) (err error) {

@@ -3,21 +3,21 @@ package fusegraph
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // foreign is a node whose value other code on the device writes or reads in
 // place, so it keeps the node's own element type. Only the cu build tag makes any.
 type foreign struct {
-	memory backend.Memory // an input's, once it is bound
+	memory target.Memory // an input's, once it is bound
 }
 
 func (*foreign) param(t graph.Type) plan.Param { return plan.Param{Resident: true, DType: t.DType} }
 
-func (f *foreign) bound(in *frontend.Input) (backend.Memory, error) {
+func (f *foreign) bound(in *frontend.Input) (target.Memory, error) {
 	switch {
 	case f.memory == nil:
 		return nil, fmt.Errorf("input %q has no value: bind it with LetDevicePtr", in.Name)

@@ -8,11 +8,11 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/gpu"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // Machine runs a Gorgonia graph on fused kernels. It is a gorgonia.VM. Its

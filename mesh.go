@@ -9,11 +9,11 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/mesh"
-	"github.com/fusegraph/fusegraph/internal/ranks"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
 // defaultMeshTimeout leaves room for a rank that compiles kernels or writes a checkpoint while the others wait.

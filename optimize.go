@@ -6,14 +6,14 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/backend/cpu"
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/gvalue"
-	"github.com/fusegraph/fusegraph/internal/irop"
-	"github.com/fusegraph/fusegraph/internal/philox"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/cpu"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/passes"
 )
 

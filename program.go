@@ -9,12 +9,12 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -234,7 +234,7 @@ func (p *program) deliver(output int) error {
 	return err
 }
 
-func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err error) {
+func (p *program) bind(role engine.Role, b *plan.Buffer) (arg target.Arg, err error) {
 	switch i := role.Index; {
 	case role.Output && b.Resident:
 		on := p.results[i].On
@@ -259,7 +259,7 @@ func (p *program) bind(role engine.Role, b *plan.Buffer) (arg backend.Arg, err e
 	return arg, err
 }
 
-func (p *program) residentInput(i int, device backend.Device, b *plan.Buffer) (memory backend.Memory, err error) {
+func (p *program) residentInput(i int, device target.Device, b *plan.Buffer) (memory target.Memory, err error) {
 	if err := p.held[i].Follow(p.Inputs[i]); err != nil {
 		return nil, err
 	}

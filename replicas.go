@@ -9,9 +9,9 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/ranks"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
 // drifting holds the weights and states that ranks have found equal, and that each then updates

@@ -1,10 +1,10 @@
 package fusegraph
 
 import (
-	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/report"
-	"github.com/fusegraph/fusegraph/internal/resident"
-	"github.com/fusegraph/fusegraph/internal/roofline"
+	"github.com/fusegraph/fusegraph/internal/report/roofline"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // Profile runs the graph once, with the effects of RunAll, and returns a report

@@ -7,10 +7,10 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
 // enrol tells the owner of resident values which inputs the machine uses, and how.

@@ -7,9 +7,9 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/solver"
-	"github.com/fusegraph/fusegraph/internal/solver/method"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/method"
+	"github.com/fusegraph/fusegraph/internal/runtime/solver"
 )
 
 // Solver is a gorgonia.Solver that updates resident learnables on their device,

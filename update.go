@@ -3,11 +3,11 @@ package fusegraph
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/frontend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // findUpdates lets the ops that overwrite an input, such as a KV cache, do so in
@@ -30,7 +30,7 @@ func (p *program) findUpdates(sig *engine.Signature, scalesLoss bool) {
 }
 
 // forUpdate returns the memory in which a run overwrites a resident input.
-func (p *program) forUpdate(input int, device backend.Device, d graph.DType) (_ backend.Memory, err error) {
+func (p *program) forUpdate(input int, device target.Device, d graph.DType) (_ target.Memory, err error) {
 	if p.updated[input], err = p.held[input].Tensor.ForUpdate(device, d, p.updated[input][:0]); err != nil {
 		return nil, err
 	}

@@ -6,7 +6,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
 	"github.com/fusegraph/fusegraph/nn"
 )
 

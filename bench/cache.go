@@ -6,7 +6,7 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/internal/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
 	"github.com/fusegraph/fusegraph/nn"
 )
 

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
 )
 
 // sample picks the first and last of n rows, and a few others.

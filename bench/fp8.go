@@ -5,7 +5,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/nn"
 )
 

@@ -5,8 +5,8 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/parallel"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 )
 
 var residual = family{

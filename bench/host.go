@@ -11,7 +11,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
 const (

@@ -19,7 +19,7 @@ import (
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/backend/cuda"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 var precisions = map[string]fusegraph.Precision{

@@ -15,7 +15,7 @@ import (
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 const ours = "fusegraph"

@@ -7,8 +7,8 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
 )
 
 type node = *G.Node

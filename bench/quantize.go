@@ -5,7 +5,7 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/nn"
 )

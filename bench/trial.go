@@ -10,7 +10,7 @@ import (
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
 // seed fixes dropout's masks and the sampled rows.

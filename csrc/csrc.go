@@ -5,5 +5,5 @@ import "embed"
 
 // Files holds every header, by the name that kernels include it under.
 //
-//go:embed *.cuh
+//go:embed */*.cuh
 var Files embed.FS

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 func mustEval(t *testing.T, g *graph.Graph, inputs ...[]float64) [][]float64 {

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/serial"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
 // Builder adds nodes to a graph under construction. It returns the existing

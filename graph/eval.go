@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 )
 
 type evaluator struct{ random philox.State }

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/serial"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
 // Graph is a function from its inputs to its outputs. Graphs are not changed

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 func TestIntegersSurviveTheTextFormAndTheInterpreter(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Op names an operation.

@@ -6,8 +6,8 @@ import (
 	"math"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Elementwise ops that round to float32 and then to an 8-bit type, but keep

@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Reductions over Attrs.Axes, which ascend. The reduced axes stay, with size 1.

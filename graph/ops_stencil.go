@@ -6,7 +6,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Ops that slide Attrs.Stencil over images.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Views pick elements of their operand, of any type, and cost nothing once lowered.

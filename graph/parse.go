@@ -8,7 +8,7 @@ import (
 	"strings"
 	"text/scanner"
 
-	"github.com/fusegraph/fusegraph/internal/textfile"
+	"github.com/fusegraph/fusegraph/internal/base/textfile"
 )
 
 // Parse reads the text form. Values may have any identifier as their name, and

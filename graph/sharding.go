@@ -3,7 +3,7 @@ package graph
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Sharding returns the rule by which n can be split over a mesh. A composite

@@ -1,6 +1,6 @@
 package graph
 
-import "github.com/fusegraph/fusegraph/internal/mem"
+import "github.com/fusegraph/fusegraph/internal/base/mem"
 
 // Tensor is row-major data on the host, in the machine's byte order.
 type Tensor struct {

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 func checkRoundTrip(t *testing.T, g *graph.Graph) {

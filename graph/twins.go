@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/fusegraph/fusegraph/internal/serial"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
 // twins finds the node that computes the same thing as a new one. Most nodes are

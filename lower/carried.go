@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // keepExact marks the exact parameters, the values on the way from such an input or from a

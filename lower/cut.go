@@ -6,10 +6,10 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/fp8"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/serial"
 )
 
 // Limits on the nodes in an expression that is left to its users to compute.

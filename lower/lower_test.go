@@ -5,10 +5,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cpu"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 func mustParse(t *testing.T, body string) *graph.Graph {

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/fp8"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

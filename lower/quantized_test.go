@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cpu"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

@@ -4,10 +4,10 @@ import (
 	"flag"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cpu"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 	"github.com/fusegraph/fusegraph/lower"
 )
 

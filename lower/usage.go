@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/exact"
-	"github.com/fusegraph/fusegraph/internal/serial"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
+	"github.com/fusegraph/fusegraph/internal/numerics/exact"
 )
 
 // usage is what the rest of the graph wants of a value.

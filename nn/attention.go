@@ -11,7 +11,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // Layout is the order of the axes of attention's operands and result. None is copied to change it.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // Format is an 8-bit floating-point format.

@@ -14,7 +14,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // GELU is the Gaussian error linear unit in its tanh form.

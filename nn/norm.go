@@ -7,7 +7,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // RMSNorm is gain · x / sqrt(mean(x²) + eps) over the last axis. gain has one

@@ -9,9 +9,9 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/fp8"
-	"github.com/fusegraph/fusegraph/internal/gvalue"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
 
 // Direction says which forms of a tensor Quantize makes.

@@ -10,7 +10,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // RoPEOptions are the settings of RoPE. The zero value is the form of Llama and Gemma.

@@ -12,8 +12,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/fp8"
-	"github.com/fusegraph/fusegraph/internal/irop"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 func TestBadArguments(t *testing.T) {

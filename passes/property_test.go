@@ -10,7 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 // TestMain makes the property tests repeatable. -rapid.seed and -rapid.checks explore further.

@@ -9,7 +9,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 	"github.com/fusegraph/fusegraph/nn"
 )
 

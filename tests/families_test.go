@@ -10,8 +10,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/optest"
 	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 	"github.com/fusegraph/fusegraph/nn"
 )
 
@@ -97,19 +97,19 @@ var families = []family{
 	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
 	{name: "TF32 product", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
 	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
-	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
-	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"attention_portable.cuh", "attention_grad_portable.cuh"}},
-	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
-	{name: "many heads", precision: fusegraph.BF16, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}, build: func(k *optest.Kit) *G.Node {
+	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
+	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
+	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}},
+	{name: "many heads", precision: fusegraph.BF16, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}, build: func(k *optest.Kit) *G.Node {
 		return must(nn.Attention(k.Var(1, 420, 40, 32), k.Data(1, 420, 40, 32), k.Data(1, 420, 40, 32), nn.AttentionOptions{}))
 	}},
-	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"attention_hopper.cuh", "attention_grad_hopper.cuh"}},
+	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}},
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
-	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"attention_turn.cuh"}},
+	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"sm90/attention_transpose.cuh"}},
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
 	{name: "FP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
-	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"attention_turn.cuh"}},
+	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh"}},
 	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }
 

@@ -9,9 +9,9 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/backend/cuda"
-	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 )
 
 var exhaust = flag.Bool("exhaust", false, "let a test take all of the GPU's memory")
@@ -86,7 +86,7 @@ func TestTrainingSurvivesAFullGPU(t *testing.T) {
 
 	card, err := cuda.Open(0)
 	check(t, err)
-	var taken []backend.Memory
+	var taken []target.Memory
 	release := func() {
 		check(t, taken[len(taken)-1].Free())
 		taken = slices.Delete(taken, len(taken)-1, len(taken))

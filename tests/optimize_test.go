@@ -11,7 +11,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 )
 
 func optimized(t testing.TB, g *G.ExprGraph, opts ...fusegraph.Option) *fusegraph.Optimized {

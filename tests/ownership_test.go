@@ -16,7 +16,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/resident"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
 // descent has a 2 × 2 weight that starts at 0. Its gradient is x, and each step has rate 1.

@@ -13,7 +13,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/plantest"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 	"github.com/fusegraph/fusegraph/nn"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/randgraph"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 )
 
 var gpuGraphs = flag.Uint64("gpu-graphs", 12, "random IR graphs for each precision on the GPU")

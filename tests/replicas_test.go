@@ -7,7 +7,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/ranks/rankstest"
+	"github.com/fusegraph/fusegraph/internal/testkit/rankstest"
 )
 
 func TestLaterBatchesThatDiffer(t *testing.T) {

@@ -23,8 +23,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/internal/optest"
 	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 	"github.com/fusegraph/fusegraph/nn"
 	"github.com/fusegraph/fusegraph/passes"
 )

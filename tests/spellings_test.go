@@ -11,8 +11,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
-	"github.com/fusegraph/fusegraph/frontend"
-	"github.com/fusegraph/fusegraph/internal/optest"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 )
 
 // spelling is a program, and how to run it.

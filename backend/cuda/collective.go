@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

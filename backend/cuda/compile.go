@@ -6,15 +6,15 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // task is work that is ready for the card.
@@ -54,13 +54,13 @@ type segment struct {
 // times as much as this kernel.
 func advance(states int) kernel.Recipe {
 	return kernel.Recipe{Launches: []kernel.Launch{{
-		Name: "advance_run", Source: `#include "advance.cuh"`, Grid: [3]int{states}, Overlaps: true, Args: []kernel.Arg{kernel.State{}},
+		Name: "advance_run", Source: `#include "common/advance.cuh"`, Grid: [3]int{states}, Overlaps: true, Args: []kernel.Arg{kernel.State{}},
 	}}}
 }
 
-func (d *device) Compile(p *plan.Plan) (backend.Executable, error) { return d.compile(p, nil) }
+func (d *device) Compile(p *plan.Plan) (target.Executable, error) { return d.compile(p, nil) }
 
-func (d *device) compile(p *plan.Plan, others *peers) (backend.Executable, error) {
+func (d *device) compile(p *plan.Plan, others *peers) (target.Executable, error) {
 	e := &executable{device: d, peers: others, plan: p, layout: newLayout(p)}
 	e.transfers = transfers{device: d, layout: e.layout, params: p.Params}
 	if err := d.card.Do(func() error {
@@ -170,7 +170,7 @@ func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 			return t, err
 		}
 	}
-	if t.method, err = (target{card.GPU}).choose(step.Work, kernelName(step)); err != nil {
+	if t.method, err = (planner{card.GPU}).choose(step.Work, kernelName(step)); err != nil {
 		return t, err
 	}
 	work, _ := rebased(step.Work)
@@ -188,7 +188,7 @@ func (e *executable) prepare(t *task) (err error) {
 			return err
 		}
 		t.call = nil // so that it is prepared again, with the other kernels
-		t.recipe, err = target{card.GPU}.ownProduct(t.steps[0].Work.(*plan.Product), kernelName(t.steps[0]))
+		t.recipe, err = planner{card.GPU}.ownProduct(t.steps[0].Work.(*plan.Product), kernelName(t.steps[0]))
 		return err
 	}
 	if bytes := t.recipe.Scratch; bytes > 0 {

@@ -10,17 +10,17 @@ import (
 	"sync"
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // device queues all its work on the card's one stream, which gives the order
-// that backend.Device promises.
+// that target.Device promises.
 type device struct {
 	ordinal int
 	card    *launch.Card
@@ -36,7 +36,7 @@ var (
 
 // Open returns the process's one device for a GPU, numbered from 0 as in
 // CUDA_VISIBLE_DEVICES. The error says what is missing and how to install it.
-func Open(ordinal int) (backend.Device, error) {
+func Open(ordinal int) (target.Device, error) {
 	opening.Lock()
 	defer opening.Unlock()
 	if d := devices[ordinal]; d != nil {
@@ -69,7 +69,7 @@ func (d *device) Name() string { return fmt.Sprint("cuda:", d.ordinal) }
 
 func (d *device) Model() string { return d.card.Name }
 
-func (d *device) Target() plan.Target { return target{d.card.GPU} }
+func (d *device) Target() plan.Target { return planner{d.card.GPU} }
 
 func (d *device) Synchronize() error { return d.card.Do(d.card.Stream.Synchronize) }
 

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 type executable struct {
@@ -33,14 +33,14 @@ type executable struct {
 	recordings []*recording // most recently used first
 }
 
-func (e *executable) Run(args []backend.Arg, random philox.State) error {
+func (e *executable) Run(args []target.Arg, random philox.State) error {
 	return e.run(args, random, e.replay)
 }
 
 // player does the work of one segment.
 type player func(r *recording, segment int) error
 
-func (e *executable) run(args []backend.Arg, random philox.State, play player) error {
+func (e *executable) run(args []target.Arg, random philox.State, play player) error {
 	if err := e.bind(args); err != nil {
 		return err
 	}
@@ -64,7 +64,7 @@ func (e *executable) run(args []backend.Arg, random philox.State, play player) e
 }
 
 // bind checks the arguments, and notes where the resident ones are.
-func (e *executable) bind(args []backend.Arg) error {
+func (e *executable) bind(args []target.Arg) error {
 	if e.base == 0 {
 		return errors.New("the executable is closed")
 	}
@@ -82,7 +82,7 @@ func (e *executable) bind(args []backend.Arg) error {
 	return nil
 }
 
-func (e *executable) addressOf(b *plan.Buffer, arg backend.Arg) (address driver.Ptr, err error) {
+func (e *executable) addressOf(b *plan.Buffer, arg target.Arg) (address driver.Ptr, err error) {
 	bytes := len(arg.Host)
 	if b.Resident {
 		m, ok := arg.Memory.(*memory)

@@ -7,11 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // The larger size spans more chunks than there are pinned buffers.
@@ -30,7 +30,7 @@ func TestHostParameters(t *testing.T) {
 		for run := range 2 {
 			x, y, z := ramp(n, float32(run)), make([]float32, n), ramp(n, 1000)
 			before := slices.Clone(z)
-			must(t, e.Run([]backend.Arg{host(y), host(z), host(x)}, philox.State{}))
+			must(t, e.Run([]target.Arg{host(y), host(z), host(x)}, philox.State{}))
 			expect(t, y, func(i int) float32 { return 2 * (x[i] + c[i]) })
 			expect(t, z, func(i int) float32 { return before[i] + x[i] + c[i] })
 		}
@@ -44,10 +44,10 @@ func TestResidentAddressesMayChange(t *testing.T) {
 	in, total := d.resident(plan.Input, n), d.resident(plan.InOut, n)
 	d.add(total, total, in)
 	e := d.compile(t)
-	var args [sets][]backend.Arg
+	var args [sets][]target.Arg
 	var runs [sets]float32
 	for s := range args {
-		args[s] = []backend.Arg{upload(t, ramp(n, float32(s))), upload(t, make([]float32, n))}
+		args[s] = []target.Arg{upload(t, ramp(n, float32(s))), upload(t, make([]float32, n))}
 	}
 	for _, s := range []int{0, 0, 1, 0, 2, 3, 4, 5, 0, 1, 5, 5, 2, 3, 4} {
 		must(t, e.Run(args[s], philox.State{}))
@@ -69,7 +69,7 @@ func TestLargeUploadsWaitForTheRunBefore(t *testing.T) {
 	}
 	e, sum := d.compile(t), upload(t, make([]float32, n))
 	for run := range runs {
-		must(t, e.Run([]backend.Arg{host(slices.Repeat([]float32{float32(run)}, n)), sum}, philox.State{}))
+		must(t, e.Run([]target.Arg{host(slices.Repeat([]float32{float32(run)}, n)), sum}, philox.State{}))
 	}
 	expect(t, download(t, sum, n), func(int) float32 { return reads * runs * (runs - 1) / 2 })
 }
@@ -92,7 +92,7 @@ func TestRandomStateFollowsTheCaller(t *testing.T) {
 		if outcome = nil; k == 5 {
 			outcome = fail
 		}
-		if err := e.Run([]backend.Arg{host(draws[0]), host(draws[1])}, state); !errors.Is(err, outcome) {
+		if err := e.Run([]target.Arg{host(draws[0]), host(draws[1])}, state); !errors.Is(err, outcome) {
 			t.Fatalf("run %d: got %v, want %v", k, err, outcome)
 		} else if err != nil {
 			continue
@@ -116,7 +116,7 @@ func TestHostStepBetweenKernels(t *testing.T) {
 	}})
 	d.add(out, reversed, in)
 	y := make([]float32, n)
-	must(t, d.compile(t).Run([]backend.Arg{upload(t, ramp(n, 0)), host(y)}, philox.State{}))
+	must(t, d.compile(t).Run([]target.Arg{upload(t, ramp(n, 0)), host(y)}, philox.State{}))
 	expect(t, y, func(i int) float32 { return float32(2*(n-1-i) + i) })
 }
 
@@ -127,12 +127,12 @@ func TestBadIndexFailsOneRun(t *testing.T) {
 		Table: d.buffer(plan.Input, graph.F32, 4), Indices: d.buffer(plan.Input, graph.I64, 2), Selection: d.buffer(plan.Output, graph.F32, 2),
 	}})
 	e, y := d.compile(t), []float32{-1, -1}
-	err := e.Run([]backend.Arg{host(ramp(4, 10)), host([]int64{1, 9}), host(y)}, philox.State{})
+	err := e.Run([]target.Arg{host(ramp(4, 10)), host([]int64{1, 9}), host(y)}, philox.State{})
 	if fault, ok := errors.AsType[*plan.IndexError](err); !ok || *fault != (plan.IndexError{Step: d.Steps[0], Index: 9, Size: 4}) {
 		t.Fatalf("got %v, want index 9 outside a table of 4", err)
 	}
 	expect(t, y, func(int) float32 { return -1 })
-	must(t, e.Run([]backend.Arg{host(ramp(4, 10)), host([]int64{2, 3}), host(y)}, philox.State{}))
+	must(t, e.Run([]target.Arg{host(ramp(4, 10)), host([]int64{2, 3}), host(y)}, philox.State{}))
 	expect(t, y, func(i int) float32 { return float32(12 + i) })
 }
 
@@ -151,7 +151,7 @@ func TestManyGoroutines(t *testing.T) {
 					a[i*k+i] = 1
 				}
 				e := d.compile(t)
-				must(t, errors.Join(e.Run([]backend.Arg{host(a), host(b), host(y)}, philox.State{}), e.Close()))
+				must(t, errors.Join(e.Run([]target.Arg{host(a), host(b), host(y)}, philox.State{}), e.Close()))
 				expect(t, y, func(i int) float32 { return b[i] })
 			}
 		})
@@ -190,7 +190,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 	broken.Steps[0].Name = "not an identifier"
 	e, closed, good, freed := d.compile(t), d.compile(t), upload(t, ramp(4, 0)), upload(t, ramp(4, 0))
 	must(t, errors.Join(closed.Close(), freed.Memory.Free()))
-	run := func(e backend.Executable, args ...backend.Arg) error { return e.Run(args, philox.State{}) }
+	run := func(e target.Executable, args ...target.Arg) error { return e.Run(args, philox.State{}) }
 	address := good.Memory.(*memory).Address()
 	for want, err := range map[string]error{
 		"no GPU 999":                  second(Open(999)),
@@ -222,6 +222,6 @@ func TestAllocZeroes(t *testing.T) {
 	must(t, upload(t, ramp(n, 1)).Memory.Free())
 	m, err := open(t).Alloc(4 * n)
 	must(t, err)
-	expect(t, download(t, backend.Arg{Memory: m}, n), func(int) float32 { return 0 })
+	expect(t, download(t, target.Arg{Memory: m}, n), func(int) float32 { return 0 })
 	must(t, m.Free())
 }

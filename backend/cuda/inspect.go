@@ -3,16 +3,16 @@ package cuda
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/nccl"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/nvrtc"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nccl"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
-var _ gpu.Target = target{}
+var _ gpu.Target = planner{}
 
 // Diagnose looks for each library that the back end needs, and tries a kernel on each GPU.
 func Diagnose() []gpu.Finding {
@@ -64,7 +64,7 @@ func describeCard(ordinal int) (detail string, err error) {
 	return detail, err
 }
 
-func (t target) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
+func (t planner) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
 	var kernels []gpu.Kernel
 	for i, step := range p.Steps {
 		m, err := t.choose(step.Work, kernelName(step))

@@ -3,7 +3,7 @@ package cuda
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

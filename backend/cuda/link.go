@@ -3,12 +3,12 @@ package cuda
 import (
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/nccl"
-	"github.com/fusegraph/fusegraph/internal/launcher"
-	"github.com/fusegraph/fusegraph/internal/mesh"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nccl"
+	"github.com/fusegraph/fusegraph/internal/dist/launcher"
+	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/ranks"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // link is a device's place among the ranks of a job.
@@ -42,6 +42,6 @@ func (d *device) Join(job *launcher.Job, timeout time.Duration) (ranks.Link, err
 	return &link{world, d, job}, nil
 }
 
-func (l *link) Compile(p *plan.Plan, m mesh.Mesh) (backend.Executable, error) {
+func (l *link) Compile(p *plan.Plan, m mesh.Mesh) (target.Executable, error) {
 	return l.device.compile(p, &peers{link: l, mesh: m})
 }

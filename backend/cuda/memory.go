@@ -6,11 +6,11 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 type memory struct {
@@ -23,7 +23,7 @@ type memory struct {
 
 var errFreed = errors.New("the device memory was freed")
 
-func (d *device) Alloc(bytes int) (backend.Memory, error) {
+func (d *device) Alloc(bytes int) (target.Memory, error) {
 	if bytes < 0 {
 		return nil, fmt.Errorf("cannot allocate %d bytes", bytes)
 	}
@@ -77,7 +77,7 @@ func (d *device) Borrow(address uint64, bytes int) (gpu.Memory, error) {
 	return m, nil
 }
 
-func (d *device) Map(data []byte) (mapped backend.Memory, err error) {
+func (d *device) Map(data []byte) (mapped target.Memory, err error) {
 	if len(data) == 0 || uintptr(unsafe.Pointer(&data[0]))%plan.Align != 0 {
 		return nil, nil
 	}

@@ -3,7 +3,7 @@ package cuda
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

@@ -5,10 +5,10 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 func TestDependenciesAreFewest(t *testing.T) {
@@ -63,7 +63,7 @@ func TestBranchesGiveTheResultOfRunningInOrder(t *testing.T) {
 	for i := range x {
 		x[i] = float32(i % modulus)
 	}
-	args := []backend.Arg{upload(t, x), upload(t, ones)}
+	args := []target.Arg{upload(t, x), upload(t, ones)}
 
 	// Each place holds a multiple of the input.
 	var held [places]*plan.Buffer
@@ -106,7 +106,7 @@ func TestBranchesGiveTheResultOfRunningInOrder(t *testing.T) {
 func TestUpdatesShareLaunches(t *testing.T) {
 	const n, weights = 1000, 5
 	var d draft
-	var args []backend.Arg
+	var args []target.Arg
 	for w := range weights {
 		total := d.resident(plan.InOut, n)
 		d.add(total, total, d.resident(plan.Input, n))

@@ -3,12 +3,12 @@ package cuda
 import (
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/gpu"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 func open(t testing.TB) gpu.Device {
@@ -82,7 +82,7 @@ func (d *draft) product(dtype graph.DType, m, n, k int, ops ...graph.Op) *plan.P
 	}
 }
 
-func (d *draft) compile(t testing.TB) backend.Executable {
+func (d *draft) compile(t testing.TB) target.Executable {
 	t.Helper()
 	e, err := open(t).Compile(&d.Plan)
 	must(t, err)
@@ -99,18 +99,18 @@ func ramp(n int, start float32) []float32 {
 	return values
 }
 
-func host[T mem.Elem](values []T) backend.Arg { return backend.Arg{Host: mem.Bytes(values)} }
+func host[T mem.Elem](values []T) target.Arg { return target.Arg{Host: mem.Bytes(values)} }
 
-func upload(t testing.TB, values []float32) backend.Arg {
+func upload(t testing.TB, values []float32) target.Arg {
 	t.Helper()
 	m, err := open(t).Alloc(4 * len(values))
 	must(t, err)
 	t.Cleanup(func() { must(t, m.Free()) })
 	must(t, m.Upload(mem.Bytes(values)))
-	return backend.Arg{Memory: m}
+	return target.Arg{Memory: m}
 }
 
-func download(t testing.TB, arg backend.Arg, n int) []float32 {
+func download(t testing.TB, arg target.Arg, n int) []float32 {
 	t.Helper()
 	values := make([]float32, n)
 	must(t, arg.Memory.Download(mem.Bytes(values)))

@@ -3,14 +3,14 @@ package cuda
 import (
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // Profile launches the tasks one by one, each with a cold L2 cache. The
 // recording goes unused, but making it loads the library's kernels beforehand.
-func (e *executable) Profile(args []backend.Arg, random philox.State) (laps []backend.Lap, err error) {
+func (e *executable) Profile(args []target.Arg, random philox.State) (laps []target.Lap, err error) {
 	card := e.device.card
 	index := make(map[*plan.Step]int, len(e.plan.Steps))
 	for i, s := range e.plan.Steps {
@@ -24,7 +24,7 @@ func (e *executable) Profile(args []backend.Arg, random philox.State) (laps []ba
 		}
 		for i, t := range s.tasks {
 			if len(t.steps) > 0 {
-				laps = append(laps, backend.Lap{First: index[t.steps[0]], Count: len(t.steps), Time: times[i]})
+				laps = append(laps, target.Lap{First: index[t.steps[0]], Count: len(t.steps), Time: times[i]})
 			}
 		}
 		if s.host == nil {
@@ -32,7 +32,7 @@ func (e *executable) Profile(args []backend.Arg, random philox.State) (laps []ba
 		}
 		start := time.Now()
 		err = e.runOnHost(s.host.Work.(*plan.Host))
-		laps = append(laps, backend.Lap{First: index[s.host], Count: 1, Time: time.Since(start)})
+		laps = append(laps, target.Lap{First: index[s.host], Count: 1, Time: time.Since(start)})
 		return err
 	})
 	if err != nil {

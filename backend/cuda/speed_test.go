@@ -3,11 +3,11 @@ package cuda
 import (
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/mem"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 func BenchmarkTransfer(b *testing.B) {
@@ -30,7 +30,7 @@ func BenchmarkOverhead(b *testing.B) {
 	var resident, onHost draft
 	resident.pointwise(resident.resident(plan.Output, n), plan.Instr{Kind: plan.Uniform, View: plan.Dense(nil, 1, n)})
 	onHost.pointwise(onHost.buffer(plan.Output, graph.F32, n), load(onHost.buffer(plan.Input, graph.F32, n)))
-	runs := func(e backend.Executable, args ...backend.Arg) func(*testing.B) {
+	runs := func(e target.Executable, args ...target.Arg) func(*testing.B) {
 		return func(b *testing.B) {
 			b.ReportAllocs()
 			for run := uint64(0); b.Loop(); run++ {
@@ -40,7 +40,7 @@ func BenchmarkOverhead(b *testing.B) {
 			}
 		}
 	}
-	args := []backend.Arg{host(ramp(n, 0)), host(ramp(n, 0))}
+	args := []target.Arg{host(ramp(n, 0)), host(ramp(n, 0))}
 	b.Run("resident", runs(resident.compile(b), upload(b, ramp(n, 0))))
 	b.Run("host", runs(onHost.compile(b), args...))
 	b.Run("compile, run and close", func(b *testing.B) {

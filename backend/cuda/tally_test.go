@@ -3,10 +3,10 @@ package cuda
 import (
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // The steps share a kernel and may run side by side, and each replay's maxima are below the last one's.
@@ -14,7 +14,7 @@ func TestMaximaKeepNothingFromOtherStepsOrRuns(t *testing.T) {
 	open(t)
 	const n, steps = 1 << 16, 4
 	var d draft
-	var args []backend.Arg
+	var args []target.Arg
 	var inputs, maxima [steps][]float32
 	for s := range steps {
 		in, out := d.buffer(plan.Input, graph.F32, n), d.buffer(plan.Output, graph.F32, 1)

@@ -6,16 +6,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/attngrad"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/decode"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/indexed"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/loop"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/portable"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -37,11 +37,11 @@ func Target(arch string) (plan.Target, error) {
 	if !ok {
 		return nil, fmt.Errorf("unknown GPU target %q; use one of %s", arch, strings.Join(slices.Sorted(maps.Keys(typicalCards)), ", "))
 	}
-	return target{launch.Describe(c.major, c.minor, c.sms, c.sharedKiB<<10, arch == "sm_90")}, nil
+	return planner{launch.Describe(c.major, c.minor, c.sms, c.sharedKiB<<10, arch == "sm_90")}, nil
 }
 
-// target decides which kernel family runs each step.
-type target struct{ gpu kernel.GPU }
+// planner decides which kernel family runs each step.
+type planner struct{ gpu kernel.GPU }
 
 // method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step or a collective.
 type method struct {
@@ -52,7 +52,7 @@ type method struct {
 }
 
 // choose picks the method for some work. Kernels take name where they have none of their own.
-func (t target) choose(work plan.Work, name string) (m method, err error) {
+func (t planner) choose(work plan.Work, name string) (m method, err error) {
 	work, m.ordinal = rebased(work)
 	switch w := work.(type) {
 	case *plan.Loop:
@@ -71,7 +71,7 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 			m.recipe, err = attention.Recipe(w, t.gpu)
 		}
 	case *plan.AttentionGrad:
-		m.recipe, err = attngrad.Recipe(w, t.gpu)
+		m.recipe, err = backward.Recipe(w, t.gpu)
 	case *plan.Gather:
 		m.recipe, err = indexed.Gather(w, t.gpu)
 	case *plan.Overwrite:
@@ -85,14 +85,14 @@ func (t target) choose(work plan.Work, name string) (m method, err error) {
 	return m, err
 }
 
-func (t target) ownProduct(p *plan.Product, name string) (kernel.Recipe, error) {
+func (t planner) ownProduct(p *plan.Product, name string) (kernel.Recipe, error) {
 	if gemm.Supports(p, t.gpu) {
 		return gemm.Recipe(p, t.gpu)
 	}
 	return portable.Recipe(p, name, t.gpu)
 }
 
-func (t target) Needs(w plan.Work) (plan.Needs, error) {
+func (t planner) Needs(w plan.Work) (plan.Needs, error) {
 	m, err := t.choose(w, "step")
 	if _, collective := w.(*plan.Collective); collective || m.call != nil {
 		return plan.Needs{Launches: 1}, nil
@@ -100,12 +100,12 @@ func (t target) Needs(w plan.Work) (plan.Needs, error) {
 	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
 }
 
-func (t target) EmulatesFP8() bool { return !t.gpu.Hopper }
+func (t planner) EmulatesFP8() bool { return !t.gpu.Hopper }
 
-func (t target) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
+func (t planner) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
 
 // Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
-func (t target) Fuses(p *plan.Product) bool {
+func (t planner) Fuses(p *plan.Product) bool {
 	switch {
 	case p.Swap() != 0: // only the Hopper kernel swaps columns
 		return gemm.Preferred(p, t.gpu)

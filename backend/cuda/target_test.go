@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -36,7 +36,7 @@ func TestProductsGoToTheFastestFamily(t *testing.T) {
 			t.Errorf("%s: Fuses is %v, want %v", c.name, got, c.fuses)
 		}
 	}
-	if m, err := (target{kerneltest.H100}).choose(d.product(graph.F32, 512, 512, 512), "plain"); err != nil || m.call == nil {
+	if m, err := (planner{kerneltest.H100}).choose(d.product(graph.F32, 512, 512, 512), "plain"); err != nil || m.call == nil {
 		t.Errorf("a plain float32 product does not go to the library: %+v, %v", m, err)
 	}
 }
@@ -46,7 +46,7 @@ func TestLayersThatDifferInOrdinalsShareAKernel(t *testing.T) {
 	sources := map[string]bool{}
 	for ordinal := range 3 {
 		d.pointwise(d.buffer(plan.Output, graph.F32, 512), plan.Instr{Kind: plan.Keep, Ordinal: ordinal, View: plan.Dense(nil, 1, 512)})
-		m, err := (target{kerneltest.H100}).choose(d.Steps[ordinal].Work, "dropout")
+		m, err := (planner{kerneltest.H100}).choose(d.Steps[ordinal].Work, "dropout")
 		must(t, err)
 		if sources[m.recipe.Launches[0].Source] = true; m.ordinal != ordinal || len(sources) != 1 {
 			t.Errorf("ordinal %d: got the base %d, and %d kernels", ordinal, m.ordinal, len(sources))

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/staging"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // transfers moves an executable's host parameters. Small ones travel together, before and after
@@ -26,7 +26,7 @@ type transfers struct {
 	sites          []staging.Site // for each parameter
 
 	// These hold for the run under way.
-	args    []backend.Arg
+	args    []target.Arg
 	pinned  []bool
 	staged  []int // the outputs that wait for the end of the run
 	sending bool  // the card is writing to host memory
@@ -54,7 +54,7 @@ func (t *transfers) markIdle() error {
 
 // begin sends the small inputs. If there are large ones too, all travel while the card
 // still runs other plans, such as the solver's step that follows each training run.
-func (t *transfers) begin(args []backend.Arg) (err error) {
+func (t *transfers) begin(args []target.Arg) (err error) {
 	card, pool := t.device.card, t.device.staging
 	t.args, t.staged = args, append(t.staged[:0], t.layout.downloads...)
 	if !t.layout.overlaps {

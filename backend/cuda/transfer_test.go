@@ -5,10 +5,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // chain reads a large input in each of its steps, and writes the sum so far to a large output.
@@ -57,8 +57,8 @@ func TestPinnedParametersFollowTheHost(t *testing.T) {
 		case 8:
 			must(t, other.Close())
 		}
-		for _, e := range []backend.Executable{e, other}[:2-run/8] {
-			var args []backend.Arg
+		for _, e := range []target.Executable{e, other}[:2-run/8] {
+			var args []target.Arg
 			for i, v := range values {
 				copy(v, ramp(n, float32(run+i)))
 				args = append(args, host(v))
@@ -95,7 +95,7 @@ func TestStreamedParametersMeetHostSteps(t *testing.T) {
 			outcome = errors.New("the op failed")
 		}
 		copy(x, ramp(n, float32(run)))
-		if err := e.Run([]backend.Arg{host(x), host(y), host(z)}, philox.State{}); !errors.Is(err, outcome) {
+		if err := e.Run([]target.Arg{host(x), host(y), host(z)}, philox.State{}); !errors.Is(err, outcome) {
 			t.Fatalf("run %d: got %v, want %v", run, err, outcome)
 		} else if err == nil {
 			expect(t, y, func(i int) float32 { return x[i] })
@@ -115,7 +115,7 @@ func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
 	for run := range 2 {
 		x := ramp(n, float32(run))
 		copy(values, x)
-		must(t, errors.Join(e.Run([]backend.Arg{{Memory: mapped}}, philox.State{}), open(t).Synchronize()))
+		must(t, errors.Join(e.Run([]target.Arg{{Memory: mapped}}, philox.State{}), open(t).Synchronize()))
 		expect(t, values, func(i int) float32 { return 2 * x[i] })
 	}
 	for name, part := range map[string][]float32{"unaligned": make([]float32, n)[1:], "overlapping": values[plan.Align:]} {

@@ -11,8 +11,8 @@ import (
 	"sync"
 
 	"github.com/fusegraph/fusegraph/csrc"
-	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 func explain(flags *flag.FlagSet, c console) func([]string) error {

@@ -23,13 +23,13 @@ func TestInputsAreNeverOverwritten(t *testing.T) {
 		check(t, os.WriteFile(name, []byte(content), 0o600))
 	}
 	check(t, os.Symlink("a.fg", "soft"))
-	check(t, os.Link("a.fg", "types.cuh"))
+	check(t, os.Link("a.fg", "common/types.cuh"))
 	for line, want := range map[string]string{
 		"explain -json a.fg b.fg":                    "a.fg, which is not a report",
 		"explain -json in.json b.fg":                 "in.json, which is not a report",
 		"explain -html ./a.fg a.fg":                  "overwrite the input a.fg",
 		"explain -dot soft a.fg":                     "overwrite the input a.fg",
-		"explain -json a.fg types.cuh":               "overwrite the input types.cuh",
+		"explain -json a.fg common/types.cuh":        "overwrite the input common/types.cuh",
 		"explain -inputs in.json -json in.json a.fg": "overwrite the input in.json",
 		"explain -target sm_80 -dump . soft":         "overwrite the input soft",
 		"explain -html both -dot ./both a.fg":        "overwrite the output both",

@@ -10,11 +10,11 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/devices"
-	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/precision"
+	"github.com/fusegraph/fusegraph/internal/runtime/devices"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/passes"
+	"github.com/fusegraph/fusegraph/passes/precision"
 )
 
 // job is a graph, with the flags that say how to compile it.

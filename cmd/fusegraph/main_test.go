@@ -15,7 +15,7 @@ import (
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/backend/cuda"
-	"github.com/fusegraph/fusegraph/internal/diskcache"
+	"github.com/fusegraph/fusegraph/internal/base/diskcache"
 )
 
 // expect runs a command line, and returns all that it printed.
@@ -128,7 +128,7 @@ func TestDump(t *testing.T) {
 			t.Errorf("found %v for the first kernel's %s", files, kind)
 		}
 	}
-	if _, err := os.Stat(filepath.Join(dir, "types.cuh")); err != nil {
+	if _, err := os.Stat(filepath.Join(dir, "common/types.cuh")); err != nil {
 		t.Error(err)
 	}
 }

@@ -11,8 +11,8 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
 	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 )
 
 // reportFile is one form of the report, which is wanted if it has a path.

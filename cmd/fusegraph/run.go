@@ -8,12 +8,12 @@ import (
 	"math"
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/gpu"
-	"github.com/fusegraph/fusegraph/internal/philox"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 func run(flags *flag.FlagSet, c console) func([]string) error {
@@ -119,7 +119,7 @@ func (j *job) compare(outputs []graph.Tensor, seed uint64) error {
 // param is an input or output, in the type that the plan stores it in.
 type param struct {
 	data   graph.Tensor
-	memory backend.Memory // if it is resident
+	memory target.Memory // if it is resident
 }
 
 // runner holds a plan's parameters from one run to the next.
@@ -130,7 +130,7 @@ type runner struct {
 	random   philox.State
 }
 
-func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ backend.Arg, err error) {
+func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ target.Arg, err error) {
 	p, ok := r.params[role]
 	if !ok {
 		if role.Output {
@@ -146,9 +146,9 @@ func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ backend.Arg, err erro
 		r.params[role] = p
 	}
 	if b.Resident {
-		return backend.Arg{Memory: p.memory}, err
+		return target.Arg{Memory: p.memory}, err
 	}
-	return backend.Arg{Host: p.data.Bytes}, nil
+	return target.Arg{Host: p.data.Bytes}, nil
 }
 
 func (r *runner) once() error {

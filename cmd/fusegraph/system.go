@@ -9,8 +9,8 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda"
-	"github.com/fusegraph/fusegraph/internal/diskcache"
-	"github.com/fusegraph/fusegraph/internal/gpu"
+	"github.com/fusegraph/fusegraph/internal/base/diskcache"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 func versionLine() string {

@@ -16,7 +16,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/textfile"
+	"github.com/fusegraph/fusegraph/internal/base/textfile"
 )
 
 // nameOf is the name that the text gives a value's node in quotes, or else its place, as in "#0".

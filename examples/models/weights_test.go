@@ -15,7 +15,7 @@ import (
 	"github.com/nlpodyssey/safetensors"
 
 	"github.com/fusegraph/fusegraph/examples/models/internal/checkpoint"
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // shapes names a checkpoint's tensors.

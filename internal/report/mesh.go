@@ -7,7 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/shard"
+	"github.com/fusegraph/fusegraph/passes/shard"
 )
 
 // Mesh says how the ranks communicate in one run.

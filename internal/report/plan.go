@@ -4,9 +4,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/roofline"
+	"github.com/fusegraph/fusegraph/internal/report/roofline"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // Step is a step of the plan.

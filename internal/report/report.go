@@ -6,12 +6,12 @@ import (
 	"encoding/json"
 	"io"
 
-	"github.com/fusegraph/fusegraph/backend"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
-	"github.com/fusegraph/fusegraph/internal/gpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/roofline"
+	"github.com/fusegraph/fusegraph/internal/report/roofline"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -49,7 +49,7 @@ type Subject struct {
 
 // Profile is a timed run of the plan.
 type Profile struct {
-	Laps     []backend.Lap
+	Laps     []target.Lap
 	Card     string             // the GPU's model
 	Ceilings *roofline.Ceilings // nil on the CPU
 }

@@ -4,9 +4,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cpu"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/engine"
+	"github.com/fusegraph/fusegraph/internal/cpu"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 )
 
 func TestRegionsHoldWhatWasSimplifiedAway(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/serial"
+	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
 // ledger counts uses exactly while a graph is half rewritten. It spans the

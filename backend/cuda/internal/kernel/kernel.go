@@ -113,7 +113,7 @@ type Fault struct{}
 // launch combine their results. They are zero before a launch, which must leave them so.
 type Tally struct{}
 
-// TallyBytes holds 32 of absmax.cuh's Tally.
+// TallyBytes holds 32 of common/absmax.cuh's Tally.
 const TallyBytes = 256
 
 func (Pointer) arg()   {}

@@ -8,7 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/fusegraph/fusegraph/internal/filelock"
+	"github.com/fusegraph/fusegraph/internal/base/filelock"
 )
 
 const (

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )

@@ -15,13 +15,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/decode"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/launch"
-	"github.com/fusegraph/fusegraph/internal/diskcache"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/internal/base/diskcache"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 

@@ -7,10 +7,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/attention/attentiontest"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kerneltest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )

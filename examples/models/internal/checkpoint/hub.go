@@ -14,7 +14,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/fusegraph/fusegraph/internal/filelock"
+	"github.com/fusegraph/fusegraph/internal/base/filelock"
 )
 
 var (

@@ -13,7 +13,7 @@ import (
 
 	"github.com/nlpodyssey/safetensors"
 
-	"github.com/fusegraph/fusegraph/internal/mem"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // maxHeader is the format's own limit.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/fusegraph/fusegraph/internal/textfile"
+	"github.com/fusegraph/fusegraph/internal/base/textfile"
 )
 
 // Object is a JSON object. It keeps the first mistake for Err, so that readers need not check each key.

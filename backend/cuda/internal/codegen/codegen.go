@@ -1,0 +1,199 @@
+// Package codegen turns a plan.Loop into a CUDA C++ struct that evaluates it on a
+// few consecutive columns of one row. Hand-written skeletons in csrc take the
+// struct as a template argument, and decide which thread visits which columns.
+//
+// The struct looks like this, where col is a multiple of kWidth and
+// col+kWidth is at most Cols:
+//
+//	struct Body {
+//	  using Real = f32;   // Loop.Compute
+//	  using Index = u32;  // u64 if an index or offset needs it
+//	  static constexpr Index kRows, kCols;
+//	  static constexpr int kWidth;
+//	  struct Loaded  { Pack<bf16, 8> r0; ... };  // one member for each Load, named after its instruction
+//	  struct Results { Pack<bf16, 8> s0; ... };  // one member for each Each store, in its storage type
+//	  Loaded load(Index row, Index col) const;   // load_r0(row, col) gives one member
+//	  Results compute(const Loaded&, Index row, Index col, const Real* first, const Real* second) const;
+//	  void store(const Results&, Index row, Index col) const;  // store_s0(pack, row, col) writes one
+//	};
+//
+// compute touches no memory. first and second point to kWidth elements of A·B
+// and of A·B2, and may be left out where the loop does not use them. A Load that
+// is the same across the columns has a Pack of one element. Loops with
+// reductions have more members: see reductions.go and peaks.go.
+package codegen
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Includes must precede a generated struct.
+const Includes = "#include \"common/absmax.cuh\"\n#include \"common/elementwise.cuh\"\n#include \"common/pack.cuh\"\n"
+
+// Body generates the code of one loop.
+type Body struct {
+	loop      *plan.Loop
+	buffers   []*plan.Buffer // buffer i is the parameter pi
+	written   []*plan.Buffer
+	random    bool
+	wide      bool // indices or offsets need 64 bits
+	accuracy  []accuracy
+	contracts []bool
+}
+
+// New checks l and prepares its code.
+func New(l *plan.Loop) (*Body, error) {
+	if err := check(l); err != nil {
+		return nil, fmt.Errorf("generating CUDA code: %w", err)
+	}
+	b := &Body{loop: l, accuracy: accuracies(l), contracts: contractible(l), wide: max(l.Rows, l.Cols) > narrowLimit}
+	reads, writes := l.Buffers()
+	b.written = writes
+	for _, buf := range slices.Concat(reads, writes) {
+		if !slices.Contains(b.buffers, buf) {
+			b.buffers = append(b.buffers, buf)
+		}
+	}
+	for _, in := range l.Instrs {
+		b.random = b.random || in.Kind == plan.Keep || in.Kind == plan.Uniform
+		b.wide = b.wide || Wide(in.View)
+	}
+	for _, s := range l.Stores {
+		b.wide = b.wide || Wide(s.View)
+	}
+	return b, nil
+}
+
+func check(l *plan.Loop) error {
+	if l.Compute != graph.F32 && l.Compute != graph.F64 && !l.Compute.IsInt() {
+		return fmt.Errorf("a loop computes in f32, f64, i32 or i64, not %v", l.Compute)
+	}
+	if len(l.Stores) == 0 {
+		return fmt.Errorf("the loop stores nothing")
+	}
+	if n := len(Peaks(l)); n > maxPeaks {
+		return fmt.Errorf("the loop stores %d largest magnitudes, and a kernel finds at most %d", n, maxPeaks)
+	}
+	for i, in := range l.Instrs {
+		if in.Kind != plan.Apply {
+			continue
+		}
+		if f, ok := formulas[in.Op]; !ok || f.arity() != len(in.Args) || l.Compute.IsInt() && in.Op.Integer() == nil {
+			return fmt.Errorf("r%d: no elementwise op %q takes %d operands", i, in.Op, len(in.Args))
+		}
+	}
+	return nil
+}
+
+// Type is the C++ name of an element type.
+func Type(d graph.DType) string {
+	if d == graph.Bool {
+		return "u8"
+	}
+	return d.String()
+}
+
+func (b *Body) pointer(buf *plan.Buffer) string { return fmt.Sprint("p", slices.Index(b.buffers, buf)) }
+
+// pointers declares a pointer to each buffer. None is __restrict__: that would
+// let the compiler move loads above the wait for the previous kernel.
+func (b *Body) pointers() []string {
+	var decls []string
+	for _, buf := range b.buffers {
+		decl := Type(buf.DType) + "* " + b.pointer(buf)
+		if !slices.Contains(b.written, buf) {
+			decl = "const " + decl
+		}
+		decls = append(decls, decl)
+	}
+	return decls
+}
+
+// Params declares the kernel parameters that the struct needs. It is never empty.
+func (b *Body) Params() string {
+	decls := b.pointers()
+	if b.random {
+		decls = append(decls, "const RandomState* random")
+	}
+	if len(Peaks(b.loop)) > 0 {
+		decls = append(decls, "Tally* tally")
+	}
+	return strings.Join(decls, ", ")
+}
+
+// Args supplies Params.
+func (b *Body) Args() []kernel.Arg {
+	var args []kernel.Arg
+	for _, buf := range b.buffers {
+		args = append(args, kernel.At(buf, 0))
+	}
+	if b.random {
+		args = append(args, kernel.State{})
+	}
+	if len(Peaks(b.loop)) > 0 {
+		args = append(args, kernel.Tally{})
+	}
+	return args
+}
+
+// Init is the braced list that builds the struct from Params. It reads the
+// random state from global memory.
+func (b *Body) Init() string {
+	var values []string
+	for _, buf := range b.buffers {
+		values = append(values, b.pointer(buf))
+	}
+	if b.random {
+		values = append(values, "*random")
+	}
+	if len(Peaks(b.loop)) > 0 {
+		values = append(values, "tally")
+	}
+	return "{" + strings.Join(values, ", ") + "}"
+}
+
+// Struct defines a struct that handles width columns at a time: 1, 2, 4 or 8.
+func (b *Body) Struct(name string, width int) string {
+	return (&writer{Body: b, width: width}).define(name)
+}
+
+func (w *writer) define(name string) string {
+	w.line("struct %s {", name)
+	w.line("  using Real = %s;", Type(w.loop.Compute))
+	w.line("  using Index = %s;", IndexType(w.wide))
+	w.line("  static constexpr Index kRows = %d, kCols = %d;", w.loop.Rows, w.loop.Cols)
+	w.line("  static constexpr int kWidth = %d;", w.width)
+	for _, decl := range w.pointers() {
+		w.line("  %s;", decl)
+	}
+	if w.random {
+		w.line("  RandomState random;")
+	}
+	w.peaks()
+	w.reductions()
+	w.loads()
+	w.results()
+	w.compute()
+	w.stores()
+	if w.patch.Height > 0 {
+		w.patchStores()
+	}
+	w.line("};")
+	return w.text.String()
+}
+
+// writer writes one struct.
+type writer struct {
+	*Body
+	width int
+	patch Patch // zero for other skeletons
+	text  strings.Builder
+}
+
+func (w *writer) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }

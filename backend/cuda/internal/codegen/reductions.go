@@ -1,0 +1,135 @@
+package codegen
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// A loop with row reductions runs in stages: a reduction belongs to the first
+// stage that comes after all those it depends on. A skeleton calls compute once
+// a stage, passing the finished reductions in `reduced`, and folds
+// Results::row_term[k] for the stage's k. It calls compute once more for the
+// stores. The compiler drops what a call does not use, and shares the rest.
+//
+//	static constexpr int kReductions, kStages, kColumnSums;
+//	static constexpr int stage(int k);
+//	static constexpr Fold fold_of(int k);
+//	void store_row(const Results&, Index row) const;              // the PerRow stores
+//	void store_sum(int k, Index row, Index col, Real sum) const;  // of Results::column_term[k]
+
+// Reductions lists the instructions that reduce a row.
+func Reductions(l *plan.Loop) []int {
+	var list []int
+	for i, in := range l.Instrs {
+		if in.Kind == plan.RowSum || in.Kind == plan.RowMax {
+			list = append(list, i)
+		}
+	}
+	return list
+}
+
+// ColumnSums lists the stores that sum a column.
+func ColumnSums(l *plan.Loop) []int { return storesOf(l, plan.ColumnSum) }
+
+func storesOf(l *plan.Loop, mode plan.Mode) []int {
+	var list []int
+	for k, s := range l.Stores {
+		if s.Mode == mode {
+			list = append(list, k)
+		}
+	}
+	return list
+}
+
+// finiteOperand gives x if instruction i is the largest finite magnitude in a row of x. Its terms are then
+// NaN where they would be 0, and the fold skips those, which saves an instruction an element.
+func (w *writer) finiteOperand(i int) (x int, ok bool) {
+	instrs := w.loop.Instrs
+	if instrs[i].Kind != plan.RowMax {
+		return 0, false
+	}
+	term := instrs[instrs[i].Args[0]]
+	if term.Op == graph.Abs {
+		term = instrs[term.Args[0]]
+	}
+	if term.Op != graph.FiniteAbs {
+		return 0, false
+	}
+	return term.Args[0], true
+}
+
+// term is what reduction i folds.
+func (w *writer) term(i int) string {
+	if x, finite := w.finiteOperand(i); finite {
+		return fmt.Sprintf("op::abs_or_nan(r%d)", x)
+	}
+	return fmt.Sprint("r", w.loop.Instrs[i].Args[0])
+}
+
+// reduced is the result of reduction i.
+func (w *writer) reduced(i int) string {
+	at := fmt.Sprint(slices.Index(Reductions(w.loop), i))
+	if w.patch.Height > 0 {
+		at += " * kWidth + i"
+	}
+	if _, finite := w.finiteOperand(i); finite {
+		return "fmax(reduced[" + at + "], Real(0))"
+	}
+	return "reduced[" + at + "]"
+}
+
+func (w *writer) reductions() {
+	ready := make([]int, len(w.loop.Instrs)) // the number of stages before a value is known
+	var stages int
+	var stageOf, foldOf strings.Builder
+	k := 0
+	for i, in := range w.loop.Instrs {
+		for _, a := range in.Args {
+			ready[i] = max(ready[i], ready[a])
+		}
+		if in.Kind != plan.RowSum && in.Kind != plan.RowMax {
+			continue
+		}
+		fmt.Fprintf(&stageOf, "k == %d ? %d : ", k, ready[i])
+		if _, finite := w.finiteOperand(i); finite {
+			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMaxOfNumbers : ", k)
+		} else if in.Kind == plan.RowMax {
+			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMax : ", k)
+		}
+		ready[i]++
+		stages = max(stages, ready[i])
+		k++
+	}
+	w.line("  static constexpr int kReductions = %d, kStages = %d, kColumnSums = %d;", k, stages, len(ColumnSums(w.loop)))
+	if k > 0 {
+		w.line("  static FG_INLINE constexpr int stage(int k) { return %s-1; }", &stageOf)
+		w.line("  static FG_INLINE constexpr Fold fold_of(int k) { return %sFold::kSum; }", &foldOf)
+	}
+}
+
+func (w *writer) reducedStores() {
+	if rows, cols := w.loop.Reduces(); !rows && !cols {
+		return
+	}
+	assign := func(s plan.Store, offset, value string) string {
+		return fmt.Sprintf("%s[Index(%d) + %s] = cast<%s>(%s);",
+			w.pointer(s.View.Buffer), s.View.Offset, offset, Type(s.View.Buffer.DType), Storable(value, s))
+	}
+	w.line("  FG_INLINE void store_row(const Results& out, Index row) const {")
+	for k, s := range w.loop.Stores {
+		if s.Mode == plan.PerRow {
+			w.line("    %s", assign(s, Offset(s.View.Rows, "row"), fmt.Sprint("out.s", k)))
+		}
+	}
+	w.line("  }")
+	w.line("  FG_INLINE void store_sum(int k, Index row, Index col, Real sum) const {")
+	for k, index := range ColumnSums(w.loop) {
+		s := w.loop.Stores[index]
+		w.line("    if (k == %d) %s", k, assign(s, Offset(s.View.Rows, "row")+" + "+Offset(s.View.Cols, "col"), "sum"))
+	}
+	w.line("  }")
+}

@@ -1,0 +1,158 @@
+package codegen
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// narrowLimit is the largest index or offset held in 32 bits. It leaves room
+// for a sign, and for a skeleton to step past the end before it checks.
+const narrowLimit = 1<<31 - 1
+
+// VectorBytes is the most that one thread moves in one instruction.
+const VectorBytes = 16
+
+// Wide reports whether some offset of v, moved by the outer digits, needs 64 bits.
+func Wide(v plan.View, outer ...plan.Dim) bool {
+	reach := max(v.Offset, -v.Offset)
+	for _, dims := range []plan.Dims{outer, v.Rows, v.Cols} {
+		for _, d := range dims {
+			reach += (d.Size - 1) * max(d.Stride, -d.Stride)
+		}
+	}
+	return reach > narrowLimit
+}
+
+// IndexType names the type of indices and offsets. It is unsigned, since that
+// makes division cheaper; negative strides work by wrapping around.
+func IndexType(wide bool) string {
+	if wide {
+		return "u64"
+	}
+	return "u32"
+}
+
+// Offset is the expression for d.At(index). index is an operand of type Index,
+// and less than d.Len().
+func Offset(d plan.Dims, index string) string {
+	var terms []string
+	below := d.Len()
+	for k, digit := range d {
+		below /= digit.Size
+		if digit.Stride == 0 {
+			continue
+		}
+		term := index
+		if below > 1 {
+			term += fmt.Sprintf(" / Index(%d)", below)
+		}
+		if k > 0 {
+			term += fmt.Sprintf(" %% Index(%d)", digit.Size)
+		}
+		if digit.Stride != 1 {
+			term += fmt.Sprintf(" * Index(%d)", digit.Stride)
+		}
+		terms = append(terms, term)
+	}
+	if terms == nil {
+		return "Index(0)"
+	}
+	return strings.Join(terms, " + ")
+}
+
+// Run is the largest power of two n, at most limit, such that every n columns
+// of v that start at a multiple of n are contiguous, and aligned to n elements.
+// outer are further digits that move the view.
+func Run(v plan.View, limit int, outer ...plan.Dim) int {
+	last := len(v.Cols) - 1
+	if last < 0 || v.Cols[last].Stride != 1 {
+		return 1
+	}
+	bits := v.Offset
+	if last > 0 {
+		bits |= v.Cols[last].Size
+	}
+	for _, dims := range []plan.Dims{outer, v.Rows, v.Cols[:last]} {
+		for _, d := range dims {
+			bits |= d.Stride
+		}
+	}
+	return Pow2Factor(bits, limit)
+}
+
+// step gives the distance between the columns of a pack, if there is just one.
+func (w *writer) step(v plan.View) (stride int, ok bool) {
+	last := len(v.Cols) - 1
+	if last < 0 || w.width == 1 {
+		return 0, true
+	}
+	return v.Cols[last].Stride, last == 0 || v.Cols[last].Size%w.width == 0
+}
+
+// lanes is the number of distinct elements of v under a pack.
+func (w *writer) lanes(v plan.View) int {
+	if stride, ok := w.step(v); ok && stride == 0 {
+		return 1
+	}
+	return w.width
+}
+
+// offset is the expression for the offset of column col+i.
+func (w *writer) offset(v plan.View) string {
+	cols := Offset(v.Cols, "(col + i)")
+	if stride, ok := w.step(v); ok {
+		cols = fmt.Sprintf("%s + i * Index(%d)", Offset(v.Cols, "col"), stride)
+	}
+	return fmt.Sprintf("Index(%d) + %s + %s", v.Offset, Offset(v.Rows, "row"), cols)
+}
+
+// at is offset as the function that common/pack.cuh takes.
+func (w *writer) at(v plan.View) string { return "[=](Index i) { return " + w.offset(v) + "; }" }
+
+// Address is the expression, in a member of the struct, for where v has its element (row, col).
+func (b *Body) Address(v plan.View) string {
+	return fmt.Sprintf("%s + (Index(%d) + %s + %s)", b.pointer(v.Buffer), v.Offset, Offset(v.Rows, "row"), Offset(v.Cols, "col"))
+}
+
+// run is the number of elements of v that one instruction moves.
+func (w *writer) run(v plan.View) int {
+	return Run(v, min(w.width, VectorBytes/v.Buffer.DType.Size()))
+}
+
+func pack(v plan.View, lanes int) string {
+	return fmt.Sprintf("Pack<%s, %d>", Type(v.Buffer.DType), lanes)
+}
+
+func (w *writer) loads() {
+	var members, calls []string
+	for i, in := range w.loop.Instrs {
+		if in.Kind != plan.Load {
+			continue
+		}
+		v, lanes := in.View, w.lanes(in.View)
+		w.line("  FG_INLINE %s load_r%d(Index row, Index col) const {", pack(v, lanes), i)
+		w.line("    return load_pack<%d, %d>(%s, %s);", lanes, w.run(v), w.pointer(v.Buffer), w.at(v))
+		w.line("  }")
+		members = append(members, fmt.Sprintf("%s r%d; ", pack(v, lanes), i))
+		calls = append(calls, fmt.Sprintf("load_r%d(row, col)", i))
+	}
+	w.line("  struct Loaded { %s};", strings.Join(members, ""))
+	w.line("  FG_INLINE Loaded load(Index row, Index col) const { return {%s}; }", strings.Join(calls, ", "))
+}
+
+func (w *writer) stores() {
+	var calls []string
+	for k, s := range w.loop.Stores {
+		if s.Mode != plan.Each {
+			continue
+		}
+		w.line("  FG_INLINE void store_s%d(const %s& x, Index row, Index col) const {", k, pack(s.View, w.width))
+		w.line("    store_pack<%d, %d>(%s, x, %s);", w.width, w.run(s.View), w.pointer(s.View.Buffer), w.at(s.View))
+		w.line("  }")
+		calls = append(calls, fmt.Sprintf("store_s%d(out.s%[1]d, row, col); ", k))
+	}
+	w.line("  FG_INLINE void store(const Results& out, Index row, Index col) const { %s}", strings.Join(calls, ""))
+	w.reducedStores()
+}

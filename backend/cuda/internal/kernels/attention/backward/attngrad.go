@@ -1,0 +1,100 @@
+// Package backward turns a plan.AttentionGrad into the kernels of a flash backward
+// pass: wgmma and TMA ones on Hopper where types and layouts allow, else portable ones.
+package backward
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Recipe returns the launches that compute g.
+func Recipe(g *plan.AttentionGrad, gpu kernel.GPU) (kernel.Recipe, error) {
+	if err := check(g); err != nil {
+		return kernel.Recipe{}, fmt.Errorf("attention gradient: %w", err)
+	}
+	p := problemOf(g)
+	if t, ok := bestTiling(p, gpu); ok {
+		return t.recipe(p, gpu), nil
+	}
+	return portableRecipe(p, gpu)
+}
+
+func check(g *plan.AttentionGrad) error {
+	if err := attention.Check(&g.Attention); err != nil {
+		return err
+	}
+	if g.K.Buffer.DType.IsFP8() {
+		return errors.New("there is no backward step in FP8")
+	}
+	if g.LSE == nil {
+		return errors.New("the forward step must keep its LSE")
+	}
+	if pairs := g.Batch * g.Heads * g.Queries * g.Keys; g.DBias != nil && (g.DBias.DType != g.Compute || g.DBias.Len < pairs) {
+		return fmt.Errorf("want %d elements of %v for the gradient of the bias, got %d of %v", pairs, g.Compute, g.DBias.Len, g.DBias.DType)
+	}
+	for _, h := range []plan.Heads{g.DOut, g.DQ, g.DK, g.DV} {
+		if elem := g.Q.Buffer.DType; h.Buffer == nil || h.Buffer.DType != elem {
+			return fmt.Errorf("want all four gradients in buffers of %v, the type of Q", elem)
+		}
+	}
+	return nil
+}
+
+// problem is a step whose tensors know their sizes.
+type problem struct {
+	*plan.AttentionGrad
+	q, k, v, out, dOut, dq, dk, dv attention.Operand
+}
+
+func problemOf(g *plan.AttentionGrad) problem {
+	o := attention.OperandsOf(&g.Attention)
+	like := func(h plan.Heads, shape attention.Operand) attention.Operand {
+		return attention.Operand{Heads: h, Size: shape.Size}
+	}
+	return problem{g, o.Q, o.K, o.V, o.Out, like(g.DOut, o.Out), like(g.DQ, o.Q), like(g.DK, o.K), like(g.DV, o.V)}
+}
+
+const gradSource = `struct Grad : Problem {
+  using DOut = %s;
+  using DQ = %s;
+  using DK = %s;
+  using DV = %s;
+  static constexpr bool kDBias = %t;
+  static constexpr int kQueryTile = %d, kShift = %d, kQueryTiles = %d, kKeyTiles = %d;
+};
+using Elem = Grad::Elem;
+using Real = Grad::Real;`
+
+// source declares the struct Grad: the forward kernels' Problem, the gradients' strides and the grid.
+func (p problem) source(g grid) string {
+	return attention.ProblemSource(&p.Attention) + fmt.Sprintf(gradSource,
+		p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type(), p.DBias != nil, g.queryTile, g.shift, g.queryTiles(p), p.keyTiles())
+}
+
+// args joins lists of arguments, and ends them with those for attention.OptionalParams.
+func (p problem) args(lists ...[]kernel.Arg) []kernel.Arg {
+	return append(slices.Concat(lists...), attention.OptionalArgs(&p.Attention)...)
+}
+
+// repaired ends a recipe with the repair that packed sequences need.
+func (p problem) repaired(r kernel.Recipe, gpu kernel.GPU) kernel.Recipe {
+	return attention.Repair{
+		Function: "repair_gradients", Problem: "Grad", Definitions: p.source(portableGrid),
+		Params: "const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv", Names: "out, dout, dq, dk, dv",
+		Args: []kernel.Arg{p.out.Pointer(), p.dOut.Pointer(), p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer()},
+	}.After(r, &p.Attention, gpu)
+}
+
+func (p problem) group() int { return p.Heads / p.KVHeads }
+
+// dBias is never followed if the bias gets no gradient.
+func (p problem) dBias() kernel.Pointer { return kernel.Pointer{Buffer: p.DBias} }
+
+func ceilDiv(n, d int) int { return (n + d - 1) / d }
+
+func roundUp(n, multiple int) int { return ceilDiv(n, multiple) * multiple }

@@ -1,0 +1,115 @@
+package backward
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// portableGrid only sets the grain of the tile map. No sweep has larger tiles.
+var portableGrid = grid{queryTile: 64}
+
+// sweep is one launch of the portable path: the T of sm80/attention_grad.cuh.
+type sweep struct {
+	ownsKeys        bool // it writes dK and dV, not dQ
+	warps           int  // each owns 16 rows
+	streamed        int  // rows of the other side in a tile
+	slices          int
+	cols, valueCols int // in a slice
+}
+
+func (s sweep) sharedBytes(p problem) int {
+	const padding = 8
+	return (16*s.warps + s.streamed) * (roundUp(p.Dim, 16) + roundUp(p.ValueDim, 16) + 2*padding) * p.Q.Buffer.DType.Size()
+}
+
+// chooseSweep takes the largest tiles that fit the registers, and shrinks them
+// until they fit shared memory.
+func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
+	const sumRegisters = 128
+	elem := p.Q.Buffer.DType
+	owned, others, summed := p.Queries, p.Keys, 0
+	if ownsKeys {
+		owned, others, summed = p.Keys, p.Queries, 1
+	}
+	s := sweep{ownsKeys: ownsKeys, warps: min(4, ceilDiv(owned, 16))}
+	registers := math.MaxInt
+	for registers > sumRegisters {
+		s.slices++
+		s.cols, s.valueCols = roundUp(ceilDiv(p.Dim, s.slices), 16), roundUp(ceilDiv(p.ValueDim, s.slices), 16)
+		registers = (s.cols + summed*s.valueCols) * p.Compute.Size() / 8
+	}
+
+	fewest := 8
+	switch elem {
+	case graph.F64:
+		s.streamed = 16
+	case graph.F32:
+		s.streamed = 32
+	default:
+		s.streamed, fewest = 64, 16
+	}
+	if registers > sumRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 || p.Score != nil {
+		s.streamed /= 2
+	}
+	s.streamed = min(s.streamed, roundUp(others, fewest))
+	for s.sharedBytes(p) > gpu.SharedBytes && (s.warps > 1 || s.streamed > fewest) {
+		if s.streamed > 16 || s.warps == 1 {
+			s.streamed = roundUp(s.streamed/2, fewest)
+		} else {
+			s.warps--
+		}
+	}
+	return s
+}
+
+func portableRecipe(p problem, gpu kernel.GPU) (kernel.Recipe, error) {
+	var memory scratch
+	tileMap, launches := portableGrid.tileMap(p, &memory)
+	delta := memory.take(p.Batch * p.Heads * p.Queries * p.Compute.Size())
+	for _, ownsKeys := range []bool{false, true} {
+		s := chooseSweep(p, gpu, ownsKeys)
+		if need := s.sharedBytes(p); need > gpu.SharedBytes {
+			return kernel.Recipe{}, fmt.Errorf("attention gradient: heads of size %d and %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
+				p.Dim, p.ValueDim, p.Q.Buffer.DType, need, gpu.SharedBytes)
+		}
+		launches = append(launches, s.launch(p, delta, tileMap))
+	}
+	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu), nil
+}
+
+const portableSource = `#include "sm80/attention_grad.cuh"
+%s
+struct Sweep {
+  static constexpr bool kOwnsKeys = %t;
+  static constexpr int kWarps = %d, kStreamed = %d, kSlices = %d, kCols = %d, kValueCols = %d, kSharedBytes = %d;
+};
+
+extern "C" __global__ void __launch_bounds__(32 * Sweep::kWarps, 1) %s(
+    const Elem* q, const Elem* k, const Elem* v, const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv,
+    Real* dbias, Real* delta, ` + mapParams + `, %s) {
+  PortableAttentionGrad<Grad, Sweep>{q, k, v, out, dout, dq, dk, dv, dbias, delta, ` + mapInit + `, %s}.run();
+}
+`
+
+func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []kernel.Arg) kernel.Launch {
+	name, heads, rows := "attention_grad_portable_dq", p.Heads, p.Queries
+	if s.ownsKeys {
+		name, heads, rows = "attention_grad_portable_dkv", p.KVHeads, p.Keys
+	}
+	return kernel.Launch{
+		Name: name,
+		Source: fmt.Sprintf(portableSource, p.source(portableGrid), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p),
+			name, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
+		Grid:        [3]int{min(p.Batch*heads*ceilDiv(rows, 16*s.warps)*s.slices, math.MaxInt32)},
+		Block:       [3]int{32 * s.warps},
+		SharedBytes: s.sharedBytes(p),
+		Args: p.args([]kernel.Arg{
+			p.q.Pointer(), p.k.Pointer(), p.v.Pointer(), p.out.Pointer(), p.dOut.Pointer(),
+			p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), delta,
+		}, tileMap),
+	}
+}

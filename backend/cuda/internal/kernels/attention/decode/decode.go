@@ -1,0 +1,113 @@
+// Package decode runs attention that has few queries, as in generating text. It
+// shares the keys among blocks, since the queries alone would not fill the card.
+package decode
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	warpSize, blockRows, warpKeys = 32, 16, 16
+
+	// Beyond these the flash kernels' taller tiles pay.
+	maxQueries, maxGroupRows = 16, 64
+	// With several queries and fewer keys than this, there is nothing to split.
+	manyKeys = 256
+	// maxSplits bounds the second kernel's serial work.
+	maxSplits = 128
+	// raggedWaves is how many blocks each multiprocessor gets when
+	// sequences may differ in length, so that short ones make room for long ones.
+	raggedWaves = 4
+)
+
+// Suits reports whether Recipe can run a, and should.
+func Suits(a *plan.Attention, gpu kernel.GPU) bool {
+	if attention.Check(a) != nil || a.Compute != graph.F32 || a.Dropout.Scale != 0 || (a.Sequences != nil && a.Sequences.Packed) {
+		return false
+	}
+	few := a.Queries == 1 || (a.Queries <= maxQueries && groupRows(a) <= maxGroupRows && a.Keys >= manyKeys)
+	return few && shapeOf(a, gpu).sharedBytes <= gpu.SharedBytes
+}
+
+func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
+
+// shape says how the work is shared out.
+type shape struct{ warps, stages, sharedBytes, splits, blocks int }
+
+func shapeOf(a *plan.Attention, gpu kernel.GPU) shape {
+	// line is the size of a row of a PaddedTile, at most.
+	line := func(dim int) int { return (codegen.CeilDiv(dim, 16)*16 + 8) * a.K.Buffer.DType.Size() }
+	query, warps := line(a.Dim), 4
+	if a.K.Buffer.DType.IsFP8() { // widening takes more warps, and a query has up to three parts of bf16
+		line = func(dim int) int { return codegen.CeilDiv(dim, 32)*32 + 16 }
+		query, warps = 3*2*line(a.Dim), 8
+	}
+	seen := max(min(a.Keys, a.Hi-a.Lo+a.Queries), 1)
+	s := shape{warps: min(codegen.CeilPow2(codegen.CeilDiv(seen, warpKeys)), warps), stages: 3}
+	for {
+		s.sharedBytes = blockRows*query + s.warps*max(s.stages*warpKeys*(line(a.Dim)+line(a.ValueDim)), blockRows*4*(a.ValueDim+2))
+		if s.sharedBytes <= gpu.SharedBytes || s.stages == 2 {
+			break
+		}
+		if s.warps > 1 {
+			s.warps /= 2
+		} else {
+			s.stages--
+		}
+	}
+
+	slots := gpu.SMs // one ring on each multiprocessor keeps the memory busy
+	if a.Sequences != nil && a.Batch > 1 {
+		slots *= raggedWaves
+	}
+	// A range is worth a block if it fills the ring, and a split is worth a launch if it saves several tiles.
+	groups, tiles := a.Batch*a.KVHeads*codegen.CeilDiv(groupRows(a), blockRows), codegen.CeilDiv(seen, s.warps*warpKeys)
+	s.splits = 1
+	if tiles > 2*s.stages {
+		s.splits = max(min(slots/groups, tiles/(s.stages-1), maxSplits), 1)
+	}
+	s.blocks = groups * s.splits
+	return s
+}
+
+// Recipe gives the launches that run a, for which Suits holds.
+func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+	return recipe(a, gpu, shapeOf(a, gpu))
+}
+
+func recipe(a *plan.Attention, gpu kernel.GPU, sh shape) (kernel.Recipe, error) {
+	s, rows, partials := &codegen.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries, 0
+	if sh.splits > 1 {
+		partials = rows * sh.splits * (a.ValueDim + 2)
+	}
+	o := attention.OperandsOf(a)
+	results := "decode::Results<P>{out, partials, " + attention.OptionalInit(a) + "}"
+	combine := codegen.Kernel{
+		Name: "decode_combine", Header: "sm80/decode.cuh",
+		Definitions: attention.ProblemSource(a) + fmt.Sprintf(`struct P : Problem {
+  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
+};
+`, sh.warps, sh.stages, sh.splits, sh.sharedBytes),
+		Params:     "P::Result* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
+		Args:       append([]kernel.Arg{o.Out.Pointer(), kernel.At(s.Scratch(graph.F32, partials), 0)}, attention.OptionalArgs(a)...),
+		Statements: "decode::combine(" + results + ");",
+		Blocks:     rows, Threads: codegen.CeilDiv(a.ValueDim, warpSize) * warpSize,
+	}
+	s.Add(codegen.Kernel{
+		Name: "decode_attention", Header: combine.Header, Definitions: combine.Definitions,
+		Params:     "const P::Elem* q, const P::Stored* k, const P::Stored* v, " + combine.Params,
+		Args:       append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, combine.Args...),
+		Statements: "decode::Block<P>().run(q, k, v, " + results + ");",
+		Blocks:     sh.blocks, Threads: sh.warps * warpSize, Resident: 1, SharedBytes: sh.sharedBytes,
+	})
+	if sh.splits > 1 {
+		s.Add(combine)
+	}
+	return s.Recipe()
+}

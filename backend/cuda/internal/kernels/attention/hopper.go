@@ -1,0 +1,127 @@
+package attention
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	consumerRows = 64
+	panelCols    = 64
+	panelBytes   = 128 // in one row of a panel
+)
+
+// tiling is the T of sm90/attention.cuh and sm90/attention_schedule.cuh.
+type tiling struct {
+	consumers   int // warpgroups that multiply, in a block
+	packedHeads int // heads that a block takes at once
+	skewed      bool
+	keys        int // in a tile
+	stages      int
+
+	queriesInRegisters bool
+	stagedOutput       bool
+	earlyScores        int // exponentials that a thread takes before it waits for the output product
+
+	promoteTiles int  // tiles that FP8 tensor cores sum on their own; 0 for all
+	sliced       bool // the output product borrows the scores' registers
+
+	blocks  int
+	section int // bundles of packed heads whose keys stay in L2 together
+}
+
+// name gives the choices from which the rest of t follows.
+func (t tiling) name() string {
+	name := fmt.Sprintf("keys%d-consumers%d", t.keys, t.consumers)
+	if t.skewed {
+		name += "-skewed"
+	}
+	if t.sliced {
+		name += "-sliced"
+	}
+	return name
+}
+
+// rows is the number of consecutive queries that a block takes.
+func (t tiling) rows() int { return consumerRows * t.consumers / t.packedHeads }
+
+// skew is the number of keys that a stage holds beyond one tile.
+func (t tiling) skew() int {
+	if t.skewed {
+		return t.rows() - consumerRows
+	}
+	return 0
+}
+
+// valueCols is the width of the output product.
+func (t tiling) valueCols(a *plan.Attention) int {
+	if t.sliced {
+		return paddedTo(a.ValueDim, t.keys)
+	}
+	return paddedTo(a.ValueDim, 16)
+}
+
+// stageBytes is the size of one stage of keys and one of values.
+func (t tiling) stageBytes(a *plan.Attention) int {
+	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + paddedTo(t.valueCols(a), panelCols)*a.V.Buffer.DType.Size())
+}
+
+// keyPanels is the number of panels in a tile of queries or keys.
+func keyPanels(a *plan.Attention) int { return tilesOf(a.Dim*a.K.Buffer.DType.Size(), panelBytes) }
+
+func (t tiling) sharedBytes(a *plan.Attention) int {
+	const ringStageBytes = 16
+	panels := keyPanels(a)
+	if t.stagedOutput {
+		panels += tilesOf(t.valueCols(a), panelCols)
+	}
+	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
+}
+
+const hopperSource = `#include "sm90/attention.cuh"
+%s
+struct Tiling {
+  static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
+  static constexpr int kPromoteTiles = %d;
+  static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
+  static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
+};
+
+extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgroupThreads, 1) attention_hopper(
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+    const __grid_constant__ TensorMap out_map, Problem::Result* out,
+    %s) {
+  hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, %s);
+}
+`
+
+func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
+	const warpRows, warpgroupThreads = 16, 128
+	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
+	const overHalfAnSM = 116 << 10
+	o, stageRows := OperandsOf(a), t.keys+t.skew()
+	values, turned := o.V.ClippedMap(a, stageRows), turnedValues(a)
+	if size := a.V.Buffer.DType.Size(); turnsValues(a) {
+		values = turned.Map(paddedTo(t.valueCols(a), panelCols))
+		values.Swizzle = codegen.Pow2Factor(t.keys*size, panelBytes)
+		values.Box[0] = values.Swizzle / size
+	}
+	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
+		Name: "attention_hopper",
+		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
+			t.promoteTiles, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+		Grid:        [3]int{t.blocks},
+		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
+		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
+		Overlaps:    true,
+		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(warpRows), o.Out.Pointer()},
+			OptionalArgs(a)...),
+	})
+	if turnsValues(a) {
+		return r.After(turned.Buffer, turnLaunch(a, turned))
+	}
+	return r
+}

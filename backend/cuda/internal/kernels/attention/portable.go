@@ -1,0 +1,78 @@
+package attention
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// portableTiling is the T of sm80/attention.cuh.
+type portableTiling struct {
+	warps     int // each takes 16 queries
+	keys      int // in a tile
+	valueCols int // of the output, for one block
+}
+
+func (t portableTiling) sharedBytes(a *plan.Attention) int {
+	size := a.Q.Buffer.DType.Size()
+	return (16*t.warps+t.keys)*(paddedTo(a.Dim, 16)+8)*size + t.keys*(t.valueCols*size+16)
+}
+
+// choosePortable takes the largest tiles that fit the registers, then shrinks
+// them until two blocks share an SM, or failing that until one fits.
+func choosePortable(a *plan.Attention, gpu kernel.GPU) portableTiling {
+	t := portableTiling{warps: min(4, tilesOf(a.Queries, 16)), keys: 32, valueCols: paddedTo(a.ValueDim, 16)}
+	switch elem := a.Q.Buffer.DType; {
+	case elem == graph.F64:
+		const mostCols = 128
+		t.keys, t.valueCols = 16, paddedTo(tilesOf(a.ValueDim, tilesOf(a.ValueDim, mostCols)), 16)
+	case elem == graph.F32 && t.valueCols > 128:
+		t.keys = 16
+	case t.valueCols <= 64, t.valueCols <= 128 && (elem != graph.F32 || a.TF32):
+		t.keys = 64
+	}
+	t.keys = min(t.keys, paddedTo(a.Keys, 16))
+	if t.sharedBytes(a) > gpu.SharedBytes/2 {
+		t.keys = paddedTo(t.keys/2, 16)
+	}
+	for t.warps > 1 && t.sharedBytes(a) > gpu.SharedBytes {
+		t.warps--
+	}
+	return t
+}
+
+func portableRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+	t := choosePortable(a, gpu)
+	if need := t.sharedBytes(a); need > gpu.SharedBytes {
+		return kernel.Recipe{}, fmt.Errorf("attention: heads of size %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
+			a.Dim, a.Q.Buffer.DType, need, gpu.SharedBytes)
+	}
+	return repaired(t.recipe(a), a, gpu), nil
+}
+
+const portableSource = `#include "sm80/attention.cuh"
+%s
+struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };
+
+extern "C" __global__ void __launch_bounds__(32 * Tiling::kWarps) attention_portable(
+    const Problem::Elem* q, const Problem::Elem* k, const Problem::Elem* v, Problem::Elem* out,
+    %s) {
+  PortableAttention<Problem, Tiling>{q, k, v, out, %s}.run();
+}
+`
+
+func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
+	o := OperandsOf(a)
+	items := a.Batch * a.Heads * tilesOf(a.Queries, 16*t.warps) * tilesOf(a.ValueDim, t.valueCols)
+	return LiveTiles{Rows: 16 * t.warps, Keys: t.keys}.before(a, kernel.Launch{
+		Name:        "attention_portable",
+		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+		Grid:        [3]int{min(items, math.MaxInt32)},
+		Block:       [3]int{32 * t.warps},
+		SharedBytes: t.sharedBytes(a),
+		Args:        append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer(), o.Out.Pointer()}, OptionalArgs(a)...),
+	})
+}

@@ -1,0 +1,70 @@
+package attention
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// l2Share is how many bytes of keys and values may be in use at once. Each half
+// of the H100's 50 MB cache keeps its own copy, and queries and outputs pass through.
+const l2Share = 16 << 20
+
+func (t tiling) bundles(a *plan.Attention) int { return a.Batch * a.Heads / t.packedHeads }
+
+func (t tiling) items(a *plan.Attention) int { return t.bundles(a) * tilesOf(a.Queries, t.rows()) }
+
+// scheduled sets the number of blocks, and the size of a section. The largest that
+// fits in L2 balances best. But under a narrow band all items cost the same and
+// memory is the limit, which serves neighbouring queries of one head fastest.
+func (t tiling) scheduled(a *plan.Attention, gpu kernel.GPU) tiling {
+	t.blocks = min(gpu.SMs, t.items(a))
+	bytes := min(a.Keys, a.Hi-a.Lo+t.rows()) * (a.Dim + a.ValueDim) * a.Q.Buffer.DType.Size()
+	sharers := a.Heads / a.KVHeads / t.packedHeads
+	t.section = min(max(l2Share/max(bytes, 1), 1)*sharers, t.bundles(a))
+	if a.Hi-a.Lo <= 2*t.rows() {
+		t.section = sharers
+	}
+	for t.bundles(a)%t.section != 0 {
+		t.section--
+	}
+	return t
+}
+
+// tilesAt is the number of tiles of keys in the item that starts at a query.
+// It and mostSteps mirror sm90/attention_schedule.cuh, and guess at what is only known at run time.
+func (t tiling) tilesAt(a *plan.Attention, query int) int {
+	if a.Sequences != nil && a.Sequences.BottomRight {
+		return tilesOf(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
+	}
+	first := max(query+a.Lo, -t.skew()) &^ (max(16/a.Q.Buffer.DType.Size(), 8) - 1)
+	end := min(min(query+t.rows()-t.skew(), a.Queries)+a.Hi, a.Keys)
+	return max(tilesOf(end-first, t.keys), 1)
+}
+
+// mostSteps is the number of tiles that the busiest block takes, where starting
+// an item counts as perItem more.
+func (t tiling) mostSteps(a *plan.Attention, perItem float64) float64 {
+	const evenAfter = 16 // rounds, from which on the mean is near enough
+	items, rowTiles := t.items(a), tilesOf(a.Queries, t.rows())
+	if items > evenAfter*t.blocks {
+		samples, sum := min(rowTiles, 256), 0
+		for s := range samples {
+			sum += t.tilesAt(a, (2*s+1)*rowTiles/(2*samples)*t.rows())
+		}
+		return (float64(sum)/float64(samples) + perItem) * float64(items) / float64(t.blocks)
+	}
+	steps, sections := make([]float64, t.blocks), t.bundles(a)/t.section
+	for i := range items {
+		block, tile := i%t.blocks, i/t.section%rowTiles
+		if i/t.blocks%2 == 1 {
+			block = t.blocks - 1 - block
+		}
+		if (sections-i/(t.section*rowTiles))%2 == 1 {
+			tile = rowTiles - 1 - tile
+		}
+		steps[block] += float64(t.tilesAt(a, tile*t.rows())) + perItem
+	}
+	return slices.Max(steps)
+}

@@ -1,0 +1,96 @@
+package portable
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// operand is a matrix whose rows are its outer axis and whose columns are K.
+type operand struct {
+	plan.Matrix
+	scales *operand // of MXFP8
+}
+
+func leftOperand(m plan.Matrix, scales *plan.Matrix) operand {
+	o := operand{Matrix: m}
+	if scales != nil {
+		o.scales = &operand{Matrix: *scales}
+	}
+	return o
+}
+
+func rightOperand(m plan.Matrix, scales *plan.Matrix) operand {
+	o := leftOperand(m, scales)
+	for x := &o; x != nil; x = x.scales {
+		x.Rows, x.Cols = x.Cols, x.Rows
+	}
+	return o
+}
+
+// tileType is the type in which elements are multiplied.
+func tileType(d graph.DType) graph.DType {
+	if d.IsFP8() {
+		return graph.BF16
+	}
+	return d
+}
+
+func (o operand) wide() bool {
+	return codegen.Wide(o.View, o.Batch...) || o.scales != nil && o.scales.wide()
+}
+
+// bind returns the parameters that the operand's struct needs, their values, and the braced list that builds it.
+func (o operand) bind(name string) (params string, args []kernel.Arg, init string) {
+	params, args = fmt.Sprintf("const %s* %s, ", codegen.Type(o.Buffer.DType), name), []kernel.Arg{kernel.At(o.Buffer, 0)}
+	if o.scales == nil {
+		return params, args, "{" + name + "}"
+	}
+	scaleParams, scaleArgs, scaleInit := o.scales.bind(name + "_scales")
+	return params + scaleParams, append(args, scaleArgs...), "{" + name + ", " + scaleInit + "}"
+}
+
+// spread estimates the sectors that a warp touches if it reads along d.
+func spread(d plan.Dims, size int) int {
+	const warpSize, sectorBytes = 32, 32
+	if d.Len() == 1 {
+		return warpSize + 1 // one thread would do all the reading
+	}
+	sectors := map[int]bool{}
+	n := min(d.Len(), warpSize)
+	for i := range n {
+		sectors[d.At(i)*size/sectorBytes] = true
+	}
+	return len(sectors) * warpSize / n
+}
+
+// define writes the operand's struct for sm80/gemm_tiles.cuh.
+func (o operand) define(name string, extent, k int, wide bool) string {
+	size := o.Buffer.DType.Size()
+	deep := spread(o.Cols, size) <= spread(o.Rows, size)
+	along, length := o.View, k
+	if !deep {
+		along.Rows, along.Cols, length = o.Cols, o.Rows, extent
+	}
+	run := codegen.Pow2Factor(length, codegen.Run(along, codegen.VectorBytes/tileType(o.Buffer.DType).Size(), o.Batch...))
+	scales := ""
+	if o.scales != nil {
+		scales = o.scales.define("Scales", extent, codegen.CeilDiv(k, plan.Block), wide) + "  Scales scales;\n"
+	}
+	return fmt.Sprintf(`struct %s {
+  using Element = %s;
+  using Index = %s;
+  static constexpr Index kExtent = %d;
+  static constexpr bool kDeep = %t, kScaled = %t;
+  static constexpr int kRun = %d;
+  const Element* base;
+  static FG_INLINE Index batch(Index i) { return Index(%d) + %s; }
+  static FG_INLINE Index outer(Index i) { return %s; }
+  static FG_INLINE Index depth(Index i) { return %s; }
+%s};
+`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, deep, o.scales != nil, run,
+		o.Offset, codegen.Offset(o.Batch, "i"), codegen.Offset(o.Rows, "i"), codegen.Offset(o.Cols, "i"), scales)
+}

@@ -1,0 +1,124 @@
+// Package portable runs any plan.Product on sm_80 and later: every element
+// type, size, alignment and view, so convolutions too.
+package portable
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Recipe gives the launches that run p, which are named after name, an identifier.
+func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+	if min(p.Batch, p.M, p.N, p.K) < 1 {
+		return kernel.Recipe{}, fmt.Errorf("product %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
+	}
+	reduces := func(s plan.Store) bool { return s.Mode != plan.Each && s.Mode != plan.AbsMax }
+	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, reduces) {
+		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
+	}
+	if p.Swap() != 0 {
+		return kernel.Recipe{}, fmt.Errorf("product %s swaps columns in its epilogue, which only the Hopper GEMM does", name)
+	}
+	s := &codegen.Sequence{GPU: gpu}
+	t := chooseTiling(p, gpu)
+	if t.splits == 1 {
+		multiply(s, p, &p.Epilogue, t, name)
+	} else {
+		partial, finish := splitEpilogue(s, p, t.splits)
+		multiply(s, p, partial, t, name)
+		loop.Append(s, finish, name+"_sums")
+	}
+	return s.Recipe()
+}
+
+// splitEpilogue returns an epilogue that leaves each range's sums in scratch
+// memory, and a loop that adds them in order and then does p's own epilogue.
+func splitEpilogue(s *codegen.Sequence, p *plan.Product, splits int) (partial, finish *plan.Loop) {
+	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
+	sums := s.Scratch(p.Epilogue.Compute, splits*n)
+	partial = &plan.Loop{
+		Rows: rows, Cols: p.N, Compute: sums.DType,
+		Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
+	}
+
+	// Each element of the product becomes a row, with a column for each range.
+	turned := func(v plan.View) plan.View {
+		v.Rows, v.Cols = v.Cols, plan.Dims{{Size: splits}}
+		return v
+	}
+	ranges := plan.Dense(sums, splits, n)
+	ranges.Rows, ranges.Cols = ranges.Cols, ranges.Rows
+	finish = &plan.Loop{Rows: n, Cols: splits, Compute: sums.DType, Instrs: []plan.Instr{{Kind: plan.Load, View: ranges}}}
+	flat := loop.Flatten(&p.Epilogue)
+	for _, in := range flat.Instrs {
+		args := make([]int, len(in.Args))
+		for k, a := range in.Args {
+			args[k] = a + 1
+		}
+		in.Args, in.View = args, turned(in.View)
+		if in.Kind == plan.First {
+			in = plan.Instr{Kind: plan.RowSum, Args: []int{0}}
+		}
+		finish.Instrs = append(finish.Instrs, in)
+	}
+	for _, store := range flat.Stores {
+		if store.Value++; store.Mode == plan.Each {
+			store.Mode, store.View = plan.PerRow, turned(store.View)
+		}
+		finish.Stores = append(finish.Stores, store)
+	}
+	return partial, finish
+}
+
+func multiply(s *codegen.Sequence, p *plan.Product, epilogue *plan.Loop, t tiling, name string) {
+	body, err := codegen.New(epilogue)
+	if err != nil {
+		s.Fail(fmt.Errorf("product %s: %w", name, err))
+		return
+	}
+	second := p.B
+	if p.B2 != nil {
+		second = *p.B2
+	}
+	operands := []operand{leftOperand(p.A, p.ScaleA), rightOperand(p.B, p.ScaleB), rightOperand(second, p.ScaleB2)}
+	wide := codegen.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)})
+	for _, o := range operands {
+		wide = wide || o.wide()
+	}
+
+	element, across := codegen.Type(tileType(p.A.Buffer.DType)), loop.Across(epilogue)
+	var text, params, inits strings.Builder
+	var args []kernel.Arg
+	for i, o := range operands {
+		kind := []string{"A", "B", "B2"}[i]
+		text.WriteString(o.define(kind, []int{p.M, p.N, p.N}[i], p.K, wide))
+		declarations, values, init := o.bind(strings.ToLower(kind))
+		params.WriteString(declarations)
+		inits.WriteString(kind + init + ", ")
+		args = append(args, values...)
+	}
+	fmt.Fprintf(&text, `struct P {
+  using Index = %s;
+  static constexpr Index kBatch = %d, kRows = %d, kCols = %d, kK = %d, kSplits = %d, kSplitDepth = %d;
+  static constexpr int kM = %d, kN = %d, kDepth = %d, kSharedBytes = %d;
+  static constexpr bool kDual = %t, kAcross = %t;
+  using Core = %s<%s, %s, kM, kN, kDepth>;
+};
+`, codegen.IndexType(wide), p.Batch, p.M, p.N, p.K, t.splits, t.splitDepth, t.m, t.n, t.depth, t.sharedBytes(p),
+		p.B2 != nil, across, t.core(), element, codegen.Type(epilogue.Compute))
+	text.WriteString(body.Struct("Epilogue", codegen.Pow2Factor(p.N, loop.Width(epilogue))))
+
+	s.Add(codegen.Kernel{
+		Name: name, Header: "sm80/gemm.cuh", Definitions: text.String(),
+		Params:     params.String() + body.Params(),
+		Args:       append(args, body.Args()...),
+		Statements: "product<P>(" + inits.String() + "Epilogue" + body.Init() + ");",
+		Blocks:     t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
+	})
+}

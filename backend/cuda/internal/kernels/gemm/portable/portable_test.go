@@ -1,0 +1,170 @@
+package portable
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const bf16, f16, f32, f64 = graph.BF16, graph.F16, graph.F32, graph.F64
+
+type steps = map[string]*plan.Product
+
+var digits = looptest.Digits
+
+func cases(s steps) looptest.Cases[*plan.Product] {
+	return looptest.Cases[*plan.Product]{
+		Steps:  s,
+		Recipe: func(p *plan.Product, gpu kernel.GPU) (kernel.Recipe, error) { return Recipe(p, "test", gpu) },
+	}
+}
+
+// matrix is row-major if order is 'N', and column-major if it is 'T'.
+func matrix(d graph.DType, batch, rows, cols int, order byte) plan.Matrix {
+	each := digits(batch, rows*cols)
+	if order == 'T' {
+		return plan.Matrix{View: looptest.View(d, 0, digits(rows, 1), digits(cols, rows), each...), Batch: each}
+	}
+	return plan.Matrix{View: looptest.View(d, 0, digits(rows, cols), digits(cols, 1), each...), Batch: each}
+}
+
+// product has a bias, dropout and a residual in its epilogue.
+func product(d graph.DType, batch, m, n, k int, orders string) *plan.Product {
+	e := looptest.Loop(batch*m, n, d)
+	x := e.Dropout(e.Op(graph.Add, e.Add(plan.Instr{Kind: plan.First}), e.Load(e.RowVector(d))))
+	e.Store(plan.Each, e.Matrix(d), e.Op(graph.Add, x, e.Load(e.Matrix(d))))
+	return &plan.Product{Batch: batch, M: m, N: n, K: k, A: matrix(d, batch, m, k, orders[0]), B: matrix(d, batch, k, n, orders[1]), Epilogue: e.Loop}
+}
+
+func gated(d graph.DType, m, n, k int, orders string) *plan.Product {
+	p, e, second := product(d, 1, m, n, k, orders), looptest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
+	gate := e.Add(plan.Instr{Kind: plan.First})
+	e.Store(plan.Each, e.Matrix(e.Compute), gate)
+	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Op(graph.Mul, e.GELU(gate), e.Add(plan.Instr{Kind: plan.Second})))
+	return p
+}
+
+func plain(a, b, out plan.View) *plan.Product {
+	e := looptest.Loop(a.Rows.Len(), b.Cols.Len(), a.Buffer.DType)
+	e.Store(plan.Each, out, e.Add(plan.Instr{Kind: plan.First}))
+	return &plan.Product{Batch: 1, M: e.Rows, N: e.Cols, K: a.Cols.Len(), A: plan.Matrix{View: a}, B: plan.Matrix{View: b}, Epilogue: e.Loop}
+}
+
+// convolution adds a 3 × 3 convolution of padded square images, and its two gradients.
+func convolution(s steps, d graph.DType, images, in, out, side int) steps {
+	padded, area := side+2, side*side
+	pixels := func(channels, pitch int) plan.Dims { return digits(images, channels*pitch*pitch, side, pitch, side, 1) }
+	patch, filters := digits(in, padded*padded, 3, padded, 3, 1), digits(out, 9*in)
+	view := func(rows, cols plan.Dims) plan.View { return looptest.View(d, 0, rows, cols) }
+	name := fmt.Sprintf("convolution %v %dx%dx%dx%d", d, images, in, out, side)
+	s[name] = plain(view(pixels(in, padded), patch), view(digits(9*in, 1), filters), view(pixels(out, side), digits(out, area)))
+	s[name+" filter gradient"] = plain(view(digits(out, area), pixels(out, side)), view(pixels(in, padded), patch), view(filters, digits(9*in, 1)))
+	s[name+" image gradient"] = plain(view(pixels(out, padded), digits(out, padded*padded, 3, -padded, 3, -1)),
+		view(digits(out, 9*in, 9, 1), digits(in, 9)), view(pixels(in, side), digits(in, area)))
+	return s
+}
+
+// variants has each core at its largest tile, and a split of K.
+func variants() steps {
+	return convolution(steps{
+		"f32": product(f32, 1, 1500, 1540, 40, "NT"), "f64": product(f64, 1, 1500, 770, 19, "TN"),
+		"bf16": product(bf16, 1, 1504, 1544, 72, "NN"), "f16 dual": gated(f16, 1500, 776, 40, "NTN"),
+	}, f32, 8, 5, 12, 14)
+}
+
+func TestCompiles(t *testing.T) {
+	kerneltest.Compile(t, kerneltest.H100, cases(variants()).Recipes(t, kerneltest.H100)...)
+	small := kernel.GPU{Arch: "sm_86", SMs: 82, SharedBytes: 99 << 10}
+	binaries := kerneltest.Compile(t, small, cases(steps{"": gated(bf16, 4096, 4096, 4096, "NNN")}).Recipes(t, small)...)
+	if !strings.Contains(kerneltest.SASS(t, binaries[0]), "HMMA") {
+		t.Error("a 16-bit product does not use the tensor cores")
+	}
+}
+
+func TestVariants(t *testing.T) { cases(variants()).Check(t) }
+
+func TestShapes(t *testing.T) {
+	s := steps{"f64 dual": gated(f64, 70, 33, 50, "TNT"), "f32 dual": gated(f32, 1100, 1000, 24, "NNN"), "odd dual": gated(bf16, 3, 5, 7, "NTT")}
+	for _, d := range []graph.DType{bf16, f32, f64} {
+		for i, size := range [][4]int{{1, 1, 1, 1}, {3, 37, 45, 67}, {1, 136, 72, 200}, {2, 24, 40, 3000}, {70_000, 2, 2, 2}, {1, 1, 300, 700}, {1, 4500, 200, 8}, {1, 20_000, 1, 16}} {
+			orders := []string{"NN", "NT", "TN", "TT"}[(i+int(d))%4]
+			s[fmt.Sprint(d, size, orders)] = product(d, size[0], size[1], size[2], size[3], orders)
+		}
+	}
+	for _, orders := range []string{"NN", "NT", "TN", "TT"} {
+		s["f16 "+orders] = product(f16, 2, 200, 264, 104, orders)
+	}
+	cases(convolution(convolution(s, bf16, 4, 16, 40, 16), f64, 3, 1, 6, 7)).Check(t)
+}
+
+// eightBit gives p FP8 operands, block scales if it is given their order, and a largest magnitude.
+func eightBit(p *plan.Product, a, b graph.DType, scales byte) *plan.Product {
+	blocks := p.K / plan.Block
+	scale := func(rows, cols int) *plan.Matrix {
+		if scales == 0 {
+			return nil
+		}
+		m := matrix(graph.E8M0, p.Batch, rows, cols, scales)
+		return &m
+	}
+	p.A.Buffer.DType, p.B.Buffer.DType, p.Promote = a, b, plan.DefaultPromote
+	p.ScaleA, p.ScaleB = scale(p.M, blocks), scale(blocks, p.N)
+	if p.B2 != nil {
+		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
+	}
+	peak := plan.Store{Mode: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
+	p.Epilogue.Stores = append(p.Epilogue.Stores, peak)
+	return p
+}
+
+func eightBitSteps() steps {
+	const e4m3, e5m2 = graph.E4M3, graph.E5M2
+	return steps{
+		"odd":         eightBit(product(bf16, 3, 37, 45, 67, "NT"), e5m2, e4m3, 0),
+		"split":       eightBit(product(bf16, 1, 24, 40, 3008, "NT"), e4m3, e5m2, 'N'),
+		"dual blocks": eightBit(gated(bf16, 136, 72, 96, "TNT"), e4m3, e4m3, 'T'),
+	}
+}
+
+func TestFP8CompilesForAmpere(t *testing.T) {
+	kerneltest.Compile(t, kerneltest.A100, cases(eightBitSteps()).Recipes(t, kerneltest.A100)...)
+}
+
+func TestFP8(t *testing.T) { cases(eightBitSteps()).Check(t) }
+
+func TestSplitSumsRepeatExactly(t *testing.T) {
+	p := product(f32, 1, 32, 9, 50_000, "NT")
+	recipe := cases(steps{"": p}).Recipes(t, kerneltest.H100)[0]
+	if len(recipe.Launches) != 2 {
+		t.Fatalf("a long, thin product takes %d launches, want K split and a finishing one", len(recipe.Launches))
+	}
+	looptest.Repeats(t, p, recipe)
+}
+
+func TestRefusesAReducingEpilogue(t *testing.T) {
+	p := product(f32, 1, 4, 4, 4, "NN")
+	p.Epilogue.Stores[0].Mode = plan.ColumnSum
+	if _, err := Recipe(p, "test", kerneltest.H100); err == nil || !strings.Contains(err.Error(), "reduction") {
+		t.Errorf("got %v, want an error about the reduction", err)
+	}
+}
+
+func benchmarks() steps {
+	s := steps{
+		"f32": product(f32, 1, 4096, 4096, 1024, "NN"), "f64": product(f64, 1, 2048, 2048, 1024, "NN"),
+		"bf16": product(bf16, 1, 4096, 4096, 1024, "NN"), "f32 dual": gated(f32, 4096, 2048, 1024, "NNN"),
+	}
+	return convolution(convolution(s, f32, 64, 64, 128, 28), bf16, 64, 64, 128, 28)
+}
+
+func BenchmarkProducts(b *testing.B) {
+	cases(benchmarks()).Benchmark(b, "TFLOP/s", func(p *plan.Product, seconds float64) float64 {
+		return float64(2*products(p)*p.Batch*p.M*p.N*p.K) / seconds / 1e12
+	})
+}

@@ -1,0 +1,94 @@
+package portable
+
+import (
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	blockThreads = 256 // kProductThreads
+	minTile      = 32
+	maxTile      = 128
+	// sumBytes bounds a block's sums: they take 64 registers a thread, and then
+	// pass through shared memory, of which every card has 99 KiB.
+	sumBytes = 64 << 10
+	// minSteps is the fewest tiles of K that are worth a block of their own.
+	minSteps = 8
+)
+
+// tiling says how a product is shared among blocks.
+type tiling struct {
+	m, n, depth        int
+	splits, splitDepth int // K is cut into splits ranges, all but the last of splitDepth
+	tensorCores        bool
+}
+
+func (t tiling) core() string {
+	if t.tensorCores {
+		return "MmaCore"
+	}
+	return "FmaCore"
+}
+
+func (t tiling) tiles(p *plan.Product) int {
+	return p.Batch * codegen.CeilDiv(p.M, t.m) * codegen.CeilDiv(p.N, t.n)
+}
+
+// products is 2 for a dual GEMM, else 1.
+func products(p *plan.Product) int {
+	if p.B2 != nil {
+		return 2
+	}
+	return 1
+}
+
+func (t tiling) sums(p *plan.Product) int { return products(p) * t.m * t.n * p.Epilogue.Compute.Size() }
+
+// resident asks for two blocks on a multiprocessor where 128 registers are plenty.
+func (t tiling) resident(p *plan.Product) int {
+	if t.sums(p) < sumBytes {
+		return 2
+	}
+	return 1
+}
+
+// sharedBytes bounds the size of ProductStorage, however its tiles are turned.
+func (t tiling) sharedBytes(p *plan.Product) int {
+	const padding, unusedTile = 16, 8
+	tile := func(outer int) int {
+		return outer*t.depth*tileType(p.A.Buffer.DType).Size() + max(outer, t.depth)*padding
+	}
+	stage := tile(t.m) + products(p)*tile(t.n) + tile(unusedTile)
+	return max(2*stage, t.sums(p)+products(p)*t.m*padding)
+}
+
+// chooseTiling takes the largest tile that fits the product and still occupies
+// the card. Where K is long it prefers to split that, which keeps the tile's reuse.
+func chooseTiling(p *plan.Product, gpu kernel.GPU) tiling {
+	side := func(extent int) int { return min(max(codegen.CeilPow2(extent), minTile), maxTile) }
+	t := tiling{m: side(p.M), n: side(p.N), depth: 16}
+	if tileType(p.A.Buffer.DType).Size() == 2 && p.Epilogue.Compute == graph.F32 {
+		t.depth, t.tensorCores = 32, true
+	}
+	steps := codegen.CeilDiv(p.K, t.depth)
+	mostSplits := 1
+	if p.B2 == nil { // the gate needs whole sums of both products
+		mostSplits = max(steps/minSteps, 1)
+	}
+	for t.sums(p) > sumBytes || (t.tiles(p)*mostSplits < gpu.SMs && max(t.m, t.n) > minTile) {
+		if t.m > t.n {
+			t.m /= 2
+		} else {
+			t.n /= 2
+		}
+	}
+	splits := 1
+	if t.tiles(p) < gpu.SMs {
+		splits = min(2*gpu.SMs/t.tiles(p), mostSplits)
+	}
+	t.splitDepth = codegen.CeilDiv(steps, splits) * t.depth
+	t.splits = codegen.CeilDiv(p.K, t.splitDepth)
+	return t
+}

@@ -1,0 +1,71 @@
+package gemm
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// The scales of MXFP8: see csrc/sm90/gemm_scales.cuh.
+const (
+	stepBlocks  = rowBytes / plan.Block
+	scaleStages = 3
+)
+
+func scaled(p *plan.Product) bool { return p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil }
+
+func (c config) scaleBytes() int {
+	if !c.scaled {
+		return 0
+	}
+	return scaleStages * stepBlocks * (c.tileM + c.width) * 4
+}
+
+func (p *problem) scales() []*plan.Matrix { return []*plan.Matrix{p.ScaleA, p.ScaleB, p.ScaleB2} }
+
+// scalesSource defines the members of Cfg that fetch scales.
+func (p *problem) scalesSource() string {
+	if !scaled(p.Product) {
+		return ""
+	}
+	var b strings.Builder
+	blocks := ceilDiv(p.K, plan.Block)
+	for i, m := range p.scales() {
+		name := [...]string{"ScaleA", "ScaleB", "ScaleB2"}[i]
+		if m == nil {
+			fmt.Fprintf(&b, "  using %s = NoScales;\n", name)
+			continue
+		}
+		v := m.View
+		if i > 0 {
+			v.Rows, v.Cols = v.Cols, v.Rows
+		}
+		whole := blocks%stepBlocks == 0 && codegen.Run(v, stepBlocks, m.Batch...) == stepBlocks
+		fmt.Fprintf(&b, `  struct %s {
+    using Index = %s;
+    static FG_INLINE u32 fetch(const u8* base, Index batch, Index mn, u32 first) {
+      return fetch_scales<%t, %d>(base, first, [=](Index block) { return Index(%d) + %s + %s + %s; });
+    }
+  };
+`, name, codegen.IndexType(codegen.Wide(v, m.Batch...)), whole, blocks,
+			v.Offset, codegen.Offset(m.Batch, "batch"), codegen.Offset(v.Rows, "mn"), codegen.Offset(v.Cols, "block"))
+	}
+	return b.String()
+}
+
+// bindScales adds the scales' parameters to sig, and returns their braced list.
+func (p *problem) bindScales(sig *signature) string {
+	var names []string
+	for _, m := range p.scales() {
+		name := "nullptr"
+		if m != nil {
+			name = fmt.Sprint("scales", len(sig.args))
+			sig.add("const u8* "+name, kernel.At(m.Buffer, 0))
+		}
+		names = append(names, name)
+	}
+	return "{" + strings.Join(names, ", ") + "}"
+}

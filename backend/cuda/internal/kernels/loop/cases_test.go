@@ -1,0 +1,192 @@
+package loop
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const bf16, f16, f32, f64 = graph.BF16, graph.F16, graph.F32, graph.F64
+
+type loops = map[string]*plan.Loop
+
+func cases(steps loops) looptest.Cases[*plan.Loop] {
+	return looptest.Cases[*plan.Loop]{
+		Steps:  steps,
+		Recipe: func(l *plan.Loop, gpu kernel.GPU) (kernel.Recipe, error) { return Recipe(l, "test", gpu) },
+	}
+}
+
+func sum(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	return b.Store(plan.Each, b.Matrix(d), b.Op(graph.Add, b.Load(b.Matrix(d)), b.Load(b.Matrix(d))))
+}
+
+func residual(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	x := b.Dropout(b.Op(graph.Add, b.Load(b.Matrix(d)), b.Load(b.RowVector(d))))
+	return b.Store(plan.Each, b.Matrix(d), b.Op(graph.Add, x, b.Load(b.Matrix(d))))
+}
+
+func residualGrad(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	dx := b.Dropout(b.Load(b.Matrix(d)))
+	b.Store(plan.Each, b.Matrix(d), dx)
+	return b.Store(plan.ColumnSum, b.RowVector(d), dx)
+}
+
+func transpose(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	return b.Store(plan.Each, b.Matrix(d), b.Load(b.Strided(d, 1, rows)))
+}
+
+func softmax(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	return softmaxOf(b, b.Matrix(d), b.Matrix(d), 4)
+}
+
+func stridedSoftmax(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	return softmaxOf(b, b.Strided(d, 1, rows), b.Strided(d, 1, rows), 4)
+}
+
+func softmaxOf(b *looptest.Builder, from, to plan.View, scale float64) *plan.Loop {
+	x := b.Op(graph.Mul, b.Load(from), b.Const(scale))
+	e := b.Op(graph.Exp, b.Op(graph.Sub, x, b.Reduce(plan.RowMax, x)))
+	return b.Store(plan.Each, to, b.Op(graph.Div, e, b.Reduce(plan.RowSum, e)))
+}
+
+// normalized returns x with mean 0 and variance 1, and the factor that took.
+func normalized(b *looptest.Builder, x int) (n, factor int) {
+	centred := b.Op(graph.Sub, x, b.Mean(x))
+	factor = b.Op(graph.Rsqrt, b.Op(graph.Add, b.Mean(b.Op(graph.Mul, centred, centred)), b.Const(1e-5)))
+	return b.Op(graph.Mul, centred, factor), factor
+}
+
+func layerNorm(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	n, factor := normalized(b, b.Load(b.Matrix(d)))
+	b.Store(plan.PerRow, b.ColumnVector(b.Compute), factor)
+	return b.Store(plan.Each, b.Matrix(d), b.Op(graph.Add, b.Op(graph.Mul, n, b.Load(b.RowVector(d))), b.Load(b.RowVector(d))))
+}
+
+func layerNormGrad(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	n, factor := normalized(b, b.Load(b.Matrix(d)))
+	dz := b.Load(b.Matrix(d))
+	g := b.Op(graph.Mul, dz, b.Load(b.RowVector(d)))
+	dx := b.Op(graph.Sub, b.Op(graph.Sub, g, b.Mean(g)), b.Op(graph.Mul, n, b.Mean(b.Op(graph.Mul, g, n))))
+	b.Store(plan.Each, b.Matrix(d), b.Op(graph.Mul, dx, factor))
+	b.Store(plan.ColumnSum, b.RowVector(b.Compute), b.Op(graph.Mul, dz, n))
+	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), dz)
+}
+
+// rmsNormGrad has one stage, and also adds the gradient of a residual branch.
+func rmsNormGrad(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Loop(rows, cols, d)
+	factor, dz := b.Load(b.ColumnVector(b.Compute)), b.Load(b.Matrix(d))
+	n, g := b.Op(graph.Mul, b.Load(b.Matrix(d)), factor), b.Op(graph.Mul, dz, b.Load(b.RowVector(d)))
+	dx := b.Op(graph.Mul, factor, b.Op(graph.Sub, g, b.Op(graph.Mul, n, b.Mean(b.Op(graph.Mul, g, n)))))
+	b.Store(plan.Each, b.Matrix(d), b.Op(graph.Add, dx, b.Load(b.Matrix(d))))
+	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), b.Op(graph.Mul, dz, n))
+}
+
+// blockGrad goes on from a norm to the dropout and bias before it.
+func blockGrad(rows, cols int, d graph.DType) *plan.Loop {
+	b := looptest.Builder{Loop: *rmsNormGrad(rows, cols, d)}
+	dx := b.Dropout(b.Stores[0].Value)
+	b.Store(plan.Each, b.Matrix(d), dx)
+	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), dx)
+}
+
+func sumOfSquares(mode plan.Mode, from plan.View) *plan.Loop {
+	d := from.Buffer.DType
+	b := looptest.Loop(from.Rows.Len(), from.Cols.Len(), d)
+	x := b.Load(from)
+	if x = b.Op(graph.Mul, x, x); mode == plan.PerRow {
+		return b.Store(mode, b.ColumnVector(b.Compute), b.Reduce(plan.RowSum, x))
+	}
+	return b.Store(mode, b.RowVector(b.Compute), x)
+}
+
+// adam updates three buffers in place, and a narrow copy of one.
+func adam(n int) *plan.Loop {
+	b := looptest.Loop(1, n, f32)
+	g, w, m, v := b.Load(b.Matrix(bf16)), b.Matrix(f32), b.Matrix(f32), b.Matrix(f32)
+	blend := func(state plan.View, x int) int {
+		next := b.Op(graph.Add, b.Op(graph.Mul, b.Op(graph.Abs, b.Load(state)), b.Const(0.9)), b.Op(graph.Mul, x, b.Const(0.1)))
+		b.Store(plan.Each, state, next)
+		return next
+	}
+	step := b.Op(graph.Div, blend(m, g), b.Op(graph.Add, b.Op(graph.Sqrt, blend(v, b.Op(graph.Mul, g, g))), b.Const(1e-2)))
+	next := b.Op(graph.Sub, b.Load(w), b.Op(graph.Mul, step, b.Load(b.Strided(f32, 0, 0))))
+	b.Store(plan.Each, b.Matrix(bf16), next)
+	return b.Store(plan.Each, w, next)
+}
+
+func maxPool(images, side int, d graph.DType) *plan.Loop {
+	half := side / 2
+	b := looptest.Loop(images*half*half, 4, d)
+	windows := looptest.View(d, 0, looptest.Digits(images, side*side, half, 2*side, half, 2), looptest.Digits(2, side, 2, 1))
+	return b.Store(plan.PerRow, b.ColumnVector(d), b.Reduce(plan.RowMax, b.Load(windows)))
+}
+
+// everyOp stores each op's result apart, on operands inside its domain.
+func everyOp(d graph.DType) *plan.Loop {
+	b := looptest.Loop(3, 1000, d)
+	x, y := b.Op(graph.Mul, b.Load(b.Matrix(d)), b.Const(4)), b.Load(b.Matrix(d))
+	positive, whole := b.Op(graph.Add, b.Op(graph.Abs, y), b.Const(0.25)), b.Op(graph.Floor, x)
+	store := func(args []int, ops ...graph.Op) {
+		for _, op := range ops {
+			b.Store(plan.Each, b.Matrix(d), b.Op(op, args...))
+		}
+	}
+	store([]int{x}, graph.Neg, graph.Abs, graph.Ceil, graph.Floor, graph.Sin, graph.Cos, graph.Exp, graph.Expm1,
+		graph.Tanh, graph.Sigmoid, graph.Softplus, graph.Erf)
+	store([]int{whole}, graph.Sign)
+	store([]int{positive}, graph.Log, graph.Log2, graph.Log1p, graph.Sqrt, graph.Rsqrt)
+	store([]int{x, positive}, graph.Add, graph.Sub, graph.Mul, graph.Div, graph.Max, graph.Min)
+	store([]int{positive, x}, graph.Pow)
+	store([]int{whole, b.Const(1)}, graph.Lt, graph.Le, graph.Gt, graph.Ge, graph.Eq, graph.Ne)
+	store([]int{whole, x, y}, graph.Select)
+	return &b.Loop
+}
+
+// extremes takes the ops that saturate or propagate NaN to where they do.
+func extremes(d graph.DType) *plan.Loop {
+	b := looptest.Loop(9, 40, d)
+	x := b.Load(b.Matrix(d))
+	positive := b.Op(graph.Gt, x, b.Const(0.9))
+	for _, op := range []graph.Op{graph.Tanh, graph.Sigmoid, graph.Softplus} {
+		b.Store(plan.Each, b.Matrix(d), b.Op(op, b.Op(graph.Mul, x, b.Const(1000))))
+		b.Store(plan.Each, b.Matrix(d), b.Op(op, b.Op(graph.Mul, x, b.Const(1e-3))))
+		b.Store(plan.Each, b.Matrix(d), b.Op(op, b.Op(graph.Select, positive, b.Const(math.Inf(1)), b.Const(math.Inf(-1)))))
+	}
+	holes := b.Op(graph.Select, positive, b.Const(math.NaN()), x)
+	b.Store(plan.Each, b.Matrix(d), b.Op(graph.Max, x, holes))
+	b.Store(plan.Each, b.Matrix(d), b.Op(graph.Min, holes, x))
+	return b.Store(plan.PerRow, b.ColumnVector(d), b.Reduce(plan.RowMax, holes))
+}
+
+// conversions moves values between all the types, and stores a value per row with no reduction.
+func conversions() *plan.Loop {
+	b := looptest.Loop(5, 48, f32)
+	x := b.Op(graph.Add, b.Load(b.Matrix(graph.I64)), b.Op(graph.Mul, b.Load(b.Matrix(graph.Bool)), b.Const(0.5)))
+	x = b.Op(graph.Sub, x, b.Load(b.RowVector(graph.I32)))
+	for _, d := range []graph.DType{graph.Bool, graph.I32, graph.I64, f64, f16} {
+		b.Store(plan.Each, b.Matrix(d), x)
+	}
+	return b.Store(plan.PerRow, b.ColumnVector(f32), b.Op(graph.Exp, b.Load(b.ColumnVector(f32))))
+}
+
+// generated reads no memory. Its element numbers are unaligned, or beyond 32 bits.
+func generated(first int) *plan.Loop {
+	b := looptest.Loop(6, 40, f32)
+	numbers := plan.View{Offset: first, Rows: looptest.Digits(6, 44), Cols: looptest.Digits(40, 1)}
+	b.Store(plan.Each, b.Matrix(f32), b.Add(plan.Instr{Kind: plan.Uniform, Ordinal: 5, View: numbers}))
+	b.Store(plan.Each, b.Matrix(bf16), b.Add(plan.Instr{Kind: plan.Keep, Ordinal: 1, Threshold: 1 << 15, View: numbers}))
+	return b.Store(plan.Each, b.Matrix(f32), b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: looptest.Digits(6, -1), Cols: numbers.Cols}}))
+}

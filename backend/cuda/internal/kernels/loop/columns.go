@@ -1,0 +1,115 @@
+package loop
+
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	// maxThreads leaves each thread of a block 128 registers.
+	maxThreads = 512
+	// shortColumn is the most rows that one block sums alone. A second launch
+	// costs about as long as that takes.
+	shortColumn = 2048
+)
+
+// layout is the Layout of common/reduce.cuh.
+type layout struct {
+	lanes, groups, held int
+	across              bool
+}
+
+func (y layout) threads() int { return y.lanes * y.groups }
+
+func (y layout) String() string {
+	return fmt.Sprintf("Layout<%d, %d, %d, %t>", y.lanes, y.groups, y.held, y.across)
+}
+
+// kernel leaves the grid and the statements to the caller.
+func (y layout) kernel(name string) codegen.Kernel {
+	return codegen.Kernel{Name: name, Header: "common/reduce.cuh", Threads: y.threads()}
+}
+
+// packWidth is the width of a loop whose rows must be whole packs.
+func packWidth(l *plan.Loop) int { return codegen.Pow2Factor(l.Cols, Width(l)) }
+
+// registers estimates what a thread keeps for each column that it holds.
+// Streams are widened and often live through a reduction; other loads stay packed.
+func registers(l *plan.Loop) float64 {
+	bytes := len(codegen.ColumnSums(l)) * l.Compute.Size()
+	for _, in := range l.Instrs {
+		if in.Kind != plan.Load || in.View.Cols.Fixed() {
+			continue
+		}
+		if in.View.Rows.Fixed() && l.Rows > 1 {
+			bytes += in.View.Buffer.DType.Size()
+		} else {
+			bytes += l.Compute.Size()
+		}
+	}
+	return max(float64(bytes)/4, 1)
+}
+
+// resident is the number of blocks that should share a multiprocessor, for a
+// kernel whose blocks must all run at once and whose threads hold `columns` each.
+func resident(l *plan.Loop, y layout, columns int) int {
+	const registerFile, overhead = 65536, 40
+	need := overhead + int(registers(l)*float64(columns))
+	return max(min(registerFile/(need*y.threads()), busyThreads/y.threads()), 1)
+}
+
+// sumColumns runs a loop with column sums, and neither row reductions nor PerRow stores.
+func sumColumns(s *codegen.Sequence, l *plan.Loop, name string) {
+	width := packWidth(l)
+	y := columnLayout(l, width, s.GPU.SMs)
+	tiles, slabs := codegen.CeilDiv(l.Cols, y.lanes*width), 1
+	k := y.kernel(name)
+	if l.Rows > shortColumn {
+		k.Resident = resident(l, y, width*y.held)
+		slabs = evenSlabs(codegen.CeilDiv(l.Rows, y.groups*y.held), k.Resident*s.GPU.SMs/tiles)
+	}
+	k.Blocks, k.Statements = tiles*slabs, fmt.Sprintf("sum_columns<%v, %d>", y, slabs)
+	addSlabs(s, l, width, slabs, k)
+}
+
+// evenSlabs shares bands of rows among as few slabs as finish as soon as `most`
+// would. It takes more where a thread's sum would grow long enough to drift.
+func evenSlabs(bands, most int) int {
+	const maxBands = 256
+	return codegen.CeilDiv(bands, codegen.CeilDiv(bands, min(max(most, codegen.CeilDiv(bands, maxBands)), shortColumn)))
+}
+
+// addSlabs is add for a kernel that sums columns over slabs of rows. With more
+// than one slab it also adds the launch that finishes the sums.
+func addSlabs(s *codegen.Sequence, l *plan.Loop, width, slabs int, k codegen.Kernel) {
+	if slabs == 1 {
+		add(s, l, width, k)
+		return
+	}
+	partial, finish := splitSums(s, l, slabs)
+	add(s, partial, width, k)
+	sumColumns(s, finish, k.Name+"_sums")
+}
+
+func columnLayout(l *plan.Loop, width, sms int) layout {
+	t, packs := trafficOf(l), l.Cols/width
+	y := layout{lanes: min(codegen.CeilPow2(packs), warpSize), held: t.packsInFlight(width, 4), across: Across(l)}
+	threads := blockThreads
+	switch {
+	case y.across:
+		y.lanes = 1
+	case packs >= busyThreads*sms: // there are columns enough for every thread
+		y.lanes = blockThreads
+	case l.Rows <= shortColumn: // only narrow tiles make enough blocks
+		for y.lanes > t.sectorLanes(width) && 4*codegen.CeilDiv(packs, y.lanes) < 3*sms {
+			y.lanes /= 2
+		}
+		threads = maxThreads
+	}
+	y.groups = min(threads/y.lanes, codegen.CeilPow2(l.Rows))
+	y.held = min(y.held, codegen.CeilDiv(l.Rows, y.groups))
+	y.lanes = max(y.lanes, min(blockThreads/y.groups, codegen.CeilPow2(packs)), warpSize/y.groups)
+	return y
+}

@@ -1,0 +1,98 @@
+// Package loop runs a plan.Loop at memory speed. It picks one of four
+// skeletons, for pointwise work, transpositions, column sums and row reductions,
+// and lays threads out so that the largest views are read and written in whole sectors.
+package loop
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	warpSize     = 32
+	blockThreads = 256
+	sectorBytes  = 32 // the unit in which memory is read and written
+	// flightBytes is what each thread should be loading at any time. An H100
+	// needs about 20 KiB in flight on each multiprocessor to reach its bandwidth.
+	flightBytes = 64
+	// busyThreads on each multiprocessor are enough to hide that latency. Smaller
+	// loops give each thread less to do instead.
+	busyThreads = 1024
+	// measuredElements make a block's work long enough to hide the handing in of its maxima.
+	measuredElements = 8192
+)
+
+// Recipe gives the launches that run l, which are named after name, an identifier.
+func Recipe(l *plan.Loop, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+	s := &codegen.Sequence{GPU: gpu}
+	Append(s, l, name)
+	return s.Recipe()
+}
+
+// Append adds the launches that run l to those of a larger step.
+func Append(s *codegen.Sequence, l *plan.Loop, name string) {
+	if l.Rows == 0 || l.Cols == 0 {
+		s.Fail(fmt.Errorf("loop %s is empty: %d by %d", name, l.Rows, l.Cols))
+		return
+	}
+	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.First || in.Kind == plan.Second }) {
+		s.Fail(fmt.Errorf("loop %s uses a product's sums, but is no epilogue", name))
+		return
+	}
+	if p, ok := patched(l); ok {
+		p.add(s, name)
+		return
+	}
+	reducesRows, sumsColumns := l.Reduces()
+	if reducesRows {
+		reduceRows(s, l, name)
+		return
+	}
+	l, perRow := splitPerRow(l)
+	switch {
+	case sumsColumns:
+		sumColumns(s, l, name)
+	case len(l.Stores) > 0 || perRow == nil:
+		pointwise(s, Flatten(l), name)
+	}
+	if perRow != nil {
+		pointwise(s, Flatten(perRow), name)
+	}
+}
+
+// turns is the size of the grid for some blocks' worth of work. See take_turns in common/absmax.cuh.
+func turns(l *plan.Loop, blocks, threads, sms int) int {
+	if !l.Measures() {
+		return blocks
+	}
+	wanted := max(l.Rows*l.Cols/measuredElements, busyThreads*sms/threads)
+	return codegen.CeilDiv(blocks, codegen.CeilDiv(blocks, wanted))
+}
+
+// add appends a launch of k on l's code, width columns at a time, as the struct Body.
+func add(s *codegen.Sequence, l *plan.Loop, width int, k codegen.Kernel) {
+	addBody(s, l, k, func(body *codegen.Body, k *codegen.Kernel) {
+		k.Definitions = body.Struct("Body", width)
+		if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
+			k.Definitions += body.Struct("Single", 1)
+			k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, body.Init())
+		}
+	})
+}
+
+// addBody leaves it to define to write the struct.
+func addBody(s *codegen.Sequence, l *plan.Loop, k codegen.Kernel, define func(*codegen.Body, *codegen.Kernel)) {
+	body, err := codegen.New(l)
+	if err != nil {
+		s.Fail(fmt.Errorf("loop %s: %w", k.Name, err))
+		return
+	}
+	k.Params, k.Args = body.Params(), body.Args()
+	k.Statements += "(Body" + body.Init() + ");"
+	define(body, &k)
+	s.Add(k)
+}

@@ -1,0 +1,68 @@
+package loop
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+const (
+	// minTile is the least extent, each way, at which a transposition is tiled.
+	// Below it, the threads of a block share their cache lines as they are.
+	minTile = 16
+	// tileWarps is the number of warps side by side in a tile.
+	tileWarps = 4
+)
+
+// pointwise runs a loop of one row with no reductions.
+func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
+	t, width := trafficOf(l), min(Width(l), codegen.CeilPow2(l.Cols+1)/2)
+	tall, wide, tiled := t.transposition()
+	if tiled {
+		width = codegen.Pow2Factor(wide, width)
+	} else if l.Measures() { // which leaves no columns over
+		width = codegen.Pow2Factor(l.Cols, width)
+	}
+	whole := l.Cols / width
+	packs := t.packsInFlight(width, 4)
+	if !tiled && !l.Measures() { // these threads are light, so twice as many are resident
+		packs = codegen.CeilDiv(packs, 2)
+	}
+	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
+		packs /= 2
+	}
+	k := codegen.Kernel{Name: name, Header: "common/pointwise.cuh", Threads: blockThreads}
+	if tiled {
+		lanes := t.sectorLanes(width)
+		tileTall, tileWide := blockThreads/(lanes*tileWarps)*packs, lanes*tileWarps*width
+		k.Blocks = l.Cols / (tall * wide) * codegen.CeilDiv(tall, tileTall) * codegen.CeilDiv(wide, tileWide)
+		k.Statements = fmt.Sprintf("in_tiles<%d, %d, %d, %d, %d, %d>", blockThreads, packs, lanes, tileWarps, tall, wide)
+	} else {
+		k.Blocks = codegen.CeilDiv(whole, blockThreads*packs)
+		k.Statements = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsMaximum(l))
+	}
+	k.Blocks = turns(l, k.Blocks, blockThreads, s.GPU.SMs)
+	add(s, l, width, k)
+}
+
+// followsItsMaximum reports whether l is a cast to FP8 that does not measure its operand, as a pass before it then has.
+func followsItsMaximum(l *plan.Loop) bool {
+	return !l.Measures() && slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.IsFP8() })
+}
+
+// transposition looks for a stream that is contiguous along an outer digit. It
+// returns that digit's size, and the extent of the digits inside it.
+func (t traffic) transposition() (tall, wide int, ok bool) {
+	for _, s := range t {
+		k := slices.IndexFunc(s.Cols, func(d plan.Dim) bool { return d.Stride == 1 })
+		if k < 0 || innermost(s.Cols).Stride*s.size() < sectorBytes {
+			continue
+		}
+		if tall, wide = s.Cols[k].Size, s.Cols[k+1:].Len(); min(tall, wide) >= minTile {
+			return tall, wide, true
+		}
+	}
+	return 0, 0, false
+}

@@ -1,0 +1,78 @@
+package loop
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// tiling shares patches among blocks. Memory reads each sector that is written only
+// in part, so a tile should give every result long runs, a block's scales included.
+type tiling struct {
+	threads, lanes, warps int
+	// staged, if not nil, goes through shared memory. A tile is then `tall` patches tall.
+	staged *plan.Store
+	tall   int
+}
+
+func (p patches) tiling(sms int) tiling {
+	turned, wide := p.turnedBytes(), p.Cols >= warpSize*p.width
+	switch {
+	case p.across > 0 && turned != nil:
+		return tiling{threads: blockThreads, lanes: max(p.lanes, warpSize/2), warps: 1, staged: turned, tall: warpSize / 2}
+	case p.across > 0 && wide:
+		return tiling{threads: blockThreads, lanes: warpSize, warps: 1}
+	case p.down == 0 && turned != nil && wide && p.registers() <= heldRegisters:
+		y := tiling{threads: maxThreads, lanes: warpSize, warps: 1, staged: turned, tall: warpSize}
+		if p.isUnalignedCast() { // having the whole tile in flight then gains 6% on an H100
+			y.threads = y.lanes * y.tall
+		}
+		if p.Rows >= y.tall*patchHeight && y.tiles(p) >= sms {
+			return y
+		}
+	}
+	return tiling{threads: blockThreads, lanes: p.lanes, warps: min(codegen.CeilDiv(p.Cols, p.lanes*p.width), 2)}
+}
+
+func (y tiling) tiles(p patches) int {
+	tall := y.tall
+	if y.staged == nil {
+		tall = y.threads / (y.lanes * y.warps)
+	}
+	return codegen.CeilDiv(p.Cols, y.lanes*y.warps*p.width) * codegen.CeilDiv(p.Rows, tall*patchHeight)
+}
+
+// turnedBytes is the first store of bytes that are contiguous down the columns, if any.
+func (p patches) turnedBytes() *plan.Store {
+	for k, s := range p.Stores {
+		if s.Mode == plan.Each && s.View.Buffer.DType.Size() == 1 && codegen.RunDown(s.View, patchHeight) == patchHeight {
+			return &p.Stores[k]
+		}
+	}
+	return nil
+}
+
+// isUnalignedCast reports whether p only converts one matrix, whose rows start within sectors.
+// It then needs so few registers that a block may have all the threads it can.
+func (p patches) isUnalignedCast() bool {
+	reads := slices.DeleteFunc(trafficOf(p.Loop), func(s stream) bool { return s.stored })
+	draws := slices.ContainsFunc(p.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep || in.Kind == plan.Uniform })
+	return len(reads) == 1 && !draws && p.Cols%sectorBytes != 0
+}
+
+func (p patches) add(s *codegen.Sequence, name string) {
+	y, spans := p.tiling(s.GPU.SMs), fmt.Sprintf("Spans<%d, %d, %d>", p.down, p.span, p.across)
+	k := codegen.Kernel{Name: name, Header: "common/patches.cuh", Threads: y.threads}
+	if y.staged != nil {
+		k.Blocks, k.SharedBytes = y.tiles(p), y.lanes*p.width*y.tall*patchHeight
+		k.Statements = fmt.Sprintf("in_staged_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.tall, spans)
+	} else {
+		k.Blocks = turns(p.Loop, y.tiles(p), y.threads, s.GPU.SMs)
+		k.Statements = fmt.Sprintf("in_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.warps, spans)
+	}
+	addBody(s, p.Loop, k, func(body *codegen.Body, k *codegen.Kernel) {
+		k.Definitions = body.PatchStruct("Body", codegen.Patch{Width: p.width, Height: patchHeight, Down: p.down, Staged: y.staged})
+	})
+}

@@ -1,0 +1,119 @@
+package loop
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// stream is a view that carries a large part of a loop's memory traffic. The
+// others, such as a bias, stay in cache however they are read.
+type stream struct {
+	plan.View
+	stored bool
+}
+
+func (s stream) size() int { return s.Buffer.DType.Size() }
+
+// distinct counts the elements that the view visits, broadcasts apart.
+func (s stream) distinct() int {
+	n := 1
+	for _, d := range slices.Concat(s.Rows, s.Cols) {
+		if d.Stride != 0 {
+			n *= d.Size
+		}
+	}
+	return n
+}
+
+// traffic lists a loop's streams, the one with the most bytes first.
+type traffic []stream
+
+func trafficOf(l *plan.Loop) traffic {
+	var all traffic
+	for _, in := range l.Instrs {
+		if in.Kind == plan.Load {
+			all = append(all, stream{View: in.View})
+		}
+	}
+	for _, s := range l.Stores {
+		if s.Mode == plan.Each {
+			all = append(all, stream{s.View, true})
+		}
+	}
+	most := 0
+	for _, s := range all {
+		most = max(most, s.distinct())
+	}
+	all = slices.DeleteFunc(all, func(s stream) bool { return s.distinct()*4 <= most })
+	slices.SortStableFunc(all, func(a, b stream) int { return cmp.Compare(b.distinct()*b.size(), a.distinct()*a.size()) })
+	return all
+}
+
+// innermost is the last digit of d, with the magnitude of its stride.
+func innermost(d plan.Dims) plan.Dim {
+	if len(d) == 0 {
+		return plan.Dim{Size: 1}
+	}
+	last := d[len(d)-1]
+	return plan.Dim{Size: last.Size, Stride: max(last.Stride, -last.Stride)}
+}
+
+// Width is the number of columns that a thread of l should handle at once.
+func Width(l *plan.Loop) int {
+	limit, longest := 2*codegen.VectorBytes/l.Compute.Size(), 1
+	for _, s := range trafficOf(l) {
+		limit = min(limit, codegen.VectorBytes/s.size())
+		run := codegen.Run(s.View, codegen.VectorBytes)
+		longest = max(longest, run)
+		// The cache merges the pieces of a narrow load, but not those of a store.
+		if s.stored && innermost(s.Cols).Stride == 1 {
+			limit = min(limit, run)
+		}
+	}
+	return min(limit, longest)
+}
+
+// Across reports whether neighbouring threads should take neighbouring rows of
+// l, since those lie closer together in memory than its columns let them.
+func Across(l *plan.Loop) bool {
+	t := trafficOf(l)
+	if len(t) == 0 {
+		return false
+	}
+	row, col := innermost(t[0].Rows), innermost(t[0].Cols)
+	close := row.Stride > 0 && row.Stride*t[0].size() <= codegen.VectorBytes
+	return close && (col.Stride != 1 || col.Size*t[0].size() < sectorBytes)
+}
+
+// packsInFlight is how many packs a thread should load at once, at most limit.
+func (t traffic) packsInFlight(width, limit int) int {
+	bytes := 0
+	for _, s := range t {
+		if !s.stored {
+			bytes += width * s.size()
+		}
+	}
+	if bytes == 0 {
+		return 1
+	}
+	return min(codegen.CeilPow2(codegen.CeilDiv(flightBytes, bytes)), limit)
+}
+
+// sectorLanes is the number of packs that fill a sector of the largest stream.
+func (t traffic) sectorLanes(width int) int {
+	if len(t) == 0 {
+		return 1
+	}
+	return min(sectorBytes/(width*t[0].size()), 8)
+}
+
+// largestLoad is nil if no stream is read.
+func (t traffic) largestLoad() *stream {
+	if i := slices.IndexFunc(t, func(s stream) bool { return !s.stored }); i >= 0 {
+		return &t[i]
+	}
+	return nil
+}

@@ -1,0 +1,159 @@
+package blas
+
+import (
+	"errors"
+	"sync"
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// ErrNoAlgorithm says that the library has no kernel for a product on this card.
+var ErrNoAlgorithm = errors.New("cuBLASLt has no algorithm for this product")
+
+// workspaceBytes is what NVIDIA recommends for Hopper. One workspace serves all
+// products on a card, since they run on one stream.
+const workspaceBytes = 32 << 20
+
+// Values of the library's enumerations.
+const (
+	compute32F, compute64F, computeTF32            = 68, 70, 77
+	descTransposeA, descTransposeB                 = 3, 4
+	layoutBatchCount, layoutBatchStride            = 5, 6
+	preferWorkspace, preferReductions, preferAlign = 1, 3, 5 // the alignments of B, C and D follow A's
+	reduceInComputeType                            = 2
+)
+
+var dataTypes = map[graph.DType]uintptr{graph.F32: 0, graph.F64: 1, graph.F16: 2, graph.BF16: 14}
+
+// library is the state of cuBLASLt on one card. It lives as long as the process.
+type library struct {
+	handle     uintptr
+	workspace  driver.Ptr
+	algorithms map[problem]*algorithm
+}
+
+var (
+	mu        sync.Mutex
+	libraries = map[*launch.Card]*library{}
+)
+
+type algorithm struct {
+	*library
+	desc, a, b, d uintptr
+	choice        [12]uint64 // cublasLtMatmulHeuristicResult_t, which starts with the algorithm
+	one, zero     uint64     // in the type of the sums
+}
+
+// Matmul is a product that is ready to run.
+type Matmul struct {
+	call Call
+	*algorithm
+}
+
+// Prepare chooses the algorithm for a call. It must be called from within card.Do.
+func Prepare(card *launch.Card, c Call) (*Matmul, error) {
+	if err := load(); err != nil {
+		return nil, err
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	lib, err := libraryOn(card)
+	if err != nil {
+		return nil, err
+	}
+	alg, known := lib.algorithms[c.problem]
+	if !known {
+		if alg, err = lib.choose(c.problem); err != nil && !errors.Is(err, ErrNoAlgorithm) {
+			return nil, err
+		}
+		lib.algorithms[c.problem] = alg
+	}
+	if alg == nil {
+		return nil, ErrNoAlgorithm
+	}
+	return &Matmul{c, alg}, nil
+}
+
+func libraryOn(card *launch.Card) (lib *library, err error) {
+	if lib = libraries[card]; lib != nil {
+		return lib, nil
+	}
+	lib = &library{algorithms: map[problem]*algorithm{}}
+	if lib.workspace, err = card.Alloc(workspaceBytes); err != nil {
+		return nil, err
+	}
+	if err := call(&api.create, uintptr(unsafe.Pointer(&lib.handle))); err != nil {
+		return nil, errors.Join(err, card.Free(lib.workspace))
+	}
+	libraries[card] = lib
+	return lib, nil
+}
+
+func (lib *library) choose(p problem) (*algorithm, error) {
+	alg, err := lib.describe(p)
+	if err != nil {
+		return nil, err
+	}
+	var preference uintptr
+	if err := call(&api.preferenceCreate, uintptr(unsafe.Pointer(&preference))); err != nil {
+		return nil, err
+	}
+	defer api.preferenceDestroy.Call(preference)
+	err = set(&api.preferenceSet, preference, preferWorkspace, int64(workspaceBytes))
+	if p.d.dtype.Size() == 2 { // split-K must not round partial sums to 16 bits
+		err = errors.Join(err, set(&api.preferenceSet, preference, preferReductions, int32(reduceInComputeType)))
+	}
+	for i, l := range []layout{p.a, p.b, p.d, p.d} {
+		err = errors.Join(err, set(&api.preferenceSet, preference, preferAlign+uintptr(i), int32(l.alignment)))
+	}
+	if err != nil {
+		return nil, err
+	}
+	var found int32
+	err = call(&api.heuristic, lib.handle, alg.desc, alg.a, alg.b, alg.d, alg.d, preference,
+		1, uintptr(unsafe.Pointer(&alg.choice)), uintptr(unsafe.Pointer(&found)))
+	if errors.Is(err, notSupported) || err == nil && found == 0 {
+		return nil, ErrNoAlgorithm
+	}
+	return alg, err
+}
+
+func (lib *library) describe(p problem) (*algorithm, error) {
+	const one32, one64 = 0x3f800000, 0x3ff0000000000000
+	alg, compute, sums := &algorithm{library: lib, one: one32}, uintptr(compute32F), graph.F32
+	if p.d.dtype == graph.F64 {
+		alg.one, compute, sums = one64, compute64F, graph.F64
+	} else if p.tf32 {
+		compute = computeTF32
+	}
+	if err := call(&api.descCreate, uintptr(unsafe.Pointer(&alg.desc)), compute, dataTypes[sums]); err != nil {
+		return nil, err
+	}
+	err := errors.Join(p.a.create(&alg.a, p.batch), p.b.create(&alg.b, p.batch), p.d.create(&alg.d, p.batch))
+	if p.a.transposed {
+		err = errors.Join(err, set(&api.descSet, alg.desc, descTransposeA, int32(1)))
+	}
+	if p.b.transposed {
+		err = errors.Join(err, set(&api.descSet, alg.desc, descTransposeB, int32(1)))
+	}
+	return alg, err
+}
+
+func (l layout) create(out *uintptr, batch int) error {
+	err := call(&api.layoutCreate, uintptr(unsafe.Pointer(out)), dataTypes[l.dtype], uintptr(l.rows), uintptr(l.cols), uintptr(l.leading))
+	if err != nil || batch == 1 {
+		return err
+	}
+	return errors.Join(set(&api.layoutSet, *out, layoutBatchCount, int32(batch)), set(&api.layoutSet, *out, layoutBatchStride, int64(l.batchStride)))
+}
+
+// Queue puts the product on a stream.
+func (m *Matmul) Queue(s driver.Stream, at launch.Addresses) error {
+	d := uintptr(at.Of(m.call.D))
+	return call(&api.matmul, m.handle, m.desc, uintptr(unsafe.Pointer(&m.one)),
+		uintptr(at.Of(m.call.A)), m.a, uintptr(at.Of(m.call.B)), m.b, uintptr(unsafe.Pointer(&m.zero)), d, m.d, d, m.d,
+		uintptr(unsafe.Pointer(&m.choice)), uintptr(m.workspace), workspaceBytes, uintptr(s))
+}

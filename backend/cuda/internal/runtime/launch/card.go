@@ -1,0 +1,89 @@
+// Package launch runs kernel recipes on a card.
+package launch
+
+import (
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
+)
+
+// Card is a GPU, with the kernels that the process has loaded on it. As in
+// package driver, its methods must be called from within Do.
+type Card struct {
+	*driver.Context
+	GPU    kernel.GPU
+	Stream driver.Stream // orders all work on the card
+	// Inbound and Outbound carry uploads and downloads beside the work on Stream.
+	Inbound, Outbound driver.Stream
+
+	loading   sync.Mutex
+	modules   map[*nvrtc.Binary]driver.Module
+	functions map[symbol]*function
+}
+
+var cards struct {
+	sync.Mutex
+	open map[int]*Card
+}
+
+// Open returns the process's one Card for an ordinal.
+func Open(ordinal int) (*Card, error) {
+	cards.Lock()
+	defer cards.Unlock()
+	if c := cards.open[ordinal]; c != nil {
+		return c, nil
+	}
+	if err := driver.Available(); err != nil {
+		return nil, err
+	}
+	// Loading the compiler and starting the driver are both slow, so they overlap.
+	compiler := make(chan error, 1)
+	go func() { compiler <- nvrtc.Available("") }()
+	ctx, err := driver.Open(ordinal)
+	if missing := <-compiler; err == nil {
+		err = missing
+	}
+	if err != nil {
+		return nil, err
+	}
+	if ctx.Major < 8 {
+		return nil, fmt.Errorf("GPU %d, %s, has compute capability %d.%d; the kernels need 8.0 (Ampere) or later",
+			ordinal, ctx.Name, ctx.Major, ctx.Minor)
+	}
+	c := &Card{
+		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes, os.Getenv("FUSEGRAPH_PORTABLE") == "1"),
+		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
+	}
+	if err := nvrtc.Available(c.GPU.Arch); err != nil {
+		return nil, fmt.Errorf("GPU %d, %s: %w", ordinal, ctx.Name, err)
+	}
+	if err := ctx.Do(func() (err error) {
+		for _, s := range []*driver.Stream{&c.Stream, &c.Inbound, &c.Outbound} {
+			if *s, err = driver.NewStream(); err != nil {
+				return err
+			}
+		}
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	if cards.open == nil {
+		cards.open = map[int]*Card{}
+	}
+	cards.open[ordinal] = c
+	return c, nil
+}
+
+// Describe is what kernel families are told of a card with the given compute
+// capability. If portable is set, Hopper's instructions are hidden from them.
+func Describe(major, minor, sms, sharedBytes int, portable bool) kernel.GPU {
+	gpu := kernel.GPU{Arch: fmt.Sprintf("sm_%d%d", major, minor), SMs: sms, SharedBytes: sharedBytes}
+	if gpu.Arch == "sm_90" && !portable {
+		gpu.Arch, gpu.Hopper = "sm_90a", true
+	}
+	return gpu
+}

@@ -1,0 +1,100 @@
+// What every attention kernel knows of its problem. The generated struct P
+// (attention.ProblemSource) mirrors plan.Attention with compile-time constants.
+#pragma once
+#include "common/philox.cuh"
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr u32 kAllLanes = 0xffffffffu;
+
+__host__ __device__ constexpr int tiles_of(int n, int tile) { return (n + tile - 1) / tile; }
+__host__ __device__ constexpr int padded_to(int n, int multiple) { return tiles_of(n, multiple) * multiple; }
+
+template <bool First, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
+
+// Strides addresses one operand by batch entry, head, position and column.
+// Aligned is the most elements, up to 8 or in FP8 16, that divide the address of every row.
+template <i64 Batch, i64 Head, i64 Row, i64 Col, int Aligned> struct Strides {
+  static constexpr i64 kBatch = Batch, kHead = Head, kRow = Row, kCol = Col;
+  static constexpr int kAligned = Aligned;
+  static FG_INLINE i64 at(int batch, int head, int row, int col = 0) {
+    return batch * Batch + head * Head + row * Row + col * Col;
+  }
+};
+
+// Descale turns the rows of an FP8 operand into real values. It is 1 if Present is not set.
+template <bool Present, class T, class At> struct Descale {
+  using Stored = T;
+  static constexpr bool kVaries = Present && (At::kBatch || At::kHead || At::kRow);
+  const T* base;
+
+  FG_INLINE T load(int batch, int head, int row) const { return Present ? base[At::at(batch, head, row)] : cast<T>(1.0f); }
+  FG_INLINE f32 of(int batch = 0, int head = 0, int row = 0) const { return cast<f32>(load(batch, head, row)); }
+};
+
+// Two is a pair of neighbours that moves in one access.
+template <class T> struct alignas(2 * sizeof(T)) Two { T first, second; };
+
+// Span is the half-open range [first, end).
+struct Span {
+  int first, end;
+  FG_INLINE bool empty() const { return end <= first; }
+};
+
+// keys_seen_by gives the keys that any of `count` queries from `query` on sees.
+template <class P> FG_INLINE Span keys_seen_by(int query, int count) {
+  return {max(query + P::kLo, 0), min(min(query + count, P::kQueries) + P::kHi, P::kKeys)};
+}
+
+// row_number counts rows over [batch, head, query], as the LSE does.
+template <class P> FG_INLINE i64 row_number(int batch, int head, int query) {
+  return (i64(batch) * P::kHeads + head) * P::kQueries + query;
+}
+
+template <class P> FG_INLINE typename P::Real score_scale(const typename P::Real* at) {
+  if constexpr (P::kScaleAtRunTime) return *at;
+  return P::kScale;
+}
+
+template <class P> FG_INLINE u32 kept_of_block(const RandomState& random, u64 block) {
+  const uint4 draws = philox(random, P::kOrdinal, block);
+  u32 kept = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) kept |= u32(keeps(draws, i, P::kThreshold)) << i;
+  return kept;
+}
+
+// kept8 sets bit i if dropout keeps the weight of key+i in a row, for i < 8.
+// key is a multiple of 8, so one draw serves unless rows start between draws.
+template <class P> FG_INLINE u32 kept8(const RandomState& random, i64 row, int key) {
+  const u64 element = P::first_element(row) + key;
+  const u32 kept = kept_of_block<P>(random, element / 8);
+  if constexpr (P::kRowsStartDraws) return kept;
+  return (kept | kept_of_block<P>(random, element / 8 + 1) << 8) >> (element % 8) & 0xff;
+}
+
+// kept_in_row gives a thread's dropout bits for one row of an accumulator of N
+// keys: bit 2j+e is for key + 8j + 2(lane%4) + e. The four threads of a row
+// share the draws, so the whole warp must call it.
+template <class P, int N> FG_INLINE u32 kept_in_row(const RandomState& random, i64 row, int key) {
+  static_assert(N <= 128, "the bits must fit one word");
+  const int quarter = threadIdx.x % 4;
+  u32 drawn = 0, kept = 0;
+#pragma unroll 2  // more draws at once would take too many registers
+  for (int j = 0; j < tiles_of(N, 32); ++j) drawn |= kept8<P>(random, row, key + 32 * j + 8 * quarter) << 8 * j;
+#pragma unroll
+  for (int from = 0; from < 4; ++from) {
+    kept |= (__shfl_sync(kAllLanes, drawn, from, 4) >> 2 * quarter & 0x03030303u) << 2 * from;
+  }
+  return kept;
+}
+
+// Draws for a score function. They are calls, since its code is repeated for every score that a thread holds.
+__device__ __noinline__ inline bool keeps_element(const RandomState* random, u32 ordinal, u64 element, u32 threshold) {
+  return keeps(philox(*random, ordinal, element / 8), element % 8, threshold);
+}
+
+__device__ __noinline__ inline float uniform_element(const RandomState* random, u32 ordinal, u64 element) {
+  return uniform(philox(*random, ordinal, element / 4), element % 4);
+}

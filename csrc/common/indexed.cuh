@@ -1,0 +1,159 @@
+// Gather and scatter between a table [kOuter, kSize, kInner] and a selection
+// [kOuter, kCount, kInner]. X is generated: it gives those extents, the types
+// Index and Real, kMaxHits and kHotRows, and kWidth, a power of two that divides kInner.
+#pragma once
+#include "common/grid.cuh"
+#include "common/pack.cuh"
+#include "common/sums.cuh"
+
+// in_table checks an index, and reports a bad one in the step's fault words.
+template <class X> FG_INLINE bool in_table(i64 index, i64* fault) {
+  if (u64(index) < X::kSize) return true;
+  fault[0] = 1;
+  fault[1] = index;
+  return false;
+}
+
+template <class X, class T> FG_INLINE void load_reals(typename X::Real (&x)[X::kWidth], const T* from) {
+  const auto pack = load_pack<X::kWidth, X::kWidth>(from, [](int) { return 0; });
+#pragma unroll
+  for (int i = 0; i < X::kWidth; ++i) x[i] = pack.template get<typename X::Real>(i);
+}
+
+template <class X, class T> FG_INLINE void store_reals(T* to, const typename X::Real (&x)[X::kWidth]) {
+  Pack<T, X::kWidth> pack;
+  pack.set(x);
+  store_pack<X::kWidth, X::kWidth>(to, pack, [](int) { return 0; });
+}
+
+// each_selected calls f(offset in the selection, offset in the table) on this
+// thread's pack. If kSkips, an index of -1 means no row, and is no fault.
+template <class X, bool kSkips = false, class F> FG_INLINE void each_selected(const i64* indices, i64* fault, F f) {
+  using Index = typename X::Index;
+  const Index at = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * X::kWidth, row = at / X::kInner;
+  if (row >= X::kOuter * X::kCount) return;
+  const i64 index = indices[row % X::kCount];
+  if (kSkips && index == -1) return;
+  if (in_table<X>(index, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
+}
+
+template <class X, class To, class From> FG_INLINE void copy_pack(To* to, const From* from) {
+  if constexpr (kSame<To, From>) {  // a conversion would round large integers
+    const auto first = [](int) { return 0; };
+    store_pack<X::kWidth, X::kWidth>(to, load_pack<X::kWidth, X::kWidth>(from, first), first);
+  } else {
+    typename X::Real x[X::kWidth];
+    load_reals<X>(x, from);
+    store_reals<X>(to, x);
+  }
+}
+
+template <class X, class Table, class Selection>
+FG_INLINE void gather(const Table* table, Selection* selection, const i64* indices, i64* fault) {
+  each_selected<X>(indices, fault, [=](auto selected, auto source) { copy_pack<X>(selection + selected, table + source); });
+}
+
+template <class X, class Table, class Selection>
+FG_INLINE void overwrite(Table* table, const Selection* selection, const i64* indices, i64* fault) {
+  each_selected<X, true>(indices, fault, [=](auto selected, auto target) { copy_pack<X>(table + target, selection + selected); });
+}
+
+// Atomic sums drift as they grow. So a row that more than kMaxHits indices name is hot: it gets
+// one of kHotRows slots, and sums in f64 there. Ordinary rows, and so most of the table, cost no more.
+struct Hits {
+  u32 count;
+  u32 slot;  // plus one; 0 if the row is not hot
+};
+
+// HotRows lies in zeroed scratch memory.
+template <class X> struct HotRows {
+  u64 taken;
+  Hits hits[X::kSize];
+  u64 row[slots(X::kHotRows)];
+  f64 sums[slots(X::kHotRows)][X::kOuter * X::kInner];
+};
+
+// find_hot_rows counts equal indices within a warp first, since padding makes long runs of one.
+template <class X> FG_INLINE void find_hot_rows(HotRows<X>* hot, const i64* indices) {
+  const u64 position = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 index = position < X::kCount ? u64(indices[position]) : ~0ull;
+  const u32 equal = __match_any_sync(~0u, index);
+  if (index >= X::kSize || lane_id() != __ffs(equal) - 1) return;
+  const u32 before = atomicAdd(&hot->hits[index].count, __popc(equal));
+  if (before > X::kMaxHits || before + __popc(equal) <= X::kMaxHits) return;
+  const u64 slot = atomicAdd(&hot->taken, 1ull);
+  hot->row[slot] = index;
+  hot->hits[index].slot = slot + 1;
+}
+
+// scatter_add adds to a zeroed table, in no fixed order. kWidth is 1, so that
+// the atomics of a warp fall in the same cache lines.
+template <class X, class Selection>
+FG_INLINE void scatter_add(typename X::Real* sums, HotRows<X>* hot, const Selection* selection, const i64* indices, i64* fault) {
+  using Real = typename X::Real;
+  each_selected<X>(indices, fault, [=](auto selected, auto target) {
+    const Real x = cast<Real>(selection[selected]);
+    const auto row = target / X::kInner;
+    const u32 slot = X::kHotRows > 0 ? hot->hits[row % X::kSize].slot : 0;
+    if (slot == 0) {
+      atomicAdd(sums + target, x);
+      return;
+    }
+    f64* cell = &hot->sums[slot - 1][row / X::kSize * X::kInner + target % X::kInner];
+    if constexpr (kSame<Real, f64>) {  // nothing is wider, so the slot takes what the table's sum loses
+      atomicAdd(cell, rounding_error(atomicAdd(sums + target, x), x));
+    } else {
+      atomicAdd(cell, f64(x));
+    }
+  });
+}
+
+template <class X> FG_INLINE void add_hot_rows(typename X::Real* sums, const HotRows<X>* hot) {
+  using Index = typename X::Index;
+  constexpr Index kColumns = X::kOuter * X::kInner;
+  const Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x, slot = at / kColumns, column = at % kColumns;
+  if (slot >= hot->taken) return;
+  sums[(column / X::kInner * X::kSize + Index(hot->row[slot])) * X::kInner + column % X::kInner] += hot->sums[slot][column];
+}
+
+// Span bounds the positions at which the indices name one row of the table.
+// Both fields start at zero and only grow, so the order of updates is immaterial.
+struct Span {
+  u64 from_end;  // kCount minus the first position
+  u64 end;       // one past the last position
+};
+
+template <class X> FG_INLINE void find_spans(Span* spans, const i64* indices, i64* fault) {
+  const u64 position = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (position >= X::kCount) return;
+  const i64 index = indices[position];
+  if (!in_table<X>(index, fault)) return;
+  atomicMax(&spans[index].from_end, X::kCount - position);
+  atomicMax(&spans[index].end, position + 1);
+}
+
+// scatter_in_order gives each warp 32 packs of one row of the table, counting
+// over all outer entries. The warp scans that row's span, 32 indices at a time,
+// and adds the matches in order.
+template <class X, class Table, class Selection>
+FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const i64* indices, const Span* spans) {
+  using Index = typename X::Index;
+  constexpr Index kColumns = X::kOuter * X::kInner, kWarps = (kColumns / X::kWidth + 31) / 32;
+  const Index warp = Index(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32, row = warp / kWarps;
+  if (row >= X::kSize) return;
+  const Index column = (warp % kWarps * 32 + lane_id()) * X::kWidth, outer = column / X::kInner, inner = column % X::kInner;
+  const Span span = spans[row];
+  CompensatedSum<typename X::Real> sums[X::kWidth];
+  typename X::Real x[X::kWidth];
+  for (Index start = X::kCount - span.from_end; start < span.end; start += 32) {
+    u32 matches = __ballot_sync(~0u, start + lane_id() < span.end && indices[start + lane_id()] == i64(row));
+    for (; matches != 0 && column < kColumns; matches &= matches - 1) {
+      load_reals<X>(x, selection + (outer * X::kCount + start + __ffs(matches) - 1) * X::kInner + inner);
+#pragma unroll
+      for (int i = 0; i < X::kWidth; ++i) sums[i].add(x[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < X::kWidth; ++i) x[i] = sums[i].sum;
+  if (column < kColumns) store_reals<X>(table + (outer * X::kSize + row) * X::kInner + inner, x);
+}

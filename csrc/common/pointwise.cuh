@@ -1,0 +1,69 @@
+// Loops with no reduction, flattened to one row. Body is generated.
+#pragma once
+#include "common/absmax.cuh"
+#include "common/grid.cuh"
+
+template <class Index> struct Site {
+  Index col;
+  bool inside;
+};
+
+// visit evaluates kPacks packs, with all their loads in flight at once. A site
+// outside the loop reads column 0 instead, which keeps the loads free of branches.
+template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body& body, Peaks<Body>& peaks, SiteOf site_of) {
+  typename Body::Loaded in[kPacks];
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    const auto site = site_of(p);
+    in[p] = body.load(0, site.inside ? site.col : 0);
+  }
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    const auto site = site_of(p);
+    const auto out = body.compute(in[p], 0, site.col);
+    if (!site.inside) continue;
+    body.store(out, 0, site.col);
+    peaks.add(out);
+  }
+}
+
+// in_order gives consecutive packs to consecutive threads. If kBackwards it starts
+// with the last block's, which a pass just before it has left in the L2 cache.
+template <int kThreads, int kPacks, bool kBackwards, class Body> FG_INLINE void in_order(const Body& body) {
+  using Index = typename Body::Index;
+  constexpr Index kWhole = Body::kCols / Body::kWidth, kBlocks = (kWhole + kThreads * kPacks - 1) / (kThreads * kPacks);
+  take_turns<kBlocks>(body, [&](Index block, Peaks<Body>& peaks) {
+    visit<kPacks>(body, peaks, [=](int p) {
+      const Index pack = ((kBackwards ? kBlocks - 1 - block : block) * kPacks + p) * kThreads + threadIdx.x;
+      return Site<Index>{pack * Body::kWidth, kWhole % (kThreads * kPacks) == 0 || pack < kWhole};
+    });
+  });
+}
+
+// leftover evaluates the last kCount columns, which make no whole pack, one by one.
+template <int kCount, class Body> FG_INLINE void leftover(const Body& body) {
+  using Index = typename Body::Index;
+  static_assert(Body::kPeaks == 0);
+  Peaks<Body> none;
+  if (blockIdx.x == 0) visit<1>(body, none, [](int) { return Site<Index>{Body::kCols - kCount + threadIdx.x, threadIdx.x < kCount}; });
+}
+
+// in_tiles serves a transposition. The index is (outer, tall, wide), where some
+// views are contiguous along `wide` and others along `tall`. A warp covers a patch
+// kLanes packs wide, so that it uses whole 32-byte sectors of both kinds of
+// view, and a block covers kWarps patches across, so that it uses whole cache lines.
+template <int kThreads, int kPacks, int kLanes, int kWarps, u64 kTall, u64 kWide, class Body>
+FG_INLINE void in_tiles(const Body& body) {
+  using Index = typename Body::Index;
+  constexpr Index kTileWide = kLanes * kWarps * Body::kWidth, kStep = kThreads / (kLanes * kWarps);
+  constexpr Index kTilesWide = (kWide + kTileWide - 1) / kTileWide, kTilesTall = (kTall + kStep * kPacks - 1) / (kStep * kPacks);
+  const Index lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  take_turns<Body::kCols / (kTall * kWide) * kTilesTall * kTilesWide>(body, [&](Index tile, Peaks<Body>& peaks) {
+    const Index band = tile / kTilesWide, wide = tile % kTilesWide * kTileWide + (warp % kWarps * kLanes + lane % kLanes) * Body::kWidth;
+    const Index top = band % kTilesTall * kStep * kPacks + warp / kWarps * (32 / kLanes) + lane / kLanes;
+    visit<kPacks>(body, peaks, [=](int p) {
+      const Index tall = top + p * kStep;
+      return Site<Index>{(band / kTilesTall * Index(kTall) + tall) * Index(kWide) + wide, tall < kTall && wide < kWide};
+    });
+  });
+}

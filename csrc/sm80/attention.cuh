@@ -1,0 +1,99 @@
+// Flash attention for sm_80 and later: any element type, size and alignment.
+//
+// A block takes 16 queries a warp and walks the tiles of keys that they see. The
+// values of a tile arrive during its scores, and the next keys during its output.
+// Where a whole output row would not fit in registers, each block takes a slice
+// of T::kValueCols columns and computes the scores again.
+#pragma once
+#include "common/attention_live.cuh"
+#include "common/attention_softmax.cuh"
+#include "sm80/attention_warp.cuh"
+
+template <class P, class T> struct PortableAttention {
+  using Elem = typename P::Elem;
+  using Real = typename P::Real;
+  static constexpr int kThreads = 32 * T::kWarps, kRows = 16 * T::kWarps, N = T::kKeys;
+  static constexpr int kSlices = tiles_of(P::kValueDim, T::kValueCols), kRowTiles = tiles_of(P::kQueries, kRows);
+  static constexpr u64 kItems = u64(P::kBatch) * P::kHeads * kRowTiles * kSlices;
+
+  struct Shared {
+    PaddedTile<Elem, kRows, padded_to(P::kDim, 16), true> queries;
+    PaddedTile<Elem, N, padded_to(P::kDim, 16), true> keys;
+    PaddedTile<Elem, N, T::kValueCols, false> values;
+  };
+  static_assert(sizeof(Shared) == T::kSharedBytes);
+
+  const Elem *q, *k, *v;
+  Elem* out;
+  Optional<P> optional;
+
+  FG_INLINE void run() const {
+    if (blockIdx.x == 0 && threadIdx.x < 32) check_sequences(optional);
+    for (u64 item = blockIdx.x; item < kItems; item += gridDim.x) {
+      const u64 tile = item / kSlices, head = tile / kRowTiles;
+      // Under a causal band the last queries have the most work, so they start first.
+      const int query = (kRowTiles - 1 - int(tile % kRowTiles)) * kRows;
+      attend({int(head / P::kHeads), int(head % P::kHeads), query}, int(item % kSlices) * T::kValueCols);
+      __syncthreads();
+    }
+  }
+
+  FG_INLINE void attend(Rows block, int col) const {
+    Shared& shared = shared_storage<Shared>();
+    const int row = threadIdx.x / 32 * 16, kv_head = block.head / P::kGroup, real = real_keys(optional, block.batch);
+    const Rows rows{block.batch, block.head, block.query + row};
+    const Span seen = keys_of_rows(optional, block.batch, block.query, kRows), seen_by_warp = keys_of_rows(optional, rows.batch, rows.query, 16);
+    const Walk<P, kRows, N, 1> walk{block.batch, block.head, block.query, seen};
+    const auto fetch_keys = [&](int key) {
+      shared.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(block.batch, kv_head, key), P::kKeys - key, P::kDim);
+    };
+    Softmax<P> softmax(optional);
+    Sight<P> sight;
+    sight.look(optional, rows);
+    Real sums[T::kValueCols / 2] = {};
+
+    const int first = walk.from(optional, walk.start());
+    if (first < seen.end) {
+      shared.queries.template fetch<typename P::Q, P::kDim, kThreads>(q + P::Q::at(block.batch, block.head, block.query),
+                                                                      P::kQueries - block.query, P::kDim);
+      fetch_keys(first);
+    }
+    for (int key = first, next; key < seen.end; key = next) {
+      next = walk.from(optional, key + N);
+      const bool visible = rows.query < P::kQueries && key < seen_by_warp.end && key + N > seen_by_warp.first;
+      Real scores[N / 2];
+      await_fetches();
+      shared.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(block.batch, kv_head, key) + col,
+                                                                          real - key, P::kValueDim - col);
+      if (visible) multiply_transposed<P>(scores, shared.queries, row, shared.keys);
+      await_fetches();
+      if (next < seen.end) fetch_keys(next);
+      if (!visible) continue;
+      const Modifiers<P, N> modifiers(optional, rows, key);
+      if (softmax.template weigh<0>(scores, modifiers, sight, key, key == first, [] {})) scale_rows(sums, softmax.shrink);
+      add_product<P>(sums, scores, shared.values);
+    }
+
+    Real normalizer[2];
+    softmax.finish(normalizer, rows);  // every slice stores the same LSE
+    clear_blind_rows<P>(sums, normalizer);
+    scale_rows(sums, normalizer);
+    store(sums, rows, col + first_column());
+  }
+
+  FG_INLINE void store(const Real (&sums)[T::kValueCols / 2], Rows rows, int first) const {
+#pragma unroll
+    for (int i = 0; i < T::kValueCols / 2; i += 2) {
+      const int query = rows.mine(half_of(i)), col = first + column_of(i);
+      if (query >= P::kQueries || col >= P::kValueDim) continue;
+      Elem* to = out + P::Out::at(rows.batch, rows.head, query) + col;
+      const Two<Elem> pair{cast<Elem>(sums[i]), cast<Elem>(sums[i + 1])};
+      if constexpr (P::Out::kAligned >= 2 && P::kValueDim % 2 == 0) {
+        *reinterpret_cast<Two<Elem>*>(to) = pair;
+      } else {
+        to[0] = pair.first;
+        if (col + 1 < P::kValueDim) to[1] = pair.second;
+      }
+    }
+  }
+};

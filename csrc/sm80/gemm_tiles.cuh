@@ -1,0 +1,116 @@
+// How the portable GEMM moves its operands from any view to shared memory.
+//
+// An operand has an outer axis (the rows of A, the columns of B) and a depth
+// (K). Its struct is generated:
+//
+//   using Element, Index;
+//   static constexpr Index kExtent;  // of the outer axis
+//   static constexpr bool kDeep;     // neighbours in memory differ in depth
+//   static constexpr int kRun;       // that many neighbours make one aligned load
+//   const Element* base;
+//   static Index batch(Index), outer(Index), depth(Index);  // offsets, which add up
+//   static constexpr bool kScaled;   // MXFP8: Scales is then such a struct too, with a depth of K/32
+//   Scales scales;
+//
+// FP8 elements become bf16 on their way to a tile, times their scale. That is exact.
+#pragma once
+#include "common/grid.cuh"
+#include "common/pack.cuh"
+
+constexpr int kProductThreads = 256;
+
+// Tile holds kOuter × kDepth elements, with depth innermost if kDeep. Lines are
+// padded by 16 bytes, which spreads them over the banks and keeps them aligned.
+template <class T, int kOuter, int kDepth, bool Deep> struct alignas(16) Tile {
+  static constexpr bool kDeep = Deep;
+  static constexpr int kPitch = (kDeep ? kDepth : kOuter) + 16 / sizeof(T);
+  T element[(kDeep ? kOuter : kDepth) * kPitch];
+  static FG_INLINE u32 at(u32 outer, u32 depth) { return kDeep ? outer * kPitch + depth : depth * kPitch + outer; }
+};
+
+// Fetcher carries one thread's part of each tile, through registers, so that the
+// next tile is on its way while this one is multiplied.
+template <class Operand, int kOuter, int kDepth> struct Fetcher {
+  using T = typename Operand::Element;
+  using Index = typename Operand::Index;
+  static constexpr bool kDeep = Operand::kDeep;
+  static constexpr int kRun = Operand::kRun;
+  static constexpr int kLinePacks = (kDeep ? kDepth : kOuter) / kRun, kLines = kDeep ? kOuter : kDepth;
+  static constexpr int kStep = kProductThreads / kLinePacks, kPacks = (kLines + kStep - 1) / kStep;
+
+  const T* base;
+  Index start[kDeep ? kPacks : 1];  // the batch and outer offsets, which never change
+  Pack<T, kRun> held[kPacks];
+  static constexpr int kPackScales = kDeep ? 1 : kRun;
+  const e8m0* scales;
+  Index scales_start[kDeep ? kPacks : kRun];
+  e8m0 held_scales[kPacks][kPackScales];
+
+  static FG_INLINE u32 line(int p) { return threadIdx.x / kLinePacks + p * kStep; }
+  static FG_INLINE u32 place() { return threadIdx.x % kLinePacks * kRun; }
+  static FG_INLINE u32 outer(int p) { return kDeep ? line(p) : place(); }
+  static FG_INLINE u32 depth(int p) { return kDeep ? place() : line(p); }
+  static FG_INLINE bool needed(int p) { return kStep <= kLines || line(p) < kLines; }
+
+  // Beyond its extent an operand repeats its first line: those sums are never stored.
+  FG_INLINE Fetcher(const Operand& operand, Index batch, Index first) : base(operand.base) {
+#pragma unroll
+    for (int p = 0; p < (kDeep ? kPacks : 1); ++p) {
+      const Index i = first + outer(p);
+      start[p] = Operand::batch(batch) + Operand::outer(i < Operand::kExtent ? i : 0);
+    }
+    if constexpr (Operand::kScaled) {
+      scales = operand.scales.base;
+#pragma unroll
+      for (int j = 0; j < (kDeep ? kPacks : kRun); ++j) {
+        const Index i = first + (kDeep ? outer(j) : outer(0) + j);
+        scales_start[j] = Operand::Scales::batch(batch) + Operand::Scales::outer(i < Operand::kExtent ? i : 0);
+      }
+    }
+  }
+
+  // fetch reads the tile at depth `first`, with zeros from `end` on.
+  FG_INLINE void fetch(Index first, Index end) {
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      const Index k = first + depth(p), offset = start[kDeep ? p : 0] + Operand::depth(k);
+      held[p] = {};
+      if (k < end && needed(p)) held[p] = load_pack<kRun, kRun>(base, [=](int) { return offset; });
+      if constexpr (Operand::kScaled) {
+#pragma unroll
+        for (int j = 0; j < kPackScales; ++j) {
+          held_scales[p][j] = k < end ? scales[Index(scales_start[kDeep ? p : j] + Operand::Scales::depth(k / 32))] : e8m0{};
+        }
+      }
+    }
+  }
+
+  FG_INLINE auto expanded(int p) const {
+    if constexpr (kFP8<T>) {
+      float values[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        values[i] = held[p].template get<float>(i);
+        if constexpr (Operand::kScaled) values[i] *= cast<float>(held_scales[p][i % kPackScales]);
+      }
+      Pack<bf16, kRun> wide;
+      wide.set(values);
+      return wide;
+    } else {
+      return held[p];
+    }
+  }
+
+  template <class Tile> FG_INLINE void put(Tile& tile) const {
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      if (!needed(p)) continue;
+      store_pack<kRun, Tile::kDeep == kDeep ? kRun : 1>(tile.element, expanded(p), [=](int i) {
+        return kDeep ? Tile::at(outer(p), depth(p) + i) : Tile::at(outer(p) + i, depth(p));
+      });
+    }
+  }
+};
+
+// Sums passes a block's results from the threads that summed them to those that store them.
+template <class Real, int kM, int kN> using Sums = Tile<Real, kM, kN, true>;

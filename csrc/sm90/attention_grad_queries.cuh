@@ -1,0 +1,128 @@
+// The warps of the Hopper backward that compute dQ = scale·dS·K. A query tile's
+// gradient is a sum over key tiles, which other blocks hold, so it goes through a
+// relay. Each turn of it passes through three hands, so that its round trips to
+// L2 overlap the arithmetic: the TurnTaker's, the QueryOwner's and end_turns'.
+#pragma once
+#include "sm90/attention_grad_tiles.cuh"
+
+template <class C> struct TurnTaker {
+  GradStorage<C>& s;
+  const GradArgs<C>& args;
+  Cursor<kTurnStages> at;
+
+  FG_INLINE void post(QueryTurn turn) {
+    if (elect_one()) s.turns[at.stage] = turn, s.turn_ring.full[at.stage].arrive();
+    at.advance();
+  }
+
+  // place gives this job's rank among the key tiles that visit a query tile, and their number.
+  FG_INLINE uint2 place(const Job& job, const QueryWalk<C>& walk) const {
+    if constexpr (!TileMap<C>::kUsed) {
+      const Span keys = key_tiles_of<C>(walk.tile);
+      return {u32(job.key_tile - keys.first), u32(keys.end - keys.first)};
+    }
+    const Visitors visitors = args.visitors[walk.number(job)];
+    u32 rank = 0;
+    if constexpr (C::kDeterministic) {
+#pragma unroll 1
+      for (int j = visitors.first + lane_id(); j < job.key_tile; j += 32) rank += args.map.visits(job.batch, job.head + walk.member, j, walk.tile);
+      rank = __reduce_add_sync(kAllLanes, rank);
+    }
+    return {rank, u32(__shfl_sync(kAllLanes, visitors.count, 0))};
+  }
+
+  FG_INLINE void run(const Job& job) {
+    for (QueryWalk<C> walk(job, args.map); !walk.done(); walk.advance()) {
+      const auto [rank, turns] = place(job, walk);
+      const u32 tile = walk.number(job);
+      s.turn_ring.wait_empty(at);
+      post({int(tile), take_turn<C::kDeterministic>(args.query_counts + tile, rank, turns)});
+    }
+  }
+
+  // stop tells end_turns that there are no more, in place of a deposit.
+  FG_INLINE void stop() {
+    s.turn_ring.wait_empty(at);
+    if (lane_id() == 0) s.turns[at.stage].tile = -1;
+    __syncwarp();
+    if (lane_id() < kQueryWarps) s.deposited[at.stage].arrive();
+  }
+};
+
+template <class C> FG_INLINE void end_turns(GradStorage<C>& s, const GradArgs<C>& args) {
+  for (Cursor<kTurnStages> at;; release_by_lanes(s.turn_ring, at)) {
+    s.deposited[at.stage].wait(at.lap);
+    const QueryTurn seen = s.turns[at.stage];
+    if (seen.tile < 0) return;
+    if (!seen.turn.last) end_turn(args.query_counts + seen.tile);
+  }
+}
+
+template <class C> struct QueryOwner {
+  using Elem = typename C::Elem;
+  // The tile is cut into blocks of 64 × 64, and as many go at once as the registers hold.
+  static constexpr int kAcross = C::kWidth / 64, kAllBlocks = C::kQueryTile / 64 * kAcross, kSums = 32, kBlockSize = 64 * 64;
+  static constexpr int kBlocks = Registers<C>::kQueries >= 96 && kAllBlocks % 2 == 0 ? 2 : 1;
+
+  GradStorage<C>& s;
+  const GradArgs<C>& args;
+  const u32 warp;  // of the kQueryWarps
+
+  Cursor<C::kKStages> k_at;
+  Cursor<C::kDSStages> ds_at;
+  Cursor<kTurnStages> turn_at;
+
+  static FG_INLINE int row_of(u32 block) { return block / kAcross * 64; }
+  static FG_INLINE int col_of(u32 block) { return block % kAcross * 64; }
+
+  FG_INLINE void part(const Job& job, const QueryWalk<C>& walk, Turn turn, int first) {
+    float* const sum = args.query_sums + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kSums);
+    const bool collects = turn.last && !turn.first;
+    float dq[kBlocks][kSums] = {};
+    if (collects) {
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) collect<true>(sum + b * kBlockSize, dq[b]);
+    }
+    s.ds_ring.wait_full(ds_at);
+    wgmma_begin(dq);
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+#pragma unroll
+      for (int k = 0; k < kKeyTile; k += 16) {
+        wgmma<Elem>(dq[b], s.ds(ds_at.stage).mn_major(k, row_of(first + b)), s.k[k_at.stage].mn_major(k, col_of(first + b)));
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<0>(dq);
+    if (first + kBlocks == kAllBlocks) release_stage(s.ds_ring, ds_at);
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      if (turn.last) {
+        store_rows<C, typename C::DQ, C::kQueries, C::kDim>(args.dq + C::DQ::at(job.batch, job.head + walk.member, 0),
+                                                            first_query<C>(walk.tile) + row_of(first + b) + 16 * warp, col_of(first + b),
+                                                            dq[b], score_scale<C>(args.optional.scale),
+                                                            [&](int query) { return visible_keys(args.optional, job.batch, query); });
+        if (C::kDiscard && collects) discard<kSums>(sum + b * kBlockSize);
+      } else {
+        deposit(turn, sum + b * kBlockSize, dq[b]);
+      }
+    }
+  }
+
+  FG_INLINE void run(const Job& job) {
+    QueryWalk<C> walk(job, args.map);
+    if (walk.done()) return;
+    s.k_ring.wait_full(k_at);
+    for (; !walk.done(); walk.advance()) {
+      s.turn_ring.wait_full(turn_at);
+      const Turn seen = s.turns[turn_at.stage].turn;
+      const Turn turn{bool(__any_sync(kAllLanes, seen.first)), bool(__any_sync(kAllLanes, seen.last))};  // as uniform values
+#pragma unroll 1
+      for (int first = 0; first < kAllBlocks; first += kBlocks) part(job, walk, turn, first);
+      __syncwarp();
+      if (elect_one()) s.deposited[turn_at.stage].arrive();
+      turn_at.advance();
+    }
+    release_stage(s.k_ring, k_at);
+  }
+};

@@ -1,0 +1,170 @@
+// The producer of the Hopper GEMMs: which tiles a block takes, and the ring of
+// stages through which one thread feeds their operands by TMA.
+#pragma once
+#include "sm90/tma.cuh"
+#include "sm90/wgmma.cuh"
+
+// A square is 64 rows or columns of an operand, 128 bytes deep along K.
+constexpr int kSquare = 64, kSquareBytes = kSquare * kPanelRowBytes;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
+
+// unrolled calls f<i>() for each i in [kFrom, kTo). `#pragma unroll` gives up on bodies this large.
+template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
+  if constexpr (kFrom < kTo) {
+    f.template operator()<kFrom>();
+    unrolled<kFrom + 1, kTo>(f);
+  }
+}
+
+struct Place {
+  u32 batch, row, col;
+};
+
+// Staged is a matrix that the epilogue reads.
+struct Staged {
+  const TensorMap* map;
+  u32 batch_step;              // 0 if all batch entries share it
+  u32 row_period, col_period;  // 0 unless the result repeats it
+
+  FG_INLINE Place source_of(Place p) const {
+    return {p.batch * batch_step, row_period ? p.row % row_period : p.row, col_period ? p.col % col_period : p.col};
+  }
+};
+
+template <int kLoads, int kStores> struct GemmOperands {
+  const TensorMap &a, &b, &b2;
+  Staged loads[kLoads + 1];
+  const TensorMap* stores[kStores + 1];
+  const u8* scales[3];
+};
+
+// A stage is a list of squares: those of A, of B, then of B2. A square is one TMA
+// box, or two if it holds float32 and does not run along K. Consecutive squares of
+// one box form a SwizzledTile or a ByteTile, so one wgmma can span B and B2.
+template <class Cfg> struct Feed {
+  static constexpr int kDepth = kPanelRowBytes / sizeof(typename Cfg::TA);  // of a step, along K
+  static constexpr int kSquaresA = Cfg::kTileM / kSquare, kSquaresB = Cfg::kTileN / kSquare;
+  static constexpr int kStageBytes = (kSquaresA + kSquaresB * Cfg::kProducts) * kSquareBytes;
+  static constexpr int kSteps = ceil_div(Cfg::kK, kDepth * Cfg::kSplitK);
+  static constexpr int kReaders = Cfg::kClusterM * Cfg::kClusterN;  // blocks that a load may serve
+  static constexpr int kCluster = kReaders * Cfg::kSplitK;
+
+  // A unit is the tiles that a cluster works on at once.
+  static constexpr u32 kUnitsM = ceil_div(Cfg::kM, Cfg::kTileM * Cfg::kClusterM);
+  static constexpr u32 kUnitsN = ceil_div(Cfg::kN, Cfg::kTileN * Cfg::kClusterN);
+  static constexpr u32 kUnits = kUnitsM * kUnitsN * Cfg::kBatch;
+  static constexpr u32 kClusters = Cfg::kBlocks / kCluster;
+
+  using At = Cursor<Cfg::kStages>;
+
+  // Products that share a launch each have a range of its blocks, in whole clusters.
+  static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
+  static FG_INLINE u32 rank() { return blockIdx.x % kReaders; }
+  static FG_INLINE u32 part() { return blockIdx.x % Cfg::kSplitK; }
+
+  // Units are visited a strip of kStrip rows at a time, column by column, so that
+  // the strip of A stays in L2 while B streams past. Every other strip runs
+  // backwards, and so starts on the columns of B that were read last.
+  static FG_INLINE Place tile_of(u32 unit) {
+    const u32 batch = unit / (kUnitsM * kUnitsN), in_batch = unit % (kUnitsM * kUnitsN);
+    const u32 strip = in_batch / (Cfg::kStrip * kUnitsN), in_strip = in_batch % (Cfg::kStrip * kUnitsN);
+    constexpr u32 kLastHeight = (kUnitsM - 1) % Cfg::kStrip + 1;
+    const bool last = strip == (kUnitsM - 1) / Cfg::kStrip;
+    const u32 across = last ? in_strip / kLastHeight : in_strip / Cfg::kStrip;
+    const u32 m = strip * Cfg::kStrip + (last ? in_strip % kLastHeight : in_strip % Cfg::kStrip);
+    const u32 n = strip % 2 ? kUnitsN - 1 - across : across;
+    return {batch, (m * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
+            (n * Cfg::kClusterN + rank() / Cfg::kClusterM) * Cfg::kTileN};
+  }
+
+  // boxes_of gives the place and the coordinates of each box of the square at (mn, k).
+  template <Major kMajor, class Visit> static FG_INLINE void boxes_of(u32 mn, u32 k, Visit visit) {
+    if constexpr (kMajor == Major::kK) {
+      visit(0, k, mn);
+    } else {
+#pragma unroll
+      for (int first = 0; first < kSquare; first += kDepth) visit(first * kPanelRowBytes, mn + first, k);
+    }
+  }
+
+  // load_square loads square i of an operand. If the cluster shares the operand,
+  // its blocks load alternate squares for each other.
+  template <Major kMajor, bool kShared, Eviction kEviction>
+  static FG_INLINE void load_square(u32 to, const TensorMap& map, Barrier& full, int i, u32 mn, u32 k, u32 batch) {
+    boxes_of<kMajor>(mn, k, [&](u32 offset, u32 inner, u32 outer) {
+      if constexpr (!kShared) {
+        tma_load<kEviction>(to + offset, map, full, inner, outer, batch);
+      } else if (i % kReaders == rank()) {
+        tma_multicast<kEviction>(to + offset, map, full, (1 << kReaders) - 1, inner, outer, batch);
+      }
+    });
+  }
+
+  template <class Operands> static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Place tile, u32 k) {
+#pragma unroll
+    for (int i = 0; i < kSquaresA; ++i, to += kSquareBytes) {
+      load_square<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kSquare, k,
+                                                                        tile.batch * Cfg::kBatchStepA);
+    }
+#pragma unroll
+    for (int i = 0; i < kSquaresB * Cfg::kProducts; ++i, to += kSquareBytes) {
+      const bool second = i >= kSquaresB;
+      load_square<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(
+          to, second ? in.b2 : in.b, full, i, tile.col + i % kSquaresB * kSquare, k,
+          tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
+    }
+  }
+
+  // warm_weights starts B, which is mostly weights that no recent kernel has
+  // touched, on its way into L2. Unlike a load it may run ahead of the prior grid.
+  template <class Operands> static FG_INLINE void warm_weights(const Operands& in) {
+    const Place tile = tile_of(cluster());
+    constexpr int kSquares = kSquaresB * Cfg::kProducts;
+    for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kWarmSteps * kSquares; i += kUnitsM * Cfg::kClusterM) {
+      const bool second = i % kSquares >= kSquaresB;
+      const u32 n = tile.col + i % kSquaresB * kSquare, k = (part() * kSteps + i / kSquares) * kDepth;
+      boxes_of<Cfg::kMajorB>(n, k, [&](u32, u32 inner, u32 outer) {
+        tma_prefetch(second ? in.b2 : in.b, inner, outer, tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
+      });
+    }
+  }
+
+  template <class Operands> static FG_INLINE void prefetch_maps(const Operands& in) {
+    prefetch_map(in.a);
+    prefetch_map(in.b);
+    if constexpr (Cfg::kProducts > 1) prefetch_map(in.b2);
+  }
+
+  // produce feeds shared.stages through shared.ring. after_tile may pass stages of its own through the ring.
+  template <class Shared, class Operands, class AfterStep, class AfterTile>
+  static FG_INLINE void produce(Shared& shared, const Operands& in, AfterStep after_step, AfterTile after_tile) {
+    if constexpr (Cfg::kWarmSteps > 0) warm_weights(in);
+    wait_for_prior_grid();
+    At at;
+    for (u32 unit = cluster(); unit < kUnits; unit += kClusters) {
+      const Place tile = tile_of(unit);
+#pragma unroll 1
+      for (int step = 0; step < kSteps; ++step, at.advance()) {
+        Barrier& full = shared.ring.acquire(at, kStageBytes);
+        load_stage(shared_address(shared.stages[at.stage]), in, full, tile, (part() * kSteps + step) * kDepth);
+        after_step(tile, step);
+      }
+      after_tile(tile, at);
+    }
+    // The block must outlive the other block's last arrivals on its barriers.
+    if constexpr (kReaders > 1) {
+      for (int s = 0; s < Cfg::kStages; ++s, at.advance()) shared.ring.wait_empty(at);
+    }
+  }
+
+  // Each consumer warp releases a stage in every block that writes to it.
+  static FG_INLINE void release(Ring<Cfg::kStages>& ring, At at) {
+    if constexpr (kReaders == 1) {
+      if (lane_id() == 0) ring.release(at);
+    } else if (lane_id() < kReaders) {
+      ring.release_in(at, lane_id());
+    }
+  }
+};

@@ -1,0 +1,133 @@
+package cpu
+
+import (
+	"errors"
+	"math"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
+)
+
+// heads lays out [batch, head, row, col], or with heads inside rows.
+func heads(dtype graph.DType, interleaved bool, batch, count, rows, cols int) plan.Heads {
+	h := plan.Heads{Buffer: &plan.Buffer{DType: dtype, Len: batch * count * rows * cols}, Stride: [4]int{count * rows * cols, rows * cols, cols, 1}}
+	if interleaved {
+		h.Stride[1], h.Stride[2] = cols, count*cols
+	}
+	return h
+}
+
+// withOperands gives a the buffers of both passes.
+func withOperands(a plan.Attention, dtype graph.DType, interleaved bool) *plan.AttentionGrad {
+	query := func(cols int) plan.Heads { return heads(dtype, interleaved, a.Batch, a.Heads, a.Queries, cols) }
+	key := func(cols int) plan.Heads { return heads(dtype, interleaved, a.Batch, a.KVHeads, a.Keys, cols) }
+	a.Q, a.K, a.V, a.Out = query(a.Dim), key(a.Dim), key(a.ValueDim), query(a.ValueDim)
+	a.LSE = &plan.Buffer{DType: a.Compute, Len: a.Batch * a.Heads * a.Queries}
+	return &plan.AttentionGrad{Attention: a, DOut: query(a.ValueDim), DQ: query(a.Dim), DK: key(a.Dim), DV: key(a.ValueDim)}
+}
+
+func (d dice) sequences(a *plan.Attention) {
+	s := &plan.Sequences{Packed: d.oneIn(2), Count: a.Batch, BottomRight: d.oneIn(2)}
+	length := s.Count
+	if s.Packed {
+		a.Batch, s.Count = 1, 1+d.IntN(5)
+		length = s.Count + 1
+	}
+	s.Queries = &plan.Buffer{DType: graph.I64, Len: length}
+	s.Keys = pick(d, s.Queries, &plan.Buffer{DType: graph.I64, Len: length})
+	open := a.Queries + a.Keys
+	a.Sequences, a.Lo, a.Hi = s, pick(d, -open, -2, -20), pick(d, open, 0, 3)
+}
+
+// softCap is tanh of the scores, plus a slope for each head times the key's number.
+func softCap(a *plan.Attention) *plan.Score {
+	c := newCode(a.Compute, a.Batch*a.Heads*a.Queries, a.Keys)
+	capped := c.apply(graph.Tanh, c.add(plan.Instr{Kind: plan.First}))
+	slopes := plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: a.Heads}, Cols: plan.Dims{{Size: a.Keys}}.Merged(),
+		Rows: plan.Dims{{Size: a.Batch}, {Size: a.Heads, Stride: 1}, {Size: a.Queries}}.Merged()}
+	key := c.apply(graph.Div, c.add(plan.Instr{Kind: plan.Index, View: plan.Dense(nil, 1, a.Keys)}), c.constant(float64(a.Keys)))
+	value := c.apply(graph.Add, capped, c.apply(graph.Mul, c.load(slopes), key))
+	slope := c.apply(graph.Sub, c.constant(1), c.apply(graph.Mul, capped, capped))
+	return &plan.Score{Loop: *c.Loop, Value: value, Slope: slope}
+}
+
+func (d dice) attention() plan.Attention {
+	a := plan.Attention{Batch: 1 + d.IntN(2), KVHeads: 1 + d.IntN(2), Compute: d.compute(), Scale: pick(d, 0.3, -0.7, 0)}
+	a.Heads, a.Queries, a.Keys = a.KVHeads*(1+d.IntN(2)), pick(d, 1, 5, 32, 70), pick(d, 3, 33, 64, 140, 300)
+	if a.Queries == 1 {
+		a.Heads *= pick(d, 1, 3, 9)
+	}
+	a.Dim, a.ValueDim = pick(d, 2, 7, 16, 20), pick(d, 3, 8, 16, 33)
+	a.Lo, a.Hi = 1-a.Queries, a.Keys-1
+	if d.oneIn(3) {
+		d.sequences(&a)
+	} else if !d.oneIn(3) {
+		a.Lo = pick(d, a.Lo, a.Lo+d.IntN(a.Queries), d.IntN(a.Keys-2))
+		a.Hi = min(a.Hi, pick(d, a.Hi, max(a.Lo+2, 0), max(a.Lo+2+d.IntN(40), 2-a.Queries/2)))
+	}
+	if d.oneIn(3) {
+		a.Dropout = plan.Dropout{Ordinal: 2, Threshold: 16384, Scale: 4.0 / 3}
+	}
+	if d.oneIn(4) {
+		a.ScaleAt = plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: 2}, Offset: 1}
+	}
+	if d.oneIn(3) {
+		a.Bias = heads(a.Compute, false, 1, a.Heads, a.Queries, a.Keys)
+		a.Bias.Stride[0] = 0
+		a.Bias.Stride[d.IntN(3)] = 0
+	}
+	if d.oneIn(4) {
+		a.Score = softCap(&a)
+	}
+	return a
+}
+
+func TestAttention(t *testing.T) {
+	eachCase(t, 200, func(t *testing.T, d dice) {
+		a := d.attention()
+		g := withOperands(a, d.storage(a.Compute), d.oneIn(2))
+		a = g.Attention
+		if d.oneIn(3) {
+			a.Sinks = &plan.Buffer{DType: a.Compute, Len: a.Heads}
+		}
+		if d.oneIn(3) {
+			g.DBias = &plan.Buffer{DType: a.Compute, Len: a.LSE.Len * a.Keys}
+		}
+		in := plantest.Random(g, d.Uint64())
+		if a.Sinks != nil {
+			in.Fill(a.Sinks, 1, -2, 2)
+		}
+		if g.DBias != nil {
+			in.Fill(g.DBias, 1, 1, 2)
+		}
+		if a.Bias.Buffer != nil { // hide whole blocks of keys, and all keys from some queries
+			for i := range a.Queries {
+				for j := range a.Keys {
+					if j < 130 && a.Keys > 130 || i%40 == 1 && a.Bias.Stride[2] != 0 {
+						in.Tensor(a.Bias.Buffer).Set(a.Bias.At(0, 0, i, j), math.Inf(-1))
+					}
+				}
+			}
+		}
+		check(t, &a, a.Compute, in)
+		must(t, plantest.Run(&a, in, random))
+		check(t, g, a.Compute, in)
+	})
+}
+
+func TestSequencesThatDoNotFitFail(t *testing.T) {
+	for _, offsets := range [][]float64{{-1, 2, 4}, {0, 3, 2}, {0, 2, 5}} {
+		list := &plan.Buffer{DType: graph.I64, Len: 3}
+		g := withOperands(plan.Attention{Batch: 1, Heads: 1, KVHeads: 1, Queries: 4, Keys: 4, Dim: 2, ValueDim: 2, Compute: graph.F32,
+			Sequences: &plan.Sequences{Packed: true, Count: 2, Queries: list, Keys: list}}, graph.F32, false)
+		for _, w := range []plan.Work{&g.Attention, g} {
+			p, in := planOf(w), plantest.Random(w, 1)
+			in[list] = graph.NewTensor(in.Tensor(list).Type, offsets).Bytes
+			if err := compiled(t, p).Run(hostArgs(p, in), random); !errors.As(err, new(*plan.IndexError)) {
+				t.Errorf("offsets %v: got error %v", offsets, err)
+			}
+		}
+	}
+}

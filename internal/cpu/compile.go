@@ -1,0 +1,117 @@
+package cpu
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/attention"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/gemm"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/indexed"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+func (d *device) Compile(p *plan.Plan) (target.Executable, error) {
+	if err := checkSize(p.ArenaBytes); err != nil {
+		return nil, err
+	}
+	env := work.NewEnv(d.isa, runtime.GOMAXPROCS(0))
+	arena := work.Alloc(p.ArenaBytes)
+	for _, b := range p.Buffers {
+		switch b.Home {
+		case plan.Arena:
+			if b.Offset < 0 || b.Offset+b.Bytes() > p.ArenaBytes {
+				return nil, fmt.Errorf("cpu: buffer b%d lies outside the arena", b.ID)
+			}
+			env.Bind(b).At = unsafe.Add(arena, b.Offset)
+		case plan.Constant:
+			if len(b.Data) != b.Bytes() {
+				return nil, fmt.Errorf("cpu: constant b%d has %d bytes, want %d", b.ID, len(b.Data), b.Bytes())
+			}
+			*env.Bind(b) = work.Binding{At: unsafe.Pointer(unsafe.SliceData(b.Data)), Stamp: stamps.Add(1)}
+		case plan.Input, plan.Output, plan.InOut:
+		}
+	}
+	e := &executable{}
+	for _, b := range p.Params {
+		e.params = append(e.params, param{Buffer: b, binding: env.Bind(b), bytes: b.Bytes()})
+	}
+	for _, s := range p.Steps {
+		if err := checkBounds(s.Work); err != nil {
+			return nil, fmt.Errorf("cpu: step %s of nodes %q: %w", s.Name, s.Sources, err)
+		}
+		env.NextStep()
+		step, err := compileStep(env, s)
+		if err != nil {
+			return nil, err
+		}
+		e.steps = append(e.steps, step)
+	}
+	if err := checkSize(p.ArenaBytes + env.Bytes()); err != nil {
+		return nil, err
+	}
+	e.team = env.Finish()
+	return e, nil
+}
+
+func compileStep(env *work.Env, s *plan.Step) (work.Step, error) {
+	switch w := s.Work.(type) {
+	case *plan.Loop:
+		return loop.Compile(env, w), nil
+	case *plan.Product:
+		return gemm.Compile(env, w), nil
+	case *plan.Attention:
+		return attention.Compile(env, s, w), nil
+	case *plan.AttentionGrad:
+		return attention.CompileGrad(env, s, w), nil
+	case *plan.Gather:
+		return indexed.CompileGather(env, s, w), nil
+	case *plan.Scatter:
+		return indexed.CompileScatter(env, s, w), nil
+	case *plan.Overwrite:
+		return indexed.CompileOverwrite(env, s, w), nil
+	case *plan.Host:
+		return &hostStep{w, newHostBuffers(env, w.In), newHostBuffers(env, w.Out)}, nil
+	}
+	return nil, fmt.Errorf("cpu: cannot run step %s of nodes %q: %v", s.Name, s.Sources, s.Work)
+}
+
+// hostStep runs an op of the user's. The op gets copies of its inputs, since
+// Gorgonia lets it overwrite them.
+type hostStep struct {
+	*plan.Host
+	in, out hostBuffers
+}
+
+type hostBuffers struct {
+	bindings []*work.Binding
+	copies   [][]byte
+}
+
+func newHostBuffers(env *work.Env, buffers []*plan.Buffer) (h hostBuffers) {
+	for _, b := range buffers {
+		h.bindings, h.copies = append(h.bindings, env.Bind(b)), append(h.copies, mem.Alloc(b.Bytes()))
+	}
+	return h
+}
+
+func (h hostBuffers) original(i int) []byte {
+	return unsafe.Slice((*byte)(h.bindings[i].At), len(h.copies[i]))
+}
+
+func (h *hostStep) Run(*work.Team) error {
+	for i, data := range h.in.copies {
+		copy(data, h.in.original(i))
+	}
+	if err := h.Do(h.in.copies, h.out.copies); err != nil {
+		return err
+	}
+	for i, data := range h.out.copies {
+		copy(h.out.original(i), data)
+	}
+	return nil
+}

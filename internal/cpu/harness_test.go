@@ -1,0 +1,205 @@
+package cpu
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
+)
+
+var random = philox.State{Seed: 0x123456789abcdef, Run: 5<<32 + 7}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// planOf wraps one step in a plan whose parameters are all its buffers.
+func planOf(w plan.Work) *plan.Plan {
+	p := &plan.Plan{Steps: []*plan.Step{{Name: "test", Work: w}}}
+	reads, writes := w.Buffers()
+	for _, b := range slices.Concat(reads, writes) {
+		if slices.Contains(p.Buffers, b) {
+			continue
+		}
+		switch read := slices.Contains(reads, b); {
+		case !read:
+			b.Home = plan.Output
+		case slices.Contains(writes, b):
+			b.Home = plan.InOut
+		default:
+			b.Home = plan.Input
+		}
+		b.ID, p.Buffers = len(p.Buffers), append(p.Buffers, b)
+	}
+	p.Params = p.Buffers
+	return p
+}
+
+// execute runs p on copies of its buffers, and returns those.
+func execute(t *testing.T, isa simd.ISA, threads int, p *plan.Plan, in plantest.Memory) plantest.Memory {
+	t.Helper()
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(threads))
+	e, err := (&device{isa}).Compile(p)
+	must(t, err)
+	out := plantest.Memory{}
+	var args []target.Arg
+	for _, b := range p.Params {
+		out[b] = fenced(t, b.Bytes(), threads == 1)
+		copy(out[b], in[b])
+		args = append(args, target.Arg{Host: out[b]})
+		if b.Resident {
+			args[len(args)-1] = target.Arg{Memory: uploaded(t, in[b])}
+		}
+	}
+	must(t, e.Run(args, random))
+	must(t, e.Close())
+	return out
+}
+
+// tolerances are relative to the largest value in a buffer.
+var tolerances = map[graph.DType]float64{graph.F64: 1e-13, graph.F32: 1e-5, graph.F16: 1e-3, graph.BF16: 4e-3, graph.E4M3: 0x1p-4, graph.E5M2: 0x1p-3}
+
+// check compares a step with the reference on every instruction set. The step
+// must store nothing else, and give the same bits on any number of threads.
+func check(t *testing.T, w plan.Work, compute graph.DType, in plantest.Memory) {
+	t.Helper()
+	p := planOf(w)
+	want, err := plantest.Eval(w, in, random, plantest.All)
+	must(t, err)
+	for _, isa := range simd.Supported() {
+		got, threaded := execute(t, isa, 1, p, in), execute(t, isa, 5, p, in)
+		for _, b := range p.Buffers {
+			if !bytes.Equal(got[b], threaded[b]) {
+				t.Fatalf("%s: b%d depends on the number of threads in\n%v", isa.Name, b.ID, w)
+			}
+			if e := want.BufferError(b, got[b]); e > max(tolerances[compute], tolerances[b.DType]) {
+				t.Fatalf("%s: b%d (%v) has error %g in\n%v", isa.Name, b.ID, b.DType, e, w)
+			}
+			for _, e := range want[b] {
+				copy(got[b][e.Index*b.DType.Size():][:b.DType.Size()], in[b][e.Index*b.DType.Size():])
+			}
+			if !bytes.Equal(got[b], in[b]) {
+				t.Fatalf("%s: b%d changed outside the stores of\n%v", isa.Name, b.ID, w)
+			}
+		}
+	}
+}
+
+// dice draws test cases.
+type dice struct{ *rand.Rand }
+
+// eachCase runs a number of seeded cases, or a quarter of them with -short.
+func eachCase(t *testing.T, count int, run func(t *testing.T, d dice)) {
+	if testing.Short() {
+		count /= 4
+	}
+	for seed := range count {
+		t.Run("", func(t *testing.T) { run(t, dice{rand.New(rand.NewPCG(uint64(seed), 1))}) })
+	}
+}
+
+func pick[T any](d dice, options ...T) T { return options[d.IntN(len(options))] }
+
+func (d dice) oneIn(n int) bool { return d.IntN(n) == 0 }
+
+func (d dice) compute() graph.DType { return pick(d, graph.F32, graph.F32, graph.F64) }
+
+// storage is usually the compute type.
+func (d dice) storage(compute graph.DType) graph.DType {
+	if d.oneIn(5) {
+		return pick(d, graph.F32, graph.BF16, graph.F16)
+	}
+	return compute
+}
+
+// digits factors n in a random way.
+func (d dice) digits(n int) []int {
+	for f := 2 + d.IntN(8); f < n && f < 40; f++ {
+		if n%f == 0 && d.oneIn(2) {
+			return append(d.digits(n/f), f)
+		}
+	}
+	return []int{n}
+}
+
+// layout returns a buffer, and where axes of the given sizes lie in it. They are
+// often row-major, and otherwise cut, permuted, spaced, reversed or, in an input, broadcast.
+func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffer, offset int, axes []plan.Dims) {
+	odd, axes := d.oneIn(2), make([]plan.Dims, len(sizes))
+	var all []*plan.Dim
+	for i, n := range sizes {
+		digits := []int{n}
+		if odd && d.oneIn(2) {
+			digits = d.digits(n)
+		}
+		axes[i] = make(plan.Dims, len(digits))
+		for j, size := range digits {
+			axes[i][j].Size = size
+			all = append(all, &axes[i][j])
+		}
+	}
+	if odd && d.oneIn(2) {
+		d.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
+	}
+	stride, last := 1, 0
+	for _, dim := range slices.Backward(all) {
+		if odd && input && d.oneIn(5) {
+			continue
+		}
+		if odd && d.oneIn(4) {
+			stride++
+		}
+		dim.Stride, last = stride, last+(dim.Size-1)*stride
+		if odd && d.oneIn(10) {
+			dim.Stride, offset = -stride, offset+(dim.Size-1)*stride
+		}
+		stride *= dim.Size
+	}
+	for i := range axes {
+		axes[i] = axes[i].Merged()
+	}
+	return &plan.Buffer{DType: dtype, Len: last + 1}, offset, axes
+}
+
+func (d dice) view(dtype graph.DType, input bool, rows, cols int) plan.View {
+	b, offset, axes := d.layout(dtype, input, rows, cols)
+	return plan.View{Buffer: b, Offset: offset, Rows: axes[0], Cols: axes[1]}
+}
+
+func dense(dtype graph.DType, rows, cols int) plan.View {
+	return plan.Dense(&plan.Buffer{DType: dtype, Len: rows * cols}, rows, cols)
+}
+
+// code appends instructions to a loop.
+type code struct{ *plan.Loop }
+
+func newCode(compute graph.DType, rows, cols int) code {
+	return code{&plan.Loop{Rows: rows, Cols: cols, Compute: compute}}
+}
+
+func (c code) add(in plan.Instr) int {
+	c.Instrs = append(c.Instrs, in)
+	return len(c.Instrs) - 1
+}
+
+func (c code) load(v plan.View) int   { return c.add(plan.Instr{Kind: plan.Load, View: v}) }
+func (c code) constant(v float64) int { return c.add(plan.Instr{Kind: plan.Const, Value: v}) }
+
+func (c code) apply(op graph.Op, args ...int) int {
+	return c.add(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
+}
+
+func (c code) store(mode plan.Mode, value int, v plan.View) {
+	c.Stores = append(c.Stores, plan.Store{Mode: mode, Value: value, View: v})
+}

@@ -1,0 +1,110 @@
+package attention
+
+import (
+	"math"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// forward is a job whose tasks are blocks of queries.
+type forward struct {
+	scorer
+	// shared is how many heads share a block. When decoding, those of one KV head
+	// do, so that they fill lanes and read the cache once.
+	shared int
+
+	out, sinks  *tile.View
+	rounding    *weightRounding // or nil
+	larger      simd.Map
+	one, lowest simd.Operand
+
+	sums, largest, shrink, total work.Area
+}
+
+// Compile prepares a step whose work is a.
+func Compile(env *work.Env, step *plan.Step, a *plan.Attention) work.Step {
+	f := &forward{shared: 1}
+	if a.Queries == 1 {
+		for f.shared = min(16, a.Heads/a.KVHeads); a.Heads/a.KVHeads%f.shared != 0; {
+			f.shared--
+		}
+	}
+	f.scorer = newScorer(env, step, a, f.shared*a.Queries)
+	f.out, f.sinks = f.columns(env, perQuery(a, a.Out, a.ValueDim)), f.columns(env, sinksOf(a))
+	f.rounding = newWeightRounding(f.set, a)
+	f.larger, f.one, f.lowest = f.set.Map(graph.Max), f.set.Constant(1), f.set.Constant(-math.MaxFloat32)
+	if a.Compute == graph.F64 {
+		f.lowest = f.set.Constant(-math.MaxFloat64)
+	}
+	f.sums, f.largest, f.shrink, f.total = f.reserve(env, a.ValueDim), f.reserve(env, 1), f.reserve(env, 1), f.reserve(env, 1)
+	return f
+}
+
+// Run implements work.Step.
+func (f *forward) Run(t *work.Team) error {
+	if err := f.update(f.Attention); err != nil {
+		return err
+	}
+	t.Do(f, f.Batch*f.Heads/f.shared*f.blocks, work.Cycles(f.pairs*float64(f.Dim+f.ValueDim+32)/float64(2*f.set.Lanes*f.shared)))
+	return nil
+}
+
+// Task implements work.Job. It keeps a running maximum for each query, and
+// shrinks the sums so far whenever that grows.
+func (f *forward) Task(w *work.Worker, task int) {
+	b, set := f.block(w, task/f.blocks*f.shared, f.shared, task%f.blocks), f.set
+	if b.count == 0 {
+		return
+	}
+	sums, largest, shrink, total := b.rows(f.sums), b.row(f.largest), b.row(f.shrink), b.row(f.total)
+	b.loadQueries()
+	// Starting from a finite maximum, hidden keys never give Inf - Inf.
+	set.Copy(1, b.vectors, largest, f.lowest)
+	set.Copy(1, b.vectors, total, f.zero)
+	if f.sinks != nil {
+		b.apply(f.larger, 1, largest, largest, b.load(f.total, f.sinks, 0, 1))
+		b.expLess(1, total, largest)
+	}
+	started := false
+	for j := b.from; j < b.to; j += keyBlock {
+		n := min(keyBlock, b.to-j)
+		if b.hidden(j, n) {
+			continue
+		}
+		weights, _ := b.score(j, n)
+		set.Copy(1, b.vectors, shrink, largest)
+		set.ColumnMax(n, b.vectors, largest, weights)
+		b.expLess(1, shrink, largest)
+		b.apply(f.mul, 1, total, total, shrink)
+		if started {
+			b.apply(f.mul, f.ValueDim, sums, sums, shrink)
+		}
+		b.expLess(n, weights, largest)
+		set.ColumnSum(n, b.vectors, total, weights)
+		if f.rounding != nil {
+			f.rounding.apply(&b, n, weights)
+		}
+		if f.keep != nil {
+			b.apply(f.mul, n, weights, weights, b.dropout(j, n))
+		}
+		b.multiply(sums, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, started)
+		started = true
+	}
+	if !started {
+		set.Copy(f.ValueDim, b.vectors, sums, f.zero)
+	}
+
+	b.apply(f.div, 1, shrink, f.one, total)
+	f.choose(1, b.vectors, shrink, total, shrink, f.zero)
+	b.apply(f.mul, f.ValueDim, sums, sums, shrink)
+	f.out.Store(sums, b.own(0, f.ValueDim))
+	if f.lse != nil {
+		b.apply(f.log, 1, total, total, simd.Operand{})
+		b.apply(f.add, 1, total, total, largest)
+		f.lse.Store(total, b.own(0, 1))
+	}
+}

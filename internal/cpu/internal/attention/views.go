@@ -1,0 +1,104 @@
+package attention
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+func rowsOf(h plan.Heads, batch, heads, length, cols int) plan.View {
+	return plan.View{
+		Buffer: h.Buffer, Offset: h.Offset, Cols: plan.Dims{{Size: cols, Stride: h.Stride[3]}},
+		Rows: plan.Dims{{Size: batch, Stride: h.Stride[0]}, {Size: heads, Stride: h.Stride[1]}, {Size: length, Stride: h.Stride[2]}},
+	}
+}
+
+// perQuery views h with a row for each query of each head.
+func perQuery(a *plan.Attention, h plan.Heads, cols int) plan.View {
+	return rowsOf(h, a.Batch, a.Heads, a.Queries, cols)
+}
+
+// perKey views h with a row for each key of each KV head.
+func perKey(a *plan.Attention, h plan.Heads, cols int) plan.View {
+	return rowsOf(h, a.Batch, a.KVHeads, a.Keys, cols)
+}
+
+// denseRows views b as row-major, with a row for each query of each head.
+func denseRows(a *plan.Attention, b *plan.Buffer, cols int) plan.View {
+	return plan.Dense(b, a.Batch*a.Heads*a.Queries, cols)
+}
+
+func sinksOf(a *plan.Attention) plan.View {
+	return perQuery(a, plan.Heads{Buffer: a.Sinks, Stride: [4]int{1: 1}}, 1)
+}
+
+// Views returns all the elements that a addresses. Absent operands have no buffer.
+func Views(a *plan.Attention) []plan.View {
+	views := []plan.View{
+		perQuery(a, a.Q, a.Dim), perKey(a, a.K, a.Dim), perKey(a, a.V, a.ValueDim), perQuery(a, a.Out, a.ValueDim),
+		perQuery(a, a.Bias, a.Keys), denseRows(a, a.LSE, 1), sinksOf(a), a.ScaleAt,
+		perQuery(a, a.DescaleQ, 1), perKey(a, a.DescaleK, 1), perKey(a, a.DescaleV, 1),
+	}
+	if s := a.Sequences; s != nil {
+		views = append(views, plan.Dense(s.Queries, 1, listLength(s)), plan.Dense(s.Keys, 1, listLength(s)))
+	}
+	if a.Score != nil {
+		for _, v := range loop.Views(&a.Score.Loop) {
+			views = append(views, *v)
+		}
+	}
+	return views
+}
+
+// GradViews is Views for the backward step.
+func GradViews(g *plan.AttentionGrad) []plan.View {
+	a := &g.Attention
+	return append(Views(a), perQuery(a, g.DQ, a.Dim), perKey(a, g.DK, a.Dim), perKey(a, g.DV, a.ValueDim),
+		perQuery(a, g.DOut, a.ValueDim), denseRows(a, g.DBias, a.Keys))
+}
+
+// keyed supplies blocks of keys or of values.
+type keyed struct {
+	view          *tile.View
+	along, across []int // offsets of a block's keys, and of a key's elements
+	converted     work.Area
+	descale       *descale // or nil
+}
+
+func newKeyed(env *work.Env, set *simd.Set, a *plan.Attention, h, factors plan.Heads, dim int) *keyed {
+	v := perKey(a, h, dim)
+	k := &keyed{view: tile.NewView(env, set, v), along: multiples(keyBlock, v.Rows[2].Stride*set.Size), across: multiples(dim, set.Size)}
+	if !k.view.Native {
+		row := set.Pad(dim) * set.Size
+		k.along, k.converted = multiples(keyBlock, row), env.Reserve(keyBlock*row)
+		k.descale = newDescale(env, set, perKey(a, factors, 1))
+	}
+	return k
+}
+
+func multiples(n, stride int) []int {
+	offsets := make([]int, n)
+	tile.Axis{{Size: n, Stride: stride}}.Fill(offsets, 0)
+	return offsets
+}
+
+// block returns n rows from the given one on.
+func (k *keyed) block(w *work.Worker, row, n int) simd.Left {
+	out := simd.Left{At: w.Scratch(k.converted), Rows: k.along[:n], Depth: k.across}
+	if k.view.Native {
+		out.At = unsafe.Add(k.view.Origin(), k.view.Rows.Run(row, 1).Offset)
+		return out
+	}
+	r := tile.Rect{Row: row, Rows: n, Cols: len(k.across)}
+	k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, r)
+	if k.descale != nil {
+		k.descale.apply(w, out.At, r)
+	}
+	return out
+}
+
+func transposed(a simd.Left) simd.Left { return simd.Left{At: a.At, Rows: a.Depth, Depth: a.Rows} }

@@ -1,0 +1,47 @@
+package gemm
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// compileBlocks prepares an MXFP8 product. Its operands are first multiplied by
+// their scales, which is exact, and then take the ordinary path.
+func compileBlocks(env *work.Env, p *plan.Product) work.Step {
+	var steps work.Steps
+	// expand takes matrices whose columns run along k.
+	expand := func(codes, scales plan.Matrix, rows int) plan.Matrix {
+		batch := p.Batch
+		if codes.Batch.Merged().Fixed() && scales.Batch.Merged().Fixed() {
+			batch = 1
+		}
+		repeated := stacked(scales, batch, rows, p.K/plan.Block)
+		repeated.Cols = slices.Concat(repeated.Cols, plan.Dims{{Size: plan.Block}}).Merged()
+		wide := env.Temp(p.Epilogue.Compute, batch*rows*p.K)
+		steps = append(steps, loop.Compile(env, &plan.Loop{
+			Rows: batch * rows, Cols: p.K, Compute: wide.DType,
+			Instrs: []plan.Instr{
+				{Kind: plan.Load, View: stacked(codes, batch, rows, p.K)}, {Kind: plan.Load, View: repeated},
+				{Kind: plan.Apply, Op: graph.Mul, Args: []int{0, 1}},
+			},
+			Stores: []plan.Store{{Value: 2, View: plan.Dense(wide, batch*rows, p.K)}},
+		}))
+		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: plan.Dims{{Size: batch, Stride: rows * p.K}}.Merged()}
+	}
+	q := *p
+	q.ScaleA, q.ScaleB, q.ScaleB2 = nil, nil, nil
+	if p.ScaleA != nil {
+		q.A = expand(p.A, *p.ScaleA, p.M)
+	}
+	if p.ScaleB != nil {
+		q.B = transposed(expand(transposed(p.B), transposed(*p.ScaleB), p.N))
+	}
+	if p.ScaleB2 != nil {
+		q.B2 = new(transposed(expand(transposed(*p.B2), transposed(*p.ScaleB2), p.N)))
+	}
+	return append(steps, Compile(env, &q))
+}

@@ -1,0 +1,195 @@
+// Package gemm runs plan.Products.
+//
+// A task computes one tile of the result. It walks k in blocks; a block of the
+// right operand, packed into panels, stays in the L2 cache while strips of the
+// left operand, read in place, pass over it. The epilogue then runs on the tile
+// before it leaves the cache.
+package gemm
+
+import (
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Compile prepares a product. Sums of FP8 operands are as precise as any others, whatever p.Promote is.
+func Compile(env *work.Env, p *plan.Product) work.Step {
+	if p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil {
+		return compileBlocks(env, p)
+	}
+	if p.Epilogue.Measures() {
+		return loop.Measured(env, &p.Epilogue, false, func(epilogue *plan.Loop) work.Step {
+			q := *p
+			q.Epilogue = *epilogue
+			return Compile(env, &q)
+		})
+	}
+	set := env.ISA.For(p.Epilogue.Compute)
+	if l, ok := asLoop(p, set); ok {
+		return loop.Compile(env, l)
+	}
+	if parts, total := splitDepth(env, p); total != nil {
+		return work.Steps{newProduct(env, set, parts), loop.Compile(env, total)}
+	}
+	return newProduct(env, set, split{Product: p, parts: 1, depth: p.K})
+}
+
+// product is a job whose tasks are tiles.
+type product struct {
+	blocking
+	set    *simd.Set
+	left   *left
+	rights []*right
+	cycles int
+
+	epilogue   *loop.Program
+	finishRows int          // handed to the epilogue at once
+	out        *tile.View   // where a plain product's sums may be built in place, or nil
+	sums       [2]work.Area // a tile for each right operand
+
+	origin  struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
+	swapped bool
+	flipped work.Area // a swapped tile, turned back for the epilogue
+}
+
+func newProduct(env *work.Env, set *simd.Set, s split) *product {
+	f := orient(s.Product, set)
+	p := &product{blocking: chooseBlocking(f, s, set, env.Threads), set: set}
+	p.cycles = work.Cycles(f.cycles(set))
+	p.origin.rows, p.origin.m, p.origin.n = s.Batch*s.M, s.M, s.N
+	p.left = newLeft(env, set, f, &p.blocking)
+	for n, b := range f.rights {
+		p.rights = append(p.rights, newRight(env, set, f, b, &p.blocking))
+		p.sums[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
+	}
+	width := p.tileCols
+	if e := &s.Epilogue; f.swapped {
+		width, p.swapped = min(p.tileRows, s.N), true
+		p.flipped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
+	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.First {
+		p.out = tile.NewView(env, set, e.Stores[0].View)
+	}
+	p.epilogue = loop.NewProgram(env, &s.Epilogue, width)
+	p.finishRows = work.RoundUp(p.epilogue.TileRows, simd.StripRows)
+	return p
+}
+
+// spaced is the distance in bytes between scratch rows of n elements. It is an
+// odd number of cache lines, so that a column is spread over all cache sets.
+func spaced(set *simd.Set, n int) int {
+	return (work.Ceil(n*set.Size, simd.MaxVectorBytes) | 1) * simd.MaxVectorBytes
+}
+
+// Run implements work.Step.
+func (p *product) Run(t *work.Team) error {
+	for _, b := range p.rights {
+		b.prepare(t)
+	}
+	t.Do(p, p.parts*p.batch*p.across*p.down, p.cycles)
+	return nil
+}
+
+// Task implements work.Job. Consecutive tasks share their columns, and so their
+// part of the right operand.
+func (p *product) Task(w *work.Worker, task int) {
+	var i, j, entry, part int
+	if task > 0 { // a tiny product is spared the divisions
+		i, task = task%p.down*p.tileRows, task/p.down
+		j, task = task%p.across*p.tileCols, task/p.across
+		entry, part = task%p.batch, task/p.batch
+	}
+	r := tile.Rect{Row: entry*p.m + i, Col: j, Rows: min(p.tileRows, p.m-i), Cols: min(p.tileCols, p.n-j)}
+	var sums loop.Sums
+	inPlace := false
+	if p.out != nil && p.set.Pad(r.Cols) == r.Cols {
+		sums[0], inPlace = p.out.Alias(tile.Rect{Row: part*p.origin.rows + r.Row, Col: j, Rows: r.Rows, Cols: r.Cols})
+	}
+	if !inPlace {
+		for n := range p.rights {
+			sums[n] = simd.Operand{At: w.Scratch(p.sums[n]), Row: spaced(p.set, p.tileCols), Step: p.set.Bytes()}
+		}
+	}
+	start, end := p.part(part)
+	for k := start; k < end; k += p.depth {
+		depth := min(p.depth, end-k)
+		a := p.left.block(w, tile.Rect{Row: r.Row, Col: k, Rows: r.Rows, Cols: depth})
+		block := tile.Rect{Row: k, Col: j, Rows: depth, Cols: r.Cols}
+		next := p.after(block, start, end, i+r.Rows == p.m)
+		var blocks [2]panels
+		for n, b := range p.rights {
+			if blocks[n] = b.block(w, entry, block); next != block {
+				b.expect(&blocks[n], r.Rows, entry, next)
+			}
+		}
+		if k+depth == end && !inPlace && !p.swapped {
+			r.Row += part * p.origin.rows
+			p.multiplyAndFinish(w, r, a, &blocks, sums, k > start)
+			return
+		}
+		p.left.hint(w, a)
+		for n := range p.rights {
+			blocks[n].multiply(w, p.set, sums[n], a, k > start)
+		}
+	}
+	if p.swapped {
+		p.finishSwapped(w, r, part, sums[0])
+	}
+}
+
+// after returns the block of the right operands that a worker is likely to take
+// after this one, in a range of k, or this one if it expects no other.
+func (p *product) after(block tile.Rect, start, end int, lastRows bool) tile.Rect {
+	next := tile.Rect{Row: block.Row + block.Rows, Col: block.Col}
+	if next.Row == end {
+		if next.Row = start; lastRows {
+			next.Col += block.Cols
+		}
+	}
+	if next.Col == p.n {
+		return block
+	}
+	next.Rows, next.Cols = min(p.depth, end-next.Row), min(p.tileCols, p.n-next.Col)
+	return next
+}
+
+// multiplyAndFinish takes the last block of k a few rows at a time, and runs the
+// epilogue on those while their sums are in L1. The memory that the epilogue
+// touches is fetched during the multiplication.
+func (p *product) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, blocks *[2]panels, sums loop.Sums, add bool) {
+	for rest := a.Rows; len(rest) > 0; rest = rest[r.Rows:] {
+		r.Rows = min(p.finishRows, len(rest))
+		a.Rows = rest[:r.Rows]
+		if p.cycles > minHintedCycles {
+			p.epilogue.Hint(w, r)
+			p.left.hint(w, a)
+		}
+		for n := range p.rights {
+			blocks[n].multiply(w, p.set, sums[n], a, add)
+		}
+		p.epilogue.Finish(w, r, &sums)
+		for n := range p.rights {
+			if add && r.Rows < len(rest) {
+				sums[n] = sums[n].Down(r.Rows)
+			}
+		}
+		r.Row += r.Rows
+	}
+}
+
+// minHintedCycles is the least work whose operands may be missing from the caches.
+const minHintedCycles = 20_000
+
+// finishSwapped runs the epilogue on a tile of the transposed result, whose
+// rows are the columns of successive batch entries.
+func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums simd.Operand) {
+	for i := 0; i < r.Rows; {
+		entry, col := (r.Row+i)/p.origin.n, (r.Row+i)%p.origin.n
+		own := tile.Rect{Row: part*p.origin.rows + entry*p.origin.m + r.Col, Col: col, Rows: r.Cols, Cols: min(r.Rows-i, p.origin.n-col)}
+		flipped := simd.Operand{At: w.Scratch(p.flipped), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
+		tile.Transpose(p.set, flipped, sums.Down(i), own.Rows, own.Cols)
+		p.epilogue.Finish(w, own, &loop.Sums{flipped})
+		i += own.Cols
+	}
+}

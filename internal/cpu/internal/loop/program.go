@@ -1,0 +1,205 @@
+// Package loop runs plan.Loops, alone and as the epilogues of products.
+//
+// It interprets a loop one instruction at a time over a tile that fits the L1
+// cache, so that dispatch costs little and intermediates never reach memory.
+package loop
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// shape says along which axes a value varies. It is computed only along those:
+// a value that is fixed along a row takes one vector for the row.
+type shape uint8
+
+const (
+	byRow shape = 1 << iota
+	byCol
+	full = byRow | byCol
+)
+
+type action uint8
+
+const (
+	apply action = iota
+	load
+	generate
+	constant
+	first
+	second
+	reduceRow
+	storeEach
+	storeRow
+	sumColumns
+	yield
+)
+
+// op is an instruction or a store. Values are numbered from 1; value 0 is the
+// empty operand that stands for an argument that is absent.
+type op struct {
+	action  action
+	shape   shape
+	value   int // the one it defines
+	x, y, z int
+	store   int       // its index in the loop's Stores, or in yields
+	home    work.Area // where it is computed, or where columns are summed
+
+	kernel simd.Map
+	reduce simd.Move
+	fixed  simd.Operand
+	source *tile.Source
+	view   *tile.View
+	copied bool       // a load that must not stay in place
+	target *tile.View // the store that the value may be computed straight into
+}
+
+// Program evaluates a loop on tiles.
+type Program struct {
+	TileRows, TileCols int
+	Cycles             float64 // a rough cost of one element
+
+	set     *simd.Set
+	ops     []op
+	sums    []op         // those that sum columns
+	streams []*tile.View // the views whose rows are contiguous and distinct
+	zero    simd.Operand
+}
+
+// NewProgram compiles l for rectangles at most width columns wide. If l reduces
+// rows that are longer than maxRow, each tile reduces only its own columns.
+// The instructions listed in yields replace the Sums that Finish is given.
+func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program {
+	p := &Program{set: env.ISA.For(l.Compute)}
+	p.translate(env, l)
+	// The first goes last, because the second may be the sum that it replaces.
+	for n, value := range slices.Backward(yields) {
+		p.ops = append(p.ops, op{action: yield, x: value + 1, store: n})
+	}
+	for _, o := range p.ops {
+		if v := o.view; v != nil && v.Native && v.Cols.Inner().Stride == v.Size && v.Rows.Inner().Stride != 0 {
+			p.streams = append(p.streams, v)
+		}
+	}
+	env.NeedValues(len(l.Instrs) + 1)
+	slots, count := p.assignSlots(len(l.Instrs))
+	p.chooseTile(l, width, count[full])
+
+	homes := map[slot]work.Area{}
+	for i := range p.ops {
+		o := &p.ops[i]
+		if o.action == sumColumns {
+			o.home, p.zero = env.Reserve(p.bytes(byCol)), p.set.Constant(0)
+			p.sums = append(p.sums, *o)
+		} else if s, ok := slots[o.value]; ok {
+			if _, ok := homes[s]; !ok {
+				// The gap keeps loads from waiting on stores a multiple of 4 KiB away.
+				homes[s] = env.Reserve(p.bytes(s.shape) + 5*simd.MaxVectorBytes)
+			}
+			o.home = homes[s]
+		}
+	}
+	return p
+}
+
+func (p *Program) bytes(s shape) int {
+	rows, vectors := p.extent(s, p.TileRows, p.set.Vectors(p.TileCols))
+	return rows * vectors * p.set.Bytes()
+}
+
+func (p *Program) extent(s shape, rows, vectors int) (int, int) {
+	if s&byRow == 0 {
+		rows = 1
+	}
+	if s&byCol == 0 {
+		vectors = 1
+	}
+	return rows, vectors
+}
+
+// translate lists the ops. A store follows its value at once, while that is in
+// cache, unless the loop also reads the buffer: then it waits until the end.
+func (p *Program) translate(env *work.Env, l *plan.Loop) {
+	reads, writes := l.Buffers()
+	shapes := make([]shape, len(l.Instrs))
+	var late []op
+	for i, in := range l.Instrs {
+		o := p.instruction(env, in, shapes)
+		o.value, shapes[i] = i+1, o.shape
+		var stores []op
+		for n, s := range l.Stores {
+			if s.Value != i {
+				continue
+			}
+			store := op{action: storeActions[s.Mode], x: o.value, store: n, view: tile.NewView(env, p.set, s.View)}
+			p.Cycles += moveCycles(s.View)
+			if slices.Contains(reads, s.View.Buffer) {
+				late = append(late, store)
+				o.copied = in.Kind == plan.Load && slices.Contains(writes, in.View.Buffer)
+				continue
+			}
+			if stores = append(stores, store); s.Mode == plan.Each && o.target == nil && store.view.Native {
+				o.target = store.view
+			}
+		}
+		p.ops = append(append(p.ops, o), stores...)
+	}
+	p.ops = append(p.ops, late...)
+}
+
+var storeActions = [...]action{plan.Each: storeEach, plan.PerRow: storeRow, plan.ColumnSum: sumColumns}
+
+func (p *Program) instruction(env *work.Env, in plan.Instr, shapes []shape) op {
+	var o op
+	var args [3]int
+	for n, a := range in.Args {
+		args[n], o.shape = a+1, o.shape|shapes[a]
+	}
+	o.x, o.y, o.z = args[0], args[1], args[2]
+	cycles := 2 / float64(p.set.Lanes)
+	switch in.Kind {
+	case plan.Apply:
+		o.kernel = p.set.Map(in.Op)
+	case plan.Load:
+		o.action, o.shape, o.view = load, shapeOf(in.View), tile.NewView(env, p.set, in.View)
+		cycles = moveCycles(in.View)
+	case plan.Index, plan.Keep, plan.Uniform:
+		o.action, o.shape, o.source = generate, shapeOf(in.View), tile.NewSource(env, p.set, in)
+		cycles = 1
+	case plan.Const:
+		o.action, o.fixed = constant, p.set.Constant(in.Value)
+	case plan.First:
+		o.action, o.shape = first, full
+	case plan.Second:
+		o.action, o.shape = second, full
+	case plan.RowSum:
+		o.action, o.shape, o.reduce = reduceRow, o.shape&byRow, p.set.RowSum
+	case plan.RowMax:
+		o.action, o.shape, o.reduce = reduceRow, o.shape&byRow, p.set.RowMax
+	}
+	if o.shape&byCol != 0 {
+		p.Cycles += cycles
+	}
+	return o
+}
+
+func shapeOf(v plan.View) (s shape) {
+	if !v.Rows.Merged().Fixed() {
+		s |= byRow
+	}
+	if !v.Cols.Merged().Fixed() {
+		s |= byCol
+	}
+	return s
+}
+
+func moveCycles(v plan.View) float64 {
+	if innerStride(v.Cols) > 1 {
+		return 1
+	}
+	return 0.25
+}

@@ -1,0 +1,103 @@
+package tile
+
+import (
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+)
+
+type float interface{ float32 | float64 }
+
+type number interface {
+	float | int64 | int32 | uint8 | uint32 | uint64
+}
+
+// movers returns how to load a stored type into the set's tiles, and how to store it.
+func movers(set *simd.Set, stored graph.DType) (load, store mover) {
+	switch set.DType {
+	case stored:
+		move := copier{set}.move
+		return move, move
+	case graph.F32:
+		return converters[float32](stored)
+	case graph.I32:
+		return casts[int32](stored)
+	case graph.I64:
+		return casts[int64](stored)
+	default:
+		return converters[float64](stored)
+	}
+}
+
+// casts serves the types that Go converts as a plan does.
+func casts[T float | int32 | int64](stored graph.DType) (load, store mover) {
+	switch stored {
+	case graph.F32:
+		return cast[T, float32], cast[float32, T]
+	case graph.F64:
+		return cast[T, float64], cast[float64, T]
+	case graph.I64:
+		return cast[T, int64], cast[int64, T]
+	case graph.I32:
+		return cast[T, int32], cast[int32, T]
+	default:
+		return cast[T, uint8], convert(func(x T) bool { return x != 0 })
+	}
+}
+
+func converters[T float](stored graph.DType) (load, store mover) {
+	switch stored {
+	case graph.I64:
+		return cast[T, int64], convert(func(x T) int64 { return graph.Truncate[int64](float64(x)) })
+	case graph.I32:
+		return cast[T, int32], convert(func(x T) int32 { return graph.Truncate[int32](float64(x)) })
+	case graph.BF16:
+		return widenBF16[T], narrowBF16[T]
+	case graph.F16:
+		return convert(func(h uint16) T { return T(mem.FromF16(h)) }), convert(func(x T) uint16 { return mem.ToF16(float32(x)) })
+	case graph.E4M3, graph.E5M2, graph.E8M0:
+		return octetMovers[T](octets[stored]())
+	default:
+		return casts[T](stored)
+	}
+}
+
+// widenBF16 and narrowBF16 spell out their loops, since a call for each element costs several times the work.
+func widenBF16[T float](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*T)(unsafe.Add(to, t)) = T(mem.FromBF16(*(*uint16)(unsafe.Add(from, f))))
+		}
+	}
+}
+
+func narrowBF16[T float](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*uint16)(unsafe.Add(to, t)) = mem.ToBF16(float32(*(*T)(unsafe.Add(from, f))))
+		}
+	}
+}
+
+func cast[To, From number](dst, src grid, rows, cols int) {
+	for i := range rows {
+		to, from := dst.element(i, 0), src.element(i, 0)
+		for j, t, f := 0, 0, 0; j < cols; j, t, f = j+1, t+dst.col, f+src.col {
+			*(*To)(unsafe.Add(to, t)) = To(*(*From)(unsafe.Add(from, f)))
+		}
+	}
+}
+
+func convert[To, From mem.Elem](f func(From) To) mover {
+	return func(dst, src grid, rows, cols int) {
+		for i := range rows {
+			for j := range cols {
+				*(*To)(dst.element(i, j)) = f(*(*From)(src.element(i, j)))
+			}
+		}
+	}
+}

@@ -1,0 +1,184 @@
+package work
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+)
+
+// Job is work cut into tasks that may run in any order, on any worker.
+type Job interface {
+	Task(w *Worker, i int)
+}
+
+// Worker is what one thread owns while it runs a task.
+type Worker struct {
+	simd.Multiplier
+	Values []simd.Operand // as many as any step asked for with Env.NeedValues
+	Random *philox.State
+
+	scratch unsafe.Pointer
+	tasks   atomic.Uint64 // the tasks not yet claimed: the first, then in the high half the end
+	active  atomic.Bool   // a goroutine serves this worker
+	serve   func()        // made once, so that starting it does not allocate
+	_       [64]byte      // keeps the next worker's tasks off this cache line
+}
+
+// Scratch returns the address of an area that Env.Reserve set aside. It holds
+// whatever the worker's last task left there.
+func (w *Worker) Scratch(a Area) unsafe.Pointer { return unsafe.Add(w.scratch, a) }
+
+// Ints views a reserved area as n integers.
+func (w *Worker) Ints(a Area, n int) []int { return unsafe.Slice((*int)(w.Scratch(a)), n) }
+
+// claim takes the worker's first task, or steals its last.
+func (w *Worker) claim(steal bool) (int, bool) {
+	for {
+		tasks := w.tasks.Load()
+		first, end := uint32(tasks), uint32(tasks>>32)
+		switch {
+		case first == end:
+			return 0, false
+		case steal && w.tasks.CompareAndSwap(tasks, tasks-1<<32):
+			return int(end - 1), true
+		case !steal && w.tasks.CompareAndSwap(tasks, tasks+1):
+			return int(first), true
+		}
+	}
+}
+
+// parallelCycles is the least work that repays sharing: about 20 µs, twice
+// what it takes to wake a sleeping thread.
+const parallelCycles = 60_000
+
+// Team runs the jobs of one plan, on the caller's goroutine and on helpers that
+// it starts as needed. Each worker is dealt a contiguous range of tasks, so that
+// it meets the same data in successive steps, and steals once that is done.
+type Team struct {
+	Random philox.State
+
+	scratchBytes, values int
+	first                *Worker
+	workers              atomic.Pointer[[]*Worker] // GOMAXPROCS of them, when a job was last shared
+	counted              bool                      // GOMAXPROCS has been read in this run
+	helpers              sync.WaitGroup
+	crew                 *parallel.Crew
+	closed               atomic.Bool
+
+	job      Job // changes only while no task is claimed or pending
+	jobs     atomic.Uint64
+	pending  atomic.Int64
+	finished chan struct{} // told when a helper completes a job's last task
+}
+
+func newTeam(scratchBytes, values int) *Team {
+	t := &Team{scratchBytes: scratchBytes, values: values, crew: new(parallel.Crew), finished: make(chan struct{}, 1)}
+	t.first = t.newWorker(0)
+	t.workers.Store(&[]*Worker{t.first})
+	return t
+}
+
+func (t *Team) newWorker(index int) *Worker {
+	// Spare values keep two workers' slices off one cache line.
+	w := &Worker{Values: make([]simd.Operand, t.values, t.values+4), Random: &t.Random, scratch: Alloc(t.scratchBytes)}
+	w.serve = func() { t.serve(w, index) }
+	return w
+}
+
+// Begin starts a run.
+func (t *Team) Begin(random philox.State) { t.Random, t.counted = random, false }
+
+// Cycles turns an estimate of work into an argument for Do.
+func Cycles(estimate float64) int { return int(min(estimate, 1<<30)) }
+
+// Do runs the tasks of a job that takes about the given number of cycles in all.
+func (t *Team) Do(job Job, tasks, cycles int) {
+	if tasks > 1 && cycles >= parallelCycles {
+		if workers := t.muster(); len(workers) > 1 {
+			t.share(job, tasks, workers[:min(len(workers), tasks, 1+cycles/(parallelCycles/4))])
+			return
+		}
+	}
+	for i := range tasks {
+		job.Task(t.first, i)
+	}
+}
+
+// muster returns one worker for each thread that Go may run.
+func (t *Team) muster() []*Worker {
+	workers := *t.workers.Load()
+	if t.counted {
+		return workers
+	}
+	t.counted = true
+	n := runtime.GOMAXPROCS(0)
+	if n == len(workers) {
+		return workers
+	}
+	resized := make([]*Worker, n)
+	for i := copy(resized, workers); i < n; i++ {
+		resized[i] = t.newWorker(i)
+	}
+	t.workers.Store(&resized)
+	return resized
+}
+
+func (t *Team) share(job Job, tasks int, workers []*Worker) {
+	t.job = job
+	t.pending.Store(int64(tasks))
+	for i, w := range workers {
+		w.tasks.Store(uint64(i*tasks/len(workers)) | uint64((i+1)*tasks/len(workers))<<32)
+	}
+	t.crew.Muster()
+	t.jobs.Add(1)
+	// A helper that is just exiting may miss this job; others steal its tasks.
+	for _, w := range workers[1:] {
+		if !w.active.Load() {
+			w.active.Store(true)
+			t.helpers.Add(1)
+			go w.serve()
+		}
+	}
+	if !t.drain(t.first, 0) {
+		t.crew.Poll(func() bool { return len(t.finished) > 0 })
+		<-t.finished
+	}
+}
+
+// drain runs tasks until none is unclaimed, and reports whether that completed the job.
+func (t *Team) drain(w *Worker, index int) bool {
+	workers, done := *t.workers.Load(), 0
+	for n := range workers {
+		owner := workers[(index+n)%len(workers)]
+		for task, ok := owner.claim(n > 0); ok; task, ok = owner.claim(n > 0) {
+			t.job.Task(w, task)
+			done++
+		}
+	}
+	return done > 0 && t.pending.Add(int64(-done)) == 0
+}
+
+func (t *Team) serve(w *Worker, index int) {
+	defer t.helpers.Done()
+	defer w.active.Store(false)
+	for !t.closed.Load() && index < len(*t.workers.Load()) {
+		seen := t.jobs.Load()
+		if t.drain(w, index) {
+			t.finished <- struct{}{}
+		}
+		if !t.crew.Poll(func() bool { return t.jobs.Load() != seen || t.closed.Load() }) {
+			return
+		}
+	}
+}
+
+// Close returns once no helper is left.
+func (t *Team) Close() {
+	t.closed.Store(true)
+	t.helpers.Wait()
+}

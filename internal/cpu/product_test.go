@@ -1,0 +1,108 @@
+package cpu
+
+import (
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
+)
+
+func (d dice) matrix(dtype graph.DType, batch, rows, cols int) plan.Matrix {
+	flip := d.oneIn(3)
+	if flip {
+		rows, cols = cols, rows
+	}
+	b, offset, axes := d.layout(dtype, true, pick(d, batch, batch, 1), rows, cols)
+	if flip {
+		axes[1], axes[2] = axes[2], axes[1]
+	}
+	b.Resident = d.oneIn(4)
+	if len(axes[0]) == 0 {
+		axes[0] = plan.Dims{{Size: batch}}.Merged()
+	}
+	return plan.Matrix{View: plan.View{Buffer: b, Offset: offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
+}
+
+// plain returns the product of a and b into a row-major matrix.
+func plain(batch, m, n, k int, a, b plan.Matrix) *plan.Product {
+	c := newCode(a.Buffer.DType, batch*m, n)
+	c.store(plan.Each, c.add(plan.Instr{Kind: plan.First}), dense(c.Compute, batch*m, n))
+	return &plan.Product{Batch: batch, M: m, N: n, K: k, A: a, B: b, Epilogue: *c.Loop}
+}
+
+func TestProducts(t *testing.T) {
+	eachCase(t, 280, func(t *testing.T, d dice) {
+		small := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70), 16*(1+d.IntN(5))) }
+		s := pick(d, [3]int{small(), small(), small()}, [3]int{small(), small(), small()}, [3]int{600 + d.IntN(99), small(), 20},
+			[3]int{small(), 250 + d.IntN(350), 12}, [3]int{small(), small(), 300 + d.IntN(400)}, [3]int{1 + d.IntN(20), 1 + d.IntN(20), 2048 + d.IntN(7000)})
+		compute := d.compute()
+		p, dtype := &plan.Product{Batch: pick(d, 1, 1, 2, 4), M: s[0], N: s[1], K: s[2]}, d.storage(compute)
+		p.A, p.B = d.matrix(dtype, p.Batch, p.M, p.K), d.matrix(dtype, p.Batch, p.K, p.N)
+		c := newCode(compute, p.Batch*p.M, p.N)
+		c.add(plan.Instr{Kind: plan.First})
+		if d.oneIn(4) {
+			p.B2 = new(d.matrix(dtype, p.Batch, p.K, p.N))
+			c.store(plan.Each, 0, d.view(d.storage(compute), false, c.Rows, c.Cols))
+			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), c.add(plan.Instr{Kind: plan.Second}))
+		} else if d.oneIn(2) {
+			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), d.leaf(c))
+		}
+		c.store(plan.Each, len(c.Instrs)-1, d.view(d.storage(compute), false, c.Rows, c.Cols))
+		p.Epilogue = *c.Loop
+		// Sums of one sign cannot cancel, so their errors are small next to each result.
+		in := plantest.Random(p, d.Uint64())
+		for _, m := range []*plan.Matrix{&p.A, &p.B, p.B2} {
+			if m != nil {
+				in.Fill(m.Buffer, d.Uint64(), 0, 2/float64(min(p.K, 8)))
+			}
+		}
+		check(t, p, compute, in)
+	})
+}
+
+// convolution returns the products of a 3×3 convolution of padded square images:
+// the result with filters on either side, and the gradient of the filters.
+func convolution(dtype graph.DType, batch, in, out, side int) []*plan.Product {
+	padded, pixels := side+2, side*side
+	image := &plan.Buffer{DType: dtype, Len: batch * in * padded * padded}
+	images := plan.Dims{{Size: batch, Stride: in * padded * padded}}
+	window := plan.Dims{{Size: in, Stride: padded * padded}, {Size: 3, Stride: padded}, {Size: 3, Stride: 1}}.Merged()
+	places := plan.Dims{{Size: side, Stride: padded}, {Size: side, Stride: 1}}
+	filters, result := dense(dtype, out, 9*in), dense(dtype, batch*out, pixels)
+	result.Rows, result.Cols = plan.Dims{{Size: batch, Stride: out * pixels}, {Size: pixels, Stride: 1}}, plan.Dims{{Size: out, Stride: pixels}}
+	windows := plan.Matrix{View: plan.View{Buffer: image, Rows: append(images, places...), Cols: window}}
+
+	wide := plain(batch, out, pixels, 9*in, plan.Matrix{View: filters, Batch: plan.Dims{{Size: batch}}},
+		plan.Matrix{View: plan.View{Buffer: image, Rows: window, Cols: places}, Batch: images})
+	tall := plain(1, batch*pixels, out, 9*in, windows, transposed(filters))
+	tall.Epilogue.Stores[0].View = result
+	return []*plan.Product{wide, tall, plain(1, out, 9*in, batch*pixels, transposed(result), windows)}
+}
+
+func transposed(v plan.View) plan.Matrix {
+	v.Rows, v.Cols = v.Cols, v.Rows
+	return plan.Matrix{View: v}
+}
+
+func TestTallDeepProduct(t *testing.T) {
+	const m, n, k = 600, 150, 1100
+	p := plain(1, m, n, k, plan.Matrix{View: dense(graph.F32, m, k)}, plan.Matrix{View: dense(graph.F32, k, n)})
+	in := plantest.Random(p, 1)
+	want, err := plantest.Eval(p, in, random, plantest.Some(40))
+	must(t, err)
+	if e := want.Error(execute(t, simd.Supported()[0], 2, planOf(p), in)); e > tolerances[graph.F32] {
+		t.Errorf("the error is %g", e)
+	}
+}
+
+func TestConvolutions(t *testing.T) {
+	for _, s := range [][4]int{{4, 1, 32, 28}, {3, 40, 24, 7}, {12, 5, 16, 14}, {2, 3, 2, 5}} {
+		for _, dtype := range []graph.DType{graph.F32, graph.F64} {
+			for _, p := range convolution(dtype, s[0], s[1], s[2], s[3]) {
+				check(t, p, dtype, plantest.Random(p, 1))
+			}
+		}
+	}
+}

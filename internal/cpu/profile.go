@@ -1,0 +1,35 @@
+package cpu
+
+import (
+	"time"
+
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+func (e *executable) Profile(args []target.Arg, random philox.State) ([]target.Lap, error) {
+	steps, laps := e.steps, make([]target.Lap, len(e.steps))
+	defer func() { e.steps = steps }()
+	e.steps = make(work.Steps, len(steps))
+	for i, s := range steps {
+		laps[i] = target.Lap{First: i, Count: 1}
+		e.steps[i] = timedStep{s, &laps[i].Time}
+	}
+	if err := e.Run(args, random); err != nil {
+		return nil, err
+	}
+	return laps, nil
+}
+
+type timedStep struct {
+	step work.Step
+	took *time.Duration
+}
+
+func (s timedStep) Run(t *work.Team) error {
+	start := time.Now()
+	err := s.step.Run(t)
+	*s.took = time.Since(start)
+	return err
+}

@@ -1,0 +1,54 @@
+package gvalue
+
+import (
+	"bytes"
+	"fmt"
+	"sync/atomic"
+
+	"gonum.org/v1/gonum/blas/gonum"
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
+)
+
+// Add adds row-major data to dst, a floating-point value, in place.
+func Add(dst G.Value, data []byte) error {
+	sum, err := Bytes(dst)
+	if err != nil {
+		return err
+	}
+	switch dt := dst.Dtype(); {
+	case len(sum) == len(data) && dt == tensor.Float32:
+		add(sum, data, gonum.Implementation{}.Saxpy)
+	case len(sum) == len(data) && dt == tensor.Float64:
+		add(sum, data, gonum.Implementation{}.Daxpy)
+	default:
+		return fmt.Errorf("cannot add %d bytes to a %v value of shape %v", len(data), dt, dst.Shape())
+	}
+	return Store(dst, sum)
+}
+
+func add[T float32 | float64](sum, data []byte, axpy func(n int, a T, x []T, xStep int, y []T, yStep int)) {
+	parallel.Bytes(len(sum), func(from, to int) {
+		y := mem.As[T](sum[from:to])
+		axpy(len(y), 1, mem.As[T](data[from:to]), 1, y, 1)
+	})
+}
+
+// Clear zeroes data.
+func Clear(data []byte) {
+	parallel.Bytes(len(data), func(from, to int) { clear(data[from:to]) })
+}
+
+// Cleared reports whether all of data is zero.
+func Cleared(data []byte) bool {
+	var found atomic.Bool
+	parallel.Bytes(len(data), func(from, to int) {
+		if !found.Load() && bytes.Count(data[from:to], []byte{0}) < to-from {
+			found.Store(true)
+		}
+	})
+	return !found.Load()
+}

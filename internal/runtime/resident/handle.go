@@ -1,0 +1,217 @@
+package resident
+
+import (
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+)
+
+// The name of this type is what a program sees that asserts *tensor.Dense.
+type valueIsOnTheDeviceCallDownloadFirst struct {
+	// Tensor supplies the interface's private methods, which package tensor calls only after some public one.
+	tensor.Tensor
+	own     *tensor.Dense // the user's, for an input
+	decoded bool          // own was made by decoding a handle that was encoded as an interface
+
+	// These are for a Result.
+	result *Result
+	dtype  tensor.Dtype
+	shape  tensor.Shape
+}
+
+// handle is the value of a node whose elements may be on a device. Any use of them fetches them.
+type handle = valueIsOnTheDeviceCallDownloadFirst
+
+var (
+	_ gvalue.Handle = (*handle)(nil)
+	_ tensor.Densor = (*handle)(nil)
+	_ tensor.View   = (*handle)(nil)
+)
+
+// The name is stored in checkpoints.
+func init() { gob.RegisterName("fusegraph.Tensor", &handle{}) }
+
+// use says whether a method may change the elements, or hand out a way to.
+type use bool
+
+const (
+	reading use = false
+	writing use = true
+)
+
+// passing reports whether a machine that finds h bound to an input replaces it by a plain tensor.
+func (h *handle) passing() bool { return h.result != nil || h.decoded }
+
+// OnHost returns v, or for a handle the tensor that it has fetched, or else nil.
+func OnHost(v G.Value) G.Value {
+	h, ok := v.(*handle)
+	switch {
+	case !ok:
+		return v
+	case h.result != nil:
+		return h.result.fetched()
+	}
+	return nil
+}
+
+// Own implements gvalue.Handle.
+func (h *handle) Own() *tensor.Dense { return h.own }
+
+// Fetch implements gvalue.Handle.
+func (h *handle) Fetch() (dense *tensor.Dense, err error) {
+	err = h.try(writing, func(d *tensor.Dense) error { dense = d; return nil })
+	return dense, err
+}
+
+// try calls f with the current elements. No step runs meanwhile.
+func (h *handle) try(u use, f func(*tensor.Dense) error) error {
+	if h.result != nil {
+		dense, err := h.result.dense(u)
+		if err != nil {
+			return fmt.Errorf("fusegraph: fetching a value from its device: %w", err)
+		}
+		return f(dense)
+	}
+	c := &Client{Inputs: []Input{{Value: h.own}}}
+	c.Lock(Using)
+	defer c.Unlock()
+	fetch := Home
+	if u == writing {
+		fetch = Lend
+	}
+	if err := fetch(h.own); err != nil {
+		return fmt.Errorf("fusegraph: fetching a value from its device: %w", err)
+	}
+	return f(h.own)
+}
+
+// get is try for the methods that cannot return an error. Those log it, and see NaN.
+func get[T any](h *handle, u use, f func(*tensor.Dense) T) (result T) {
+	err := h.try(u, func(d *tensor.Dense) error { result = f(d); return nil })
+	if err == nil {
+		return result
+	}
+	slog.Error(err.Error())
+	if errors.Is(err, errComputedFromMarks) { // which has left the elements at home
+		return get(h, u, f)
+	}
+	lost := tensor.New(tensor.Of(h.Dtype()), tensor.WithShape(h.Shape()...))
+	d, _ := gvalue.DType(h.Dtype())
+	markOf(d).fill(lost.Raw)
+	return f(lost)
+}
+
+func getOrFail[T any](h *handle, u use, f func(*tensor.Dense) (T, error)) (result T, err error) {
+	err = h.try(u, func(d *tensor.Dense) (err error) { result, err = f(d); return err })
+	return result, err
+}
+
+func (h *handle) Shape() tensor.Shape {
+	if h.own != nil {
+		return h.own.Shape()
+	}
+	return h.shape
+}
+
+func (h *handle) Dtype() tensor.Dtype {
+	if h.own != nil {
+		return h.own.Dtype()
+	}
+	return h.dtype
+}
+
+func (h *handle) Dims() int      { return h.Shape().Dims() }
+func (h *handle) Size() int      { return h.Shape().TotalSize() }
+func (h *handle) IsScalar() bool { return h.Shape().IsScalar() }
+
+func (h *handle) Dense() *tensor.Dense {
+	return get(h, writing, func(d *tensor.Dense) *tensor.Dense { return d })
+}
+
+// As a tensor.View, a handle gives its plain tensor to tensor.Materialize and to the reductions.
+func (h *handle) IsView() bool               { return false }
+func (h *handle) IsMaterializable() bool     { return true }
+func (h *handle) Materialize() tensor.Tensor { return get(h, writing, (*tensor.Dense).Materialize) }
+
+func (h *handle) Strides() []int              { return get(h, writing, (*tensor.Dense).Strides) }
+func (h *handle) DataSize() int               { return get(h, writing, (*tensor.Dense).DataSize) }
+func (h *handle) RequiresIterator() bool      { return get(h, writing, (*tensor.Dense).RequiresIterator) }
+func (h *handle) Iterator() tensor.Iterator   { return get(h, writing, (*tensor.Dense).Iterator) }
+func (h *handle) DataOrder() tensor.DataOrder { return get(h, writing, (*tensor.Dense).DataOrder) }
+func (h *handle) Data() any                   { return get(h, writing, (*tensor.Dense).Data) }
+func (h *handle) Clone() any                  { return get(h, reading, (*tensor.Dense).Clone) }
+func (h *handle) ScalarValue() any            { return get(h, reading, (*tensor.Dense).ScalarValue) }
+func (h *handle) Uintptr() uintptr            { return get(h, writing, (*tensor.Dense).Uintptr) }
+func (h *handle) MemSize() uintptr            { return get(h, writing, (*tensor.Dense).MemSize) }
+func (h *handle) Engine() tensor.Engine       { return get(h, writing, (*tensor.Dense).Engine) }
+func (h *handle) IsNativelyAccessible() bool {
+	return get(h, writing, (*tensor.Dense).IsNativelyAccessible)
+}
+func (h *handle) String() string             { return get(h, reading, (*tensor.Dense).String) }
+func (h *handle) Transpose() error           { return h.try(writing, (*tensor.Dense).Transpose) }
+func (h *handle) GobEncode() ([]byte, error) { return getOrFail(h, reading, (*tensor.Dense).GobEncode) }
+
+func (h *handle) UT()   { get(h, writing, func(d *tensor.Dense) bool { d.UT(); return true }) }
+func (h *handle) Zero() { get(h, writing, func(d *tensor.Dense) bool { d.Zero(); return true }) }
+
+func (h *handle) Format(s fmt.State, verb rune) {
+	get(h, reading, func(d *tensor.Dense) bool { d.Format(s, verb); return true })
+}
+
+func (h *handle) Eq(other any) bool {
+	if o, ok := other.(*handle); ok {
+		other = o.Dense()
+	}
+	return get(h, reading, func(d *tensor.Dense) bool { return d.Eq(other) })
+}
+
+func (h *handle) Slice(slices ...tensor.Slice) (tensor.View, error) {
+	return getOrFail(h, writing, func(d *tensor.Dense) (tensor.View, error) { return d.Slice(slices...) })
+}
+
+func (h *handle) At(coords ...int) (any, error) {
+	return getOrFail(h, reading, func(d *tensor.Dense) (any, error) { return d.At(coords...) })
+}
+
+func (h *handle) Apply(fn any, opts ...tensor.FuncOpt) (tensor.Tensor, error) {
+	return getOrFail(h, writing, func(d *tensor.Dense) (tensor.Tensor, error) { return d.Apply(fn, opts...) })
+}
+
+func (h *handle) SetAt(v any, coords ...int) error {
+	return h.try(writing, func(d *tensor.Dense) error { return d.SetAt(v, coords...) })
+}
+
+func (h *handle) Reshape(dims ...int) error {
+	return h.try(writing, func(d *tensor.Dense) error { return d.Reshape(dims...) })
+}
+
+func (h *handle) T(axes ...int) error {
+	return h.try(writing, func(d *tensor.Dense) error { return d.T(axes...) })
+}
+
+func (h *handle) Memset(x any) error {
+	return h.try(writing, func(d *tensor.Dense) error { return d.Memset(x) })
+}
+
+func (h *handle) WriteNpy(w io.Writer) error {
+	return h.try(reading, func(d *tensor.Dense) error { return d.WriteNpy(w) })
+}
+
+func (h *handle) ReadNpy(r io.Reader) error {
+	return h.try(writing, func(d *tensor.Dense) error { return d.ReadNpy(r) })
+}
+
+func (h *handle) GobDecode(data []byte) error {
+	if h.Tensor == nil {
+		h.own, h.decoded = new(tensor.Dense), true
+		h.Tensor = h.own
+	}
+	return h.try(writing, func(d *tensor.Dense) error { return d.GobDecode(data) })
+}

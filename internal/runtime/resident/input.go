@@ -1,0 +1,91 @@
+package resident
+
+import (
+	"errors"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+// Input is a value that a client uses.
+type Input struct {
+	Node *G.Node
+	// Value stands in for a Node.
+	Value G.Value
+	// Written is set if every call may change it. One that is Resident is written by the calls that bring it home.
+	Written, Resident bool
+	// Tensor is what a resident input was bound to when it was last followed.
+	Tensor *Tensor
+
+	held    **Tensor // the client's record of Tensor
+	watched *watched
+
+	// These are as of the last Lock.
+	at      gvalue.Span
+	header  *tensor.Dense
+	covered bool // by a handle
+	// These are as of the last Follow, which need not look again while they stay the same.
+	followed *tensor.Dense
+	loans    uint64
+	// served is what On last returned, which stays current as long as the Tensor has this version.
+	served  Copy
+	version uint64
+}
+
+// Follow makes Tensor that of the value which is bound now.
+func (in *Input) Follow(source *frontend.Input) error {
+	if t := in.Tensor; t != nil && in.header != nil && in.header == in.followed && in.at == t.span && in.loans == t.loans.Load() {
+		if !t.isAhead() || in.covered && t.untouched() {
+			return nil
+		}
+	}
+	l, err := source.Layout()
+	if err != nil {
+		return err
+	}
+	old, given := in.Tensor, in.Tensor == nil || !in.Tensor.host.Equal(l)
+	if given {
+		in.Tensor, in.served = hold(l, source.Type), Copy{}
+		if *in.held = in.Tensor; old != nil {
+			err = old.release()
+		}
+	}
+	// If the user has just given or refilled this tensor, what they wrote to it counts.
+	if t := in.Tensor; given || t.isAhead() && (!in.covered || !t.untouched()) {
+		if err = errors.Join(err, Refresh(source.Value())); t.isAhead() {
+			cover(in.Node)
+		}
+	}
+	in.followed, in.loans = in.header, in.Tensor.loans.Load()
+	return err
+}
+
+// On returns the Tensor's current contents on a device, in a storage type.
+func (in *Input) On(device target.Device, d graph.DType) (target.Memory, error) {
+	if version := in.Tensor.Version(); version != in.version || in.served.DType != d || in.served.Device != device {
+		memory, err := in.Tensor.On(device, d)
+		if err != nil {
+			return nil, err
+		}
+		in.served, in.version = Copy{device, d, memory}, version
+	}
+	return in.served.Memory, nil
+}
+
+// Download makes the host's tensor current, and binds it again to the nodes that have a handle for it. The user may change it
+// until its next use. Only an input that moves the tensor reaches other graphs, since those may be training it on other goroutines.
+func (in *Input) Download() error {
+	err := Lend(in.Node.Value())
+	moves := in.Written || Gradient(in.Node).wasStepped()
+	rebind(in.at, func(n *G.Node) {
+		if moves || n.Graph() == in.Node.Graph() {
+			uncover(n)
+		}
+	})
+	return err
+}

@@ -1,0 +1,318 @@
+package resident
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"weak"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+// Result is an output, a gradient or a solver's moment that stays on a device.
+type Result struct {
+	typ     graph.Type
+	node    weak.Pointer[G.Node] // the input that it is the gradient of, if machines share it
+	shared  bool
+	holders int // of a shared one, under the table's lock
+
+	mu sync.Mutex
+	// spare takes the results of a run that may fail, while copy holds a value.
+	copy, spare Copy
+	ran         bool
+	stepped     bool // a solver has used it
+	// filled is false before the first run and after a solver's step. The value is
+	// then zero, whatever the memory holds, which saves clearing and reading it.
+	filled bool
+	// host, if set, is the value too. It is the only place that has it if behind is set.
+	host   []byte
+	behind bool
+	handle *handle
+	shown  *tensor.Dense // the handle's header on host
+	// lasts is set if nodes refer to it, so that the value must outlive its memory.
+	lasts bool
+}
+
+// NewResult returns a Result with one holder.
+func NewResult(typ graph.Type) *Result { return &Result{typ: typ} }
+
+// HoldGradient returns the Result for the gradient of the input n, which all machines share.
+func HoldGradient(n *G.Node, typ graph.Type) *Result {
+	table.Lock()
+	defer table.Unlock()
+	node := weak.Make(n)
+	r := table.gradients[node]
+	if r == nil {
+		// A machine that was dropped may have left one.
+		if r = Withheld(frontend.Gradient(n)); r == nil {
+			r = &Result{typ: typ, node: node, shared: true, lasts: true}
+		}
+		if table.gradients == nil {
+			table.gradients = map[weak.Pointer[G.Node]]*Result{}
+		}
+		table.gradients[node] = r
+	}
+	r.holders++
+	return r
+}
+
+// Gradient returns the Result that machines hold for n's gradient, or nil. It is the gradient only while that is Withheld.
+func Gradient(n *G.Node) *Result {
+	table.Lock()
+	defer table.Unlock()
+	return table.gradients[weak.Make(n)]
+}
+
+// Withheld returns the Result that a node's gradient stands in for, or nil if the gradient is on the host.
+func Withheld(grad G.Value) *Result {
+	r, _ := frontend.KeeperOf(grad).(*Result)
+	return r
+}
+
+// Resume makes grad, which its node has now, the value, and reports whether it is other than zero.
+func (r *Result) Resume(grad G.Value) bool {
+	withheld := Withheld(grad) == r
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if withheld {
+		return r.filled
+	}
+	t, err := gvalue.Tensor(grad)
+	r.set(err == nil && t.DType == r.typ.DType && t.Len() == r.typ.Len() && slices.ContainsFunc(t.Bytes, func(b byte) bool { return b != 0 }))
+	if r.filled {
+		r.host, r.behind = t.Bytes, true
+	}
+	return r.filled
+}
+
+func (r *Result) set(filled bool) { r.filled, r.host, r.behind, r.shown = filled, nil, false, nil }
+
+// On returns memory on a device, in a storage type, that holds the value unless that is zero.
+func (r *Result) On(device target.Device, d graph.DType) (target.Memory, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	err := r.moveTo(device, d)
+	return r.copy.Memory, err
+}
+
+func (r *Result) moveTo(device target.Device, d graph.DType) error {
+	if r.copy.Device != device || r.copy.DType != d {
+		moved, err := newCopy(device, d, r.typ.Len())
+		if err != nil {
+			return err
+		}
+		if err := r.evict(); err != nil {
+			return errors.Join(err, moved.Memory.Free())
+		}
+		r.copy = moved
+	}
+	if !r.behind {
+		return nil
+	}
+	err := r.copy.upload(graph.Tensor{Type: r.typ, Bytes: r.host})
+	r.behind = err != nil
+	return err
+}
+
+// ForUpdate is On for a caller that is about to change the value in place.
+func (r *Result) ForUpdate(device target.Device, d graph.DType) (target.Memory, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	err := r.moveTo(device, d)
+	if err == nil {
+		r.set(true)
+	}
+	return r.copy.Memory, err
+}
+
+// Next is On for a run that may fail. The value stays as it is until Commit.
+func (r *Result) Next(device target.Device, d graph.DType) (_ target.Memory, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.moveTo(device, d); err != nil || !r.filled {
+		return r.copy.Memory, err
+	}
+	if r.spare.Memory == nil {
+		var spare Copy
+		if spare, err = newCopy(device, d, r.typ.Len()); err == nil {
+			r.spare = spare
+		}
+	}
+	return r.spare.Memory, err
+}
+
+// Commit records that a run has written the value, and whether it did so where Next said.
+func (r *Result) Commit(staged bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if staged && r.filled {
+		r.copy, r.spare = r.spare, r.copy
+	}
+	r.set(true)
+	r.ran = true
+}
+
+// Clear makes the value zero. It implements frontend.Keeper.
+func (r *Result) Clear() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.set(false)
+}
+
+// Stepped is Clear for a solver.
+func (r *Result) Stepped() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.set(false)
+	r.stepped = true
+}
+
+func (r *Result) wasStepped() bool {
+	if r == nil {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.stepped
+}
+
+// Device is where the last run left the value, or nil.
+func (r *Result) Device() target.Device {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.ran {
+		return nil
+	}
+	return r.copy.Device
+}
+
+var errNoValue = errors.New("it has no value yet: call RunAll first")
+
+// Current returns the value on its Device.
+func (r *Result) Current() (Copy, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case !r.ran || r.copy.Memory == nil:
+		return Copy{}, errNoValue
+	case !r.filled:
+		return r.copy, r.copy.upload(graph.NewTensor(r.typ, nil))
+	}
+	return r.copy, r.moveTo(r.copy.Device, r.copy.DType)
+}
+
+// Fetch returns the value on the host: the same memory until the value changes. It implements frontend.Keeper.
+func (r *Result) Fetch() ([]byte, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.ran {
+		return nil, errNoValue
+	}
+	err := r.fetch()
+	return r.host, err
+}
+
+func (r *Result) fetch() error {
+	switch {
+	case r.host != nil:
+	case !r.filled:
+		r.host = graph.NewTensor(r.typ, nil).Bytes
+	case r.copy.Memory == nil:
+		return errors.New("its machine was closed, and could not bring it home")
+	default:
+		t, err := r.copy.download(r.typ)
+		r.host = t.Bytes
+		return err
+	}
+	return nil
+}
+
+// Handle returns a tensor that always has the Result's latest value.
+func (r *Result) Handle(dtype tensor.Dtype, shape []int) G.Value {
+	if r.handle == nil { // only runs write it, and those of one graph take turns
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.handle, r.lasts = &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: shape}, true
+	}
+	return r.handle
+}
+
+// Shows reports whether v is the Result's handle.
+func (r *Result) Shows(v G.Value) bool {
+	h, ok := v.(*handle)
+	return ok && h.result == r
+}
+
+func (r *Result) dense(u use) (*tensor.Dense, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.fetch(); err != nil {
+		return nil, err
+	}
+	if u == writing && r.shared && r.filled { // a solver must see the change
+		r.behind = true
+	}
+	if r.shown == nil {
+		r.shown = gvalue.Dense(r.handle.dtype, r.handle.shape, r.host)
+		r.handle.Tensor = r.shown
+	}
+	return r.shown, nil
+}
+
+func (r *Result) fetched() G.Value {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.shown == nil {
+		return nil
+	}
+	return r.shown
+}
+
+// evict moves the value to the host.
+func (r *Result) evict() error {
+	if r.filled {
+		if err := r.fetch(); err != nil {
+			return err
+		}
+		r.behind = true
+	}
+	return r.free()
+}
+
+func (r *Result) free() (err error) {
+	for _, c := range [...]Copy{r.copy, r.spare} {
+		if c.Memory != nil {
+			err = errors.Join(err, c.Memory.Free())
+		}
+	}
+	r.copy, r.spare = Copy{}, Copy{}
+	return err
+}
+
+// Release frees the memory once its last holder has called it. The nodes that refer to the value keep it.
+func (r *Result) Release() error {
+	if r.shared && !r.unlist() {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.lasts {
+		return errors.Join(r.evict(), r.free())
+	}
+	return r.free()
+}
+
+func (r *Result) unlist() bool {
+	table.Lock()
+	defer table.Unlock()
+	if r.holders--; r.holders == 0 {
+		delete(table.gradients, r.node)
+	}
+	return r.holders == 0
+}

@@ -1,0 +1,232 @@
+package resident
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+// Tensor is the device side of some elements in host memory.
+type Tensor struct {
+	host    gvalue.Layout
+	span    gvalue.Span
+	typ     graph.Type
+	holders int // under the table's lock
+	// aliases share some of its elements, or have them in another order. They agree through the host.
+	aliases atomic.Pointer[[]*Tensor]
+
+	// loans counts the times that the user may have changed a header, as by transposing it.
+	loans atomic.Uint64
+
+	mu     sync.Mutex
+	copies []*tracked
+	// master, if set, is ahead of the host, whose memory then holds marks and the user's writes.
+	master *tracked
+	// These may be read without the lock.
+	hasMaster atomic.Bool
+	version   atomic.Uint64
+}
+
+type tracked struct {
+	Copy
+	current bool
+}
+
+func (t *Tensor) setAliases(all []*Tensor) { t.aliases.Store(&all) }
+
+func (t *Tensor) others() []*Tensor {
+	if all := t.aliases.Load(); all != nil {
+		return *all
+	}
+	return nil
+}
+
+// lock takes t's lock, once its aliases have given the host what they know.
+func (t *Tensor) lock() (err error) {
+	for _, other := range t.others() {
+		other.mu.Lock()
+		err = errors.Join(err, other.home())
+		other.mu.Unlock()
+	}
+	t.mu.Lock()
+	return err
+}
+
+// Version changes whenever the contents may have.
+func (t *Tensor) Version() uint64 { return t.version.Load() }
+
+func (t *Tensor) isAhead() bool { return t.hasMaster.Load() }
+
+func (t *Tensor) setMaster(c *tracked) {
+	switch {
+	case t.master == nil && c != nil:
+		ahead.Add(1)
+	case t.master != nil && c == nil:
+		ahead.Add(-1)
+	}
+	t.master = c
+	t.hasMaster.Store(c != nil)
+}
+
+func (t *Tensor) outdate() {
+	t.version.Add(1)
+	for _, c := range t.copies {
+		c.current = false
+	}
+}
+
+// home gives the host the master's elements, except where the user has written others.
+func (t *Tensor) home() error {
+	if t.master == nil {
+		return nil
+	}
+	newer, err := t.master.download(t.typ)
+	if err != nil {
+		return err
+	}
+	data := t.host.Bytes()
+	untouched, err := markOf(t.typ.DType).replace(data, newer.Bytes)
+	if !untouched {
+		t.outdate()
+	}
+	t.host.Store(data)
+	t.setMaster(nil)
+	return err
+}
+
+// refilled is a glance at a tensor that is ahead, which catches any write to the whole of it.
+func (t *Tensor) refilled() bool { return !markOf(t.typ.DType).starts(t.host.First()) }
+
+func (t *Tensor) untouched() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.master == nil || !t.refilled()
+}
+
+func (t *Tensor) refresh() error {
+	t.loans.Add(1)
+	if t.master != nil && markOf(t.typ.DType).all(t.host.Bytes()) {
+		return nil
+	}
+	err := t.home()
+	if err == nil {
+		t.outdate()
+	}
+	return err
+}
+
+func (t *Tensor) refill(c *tracked) error {
+	if c.current {
+		return nil
+	}
+	err := t.home()
+	if err == nil {
+		err = c.upload(graph.Tensor{Type: t.typ, Bytes: t.host.Bytes()})
+	}
+	c.current = err == nil
+	return err
+}
+
+func (t *Tensor) on(device target.Device, d graph.DType) (*tracked, error) {
+	i := slices.IndexFunc(t.copies, func(c *tracked) bool { return c.Device == device && c.DType == d })
+	if i < 0 {
+		c, err := newCopy(device, d, t.typ.Len())
+		if err != nil {
+			return nil, err
+		}
+		i, t.copies = len(t.copies), append(t.copies, &tracked{Copy: c})
+	}
+	return t.copies[i], t.refill(t.copies[i])
+}
+
+// On returns the current contents on a device, in a storage type.
+func (t *Tensor) On(device target.Device, d graph.DType) (target.Memory, error) {
+	err := t.lock()
+	defer t.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	c, err := t.on(device, d)
+	if err != nil {
+		return nil, err
+	}
+	return c.Memory, nil
+}
+
+// Devices lists where the copies are, the oldest first.
+func (t *Tensor) Devices() (devices []target.Device) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range t.copies {
+		devices = append(devices, c.Device)
+	}
+	return devices
+}
+
+// Send brings every copy up to date now.
+func (t *Tensor) Send() error {
+	err := t.lock()
+	defer t.mu.Unlock()
+	for _, c := range t.copies {
+		if err == nil {
+			err = t.refill(c)
+		}
+	}
+	return err
+}
+
+// ForUpdate appends to copies every one on a device, first that of type d, which is current.
+// The caller, who has claimed the memory for writing, changes the first and any others, and calls Updated.
+func (t *Tensor) ForUpdate(device target.Device, d graph.DType, copies []Copy) ([]Copy, error) {
+	err := t.lock()
+	defer t.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	// New marks would cover the host's elements, which may have changed unannounced.
+	if t.master == nil || t.refilled() {
+		t.outdate()
+	}
+	first, err := t.on(device, d)
+	if err != nil {
+		return nil, err
+	}
+	copies = append(copies, first.Copy)
+	for _, c := range t.copies {
+		if c != first && c.Device == device {
+			copies = append(copies, c.Copy)
+		}
+	}
+	return copies, nil
+}
+
+// Updated records that some copies from ForUpdate, the first among them, now hold the truth.
+func (t *Tensor) Updated(copies []Copy) {
+	for _, other := range t.others() {
+		other.mu.Lock()
+		other.outdate()
+		other.mu.Unlock()
+	}
+	t.mu.Lock()
+	leaves := t.master == nil
+	t.outdate()
+	for _, c := range t.copies {
+		if c.current = slices.Contains(copies, c.Copy); c.Copy == copies[0] {
+			t.setMaster(c)
+		}
+	}
+	if leaves {
+		data := t.host.Bytes()
+		markOf(t.typ.DType).fill(data)
+		t.host.Store(data)
+	}
+	t.mu.Unlock()
+	if leaves {
+		rebind(t.span, cover)
+	}
+}

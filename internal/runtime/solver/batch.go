@@ -1,0 +1,180 @@
+package solver
+
+import (
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/frontend/method"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/lower"
+)
+
+// batch is the compiled update of the weights of one wave on one device.
+type batch struct {
+	device     target.Device
+	wave       int
+	weights    []*weight
+	formula    formula
+	forms      []form
+	plan       *plan.Plan
+	executable target.Executable
+	wide       [numVarying]float64
+	single     [numVarying]float32
+	// These are kept only so that a step allocates nothing.
+	inputs, outputs, args []target.Arg
+}
+
+// form is all that the code for one weight depends on.
+type form struct {
+	len    int
+	scalar bool
+	dtype  graph.DType
+	grad   graph.DType    // 0 if the host updates it
+	narrow [4]graph.DType // the 16-bit and 8-bit copies to refresh
+}
+
+func (w *weight) form() form {
+	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
+	if w.mapping.value != nil {
+		f.grad = f.dtype
+	}
+	for i := 1; i < len(w.copies); i++ {
+		f.narrow[i-1] = w.copies[i].DType
+	}
+	return f
+}
+
+// prepare compiles and allocates, so that run needs nothing that could run out.
+func (b *batch) prepare(s method.Settings, step int) error {
+	if len(b.weights) == 0 {
+		return nil
+	}
+	b.wide = varying(s, step)
+	for i, x := range b.wide {
+		b.single[i] = float32(x)
+	}
+	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
+	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
+	if b.executable == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
+		forms := make([]form, len(b.weights))
+		for i, w := range b.weights {
+			forms[i] = w.form()
+		}
+		if err := errors.Join(b.close(), b.compile(f, forms)); err != nil {
+			return err
+		}
+	}
+	// The order is that of the graph which compile builds; outputs that overwrite inputs come last, and need no Arg.
+	inputs, outputs := append(b.inputs[:0], target.Arg{Host: mem.Bytes(b.wide[:])}, target.Arg{Host: mem.Bytes(b.single[:])}), b.outputs[:0]
+	for _, w := range b.weights {
+		value, grad := target.Arg{Host: w.data, Memory: w.mapping.value}, target.Arg{Host: w.diff, Memory: w.mapping.grad}
+		if w.tensor != nil {
+			value.Memory, grad.Memory = w.copies[0].Memory, w.grad.Memory
+		}
+		inputs = append(inputs, value, grad)
+		for len(w.moments) < momentsOf(s.Method) {
+			w.moments = append(w.moments, resident.NewResult(w.typ))
+		}
+		for _, moment := range w.moments {
+			memory, err := moment.ForUpdate(b.device, w.typ.DType)
+			if err != nil {
+				return err
+			}
+			inputs = append(inputs, target.Arg{Memory: memory})
+		}
+		for i := 1; i < len(w.copies); i++ {
+			outputs = append(outputs, target.Arg{Memory: w.copies[i].Memory})
+		}
+	}
+	b.inputs, b.outputs, b.args = inputs, outputs, b.args[:0]
+	for _, p := range b.plan.Params {
+		if p.Home == plan.Output {
+			b.args = append(b.args, outputs[p.Index])
+		} else {
+			b.args = append(b.args, inputs[p.Index])
+		}
+	}
+	return nil
+}
+
+func (b *batch) onHost() bool { return b.device.Name() == "cpu" }
+
+func (b *batch) run() error {
+	if len(b.weights) == 0 {
+		return nil
+	}
+	return b.executable.Run(b.args, philox.State{})
+}
+
+// await returns once a card is done with the host's memory.
+func (b *batch) await() error {
+	if i := slices.IndexFunc(b.weights, func(w *weight) bool { return w.mapping.value != nil }); i >= 0 {
+		return b.weights[i].mapping.card.Synchronize()
+	}
+	return nil
+}
+
+func (b *batch) compile(s formula, forms []form) error {
+	opts := plan.Options{Target: b.device.Target(), InPlace: map[int]int{}}
+	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
+		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
+			opts.Inputs = append(opts.Inputs, plan.Param{Resident: stored != 0, DType: stored})
+			return builder.Input(graph.Type{DType: d, Shape: graph.Shape{n}})
+		}
+		updates := map[int]*graph.Value{} // by the input that each overwrites
+		numbers := map[graph.DType]*graph.Value{}
+		for _, d := range []graph.DType{graph.F64, graph.F32} {
+			numbers[d] = input(d, numVarying, 0)
+		}
+		for _, f := range forms {
+			first, stored := len(opts.Inputs), graph.DType(0)
+			if f.grad != 0 {
+				stored = f.dtype
+			}
+			w, grad := input(f.dtype, f.len, stored), input(f.dtype, f.len, f.grad)
+			moments := make([]*graph.Value, momentsOf(s.method))
+			for i := range moments {
+				moments[i] = input(f.dtype, f.len, f.dtype)
+			}
+			w, moments = rule{builder, s, numbers[f.dtype], f.scalar}.update(w, grad, moments)
+			updates[first] = w
+			for i, m := range moments {
+				updates[first+2+i] = m
+			}
+			for _, d := range f.narrow {
+				if d != 0 {
+					outputs, opts.Outputs = append(outputs, w), append(opts.Outputs, plan.Param{Resident: true, DType: d})
+				}
+			}
+		}
+		for _, over := range slices.Sorted(maps.Keys(updates)) {
+			opts.InPlace[len(outputs)] = over
+			outputs, opts.Outputs = append(outputs, updates[over]), append(opts.Outputs, plan.Param{})
+		}
+		return outputs
+	})
+	if err != nil {
+		return err
+	}
+	if b.plan, err = lower.Lower(g, opts); err != nil {
+		return err
+	}
+	b.formula, b.forms = s, forms
+	b.executable, err = b.device.Compile(b.plan)
+	return err
+}
+
+func (b *batch) close() error {
+	if b.executable == nil {
+		return nil
+	}
+	defer func() { b.executable = nil }()
+	return b.executable.Close()
+}

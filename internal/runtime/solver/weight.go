@@ -1,0 +1,134 @@
+package solver
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/cpu"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target"
+)
+
+// weight is one learnable.
+type weight struct {
+	typ     graph.Type
+	moments []*resident.Result
+	// last is the device of its last step, if it was resident then.
+	last target.Device
+	// wave is one more than that of any earlier learnable with some of its memory, as with tied weights.
+	wave int
+	span gvalue.Span // as of finding that
+
+	mapping mapping
+
+	operands
+}
+
+// operands are those of the step under way.
+type operands struct {
+	device          target.Device
+	value, hostGrad G.Value          // the second is nil if the gradient is withheld
+	result          *resident.Result // the gradient, if a device has it
+	// On a device: the weight, its copies with the master first, and the gradient.
+	tensor *resident.Tensor
+	copies []resident.Copy
+	grad   resident.Copy
+	// On the host.
+	data, diff []byte
+}
+
+func (w *weight) forget() { w.operands = operands{copies: w.copies[:0]} }
+
+// locate finds a learnable's value and gradient, on a device if both are there and that is allowed.
+func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {
+	w.forget()
+	node, isNode := learnable.(*G.Node)
+	if learnable == nil || isNode && node == nil || learnable.Value() == nil {
+		return errors.New("it has no value")
+	}
+	w.value = gvalue.Behind(learnable.Value())
+	if err := w.checkType(); err != nil {
+		return err
+	}
+	grad, err := learnable.Grad()
+	if err != nil || grad == nil {
+		return errors.Join(errors.New("it has no gradient: call gorgonia.Grad on it, and run the machine first"), err)
+	}
+	if w.result = resident.Withheld(grad); w.result == nil {
+		if w.hostGrad = grad; grad.Dtype() != w.value.Dtype() || max(grad.Size(), 1) != w.typ.Len() {
+			return fmt.Errorf("its gradient is %v of shape %v, not %v; run the machine first", grad.Dtype(), grad.Shape(), w.typ)
+		}
+	}
+	if onDevice {
+		w.tensor = resident.Find(w.value)
+	}
+	// A gradient that was downloaded, as for a checkpoint, goes back to where the moments are.
+	if w.tensor != nil && w.result == nil && isNode && w.last != nil {
+		if r := resident.Gradient(node); r != nil && r.Device() == w.last {
+			w.result = r
+			r.Resume(grad)
+		}
+	}
+	if w.tensor == nil || w.result == nil || w.result.Device() == nil {
+		return w.locateOnHost()
+	}
+	if w.grad, err = w.result.Current(); err != nil {
+		return err
+	}
+	w.device = w.grad.Device
+	w.copies, err = w.tensor.ForUpdate(w.device, w.typ.DType, w.copies)
+	return err
+}
+
+func (w *weight) checkType() error {
+	d, _ := gvalue.DType(w.value.Dtype())
+	typ := graph.Type{DType: d, Shape: graph.Shape(w.value.Shape())}
+	switch {
+	case !d.IsFloat():
+		return fmt.Errorf("want float32 or float64, got %v", w.value.Dtype())
+	case w.typ.DType == 0:
+		w.typ = graph.Type{DType: d, Shape: slices.Clone(typ.Shape)}
+	case !w.typ.Equal(typ):
+		return fmt.Errorf("it is %v, but was %v in earlier steps; list the learnables in the same order each time", typ, w.typ)
+	}
+	return nil
+}
+
+func (w *weight) locateOnHost() (err error) {
+	w.device, w.tensor = cpu.Open(), nil
+	if err := resident.Home(w.value); err != nil {
+		return err
+	}
+	if w.data, err = gvalue.Bytes(w.value); err != nil {
+		return err
+	}
+	if w.result != nil {
+		w.diff, err = w.result.Fetch()
+	} else {
+		w.diff, err = gvalue.Bytes(w.hostGrad)
+	}
+	return err
+}
+
+// finish publishes the new weight, and zeroes its gradient as Gorgonia's solvers do.
+func (w *weight) finish() (err error) {
+	if w.last = w.grad.Device; w.tensor != nil {
+		w.tensor.Updated(w.copies)
+	} else { // the store is a no-op unless the tensor is a view, whose bytes were a copy
+		err = errors.Join(gvalue.Store(w.value, w.data), resident.Refresh(w.value))
+	}
+	if w.result != nil {
+		w.result.Stepped()
+	}
+	if w.hostGrad == nil {
+		return err
+	}
+	diff, unreadable := gvalue.Bytes(w.hostGrad)
+	gvalue.Clear(diff)
+	return errors.Join(err, unreadable, gvalue.Store(w.hostGrad, diff), resident.Refresh(w.hostGrad))
+}

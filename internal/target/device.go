@@ -1,0 +1,57 @@
+// Package target is the interface between the compiler and a device. Its
+// methods take the compiler's internal types, so it serves this module alone.
+package target
+
+import (
+	"time"
+
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Device compiles plans and owns memory. A process has one Device for each
+// piece of hardware, which is safe for concurrent use. Runs, uploads and
+// downloads take effect in the order in which they were called.
+type Device interface {
+	// Name is "cpu" or "cuda:N".
+	Name() string
+	Target() plan.Target
+	// Compile prepares everything that a run needs, the arena included.
+	Compile(p *plan.Plan) (Executable, error)
+	// Alloc returns zeroed memory.
+	Alloc(bytes int) (Memory, error)
+}
+
+// Memory is an allocation on a device.
+type Memory interface {
+	// Upload replaces the contents. src may be reused once it returns.
+	Upload(src []byte) error
+	// Download waits for earlier runs and copies the contents out.
+	Download(dst []byte) error
+	Free() error
+}
+
+// Arg supplies one parameter of a plan: Memory if it is resident, else Host.
+type Arg struct {
+	Host   []byte
+	Memory Memory
+}
+
+// Executable is a compiled plan. It serves one goroutine at a time.
+type Executable interface {
+	// Run executes the plan with one Arg for each of its Params; they may differ
+	// from run to run. It returns once host inputs are read and host outputs are
+	// written. A plan with only resident outputs and no indices to check may
+	// still be running then. A run that fails may have written its outputs.
+	// Host memory that is passed again and again is the quickest to copy.
+	Run(args []Arg, random philox.State) error
+	// Profile is Run with a stopwatch on each step. It is slower than Run.
+	Profile(args []Arg, random philox.State) ([]Lap, error)
+	Close() error
+}
+
+// Lap is the time of Count consecutive steps that run as one, from Plan.Steps[First].
+type Lap struct {
+	First, Count int
+	Time         time.Duration
+}

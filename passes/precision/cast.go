@@ -1,0 +1,108 @@
+package precision
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
+)
+
+// caster rewrites the operands of the sites that run in FP8. The builder gives equal casts one node.
+type caster struct {
+	*survey
+	b     *graph.Builder
+	lined map[lines]fp8.Tensor
+}
+
+// inBlocks reports whether a site's operands are MXFP8. Attention has no such kernel.
+func (s *survey) inBlocks(t *site) bool { return s.Blocks && t.node.Op != graph.Attention }
+
+// reusable reports whether v is the user's own quantization, and has no blocks.
+func reusable(v *graph.Value) bool {
+	return viewed(v).Node.Op == graph.Dequantize && len(viewed(v).Node.Axes) == 0
+}
+
+func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit() }
+
+// summedAxis is the axis of v, which is operand i of a product, that the product sums over.
+func summedAxis(v *graph.Value, i int) int { return v.Rank() - 1 - min(i, 1) }
+
+func (c *caster) recipe(old *graph.Value) fp8.Recipe {
+	return fp8.Recipe{Format: c.format(old), Strict: true}
+}
+
+func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
+	t := c.siteOf[n]
+	if !t.rewritten() {
+		return nil
+	}
+	if n.Op == graph.MatMul && !c.inBlocks(t) && c.backward(t) && (c.share(n, in, 0) || c.share(n, in, 1)) {
+		return c.b.Copy(n, in).Out
+	}
+	if c.mixesRows(t) {
+		c.balance(n, in)
+	}
+	for i, old := range n.In[:min(len(t.operands), len(in))] {
+		switch {
+		case c.inBlocks(t):
+			in[i] = c.blocks(old, in[i], summedAxis(old, i))
+		case reusable(old):
+		case t.node.Op == graph.Attention:
+			in[i] = c.heads(n, in, i)
+		case c.byLines(t, i, old) || c.has(in[i], summedAxis(old, i)):
+			in[i] = c.along(old, in[i], nil, summedAxis(old, i)).Dequantize(c.b)
+		default:
+			in[i] = c.perTensor(c.operand(old), in[i])
+		}
+	}
+	return c.b.Copy(n, in).Out
+}
+
+// backward reports whether a site multiplies a gradient.
+func (s *survey) backward(t *site) bool {
+	return slices.ContainsFunc(t.operands, func(o operand) bool { return !s.forward[viewed(o.root)] })
+}
+
+// blocks returns v as MXFP8 gives it, with blocks along the axis that is summed over.
+func (c *caster) blocks(old, v *graph.Value, axis int) *graph.Value {
+	// As the last axis, so that the codes are born in the order that a product reads them.
+	turn := func(x *graph.Value) *graph.Value { return x }
+	if axis != v.Rank()-1 {
+		turn = func(x *graph.Value) *graph.Value { return c.b.Transpose(x) }
+	}
+	t := c.recipe(old).Blocks(c.b, turn(v), v.Rank()-1)
+	return turn(t.Dequantize(c.b))
+}
+
+// perTensor returns v, which stands for o in the new graph, as codes with one scale give it.
+func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
+	for range o.views {
+		v = v.Node.In[0]
+	}
+	t := c.recipe(o.root).Current(c.b, v)
+	for _, n := range o.views {
+		t.Codes = c.b.With(n.Op, *n.Attrs, t.Codes)
+	}
+	return t.Dequantize(c.b)
+}
+
+// heads returns operand i of an attention or of its gradient, as its codes give it. Each query has a
+// scale, and so have the keys and the values of each head of each batch entry. Padding becomes zeros.
+func (c *caster) heads(n *graph.Node, in []*graph.Value, i int) *graph.Value {
+	v, axes := in[i], []int{2, 3}
+	if i == 0 {
+		axes = axes[1:]
+	}
+	var used *graph.Value
+	if x := (&graph.Node{Attrs: n.Attrs, In: in}).Extras(); x.Queries != nil {
+		queries, ends := c.b.Convert(x.Queries, v.DType), c.b.Convert(x.Keys, v.DType)
+		if w := n.Window; i == 0 {
+			ends = queries
+		} else if w != nil && w.Right >= 0 && n.Extra&graph.BottomRight == 0 { // no query sees the keys after these
+			ends = c.b.Op(graph.Min, ends, c.b.Scalar(graph.Add, queries, float64(w.Offset+w.Right)))
+		}
+		rows := graph.Type{DType: v.DType, Shape: graph.Shape{v.Dim(0), 1, v.Dim(2), 1}}
+		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(c.b.Reshape(ends, v.Dim(0), 1, 1, 1), rows.Shape))
+	}
+	return c.along(n.In[i], v, used, axes...).Dequantize(c.b)
+}

@@ -1,0 +1,92 @@
+// Package precision puts a graph's products and attention into FP8. It decides
+// where that pays, and passes those operands through a quantize and a dequantize,
+// which lowering then turns into FP8 steps.
+package precision
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
+)
+
+// Options says what is to run in FP8, and how.
+type Options struct {
+	Blocks  bool     // products use MXFP8
+	Force   bool     // use FP8 even where it is slower
+	Without []string // names of the user's products, attentions and weights that keep 16 bits
+}
+
+// Pass is the assignment of precision to one graph. It starts before the other
+// passes, while gradients can still be told apart, and finishes after them.
+type Pass struct {
+	Options
+	// Emulated says that the target multiplies FP8 no faster than 16 bits.
+	Emulated bool
+	// Steady says which inputs are quantized only when they have changed.
+	Steady []bool
+	// Recasts says that those are quantized in every run all the same.
+	Recasts bool
+
+	outputs  int          // the graph's own
+	forward  []int        // the outputs that depend on no gradient
+	trained  map[int]bool // the inputs whose gradients are taken
+	training bool         // whether any gradient is
+}
+
+// Result is a graph with its precision assigned.
+type Result struct {
+	Graph   *graph.Graph // with the inputs and outputs of the original
+	Choices []string     // one line for each product and attention
+	Casts   int          // the tensors that are quantized
+}
+
+// Start returns g with more outputs: the values that it differentiates.
+func (p *Pass) Start(g *graph.Graph) *graph.Graph {
+	wider := *g
+	wider.Outputs, p.outputs, p.trained = slices.Clone(g.Outputs), len(g.Outputs), map[int]bool{}
+	backward, wanted := map[*graph.Node]bool{}, map[*graph.Value]bool{}
+	for _, n := range g.Nodes {
+		backward[n] = n.Op == graph.Grad || slices.ContainsFunc(n.In, func(v *graph.Value) bool { return backward[v.Node] })
+		if n.Op != graph.Grad {
+			continue
+		}
+		wider.Outputs = append(wider.Outputs, n.In[:n.Count]...)
+		for _, x := range n.In[2*n.Count:] {
+			wanted[x] = true
+		}
+	}
+	p.training = len(wanted) > 0
+	for i, x := range g.Inputs {
+		p.trained[i] = wanted[x]
+	}
+	for i, v := range wider.Outputs {
+		if !backward[v.Node] {
+			p.forward = append(p.forward, i)
+		}
+	}
+	return &wider
+}
+
+// Finish takes what the other passes made of the graph that Start returned.
+func (p *Pass) Finish(g *graph.Graph) (*Result, error) {
+	s := p.survey(g)
+	s.choose()
+	cast, err := graph.Build(func(b *graph.Builder) []*graph.Value {
+		c := &caster{survey: s, b: b, lined: map[lines]fp8.Tensor{}}
+		return b.Inline(g, b.InputsLike(g), c.replace)[:p.outputs]
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &Result{Graph: cast, Choices: s.describe(), Casts: casts(cast) - casts(g)}, nil
+}
+
+func casts(g *graph.Graph) (count int) {
+	for _, n := range g.Nodes {
+		if n.Op == graph.Quantize {
+			count++
+		}
+	}
+	return count
+}

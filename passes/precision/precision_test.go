@@ -1,0 +1,84 @@
+package precision_test
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/cpu"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
+	"github.com/fusegraph/fusegraph/passes/precision"
+)
+
+var graphs = flag.Uint64("graphs", 150, "random graphs for each recipe")
+
+// With float32 between the casts, a plan must give what the interpreter makes of the assigned graph.
+func TestRandomGraphsMatchTheInterpreter(t *testing.T) {
+	for blocks, sizes := range map[bool][]int{false: {1, 2, 3, 4, 6, 8}, true: {1, 2, 32}} {
+		casts := 0
+		for seed := range *graphs {
+			c, err := randgraph.New(seed, randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true})
+			if err != nil {
+				t.Fatal(err)
+			}
+			n, err := compare(c, blocks, seed%2 == 0)
+			if casts += n; err != nil {
+				t.Errorf("blocks %v, seed %d: %v", blocks, seed, err)
+			}
+		}
+		if casts < int(*graphs)/4 {
+			t.Errorf("blocks %v: only %d casts", blocks, casts)
+		}
+	}
+}
+
+// compare runs a case twice, and returns the number of its casts.
+func compare(c randgraph.Case, blocks, steady bool) (casts int, err error) {
+	device, random := cpu.Open(), philox.State{Seed: 5}
+	tensor := func(i int) graph.Tensor { return graph.NewTensor(c.Graph.Inputs[i].Type, c.Inputs[i]) }
+	compiled, err := engine.Compile(c.Graph,
+		&engine.Settings{Device: device, Target: device.Target(), FP8: &precision.Options{Blocks: blocks, Force: true}},
+		engine.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Steady: steady}}, len(c.Inputs))},
+		func(i int) (graph.Tensor, bool) { return tensor(i), true })
+	if err != nil || compiled.Counts[graph.Quantize] == 0 {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, compiled.Close()) }()
+	got := make([]graph.Tensor, len(c.Graph.Outputs))
+	for run := range 2 {
+		want, err := graph.Eval(compiled.Graph, c.Inputs, random.Seed, random.Run)
+		if err == nil {
+			err = compiled.Run(func(r engine.Role, b *plan.Buffer) (arg target.Arg, err error) {
+				switch {
+				case r.Output:
+					got[r.Index] = graph.NewTensor(c.Graph.Outputs[r.Index].Type, nil)
+					return target.Arg{Host: got[r.Index].Bytes}, nil
+				case !b.Resident:
+					return target.Arg{Host: tensor(r.Index).Bytes}, nil
+				}
+				arg.Memory, err = device.Alloc(b.Bytes())
+				return arg, errors.Join(err, arg.Memory.Upload(tensor(r.Index).Bytes))
+			}, random)
+		}
+		if err != nil {
+			return 0, err
+		}
+		for k, out := range got {
+			largest := max(1, slices.Max(want[k]), -slices.Min(want[k]))
+			for i, x := range want[k] {
+				if !(math.Abs(x-out.At(i)) <= 1e-3*largest) {
+					return 0, fmt.Errorf("run %d, output %d, element %d: got %v, want %v\n%v\n%v", run, k, i, out.At(i), x, compiled.Graph, compiled.Plan)
+				}
+			}
+		}
+	}
+	return compiled.Counts[graph.Quantize], nil
+}
