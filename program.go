@@ -114,7 +114,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	sig := engine.Signature{Version: func(i int) uint64 { return p.held[i].Tensor.Version() }}
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
-		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil, Steady: held != nil})
+		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil, Invariant: held != nil})
 	}
 	for i, out := range p.Outputs {
 		r := m.keep(out)
@@ -263,7 +263,7 @@ func (p *program) residentInput(i int, device target.Device, b *plan.Buffer) (me
 	if err := p.held[i].Follow(p.Inputs[i]); err != nil {
 		return nil, err
 	}
-	if b.Home == plan.InOut {
+	if b.Class == plan.InOut {
 		memory, err = p.forUpdate(i, device, b.DType)
 	} else {
 		memory, err = p.held[i].On(device, b.DType)

@@ -107,7 +107,7 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 			err = p.held[i].Tensor.Send()
 		}
 		for _, b := range p.Params() {
-			if err == nil && b.Home == plan.Input && b.Index == i {
+			if err == nil && b.Class == plan.Input && b.Index == i {
 				_, err = p.held[i].Tensor.On(p.Device(engine.Role{Index: i}), b.DType)
 			}
 		}

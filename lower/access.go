@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -12,20 +13,20 @@ import (
 type access struct {
 	buffer *plan.Buffer // nil where only the position matters
 	offset int
-	dims   plan.Dims
+	dims   layout.Layout
 }
 
 func dense(b *plan.Buffer, n int) access {
-	return access{buffer: b, dims: plan.Dims{{Size: n, Stride: 1}}.Merged()}
+	return access{buffer: b, dims: layout.Layout{{Size: n, Stride: 1}}.Coalesce()}
 }
 
 // strided addresses a tensor with one stride for each axis.
 func strided(b *plan.Buffer, shape graph.Shape, strides []int) access {
-	dims := make(plan.Dims, len(shape))
+	dims := make(layout.Layout, len(shape))
 	for i := range dims {
-		dims[i] = plan.Dim{Size: shape[i], Stride: strides[i]}
+		dims[i] = layout.Mode{Size: shape[i], Stride: strides[i]}
 	}
-	return access{buffer: b, dims: dims.Merged()}
+	return access{buffer: b, dims: dims.Coalesce()}
 }
 
 func (a access) equal(b access) bool {
@@ -48,13 +49,13 @@ func (a access) distinct() int {
 
 // repeated reads each element of a on cols consecutive positions.
 func (a access) repeated(cols int) access {
-	a.dims = append(slices.Clone(a.dims), plan.Dim{Size: cols}).Merged()
+	a.dims = append(slices.Clone(a.dims), layout.Mode{Size: cols}).Coalesce()
 	return a
 }
 
 // byAxis splits the digits among the axes of a shape, if none straddles two.
-func (a access) byAxis(shape graph.Shape) ([]plan.Dims, bool) {
-	axes, rest := make([]plan.Dims, len(shape)), a.dims
+func (a access) byAxis(shape graph.Shape) ([]layout.Layout, bool) {
+	axes, rest := make([]layout.Layout, len(shape)), a.dims
 	for i, size := range slices.Backward(shape) {
 		var ok bool
 		if rest, axes[i], ok = rest.Split(size); !ok {
@@ -88,17 +89,17 @@ func (a access) walk(from, to graph.Shape, start []int, along []graph.Along) (ac
 		case to[i] == 1:
 			continue
 		case single || move.Step == 0:
-			out.dims = append(out.dims, plan.Dim{Size: to[i], Stride: stride * move.Step})
+			out.dims = append(out.dims, layout.Mode{Size: to[i], Stride: stride * move.Step})
 		default: // several digits: only a run of whole values of the outermost is again an access
 			inner := digits[1:].Len()
 			if movers[move.Axis] > 0 || move.Step != 1 || start[move.Axis]%inner != 0 || to[i]%inner != 0 {
 				return a, false
 			}
-			out.dims = append(append(out.dims, plan.Dim{Size: to[i] / inner, Stride: digits[0].Stride}), digits[1:]...)
+			out.dims = append(append(out.dims, layout.Mode{Size: to[i] / inner, Stride: digits[0].Stride}), digits[1:]...)
 		}
 		movers[move.Axis]++
 	}
-	out.dims = out.dims.Merged()
+	out.dims = out.dims.Coalesce()
 	return out, true
 }
 

@@ -28,7 +28,7 @@ func allocate(p *plan.Plan) {
 			}
 			if b.ID >= len(p.Buffers) || p.Buffers[b.ID] != b {
 				b.ID, p.Buffers, lives = len(p.Buffers), append(p.Buffers, b), append(lives, life{b, i, i})
-				if b.Home != plan.Arena && b.Home != plan.Constant {
+				if b.Class != plan.Arena && b.Class != plan.Constant {
 					p.Params = append(p.Params, b)
 				}
 			}
@@ -36,7 +36,7 @@ func allocate(p *plan.Plan) {
 		}
 	}
 	prolongCollectives(p, lives)
-	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Home != plan.Arena })
+	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Class != plan.Arena })
 	if len(lives) <= maxPacked {
 		pack(lives)
 	} else {

@@ -8,7 +8,9 @@ import (
 )
 
 func TestGradientSumOverlapsTheProductsThatFollow(t *testing.T) {
-	buffer := func(home plan.Home) *plan.Buffer { return &plan.Buffer{DType: graph.F32, Len: 1024, Home: home} }
+	buffer := func(home plan.StorageClass) *plan.Buffer {
+		return &plan.Buffer{DType: graph.F32, Len: 1024, Class: home}
+	}
 	reduce := func(name string, out, in *plan.Buffer) *plan.Step {
 		return &plan.Step{Name: name, Work: &plan.Collective{Op: graph.AllReduce, In: in, Out: out}}
 	}

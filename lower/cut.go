@@ -53,7 +53,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 		outputs[i] = c.parameter(v, plan.Output, i, opts.Outputs[i])
 		if over, ok := opts.InPlace[i]; ok {
 			outputs[i] = inputs[over]
-			outputs[i].Home, c.updates[reshaped(v)] = plan.InOut, g.Inputs[over]
+			outputs[i].Class, c.updates[reshaped(v)] = plan.InOut, g.Inputs[over]
 		}
 	}
 	c.findHomes(outputs)
@@ -71,14 +71,14 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 func (c *cutter) finish(outputs []*plan.Buffer) {
 	// readers has those of each updated input, among the first `indexed` pieces.
 	readers, indexed := map[*plan.Buffer][]*piece{}, 0
-	for _, kind := range []plan.Home{plan.Output, plan.InOut} { // updates go last: the others read the old values
+	for _, kind := range []plan.StorageClass{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
-			if outputs[i].Home != kind {
+			if outputs[i].Class != kind {
 				continue
 			}
 			for _, p := range c.pieces[indexed:] {
 				for _, e := range p.reads {
-					if b := e.at.buffer; b.Home == plan.InOut {
+					if b := e.at.buffer; b.Class == plan.InOut {
 						readers[b] = append(readers[b], p)
 					}
 				}
@@ -118,9 +118,9 @@ func (c *cutter) temporary(v *graph.Value, d graph.DType) *plan.Buffer {
 	return b
 }
 
-func (c *cutter) parameter(v *graph.Value, kind plan.Home, index int, p plan.Param) *plan.Buffer {
+func (c *cutter) parameter(v *graph.Value, kind plan.StorageClass, index int, p plan.Param) *plan.Buffer {
 	b := c.temporary(v, v.DType)
-	b.Home, b.Index, b.Resident = kind, index, p.Resident
+	b.Class, b.Index, b.Resident = kind, index, p.Resident
 	if p.Resident {
 		b.DType = cmp.Or(p.DType, c.storage(v))
 	}
@@ -185,14 +185,14 @@ func (c *cutter) source(n *graph.Node) *expr {
 	switch n.Op {
 	case graph.Const:
 		b := c.temporary(n.Out[0], n.Type.DType)
-		b.Home, b.Data = plan.Constant, n.Data
+		b.Class, b.Data = plan.Constant, n.Data
 		return load(&stored{at: dense(b, b.Len)})
 	case graph.Iota:
 		strides := make([]int, n.Type.Rank())
 		strides[n.Axes[0]] = 1
 		return &expr{kind: plan.Index, at: strided(nil, n.Type.Shape, strides)}
 	case graph.Score:
-		return &expr{kind: plan.First, scored: true}
+		return &expr{kind: plan.Accumulator, scored: true}
 	case graph.Keep:
 		return &expr{kind: plan.Keep, at: position, ordinal: n.Drop.Ordinal, threshold: philox.Threshold(n.Drop.P)}
 	case graph.Uniform:

@@ -65,7 +65,7 @@ func (g *group) name() string {
 	return "elementwise"
 }
 
-func (g *group) product() *plan.Product {
+func (g *group) product() *plan.GEMM {
 	p := *g.pieces[0].product
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
@@ -91,10 +91,10 @@ func (g *group) loop() *plan.Loop {
 	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute})
 	second := g.second()
 	for _, p := range g.pieces {
-		value, mode, sums := p.value, p.mode, plan.Instr{Kind: plan.First}
+		value, mode, sums := p.value, p.mode, plan.Instr{Kind: plan.Accumulator}
 		switch {
 		case p == second:
-			sums.Kind = plan.Second
+			sums.Kind = plan.Accumulator2
 		case p.len < g.len:
 			value, _ = value.moved(func(a access) (access, bool) { return a.repeated(cols), true })
 			if mode == plan.Each {
@@ -102,7 +102,7 @@ func (g *group) loop() *plan.Loop {
 			}
 		}
 		e.values[p] = e.emitWith(value, sums)
-		if p.at.buffer.Home == plan.Arena && !slices.ContainsFunc(p.readers, func(r *piece) bool { return r.group != g }) {
+		if p.at.buffer.Class == plan.Arena && !slices.ContainsFunc(p.readers, func(r *piece) bool { return r.group != g }) {
 			continue // nobody loads it
 		}
 		view := plan.View{Buffer: p.at.buffer, Offset: p.at.offset}
@@ -115,7 +115,7 @@ func (g *group) loop() *plan.Loop {
 			view.Cols = p.at.dims
 		case plan.AbsMax:
 		}
-		store := plan.Store{Mode: mode, Value: e.values[p], View: view}
+		store := plan.Store{Kind: mode, Value: e.values[p], View: view}
 		if in := e.Instrs[store.Value]; in.Op.Rounds() == view.Buffer.DType { // the store rounds
 			store.Value = in.Args[0]
 		}
@@ -171,7 +171,7 @@ func (g *group) commonRun() int {
 	return run
 }
 
-func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.First}) }
+func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.Accumulator}) }
 
 // emitWith emits root with sums in the place of First.
 func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
@@ -183,7 +183,7 @@ func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
 		for _, a := range n.args {
 			in.Args = append(in.Args, index[a])
 		}
-		if n.kind == plan.First {
+		if n.kind == plan.Accumulator {
 			in = sums
 		} else if n.positional() {
 			in.View, _ = n.at.view(e.Cols)
@@ -192,7 +192,7 @@ func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
 			w := n.from.writers[0]
 			if i, inRegister := e.values[w]; inRegister {
 				if index[n] = i; w.swapOf(n.at) != 0 {
-					index[n] = e.emitWith(w.value, plan.Instr{Kind: plan.First, Swap: w.swapOf(n.at)})
+					index[n] = e.emitWith(w.value, plan.Instr{Kind: plan.Accumulator, Swap: w.swapOf(n.at)})
 				}
 				continue
 			}

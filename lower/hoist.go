@@ -25,11 +25,11 @@ func hoist(steps []*plan.Step) []*plan.Step {
 	ordered, rest := slices.Clone(steps[:peak]), []*plan.Step(nil)
 	for _, s := range steps[peak:] {
 		reads, writes := s.Work.Buffers()
-		_, isProduct := s.Work.(*plan.Product)
+		_, isProduct := s.Work.(*plan.GEMM)
 		waits := slices.ContainsFunc(slices.Concat(reads, writes), func(b *plan.Buffer) bool { return written[b] })
-		onlyResults := !slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home != plan.Output })
+		onlyResults := !slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class != plan.Output })
 		frees := slices.ContainsFunc(reads, func(b *plan.Buffer) bool {
-			return b.Home == plan.Arena && readers[b] == 1 && b.Bytes() >= minHoisted
+			return b.Class == plan.Arena && readers[b] == 1 && b.Bytes() >= minHoisted
 		})
 		if isProduct && !waits && onlyResults && frees {
 			ordered = append(ordered, s)
@@ -49,7 +49,7 @@ func fullest(steps []*plan.Step) int {
 	for i, s := range steps {
 		reads, writes := s.Work.Buffers()
 		for _, b := range slices.Concat(reads, writes) {
-			if b.Home != plan.Arena {
+			if b.Class != plan.Arena {
 				continue
 			}
 			if _, seen := last[b]; !seen {

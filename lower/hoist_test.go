@@ -8,7 +8,7 @@ import (
 )
 
 func productStep(name string, out, a, b *plan.Buffer) *plan.Step {
-	p := &plan.Product{Epilogue: plan.Loop{Stores: []plan.Store{{View: plan.View{Buffer: out}}}}}
+	p := &plan.GEMM{Epilogue: plan.Loop{Stores: []plan.Store{{View: plan.View{Buffer: out}}}}}
 	p.A.Buffer, p.B.Buffer = a, b
 	return &plan.Step{Name: name, Work: p}
 }
@@ -23,7 +23,9 @@ func TestWeightGradientRunsBeforeThePeakIfItCan(t *testing.T) {
 		"small activation":       {minHoisted / 2, false, "h dy dh dw dx "},
 		"needs the peak's value": {minHoisted, true, "h dy dh dw dx "},
 	} {
-		buffer := func(home plan.Home) *plan.Buffer { return &plan.Buffer{DType: graph.Bool, Len: c.bytes, Home: home} }
+		buffer := func(home plan.StorageClass) *plan.Buffer {
+			return &plan.Buffer{DType: graph.Bool, Len: c.bytes, Class: home}
+		}
 		x, h, dy, dh := buffer(plan.Input), buffer(plan.Arena), buffer(plan.Arena), buffer(plan.Arena)
 		seed := map[bool]*plan.Buffer{false: dy, true: dh}[c.needsPeak]
 		got := ""

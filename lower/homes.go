@@ -23,7 +23,7 @@ type assembly struct {
 // findHomes pushes destinations from the outputs back towards the nodes that compute them.
 func (c *cutter) findHomes(outputs []*plan.Buffer) {
 	for i, v := range c.g.Outputs {
-		if outputs[i].Home == plan.Output {
+		if outputs[i].Class == plan.Output {
 			c.offer(v, home{at: dense(outputs[i], v.Len())})
 		}
 	}

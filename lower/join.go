@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -54,7 +55,7 @@ func (g *group) since(rank int) []*group {
 func (g *group) joinedWith(more ...*group) *plan.Joined {
 	j := &plan.Joined{}
 	for _, member := range slices.Concat([]*group{g}, g.joined, more) {
-		j.Products = append(j.Products, member.product())
+		j.GEMMs = append(j.GEMMs, member.product())
 	}
 	return j
 }
@@ -66,7 +67,7 @@ func (p *piece) swapOf(a access) int {
 		return 0
 	}
 	outer, _, ok := p.at.dims.Split(2 * d) // a product's rows are contiguous
-	swapped := slices.Concat(outer, plan.Dims{{Size: 2, Stride: -d}, {Size: d, Stride: 1}}).Merged()
+	swapped := slices.Concat(outer, layout.Layout{{Size: 2, Stride: -d}, {Size: d, Stride: 1}}).Coalesce()
 	if !ok || !a.equal(access{p.at.buffer, a.offset, swapped}) {
 		return 0
 	}

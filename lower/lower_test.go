@@ -125,7 +125,7 @@ func TestUpdateInPlaceWaitsForEveryReader(t *testing.T) {
 	last := len(p.Steps) - 1
 	for i, s := range p.Steps {
 		_, writes := s.Work.Buffers()
-		if updates := slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }); updates != (i == last) || last == 0 {
+		if updates := slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class == plan.InOut }); updates != (i == last) || last == 0 {
 			t.Fatalf("the update must run alone and last, got\n%v", p)
 		}
 	}
@@ -134,8 +134,8 @@ func TestUpdateInPlaceWaitsForEveryReader(t *testing.T) {
 // eager is a target that takes whatever it is offered.
 type eager struct{ plan.Target }
 
-func (eager) Fuses(*plan.Product) bool { return true }
-func (eager) Joins(*plan.Joined) bool  { return true }
+func (eager) Fuses(*plan.GEMM) bool   { return true }
+func (eager) Joins(*plan.Joined) bool { return true }
 
 func (eager) Needs(plan.Work) (plan.Needs, error) { return plan.Needs{Launches: 1}, nil }
 
@@ -151,7 +151,7 @@ func TestRotaryEmbeddingJoinsTheProjections(t *testing.T) {
 		return attention(turned, k, v, fill(type=f32[] value=0.1), fill(type=f32[2,2,8,8]))`)
 	resident := slices.Repeat([]plan.Param{{Resident: true}}, len(g.Inputs))
 	p := mustLower(t, g, plan.Options{Target: eager{}, Storage: graph.BF16, Inputs: resident, Outputs: resident[:1]})
-	if stepNames(p) != "joined_matmul attention" || p.Steps[0].Work.(*plan.Joined).Products[0].Swap() != 4 {
+	if stepNames(p) != "joined_matmul attention" || p.Steps[0].Work.(*plan.Joined).GEMMs[0].Swap() != 4 {
 		t.Errorf("got\n%v", p)
 	}
 	if err := withInputs(g).Check(cpu.Open(), mustLower(t, g, plan.Options{}), 1e-5); err != nil {

@@ -38,9 +38,9 @@ func (c *cutter) convert(s *stored, d graph.DType) *stored {
 	to := &plan.Buffer{Name: from.Name, DType: d, Len: from.Len}
 	result := &stored{at: dense(to, to.Len), windowed: s.windowed}
 	flat := graph.Type{DType: from.DType, Shape: graph.Shape{from.Len}}
-	if from.Home == plan.Constant {
+	if from.Class == plan.Constant {
 		values := graph.Tensor{Type: flat, Bytes: from.Data}.Float64s()
-		to.Home, to.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: flat.Shape}, values).Bytes
+		to.Class, to.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: flat.Shape}, values).Bytes
 	} else {
 		flat.DType = graph.F32 // only float32 values have several storage types
 		result.writers = []*piece{c.newPiece(&graph.Value{Type: flat}, load(s), home{at: result.at})}
@@ -161,13 +161,13 @@ func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *ex
 // addProduct adds the piece that multiplies two loads.
 func (c *cutter) addProduct(n *graph.Node, a, b *expr) *piece {
 	out := n.Out[0]
-	p := c.newPiece(out, &expr{kind: plan.First}, c.destination(out, func(a access) bool {
+	p := c.newPiece(out, &expr{kind: plan.Accumulator}, c.destination(out, func(a access) bool {
 		m, _, simple := matrix(a, out.Type)
 		stride, _ := m.Cols.Stride()
 		return simple && stride <= 1
 	}))
 	p.reads, p.cols = []*expr{a, b}, out.Dim(-1)
-	p.product = &plan.Product{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
+	p.product = &plan.GEMM{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
 	p.product.A, _, _ = matrix(a.at, n.In[0].Type)
 	p.product.B, _, _ = matrix(b.at, n.In[1].Type)
 	c.exprs.Set(out, p.result())

@@ -22,15 +22,15 @@ type piece struct {
 	work plan.Work // if set, the fields below are not
 
 	value     *expr
-	mode      plan.Mode
+	mode      plan.StoreKind
 	at        access // by the position in the grid
 	holds     access // by the position in the value, whose order the grid need not have
 	compute   graph.DType
-	len       int           // of the grid
-	cols      int           // of the grid, if it matters
-	product   *plan.Product // without its epilogue; value is then its First, with any descales
-	reordered bool          // the grid has a product's order
-	rounds    bool          // the store changes the value's type, so users must load it
+	len       int        // of the grid
+	cols      int        // of the grid, if it matters
+	product   *plan.GEMM // without its epilogue; value is then its First, with any descales
+	reordered bool       // the grid has a product's order
+	rounds    bool       // the store changes the value's type, so users must load it
 	// transposes marks a copy of FP8 codes in another order. Only a pointwise loop stores those well.
 	transposes bool
 	prepares   bool // it runs only when the steady inputs that it reads have changed

@@ -11,12 +11,12 @@ import (
 // work on those stays in every run, since an input is no constant.
 func (c *cutter) markPreparations() {
 	// On a mesh no input is steady, and not even a constant's cast may be a preparation.
-	if !slices.ContainsFunc(c.opts.Inputs, func(p plan.Param) bool { return p.Steady }) {
+	if !slices.ContainsFunc(c.opts.Inputs, func(p plan.Param) bool { return p.Invariant }) {
 		return
 	}
 	steady := map[*graph.Node]bool{}
 	for i, v := range c.g.Inputs {
-		steady[v.Node] = c.opts.Inputs[i].Steady
+		steady[v.Node] = c.opts.Inputs[i].Invariant
 	}
 	for _, n := range c.g.Nodes {
 		steady[n] = (quantizes(n) || inverts(n) || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
@@ -24,14 +24,14 @@ func (c *cutter) markPreparations() {
 	}
 	varies := func(e *expr) bool {
 		if b := e.at.buffer; len(e.from.writers) == 0 {
-			return b.Home != plan.Input || !c.opts.Inputs[b.Index].Steady
+			return b.Class != plan.Input || !c.opts.Inputs[b.Index].Invariant
 		}
 		return slices.ContainsFunc(e.from.writers, func(w *piece) bool { return !w.prepares })
 	}
 	// Codes that are an output are cast on every run, and their scales are best found along with them.
 	everyRun := map[*piece]bool{}
 	for _, p := range slices.Backward(c.pieces) {
-		if everyRun[p] || steady[p.node] && p.work == nil && p.at.buffer.Home == plan.Output && p.at.buffer.DType.IsFP8() {
+		if everyRun[p] || steady[p.node] && p.work == nil && p.at.buffer.Class == plan.Output && p.at.buffer.DType.IsFP8() {
 			for _, e := range p.reads {
 				for _, w := range e.from.writers {
 					everyRun[w] = true
@@ -40,7 +40,7 @@ func (c *cutter) markPreparations() {
 		}
 	}
 	for _, p := range c.pieces {
-		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && (quantizes(p.node) || invertsScales(p.node))) && p.at.buffer.Home == plan.Arena &&
+		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && (quantizes(p.node) || invertsScales(p.node))) && p.at.buffer.Class == plan.Arena &&
 			p.holds.dims.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
 	}
 }
@@ -75,9 +75,9 @@ func separate(loops, main []*plan.Step, next int) []*plan.Plan {
 			b := v.Buffer
 			if b != nil && own[b] == nil {
 				twin := *b
-				if own[b] = &twin; b.Home == plan.Arena && wanted[b] {
-					b.Home, b.Resident, b.Index = plan.Input, true, next
-					twin.Home, twin.Resident, twin.Index = plan.Output, true, next
+				if own[b] = &twin; b.Class == plan.Arena && wanted[b] {
+					b.Class, b.Resident, b.Index = plan.Input, true, next
+					twin.Class, twin.Resident, twin.Index = plan.Output, true, next
 					next++
 				}
 			}

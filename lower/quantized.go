@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -34,7 +35,7 @@ func castOrder(n *graph.Node, e *expr) (grid, memory order) {
 	length := n.Out[0].Len()
 	if product := e.args[0]; n.Origin == graph.Quantize && product.op == graph.Mul {
 		for _, scale := range product.args[1].loads() {
-			if i := slices.Index(scale.at.dims, plan.Dim{Size: plan.Block}); i >= 0 && scale.at.distinct()*plan.Block == length {
+			if i := slices.Index(scale.at.dims, layout.Mode{Size: plan.Block}); i >= 0 && scale.at.distinct()*plan.Block == length {
 				across := scale.at.dims[i+1:].Len()
 				return byStride(scale.at), byStride(strided(nil, graph.Shape{length / across, across}, []int{1, length / across}))
 			}
@@ -99,7 +100,7 @@ func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
 	blocks, within, ok := axes[k].Split(plan.Block)
 	axes[k] = blocks
 	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
-		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d plan.Dims) bool { return len(d) > 1 })
+		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d layout.Layout) bool { return len(d) > 1 })
 }
 
 // ofSums returns the descales of a batch of matrices of the given shape as they fall on
@@ -113,8 +114,8 @@ func (q quantized) ofSums(shape graph.Shape, k, size int) (*expr, bool) {
 		if !ok || !axes[k].Fixed() {
 			return a, false
 		}
-		axes[k] = plan.Dims{{Size: size}}
-		a.dims = slices.Concat(axes...).Merged()
+		axes[k] = layout.Layout{{Size: size}}
+		a.dims = slices.Concat(axes...).Coalesce()
 		return a, true
 	})
 }
@@ -161,7 +162,7 @@ func (c *cutter) alongK(v *graph.Value, codes *expr, k int) *expr {
 	shape := batched(v.Type)
 	suits := func(a access) bool {
 		m, _, simple := matrix(a, v.Type)
-		stride, _ := []plan.Dims{1: m.Rows, 2: m.Cols}[k].Stride()
+		stride, _ := []layout.Layout{1: m.Rows, 2: m.Cols}[k].Stride()
 		return simple && (stride == 1 || shape[k] == 1)
 	}
 	if suits(codes.at) {
@@ -215,7 +216,7 @@ func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at ac
 			at.dims = append(at.dims, d)
 		}
 	}
-	at.dims = at.dims.Merged()
+	at.dims = at.dims.Coalesce()
 	return t, at, col < cols
 }
 

@@ -29,13 +29,13 @@ func inBlocks(name string, rows, cols, axis int) string {
 		`, name, shape, shape.With(axis, shape[axis]/plan.Block), axis)
 }
 
-func products(p *plan.Plan) (all []*plan.Product) {
+func products(p *plan.Plan) (all []*plan.GEMM) {
 	for _, s := range p.Steps {
 		switch w := s.Work.(type) {
-		case *plan.Product:
+		case *plan.GEMM:
 			all = append(all, w)
 		case *plan.Joined:
-			all = append(all, w.Products...)
+			all = append(all, w.GEMMs...)
 		}
 	}
 	return all
@@ -96,7 +96,7 @@ func TestRotaryEmbeddingSurvivesInFP8(t *testing.T) {
 
 func TestSteadyInputsAreQuantizedApart(t *testing.T) {
 	g := mustParse(t, xw+current("e", "exp(x_in)")+"return matmul(x, w), matmul(e, w)")
-	steady := slices.Repeat([]plan.Param{{Resident: true, Steady: true}}, 2)
+	steady := slices.Repeat([]plan.Param{{Resident: true, Invariant: true}}, 2)
 	p := mustLower(t, g, plan.Options{Storage: graph.BF16, Inputs: steady, Outputs: make([]plan.Param, 2)})
 	if stepNames(p) != "abs_max quantize matmul matmul" || len(p.Preparations) != 2 || stepNames(p.Preparations[1]) != "abs_max quantize" {
 		t.Errorf("want a preparation for each input, and exp(x) cast in each run, got\n%v", p)
@@ -114,7 +114,7 @@ func TestCodesThatAreOutputsTakeOnePass(t *testing.T) {
 	} {
 		g := mustParse(t, text)
 		p := mustLower(t, g, plan.Options{
-			Inputs:  slices.Repeat([]plan.Param{{Resident: true, Steady: true}}, len(g.Inputs)),
+			Inputs:  slices.Repeat([]plan.Param{{Resident: true, Invariant: true}}, len(g.Inputs)),
 			Outputs: slices.Repeat([]plan.Param{{Resident: true}}, 2),
 		})
 		if stepNames(p) != want || len(p.Preparations) > 0 {

@@ -16,7 +16,7 @@ var graphs = flag.Uint64("graphs", 400, "random graphs for each precision")
 // wary is a target that takes only plain products.
 type wary struct{ plan.Target }
 
-func (wary) Fuses(*plan.Product) bool { return false }
+func (wary) Fuses(*plan.GEMM) bool { return false }
 
 func mustLower(t *testing.T, g *graph.Graph, opts plan.Options) *plan.Plan {
 	t.Helper()

@@ -54,14 +54,14 @@ type segment struct {
 // times as much as this kernel.
 func advance(states int) kernel.Recipe {
 	return kernel.Recipe{Launches: []kernel.Launch{{
-		Name: "advance_run", Source: `#include "common/advance.cuh"`, Grid: [3]int{states}, Overlaps: true, Args: []kernel.Arg{kernel.State{}},
+		Name: "advance_run", Source: `#include "common/advance.cuh"`, Grid: [3]int{states}, Dependent: true, Args: []kernel.Arg{kernel.State{}},
 	}}}
 }
 
 func (d *device) Compile(p *plan.Plan) (target.Executable, error) { return d.compile(p, nil) }
 
 func (d *device) compile(p *plan.Plan, others *peers) (target.Executable, error) {
-	e := &executable{device: d, peers: others, plan: p, layout: newLayout(p)}
+	e := &executable{device: d, peers: others, plan: p, layout: newAllocation(p)}
 	e.transfers = transfers{device: d, layout: e.layout, params: p.Params}
 	if err := d.card.Do(func() error {
 		if err := e.prepareSteps(); err != nil {
@@ -90,7 +90,7 @@ func (e *executable) prepareSteps() error {
 	}
 	var compiling sync.WaitGroup
 	defer compiling.Wait()
-	compiling.Go(func() { launch.Precompile(e.device.card.GPU, recipes...) })
+	compiling.Go(func() { launch.Precompile(e.device.card.Arch, recipes...) })
 	for _, library := range []bool{true, false} {
 		for _, t := range tasks {
 			if (t.call != nil) != library {
@@ -160,17 +160,17 @@ func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
 	// Only MXFP8's two forms and updates in place, such as a solver's, are joined, so that reports count other launches exactly.
 	if pair, ok := loop.Crossed(steps); ok {
 		t.steps = steps[:2]
-		t.recipe, err = pair.Recipe(kernelName(step), card.GPU)
+		t.recipe, err = pair.Recipe(kernelName(step), card.Arch)
 		return t, err
 	}
-	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.InOut }) {
+	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class == plan.InOut }) {
 		if loops := loop.Independent(steps); len(loops) > 1 {
 			t.steps = steps[:len(loops)]
-			t.recipe, err = loop.Together(loops, kernelName(step), card.GPU)
+			t.recipe, err = loop.Together(loops, kernelName(step), card.Arch)
 			return t, err
 		}
 	}
-	if t.method, err = (planner{card.GPU}).choose(step.Work, kernelName(step)); err != nil {
+	if t.method, err = (planner{card.Arch}).choose(step.Work, kernelName(step)); err != nil {
 		return t, err
 	}
 	work, _ := rebased(step.Work)
@@ -188,7 +188,7 @@ func (e *executable) prepare(t *task) (err error) {
 			return err
 		}
 		t.call = nil // so that it is prepared again, with the other kernels
-		t.recipe, err = planner{card.GPU}.ownProduct(t.steps[0].Work.(*plan.Product), kernelName(t.steps[0]))
+		t.recipe, err = planner{card.Arch}.ownProduct(t.steps[0].Work.(*plan.GEMM), kernelName(t.steps[0]))
 		return err
 	}
 	if bytes := t.recipe.Scratch; bytes > 0 {
@@ -222,7 +222,7 @@ func (e *executable) allocate() (err error) {
 	}
 	var constants []staging.Piece
 	for _, b := range e.plan.Buffers {
-		if b.Home == plan.Constant {
+		if b.Class == plan.Constant {
 			constants = append(constants, staging.Piece{Offset: e.layout.offsets[b], Data: b.Data})
 		}
 	}

@@ -69,7 +69,7 @@ func (d *device) Name() string { return fmt.Sprint("cuda:", d.ordinal) }
 
 func (d *device) Model() string { return d.card.Name }
 
-func (d *device) Target() plan.Target { return planner{d.card.GPU} }
+func (d *device) Target() plan.Target { return planner{d.card.Arch} }
 
 func (d *device) Synchronize() error { return d.card.Do(d.card.Stream.Synchronize) }
 

@@ -17,7 +17,7 @@ type executable struct {
 	device   *device
 	peers    *peers // nil unless it is one rank of several
 	plan     *plan.Plan
-	layout   *layout
+	layout   *allocation
 	base     driver.Ptr // of the memory that layout describes; 0 once closed
 	segments []*segment
 	checked  []*plan.Step // the steps that have fault words, in their order

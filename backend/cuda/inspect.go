@@ -45,7 +45,7 @@ func describeCard(ordinal int) (detail string, err error) {
 	if err != nil {
 		return "", err
 	}
-	compiler, err := nvrtc.Describe(card.GPU.Arch)
+	compiler, err := nvrtc.Describe(card.Arch.Name)
 	if err != nil {
 		return "", err
 	}
@@ -55,10 +55,10 @@ func describeCard(ordinal int) (detail string, err error) {
 		}
 		free, total, err := driver.MemoryInfo()
 		path := "portable"
-		if card.GPU.Hopper {
+		if card.Arch.WGMMA {
 			path = "Hopper"
 		}
-		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels, from NVRTC %s", card.Name, card.GPU.Arch, driver.Size(free), driver.Size(total), path, compiler)
+		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels, from NVRTC %s", card.Name, card.Arch.Name, driver.Size(free), driver.Size(total), path, compiler)
 		return err
 	})
 	return detail, err
@@ -73,7 +73,7 @@ func (t planner) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
 		}
 		for _, l := range m.recipe.Launches {
 			kernels = append(kernels, gpu.Kernel{Step: i, Name: l.Name, Source: l.Source, Compile: func() ([]byte, string, error) {
-				b, err := nvrtc.Compile(t.gpu.Arch, l.Source)
+				b, err := nvrtc.Compile(t.gpu.Name, l.Source)
 				if err != nil {
 					return nil, "", err
 				}

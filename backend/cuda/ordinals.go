@@ -14,12 +14,12 @@ func rebased(work plan.Work) (_ plan.Work, first int) {
 	switch w := work.(type) {
 	case *plan.Loop:
 		work = new(r.loop(*w))
-	case *plan.Product:
+	case *plan.GEMM:
 		work = r.product(*w)
 	case *plan.Joined:
 		joined := &plan.Joined{}
-		for _, p := range w.Products {
-			joined.Products = append(joined.Products, r.product(*p))
+		for _, p := range w.GEMMs {
+			joined.GEMMs = append(joined.GEMMs, r.product(*p))
 		}
 		work = joined
 	case *plan.Attention:
@@ -54,7 +54,7 @@ func (r *rebaser) loop(l plan.Loop) plan.Loop {
 	return l
 }
 
-func (r *rebaser) product(p plan.Product) *plan.Product {
+func (r *rebaser) product(p plan.GEMM) *plan.GEMM {
 	p.Epilogue = r.loop(p.Epilogue)
 	return &p
 }

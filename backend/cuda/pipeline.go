@@ -13,12 +13,12 @@ const mostStages = 48
 type traffic struct{ inputs, outputs []int }
 
 // trafficOf gives each streamed parameter to the first step that touches it, and to the last that writes it.
-func (l *layout) trafficOf(steps []*plan.Step) map[*plan.Step]traffic {
+func (l *allocation) trafficOf(steps []*plan.Step) map[*plan.Step]traffic {
 	of, arrived, left := map[*plan.Step]traffic{}, map[int]bool{}, map[int]bool{}
 	for _, step := range steps {
 		reads, writes := step.Work.Buffers()
 		for _, b := range slices.Concat(reads, writes) {
-			if i, streamed := l.streamed[b]; streamed && b.Home != plan.Output && !arrived[i] {
+			if i, streamed := l.streamed[b]; streamed && b.Class != plan.Output && !arrived[i] {
 				arrived[i], of[step] = true, traffic{append(of[step].inputs, i), nil}
 			}
 		}

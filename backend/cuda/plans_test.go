@@ -28,8 +28,8 @@ func must(t testing.TB, err error) {
 // draft is a plan that a test writes by hand.
 type draft struct{ plan.Plan }
 
-func (d *draft) buffer(home plan.Home, dtype graph.DType, n int) *plan.Buffer {
-	b := &plan.Buffer{ID: len(d.Buffers), Name: "buffer", DType: dtype, Len: n, Home: home}
+func (d *draft) buffer(home plan.StorageClass, dtype graph.DType, n int) *plan.Buffer {
+	b := &plan.Buffer{ID: len(d.Buffers), Name: "buffer", DType: dtype, Len: n, Class: home}
 	d.Buffers = append(d.Buffers, b)
 	if home == plan.Arena {
 		b.Offset = d.ArenaBytes
@@ -40,7 +40,7 @@ func (d *draft) buffer(home plan.Home, dtype graph.DType, n int) *plan.Buffer {
 	return b
 }
 
-func (d *draft) resident(home plan.Home, n int) *plan.Buffer {
+func (d *draft) resident(home plan.StorageClass, n int) *plan.Buffer {
 	b := d.buffer(home, graph.F32, n)
 	b.Resident = true
 	return b
@@ -67,13 +67,13 @@ func load(b *plan.Buffer) plan.Instr {
 }
 
 // product describes A·B in fresh parameters, followed by ops.
-func (d *draft) product(dtype graph.DType, m, n, k int, ops ...graph.Op) *plan.Product {
+func (d *draft) product(dtype graph.DType, m, n, k int, ops ...graph.Op) *plan.GEMM {
 	a, b, out := d.buffer(plan.Input, dtype, m*k), d.buffer(plan.Input, dtype, k*n), d.buffer(plan.Output, dtype, m*n)
-	instrs := []plan.Instr{{Kind: plan.First}}
+	instrs := []plan.Instr{{Kind: plan.Accumulator}}
 	for i, op := range ops {
 		instrs = append(instrs, plan.Instr{Kind: plan.Apply, Op: op, Args: []int{i}})
 	}
-	return &plan.Product{
+	return &plan.GEMM{
 		Batch: 1, M: m, N: n, K: k, A: plan.Matrix{View: plan.Dense(a, m, k)}, B: plan.Matrix{View: plan.Dense(b, k, n)},
 		Epilogue: plan.Loop{
 			Rows: m, Cols: n, Compute: graph.F32, Instrs: instrs,

@@ -21,7 +21,7 @@ func TestMaximaKeepNothingFromOtherStepsOrRuns(t *testing.T) {
 		d.step(&plan.Loop{
 			Rows: 1, Cols: n, Compute: graph.F32,
 			Instrs: []plan.Instr{{Kind: plan.Load, View: plan.Dense(in, 1, n)}},
-			Stores: []plan.Store{{Mode: plan.AbsMax, View: plan.View{Buffer: out}}},
+			Stores: []plan.Store{{Kind: plan.AbsMax, View: plan.View{Buffer: out}}},
 		})
 		inputs[s], maxima[s] = make([]float32, n), make([]float32, 1)
 		args = append(args, host(inputs[s]), host(maxima[s]))

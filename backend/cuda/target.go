@@ -2,10 +2,8 @@ package cuda
 
 import (
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
@@ -15,33 +13,21 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// typicalCards holds the card that stands for each architecture.
-var typicalCards = map[string]struct{ major, minor, sms, sharedKiB int }{
-	"sm_80":  {8, 0, 108, 163},  // A100
-	"sm_86":  {8, 6, 82, 99},    // RTX 3090
-	"sm_89":  {8, 9, 128, 99},   // RTX 4090
-	"sm_90":  {9, 0, 132, 227},  // H100, on the portable path
-	"sm_90a": {9, 0, 132, 227},  // H100
-	"sm_100": {10, 0, 148, 227}, // B200
-	"sm_120": {12, 0, 170, 99},  // RTX 5090
-}
-
 // Target plans for a typical card of an architecture, such as "sm_90a" or
 // "sm_80". It needs neither a GPU nor any CUDA library.
-func Target(arch string) (plan.Target, error) {
-	c, ok := typicalCards[arch]
-	if !ok {
-		return nil, fmt.Errorf("unknown GPU target %q; use one of %s", arch, strings.Join(slices.Sorted(maps.Keys(typicalCards)), ", "))
+func Target(name string) (plan.Target, error) {
+	a, err := arch.Named(name)
+	if err != nil {
+		return nil, err
 	}
-	return planner{launch.Describe(c.major, c.minor, c.sms, c.sharedKiB<<10, arch == "sm_90")}, nil
+	return planner{a}, nil
 }
 
 // planner decides which kernel family runs each step.
-type planner struct{ gpu kernel.GPU }
+type planner struct{ gpu arch.Arch }
 
 // method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step or a collective.
 type method struct {
@@ -57,7 +43,7 @@ func (t planner) choose(work plan.Work, name string) (m method, err error) {
 	switch w := work.(type) {
 	case *plan.Loop:
 		m.recipe, err = loop.Recipe(w, name, t.gpu)
-	case *plan.Product:
+	case *plan.GEMM:
 		if call, ok := blas.Describe(w); ok && !gemm.Preferred(w, t.gpu) {
 			return method{call: &call}, nil
 		}
@@ -85,7 +71,7 @@ func (t planner) choose(work plan.Work, name string) (m method, err error) {
 	return m, err
 }
 
-func (t planner) ownProduct(p *plan.Product, name string) (kernel.Recipe, error) {
+func (t planner) ownProduct(p *plan.GEMM, name string) (kernel.Recipe, error) {
 	if gemm.Supports(p, t.gpu) {
 		return gemm.Recipe(p, t.gpu)
 	}
@@ -100,12 +86,12 @@ func (t planner) Needs(w plan.Work) (plan.Needs, error) {
 	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
 }
 
-func (t planner) EmulatesFP8() bool { return !t.gpu.Hopper }
+func (t planner) EmulatesFP8() bool { return !t.gpu.WGMMA }
 
 func (t planner) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
 
 // Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
-func (t planner) Fuses(p *plan.Product) bool {
+func (t planner) Fuses(p *plan.GEMM) bool {
 	switch {
 	case p.Swap() != 0: // only the Hopper kernel swaps columns
 		return gemm.Preferred(p, t.gpu)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -18,10 +19,10 @@ func TestUnknownTarget(t *testing.T) {
 func TestProductsGoToTheFastestFamily(t *testing.T) {
 	var d draft
 	windows := d.product(graph.F32, 4096, 512, 1024, graph.Tanh)
-	windows.A.Cols = plan.Dims{{Size: 32, Stride: 64}, {Size: 32, Stride: 1}}
+	windows.A.Cols = layout.Layout{{Size: 32, Stride: 64}, {Size: 32, Stride: 1}}
 	for _, c := range []struct {
 		name, arch string
-		product    *plan.Product
+		product    *plan.GEMM
 		fuses      bool
 	}{
 		{"large float32", "sm_90a", d.product(graph.F32, 4096, 4096, 4096, graph.Tanh), false},

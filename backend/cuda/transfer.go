@@ -16,7 +16,7 @@ import (
 // first touches it, and leaves after the one that last writes it.
 type transfers struct {
 	device *device
-	layout *layout
+	layout *allocation
 	params []*plan.Buffer
 	base   driver.Ptr
 

@@ -24,7 +24,7 @@ func chain(links, n int) *draft {
 
 func TestTrafficCutsSegments(t *testing.T) {
 	d := chain(2, overlappedBytes)
-	e := &executable{plan: &d.Plan, layout: newLayout(&d.Plan), segments: []*segment{{}}}
+	e := &executable{plan: &d.Plan, layout: newAllocation(&d.Plan), segments: []*segment{{}}}
 	for i := range d.Steps {
 		e.segments[0].tasks = append(e.segments[0].tasks, &task{steps: d.Steps[i : i+1]})
 	}

@@ -77,10 +77,10 @@ func dump(to *files, dir string, target gpu.Target, p *plan.Plan, cubins bool) (
 		return 0, err
 	}
 	write := func(name string, data []byte) error { return to.write(filepath.Join(dir, name), data) }
-	headers, err := fs.Glob(csrc.Files, "*")
+	headers, err := fs.Glob(csrc.Files, "*/*")
 	for _, name := range headers {
 		text, missing := csrc.Files.ReadFile(name)
-		if err = errors.Join(err, missing, write(name, text)); err != nil {
+		if err = errors.Join(err, missing, os.MkdirAll(filepath.Join(dir, filepath.Dir(name)), 0o777), write(name, text)); err != nil {
 			return 0, err
 		}
 	}

@@ -23,6 +23,7 @@ func TestInputsAreNeverOverwritten(t *testing.T) {
 		check(t, os.WriteFile(name, []byte(content), 0o600))
 	}
 	check(t, os.Symlink("a.fg", "soft"))
+	check(t, os.Mkdir("common", 0o700))
 	check(t, os.Link("a.fg", "common/types.cuh"))
 	for line, want := range map[string]string{
 		"explain -json a.fg b.fg":                    "a.fg, which is not a report",

@@ -109,7 +109,7 @@ func (j *job) load(path string) error {
 }
 
 func (j *job) compile() (*engine.Compiled, error) {
-	passed := []plan.Param{{Resident: j.resident, Steady: j.resident}}
+	passed := []plan.Param{{Resident: j.resident, Invariant: j.resident}}
 	sig := engine.Signature{Inputs: slices.Repeat(passed, len(j.graph.Inputs)), Outputs: slices.Repeat(passed, len(j.graph.Outputs))}
 	return engine.Compile(j.graph, &j.Settings, sig, func(i int) (graph.Tensor, bool) { return j.inputs[i], j.inputs[i].DType != 0 })
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
@@ -44,9 +45,9 @@ func (d dice) sequences(a *plan.Attention) {
 // softCap is tanh of the scores, plus a slope for each head times the key's number.
 func softCap(a *plan.Attention) *plan.Score {
 	c := newCode(a.Compute, a.Batch*a.Heads*a.Queries, a.Keys)
-	capped := c.apply(graph.Tanh, c.add(plan.Instr{Kind: plan.First}))
-	slopes := plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: a.Heads}, Cols: plan.Dims{{Size: a.Keys}}.Merged(),
-		Rows: plan.Dims{{Size: a.Batch}, {Size: a.Heads, Stride: 1}, {Size: a.Queries}}.Merged()}
+	capped := c.apply(graph.Tanh, c.add(plan.Instr{Kind: plan.Accumulator}))
+	slopes := plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: a.Heads}, Cols: layout.Layout{{Size: a.Keys}}.Coalesce(),
+		Rows: layout.Layout{{Size: a.Batch}, {Size: a.Heads, Stride: 1}, {Size: a.Queries}}.Coalesce()}
 	key := c.apply(graph.Div, c.add(plan.Instr{Kind: plan.Index, View: plan.Dense(nil, 1, a.Keys)}), c.constant(float64(a.Keys)))
 	value := c.apply(graph.Add, capped, c.apply(graph.Mul, c.load(slopes), key))
 	slope := c.apply(graph.Sub, c.constant(1), c.apply(graph.Mul, capped, capped))

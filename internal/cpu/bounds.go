@@ -35,7 +35,7 @@ func viewsOf(w plan.Work) (views []plan.View) {
 		for _, v := range loop.Views(w) {
 			views = append(views, *v)
 		}
-	case *plan.Product:
+	case *plan.GEMM:
 		views = viewsOf(&w.Epilogue)
 		for _, m := range []*plan.Matrix{&w.A, &w.B, w.B2, w.ScaleA, w.ScaleB, w.ScaleB2} {
 			if m != nil {

@@ -22,7 +22,7 @@ func (d *device) Compile(p *plan.Plan) (target.Executable, error) {
 	env := work.NewEnv(d.isa, runtime.GOMAXPROCS(0))
 	arena := work.Alloc(p.ArenaBytes)
 	for _, b := range p.Buffers {
-		switch b.Home {
+		switch b.Class {
 		case plan.Arena:
 			if b.Offset < 0 || b.Offset+b.Bytes() > p.ArenaBytes {
 				return nil, fmt.Errorf("cpu: buffer b%d lies outside the arena", b.ID)
@@ -62,7 +62,7 @@ func compileStep(env *work.Env, s *plan.Step) (work.Step, error) {
 	switch w := s.Work.(type) {
 	case *plan.Loop:
 		return loop.Compile(env, w), nil
-	case *plan.Product:
+	case *plan.GEMM:
 		return gemm.Compile(env, w), nil
 	case *plan.Attention:
 		return attention.Compile(env, s, w), nil

@@ -26,7 +26,7 @@ func (*device) Target() plan.Target { return planner{} }
 type planner struct{}
 
 // Fuses implements plan.Target: any epilogue runs on tiles that are still in cache.
-func (planner) Fuses(p *plan.Product) bool { return p.Swap() == 0 }
+func (planner) Fuses(p *plan.GEMM) bool { return p.Swap() == 0 }
 
 // Needs implements plan.Target. Scratch memory belongs to the threads, not to the arena.
 func (planner) Needs(w plan.Work) (plan.Needs, error) {

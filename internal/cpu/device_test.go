@@ -30,7 +30,7 @@ func uploaded(t testing.TB, data []byte) target.Memory {
 // side makes a square product large enough to be packed, and shared among threads.
 const side = 128
 
-func square() *plan.Product {
+func square() *plan.GEMM {
 	return plain(1, side, side, side, plan.Matrix{View: dense(graph.F32, side, side)}, plan.Matrix{View: dense(graph.F32, side, side)})
 }
 

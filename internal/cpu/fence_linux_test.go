@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
@@ -43,7 +44,7 @@ func TestOffsetsPast32Bits(t *testing.T) {
 		}
 		t.Cleanup(func() { must(t, syscall.Munmap(data)) })
 		in[b] = data
-		return plan.View{Buffer: b, Rows: plan.Dims{{Size: rows, Stride: stride}}, Cols: plan.Dims{{Size: cols, Stride: 1}}}
+		return plan.View{Buffer: b, Rows: layout.Layout{{Size: rows, Stride: stride}}, Cols: layout.Layout{{Size: cols, Stride: 1}}}
 	}
 	x, weights := far(), dense(graph.F32, cols, cols)
 	for i := range rows * cols {
@@ -51,8 +52,8 @@ func TestOffsetsPast32Bits(t *testing.T) {
 	}
 	in.Fill(weights.Buffer, 1, 0, 1)
 	c := newCode(graph.F32, rows, cols)
-	c.store(plan.Each, c.apply(graph.Add, c.add(plan.Instr{Kind: plan.First}), c.load(x)), far())
-	w := &plan.Product{Batch: 1, M: rows, N: cols, K: cols, A: plan.Matrix{View: x}, B: plan.Matrix{View: weights}, Epilogue: *c.Loop}
+	c.store(plan.Each, c.apply(graph.Add, c.add(plan.Instr{Kind: plan.Accumulator}), c.load(x)), far())
+	w := &plan.GEMM{Batch: 1, M: rows, N: cols, K: cols, A: plan.Matrix{View: x}, B: plan.Matrix{View: weights}, Epilogue: *c.Loop}
 	want, err := plantest.Eval(w, in, random, plantest.All)
 	must(t, err)
 	p := planOf(w)

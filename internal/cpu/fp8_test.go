@@ -64,7 +64,7 @@ func TestAbsMaxKeepsNaNAndInfinity(t *testing.T) {
 func TestFP8Products(t *testing.T) {
 	eachCase(t, 60, func(t *testing.T, d dice) {
 		size := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70)) }
-		p := &plan.Product{Batch: pick(d, 1, 1, 3), M: size(), N: size(), K: plan.Block * pick(d, 1, 3, 11, 70), Promote: pick(d, 0, 128)}
+		p := &plan.GEMM{Batch: pick(d, 1, 1, 3), M: size(), N: size(), K: plan.Block * pick(d, 1, 3, 11, 70), Promote: pick(d, 0, 128)}
 		right, blocks := pick(d, graph.E4M3, graph.E5M2), d.oneIn(2)
 		operand := func(dtype graph.DType, rows, cols, down, across int) (plan.Matrix, *plan.Matrix) {
 			codes := d.matrix(dtype, p.Batch, rows, cols)
@@ -76,11 +76,11 @@ func TestFP8Products(t *testing.T) {
 		p.A, p.ScaleA = operand(pick(d, graph.E4M3, graph.E5M2), p.M, p.K, 1, plan.Block)
 		p.B, p.ScaleB = operand(right, p.K, p.N, plan.Block, 1)
 		c := newCode(graph.F32, p.Batch*p.M, p.N)
-		value := c.add(plan.Instr{Kind: plan.First})
+		value := c.add(plan.Instr{Kind: plan.Accumulator})
 		if d.oneIn(3) {
 			p.B2 = new(plan.Matrix)
 			*p.B2, p.ScaleB2 = operand(right, p.K, p.N, plan.Block, 1)
-			value = c.apply(graph.Add, value, c.add(plan.Instr{Kind: plan.Second}))
+			value = c.apply(graph.Add, value, c.add(plan.Instr{Kind: plan.Accumulator2}))
 		}
 		c.store(plan.Each, value, d.view(pick(d, graph.F32, graph.F32, graph.E4M3), false, c.Rows, c.Cols))
 		if d.oneIn(2) {

@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
@@ -34,11 +35,11 @@ func planOf(w plan.Work) *plan.Plan {
 		}
 		switch read := slices.Contains(reads, b); {
 		case !read:
-			b.Home = plan.Output
+			b.Class = plan.Output
 		case slices.Contains(writes, b):
-			b.Home = plan.InOut
+			b.Class = plan.InOut
 		default:
-			b.Home = plan.Input
+			b.Class = plan.Input
 		}
 		b.ID, p.Buffers = len(p.Buffers), append(p.Buffers, b)
 	}
@@ -135,15 +136,15 @@ func (d dice) digits(n int) []int {
 
 // layout returns a buffer, and where axes of the given sizes lie in it. They are
 // often row-major, and otherwise cut, permuted, spaced, reversed or, in an input, broadcast.
-func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffer, offset int, axes []plan.Dims) {
-	odd, axes := d.oneIn(2), make([]plan.Dims, len(sizes))
-	var all []*plan.Dim
+func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffer, offset int, axes []layout.Layout) {
+	odd, axes := d.oneIn(2), make([]layout.Layout, len(sizes))
+	var all []*layout.Mode
 	for i, n := range sizes {
 		digits := []int{n}
 		if odd && d.oneIn(2) {
 			digits = d.digits(n)
 		}
-		axes[i] = make(plan.Dims, len(digits))
+		axes[i] = make(layout.Layout, len(digits))
 		for j, size := range digits {
 			axes[i][j].Size = size
 			all = append(all, &axes[i][j])
@@ -167,7 +168,7 @@ func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffe
 		stride *= dim.Size
 	}
 	for i := range axes {
-		axes[i] = axes[i].Merged()
+		axes[i] = axes[i].Coalesce()
 	}
 	return &plan.Buffer{DType: dtype, Len: last + 1}, offset, axes
 }
@@ -200,6 +201,6 @@ func (c code) apply(op graph.Op, args ...int) int {
 	return c.add(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
 }
 
-func (c code) store(mode plan.Mode, value int, v plan.View) {
-	c.Stores = append(c.Stores, plan.Store{Mode: mode, Value: value, View: v})
+func (c code) store(mode plan.StoreKind, value int, v plan.View) {
+	c.Stores = append(c.Stores, plan.Store{Kind: mode, Value: value, View: v})
 }

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
@@ -104,8 +105,8 @@ func TestPoolingViews(t *testing.T) {
 		n, image := side/window, dense(dtype, planes, side*side).Buffer
 		pooled := func(b *plan.Buffer) plan.View { return plan.Dense(b, planes*n*n, 1) }
 		windows := func(b *plan.Buffer) plan.View {
-			return plan.View{Buffer: b, Rows: plan.Dims{{Size: planes, Stride: side * side}, {Size: n, Stride: window * side}, {Size: n, Stride: window}}.Merged(),
-				Cols: plan.Dims{{Size: window, Stride: side}, {Size: window, Stride: 1}}.Merged()}
+			return plan.View{Buffer: b, Rows: layout.Layout{{Size: planes, Stride: side * side}, {Size: n, Stride: window * side}, {Size: n, Stride: window}}.Coalesce(),
+				Cols: layout.Layout{{Size: window, Stride: side}, {Size: window, Stride: 1}}.Coalesce()}
 		}
 		forward, largest := newCode(dtype, planes*n*n, window*window), pooled(dense(dtype, planes, n*n).Buffer)
 		forward.store(plan.PerRow, forward.add(plan.Instr{Kind: plan.RowMax, Args: []int{forward.load(windows(image))}}), largest)

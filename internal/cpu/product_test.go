@@ -5,6 +5,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
@@ -20,16 +21,16 @@ func (d dice) matrix(dtype graph.DType, batch, rows, cols int) plan.Matrix {
 	}
 	b.Resident = d.oneIn(4)
 	if len(axes[0]) == 0 {
-		axes[0] = plan.Dims{{Size: batch}}.Merged()
+		axes[0] = layout.Layout{{Size: batch}}.Coalesce()
 	}
 	return plan.Matrix{View: plan.View{Buffer: b, Offset: offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
 }
 
 // plain returns the product of a and b into a row-major matrix.
-func plain(batch, m, n, k int, a, b plan.Matrix) *plan.Product {
+func plain(batch, m, n, k int, a, b plan.Matrix) *plan.GEMM {
 	c := newCode(a.Buffer.DType, batch*m, n)
-	c.store(plan.Each, c.add(plan.Instr{Kind: plan.First}), dense(c.Compute, batch*m, n))
-	return &plan.Product{Batch: batch, M: m, N: n, K: k, A: a, B: b, Epilogue: *c.Loop}
+	c.store(plan.Each, c.add(plan.Instr{Kind: plan.Accumulator}), dense(c.Compute, batch*m, n))
+	return &plan.GEMM{Batch: batch, M: m, N: n, K: k, A: a, B: b, Epilogue: *c.Loop}
 }
 
 func TestProducts(t *testing.T) {
@@ -38,14 +39,14 @@ func TestProducts(t *testing.T) {
 		s := pick(d, [3]int{small(), small(), small()}, [3]int{small(), small(), small()}, [3]int{600 + d.IntN(99), small(), 20},
 			[3]int{small(), 250 + d.IntN(350), 12}, [3]int{small(), small(), 300 + d.IntN(400)}, [3]int{1 + d.IntN(20), 1 + d.IntN(20), 2048 + d.IntN(7000)})
 		compute := d.compute()
-		p, dtype := &plan.Product{Batch: pick(d, 1, 1, 2, 4), M: s[0], N: s[1], K: s[2]}, d.storage(compute)
+		p, dtype := &plan.GEMM{Batch: pick(d, 1, 1, 2, 4), M: s[0], N: s[1], K: s[2]}, d.storage(compute)
 		p.A, p.B = d.matrix(dtype, p.Batch, p.M, p.K), d.matrix(dtype, p.Batch, p.K, p.N)
 		c := newCode(compute, p.Batch*p.M, p.N)
-		c.add(plan.Instr{Kind: plan.First})
+		c.add(plan.Instr{Kind: plan.Accumulator})
 		if d.oneIn(4) {
 			p.B2 = new(d.matrix(dtype, p.Batch, p.K, p.N))
 			c.store(plan.Each, 0, d.view(d.storage(compute), false, c.Rows, c.Cols))
-			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), c.add(plan.Instr{Kind: plan.Second}))
+			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), c.add(plan.Instr{Kind: plan.Accumulator2}))
 		} else if d.oneIn(2) {
 			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), d.leaf(c))
 		}
@@ -64,21 +65,21 @@ func TestProducts(t *testing.T) {
 
 // convolution returns the products of a 3×3 convolution of padded square images:
 // the result with filters on either side, and the gradient of the filters.
-func convolution(dtype graph.DType, batch, in, out, side int) []*plan.Product {
+func convolution(dtype graph.DType, batch, in, out, side int) []*plan.GEMM {
 	padded, pixels := side+2, side*side
 	image := &plan.Buffer{DType: dtype, Len: batch * in * padded * padded}
-	images := plan.Dims{{Size: batch, Stride: in * padded * padded}}
-	window := plan.Dims{{Size: in, Stride: padded * padded}, {Size: 3, Stride: padded}, {Size: 3, Stride: 1}}.Merged()
-	places := plan.Dims{{Size: side, Stride: padded}, {Size: side, Stride: 1}}
+	images := layout.Layout{{Size: batch, Stride: in * padded * padded}}
+	window := layout.Layout{{Size: in, Stride: padded * padded}, {Size: 3, Stride: padded}, {Size: 3, Stride: 1}}.Coalesce()
+	places := layout.Layout{{Size: side, Stride: padded}, {Size: side, Stride: 1}}
 	filters, result := dense(dtype, out, 9*in), dense(dtype, batch*out, pixels)
-	result.Rows, result.Cols = plan.Dims{{Size: batch, Stride: out * pixels}, {Size: pixels, Stride: 1}}, plan.Dims{{Size: out, Stride: pixels}}
+	result.Rows, result.Cols = layout.Layout{{Size: batch, Stride: out * pixels}, {Size: pixels, Stride: 1}}, layout.Layout{{Size: out, Stride: pixels}}
 	windows := plan.Matrix{View: plan.View{Buffer: image, Rows: append(images, places...), Cols: window}}
 
-	wide := plain(batch, out, pixels, 9*in, plan.Matrix{View: filters, Batch: plan.Dims{{Size: batch}}},
+	wide := plain(batch, out, pixels, 9*in, plan.Matrix{View: filters, Batch: layout.Layout{{Size: batch}}},
 		plan.Matrix{View: plan.View{Buffer: image, Rows: window, Cols: places}, Batch: images})
 	tall := plain(1, batch*pixels, out, 9*in, windows, transposed(filters))
 	tall.Epilogue.Stores[0].View = result
-	return []*plan.Product{wide, tall, plain(1, out, 9*in, batch*pixels, transposed(result), windows)}
+	return []*plan.GEMM{wide, tall, plain(1, out, 9*in, batch*pixels, transposed(result), windows)}
 }
 
 func transposed(v plan.View) plan.Matrix {

@@ -77,7 +77,7 @@ func (e *executable) noteMemories(args []target.Arg) {
 			if !found {
 				e.leases = slices.Insert(e.leases, i, lease{memory: p.memory})
 			}
-			e.leases[i].writes = e.leases[i].writes || p.Home != plan.Input
+			e.leases[i].writes = e.leases[i].writes || p.Class != plan.Input
 		}
 	}
 	for n := range e.params {

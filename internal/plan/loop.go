@@ -25,16 +25,16 @@ type Loop struct {
 type Kind uint8
 
 const (
-	Load    Kind = iota // the element of View.Buffer at View
-	Const               // Value
-	Apply               // the elementwise Op of Args
-	Index               // View's offset itself, as a number; View has no buffer
-	Keep                // philox's Keep for the element number that View gives, as 1 or 0
-	Uniform             // philox's Uniform for the element number that View gives
-	RowSum              // the sum of Args[0] over the row, at every column
-	RowMax              // the maximum of Args[0] over the row, NaN if any is
-	First               // in an epilogue: the element of A·B
-	Second              // in an epilogue: the element of A·B2
+	Load         Kind = iota // the element of View.Buffer at View
+	Const                    // Value
+	Apply                    // the elementwise Op of Args
+	Index                    // View's offset itself, as a number; View has no buffer
+	Keep                     // philox's Keep for the element number that View gives, as 1 or 0
+	Uniform                  // philox's Uniform for the element number that View gives
+	RowSum                   // the sum of Args[0] over the row, at every column
+	RowMax                   // the maximum of Args[0] over the row, NaN if any is
+	Accumulator              // in an epilogue: the element of A·B
+	Accumulator2             // in an epilogue: the element of A·B2
 )
 
 // Instr computes one value at each point of the grid.
@@ -51,21 +51,21 @@ type Instr struct {
 	Swap int
 }
 
-// Mode says how a store maps the grid to memory.
-type Mode uint8
+// StoreKind says how a store maps the grid to memory.
+type StoreKind uint8
 
 const (
-	Each      Mode = iota // every point, at View.At(row, col)
-	PerRow                // a value that is the same along its row, once, at View.At(row, 0)
-	ColumnSum             // the sum over all rows, at View.At(0, col)
-	AbsMax                // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
+	Each      StoreKind = iota // every point, at View.At(row, col)
+	PerRow                     // a value that is the same along its row, once, at View.At(row, 0)
+	ColumnSum                  // the sum over all rows, at View.At(0, col)
+	AbsMax                     // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
 )
 
 // Store writes an instruction's value, rounded to the buffer's type. A Bool is
 // 1 for any value but 0, and integers are as graph.Convert gives them. E4M3 and E5M2 saturate, and E8M0
 // rounds up, as package mem does.
 type Store struct {
-	Mode  Mode
+	Kind  StoreKind
 	Value int
 	View  View
 }
@@ -76,14 +76,14 @@ func (l *Loop) Reduces() (rows, cols bool) {
 		rows = rows || in.Kind == RowSum || in.Kind == RowMax
 	}
 	for _, s := range l.Stores {
-		cols = cols || s.Mode == ColumnSum
+		cols = cols || s.Kind == ColumnSum
 	}
 	return rows, cols
 }
 
 // Measures reports whether the loop has an AbsMax store.
 func (l *Loop) Measures() bool {
-	return slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Mode == AbsMax })
+	return slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Kind == AbsMax })
 }
 
 // PerRow reports, for each instruction, whether its value is the same along a row.
@@ -100,7 +100,7 @@ func (l *Loop) PerRow() []bool {
 			for _, a := range in.Args {
 				fixed[i] = fixed[i] && fixed[a]
 			}
-		case First, Second:
+		case Accumulator, Accumulator2:
 		}
 	}
 	return fixed
@@ -126,7 +126,7 @@ func (l *Loop) String() string {
 		fmt.Fprintf(&b, "\n    r%d = %v", i, in)
 	}
 	for _, s := range l.Stores {
-		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum ", "abs max "}[s.Mode], s.Value)
+		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum ", "abs max "}[s.Kind], s.Value)
 	}
 	return b.String()
 }
@@ -142,7 +142,7 @@ func (in Instr) String() string {
 	case Uniform:
 		return fmt.Sprintf("uniform #%d %v", in.Ordinal, in.View)
 	}
-	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", First: "A·B", Second: "A·B2"}[in.Kind]
+	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", Accumulator: "A·B", Accumulator2: "A·B2"}[in.Kind]
 	if in.Swap != 0 {
 		text += fmt.Sprint(" at column ^ ", in.Swap)
 	}

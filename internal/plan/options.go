@@ -22,9 +22,9 @@ type Options struct {
 type Param struct {
 	Resident bool
 	DType    graph.DType // of a resident one; 0 leaves that to lowering
-	// Steady marks a resident input that often stays the same from run to run, so that
+	// Invariant marks a resident input that often stays the same from run to run, so that
 	// it is worth quantizing in one of the plan's Preparations.
-	Steady bool
+	Invariant bool
 	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of products.
 	Exact bool
 }

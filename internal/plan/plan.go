@@ -19,15 +19,15 @@ type Plan struct {
 	Preparations []*Plan
 }
 
-// Home says who owns a buffer's memory.
-type Home uint8
+// StorageClass says who owns a buffer's memory.
+type StorageClass uint8
 
 const (
-	Arena    Home = iota // a temporary, at Buffer.Offset in the plan's arena
-	Constant             // holds Buffer.Data for the life of the plan
-	Input                // a parameter that is only read
-	Output               // a parameter that every run writes whole
-	InOut                // a parameter that is updated in place
+	Arena    StorageClass = iota // a temporary, at Buffer.Offset in the plan's arena
+	Constant                     // holds Buffer.Data for the life of the plan
+	Input                        // a parameter that is only read
+	Output                       // a parameter that every run writes whole
+	InOut                        // a parameter that is updated in place
 )
 
 // Buffer is a flat array of elements.
@@ -36,7 +36,7 @@ type Buffer struct {
 	Name     string // for people; may hold any text of the user's
 	DType    graph.DType
 	Len      int
-	Home     Home
+	Class    StorageClass
 	Offset   int    // Arena: bytes from the start of the arena
 	Data     []byte // Constant
 	Index    int    // parameters: its place among the graph's outputs if it is an Output, else among its inputs
@@ -68,7 +68,7 @@ type Work interface {
 type Target interface {
 	// Fuses reports whether p, which is not Plain, should run as one step.
 	// Otherwise lowering gives the target plain products, and then a Loop.
-	Fuses(p *Product) bool
+	Fuses(p *GEMM) bool
 	// Needs says what running w takes, or why the target cannot.
 	Needs(w Work) (Needs, error)
 }

@@ -19,14 +19,14 @@ func (p *Plan) Launches() int {
 func (p *Plan) PeakBytes() int {
 	n := p.ArenaBytes
 	for _, b := range p.Buffers {
-		if b.Home != Arena {
+		if b.Class != Arena {
 			n += b.Bytes()
 		}
 	}
 	for _, q := range p.Preparations {
 		n += q.ArenaBytes
 		for _, b := range q.Params {
-			if !slices.ContainsFunc(p.Params, func(own *Buffer) bool { return own.Home == Input && own.Index == b.Index }) {
+			if !slices.ContainsFunc(p.Params, func(own *Buffer) bool { return own.Class == Input && own.Index == b.Index }) {
 				n += b.Bytes()
 			}
 		}
@@ -35,9 +35,9 @@ func (p *Plan) PeakBytes() int {
 }
 
 func (b *Buffer) String() string {
-	where := [...]string{Arena: "", Constant: "constant", Input: "input", Output: "output", InOut: "updated input"}[b.Home]
+	where := [...]string{Arena: "", Constant: "constant", Input: "input", Output: "output", InOut: "updated input"}[b.Class]
 	switch {
-	case b.Home == Arena:
+	case b.Class == Arena:
 		where = fmt.Sprint("arena+", b.Offset)
 	case b.Resident:
 		where = "resident " + where

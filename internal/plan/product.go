@@ -1,6 +1,10 @@
 package plan
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/internal/layout"
+)
 
 // Matrix is a batch of matrices.
 //
@@ -10,7 +14,7 @@ import "fmt"
 // sign, and must be read in place.
 type Matrix struct {
 	View
-	Batch Dims
+	Batch layout.Layout
 }
 
 func (m Matrix) String() string {
@@ -20,10 +24,10 @@ func (m Matrix) String() string {
 	return fmt.Sprintf("%v each (%v)", m.View, m.Batch)
 }
 
-// Product multiplies A (M × K) by B (K × N), and by B2 too in a dual GEMM, and
+// GEMM multiplies A (M × K) by B (K × N), and by B2 too in a dual GEMM, and
 // hands the sums to an epilogue. Sums are kept in Epilogue.Compute. The operands
 // share one element type, except that A and B may each be E4M3 or E5M2; B2 is as B.
-type Product struct {
+type GEMM struct {
 	Batch, M, N, K int
 	A, B           Matrix
 	B2             *Matrix
@@ -47,7 +51,7 @@ const (
 )
 
 // Plain reports whether p only stores A·B, and where. Every target runs plain products.
-func (p *Product) Plain() (Matrix, bool) {
+func (p *GEMM) Plain() (Matrix, bool) {
 	e := &p.Epilogue
 	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Measures() {
 		return Matrix{}, false
@@ -59,7 +63,7 @@ func (p *Product) Plain() (Matrix, bool) {
 }
 
 // Swap is the largest Instr.Swap in the epilogue.
-func (p *Product) Swap() int {
+func (p *GEMM) Swap() int {
 	swap := 0
 	for _, in := range p.Epilogue.Instrs {
 		swap = max(swap, in.Swap)
@@ -68,7 +72,7 @@ func (p *Product) Swap() int {
 }
 
 // Buffers implements Work.
-func (p *Product) Buffers() (reads, writes []*Buffer) {
+func (p *GEMM) Buffers() (reads, writes []*Buffer) {
 	reads, writes = p.Epilogue.Buffers()
 	reads = append(reads, p.A.Buffer, p.B.Buffer)
 	for _, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
@@ -79,7 +83,7 @@ func (p *Product) Buffers() (reads, writes []*Buffer) {
 	return reads, writes
 }
 
-func (p *Product) String() string {
+func (p *GEMM) String() string {
 	text := fmt.Sprintf("product batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
 	for i, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
 		if m != nil {
@@ -98,11 +102,11 @@ func (p *Product) String() string {
 // Joined is two or more products of one A, such as the projections to Q, K and
 // V, run as one step. They share Batch, M, K and A, have no B2, and none reads
 // what another writes. Each has its own N, B and epilogue.
-type Joined struct{ Products []*Product }
+type Joined struct{ GEMMs []*GEMM }
 
 // Buffers implements Work.
 func (j *Joined) Buffers() (reads, writes []*Buffer) {
-	for _, p := range j.Products {
+	for _, p := range j.GEMMs {
 		r, w := p.Buffers()
 		reads, writes = append(reads, r...), append(writes, w...)
 	}
@@ -111,7 +115,7 @@ func (j *Joined) Buffers() (reads, writes []*Buffer) {
 
 func (j *Joined) String() string {
 	text := "joined"
-	for _, p := range j.Products {
+	for _, p := range j.GEMMs {
 		text += "\n  " + p.String()
 	}
 	return text

@@ -64,7 +64,7 @@ func (d *Document) addPlan(p *plan.Plan) {
 	d.ArenaBytes = p.ArenaBytes
 	for _, b := range p.Buffers {
 		d.Buffers = append(d.Buffers, Buffer{
-			Name: b.Name, DType: b.DType.String(), Bytes: b.Bytes(), Home: homes[b.Home], Resident: b.Resident, Offset: b.Offset, First: len(p.Steps),
+			Name: b.Name, DType: b.DType.String(), Bytes: b.Bytes(), Home: homes[b.Class], Resident: b.Resident, Offset: b.Offset, First: len(p.Steps),
 		})
 	}
 	for i, s := range p.Steps {

@@ -46,7 +46,7 @@ func compare(c randgraph.Case, blocks, steady bool) (casts int, err error) {
 	tensor := func(i int) graph.Tensor { return graph.NewTensor(c.Graph.Inputs[i].Type, c.Inputs[i]) }
 	compiled, err := engine.Compile(c.Graph,
 		&engine.Settings{Device: device, Target: device.Target(), FP8: &precision.Options{Blocks: blocks, Force: true}},
-		engine.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Steady: steady}}, len(c.Inputs))},
+		engine.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Invariant: steady}}, len(c.Inputs))},
 		func(i int) (graph.Tensor, bool) { return tensor(i), true })
 	if err != nil || compiled.Counts[graph.Quantize] == 0 {
 		return 0, err

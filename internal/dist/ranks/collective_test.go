@@ -48,8 +48,8 @@ func collectivesOver(axes []int, members int) (all []*plan.Collective) {
 		comm.Ranks = members
 		all = append(all, &plan.Collective{
 			Op: op, Axes: axes, Comm: comm,
-			In:  &plan.Buffer{DType: d, Len: in, Home: plan.Input},
-			Out: &plan.Buffer{DType: d, Len: out, Home: plan.Output, Resident: true},
+			In:  &plan.Buffer{DType: d, Len: in, Class: plan.Input},
+			Out: &plan.Buffer{DType: d, Len: out, Class: plan.Output, Resident: true},
 		})
 	}
 	for _, d := range []graph.DType{graph.F32, graph.F64, graph.BF16, graph.F16, graph.I64} {

@@ -148,7 +148,7 @@ func (m *memory) collect(group []int) ([]byte, error) {
 	}
 	var shards []byte
 	if err := g.together(answer{doing: downloading, what: Fingerprint(g.mesh, m.on.spec, m.dtype, m.len, m.firstRole)}, func([]answer) (err error) {
-		in := &plan.Buffer{DType: graph.Bool, Len: bytes, Home: plan.Input, Resident: true}
+		in := &plan.Buffer{DType: graph.Bool, Len: bytes, Class: plan.Input, Resident: true}
 		shards, err = g.runOnce(gathering(in, m.on.spec.Axes(), len(group)), g.mesh, target.Arg{Memory: m.shards[0]})
 		return err
 	}); err != nil {

@@ -82,7 +82,7 @@ func planOf(work ...plan.Work) *plan.Plan {
 				continue
 			}
 			seen[b], b.ID, p.Buffers = true, len(p.Buffers), append(p.Buffers, b)
-			if b.Home != plan.Arena {
+			if b.Class != plan.Arena {
 				p.Params = append(p.Params, b)
 				continue
 			}
@@ -119,8 +119,8 @@ func vector(d graph.DType, values ...float64) graph.Tensor {
 // sumThrough is the sum over a pair of ranks of a sum over them, with an op on the host between the two.
 func sumThrough(between func() error) *plan.Plan {
 	var b [4]*plan.Buffer
-	for i, home := range []plan.Home{plan.Input, plan.Arena, plan.Arena, plan.Output} {
-		b[i] = &plan.Buffer{DType: graph.F32, Len: 1, Home: home}
+	for i, home := range []plan.StorageClass{plan.Input, plan.Arena, plan.Arena, plan.Output} {
+		b[i] = &plan.Buffer{DType: graph.F32, Len: 1, Class: home}
 	}
 	sum := func(in, out *plan.Buffer) plan.Work {
 		return &plan.Collective{Op: graph.AllReduce, Axes: []int{0}, Comm: graph.Comm{Ranks: 2}, In: in, Out: out}

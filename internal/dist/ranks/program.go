@@ -36,7 +36,7 @@ type role struct {
 	index  int
 }
 
-func roleOf(b *plan.Buffer) role { return role{b.Home == plan.Output, b.Index} }
+func roleOf(b *plan.Buffer) role { return role{b.Class == plan.Output, b.Index} }
 
 // Params lists each parameter that any of the plans has. A run takes a whole tensor for each.
 func (p *Program) Params() []*plan.Buffer {

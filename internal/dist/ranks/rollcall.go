@@ -45,7 +45,7 @@ func (w *World) flat() mesh.Mesh { return mesh.Mesh{{Name: "world", Size: w.size
 
 // gathering is a plan that gives the host the operands of a group's ranks, one after another.
 func gathering(in *plan.Buffer, axes []int, members int) *plan.Plan {
-	out := &plan.Buffer{ID: 1, DType: in.DType, Len: in.Len * members, Home: plan.Output}
+	out := &plan.Buffer{ID: 1, DType: in.DType, Len: in.Len * members, Class: plan.Output}
 	work := &plan.Collective{Op: graph.AllGather, Axes: axes, Comm: graph.Comm{Ranks: members}, In: in, Out: out}
 	buffers := []*plan.Buffer{in, out}
 	return &plan.Plan{Buffers: buffers, Params: buffers, Steps: []*plan.Step{{Name: string(work.Op), Work: work, Launches: 1}}}
@@ -53,7 +53,7 @@ func gathering(in *plan.Buffer, axes []int, members int) *plan.Plan {
 
 // sharing is a plan that gives every rank each one's message.
 func (w *World) sharing(bytes int) *plan.Plan {
-	return gathering(&plan.Buffer{DType: graph.Bool, Len: bytes, Home: plan.Input}, []int{0}, w.size)
+	return gathering(&plan.Buffer{DType: graph.Bool, Len: bytes, Class: plan.Input}, []int{0}, w.size)
 }
 
 // runOnce compiles a gathering, runs it and frees it.

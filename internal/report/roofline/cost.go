@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -56,7 +57,7 @@ func (t traffic) bytes() (n float64) {
 }
 
 // add counts a strided view, in which a stride of 0 repeats elements.
-func (t traffic) add(b *plan.Buffer, digits ...plan.Dims) {
+func (t traffic) add(b *plan.Buffer, digits ...layout.Layout) {
 	if b == nil {
 		return
 	}
@@ -78,9 +79,9 @@ func (t traffic) whole(buffers ...*plan.Buffer) {
 }
 
 func (t traffic) heads(h plan.Heads, sizes ...int) {
-	digits := make(plan.Dims, len(sizes))
+	digits := make(layout.Layout, len(sizes))
 	for i, size := range sizes {
-		digits[i] = plan.Dim{Size: size, Stride: h.Stride[i]}
+		digits[i] = layout.Mode{Size: size, Stride: h.Stride[i]}
 	}
 	t.add(h.Buffer, digits)
 }
@@ -94,10 +95,10 @@ func (t *tally) work(work plan.Work) {
 	switch w := work.(type) {
 	case *plan.Loop:
 		t.loop(w)
-	case *plan.Product:
+	case *plan.GEMM:
 		t.product(w)
 	case *plan.Joined:
-		for _, p := range w.Products {
+		for _, p := range w.GEMMs {
 			t.product(p)
 		}
 	case *plan.Attention:
@@ -128,7 +129,7 @@ func (t *tally) loop(l *plan.Loop) {
 	}
 }
 
-func (t *tally) product(p *plan.Product) {
+func (t *tally) product(p *plan.GEMM) {
 	operands := []plan.Matrix{p.A, p.B}
 	if p.B2 != nil {
 		operands = append(operands, *p.B2)

@@ -36,7 +36,7 @@ type Settings struct {
 	TF32               bool
 	FitRange           bool               // with F16: scale the loss, and fail a run that overflows
 	FP8                *precision.Options // nil unless products are to run in FP8
-	Promote            int                // as in plan.Product, but 0 is the default and NoPromotion is none
+	Promote            int                // as in plan.GEMM, but 0 is the default and NoPromotion is none
 	Deterministic      bool
 	Without            []string
 	WatchNaN, WatchInf bool
@@ -223,12 +223,12 @@ type source struct {
 
 func (c *Compiled) sourceOf(b *plan.Buffer) source {
 	switch {
-	case b.Home == plan.Output:
+	case b.Class == plan.Output:
 		return source{role: Role{Output: true, Index: b.Index}}
 	case c.kept.memory[b.Index] != nil:
 		return source{kept: c.kept.memory[b.Index]}
 	case b.Index >= c.inputs:
-		return source{role: Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Home == plan.Input}}
+		return source{role: Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Class == plan.Input}}
 	}
 	return source{role: Role{Index: b.Index}}
 }

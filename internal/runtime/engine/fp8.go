@@ -31,7 +31,7 @@ func (c *Compiled) optimize(g *graph.Graph, opts passes.Options, inputs []plan.P
 		pass.Emulated = t.EmulatesFP8()
 	}
 	for _, p := range inputs {
-		pass.Steady = append(pass.Steady, p.Steady)
+		pass.Steady = append(pass.Steady, p.Invariant)
 	}
 	if c.Result, err = passes.Run(pass.Start(g), opts); err != nil {
 		return err
@@ -85,7 +85,7 @@ func (k *kept) load(c *Compiled, compile func() error) error {
 func (k *kept) allocate(c *Compiled) error {
 	for _, p := range k.preparations {
 		for _, b := range p.Params {
-			if b.Home != plan.Output {
+			if b.Class != plan.Output {
 				continue
 			}
 			memory, err := c.settings.Device.Alloc(b.Bytes())
@@ -103,7 +103,7 @@ func (k *kept) prepare(bind Binder) error {
 	for i := range k.preparations {
 		p := &k.preparations[i]
 		for j, b := range p.Params {
-			if b.Home == plan.Output {
+			if b.Class == plan.Output {
 				p.args[j].Memory = k.memory[b.Index]
 				continue
 			}

@@ -147,7 +147,7 @@ func (c *Compiled) damaged() bool {
 		f.damage[k] = half.Damage(f.readings[k], false)
 	}
 	for k, output := range f.Checks {
-		narrow := func(b *plan.Buffer) bool { return b.Home == plan.Output && b.Index == output && b.DType == graph.F16 }
+		narrow := func(b *plan.Buffer) bool { return b.Class == plan.Output && b.Index == output && b.DType == graph.F16 }
 		if half.Damage(f.readings[k], true) > 0 {
 			f.damage[k] = half.Damage(f.readings[k], slices.ContainsFunc(c.params, narrow))
 		}
@@ -197,7 +197,7 @@ func (c *Compiled) planWide() (err error) {
 		sig.Specs = maps.Collect(slices.All(c.Sharding.Inputs[:len(g.Inputs)]))
 	}
 	for i := range sig.Inputs {
-		sig.Inputs[i].Steady = false
+		sig.Inputs[i].Invariant = false
 	}
 	last := len(g.Outputs) - 1
 	wide := &Compiled{Result: &passes.Result{Graph: g}, settings: &s, add: sig.Add, Fallible: true, own: map[Role][]byte{

@@ -21,7 +21,7 @@ func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
 	maps.Copy(opts.Like, sig.Update)
 	sig.Inputs, sig.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
 	for i := range sig.Inputs { // a mesh runs no preparations
-		sig.Inputs[i].Steady = false
+		sig.Inputs[i].Invariant = false
 	}
 	for i, p := range sig.Outputs {
 		if !p.Resident { // every rank's host gets it whole
@@ -73,7 +73,7 @@ func (c *Compiled) Compare(inputs []ranks.Input) error {
 func (sig Signature) pinTypes(p *plan.Plan) {
 	for _, b := range p.Params {
 		params := sig.Inputs
-		if b.Home == plan.Output {
+		if b.Class == plan.Output {
 			params = sig.Outputs
 		}
 		if b.Resident && b.Index < len(params) {

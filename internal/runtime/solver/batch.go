@@ -95,7 +95,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	}
 	b.inputs, b.outputs, b.args = inputs, outputs, b.args[:0]
 	for _, p := range b.plan.Params {
-		if p.Home == plan.Output {
+		if p.Class == plan.Output {
 			b.args = append(b.args, outputs[p.Index])
 		} else {
 			b.args = append(b.args, inputs[p.Index])

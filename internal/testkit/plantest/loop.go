@@ -44,7 +44,7 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, sums operand) [][]f
 				if v[j] = v[0]; j == 0 {
 					v[j] = reduce(in.Kind, values[in.Args[0]])
 				}
-			case plan.First, plan.Second:
+			case plan.Accumulator, plan.Accumulator2:
 				v[j] = sums(in.Kind, col^in.Swap)
 			}
 		}
@@ -71,7 +71,7 @@ func reduce(kind plan.Kind, row []float64) float64 {
 func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums operand) {
 	values := e.values(l, row, All(l.Cols), sums)
 	for _, s := range l.Stores {
-		switch s.Mode {
+		switch s.Kind {
 		case plan.Each:
 			for col, v := range values[s.Value] {
 				out.add(s.View.Buffer, s.View.At(row, col), v)
@@ -94,7 +94,7 @@ func (e evaluator) grid(out Result, l *plan.Loop, row func(i int, out Result)) R
 	}
 	e.rows(out, l.Rows, row)
 	for _, s := range l.Stores {
-		if s.Mode == plan.AbsMax {
+		if s.Kind == plan.AbsMax {
 			out.foldMaxima(s.View)
 		}
 	}
@@ -124,7 +124,7 @@ func (e evaluator) loop(l *plan.Loop) Result {
 		cols = All(l.Cols)
 	}
 	for _, s := range l.Stores {
-		if s.Mode == plan.ColumnSum {
+		if s.Kind == plan.ColumnSum {
 			for j, sum := range e.columnSums(l, s.Value, cols) {
 				out.add(s.View.Buffer, s.View.At(0, cols[j]), sum)
 			}
@@ -154,18 +154,18 @@ func addScaled(sum []float64, scale float64, x []float64) {
 	}
 }
 
-func (e evaluator) product(out Result, p *plan.Product) Result {
+func (e evaluator) product(out Result, p *plan.GEMM) Result {
 	return e.grid(out, &p.Epilogue, func(row int, out Result) {
 		sums := [2][]float64{e.productRow(p, p.B, p.ScaleB, row/p.M, row%p.M)}
 		if p.B2 != nil {
 			sums[1] = e.productRow(p, *p.B2, p.ScaleB2, row/p.M, row%p.M)
 		}
-		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return sums[kind-plan.First][col] })
+		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return sums[kind-plan.Accumulator][col] })
 	})
 }
 
 // productRow is one row of p.A·b, with their block scales if they have any.
-func (e evaluator) productRow(p *plan.Product, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
+func (e evaluator) productRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
 	sums, cols := make([]float64, p.N), make([]int, p.N)
 	for j := range cols {
 		cols[j] = b.Cols.At(j)

@@ -150,11 +150,11 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 	switch w := w.(type) {
 	case *plan.Loop:
 		return e.loop(w), nil
-	case *plan.Product:
+	case *plan.GEMM:
 		return e.product(Result{}, w), nil
 	case *plan.Joined:
 		out := Result{}
-		for _, p := range w.Products {
+		for _, p := range w.GEMMs {
 			e.product(out, p)
 		}
 		return out, nil

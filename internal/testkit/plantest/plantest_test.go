@@ -35,8 +35,8 @@ func TestLoopReducesBothWays(t *testing.T) {
 	m.run(t, &plan.Loop{Rows: 2, Cols: 3,
 		Instrs: []plan.Instr{{View: plan.Dense(x, 2, 3)}, {Kind: plan.RowMax, Args: []int{0}}},
 		Stores: []plan.Store{
-			{Mode: plan.PerRow, Value: 1, View: plan.Dense(rows, 2, 1)},
-			{Mode: plan.ColumnSum, View: plan.Dense(cols, 1, 3)},
+			{Kind: plan.PerRow, Value: 1, View: plan.Dense(rows, 2, 1)},
+			{Kind: plan.ColumnSum, View: plan.Dense(cols, 1, 3)},
 		}})
 	m.expect(t, rows, 3, 6)
 	m.expect(t, cols, 5, 7, 9)
@@ -45,8 +45,8 @@ func TestLoopReducesBothWays(t *testing.T) {
 func TestProduct(t *testing.T) {
 	m := Memory{}
 	a, out := plan.Matrix{View: plan.Dense(m.holding(1, 2, 3, 4), 2, 2)}, m.holding(0, 0, 0, 0)
-	m.run(t, &plan.Product{Batch: 1, M: 2, N: 2, K: 2, A: a, B: a, Epilogue: plan.Loop{Rows: 2, Cols: 2,
-		Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: plan.Dense(out, 2, 2)}}}})
+	m.run(t, &plan.GEMM{Batch: 1, M: 2, N: 2, K: 2, A: a, B: a, Epilogue: plan.Loop{Rows: 2, Cols: 2,
+		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(out, 2, 2)}}}})
 	m.expect(t, out, 7, 10, 15, 22)
 }
 

@@ -23,7 +23,7 @@ func (c Case) Check(device target.Device, p *plan.Plan, tolerance float64) (err 
 	got := make([]graph.Tensor, len(want))
 	args := make([]target.Arg, len(p.Params))
 	for i, b := range p.Params {
-		if b.Home == plan.Input {
+		if b.Class == plan.Input {
 			args[i].Host = graph.NewTensor(c.Graph.Inputs[b.Index].Type, c.Inputs[b.Index]).Bytes
 		} else {
 			got[b.Index] = graph.NewTensor(c.Graph.Outputs[b.Index].Type, []float64{math.NaN()})

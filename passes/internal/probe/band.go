@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
@@ -37,7 +37,7 @@ type banded struct {
 // matrices is a field whose last two axes are queries and keys.
 type matrices struct {
 	field
-	batch         plan.Dims // without repeats
+	batch         layout.Layout // without repeats
 	queries, keys int
 	row, col      int     // strides
 	hides         float64 // the weakest fill that hides a key
@@ -52,7 +52,7 @@ func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
 	if !ok || len(axes[1]) > 1 || len(axes[2]) > 1 {
 		return m, false
 	}
-	m.batch = slices.DeleteFunc(slices.Clone(axes[0]), func(d plan.Dim) bool { return d.Stride == 0 })
+	m.batch = slices.DeleteFunc(slices.Clone(axes[0]), func(d layout.Mode) bool { return d.Stride == 0 })
 	m.row, _ = axes[1].Stride()
 	m.col, _ = axes[2].Stride()
 	return m, true

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -34,7 +34,7 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 	q, k, v := given.q, given.k, given.v
 	matrices := weights[:len(weights)-2].Len()
 	group := gcd(repeats(k), repeats(v))
-	all := []plan.Dims{matrixDigits(q, view.All), matrixDigits(k, view.All), matrixDigits(v, view.All)}
+	all := []layout.Layout{matrixDigits(q, view.All), matrixDigits(k, view.All), matrixDigits(v, view.All)}
 	for _, term := range mask.terms {
 		all = append(all, matrixDigits(term.value, view.All))
 	}
@@ -80,7 +80,7 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 }
 
 // matrixDigits says how the matrices of v lie in the tensor that it views; nil if strides cannot.
-func matrixDigits(v *graph.Value, through []graph.Op) plan.Dims {
+func matrixDigits(v *graph.Value, through []graph.Op) layout.Layout {
 	_, l := view.Of(v, through)
 	digits, _, _ := l.Dims.Split(v.Dim(-2) * v.Dim(-1))
 	return digits

@@ -115,7 +115,7 @@ func (p path) normalizesRows(keys int) bool {
 		return false
 	}
 	_, row, ok := l.Dims.Split(keys)
-	return ok && slices.Equal(row, view.Axis(keys, p.end.Shape.Strides()[p.axis]).Merged())
+	return ok && slices.Equal(row, view.Axis(keys, p.end.Shape.Strides()[p.axis]).Coalesce())
 }
 
 // pointwise reports whether op maps each element on its own, and can be generated into a kernel.

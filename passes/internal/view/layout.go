@@ -5,25 +5,25 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
 // Layout maps the row-major index of a view to that of its base. It has no
 // shape, so reshapes leave it alone, and equal mappings have equal layouts.
 type Layout struct {
 	Offset int
-	Dims   plan.Dims
+	Dims   layout.Layout
 }
 
 // Dense is the layout of n elements in order.
 func Dense(n int) Layout { return Join(0, Axis(n, 1)) }
 
 // Axis describes an axis with one stride.
-func Axis(size, stride int) plan.Dims { return plan.Dims{{Size: size, Stride: stride}} }
+func Axis(size, stride int) layout.Layout { return layout.Layout{{Size: size, Stride: stride}} }
 
 // Join returns the layout that has the given axes, outermost first.
-func Join(offset int, axes ...plan.Dims) Layout {
-	return Layout{offset, slices.Concat(axes...).Merged()}
+func Join(offset int, axes ...layout.Layout) Layout {
+	return Layout{offset, slices.Concat(axes...).Coalesce()}
 }
 
 // Equal reports whether both layouts pick the same elements in the same order.
@@ -33,8 +33,8 @@ func (l Layout) Equal(m Layout) bool { return l.Offset == m.Offset && slices.Equ
 func (l Layout) InOrder() bool { return l.Equal(Dense(l.Dims.Len())) }
 
 // Axes shares out the digits among the axes of a shape, if they allow it.
-func (l Layout) Axes(shape graph.Shape) ([]plan.Dims, bool) {
-	axes, rest := make([]plan.Dims, len(shape)), l.Dims
+func (l Layout) Axes(shape graph.Shape) ([]layout.Layout, bool) {
+	axes, rest := make([]layout.Layout, len(shape)), l.Dims
 	for i, size := range slices.Backward(shape) {
 		var ok bool
 		if rest, axes[i], ok = rest.Split(size); !ok {
@@ -54,7 +54,7 @@ func (l Layout) then(n *graph.Node) (Layout, bool) {
 		return l, false
 	}
 	start, along := n.Walk()
-	to := make([]plan.Dims, len(along))
+	to := make([]layout.Layout, len(along))
 	for i, a := range along {
 		size, digits := n.Out[0].Shape[i], from[a.Axis]
 		l.Offset += digits.At(start[a.Axis])
@@ -94,7 +94,7 @@ func (l Layout) Build(b *graph.Builder, base *graph.Value, shape graph.Shape) *g
 }
 
 // build returns a view with one axis for each digit.
-func build(b *graph.Builder, base *graph.Value, offset int, digits plan.Dims) *graph.Value {
+func build(b *graph.Builder, base *graph.Value, offset int, digits layout.Layout) *graph.Value {
 	var moving []int // the digits with a stride, in the order that the base has them
 	sizes, distinct := make(graph.Shape, len(digits)), make(graph.Shape, len(digits))
 	for i, d := range digits {

@@ -16,7 +16,7 @@ const keepsPerBlock, uniformsPerBlock = 8, 4
 func (w *writer) results() {
 	w.line("  struct Results {")
 	for k, s := range w.loop.Stores {
-		switch s.Mode {
+		switch s.Kind {
 		case plan.Each:
 			w.line("    %s s%d;", pack(s.View, w.width), k)
 		case plan.PerRow:
@@ -46,7 +46,7 @@ func (w *writer) compute() {
 	w.line("    constexpr Index i = 0;")
 	w.values(varies, false, "    ")
 	for k, s := range w.loop.Stores {
-		if s.Mode == plan.Each {
+		if s.Kind == plan.Each {
 			w.line("    Real s%d[kWidth];", k)
 		}
 	}
@@ -56,7 +56,7 @@ func (w *writer) compute() {
 	w.collect()
 	w.line("    }")
 	for k, s := range w.loop.Stores {
-		if s.Mode == plan.Each {
+		if s.Kind == plan.Each {
 			w.line("    out.s%d.set(s%[1]d);", k)
 		}
 	}
@@ -87,7 +87,7 @@ func (w *writer) varying() []bool {
 			varies[i] = w.lanes(in.View) > 1
 		case plan.Apply:
 			varies[i] = slices.ContainsFunc(in.Args, func(a int) bool { return varies[a] })
-		case plan.First, plan.Second:
+		case plan.Accumulator, plan.Accumulator2:
 			varies[i] = true
 		case plan.RowSum, plan.RowMax:
 			varies[i] = slices.Index(Reductions(w.loop), i) < w.patch.Down
@@ -118,9 +118,9 @@ func (w *writer) value(i int) string {
 		return fmt.Sprintf("d%d.get<Real>(i)", i)
 	case plan.RowSum, plan.RowMax:
 		return w.reduced(i)
-	case plan.First:
+	case plan.Accumulator:
 		return "first[i]"
-	case plan.Second:
+	case plan.Accumulator2:
 		return "second[i]"
 	default:
 		return w.Formula(i)
@@ -168,7 +168,7 @@ func isE8M0(in plan.Instr) bool {
 func (w *writer) collect() {
 	for k, s := range w.loop.Stores {
 		value := fmt.Sprint("r", s.Value)
-		switch s.Mode {
+		switch s.Kind {
 		case plan.Each:
 			w.line("      s%d[i] = %s;", k, Storable(value, s))
 		case plan.PerRow:

@@ -96,7 +96,7 @@ func accuracies(l *plan.Loop) []accuracy {
 	narrow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.Size() <= 2 })
 	for _, s := range l.Stores {
 		switch d := s.View.Buffer.DType; {
-		case d.IsFP8(), s.Mode == plan.AbsMax && narrow:
+		case d.IsFP8(), s.Kind == plan.AbsMax && narrow:
 			quantized[s.Value] = true
 		case d == graph.F16:
 			raise(s.Value, forF16)
@@ -145,7 +145,7 @@ func exponential(op graph.Op) bool { return op == graph.Exp || op == graph.Tanh 
 func fixedByIEEE(l *plan.Loop) []bool {
 	fixed := make([]bool, len(l.Instrs))
 	for i, in := range l.Instrs {
-		summed := in.Kind == plan.RowSum || in.Kind == plan.First || in.Kind == plan.Second
+		summed := in.Kind == plan.RowSum || in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2
 		fixed[i] = !summed && !exponential(in.Op) && !slices.ContainsFunc(in.Args, func(a int) bool { return !fixed[a] })
 	}
 	return fixed

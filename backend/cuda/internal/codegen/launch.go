@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -28,7 +29,7 @@ type Kernel struct {
 }
 
 // launch writes the kernel's source.
-func (k Kernel) launch(gpu kernel.GPU) (kernel.Launch, error) {
+func (k Kernel) launch(gpu arch.Arch) (kernel.Launch, error) {
 	if k.Blocks > math.MaxInt32 {
 		return kernel.Launch{}, fmt.Errorf("kernel %s needs %d blocks, more than a grid holds: use smaller tensors", k.Name, k.Blocks)
 	}
@@ -43,14 +44,14 @@ func (k Kernel) launch(gpu kernel.GPU) (kernel.Launch, error) {
 		Includes, k.Header, k.Definitions, bounds, k.Name, k.Params, k.Statements)
 	return kernel.Launch{
 		Name: k.Name, Source: source, Args: k.Args, SharedBytes: k.SharedBytes,
-		Grid: [3]int{k.Blocks, k.twins + 1}, Block: [3]int{k.Threads}, Overlaps: gpu.Hopper,
+		Grid: [3]int{k.Blocks, k.twins + 1}, Block: [3]int{k.Threads}, Dependent: gpu.PDL,
 	}, nil
 }
 
 // Sequence collects the launches of one step. Loops address its scratch memory
 // through stand-in buffers, as they would any other.
 type Sequence struct {
-	GPU kernel.GPU
+	GPU arch.Arch
 
 	kernels []Kernel
 	scratch []*plan.Buffer

@@ -3,6 +3,7 @@ package codegen
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -31,9 +32,9 @@ func RunDown(v plan.View, limit int) int {
 	return Run(v, limit)
 }
 
-func lastDigit(d plan.Dims) plan.Dim {
+func lastDigit(d layout.Layout) layout.Mode {
 	if len(d) == 0 {
-		return plan.Dim{Size: 1}
+		return layout.Mode{Size: 1}
 	}
 	return d[len(d)-1]
 }
@@ -61,7 +62,7 @@ func (w *writer) patchStores() {
 	for k, s := range w.loop.Stores {
 		v, down, along := s.View, lastDigit(s.View.Rows), lastDigit(s.View.Cols)
 		switch whole := down.Size%w.patch.Height == 0; {
-		case s.Mode != plan.Each:
+		case s.Kind != plan.Each:
 		case &w.loop.Stores[k] == w.patch.Staged:
 			w.line("  using Staged = %s;", pack(v, w.patch.Height))
 			w.columnStore(k, "staged_column", "store_staged")

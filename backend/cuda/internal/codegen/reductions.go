@@ -35,10 +35,10 @@ func Reductions(l *plan.Loop) []int {
 // ColumnSums lists the stores that sum a column.
 func ColumnSums(l *plan.Loop) []int { return storesOf(l, plan.ColumnSum) }
 
-func storesOf(l *plan.Loop, mode plan.Mode) []int {
+func storesOf(l *plan.Loop, mode plan.StoreKind) []int {
 	var list []int
 	for k, s := range l.Stores {
-		if s.Mode == mode {
+		if s.Kind == mode {
 			list = append(list, k)
 		}
 	}
@@ -121,7 +121,7 @@ func (w *writer) reducedStores() {
 	}
 	w.line("  FG_INLINE void store_row(const Results& out, Index row) const {")
 	for k, s := range w.loop.Stores {
-		if s.Mode == plan.PerRow {
+		if s.Kind == plan.PerRow {
 			w.line("    %s", assign(s, Offset(s.View.Rows, "row"), fmt.Sprint("out.s", k)))
 		}
 	}

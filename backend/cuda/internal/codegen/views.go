@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -15,9 +16,9 @@ const narrowLimit = 1<<31 - 1
 const VectorBytes = 16
 
 // Wide reports whether some offset of v, moved by the outer digits, needs 64 bits.
-func Wide(v plan.View, outer ...plan.Dim) bool {
+func Wide(v plan.View, outer ...layout.Mode) bool {
 	reach := max(v.Offset, -v.Offset)
-	for _, dims := range []plan.Dims{outer, v.Rows, v.Cols} {
+	for _, dims := range []layout.Layout{outer, v.Rows, v.Cols} {
 		for _, d := range dims {
 			reach += (d.Size - 1) * max(d.Stride, -d.Stride)
 		}
@@ -36,7 +37,7 @@ func IndexType(wide bool) string {
 
 // Offset is the expression for d.At(index). index is an operand of type Index,
 // and less than d.Len().
-func Offset(d plan.Dims, index string) string {
+func Offset(d layout.Layout, index string) string {
 	var terms []string
 	below := d.Len()
 	for k, digit := range d {
@@ -65,7 +66,7 @@ func Offset(d plan.Dims, index string) string {
 // Run is the largest power of two n, at most limit, such that every n columns
 // of v that start at a multiple of n are contiguous, and aligned to n elements.
 // outer are further digits that move the view.
-func Run(v plan.View, limit int, outer ...plan.Dim) int {
+func Run(v plan.View, limit int, outer ...layout.Mode) int {
 	last := len(v.Cols) - 1
 	if last < 0 || v.Cols[last].Stride != 1 {
 		return 1
@@ -74,7 +75,7 @@ func Run(v plan.View, limit int, outer ...plan.Dim) int {
 	if last > 0 {
 		bits |= v.Cols[last].Size
 	}
-	for _, dims := range []plan.Dims{outer, v.Rows, v.Cols[:last]} {
+	for _, dims := range []layout.Layout{outer, v.Rows, v.Cols[:last]} {
 		for _, d := range dims {
 			bits |= d.Stride
 		}
@@ -145,7 +146,7 @@ func (w *writer) loads() {
 func (w *writer) stores() {
 	var calls []string
 	for k, s := range w.loop.Stores {
-		if s.Mode != plan.Each {
+		if s.Kind != plan.Each {
 			continue
 		}
 		w.line("  FG_INLINE void store_s%d(const %s& x, Index row, Index col) const {", k, pack(s.View, w.width))

@@ -9,14 +9,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// GPU is what a kernel family must know of a card.
-type GPU struct {
-	Arch        string // NVRTC's name, such as "sm_90a" or "sm_80"
-	Hopper      bool   // wgmma and TMA may be used; false also when the portable path is forced
-	SMs         int
-	SharedBytes int // the most shared memory that one block may have
-}
-
 // Recipe runs one step: its launches, in order, on one stream.
 type Recipe struct {
 	Launches []Launch
@@ -58,10 +50,10 @@ type Launch struct {
 	Grid, Block  [3]int // 0 counts as 1
 	Cluster      int    // blocks in a cluster, along x; 0 for none
 	SharedBytes  int    // dynamic shared memory
-	// Overlaps lets the kernel start while the one before it drains. It must
+	// Dependent lets the kernel start while the one before it drains. It must
 	// then execute griddepcontrol.wait before it touches global memory.
-	Overlaps bool
-	Args     []Arg
+	Dependent bool
+	Args      []Arg
 }
 
 // Arg is a kernel parameter: a Pointer, a TensorMap, State, Fault or Tally.

@@ -11,7 +11,7 @@ import (
 // keyOf describes what the speed of w depends on, if w is of a kind that is tuned.
 func keyOf(w plan.Work) (string, bool) {
 	switch w := w.(type) {
-	case *plan.Product:
+	case *plan.GEMM:
 		op := "gemm"
 		if w.B2 != nil {
 			op = "dual_gemm"
@@ -24,7 +24,7 @@ func keyOf(w plan.Work) (string, bool) {
 			op += " tf32"
 		}
 		return fmt.Sprintf("%s %s by %s batch=%d m<=%d n=%d k=%d then %s",
-			op, layout(w.A.View), layout(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
+			op, viewKey(w.A.View), viewKey(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
 	case *plan.Attention:
 		return fmt.Sprintf("attention %v batch=%d heads=%d/%d queries<=%d keys<=%d dim=%d/%d band=[%d,%d] bias=%t dropout=%t",
 			w.Q.Buffer.DType, w.Batch, w.Heads, w.KVHeads, bucket(w.Queries), bucket(w.Keys), w.Dim, w.ValueDim,
@@ -43,7 +43,7 @@ func bucket(n int) int {
 	return (n + step - 1) / step * step
 }
 
-func layout(v plan.View) string {
+func viewKey(v plan.View) string {
 	across, ok := v.Cols.Stride()
 	form := "strided"
 	switch {
@@ -65,7 +65,7 @@ func epilogue(l *plan.Loop) string {
 	for _, in := range l.Instrs {
 		switch in.Kind {
 		case plan.Load:
-			words = append(words, layout(in.View))
+			words = append(words, viewKey(in.View))
 		case plan.Apply:
 			words = append(words, string(in.Op))
 		case plan.Keep, plan.Uniform:
@@ -74,10 +74,10 @@ func epilogue(l *plan.Loop) string {
 		}
 	}
 	for _, s := range l.Stores {
-		if s.Mode == plan.AbsMax {
+		if s.Kind == plan.AbsMax {
 			words = append(words, "to absmax")
 		} else {
-			words = append(words, "to", layout(s.View))
+			words = append(words, "to", viewKey(s.View))
 		}
 	}
 	return strings.Join(words, " ")

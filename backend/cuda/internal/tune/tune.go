@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
@@ -85,12 +86,12 @@ func (t *tuner) choose(card *launch.Card, w plan.Work, report reporter) (*Choice
 	if !ok {
 		return nil, nil
 	}
-	key = fmt.Sprintf("%s, %d SMs: %s", card.Name, card.GPU.SMs, key)
+	key = fmt.Sprintf("%s, %d SMs: %s", card.Name, card.Arch.SMs, key)
 	stored, known := t.store.results[key]
 	if !known && report == nil {
 		return nil, nil
 	}
-	all := choices(w, card.GPU)
+	all := choices(w, card.Arch)
 	// The stored choice may not suit every size in its bucket.
 	if i := slices.IndexFunc(all, func(c Choice) bool { return c.Name == stored.Choice }); i >= 0 {
 		return &all[i], nil
@@ -109,7 +110,7 @@ func (t *tuner) choose(card *launch.Card, w plan.Work, report reporter) (*Choice
 }
 
 // choices lists the ways to run w, starting with the one that is used untuned.
-func choices(w plan.Work, gpu kernel.GPU) []Choice {
+func choices(w plan.Work, gpu arch.Arch) []Choice {
 	var all []Choice
 	add := func(variants []kernel.Variant) {
 		for _, v := range variants {
@@ -121,7 +122,7 @@ func choices(w plan.Work, gpu kernel.GPU) []Choice {
 		if !decode.Suits(w, gpu) {
 			add(attention.Variants(w, gpu))
 		}
-	case *plan.Product:
+	case *plan.GEMM:
 		add(gemm.Variants(w, gpu))
 		if call, ok := blas.Describe(w); ok {
 			place := 0
@@ -140,7 +141,7 @@ func race(card *launch.Card, w plan.Work, all []Choice, report reporter) (best *
 	for _, c := range all {
 		recipes = append(recipes, c.Recipe)
 	}
-	launch.Precompile(card.GPU, recipes...)
+	launch.Precompile(card.Arch, recipes...)
 	tr, err := newTrack(card, w)
 	if err != nil {
 		return nil, 0, err

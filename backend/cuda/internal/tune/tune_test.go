@@ -12,42 +12,43 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func product(d graph.DType, m, n, k int) *plan.Product {
+func product(d graph.DType, m, n, k int) *plan.GEMM {
 	id := 0
 	dense := func(rows, cols int) plan.View {
 		id++
 		return plan.Dense(&plan.Buffer{ID: id, DType: d, Len: rows * cols}, rows, cols)
 	}
-	return &plan.Product{
+	return &plan.GEMM{
 		Batch: 1, M: m, N: n, K: k, A: plan.Matrix{View: dense(m, k)}, B: plan.Matrix{View: dense(k, n)},
 		Epilogue: plan.Loop{
 			Rows: m, Cols: n, Compute: graph.F32,
-			Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: dense(m, n)}},
+			Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: dense(m, n)}},
 		},
 	}
 }
 
 // applying adds an op to p's epilogue.
-func applying(op graph.Op, p *plan.Product) *plan.Product {
+func applying(op graph.Op, p *plan.GEMM) *plan.GEMM {
 	p.Epilogue.Instrs = append(p.Epilogue.Instrs, plan.Instr{Kind: plan.Apply, Op: op, Args: []int{0}})
 	p.Epilogue.Stores[0].Value = 1
 	return p
 }
 
-func productFP8(a graph.DType, promote int) *plan.Product {
+func productFP8(a graph.DType, promote int) *plan.GEMM {
 	p := product(graph.BF16, 256, 256, 1024)
 	p.A.Buffer.DType, p.B.Buffer.DType, p.Promote = a, graph.E4M3, promote
-	p.B.Rows, p.B.Cols = plan.Dims{{Size: p.K, Stride: 1}}, plan.Dims{{Size: p.N, Stride: p.K}}
+	p.B.Rows, p.B.Cols = layout.Layout{{Size: p.K, Stride: 1}}, layout.Layout{{Size: p.N, Stride: p.K}}
 	return p
 }
 
 func TestKeysTellFP8ProductsApart(t *testing.T) {
 	blocks, seen := productFP8(graph.E4M3, 128), map[string]bool{}
 	blocks.ScaleA = &plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.E8M0}, blocks.M, blocks.K/plan.Block)}
-	for _, p := range []*plan.Product{
+	for _, p := range []*plan.GEMM{
 		productFP8(graph.E4M3, 128), productFP8(graph.E5M2, 128), productFP8(graph.E4M3, 0), productFP8(graph.E4M3, 512), blocks,
 	} {
 		key, _ := keyOf(p)
@@ -68,7 +69,7 @@ func TestKeys(t *testing.T) {
 	if got := key(product(graph.BF16, 3072, 256, 512)); got != base {
 		t.Errorf("close sizes have the keys %q and %q", base, got)
 	}
-	for _, other := range []*plan.Product{
+	for _, other := range []*plan.GEMM{
 		product(graph.BF16, 3073, 256, 512), product(graph.BF16, 3000, 264, 512), product(graph.BF16, 3000, 256, 520),
 		product(graph.F16, 3000, 256, 512), applying(graph.Tanh, product(graph.BF16, 3000, 256, 512)),
 	} {
@@ -145,7 +146,7 @@ func TestFP8VariantsAgree(t *testing.T) {
 // Our kernel takes this product through scratch memory.
 func TestTF32VariantsAgree(t *testing.T) {
 	p := product(graph.F32, 256, 512, 1024)
-	p.TF32, p.A.Rows, p.A.Cols = true, plan.Dims{{Size: p.M, Stride: 1}}, plan.Dims{{Size: p.K, Stride: p.M}}
+	p.TF32, p.A.Rows, p.A.Cols = true, layout.Layout{{Size: p.M, Stride: 1}}, layout.Layout{{Size: p.K, Stride: p.M}}
 	variantsAgree(t, p)
 }
 

@@ -7,13 +7,14 @@ import (
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 func rowsOf(h plan.Heads, batch, heads, length, cols int) plan.View {
 	return plan.View{
-		Buffer: h.Buffer, Offset: h.Offset, Cols: plan.Dims{{Size: cols, Stride: h.Stride[3]}},
-		Rows: plan.Dims{{Size: batch, Stride: h.Stride[0]}, {Size: heads, Stride: h.Stride[1]}, {Size: length, Stride: h.Stride[2]}},
+		Buffer: h.Buffer, Offset: h.Offset, Cols: layout.Layout{{Size: cols, Stride: h.Stride[3]}},
+		Rows: layout.Layout{{Size: batch, Stride: h.Stride[0]}, {Size: heads, Stride: h.Stride[1]}, {Size: length, Stride: h.Stride[2]}},
 	}
 }
 

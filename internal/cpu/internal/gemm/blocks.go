@@ -6,21 +6,22 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // compileBlocks prepares an MXFP8 product. Its operands are first multiplied by
 // their scales, which is exact, and then take the ordinary path.
-func compileBlocks(env *work.Env, p *plan.Product) work.Step {
+func compileBlocks(env *work.Env, p *plan.GEMM) work.Step {
 	var steps work.Steps
 	// expand takes matrices whose columns run along k.
 	expand := func(codes, scales plan.Matrix, rows int) plan.Matrix {
 		batch := p.Batch
-		if codes.Batch.Merged().Fixed() && scales.Batch.Merged().Fixed() {
+		if codes.Batch.Coalesce().Fixed() && scales.Batch.Coalesce().Fixed() {
 			batch = 1
 		}
 		repeated := stacked(scales, batch, rows, p.K/plan.Block)
-		repeated.Cols = slices.Concat(repeated.Cols, plan.Dims{{Size: plan.Block}}).Merged()
+		repeated.Cols = slices.Concat(repeated.Cols, layout.Layout{{Size: plan.Block}}).Coalesce()
 		wide := env.Temp(p.Epilogue.Compute, batch*rows*p.K)
 		steps = append(steps, loop.Compile(env, &plan.Loop{
 			Rows: batch * rows, Cols: p.K, Compute: wide.DType,
@@ -30,7 +31,7 @@ func compileBlocks(env *work.Env, p *plan.Product) work.Step {
 			},
 			Stores: []plan.Store{{Value: 2, View: plan.Dense(wide, batch*rows, p.K)}},
 		}))
-		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: plan.Dims{{Size: batch, Stride: rows * p.K}}.Merged()}
+		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: layout.Layout{{Size: batch, Stride: rows * p.K}}.Coalesce()}
 	}
 	q := *p
 	q.ScaleA, q.ScaleB, q.ScaleB2 = nil, nil, nil

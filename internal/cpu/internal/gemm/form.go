@@ -21,7 +21,7 @@ type form struct {
 
 func newForm(batch, m, n, k int, left plan.Matrix, rights ...plan.Matrix) form {
 	f := form{batch: batch, m: m, n: n, k: k, left: stacked(left, batch, m, k)}
-	if !slices.ContainsFunc(rights, func(b plan.Matrix) bool { return !b.Batch.Merged().Fixed() }) {
+	if !slices.ContainsFunc(rights, func(b plan.Matrix) bool { return !b.Batch.Coalesce().Fixed() }) {
 		f.batch, f.m = 1, batch*m
 	}
 	for _, b := range rights {
@@ -32,7 +32,7 @@ func newForm(batch, m, n, k int, left plan.Matrix, rights ...plan.Matrix) form {
 
 func stacked(m plan.Matrix, batch, rows, cols int) plan.View {
 	v := m.View
-	v.Rows, v.Cols = slices.Concat(loop.Spelled(m.Batch, batch), loop.Spelled(v.Rows, rows)).Merged(), loop.Spelled(v.Cols, cols)
+	v.Rows, v.Cols = slices.Concat(loop.Spelled(m.Batch, batch), loop.Spelled(v.Rows, rows)).Coalesce(), loop.Spelled(v.Cols, cols)
 	return v
 }
 
@@ -41,7 +41,7 @@ func transposed(m plan.Matrix) plan.Matrix {
 	return m
 }
 
-func rightsOf(p *plan.Product) []plan.Matrix {
+func rightsOf(p *plan.GEMM) []plan.Matrix {
 	if p.B2 != nil {
 		return []plan.Matrix{p.B, *p.B2}
 	}
@@ -51,7 +51,7 @@ func rightsOf(p *plan.Product) []plan.Matrix {
 // orient decides which operand is broadcast and which is packed. The windows of
 // a convolution are dear to pack and free to broadcast, and a narrow result
 // wastes lanes, so the transpose is often the cheaper product.
-func orient(p *plan.Product, set *simd.Set) form {
+func orient(p *plan.GEMM, set *simd.Set) form {
 	f := newForm(p.Batch, p.M, p.N, p.K, p.A, rightsOf(p)...)
 	if p.B2 != nil {
 		return f
@@ -189,4 +189,6 @@ func keeps(v plan.View, packedLen float64) bool {
 }
 
 // lasts reports whether a buffer's binding has a stamp.
-func lasts(b *plan.Buffer) bool { return b.Home == plan.Constant || b.Home == plan.Input && b.Resident }
+func lasts(b *plan.Buffer) bool {
+	return b.Class == plan.Constant || b.Class == plan.Input && b.Resident
+}

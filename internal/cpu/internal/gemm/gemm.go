@@ -15,7 +15,7 @@ import (
 )
 
 // Compile prepares a product. Sums of FP8 operands are as precise as any others, whatever p.Promote is.
-func Compile(env *work.Env, p *plan.Product) work.Step {
+func Compile(env *work.Env, p *plan.GEMM) work.Step {
 	if p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil {
 		return compileBlocks(env, p)
 	}
@@ -33,7 +33,7 @@ func Compile(env *work.Env, p *plan.Product) work.Step {
 	if parts, total := splitDepth(env, p); total != nil {
 		return work.Steps{newProduct(env, set, parts), loop.Compile(env, total)}
 	}
-	return newProduct(env, set, split{Product: p, parts: 1, depth: p.K})
+	return newProduct(env, set, split{GEMM: p, parts: 1, depth: p.K})
 }
 
 // product is a job whose tasks are tiles.
@@ -55,7 +55,7 @@ type product struct {
 }
 
 func newProduct(env *work.Env, set *simd.Set, s split) *product {
-	f := orient(s.Product, set)
+	f := orient(s.GEMM, set)
 	p := &product{blocking: chooseBlocking(f, s, set, env.Threads), set: set}
 	p.cycles = work.Cycles(f.cycles(set))
 	p.origin.rows, p.origin.m, p.origin.n = s.Batch*s.M, s.M, s.N
@@ -68,7 +68,7 @@ func newProduct(env *work.Env, set *simd.Set, s split) *product {
 	if e := &s.Epilogue; f.swapped {
 		width, p.swapped = min(p.tileRows, s.N), true
 		p.flipped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
-	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.First {
+	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.Accumulator {
 		p.out = tile.NewView(env, set, e.Stores[0].View)
 	}
 	p.epilogue = loop.NewProgram(env, &s.Epilogue, width)

@@ -8,13 +8,14 @@ import (
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // asLoop restates a product of a matrix and a vector as a loop that sums rows,
 // if the matrix is contiguous along k. Broadcasting it would use one lane, and
 // packing it would cost more than the product.
-func asLoop(p *plan.Product, set *simd.Set) (*plan.Loop, bool) {
+func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	matrices, count := []plan.Matrix{p.A}, p.M
 	if p.N != 1 {
 		matrices, count = nil, p.N
@@ -24,7 +25,7 @@ func asLoop(p *plan.Product, set *simd.Set) (*plan.Loop, bool) {
 	}
 	// A matrix that a batch of vectors shares repays packing.
 	unfit := func(m plan.Matrix) bool {
-		return tile.NewAxis(m.Cols, 1).Inner().Stride != 1 || p.Batch >= simd.StripRows && m.Batch.Merged().Fixed()
+		return tile.NewAxis(m.Cols, 1).Inner().Stride != 1 || p.Batch >= simd.StripRows && m.Batch.Coalesce().Fixed()
 	}
 	if min(p.M, p.N) > 1 || p.K < set.Lanes || slices.ContainsFunc(matrices, unfit) {
 		return nil, false
@@ -44,34 +45,34 @@ func asLoop(p *plan.Product, set *simd.Set) (*plan.Loop, bool) {
 			plan.Instr{Kind: plan.Apply, Op: graph.Mul, Args: []int{0, n}}, plan.Instr{Kind: plan.RowSum, Args: []int{n + 1}})
 		sums = append(sums, n+2)
 	}
-	appendEpilogue(l, &p.Epilogue, sums, plan.PerRow, func(flat plan.Dims) (rows, cols plan.Dims) { return flat, nil })
+	appendEpilogue(l, &p.Epilogue, sums, plan.PerRow, func(flat layout.Layout) (rows, cols layout.Layout) { return flat, nil })
 	return l, true
 }
 
 // appendEpilogue adds e to l, in which the values sums stand for the products.
 // All of e's elements lie along one axis of l, which place chooses.
-func appendEpilogue(l, e *plan.Loop, sums []int, mode plan.Mode, place func(flat plan.Dims) (rows, cols plan.Dims)) {
+func appendEpilogue(l, e *plan.Loop, sums []int, mode plan.StoreKind, place func(flat layout.Layout) (rows, cols layout.Layout)) {
 	e = loop.Clone(e)
 	for _, v := range loop.Views(e) {
-		v.Rows, v.Cols = place(slices.Concat(loop.Spelled(v.Rows, e.Rows), loop.Spelled(v.Cols, e.Cols)).Merged())
+		v.Rows, v.Cols = place(slices.Concat(loop.Spelled(v.Rows, e.Rows), loop.Spelled(v.Cols, e.Cols)).Coalesce())
 	}
 	renamed := make([]int, len(e.Instrs))
 	for i, in := range e.Instrs {
-		if in.Kind == plan.First || in.Kind == plan.Second {
-			renamed[i] = sums[in.Kind-plan.First]
+		if in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2 {
+			renamed[i] = sums[in.Kind-plan.Accumulator]
 		} else {
 			renamed[i] = loop.Emit(l, in, func(a int) int { return renamed[a] })
 		}
 	}
 	for _, s := range e.Stores {
-		l.Stores = append(l.Stores, plan.Store{Mode: mode, Value: renamed[s.Value], View: s.View})
+		l.Stores = append(l.Stores, plan.Store{Kind: mode, Value: renamed[s.Value], View: s.View})
 	}
 }
 
 // split is a product whose k is cut into parts of the given depth. Its epilogue
 // has the rows of all parts, one part after another.
 type split struct {
-	*plan.Product
+	*plan.GEMM
 	parts, depth int
 }
 
@@ -85,21 +86,21 @@ const (
 // as the gradient of a convolution's filters, into parts and the loop that adds
 // them and runs the epilogue. The loop is nil for other products. Only the shape
 // decides, since the parts change the order of the sums.
-func splitDepth(env *work.Env, p *plan.Product) (split, *plan.Loop) {
+func splitDepth(env *work.Env, p *plan.GEMM) (split, *plan.Loop) {
 	rights, rows := len(rightsOf(p)), p.Batch*p.M
 	size := rows * p.N
 	parts := min(maxParts, p.K/minPart, maxPartials/size/rights)
 	if parts < 4 {
 		return split{}, nil
 	}
-	s := split{Product: new(*p), depth: work.Piece(p.K, work.Ceil(p.K, parts), 16)}
+	s := split{GEMM: new(*p), depth: work.Piece(p.K, work.Ceil(p.K, parts), 16)}
 	s.parts = work.Ceil(p.K, s.depth)
 	s.Epilogue = plan.Loop{Rows: s.parts * rows, Cols: p.N, Compute: p.Epilogue.Compute}
 	total := &plan.Loop{Rows: 1, Cols: size, Compute: p.Epilogue.Compute}
 	var sums []int
 	for n := range rights {
 		partial := env.Temp(total.Compute, s.parts*size)
-		s.Epilogue.Instrs = append(s.Epilogue.Instrs, plan.Instr{Kind: plan.First + plan.Kind(n)})
+		s.Epilogue.Instrs = append(s.Epilogue.Instrs, plan.Instr{Kind: plan.Accumulator + plan.Kind(n)})
 		s.Epilogue.Stores = append(s.Epilogue.Stores, plan.Store{Value: n, View: plan.Dense(partial, s.parts*rows, p.N)})
 		for part := range s.parts {
 			v, i := plan.Dense(partial, 1, size), len(total.Instrs)
@@ -110,6 +111,6 @@ func splitDepth(env *work.Env, p *plan.Product) (split, *plan.Loop) {
 		}
 		sums = append(sums, len(total.Instrs)-1)
 	}
-	appendEpilogue(total, &p.Epilogue, sums, plan.Each, func(flat plan.Dims) (rows, cols plan.Dims) { return nil, flat })
+	appendEpilogue(total, &p.Epilogue, sums, plan.Each, func(flat layout.Layout) (rows, cols layout.Layout) { return nil, flat })
 	return s, total
 }

@@ -12,7 +12,7 @@ func Measured(env *work.Env, l *plan.Loop, inRows bool, compile func(*plan.Loop)
 	l = Clone(l)
 	var totals []*plan.Loop
 	for i, s := range l.Stores {
-		if s.Mode != plan.AbsMax {
+		if s.Kind != plan.AbsMax {
 			continue
 		}
 		mode, cols := plan.Each, l.Cols
@@ -22,11 +22,11 @@ func Measured(env *work.Env, l *plan.Loop, inRows bool, compile func(*plan.Loop)
 			l.Instrs = append(l.Instrs, plan.Instr{Kind: plan.RowMax, Args: []int{len(l.Instrs) - 1}})
 		}
 		parts := env.Temp(l.Compute, l.Rows*cols)
-		l.Stores[i] = plan.Store{Mode: mode, Value: len(l.Instrs) - 1, View: plan.Dense(parts, l.Rows, cols)}
+		l.Stores[i] = plan.Store{Kind: mode, Value: len(l.Instrs) - 1, View: plan.Dense(parts, l.Rows, cols)}
 		totals = append(totals, &plan.Loop{
 			Rows: 1, Cols: parts.Len, Compute: l.Compute,
 			Instrs: []plan.Instr{{Kind: plan.Load, View: plan.Dense(parts, 1, parts.Len)}, {Kind: plan.RowMax, Args: []int{0}}},
-			Stores: []plan.Store{{Mode: plan.PerRow, Value: 1, View: plan.View{Buffer: s.View.Buffer, Offset: s.View.Offset}}},
+			Stores: []plan.Store{{Kind: plan.PerRow, Value: 1, View: plan.View{Buffer: s.View.Buffer, Offset: s.View.Offset}}},
 		})
 	}
 	steps := work.Steps{compile(l)}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -79,9 +80,9 @@ func splitWindow(digits []digit) (places, window []digit) {
 
 // commonDigits cuts the index wherever any view does.
 func commonDigits(views []*plan.View) (digits []digit, ok bool) {
-	rest := make([]plan.Dims, len(views))
+	rest := make([]layout.Layout, len(views))
 	for n, v := range views {
-		rest[n] = slices.Concat(v.Rows, v.Cols).Merged()
+		rest[n] = slices.Concat(v.Rows, v.Cols).Coalesce()
 	}
 	for len(rest) > 0 && len(rest[0]) > 0 {
 		d := digit{size: rest[0].Len()}
@@ -89,7 +90,7 @@ func commonDigits(views []*plan.View) (digits []digit, ok bool) {
 			d.size = min(d.size, dims[len(dims)-1].Size)
 		}
 		for n, dims := range rest {
-			var inner plan.Dims
+			var inner layout.Layout
 			if rest[n], inner, ok = dims.Split(d.size); !ok {
 				return nil, false
 			}
@@ -132,16 +133,16 @@ func transposes(l *plan.Loop) bool {
 	return slices.ContainsFunc(Views(l), func(v *plan.View) bool { return innerStride(v.Rows) == 1 && innerStride(v.Cols) > 2 })
 }
 
-func dimsOf(digits []digit, view int) plan.Dims {
-	var dims plan.Dims
+func dimsOf(digits []digit, view int) layout.Layout {
+	var dims layout.Layout
 	for _, d := range digits {
-		dims = append(dims, plan.Dim{Size: d.size, Stride: d.strides[view]})
+		dims = append(dims, layout.Mode{Size: d.size, Stride: d.strides[view]})
 	}
-	return dims.Merged()
+	return dims.Coalesce()
 }
 
 // innerStride is the magnitude of the stride of d's fastest digit.
-func innerStride(d plan.Dims) int {
+func innerStride(d layout.Layout) int {
 	if len(d) == 0 {
 		return 0
 	}

@@ -135,14 +135,14 @@ func (p *Program) translate(env *work.Env, l *plan.Loop) {
 			if s.Value != i {
 				continue
 			}
-			store := op{action: storeActions[s.Mode], x: o.value, store: n, view: tile.NewView(env, p.set, s.View)}
+			store := op{action: storeActions[s.Kind], x: o.value, store: n, view: tile.NewView(env, p.set, s.View)}
 			p.Cycles += moveCycles(s.View)
 			if slices.Contains(reads, s.View.Buffer) {
 				late = append(late, store)
 				o.copied = in.Kind == plan.Load && slices.Contains(writes, in.View.Buffer)
 				continue
 			}
-			if stores = append(stores, store); s.Mode == plan.Each && o.target == nil && store.view.Native {
+			if stores = append(stores, store); s.Kind == plan.Each && o.target == nil && store.view.Native {
 				o.target = store.view
 			}
 		}
@@ -172,9 +172,9 @@ func (p *Program) instruction(env *work.Env, in plan.Instr, shapes []shape) op {
 		cycles = 1
 	case plan.Const:
 		o.action, o.fixed = constant, p.set.Constant(in.Value)
-	case plan.First:
+	case plan.Accumulator:
 		o.action, o.shape = first, full
-	case plan.Second:
+	case plan.Accumulator2:
 		o.action, o.shape = second, full
 	case plan.RowSum:
 		o.action, o.shape, o.reduce = reduceRow, o.shape&byRow, p.set.RowSum
@@ -188,10 +188,10 @@ func (p *Program) instruction(env *work.Env, in plan.Instr, shapes []shape) op {
 }
 
 func shapeOf(v plan.View) (s shape) {
-	if !v.Rows.Merged().Fixed() {
+	if !v.Rows.Coalesce().Fixed() {
 		s |= byRow
 	}
-	if !v.Cols.Merged().Fixed() {
+	if !v.Cols.Coalesce().Fixed() {
 		s |= byCol
 	}
 	return s

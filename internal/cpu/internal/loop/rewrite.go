@@ -5,6 +5,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -36,9 +37,9 @@ func hasView(in plan.Instr) bool {
 func reduces(in plan.Instr) bool { return in.Kind == plan.RowSum || in.Kind == plan.RowMax }
 
 // Spelled returns d with digits that multiply to n, even where d is a broadcast with none.
-func Spelled(d plan.Dims, n int) plan.Dims {
-	if d = d.Merged(); d.Fixed() {
-		return plan.Dims{{Size: n}}.Merged()
+func Spelled(d layout.Layout, n int) layout.Layout {
+	if d = d.Coalesce(); d.Fixed() {
+		return layout.Layout{{Size: n}}.Coalesce()
 	}
 	return d
 }
@@ -47,7 +48,7 @@ func Spelled(d plan.Dims, n int) plan.Dims {
 func explicit(l *plan.Loop) *plan.Loop {
 	l = Clone(l)
 	for i := range l.Stores {
-		switch s := &l.Stores[i]; s.Mode {
+		switch s := &l.Stores[i]; s.Kind {
 		case plan.PerRow:
 			s.View.Cols = nil
 		case plan.ColumnSum:
@@ -119,7 +120,7 @@ func compileLongRows(env *work.Env, l *plan.Loop) work.Step {
 		blocked := slices.ContainsFunc(in.Args, func(a int) bool { return waits[a] })
 		if waits[i] = blocked || reduces(in); reduces(in) && !blocked {
 			// The view is a stand-in until the tile is chosen.
-			ready, stores = append(ready, i), append(stores, plan.Store{Mode: plan.PerRow, Value: i,
+			ready, stores = append(ready, i), append(stores, plan.Store{Kind: plan.PerRow, Value: i,
 				View: plan.View{Buffer: &plan.Buffer{DType: l.Compute}}})
 		}
 	}
@@ -132,7 +133,7 @@ func compileLongRows(env *work.Env, l *plan.Loop) work.Step {
 		tiles.redirect(env, n, partial)
 		combine.Instrs = append(combine.Instrs,
 			plan.Instr{Kind: plan.Load, View: partial}, plan.Instr{Kind: l.Instrs[i].Kind, Args: []int{2 * n}})
-		combine.Stores = append(combine.Stores, plan.Store{Mode: plan.PerRow, Value: 2*n + 1, View: whole})
+		combine.Stores = append(combine.Stores, plan.Store{Kind: plan.PerRow, Value: 2*n + 1, View: whole})
 		rest.Instrs[i] = plan.Instr{Kind: plan.Load, View: whole}
 	}
 	return work.Steps{tiles, Compile(env, combine), Compile(env, making(rest, rest.Stores))}
@@ -171,7 +172,7 @@ func unrolled(l *plan.Loop) *plan.Loop {
 		}
 	}
 	for _, s := range l.Stores {
-		for col := 0; col == 0 || col < l.Cols && s.Mode == plan.Each; col++ {
+		for col := 0; col == 0 || col < l.Cols && s.Kind == plan.Each; col++ {
 			out.Stores = append(out.Stores, plan.Store{Value: at(s.Value, col), View: column(s.View, col)})
 		}
 	}

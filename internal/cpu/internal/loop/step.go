@@ -32,7 +32,7 @@ func Compile(env *work.Env, l *plan.Loop) work.Step {
 	return compilePass(env, l)
 }
 
-func isPerRow(s plan.Store) bool { return s.Mode == plan.PerRow }
+func isPerRow(s plan.Store) bool { return s.Kind == plan.PerRow }
 
 // pass is a job whose tasks each take a group of rows, one tile wide.
 type pass struct {
@@ -73,7 +73,7 @@ func compilePass(env *work.Env, l *plan.Loop) work.Step {
 	for i, sum := range p.sums {
 		partial := plan.Dense(env.Temp(l.Compute, p.groups*l.Cols), p.groups, l.Cols)
 		total.Instrs = append(total.Instrs, plan.Instr{Kind: plan.Load, View: partial})
-		total.Stores = append(total.Stores, plan.Store{Mode: plan.ColumnSum, Value: i, View: l.Stores[sum.store].View})
+		total.Stores = append(total.Stores, plan.Store{Kind: plan.ColumnSum, Value: i, View: l.Stores[sum.store].View})
 		p.redirect(env, sum.store, partial)
 	}
 	return work.Steps{p, compilePass(env, total)}

@@ -1,13 +1,15 @@
 package tile
 
-import "github.com/fusegraph/fusegraph/internal/plan"
+import (
+	"github.com/fusegraph/fusegraph/internal/layout"
+)
 
-// Axis maps an index to an offset, as plan.Dims does. It has at least one digit.
-type Axis plan.Dims
+// Axis maps an index to an offset, as layout.Layout does. It has at least one digit.
+type Axis layout.Layout
 
 // NewAxis merges d's digits, and multiplies their strides by unit.
-func NewAxis(d plan.Dims, unit int) Axis {
-	a := Axis(d.Merged())
+func NewAxis(d layout.Layout, unit int) Axis {
+	a := Axis(d.Coalesce())
 	for i := range a {
 		a[i].Stride *= unit
 	}
@@ -18,7 +20,7 @@ func NewAxis(d plan.Dims, unit int) Axis {
 }
 
 // Inner is the digit that changes fastest.
-func (a Axis) Inner() plan.Dim { return a[len(a)-1] }
+func (a Axis) Inner() layout.Mode { return a[len(a)-1] }
 
 // Run is consecutive indices whose offsets are evenly spaced.
 type Run struct{ Offset, Len, Stride int }
@@ -34,7 +36,7 @@ func (a Axis) Run(i, n int) Run {
 func (a Axis) digitRun(i, n int) Run {
 	inner := a.Inner()
 	digit := i % inner.Size
-	offset := plan.Dims(a[:len(a)-1]).At(i/inner.Size) + digit*inner.Stride
+	offset := layout.Layout(a[:len(a)-1]).At(i/inner.Size) + digit*inner.Stride
 	return Run{offset, min(n, inner.Size-digit), inner.Stride}
 }
 

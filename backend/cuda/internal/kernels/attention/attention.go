@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -20,7 +21,7 @@ const (
 
 // Recipe returns the launch that computes a, after those that SkipsTiles, FP8 and TF32 may ask for,
 // and before the repair that packed sequences need.
-func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+func Recipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
 	if err := Check(a); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention: %w", err)
 	}
@@ -35,7 +36,7 @@ func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
 
 // Variants lists the ways to run a that are worth timing, Recipe's first. It is
 // empty where the Hopper kernel does not apply, or needs scratch memory.
-func Variants(a *plan.Attention, gpu kernel.GPU) []kernel.Variant {
+func Variants(a *plan.Attention, gpu arch.Arch) []kernel.Variant {
 	const most = 10
 	if Check(a) != nil || SkipsTiles(a) || turnsValues(a) {
 		return nil

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
@@ -13,7 +14,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func mustRecipe(t testing.TB, a *plan.Attention, gpu kernel.GPU) kernel.Recipe {
+func mustRecipe(t testing.TB, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	t.Helper()
 	r, err := Recipe(a, gpu)
 	if err != nil {
@@ -63,16 +64,16 @@ func TestPortableKernelsCompileWithoutSpills(t *testing.T) {
 }
 
 func TestEveryHeadSizeFitsSharedMemory(t *testing.T) {
-	small := kernel.GPU{Arch: "sm_86", SMs: 28, SharedBytes: 99 << 10}
-	for _, gpu := range []kernel.GPU{small, kerneltest.H100} {
+	small := arch.Of(8, 6, 28, 99<<10, false)
+	for _, gpu := range []arch.Arch{small, kerneltest.H100} {
 		for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
 			for dim := 1; dim <= maxDim; dim++ {
 				for _, valueDim := range []int{8, dim, maxDim} {
 					a := at.Case{Batch: 1, Heads: 2, Queries: 300, Dim: dim, ValueDim: valueDim, Left: 99}.Step(elem)
 					l := mustRecipe(t, a, gpu).Launches[0]
-					hopper := gpu.Hopper && elem == graph.BF16 && dim%8 == 0 && valueDim%8 == 0
+					hopper := gpu.WGMMA && elem == graph.BF16 && dim%8 == 0 && valueDim%8 == 0
 					if l.SharedBytes > gpu.SharedBytes || hopper != (l.Name == "attention_hopper") {
-						t.Fatalf("%v on %s: %s with %d bytes", a, gpu.Arch, l.Name, l.SharedBytes)
+						t.Fatalf("%v on %s: %s with %d bytes", a, gpu.Name, l.Name, l.SharedBytes)
 					}
 				}
 			}
@@ -121,7 +122,7 @@ func TestBadStepsAreRefused(t *testing.T) {
 		"do not suit a batch":     func(a *plan.Attention) { a.Sequences = &plan.Sequences{Packed: true, Count: 3} },
 		"lengths or offsets":      func(a *plan.Attention) { a.Sequences = &plan.Sequences{Count: 2, Queries: a.LSE, Keys: a.LSE} },
 		"must be elementwise": func(a *plan.Attention) {
-			a.Score = &plan.Score{Loop: plan.Loop{Compute: graph.F32, Instrs: []plan.Instr{{Kind: plan.First}, {Kind: plan.RowMax, Args: []int{0}}}}}
+			a.Score = &plan.Score{Loop: plan.Loop{Compute: graph.F32, Instrs: []plan.Instr{{Kind: plan.Accumulator}, {Kind: plan.RowMax, Args: []int{0}}}}}
 		},
 		"computed in f32":     func(a *plan.Attention) { a.Compute = graph.F64 },
 		"bias, sinks and LSE": func(a *plan.Attention) { a.LSE.DType = graph.BF16 },

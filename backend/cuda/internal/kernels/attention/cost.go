@@ -5,12 +5,12 @@ import (
 	"math"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // ranked lists the Hopper tilings of a by estimated time, the least first.
-func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
+func ranked(a *plan.Attention, gpu arch.Arch) []tiling {
 	all, cycles := tilings(a, gpu), map[tiling]float64{}
 	for _, t := range all {
 		cycles[t] = t.cycles(a)
@@ -20,9 +20,9 @@ func ranked(a *plan.Attention, gpu kernel.GPU) []tiling {
 }
 
 // tilings lists the ways in which the Hopper kernel can run a.
-func tilings(a *plan.Attention, gpu kernel.GPU) []tiling {
+func tilings(a *plan.Attention, gpu arch.Arch) []tiling {
 	o := OperandsOf(a)
-	if !gpu.Hopper || Draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
+	if !gpu.WGMMA || Draws(a.Score) || !o.Q.Mappable() || !o.K.Mappable() || !o.V.Mappable() || !o.Out.Mappable() ||
 		!suitsCores(a) ||
 		a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32 {
 		return nil
@@ -85,7 +85,7 @@ func blockShapes(a *plan.Attention) []tiling {
 
 // fitted spends the registers and shared memory that t's tiles leave, and
 // reports whether they fit at all.
-func (t tiling) fitted(a *plan.Attention, gpu kernel.GPU) (tiling, bool) {
+func (t tiling) fitted(a *plan.Attention, gpu arch.Arch) (tiling, bool) {
 	const maxBoxRows, maxDropoutKeys, maxStages = 256, 128, 3
 	t.stages, t.earlyScores = 2, t.keys/2
 	if t.consumers == 2 && a.ValueDim <= 128 { // the output product is then done halfway through the softmax

@@ -3,6 +3,7 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
@@ -47,7 +48,7 @@ extern "C" __global__ void attention_widen(const e4m3* from, decltype(Factors::b
 }
 `
 
-func widenLaunch(from, descale, to Operand, gpu kernel.GPU) kernel.Launch {
+func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
 	const blocksAnSM = 64
 	width, descales := codegen.Pow2Factor(from.aligned()|from.Size[3], 16/to.Buffer.DType.Size()), from.Pointer()
 	if descale.Buffer != nil {
@@ -57,16 +58,16 @@ func widenLaunch(from, descale, to Operand, gpu kernel.GPU) kernel.Launch {
 		Name: "attention_widen",
 		Source: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType(),
 			to.Buffer.DType, from.Type(), width),
-		Grid:     [3]int{min(tilesOf(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
-		Block:    [3]int{prepareThreads},
-		Overlaps: gpu.Hopper,
-		Args:     []kernel.Arg{from.Pointer(), descales, to.Pointer()},
+		Grid:      [3]int{min(tilesOf(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
+		Block:     [3]int{prepareThreads},
+		Dependent: gpu.PDL,
+		Args:      []kernel.Arg{from.Pointer(), descales, to.Pointer()},
 	}
 }
 
 // widenedRecipe serves what the FP8 kernel cannot. It writes the FP8 operands out in
 // the output's type, and runs that type's kernel.
-func widenedRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+func widenedRecipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
 	o, wide := OperandsOf(a), *a
 	wide.FP8 = plan.FP8{}
 	operands := []struct {

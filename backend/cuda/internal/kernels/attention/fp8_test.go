@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
@@ -34,7 +35,7 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 	byKey.DescaleK.Offset, byKey.DescaleK.Stride[2] = 0, 1
 	for _, c := range []struct {
 		step *plan.Attention
-		gpu  kernel.GPU
+		gpu  arch.Arch
 		want string
 	}{
 		{shape(t, "capped").FP8(graph.F16, 32), kerneltest.H100, "turn_values hopper"},
@@ -46,7 +47,7 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen portable"},
 	} {
 		if got := at.LaunchNames(mustRecipe(t, c.step, c.gpu)); got != c.want {
-			t.Errorf("%v on %s: got the launches %q, want %q", c.step, c.gpu.Arch, got, c.want)
+			t.Errorf("%v on %s: got the launches %q, want %q", c.step, c.gpu.Name, got, c.want)
 		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"math"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
@@ -76,7 +77,7 @@ func trialOf(name string, a *plan.Attention, inputs func(plantest.Memory)) at.Tr
 }
 
 // onOnePath makes a trial of the kernel that gpu gets.
-func onOnePath(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
+func onOnePath(t testing.TB, gpu arch.Arch, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
 	tr, r := trialOf(name, a, inputs), mustRecipe(t, a, gpu)
 	tr.Recipes[at.LaunchNames(r)], tr.Rows = r, 160
@@ -84,10 +85,10 @@ func onOnePath(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inp
 }
 
 // onBothPaths adds the portable kernel.
-func onBothPaths(t testing.TB, gpu kernel.GPU, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
+func onBothPaths(t testing.TB, gpu arch.Arch, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
 	tr := trialOf(name, a, inputs)
-	tr.Recipes = at.BothPaths(gpu, func(gpu kernel.GPU) kernel.Recipe { return mustRecipe(t, a, gpu) })
+	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return mustRecipe(t, a, gpu) })
 	return tr
 }
 

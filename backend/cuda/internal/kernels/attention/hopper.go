@@ -116,7 +116,7 @@ func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
 		Grid:        [3]int{t.blocks},
 		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
 		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
-		Overlaps:    true,
+		Dependent:   true,
 		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(warpRows), o.Out.Pointer()},
 			OptionalArgs(a)...),
 	})

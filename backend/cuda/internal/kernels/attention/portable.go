@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -23,7 +24,7 @@ func (t portableTiling) sharedBytes(a *plan.Attention) int {
 
 // choosePortable takes the largest tiles that fit the registers, then shrinks
 // them until two blocks share an SM, or failing that until one fits.
-func choosePortable(a *plan.Attention, gpu kernel.GPU) portableTiling {
+func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
 	t := portableTiling{warps: min(4, tilesOf(a.Queries, 16)), keys: 32, valueCols: paddedTo(a.ValueDim, 16)}
 	switch elem := a.Q.Buffer.DType; {
 	case elem == graph.F64:
@@ -44,7 +45,7 @@ func choosePortable(a *plan.Attention, gpu kernel.GPU) portableTiling {
 	return t
 }
 
-func portableRecipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+func portableRecipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
 	t := choosePortable(a, gpu)
 	if need := t.sharedBytes(a); need > gpu.SharedBytes {
 		return kernel.Recipe{}, fmt.Errorf("attention: heads of size %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(%d, 1) attention_%s(
 `
 
 // After ends r with the repair, if a's sequences are packed and so share tiles.
-func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu kernel.GPU) kernel.Recipe {
+func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	const spoiltRows = 16
 	if a.Sequences == nil || !a.Sequences.Packed {
 		return r
@@ -37,18 +38,18 @@ func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu kernel.GPU) kernel
 	o := OperandsOf(a)
 	warps := max(a.Heads*tilesOf(a.Queries, spoiltRows), a.KVHeads*tilesOf(a.Keys, spoiltRows))
 	r.Launches = append(r.Launches, kernel.Launch{
-		Name:     "attention_" + c.Function,
-		Source:   fmt.Sprintf(repairSource, c.Definitions, prepareThreads, c.Function, c.Params, OptionalParams(a), c.Problem, OptionalInit(a), c.Names),
-		Grid:     [3]int{tilesOf(32*warps, prepareThreads)},
-		Block:    [3]int{prepareThreads},
-		Overlaps: gpu.Hopper,
-		Args:     slices.Concat([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, c.Args, OptionalArgs(a)),
+		Name:      "attention_" + c.Function,
+		Source:    fmt.Sprintf(repairSource, c.Definitions, prepareThreads, c.Function, c.Params, OptionalParams(a), c.Problem, OptionalInit(a), c.Names),
+		Grid:      [3]int{tilesOf(32*warps, prepareThreads)},
+		Block:     [3]int{prepareThreads},
+		Dependent: gpu.PDL,
+		Args:      slices.Concat([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, c.Args, OptionalArgs(a)),
 	})
 	return r
 }
 
 // repaired ends a forward recipe with the repair of its output.
-func repaired(r kernel.Recipe, a *plan.Attention, gpu kernel.GPU) kernel.Recipe {
+func repaired(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	return Repair{
 		Function: "repair_output", Problem: "Problem", Definitions: ProblemSource(a),
 		Params: "Problem::Result* out", Names: "out", Args: []kernel.Arg{OperandsOf(a).Out.Pointer()},

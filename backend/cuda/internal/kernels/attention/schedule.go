@@ -3,7 +3,7 @@ package attention
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -18,7 +18,7 @@ func (t tiling) items(a *plan.Attention) int { return t.bundles(a) * tilesOf(a.Q
 // scheduled sets the number of blocks, and the size of a section. The largest that
 // fits in L2 balances best. But under a narrow band all items cost the same and
 // memory is the limit, which serves neighbouring queries of one head fastest.
-func (t tiling) scheduled(a *plan.Attention, gpu kernel.GPU) tiling {
+func (t tiling) scheduled(a *plan.Attention, gpu arch.Arch) tiling {
 	t.blocks = min(gpu.SMs, t.items(a))
 	bytes := min(a.Keys, a.Hi-a.Lo+t.rows()) * (a.Dim + a.ValueDim) * a.Q.Buffer.DType.Size()
 	sharers := a.Heads / a.KVHeads / t.packedHeads

@@ -32,7 +32,7 @@ func checkScore(a *plan.Attention) error {
 		return fmt.Errorf("the score function must give r%d and r%d in %v", f.Value, f.Slope, a.Compute)
 	}
 	for i, in := range f.Instrs {
-		if in.Kind == plan.RowSum || in.Kind == plan.RowMax || in.Kind == plan.Second || in.Swap != 0 {
+		if in.Kind == plan.RowSum || in.Kind == plan.RowMax || in.Kind == plan.Accumulator2 || in.Swap != 0 {
 			return fmt.Errorf("the score function must be elementwise, but r%d = %v", i, in)
 		}
 	}
@@ -93,7 +93,7 @@ func scoreValue(body *codegen.Body, i int, in plan.Instr, wide bool) string {
 		return fmt.Sprintf("Index(Index(%d) + %s + %s)", in.View.Offset, codegen.Offset(in.View.Rows, "row"), codegen.Offset(in.View.Cols, col))
 	}
 	switch in.Kind {
-	case plan.First:
+	case plan.Accumulator:
 		return "scaled"
 	case plan.Load:
 		return fmt.Sprintf("cast<Real>(loaded%d[%s])", i, at("inside"))

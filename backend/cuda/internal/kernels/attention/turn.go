@@ -32,11 +32,11 @@ func turnLaunch(a *plan.Attention, turned Operand) kernel.Launch {
 	v, d := OperandsOf(a).V, a.V.Buffer.DType
 	warps := a.Batch * a.KVHeads * tilesOf(a.Keys, 64/d.Size()) * tilesOf(a.ValueDim, 32)
 	return kernel.Launch{
-		Name:     "attention_turn_values",
-		Source:   fmt.Sprintf(turnSource, ProblemSource(a), OptionalParams(a), turned.Type(), OptionalInit(a)),
-		Grid:     [3]int{tilesOf(32*warps, prepareThreads)},
-		Block:    [3]int{prepareThreads},
-		Overlaps: true,
-		Args:     append([]kernel.Arg{v.Pointer(), turned.Pointer()}, OptionalArgs(a)...),
+		Name:      "attention_turn_values",
+		Source:    fmt.Sprintf(turnSource, ProblemSource(a), OptionalParams(a), turned.Type(), OptionalInit(a)),
+		Grid:      [3]int{tilesOf(32*warps, prepareThreads)},
+		Block:     [3]int{prepareThreads},
+		Dependent: true,
+		Args:      append([]kernel.Arg{v.Pointer(), turned.Pointer()}, OptionalArgs(a)...),
 	}
 }

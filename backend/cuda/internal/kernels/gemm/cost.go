@@ -180,7 +180,7 @@ func (p *problem) libraryCycles() float64 {
 	}
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
 	size, efficiency, extra := float64(p.A.Buffer.DType.Size()), libraryEfficiency, 0.0
-	if inTF32(p.Product) {
+	if inTF32(p.GEMM) {
 		efficiency, extra = p.libraryTF32()
 	}
 	multiply := size * elements * float64(p.K) / (flopsPerCycle * efficiency * float64(p.gpu.SMs))

@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -54,7 +55,7 @@ type epilogue struct {
 	standIn *plan.Buffer
 }
 
-func planEpilogue(p *plan.Product) (*epilogue, error) {
+func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	if rows, cols := p.Epilogue.Reduces(); rows || cols {
 		return nil, errors.New("its epilogue reduces")
 	}
@@ -73,14 +74,14 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		case in.Swap != 0:
 			e.loads = append(e.loads, access{index: i, route: swapped})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.standIn, posed.Rows, posed.Cols)}
-		case in.Kind == plan.Second && p.B2 == nil:
+		case in.Kind == plan.Accumulator2 && p.B2 == nil:
 			return nil, errors.New("its epilogue uses a second product, and there is none")
 		case turned: // its threads finish neighbouring columns, so they need no other route
 			if in.Kind == plan.Load {
 				e.loads = append(e.loads, access{index: i, view: in.View})
 			}
 		case same[i] && in.Kind == plan.Apply:
-			everywhere := plan.View{Buffer: e.standIn, Rows: plan.Dims{{Size: posed.Rows}}, Cols: plan.Dims{{Size: posed.Cols}}}
+			everywhere := plan.View{Buffer: e.standIn, Rows: layout.Layout{{Size: posed.Rows}}, Cols: layout.Layout{{Size: posed.Cols}}}
 			e.loads = append(e.loads, access{index: i, route: scalar})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: everywhere}
 		case in.Kind == plan.Load:
@@ -91,10 +92,10 @@ func planEpilogue(p *plan.Product) (*epilogue, error) {
 		}
 	}
 	for i, s := range p.Epilogue.Stores {
-		if s.Mode == plan.AbsMax {
+		if s.Kind == plan.AbsMax {
 			continue
 		}
-		if s.Mode != plan.Each {
+		if s.Kind != plan.Each {
 			return nil, errors.New("its epilogue stores one value a row")
 		}
 		store := access{index: i, view: s.View}
@@ -158,7 +159,7 @@ func routeTable(i int, v plan.View, m int) access {
 	return access{index: i, view: v}
 }
 
-func period(d plan.Dims) plan.Dims {
+func period(d layout.Layout) layout.Layout {
 	if len(d) == 2 && d[0].Stride == 0 && d[1].Size%square == 0 {
 		return d[1:]
 	}

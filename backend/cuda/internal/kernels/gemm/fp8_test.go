@@ -171,7 +171,7 @@ func TestLargestMagnitudeKeepsNaN(t *testing.T) {
 	in.Tensor(tr.A.Buffer).Set(tr.A.At(tr.M-1, 5), math.NaN())
 	rig.Upload(tr.A.Buffer, in[tr.A.Buffer])
 	rig.Run(tr.recipe(tr.configs[0]))
-	i := slices.IndexFunc(tr.Epilogue.Stores, func(s plan.Store) bool { return s.Mode == plan.AbsMax })
+	i := slices.IndexFunc(tr.Epilogue.Stores, func(s plan.Store) bool { return s.Kind == plan.AbsMax })
 	if peak := tr.Epilogue.Stores[i].View; !math.IsNaN(rig.Read(peak.Buffer).At(peak.Offset)) {
 		t.Errorf("got %v, want NaN", rig.Read(peak.Buffer).Float64s())
 	}

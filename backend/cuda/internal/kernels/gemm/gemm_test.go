@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -52,7 +53,7 @@ func TestChoicesFillTheCard(t *testing.T) {
 			if large && (c.tileM*c.width < 128*128 || c.stages < 4) {
 				t.Errorf("%v gets the small tile or short ring of %v", s, c)
 			}
-			if tr.B2 != nil && !Preferred(tr.Product, gpu) {
+			if tr.B2 != nil && !Preferred(tr.GEMM, gpu) {
 				t.Errorf("%v is left to the library", s)
 			}
 		}
@@ -70,15 +71,15 @@ func TestDualGEMMNeverSplitsK(t *testing.T) {
 }
 
 func TestRefusalsNameTheirCause(t *testing.T) {
-	for want, spoil := range map[string]func(p *plan.Product){
-		"bf16 or f16":        func(p *plan.Product) { p.A.Buffer.DType = graph.F32 },
-		"is odd":             func(p *plan.Product) { p.N-- },
-		"empty or too large": func(p *plan.Product) { p.K = 0 },
-		"16-byte":            func(p *plan.Product) { p.B.Offset = 4 },
-		"contiguous":         func(p *plan.Product) { p.A.Rows = plan.Dims{{Size: 8, Stride: 64}, {Size: 8, Stride: 512}} },
-		"is transposed":      func(p *plan.Product) { p.B2.Rows, p.B2.Cols = p.B2.Cols, p.B2.Rows },
-		"second product":     func(p *plan.Product) { p.B2 = nil },
-		"reduces":            func(p *plan.Product) { p.Epilogue.Stores[0].Mode = plan.ColumnSum },
+	for want, spoil := range map[string]func(p *plan.GEMM){
+		"bf16 or f16":        func(p *plan.GEMM) { p.A.Buffer.DType = graph.F32 },
+		"is odd":             func(p *plan.GEMM) { p.N-- },
+		"empty or too large": func(p *plan.GEMM) { p.K = 0 },
+		"16-byte":            func(p *plan.GEMM) { p.B.Offset = 4 },
+		"contiguous":         func(p *plan.GEMM) { p.A.Rows = layout.Layout{{Size: 8, Stride: 64}, {Size: 8, Stride: 512}} },
+		"is transposed":      func(p *plan.GEMM) { p.B2.Rows, p.B2.Cols = p.B2.Cols, p.B2.Rows },
+		"second product":     func(p *plan.GEMM) { p.B2 = nil },
+		"reduces":            func(p *plan.GEMM) { p.Epilogue.Stores[0].Kind = plan.ColumnSum },
 	} {
 		p := spec{m: 64, n: 64, k: 64, tail: "geglu"}.product()
 		spoil(p)

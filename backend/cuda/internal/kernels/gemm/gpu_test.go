@@ -7,6 +7,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -51,7 +52,7 @@ type trial struct {
 	configs []config
 }
 
-func newTrial(t testing.TB, s spec, gpu kernel.GPU) trial {
+func newTrial(t testing.TB, s spec, gpu arch.Arch) trial {
 	t.Helper()
 	p, err := analyze(s.product(), gpu)
 	if err != nil {
@@ -70,7 +71,7 @@ func (c config) clusterOnly() config {
 
 // awkwardTrials gives each awkward product up to n configurations, with the tiles
 // and clusters least used so far. Its card has six SMs, so that blocks go through several tiles.
-func awkwardTrials(t testing.TB, specs []spec, gpu kernel.GPU, n int) []trial {
+func awkwardTrials(t testing.TB, specs []spec, gpu arch.Arch, n int) []trial {
 	gpu.SMs = 6
 	var trials []trial
 	uses := map[config]int{}
@@ -119,7 +120,7 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sampl
 			in[b] = rig.Random(b, uint64(i), scale).Bytes
 		}
 	}
-	want, err := plantest.Eval(tr.Product, in, rig.State, sample)
+	want, err := plantest.Eval(tr.GEMM, in, rig.State, sample)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -132,7 +133,7 @@ func (tr trial) prepare(t testing.TB, rig *kerneltest.Rig, sample plantest.Sampl
 func (tr trial) tolerance(b *plan.Buffer) float64 {
 	bound := map[graph.DType]float64{graph.E5M2: 0x1p-3, graph.E4M3: 0x1p-4, graph.BF16: 0x1p-7, graph.F16: 0x1p-10, graph.F32: 2e-5}[b.DType]
 	if tr.A.Buffer.DType.IsFP8() {
-		bound += 0x1p-13 * float64(4+cmp.Or(interval(tr.Product), tr.K)/plan.Block)
+		bound += 0x1p-13 * float64(4+cmp.Or(interval(tr.GEMM), tr.K)/plan.Block)
 	}
 	if tr.TF32 { // its tensor cores truncate a sum after every 8 elements
 		bound = max(bound, 0x1p-24*float64(tr.K/8))

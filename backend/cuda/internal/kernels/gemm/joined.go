@@ -6,6 +6,7 @@ import (
 	"math"
 	"sort"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -18,7 +19,7 @@ const (
 )
 
 // Joins reports whether JoinedRecipe can run j, and is expected to beat a launch for each product.
-func Joins(j *plan.Joined, gpu kernel.GPU) bool {
+func Joins(j *plan.Joined, gpu arch.Arch) bool {
 	problems, err := analyzeJoined(j, gpu)
 	if err != nil {
 		return false
@@ -33,7 +34,7 @@ func Joins(j *plan.Joined, gpu kernel.GPU) bool {
 
 // JoinedRecipe runs j in one launch. Each product gets a share of the SMs, so all
 // move down A at the same pace, and it is read from memory once.
-func JoinedRecipe(j *plan.Joined, gpu kernel.GPU) (kernel.Recipe, error) {
+func JoinedRecipe(j *plan.Joined, gpu arch.Arch) (kernel.Recipe, error) {
 	problems, err := analyzeJoined(j, gpu)
 	if err == nil {
 		if members, _ := bestJoined(problems); members != nil {
@@ -44,18 +45,18 @@ func JoinedRecipe(j *plan.Joined, gpu kernel.GPU) (kernel.Recipe, error) {
 	return kernel.Recipe{}, fmt.Errorf("the Hopper GEMM cannot join these products: %w", err)
 }
 
-func analyzeJoined(j *plan.Joined, gpu kernel.GPU) ([]*problem, error) {
-	if n := len(j.Products); n < 1 || n > maxMembers {
+func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
+	if n := len(j.GEMMs); n < 1 || n > maxMembers {
 		return nil, fmt.Errorf("there are %d, and a launch holds 1 to %d", n, maxMembers)
 	}
 	var problems []*problem
 	paramBytes := 0
-	for _, product := range j.Products {
+	for _, product := range j.GEMMs {
 		p, err := analyze(product, gpu)
 		if err != nil {
 			return nil, err
 		}
-		if first := j.Products[0]; p.promote != interval(first) || scaled(product) != scaled(first) {
+		if first := j.GEMMs[0]; p.promote != interval(first) || scaled(product) != scaled(first) {
 			return nil, errors.New("they are promoted or scaled in different ways")
 		}
 		if p.copying != nil {

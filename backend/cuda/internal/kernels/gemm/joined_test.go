@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -14,8 +15,8 @@ func projections(s spec, widths []int, tails ...string) *plan.Joined {
 	j := &plan.Joined{}
 	for i, n := range widths {
 		s.n, s.tail = n, tails[i]
-		j.Products = append(j.Products, s.product())
-		j.Products[i].A = j.Products[0].A
+		j.GEMMs = append(j.GEMMs, s.product())
+		j.GEMMs[i].A = j.GEMMs[0].A
 	}
 	return j
 }
@@ -32,7 +33,7 @@ func joinings() []*plan.Joined {
 	}
 }
 
-func joinedRecipes(t *testing.T, all []*plan.Joined, gpu kernel.GPU) []kernel.Recipe {
+func joinedRecipes(t *testing.T, all []*plan.Joined, gpu arch.Arch) []kernel.Recipe {
 	t.Helper()
 	var recipes []kernel.Recipe
 	for _, j := range all {
@@ -71,8 +72,8 @@ func TestJoinedProducts(t *testing.T) {
 	rig.Precompile(recipes...)
 	for i, j := range all {
 		// Members check one at a time, each with fresh operands.
-		for _, p := range j.Products {
-			tr := trial{spec: spec{m: p.M, n: p.N, k: p.K, tail: "joined"}, problem: &problem{Product: p}}
+		for _, p := range j.GEMMs {
+			tr := trial{spec: spec{m: p.M, n: p.N, k: p.K, tail: "joined"}, problem: &problem{GEMM: p}}
 			_, want := tr.prepare(t, rig, plantest.Some(64))
 			tr.checkRows(t, rig, recipes[i], want)
 		}

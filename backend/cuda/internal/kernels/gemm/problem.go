@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -19,8 +21,8 @@ const (
 
 // problem is a product that the kernel can run.
 type problem struct {
-	*plan.Product
-	gpu      kernel.GPU
+	*plan.GEMM
+	gpu      arch.Arch
 	a        operand
 	b        []operand       // B, and B2 if there is one
 	copying  []kernel.Launch // write a to scratch memory, if it is a copy of A
@@ -45,9 +47,9 @@ type tiled struct {
 	batchStep int // 0 if all batch entries are the same matrix, else 1
 }
 
-func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
+func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	switch dtype := p.A.Buffer.DType; {
-	case !gpu.Hopper:
+	case !gpu.WGMMA:
 		return nil, errors.New("the GPU has no wgmma")
 	case !sixteenBit(dtype) && !dtype.IsFP8() && !inTF32(p) || p.Epilogue.Compute != graph.F32:
 		return nil, fmt.Errorf("it multiplies TF32, FP8, bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
@@ -57,7 +59,7 @@ func analyze(p *plan.Product, gpu kernel.GPU) (*problem, error) {
 	case p.N%2 != 0 && !inTF32(p):
 		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
-	pr := &problem{Product: p, gpu: gpu, crowd: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
+	pr := &problem{GEMM: p, gpu: gpu, crowd: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error
 	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
@@ -93,7 +95,7 @@ func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
-func operandOf(m plan.Matrix, mn, k plan.Dims) (operand, error) {
+func operandOf(m plan.Matrix, mn, k layout.Layout) (operand, error) {
 	depth := rowBytes / m.Buffer.DType.Size()
 	if t, ok := tile(m.View, k, mn, m.Batch, depth, square); ok {
 		return operand{t, true}, nil
@@ -115,7 +117,7 @@ var tmaElems = map[graph.DType]kernel.Elem{
 func aligned(d graph.DType) int { return tmaAlign / d.Size() }
 
 // tile describes v to TMA, in swizzled boxes of boxCols along inner and boxRows along outer.
-func tile(v plan.View, inner, outer, batch plan.Dims, boxCols, boxRows int) (tiled, bool) {
+func tile(v plan.View, inner, outer, batch layout.Layout, boxCols, boxRows int) (tiled, bool) {
 	elem, typed := tmaElems[v.Buffer.DType]
 	align := aligned(v.Buffer.DType)
 	step, ok := inner.Stride()
@@ -129,7 +131,7 @@ func tile(v plan.View, inner, outer, batch plan.Dims, boxCols, boxRows int) (til
 	if batch.Fixed() {
 		batch, t.batchStep = nil, 0
 	}
-	for _, axis := range []plan.Dims{outer, batch} {
+	for _, axis := range []layout.Layout{outer, batch} {
 		stride, ok := axis.Stride()
 		if axis.Len() == 1 {
 			stride = ceilDiv(inner.Len(), align) * align // never used, but must be valid

@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -42,17 +43,19 @@ func (s spec) String() string {
 	return text
 }
 
-func dims(size, stride int) plan.Dims { return plan.Dims{{Size: size, Stride: stride}}.Merged() }
+func dims(size, stride int) layout.Layout {
+	return layout.Layout{{Size: size, Stride: stride}}.Coalesce()
+}
 
 // builder writes a product's epilogue.
 type builder struct {
-	*plan.Product
+	*plan.GEMM
 	dtype graph.DType
 	lines bool
 }
 
-func (s spec) product() *plan.Product {
-	b := builder{&plan.Product{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16, s.lines}
+func (s spec) product() *plan.GEMM {
+	b := builder{&plan.GEMM{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16, s.lines}
 	if s.f16 {
 		b.dtype = graph.F16
 	}
@@ -73,7 +76,7 @@ func (s spec) product() *plan.Product {
 		b.B.Batch = dims(b.Batch, 0)
 	}
 	tails[s.tail](b)
-	return b.Product
+	return b.GEMM
 }
 
 // matrix pads its rows, or its columns if flipped, to a multiple of 16 bytes.
@@ -89,7 +92,7 @@ func (b builder) matrix(dtype graph.DType, rows, cols int, flipped bool) plan.Ma
 }
 
 func flatten(m plan.Matrix) plan.View {
-	m.Rows = append(m.Batch, m.Rows...).Merged()
+	m.Rows = append(m.Batch, m.Rows...).Coalesce()
 	return m.View
 }
 
@@ -107,7 +110,7 @@ func (b builder) push(in plan.Instr) int {
 	return len(b.Epilogue.Instrs) - 1
 }
 
-func (b builder) first() int                  { return b.sum(plan.Instr{Kind: plan.First}) }
+func (b builder) first() int                  { return b.sum(plan.Instr{Kind: plan.Accumulator}) }
 func (b builder) load(v plan.View) int        { return b.push(plan.Instr{Kind: plan.Load, View: v}) }
 func (b builder) constant(x float64) int      { return b.push(plan.Instr{Kind: plan.Const, Value: x}) }
 func (b builder) add(x, y int) int            { return b.apply(graph.Add, x, y) }
@@ -136,7 +139,7 @@ func twin(m *plan.Matrix) *plan.Matrix {
 
 func (b builder) second() int {
 	b.B2, b.ScaleB2 = twin(&b.B), twin(b.ScaleB)
-	return b.sum(plan.Instr{Kind: plan.Second})
+	return b.sum(plan.Instr{Kind: plan.Accumulator2})
 }
 
 // scale is a number a little above 1 that takes a load and a division to find.
@@ -158,7 +161,7 @@ func (b builder) sum(in plan.Instr) int {
 
 func (b builder) measure(value int) {
 	peak := plan.View{Buffer: &plan.Buffer{DType: graph.F32, Len: 2}, Offset: 1}
-	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Mode: plan.AbsMax, Value: value, View: peak})
+	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Kind: plan.AbsMax, Value: value, View: peak})
 }
 
 func (b builder) quantize(value int, d graph.DType) { b.store(b.mul(value, b.scale()), b.full(d)) }
@@ -199,7 +202,7 @@ func rope(swap int, dtype graph.DType) func(builder) {
 			v.Rows, v.Cols = append(dims(b.Epilogue.Rows/rows, 0), v.Rows...), append(dims(b.N/head, 0), v.Cols...)
 			return b.load(v)
 		}
-		b.result(b.add(b.mul(b.first(), table()), b.mul(b.sum(plan.Instr{Kind: plan.First, Swap: swap}), table())))
+		b.result(b.add(b.mul(b.first(), table()), b.mul(b.sum(plan.Instr{Kind: plan.Accumulator, Swap: swap}), table())))
 	}
 }
 
@@ -207,7 +210,7 @@ func rope(swap int, dtype graph.DType) func(builder) {
 var tails = map[string]func(b builder){
 	"plain": func(b builder) { b.result(b.first()) },
 	"wide":  func(b builder) { b.store(b.first(), b.full(graph.F32)) },
-	"sums":  func(b builder) { b.store(b.push(plan.Instr{Kind: plan.First}), b.full(graph.F32)) },
+	"sums":  func(b builder) { b.store(b.push(plan.Instr{Kind: plan.Accumulator}), b.full(graph.F32)) },
 	"residual": func(b builder) {
 		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.load(b.full(b.dtype))))
 	},

@@ -7,7 +7,7 @@ import (
 
 // interval is the number of elements of K between p's promotions, or 0 if it needs
 // none. It is Promote, rounded down until it divides a step or is whole steps.
-func interval(p *plan.Product) int {
+func interval(p *plan.GEMM) int {
 	switch {
 	case scaled(p):
 		return plan.Block
@@ -46,9 +46,9 @@ var (
 
 func (p *problem) tiles() []config {
 	switch {
-	case inTF32(p.Product):
+	case inTF32(p.GEMM):
 		return turnedTiles
-	case scaled(p.Product):
+	case scaled(p.GEMM):
 		return scaledTiles
 	case p.promote == 0:
 		return tiles

@@ -15,7 +15,7 @@ const (
 	scaleStages = 3
 )
 
-func scaled(p *plan.Product) bool { return p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil }
+func scaled(p *plan.GEMM) bool { return p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil }
 
 func (c config) scaleBytes() int {
 	if !c.scaled {
@@ -28,7 +28,7 @@ func (p *problem) scales() []*plan.Matrix { return []*plan.Matrix{p.ScaleA, p.Sc
 
 // scalesSource defines the members of Cfg that fetch scales.
 func (p *problem) scalesSource() string {
-	if !scaled(p.Product) {
+	if !scaled(p.GEMM) {
 		return ""
 	}
 	var b strings.Builder

@@ -71,7 +71,7 @@ func (p *problem) recipe(c config) kernel.Recipe {
 func recipe(name string, members ...member) kernel.Recipe {
 	var sig signature
 	var definitions, calls strings.Builder
-	launch, shape := kernel.Launch{Name: name, Overlaps: true}, members[0].config
+	launch, shape := kernel.Launch{Name: name, Dependent: true}, members[0].config
 	header, skeleton, source := "sm90/gemm.cuh", "Gemm", (*epilogue).source
 	if shape.turned {
 		header, skeleton, source = "sm90/gemm_tf32.cuh", "GemmTF32", (*epilogue).turnedSource

@@ -8,11 +8,12 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // inTF32 reports whether p is for csrc/sm90/gemm_tf32.cuh, which sums the transposed product and turns it back.
-func inTF32(p *plan.Product) bool { return p.TF32 && p.A.Buffer.DType == graph.F32 }
+func inTF32(p *plan.GEMM) bool { return p.TF32 && p.A.Buffer.DType == graph.F32 }
 
 var turnedTiles = []config{
 	{schedule: together, tileM: 256, width: 128, turned: true},
@@ -38,9 +39,9 @@ func (p *problem) copyLeft() error {
 	}
 	from, batch, stride := p.A.View, p.a.Sizes[2], ceilDiv(p.K, aligned(graph.F32))*aligned(graph.F32)
 	to := plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.F32, Len: batch * p.M * stride}, batch*p.M, p.K)}
-	to.Rows = plan.Dims{{Size: batch * p.M, Stride: stride}}.Merged()
+	to.Rows = layout.Layout{{Size: batch * p.M, Stride: stride}}.Coalesce()
 	if batch > 1 {
-		from.Rows = slices.Concat(p.A.Batch, from.Rows).Merged()
+		from.Rows = slices.Concat(p.A.Batch, from.Rows).Coalesce()
 	}
 	copying, err := loop.Recipe(&plan.Loop{
 		Rows: batch * p.M, Cols: p.K, Compute: graph.F32,

@@ -4,6 +4,7 @@ package indexed
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
@@ -20,16 +21,16 @@ const maxHits = 256
 func hotRows(x *plan.Indexed) int { return min(x.Count/(maxHits+1), x.Size) }
 
 // Gather gives the launch that runs g.
-func Gather(g *plan.Gather, gpu kernel.GPU) (kernel.Recipe, error) {
+func Gather(g *plan.Gather, gpu arch.Arch) (kernel.Recipe, error) {
 	return copyRows(&g.Indexed, "gather", gpu)
 }
 
 // Overwrite gives the launch that runs o.
-func Overwrite(o *plan.Overwrite, gpu kernel.GPU) (kernel.Recipe, error) {
+func Overwrite(o *plan.Overwrite, gpu arch.Arch) (kernel.Recipe, error) {
 	return copyRows(&o.Indexed, "overwrite", gpu)
 }
 
-func copyRows(x *plan.Indexed, function string, gpu kernel.GPU) (kernel.Recipe, error) {
+func copyRows(x *plan.Indexed, function string, gpu arch.Arch) (kernel.Recipe, error) {
 	s, width := &codegen.Sequence{GPU: gpu}, packWidth(x)
 	k := call(x, function, width, x.Outer*x.Count*x.Inner/width)
 	k.Params = fmt.Sprintf("%s* table, %s* selection, const i64* indices, i64* fault", codegen.Type(x.Table.DType), codegen.Type(x.Selection.DType))
@@ -40,7 +41,7 @@ func copyRows(x *plan.Indexed, function string, gpu kernel.GPU) (kernel.Recipe, 
 }
 
 // Scatter gives the launches that run x.
-func Scatter(x *plan.Scatter, gpu kernel.GPU) (kernel.Recipe, error) {
+func Scatter(x *plan.Scatter, gpu arch.Arch) (kernel.Recipe, error) {
 	s := &codegen.Sequence{GPU: gpu}
 	if x.Deterministic {
 		scatterInOrder(s, &x.Indexed)

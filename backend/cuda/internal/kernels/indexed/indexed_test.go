@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
@@ -24,7 +25,7 @@ func indexed(outer, size, count, inner int, table, selection graph.DType) plan.I
 
 // cases gathers from each table, and scatters to it in both ways.
 func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
-	c := looptest.Cases[plan.Work]{Steps: map[string]plan.Work{}, Recipe: func(w plan.Work, gpu kernel.GPU) (kernel.Recipe, error) {
+	c := looptest.Cases[plan.Work]{Steps: map[string]plan.Work{}, Recipe: func(w plan.Work, gpu arch.Arch) (kernel.Recipe, error) {
 		if g, ok := w.(*plan.Gather); ok {
 			return Gather(g, gpu)
 		}

@@ -3,6 +3,7 @@ package loop
 import (
 	"math"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -16,7 +17,7 @@ type loops = map[string]*plan.Loop
 func cases(steps loops) looptest.Cases[*plan.Loop] {
 	return looptest.Cases[*plan.Loop]{
 		Steps:  steps,
-		Recipe: func(l *plan.Loop, gpu kernel.GPU) (kernel.Recipe, error) { return Recipe(l, "test", gpu) },
+		Recipe: func(l *plan.Loop, gpu arch.Arch) (kernel.Recipe, error) { return Recipe(l, "test", gpu) },
 	}
 }
 
@@ -102,7 +103,7 @@ func blockGrad(rows, cols int, d graph.DType) *plan.Loop {
 	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), dx)
 }
 
-func sumOfSquares(mode plan.Mode, from plan.View) *plan.Loop {
+func sumOfSquares(mode plan.StoreKind, from plan.View) *plan.Loop {
 	d := from.Buffer.DType
 	b := looptest.Loop(from.Rows.Len(), from.Cols.Len(), d)
 	x := b.Load(from)

@@ -15,20 +15,20 @@ const (
 	shortColumn = 2048
 )
 
-// layout is the Layout of common/reduce.cuh.
-type layout struct {
+// blockShape is the Layout of common/reduce.cuh.
+type blockShape struct {
 	lanes, groups, held int
 	across              bool
 }
 
-func (y layout) threads() int { return y.lanes * y.groups }
+func (y blockShape) threads() int { return y.lanes * y.groups }
 
-func (y layout) String() string {
+func (y blockShape) String() string {
 	return fmt.Sprintf("Layout<%d, %d, %d, %t>", y.lanes, y.groups, y.held, y.across)
 }
 
 // kernel leaves the grid and the statements to the caller.
-func (y layout) kernel(name string) codegen.Kernel {
+func (y blockShape) kernel(name string) codegen.Kernel {
 	return codegen.Kernel{Name: name, Header: "common/reduce.cuh", Threads: y.threads()}
 }
 
@@ -54,7 +54,7 @@ func registers(l *plan.Loop) float64 {
 
 // resident is the number of blocks that should share a multiprocessor, for a
 // kernel whose blocks must all run at once and whose threads hold `columns` each.
-func resident(l *plan.Loop, y layout, columns int) int {
+func resident(l *plan.Loop, y blockShape, columns int) int {
 	const registerFile, overhead = 65536, 40
 	need := overhead + int(registers(l)*float64(columns))
 	return max(min(registerFile/(need*y.threads()), busyThreads/y.threads()), 1)
@@ -93,9 +93,9 @@ func addSlabs(s *codegen.Sequence, l *plan.Loop, width, slabs int, k codegen.Ker
 	sumColumns(s, finish, k.Name+"_sums")
 }
 
-func columnLayout(l *plan.Loop, width, sms int) layout {
+func columnLayout(l *plan.Loop, width, sms int) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
-	y := layout{lanes: min(codegen.CeilPow2(packs), warpSize), held: t.packsInFlight(width, 4), across: Across(l)}
+	y := blockShape{lanes: min(codegen.CeilPow2(packs), warpSize), held: t.packsInFlight(width, 4), across: Across(l)}
 	threads := blockThreads
 	switch {
 	case y.across:

@@ -3,6 +3,7 @@ package loop
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -30,7 +31,7 @@ func Crossed(steps []*plan.Step) (Pair, bool) {
 }
 
 // Recipe gives the launch that runs both loops.
-func (p Pair) Recipe(name string, gpu kernel.GPU) (kernel.Recipe, error) {
+func (p Pair) Recipe(name string, gpu arch.Arch) (kernel.Recipe, error) {
 	s := &codegen.Sequence{GPU: gpu}
 	p.add(s, name)
 	return s.Recipe()
@@ -42,7 +43,7 @@ func interfere(a, b *plan.Loop) bool {
 	reads, writes := b.Buffers()
 	return slices.ContainsFunc(slices.Concat(reads, writes), func(x *plan.Buffer) bool {
 		return slices.ContainsFunc(written, func(y *plan.Buffer) bool {
-			return x == y || x.Home == plan.Arena && y.Home == plan.Arena && x.Offset < y.Offset+y.Bytes() && y.Offset < x.Offset+x.Bytes()
+			return x == y || x.Class == plan.Arena && y.Class == plan.Arena && x.Offset < y.Offset+y.Bytes() && y.Offset < x.Offset+x.Bytes()
 		})
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
@@ -56,7 +57,7 @@ func withCast(l *plan.Loop, x int, to graph.DType, what outputs) *plan.Loop {
 // fused adds a cast of what a loop first stores at every point.
 func fused(l *plan.Loop, what outputs) *plan.Loop {
 	for _, s := range l.Stores {
-		if s.Mode == plan.Each {
+		if s.Kind == plan.Each {
 			return withCast(l, s.Value, e4m3, what)
 		}
 	}
@@ -123,7 +124,7 @@ func fusedCasts() loops {
 // onOneSM plans for a card so small that these loops get the layouts of large ones.
 func onOneSM(steps loops) looptest.Cases[*plan.Loop] {
 	c := cases(steps)
-	c.Recipe = func(l *plan.Loop, gpu kernel.GPU) (kernel.Recipe, error) {
+	c.Recipe = func(l *plan.Loop, gpu arch.Arch) (kernel.Recipe, error) {
 		gpu.SMs = 1
 		return Recipe(l, "test", gpu)
 	}
@@ -208,7 +209,7 @@ func bothBlocks(rows, cols int, from graph.DType, transposed bool) (along, down 
 	along, down = blocksAlongRows(rows, cols, from), blocksDownColumns(rows, cols, from, transposed)
 	down.Instrs[0].View.Buffer = along.Instrs[0].View.Buffer
 	for _, s := range slices.Concat(along.Stores, down.Stores) {
-		s.View.Buffer.Home = plan.Output
+		s.View.Buffer.Class = plan.Output
 	}
 	return along, down, []*plan.Step{{Work: along}, {Work: down}}
 }
@@ -218,7 +219,7 @@ func TestCrossedNeedsOneMatrixAndSeparateResults(t *testing.T) {
 		"another matrix": func(along, _ *plan.Loop) { along.Instrs[0].View.Buffer = new(*along.Instrs[0].View.Buffer) },
 		"another part":   func(along, _ *plan.Loop) { along.Instrs[0].View.Offset = 64 },
 		"shared memory": func(along, down *plan.Loop) {
-			along.Instrs[0].View.Buffer.Home, down.Stores[1].View.Buffer.Home = plan.Arena, plan.Arena
+			along.Instrs[0].View.Buffer.Class, down.Stores[1].View.Buffer.Class = plan.Arena, plan.Arena
 		},
 	} {
 		along, down, steps := bothBlocks(64, 64, bf16, false)
@@ -275,7 +276,7 @@ func TestConversionsOfEveryCode(t *testing.T) {
 	sameBytes(t, rig, &b.Loop, recipe, in)
 
 	older := &recipe.Launches[0] // without the conversion instructions
-	older.Source, older.Overlaps = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 800\n"+older.Source, false
+	older.Source, older.Dependent = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 800\n"+older.Source, false
 	_, writes := b.Buffers()
 	rig.Poison(writes...)
 	sameBytes(t, rig, &b.Loop, recipe, in)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -27,7 +28,7 @@ const (
 )
 
 // Recipe gives the launches that run l, which are named after name, an identifier.
-func Recipe(l *plan.Loop, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+func Recipe(l *plan.Loop, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	s := &codegen.Sequence{GPU: gpu}
 	Append(s, l, name)
 	return s.Recipe()
@@ -39,7 +40,7 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 		s.Fail(fmt.Errorf("loop %s is empty: %d by %d", name, l.Rows, l.Cols))
 		return
 	}
-	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.First || in.Kind == plan.Second }) {
+	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2 }) {
 		s.Fail(fmt.Errorf("loop %s uses a product's sums, but is no epilogue", name))
 		return
 	}

@@ -5,7 +5,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -96,7 +95,7 @@ func TestIndependentStopsAtSharedMemory(t *testing.T) {
 		for _, l := range loops {
 			reads, writes := l.Buffers()
 			for _, b := range append(reads, writes...) {
-				b.Home = plan.InOut
+				b.Class = plan.InOut
 			}
 			steps = append(steps, &plan.Step{Work: l})
 		}
@@ -105,7 +104,7 @@ func TestIndependentStopsAtSharedMemory(t *testing.T) {
 	first, sharer, reader, temporary := sum(2, 2, f32), sum(2, 2, f32), sum(2, 2, f32), sum(2, 2, f32)
 	sharer.Instrs[0].View, reader.Instrs[0].View = first.Instrs[0].View, first.Stores[0].View
 	inArena := params(first, temporary)
-	temporary.Stores[0].View.Buffer.Home = plan.Arena
+	temporary.Stores[0].View.Buffer.Class = plan.Arena
 	for name, c := range map[string]struct {
 		steps []*plan.Step
 		want  int
@@ -154,14 +153,14 @@ func TestRefusesWhatIsNoLoop(t *testing.T) {
 		return b.Store(plan.Each, b.Matrix(f32), b.Add(in))
 	}
 	for want, l := range (loops{
-		"no epilogue":       with(plan.Instr{Kind: plan.First}),
+		"no epilogue":       with(plan.Instr{Kind: plan.Accumulator}),
 		`op "matmul"`:       with(plan.Instr{Kind: plan.Apply, Op: "matmul", Args: []int{0, 0}}),
 		"takes 1 operands":  with(plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{0}}),
 		"stores nothing":    &looptest.Loop(2, 2, f32).Loop,
 		"more than a grid":  sum(1<<30, 1<<20, f32),
 		"is empty: 0 by 16": sum(0, 16, f32),
 	}) {
-		if _, err := Recipe(l, "test", kernel.GPU{SMs: 1}); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Recipe(l, "test", kerneltest.A100); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}

@@ -30,7 +30,7 @@ type patches struct {
 func patched(l *plan.Loop) (patches, bool) {
 	reducesRows, sumsColumns := l.Reduces()
 	p := patches{lanes: lineLanes, span: 1}
-	fits := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode == plan.PerRow })
+	fits := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Kind == plan.PerRow })
 	if reducesRows { // taller tiles put more of a transposed result's scales in one sector
 		p.lanes, p.down, p.span = lineLanes/2, len(codegen.Reductions(l)), l.Cols
 		fits = p.span == patchHeight*codegen.Pow2Factor(p.span/patchHeight, warpSize/p.lanes)
@@ -67,8 +67,8 @@ func (p patches) registers() int {
 func flattenReducing(l *plan.Loop) *plan.Loop {
 	l = clone(l)
 	for i, s := range l.Stores {
-		if s.Mode == plan.PerRow {
-			l.Stores[i].Mode, l.Stores[i].View.Cols = plan.Each, nil
+		if s.Kind == plan.PerRow {
+			l.Stores[i].Kind, l.Stores[i].View.Cols = plan.Each, nil
 		}
 	}
 	return Flatten(l)
@@ -103,7 +103,7 @@ func regrouped(l *plan.Loop, cols, inner int) (*plan.Loop, bool) {
 		rest, below, first := v.Cols.Split(inner)
 		above, middle, second := rest.Split(cols)
 		possible = possible && first && second
-		v.Rows, v.Cols = slices.Concat(above, below).Merged(), middle.Merged()
+		v.Rows, v.Cols = slices.Concat(above, below).Coalesce(), middle.Coalesce()
 	})
 	return out, possible
 }

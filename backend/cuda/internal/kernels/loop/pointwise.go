@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -56,7 +57,7 @@ func followsItsMaximum(l *plan.Loop) bool {
 // returns that digit's size, and the extent of the digits inside it.
 func (t traffic) transposition() (tall, wide int, ok bool) {
 	for _, s := range t {
-		k := slices.IndexFunc(s.Cols, func(d plan.Dim) bool { return d.Stride == 1 })
+		k := slices.IndexFunc(s.Cols, func(d layout.Mode) bool { return d.Stride == 1 })
 		if k < 0 || innermost(s.Cols).Stride*s.size() < sectorBytes {
 			continue
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -22,7 +23,7 @@ func randomView(r *rand.Rand, d graph.DType, rows, cols []int, broadcast bool) p
 	if r.IntN(2) == 0 {
 		slices.Sort(order)
 	}
-	dims, stride := make(plan.Dims, len(sizes)), 1
+	dims, stride := make(layout.Layout, len(sizes)), 1
 	for _, axis := range slices.Backward(order) {
 		dims[axis].Size = sizes[axis]
 		if broadcast && r.IntN(6) == 0 {
@@ -31,7 +32,7 @@ func randomView(r *rand.Rand, d graph.DType, rows, cols []int, broadcast bool) p
 		dims[axis].Stride = stride * pick(r, 1, 1, 1, 1, 1, 1, 1, -1)
 		stride *= sizes[axis] + pick(r, 0, 0, 0, 0, 1, 8)
 	}
-	return looptest.View(d, pick(r, 0, 0, 0, 1, 2, 8), dims[:len(rows)].Merged(), dims[len(rows):].Merged())
+	return looptest.View(d, pick(r, 0, 0, 0, 1, 2, 8), dims[:len(rows)].Coalesce(), dims[len(rows):].Coalesce())
 }
 
 // randomLoop mixes views, reductions and store modes. Its values are positive, so no sum cancels.

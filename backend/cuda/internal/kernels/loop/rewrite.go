@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -22,9 +23,9 @@ func reshaped(l *plan.Loop, rows, cols int, change func(*plan.View)) *plan.Loop 
 func clone(l *plan.Loop) *plan.Loop { return reshaped(l, l.Rows, l.Cols, func(*plan.View) {}) }
 
 // spelled gives a broadcast that has no digits the one that it stands for.
-func spelled(d plan.Dims, extent int) plan.Dims {
+func spelled(d layout.Layout, extent int) layout.Layout {
 	if len(d) == 0 {
-		return plan.Dims{{Size: extent}}
+		return layout.Layout{{Size: extent}}
 	}
 	return d
 }
@@ -32,7 +33,7 @@ func spelled(d plan.Dims, extent int) plan.Dims {
 // Flatten returns l, which has no reductions, as a single row.
 func Flatten(l *plan.Loop) *plan.Loop {
 	return reshaped(l, 1, l.Rows*l.Cols, func(v *plan.View) {
-		v.Rows, v.Cols = nil, slices.Concat(spelled(v.Rows, l.Rows), spelled(v.Cols, l.Cols)).Merged()
+		v.Rows, v.Cols = nil, slices.Concat(spelled(v.Rows, l.Rows), spelled(v.Cols, l.Cols)).Coalesce()
 	})
 }
 
@@ -44,8 +45,8 @@ func splitPerRow(l *plan.Loop) (rest, perRow *plan.Loop) {
 	rest.Stores, perRow.Stores = nil, nil
 	for _, s := range l.Stores {
 		to := rest
-		if s.Mode == plan.PerRow {
-			s.Mode, s.View.Cols = plan.Each, nil
+		if s.Kind == plan.PerRow {
+			s.Kind, s.View.Cols = plan.Each, nil
 			if l.Cols > 1 {
 				to = perRow
 			}
@@ -84,8 +85,8 @@ func splitReductions(s *codegen.Sequence, l *plan.Loop) (reduce, rest *plan.Loop
 	reduce.Stores = nil
 	for _, i := range codegen.Reductions(l) {
 		v := plan.Dense(s.Scratch(l.Compute, l.Rows), l.Rows, 1)
-		reduce.Stores = append(reduce.Stores, plan.Store{Mode: plan.PerRow, Value: i, View: v})
-		v.Cols = plan.Dims{{Size: l.Cols}}.Merged()
+		reduce.Stores = append(reduce.Stores, plan.Store{Kind: plan.PerRow, Value: i, View: v})
+		v.Cols = layout.Layout{{Size: l.Cols}}.Coalesce()
 		rest.Instrs[i] = plan.Instr{Kind: plan.Load, View: v}
 	}
 	return pruned(reduce), pruned(rest)
@@ -99,7 +100,7 @@ func splitSums(s *codegen.Sequence, l *plan.Loop, slabs int) (partial, finish *p
 		v, target := plan.Dense(s.Scratch(l.Compute, slabs*l.Cols), slabs, l.Cols), l.Stores[i].View
 		partial.Stores[i].View, target.Rows = v, nil
 		finish.Instrs = append(finish.Instrs, plan.Instr{Kind: plan.Load, View: v})
-		finish.Stores = append(finish.Stores, plan.Store{Mode: plan.ColumnSum, Value: k, View: target})
+		finish.Stores = append(finish.Stores, plan.Store{Kind: plan.ColumnSum, Value: k, View: target})
 	}
 	return partial, finish
 }

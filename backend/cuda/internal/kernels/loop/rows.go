@@ -42,7 +42,7 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 }
 
 // bandsInFlight is more than 1 for many short rows, such as MXFP8's blocks, where one row gives a thread too little to load.
-func bandsInFlight(l *plan.Loop, y layout, width, sms int) int {
+func bandsInFlight(l *plan.Loop, y blockShape, width, sms int) int {
 	if y.across || y.lanes > warpSize || y.held > 1 || y.lanes*width < l.Cols {
 		return 1
 	}
@@ -55,7 +55,7 @@ func bandsInFlight(l *plan.Loop, y layout, width, sms int) int {
 
 // rowLayout shares each row among as few threads as keep the memory busy:
 // fewer threads spend less on reducing.
-func rowLayout(l *plan.Loop, width, sms int) layout {
+func rowLayout(l *plan.Loop, width, sms int) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
 	inFlight := min(t.packsInFlight(width, 8), fit(cozyRegisters))
@@ -64,7 +64,7 @@ func rowLayout(l *plan.Loop, width, sms int) layout {
 	}
 	share := min(inFlight, max(l.Rows*packs/(busyThreads*sms), 1))
 
-	y := layout{across: Across(l)}
+	y := blockShape{across: Across(l)}
 	if y.across {
 		y.lanes, y.groups = acrossRows(l, codegen.CeilDiv(packs, share), sms)
 	} else {
@@ -103,7 +103,7 @@ func acrossRows(l *plan.Loop, wanted, sms int) (lanes, groups int) {
 	groups = min(codegen.CeilPow2(l.Rows), warpSize)
 	lanes = min(codegen.CeilPow2(wanted), threads/groups)
 	// Where there are rows enough, a row that is read once needs no team.
-	readOnce := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode != plan.PerRow })
+	readOnce := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Kind != plan.PerRow })
 	for readOnce && lanes > 1 && l.Rows*lanes >= 2*busyThreads*sms {
 		lanes /= 2
 	}

@@ -47,7 +47,7 @@ func (y tiling) tiles(p patches) int {
 // turnedBytes is the first store of bytes that are contiguous down the columns, if any.
 func (p patches) turnedBytes() *plan.Store {
 	for k, s := range p.Stores {
-		if s.Mode == plan.Each && s.View.Buffer.DType.Size() == 1 && codegen.RunDown(s.View, patchHeight) == patchHeight {
+		if s.Kind == plan.Each && s.View.Buffer.DType.Size() == 1 && codegen.RunDown(s.View, patchHeight) == patchHeight {
 			return &p.Stores[k]
 		}
 	}

@@ -3,6 +3,7 @@ package loop
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -16,12 +17,12 @@ func Independent(steps []*plan.Step) []*plan.Loop {
 	read, written := map[*plan.Buffer]bool{}, map[*plan.Buffer]bool{}
 	for _, step := range steps {
 		l, ok := step.Work.(*plan.Loop)
-		if !ok || len(codegen.Reductions(l)) > 0 || slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Mode != plan.Each }) {
+		if !ok || len(codegen.Reductions(l)) > 0 || slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Kind != plan.Each }) {
 			break
 		}
 		reads, writes := l.Buffers()
-		if slices.ContainsFunc(reads, func(b *plan.Buffer) bool { return b.Home == plan.Arena || written[b] }) ||
-			slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Home == plan.Arena || written[b] || read[b] }) {
+		if slices.ContainsFunc(reads, func(b *plan.Buffer) bool { return b.Class == plan.Arena || written[b] }) ||
+			slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class == plan.Arena || written[b] || read[b] }) {
 			break
 		}
 		for _, b := range reads {
@@ -38,7 +39,7 @@ func Independent(steps []*plan.Step) []*plan.Loop {
 // Together runs loops that Independent gave, with one launch for those that
 // differ only in their buffers. A solver's step is mostly such loops, each too
 // small to fill the card.
-func Together(loops []*plan.Loop, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+func Together(loops []*plan.Loop, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	s := &codegen.Sequence{GPU: gpu}
 	for _, l := range loops {
 		Append(s, l, name)

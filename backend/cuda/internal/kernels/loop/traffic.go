@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -39,7 +40,7 @@ func trafficOf(l *plan.Loop) traffic {
 		}
 	}
 	for _, s := range l.Stores {
-		if s.Mode == plan.Each {
+		if s.Kind == plan.Each {
 			all = append(all, stream{s.View, true})
 		}
 	}
@@ -53,12 +54,12 @@ func trafficOf(l *plan.Loop) traffic {
 }
 
 // innermost is the last digit of d, with the magnitude of its stride.
-func innermost(d plan.Dims) plan.Dim {
+func innermost(d layout.Layout) layout.Mode {
 	if len(d) == 0 {
-		return plan.Dim{Size: 1}
+		return layout.Mode{Size: 1}
 	}
 	last := d[len(d)-1]
-	return plan.Dim{Size: last.Size, Stride: max(last.Stride, -last.Stride)}
+	return layout.Mode{Size: last.Size, Stride: max(last.Stride, -last.Stride)}
 }
 
 // Width is the number of columns that a thread of l should handle at once.

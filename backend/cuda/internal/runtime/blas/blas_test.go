@@ -7,6 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -18,7 +19,9 @@ type spec struct {
 	sharedB, tf32  bool
 }
 
-func dims(size, stride int) plan.Dims { return plan.Dims{{Size: size, Stride: stride}}.Merged() }
+func dims(size, stride int) layout.Layout {
+	return layout.Layout{{Size: size, Stride: stride}}.Coalesce()
+}
 
 func (s spec) matrix(dtype graph.DType, rows, cols, flip int) plan.Matrix {
 	b := &plan.Buffer{DType: dtype, Len: s.offset + s.batch*rows*cols}
@@ -29,16 +32,16 @@ func (s spec) matrix(dtype graph.DType, rows, cols, flip int) plan.Matrix {
 	return m
 }
 
-func (s spec) product() *plan.Product {
-	p := &plan.Product{Batch: s.batch, M: s.m, N: s.n, K: s.k, A: s.matrix(s.in, s.m, s.k, 1), B: s.matrix(s.in, s.k, s.n, 2), TF32: s.tf32}
+func (s spec) product() *plan.GEMM {
+	p := &plan.GEMM{Batch: s.batch, M: s.m, N: s.n, K: s.k, A: s.matrix(s.in, s.m, s.k, 1), B: s.matrix(s.in, s.k, s.n, 2), TF32: s.tf32}
 	if s.sharedB {
 		p.B.Batch = dims(s.batch, 0)
 	}
 	out := s.matrix(s.out, s.m, s.n, 4)
-	out.Rows = append(out.Batch, out.Rows...).Merged()
+	out.Rows = append(out.Batch, out.Rows...).Coalesce()
 	p.Epilogue = plan.Loop{
 		Rows: s.batch * s.m, Cols: s.n, Compute: graph.F32,
-		Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: out.View}},
+		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: out.View}},
 	}
 	if s.in == graph.F64 {
 		p.Epilogue.Compute = graph.F64
@@ -72,14 +75,14 @@ func TestDescribeTakesEveryTranspose(t *testing.T) {
 }
 
 func TestDescribeDeclines(t *testing.T) {
-	for name, change := range map[string]func(*plan.Product){
-		"broadcast rows":   func(p *plan.Product) { p.A.Rows = dims(4, 0) },
-		"overlapping rows": func(p *plan.Product) { p.A.Rows = dims(4, 2) },
-		"reversed columns": func(p *plan.Product) { p.B.Cols = dims(4, -1) },
-		"no unit stride":   func(p *plan.Product) { p.B.Cols = dims(4, 2) },
-		"two batch digits": func(p *plan.Product) { p.A.Batch = plan.Dims{{Size: 2, Stride: 16}, {Size: 2, Stride: 32}} },
-		"narrowed result":  func(p *plan.Product) { p.Epilogue.Stores[0].View.Buffer.DType = graph.BF16 },
-		"dual":             func(p *plan.Product) { p.B2 = &p.B },
+	for name, change := range map[string]func(*plan.GEMM){
+		"broadcast rows":   func(p *plan.GEMM) { p.A.Rows = dims(4, 0) },
+		"overlapping rows": func(p *plan.GEMM) { p.A.Rows = dims(4, 2) },
+		"reversed columns": func(p *plan.GEMM) { p.B.Cols = dims(4, -1) },
+		"no unit stride":   func(p *plan.GEMM) { p.B.Cols = dims(4, 2) },
+		"two batch digits": func(p *plan.GEMM) { p.A.Batch = layout.Layout{{Size: 2, Stride: 16}, {Size: 2, Stride: 32}} },
+		"narrowed result":  func(p *plan.GEMM) { p.Epilogue.Stores[0].View.Buffer.DType = graph.BF16 },
+		"dual":             func(p *plan.GEMM) { p.B2 = &p.B },
 	} {
 		p := spec{in: graph.F32, out: graph.F32, batch: 4, m: 4, n: 4, k: 4}.product()
 		change(p)

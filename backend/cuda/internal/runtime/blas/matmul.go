@@ -106,7 +106,7 @@ func (lib *library) choose(p problem) (*algorithm, error) {
 	if p.d.dtype.Size() == 2 { // split-K must not round partial sums to 16 bits
 		err = errors.Join(err, set(&api.preferenceSet, preference, preferReductions, int32(reduceInComputeType)))
 	}
-	for i, l := range []layout{p.a, p.b, p.d, p.d} {
+	for i, l := range []matrixLayout{p.a, p.b, p.d, p.d} {
 		err = errors.Join(err, set(&api.preferenceSet, preference, preferAlign+uintptr(i), int32(l.alignment)))
 	}
 	if err != nil {
@@ -142,7 +142,7 @@ func (lib *library) describe(p problem) (*algorithm, error) {
 	return alg, err
 }
 
-func (l layout) create(out *uintptr, batch int) error {
+func (l matrixLayout) create(out *uintptr, batch int) error {
 	err := call(&api.layoutCreate, uintptr(unsafe.Pointer(out)), dataTypes[l.dtype], uintptr(l.rows), uintptr(l.cols), uintptr(l.leading))
 	if err != nil || batch == 1 {
 		return err

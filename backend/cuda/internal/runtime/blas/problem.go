@@ -18,12 +18,12 @@ type Call struct {
 // problem is what the choice of an algorithm depends on.
 type problem struct {
 	batch   int
-	a, b, d layout
+	a, b, d matrixLayout
 	tf32    bool
 }
 
-// layout describes a batch of column-major matrices, as they are stored.
-type layout struct {
+// matrixLayout describes a batch of column-major matrices, as they are stored.
+type matrixLayout struct {
 	dtype       graph.DType
 	rows, cols  int
 	leading     int
@@ -37,7 +37,7 @@ const maxBatch = 65535
 
 // Describe puts p in the library's terms, if it is a plain product whose types
 // and layouts the library takes. It needs no GPU.
-func Describe(p *plan.Product) (Call, bool) {
+func Describe(p *plan.GEMM) (Call, bool) {
 	out, plain := p.Plain()
 	if !plain || p.Batch > maxBatch || !typesFit(p.A.Buffer.DType, p.Epilogue.Compute, out.Buffer.DType) {
 		return Call{}, false
@@ -50,7 +50,7 @@ func Describe(p *plan.Product) (Call, bool) {
 }
 
 // Reads reports whether the library could form p's sums, whatever the epilogue then does with them.
-func Reads(p *plan.Product) bool {
+func Reads(p *plan.GEMM) bool {
 	ok := p.Batch <= maxBatch && typesFit(p.A.Buffer.DType, p.Epilogue.Compute, p.Epilogue.Compute)
 	operands := []operand{{p.A, p.M, p.K}, {p.B, p.K, p.N}}
 	if p.B2 != nil {
@@ -70,7 +70,7 @@ func typesFit(in, sums, out graph.DType) bool {
 	return in.IsFloat() && in.Size() > 1 && sums == graph.F32 && (out == in || out == graph.F32)
 }
 
-func columnMajor(p *plan.Product, a, b, d operand) (Call, bool) {
+func columnMajor(p *plan.GEMM, a, b, d operand) (Call, bool) {
 	la, okA := a.eitherWay()
 	lb, okB := b.eitherWay()
 	ld, okD := d.stored()
@@ -89,7 +89,7 @@ func (x operand) flipped() operand {
 	return x
 }
 
-func (x operand) eitherWay() (layout, bool) {
+func (x operand) eitherWay() (matrixLayout, bool) {
 	if l, ok := x.stored(); ok {
 		return l, true
 	}
@@ -99,7 +99,7 @@ func (x operand) eitherWay() (layout, bool) {
 }
 
 // stored describes x if its columns are contiguous and do not overlap.
-func (x operand) stored() (layout, bool) {
+func (x operand) stored() (matrixLayout, bool) {
 	down, okDown := x.Rows.Stride()
 	across, okAcross := x.Cols.Stride()
 	batch, okBatch := x.Batch.Stride()
@@ -110,5 +110,5 @@ func (x operand) stored() (layout, bool) {
 		min(x.rows, x.cols) > 0 && max(across, x.cols) <= math.MaxInt32
 	size := x.Buffer.DType.Size()
 	bits := x.Offset*size | batch*size | plan.Align
-	return layout{dtype: x.Buffer.DType, rows: x.rows, cols: x.cols, leading: across, batchStride: batch, alignment: bits & -bits}, ok
+	return matrixLayout{dtype: x.Buffer.DType, rows: x.rows, cols: x.cols, leading: across, batchStride: batch, alignment: bits & -bits}, ok
 }

@@ -6,7 +6,7 @@ import (
 	"os"
 	"sync"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
 )
@@ -15,7 +15,7 @@ import (
 // package driver, its methods must be called from within Do.
 type Card struct {
 	*driver.Context
-	GPU    kernel.GPU
+	Arch   arch.Arch
 	Stream driver.Stream // orders all work on the card
 	// Inbound and Outbound carry uploads and downloads beside the work on Stream.
 	Inbound, Outbound driver.Stream
@@ -55,10 +55,10 @@ func Open(ordinal int) (*Card, error) {
 			ordinal, ctx.Name, ctx.Major, ctx.Minor)
 	}
 	c := &Card{
-		Context: ctx, GPU: Describe(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes, os.Getenv("FUSEGRAPH_PORTABLE") == "1"),
+		Context: ctx, Arch: arch.Of(ctx.Major, ctx.Minor, ctx.SMs, ctx.SharedBytes, os.Getenv("FUSEGRAPH_PORTABLE") == "1"),
 		modules: map[*nvrtc.Binary]driver.Module{}, functions: map[symbol]*function{},
 	}
-	if err := nvrtc.Available(c.GPU.Arch); err != nil {
+	if err := nvrtc.Available(c.Arch.Name); err != nil {
 		return nil, fmt.Errorf("GPU %d, %s: %w", ordinal, ctx.Name, err)
 	}
 	if err := ctx.Do(func() (err error) {
@@ -76,14 +76,4 @@ func Open(ordinal int) (*Card, error) {
 	}
 	cards.open[ordinal] = c
 	return c, nil
-}
-
-// Describe is what kernel families are told of a card with the given compute
-// capability. If portable is set, Hopper's instructions are hidden from them.
-func Describe(major, minor, sms, sharedBytes int, portable bool) kernel.GPU {
-	gpu := kernel.GPU{Arch: fmt.Sprintf("sm_%d%d", major, minor), SMs: sms, SharedBytes: sharedBytes}
-	if gpu.Arch == "sm_90" && !portable {
-		gpu.Arch, gpu.Hopper = "sm_90a", true
-	}
-	return gpu
 }

@@ -46,9 +46,9 @@ func hopperRecipe(in, out *plan.Buffer) kernel.Recipe {
 	grid, block := [3]int{rows}, [3]int{cols}
 	source := kernel.TensorMap{Base: kernel.At(in, 0), Elem: kernel.F32, Sizes: []int{cols, rows}, Strides: []int{4 * cols}, Box: []int{cols, 1}}
 	return kernel.Recipe{Scratch: in.Bytes(), Launches: []kernel.Launch{
-		{Name: "fetch", Source: hopperSource, Grid: grid, Block: block, Cluster: 2, SharedBytes: 129 << 10, Overlaps: true,
+		{Name: "fetch", Source: hopperSource, Grid: grid, Block: block, Cluster: 2, SharedBytes: 129 << 10, Dependent: true,
 			Args: []kernel.Arg{source, kernel.Pointer{}}},
-		{Name: "shift", Source: hopperSource, Grid: grid, Block: block, Overlaps: true,
+		{Name: "shift", Source: hopperSource, Grid: grid, Block: block, Dependent: true,
 			Args: []kernel.Arg{kernel.Pointer{}, kernel.At(out, 0), kernel.State{}, kernel.Fault{}}},
 	}}
 }

@@ -3,6 +3,7 @@ package launch
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
@@ -27,14 +28,14 @@ type Loaded struct {
 
 // Precompile compiles the recipes' kernels in parallel, so that Load finds them
 // ready. It leaves failures for Load to report, which can name the kernel.
-func Precompile(gpu kernel.GPU, recipes ...kernel.Recipe) {
+func Precompile(gpu arch.Arch, recipes ...kernel.Recipe) {
 	var sources []string
 	for _, r := range recipes {
 		for _, l := range r.Launches {
 			sources = append(sources, l.Source)
 		}
 	}
-	_, _ = nvrtc.CompileAll(gpu.Arch, sources)
+	_, _ = nvrtc.CompileAll(gpu.Name, sources)
 }
 
 // Load compiles and loads those of a recipe's kernels that the card lacks.
@@ -42,7 +43,7 @@ func (c *Card) Load(r kernel.Recipe) (*Loaded, error) {
 	// Graphs keep programmatic dependencies from CUDA 12.3 on.
 	loaded := &Loaded{Recipe: r, overlaps: c.Major >= 9 && driver.Version() >= 12030}
 	for _, l := range r.Launches {
-		binary, err := nvrtc.Compile(c.GPU.Arch, l.Source)
+		binary, err := nvrtc.Compile(c.Arch.Name, l.Source)
 		if err != nil {
 			return nil, fmt.Errorf("compiling kernel %s: %w", l.Name, err)
 		}

@@ -29,7 +29,7 @@ func (r *Loaded) Queue(s driver.Stream, at Addresses) error {
 		args, err := at.arguments(l.Args)
 		if err == nil {
 			err = s.Launch(r.functions[i], driver.Shape{
-				Grid: l.Grid, Block: l.Block, Cluster: l.Cluster, SharedBytes: l.SharedBytes, Overlaps: l.Overlaps && r.overlaps,
+				Grid: l.Grid, Block: l.Block, Cluster: l.Cluster, SharedBytes: l.SharedBytes, Overlaps: l.Dependent && r.overlaps,
 			}, args)
 		}
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -83,8 +84,8 @@ func (c Case) Step(elem graph.DType) *plan.Attention {
 		head := 2 * a.Queries * row
 		a.Dropout.Part = &plan.View{
 			Offset: a.Heads*head + a.Queries*row + c.FirstKey,
-			Rows:   plan.Dims{{Size: a.Batch, Stride: 2 * a.Heads * head}, {Size: a.Heads, Stride: head}, {Size: a.Queries, Stride: row}}.Merged(),
-			Cols:   plan.Dims{{Size: a.Keys, Stride: 1}}.Merged(),
+			Rows:   layout.Layout{{Size: a.Batch, Stride: 2 * a.Heads * head}, {Size: a.Heads, Stride: head}, {Size: a.Queries, Stride: row}}.Coalesce(),
+			Cols:   layout.Layout{{Size: a.Keys, Stride: 1}}.Coalesce(),
 		}
 	}
 	if c.RunTimeScale {

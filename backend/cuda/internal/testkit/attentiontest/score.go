@@ -3,6 +3,7 @@ package attentiontest
 import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -27,10 +28,10 @@ func (s Score) function(a *plan.Attention) *plan.Score {
 	apply := func(op graph.Op, args ...int) int { return add(plan.Instr{Kind: plan.Apply, Op: op, Args: args}) }
 	number := func(x float64) int { return add(plan.Instr{Kind: plan.Const, Value: x}) }
 	view := func(b *plan.Buffer, batch, head, query, key int) plan.View {
-		rows := plan.Dims{{Size: a.Batch, Stride: batch}, {Size: a.Heads, Stride: head}, {Size: a.Queries, Stride: query}}
-		return plan.View{Buffer: b, Rows: rows.Merged(), Cols: plan.Dims{{Size: a.Keys, Stride: key}}.Merged()}
+		rows := layout.Layout{{Size: a.Batch, Stride: batch}, {Size: a.Heads, Stride: head}, {Size: a.Queries, Stride: query}}
+		return plan.View{Buffer: b, Rows: rows.Coalesce(), Cols: layout.Layout{{Size: a.Keys, Stride: key}}.Coalesce()}
 	}
-	scaled := add(plan.Instr{Kind: plan.First})
+	scaled := add(plan.Instr{Kind: plan.Accumulator})
 	switch s {
 	case NoScore:
 		return nil

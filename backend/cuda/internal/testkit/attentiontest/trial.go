@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -38,9 +39,9 @@ func LaunchNames(r kernel.Recipe) string {
 }
 
 // BothPaths gives the recipe that gpu gets and the portable one, by LaunchNames.
-func BothPaths(gpu kernel.GPU, recipe func(kernel.GPU) kernel.Recipe) map[string]kernel.Recipe {
+func BothPaths(gpu arch.Arch, recipe func(arch.Arch) kernel.Recipe) map[string]kernel.Recipe {
 	recipes := map[string]kernel.Recipe{}
-	for _, gpu.Hopper = range []bool{gpu.Hopper, false} {
+	for _, gpu.Features = range []arch.Features{gpu.Features, {}} {
 		r := recipe(gpu)
 		recipes[LaunchNames(r)] = r
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
@@ -19,8 +20,8 @@ import (
 
 // Cards to plan and compile for, present or not.
 var (
-	H100 = kernel.GPU{Arch: "sm_90a", Hopper: true, SMs: 132, SharedBytes: 227 << 10}
-	A100 = kernel.GPU{Arch: "sm_80", SMs: 108, SharedBytes: 163 << 10}
+	H100, _ = arch.Named("sm_90a")
+	A100, _ = arch.Named("sm_80")
 )
 
 // Need skips the test if err is not nil, or fails it if the variable is 1.
@@ -37,13 +38,13 @@ func Need(t testing.TB, variable string, err error) {
 
 // Build compiles the recipes' kernels in parallel, with no GPU, and returns a
 // binary for each launch, in order.
-func Build(t testing.TB, gpu kernel.GPU, recipes ...kernel.Recipe) []*nvrtc.Binary {
+func Build(t testing.TB, gpu arch.Arch, recipes ...kernel.Recipe) []*nvrtc.Binary {
 	t.Helper()
-	Need(t, "FUSEGRAPH_REQUIRE_NVRTC", nvrtc.Available(gpu.Arch))
+	Need(t, "FUSEGRAPH_REQUIRE_NVRTC", nvrtc.Available(gpu.Name))
 	launch.Precompile(gpu, recipes...)
 	var binaries []*nvrtc.Binary
 	for _, l := range launches(recipes) {
-		b, err := nvrtc.Compile(gpu.Arch, l.Source)
+		b, err := nvrtc.Compile(gpu.Name, l.Source)
 		if err != nil {
 			t.Fatalf("kernel %s: %v", l.Name, err)
 		}
@@ -64,10 +65,10 @@ var slowed = regexp.MustCompile(`Performance Loss|serialized`)
 // Compile is Build, and also fails the test if a kernel spills registers or if
 // ptxas reports a loss of performance, such as serialized wgmma. The kernels are
 // fitted to the registers that CUDA 13 takes, so under 12 they may spill a few.
-func Compile(t testing.TB, gpu kernel.GPU, recipes ...kernel.Recipe) []*nvrtc.Binary {
+func Compile(t testing.TB, gpu arch.Arch, recipes ...kernel.Recipe) []*nvrtc.Binary {
 	t.Helper()
 	binaries := Build(t, gpu, recipes...)
-	compiler, _ := nvrtc.Describe(gpu.Arch) // Build has found it
+	compiler, _ := nvrtc.Describe(gpu.Name) // Build has found it
 	spare := 0
 	if strings.HasPrefix(compiler, "12.") {
 		spare = 32

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
@@ -25,7 +26,7 @@ const (
 // each buffer memory of its own, between poisoned guard zones, until the test ends.
 type Rig struct {
 	Card  *launch.Card
-	GPU   kernel.GPU   // clear Hopper in a copy to get portable recipes
+	GPU   arch.Arch    // clear Hopper in a copy to get portable recipes
 	State philox.State // what kernel.State points to
 
 	t                   testing.TB
@@ -39,7 +40,7 @@ func Open(t testing.TB) *Rig {
 	card, err := launch.Open(0)
 	Need(t, "FUSEGRAPH_REQUIRE_GPU", err)
 	r := &Rig{
-		Card: card, GPU: card.GPU, State: philox.State{Seed: 0x9e3779b97f4a7c15, Run: 3},
+		Card: card, GPU: card.Arch, State: philox.State{Seed: 0x9e3779b97f4a7c15, Run: 3},
 		t: t, memory: map[*plan.Buffer]driver.Ptr{},
 		state: &plan.Buffer{Name: "random state", DType: graph.I64, Len: 2},
 		fault: &plan.Buffer{Name: "fault words", DType: graph.I64, Len: 2},
@@ -57,7 +58,7 @@ func Open(t testing.TB) *Rig {
 func OpenHopper(t testing.TB) *Rig {
 	t.Helper()
 	r := Open(t)
-	if !r.GPU.Hopper {
+	if !r.GPU.WGMMA {
 		t.Skipf("%s does not take the Hopper path", r.Card.Name)
 	}
 	return r

@@ -5,6 +5,7 @@ package looptest
 import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -21,18 +22,18 @@ func Loop(rows, cols int, d graph.DType) *Builder {
 }
 
 // Digits pairs up sizes and strides.
-func Digits(pairs ...int) plan.Dims {
-	var d plan.Dims
+func Digits(pairs ...int) layout.Layout {
+	var d layout.Layout
 	for i := 0; i < len(pairs); i += 2 {
-		d = append(d, plan.Dim{Size: pairs[i], Stride: pairs[i+1]})
+		d = append(d, layout.Mode{Size: pairs[i], Stride: pairs[i+1]})
 	}
-	return d.Merged()
+	return d.Coalesce()
 }
 
 // View makes a buffer that just holds the given digits, after `skip` elements.
-func View(d graph.DType, skip int, rows, cols plan.Dims, outer ...plan.Dim) plan.View {
+func View(d graph.DType, skip int, rows, cols layout.Layout, outer ...layout.Mode) plan.View {
 	v, ahead := plan.View{Offset: skip, Rows: rows, Cols: cols}, 1
-	for _, dims := range []plan.Dims{outer, rows, cols} {
+	for _, dims := range []layout.Layout{outer, rows, cols} {
 		for _, x := range dims {
 			v.Offset += (x.Size - 1) * max(-x.Stride, 0)
 			ahead += (x.Size - 1) * max(x.Stride, 0)
@@ -96,7 +97,7 @@ func (b *Builder) GELU(x int) int {
 }
 
 // Store writes x, and returns the loop.
-func (b *Builder) Store(mode plan.Mode, v plan.View, x int) *plan.Loop {
-	b.Stores = append(b.Stores, plan.Store{Mode: mode, Value: x, View: v})
+func (b *Builder) Store(mode plan.StoreKind, v plan.View, x int) *plan.Loop {
+	b.Stores = append(b.Stores, plan.Store{Kind: mode, Value: x, View: v})
 	return &b.Loop
 }

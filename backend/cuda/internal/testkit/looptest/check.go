@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -23,13 +24,13 @@ var tolerance = map[graph.DType]float64{
 // Cases is a set of named steps, and the way to turn them into launches.
 type Cases[W plan.Work] struct {
 	Steps  map[string]W
-	Recipe func(W, kernel.GPU) (kernel.Recipe, error)
+	Recipe func(W, arch.Arch) (kernel.Recipe, error)
 }
 
 func (c Cases[W]) names() []string { return slices.Sorted(maps.Keys(c.Steps)) }
 
 // Recipes plans every step, in order of name.
-func (c Cases[W]) Recipes(t testing.TB, gpu kernel.GPU) []kernel.Recipe {
+func (c Cases[W]) Recipes(t testing.TB, gpu arch.Arch) []kernel.Recipe {
 	t.Helper()
 	var recipes []kernel.Recipe
 	for _, name := range c.names() {

@@ -5,6 +5,7 @@ import (
 	"math"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
@@ -46,7 +47,7 @@ func tolerance(g *plan.AttentionGrad) float64 {
 	return map[graph.DType]float64{graph.BF16: 1e-2, graph.F16: 1.3e-3, graph.F32: 4e-6, graph.F64: 2e-14}[g.Q.Buffer.DType]
 }
 
-func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu kernel.GPU) kernel.Recipe {
+func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu arch.Arch) kernel.Recipe {
 	t.Helper()
 	r, err := Recipe(g, gpu)
 	if err != nil {
@@ -56,7 +57,7 @@ func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu kernel.GPU) kernel.Reci
 }
 
 // trialOf makes a trial with no recipes yet.
-func trialOf(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) at.Trial {
+func trialOf(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad) at.Trial {
 	t.Helper()
 	forward, err := attention.Recipe(&g.Attention, gpu)
 	if err != nil {
@@ -69,10 +70,10 @@ func trialOf(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) a
 }
 
 // onBothPaths makes a trial of the kernels that gpu gets, and of the portable ones.
-func onBothPaths(t testing.TB, gpu kernel.GPU, name string, g *plan.AttentionGrad) at.Trial {
+func onBothPaths(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad) at.Trial {
 	t.Helper()
 	tr := trialOf(t, gpu, name, g)
-	tr.Recipes = at.BothPaths(gpu, func(gpu kernel.GPU) kernel.Recipe { return mustRecipe(t, g, gpu) })
+	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return mustRecipe(t, g, gpu) })
 	return tr
 }
 
@@ -152,7 +153,7 @@ func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 	at.Run(t, rig, extraTrials(t, rig.GPU))
 }
 
-func extraTrials(t *testing.T, gpu kernel.GPU) []at.Trial {
+func extraTrials(t *testing.T, gpu arch.Arch) []at.Trial {
 	var trials []at.Trial
 	for i, c := range extras {
 		steps := []*plan.AttentionGrad{gradOf(c, []graph.DType{graph.BF16, graph.F16}[i%2])}

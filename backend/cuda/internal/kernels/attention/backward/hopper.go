@@ -3,6 +3,7 @@ package backward
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 )
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
 }
 `
 
-func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
+func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
 	const prepareRows, prepareThreads, warpgroupThreads = 64, 256, 128
 	var memory scratch
 	a := &p.Attention
@@ -78,11 +79,11 @@ func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 	at := t.workspace(p, &memory)
 	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard)
 	launches = append(launches, kernel.Launch{
-		Name:     "attention_grad_prepare",
-		Source:   fmt.Sprintf(prepareSource, common),
-		Grid:     [3]int{p.Batch * p.Heads * t.queryTiles(p) * t.queryTile / prepareRows},
-		Block:    [3]int{prepareThreads},
-		Overlaps: true,
+		Name:      "attention_grad_prepare",
+		Source:    fmt.Sprintf(prepareSource, common),
+		Grid:      [3]int{p.Batch * p.Heads * t.queryTiles(p) * t.queryTile / prepareRows},
+		Block:     [3]int{prepareThreads},
+		Dependent: true,
 		Args: append([]kernel.Arg{
 			p.out.Pointer(), p.dOut.Pointer(), kernel.At(p.LSE, 0), p.dq.Pointer(), p.dBias(), at.stats, at.visitors, at.nextJob,
 		}, tileMap...),
@@ -99,7 +100,7 @@ func (t tiling) recipe(p problem, gpu kernel.GPU) kernel.Recipe {
 			Grid:        [3]int{min(t.jobs(p), gpu.SMs)},
 			Block:       [3]int{threads},
 			SharedBytes: t.sharedBytes(p, s),
-			Overlaps:    true,
+			Dependent:   true,
 			Args: p.args([]kernel.Arg{
 				p.q.ClippedMap(a, t.queryTile), p.k.ClippedMap(a, keyTile), p.v.ClippedMap(a, keyTile), p.dOut.ClippedMap(a, t.queryTile),
 				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), at.visitors, at.stats,

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/graph"
@@ -28,7 +29,7 @@ func (s sweep) sharedBytes(p problem) int {
 
 // chooseSweep takes the largest tiles that fit the registers, and shrinks them
 // until they fit shared memory.
-func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
+func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	const sumRegisters = 128
 	elem := p.Q.Buffer.DType
 	owned, others, summed := p.Queries, p.Keys, 0
@@ -66,7 +67,7 @@ func chooseSweep(p problem, gpu kernel.GPU, ownsKeys bool) sweep {
 	return s
 }
 
-func portableRecipe(p problem, gpu kernel.GPU) (kernel.Recipe, error) {
+func portableRecipe(p problem, gpu arch.Arch) (kernel.Recipe, error) {
 	var memory scratch
 	tileMap, launches := portableGrid.tileMap(p, &memory)
 	delta := memory.take(p.Batch * p.Heads * p.Queries * p.Compute.Size())

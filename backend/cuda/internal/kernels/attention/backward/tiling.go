@@ -3,7 +3,7 @@ package backward
 import (
 	"math"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 )
 
@@ -51,8 +51,8 @@ func (p problem) suitsHopper() bool {
 }
 
 // tilings lists the Hopper path's ways to run p.
-func tilings(p problem, gpu kernel.GPU) []tiling {
-	if !gpu.Hopper || attention.Draws(p.Score) || !p.suitsHopper() {
+func tilings(p problem, gpu arch.Arch) []tiling {
+	if !gpu.WGMMA || attention.Draws(p.Score) || !p.suitsHopper() {
 		return nil
 	}
 	heights := []int{64}
@@ -76,7 +76,7 @@ func tilings(p problem, gpu kernel.GPU) []tiling {
 	return all
 }
 
-func bestTiling(p problem, gpu kernel.GPU) (best tiling, ok bool) {
+func bestTiling(p problem, gpu arch.Arch) (best tiling, ok bool) {
 	least := math.Inf(1)
 	for _, t := range tilings(p, gpu) {
 		if c := t.cycles(p, gpu); c < least {
@@ -96,7 +96,7 @@ func (t tiling) steps(p problem, tile int) int {
 }
 
 // cycles estimates the time of the busiest SM.
-func (t tiling) cycles(p problem, gpu kernel.GPU) float64 {
+func (t tiling) cycles(p problem, gpu arch.Arch) float64 {
 	const (
 		flopsPerCycle = 4096
 		perStep       = 700  // the softmax and the waits that the products do not hide
@@ -124,7 +124,7 @@ type pass struct {
 }
 
 // passes computes dK and dV together if a thread's share of both fits 128 registers.
-func (t tiling) passes(p problem, gpu kernel.GPU) []pass {
+func (t tiling) passes(p problem, gpu arch.Arch) []pass {
 	if p.width()+p.valueWidth() <= 256 {
 		return []pass{t.deepened(p, gpu, pass{dK: true, dV: true})}
 	}
@@ -133,7 +133,7 @@ func (t tiling) passes(p problem, gpu kernel.GPU) []pass {
 
 // deepened starts from the shallowest rings that work, and adds stages in the
 // order of their worth while shared memory lasts.
-func (t tiling) deepened(p problem, gpu kernel.GPU, s pass) pass {
+func (t tiling) deepened(p problem, gpu arch.Arch, s pass) pass {
 	s.k, s.v, s.q, s.dOut, s.dS = 1, 1, 2, 2, 1
 	s.swapping = t.sharedBytes(p, s) > gpu.SharedBytes
 	rings := []*int{&s.dS, &s.k, &s.v, &s.q, &s.dOut}

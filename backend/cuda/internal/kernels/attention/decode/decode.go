@@ -5,6 +5,7 @@ package decode
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
@@ -27,7 +28,7 @@ const (
 )
 
 // Suits reports whether Recipe can run a, and should.
-func Suits(a *plan.Attention, gpu kernel.GPU) bool {
+func Suits(a *plan.Attention, gpu arch.Arch) bool {
 	if attention.Check(a) != nil || a.Compute != graph.F32 || a.Dropout.Scale != 0 || (a.Sequences != nil && a.Sequences.Packed) {
 		return false
 	}
@@ -40,7 +41,7 @@ func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
 // shape says how the work is shared out.
 type shape struct{ warps, stages, sharedBytes, splits, blocks int }
 
-func shapeOf(a *plan.Attention, gpu kernel.GPU) shape {
+func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	// line is the size of a row of a PaddedTile, at most.
 	line := func(dim int) int { return (codegen.CeilDiv(dim, 16)*16 + 8) * a.K.Buffer.DType.Size() }
 	query, warps := line(a.Dim), 4
@@ -77,11 +78,11 @@ func shapeOf(a *plan.Attention, gpu kernel.GPU) shape {
 }
 
 // Recipe gives the launches that run a, for which Suits holds.
-func Recipe(a *plan.Attention, gpu kernel.GPU) (kernel.Recipe, error) {
+func Recipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
 	return recipe(a, gpu, shapeOf(a, gpu))
 }
 
-func recipe(a *plan.Attention, gpu kernel.GPU, sh shape) (kernel.Recipe, error) {
+func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {
 	s, rows, partials := &codegen.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries, 0
 	if sh.splits > 1 {
 		partials = rows * sh.splits * (a.ValueDim + 2)

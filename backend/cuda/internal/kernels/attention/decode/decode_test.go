@@ -4,7 +4,7 @@ import (
 	"math"
 	"testing"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
@@ -63,7 +63,7 @@ func capped(a *plan.Attention) {
 	b := looptest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, f32)
 	heads := looptest.Digits(a.Batch, 0, a.Heads, 1, a.Queries, 0)
 	slope := b.Op(graph.Mul, b.Load(looptest.View(f32, 0, heads, nil)), b.Const(0.01))
-	s := b.Op(graph.Mul, b.Const(3), b.Op(graph.Tanh, b.Op(graph.Div, b.Add(plan.Instr{Kind: plan.First}), b.Const(3))))
+	s := b.Op(graph.Mul, b.Const(3), b.Op(graph.Tanh, b.Op(graph.Div, b.Add(plan.Instr{Kind: plan.Accumulator}), b.Const(3))))
 	s = b.Op(graph.Add, s, b.Op(graph.Mul, slope, b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Cols: looptest.Digits(a.Keys, 1)}})))
 	s = b.Op(graph.Select, b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: heads}}), s, b.Const(math.Inf(-1)))
 	a.Score = &plan.Score{Loop: b.Loop, Value: s}
@@ -80,7 +80,7 @@ func variants() steps {
 }
 
 func TestCompiles(t *testing.T) {
-	small := kernel.GPU{Arch: "sm_86", SMs: 82, SharedBytes: 99 << 10}
+	small := arch.Of(8, 6, 82, 99<<10, false)
 	kerneltest.Compile(t, kerneltest.H100, cases(variants()).Recipes(t, kerneltest.H100)...)
 	kerneltest.Compile(t, small, cases(steps{"f32": variants()["f32"], "FP8": variants()["FP8 cache"]}).Recipes(t, small)...)
 }

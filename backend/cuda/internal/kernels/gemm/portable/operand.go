@@ -6,6 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -54,7 +55,7 @@ func (o operand) bind(name string) (params string, args []kernel.Arg, init strin
 }
 
 // spread estimates the sectors that a warp touches if it reads along d.
-func spread(d plan.Dims, size int) int {
+func spread(d layout.Layout, size int) int {
 	const warpSize, sectorBytes = 32, 32
 	if d.Len() == 1 {
 		return warpSize + 1 // one thread would do all the reading

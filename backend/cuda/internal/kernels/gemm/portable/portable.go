@@ -1,4 +1,4 @@
-// Package portable runs any plan.Product on sm_80 and later: every element
+// Package portable runs any plan.GEMM on sm_80 and later: every element
 // type, size, alignment and view, so convolutions too.
 package portable
 
@@ -7,18 +7,20 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Recipe gives the launches that run p, which are named after name, an identifier.
-func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error) {
+func Recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	if min(p.Batch, p.M, p.N, p.K) < 1 {
 		return kernel.Recipe{}, fmt.Errorf("product %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
 	}
-	reduces := func(s plan.Store) bool { return s.Mode != plan.Each && s.Mode != plan.AbsMax }
+	reduces := func(s plan.Store) bool { return s.Kind != plan.Each && s.Kind != plan.AbsMax }
 	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, reduces) {
 		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
 	}
@@ -39,17 +41,17 @@ func Recipe(p *plan.Product, name string, gpu kernel.GPU) (kernel.Recipe, error)
 
 // splitEpilogue returns an epilogue that leaves each range's sums in scratch
 // memory, and a loop that adds them in order and then does p's own epilogue.
-func splitEpilogue(s *codegen.Sequence, p *plan.Product, splits int) (partial, finish *plan.Loop) {
+func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, finish *plan.Loop) {
 	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
 	sums := s.Scratch(p.Epilogue.Compute, splits*n)
 	partial = &plan.Loop{
 		Rows: rows, Cols: p.N, Compute: sums.DType,
-		Instrs: []plan.Instr{{Kind: plan.First}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
+		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
 	}
 
 	// Each element of the product becomes a row, with a column for each range.
 	turned := func(v plan.View) plan.View {
-		v.Rows, v.Cols = v.Cols, plan.Dims{{Size: splits}}
+		v.Rows, v.Cols = v.Cols, layout.Layout{{Size: splits}}
 		return v
 	}
 	ranges := plan.Dense(sums, splits, n)
@@ -62,21 +64,21 @@ func splitEpilogue(s *codegen.Sequence, p *plan.Product, splits int) (partial, f
 			args[k] = a + 1
 		}
 		in.Args, in.View = args, turned(in.View)
-		if in.Kind == plan.First {
+		if in.Kind == plan.Accumulator {
 			in = plan.Instr{Kind: plan.RowSum, Args: []int{0}}
 		}
 		finish.Instrs = append(finish.Instrs, in)
 	}
 	for _, store := range flat.Stores {
-		if store.Value++; store.Mode == plan.Each {
-			store.Mode, store.View = plan.PerRow, turned(store.View)
+		if store.Value++; store.Kind == plan.Each {
+			store.Kind, store.View = plan.PerRow, turned(store.View)
 		}
 		finish.Stores = append(finish.Stores, store)
 	}
 	return partial, finish
 }
 
-func multiply(s *codegen.Sequence, p *plan.Product, epilogue *plan.Loop, t tiling, name string) {
+func multiply(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, name string) {
 	body, err := codegen.New(epilogue)
 	if err != nil {
 		s.Fail(fmt.Errorf("product %s: %w", name, err))

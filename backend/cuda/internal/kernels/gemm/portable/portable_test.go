@@ -5,23 +5,25 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 const bf16, f16, f32, f64 = graph.BF16, graph.F16, graph.F32, graph.F64
 
-type steps = map[string]*plan.Product
+type steps = map[string]*plan.GEMM
 
 var digits = looptest.Digits
 
-func cases(s steps) looptest.Cases[*plan.Product] {
-	return looptest.Cases[*plan.Product]{
+func cases(s steps) looptest.Cases[*plan.GEMM] {
+	return looptest.Cases[*plan.GEMM]{
 		Steps:  s,
-		Recipe: func(p *plan.Product, gpu kernel.GPU) (kernel.Recipe, error) { return Recipe(p, "test", gpu) },
+		Recipe: func(p *plan.GEMM, gpu arch.Arch) (kernel.Recipe, error) { return Recipe(p, "test", gpu) },
 	}
 }
 
@@ -35,33 +37,35 @@ func matrix(d graph.DType, batch, rows, cols int, order byte) plan.Matrix {
 }
 
 // product has a bias, dropout and a residual in its epilogue.
-func product(d graph.DType, batch, m, n, k int, orders string) *plan.Product {
+func product(d graph.DType, batch, m, n, k int, orders string) *plan.GEMM {
 	e := looptest.Loop(batch*m, n, d)
-	x := e.Dropout(e.Op(graph.Add, e.Add(plan.Instr{Kind: plan.First}), e.Load(e.RowVector(d))))
+	x := e.Dropout(e.Op(graph.Add, e.Add(plan.Instr{Kind: plan.Accumulator}), e.Load(e.RowVector(d))))
 	e.Store(plan.Each, e.Matrix(d), e.Op(graph.Add, x, e.Load(e.Matrix(d))))
-	return &plan.Product{Batch: batch, M: m, N: n, K: k, A: matrix(d, batch, m, k, orders[0]), B: matrix(d, batch, k, n, orders[1]), Epilogue: e.Loop}
+	return &plan.GEMM{Batch: batch, M: m, N: n, K: k, A: matrix(d, batch, m, k, orders[0]), B: matrix(d, batch, k, n, orders[1]), Epilogue: e.Loop}
 }
 
-func gated(d graph.DType, m, n, k int, orders string) *plan.Product {
+func gated(d graph.DType, m, n, k int, orders string) *plan.GEMM {
 	p, e, second := product(d, 1, m, n, k, orders), looptest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
-	gate := e.Add(plan.Instr{Kind: plan.First})
+	gate := e.Add(plan.Instr{Kind: plan.Accumulator})
 	e.Store(plan.Each, e.Matrix(e.Compute), gate)
-	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Op(graph.Mul, e.GELU(gate), e.Add(plan.Instr{Kind: plan.Second})))
+	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Op(graph.Mul, e.GELU(gate), e.Add(plan.Instr{Kind: plan.Accumulator2})))
 	return p
 }
 
-func plain(a, b, out plan.View) *plan.Product {
+func plain(a, b, out plan.View) *plan.GEMM {
 	e := looptest.Loop(a.Rows.Len(), b.Cols.Len(), a.Buffer.DType)
-	e.Store(plan.Each, out, e.Add(plan.Instr{Kind: plan.First}))
-	return &plan.Product{Batch: 1, M: e.Rows, N: e.Cols, K: a.Cols.Len(), A: plan.Matrix{View: a}, B: plan.Matrix{View: b}, Epilogue: e.Loop}
+	e.Store(plan.Each, out, e.Add(plan.Instr{Kind: plan.Accumulator}))
+	return &plan.GEMM{Batch: 1, M: e.Rows, N: e.Cols, K: a.Cols.Len(), A: plan.Matrix{View: a}, B: plan.Matrix{View: b}, Epilogue: e.Loop}
 }
 
 // convolution adds a 3 × 3 convolution of padded square images, and its two gradients.
 func convolution(s steps, d graph.DType, images, in, out, side int) steps {
 	padded, area := side+2, side*side
-	pixels := func(channels, pitch int) plan.Dims { return digits(images, channels*pitch*pitch, side, pitch, side, 1) }
+	pixels := func(channels, pitch int) layout.Layout {
+		return digits(images, channels*pitch*pitch, side, pitch, side, 1)
+	}
 	patch, filters := digits(in, padded*padded, 3, padded, 3, 1), digits(out, 9*in)
-	view := func(rows, cols plan.Dims) plan.View { return looptest.View(d, 0, rows, cols) }
+	view := func(rows, cols layout.Layout) plan.View { return looptest.View(d, 0, rows, cols) }
 	name := fmt.Sprintf("convolution %v %dx%dx%dx%d", d, images, in, out, side)
 	s[name] = plain(view(pixels(in, padded), patch), view(digits(9*in, 1), filters), view(pixels(out, side), digits(out, area)))
 	s[name+" filter gradient"] = plain(view(digits(out, area), pixels(out, side)), view(pixels(in, padded), patch), view(filters, digits(9*in, 1)))
@@ -80,7 +84,7 @@ func variants() steps {
 
 func TestCompiles(t *testing.T) {
 	kerneltest.Compile(t, kerneltest.H100, cases(variants()).Recipes(t, kerneltest.H100)...)
-	small := kernel.GPU{Arch: "sm_86", SMs: 82, SharedBytes: 99 << 10}
+	small := arch.Of(8, 6, 82, 99<<10, false)
 	binaries := kerneltest.Compile(t, small, cases(steps{"": gated(bf16, 4096, 4096, 4096, "NNN")}).Recipes(t, small)...)
 	if !strings.Contains(kerneltest.SASS(t, binaries[0]), "HMMA") {
 		t.Error("a 16-bit product does not use the tensor cores")
@@ -104,7 +108,7 @@ func TestShapes(t *testing.T) {
 }
 
 // eightBit gives p FP8 operands, block scales if it is given their order, and a largest magnitude.
-func eightBit(p *plan.Product, a, b graph.DType, scales byte) *plan.Product {
+func eightBit(p *plan.GEMM, a, b graph.DType, scales byte) *plan.GEMM {
 	blocks := p.K / plan.Block
 	scale := func(rows, cols int) *plan.Matrix {
 		if scales == 0 {
@@ -118,7 +122,7 @@ func eightBit(p *plan.Product, a, b graph.DType, scales byte) *plan.Product {
 	if p.B2 != nil {
 		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
 	}
-	peak := plan.Store{Mode: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
+	peak := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
 	p.Epilogue.Stores = append(p.Epilogue.Stores, peak)
 	return p
 }
@@ -149,7 +153,7 @@ func TestSplitSumsRepeatExactly(t *testing.T) {
 
 func TestRefusesAReducingEpilogue(t *testing.T) {
 	p := product(f32, 1, 4, 4, 4, "NN")
-	p.Epilogue.Stores[0].Mode = plan.ColumnSum
+	p.Epilogue.Stores[0].Kind = plan.ColumnSum
 	if _, err := Recipe(p, "test", kerneltest.H100); err == nil || !strings.Contains(err.Error(), "reduction") {
 		t.Errorf("got %v, want an error about the reduction", err)
 	}
@@ -164,7 +168,7 @@ func benchmarks() steps {
 }
 
 func BenchmarkProducts(b *testing.B) {
-	cases(benchmarks()).Benchmark(b, "TFLOP/s", func(p *plan.Product, seconds float64) float64 {
+	cases(benchmarks()).Benchmark(b, "TFLOP/s", func(p *plan.GEMM, seconds float64) float64 {
 		return float64(2*products(p)*p.Batch*p.M*p.N*p.K) / seconds / 1e12
 	})
 }

@@ -1,8 +1,8 @@
 package portable
 
 import (
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -32,22 +32,22 @@ func (t tiling) core() string {
 	return "FmaCore"
 }
 
-func (t tiling) tiles(p *plan.Product) int {
+func (t tiling) tiles(p *plan.GEMM) int {
 	return p.Batch * codegen.CeilDiv(p.M, t.m) * codegen.CeilDiv(p.N, t.n)
 }
 
 // products is 2 for a dual GEMM, else 1.
-func products(p *plan.Product) int {
+func products(p *plan.GEMM) int {
 	if p.B2 != nil {
 		return 2
 	}
 	return 1
 }
 
-func (t tiling) sums(p *plan.Product) int { return products(p) * t.m * t.n * p.Epilogue.Compute.Size() }
+func (t tiling) sums(p *plan.GEMM) int { return products(p) * t.m * t.n * p.Epilogue.Compute.Size() }
 
 // resident asks for two blocks on a multiprocessor where 128 registers are plenty.
-func (t tiling) resident(p *plan.Product) int {
+func (t tiling) resident(p *plan.GEMM) int {
 	if t.sums(p) < sumBytes {
 		return 2
 	}
@@ -55,7 +55,7 @@ func (t tiling) resident(p *plan.Product) int {
 }
 
 // sharedBytes bounds the size of ProductStorage, however its tiles are turned.
-func (t tiling) sharedBytes(p *plan.Product) int {
+func (t tiling) sharedBytes(p *plan.GEMM) int {
 	const padding, unusedTile = 16, 8
 	tile := func(outer int) int {
 		return outer*t.depth*tileType(p.A.Buffer.DType).Size() + max(outer, t.depth)*padding
@@ -66,7 +66,7 @@ func (t tiling) sharedBytes(p *plan.Product) int {
 
 // chooseTiling takes the largest tile that fits the product and still occupies
 // the card. Where K is long it prefers to split that, which keeps the tile's reuse.
-func chooseTiling(p *plan.Product, gpu kernel.GPU) tiling {
+func chooseTiling(p *plan.GEMM, gpu arch.Arch) tiling {
 	side := func(extent int) int { return min(max(codegen.CeilPow2(extent), minTile), maxTile) }
 	t := tiling{m: side(p.M), n: side(p.N), depth: 16}
 	if tileType(p.A.Buffer.DType).Size() == 2 && p.Epilogue.Compute == graph.F32 {

@@ -7,13 +7,14 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Recipe returns the launches that compute g.
-func Recipe(g *plan.AttentionGrad, gpu kernel.GPU) (kernel.Recipe, error) {
+func Recipe(g *plan.AttentionGrad, gpu arch.Arch) (kernel.Recipe, error) {
 	if err := check(g); err != nil {
 		return kernel.Recipe{}, fmt.Errorf("attention gradient: %w", err)
 	}
@@ -82,7 +83,7 @@ func (p problem) args(lists ...[]kernel.Arg) []kernel.Arg {
 }
 
 // repaired ends a recipe with the repair that packed sequences need.
-func (p problem) repaired(r kernel.Recipe, gpu kernel.GPU) kernel.Recipe {
+func (p problem) repaired(r kernel.Recipe, gpu arch.Arch) kernel.Recipe {
 	return attention.Repair{
 		Function: "repair_gradients", Problem: "Grad", Definitions: p.source(portableGrid),
 		Params: "const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv", Names: "out, dout, dq, dk, dv",

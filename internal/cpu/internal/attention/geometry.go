@@ -15,9 +15,9 @@ type stretch struct {
 	lo, hi       int
 }
 
-// layout cuts the queries of each batch entry into stretches. With sequences it
+// geometry cuts the queries of each batch entry into stretches. With sequences it
 // does so on each run, and an entry may leave some of its stretches empty.
-type layout struct {
+type geometry struct {
 	step               *plan.Step
 	width, blocks      int // the most queries in a stretch; stretches for an entry
 	stretches          []stretch
@@ -27,8 +27,8 @@ type layout struct {
 // sequence is the rows of its queries and of its keys.
 type sequence struct{ firstQuery, endQuery, firstKey, endKey int }
 
-func newLayout(env *work.Env, step *plan.Step, a *plan.Attention, width int) layout {
-	l := layout{step: step, width: width, blocks: work.Ceil(a.Queries, width)}
+func newLayout(env *work.Env, step *plan.Step, a *plan.Attention, width int) geometry {
+	l := geometry{step: step, width: width, blocks: work.Ceil(a.Queries, width)}
 	s := a.Sequences
 	if s == nil {
 		l.stretches = l.cut(nil, a, sequence{0, a.Queries, 0, a.Keys})
@@ -42,7 +42,7 @@ func newLayout(env *work.Env, step *plan.Step, a *plan.Attention, width int) lay
 	return l
 }
 
-func (l *layout) at(entry, i int) stretch {
+func (l *geometry) at(entry, i int) stretch {
 	if l.queryList == nil {
 		return l.stretches[i]
 	}
@@ -50,7 +50,7 @@ func (l *layout) at(entry, i int) stretch {
 }
 
 // cut appends the stretches of a sequence.
-func (l *layout) cut(out []stretch, a *plan.Attention, s sequence) []stretch {
+func (l *geometry) cut(out []stretch, a *plan.Attention, s sequence) []stretch {
 	diagonal := s.firstKey - s.firstQuery
 	if a.Sequences != nil && a.Sequences.BottomRight {
 		diagonal = s.endKey - s.endQuery
@@ -64,7 +64,7 @@ func (l *layout) cut(out []stretch, a *plan.Attention, s sequence) []stretch {
 }
 
 // update reads this run's sequences. Queries outside them form sequences with no keys.
-func (l *layout) update(a *plan.Attention) error {
+func (l *geometry) update(a *plan.Attention) error {
 	s := a.Sequences
 	if s == nil {
 		return nil
@@ -94,7 +94,7 @@ func (l *layout) update(a *plan.Attention) error {
 }
 
 // read returns lengths or offsets, if they fit the given number of rows.
-func (l *layout) read(b *work.Binding, s *plan.Sequences, rows int) ([]int64, error) {
+func (l *geometry) read(b *work.Binding, s *plan.Sequences, rows int) ([]int64, error) {
 	list, least := unsafe.Slice((*int64)(b.At), listLength(s)), int64(0)
 	for _, n := range list {
 		if n < least || n > int64(rows) {

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
@@ -42,15 +43,15 @@ func TestPortableKernelsCompile(t *testing.T) {
 }
 
 func TestEveryHeadSizeFitsSharedMemory(t *testing.T) {
-	smallest := kernel.GPU{Arch: "sm_86", SMs: 28, SharedBytes: 99 << 10}
+	smallest := arch.Of(8, 6, 28, 99<<10, false)
 	sizes := []int{1, 8, 64, 72, 128, 136, 192, 255, 256}
-	for _, gpu := range []kernel.GPU{kerneltest.H100, smallest} {
+	for _, gpu := range []arch.Arch{kerneltest.H100, smallest} {
 		for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
 			for i := range len(sizes) * len(sizes) {
 				c := at.Case{Batch: 1, Heads: 1, Queries: 500, Dim: sizes[i/len(sizes)], ValueDim: sizes[i%len(sizes)], Left: at.Open}
 				for _, l := range mustRecipe(t, gradOf(c, elem), gpu).Launches {
 					if l.SharedBytes > gpu.SharedBytes {
-						t.Errorf("%s, %v, sizes %d and %d: %s takes %d bytes of %d", gpu.Arch, elem, c.Dim, c.ValueDim, l.Name, l.SharedBytes, gpu.SharedBytes)
+						t.Errorf("%s, %v, sizes %d and %d: %s takes %d bytes of %d", gpu.Name, elem, c.Dim, c.ValueDim, l.Name, l.SharedBytes, gpu.SharedBytes)
 					}
 				}
 			}

@@ -17,9 +17,9 @@ const (
 	streamedBytes = 256 << 10
 )
 
-// layout places everything that an executable owns in one allocation: the arena,
+// allocation places everything that an executable owns in one allocation: the arena,
 // the constants, the copies of host parameters, and its own few words.
-type layout struct {
+type allocation struct {
 	offsets map[*plan.Buffer]int // of every buffer but the resident parameters
 	// overlaps is set if host parameters travel beside the card's work. The large ones are then
 	// streamed, and uploads and downloads list the others. All three hold indices in Plan.Params.
@@ -33,14 +33,14 @@ type layout struct {
 	arenaBytes, constantBytes, hostBytes int
 }
 
-func newLayout(p *plan.Plan) *layout {
-	l := &layout{offsets: map[*plan.Buffer]int{}, streamed: map[*plan.Buffer]int{}, arenaBytes: p.ArenaBytes}
+func newAllocation(p *plan.Plan) *allocation {
+	l := &allocation{offsets: map[*plan.Buffer]int{}, streamed: map[*plan.Buffer]int{}, arenaBytes: p.ArenaBytes}
 	l.reserve(p.ArenaBytes)
 	for _, b := range p.Buffers {
-		if b.Home == plan.Arena {
+		if b.Class == plan.Arena {
 			l.offsets[b] = b.Offset
 		}
-		if b.Home == plan.Constant {
+		if b.Class == plan.Constant {
 			l.offsets[b] = l.reserve(b.Bytes())
 			l.constantBytes += b.Bytes()
 		}
@@ -51,7 +51,7 @@ func newLayout(p *plan.Plan) *layout {
 
 // placeHostParams puts those that travel together in the order Input, InOut, Output,
 // so that each direction is one stretch of memory.
-func (l *layout) placeHostParams(params []*plan.Buffer) {
+func (l *allocation) placeHostParams(params []*plan.Buffer) {
 	for _, b := range params {
 		if !b.Resident {
 			l.hostBytes += b.Bytes()
@@ -63,9 +63,9 @@ func (l *layout) placeHostParams(params []*plan.Buffer) {
 			l.offsets[b], l.streamed[b] = l.reserve(b.Bytes()), i
 		}
 	}
-	for _, home := range []plan.Home{plan.Input, plan.InOut, plan.Output} {
+	for _, home := range []plan.StorageClass{plan.Input, plan.InOut, plan.Output} {
 		for i, b := range params {
-			if _, streamed := l.streamed[b]; b.Home != home || b.Resident || streamed {
+			if _, streamed := l.streamed[b]; b.Class != home || b.Resident || streamed {
 				continue
 			}
 			l.offsets[b] = l.reserve(b.Bytes())
@@ -80,13 +80,13 @@ func (l *layout) placeHostParams(params []*plan.Buffer) {
 }
 
 // reserve returns the offset of a new, aligned stretch.
-func (l *layout) reserve(bytes int) int {
+func (l *allocation) reserve(bytes int) int {
 	offset := l.bytes
 	l.bytes += (bytes + plan.Align - 1) / plan.Align * plan.Align
 	return offset
 }
 
-func (l *layout) String() string {
+func (l *allocation) String() string {
 	return fmt.Sprintf("%s of temporaries, %s of constants and %s of inputs and outputs",
 		driver.Size(l.arenaBytes), driver.Size(l.constantBytes), driver.Size(l.hostBytes))
 }
