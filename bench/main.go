@@ -1,5 +1,5 @@
 // Command bench times fusegraph and its peers in one run, checks every result
-// against float64, and prints a Markdown table. docs/benchmark.md describes it.
+// against float64, and prints a Markdown table. docs/internals/benchmark.md describes it.
 package main
 
 import (

@@ -32,12 +32,12 @@ type cutter struct {
 	transposes map[transposition]*stored
 	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
 	left       leftOperand
-	pieces     []*piece
+	pieces     []*fusionNode
 	node       *graph.Node // the one being lowered
 }
 
 // cut returns pieces in an order in which they can run.
-func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
+func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 	c := &cutter{
 		g: g, opts: opts, usage: survey(g),
 		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
@@ -70,7 +70,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*piece, error) {
 // finish copies each output to its buffer, unless it was computed there.
 func (c *cutter) finish(outputs []*plan.Buffer) {
 	// readers has those of each updated input, among the first `indexed` pieces.
-	readers, indexed := map[*plan.Buffer][]*piece{}, 0
+	readers, indexed := map[*plan.Buffer][]*fusionNode{}, 0
 	for _, kind := range []plan.StorageClass{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
 			if outputs[i].Class != kind {
@@ -244,7 +244,7 @@ func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
 }
 
 // place puts v at h, unless it is there, and returns the pieces that write it.
-func (c *cutter) place(v *graph.Value, h home) []*piece {
+func (c *cutter) place(v *graph.Value, h home) []*fusionNode {
 	e := c.exprs.Get(v)
 	if e.kind == plan.Load && e.at.equal(h.at) {
 		return e.from.writers
@@ -252,9 +252,9 @@ func (c *cutter) place(v *graph.Value, h home) []*piece {
 	if e.kind == plan.Load && e.at.buffer.DType.IsFP8() { // in the order of the cast, which can then store both
 		p := c.inOrder(byStride(e.at), v, e, h)
 		p.transposes = p.reordered
-		return []*piece{p}
+		return []*fusionNode{p}
 	}
-	return []*piece{c.pointwise(v, e, h)}
+	return []*fusionNode{c.pointwise(v, e, h)}
 }
 
 func (c *cutter) view(n *graph.Node) {

@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func (g *group) step() *plan.Step {
+func (g *fusionGroup) step() *plan.Step {
 	first := g.pieces[0]
 	s := &plan.Step{Name: g.name(), Work: first.work}
 	switch {
@@ -34,7 +34,7 @@ func (g *group) step() *plan.Step {
 }
 
 // name says what the group does, by the composite op that it comes from if there is one.
-func (g *group) name() string {
+func (g *fusionGroup) name() string {
 	first := g.pieces[0]
 	origin := graph.Op("")
 	for _, p := range slices.Backward(g.pieces) {
@@ -55,7 +55,7 @@ func (g *group) name() string {
 		return "matmul"
 	case origin != "" && origin != graph.DualGemmGLU: // a loop may only be converting that op's operands
 		return string(origin)
-	case slices.ContainsFunc(g.pieces, func(p *piece) bool { return p.at.buffer.DType.IsFP8() }):
+	case slices.ContainsFunc(g.pieces, func(p *fusionNode) bool { return p.at.buffer.DType.IsFP8() }):
 		return string(graph.Quantize)
 	case g.cols > 0:
 		return "reduction"
@@ -65,7 +65,7 @@ func (g *group) name() string {
 	return "elementwise"
 }
 
-func (g *group) product() *plan.GEMM {
+func (g *fusionGroup) product() *plan.GEMM {
 	p := *g.pieces[0].product
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
@@ -78,12 +78,12 @@ func (g *group) product() *plan.GEMM {
 type emitter struct {
 	*plan.Loop
 	known  map[string]int
-	values map[*piece]int
+	values map[*fusionNode]int
 }
 
-func newEmitter(l *plan.Loop) *emitter { return &emitter{l, map[string]int{}, map[*piece]int{}} }
+func newEmitter(l *plan.Loop) *emitter { return &emitter{l, map[string]int{}, map[*fusionNode]int{}} }
 
-func (g *group) loop() *plan.Loop {
+func (g *fusionGroup) loop() *plan.Loop {
 	cols := g.cols
 	if cols == 0 {
 		cols = g.commonRun()
@@ -102,7 +102,7 @@ func (g *group) loop() *plan.Loop {
 			}
 		}
 		e.values[p] = e.emitWith(value, sums)
-		if p.at.buffer.Class == plan.Arena && !slices.ContainsFunc(p.readers, func(r *piece) bool { return r.group != g }) {
+		if p.at.buffer.Class == plan.Arena && !slices.ContainsFunc(p.readers, func(r *fusionNode) bool { return r.group != g }) {
 			continue // nobody loads it
 		}
 		view := plan.View{Buffer: p.at.buffer, Offset: p.at.offset}
@@ -153,7 +153,7 @@ func (e *emitter) prune() {
 }
 
 // commonRun is the longest row along which every access of the group has one stride.
-func (g *group) commonRun() int {
+func (g *fusionGroup) commonRun() int {
 	run := g.len
 	limit := func(a access) {
 		if len(a.dims) > 0 {

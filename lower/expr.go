@@ -25,7 +25,7 @@ type expr struct {
 // stored is a value in memory.
 type stored struct {
 	at      access
-	writers []*piece // none for an input or a constant
+	writers []*fusionNode // none for an input or a constant
 	// windowed marks the image of a convolution, which products read in place whatever the strides.
 	windowed bool
 }

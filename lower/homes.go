@@ -11,7 +11,7 @@ import (
 // concatenation or of a padded tensor. Computing it there saves a copy.
 type home struct {
 	at    access
-	after []*piece // must run before anything is written there
+	after []*fusionNode // must run before anything is written there
 }
 
 // assembly is the result of a Concat or a Pad, with a home for each operand.
@@ -76,7 +76,7 @@ func (c *cutter) assemble(n *graph.Node, h home) bool {
 	if n.Op == graph.Pad {
 		fill := c.newPiece(out, &expr{kind: plan.Const, value: n.Value}, h)
 		fill.lazy = true
-		h.after = []*piece{fill}
+		h.after = []*fusionNode{fill}
 	}
 	for i, v := range n.In {
 		parts[i].after = h.after

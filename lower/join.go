@@ -9,8 +9,8 @@ import (
 )
 
 // join lets products of one left operand share a step, where the target gains by it.
-func (s *scheduler) join(groups []*group, target plan.Joiner) {
-	hosts := map[*plan.Buffer][]*group{}
+func (s *scheduler) join(groups []*fusionGroup, target plan.Joiner) {
+	hosts := map[*plan.Buffer][]*fusionGroup{}
 	for i, g := range groups {
 		g.rank = i
 	}
@@ -21,7 +21,7 @@ func (s *scheduler) join(groups []*group, target plan.Joiner) {
 		}
 		a := p.reads[0].at
 		candidates := recent(hosts[a.buffer])
-		i := slices.IndexFunc(candidates, func(h *group) bool {
+		i := slices.IndexFunc(candidates, func(h *fusionGroup) bool {
 			return h.pieces[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
 		})
 		if i < 0 {
@@ -34,14 +34,14 @@ func (s *scheduler) join(groups []*group, target plan.Joiner) {
 			moved.rank = rank
 		}
 		h.joined, h.needs = append(h.joined, g), append(h.needs, g.needs...)
-		g.guest, g.needs = true, []*group{h}
+		g.guest, g.needs = true, []*fusionGroup{h}
 	}
 }
 
 // since lists g and all that it needs, down to the given rank.
-func (g *group) since(rank int) []*group {
+func (g *fusionGroup) since(rank int) []*fusionGroup {
 	g.epoch++
-	found := []*group{g}
+	found := []*fusionGroup{g}
 	for i := 0; i < len(found); i++ {
 		for _, n := range found[i].needs {
 			if n.rank >= rank && n.visited != g.epoch {
@@ -52,16 +52,16 @@ func (g *group) since(rank int) []*group {
 	return found
 }
 
-func (g *group) joinedWith(more ...*group) *plan.Joined {
+func (g *fusionGroup) joinedWith(more ...*fusionGroup) *plan.Joined {
 	j := &plan.Joined{}
-	for _, member := range slices.Concat([]*group{g}, g.joined, more) {
+	for _, member := range slices.Concat([]*fusionGroup{g}, g.joined, more) {
 		j.GEMMs = append(j.GEMMs, member.product())
 	}
 	return j
 }
 
 // swapOf returns d if a reads p's product with each column exchanged for the column XOR d, and otherwise 0.
-func (p *piece) swapOf(a access) int {
+func (p *fusionNode) swapOf(a access) int {
 	d := a.offset - p.at.offset
 	if p.product == nil || d <= 0 || d&(d-1) != 0 || p.cols%(2*d) != 0 {
 		return 0

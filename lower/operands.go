@@ -43,7 +43,7 @@ func (c *cutter) convert(s *stored, d graph.DType) *stored {
 		to.Class, to.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: flat.Shape}, values).Bytes
 	} else {
 		flat.DType = graph.F32 // only float32 values have several storage types
-		result.writers = []*piece{c.newPiece(&graph.Value{Type: flat}, load(s), home{at: result.at})}
+		result.writers = []*fusionNode{c.newPiece(&graph.Value{Type: flat}, load(s), home{at: result.at})}
 	}
 	c.converted[key] = result
 	return result
@@ -85,10 +85,10 @@ func (c *cutter) step(n *graph.Node) bool {
 
 // addWork adds a piece that runs w, which writes the results of the current node at the given homes.
 func (c *cutter) addWork(w plan.Work, reads []*expr, results ...home) {
-	p := &piece{node: c.node, work: w, reads: reads}
+	p := &fusionNode{node: c.node, work: w, reads: reads}
 	for i, h := range results {
 		p.after = append(p.after, h.after...)
-		c.exprs.Set(c.node.Out[i], load(&stored{at: h.at, writers: []*piece{p}}))
+		c.exprs.Set(c.node.Out[i], load(&stored{at: h.at, writers: []*fusionNode{p}}))
 	}
 	c.pieces = append(c.pieces, p)
 }
@@ -159,7 +159,7 @@ func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *ex
 }
 
 // addProduct adds the piece that multiplies two loads.
-func (c *cutter) addProduct(n *graph.Node, a, b *expr) *piece {
+func (c *cutter) addProduct(n *graph.Node, a, b *expr) *fusionNode {
 	out := n.Out[0]
 	p := c.newPiece(out, &expr{kind: plan.Accumulator}, c.destination(out, func(a access) bool {
 		m, _, simple := matrix(a, out.Type)

@@ -26,10 +26,10 @@ func (c *cutter) markPreparations() {
 		if b := e.at.buffer; len(e.from.writers) == 0 {
 			return b.Class != plan.Input || !c.opts.Inputs[b.Index].Invariant
 		}
-		return slices.ContainsFunc(e.from.writers, func(w *piece) bool { return !w.prepares })
+		return slices.ContainsFunc(e.from.writers, func(w *fusionNode) bool { return !w.prepares })
 	}
 	// Codes that are an output are cast on every run, and their scales are best found along with them.
-	everyRun := map[*piece]bool{}
+	everyRun := map[*fusionNode]bool{}
 	for _, p := range slices.Backward(c.pieces) {
 		if everyRun[p] || steady[p.node] && p.work == nil && p.at.buffer.Class == plan.Output && p.at.buffer.DType.IsFP8() {
 			for _, e := range p.reads {

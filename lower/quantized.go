@@ -229,7 +229,7 @@ func (c *cutter) transposed(s *stored, t transposition) *stored {
 		p := c.newPiece(&graph.Value{Type: graph.Type{DType: graph.F32, Shape: shape}}, all,
 			home{at: strided(to, shape, []int{t.rows * t.cols, 1, t.rows})})
 		p.transposes = true
-		c.transposes[t] = &stored{at: dense(to, to.Len), writers: []*piece{p}}
+		c.transposes[t] = &stored{at: dense(to, to.Len), writers: []*fusionNode{p}}
 	}
 	return c.transposes[t]
 }

@@ -21,30 +21,30 @@ const (
 	plain
 )
 
-// group is the pieces that run as one step.
-type group struct {
+// fusionGroup is the pieces that run as one step.
+type fusionGroup struct {
 	*scheduler
-	pieces     []*piece
+	pieces     []*fusionNode
 	len, cols  int // of the grid; cols is 0 while it is free
 	nodes      int
-	needs      []*group
-	dependents []*group // those that need it
-	rank       int      // while joining: no less than that of any group that it needs
+	needs      []*fusionGroup
+	dependents []*fusionGroup // those that need it
+	rank       int            // while joining: no less than that of any group that it needs
 	visited    int
-	joined     []*group // other products that run in this one's step
-	guest      bool     // it runs in the step of the group that it needs
+	joined     []*fusionGroup // other products that run in this one's step
+	guest      bool           // it runs in the step of the group that it needs
 }
 
 type scheduler struct {
-	loadedBy map[*plan.Buffer][]*group
-	ambition map[*piece]ambition
+	loadedBy map[*plan.Buffer][]*fusionGroup
+	ambition map[*fusionNode]ambition
 	epoch    int
 }
 
 // schedule merges pieces into groups, and orders those. Products first take all
 // they can; where the target declines the outcome, they try again with less.
-func schedule(pieces []*piece, target plan.Target) []*group {
-	s := &scheduler{ambition: map[*piece]ambition{}}
+func schedule(pieces []*fusionNode, target plan.Target) []*fusionGroup {
+	s := &scheduler{ambition: map[*fusionNode]ambition{}}
 	for _, p := range pieces {
 		for _, e := range p.reads {
 			for _, w := range e.from.writers {
@@ -76,16 +76,16 @@ func schedule(pieces []*piece, target plan.Target) []*group {
 	}
 }
 
-func (s *scheduler) merge(pieces []*piece) []*group {
-	s.loadedBy = map[*plan.Buffer][]*group{}
+func (s *scheduler) merge(pieces []*fusionNode) []*fusionGroup {
+	s.loadedBy = map[*plan.Buffer][]*fusionGroup{}
 	for _, p := range pieces {
 		p.group = nil
 	}
 	for _, p := range pieces {
 		needs := s.needsOf(p)
 		candidates := s.candidates(p, needs)
-		i := slices.IndexFunc(candidates, func(g *group) bool { return g.admits(p) && !s.leadsTo(needs, g) })
-		g := &group{scheduler: s, len: p.len}
+		i := slices.IndexFunc(candidates, func(g *fusionGroup) bool { return g.admits(p) && !s.leadsTo(needs, g) })
+		g := &fusionGroup{scheduler: s, len: p.len}
 		if i >= 0 {
 			g = candidates[i]
 		}
@@ -95,11 +95,11 @@ func (s *scheduler) merge(pieces []*piece) []*group {
 }
 
 // order puts each group where its first piece stood, or after what it needs.
-func (s *scheduler) order(pieces []*piece) []*group {
-	var order []*group
-	var visit func(g *group)
+func (s *scheduler) order(pieces []*fusionNode) []*fusionGroup {
+	var order []*fusionGroup
+	var visit func(g *fusionGroup)
 	s.epoch++
-	visit = func(g *group) {
+	visit = func(g *fusionGroup) {
 		if g.visited == s.epoch {
 			return
 		}
@@ -119,8 +119,8 @@ func (s *scheduler) order(pieces []*piece) []*group {
 	return order
 }
 
-func (s *scheduler) needsOf(p *piece) []*group {
-	var needs []*group
+func (s *scheduler) needsOf(p *fusionNode) []*fusionGroup {
+	var needs []*fusionGroup
 	earlier := slices.Clone(p.after)
 	for _, e := range p.reads {
 		earlier = append(earlier, e.from.writers...)
@@ -136,7 +136,7 @@ func (s *scheduler) needsOf(p *piece) []*group {
 
 // candidates lists the groups that p would save memory traffic by joining: those
 // that compute its operands, and then those that load the same large ones.
-func (s *scheduler) candidates(p *piece, needs []*group) []*group {
+func (s *scheduler) candidates(p *fusionNode, needs []*fusionGroup) []*fusionGroup {
 	if p.work != nil || p.lazy {
 		return nil
 	}
@@ -155,19 +155,19 @@ func (s *scheduler) candidates(p *piece, needs []*group) []*group {
 	return candidates
 }
 
-func (g *group) loads(a access) bool {
-	return slices.ContainsFunc(g.pieces, func(p *piece) bool {
+func (g *fusionGroup) loads(a access) bool {
+	return slices.ContainsFunc(g.pieces, func(p *fusionNode) bool {
 		return slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.equal(a) })
 	})
 }
 
 // recent returns the last few groups, which are the only ones worth trying.
-func recent(groups []*group) []*group { return groups[max(0, len(groups)-4):] }
+func recent(groups []*fusionGroup) []*fusionGroup { return groups[max(0, len(groups)-4):] }
 
 // partners lists the products that p could be the second half of: they have the
 // same left operand, and some piece combines the two results element by element.
-func (s *scheduler) partners(p *piece) []*group {
-	var partners []*group
+func (s *scheduler) partners(p *fusionNode) []*fusionGroup {
+	var partners []*fusionGroup
 	for _, reader := range p.readers {
 		if reader.value == nil || reader.cols != 0 || !reader.follows(p, 0) {
 			continue
@@ -185,7 +185,7 @@ func (s *scheduler) partners(p *piece) []*group {
 }
 
 // sharesLeft reports whether two products have the same left operand, and right ones of one type.
-func (p *piece) sharesLeft(other *piece) bool {
+func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 	x, y := p.product, other.product
 	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 &&
 		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
@@ -195,7 +195,7 @@ func (p *piece) sharesLeft(other *piece) bool {
 // computes it, so that the value can stay in a register. If p's grid has rows
 // of cols points, it may also read there what w computes once a row, or a
 // product's sums with their columns swapped.
-func (p *piece) follows(w *piece, cols int) bool {
+func (p *fusionNode) follows(w *fusionNode, cols int) bool {
 	for _, e := range p.reads {
 		if !slices.Contains(e.from.writers, w) {
 			continue
@@ -209,7 +209,7 @@ func (p *piece) follows(w *piece, cols int) bool {
 }
 
 // admits reports whether p fits the group's grid, and can run without the others' stores having landed.
-func (g *group) admits(p *piece) bool {
+func (g *fusionGroup) admits(p *fusionNode) bool {
 	first := g.pieces[0]
 	if first.work != nil || first.lazy || first.compute != p.compute || first.prepares != p.prepares ||
 		len(g.pieces) >= maxGroupPieces || g.nodes+len(p.value.nodes()) > maxGroupNodes {
@@ -235,7 +235,7 @@ func (g *group) admits(p *piece) bool {
 }
 
 // splits reports whether p can run on a grid with rows of cols points; 0 leaves that free.
-func (p *piece) splits(cols int) bool {
+func (p *fusionNode) splits(cols int) bool {
 	if cols == 0 || p.cols == cols {
 		return true
 	}
@@ -245,7 +245,7 @@ func (p *piece) splits(cols int) bool {
 
 // mayOverwrite reports whether p can share a step with a piece that it may have
 // to follow: one that reads the input which p updates, each element where p writes it.
-func (p *piece) mayOverwrite(earlier *piece) bool {
+func (p *fusionNode) mayOverwrite(earlier *fusionNode) bool {
 	if !slices.Contains(p.after, earlier) {
 		return true
 	}
@@ -260,23 +260,23 @@ const maxSearch = 512
 
 // leadsTo reports whether any of from, other than g itself, may need g. Merging
 // a piece that needs those into g would then form a cycle.
-func (s *scheduler) leadsTo(from []*group, g *group) bool {
+func (s *scheduler) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
 	s.epoch++
 	budget := maxSearch
-	var exhausts func(at *group) bool
-	exhausts = func(at *group) bool {
+	var exhausts func(at *fusionGroup) bool
+	exhausts = func(at *fusionGroup) bool {
 		if budget--; budget < 0 || at.visited == s.epoch {
 			return budget < 0
 		}
 		at.visited = s.epoch
 		return slices.ContainsFunc(at.dependents, exhausts)
 	}
-	others := slices.DeleteFunc(slices.Clone(from), func(at *group) bool { return at == g })
-	return len(others) > 0 && (exhausts(g) || slices.ContainsFunc(others, func(at *group) bool { return at.visited == s.epoch }))
+	others := slices.DeleteFunc(slices.Clone(from), func(at *fusionGroup) bool { return at == g })
+	return len(others) > 0 && (exhausts(g) || slices.ContainsFunc(others, func(at *fusionGroup) bool { return at.visited == s.epoch }))
 }
 
 // need makes g run after each of the groups.
-func (g *group) need(groups ...*group) {
+func (g *fusionGroup) need(groups ...*fusionGroup) {
 	g.epoch++
 	g.visited = g.epoch
 	for _, n := range g.needs {
@@ -289,7 +289,7 @@ func (g *group) need(groups ...*group) {
 	}
 }
 
-func (g *group) add(p *piece, needs []*group) {
+func (g *fusionGroup) add(p *fusionNode, needs []*fusionGroup) {
 	p.group = g
 	g.pieces, g.cols = append(g.pieces, p), max(g.cols, p.cols)
 	g.need(needs...)
@@ -305,7 +305,7 @@ func (g *group) add(p *piece, needs []*group) {
 }
 
 // second returns the group's second product, if it has two.
-func (g *group) second() *piece {
+func (g *fusionGroup) second() *fusionNode {
 	for _, p := range g.pieces[1:] {
 		if p.product != nil {
 			return p

@@ -34,13 +34,13 @@ func TestRunLeavesItsGraphAlone(t *testing.T) {
 }
 
 func TestDocsListEveryRule(t *testing.T) {
-	page, err := os.ReadFile("../docs/fusions.md")
+	page, err := os.ReadFile("../docs/internals/fusions.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, name := range ruleNames() {
 		if !strings.Contains(string(page), "| `"+name+"` |") {
-			t.Errorf("docs/fusions.md has no row for the rule %s", name)
+			t.Errorf("docs/internals/fusions.md has no row for the rule %s", name)
 		}
 	}
 }

@@ -43,7 +43,7 @@ type stepper struct {
 	values map[*G.Node]G.Value
 }
 
-// value skips the trial if it meets one of the faults in docs/differences.md.
+// value skips the trial if it meets one of the faults in docs/internals/differences.md.
 func (s stepper) value(n *G.Node) G.Value {
 	children := n.Graph().From(n.ID())
 	if children.Len() == 0 {

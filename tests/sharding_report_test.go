@@ -97,7 +97,7 @@ func TestGradientsAreSummedDuringTheBackwardPass(t *testing.T) {
 }
 
 func TestCommunicationOfB1(t *testing.T) {
-	page, err := os.ReadFile("../docs/sharding.md")
+	page, err := os.ReadFile("../docs/internals/sharding.md")
 	check(t, err)
 	for _, l := range []layout{
 		{dp: 8}, {dp: 8, stored: true}, {dp: 2, tp: 4}, {dp: 1, tp: 8}, {dp: 2, sp: 4},
@@ -114,7 +114,7 @@ func TestCommunicationOfB1(t *testing.T) {
 			row += fmt.Sprintf(" %s (%s) |", total[2], total[1])
 		}
 		if t.Log(row); !strings.Contains(string(page), row) {
-			t.Error("docs/sharding.md lacks that row")
+			t.Error("docs/internals/sharding.md lacks that row")
 		}
 	}
 }

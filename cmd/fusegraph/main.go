@@ -1,5 +1,5 @@
 // Command fusegraph checks a CUDA installation, and explains, runs and tunes
-// graphs that were saved in the text form. docs/cli.md describes it.
+// graphs that were saved in the text form. docs/internals/cli.md describes it.
 package main
 
 import (

@@ -79,12 +79,12 @@ template <class Body, class L> struct ColumnSums {
 #pragma unroll
     for (int k = 0; k < Body::kColumnSums; ++k) {
 #pragma unroll
-      for (int i = 0; i < Body::kWidth; ++i) Column::post(false, sum[k][i], cells[i]);
+      for (int i = 0; i < Body::kWidth; ++i) Column::post(Fold::kSum, sum[k][i], cells[i]);
       Column::meet();
       if constexpr (Column::kParts > 1) {  // the groups share out the pack's columns
         for (u32 i = L::group(); i < Body::kWidth && col < Body::kCols; i += L::kGroups) {
           Real total;
-          Column::collect(false, total, cells[i]);
+          Column::collect(Fold::kSum, total, cells[i]);
           body.store_sum(k, slab, col + i, total);
         }
       } else if (L::group() == 0 && col < Body::kCols) {

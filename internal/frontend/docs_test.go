@@ -18,14 +18,14 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 )
 
-// opRow is one row of the table in docs/ops.md.
+// opRow is one row of the table in docs/internals/ops.md.
 type opRow struct {
 	functions             []string
 	runs, gradient, stock string
 }
 
 func readOpTable(t *testing.T) (rows []opRow) {
-	text, err := os.ReadFile("../docs/ops.md")
+	text, err := os.ReadFile("../../docs/internals/ops.md")
 	optest.Must(t, err)
 	for line := range strings.Lines(string(text)) {
 		if cells := strings.Split(line, "|"); len(cells) == 7 && strings.HasPrefix(line, "| `") {

@@ -27,7 +27,7 @@ func FuzzWrittenGraphs(f *testing.F) {
 		}
 		f.Add(c.Graph.String())
 	}
-	archive, err := txtar.ParseFile("../../graph/testdata/version1.txtar")
+	archive, err := txtar.ParseFile("../../../graph/testdata/version1.txtar")
 	if err != nil {
 		f.Fatal(err)
 	}

@@ -1,5 +1,5 @@
 // Package gemm runs 16-bit, FP8 and TF32 matrix products, with their epilogues, on Hopper's
-// wgmma and TMA. The kernels are csrc/sm90/gemm.cuh and sm90/gemm_tf32.cuh; docs/kernels/gemm.md describes them.
+// wgmma and TMA. The kernels are csrc/sm90/gemm.cuh and sm90/gemm_tf32.cuh; docs/internals/kernels/gemm.md describes them.
 package gemm
 
 import (

@@ -8,16 +8,16 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// piece computes one stored value, or runs one step that nothing merges with.
-type piece struct {
+// fusionNode computes one stored value, or runs one step that nothing merges with.
+type fusionNode struct {
 	node  *graph.Node
-	reads []*expr  // its loads
-	after []*piece // must run before it, though it reads nothing of theirs
-	lazy  bool     // best run just before the first piece that needs it
+	reads []*expr       // its loads
+	after []*fusionNode // must run before it, though it reads nothing of theirs
+	lazy  bool          // best run just before the first piece that needs it
 
 	// The scheduler sets these.
-	readers []*piece
-	group   *group
+	readers []*fusionNode
+	group   *fusionGroup
 
 	work plan.Work // if set, the fields below are not
 
@@ -37,8 +37,8 @@ type piece struct {
 }
 
 // newPiece adds a piece that evaluates e at each position of v and stores it at h.
-func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
-	p := &piece{node: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: v.DType}
+func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *fusionNode {
+	p := &fusionNode{node: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: v.DType}
 	if v.DType == graph.Bool {
 		p.compute = graph.F32
 	}
@@ -46,15 +46,15 @@ func (c *cutter) newPiece(v *graph.Value, e *expr, h home) *piece {
 	return p
 }
 
-func (p *piece) result() *expr { return load(&stored{at: p.holds, writers: []*piece{p}}) }
+func (p *fusionNode) result() *expr { return load(&stored{at: p.holds, writers: []*fusionNode{p}}) }
 
 // pointwise is newPiece for work that may visit the positions in any order.
-func (c *cutter) pointwise(v *graph.Value, e *expr, h home) *piece {
+func (c *cutter) pointwise(v *graph.Value, e *expr, h home) *fusionNode {
 	return c.inOrder(orderOf(e, v.Len()), v, e, h)
 }
 
 // inOrder is newPiece on a grid in the given order, if every access allows that.
-func (c *cutter) inOrder(o order, v *graph.Value, e *expr, h home) *piece {
+func (c *cutter) inOrder(o order, v *graph.Value, e *expr, h home) *fusionNode {
 	moved, ok := e.moved(o.apply)
 	at, fits := o.apply(h.at)
 	if o.digits == nil || !ok || !fits {
