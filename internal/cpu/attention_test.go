@@ -6,28 +6,18 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// heads lays out [batch, head, row, col], or with heads inside rows.
-func heads(dtype graph.DType, interleaved bool, batch, count, rows, cols int) plan.Heads {
-	h := plan.Heads{Buffer: &plan.Buffer{DType: dtype, Len: batch * count * rows * cols}, Stride: [4]int{count * rows * cols, rows * cols, cols, 1}}
-	if interleaved {
-		h.Stride[1], h.Stride[2] = cols, count*cols
-	}
-	return h
+// withOperands gives a the buffers of both passes.
+func withOperands(a plan.Attention, dtype graph.DType, l plantest.HeadLayout) *plan.AttentionGrad {
+	l.Operands(&a, dtype)
+	a.LSE = plantest.Buffer(a.Compute, a.Batch*a.Heads*a.Queries)
+	return plantest.GradOf(&a)
 }
 
-// withOperands gives a the buffers of both passes.
-func withOperands(a plan.Attention, dtype graph.DType, interleaved bool) *plan.AttentionGrad {
-	query := func(cols int) plan.Heads { return heads(dtype, interleaved, a.Batch, a.Heads, a.Queries, cols) }
-	key := func(cols int) plan.Heads { return heads(dtype, interleaved, a.Batch, a.KVHeads, a.Keys, cols) }
-	a.Q, a.K, a.V, a.Out = query(a.Dim), key(a.Dim), key(a.ValueDim), query(a.ValueDim)
-	a.LSE = &plan.Buffer{DType: a.Compute, Len: a.Batch * a.Heads * a.Queries}
-	return &plan.AttentionGrad{Attention: a, DOut: query(a.ValueDim), DQ: query(a.Dim), DK: key(a.Dim), DV: key(a.ValueDim)}
-}
+func (d dice) headLayout() plantest.HeadLayout { return pick(d, plantest.BSHD, plantest.BHSD) }
 
 func (d dice) sequences(a *plan.Attention) {
 	s := &plan.Sequences{Packed: d.oneIn(2), Count: a.Batch, BottomRight: d.oneIn(2)}
@@ -36,22 +26,21 @@ func (d dice) sequences(a *plan.Attention) {
 		a.Batch, s.Count = 1, 1+d.IntN(5)
 		length = s.Count + 1
 	}
-	s.Queries = &plan.Buffer{DType: graph.I64, Len: length}
-	s.Keys = pick(d, s.Queries, &plan.Buffer{DType: graph.I64, Len: length})
+	s.Queries = plantest.Buffer(graph.I64, length)
+	s.Keys = pick(d, s.Queries, plantest.Buffer(graph.I64, length))
 	open := a.Queries + a.Keys
 	a.Sequences, a.Lo, a.Hi = s, pick(d, -open, -2, -20), pick(d, open, 0, 3)
 }
 
 // softCap is tanh of the scores, plus a slope for each head times the key's number.
 func softCap(a *plan.Attention) *plan.Score {
-	c := newCode(a.Compute, a.Batch*a.Heads*a.Queries, a.Keys)
-	capped := c.apply(graph.Tanh, c.add(plan.Instr{Kind: plan.Accumulator}))
-	slopes := plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: a.Heads}, Cols: layout.Layout{{Size: a.Keys}}.Coalesce(),
-		Rows: layout.Layout{{Size: a.Batch}, {Size: a.Heads, Stride: 1}, {Size: a.Queries}}.Coalesce()}
-	key := c.apply(graph.Div, c.add(plan.Instr{Kind: plan.Index, View: plan.Dense(nil, 1, a.Keys)}), c.constant(float64(a.Keys)))
-	value := c.apply(graph.Add, capped, c.apply(graph.Mul, c.load(slopes), key))
-	slope := c.apply(graph.Sub, c.constant(1), c.apply(graph.Mul, capped, capped))
-	return &plan.Score{Loop: *c.Loop, Value: value, Slope: slope}
+	c := plantest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, a.Compute)
+	capped := c.Op(graph.Tanh, c.Accumulator())
+	slopes := plantest.View(a.Compute, 0, plantest.Modes(a.Batch, 0, a.Heads, 1, a.Queries, 0), plantest.Modes(a.Keys, 0))
+	key := c.Op(graph.Div, c.Index(plan.Dense(nil, 1, a.Keys)), c.Const(float64(a.Keys)))
+	value := c.Op(graph.Add, capped, c.Op(graph.Mul, c.Load(slopes), key))
+	slope := c.Op(graph.Sub, c.Const(1), c.Op(graph.Mul, capped, capped))
+	return &plan.Score{Loop: c.Loop, Value: value, Slope: slope}
 }
 
 func (d dice) attention() plan.Attention {
@@ -72,10 +61,10 @@ func (d dice) attention() plan.Attention {
 		a.Dropout = plan.Dropout{Ordinal: 2, Threshold: 16384, Scale: 4.0 / 3}
 	}
 	if d.oneIn(4) {
-		a.ScaleAt = plan.View{Buffer: &plan.Buffer{DType: a.Compute, Len: 2}, Offset: 1}
+		a.ScaleAt = plan.View{Buffer: plantest.Buffer(a.Compute, 2), Offset: 1}
 	}
 	if d.oneIn(3) {
-		a.Bias = heads(a.Compute, false, 1, a.Heads, a.Queries, a.Keys)
+		a.Bias = plantest.BHSD.Tensor(a.Compute, 1, a.Heads, a.Queries, a.Keys)
 		a.Bias.Stride[0] = 0
 		a.Bias.Stride[d.IntN(3)] = 0
 	}
@@ -88,13 +77,13 @@ func (d dice) attention() plan.Attention {
 func TestAttention(t *testing.T) {
 	eachCase(t, 200, func(t *testing.T, d dice) {
 		a := d.attention()
-		g := withOperands(a, d.storage(a.Compute), d.oneIn(2))
+		g := withOperands(a, d.storage(a.Compute), d.headLayout())
 		a = g.Attention
 		if d.oneIn(3) {
-			a.Sinks = &plan.Buffer{DType: a.Compute, Len: a.Heads}
+			a.Sinks = plantest.Buffer(a.Compute, a.Heads)
 		}
 		if d.oneIn(3) {
-			g.DBias = &plan.Buffer{DType: a.Compute, Len: a.LSE.Len * a.Keys}
+			plantest.WithDBias(g)
 		}
 		in := plantest.Random(g, d.Uint64())
 		if a.Sinks != nil {
@@ -120,11 +109,11 @@ func TestAttention(t *testing.T) {
 
 func TestSequencesThatDoNotFitFail(t *testing.T) {
 	for _, offsets := range [][]float64{{-1, 2, 4}, {0, 3, 2}, {0, 2, 5}} {
-		list := &plan.Buffer{DType: graph.I64, Len: 3}
+		list := plantest.Buffer(graph.I64, 3)
 		g := withOperands(plan.Attention{Batch: 1, Heads: 1, KVHeads: 1, Queries: 4, Keys: 4, Dim: 2, ValueDim: 2, Compute: graph.F32,
-			Sequences: &plan.Sequences{Packed: true, Count: 2, Queries: list, Keys: list}}, graph.F32, false)
+			Sequences: &plan.Sequences{Packed: true, Count: 2, Queries: list, Keys: list}}, graph.F32, plantest.BHSD)
 		for _, w := range []plan.Work{&g.Attention, g} {
-			p, in := planOf(w), plantest.Random(w, 1)
+			p, in := plantest.PlanOf(w), plantest.Random(w, 1)
 			in[list] = graph.NewTensor(in.Tensor(list).Type, offsets).Bytes
 			if err := compiled(t, p).Run(hostArgs(p, in), random); !errors.As(err, new(*plan.IndexError)) {
 				t.Errorf("offsets %v: got error %v", offsets, err)

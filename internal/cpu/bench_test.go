@@ -12,7 +12,7 @@ import (
 
 // measure reports the rate of the fastest run, which other programs disturb least.
 func measure(b *testing.B, w plan.Work, flops float64) {
-	p := planOf(w)
+	p := plantest.PlanOf(w)
 	e, args := compiled(b, p), hostArgs(p, plantest.Random(w, 1))
 	for i, param := range p.Params {
 		if param.Resident {
@@ -29,7 +29,7 @@ func measure(b *testing.B, w plan.Work, flops float64) {
 	b.ReportMetric(flops/float64(best), "GFLOP/s")
 }
 
-func BenchmarkProduct(b *testing.B) {
+func BenchmarkGEMM(b *testing.B) {
 	for _, c := range []struct {
 		dtype   graph.DType
 		m, n, k int
@@ -41,13 +41,11 @@ func BenchmarkProduct(b *testing.B) {
 		{graph.F32, 1, 2048, 2048, "NN"}, {graph.F32, 1, 2048, 2048, "NT"}, {graph.F32, 1, 32, 32, "NN"}, {graph.F32, 1, 32, 32, "NT"},
 	} {
 		operand := func(layout byte, rows, cols int) plan.Matrix {
-			if layout == 'T' {
-				return transposed(dense(c.dtype, cols, rows))
-			}
-			return plan.Matrix{View: dense(c.dtype, rows, cols)}
+			return plantest.Storage{ColumnMajor: layout == 'T'}.Matrix(c.dtype, 1, rows, cols)
 		}
 		b.Run(fmt.Sprintf("%v/%dx%dx%d%s", c.dtype, c.m, c.n, c.k, c.layout), func(b *testing.B) {
-			measure(b, plain(1, c.m, c.n, c.k, operand(c.layout[0], c.m, c.k), operand(c.layout[1], c.k, c.n)), 2*float64(c.m)*float64(c.n*c.k))
+			p := plantest.MatMul(operand(c.layout[0], c.m, c.k), operand(c.layout[1], c.k, c.n), plantest.Dense(c.dtype, c.m, c.n))
+			measure(b, p, 2*float64(c.m)*float64(c.n*c.k))
 		})
 	}
 }
@@ -56,7 +54,7 @@ func BenchmarkProduct(b *testing.B) {
 func BenchmarkWeights(b *testing.B) {
 	const n = 4096
 	for _, m := range []int{1, 8, 32, 128} {
-		p := plain(1, m, n, n, plan.Matrix{View: dense(graph.F32, m, n)}, plan.Matrix{View: dense(graph.F32, n, n)})
+		p := plantest.DenseMatMul(graph.F32, m, n, n)
 		p.B.Buffer.Resident = true
 		b.Run(fmt.Sprint(m), func(b *testing.B) { measure(b, p, 2*float64(m)*n*n) })
 	}
@@ -76,7 +74,7 @@ func BenchmarkAttention(b *testing.B) {
 	for _, s := range [][2]int{{256, 64}, {1024, 1024}} {
 		length, window := s[0], s[1]
 		g := withOperands(plan.Attention{Batch: 2048 / length, Heads: 4, KVHeads: 4, Queries: length, Keys: length,
-			Dim: 64, ValueDim: 64, Lo: 1 - window, Compute: graph.F32, Scale: 0.125}, graph.F32, true)
+			Dim: 64, ValueDim: 64, Lo: 1 - window, Compute: graph.F32, Scale: 0.125}, graph.F32, plantest.BSHD)
 		flops := float64(g.Batch*g.Heads*(length*window-window*(window-1)/2)) * float64(2*g.Dim)
 		b.Run(fmt.Sprintf("%dof%d/forward", window, length), func(b *testing.B) { measure(b, &g.Attention, 2*flops) })
 		b.Run(fmt.Sprintf("%dof%d/backward", window, length), func(b *testing.B) { measure(b, g, 5*flops) })
@@ -86,31 +84,33 @@ func BenchmarkAttention(b *testing.B) {
 // BenchmarkLoop counts an element as one operation.
 func BenchmarkLoop(b *testing.B) {
 	const n = 1024
-	rowMajor := func() plan.View { return dense(graph.F32, n, n) }
-	columnMajor := func() plan.View { return transposed(rowMajor()).View }
-	softmax := func(c code, layout func() plan.View) {
-		x := c.load(layout())
-		e := c.apply(graph.Exp, c.apply(graph.Sub, x, c.add(plan.Instr{Kind: plan.RowMax, Args: []int{x}})))
-		c.store(plan.Each, c.apply(graph.Div, e, c.add(plan.Instr{Kind: plan.RowSum, Args: []int{e}})), layout())
+	rowMajor := func() plan.View { return plantest.Dense(graph.F32, n, n) }
+	columnMajor := func() plan.View { return plantest.Transposed(rowMajor()) }
+	softmax := func(c *plantest.Builder, layout func() plan.View) {
+		x := c.Load(layout())
+		e := c.Op(graph.Exp, c.Op(graph.Sub, x, c.Reduce(plan.RowMax, x)))
+		c.Store(plan.Each, layout(), c.Op(graph.Div, e, c.Reduce(plan.RowSum, e)))
 	}
 	for _, each := range []struct {
 		name  string
-		build func(c code)
+		build func(c *plantest.Builder)
 	}{
-		{"add", func(c code) {
-			c.store(plan.Each, c.apply(graph.Add, c.load(rowMajor()), c.load(rowMajor())), rowMajor())
+		{"add", func(c *plantest.Builder) {
+			c.Store(plan.Each, rowMajor(), c.Op(graph.Add, c.Load(rowMajor()), c.Load(rowMajor())))
 		}},
-		{"transpose", func(c code) { c.store(plan.Each, c.load(columnMajor()), rowMajor()) }},
-		{"column sum", func(c code) { c.store(plan.ColumnSum, c.load(rowMajor()), dense(graph.F32, 1, n)) }},
-		{"softmax of rows", func(c code) { softmax(c, rowMajor) }},
-		{"softmax of columns", func(c code) { softmax(c, columnMajor) }},
-		{"dropout", func(c code) {
-			keep := c.add(plan.Instr{Kind: plan.Keep, View: plan.Dense(nil, n, n), Threshold: 6554})
-			c.store(plan.Each, c.apply(graph.Mul, c.load(rowMajor()), keep), rowMajor())
+		{"transpose", func(c *plantest.Builder) { c.Store(plan.Each, rowMajor(), c.Load(columnMajor())) }},
+		{"column sum", func(c *plantest.Builder) {
+			c.Store(plan.ColumnSum, plantest.Dense(graph.F32, 1, n), c.Load(rowMajor()))
+		}},
+		{"softmax of rows", func(c *plantest.Builder) { softmax(c, rowMajor) }},
+		{"softmax of columns", func(c *plantest.Builder) { softmax(c, columnMajor) }},
+		{"dropout", func(c *plantest.Builder) {
+			keep := c.Add(plan.Instr{Kind: plan.Keep, View: plan.Dense(nil, n, n), Threshold: 6554})
+			c.Store(plan.Each, rowMajor(), c.Op(graph.Mul, c.Load(rowMajor()), keep))
 		}},
 	} {
-		c := newCode(graph.F32, n, n)
+		c := plantest.Loop(n, n, graph.F32)
 		each.build(c)
-		b.Run(each.name, func(b *testing.B) { measure(b, c.Loop, n*n) })
+		b.Run(each.name, func(b *testing.B) { measure(b, &c.Loop, n*n) })
 	}
 }

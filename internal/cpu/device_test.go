@@ -27,19 +27,17 @@ func uploaded(t testing.TB, data []byte) target.Memory {
 	return m
 }
 
-// side makes a square product large enough to be packed, and shared among threads.
+// side makes a square GEMM large enough to be packed, and shared among threads.
 const side = 128
 
-func square() *plan.GEMM {
-	return plain(1, side, side, side, plan.Matrix{View: dense(graph.F32, side, side)}, plan.Matrix{View: dense(graph.F32, side, side)})
-}
+func square() *plan.GEMM { return plantest.DenseMatMul(graph.F32, side, side, side) }
 
 // reader returns a function that multiplies ones by resident weights, and
 // returns the mean of each of their columns.
 func reader(t *testing.T) func(weights target.Memory) []float32 {
 	w := square()
 	w.B.Buffer.Resident = true
-	e, x, y := compiled(t, planOf(w)), filled(side*side, 1.0/side), filled(side*side, 0)
+	e, x, y := compiled(t, plantest.PlanOf(w)), filled(side*side, 1.0/side), filled(side*side, 0)
 	return func(weights target.Memory) []float32 {
 		if err := e.Run([]target.Arg{{Host: x}, {Memory: weights}, {Host: y}}, random); err != nil {
 			t.Error(err)
@@ -50,10 +48,10 @@ func reader(t *testing.T) func(weights target.Memory) []float32 {
 
 // incrementer returns a plan that adds 1 to resident weights.
 func incrementer(t *testing.T) target.Executable {
-	c, w := newCode(graph.F32, side, side), dense(graph.F32, side, side)
+	c, w := plantest.Loop(side, side, graph.F32), plantest.Dense(graph.F32, side, side)
 	w.Buffer.Resident = true
-	c.store(plan.Each, c.apply(graph.Add, c.load(w), c.constant(1)), w)
-	return compiled(t, planOf(c.Loop))
+	c.Store(plan.Each, w, c.Op(graph.Add, c.Load(w), c.Const(1)))
+	return compiled(t, plantest.PlanOf(&c.Loop))
 }
 
 func TestPackedWeightsFollowTheirMemory(t *testing.T) {
@@ -102,13 +100,13 @@ func TestRunsSeeWholeUpdates(t *testing.T) {
 func TestRunAllocatesNothingAndLeavesNoGoroutine(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 	attention := withOperands(plan.Attention{Batch: 1, Heads: 4, KVHeads: 2, Queries: 64, Keys: 64, Dim: 16, ValueDim: 16, Lo: -63,
-		Compute: graph.F32, Scale: 1, Dropout: plan.Dropout{Threshold: 1 << 15, Scale: 2}}, graph.F32, true)
-	c := newCode(graph.F32, 900, 100)
-	c.store(plan.ColumnSum, c.apply(graph.Sin, c.load(dense(graph.BF16, 900, 100))), dense(graph.F32, 1, 100))
+		Compute: graph.F32, Scale: 1, Dropout: plan.Dropout{Threshold: 1 << 15, Scale: 2}}, graph.F32, plantest.BSHD)
+	c := plantest.Loop(900, 100, graph.F32)
+	c.Store(plan.ColumnSum, plantest.Dense(graph.F32, 1, 100), c.Op(graph.Sin, c.Load(plantest.Dense(graph.BF16, 900, 100))))
 	before := runtime.NumGoroutine()
-	for _, w := range append(indexedSteps(plan.Indexed{Outer: 2, Size: 500, Count: 900, Inner: 64}, graph.F32, graph.F32),
-		square(), convolution(graph.F32, 2, 8, 32, 14)[0], &attention.Attention, attention, c.Loop) {
-		p := planOf(w)
+	for _, w := range append(indexedSteps(plantest.Indexed(2, 500, 900, 64, graph.F32, graph.F32)),
+		square(), convolution(graph.F32, 2, 8, 32, 14)[0], &attention.Attention, attention, &c.Loop) {
+		p := plantest.PlanOf(w)
 		e, args := compiled(t, p), hostArgs(p, plantest.Random(w, 1))
 		// The runtime allocates now and then, for a new thread or goroutine, so the quietest run counts.
 		fewest := uint64(math.MaxUint64)
@@ -132,9 +130,9 @@ func TestRunAllocatesNothingAndLeavesNoGoroutine(t *testing.T) {
 }
 
 func TestHostStepWorksOnCopies(t *testing.T) {
-	x, y := dense(graph.F32, 1, 2).Buffer, dense(graph.F32, 1, 2).Buffer
+	x, y := plantest.Dense(graph.F32, 1, 2).Buffer, plantest.Dense(graph.F32, 1, 2).Buffer
 	var failure error
-	e := compiled(t, planOf(&plan.Host{In: []*plan.Buffer{x}, Out: []*plan.Buffer{y}, Do: func(in, out [][]byte) error {
+	e := compiled(t, plantest.PlanOf(&plan.Host{In: []*plan.Buffer{x}, Out: []*plan.Buffer{y}, Do: func(in, out [][]byte) error {
 		copy(out[0], in[0])
 		clear(in[0])
 		return failure
@@ -165,7 +163,7 @@ func TestMisuseIsAnError(t *testing.T) {
 	}
 	short := square()
 	short.B.Buffer.Len--
-	_, err = Open().Compile(planOf(short))
+	_, err = Open().Compile(plantest.PlanOf(short))
 	expect(err, "outside its buffer")
 
 	e, small, right := incrementer(t), uploaded(t, filled(1, 0)), uploaded(t, filled(side*side, 0))
@@ -173,7 +171,7 @@ func TestMisuseIsAnError(t *testing.T) {
 	expect(e.Run([]target.Arg{{Host: filled(side*side, 0)}}, random), "is resident")
 	expect(e.Run([]target.Arg{{Memory: small}}, random), "holds 4 bytes")
 	expect(small.Upload(filled(2, 0)), "holds 4 bytes")
-	expect(compiled(t, planOf(square())).Run(make([]target.Arg, 3), random), "takes 65536 bytes")
+	expect(compiled(t, plantest.PlanOf(square())).Run(make([]target.Arg, 3), random), "takes 65536 bytes")
 	must(t, e.Run([]target.Arg{{Memory: right}}, random))
 	must(t, right.Free())
 	expect(e.Run([]target.Arg{{Memory: right}}, random), "freed")

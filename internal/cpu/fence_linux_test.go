@@ -37,7 +37,7 @@ func TestOffsetsPast32Bits(t *testing.T) {
 	const rows, cols = 3, 32
 	stride, in := math.MaxInt32/2+100, plantest.Memory{}
 	far := func() plan.View {
-		b := &plan.Buffer{DType: graph.F32, Len: (rows-1)*stride + cols}
+		b := plantest.Buffer(graph.F32, (rows-1)*stride+cols)
 		data, err := syscall.Mmap(-1, 0, b.Bytes(), syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE|syscall.MAP_NORESERVE)
 		if err != nil {
 			t.Skipf("cannot reserve %d bytes of address space: %v", b.Bytes(), err)
@@ -46,17 +46,17 @@ func TestOffsetsPast32Bits(t *testing.T) {
 		in[b] = data
 		return plan.View{Buffer: b, Rows: layout.Layout{{Size: rows, Stride: stride}}, Cols: layout.Layout{{Size: cols, Stride: 1}}}
 	}
-	x, weights := far(), dense(graph.F32, cols, cols)
+	x, weights := far(), plantest.Dense(graph.F32, cols, cols)
 	for i := range rows * cols {
 		in.Tensor(x.Buffer).Set(x.At(i/cols, i%cols), float64(i))
 	}
 	in.Fill(weights.Buffer, 1, 0, 1)
-	c := newCode(graph.F32, rows, cols)
-	c.store(plan.Each, c.apply(graph.Add, c.add(plan.Instr{Kind: plan.Accumulator}), c.load(x)), far())
-	w := &plan.GEMM{Batch: 1, M: rows, N: cols, K: cols, A: plan.Matrix{View: x}, B: plan.Matrix{View: weights}, Epilogue: *c.Loop}
+	c := plantest.Loop(rows, cols, graph.F32)
+	c.Store(plan.Each, far(), c.Op(graph.Add, c.Accumulator(), c.Load(x)))
+	w := plantest.GEMM(plan.Matrix{View: x}, plan.Matrix{View: weights}, &c.Loop)
 	want, err := plantest.Eval(w, in, random, plantest.All)
 	must(t, err)
-	p := planOf(w)
+	p := plantest.PlanOf(w)
 	must(t, compiled(t, p).Run(hostArgs(p, in), random))
 	if e := want.Error(in); e > tolerances[graph.F32] {
 		t.Errorf("the error is %g", e)

@@ -20,7 +20,7 @@ func checkBytes(t *testing.T, w plan.Work, in plantest.Memory) {
 	}
 	must(t, plantest.Run(w, want, random))
 	for _, isa := range simd.Supported() {
-		for b, got := range execute(t, isa, 3, planOf(w), in) {
+		for b, got := range execute(t, isa, 3, plantest.PlanOf(w), in) {
 			if !bytes.Equal(got, want[b]) {
 				t.Fatalf("%s: b%d (%v) differs from the reference in\n%v", isa.Name, b.ID, b.DType, w)
 			}
@@ -32,36 +32,36 @@ func checkBytes(t *testing.T, w plan.Work, in plantest.Memory) {
 func TestEightBitCastsAreExact(t *testing.T) {
 	const rows, cols = 3 << 8, 1 << 8
 	for _, compute := range []graph.DType{graph.F32, graph.F64} {
-		c, x := newCode(compute, rows, cols), dense(compute, rows, cols)
-		loaded := c.load(x)
+		c, x := plantest.Loop(rows, cols, compute), plantest.Dense(compute, rows, cols)
+		loaded := c.Load(x)
 		for _, to := range []graph.DType{graph.E4M3, graph.E5M2, graph.E8M0} {
-			c.store(plan.Each, loaded, dense(to, rows, cols))
-			c.store(plan.Each, c.apply(to.Rounding(), loaded), dense(graph.F16, rows, cols))
-			c.store(plan.Each, c.apply(to.Rounding(), loaded), transposed(dense(to, cols, rows)).View)
-			c.store(plan.Each, c.load(dense(to, rows, cols)), dense(graph.BF16, rows, cols))
+			c.Store(plan.Each, plantest.Dense(to, rows, cols), loaded)
+			c.Store(plan.Each, plantest.Dense(graph.F16, rows, cols), c.Op(to.Rounding(), loaded))
+			c.Store(plan.Each, plantest.Transposed(plantest.Dense(to, cols, rows)), c.Op(to.Rounding(), loaded))
+			c.Store(plan.Each, plantest.Dense(graph.BF16, rows, cols), c.Load(plantest.Dense(to, rows, cols)))
 		}
-		in := plantest.Random(c.Loop, 1)
+		in := plantest.Random(&c.Loop, 1)
 		for i := range rows * cols {
 			v := float64(math.Float32frombits(uint32(i/3<<16 + i%3 - 1)))
 			in.Tensor(x.Buffer).Set(i, v*(1+float64(i%5-2)*0x1p-30))
 		}
-		checkBytes(t, c.Loop, in)
+		checkBytes(t, &c.Loop, in)
 	}
 }
 
 func TestAbsMaxKeepsNaNAndInfinity(t *testing.T) {
 	for _, special := range []float64{math.NaN(), math.Inf(-1), -3} {
 		for _, size := range [][2]int{{1, 1}, {700, 1}, {40, 37}, {2, 9000}} {
-			c, x := newCode(graph.F32, size[0], size[1]), dense(graph.F32, size[0], size[1])
-			c.store(plan.AbsMax, c.load(x), dense(graph.F32, 1, 1))
-			in := plantest.Random(c.Loop, 3)
+			c, x := plantest.Loop(size[0], size[1], graph.F32), plantest.Dense(graph.F32, size[0], size[1])
+			c.Store(plan.AbsMax, plantest.Dense(graph.F32, 1, 1), c.Load(x))
+			in := plantest.Random(&c.Loop, 3)
 			in.Tensor(x.Buffer).Set(x.Buffer.Len*2/3, special)
-			check(t, c.Loop, graph.F32, in)
+			check(t, &c.Loop, graph.F32, in)
 		}
 	}
 }
 
-func TestFP8Products(t *testing.T) {
+func TestFP8GEMMs(t *testing.T) {
 	eachCase(t, 60, func(t *testing.T, d dice) {
 		size := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70)) }
 		p := &plan.GEMM{Batch: pick(d, 1, 1, 3), M: size(), N: size(), K: plan.Block * pick(d, 1, 3, 11, 70), Promote: pick(d, 0, 128)}
@@ -75,18 +75,18 @@ func TestFP8Products(t *testing.T) {
 		}
 		p.A, p.ScaleA = operand(pick(d, graph.E4M3, graph.E5M2), p.M, p.K, 1, plan.Block)
 		p.B, p.ScaleB = operand(right, p.K, p.N, plan.Block, 1)
-		c := newCode(graph.F32, p.Batch*p.M, p.N)
-		value := c.add(plan.Instr{Kind: plan.Accumulator})
+		c := plantest.Loop(p.Batch*p.M, p.N, graph.F32)
+		value := c.Accumulator()
 		if d.oneIn(3) {
 			p.B2 = new(plan.Matrix)
 			*p.B2, p.ScaleB2 = operand(right, p.K, p.N, plan.Block, 1)
-			value = c.apply(graph.Add, value, c.add(plan.Instr{Kind: plan.Accumulator2}))
+			value = c.Op(graph.Add, value, c.Accumulator2())
 		}
-		c.store(plan.Each, value, d.view(pick(d, graph.F32, graph.F32, graph.E4M3), false, c.Rows, c.Cols))
+		c.Store(plan.Each, d.view(pick(d, graph.F32, graph.F32, graph.E4M3), false, c.Rows, c.Cols), value)
 		if d.oneIn(2) {
-			c.store(plan.AbsMax, c.apply(graph.Neg, value), dense(graph.F32, 1, 1))
+			c.Store(plan.AbsMax, plantest.Dense(graph.F32, 1, 1), c.Op(graph.Neg, value))
 		}
-		p.Epilogue = *c.Loop
+		p.Epilogue = c.Loop
 		in := plantest.Random(p, d.Uint64())
 		for _, m := range []*plan.Matrix{&p.A, &p.B, p.B2} {
 			if m != nil { // of one sign, so that no sum cancels
@@ -100,11 +100,11 @@ func TestFP8Products(t *testing.T) {
 func (d dice) fp8Attention(q graph.DType) *plan.Attention {
 	a := d.attention()
 	a.Compute, a.ScaleAt, a.Bias, a.Score = graph.F32, plan.View{}, plan.Heads{}, nil
-	interleaved := d.oneIn(2)
-	a = withOperands(a, graph.E4M3, interleaved).Attention
+	order := d.headLayout()
+	a = withOperands(a, graph.E4M3, order).Attention
 	a.Q.Buffer.DType, a.Out.Buffer.DType = q, graph.F32
 	descale := func(count, rows int) plan.Heads {
-		each := heads(pick(d, graph.F32, graph.E8M0), interleaved, a.Batch, count, rows, 1)
+		each := order.Tensor(pick(d, graph.F32, graph.E8M0), a.Batch, count, rows, 1)
 		return pick(d, each, plan.Heads{Buffer: each.Buffer}, plan.Heads{})
 	}
 	if a.DescaleK, a.DescaleV = descale(a.KVHeads, a.Keys), descale(a.KVHeads, a.Keys); q == graph.E4M3 {
@@ -129,7 +129,7 @@ func TestFP8AttentionRoundsItsWeights(t *testing.T) {
 		in.Fill(a.V.Buffer, 1, 0, 1)
 		want, err := plantest.Eval(a, in, random, plantest.All)
 		must(t, err)
-		got := execute(t, pick(d, simd.Supported()...), 2, planOf(a), in)
+		got := execute(t, pick(d, simd.Supported()...), 2, plantest.PlanOf(a), in)
 		out, lse := want.BufferError(a.Out.Buffer, got[a.Out.Buffer]), want.BufferError(a.LSE, got[a.LSE])
 		if worst = max(worst, out); out > 0x1p-4 || lse > tolerances[graph.F32] {
 			t.Errorf("the result is off by %g and the LSE by %g in\n%v", out, lse, a)

@@ -25,28 +25,6 @@ func must(t testing.TB, err error) {
 	}
 }
 
-// planOf wraps one step in a plan whose parameters are all its buffers.
-func planOf(w plan.Work) *plan.Plan {
-	p := &plan.Plan{Steps: []*plan.Step{{Name: "test", Work: w}}}
-	reads, writes := w.Buffers()
-	for _, b := range slices.Concat(reads, writes) {
-		if slices.Contains(p.Buffers, b) {
-			continue
-		}
-		switch read := slices.Contains(reads, b); {
-		case !read:
-			b.Class = plan.Output
-		case slices.Contains(writes, b):
-			b.Class = plan.InOut
-		default:
-			b.Class = plan.Input
-		}
-		b.ID, p.Buffers = len(p.Buffers), append(p.Buffers, b)
-	}
-	p.Params = p.Buffers
-	return p
-}
-
 // execute runs p on copies of its buffers, and returns those.
 func execute(t *testing.T, isa simd.ISA, threads int, p *plan.Plan, in plantest.Memory) plantest.Memory {
 	t.Helper()
@@ -75,7 +53,7 @@ var tolerances = map[graph.DType]float64{graph.F64: 1e-13, graph.F32: 1e-5, grap
 // must store nothing else, and give the same bits on any number of threads.
 func check(t *testing.T, w plan.Work, compute graph.DType, in plantest.Memory) {
 	t.Helper()
-	p := planOf(w)
+	p := plantest.PlanOf(w)
 	want, err := plantest.Eval(w, in, random, plantest.All)
 	must(t, err)
 	for _, isa := range simd.Supported() {
@@ -124,11 +102,11 @@ func (d dice) storage(compute graph.DType) graph.DType {
 	return compute
 }
 
-// digits factors n in a random way.
-func (d dice) digits(n int) []int {
+// factors splits n in a random way.
+func (d dice) factors(n int) []int {
 	for f := 2 + d.IntN(8); f < n && f < 40; f++ {
 		if n%f == 0 && d.oneIn(2) {
-			return append(d.digits(n/f), f)
+			return append(d.factors(n/f), f)
 		}
 	}
 	return []int{n}
@@ -140,12 +118,12 @@ func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffe
 	odd, axes := d.oneIn(2), make([]layout.Layout, len(sizes))
 	var all []*layout.Mode
 	for i, n := range sizes {
-		digits := []int{n}
+		factors := []int{n}
 		if odd && d.oneIn(2) {
-			digits = d.digits(n)
+			factors = d.factors(n)
 		}
-		axes[i] = make(layout.Layout, len(digits))
-		for j, size := range digits {
+		axes[i] = make(layout.Layout, len(factors))
+		for j, size := range factors {
 			axes[i][j].Size = size
 			all = append(all, &axes[i][j])
 		}
@@ -170,37 +148,10 @@ func (d dice) layout(dtype graph.DType, input bool, sizes ...int) (b *plan.Buffe
 	for i := range axes {
 		axes[i] = axes[i].Coalesce()
 	}
-	return &plan.Buffer{DType: dtype, Len: last + 1}, offset, axes
+	return plantest.Buffer(dtype, last+1), offset, axes
 }
 
 func (d dice) view(dtype graph.DType, input bool, rows, cols int) plan.View {
 	b, offset, axes := d.layout(dtype, input, rows, cols)
 	return plan.View{Buffer: b, Offset: offset, Rows: axes[0], Cols: axes[1]}
-}
-
-func dense(dtype graph.DType, rows, cols int) plan.View {
-	return plan.Dense(&plan.Buffer{DType: dtype, Len: rows * cols}, rows, cols)
-}
-
-// code appends instructions to a loop.
-type code struct{ *plan.Loop }
-
-func newCode(compute graph.DType, rows, cols int) code {
-	return code{&plan.Loop{Rows: rows, Cols: cols, Compute: compute}}
-}
-
-func (c code) add(in plan.Instr) int {
-	c.Instrs = append(c.Instrs, in)
-	return len(c.Instrs) - 1
-}
-
-func (c code) load(v plan.View) int   { return c.add(plan.Instr{Kind: plan.Load, View: v}) }
-func (c code) constant(v float64) int { return c.add(plan.Instr{Kind: plan.Const, Value: v}) }
-
-func (c code) apply(op graph.Op, args ...int) int {
-	return c.add(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
-}
-
-func (c code) store(mode plan.StoreKind, value int, v plan.View) {
-	c.Stores = append(c.Stores, plan.Store{Kind: mode, Value: value, View: v})
 }

@@ -11,18 +11,15 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-func indexedSteps(x plan.Indexed, table, selection graph.DType) []plan.Work {
-	x.Table = &plan.Buffer{DType: table, Len: x.Outer * x.Size * x.Inner}
-	x.Selection = &plan.Buffer{DType: selection, Len: x.Outer * x.Count * x.Inner}
-	x.Indices = &plan.Buffer{DType: graph.I64, Len: x.Count}
+func indexedSteps(x plan.Indexed) []plan.Work {
 	return []plan.Work{&plan.Gather{Indexed: x}, &plan.Scatter{Indexed: x}, &plan.Overwrite{Indexed: x}}
 }
 
 func TestIndexedSteps(t *testing.T) {
 	eachCase(t, 60, func(t *testing.T, d dice) {
-		x := plan.Indexed{Outer: 1 + d.IntN(2), Size: pick(d, 1, 7, 40), Count: pick(d, 1, 9, 50), Inner: pick(d, 1, 5, 64, 1100)}
+		outer, size, count, inner := 1+d.IntN(2), pick(d, 1, 7, 40), pick(d, 1, 9, 50), pick(d, 1, 5, 64, 1100)
 		compute := d.compute()
-		for _, w := range indexedSteps(x, d.storage(compute), d.storage(compute)) {
+		for _, w := range indexedSteps(plantest.Indexed(outer, size, count, inner, d.storage(compute), d.storage(compute))) {
 			check(t, w, compute, plantest.Random(w, d.Uint64()))
 		}
 	})
@@ -30,8 +27,8 @@ func TestIndexedSteps(t *testing.T) {
 
 func TestBadIndexFailsAndTouchesNothing(t *testing.T) {
 	for _, index := range []float64{-2, 4} {
-		for _, w := range indexedSteps(plan.Indexed{Outer: 1, Size: 4, Count: 3, Inner: 2}, graph.F32, graph.F32) {
-			p, in := planOf(w), plantest.Random(w, 1)
+		for _, w := range indexedSteps(plantest.Indexed(1, 4, 3, 2, graph.F32, graph.F32)) {
+			p, in := plantest.PlanOf(w), plantest.Random(w, 1)
 			in.Tensor(p.Params[1]).Set(2, index)
 			in.Fill(p.Params[2], 2, 1, 2)
 			before := bytes.Clone(in[p.Params[2]])

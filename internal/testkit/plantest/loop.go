@@ -14,7 +14,7 @@ type operand func(kind plan.Kind, col int) float64
 
 // values returns each instruction's value at the given columns of a row, which
 // must be all of them if the loop reduces rows.
-func (e evaluator) values(l *plan.Loop, row int, cols []int, sums operand) [][]float64 {
+func (e evaluator) values(l *plan.Loop, row int, cols []int, accumulator operand) [][]float64 {
 	values := make([][]float64, len(l.Instrs))
 	for n, in := range l.Instrs {
 		v := make([]float64, len(cols))
@@ -45,7 +45,7 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, sums operand) [][]f
 					v[j] = reduce(in.Kind, values[in.Args[0]])
 				}
 			case plan.Accumulator, plan.Accumulator2:
-				v[j] = sums(in.Kind, col^in.Swap)
+				v[j] = accumulator(in.Kind, col^in.Swap)
 			}
 		}
 		values[n] = v
@@ -68,8 +68,8 @@ func reduce(kind plan.Kind, row []float64) float64 {
 
 // storeRow records what one row of a loop stores, column sums apart. For an
 // AbsMax that is the row's own, which foldMaxima completes.
-func (e evaluator) storeRow(out Result, l *plan.Loop, row int, sums operand) {
-	values := e.values(l, row, All(l.Cols), sums)
+func (e evaluator) storeRow(out Result, l *plan.Loop, row int, accumulator operand) {
+	values := e.values(l, row, All(l.Cols), accumulator)
 	for _, s := range l.Stores {
 		switch s.Kind {
 		case plan.Each:
@@ -103,14 +103,14 @@ func (e evaluator) grid(out Result, l *plan.Loop, row func(i int, out Result)) R
 
 // foldMaxima replaces the elements at v's offset by their maximum.
 func (r Result) foldMaxima(v plan.View) {
-	peak := 0.0
+	amax := 0.0
 	r[v.Buffer] = slices.DeleteFunc(r[v.Buffer], func(e Element) bool {
 		if e.Index == v.Offset {
-			peak = max(peak, e.Value)
+			amax = max(amax, e.Value)
 		}
 		return e.Index == v.Offset
 	})
-	r.add(v.Buffer, v.Offset, peak)
+	r.add(v.Buffer, v.Offset, amax)
 }
 
 func (e evaluator) loop(l *plan.Loop) Result {
@@ -154,19 +154,19 @@ func addScaled(sum []float64, scale float64, x []float64) {
 	}
 }
 
-func (e evaluator) product(out Result, p *plan.GEMM) Result {
+func (e evaluator) gemm(out Result, p *plan.GEMM) Result {
 	return e.grid(out, &p.Epilogue, func(row int, out Result) {
-		sums := [2][]float64{e.productRow(p, p.B, p.ScaleB, row/p.M, row%p.M)}
+		acc := [2][]float64{e.gemmRow(p, p.B, p.ScaleB, row/p.M, row%p.M)}
 		if p.B2 != nil {
-			sums[1] = e.productRow(p, *p.B2, p.ScaleB2, row/p.M, row%p.M)
+			acc[1] = e.gemmRow(p, *p.B2, p.ScaleB2, row/p.M, row%p.M)
 		}
-		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return sums[kind-plan.Accumulator][col] })
+		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return acc[kind-plan.Accumulator][col] })
 	})
 }
 
-// productRow is one row of p.A·b, with their block scales if they have any.
-func (e evaluator) productRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
-	sums, cols := make([]float64, p.N), make([]int, p.N)
+// gemmRow is one row of p.A·b, with their block scales if they have any.
+func (e evaluator) gemmRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
+	acc, cols := make([]float64, p.N), make([]int, p.N)
 	for j := range cols {
 		cols[j] = b.Cols.At(j)
 	}
@@ -179,10 +179,10 @@ func (e evaluator) productRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, 
 		a := e.at(p.A.Buffer, p.A.Batch.At(batch)+p.A.At(row, k))
 		start := b.Batch.At(batch) + b.At(k, 0)
 		for j, col := range cols {
-			sums[j] += a * right.At(start+col) * scales[j]
+			acc[j] += a * right.At(start+col) * scales[j]
 		}
 	}
-	return sums
+	return acc
 }
 
 func (e evaluator) blockScale(m *plan.Matrix, batch, row, col int) float64 {

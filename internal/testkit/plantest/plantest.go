@@ -1,8 +1,9 @@
-// Package plantest says what a single step of a plan must compute, in plain
-// float64 code, so that the tests of every back end have one judge.
+// Package plantest builds plans and their steps for tests (build_*.go), and says what
+// a step must compute, in plain float64 code, so that every back end has one judge.
 //
-// A test fills a step's inputs, runs its kernel, and compares:
+// A test builds a step, fills its inputs, runs its kernel, and compares:
 //
+//	work := plantest.DenseMatMul(graph.BF16, m, n, k, graph.Tanh)
 //	in := plantest.Random(work, seed)
 //	want, err := plantest.Eval(work, in, random, plantest.Some(64))
 //	got := ... // the buffers that the kernel wrote
@@ -97,7 +98,7 @@ func Random(w plan.Work, seed uint64) Memory {
 }
 
 // A Sample picks which of n rows to evaluate. The rows are those of a loop (its
-// columns, for a column sum), of a product's epilogue, or of all heads together.
+// columns, for a column sum), of a GEMM's epilogue, or of all heads together.
 // A step with an AbsMax is always evaluated whole.
 type Sample func(n int) []int
 
@@ -151,11 +152,11 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 	case *plan.Loop:
 		return e.loop(w), nil
 	case *plan.GEMM:
-		return e.product(Result{}, w), nil
+		return e.gemm(Result{}, w), nil
 	case *plan.Joined:
 		out := Result{}
 		for _, p := range w.GEMMs {
-			e.product(out, p)
+			e.gemm(out, p)
 		}
 		return out, nil
 	case *plan.Attention:

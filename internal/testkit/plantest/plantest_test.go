@@ -42,7 +42,7 @@ func TestLoopReducesBothWays(t *testing.T) {
 	m.expect(t, cols, 5, 7, 9)
 }
 
-func TestProduct(t *testing.T) {
+func TestGEMM(t *testing.T) {
 	m := Memory{}
 	a, out := plan.Matrix{View: plan.Dense(m.holding(1, 2, 3, 4), 2, 2)}, m.holding(0, 0, 0, 0)
 	m.run(t, &plan.GEMM{Batch: 1, M: 2, N: 2, K: 2, A: a, B: a, Epilogue: plan.Loop{Rows: 2, Cols: 2,

@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 func mustRecipe(t testing.TB, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
@@ -23,7 +24,7 @@ func mustRecipe(t testing.TB, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	return r
 }
 
-func shape(t *testing.T, name string) at.Case {
+func shape(t *testing.T, name string) plantest.Attention {
 	t.Helper()
 	for _, c := range slices.Concat(shapes, features, at.Benchmarks) {
 		if c.Name == name {
@@ -31,7 +32,7 @@ func shape(t *testing.T, name string) at.Case {
 		}
 	}
 	t.Fatalf("no shape is called %q", name)
-	return at.Case{}
+	return plantest.Attention{}
 }
 
 func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
@@ -69,7 +70,7 @@ func TestEveryHeadSizeFitsSharedMemory(t *testing.T) {
 		for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
 			for dim := 1; dim <= maxDim; dim++ {
 				for _, valueDim := range []int{8, dim, maxDim} {
-					a := at.Case{Batch: 1, Heads: 2, Queries: 300, Dim: dim, ValueDim: valueDim, Left: 99}.Step(elem)
+					a := plantest.Attention{Batch: 1, Heads: 2, Queries: 300, Dim: dim, ValueDim: valueDim, Left: 99}.Step(elem)
 					l := mustRecipe(t, a, gpu).Launches[0]
 					hopper := gpu.WGMMA && elem == graph.BF16 && dim%8 == 0 && valueDim%8 == 0
 					if l.SharedBytes > gpu.SharedBytes || hopper != (l.Name == "attention_hopper") {

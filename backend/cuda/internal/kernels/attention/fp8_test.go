@@ -122,9 +122,9 @@ func TestFP8OnGPU(t *testing.T) {
 }
 
 // withManyDescales builds the step with a descale for each query, and for each head of keys and of values.
-func withManyDescales(c at.Case) *plan.Attention {
+func withManyDescales(c plantest.Attention) *plan.Attention {
 	a := c.FP8(graph.BF16, plan.DefaultPromote)
-	a.DescaleQ, a.DescaleK, a.DescaleV = c.Tensor(graph.F32, a.Heads, a.Queries, 1), c.Tensor(graph.F32, a.KVHeads, 1, 1), c.Tensor(graph.F32, a.KVHeads, 1, 1)
+	a.DescaleQ, a.DescaleK, a.DescaleV = c.Layout.Tensor(graph.F32, a.Batch, a.Heads, a.Queries, 1), c.Layout.Tensor(graph.F32, a.Batch, a.KVHeads, 1, 1), c.Layout.Tensor(graph.F32, a.Batch, a.KVHeads, 1, 1)
 	a.DescaleK.Stride[2], a.DescaleV.Stride[2] = 0, 0
 	return a
 }

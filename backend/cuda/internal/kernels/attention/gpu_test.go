@@ -15,37 +15,37 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-var shapes = []at.Case{
+var shapes = []plantest.Attention{
 	{Name: "one key", Batch: 1, Heads: 1, Queries: 1, Dim: 8},
-	{Name: "full", Batch: 2, Heads: 3, Queries: 200, Dim: 64, Left: at.Open, Right: at.Open, LSE: true},
-	{Name: "causal grouped", Batch: 2, Heads: 8, KVHeads: 2, Queries: 700, Dim: 128, Left: at.Open, Layout: at.Packed, LSE: true},
-	{Name: "window of wide heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: at.BHSD, LSE: true},
+	{Name: "full", Batch: 2, Heads: 3, Queries: 200, Dim: 64, Left: plantest.Open, Right: plantest.Open, LSE: true},
+	{Name: "causal grouped", Batch: 2, Heads: 8, KVHeads: 2, Queries: 700, Dim: 128, Left: plantest.Open, Layout: plantest.PackedQKV, LSE: true},
+	{Name: "window of wide heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: plantest.BHSD, LSE: true},
 	{Name: "two-sided", Batch: 3, Heads: 12, Queries: 1100, Dim: 64, Left: 64, Right: 64},
 	{Name: "diagonal", Batch: 1, Heads: 6, KVHeads: 2, Queries: 130, Dim: 32},
 	{Name: "decoding", Batch: 2, Heads: 4, KVHeads: 1, Queries: 3, Keys: 1001, Dim: 128, Left: -700, Right: 998, LSE: true},
-	{Name: "first rows empty", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: at.Open, Right: -310, LSE: true},
+	{Name: "first rows empty", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: plantest.Open, Right: -310, LSE: true},
 	{Name: "last rows empty", Batch: 1, Heads: 2, Queries: 500, Keys: 70, Dim: 192, ValueDim: 128, Left: 9, LSE: true},
-	{Name: "narrow keys", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: at.Open, RunTimeScale: true},
-	{Name: "odd sizes", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 3, Left: at.Open, Right: 7, LSE: true},
-	{Name: "unaligned", Batch: 2, Heads: 2, Queries: 99, Dim: 64, ValueDim: 255, Left: 50, Layout: at.Unaligned},
-	{Name: "full bias", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias, LSE: true},
-	{Name: "shared bias", Batch: 2, Heads: 4, KVHeads: 2, Queries: 140, Keys: 203, Dim: 64, Left: 30, Right: 70, Bias: at.SharedBias, RunTimeScale: true},
-	{Name: "key bias", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: at.Open, Bias: at.KeyBias},
-	{Name: "turned bias", Batch: 1, Heads: 2, Queries: 77, Keys: 120, Dim: 16, Left: at.Open, Right: at.Open, Bias: at.TurnedBias},
+	{Name: "narrow keys", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: plantest.Open, RunTimeScale: true},
+	{Name: "odd sizes", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 3, Left: plantest.Open, Right: 7, LSE: true},
+	{Name: "unaligned", Batch: 2, Heads: 2, Queries: 99, Dim: 64, ValueDim: 255, Left: 50, Layout: plantest.Unaligned},
+	{Name: "full bias", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: plantest.Open, Right: plantest.Open, Bias: plantest.FullBias, LSE: true},
+	{Name: "shared bias", Batch: 2, Heads: 4, KVHeads: 2, Queries: 140, Keys: 203, Dim: 64, Left: 30, Right: 70, Bias: plantest.SharedBias, RunTimeScale: true},
+	{Name: "key bias", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: plantest.Open, Bias: plantest.KeyBias},
+	{Name: "transposed bias", Batch: 1, Heads: 2, Queries: 77, Keys: 120, Dim: 16, Left: plantest.Open, Right: plantest.Open, Bias: plantest.TransposedBias},
 	{Name: "dropout", Batch: 2, Heads: 4, KVHeads: 1, Queries: 320, Dim: 128, Left: 150, Dropout: 0.3, LSE: true},
 	{Name: "dropout of a shard", Batch: 2, Heads: 4, KVHeads: 2, Queries: 192, Keys: 255, Dim: 128, Right: 63, Dropout: 0.3, FirstKey: 129},
-	{Name: "everything", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: at.FullBias, Dropout: 0.1, RunTimeScale: true, LSE: true},
+	{Name: "everything", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: plantest.FullBias, Dropout: 0.1, RunTimeScale: true, LSE: true},
 	{Name: "many heads", Batch: 2, Heads: 65537, Queries: 1, Dim: 8},
 }
 
-var features = []at.Case{
-	{Name: "padded", Batch: 5, Heads: 4, KVHeads: 2, Queries: 400, Dim: 128, Left: at.Open, Right: at.Open, Padded: true, LSE: true},
+var features = []plantest.Attention{
+	{Name: "padded", Batch: 5, Heads: 4, KVHeads: 2, Queries: 400, Dim: 128, Left: plantest.Open, Right: plantest.Open, Padded: true, LSE: true},
 	{Name: "padded window", Batch: 6, Heads: 2, Queries: 300, Keys: 555, Dim: 64, Left: 90, Padded: true, BottomRight: true, Sinks: true, LSE: true},
-	{Name: "packed", Batch: 1, Heads: 4, KVHeads: 1, Queries: 1200, Keys: 1500, Dim: 128, Left: at.Open, Sequences: 7, BottomRight: true, Score: at.ALiBi, LSE: true},
-	{Name: "packed short", Batch: 1, Heads: 3, Queries: 900, Dim: 40, Left: 11, Right: 3, Sequences: 70, Bias: at.SharedBias, Dropout: 0.2},
-	{Name: "capped", Batch: 1, Heads: 4, KVHeads: 2, Queries: 333, Dim: 256, Left: 200, Score: at.Softcap, Sinks: true, RunTimeScale: true, LSE: true},
-	{Name: "gated", Batch: 2, Heads: 2, Queries: 290, Keys: 301, Dim: 64, Left: 40, Right: 40, Score: at.Gated, Bias: at.KeyBias},
-	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
+	{Name: "packed", Batch: 1, Heads: 4, KVHeads: 1, Queries: 1200, Keys: 1500, Dim: 128, Left: plantest.Open, Sequences: 7, BottomRight: true, Score: plantest.ALiBi, LSE: true},
+	{Name: "packed short", Batch: 1, Heads: 3, Queries: 900, Dim: 40, Left: 11, Right: 3, Sequences: 70, Bias: plantest.SharedBias, Dropout: 0.2},
+	{Name: "capped", Batch: 1, Heads: 4, KVHeads: 2, Queries: 333, Dim: 256, Left: 200, Score: plantest.Softcap, Sinks: true, RunTimeScale: true, LSE: true},
+	{Name: "gated", Batch: 2, Heads: 2, Queries: 290, Keys: 301, Dim: 64, Left: 40, Right: 40, Score: plantest.Gated, Bias: plantest.KeyBias},
+	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: plantest.Open, Score: plantest.Dropped},
 }
 
 // weightRounding is the most that E4M3 changes a weight by.
@@ -103,7 +103,7 @@ func withFewSMs(rig *kerneltest.Rig) *kerneltest.Rig {
 }
 
 // runCases takes each case in one 16-bit type and one wider one.
-func runCases(t *testing.T, rig *kerneltest.Rig, cases []at.Case) {
+func runCases(t *testing.T, rig *kerneltest.Rig, cases []plantest.Attention) {
 	t.Helper()
 	var trials []at.Trial
 	for i, c := range cases {
@@ -119,12 +119,12 @@ func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 	const keys, gapFirst, gapEnd, margin = 5000, 1000, 4500, 256
 	rig := withFewSMs(kerneltest.Open(t))
 	var trials []at.Trial
-	for _, c := range []at.Case{
-		{Name: "by head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 470, Dim: 64, Bias: at.FullBias, LSE: true},
-		{Name: "shared", Batch: 3, Heads: 3, Queries: 600, Dim: 128, Bias: at.SharedBias, Padded: true},
-		{Name: "by key", Batch: 3, Heads: 2, Queries: 300, Dim: 32, Bias: at.KeyBias},
+	for _, c := range []plantest.Attention{
+		{Name: "by head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 470, Dim: 64, Bias: plantest.FullBias, LSE: true},
+		{Name: "shared", Batch: 3, Heads: 3, Queries: 600, Dim: 128, Bias: plantest.SharedBias, Padded: true},
+		{Name: "by key", Batch: 3, Heads: 2, Queries: 300, Dim: 32, Bias: plantest.KeyBias},
 	} {
-		c.Keys, c.Left, c.Right = keys, at.Open, at.Open
+		c.Keys, c.Left, c.Right = keys, plantest.Open, plantest.Open
 		a := c.Step(graph.BF16)
 		if !SkipsTiles(a) {
 			t.Fatalf("%s: no tiles are skipped", c.Name)
@@ -181,7 +181,7 @@ func TestExtremeScoresOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
 	var trials []at.Trial
 	for _, elem := range []graph.DType{graph.F16, graph.F32} {
-		c := at.Case{Batch: 1, Heads: 2, Queries: 450, Dim: 64, Left: 300, RunTimeScale: true, LSE: true}
+		c := plantest.Attention{Batch: 1, Heads: 2, Queries: 450, Dim: 64, Left: 300, RunTimeScale: true, LSE: true}
 		for _, scale := range []float64{0, -0.125, 1e12} {
 			a := c.Step(elem)
 			a.Scale = scale
@@ -198,7 +198,7 @@ func TestExtremeScoresOnGPU(t *testing.T) {
 			}
 		}))
 
-		c.Bias = at.SharedBias
+		c.Bias = plantest.SharedBias
 		masked := c.Step(elem)
 		trials = append(trials, onBothPaths(t, rig.GPU, "rows masked wholly and in part", masked, func(m plantest.Memory) {
 			for i := range c.Queries {
@@ -217,12 +217,12 @@ func TestExtremeScoresOnGPU(t *testing.T) {
 func TestTilingsOnGPU(t *testing.T) {
 	rig := withFewSMs(kerneltest.OpenHopper(t))
 	var trials []at.Trial
-	for _, c := range []at.Case{
+	for _, c := range []plantest.Attention{
 		{Name: "ungrouped", Batch: 2, Heads: 3, Queries: 777, Dim: 64, Left: 100, Right: 37, LSE: true},
-		{Name: "groups of 12", Batch: 1, Heads: 12, KVHeads: 1, Queries: 500, Dim: 128, Left: at.Open},
+		{Name: "groups of 12", Batch: 1, Heads: 12, KVHeads: 1, Queries: 500, Dim: 128, Left: plantest.Open},
 		{Name: "groups of 2", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 333, Dim: 256, ValueDim: 232, Left: 200},
 		{Name: "packed", Batch: 1, Heads: 2, Queries: 1500, Dim: 128, Left: 300, Sequences: 5, BottomRight: true},
-		{Name: "modified", Batch: 1, Heads: 3, Queries: 500, Dim: 64, Left: 70, Bias: at.SharedBias, Dropout: 0.2},
+		{Name: "modified", Batch: 1, Heads: 3, Queries: 500, Dim: 64, Left: 70, Bias: plantest.SharedBias, Dropout: 0.2},
 	} {
 		tr := trialOf(c.Name, c.Step(graph.BF16), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
@@ -239,7 +239,7 @@ func TestTilingsOnGPU(t *testing.T) {
 func TestFarOffsetsOnGPU(t *testing.T) {
 	const gap = 1 << 31
 	rig := kerneltest.Open(t)
-	near := at.Case{Batch: 2, Heads: 2, Queries: 100, Dim: 64, Left: 30, Layout: at.Packed}.Step(graph.BF16)
+	near := plantest.Attention{Batch: 2, Heads: 2, Queries: 100, Dim: 64, Left: 30, Layout: plantest.PackedQKV}.Step(graph.BF16)
 	far, inputs, outputs := *near, near.Q.Stride[0], near.Out.Stride[0]
 	wide := &plan.Buffer{DType: graph.BF16, Len: gap + inputs + outputs}
 	far.Out.Offset = inputs

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
@@ -14,7 +13,7 @@ import (
 )
 
 // haystack has one head, whose number of keys is given at run time.
-var haystack = at.Case{Batch: 1, Heads: 1, Queries: 16, Keys: 1 << 17, Dim: 128, Left: at.Open, Right: at.Open, Padded: true}
+var haystack = plantest.Attention{Batch: 1, Heads: 1, Queries: 16, Keys: 1 << 17, Dim: 128, Left: plantest.Open, Right: plantest.Open, Padded: true}
 
 // hideNeedles fills a's operands with normal numbers, and gives each column of V a mean
 // of its own, as a trained model's have. Each query's needle is a key equal to it. They lie

@@ -10,10 +10,11 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // inTF32 gives c as inference asks for it.
-func inTF32(c at.Case) *plan.Attention {
+func inTF32(c plantest.Attention) *plan.Attention {
 	c.LSE = false
 	a := c.Step(graph.F32)
 	a.TF32 = true

@@ -1,3 +1,4 @@
+// Package attentiontest checks attention kernels on a GPU against the float64 reference.
 package attentiontest
 
 import (

@@ -15,26 +15,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// gradOf builds the gradient of a case, with each gradient laid out as its tensor is.
-func gradOf(c at.Case, elem graph.DType) *plan.AttentionGrad {
-	c.LSE = true
-	twins := map[*plan.Buffer]*plan.Buffer{}
-	twin := func(h plan.Heads) plan.Heads {
-		if twins[h.Buffer] == nil {
-			twins[h.Buffer] = &plan.Buffer{DType: elem, Len: h.Buffer.Len}
-		}
-		h.Buffer = twins[h.Buffer]
-		return h
-	}
-	a := c.Step(elem)
-	return &plan.AttentionGrad{Attention: *a, DOut: twin(a.Out), DQ: twin(a.Q), DK: twin(a.K), DV: twin(a.V)}
-}
-
-func withDBias(g *plan.AttentionGrad) *plan.AttentionGrad {
-	g.DBias = &plan.Buffer{DType: g.Compute, Len: g.Batch * g.Heads * g.Queries * g.Keys}
-	return g
-}
-
 // mainKernel names a recipe's last launch.
 func mainKernel(r kernel.Recipe) string { return r.Launches[len(r.Launches)-1].Name }
 
@@ -77,29 +57,29 @@ func onBothPaths(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad
 	return tr
 }
 
-var shapes = []at.Case{
+var shapes = []plantest.Attention{
 	{Name: "two keys", Batch: 1, Heads: 1, Queries: 1, Keys: 2, Dim: 8, Right: 1},
-	{Name: "no mask", Batch: 2, Heads: 3, Queries: 300, Dim: 64, Left: at.Open, Right: at.Open},
-	{Name: "causal and packed", Batch: 2, Heads: 8, KVHeads: 2, Queries: 700, Dim: 128, Left: at.Open, Layout: at.Packed},
-	{Name: "widest heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: at.BHSD},
+	{Name: "no mask", Batch: 2, Heads: 3, Queries: 300, Dim: 64, Left: plantest.Open, Right: plantest.Open},
+	{Name: "causal and packed", Batch: 2, Heads: 8, KVHeads: 2, Queries: 700, Dim: 128, Left: plantest.Open, Layout: plantest.PackedQKV},
+	{Name: "widest heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: plantest.BHSD},
 	{Name: "narrow window", Batch: 3, Heads: 12, Queries: 1100, Dim: 64, Left: 64, Right: 64},
 	{Name: "most keys unseen", Batch: 2, Heads: 4, KVHeads: 1, Queries: 3, Keys: 1001, Dim: 128, Left: -700, Right: 998},
-	{Name: "first queries blind", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: at.Open, Right: -310},
+	{Name: "first queries blind", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: plantest.Open, Right: -310},
 	{Name: "last queries blind", Batch: 1, Heads: 2, Queries: 600, Keys: 170, Dim: 192, ValueDim: 128, Left: 9},
-	{Name: "wide values", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: at.Open, RunTimeScale: true},
-	{Name: "odd and unaligned", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 255, Left: at.Open, Right: 7, Layout: at.Unaligned},
-	{Name: "a bias for each head", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias},
-	{Name: "padding mask and dropout", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: at.Open, Bias: at.KeyBias, Dropout: 0.2},
-	{Name: "transposed bias", Batch: 1, Heads: 2, Queries: 77, Keys: 220, Dim: 16, Left: at.Open, Right: at.Open, Bias: at.TurnedBias},
+	{Name: "wide values", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: plantest.Open, RunTimeScale: true},
+	{Name: "odd and unaligned", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 255, Left: plantest.Open, Right: 7, Layout: plantest.Unaligned},
+	{Name: "a bias for each head", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: plantest.Open, Right: plantest.Open, Bias: plantest.FullBias},
+	{Name: "padding mask and dropout", Batch: 3, Heads: 2, Queries: 160, Dim: 256, Left: plantest.Open, Bias: plantest.KeyBias, Dropout: 0.2},
+	{Name: "transposed bias", Batch: 1, Heads: 2, Queries: 77, Keys: 220, Dim: 16, Left: plantest.Open, Right: plantest.Open, Bias: plantest.TransposedBias},
 	{Name: "grouped dropout", Batch: 2, Heads: 4, KVHeads: 1, Queries: 320, Dim: 128, Left: 150, Dropout: 0.3},
 	{Name: "dropout of a shard", Batch: 2, Heads: 4, KVHeads: 2, Queries: 192, Keys: 255, Dim: 128, Right: 63, Dropout: 0.3, FirstKey: 129},
-	{Name: "all features", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: at.SharedBias, Dropout: 0.1, RunTimeScale: true},
+	{Name: "all features", Batch: 2, Heads: 3, Queries: 190, Keys: 211, Dim: 64, Left: 45, Right: 21, Bias: plantest.SharedBias, Dropout: 0.1, RunTimeScale: true},
 	{Name: "past the grid limit", Batch: 1, Heads: 65537, Queries: 1, Keys: 2, Dim: 8, Right: 1},
 }
 
 // variants gives shape number i in one 16-bit type, and in one of the wider ones.
 func variants(i int) []*plan.AttentionGrad {
-	narrow, wide := gradOf(shapes[i], []graph.DType{graph.BF16, graph.F16}[i/2%2]), gradOf(shapes[i], []graph.DType{graph.F32, graph.F64}[i%2])
+	narrow, wide := shapes[i].Grad([]graph.DType{graph.BF16, graph.F16}[i/2%2]), shapes[i].Grad([]graph.DType{graph.F32, graph.F64}[i%2])
 	narrow.Deterministic, wide.TF32 = i%3 == 0, i == 6
 	return []*plan.AttentionGrad{narrow, wide}
 }
@@ -117,11 +97,11 @@ func TestShapesOnGPU(t *testing.T) {
 
 func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
-	c := at.Case{Batch: 1, Heads: 2, Queries: 330, Dim: 64, Left: 200, RunTimeScale: true, Bias: at.SharedBias}
+	c := plantest.Attention{Batch: 1, Heads: 2, Queries: 330, Dim: 64, Left: 200, RunTimeScale: true, Bias: plantest.SharedBias}
 	var trials []at.Trial
 	for _, elem := range []graph.DType{graph.BF16, graph.F32} {
 		for _, scale := range []float64{0, -0.125, 0.125} {
-			g := gradOf(c, elem)
+			g := c.Grad(elem)
 			g.Scale = scale
 			tr := onBothPaths(t, rig.GPU, fmt.Sprint("scale ", scale), g)
 			tr.Inputs = func(m plantest.Memory) {
@@ -138,14 +118,14 @@ func TestScalesAndHiddenRowsOnGPU(t *testing.T) {
 	at.Run(t, rig, trials)
 }
 
-var extras = []at.Case{
+var extras = []plantest.Attention{
 	{Name: "padded", Batch: 5, Heads: 4, KVHeads: 2, Queries: 450, Keys: 520, Dim: 64, Left: 150, Padded: true, BottomRight: true, Sinks: true},
-	{Name: "packed", Batch: 1, Heads: 2, Queries: 2500, Keys: 2300, Dim: 128, Left: at.Open, Right: at.Open, Sequences: 9, Score: at.Softcap},
-	{Name: "packed and biased", Batch: 1, Heads: 2, Queries: 700, Dim: 256, Left: 90, Right: 5, Sequences: 40, BottomRight: true, Bias: at.SharedBias},
-	{Name: "ALiBi with dropout", Batch: 2, Heads: 2, Queries: 301, Dim: 64, Left: 100, Score: at.ALiBi, Dropout: 0.2, Bias: at.FullBias},
-	{Name: "gated", Batch: 2, Heads: 2, Queries: 200, Dim: 32, Left: at.Open, Right: at.Open, Padded: true, Score: at.Gated},
-	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: at.Open, Score: at.Dropped},
-	{Name: "packed with dropout", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Dim: 64, ValueDim: 40, Left: at.Open, Sequences: 11, Dropout: 0.2, Sinks: true},
+	{Name: "packed", Batch: 1, Heads: 2, Queries: 2500, Keys: 2300, Dim: 128, Left: plantest.Open, Right: plantest.Open, Sequences: 9, Score: plantest.Softcap},
+	{Name: "packed and biased", Batch: 1, Heads: 2, Queries: 700, Dim: 256, Left: 90, Right: 5, Sequences: 40, BottomRight: true, Bias: plantest.SharedBias},
+	{Name: "ALiBi with dropout", Batch: 2, Heads: 2, Queries: 301, Dim: 64, Left: 100, Score: plantest.ALiBi, Dropout: 0.2, Bias: plantest.FullBias},
+	{Name: "gated", Batch: 2, Heads: 2, Queries: 200, Dim: 32, Left: plantest.Open, Right: plantest.Open, Padded: true, Score: plantest.Gated},
+	{Name: "dropped scores", Batch: 1, Heads: 2, Queries: 70, Dim: 16, Left: plantest.Open, Score: plantest.Dropped},
+	{Name: "packed with dropout", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Dim: 64, ValueDim: 40, Left: plantest.Open, Sequences: 11, Dropout: 0.2, Sinks: true},
 }
 
 func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
@@ -156,13 +136,13 @@ func TestSequencesAndScoreFunctionsOnGPU(t *testing.T) {
 func extraTrials(t *testing.T, gpu arch.Arch) []at.Trial {
 	var trials []at.Trial
 	for i, c := range extras {
-		steps := []*plan.AttentionGrad{gradOf(c, []graph.DType{graph.BF16, graph.F16}[i%2])}
+		steps := []*plan.AttentionGrad{c.Grad([]graph.DType{graph.BF16, graph.F16}[i%2])}
 		if c.Dim <= 64 {
-			steps = append(steps, gradOf(c, []graph.DType{graph.F32, graph.F64}[i%2]))
+			steps = append(steps, c.Grad([]graph.DType{graph.F32, graph.F64}[i%2]))
 		}
 		for _, g := range steps {
-			if g.Deterministic = i%2 == 1; c.Bias != at.NoBias {
-				withDBias(g)
+			if g.Deterministic = i%2 == 1; c.Bias != plantest.NoBias {
+				plantest.WithDBias(g)
 			}
 			trials = append(trials, onBothPaths(t, gpu, c.Name, g))
 		}
@@ -174,11 +154,11 @@ func extraTrials(t *testing.T, gpu arch.Arch) []at.Trial {
 func TestHiddenTilesOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
 	var trials []at.Trial
-	for i, c := range []at.Case{
-		{Name: "for each head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 2200, Keys: 1000, Dim: 128, Left: at.Open, Right: at.Open, Bias: at.FullBias},
-		{Name: "shared, in a window", Batch: 2, Heads: 4, KVHeads: 2, Queries: 1500, Dim: 64, Left: 700, Right: 30, Bias: at.SharedBias, Padded: true},
+	for i, c := range []plantest.Attention{
+		{Name: "for each head", Batch: 1, Heads: 4, KVHeads: 1, Queries: 2200, Keys: 1000, Dim: 128, Left: plantest.Open, Right: plantest.Open, Bias: plantest.FullBias},
+		{Name: "shared, in a window", Batch: 2, Heads: 4, KVHeads: 2, Queries: 1500, Dim: 64, Left: 700, Right: 30, Bias: plantest.SharedBias, Padded: true},
 	} {
-		g := gradOf(c, graph.BF16)
+		g := c.Grad(graph.BF16)
 		if g.Deterministic = i == 0; !attention.SkipsTiles(&g.Attention) {
 			t.Fatalf("%s is too small for tiles to be skipped", c.Name)
 		}
@@ -202,13 +182,13 @@ func TestHiddenTilesOnGPU(t *testing.T) {
 func TestTilingsOnGPU(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	var trials []at.Trial
-	for _, c := range []at.Case{
+	for _, c := range []plantest.Attention{
 		{Name: "narrow heads", Batch: 2, Heads: 2, KVHeads: 1, Queries: 2400, Dim: 64, Left: 300, Right: 37},
-		{Name: "groups of 4", Batch: 1, Heads: 8, KVHeads: 2, Queries: 900, Dim: 128, Left: at.Open},
+		{Name: "groups of 4", Batch: 1, Heads: 8, KVHeads: 2, Queries: 900, Dim: 128, Left: plantest.Open},
 		{Name: "two passes", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 533, Dim: 256, ValueDim: 232, Left: 200},
 	} {
 		for _, deterministic := range []bool{false, true} {
-			tr := trialOf(t, rig.GPU, fmt.Sprint(c.Name, ", deterministic ", deterministic), gradOf(c, graph.BF16))
+			tr := trialOf(t, rig.GPU, fmt.Sprint(c.Name, ", deterministic ", deterministic), c.Grad(graph.BF16))
 			tr.Grad.Deterministic = deterministic
 			p, gpu := problemOf(tr.Grad), rig.GPU
 			for i, choice := range tilings(p, gpu) {
@@ -226,7 +206,7 @@ func BenchmarkAttentionGrad(b *testing.B) {
 	for _, c := range at.Benchmarks {
 		b.Run(c.Name, func(b *testing.B) {
 			rig := kerneltest.Open(b)
-			g := gradOf(c, graph.BF16)
+			g := c.Grad(graph.BF16)
 			tr := trialOf(b, rig.GPU, c.Name, g)
 			tr.Recipes["best"] = mustRecipe(b, g, rig.GPU)
 			tr.Benchmark(b, rig, 2*(3*g.Dim+2*g.ValueDim))

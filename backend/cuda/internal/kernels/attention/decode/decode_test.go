@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -17,7 +16,7 @@ const bf16, f16, f32 = graph.BF16, graph.F16, graph.F32
 
 type (
 	steps  = map[string]*plan.Attention
-	sizes  = attentiontest.Case
+	sizes  = plantest.Attention
 	option = func(*plan.Attention)
 )
 
@@ -25,9 +24,9 @@ func cases(s steps) looptest.Cases[*plan.Attention] {
 	return looptest.Cases[*plan.Attention]{Steps: s, Recipe: Recipe}
 }
 
-// step sees every key, with scores spread widely enough for the peak to move.
+// step sees every key, with scores spread widely enough for the row max to move.
 func step(c sizes, d graph.DType, options ...option) *plan.Attention {
-	c.Left, c.Right, c.Queries = attentiontest.Open, attentiontest.Open, max(c.Queries, 1)
+	c.Left, c.Right, c.Queries = plantest.Open, plantest.Open, max(c.Queries, 1)
 	a := c.Step(d)
 	a.Scale *= 6
 	for _, o := range options {
@@ -60,21 +59,21 @@ func sinks(a *plan.Attention) { a.Sinks = &plan.Buffer{DType: f32, Len: a.Heads}
 
 // capped is a soft cap, a slope for each head, and -Inf for the first head.
 func capped(a *plan.Attention) {
-	b := looptest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, f32)
-	heads := looptest.Digits(a.Batch, 0, a.Heads, 1, a.Queries, 0)
-	slope := b.Op(graph.Mul, b.Load(looptest.View(f32, 0, heads, nil)), b.Const(0.01))
-	s := b.Op(graph.Mul, b.Const(3), b.Op(graph.Tanh, b.Op(graph.Div, b.Add(plan.Instr{Kind: plan.Accumulator}), b.Const(3))))
-	s = b.Op(graph.Add, s, b.Op(graph.Mul, slope, b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Cols: looptest.Digits(a.Keys, 1)}})))
-	s = b.Op(graph.Select, b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: heads}}), s, b.Const(math.Inf(-1)))
+	b := plantest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, f32)
+	heads := plantest.Modes(a.Batch, 0, a.Heads, 1, a.Queries, 0)
+	slope := b.Op(graph.Mul, b.Load(plantest.View(f32, 0, heads, nil)), b.Const(0.01))
+	s := b.Op(graph.Mul, b.Const(3), b.Op(graph.Tanh, b.Op(graph.Div, b.Accumulator(), b.Const(3))))
+	s = b.Op(graph.Add, s, b.Op(graph.Mul, slope, b.Index(plan.View{Cols: plantest.Modes(a.Keys, 1)})))
+	s = b.Op(graph.Select, b.Index(plan.View{Rows: heads}), s, b.Const(math.Inf(-1)))
 	a.Score = &plan.Score{Loop: b.Loop, Value: s}
 }
 
 func variants() steps {
 	return steps{
 		"grouped heads": step(sizes{Batch: 9, Heads: 8, KVHeads: 2, Keys: 1500, Dim: 128, LSE: true}, bf16, cached(math.MaxInt)),
-		"every feature": step(sizes{Batch: 6, Heads: 6, KVHeads: 2, Queries: 7, Keys: 900, Dim: 256, LSE: true, Bias: attentiontest.FullBias},
+		"every feature": step(sizes{Batch: 6, Heads: 6, KVHeads: 2, Queries: 7, Keys: 900, Dim: 256, LSE: true, Bias: plantest.FullBias},
 			f16, cached(500), sinks, capped),
-		"f32":       step(sizes{Batch: 2, Heads: 4, KVHeads: 2, Keys: 700, Dim: 128, RunTimeScale: true, Layout: attentiontest.BHSD}, f32),
+		"f32":       step(sizes{Batch: 2, Heads: 4, KVHeads: 2, Keys: 700, Dim: 128, RunTimeScale: true, Layout: plantest.BHSD}, f32),
 		"FP8 cache": narrow(sizes{Batch: 5, Heads: 8, KVHeads: 2, Keys: 3000, Dim: 128, LSE: true}, bf16, cached(math.MaxInt)),
 	}
 }
@@ -89,14 +88,14 @@ func TestMatchesReference(t *testing.T) {
 	s := variants()
 	s["wide f32"] = step(sizes{Batch: 3, Heads: 2, KVHeads: 1, Keys: 400, Dim: 256}, f32)
 	s["one key"] = step(sizes{Batch: 3, Heads: 2, Keys: 1, Dim: 4, LSE: true}, f32, sinks)
-	s["odd sizes"] = step(sizes{Batch: 2, Heads: 3, Keys: 611, Dim: 37, ValueDim: 21, Layout: attentiontest.Unaligned}, bf16)
-	s["one KV head"] = step(sizes{Batch: 2, Heads: 40, KVHeads: 1, Keys: 2000, Dim: 64, Bias: attentiontest.KeyBias}, bf16)
+	s["odd sizes"] = step(sizes{Batch: 2, Heads: 3, Keys: 611, Dim: 37, ValueDim: 21, Layout: plantest.Unaligned}, bf16)
+	s["one KV head"] = step(sizes{Batch: 2, Heads: 40, KVHeads: 1, Keys: 2000, Dim: 64, Bias: plantest.KeyBias}, bf16)
 	s["no split"] = step(sizes{Batch: 8, Heads: 4, Queries: 2, Keys: 300, Dim: 80, LSE: true}, f32, cached(40), capped)
 	s["fixed band"] = step(sizes{Batch: 1, Heads: 2, Queries: 16, Keys: 1000, Dim: 64, LSE: true}, f16, band(483, 984))
 	s["rows that see nothing"] = step(sizes{Batch: 1, Heads: 2, Queries: 8, Keys: 256, Dim: 32, LSE: true}, bf16, band(-7, -3))
 	s["FP8 cache in f32"] = narrow(sizes{Batch: 2, Heads: 6, KVHeads: 2, Queries: 4, Keys: 900, Dim: 256}, f32, cached(500), sinks, capped)
-	s["FP8 cache of odd sizes"] = narrow(sizes{Batch: 2, Heads: 3, Keys: 311, Dim: 37, ValueDim: 21, Layout: attentiontest.Unaligned}, f16)
-	s["all FP8"] = sizes{Batch: 2, Heads: 4, KVHeads: 1, Queries: 2, Keys: 400, Dim: 64, Right: attentiontest.Open}.FP8(bf16, plan.DefaultPromote)
+	s["FP8 cache of odd sizes"] = narrow(sizes{Batch: 2, Heads: 3, Keys: 311, Dim: 37, ValueDim: 21, Layout: plantest.Unaligned}, f16)
+	s["all FP8"] = sizes{Batch: 2, Heads: 4, KVHeads: 1, Queries: 2, Keys: 400, Dim: 64, Right: plantest.Open}.FP8(bf16, plan.DefaultPromote)
 	for name, a := range s {
 		if !Suits(a, kerneltest.H100) {
 			t.Errorf("%s does not suit the kernel", name)

@@ -21,19 +21,12 @@ func (d dice) matrix(dtype graph.DType, batch, rows, cols int) plan.Matrix {
 	}
 	b.Resident = d.oneIn(4)
 	if len(axes[0]) == 0 {
-		axes[0] = layout.Layout{{Size: batch}}.Coalesce()
+		axes[0] = plantest.Modes(batch, 0)
 	}
 	return plan.Matrix{View: plan.View{Buffer: b, Offset: offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
 }
 
-// plain returns the product of a and b into a row-major matrix.
-func plain(batch, m, n, k int, a, b plan.Matrix) *plan.GEMM {
-	c := newCode(a.Buffer.DType, batch*m, n)
-	c.store(plan.Each, c.add(plan.Instr{Kind: plan.Accumulator}), dense(c.Compute, batch*m, n))
-	return &plan.GEMM{Batch: batch, M: m, N: n, K: k, A: a, B: b, Epilogue: *c.Loop}
-}
-
-func TestProducts(t *testing.T) {
+func TestGEMMs(t *testing.T) {
 	eachCase(t, 280, func(t *testing.T, d dice) {
 		small := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70), 16*(1+d.IntN(5))) }
 		s := pick(d, [3]int{small(), small(), small()}, [3]int{small(), small(), small()}, [3]int{600 + d.IntN(99), small(), 20},
@@ -41,17 +34,17 @@ func TestProducts(t *testing.T) {
 		compute := d.compute()
 		p, dtype := &plan.GEMM{Batch: pick(d, 1, 1, 2, 4), M: s[0], N: s[1], K: s[2]}, d.storage(compute)
 		p.A, p.B = d.matrix(dtype, p.Batch, p.M, p.K), d.matrix(dtype, p.Batch, p.K, p.N)
-		c := newCode(compute, p.Batch*p.M, p.N)
-		c.add(plan.Instr{Kind: plan.Accumulator})
+		c := plantest.Loop(p.Batch*p.M, p.N, compute)
+		c.Accumulator()
 		if d.oneIn(4) {
 			p.B2 = new(d.matrix(dtype, p.Batch, p.K, p.N))
-			c.store(plan.Each, 0, d.view(d.storage(compute), false, c.Rows, c.Cols))
-			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), c.add(plan.Instr{Kind: plan.Accumulator2}))
+			c.Store(plan.Each, d.view(d.storage(compute), false, c.Rows, c.Cols), 0)
+			c.Op(graph.Mul, c.Op(graph.Add, 0, d.leaf(c)), c.Accumulator2())
 		} else if d.oneIn(2) {
-			c.apply(graph.Mul, c.apply(graph.Add, 0, d.leaf(c)), d.leaf(c))
+			c.Op(graph.Mul, c.Op(graph.Add, 0, d.leaf(c)), d.leaf(c))
 		}
-		c.store(plan.Each, len(c.Instrs)-1, d.view(d.storage(compute), false, c.Rows, c.Cols))
-		p.Epilogue = *c.Loop
+		c.Store(plan.Each, d.view(d.storage(compute), false, c.Rows, c.Cols), len(c.Instrs)-1)
+		p.Epilogue = c.Loop
 		// Sums of one sign cannot cancel, so their errors are small next to each result.
 		in := plantest.Random(p, d.Uint64())
 		for _, m := range []*plan.Matrix{&p.A, &p.B, p.B2} {
@@ -63,37 +56,31 @@ func TestProducts(t *testing.T) {
 	})
 }
 
-// convolution returns the products of a 3×3 convolution of padded square images:
+// convolution returns the GEMMs of a 3×3 convolution of padded square images:
 // the result with filters on either side, and the gradient of the filters.
 func convolution(dtype graph.DType, batch, in, out, side int) []*plan.GEMM {
 	padded, pixels := side+2, side*side
-	image := &plan.Buffer{DType: dtype, Len: batch * in * padded * padded}
+	image := plantest.Buffer(dtype, batch*in*padded*padded)
 	images := layout.Layout{{Size: batch, Stride: in * padded * padded}}
 	window := layout.Layout{{Size: in, Stride: padded * padded}, {Size: 3, Stride: padded}, {Size: 3, Stride: 1}}.Coalesce()
 	places := layout.Layout{{Size: side, Stride: padded}, {Size: side, Stride: 1}}
-	filters, result := dense(dtype, out, 9*in), dense(dtype, batch*out, pixels)
+	filters, result := plantest.Dense(dtype, out, 9*in), plantest.Dense(dtype, batch*out, pixels)
 	result.Rows, result.Cols = layout.Layout{{Size: batch, Stride: out * pixels}, {Size: pixels, Stride: 1}}, layout.Layout{{Size: out, Stride: pixels}}
 	windows := plan.Matrix{View: plan.View{Buffer: image, Rows: append(images, places...), Cols: window}}
 
-	wide := plain(batch, out, pixels, 9*in, plan.Matrix{View: filters, Batch: layout.Layout{{Size: batch}}},
-		plan.Matrix{View: plan.View{Buffer: image, Rows: window, Cols: places}, Batch: images})
-	tall := plain(1, batch*pixels, out, 9*in, windows, transposed(filters))
-	tall.Epilogue.Stores[0].View = result
-	return []*plan.GEMM{wide, tall, plain(1, out, 9*in, batch*pixels, transposed(result), windows)}
+	wide := plantest.MatMul(plan.Matrix{View: filters, Batch: layout.Layout{{Size: batch}}},
+		plan.Matrix{View: plan.View{Buffer: image, Rows: window, Cols: places}, Batch: images}, plantest.Dense(dtype, batch*out, pixels))
+	tall := plantest.MatMul(windows, plan.Matrix{View: plantest.Transposed(filters)}, result)
+	return []*plan.GEMM{wide, tall, plantest.MatMul(plan.Matrix{View: plantest.Transposed(result)}, windows, plantest.Dense(dtype, out, 9*in))}
 }
 
-func transposed(v plan.View) plan.Matrix {
-	v.Rows, v.Cols = v.Cols, v.Rows
-	return plan.Matrix{View: v}
-}
-
-func TestTallDeepProduct(t *testing.T) {
+func TestTallDeepGEMM(t *testing.T) {
 	const m, n, k = 600, 150, 1100
-	p := plain(1, m, n, k, plan.Matrix{View: dense(graph.F32, m, k)}, plan.Matrix{View: dense(graph.F32, k, n)})
+	p := plantest.DenseMatMul(graph.F32, m, n, k)
 	in := plantest.Random(p, 1)
 	want, err := plantest.Eval(p, in, random, plantest.Some(40))
 	must(t, err)
-	if e := want.Error(execute(t, simd.Supported()[0], 2, planOf(p), in)); e > tolerances[graph.F32] {
+	if e := want.Error(execute(t, simd.Supported()[0], 2, plantest.PlanOf(p), in)); e > tolerances[graph.F32] {
 		t.Errorf("the error is %g", e)
 	}
 }
