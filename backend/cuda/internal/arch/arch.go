@@ -7,6 +7,22 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// Sizes that are the same on every card.
+const (
+	WarpSize         = 32
+	WarpgroupThreads = 4 * WarpSize
+	RegistersPerSM   = 1 << 16 // of 32 bits
+	SectorBytes      = 32      // the unit in which memory is read and written
+	MaxParamBytes    = 4096    // all the parameters of a kernel
+
+	TMAAlign        = 16      // bytes: addresses and strides are multiples of it
+	TMASwizzleBytes = 128     // the widest row of a swizzled box
+	TMAMaxStride    = 1 << 39 // elements
+	MaxBoxRows      = 256     // the longest side of a TMA box
 )
 
 // Arch is all that kernel families know of a card.
@@ -18,6 +34,8 @@ type Arch struct {
 	// The constants that each cost model was fitted with.
 	GEMM      GEMMCost
 	Attention AttentionCost
+	Portable  PortableCost
+	FP8       plan.FP8Cost
 }
 
 // Features are the instructions that kernels may use beyond those of sm_80.
@@ -31,35 +49,69 @@ type Limits struct {
 	SMs         int
 	SharedBytes int // the most shared memory that one block may have
 	L2Bytes     int
+	MaxCluster  int // the most blocks in a cluster
+	// SaturatingBytes is the traffic from which one kernel fills the card.
+	SaturatingBytes int
+	// LibraryWorkspaceBytes is what NVIDIA recommends for cuBLASLt.
+	LibraryWorkspaceBytes int
 }
 
-// Rates are for an SM's cycle. Only an H100 SXM's are measured, and they stand in for those of other cards.
+// Rates are a card's speeds. Only an H100 SXM's are measured, and they stand in for those of other cards.
 type Rates struct {
 	FlopsPerCycle     float64 // of one SM's tensor cores, in 16 bits
-	DRAMBytesPerCycle float64
+	DRAMBytesPerCycle float64 // in one cycle of an SM
+	BusBytesPerSecond float64 // from pinned host memory
 }
 
-var h100Rates = Rates{FlopsPerCycle: 4096, DRAMBytesPerCycle: 1750}
+// PortableCost says where the portable GEMM with its epilogue beats cuBLASLt and a separate loop.
+type PortableCost struct {
+	// Up to ShallowK so little arithmetic goes into an element that writing and reading it once more costs more.
+	ShallowK int
+	// Up to ShortK, a GEMM of at most LaunchMultiplies takes less time than the loop's launch.
+	ShortK, LaunchMultiplies int
+}
+
+// h100 is the card that was measured. Every other one starts as a copy of it.
+var h100 = Arch{
+	Limits:    Limits{MaxCluster: 8, SaturatingBytes: 32 << 20, LibraryWorkspaceBytes: 32 << 20},
+	Rates:     Rates{FlopsPerCycle: 4096, DRAMBytesPerCycle: 1750, BusBytesPerSecond: 46e9},
+	GEMM:      h100GEMM,
+	Attention: h100Attention,
+	Portable:  PortableCost{ShallowK: 64, ShortK: 256, LaunchMultiplies: 1 << 23},
+	FP8: plan.FP8Cost{
+		Card: "H100", GEMM16: 760e6, GEMM8: 1250e6, GEMMInBlocks: 480e6, Attention16: 680e6, Attention8: 790e6,
+		Bandwidth: 2.8e6, Launch: 2.5, RowAlignment: TMAAlign, MinHead: 128, MinQueries: 128, MinKeys: 512,
+	},
+}
+
+// card is what tells architectures apart, beside their features.
+type card struct{ major, sms, sharedBytes, l2Bytes int }
 
 // typical holds the card that stands for each architecture.
-var typical = map[string]Limits{
-	"sm_80":  {108, 163 << 10, 40 << 20},  // A100
-	"sm_86":  {82, 99 << 10, 6 << 20},     // RTX 3090
-	"sm_89":  {128, 99 << 10, 72 << 20},   // RTX 4090
-	"sm_90":  {132, 227 << 10, 50 << 20},  // H100, on the portable path
-	"sm_90a": {132, 227 << 10, 50 << 20},  // H100
-	"sm_100": {148, 227 << 10, 126 << 20}, // B200
-	"sm_120": {170, 99 << 10, 96 << 20},   // RTX 5090
+var typical = map[string]card{
+	"sm_80":  {8, 108, 163 << 10, 40 << 20},   // A100
+	"sm_86":  {8, 82, 99 << 10, 6 << 20},      // RTX 3090
+	"sm_89":  {8, 128, 99 << 10, 72 << 20},    // RTX 4090
+	"sm_90":  {9, 132, 227 << 10, 50 << 20},   // H100, on the portable path
+	"sm_90a": {9, 132, 227 << 10, 50 << 20},   // H100
+	"sm_100": {10, 148, 227 << 10, 126 << 20}, // B200
+	"sm_120": {12, 170, 99 << 10, 96 << 20},   // RTX 5090
 }
+
+// features holds the architectures that have any.
+var features = map[string]Features{"sm_90a": {WGMMA: true, PDL: true}}
 
 // Named describes a typical card of an architecture.
 func Named(name string) (Arch, error) {
-	limits, ok := typical[name]
+	c, ok := typical[name]
 	if !ok {
 		return Arch{}, fmt.Errorf("unknown GPU target %q; use one of %s", name, strings.Join(slices.Sorted(maps.Keys(typical)), ", "))
 	}
-	return describe(name, limits), nil
+	return describe(name, c), nil
 }
+
+// Reference describes the card whose choices of precision a device with no costs of its own follows.
+func Reference() Arch { return describe("sm_90a", typical["sm_90a"]) }
 
 // Of describes a card by its compute capability and its own SMs and shared memory.
 // If portable is set, it has only the features of sm_80.
@@ -68,13 +120,17 @@ func Of(major, minor, sms, sharedBytes int, portable bool) Arch {
 	if _, specific := typical[name+"a"]; specific && !portable {
 		name += "a"
 	}
-	return describe(name, Limits{sms, sharedBytes, typical[name].L2Bytes})
+	return describe(name, card{major, sms, sharedBytes, typical[name].l2Bytes})
 }
 
-func describe(name string, limits Limits) Arch {
-	a := Arch{Name: name, Limits: limits, Rates: h100Rates, GEMM: h100GEMM, Attention: h100Attention}
-	if name == "sm_90a" {
-		a.Features = Features{WGMMA: true, PDL: true}
+func describe(name string, c card) Arch {
+	a := h100
+	a.Name, a.Features, a.SMs, a.SharedBytes, a.L2Bytes = name, features[name], c.sms, c.sharedBytes, c.l2Bytes
+	if !a.WGMMA {
+		a.MaxCluster = 1
+	}
+	if c.major < 9 { // PCIe 4; the driver does not describe the link
+		a.BusBytesPerSecond /= 2
 	}
 	return a
 }
