@@ -6,6 +6,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
 type evaluator struct{ random philox.State }
@@ -135,9 +136,12 @@ func (e *evaluator) node(n *Node, in [][]float64) ([][]float64, error) {
 		f := n.Op.onWords(n.Out[0].DType)
 		return [][]float64{tabulate(len(x), func(i int) float64 { return f(x[i], y[i], z[i]) })}, nil
 	case d.walk != nil:
+		w := d.walk(n)
+		if w.Identity() {
+			return in, nil
+		}
 		out := make([]float64, n.Out[0].Len())
-		start, along := d.walk(n)
-		eachWalked(n.Out[0].Shape, n.In[0].Shape, start, along, func(i, at int) { out[i] = in[0][at] })
+		eachWalked(w, func(i, at int) { out[i] = in[0][at] })
 		return [][]float64{out}, nil
 	default:
 		return d.eval(e, n, in)
@@ -155,22 +159,23 @@ func tabulate(n int, at func(i int) float64) []float64 {
 }
 
 // eachWalked calls f with the position of each element of a view, and its position in the base.
-func eachWalked(view, base Shape, start []int, along []Along, f func(i, at int)) {
-	strides, at := base.Strides(), 0
-	for axis, index := range start {
+// It counts indices and composes no layouts, since the interpreter is the judge of code that does.
+func eachWalked(w layout.Walk, f func(i, at int)) {
+	strides, at := Shape(w.From).Strides(), 0
+	for axis, index := range w.Start {
 		at += index * strides[axis]
 	}
-	index := make([]int, len(view))
-	for i := range view.Len() {
+	index := make([]int, len(w.To))
+	for i := range Shape(w.To).Len() {
 		f(i, at)
-		for axis := len(view) - 1; axis >= 0; axis-- {
-			step := along[axis].Step * strides[along[axis].Axis]
+		for axis := len(w.To) - 1; axis >= 0; axis-- {
+			step := w.Along[axis].Step * strides[w.Along[axis].Axis]
 			at += step
-			if index[axis]++; index[axis] < view[axis] {
+			if index[axis]++; index[axis] < w.To[axis] {
 				break
 			}
 			index[axis] = 0
-			at -= step * view[axis]
+			at -= step * w.To[axis]
 		}
 	}
 }

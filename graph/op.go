@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -32,7 +33,7 @@ type def struct {
 
 	// One of these gives the meaning. The interpreter prefers an eval to a decomposition.
 	scalar    func(x, y, z float64) float64
-	walk      func(n *Node) (start []int, along []Along)
+	walk      func(n *Node) layout.Walk
 	decompose func(b *Builder, n *Node) []*Value
 	eval      func(e *evaluator, n *Node, in [][]float64) ([][]float64, error)
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -132,8 +133,7 @@ func init() {
 		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{a.Type}, checkSlice(a.Type, in[0], a) },
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
 			out := slices.Repeat([]float64{word(n.Type.DType, n.Value)}, n.Type.Len())
-			along := walkAxes(n, func(axis int) int { return n.Step[axis] })
-			eachWalked(n.In[0].Shape, n.Type.Shape, n.Start, along, func(i, at int) { out[at] = in[0][i] })
+			eachWalked(layout.Slice(n.Type.Shape, n.In[0].Shape, n.Start, n.Step), func(i, at int) { out[at] = in[0][i] })
 			return [][]float64{out}, nil
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -72,8 +73,7 @@ func reduction(combine Op, identity float64, grad func(b *Builder, n *Node, dy *
 			shape, d := n.Out[0].Shape, n.Out[0].DType
 			start := wordsOf(NewTensor(Type{DType: d}, []float64{identity})) // -Inf truncates to the least integer
 			out, f := slices.Repeat(start, shape.Len()), combine.onWords(d)
-			along := walkAxes(n, func(axis int) int { return min(shape[axis]-1, 1) })
-			eachWalked(n.In[0].Shape, shape, nil, along, func(i, at int) { out[at] = f(out[at], in[0][i], 0) })
+			eachWalked(layout.Broadcast(shape, n.In[0].Shape), func(i, at int) { out[at] = f(out[at], in[0][i], 0) })
 			return [][]float64{out}, nil
 		},
 		grad: unary(grad),

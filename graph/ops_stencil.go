@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -76,11 +77,11 @@ func init() {
 			}
 			return []Type{{in[0].DType, slices.Concat(shape, a.Stencil.Size[:])}}, err
 		},
-		walk: func(n *Node) ([]int, []Along) {
+		walk: func(n *Node) layout.Walk {
 			r, s := n.In[0].Rank(), n.Stencil
-			along := walkAxes(n, func(int) int { return 1 })[:r-2]
-			return make([]int, r), append(along,
-				Along{r - 2, s.Stride[0]}, Along{r - 1, s.Stride[1]}, Along{r - 2, s.Dilation[0]}, Along{r - 1, s.Dilation[1]})
+			w := layout.Slice(n.In[0].Shape, n.Out[0].Shape, nil, slices.Concat(slices.Repeat([]int{1}, r-2), s.Stride[:]))
+			w.Along = append(w.Along, layout.Along{Axis: r - 2, Step: s.Dilation[0]}, layout.Along{Axis: r - 1, Step: s.Dilation[1]})
+			return w
 		},
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			return b.fold(dy, n.Stencil, [2]int{n.In[0].Dim(-2), n.In[0].Dim(-1)})

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -19,12 +20,8 @@ const (
 	Unfold Op = "unfold"
 )
 
-// Along says how one axis of a view moves through its operand.
-type Along struct{ Axis, Step int }
-
-// Walk describes a view other than Reshape: its first element is at the index
-// start of the operand, and axis i of the result moves as along[i] says.
-func (n *Node) Walk() (start []int, along []Along) { return defs[n.Op].walk(n) }
+// Walk says which elements of its operand a view picks.
+func (n *Node) Walk() layout.Walk { return defs[n.Op].walk(n) }
 
 // Reshape gives x another shape with the same number of elements.
 func (b *Builder) Reshape(x *Value, shape ...int) *Value {
@@ -94,15 +91,6 @@ func checkSlice(whole, part Type, a *Attrs) error {
 	return nil
 }
 
-// walkAxes makes the walk of a view that keeps the order of the axes.
-func walkAxes(n *Node, step func(axis int) int) []Along {
-	along := make([]Along, n.In[0].Rank())
-	for i := range along {
-		along[i] = Along{i, step(i)}
-	}
-	return along
-}
-
 func repeatedAxes(broadcast *Node) []int {
 	from, to := broadcast.In[0].Shape, broadcast.Out[0].Shape
 	return slices.DeleteFunc(count(len(to)), func(axis int) bool { return from[axis] == to[axis] })
@@ -133,7 +121,7 @@ func init() {
 			}
 			return []Type{a.Type}, nil
 		},
-		eval: passThrough, shard: byPosition,
+		walk: func(*Node) layout.Walk { return layout.Walk{} }, shard: byPosition,
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Reshape(dy, n.In[0].Shape...) }),
 	}
 	defs[Transpose] = &def{
@@ -148,13 +136,7 @@ func init() {
 			}
 			return []Type{{in[0].DType, shape}}, nil
 		},
-		walk: func(n *Node) ([]int, []Along) {
-			along := make([]Along, len(n.Axes))
-			for i, axis := range n.Axes {
-				along[i] = Along{axis, 1}
-			}
-			return make([]int, len(along)), along
-		},
+		walk: func(n *Node) layout.Walk { return layout.Transpose(n.In[0].Shape, n.Axes) },
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			inverse := make([]int, len(n.Axes))
 			for i, axis := range n.Axes {
@@ -179,18 +161,14 @@ func init() {
 			}
 			return []Type{a.Type}, nil
 		},
-		walk: func(n *Node) ([]int, []Along) {
-			return make([]int, n.Type.Rank()), walkAxes(n, func(axis int) int { return min(n.In[0].Shape[axis]-1, 1) })
-		},
+		walk:  func(n *Node) layout.Walk { return layout.Broadcast(n.In[0].Shape, n.Type.Shape) },
 		grad:  unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Reduce(ReduceSum, dy, repeatedAxes(n)...) }),
 		shard: func(n *Node) *mesh.Rule { return ruleOf(byAxis(n.Out[0]), byAxis(n.In[0], repeatedAxes(n)...)) },
 	}
 	defs[Slice] = &def{
 		class: View, arity: 1, attrs: "type start step",
 		infer: func(in []Type, a *Attrs) ([]Type, error) { return []Type{a.Type}, checkSlice(in[0], a.Type, a) },
-		walk: func(n *Node) ([]int, []Along) {
-			return n.Start, walkAxes(n, func(axis int) int { return n.Step[axis] })
-		},
+		walk:  func(n *Node) layout.Walk { return layout.Slice(n.In[0].Shape, n.Type.Shape, n.Start, n.Step) },
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			if dy.Len() == n.In[0].Len() { // a reversal undoes itself
 				return b.With(Slice, *n.Attrs, dy)

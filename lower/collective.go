@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// collective adds a piece that follows the collective before it, so that no merge can reorder them.
+// collective adds a fusion node that follows the collective before it, so that no merge can reorder them.
 func (c *cutter) collective(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
 	d := c.held(x)
@@ -16,11 +16,11 @@ func (c *cutter) collective(n *graph.Node) {
 		d = c.storage(x)
 	}
 	in := c.wholeOperand(x, d)
-	h, housed := c.homes[out]
-	if !housed || !h.at.whole() || h.at.buffer.DType != d {
-		h = home{at: dense(c.temporary(out, d), out.Len())}
+	h, placed := c.destinations[out]
+	if !placed || !h.at.whole() || h.at.buffer.DType != d {
+		h = c.fresh(out, d)
 	}
-	for _, p := range slices.Backward(c.pieces) {
+	for _, p := range slices.Backward(c.nodes) {
 		if _, ok := p.work.(*plan.Collective); ok {
 			h.after = append(slices.Clip(h.after), p)
 			break
@@ -66,9 +66,9 @@ func prolongCollectives(p *plan.Plan, lives []life) {
 	}
 }
 
-// urgentFirst reorders the collectives between each two products or attentions.
+// urgentFirst reorders the collectives between each two GEMMs or attentions.
 // They run one at a time, so a gradient's sum, which nothing waits for, goes
-// after those that the next product needs, such as the maximum for an FP8 scale.
+// after those that the next GEMM needs, such as the maximum for an FP8 scale.
 func urgentFirst(steps []*plan.Step) []*plan.Step {
 	var ordered []*plan.Step
 	for len(steps) > 0 {

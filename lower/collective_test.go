@@ -8,8 +8,8 @@ import (
 )
 
 func TestGradientSumOverlapsTheProductsThatFollow(t *testing.T) {
-	buffer := func(home plan.StorageClass) *plan.Buffer {
-		return &plan.Buffer{DType: graph.F32, Len: 1024, Class: home}
+	buffer := func(destination plan.StorageClass) *plan.Buffer {
+		return &plan.Buffer{DType: graph.F32, Len: 1024, Class: destination}
 	}
 	reduce := func(name string, out, in *plan.Buffer) *plan.Step {
 		return &plan.Step{Name: name, Work: &plan.Collective{Op: graph.AllReduce, In: in, Out: out}}

@@ -4,25 +4,24 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // join lets products of one left operand share a step, where the target gains by it.
-func (s *scheduler) join(groups []*fusionGroup, target plan.Joiner) {
+func (s *fuser) join(groups []*fusionGroup, target plan.Joiner) {
 	hosts := map[*plan.Buffer][]*fusionGroup{}
 	for i, g := range groups {
 		g.rank = i
 	}
 	for _, g := range groups {
-		p := g.pieces[0]
-		if p.product == nil || g.second() != nil {
+		p := g.nodes[0]
+		if p.gemm == nil || g.second() != nil {
 			continue
 		}
 		a := p.reads[0].at
 		candidates := recent(hosts[a.buffer])
 		i := slices.IndexFunc(candidates, func(h *fusionGroup) bool {
-			return h.pieces[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
+			return h.nodes[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
 		})
 		if i < 0 {
 			hosts[a.buffer] = append(hosts[a.buffer], g)
@@ -55,23 +54,9 @@ func (g *fusionGroup) since(rank int) []*fusionGroup {
 func (g *fusionGroup) joinedWith(more ...*fusionGroup) *plan.Joined {
 	j := &plan.Joined{}
 	for _, member := range slices.Concat([]*fusionGroup{g}, g.joined, more) {
-		j.GEMMs = append(j.GEMMs, member.product())
+		j.GEMMs = append(j.GEMMs, member.gemm())
 	}
 	return j
-}
-
-// swapOf returns d if a reads p's product with each column exchanged for the column XOR d, and otherwise 0.
-func (p *fusionNode) swapOf(a access) int {
-	d := a.offset - p.at.offset
-	if p.product == nil || d <= 0 || d&(d-1) != 0 || p.cols%(2*d) != 0 {
-		return 0
-	}
-	outer, _, ok := p.at.dims.Split(2 * d) // a product's rows are contiguous
-	swapped := slices.Concat(outer, layout.Layout{{Size: 2, Stride: -d}, {Size: d, Stride: 1}}).Coalesce()
-	if !ok || !a.equal(access{p.at.buffer, a.offset, swapped}) {
-		return 0
-	}
-	return d
 }
 
 // cutsToMoveUp finds the slices that cut a product's columns into parts, of which

@@ -22,13 +22,13 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	pieces, err := cut(g, opts)
+	nodes, err := cut(g, opts)
 	if err != nil {
 		return nil, err
 	}
 	p := &plan.Plan{}
 	var preparations []*plan.Step
-	for _, group := range schedule(pieces, opts.Target) {
+	for _, group := range fuse(nodes, opts.Target) {
 		step := group.step()
 		needs, err := opts.Target.Needs(step.Work)
 		if err != nil {
@@ -38,7 +38,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		if needs.Scratch > 0 {
 			step.Scratch = &plan.Buffer{Name: "scratch", DType: graph.Bool, Len: needs.Scratch}
 		}
-		if group.pieces[0].prepares {
+		if group.nodes[0].prepares {
 			preparations = append(preparations, step)
 		} else {
 			p.Steps = append(p.Steps, step)

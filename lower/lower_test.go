@@ -147,8 +147,8 @@ func TestRotaryEmbeddingJoinsTheProjections(t *testing.T) {
 		cos = broadcast(input(type=f32[1,1,8,8])) type=f32[2,2,8,8]
 		other = slice(reshape(q type=f32[32,2,4])) type=f32[32,2,4] start=(0,1,0) step=(1,-1,1)
 		k = reshape(matmul(x, input(type=f32[32,8]))) type=f32[2,1,8,8]
-		turned = add(mul(q, cos), reshape(other type=f32[2,2,8,8]))
-		return attention(turned, k, v, fill(type=f32[] value=0.1), fill(type=f32[2,2,8,8]))`)
+		rotated = add(mul(q, cos), reshape(other type=f32[2,2,8,8]))
+		return attention(rotated, k, v, fill(type=f32[] value=0.1), fill(type=f32[2,2,8,8]))`)
 	resident := slices.Repeat([]plan.Param{{Resident: true}}, len(g.Inputs))
 	p := mustLower(t, g, plan.Options{Target: eager{}, Storage: graph.BF16, Inputs: resident, Outputs: resident[:1]})
 	if stepNames(p) != "joined_matmul attention" || p.Steps[0].Work.(*plan.Joined).GEMMs[0].Swap() != 4 {

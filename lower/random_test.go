@@ -13,7 +13,7 @@ import (
 
 var graphs = flag.Uint64("graphs", 400, "random graphs for each precision")
 
-// wary is a target that takes only plain products.
+// wary is a target that takes only plain GEMMs.
 type wary struct{ plan.Target }
 
 func (wary) Fuses(*plan.GEMM) bool { return false }

@@ -1,8 +1,11 @@
 // Package layout is the algebra of layouts: maps from an index to an offset, as in CuTe.
+// The passes use it to see through views, lowering to turn views into strides, and
+// the back ends to address memory.
 package layout
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -11,85 +14,127 @@ import (
 type Mode struct{ Size, Stride int }
 
 // Layout maps an index to an offset: the index is split into modes, outermost
-// first, and each is multiplied by its stride. In a plan no mode has size 1
-// and neighbours that could be one mode are; so an index of extent 1 has none.
+// first, and each is multiplied by its stride. Coalesced layouts, which are those
+// that this package builds and that plans hold, are equal if their mappings are.
 type Layout []Mode
 
+// Of is the layout of size elements that lie stride apart.
+func Of(size, stride int) Layout { return Layout{{size, stride}}.Coalesce() }
+
+// Dense is the layout of n elements in order.
+func Dense(n int) Layout { return Of(n, 1) }
+
+// Strided is the layout of a tensor that has one stride for each axis.
+func Strided(shape, strides []int) Layout {
+	l := make(Layout, len(shape))
+	for i := range l {
+		l[i] = Mode{shape[i], strides[i]}
+	}
+	return l.Coalesce()
+}
+
+// Concat is the layout of a tensor whose axes have the given layouts. It undoes Axes.
+func Concat(axes ...Layout) Layout { return slices.Concat(axes...).Coalesce() }
+
 // Len is the extent of the index.
-func (d Layout) Len() int {
+func (l Layout) Len() int {
 	n := 1
-	for _, x := range d {
-		n *= x.Size
+	for _, m := range l {
+		n *= m.Size
+	}
+	return n
+}
+
+// Distinct is Len without the modes that only repeat: the number of different offsets, unless modes overlap.
+func (l Layout) Distinct() int {
+	n := 1
+	for _, m := range l {
+		if m.Stride != 0 {
+			n *= m.Size
+		}
 	}
 	return n
 }
 
 // At is the offset of index i.
-func (d Layout) At(i int) int {
+func (l Layout) At(i int) int {
 	offset := 0
-	for k := len(d) - 1; k >= 0; k-- {
-		offset += i % d[k].Size * d[k].Stride
-		i /= d[k].Size
+	for k := len(l) - 1; k >= 0; k-- {
+		offset += i % l[k].Size * l[k].Stride
+		i /= l[k].Size
 	}
 	return offset
 }
 
 // Stride returns the distance between consecutive indices, if there is just
 // one. It is 0 for an index of extent 1.
-func (d Layout) Stride() (stride int, ok bool) {
-	switch len(d) {
+func (l Layout) Stride() (stride int, ok bool) {
+	switch len(l) {
 	case 0:
 		return 0, true
 	case 1:
-		return d[0].Stride, true
+		return l[0].Stride, true
 	}
 	return 0, false
 }
 
 // Fixed reports whether every index has the same offset.
-func (d Layout) Fixed() bool {
-	stride, ok := d.Stride()
+func (l Layout) Fixed() bool {
+	stride, ok := l.Stride()
 	return ok && stride == 0
 }
 
-// Coalesce returns the same mapping with as few modes as possible.
-func (d Layout) Coalesce() Layout {
+// Coalesce returns the same mapping with as few modes as possible: none of size 1, and no neighbours that could be one.
+func (l Layout) Coalesce() Layout {
 	var out Layout
-	for _, x := range d {
+	for _, m := range l {
 		switch last := len(out) - 1; {
-		case x.Size == 1:
-		case last >= 0 && out[last].Stride == x.Size*x.Stride:
-			out[last] = Mode{out[last].Size * x.Size, x.Stride}
+		case m.Size == 1:
+		case last >= 0 && out[last].Stride == m.Size*m.Stride:
+			out[last] = Mode{out[last].Size * m.Size, m.Stride}
 		default:
-			out = append(out, x)
+			out = append(out, m)
 		}
 	}
 	return out
 }
 
 // Split factors the index as outer*n + inner, if the modes allow it.
-func (d Layout) Split(n int) (outer, inner Layout, ok bool) {
-	k := len(d)
-	for ; n > 1 && k > 0 && n%d[k-1].Size == 0; k-- {
-		n /= d[k-1].Size
+func (l Layout) Split(n int) (outer, inner Layout, ok bool) {
+	k := len(l)
+	for ; n > 1 && k > 0 && n%l[k-1].Size == 0; k-- {
+		n /= l[k-1].Size
 	}
 	if n == 1 {
-		return d[:k:k], d[k:], true
+		return l[:k:k], l[k:], true
 	}
-	if k == 0 || d[k-1].Size%n != 0 {
+	if k == 0 || l[k-1].Size%n != 0 {
 		return nil, nil, false
 	}
-	x := d[k-1]
-	return append(d[:k-1:k-1], Mode{x.Size / n, x.Stride * n}), append(Layout{{n, x.Stride}}, d[k:]...), true
+	m := l[k-1]
+	return append(l[:k-1:k-1], Mode{m.Size / n, m.Stride * n}), append(Layout{{n, m.Stride}}, l[k:]...), true
 }
 
-func (d Layout) String() string {
-	if len(d) == 0 {
+// Axes takes the index as the row-major position in a shape, and returns the
+// layout of each axis. It fails if the offset is no sum of one term for each axis.
+func (l Layout) Axes(shape []int) ([]Layout, bool) {
+	axes := make([]Layout, len(shape))
+	for i, size := range slices.Backward(shape) {
+		var ok bool
+		if l, axes[i], ok = l.Split(size); !ok {
+			return nil, false
+		}
+	}
+	return axes, true
+}
+
+func (l Layout) String() string {
+	if len(l) == 0 {
 		return "1"
 	}
-	parts := make([]string, len(d))
-	for i, x := range d {
-		parts[i] = fmt.Sprintf("%d:%d", x.Size, x.Stride)
+	parts := make([]string, len(l))
+	for i, m := range l {
+		parts[i] = fmt.Sprintf("%d:%d", m.Size, m.Stride)
 	}
 	return strings.Join(parts, " ")
 }

@@ -48,7 +48,7 @@ func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
 	if m.field, ok = o.trace(mask); !ok {
 		return m, false
 	}
-	axes, ok := m.Axes(graph.Shape{mask.Len() / m.queries / m.keys, m.queries, m.keys})
+	axes, ok := m.Modes.Axes(graph.Shape{mask.Len() / m.queries / m.keys, m.queries, m.keys})
 	if !ok || len(axes[1]) > 1 || len(axes[2]) > 1 {
 		return m, false
 	}

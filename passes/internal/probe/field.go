@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
@@ -13,7 +14,7 @@ import (
 // such as (1 - keep) * -1e9 repeated over heads.
 type field struct {
 	leaf *graph.Value
-	view.Layout
+	layout.Affine
 	steps []step // outermost first
 }
 
@@ -24,7 +25,7 @@ type step struct {
 	varies    [3]bool
 }
 
-func (f field) String() string { return fmt.Sprint(f.Layout, f.steps) }
+func (f field) String() string { return fmt.Sprint(f.Affine, f.steps) }
 
 func (f field) apply(x float64) float64 {
 	for _, s := range slices.Backward(f.steps) {
@@ -59,7 +60,7 @@ func (o *Oracle) trace(v *graph.Value) (f field, ok bool) {
 		v, f.steps = operand, append(f.steps, s)
 	}
 	f.leaf = v
-	f.Layout, ok = views.Layout(v)
+	f.Affine, ok = views.Layout(v)
 	return f, ok
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -71,15 +72,16 @@ func joinViews(b *graph.Builder, axis int, parts ...*graph.Value) *graph.Value {
 		if i == 0 {
 			spacing = l.Offset - first.Offset
 		}
-		if other != base || !part.Equal(parts[0].Type) || !l.Equal(view.Layout{Offset: first.Offset + (i+1)*spacing, Dims: first.Dims}) {
+		if other != base || !part.Equal(parts[0].Type) || !l.Equal(layout.Affine{Offset: first.Offset + (i+1)*spacing, Modes: first.Modes}) {
 			return nil
 		}
 	}
-	axes, ok := first.Axes(parts[0].Shape)
+	axes, ok := first.Modes.Axes(parts[0].Shape)
 	if !ok || spacing == 0 {
 		return nil
 	}
-	return view.Join(first.Offset, slices.Insert(axes, axis, view.Axis(len(parts), spacing))...).Build(b, base, parts[0].Shape.With(axis, len(parts)*parts[0].Shape[axis]))
+	joined := layout.Join(first.Offset, slices.Insert(axes, axis, layout.Of(len(parts), spacing))...)
+	return view.Build(b, base, joined, parts[0].Shape.With(axis, len(parts)*parts[0].Shape[axis]))
 }
 
 // rotatedHalves turns the (-second half, first half) of a rotary embedding into

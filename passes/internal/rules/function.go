@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -36,7 +37,7 @@ type reader struct {
 // lifted is a part of a function, and the order in which the weights read it.
 type lifted struct {
 	value  *graph.Value
-	layout view.Layout
+	layout layout.Affine
 }
 
 func newReader(m *match.Match, p path, weights graph.Type) *reader {

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -60,14 +61,14 @@ func (a affine) operands(b *graph.Builder) (x, y *graph.Value, ok bool) {
 	}
 	r, rows, cols := x.Rank(), a.product.Dim(-2), a.product.Dim(-1)
 	batch := a.product.Len() / rows / cols
-	each := l.Dims.Len() / batch
+	each := l.Modes.Len() / batch
 	for _, step := range []int{1, 2} { // a joined product is cut in halves, or into even and odd columns
 		if n := each / rows; n > 0 && l.Offset+(n-1)*step < cols &&
-			l.Equal(view.Join(l.Offset, view.Axis(batch*rows, cols), view.Axis(n, step))) {
+			l.Equal(layout.Join(l.Offset, layout.Of(batch*rows, cols), layout.Of(n, step))) {
 			return x, b.Slice(y, r-1, l.Offset, step, n), true
 		}
 		if n, first := each/cols, l.Offset/cols; n > 0 && first+(n-1)*step < rows &&
-			l.Equal(view.Join(first*cols, view.Axis(batch, rows*cols), view.Axis(n, step*cols), view.Axis(cols, 1))) {
+			l.Equal(layout.Join(first*cols, layout.Of(batch, rows*cols), layout.Of(n, step*cols), layout.Of(cols, 1))) {
 			return b.Slice(x, r-2, first, step, n), y, true
 		}
 	}
@@ -78,8 +79,8 @@ func (a affine) operands(b *graph.Builder) (x, y *graph.Value, ok bool) {
 }
 
 // transposed is the layout of a batch of matrices with rows and columns swapped.
-func transposed(batch, rows, cols int) view.Layout {
-	return view.Join(0, view.Axis(batch, rows*cols), view.Axis(cols, 1), view.Axis(rows, cols))
+func transposed(batch, rows, cols int) layout.Affine {
+	return layout.Join(0, layout.Of(batch, rows*cols), layout.Of(cols, 1), layout.Of(rows, cols))
 }
 
 func (a affine) bias(b *graph.Builder, t graph.Type) *graph.Value {

@@ -34,18 +34,18 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 	q, k, v := given.q, given.k, given.v
 	matrices := weights[:len(weights)-2].Len()
 	group := gcd(repeats(k), repeats(v))
-	all := []layout.Layout{matrixDigits(q, view.All), matrixDigits(k, view.All), matrixDigits(v, view.All)}
+	all := []layout.Layout{matrixModes(q, view.All), matrixModes(k, view.All), matrixModes(v, view.All)}
 	for _, term := range mask.terms {
-		all = append(all, matrixDigits(term.value, view.All))
+		all = append(all, matrixModes(term.value, view.All))
 	}
 
 	candidates := []int{matrices}
 	if len(weights) > 3 {
 		candidates = []int{weights[len(weights)-3], matrices}
 	}
-	for _, digits := range all {
-		for i := range digits {
-			candidates = append(candidates, digits[i:].Len())
+	for _, modes := range all {
+		for i := range modes {
+			candidates = append(candidates, modes[i:].Len())
 		}
 	}
 	if sink != nil {
@@ -53,8 +53,8 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 	}
 	// cost counts the operands that would have to be copied.
 	cost := func(count int) (copies int) {
-		for i, digits := range all {
-			batch, head, ok := digits.Split(count)
+		for i, modes := range all {
+			batch, head, ok := modes.Split(count)
 			if ok && (i == 1 || i == 2) {
 				head, _, ok = head.Split(gcd(group, count))
 			}
@@ -73,23 +73,23 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 			return b.Reshape(x, shape...)
 		}
 		base, l := view.Of(x, view.Repetitions)
-		axes, _ := l.Axes(graph.Shape{matrices / group, group, x.Dim(-2) * x.Dim(-1)})
-		return view.Join(0, axes[0], axes[2]).Build(b, base, shape)
+		axes, _ := l.Modes.Axes(graph.Shape{matrices / group, group, x.Dim(-2) * x.Dim(-1)})
+		return view.Build(b, base, layout.Join(0, axes[0], axes[2]), shape)
 	}
 	return heads{b.Reshape(q, matrices/count, count, q.Dim(-2), q.Dim(-1)), kv(k), kv(v)}
 }
 
-// matrixDigits says how the matrices of v lie in the tensor that it views; nil if strides cannot.
-func matrixDigits(v *graph.Value, through []graph.Op) layout.Layout {
+// matrixModes says how the matrices of v lie in the tensor that it views; nil if strides cannot.
+func matrixModes(v *graph.Value, through []graph.Op) layout.Layout {
 	_, l := view.Of(v, through)
-	digits, _, _ := l.Dims.Split(v.Dim(-2) * v.Dim(-1))
-	return digits
+	modes, _, _ := l.Modes.Split(v.Dim(-2) * v.Dim(-1))
+	return modes
 }
 
 // repeats is the number of times in a row that v holds each of its matrices.
 func repeats(v *graph.Value) int {
-	if digits := matrixDigits(v, view.Repetitions); len(digits) > 0 && digits[len(digits)-1].Stride == 0 {
-		return digits[len(digits)-1].Size
+	if modes := matrixModes(v, view.Repetitions); len(modes) > 0 && modes[len(modes)-1].Stride == 0 {
+		return modes[len(modes)-1].Size
 	}
 	return 1
 }

@@ -33,9 +33,9 @@ func transposedProduct(m *match.Match) *graph.Value {
 // flat reports whether v can take the shape with one stride on each axis, and so without a copy.
 func flat(v *graph.Value, shape ...int) bool {
 	base, l := view.Of(v, view.All)
-	axes, ok := l.Axes(shape)
-	for _, digits := range axes {
-		ok = ok && len(digits) <= 1
+	axes, ok := l.Modes.Axes(shape)
+	for _, modes := range axes {
+		ok = ok && len(modes) <= 1
 	}
 	return ok && base.Node.Op.Class() != graph.View
 }

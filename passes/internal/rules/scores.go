@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
@@ -97,7 +98,7 @@ func (p path) pastSink(b *graph.Builder) *path {
 	}
 	scores, sink := concat.In[first], concat.In[1-first]
 	rows := joined.Len() / width
-	if l, ok := (view.Chain{slice}).Layout(joined); !ok || !l.Equal(view.Join(first, view.Axis(rows, width), view.Axis(width-1, 1))) {
+	if l, ok := (view.Chain{slice}).Layout(joined); !ok || !l.Equal(layout.Join(first, layout.Of(rows, width), layout.Of(width-1, 1))) {
 		return nil
 	}
 	p.nodes = slices.Concat(p.nodes, after, []*graph.Node{softmax.Node}, before, []*graph.Node{concat})
@@ -114,8 +115,8 @@ func (p path) normalizesRows(keys int) bool {
 	if !ok || p.end.Shape[p.axis] != keys {
 		return false
 	}
-	_, row, ok := l.Dims.Split(keys)
-	return ok && slices.Equal(row, view.Axis(keys, p.end.Shape.Strides()[p.axis]).Coalesce())
+	_, row, ok := l.Modes.Split(keys)
+	return ok && slices.Equal(row, layout.Of(keys, p.end.Shape.Strides()[p.axis]))
 }
 
 // pointwise reports whether op maps each element on its own, and can be generated into a kernel.

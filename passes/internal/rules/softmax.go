@@ -2,6 +2,7 @@ package rules
 
 import (
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -46,7 +47,7 @@ func softmax(m *match.Match) *graph.Value {
 	}
 	rows, ok := rowsOf(sum.Node)
 	l, placed := views.Layout(sum)
-	if !ok || !placed || !l.Equal(view.Join(0, view.Axis(rows[0], rows[2]), view.Axis(rows[1], 0), view.Axis(rows[2], 1))) {
+	if !ok || !placed || !l.Equal(layout.Join(0, layout.Of(rows[0], rows[2]), layout.Of(rows[1], 0), layout.Of(rows[2], 1))) {
 		return m.Decline("the exponentials are not divided by the sum of their own row")
 	}
 	m.Absorb(append(views, sum.Node, summed.Node)...)
@@ -73,7 +74,7 @@ func unshifted(x *graph.Value, rows graph.Shape) *graph.Value {
 	}
 	y := difference.Node.In[0]
 	shift, l := view.Of(difference.Node.In[1], view.Repetitions)
-	axes, ok := l.Axes(rows)
+	axes, ok := l.Modes.Axes(rows)
 	if !ok || !axes[1].Fixed() || shift.Node.Op != graph.ReduceMax {
 		return x
 	}

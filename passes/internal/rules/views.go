@@ -57,7 +57,7 @@ var Views = []*match.Rule{
 			return nil
 		}
 		base, l := view.Of(m.Root, view.All)
-		return l.Build(m.B, base, m.Root.Shape)
+		return view.Build(m.B, base, l, m.Root.Shape)
 	}),
 	simplify("late_broadcast", elementwise, lateBroadcast),
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
 // Sets of views to look through.
@@ -48,10 +49,10 @@ func (c Chain) Apply(b *graph.Builder, x *graph.Value) *graph.Value {
 }
 
 // Layout places the chain's result in its operand. It fails if strides cannot express that.
-func (c Chain) Layout(operand *graph.Value) (Layout, bool) {
-	l, ok := Dense(operand.Len()), true
+func (c Chain) Layout(operand *graph.Value) (layout.Affine, bool) {
+	l, ok := layout.Affine{Modes: layout.Dense(operand.Len())}, true
 	for _, n := range c {
-		if l, ok = l.then(n); !ok {
+		if l, ok = l.Compose(n.Walk()); !ok {
 			break
 		}
 	}
@@ -60,12 +61,12 @@ func (c Chain) Layout(operand *graph.Value) (Layout, bool) {
 
 // Of returns the value that v is a view of, through the given ops, and v's
 // place in it. If strides cannot express that, it returns v itself.
-func Of(v *graph.Value, ops []graph.Op) (*graph.Value, Layout) {
+func Of(v *graph.Value, ops []graph.Op) (*graph.Value, layout.Affine) {
 	base, chain := Peel(v, ops)
 	if l, ok := chain.Layout(base); ok {
 		return base, l
 	}
-	return v, Dense(v.Len())
+	return v, layout.Affine{Modes: layout.Dense(v.Len())}
 }
 
 // Extent is v's shape with 1 on each axis along which v only repeats itself.
@@ -75,9 +76,9 @@ func Extent(v *graph.Value) graph.Shape {
 		return slices.Repeat(graph.Shape{1}, v.Rank())
 	}
 	shape := slices.Clone(v.Shape)
-	axes, _ := l.Axes(v.Shape)
-	for i, digits := range axes {
-		if digits.Fixed() {
+	axes, _ := l.Modes.Axes(v.Shape)
+	for i, modes := range axes {
+		if modes.Fixed() {
 			shape[i] = 1
 		}
 	}
@@ -94,11 +95,11 @@ func Narrow(b *graph.Builder, v *graph.Value, shape graph.Shape) *graph.Value {
 	if x, ok := base.Uniform(); ok {
 		return b.Fill(graph.Type{DType: v.DType, Shape: shape}, x)
 	}
-	axes, _ := l.Axes(v.Shape)
+	axes, _ := l.Modes.Axes(v.Shape)
 	for i, size := range shape {
 		if size == 1 {
 			axes[i] = nil
 		}
 	}
-	return Join(0, axes...).Build(b, base, shape)
+	return Build(b, base, layout.Join(0, axes...), shape)
 }

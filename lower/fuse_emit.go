@@ -9,22 +9,22 @@ import (
 )
 
 func (g *fusionGroup) step() *plan.Step {
-	first := g.pieces[0]
+	first := g.nodes[0]
 	s := &plan.Step{Name: g.name(), Work: first.work}
 	switch {
 	case len(g.joined) > 0:
 		s.Name, s.Work = "joined_matmul", g.joinedWith()
-	case first.product != nil:
-		s.Work = g.product()
+	case first.gemm != nil:
+		s.Work = g.gemm()
 	case first.work == nil:
 		s.Work = g.loop()
 	}
-	pieces := g.pieces
+	nodes := g.nodes
 	for _, other := range g.joined {
-		pieces = slices.Concat(pieces, other.pieces)
+		nodes = slices.Concat(nodes, other.nodes)
 	}
-	for _, p := range pieces {
-		for _, name := range p.node.Names {
+	for _, p := range nodes {
+		for _, name := range p.source.Names {
 			if !slices.Contains(s.Sources, name) {
 				s.Sources = append(s.Sources, name)
 			}
@@ -35,27 +35,27 @@ func (g *fusionGroup) step() *plan.Step {
 
 // name says what the group does, by the composite op that it comes from if there is one.
 func (g *fusionGroup) name() string {
-	first := g.pieces[0]
+	first := g.nodes[0]
 	origin := graph.Op("")
-	for _, p := range slices.Backward(g.pieces) {
-		if origin == "" && !quantizes(p.node) {
-			origin = p.node.Origin
+	for _, p := range slices.Backward(g.nodes) {
+		if origin == "" && !quantizes(p.source) {
+			origin = p.source.Origin
 		}
 	}
 	switch {
 	case first.work != nil && origin == graph.Div:
 		return plan.CheckDivisor
 	case first.work != nil:
-		return string(first.node.Op)
-	case g.second() != nil && origin == graph.DualGemmGLU, first.node.Origin == graph.Conv2D && first.product != nil:
-		return string(first.node.Origin)
-	case first.product != nil && origin != "" && origin != graph.DualGemmGLU:
+		return string(first.source.Op)
+	case g.second() != nil && origin == graph.DualGemmGLU, first.source.Origin == graph.Conv2D && first.gemm != nil:
+		return string(first.source.Origin)
+	case first.gemm != nil && origin != "" && origin != graph.DualGemmGLU:
 		return "matmul_" + string(origin)
-	case first.product != nil:
+	case first.gemm != nil:
 		return "matmul"
 	case origin != "" && origin != graph.DualGemmGLU: // a loop may only be converting that op's operands
 		return string(origin)
-	case slices.ContainsFunc(g.pieces, func(p *fusionNode) bool { return p.at.buffer.DType.IsFP8() }):
+	case slices.ContainsFunc(g.nodes, func(p *fusionNode) bool { return p.at.buffer.DType.IsFP8() }):
 		return string(graph.Quantize)
 	case g.cols > 0:
 		return "reduction"
@@ -65,11 +65,11 @@ func (g *fusionGroup) name() string {
 	return "elementwise"
 }
 
-func (g *fusionGroup) product() *plan.GEMM {
-	p := *g.pieces[0].product
+func (g *fusionGroup) gemm() *plan.GEMM {
+	p := *g.nodes[0].gemm
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
-		p.B2, p.ScaleB2 = &second.product.B, second.product.ScaleB
+		p.B2, p.ScaleB2 = &second.gemm.B, second.gemm.ScaleB
 	}
 	return &p
 }
@@ -88,31 +88,31 @@ func (g *fusionGroup) loop() *plan.Loop {
 	if cols == 0 {
 		cols = g.commonRun()
 	}
-	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.pieces[0].compute})
+	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.nodes[0].compute})
 	second := g.second()
-	for _, p := range g.pieces {
-		value, mode, sums := p.value, p.mode, plan.Instr{Kind: plan.Accumulator}
+	for _, p := range g.nodes {
+		value, mode, accumulator := p.value, p.mode, plan.Instr{Kind: plan.Accumulator}
 		switch {
 		case p == second:
-			sums.Kind = plan.Accumulator2
+			accumulator.Kind = plan.Accumulator2
 		case p.len < g.len:
-			value, _ = value.moved(func(a access) (access, bool) { return a.repeated(cols), true })
+			value, _ = value.moved(func(a memref) (memref, bool) { return a.repeated(cols), true })
 			if mode == plan.Each {
 				mode = plan.PerRow
 			}
 		}
-		e.values[p] = e.emitWith(value, sums)
+		e.values[p] = e.emitWith(value, accumulator)
 		if p.at.buffer.Class == plan.Arena && !slices.ContainsFunc(p.readers, func(r *fusionNode) bool { return r.group != g }) {
 			continue // nobody loads it
 		}
-		view := plan.View{Buffer: p.at.buffer, Offset: p.at.offset}
+		view := plan.View{Buffer: p.at.buffer, Offset: p.at.Offset}
 		switch mode {
 		case plan.Each:
 			view, _ = p.at.view(cols)
 		case plan.PerRow:
-			view.Rows = p.at.dims
+			view.Rows = p.at.Modes
 		case plan.ColumnSum:
-			view.Cols = p.at.dims
+			view.Cols = p.at.Modes
 		case plan.AbsMax:
 		}
 		store := plan.Store{Kind: mode, Value: e.values[p], View: view}
@@ -152,17 +152,17 @@ func (e *emitter) prune() {
 	e.Instrs = kept
 }
 
-// commonRun is the longest row along which every access of the group has one stride.
+// commonRun is the longest row along which every memref of the group has one stride.
 func (g *fusionGroup) commonRun() int {
 	run := g.len
-	limit := func(a access) {
-		if len(a.dims) > 0 {
-			for size := a.dims[len(a.dims)-1].Size; size != 0; {
+	limit := func(a memref) {
+		if len(a.Modes) > 0 {
+			for size := a.Modes[len(a.Modes)-1].Size; size != 0; {
 				run, size = size, run%size
 			}
 		}
 	}
-	for _, p := range g.pieces {
+	for _, p := range g.nodes {
 		limit(p.at)
 		for _, n := range p.value.nodes() {
 			limit(n.at)
@@ -174,7 +174,7 @@ func (g *fusionGroup) commonRun() int {
 func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.Accumulator}) }
 
 // emitWith emits root with sums in the place of First.
-func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
+func (e *emitter) emitWith(root *expr, accumulator plan.Instr) int {
 	index := map[*expr]int{}
 	nodes := root.nodes()
 	e.Instrs = slices.Grow(e.Instrs, len(nodes))
@@ -184,7 +184,7 @@ func (e *emitter) emitWith(root *expr, sums plan.Instr) int {
 			in.Args = append(in.Args, index[a])
 		}
 		if n.kind == plan.Accumulator {
-			in = sums
+			in = accumulator
 		} else if n.positional() {
 			in.View, _ = n.at.view(e.Cols)
 		}

@@ -7,20 +7,20 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// markPreparations finds the pieces that do nothing but quantize steady inputs. Other
+// markPreparations finds the fusion nodes that do nothing but quantize run-invariant inputs. Other
 // work on those stays in every run, since an input is no constant.
 func (c *cutter) markPreparations() {
-	// On a mesh no input is steady, and not even a constant's cast may be a preparation.
+	// On a mesh no input is run-invariant, and not even a constant's cast may be a preparation.
 	if !slices.ContainsFunc(c.opts.Inputs, func(p plan.Param) bool { return p.Invariant }) {
 		return
 	}
-	steady := map[*graph.Node]bool{}
+	invariant := map[*graph.Node]bool{}
 	for i, v := range c.g.Inputs {
-		steady[v.Node] = c.opts.Inputs[i].Invariant
+		invariant[v.Node] = c.opts.Inputs[i].Invariant
 	}
 	for _, n := range c.g.Nodes {
-		steady[n] = (quantizes(n) || inverts(n) || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
-			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !steady[v.Node] })
+		invariant[n] = (quantizes(n) || inverts(n) || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
+			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !invariant[v.Node] })
 	}
 	varies := func(e *expr) bool {
 		if b := e.at.buffer; len(e.from.writers) == 0 {
@@ -30,8 +30,8 @@ func (c *cutter) markPreparations() {
 	}
 	// Codes that are an output are cast on every run, and their scales are best found along with them.
 	everyRun := map[*fusionNode]bool{}
-	for _, p := range slices.Backward(c.pieces) {
-		if everyRun[p] || steady[p.node] && p.work == nil && p.at.buffer.Class == plan.Output && p.at.buffer.DType.IsFP8() {
+	for _, p := range slices.Backward(c.nodes) {
+		if everyRun[p] || invariant[p.source] && p.work == nil && p.at.buffer.Class == plan.Output && p.at.buffer.DType.IsFP8() {
 			for _, e := range p.reads {
 				for _, w := range e.from.writers {
 					everyRun[w] = true
@@ -39,9 +39,9 @@ func (c *cutter) markPreparations() {
 			}
 		}
 	}
-	for _, p := range c.pieces {
-		p.prepares = !everyRun[p] && (p.transposes || steady[p.node] && (quantizes(p.node) || invertsScales(p.node))) && p.at.buffer.Class == plan.Arena &&
-			p.holds.dims.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
+	for _, p := range c.nodes {
+		p.prepares = !everyRun[p] && (p.transposes || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))) && p.at.buffer.Class == plan.Arena &&
+			p.holds.Modes.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
 	}
 }
 
@@ -74,10 +74,10 @@ func separate(loops, main []*plan.Step, next int) []*plan.Plan {
 		move := func(v *plan.View) {
 			b := v.Buffer
 			if b != nil && own[b] == nil {
-				twin := *b
-				if own[b] = &twin; b.Class == plan.Arena && wanted[b] {
+				copied := *b
+				if own[b] = &copied; b.Class == plan.Arena && wanted[b] {
 					b.Class, b.Resident, b.Index = plan.Input, true, next
-					twin.Class, twin.Resident, twin.Index = plan.Output, true, next
+					copied.Class, copied.Resident, copied.Index = plan.Output, true, next
 					next++
 				}
 			}

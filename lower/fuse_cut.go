@@ -19,28 +19,28 @@ const (
 	maxPerRow     = 12 // for a broadcast along rows, which a loop computes once a row
 )
 
-// cutter cuts a graph into pieces. It leaves each value as an expression for
+// cutter cuts a graph into fusion nodes. It leaves each value as an expression for
 // its users to compute, unless storing it is necessary or cheaper.
 type cutter struct {
-	g          *graph.Graph
-	opts       plan.Options
-	usage      *usages
-	homes      map[*graph.Value]home
-	assemblies map[*graph.Node]assembly
-	exprs      serial.Map[*graph.Value, *expr]
-	converted  map[conversion]*stored
-	transposes map[transposition]*stored
-	updates    map[*graph.Value]*graph.Value // the input that a value ends up in
-	left       leftOperand
-	pieces     []*fusionNode
-	node       *graph.Node // the one being lowered
+	g            *graph.Graph
+	opts         plan.Options
+	usage        *usages
+	destinations map[*graph.Value]destination
+	assemblies   map[*graph.Node]assembly
+	exprs        serial.Map[*graph.Value, *expr]
+	converted    map[conversion]*stored
+	transposes   map[transposition]*stored
+	updates      map[*graph.Value]*graph.Value // the input that a value ends up in
+	left         leftOperand
+	nodes        []*fusionNode
+	node         *graph.Node // the one being lowered
 }
 
-// cut returns pieces in an order in which they can run.
+// cut returns fusion nodes in an order in which they can run.
 func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 	c := &cutter{
 		g: g, opts: opts, usage: survey(g),
-		homes: map[*graph.Value]home{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
+		destinations: map[*graph.Value]destination{}, assemblies: map[*graph.Node]assembly{}, transposes: map[transposition]*stored{},
 		converted: map[conversion]*stored{}, updates: map[*graph.Value]*graph.Value{},
 	}
 	c.keepExact()
@@ -56,7 +56,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 			outputs[i].Class, c.updates[reshaped(v)] = plan.InOut, g.Inputs[over]
 		}
 	}
-	c.findHomes(outputs)
+	c.findDestinations(outputs)
 	for _, n := range g.Nodes {
 		if c.node = n; !c.lower(n) {
 			return nil, fmt.Errorf("node %q: %s cannot be lowered", n.Names, n.Op)
@@ -64,27 +64,27 @@ func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 	}
 	c.finish(outputs)
 	c.markPreparations()
-	return c.pieces, nil
+	return c.nodes, nil
 }
 
 // finish copies each output to its buffer, unless it was computed there.
 func (c *cutter) finish(outputs []*plan.Buffer) {
-	// readers has those of each updated input, among the first `indexed` pieces.
+	// readers has those of each updated input, among the first `indexed` fusion nodes.
 	readers, indexed := map[*plan.Buffer][]*fusionNode{}, 0
 	for _, kind := range []plan.StorageClass{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
 			if outputs[i].Class != kind {
 				continue
 			}
-			for _, p := range c.pieces[indexed:] {
+			for _, p := range c.nodes[indexed:] {
 				for _, e := range p.reads {
 					if b := e.at.buffer; b.Class == plan.InOut {
 						readers[b] = append(readers[b], p)
 					}
 				}
 			}
-			c.node, indexed = v.Node, len(c.pieces)
-			c.place(v, home{dense(outputs[i], v.Len()), slices.Clip(readers[outputs[i]])})
+			c.node, indexed = v.Node, len(c.nodes)
+			c.place(v, destination{dense(outputs[i], v.Len()), slices.Clip(readers[outputs[i]])})
 		}
 	}
 }
@@ -102,7 +102,7 @@ func (c *cutter) storage(v *graph.Value) graph.DType {
 	return c.narrow(v.DType)
 }
 
-// narrow is the element type of the operands of products.
+// narrow is the element type of the operands of GEMMs.
 func (c *cutter) narrow(d graph.DType) graph.DType {
 	if d == graph.F32 {
 		return cmp.Or(c.opts.Storage, d)
@@ -145,7 +145,7 @@ func (c *cutter) lower(n *graph.Node) bool {
 	case isReduction(n.Op):
 		c.reduction(n)
 	case n.Op == graph.Convert:
-		p := c.newPiece(n.In[0], c.exprs.Get(n.In[0]), home{at: dense(c.temporary(out, out.DType), out.Len())})
+		p := c.newNode(n.In[0], c.exprs.Get(n.In[0]), c.fresh(out, out.DType))
 		p.rounds = true
 		c.exprs.Set(out, p.result())
 	case n.Op == graph.Concat || n.Op == graph.Pad:
@@ -222,35 +222,34 @@ func (c *cutter) store(v *graph.Value) {
 	if e.kind == plan.Load || e.scored {
 		return
 	}
-	h, housed := c.homes[v]
-	if !housed {
-		h = c.freshHome(v)
-		h.at = orderOf(e, v.Len()).layout(h.at)
+	h, placed := c.destinations[v]
+	if !placed {
+		h = c.denseInOrder(orderOf(e, v.Len()), v, c.storage(v))
 	}
 	c.exprs.Set(v, c.pointwise(v, e, h).result())
 }
 
-// destination returns v's home if it has one that suits, and otherwise a new buffer.
-func (c *cutter) destination(v *graph.Value, suits func(access) bool) home {
-	if h, ok := c.homes[v]; ok && suits(h.at) {
+// destinationFor returns v's destination if it has one that suits, and otherwise a new buffer.
+func (c *cutter) destinationFor(v *graph.Value, suits func(memref) bool) destination {
+	if h, ok := c.destinations[v]; ok && suits(h.at) {
 		return h
 	}
-	return c.freshHome(v)
+	return c.fresh(v, c.storage(v))
 }
 
 // copyOf returns a load of a new row-major copy of v.
 func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
-	return c.pointwise(v, c.exprs.Get(v), home{at: dense(c.temporary(v, d), v.Len())}).result()
+	return c.pointwise(v, c.exprs.Get(v), c.fresh(v, d)).result()
 }
 
-// place puts v at h, unless it is there, and returns the pieces that write it.
-func (c *cutter) place(v *graph.Value, h home) []*fusionNode {
+// place puts v at h, unless it is there, and returns the fusion nodes that write it.
+func (c *cutter) place(v *graph.Value, h destination) []*fusionNode {
 	e := c.exprs.Get(v)
 	if e.kind == plan.Load && e.at.equal(h.at) {
 		return e.from.writers
 	}
 	if e.kind == plan.Load && e.at.buffer.DType.IsFP8() { // in the order of the cast, which can then store both
-		p := c.inOrder(byStride(e.at), v, e, h)
+		p := c.inOrder(e.at.Modes.ByStride(), v, e, h)
 		p.transposes = p.reordered
 		return []*fusionNode{p}
 	}
@@ -263,11 +262,10 @@ func (c *cutter) view(n *graph.Node) {
 	if n.Op == graph.Broadcast && !isScale && !cheapToRepeat(n, c.exprs.Get(x)) || n.Op == graph.Unfold && c.exprs.Get(x).kind != plan.Const {
 		c.store(x)
 	}
-	through := func(a access) (access, bool) { return a.through(n) }
-	e, ok := c.exprs.Get(x).moved(through)
-	if !ok { // any view of a row-major tensor is an access
+	e, ok := c.exprs.Get(x).compose(n.Walk())
+	if !ok { // any view of a row-major tensor has a layout
 		c.exprs.Set(x, c.copyOf(x, c.storage(x)))
-		e, _ = c.exprs.Get(x).moved(through)
+		e, _ = c.exprs.Get(x).compose(n.Walk())
 	}
 	if n.Op == graph.Unfold && e.kind == plan.Load {
 		e.from.windowed = true
@@ -299,7 +297,7 @@ func (c *cutter) reduction(n *graph.Node) {
 			e.kind = plan.RowMax
 		}
 	}
-	p := c.newPiece(x, e, c.destination(out, func(access) bool { return true }))
+	p := c.newNode(x, e, c.destinationFor(out, func(memref) bool { return true }))
 	p.mode, p.cols = mode, x.Dim(1)
 	c.exprs.Set(out, p.result())
 }

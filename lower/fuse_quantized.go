@@ -21,27 +21,27 @@ func (c *cutter) round(n *graph.Node) {
 		return
 	}
 	grid, memory := castOrder(n, e)
-	h, housed := c.homes[out]
-	if !housed || h.at.buffer.DType != d {
-		h = home{at: memory.layout(dense(c.temporary(out, d), out.Len()))}
+	h, placed := c.destinations[out]
+	if !placed || h.at.buffer.DType != d {
+		h = c.denseInOrder(memory, out, d)
 	}
 	c.exprs.Set(out, c.inOrder(grid, out, e, h).result())
 }
 
 // castOrder returns the order in which to round e, and the one in which to lay out the codes. MXFP8
 // goes block by block, as the search for its scales does, so that one loop can do both. Its blocks
-// then lie end to end, as products want them. Likewise, what has a scale for each row goes row by row.
-func castOrder(n *graph.Node, e *expr) (grid, memory order) {
+// then lie end to end, as GEMMs want them. Likewise, what has a scale for each row goes row by row.
+func castOrder(n *graph.Node, e *expr) (grid, memory layout.Walk) {
 	length := n.Out[0].Len()
-	if product := e.args[0]; n.Origin == graph.Quantize && product.op == graph.Mul {
-		for _, scale := range product.args[1].loads() {
-			if i := slices.Index(scale.at.dims, layout.Mode{Size: plan.Block}); i >= 0 && scale.at.distinct()*plan.Block == length {
-				across := scale.at.dims[i+1:].Len()
-				return byStride(scale.at), byStride(strided(nil, graph.Shape{length / across, across}, []int{1, length / across}))
+	if scaled := e.args[0]; n.Origin == graph.Quantize && scaled.op == graph.Mul {
+		for _, scale := range scaled.args[1].loads() {
+			if i := slices.Index(scale.at.Modes, layout.Mode{Size: plan.Block}); i >= 0 && scale.at.Modes.Distinct()*plan.Block == length {
+				across := scale.at.Modes[i+1:].Len()
+				return scale.at.Modes.ByStride(), layout.Strided([]int{length / across, across}, []int{1, length / across}).ByStride()
 			}
 		}
-		if !product.args[1].scalar() {
-			return order{}, order{}
+		if !scaled.args[1].scalar() {
+			return layout.Walk{}, layout.Walk{}
 		}
 	}
 	grid = readingOrder(e, length)
@@ -50,12 +50,12 @@ func castOrder(n *graph.Node, e *expr) (grid, memory order) {
 
 func (c *cutter) absMax(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
-	h, housed := c.homes[out]
-	if !housed || h.at.buffer.DType != graph.F32 {
-		h = home{at: dense(c.temporary(out, graph.F32), 1)}
+	h, placed := c.destinations[out]
+	if !placed || h.at.buffer.DType != graph.F32 {
+		h = destination{at: dense(c.temporary(out, graph.F32), 1)}
 	}
 	e := c.exprs.Get(x)
-	p := c.inOrder(readingOrder(e, x.Len()), x, e, home{h.at.repeated(x.Len()), h.after})
+	p := c.inOrder(readingOrder(e, x.Len()), x, e, destination{h.at.repeated(x.Len()), h.after})
 	p.mode, p.holds = plan.AbsMax, h.at
 	c.exprs.Set(out, p.result())
 }
@@ -93,36 +93,36 @@ func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
 		return nil, false
 	}
 	at := q.descale.at
-	axes, ok := at.byAxis(shape)
+	axes, ok := at.Modes.Axes(shape)
 	if !ok {
 		return nil, false
 	}
 	blocks, within, ok := axes[k].Split(plan.Block)
 	axes[k] = blocks
-	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
+	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.Offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
 		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d layout.Layout) bool { return len(d) > 1 })
 }
 
-// ofSums returns the descales of a batch of matrices of the given shape as they fall on
-// the sums of a product, which have size elements in place of the axis k. It fails if they vary along k.
-func (q quantized) ofSums(shape graph.Shape, k, size int) (*expr, bool) {
+// ofAccumulators returns the descales of a batch of matrices of the given shape as they fall on
+// the sums of a GEMM, which have size elements in place of the axis k. It fails if they vary along k.
+func (q quantized) ofAccumulators(shape graph.Shape, k, size int) (*expr, bool) {
 	if q.descale == nil {
 		return nil, true
 	}
-	return q.descale.moved(func(a access) (access, bool) {
-		axes, ok := a.byAxis(shape)
+	return q.descale.moved(func(a memref) (memref, bool) {
+		axes, ok := a.Modes.Axes(shape)
 		if !ok || !axes[k].Fixed() {
 			return a, false
 		}
-		axes[k] = layout.Layout{{Size: size}}
-		a.dims = slices.Concat(axes...).Coalesce()
+		axes[k] = layout.Of(size, 0)
+		a.Modes = layout.Concat(axes...)
 		return a, true
 	})
 }
 
-// quantizedProduct lowers a product of two quantized operands that are scaled in the
+// quantizedGEMM lowers a GEMM of two quantized operands that are scaled in the
 // same way, and reports whether n is one. Descales that are not of blocks multiply the sums.
-func (c *cutter) quantizedProduct(n *graph.Node) bool {
+func (c *cutter) quantizedGEMM(n *graph.Node) bool {
 	a, okA := quantizedAs(c.exprs.Get(n.In[0]))
 	b, okB := quantizedAs(c.exprs.Get(n.In[1]))
 	out := n.Out[0]
@@ -132,19 +132,19 @@ func (c *cutter) quantizedProduct(n *graph.Node) bool {
 	scaleA, okA := a.blockScales(batched(n.In[0].Type), 2)
 	scaleB, okB := b.blockScales(batched(n.In[1].Type), 1)
 	blocks := okA && okB
-	ofRows, okA := a.ofSums(batched(n.In[0].Type), 2, out.Dim(-1))
-	ofCols, okB := b.ofSums(batched(n.In[1].Type), 1, out.Dim(-2))
+	ofRows, okA := a.ofAccumulators(batched(n.In[0].Type), 2, out.Dim(-1))
+	ofCols, okB := b.ofAccumulators(batched(n.In[1].Type), 1, out.Dim(-2))
 	if !blocks && (!okA || !okB) {
 		return false
 	}
 	left := c.left.load(n.In[0], a.codes.at.buffer.DType, func() *expr { return c.alongK(n.In[0], a.codes, 2) })
-	p := c.addProduct(n, left, c.alongK(n.In[1], b.codes, 1))
-	p.product.Promote = c.opts.Promote
+	p := c.addGEMM(n, left, c.alongK(n.In[1], b.codes, 1))
+	p.gemm.Promote = c.opts.Promote
 	if blocks {
-		p.product.ScaleA, p.product.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
+		p.gemm.ScaleA, p.gemm.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
 		return true
 	}
-	// One at a time, since the product of two descales may overflow. The smaller goes first, which is mostly a weight's.
+	// One at a time, since two descales multiplied together may overflow. The smaller goes first, which is mostly a weight's.
 	descales := []*expr{ofCols, ofRows}
 	if ofRows != nil && ofCols != nil && a.perTensor() && b.perTensor() {
 		descales = []*expr{{kind: plan.Apply, op: graph.Min, args: descales}, {kind: plan.Apply, op: graph.Max, args: descales}}
@@ -160,7 +160,7 @@ func (c *cutter) quantizedProduct(n *graph.Node) bool {
 // alongK returns a load of the codes of v, in which the axis k of the batch of matrices is contiguous.
 func (c *cutter) alongK(v *graph.Value, codes *expr, k int) *expr {
 	shape := batched(v.Type)
-	suits := func(a access) bool {
+	suits := func(a memref) bool {
 		m, _, simple := matrix(a, v.Type)
 		stride, _ := []layout.Layout{1: m.Rows, 2: m.Cols}[k].Stride()
 		return simple && (stride == 1 || shape[k] == 1)
@@ -177,7 +177,7 @@ func (c *cutter) alongK(v *graph.Value, codes *expr, k int) *expr {
 	if k == 1 {
 		strides[1], strides[2] = 1, shape[1]
 	}
-	p := c.newPiece(v, codes, home{at: strided(c.temporary(v, codes.at.buffer.DType), shape, strides)})
+	p := c.newNode(v, codes, destination{at: strided(c.temporary(v, codes.at.buffer.DType), shape, strides)})
 	p.transposes = true
 	return p.result()
 }
@@ -188,23 +188,23 @@ type transposition struct {
 	rows, cols int
 }
 
-// transpositionFor returns the one that makes the axis k of a load contiguous, and the load's access after
+// transpositionFor returns the one that makes the axis k of a load contiguous, and the load's memref after
 // it. A copy of the whole buffer serves every slice, and can be written by the loop that fills the buffer.
-func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at access, ok bool) {
-	axes, ok := e.at.byAxis(shape)
+func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at memref, ok bool) {
+	axes, ok := e.at.Modes.Axes(shape)
 	if !ok {
 		return t, at, false
 	}
 	cols, _ := axes[k].Stride()
 	t = transposition{e.at.buffer, shape[k], cols}
 	plane := t.rows * cols
-	if cols < 1 || t.from.Len%plane != 0 || e.from.at.dims.Len() != t.from.Len || e.at.offset%plane >= cols {
+	if cols < 1 || t.from.Len%plane != 0 || e.from.at.Modes.Len() != t.from.Len || e.at.Offset%plane >= cols {
 		return t, at, false
 	}
-	col := e.at.offset % plane
-	at.offset = e.at.offset - col + col*t.rows
-	for axis, digits := range axes {
-		for _, d := range digits {
+	col := e.at.Offset % plane
+	at.Offset = e.at.Offset - col + col*t.rows
+	for axis, modes := range axes {
+		for _, d := range modes {
 			switch {
 			case axis == k:
 				d.Stride = 1
@@ -213,10 +213,10 @@ func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at ac
 			case d.Stride%plane != 0:
 				col, d.Stride = col+(d.Size-1)*d.Stride, d.Stride*t.rows
 			}
-			at.dims = append(at.dims, d)
+			at.Modes = append(at.Modes, d)
 		}
 	}
-	at.dims = at.dims.Coalesce()
+	at.Modes = at.Modes.Coalesce()
 	return t, at, col < cols
 }
 
@@ -226,8 +226,8 @@ func (c *cutter) transposed(s *stored, t transposition) *stored {
 		to := &plan.Buffer{Name: from.Name, DType: from.DType, Len: from.Len}
 		shape := graph.Shape{from.Len / (t.rows * t.cols), t.rows, t.cols}
 		all := &expr{kind: plan.Load, from: s, at: dense(from, from.Len)}
-		p := c.newPiece(&graph.Value{Type: graph.Type{DType: graph.F32, Shape: shape}}, all,
-			home{at: strided(to, shape, []int{t.rows * t.cols, 1, t.rows})})
+		p := c.newNode(&graph.Value{Type: graph.Type{DType: graph.F32, Shape: shape}}, all,
+			destination{at: strided(to, shape, []int{t.rows * t.cols, 1, t.rows})})
 		p.transposes = true
 		c.transposes[t] = &stored{at: dense(to, to.Len), writers: []*fusionNode{p}}
 	}

@@ -94,10 +94,10 @@ func TestRotaryEmbeddingSurvivesInFP8(t *testing.T) {
 	}
 }
 
-func TestSteadyInputsAreQuantizedApart(t *testing.T) {
+func TestInvariantInputsAreQuantizedApart(t *testing.T) {
 	g := mustParse(t, xw+current("e", "exp(x_in)")+"return matmul(x, w), matmul(e, w)")
-	steady := slices.Repeat([]plan.Param{{Resident: true, Invariant: true}}, 2)
-	p := mustLower(t, g, plan.Options{Storage: graph.BF16, Inputs: steady, Outputs: make([]plan.Param, 2)})
+	invariant := slices.Repeat([]plan.Param{{Resident: true, Invariant: true}}, 2)
+	p := mustLower(t, g, plan.Options{Storage: graph.BF16, Inputs: invariant, Outputs: make([]plan.Param, 2)})
 	if stepNames(p) != "abs_max quantize matmul matmul" || len(p.Preparations) != 2 || stepNames(p.Preparations[1]) != "abs_max quantize" {
 		t.Errorf("want a preparation for each input, and exp(x) cast in each run, got\n%v", p)
 	}

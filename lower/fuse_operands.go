@@ -12,8 +12,8 @@ type conversion struct {
 	to   graph.DType
 }
 
-// operand returns a load of v with the element type d and an access that suits.
-// A row-major access must suit.
+// operand returns a load of v with the element type d and a memref that suits.
+// A row-major memref must suit.
 func (c *cutter) operand(v *graph.Value, d graph.DType, suits func(e *expr) bool) *expr {
 	e := c.exprs.Get(v)
 	if e.kind == plan.Load && suits(e) {
@@ -23,7 +23,7 @@ func (c *cutter) operand(v *graph.Value, d graph.DType, suits func(e *expr) bool
 		// Converting the whole buffer serves every view of it, and keeps windows and broadcasts as strides.
 		if e.from.at.whole() {
 			s := c.convert(e.from, d)
-			return &expr{kind: plan.Load, from: s, at: access{s.at.buffer, e.at.offset, e.at.dims}}
+			return &expr{kind: plan.Load, from: s, at: memref{s.at.buffer, e.at.Affine}}
 		}
 	}
 	return c.copyOf(v, d)
@@ -43,7 +43,7 @@ func (c *cutter) convert(s *stored, d graph.DType) *stored {
 		to.Class, to.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: flat.Shape}, values).Bytes
 	} else {
 		flat.DType = graph.F32 // only float32 values have several storage types
-		result.writers = []*fusionNode{c.newPiece(&graph.Value{Type: flat}, load(s), home{at: result.at})}
+		result.writers = []*fusionNode{c.newNode(&graph.Value{Type: flat}, load(s), destination{at: result.at})}
 	}
 	c.converted[key] = result
 	return result
@@ -66,7 +66,7 @@ func (c *cutter) held(v *graph.Value) graph.DType {
 func (c *cutter) step(n *graph.Node) bool {
 	switch n.Op {
 	case graph.MatMul:
-		c.product(n)
+		c.gemm(n)
 	case graph.Attention:
 		c.attention(n)
 	case graph.AttentionGrad:
@@ -83,14 +83,14 @@ func (c *cutter) step(n *graph.Node) bool {
 	return true
 }
 
-// addWork adds a piece that runs w, which writes the results of the current node at the given homes.
-func (c *cutter) addWork(w plan.Work, reads []*expr, results ...home) {
-	p := &fusionNode{node: c.node, work: w, reads: reads}
+// addWork adds a fusion node that runs w, which writes the results of the current node at the given destinations.
+func (c *cutter) addWork(w plan.Work, reads []*expr, results ...destination) {
+	p := &fusionNode{source: c.node, work: w, reads: reads}
 	for i, h := range results {
 		p.after = append(p.after, h.after...)
 		c.exprs.Set(c.node.Out[i], load(&stored{at: h.at, writers: []*fusionNode{p}}))
 	}
-	c.pieces = append(c.pieces, p)
+	c.nodes = append(c.nodes, p)
 }
 
 // batched is the shape of t as one batch of matrices.
@@ -98,14 +98,14 @@ func batched(t graph.Type) graph.Shape {
 	return graph.Shape{t.Shape[:t.Rank()-2].Len(), t.Dim(-2), t.Dim(-1)}
 }
 
-// matrix splits an access into a batch of matrices of the shape of t's last two
+// matrix splits a memref into a batch of matrices of the shape of t's last two
 // axes, and reports whether a BLAS could read it.
-func matrix(a access, t graph.Type) (m plan.Matrix, ok, simple bool) {
-	axes, ok := a.byAxis(batched(t))
+func matrix(a memref, t graph.Type) (m plan.Matrix, ok, simple bool) {
+	axes, ok := a.Modes.Axes(batched(t))
 	if !ok {
 		return m, false, false
 	}
-	m = plan.Matrix{View: plan.View{Buffer: a.buffer, Offset: a.offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
+	m = plan.Matrix{View: plan.View{Buffer: a.buffer, Offset: a.Offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
 	batch, oneBatch := m.Batch.Stride()
 	row, oneRow := m.Rows.Stride()
 	col, oneCol := m.Cols.Stride()
@@ -116,8 +116,8 @@ func matrix(a access, t graph.Type) (m plan.Matrix, ok, simple bool) {
 		(lines(col, row, t.Dim(-1), t.Dim(-2)) || lines(row, col, t.Dim(-2), t.Dim(-1)))
 }
 
-func (c *cutter) product(n *graph.Node) {
-	if c.quantizedProduct(n) {
+func (c *cutter) gemm(n *graph.Node) {
+	if c.quantizedGEMM(n) {
 		return
 	}
 	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
@@ -141,10 +141,10 @@ func (c *cutter) product(n *graph.Node) {
 			operands[i] = read()
 		}
 	}
-	c.addProduct(n, operands[0], operands[1]).product.TF32 = c.opts.TF32 && d == graph.F32 && !exact
+	c.addGEMM(n, operands[0], operands[1]).gemm.TF32 = c.opts.TF32 && d == graph.F32 && !exact
 }
 
-// leftOperand is the first operand of the last product. If the next has the same,
+// leftOperand is the first operand of the last GEMM. If the next has the same,
 // it shares any copy that was made, so that the two can still become one step.
 type leftOperand struct {
 	value *graph.Value
@@ -158,18 +158,18 @@ func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *ex
 	return l.read
 }
 
-// addProduct adds the piece that multiplies two loads.
-func (c *cutter) addProduct(n *graph.Node, a, b *expr) *fusionNode {
+// addGEMM adds the fusion node that multiplies two loads.
+func (c *cutter) addGEMM(n *graph.Node, a, b *expr) *fusionNode {
 	out := n.Out[0]
-	p := c.newPiece(out, &expr{kind: plan.Accumulator}, c.destination(out, func(a access) bool {
+	p := c.newNode(out, &expr{kind: plan.Accumulator}, c.destinationFor(out, func(a memref) bool {
 		m, _, simple := matrix(a, out.Type)
 		stride, _ := m.Cols.Stride()
 		return simple && stride <= 1
 	}))
 	p.reads, p.cols = []*expr{a, b}, out.Dim(-1)
-	p.product = &plan.GEMM{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
-	p.product.A, _, _ = matrix(a.at, n.In[0].Type)
-	p.product.B, _, _ = matrix(b.at, n.In[1].Type)
+	p.gemm = &plan.GEMM{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
+	p.gemm.A, _, _ = matrix(a.at, n.In[0].Type)
+	p.gemm.B, _, _ = matrix(b.at, n.In[1].Type)
 	c.exprs.Set(out, p.result())
 	return p
 }
@@ -177,7 +177,7 @@ func (c *cutter) addProduct(n *graph.Node, a, b *expr) *fusionNode {
 func (c *cutter) indexed(n *graph.Node) {
 	out, axis := n.Out[0], n.Axes[0]
 	data, indices := c.wholeOperand(n.In[0], c.held(n.In[0])), c.wholeOperand(n.In[1], graph.I64)
-	h := c.destination(out, access.whole)
+	h := c.destinationFor(out, memref.whole)
 	x := plan.Indexed{
 		Outer: out.Shape[:axis].Len(), Count: n.In[1].Len(), Inner: out.Shape[axis+1:].Len(), Indices: indices.at.buffer,
 	}
@@ -215,7 +215,7 @@ func (c *cutter) overwrite(n *graph.Node) {
 	c.addWork(&plan.Overwrite{Indexed: plan.Indexed{
 		Outer: out.Shape[:axis].Len(), Size: out.Dim(axis), Count: n.In[2].Len(), Inner: out.Shape[axis+1:].Len(),
 		Table: table.at.buffer, Selection: rows.at.buffer, Indices: indices.at.buffer,
-	}}, []*expr{table, rows, indices}, home{at: table.at})
+	}}, []*expr{table, rows, indices}, destination{at: table.at})
 }
 
 func (c *cutter) host(n *graph.Node) {
@@ -234,10 +234,10 @@ func (c *cutter) host(n *graph.Node) {
 		e := c.wholeOperand(v, v.DType)
 		reads, work.In = append(reads, e), append(work.In, e.at.buffer)
 	}
-	var results []home
+	var results []destination
 	for _, v := range n.Out {
 		b := c.temporary(v, v.DType)
-		results, work.Out = append(results, home{at: dense(b, b.Len)}), append(work.Out, b)
+		results, work.Out = append(results, destination{at: dense(b, b.Len)}), append(work.Out, b)
 	}
 	c.addWork(work, reads, results...)
 }

@@ -8,11 +8,11 @@ import (
 
 // Limits on one group, which keep its kernel within a thread's registers.
 const (
-	maxGroupNodes  = 400
-	maxGroupPieces = 16
+	maxGroupSize  = 400
+	maxGroupNodes = 16
 )
 
-// ambition is how much a product may take on. It falls each time the target declines.
+// ambition is how much a GEMM may take on. It falls each time the target declines.
 type ambition uint8
 
 const (
@@ -21,31 +21,31 @@ const (
 	plain
 )
 
-// fusionGroup is the pieces that run as one step.
+// fusionGroup is the fusion nodes that run as one step.
 type fusionGroup struct {
-	*scheduler
-	pieces     []*fusionNode
+	*fuser
+	nodes      []*fusionNode
 	len, cols  int // of the grid; cols is 0 while it is free
-	nodes      int
+	size       int
 	needs      []*fusionGroup
 	dependents []*fusionGroup // those that need it
 	rank       int            // while joining: no less than that of any group that it needs
 	visited    int
-	joined     []*fusionGroup // other products that run in this one's step
+	joined     []*fusionGroup // other GEMMs that run in this one's step
 	guest      bool           // it runs in the step of the group that it needs
 }
 
-type scheduler struct {
+type fuser struct {
 	loadedBy map[*plan.Buffer][]*fusionGroup
 	ambition map[*fusionNode]ambition
 	epoch    int
 }
 
-// schedule merges pieces into groups, and orders those. Products first take all
+// fuse merges fusion nodes into groups, and orders those. GEMMs first take all
 // they can; where the target declines the outcome, they try again with less.
-func schedule(pieces []*fusionNode, target plan.Target) []*fusionGroup {
-	s := &scheduler{ambition: map[*fusionNode]ambition{}}
-	for _, p := range pieces {
+func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
+	s := &fuser{ambition: map[*fusionNode]ambition{}}
+	for _, p := range nodes {
 		for _, e := range p.reads {
 			for _, w := range e.from.writers {
 				w.readers = append(w.readers, p)
@@ -53,49 +53,49 @@ func schedule(pieces []*fusionNode, target plan.Target) []*fusionGroup {
 		}
 	}
 	for {
-		groups, settled := s.merge(pieces), true
+		groups, settled := s.merge(nodes), true
 		for _, g := range groups {
-			if len(g.pieces) == 1 || g.pieces[0].product == nil {
+			if len(g.nodes) == 1 || g.nodes[0].gemm == nil {
 				continue
 			}
-			product := g.product()
-			if _, isPlain := product.Plain(); isPlain || target.Fuses(product) {
+			gemm := g.gemm()
+			if _, isPlain := gemm.Plain(); isPlain || target.Fuses(gemm) {
 				continue
 			}
-			settled, s.ambition[g.pieces[0]] = false, plain
-			if product.B2 != nil {
-				s.ambition[g.pieces[0]] = withEpilogue
+			settled, s.ambition[g.nodes[0]] = false, plain
+			if gemm.B2 != nil {
+				s.ambition[g.nodes[0]] = withEpilogue
 			}
 		}
 		if joiner, ok := target.(plan.Joiner); settled && ok {
 			s.join(groups, joiner)
 		}
 		if settled {
-			return s.order(pieces)
+			return s.order(nodes)
 		}
 	}
 }
 
-func (s *scheduler) merge(pieces []*fusionNode) []*fusionGroup {
+func (s *fuser) merge(nodes []*fusionNode) []*fusionGroup {
 	s.loadedBy = map[*plan.Buffer][]*fusionGroup{}
-	for _, p := range pieces {
+	for _, p := range nodes {
 		p.group = nil
 	}
-	for _, p := range pieces {
+	for _, p := range nodes {
 		needs := s.needsOf(p)
 		candidates := s.candidates(p, needs)
 		i := slices.IndexFunc(candidates, func(g *fusionGroup) bool { return g.admits(p) && !s.leadsTo(needs, g) })
-		g := &fusionGroup{scheduler: s, len: p.len}
+		g := &fusionGroup{fuser: s, len: p.len}
 		if i >= 0 {
 			g = candidates[i]
 		}
 		g.add(p, needs)
 	}
-	return s.order(pieces)
+	return s.order(nodes)
 }
 
-// order puts each group where its first piece stood, or after what it needs.
-func (s *scheduler) order(pieces []*fusionNode) []*fusionGroup {
+// order puts each group where its first fusion node stood, or after what it needs.
+func (s *fuser) order(nodes []*fusionNode) []*fusionGroup {
 	var order []*fusionGroup
 	var visit func(g *fusionGroup)
 	s.epoch++
@@ -111,7 +111,7 @@ func (s *scheduler) order(pieces []*fusionNode) []*fusionGroup {
 			order = append(order, g)
 		}
 	}
-	for _, p := range pieces {
+	for _, p := range nodes {
 		if !p.lazy {
 			visit(p.group)
 		}
@@ -119,7 +119,7 @@ func (s *scheduler) order(pieces []*fusionNode) []*fusionGroup {
 	return order
 }
 
-func (s *scheduler) needsOf(p *fusionNode) []*fusionGroup {
+func (s *fuser) needsOf(p *fusionNode) []*fusionGroup {
 	var needs []*fusionGroup
 	earlier := slices.Clone(p.after)
 	for _, e := range p.reads {
@@ -136,18 +136,18 @@ func (s *scheduler) needsOf(p *fusionNode) []*fusionGroup {
 
 // candidates lists the groups that p would save memory traffic by joining: those
 // that compute its operands, and then those that load the same large ones.
-func (s *scheduler) candidates(p *fusionNode, needs []*fusionGroup) []*fusionGroup {
+func (s *fuser) candidates(p *fusionNode, needs []*fusionGroup) []*fusionGroup {
 	if p.work != nil || p.lazy {
 		return nil
 	}
-	if p.product != nil {
+	if p.gemm != nil {
 		return s.partners(p)
 	}
 	candidates := slices.Clone(needs)
 	slices.Reverse(candidates)
 	for _, e := range p.reads {
 		for _, g := range recent(s.loadedBy[e.at.buffer]) {
-			if e.at.distinct() == p.len && g.loads(e.at) {
+			if e.at.Modes.Distinct() == p.len && g.loads(e.at) {
 				candidates = append(candidates, g)
 			}
 		}
@@ -155,8 +155,8 @@ func (s *scheduler) candidates(p *fusionNode, needs []*fusionGroup) []*fusionGro
 	return candidates
 }
 
-func (g *fusionGroup) loads(a access) bool {
-	return slices.ContainsFunc(g.pieces, func(p *fusionNode) bool {
+func (g *fusionGroup) loads(a memref) bool {
+	return slices.ContainsFunc(g.nodes, func(p *fusionNode) bool {
 		return slices.ContainsFunc(p.reads, func(e *expr) bool { return e.at.equal(a) })
 	})
 }
@@ -164,9 +164,9 @@ func (g *fusionGroup) loads(a access) bool {
 // recent returns the last few groups, which are the only ones worth trying.
 func recent(groups []*fusionGroup) []*fusionGroup { return groups[max(0, len(groups)-4):] }
 
-// partners lists the products that p could be the second half of: they have the
-// same left operand, and some piece combines the two results element by element.
-func (s *scheduler) partners(p *fusionNode) []*fusionGroup {
+// partners lists the GEMMs that p could be the second half of: they have the
+// same left operand, and some fusion node combines the two results element by element.
+func (s *fuser) partners(p *fusionNode) []*fusionGroup {
 	var partners []*fusionGroup
 	for _, reader := range p.readers {
 		if reader.value == nil || reader.cols != 0 || !reader.follows(p, 0) {
@@ -174,7 +174,7 @@ func (s *scheduler) partners(p *fusionNode) []*fusionGroup {
 		}
 		for _, e := range reader.reads {
 			for _, w := range e.from.writers {
-				if g := w.group; g != nil && w.product != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
+				if g := w.group; g != nil && w.gemm != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
 					w.sharesLeft(p) && w.cols == p.cols {
 					partners = append(partners, g)
 				}
@@ -184,9 +184,9 @@ func (s *scheduler) partners(p *fusionNode) []*fusionGroup {
 	return partners
 }
 
-// sharesLeft reports whether two products have the same left operand, and right ones of one type.
+// sharesLeft reports whether two GEMMs have the same left operand, and right ones of one type.
 func (p *fusionNode) sharesLeft(other *fusionNode) bool {
-	x, y := p.product, other.product
+	x, y := p.gemm, other.gemm
 	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 &&
 		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
 }
@@ -194,14 +194,14 @@ func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 // follows reports whether p reads w's result only at the grid point where w
 // computes it, so that the value can stay in a register. If p's grid has rows
 // of cols points, it may also read there what w computes once a row, or a
-// product's sums with their columns swapped.
+// GEMM's sums with their columns swapped.
 func (p *fusionNode) follows(w *fusionNode, cols int) bool {
 	for _, e := range p.reads {
 		if !slices.Contains(e.from.writers, w) {
 			continue
 		}
-		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || w.mode == plan.AbsMax || p.product != nil ||
-			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols)) && w.swapOf(e.at) == 0) || e.at.dims.Len() != p.len {
+		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || w.mode == plan.AbsMax || p.gemm != nil ||
+			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols)) && w.swapOf(e.at) == 0) || e.at.Modes.Len() != p.len {
 			return false
 		}
 	}
@@ -210,12 +210,12 @@ func (p *fusionNode) follows(w *fusionNode, cols int) bool {
 
 // admits reports whether p fits the group's grid, and can run without the others' stores having landed.
 func (g *fusionGroup) admits(p *fusionNode) bool {
-	first := g.pieces[0]
+	first := g.nodes[0]
 	if first.work != nil || first.lazy || first.compute != p.compute || first.prepares != p.prepares ||
-		len(g.pieces) >= maxGroupPieces || g.nodes+len(p.value.nodes()) > maxGroupNodes {
+		len(g.nodes) >= maxGroupNodes || g.size+len(p.value.nodes()) > maxGroupSize {
 		return false
 	}
-	if first.product != nil && (g.ambition[first] == plain || p.mode != plan.Each && p.mode != plan.AbsMax || p.len != g.len || p.product != nil && g.second() != nil) {
+	if first.gemm != nil && (g.ambition[first] == plain || p.mode != plan.Each && p.mode != plan.AbsMax || p.len != g.len || p.gemm != nil && g.second() != nil) {
 		return false
 	}
 	cols := max(g.cols, p.cols)
@@ -223,7 +223,7 @@ func (g *fusionGroup) admits(p *fusionNode) bool {
 	if !perRow && (p.len != g.len || g.cols != 0 && p.cols != 0 && g.cols != p.cols || !p.splits(cols)) {
 		return false
 	}
-	for _, member := range g.pieces {
+	for _, member := range g.nodes {
 		if cols != 0 && (p.transposes || member.transposes) {
 			return false
 		}
@@ -243,7 +243,7 @@ func (p *fusionNode) splits(cols int) bool {
 	return ok && p.value.splits(cols)
 }
 
-// mayOverwrite reports whether p can share a step with a piece that it may have
+// mayOverwrite reports whether p can share a step with a fusion node that it may have
 // to follow: one that reads the input which p updates, each element where p writes it.
 func (p *fusionNode) mayOverwrite(earlier *fusionNode) bool {
 	if !slices.Contains(p.after, earlier) {
@@ -254,13 +254,13 @@ func (p *fusionNode) mayOverwrite(earlier *fusionNode) bool {
 	})
 }
 
-// maxSearch keeps the work for each piece constant. A group with more dependents
-// than this lies far back, and seldom has a use for another piece.
+// maxSearch keeps the work for each fusion node constant. A group with more dependents
+// than this lies far back, and seldom has a use for another fusion node.
 const maxSearch = 512
 
 // leadsTo reports whether any of from, other than g itself, may need g. Merging
-// a piece that needs those into g would then form a cycle.
-func (s *scheduler) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
+// a fusion node that needs those into g would then form a cycle.
+func (s *fuser) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
 	s.epoch++
 	budget := maxSearch
 	var exhausts func(at *fusionGroup) bool
@@ -291,23 +291,23 @@ func (g *fusionGroup) need(groups ...*fusionGroup) {
 
 func (g *fusionGroup) add(p *fusionNode, needs []*fusionGroup) {
 	p.group = g
-	g.pieces, g.cols = append(g.pieces, p), max(g.cols, p.cols)
+	g.nodes, g.cols = append(g.nodes, p), max(g.cols, p.cols)
 	g.need(needs...)
 	if p.work != nil {
 		return
 	}
-	g.nodes += len(p.value.nodes())
+	g.size += len(p.value.nodes())
 	for _, e := range p.reads {
-		if b := e.at.buffer; g.pieces[0].product == nil && !slices.Contains(recent(g.loadedBy[b]), g) {
+		if b := e.at.buffer; g.nodes[0].gemm == nil && !slices.Contains(recent(g.loadedBy[b]), g) {
 			g.loadedBy[b] = append(g.loadedBy[b], g)
 		}
 	}
 }
 
-// second returns the group's second product, if it has two.
+// second returns the group's second GEMM, if it has two.
 func (g *fusionGroup) second() *fusionNode {
-	for _, p := range g.pieces[1:] {
-		if p.product != nil {
+	for _, p := range g.nodes[1:] {
+		if p.gemm != nil {
 			return p
 		}
 	}

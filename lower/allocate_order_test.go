@@ -23,8 +23,8 @@ func TestWeightGradientRunsBeforeThePeakIfItCan(t *testing.T) {
 		"small activation":       {minHoisted / 2, false, "h dy dh dw dx "},
 		"needs the peak's value": {minHoisted, true, "h dy dh dw dx "},
 	} {
-		buffer := func(home plan.StorageClass) *plan.Buffer {
-			return &plan.Buffer{DType: graph.Bool, Len: c.bytes, Class: home}
+		buffer := func(destination plan.StorageClass) *plan.Buffer {
+			return &plan.Buffer{DType: graph.Bool, Len: c.bytes, Class: destination}
 		}
 		x, h, dy, dh := buffer(plan.Input), buffer(plan.Arena), buffer(plan.Arena), buffer(plan.Arena)
 		seed := map[bool]*plan.Buffer{false: dy, true: dh}[c.needsPeak]

@@ -4,17 +4,18 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // expr says how to compute each element of a value from stored ones. Views are
-// folded into the accesses at its leaves. An expr is never changed once made.
+// folded into the memrefs at its leaves. An expr is never changed once made.
 type expr struct {
 	kind      plan.Kind
 	op        graph.Op
 	args      []*expr
 	value     float64
-	at        access  // Load, Index, Keep, Uniform
+	at        memref  // Load, Index, Keep, Uniform
 	from      *stored // Load
 	ordinal   int
 	threshold uint32
@@ -24,9 +25,9 @@ type expr struct {
 
 // stored is a value in memory.
 type stored struct {
-	at      access
+	at      memref
 	writers []*fusionNode // none for an input or a constant
-	// windowed marks the image of a convolution, which products read in place whatever the strides.
+	// windowed marks the image of a convolution, which GEMMs read in place whatever the strides.
 	windowed bool
 }
 
@@ -59,8 +60,8 @@ func (e *expr) loads() []*expr {
 	return slices.DeleteFunc(e.nodes(), func(n *expr) bool { return n.kind != plan.Load })
 }
 
-// moved returns e with move applied to every access, if it applies to all.
-func (e *expr) moved(move func(access) (access, bool)) (*expr, bool) {
+// moved returns e with move applied to every memref, if it applies to all.
+func (e *expr) moved(move func(memref) (memref, bool)) (*expr, bool) {
 	image := map[*expr]*expr{}
 	for _, old := range e.nodes() {
 		n := *old
@@ -79,18 +80,23 @@ func (e *expr) moved(move func(access) (access, bool)) (*expr, bool) {
 	return image[e], true
 }
 
+// compose returns the view w of e, if every memref allows that.
+func (e *expr) compose(w layout.Walk) (*expr, bool) {
+	return e.moved(func(a memref) (memref, bool) { return a.compose(w) })
+}
+
 // scalar reports whether e is the same at every position.
 func (e *expr) scalar() bool {
-	return !e.scored && !slices.ContainsFunc(e.nodes(), func(n *expr) bool { return n.at.distinct() > 1 })
+	return !e.scored && !slices.ContainsFunc(e.nodes(), func(n *expr) bool { return n.at.Modes.Distinct() > 1 })
 }
 
 // spread returns a scalar at each of n positions.
 func (e *expr) spread(n int) *expr {
-	e, _ = e.moved(func(a access) (access, bool) { return access{buffer: a.buffer, offset: a.offset}.repeated(n), true })
+	e, _ = e.moved(func(a memref) (memref, bool) { return memref{a.buffer, layout.Join(a.Offset, layout.Of(n, 0))}, true })
 	return e
 }
 
-// splits reports whether every access of e can be split into rows of cols elements.
+// splits reports whether every memref of e can be split into rows of cols elements.
 func (e *expr) splits(cols int) bool {
 	for _, n := range e.nodes() {
 		if _, ok := n.at.view(cols); n.positional() && !ok {
@@ -102,11 +108,11 @@ func (e *expr) splits(cols int) bool {
 
 // cost returns the number of nodes in e, and how many different loads read at least the given number of elements.
 func (e *expr) cost(atLeast int) (size, loads int) {
-	var seen []access
+	var seen []memref
 	all := e.nodes()
 next:
 	for _, n := range all {
-		if n.kind != plan.Load || n.at.distinct() < atLeast {
+		if n.kind != plan.Load || n.at.Modes.Distinct() < atLeast {
 			continue
 		}
 		for _, a := range seen {

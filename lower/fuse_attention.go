@@ -6,6 +6,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -18,10 +19,10 @@ const (
 	dOutOperand
 )
 
-// heads gives an access one stride for each of four axes, if it can.
-func heads(a access, shape graph.Shape) (plan.Heads, bool) {
-	h := plan.Heads{Buffer: a.buffer, Offset: a.offset}
-	axes, ok := a.byAxis(shape)
+// heads gives a memref one stride for each of four axes, if it can.
+func heads(a memref, shape graph.Shape) (plan.Heads, bool) {
+	h := plan.Heads{Buffer: a.buffer, Offset: a.Offset}
+	axes, ok := a.Modes.Axes(shape)
 	for i := 0; ok && i < len(axes); i++ {
 		h.Stride[i], ok = axes[i].Stride()
 		ok = ok && h.Stride[i] >= 0
@@ -61,7 +62,7 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 		a.Scale = scale.value
 	} else {
 		e := o.operand(n.In[scaleOperand], q.DType, func(*expr) bool { return true })
-		a.ScaleAt, o.reads = plan.View{Buffer: e.at.buffer, Offset: e.at.offset}, append(o.reads, e)
+		a.ScaleAt, o.reads = plan.View{Buffer: e.at.buffer, Offset: e.at.Offset}, append(o.reads, e)
 	}
 	if mask := o.exprs.Get(n.In[maskOperand]); mask.kind != plan.Const || mask.value != 0 {
 		a.Bias = o.read(n.In[maskOperand], q.DType, true)
@@ -74,7 +75,7 @@ func (o *attentionOperands) describe(n *graph.Node) plan.Attention {
 		a.Dropout = plan.Dropout{Ordinal: n.Drop.Ordinal, Threshold: philox.Threshold(n.Drop.P), Scale: scale}
 		if n.Part != nil {
 			whole := dense(nil, n.Type.Len())
-			part, _ := whole.part(n.Type.Shape, n.Part, n.Start, nil) // any view of a row-major tensor is an access
+			part, _ := whole.compose(layout.Slice(n.Type.Shape, n.Part, n.Start, nil)) // any view of a row-major tensor has a layout
 			numbers, _ := part.view(a.Keys)
 			a.Dropout.Part = &numbers
 		}
@@ -122,12 +123,12 @@ func (o *attentionOperands) describeExtras(n *graph.Node, a *plan.Attention) {
 	}
 }
 
-// resultLike finds a place for a result of attention. Without a home it takes
+// resultLike finds a place for a result of attention. Without a destination it takes
 // the axis order of the operand like, so that joining heads that were split by
 // a transpose is again only a change of strides.
-func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (home, plan.Heads) {
+func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (destination, plan.Heads) {
 	d := c.narrow(v.DType)
-	if h, ok := c.homes[v]; ok && h.at.buffer.DType == d {
+	if h, ok := c.destinations[v]; ok && h.at.buffer.DType == d {
 		if at, ok := heads(h.at, v.Shape); ok && at.Stride[3] == 1 {
 			return h, at
 		}
@@ -139,17 +140,17 @@ func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (home, plan.Heads) 
 		strides[axis], next = next, next*v.Dim(axis)
 	}
 	b := c.temporary(v, d)
-	return home{at: strided(b, v.Shape, strides)}, plan.Heads{Buffer: b, Stride: [4]int(strides)}
+	return destination{at: strided(b, v.Shape, strides)}, plan.Heads{Buffer: b, Stride: [4]int(strides)}
 }
 
 func (c *cutter) attention(n *graph.Node) {
 	o := attentionOperands{cutter: c}
 	a := o.describe(n)
-	results := make([]home, 1, 2)
+	results := make([]destination, 1, 2)
 	results[0], a.Out = c.resultLike(n.Out[0], a.Q)
 	if lse := n.Out[1]; c.usage.of(lse).users > 0 {
 		a.LSE = c.temporary(lse, lse.DType)
-		results = append(results, home{at: dense(a.LSE, lse.Len())})
+		results = append(results, destination{at: dense(a.LSE, lse.Len())})
 	}
 	c.addWork(&a, o.reads, results...)
 }
@@ -159,7 +160,7 @@ func (c *cutter) attentionGrad(n *graph.Node) {
 	g := &plan.AttentionGrad{Attention: o.describe(n), Deterministic: c.opts.Deterministic}
 	g.Out, g.DOut = o.read(n.In[outOperand], g.Q.Buffer.DType, false), o.read(n.In[dOutOperand], g.Q.Buffer.DType, false)
 	g.LSE = o.whole(n.In[lseOperand])
-	results := make([]home, len(n.Out))
+	results := make([]destination, len(n.Out))
 	results[0], g.DQ = c.resultLike(n.Out[0], g.Q)
 	results[1], g.DK = c.resultLike(n.Out[1], g.K)
 	results[2], g.DV = c.resultLike(n.Out[2], g.V)

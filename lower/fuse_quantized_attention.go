@@ -45,7 +45,7 @@ func (o *attentionOperands) readQKV(n *graph.Node, a *plan.Attention) {
 func (o *attentionOperands) readCodes(v *graph.Value, codes *expr) plan.Heads {
 	h, ok := heads(codes.at, v.Shape)
 	if !ok || h.Stride[3] != 1 {
-		p := o.newPiece(v, codes, home{at: dense(o.temporary(v, graph.E4M3), v.Len())})
+		p := o.newNode(v, codes, o.fresh(v, graph.E4M3))
 		p.transposes, codes = true, p.result()
 		h, _ = heads(codes.at, v.Shape)
 	}
@@ -59,8 +59,8 @@ func (o *attentionOperands) readDescale(v *graph.Value, e *expr) plan.Heads {
 	}
 	if e.kind != plan.Load || e.at.buffer.DType != graph.F32 && e.at.buffer.DType != graph.E8M0 {
 		one := &graph.Value{Type: graph.Type{DType: graph.F32}, Node: v.Node}
-		p := o.newPiece(one, e.spread(1), home{at: dense(o.temporary(one, graph.F32), 1)})
-		p.node, e = v.Node, p.result().spread(v.Len())
+		p := o.newNode(one, e.spread(1), destination{at: dense(o.temporary(one, graph.F32), 1)})
+		p.source, e = v.Node, p.result().spread(v.Len())
 	}
 	o.reads = append(o.reads, e)
 	h, _ := heads(e.at, v.Shape)

@@ -10,28 +10,28 @@ import (
 // then no longer run beside the one that takes over its memory, which only small steps gain from.
 const minHoisted = 32 << 20
 
-// hoist moves products ahead of the step at which most temporaries are alive, where
+// hoist moves GEMMs ahead of the step at which most temporaries are alive, where
 // that lets a large one die first. They are those that write only results: in
 // training, the gradient of a weight, which is the last to read an activation.
 func hoist(steps []*plan.Step) []*plan.Step {
-	peak := fullest(steps)
-	readers, written := map[*plan.Buffer]int{}, map[*plan.Buffer]bool{} // from the peak on
-	for _, s := range steps[peak:] {
+	at := fullest(steps)
+	readers, written := map[*plan.Buffer]int{}, map[*plan.Buffer]bool{} // from the fullest step on
+	for _, s := range steps[at:] {
 		reads, _ := s.Work.Buffers()
 		for _, b := range reads {
 			readers[b]++
 		}
 	}
-	ordered, rest := slices.Clone(steps[:peak]), []*plan.Step(nil)
-	for _, s := range steps[peak:] {
+	ordered, rest := slices.Clone(steps[:at]), []*plan.Step(nil)
+	for _, s := range steps[at:] {
 		reads, writes := s.Work.Buffers()
-		_, isProduct := s.Work.(*plan.GEMM)
+		_, isGEMM := s.Work.(*plan.GEMM)
 		waits := slices.ContainsFunc(slices.Concat(reads, writes), func(b *plan.Buffer) bool { return written[b] })
 		onlyResults := !slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class != plan.Output })
 		frees := slices.ContainsFunc(reads, func(b *plan.Buffer) bool {
 			return b.Class == plan.Arena && readers[b] == 1 && b.Bytes() >= minHoisted
 		})
-		if isProduct && !waits && onlyResults && frees {
+		if isGEMM && !waits && onlyResults && frees {
 			ordered = append(ordered, s)
 			continue
 		}
@@ -61,11 +61,11 @@ func fullest(steps []*plan.Step) int {
 	for b, i := range last {
 		growth[i+1] -= b.Bytes()
 	}
-	peak, most, alive := 0, 0, 0
+	at, most, alive := 0, 0, 0
 	for i := range steps {
 		if alive += growth[i]; alive > most {
-			peak, most = i, alive
+			at, most = i, alive
 		}
 	}
-	return peak
+	return at
 }

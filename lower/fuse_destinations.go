@@ -1,0 +1,89 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// destination is a place where a value has to end up: an output, or a part of a
+// concatenation or of a padded tensor. Computing it there saves a copy.
+type destination struct {
+	at    memref
+	after []*fusionNode // must run before anything is written there
+}
+
+// assembly is the result of a Concat or a Pad, with a destination for each operand.
+type assembly struct {
+	destination
+	parts []destination
+}
+
+// findDestinations pushes destinations from the outputs back towards the nodes that compute them.
+func (c *cutter) findDestinations(outputs []*plan.Buffer) {
+	for i, v := range c.g.Outputs {
+		if outputs[i].Class == plan.Output {
+			c.offer(v, destination{at: dense(outputs[i], v.Len())})
+		}
+	}
+	for _, n := range slices.Backward(c.g.Nodes) {
+		c.node = n
+		h, placed := c.destinations[n.Out[0]]
+		switch {
+		case n.Op == graph.Concat || n.Op == graph.Pad:
+			if !placed || !c.assemble(n, h) {
+				c.assemble(n, c.fresh(n.Out[0], c.storage(n.Out[0])))
+			}
+		case placed && n.Op.Class() == graph.Collective && h.at.buffer.DType == n.Out[0].DType:
+			c.usage.of(n.In[0]).exact = true // as it would be, if one rank computed it there
+		case placed && (n.Op == graph.Reshape || n.Op == graph.Transpose):
+			if at, ok := h.at.compose(n.Walk().Inverse()); ok {
+				c.offer(n.In[0], destination{at, h.after})
+			}
+		}
+	}
+}
+
+// offer gives v a destination, unless it has one or would lose precision that its other users need.
+func (c *cutter) offer(v *graph.Value, h destination) {
+	u := c.usage.of(v)
+	if _, taken := c.destinations[v]; !taken && (!u.exact || u.users == 1 || h.at.buffer.DType == v.DType) {
+		c.destinations[v] = h
+	}
+}
+
+// fresh is a new row-major temporary for v, with the element type d.
+func (c *cutter) fresh(v *graph.Value, d graph.DType) destination {
+	return destination{at: dense(c.temporary(v, d), v.Len())}
+}
+
+// assemble puts the result of a Concat or Pad at h, if its parts can be addressed there.
+func (c *cutter) assemble(n *graph.Node, h destination) bool {
+	out, start := n.Out[0], make([]int, n.Out[0].Rank())
+	if n.Op == graph.Pad {
+		start = n.Start
+	}
+	parts := make([]destination, len(n.In))
+	for i, v := range n.In {
+		var ok bool
+		if parts[i].at, ok = h.at.compose(layout.Slice(out.Shape, v.Shape, start, n.Step)); !ok {
+			return false
+		}
+		if n.Op == graph.Concat {
+			start[n.Axes[0]] += v.Dim(n.Axes[0])
+		}
+	}
+	if n.Op == graph.Pad {
+		fill := c.newNode(out, &expr{kind: plan.Const, value: n.Value}, h)
+		fill.lazy = true
+		h.after = []*fusionNode{fill}
+	}
+	for i, v := range n.In {
+		parts[i].after = h.after
+		c.offer(v, parts[i])
+	}
+	c.assemblies[n] = assembly{h, parts}
+	return true
+}
