@@ -63,7 +63,7 @@ type Sequence struct {
 func (s *Sequence) Scratch(d graph.DType, n int) *plan.Buffer {
 	b := &plan.Buffer{DType: d, Len: n, Offset: s.bytes}
 	s.scratch = append(s.scratch, b)
-	s.bytes += CeilDiv(b.Bytes(), plan.Align) * plan.Align
+	s.bytes += RoundUp(b.Bytes(), plan.Align)
 	return b
 }
 
@@ -100,6 +100,9 @@ func (s *Sequence) Recipe() (kernel.Recipe, error) {
 
 // CeilDiv is a/b, rounded up.
 func CeilDiv(a, b int) int { return (a + b - 1) / b }
+
+// RoundUp is the least multiple of unit that is at least n.
+func RoundUp(n, unit int) int { return CeilDiv(n, unit) * unit }
 
 // CeilPow2 is the least power of two that is at least n, which is positive.
 func CeilPow2(n int) int { return 1 << bits.Len(uint(n-1)) }

@@ -1,51 +1,57 @@
 package gemm
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+)
 
 // schedule says how a block's warpgroups divide the work.
 type schedule uint8
 
 const (
-	alone     schedule = iota // one warpgroup
-	together                  // two share each tile, half its rows each
-	takeTurns                 // two have a tile each, and one finishes while the other multiplies
+	oneConsumer schedule = iota // one warpgroup
+	cooperative                 // two share each tile, half its rows each
+	pingPong                    // two have a tile each, and one finishes while the other multiplies
 )
 
-// config is one way to run a product.
+// config is one way to run a GEMM.
 type config struct {
 	schedule           schedule
-	tileM, width       int // width counts the columns of both products in a dual GEMM
+	tileM, width       int // width counts the columns of both B and B2 in a dual GEMM
 	clusterM, clusterN int // blocks that share B, and blocks that share A
 	splitK             int // blocks that sum parts of K for one tile
-	strip              int // clusters' rows of tiles that are swept across N together
+	rasterGroup        int // clusters' rows of tiles that are swept across N together
 	stages             int
 	storeSlots         int  // chunks of shared memory that a warp stores through
 	heldStores         int  // chunks that wait in registers until the next tile has started
 	slice              int  // columns of an FP8 tile that are promoted at once, or 0: see csrc/sm90/gemm_promote.cuh
 	scaled             bool // MXFP8
-	turned             bool // TF32: warpgroups divide a tile's columns, not its rows
+	transposed         bool // TF32: warpgroups divide a tile's columns, not its rows
 }
 
+// String is the variant's name. Tuning files store it, so its words are fixed.
 func (c config) String() string {
 	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
-		[...]string{"alone", "together", "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
+		[...]string{oneConsumer: "alone", cooperative: "together", pingPong: "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
 }
 
 // tiles lists the shapes worth trying.
 var tiles = []config{
-	{schedule: together, tileM: 128, width: 256},
-	{schedule: together, tileM: 256, width: 128},
-	{schedule: together, tileM: 128, width: 192},
-	{schedule: together, tileM: 128, width: 128},
-	{schedule: together, tileM: 128, width: 64},
-	{schedule: takeTurns, tileM: 128, width: 192},
-	{schedule: takeTurns, tileM: 128, width: 128},
-	{schedule: takeTurns, tileM: 64, width: 256},
-	{schedule: takeTurns, tileM: 64, width: 128},
-	{schedule: alone, tileM: 64, width: 256},
-	{schedule: alone, tileM: 64, width: 192},
-	{schedule: alone, tileM: 64, width: 128},
-	{schedule: alone, tileM: 64, width: 64},
+	{schedule: cooperative, tileM: 128, width: 256},
+	{schedule: cooperative, tileM: 256, width: 128},
+	{schedule: cooperative, tileM: 128, width: 192},
+	{schedule: cooperative, tileM: 128, width: 128},
+	{schedule: cooperative, tileM: 128, width: 64},
+	{schedule: pingPong, tileM: 128, width: 192},
+	{schedule: pingPong, tileM: 128, width: 128},
+	{schedule: pingPong, tileM: 64, width: 256},
+	{schedule: pingPong, tileM: 64, width: 128},
+	{schedule: oneConsumer, tileM: 64, width: 256},
+	{schedule: oneConsumer, tileM: 64, width: 192},
+	{schedule: oneConsumer, tileM: 64, width: 128},
+	{schedule: oneConsumer, tileM: 64, width: 64},
 }
 
 // clusters lists the ways for blocks to work together. Persistent clusters hold
@@ -59,70 +65,66 @@ var clusters = []config{
 }
 
 const (
-	barrierBytes = 1024
-	maxStages    = 8
-	// stripBytes is how much of A stays in L2 while B streams past. Each half of
-	// the cache keeps its own copy, so only about 25 MB of distinct data fit.
-	stripBytes = 16 << 20
-	// streamBytes is how much of a streamed B a block has on its way. With more, memory runs slower.
-	streamBytes = 96 << 10
+	barrierBytes  = 1024
+	maxStages     = 8
+	maxHeldStores = 4
+	// A rasterization group is between these numbers of tiles tall.
+	minRasterGroup, maxRasterGroup = 8, 16
 )
 
 func (c config) consumers() int {
-	if c.schedule == alone {
+	if c.schedule == oneConsumer {
 		return 1
 	}
 	return 2
 }
 
-// sums is the number of accumulators in a thread.
-func (c config) sums() int {
-	if c.schedule == together {
-		return c.tileM * c.width / 256
+// accumulators is their number in a thread.
+func (c config) accumulators() int {
+	if c.schedule == cooperative {
+		return c.tileM * c.width / (2 * arch.WarpgroupThreads)
 	}
-	return c.tileM * c.width / 128
-}
-
-// movesRegisters reports whether consumers need more than an even share of the
-// registers. The producer is then a whole warpgroup, which can give its own up.
-func (c config) movesRegisters() bool {
-	return c.consumers() == 2 && c.sums()+c.slice/2 > 64
+	return c.tileM * c.width / arch.WarpgroupThreads
 }
 
 func (c config) threads() int {
 	if c.movesRegisters() || c.scaled {
-		return 128*c.consumers() + 128
+		return arch.WarpgroupThreads * (c.consumers() + 1)
 	}
-	return 128*c.consumers() + 32
+	return arch.WarpgroupThreads*c.consumers() + arch.WarpSize
 }
 
-func (c config) cluster() int      { return c.clusterM * c.clusterN * c.splitK }
-func (c config) stageSquares() int { return (c.tileM + c.width) / square }
-func (c config) stageBytes() int   { return (c.tileM + c.width) * rowBytes }
+func (c config) cluster() int    { return c.clusterM * c.clusterN * c.splitK }
+func (c config) stageBoxes() int { return (c.tileM + c.width) / boxRows }
+func (c config) stageBytes() int { return (c.tileM + c.width) * rowBytes }
 
 func (p *problem) tileN(c config) int { return c.width / len(p.b) }
-func (p *problem) steps(c config) int { return ceilDiv(p.K, p.depth*c.splitK) }
+func (p *problem) steps(c config) int { return codegen.CeilDiv(p.K, p.depth*c.splitK) }
 
 // chunks is the number of chunks of a tile that one warp finishes.
-func (p *problem) chunks(c config) int { return c.sums() / 32 / len(p.b) }
+func (p *problem) chunks(c config) int { return c.accumulators() / chunkElements / len(p.b) }
 
-// units counts the clusters' worth of tiles.
-func (p *problem) units(c config) int {
-	return p.Batch * ceilDiv(p.M, c.tileM*c.clusterM) * ceilDiv(p.N, p.tileN(c)*c.clusterN)
+// clusterTiles counts the clusters' worth of tiles.
+func (p *problem) clusterTiles(c config) int {
+	return p.Batch * codegen.CeilDiv(p.M, c.tileM*c.clusterM) * codegen.CeilDiv(p.N, p.tileN(c)*c.clusterN)
 }
 
 // waves is the most tiles that one block computes.
-func (p *problem) waves(c config) int { return ceilDiv(p.units(c), p.gpu.SMs/c.cluster()) }
-
-func (p *problem) blocks(c config) int { return min(p.units(c), p.gpu.SMs/c.cluster()) * c.cluster() }
-
-func (p *problem) sharedBytes(c config) int {
-	partialSums := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
-	return c.stages*c.stageBytes() + partialSums + c.scaleBytes() + c.turnBytes() + 4*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
+func (p *problem) waves(c config) int {
+	return codegen.CeilDiv(p.clusterTiles(c), p.gpu.SMs/c.cluster())
 }
 
-// candidates lists the configurations that can run p without spilling.
-func (p *problem) candidates() []config {
+func (p *problem) blocks(c config) int {
+	return min(p.clusterTiles(c), p.gpu.SMs/c.cluster()) * c.cluster()
+}
+
+func (p *problem) sharedBytes(c config) int {
+	partials := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
+	return c.stages*c.stageBytes() + partials + c.scaleBytes() + c.transposeBytes() + warpgroupWarps*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
+}
+
+// configs lists the configurations that can run p without spilling.
+func (p *problem) configs() []config {
 	var all []config
 	for _, c := range p.shapes() {
 		if fitted, ok := p.fit(c); ok {
@@ -147,69 +149,57 @@ func (p *problem) shapes() []config {
 // holdsEpilogue reports whether c's tile has what the epilogue needs: whole
 // chunks, both columns of a swap, spare registers, and room in the ring.
 func (p *problem) holdsEpilogue(c config) bool {
-	squares, registers := p.chunkSquares(c), p.epilogue.registers()
-	if c.turned {
-		registers = p.epilogue.turnedRegisters()
-	}
-	return c.width%(max(square, 2*p.Swap())*len(p.b)) == 0 && c.sums()+registers <= c.registerLimit() &&
-		c.sums()+p.promotionRegisters(c) <= c.registerLimit() &&
-		squares <= c.stageSquares() && (squares == 0 || c.schedule != takeTurns)
+	boxes, registers := p.chunkBoxes(c), c.accumulators()+max(p.epilogueRegisters(c), p.promotionRegisters(c))
+	return c.width%(max(boxRows, 2*p.Swap())*len(p.b)) == 0 && registers <= c.consumerRegisters() &&
+		boxes <= c.stageBoxes() && (boxes == 0 || c.schedule != pingPong)
 }
 
 // fillsCluster reports whether p has work for every block of c's clusters.
 func (p *problem) fillsCluster(c config) bool {
-	if c.cluster() > p.gpu.SMs || c.clusterM > ceilDiv(p.M, c.tileM) || c.clusterN > ceilDiv(p.N, p.tileN(c)) {
+	if c.cluster() > min(p.gpu.SMs, p.gpu.MaxCluster) || c.clusterM > codegen.CeilDiv(p.M, c.tileM) || c.clusterN > codegen.CeilDiv(p.N, p.tileN(c)) {
 		return false
 	}
-	// Split-K is for single products with too few tiles to fill the card.
-	// Clusters of four cannot reach every SM, so they get half the card at most.
-	return c.splitK == 1 || len(p.b) == 1 && p.splitsFreely() && !c.turned && c.schedule != takeTurns && c.width <= 128 && c.tileM <= 128 &&
-		p.units(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK)) && p.K >= 2*p.depth*c.splitK
+	return c.splitK == 1 || p.splitsK(c)
 }
 
-func (c config) registerLimit() int {
-	if c.consumers() == 2 && !c.movesRegisters() {
-		return 168
-	}
-	if c.scaled {
-		return 216
-	}
-	if c.turned {
-		return 232
-	}
-	return 240
+// splitsK reports whether c's split of K suits p. That is for single GEMMs with too few tiles to fill the card.
+func (p *problem) splitsK(c config) bool {
+	supported := len(p.b) == 1 && !c.transposed && c.schedule != pingPong && max(c.tileM, c.width) <= 2*boxRows
+	// Clusters of four cannot reach every SM, so they get half the card at most.
+	fewTiles := p.clusterTiles(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK))
+	return supported && p.splitsFreely() && fewTiles && p.K >= 2*p.depth*c.splitK
 }
 
 // ringSteps is the number of stages that a tile takes, the epilogue's loads included.
 func (p *problem) ringSteps(c config) int {
-	if p.chunkSquares(c) == 0 {
+	if p.chunkBoxes(c) == 0 {
 		return p.steps(c)
 	}
-	return p.steps(c) + ceilDiv(p.chunks(c), c.stageSquares()/p.chunkSquares(c))
+	return p.steps(c) + codegen.CeilDiv(p.chunks(c), c.stageBoxes()/p.chunkBoxes(c))
 }
 
-// chunkSquares is how much of a stage the epilogue's loads take for one chunk.
-func (p *problem) chunkSquares(c config) int { return c.consumers() * count(p.epilogue.loads, staged) }
+// chunkBoxes is how much of a stage the epilogue's loads take for one chunk.
+func (p *problem) chunkBoxes(c config) int { return c.consumers() * count(p.epilogue.loads, staged) }
 
 // spreadsChores reports whether the epilogue's chores run between the first steps
 // of a tile. Otherwise they run before it, in time that would be spent waiting.
 // So they do with dropout, whose draws cost more between steps than before them.
 func (p *problem) spreadsChores(c config) bool {
-	return c.schedule != takeTurns && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0 && (p.promote == 0 || p.promote >= p.depth)
+	return c.schedule != pingPong && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0 && (p.promote == 0 || p.promote >= p.depth)
 }
 
 // streamsB reports whether B is read just once, and is too large for L2.
 func (p *problem) streamsB(c config) bool {
-	return p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.crowd > l2Bytes
+	return p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.jointScale > float64(p.gpu.L2Bytes)
 }
 
 // onlyStreams reports whether reading B is also nearly all the work, as in decoding.
-func (p *problem) onlyStreams(c config) bool { return p.streamsB(c) && p.M <= square }
+func (p *problem) onlyStreams(c config) bool { return p.streamsB(c) && p.M <= boxRows }
 
 // scattersReads reports whether a step of such a stream takes one line from each
 // of so many rows that memory serves them more slowly.
 func (p *problem) scattersReads(c config) bool {
-	return p.onlyStreams(c) && p.b[0].kMajor && c.width > 2*square
+	return p.onlyStreams(c) && p.b[0].kMajor && c.width > 2*boxRows
 }
 
 // fit completes a shape, if it suits p, by dividing shared memory.
@@ -219,13 +209,15 @@ func (p *problem) fit(c config) (config, bool) {
 	if !p.holdsEpilogue(c) || !p.fillsCluster(c) {
 		return c, false
 	}
-	rows := ceilDiv(p.M, c.tileM*c.clusterM)
-	c.strip = ceilDiv(rows, ceilDiv(rows, max(8, min(16, stripBytes/(c.tileM*p.K*p.A.Buffer.DType.Size())))/c.clusterM))
+	rows := codegen.CeilDiv(p.M, c.tileM*c.clusterM)
+	cached := int(p.gpu.GEMM.RasterGroupBytes) / (c.tileM * p.K * p.A.Buffer.DType.Size())
+	groups := codegen.CeilDiv(rows, max(minRasterGroup, min(maxRasterGroup, cached))/c.clusterM)
+	c.rasterGroup = codegen.CeilDiv(rows, groups)
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
 	if p.onlyStreams(c) {
-		useful = min(useful, streamBytes/(c.width*rowBytes))
+		useful = min(useful, int(p.gpu.GEMM.StreamBytes)/(c.width*rowBytes))
 	}
 	c.stages, c.storeSlots = min(2, useful), min(1, stores)
 	grow := func(n *int, limit int) {
@@ -242,9 +234,8 @@ func (p *problem) fit(c config) (config, bool) {
 	grow(&c.storeSlots, min(4, stores))
 	grow(&c.stages, useful)
 	if p.spreadsChores(c) && stores > 0 {
-		const storeRegisters = 16
-		spare := c.registerLimit() - c.sums() - p.epilogue.registers()
-		c.heldStores = min(stores-c.storeSlots, 4, spare/storeRegisters, p.steps(c)/2)
+		spare := c.consumerRegisters() - c.accumulators() - p.epilogueRegisters(c)
+		c.heldStores = min(stores-c.storeSlots, maxHeldStores, spare/chunkRegisters, p.steps(c)/2)
 	}
 	return c, p.sharedBytes(c) <= p.gpu.SharedBytes
 }

@@ -5,39 +5,17 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// The cost model counts an SM's cycles. Its constants are fitted to an H100 SXM,
-// and only their ratios matter.
-const (
-	flopsPerCycle = 4096.0 // in one SM
-	dramBytes     = 1750.0 // a cycle
-	saturatingSMs = 80.0   // with fewer at work, too few reads are in flight to reach that
-	scatterFactor = 1.04
-	// L2 serves this many bytes a cycle to all SMs together. Blocks outside clusters
-	// get more, as if neighbours' reads of the same lines were merged.
-	l2BytesAlone, l2BytesInClusters = 7200.0, 4750.0
-	// In a burst of few steps, an operand that many blocks read costs half, as if it were multicast.
-	burstSteps, manyReaders = 32, 16
-	storeBytes              = 27.0 // a cycle, out of each SM when all store at once
+// The cost model counts an SM's cycles. arch.GEMMCost holds its constants.
 
-	launchCycles  = 3200.0
-	clusterCycles = 200.0 // for each block beyond the first
-	tileCycles    = 300.0
-	splitCycles   = 700.0
-
-	libraryCycles     = 5400.0 // the least that a cuBLASLt kernel takes
-	libraryEfficiency = 0.91
-	// With few tiles it takes this long for each step along K, until splitting K pays.
-	libraryStepCycles, librarySplitSteps = 100, 32
-)
-
-// ranked lists the candidates, fastest first.
+// ranked lists the configurations, fastest first.
 func (p *problem) ranked() []config {
-	cycles, all := map[config]float64{}, p.candidates()
+	cycles, all := map[config]float64{}, p.configs()
 	for _, c := range all {
 		cycles[c] = p.cycles(c)
 	}
@@ -49,67 +27,152 @@ func (p *problem) best() config { return p.ranked()[0] }
 
 // cycles estimates how long c takes.
 func (p *problem) cycles(c config) float64 {
-	multiply, finish := tileCycles+float64(p.steps(c))*p.stepCycles(c), p.finishCycles(c)
+	cost := &p.gpu.GEMM
+	mainloop, epilogue := cost.TileCycles+float64(p.steps(c))*p.stepCycles(c), p.epilogueCycles(c)
 	waves := float64(p.waves(c))
-	busy := waves * (multiply + finish)
-	if c.schedule == takeTurns {
-		busy = multiply + finish + (waves-1)*max(multiply, (multiply+finish)/2)
+	busy := waves * (mainloop + epilogue)
+	if c.schedule == pingPong {
+		busy = mainloop + epilogue + (waves-1)*max(mainloop, (mainloop+epilogue)/2)
 	}
-	start := p.copyCycles() + launchCycles + clusterCycles*float64(c.cluster()-1)
+	start := p.copyCycles() + cost.LaunchCycles + cost.ClusterCycles*float64(c.cluster()-1)
 	if c.splitK > 1 {
-		start += splitCycles
+		start += cost.SplitKCycles
 	}
-	memory := memoryCycles(p.operandBytes() + p.epilogue.bytes()*p.crowd)
+	memory := p.memoryCycles(p.operandBytes() + p.epilogue.bytes()*p.jointScale)
 	if p.scattersReads(c) {
-		memory *= scatterFactor
+		memory *= cost.ScatterFactor
 	}
-	return start + overlapped(busy, memory*max(1, saturatingSMs/(float64(p.blocks(c))*p.crowd)))
+	return start + p.overlapped(busy, memory*max(1, cost.SaturatingSMs/(float64(p.blocks(c))*p.jointScale)))
 }
 
-// memoryCycles is the time to move some bytes. A few are taken to be in L2, where the previous kernel left them.
-func memoryCycles(bytes float64) float64 {
-	if bytes <= l2Bytes/3 {
-		return bytes / l2BytesAlone
+// memoryCycles is the time to move some bytes, from L2 if they are few.
+func (p *problem) memoryCycles(bytes float64) float64 {
+	if bytes <= p.gpu.GEMM.L2ResidentFraction*float64(p.gpu.L2Bytes) {
+		return bytes / p.gpu.GEMM.L2BytesPerCycle
 	}
-	return bytes / dramBytes
+	return bytes / p.gpu.DRAMBytesPerCycle
 }
 
 // overlapped is the time of two activities that mostly hide each other.
-func overlapped(a, b float64) float64 { return max(a, b) + 0.04*min(a, b) }
+func (p *problem) overlapped(a, b float64) float64 {
+	return max(a, b) + p.gpu.GEMM.ExposedFraction*min(a, b)
+}
+
+// mmaCycles is the tensor cores' time for one step on that many accumulators.
+// It is the same for every type, since each is as much faster as its step is deeper.
+func (p *problem) mmaCycles(accumulators int) float64 {
+	const depth16 = rowBytes / 2
+	return float64(2*accumulators*depth16) / p.gpu.FlopsPerCycle
+}
 
 func (p *problem) stepCycles(c config) float64 {
-	multiply := float64(2*c.tileM*c.width*square) / flopsPerCycle // other types are as much faster as they are deeper
-	multiply = max(multiply, p.promotionCycles(c))
-	sharersA, sharersB, speed := c.clusterN, c.clusterM, l2BytesAlone
+	cost := &p.gpu.GEMM
+	sharersA, sharersB, speed := c.clusterN, c.clusterM, cost.L2BytesPerCycle
 	switch {
-	case p.waves(c)*p.steps(c) <= burstSteps:
-		if ceilDiv(p.N, p.tileN(c)) >= manyReaders {
+	case float64(p.waves(c)*p.steps(c)) <= cost.BurstSteps:
+		if float64(codegen.CeilDiv(p.N, p.tileN(c))) >= cost.BurstReaders {
 			sharersA = 2
 		}
-		if ceilDiv(p.M, c.tileM) >= manyReaders {
+		if float64(codegen.CeilDiv(p.M, c.tileM)) >= cost.BurstReaders {
 			sharersB = 2
 		}
 	case c.cluster() > 1:
-		speed = l2BytesInClusters
+		speed = cost.ClusterL2BytesPerCycle
 	}
-	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*rowBytes*p.blocks(c)) * p.crowd
-	return overlapped(multiply, fromL2/speed)
+	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*rowBytes*p.blocks(c)) * p.jointScale
+	return p.overlapped(max(p.mmaCycles(c.tileM*c.width), p.promotionCycles(c)), fromL2/speed)
 }
 
-// finishCycles is how long the epilogue of one tile takes.
-func (p *problem) finishCycles(c config) float64 {
-	if c.turned {
-		return p.turnedFinishCycles(c)
+// promotionCycles is the least time that a step's promotions leave it.
+func (p *problem) promotionCycles(c config) float64 {
+	if c.slice == 0 {
+		return 0
 	}
-	const chunkLatency = 120
+	promotions, slices := float64(p.depth)/float64(p.promote), float64(2*c.accumulators()/c.slice)
+	adding := promotions * float64(c.accumulators())
+	if c.scaled {
+		adding *= p.gpu.GEMM.ScaledPromoteFactor
+	}
+	oneWarpgroup := p.mmaCycles(arch.WarpgroupThreads*c.accumulators()) + adding + promotions*(slices*p.gpu.GEMM.PromoteCycles)
+	return max(oneWarpgroup, adding*float64(c.consumers()))
+}
+
+// epilogueCycles is how long the epilogue of one tile takes.
+func (p *problem) epilogueCycles(c config) float64 {
+	if c.transposed {
+		return p.transposedEpilogueCycles(c)
+	}
 	sharers := 1.0 // warps that compete for each scheduler
-	if c.schedule == together {
+	if c.schedule == cooperative {
 		sharers = 2
 	}
 	chunks := p.chunks(c)
-	issue := float64(chunks) * (32*p.epilogue.instructions()*sharers + chunkLatency)
+	issue := float64(chunks) * (chunkElements*p.elementSlots()*sharers + p.gpu.GEMM.ChunkCycles)
 	waiting := count(p.epilogue.stores, staged)*chunks - c.storeSlots - c.heldStores
-	return max(issue, float64(waiting*4*chunkBytes)*sharers/storeBytes)
+	return max(issue, float64(waiting*warpgroupWarps*chunkBytes)*sharers/p.gpu.GEMM.StoreBytesPerCycle)
+}
+
+// elementSlots estimates the issue slots that one element of the epilogue takes.
+func (p *problem) elementSlots() float64 {
+	cost, e := &p.gpu.GEMM, p.epilogue
+	n := cost.PhiloxSlots*float64(e.slowDraws()) + cost.LoadWaitSlots*float64(count(e.loads, direct))
+	n += cost.AmaxSlots * float64(len(codegen.Peaks(e.loop)))
+	same := uniform(e.loop)
+	for i, in := range e.loop.Instrs {
+		if in.Kind == plan.Apply && !same[i] {
+			n += p.opSlots(in.Op)
+		}
+	}
+	routeSlots := [...]float64{
+		direct: cost.DirectSlots, staged: cost.StagedSlots, vector: cost.VectorSlots, column: 0, scalar: 0, mask: cost.MaskSlots, swapped: cost.SwapSlots,
+	}
+	for _, a := range slices.Concat(e.loads, e.stores) {
+		n += routeSlots[a.route]
+	}
+	return n
+}
+
+func (p *problem) opSlots(op graph.Op) float64 {
+	switch op {
+	case graph.Add, graph.Sub, graph.Mul, graph.Neg, graph.Abs:
+		return p.gpu.GEMM.SimpleOpSlots
+	case graph.FiniteAbs:
+		return p.gpu.GEMM.FiniteAbsSlots
+	}
+	return p.gpu.GEMM.OtherOpSlots
+}
+
+// transposedEpilogueCycles is epilogueCycles for TF32.
+func (p *problem) transposedEpilogueCycles(c config) float64 {
+	cost, e, elements := &p.gpu.GEMM, p.epilogue, float64(c.tileM*p.tileN(c))
+	slots := cost.TF32ElementSlots + cost.TF32PhiloxSlots*float64(e.slowDraws())/float64(e.width)
+	for _, in := range e.loop.Instrs {
+		if in.Kind == plan.Apply {
+			slots += p.opSlots(in.Op)
+		}
+	}
+	moving := 0.0
+	for _, a := range matrices(slices.Concat(e.loads, e.stores)) {
+		if contiguous(a.view) {
+			moving += float64(a.view.Buffer.DType.Size()) / cost.StoreBytesPerCycle
+		} else {
+			moving += cost.TF32ScatterCycles
+		}
+	}
+	latency := cost.TF32ChunkCycles
+	if count(e.loads, direct) > 0 {
+		latency += cost.TF32LoadCycles
+	}
+	// An SM issues one instruction a cycle for each warp of a warpgroup.
+	return max(float64(c.accumulators()/chunkAccumulators)*latency+elements*slots/arch.WarpgroupThreads, elements*moving)
+}
+
+// copyCycles is how long it takes to make A K-major, where TF32 must.
+func (p *problem) copyCycles() float64 {
+	if p.copying == nil {
+		return 0
+	}
+	return p.gpu.GEMM.LaunchCycles + p.memoryCycles(2*float64(p.a.Base.Buffer.Bytes()))
 }
 
 // operandBytes is the size of A, B and B2.
@@ -117,7 +180,7 @@ func (p *problem) operandBytes() float64 {
 	bytes := func(o operand) float64 {
 		return float64(p.A.Buffer.DType.Size()*o.Sizes[0]) * float64(o.Sizes[1]) * float64(o.Sizes[2])
 	}
-	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))*p.crowd
+	return bytes(p.a) + bytes(p.b[0])*float64(len(p.b))*p.jointScale
 }
 
 // bytes is the size of the matrices that the epilogue reads and writes.
@@ -129,65 +192,34 @@ func (e *epilogue) bytes() float64 {
 	return total
 }
 
-// instructions estimates the issue slots that one element takes.
-func (e *epilogue) instructions() float64 {
-	n := float64(40*e.slowDraws() + 20*count(e.loads, direct)) // a direct load is waited for
-	n += float64(len(codegen.Peaks(e.loop)))
-	same := uniform(e.loop)
-	for i, in := range e.loop.Instrs {
-		if in.Kind == plan.Apply && !same[i] {
-			n += opCost(in.Op)
-		}
-	}
-	for _, a := range slices.Concat(e.loads, e.stores) {
-		n += [...]float64{direct: 4, staged: 1, vector: 1, column: 0, scalar: 0, mask: 2, swapped: 0.5}[a.route]
-	}
-	return n
-}
-
-func opCost(op graph.Op) float64 {
-	switch op {
-	case graph.Add, graph.Sub, graph.Mul, graph.Neg, graph.Abs:
-		return 0.8
-	case graph.FiniteAbs:
-		return 2
-	}
-	return 4
-}
-
-// registers estimates what a thread needs besides its sums.
-func (e *epilogue) registers() int {
-	return 24 + 16*count(e.loads, staged) + 40*count(e.loads, direct) + 4*count(e.loads, vector, mask, swapped) +
-		2*count(e.loads, column) + 8*(len(e.stores)-1) + 72*e.slowDraws()
-}
-
-// slowDraws counts the random instructions that draw a Philox block for each pair, or more.
-func (e *epilogue) slowDraws() int {
-	n := -count(e.loads, mask)
-	for _, in := range e.loop.Instrs {
-		if in.Kind == plan.Keep || in.Kind == plan.Uniform {
-			n++
-		}
-	}
-	return n
-}
-
 // libraryCycles estimates cuBLASLt, and the loop after it if p is not plain. The
 // library has kernels for more shapes, and is taken to fill the card with any.
 func (p *problem) libraryCycles() float64 {
 	if p.A.Buffer.DType.IsFP8() { // it is never given those
 		return math.Inf(1)
 	}
+	cost, size := &p.gpu.GEMM, float64(p.A.Buffer.DType.Size())
 	elements := float64(p.Batch) * float64(p.M) * float64(p.N) * float64(len(p.b))
-	size, efficiency, extra := float64(p.A.Buffer.DType.Size()), libraryEfficiency, 0.0
-	if inTF32(p.GEMM) {
-		efficiency, extra = p.libraryTF32()
-	}
-	multiply := size * elements * float64(p.K) / (flopsPerCycle * efficiency * float64(p.gpu.SMs))
-	multiply = max(multiply, float64(libraryStepCycles*min(ceilDiv(p.K, p.depth), librarySplitSteps)))
-	product := libraryCycles + extra + overlapped(multiply, memoryCycles(p.operandBytes()+size*elements))
+	efficiency, slowStart := p.libraryEfficiency()
+	mainloop := size * elements * float64(p.K) / (p.gpu.FlopsPerCycle * efficiency * float64(p.gpu.SMs))
+	mainloop = max(mainloop, cost.LibraryStepCycles*min(float64(codegen.CeilDiv(p.K, p.depth)), cost.LibrarySplitSteps))
+	cycles := cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+size*elements))
 	if _, plain := p.Plain(); plain {
-		return product
+		return cycles
 	}
-	return product + float64(len(p.b)-1)*libraryCycles + launchCycles + memoryCycles(size*elements+p.epilogue.bytes())
+	return cycles + float64(len(p.b)-1)*cost.LibraryCycles + cost.LaunchCycles + p.memoryCycles(size*elements+p.epilogue.bytes())
+}
+
+// libraryEfficiency also gives the cycles by which cuBLASLt starts late.
+func (p *problem) libraryEfficiency() (efficiency, slowStart float64) {
+	cost := &p.gpu.GEMM
+	switch kMajorA, kMajorB := p.copying == nil, p.b[0].kMajor; {
+	case !inTF32(p.GEMM):
+		return cost.LibraryEfficiency, 0
+	case kMajorA && kMajorB:
+		return cost.LibraryTF32Efficiency, 0
+	case kMajorA || kMajorB:
+		return cost.LibraryTF32MixedEfficiency, cost.LibraryTF32MNMajorCycles
+	}
+	return cost.LibraryTF32MNMajorEfficiency, cost.LibraryTF32MNMajorCycles
 }

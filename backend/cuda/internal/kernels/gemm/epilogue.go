@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
@@ -15,9 +16,10 @@ import (
 
 const (
 	chunkRows     = 16 // a warp finishes chunks of 16 × 64
-	chunkBytes    = chunkRows * square * 2
-	maxStaged     = 3 // matrices loaded by TMA; each takes 16 registers
-	maxPeaks      = 4 // AbsMax stores, so that the members of a joined launch fit in one tally
+	chunkBytes    = chunkRows * boxRows * 2
+	chunkElements = chunkRows * boxRows / arch.WarpSize // of one thread
+	maxStaged     = 3                                   // matrices loaded by TMA; each takes 16 registers
+	maxAmaxes     = 4                                   // AbsMax stores, so that the members of a joined launch fit in one tally
 	keepsPerBlock = 8
 )
 
@@ -50,45 +52,45 @@ type epilogue struct {
 	scalarFormulas *codegen.Body // the loop as it was, before anything posed as a load
 	loads, stores  []access
 	width          int // the columns that body computes at once
-	// standIn is the buffer that masks, swapped sums and computed scalars pose as loads from, so
+	// placeholder is the buffer that masks, swapped sums and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
-	standIn *plan.Buffer
+	placeholder *plan.Buffer
 }
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	if rows, cols := p.Epilogue.Reduces(); rows || cols {
 		return nil, errors.New("its epilogue reduces")
 	}
-	if n := len(codegen.Peaks(&p.Epilogue)); n > maxPeaks {
-		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxPeaks)
+	if n := len(codegen.Peaks(&p.Epilogue)); n > maxAmaxes {
+		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxAmaxes)
 	}
-	e := &epilogue{loop: &p.Epilogue, width: 2, standIn: &plan.Buffer{DType: graph.F32}}
+	e := &epilogue{loop: &p.Epilogue, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
 	posed := p.Epilogue
 	posed.Instrs = slices.Clone(posed.Instrs)
-	same, turned := uniform(&p.Epilogue), inTF32(p)
-	if turned {
+	same, transposed := uniform(&p.Epilogue), inTF32(p)
+	if transposed {
 		e.width = packWidth(e.loop)
 	}
 	for i, in := range p.Epilogue.Instrs {
 		switch {
 		case in.Swap != 0:
 			e.loads = append(e.loads, access{index: i, route: swapped})
-			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.standIn, posed.Rows, posed.Cols)}
+			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.placeholder, posed.Rows, posed.Cols)}
 		case in.Kind == plan.Accumulator2 && p.B2 == nil:
 			return nil, errors.New("its epilogue uses a second product, and there is none")
-		case turned: // its threads finish neighbouring columns, so they need no other route
+		case transposed: // its threads finish neighbouring columns, so they need no other route
 			if in.Kind == plan.Load {
 				e.loads = append(e.loads, access{index: i, view: in.View})
 			}
 		case same[i] && in.Kind == plan.Apply:
-			everywhere := plan.View{Buffer: e.standIn, Rows: layout.Layout{{Size: posed.Rows}}, Cols: layout.Layout{{Size: posed.Cols}}}
+			everywhere := plan.View{Buffer: e.placeholder, Rows: layout.Layout{{Size: posed.Rows}}, Cols: layout.Layout{{Size: posed.Cols}}}
 			e.loads = append(e.loads, access{index: i, route: scalar})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: everywhere}
 		case in.Kind == plan.Load:
 			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
 		case in.Kind == plan.Keep && codegen.Run(in.View, keepsPerBlock) == keepsPerBlock:
 			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
-			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.standIn
+			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.placeholder
 		}
 	}
 	for i, s := range p.Epilogue.Stores {
@@ -99,7 +101,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			return nil, errors.New("its epilogue stores one value a row")
 		}
 		store := access{index: i, view: s.View}
-		if d := s.View.Buffer.DType; !turned && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
+		if d := s.View.Buffer.DType; !transposed && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
 			store = routeMatrix(i, s.View, p.M, chunkRows)
 		}
 		e.stores = append(e.stores, store)
@@ -121,6 +123,17 @@ func uniform(l *plan.Loop) []bool {
 	return same
 }
 
+// slowDraws counts the random instructions that draw a Philox block for each pair, or more.
+func (e *epilogue) slowDraws() int {
+	n := -count(e.loads, mask)
+	for _, in := range e.loop.Instrs {
+		if in.Kind == plan.Keep || in.Kind == plan.Uniform {
+			n++
+		}
+	}
+	return n
+}
+
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	a := access{index: i, view: v}
 	switch size := v.Buffer.DType.Size(); {
@@ -131,17 +144,17 @@ func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	case v.Cols.Fixed():
 		a.route = column
 	case size == 2 && count(e.loads, staged) < maxStaged:
-		if a = routeMatrix(i, v, m, square); a.route == direct {
+		if a = routeMatrix(i, v, m, boxRows); a.route == direct {
 			return routeTable(i, v, m)
 		}
 	}
 	return a
 }
 
-func routeMatrix(i int, v plan.View, m, boxRows int) access {
+func routeMatrix(i int, v plan.View, m, height int) access {
 	a := access{index: i, view: v}
 	if batch, rows, ok := v.Rows.Split(m); ok {
-		if a.tiled, ok = tile(v, v.Cols, rows, batch, square, boxRows); ok {
+		if a.tiled, ok = tile(v, v.Cols, rows, batch, boxRows, height); ok {
 			a.route = staged
 		}
 	}
@@ -149,18 +162,18 @@ func routeMatrix(i int, v plan.View, m, boxRows int) access {
 }
 
 // routeTable stages a matrix that repeats down or across the result, as a rotary
-// embedding's tables do, if it does so in whole squares.
+// embedding's tables do, if it does so in whole boxes.
 func routeTable(i int, v plan.View, m int) access {
 	once := v
 	once.Rows, once.Cols = period(v.Rows), period(v.Cols)
-	if t, ok := tile(once, once.Cols, once.Rows, nil, square, square); ok && m%once.Rows.Len() == 0 {
+	if t, ok := tile(once, once.Cols, once.Rows, nil, boxRows, boxRows); ok && m%once.Rows.Len() == 0 {
 		return access{index: i, route: staged, view: once, tiled: t, repeats: true}
 	}
 	return access{index: i, view: v}
 }
 
 func period(d layout.Layout) layout.Layout {
-	if len(d) == 2 && d[0].Stride == 0 && d[1].Size%square == 0 {
+	if len(d) == 2 && d[0].Stride == 0 && d[1].Size%boxRows == 0 {
 		return d[1:]
 	}
 	return d
@@ -289,11 +302,11 @@ func (e *epilogue) bind(sig *signature) (maps, init string) {
 	})
 	stores := list(on(e.stores, staged), ", ", func(_ int, a access) string { return "&" + sig.tensorMap(a.tiled) })
 	args := e.body.Args()
-	if i := slices.Index(args, kernel.Arg(kernel.At(e.standIn, 0))); i >= 0 {
+	if i := slices.Index(args, kernel.Arg(kernel.At(e.placeholder, 0))); i >= 0 {
 		args[i] = kernel.At(e.loop.Stores[0].View.Buffer, 0)
 	}
 	sig.add(sig.own(e.body.Params()), args...)
-	init = strings.Replace(e.body.Init(), "tally", fmt.Sprint("tally + ", maxPeaks*sig.member), 1)
+	init = strings.Replace(e.body.Init(), "tally", fmt.Sprint("tally + ", maxAmaxes*sig.member), 1)
 	if count(e.loads, mask) > 0 {
 		sig.add(sig.own("const RandomState* state"), kernel.State{})
 		init += ", *state"

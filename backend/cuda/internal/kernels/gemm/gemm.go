@@ -1,5 +1,5 @@
-// Package gemm runs 16-bit, FP8 and TF32 matrix products, with their epilogues, on Hopper's
-// wgmma and TMA. The kernels are csrc/sm90/gemm.cuh and sm90/gemm_tf32.cuh; docs/internals/kernels/gemm.md describes them.
+// Package gemm runs 16-bit, FP8 and TF32 GEMMs, with their epilogues, on Hopper's wgmma and TMA.
+// The kernels are csrc/sm90/gemm.cuh and sm90/gemm_tf32.cuh; docs/internals/kernels/gemm.md describes them.
 package gemm
 
 import (
@@ -11,18 +11,54 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// Candidates lists the ways to run g that are worth timing, starting with the one that the cost
+// model ranks first, or else says why there is none. Those of a dual GEMM never split K.
+func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
+	const most, fewestStages = 12, 3
+	p, err := analyze(g, gpu)
+	if err != nil {
+		return nil, err
+	}
+	configs := p.ranked()
+	configs = configs[:min(most, len(configs))]
+	// With fewer stages, blocks that share operands stay closer together.
+	if shallow := configs[0]; shallow.stages > fewestStages {
+		shallow.stages = max(fewestStages, shallow.stages/2)
+		configs = append(configs, shallow)
+	}
+	candidates := make([]kernel.Candidate, len(configs))
+	for i, c := range configs {
+		candidates[i] = kernel.Candidate{
+			Variant: c.String(), Cycles: p.cycles(c),
+			Recipe: func(string) (kernel.Recipe, error) { return p.recipe(c), nil },
+		}
+	}
+	return candidates, nil
+}
+
+// LibraryCycles estimates cuBLASLt on g, followed by a separate loop if g is not plain,
+// for comparison with g's candidates. It is 0 if there are none.
+func LibraryCycles(g *plan.GEMM, gpu arch.Arch) float64 {
+	p, err := analyze(g, gpu)
+	if err != nil {
+		return 0
+	}
+	return p.libraryCycles()
+}
+
+// Reads reports whether g would have candidates if its epilogue only stored the accumulators.
+func Reads(g *plan.GEMM, gpu arch.Arch) bool {
+	plain, e := *g, &g.Epilogue
+	result := plan.Dense(&plan.Buffer{DType: e.Compute, Len: e.Rows * e.Cols}, e.Rows, e.Cols)
+	plain.Epilogue.Instrs, plain.Epilogue.Stores = []plan.Instr{{Kind: plan.Accumulator}}, []plan.Store{{View: result}}
+	_, err := analyze(&plain, gpu)
+	return err == nil
+}
+
 // Supports reports whether Recipe can run p.
 func Supports(p *plan.GEMM, gpu arch.Arch) bool {
 	_, err := analyze(p, gpu)
 	return err == nil
-}
-
-// Reads reports whether Recipe could form p's sums, were it to do no more than store them.
-func Reads(p *plan.GEMM, gpu arch.Arch) bool {
-	plain, e := *p, &p.Epilogue
-	sums := plan.Dense(&plan.Buffer{DType: e.Compute, Len: e.Rows * e.Cols}, e.Rows, e.Cols)
-	plain.Epilogue.Instrs, plain.Epilogue.Stores = []plan.Instr{{Kind: plan.Accumulator}}, []plan.Store{{View: sums}}
-	return Supports(&plain, gpu)
 }
 
 // Preferred reports whether Recipe can run p and is expected to beat cuBLASLt,

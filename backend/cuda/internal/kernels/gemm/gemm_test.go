@@ -45,7 +45,7 @@ func TestChoicesFillTheCard(t *testing.T) {
 		for _, s.m = range []int{s.m, s.m * 125 / 128} {
 			tr := newTrial(t, s, gpu)
 			c := tr.best()
-			busy := float64(tr.units(c)*c.cluster()) / float64(tr.waves(c)*gpu.SMs)
+			busy := float64(tr.clusterTiles(c)*c.cluster()) / float64(tr.waves(c)*gpu.SMs)
 			large := s.m*s.n*s.k > 1<<35
 			if busy < 0.45 || large && busy < 0.9 {
 				t.Errorf("%v as %v keeps %.0f%% of the SMs busy", s, c, 100*busy)
@@ -63,7 +63,7 @@ func TestChoicesFillTheCard(t *testing.T) {
 func TestDualGEMMNeverSplitsK(t *testing.T) {
 	splits := func(tail string) bool {
 		tr := newTrial(t, spec{m: 64, n: 64, k: 8192, tail: tail}, kerneltest.H100)
-		return slices.ContainsFunc(tr.candidates(), func(c config) bool { return c.splitK > 1 })
+		return slices.ContainsFunc(tr.problem.configs(), func(c config) bool { return c.splitK > 1 })
 	}
 	if !splits("plain") || splits("geglu") {
 		t.Errorf("split-K is offered to a plain product: %t, to a dual one: %t", splits("plain"), splits("geglu"))

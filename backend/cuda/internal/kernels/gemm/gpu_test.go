@@ -62,7 +62,7 @@ func newTrial(t testing.TB, s spec, gpu arch.Arch) trial {
 }
 
 func (c config) tileOnly() config {
-	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, slice: c.slice, scaled: c.scaled, turned: c.turned}
+	return config{schedule: c.schedule, tileM: c.tileM, width: c.width, slice: c.slice, scaled: c.scaled, transposed: c.transposed}
 }
 
 func (c config) clusterOnly() config {
@@ -77,10 +77,10 @@ func awkwardTrials(t testing.TB, specs []spec, gpu arch.Arch, n int) []trial {
 	uses := map[config]int{}
 	for _, s := range specs {
 		tr := newTrial(t, s, gpu)
-		left := tr.candidates()
+		left := tr.problem.configs()
 		for tr.configs = nil; len(tr.configs) < n && len(left) > 0; {
 			c := slices.MinFunc(left, func(a, b config) int {
-				return cmp.Or(5*(uses[a.tileOnly()]-uses[b.tileOnly()])+uses[a.clusterOnly()]-uses[b.clusterOnly()], b.sums()-a.sums())
+				return cmp.Or(5*(uses[a.tileOnly()]-uses[b.tileOnly()])+uses[a.clusterOnly()]-uses[b.clusterOnly()], b.accumulators()-a.accumulators())
 			})
 			uses[c.tileOnly()]++
 			uses[c.clusterOnly()]++

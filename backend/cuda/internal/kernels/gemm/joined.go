@@ -7,6 +7,7 @@ import (
 	"sort"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -14,9 +15,23 @@ import (
 const (
 	// maxMembers bounds the time to compile, since each member has its own copy of the kernel's code.
 	maxMembers = 4
-	// A kernel's parameters take at most 4 KB, and a tensor map with its padding at most 192 bytes.
-	maxParamBytes, mapBytes = 4096, 192
+	// A tensor map with its padding takes at most mapBytes of a kernel's parameters.
+	mapBytes = 192
 )
+
+// JoinedCandidates gives the way to run j in one launch, or says why there is none. Each GEMM
+// gets a share of the SMs, so all move down A at the same pace, and it is read from memory once.
+func JoinedCandidates(j *plan.Joined, gpu arch.Arch) ([]kernel.Candidate, error) {
+	problems, err := analyzeJoined(j, gpu)
+	if err != nil {
+		return nil, err
+	}
+	members, cycles := bestJoined(problems)
+	if members == nil {
+		return nil, errors.New("no tile suits all the GEMMs")
+	}
+	return []kernel.Candidate{{Cycles: cycles, Recipe: func(string) (kernel.Recipe, error) { return recipe("joined_gemm", members...), nil }}}, nil
+}
 
 // Joins reports whether JoinedRecipe can run j, and is expected to beat a launch for each product.
 func Joins(j *plan.Joined, gpu arch.Arch) bool {
@@ -47,27 +62,27 @@ func JoinedRecipe(j *plan.Joined, gpu arch.Arch) (kernel.Recipe, error) {
 
 func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
 	if n := len(j.GEMMs); n < 1 || n > maxMembers {
-		return nil, fmt.Errorf("there are %d, and a launch holds 1 to %d", n, maxMembers)
+		return nil, fmt.Errorf("there are %d GEMMs, and a launch holds 1 to %d", n, maxMembers)
 	}
 	var problems []*problem
 	paramBytes := 0
-	for _, product := range j.GEMMs {
-		p, err := analyze(product, gpu)
+	for _, g := range j.GEMMs {
+		p, err := analyze(g, gpu)
 		if err != nil {
 			return nil, err
 		}
-		if first := j.GEMMs[0]; p.promote != interval(first) || scaled(product) != scaled(first) {
-			return nil, errors.New("they are promoted or scaled in different ways")
+		if first := j.GEMMs[0]; p.promote != interval(first) || scaled(g) != scaled(first) {
+			return nil, errors.New("the GEMMs are promoted or scaled in different ways")
 		}
 		if p.copying != nil {
-			return nil, errors.New("their left operand must first be transposed")
+			return nil, errors.New("the left operand must first be transposed")
 		}
 		e := p.epilogue
-		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxPeaks+6)
+		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxAmaxes+6)
 		problems = append(problems, p)
 	}
-	if paramBytes > maxParamBytes {
-		return nil, errors.New("they use too many buffers")
+	if paramBytes > arch.MaxParamBytes {
+		return nil, errors.New("the GEMMs use more buffers than a kernel has parameters")
 	}
 	return problems, nil
 }
@@ -87,7 +102,7 @@ func bestJoined(problems []*problem) (best []member, cycles float64) {
 	return best, cycles
 }
 
-// share divides the SMs so that the products finish in the fewest waves. It
+// share divides the SMs so that the GEMMs finish in the fewest waves. It
 // returns nil if the shape does not suit one of them.
 func share(problems []*problem, shape config) []member {
 	most, columns := 0, 0
@@ -95,9 +110,11 @@ func share(problems []*problem, shape config) []member {
 		if !p.holdsEpilogue(shape) {
 			return nil
 		}
-		most, columns = max(most, p.units(shape)), columns+p.N
+		most, columns = max(most, p.clusterTiles(shape)), columns+p.N
 	}
-	blocks := func(p *problem, waves int) int { return ceilDiv(p.units(shape), waves) * shape.cluster() }
+	blocks := func(p *problem, waves int) int {
+		return codegen.CeilDiv(p.clusterTiles(shape), waves) * shape.cluster()
+	}
 	waves := 1 + sort.Search(most, func(i int) bool {
 		total := 0
 		for _, p := range problems {
@@ -112,7 +129,7 @@ func share(problems []*problem, shape config) []member {
 	firstBlock := 0
 	for _, whole := range problems {
 		p := *whole
-		p.gpu.SMs, p.firstBlock, p.crowd = blocks(whole, waves), firstBlock, float64(columns)/float64(p.N)
+		p.gpu.SMs, p.firstBlock, p.jointScale = blocks(whole, waves), firstBlock, float64(columns)/float64(p.N)
 		c, ok := p.fit(shape)
 		if !ok {
 			return nil

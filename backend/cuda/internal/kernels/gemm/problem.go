@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
@@ -12,14 +13,13 @@ import (
 )
 
 const (
-	square     = 64      // the rows of an operand's TMA box, and the side of the epilogue's
-	rowBytes   = 128     // of such a box, and so the depth of a step along K
-	tmaAlign   = 16      // bytes: TMA wants addresses and strides in multiples of it
-	maxExtent  = 1 << 30 // keeps coordinates and tile numbers, overhang included, in 31 bits
-	maxTMAStep = 1 << 39 // elements
+	boxRows        = 64                   // the rows of an operand's TMA box, and the side of the epilogue's
+	rowBytes       = arch.TMASwizzleBytes // of such a box, and so the depth of a step along K
+	warpgroupWarps = arch.WarpgroupThreads / arch.WarpSize
+	maxExtent      = 1 << 30 // keeps coordinates and tile numbers, overhang included, in 31 bits
 )
 
-// problem is a product that the kernel can run.
+// problem is a GEMM that the kernel can run.
 type problem struct {
 	*plan.GEMM
 	gpu      arch.Arch
@@ -30,9 +30,9 @@ type problem struct {
 	depth    int // the elements of K in a step
 	promote  int // those between promotions, or 0 if there are none
 	// A member of a joined launch has gpu.SMs of the card's SMs, starting at
-	// firstBlock, and all members together move crowd times its data.
+	// firstBlock, and all members together move jointScale times its data.
 	firstBlock int
-	crowd      float64
+	jointScale float64
 }
 
 // operand is A, B or B2.
@@ -52,14 +52,14 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	case !gpu.WGMMA:
 		return nil, errors.New("the GPU has no wgmma")
 	case !sixteenBit(dtype) && !dtype.IsFP8() && !inTF32(p) || p.Epilogue.Compute != graph.F32:
-		return nil, fmt.Errorf("it multiplies TF32, FP8, bf16 or f16 and sums in f32, not %v in %v", dtype, p.Epilogue.Compute)
+		return nil, fmt.Errorf("it multiplies TF32, FP8, bf16 or f16 and accumulates in f32, not %v in %v", dtype, p.Epilogue.Compute)
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
-		p.Batch > maxExtent/ceilDiv(p.M, square)/ceilDiv(p.N, square):
+		p.Batch > maxExtent/codegen.CeilDiv(p.M, boxRows)/codegen.CeilDiv(p.N, boxRows):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
 	case p.N%2 != 0 && !inTF32(p):
 		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
-	pr := &problem{GEMM: p, gpu: gpu, crowd: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
+	pr := &problem{GEMM: p, gpu: gpu, jointScale: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error
 	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
@@ -85,7 +85,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	if pr.epilogue, err = planEpilogue(p); err != nil {
 		return nil, err
 	}
-	if len(pr.candidates()) == 0 {
+	if len(pr.configs()) == 0 {
 		return nil, errors.New("no tile has room for its epilogue")
 	}
 	return pr, nil
@@ -93,11 +93,9 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 
 func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
 
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-
 func operandOf(m plan.Matrix, mn, k layout.Layout) (operand, error) {
 	depth := rowBytes / m.Buffer.DType.Size()
-	if t, ok := tile(m.View, k, mn, m.Batch, depth, square); ok {
+	if t, ok := tile(m.View, k, mn, m.Batch, depth, boxRows); ok {
 		return operand{t, true}, nil
 	}
 	if m.Buffer.DType.IsFP8() {
@@ -113,11 +111,11 @@ var tmaElems = map[graph.DType]kernel.Elem{
 	graph.F32: kernel.TF32, graph.BF16: kernel.BF16, graph.F16: kernel.F16, graph.E4M3: kernel.U8, graph.E5M2: kernel.U8,
 }
 
-// aligned is the number of elements in tmaAlign bytes.
-func aligned(d graph.DType) int { return tmaAlign / d.Size() }
+// aligned is the number of elements in arch.TMAAlign bytes.
+func aligned(d graph.DType) int { return arch.TMAAlign / d.Size() }
 
-// tile describes v to TMA, in swizzled boxes of boxCols along inner and boxRows along outer.
-func tile(v plan.View, inner, outer, batch layout.Layout, boxCols, boxRows int) (tiled, bool) {
+// tile describes v to TMA, in swizzled boxes of cols along inner and rows along outer.
+func tile(v plan.View, inner, outer, batch layout.Layout, cols, rows int) (tiled, bool) {
 	elem, typed := tmaElems[v.Buffer.DType]
 	align := aligned(v.Buffer.DType)
 	step, ok := inner.Stride()
@@ -126,7 +124,7 @@ func tile(v plan.View, inner, outer, batch layout.Layout, boxCols, boxRows int) 
 	}
 	t := tiled{batchStep: 1, TensorMap: kernel.TensorMap{
 		Base: kernel.At(v.Buffer, v.Offset), Elem: elem,
-		Sizes: []int{inner.Len()}, Box: []int{boxCols, boxRows, 1}, Swizzle: boxCols * v.Buffer.DType.Size(),
+		Sizes: []int{inner.Len()}, Box: []int{cols, rows, 1}, Swizzle: cols * v.Buffer.DType.Size(),
 	}}
 	if batch.Fixed() {
 		batch, t.batchStep = nil, 0
@@ -134,9 +132,9 @@ func tile(v plan.View, inner, outer, batch layout.Layout, boxCols, boxRows int) 
 	for _, axis := range []layout.Layout{outer, batch} {
 		stride, ok := axis.Stride()
 		if axis.Len() == 1 {
-			stride = ceilDiv(inner.Len(), align) * align // never used, but must be valid
+			stride = codegen.RoundUp(inner.Len(), align) // never used, but must be valid
 		}
-		if !ok || stride <= 0 || stride%align != 0 || stride >= maxTMAStep {
+		if !ok || stride <= 0 || stride%align != 0 || stride >= arch.TMAMaxStride {
 			return tiled{}, false
 		}
 		t.Sizes, t.Strides = append(t.Sizes, axis.Len()), append(t.Strides, stride*v.Buffer.DType.Size())

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/layout"
@@ -86,7 +87,7 @@ func (b builder) matrix(dtype graph.DType, rows, cols int, flipped bool) plan.Ma
 		m.Rows, m.Cols = m.Cols, m.Rows
 		return m
 	}
-	stride := ceilDiv(cols, aligned(dtype)) * aligned(dtype)
+	stride := codegen.CeilDiv(cols, aligned(dtype)) * aligned(dtype)
 	buffer := &plan.Buffer{DType: dtype, Len: b.Batch * rows * stride}
 	return plan.Matrix{View: plan.View{Buffer: buffer, Rows: dims(rows, stride), Cols: dims(cols, 1)}, Batch: dims(b.Batch, rows*stride)}
 }

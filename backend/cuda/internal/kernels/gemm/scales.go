@@ -32,7 +32,7 @@ func (p *problem) scalesSource() string {
 		return ""
 	}
 	var b strings.Builder
-	blocks := ceilDiv(p.K, plan.Block)
+	blocks := codegen.CeilDiv(p.K, plan.Block)
 	for i, m := range p.scales() {
 		name := [...]string{"ScaleA", "ScaleB", "ScaleB2"}[i]
 		if m == nil {

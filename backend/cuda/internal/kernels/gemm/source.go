@@ -10,12 +10,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 )
 
-const (
-	l2Bytes = 50 << 20
-	// warmBytes is the largest B that is fetched into L2 ahead of the prior kernel's end.
-	warmBytes = 4 << 20
-)
-
 // signature collects a kernel's parameters and their values.
 type signature struct {
 	params []string
@@ -73,8 +67,8 @@ func recipe(name string, members ...member) kernel.Recipe {
 	var definitions, calls strings.Builder
 	launch, shape := kernel.Launch{Name: name, Dependent: true}, members[0].config
 	header, skeleton, source := "sm90/gemm.cuh", "Gemm", (*epilogue).source
-	if shape.turned {
-		header, skeleton, source = "sm90/gemm_tf32.cuh", "GemmTF32", (*epilogue).turnedSource
+	if shape.transposed {
+		header, skeleton, source = "sm90/gemm_tf32.cuh", "GemmTF32", (*epilogue).transposedSource
 	}
 	for i, m := range members {
 		sig.member = i
@@ -86,7 +80,7 @@ func recipe(name string, members ...member) kernel.Recipe {
 		maps, init := m.epilogue.bind(&sig)
 		maps += ", " + m.bindScales(&sig)
 		launch.Grid[0] += m.blocks(m.config)
-		// With room for two, blocks that start early would crowd onto the first SMs to come free.
+		// With room for two, blocks that start early would jointScale onto the first SMs to come free.
 		launch.SharedBytes = max(launch.SharedBytes, m.sharedBytes(m.config), m.gpu.SharedBytes/2+barrierBytes)
 		fmt.Fprintf(&definitions, "namespace m%d {\n%s%s}\n", i, m.configSource(m.config), source(m.epilogue))
 		calls.WriteString("  ")
@@ -113,7 +107,7 @@ func (p *problem) configSource(c config) string {
 	if p.steps(c) > c.stages {
 		warmEpilogueSteps = min(p.steps(c), 32)
 	}
-	if p.rightBytes() <= warmBytes && p.waves(c) <= 2 {
+	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= 2 {
 		warmSteps = min(p.steps(c), 16)
 	}
 	var b strings.Builder
@@ -123,8 +117,8 @@ func (p *problem) configSource(c config) string {
 	line("Major kMajorA = %s, kMajorB = %s", p.a.major(), p.b[0].major())
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
-	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.strip, c.splitK)
-	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == takeTurns, c.movesRegisters())
+	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.rasterGroup, c.splitK)
+	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
 	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
 	line("int kPromote = %d, kSlice = %d", p.promote, c.slice)
 	line("bool kScaled = %t", c.scaled)
@@ -133,7 +127,7 @@ func (p *problem) configSource(c config) string {
 	resultBytes := 2 * p.Batch * p.M * p.N
 	tables := slices.ContainsFunc(p.epilogue.loads, func(a access) bool { return a.route == staged && a.view.Buffer.Bytes() < resultBytes })
 	line("Eviction kEvictionB = %s", eviction(p.streamsB(c)))
-	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > l2Bytes/2 && !tables), eviction(resultBytes > l2Bytes))
+	line("Eviction kEvictionLoads = %s, kEvictionStores = %s", eviction(resultBytes > p.gpu.L2Bytes/2 && !tables), eviction(resultBytes > p.gpu.L2Bytes))
 	return b.String() + "};\n"
 }
 

@@ -40,7 +40,7 @@ func TestEveryTF32TileCompiles(t *testing.T) {
 	for _, tr := range trials {
 		seen[tr.configs[0].tileOnly()] = true
 	}
-	for _, c := range turnedTiles {
+	for _, c := range transposedTiles {
 		if !seen[c] {
 			t.Errorf("no product takes %v", c)
 		}

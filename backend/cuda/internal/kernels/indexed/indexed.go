@@ -12,7 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-const warpSize, blockThreads = 32, 256
+const blockThreads = 256
 
 // maxHits is the most terms that one row adds atomically in its own type. That errs by a few parts in a million at worst.
 const maxHits = 256
@@ -92,7 +92,7 @@ func scatterInOrder(s *codegen.Sequence, x *plan.Indexed) {
 	s.Add(k)
 
 	width := packWidth(x)
-	k = call(x, "scatter_in_order", width, x.Size*codegen.CeilDiv(x.Outer*x.Inner/width, warpSize)*warpSize)
+	k = call(x, "scatter_in_order", width, x.Size*codegen.RoundUp(x.Outer*x.Inner/width, arch.WarpSize))
 	k.Params = fmt.Sprintf("%s* table, const %s* selection, const i64* indices, const Span* spans", codegen.Type(x.Table.DType), codegen.Type(x.Selection.DType))
 	k.Args = []kernel.Arg{kernel.At(x.Table, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.At(spans, 0)}
 	k.Statements = "scatter_in_order<X>(table, selection, indices, spans);"

@@ -3,6 +3,7 @@ package portable
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
@@ -56,16 +57,15 @@ func (o operand) bind(name string) (params string, args []kernel.Arg, init strin
 
 // spread estimates the sectors that a warp touches if it reads along d.
 func spread(d layout.Layout, size int) int {
-	const warpSize, sectorBytes = 32, 32
 	if d.Len() == 1 {
-		return warpSize + 1 // one thread would do all the reading
+		return arch.WarpSize + 1 // one thread would do all the reading
 	}
 	sectors := map[int]bool{}
-	n := min(d.Len(), warpSize)
+	n := min(d.Len(), arch.WarpSize)
 	for i := range n {
-		sectors[d.At(i)*size/sectorBytes] = true
+		sectors[d.At(i)*size/arch.SectorBytes] = true
 	}
-	return len(sectors) * warpSize / n
+	return len(sectors) * arch.WarpSize / n
 }
 
 // define writes the operand's struct for sm80/gemm_tiles.cuh.

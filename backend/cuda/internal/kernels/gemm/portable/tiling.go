@@ -14,8 +14,6 @@ const (
 	// sumBytes bounds a block's sums: they take 64 registers a thread, and then
 	// pass through shared memory, of which every card has 99 KiB.
 	sumBytes = 64 << 10
-	// minSteps is the fewest tiles of K that are worth a block of their own.
-	minSteps = 8
 )
 
 // tiling says how a product is shared among blocks.
@@ -75,7 +73,7 @@ func chooseTiling(p *plan.GEMM, gpu arch.Arch) tiling {
 	steps := codegen.CeilDiv(p.K, t.depth)
 	mostSplits := 1
 	if p.B2 == nil { // the gate needs whole sums of both products
-		mostSplits = max(steps/minSteps, 1)
+		mostSplits = max(steps/int(gpu.GEMM.PortableSplitSteps), 1)
 	}
 	for t.sums(p) > sumBytes || (t.tiles(p)*mostSplits < gpu.SMs && max(t.m, t.n) > minTile) {
 		if t.m > t.n {
