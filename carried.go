@@ -9,15 +9,15 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
-	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // feedback is an input, and a result of its type that the program may hand to it between runs.
 type feedback struct{ input, output *G.Node }
 
 // markCarried keeps in float32 the state that one run leaves for the next, since its rounding errors would add up.
-func (p *program) markCarried(sig *engine.Signature, fedBack []feedback) {
+func (p *program) markCarried(sig *passes.Signature, fedBack []feedback) {
 	for o, out := range p.Outputs {
 		if out.Accumulates && sig.Outputs[o].Resident {
 			sig.Outputs[o].DType = out.Type.DType

@@ -10,7 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
-	"github.com/fusegraph/fusegraph/passes/precision"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Scaling is how [FP8] fits the operands of products into its range.
@@ -37,7 +37,7 @@ func (s Scaling) String() string {
 
 // fp8Config holds the options that only WithPrecision(FP8) gives a meaning.
 type fp8Config struct {
-	precision.Options
+	passes.FP8
 	without []*G.Node
 	given   string // the name of one of them
 }
@@ -100,6 +100,6 @@ func (c *config) settleFP8(source *frontend.Source) error {
 		}
 		c.fp8.Without = append(c.fp8.Without, frontend.Name(n))
 	}
-	c.FP8 = &c.fp8.Options
+	c.FP8 = &c.fp8.FP8
 	return nil
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
-	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // defaultMeshTimeout leaves room for a rank that compiles kernels or writes a checkpoint while the others wait.
@@ -101,7 +101,7 @@ func (m *Machine) checkShardings() error {
 }
 
 // markSharded adds to the signature what is fixed about the split of p's inputs and gradients.
-func (c *config) markSharded(p *program, sig *engine.Signature) {
+func (c *config) markSharded(p *program, sig *passes.Signature) {
 	if c.Mesh == nil {
 		return
 	}

@@ -79,7 +79,7 @@ func (r *Report) recount(pieces []frontend.Piece, s *engine.Settings) error {
 		r.counts[op] = 0
 	}
 	for _, p := range pieces {
-		c, err := engine.Compile(p.Graph, s, engine.Signature{}, func(i int) (graph.Tensor, bool) {
+		c, err := engine.Compile(p.Graph, s, passes.Signature{}, func(i int) (graph.Tensor, bool) {
 			if n := p.Operands[i]; n.Op() == nil && n.Value() != nil {
 				data, err := gvalue.Tensor(n.Value())
 				t := p.Graph.Inputs[i].Type

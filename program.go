@@ -111,7 +111,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 		return nil, err
 	}
 	p := &program{Program: imported, key: key, trains: !m.config.source.Eval, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
-	sig := engine.Signature{Version: func(i int) uint64 { return p.held[i].Tensor.Version() }}
+	var sig passes.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
 		p.held, sig.Inputs = append(p.held, held), append(sig.Inputs, plan.Param{Resident: held != nil, Invariant: held != nil})
@@ -141,6 +141,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.Version = func(i int) uint64 { return p.held[i].Tensor.Version() }
 	p.verdicts = make([]verdict, len(p.Guards))
 	return p, nil
 }

@@ -5,15 +5,15 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend"
-	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // findUpdates lets the ops that overwrite an input, such as a KV cache, do so in
 // its resident memory. One that is also read out goes through the host, as
 // do all where a run may be repeated to find its loss scale.
-func (p *program) findUpdates(sig *engine.Signature, scalesLoss bool) {
+func (p *program) findUpdates(sig *passes.Signature, scalesLoss bool) {
 	repeats := scalesLoss && slices.ContainsFunc(p.Program.Graph.Nodes, func(n *graph.Node) bool { return n.Op == graph.Grad || n.Op == graph.Seed })
 	p.updates, p.updated = map[int]int{}, map[int][]resident.Copy{}
 	for i, out := range p.Outputs {

@@ -1,7 +1,7 @@
-// Package passes optimizes a graph: it simplifies it, fuses the patterns that
-// have kernels of their own, and then differentiates it.
+// Package passes takes a graph to the form that lowering wants: it simplifies it, fuses the patterns
+// that have kernels of their own, differentiates it, fits it to its precision, and splits it over a mesh.
 //
-// It knows nothing of Gorgonia or of devices.
+// It knows nothing of Gorgonia, and touches no device.
 //
 // It serves this module alone, and may change in any release.
 package passes
@@ -11,28 +11,72 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Options adjusts Run. The zero value applies every rule, and treats each input as unbound.
 type Options struct {
-	// Without names the rules to turn off.
-	Without []string
+	// Without names the rules to turn off, and Verbatim turns off all.
+	Without  []string
+	Verbatim bool
 	// Verify checks the graph after each pass.
 	Verify bool
 	// Value returns an input's current value, and whether it has one. Run reads
 	// only those that decide a fusion, such as masks, and keeps none.
-	Value func(input int) (graph.Tensor, bool)
+	Value     func(input int) (graph.Tensor, bool)
+	Signature Signature
+
+	Target             plan.Target // FP8 is assigned where it pays on this
+	FP8                *FP8        // nil unless matmuls are to run in FP8
+	FP16               bool        // scale the loss, and measure what may overflow
+	WatchNaN, WatchInf bool
+	Mesh               mesh.Mesh // nil for one device
+	Ranks              []int     // whose graphs are wanted; nil for rank 0
+}
+
+// Signature says how a graph's inputs and outputs are passed. Those past the end of a slice are in host memory.
+type Signature struct {
+	Inputs, Outputs []plan.Param
+	// Add lists the resident outputs that are added to what their memory holds.
+	Add []int
+	// Update maps a resident output to the resident input whose memory it replaces.
+	Update map[int]int
+	// Specs fixes how some inputs are split over a mesh.
+	Specs map[int]mesh.Spec
+	// Like maps an output to the input whose split it takes, if it is resident.
+	Like map[int]int
+
+	outputSpecs map[int]mesh.Spec
+}
+
+// For returns the signature with slices of its own, which parallel g's inputs and outputs.
+func (s Signature) For(g *graph.Graph) Signature {
+	inputs, outputs := make([]plan.Param, len(g.Inputs)), make([]plan.Param, len(g.Outputs))
+	copy(inputs, s.Inputs)
+	copy(outputs, s.Outputs)
+	s.Inputs, s.Outputs = inputs, outputs
+	return s
 }
 
 // Result is an optimized graph, with the story of how it came about.
 type Result struct {
-	// Graph has the inputs and outputs of the original, and no Grad or Watch node.
-	// It equals the original for as long as every guard holds.
+	// Graph has no Grad or Watch node, and equals the original for as long as every guard holds.
+	// It has the original's inputs and outputs, and then those of the LossScale.
 	Graph *graph.Graph
+	// Program is what runs: Graph with the Watches, which reports leave out.
+	Program   *graph.Graph
+	Signature Signature // of Program
 	// Counts holds the number of nodes of each op after the fusions, and before differentiation.
 	Counts  map[graph.Op]int
 	Remarks []Remark
 	Guards  []Guard
+	Choices []string // what runs in FP8, and why the rest does not
+
+	// Each of these is nil unless its pass has had work to do.
+	Watches   *Watches
+	LossScale *LossScale
+	Sharding  *Partition
 }
 
 // Guard is an assumption about the value of an input.

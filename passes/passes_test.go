@@ -59,7 +59,7 @@ return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1
 	if err != nil {
 		t.Fatal(err)
 	}
-	r := &Result{Graph: g}
+	r := &compilation{Result: &Result{Graph: g}}
 	if err := count(r); err != nil {
 		t.Fatal(err)
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/precision"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 	"github.com/fusegraph/fusegraph/passes/internal/rules"
 )
@@ -21,34 +22,64 @@ type pass struct {
 	rules []*match.Rule
 	// repeat sweeps again if a rule has become possible because a later user of a value is gone.
 	repeat bool
-	step   func(r *Result) error
-	// needs spares the pass to graphs that were given without any of these ops.
-	needs []graph.Op
-	// having spares the pass to graphs in which no such op is left.
-	having graph.Op
+	step   func(*compilation) error
+	// when spares the pass to the graphs and options that it is false of.
+	when func(*compilation) bool
+}
+
+// compilation is one graph on its way down the pipeline.
+type compilation struct {
+	*Result
+	opts      Options
+	source    *graph.Graph
+	oracle    *probe.Oracle
+	precision precision.Pass
 }
 
 var (
 	canonical = slices.Concat(rules.Constants, rules.Views, rules.Algebra, rules.Assembly)
 	cleanup   = slices.Concat(canonical, rules.Products)
-	dropouts  = []graph.Op{graph.Dropout}
-	gradients = []graph.Op{graph.Grad, graph.Watch}
 )
 
 var pipeline = []pass{
+	// Seeds stand in the way of rules, so only the loss scale may keep them.
+	{name: "mark seeds", step: markSeeds},
+	// While gradients can still be told from forward values.
+	{name: "mark forward values", step: markForward, when: inFP8},
 	{name: "canonicalize", rules: canonical, repeat: true},
 	// Before the fusions, which want each of these as one node with one operand.
 	{name: "recognize", rules: slices.Concat(canonical, rules.Activations, rules.Softmax)},
-	{name: "fuse residuals", rules: rules.Residual, needs: dropouts},
-	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), needs: dropouts},
-	{name: "fuse products", rules: slices.Concat(rules.Attention, rules.GivenMasks, rules.GLU)},
-	{name: "level unfused masks", rules: rules.UnfusedMasks, having: graph.Softmax},
+	{name: "fuse residuals", rules: rules.Residual, when: given(graph.Dropout)},
+	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), when: given(graph.Dropout)},
+	{name: "fuse matmuls", rules: slices.Concat(rules.Attention, rules.GivenMasks, rules.GLU)},
+	{name: "level unfused masks", rules: rules.UnfusedMasks, when: left(graph.Softmax)},
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
 	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
-	{name: "simplify gradients", rules: cleanup, repeat: true, needs: gradients},
+	{name: "simplify gradients", rules: cleanup, repeat: true, when: given(graph.Grad, graph.Watch)},
+	// After differentiation, so that backward matmuls share the forward ones' casts.
+	{name: "assign FP8", step: assignFP8, when: inFP8},
+	// Before the loss scale, so that a watch sees true gradients.
+	{name: "add watches", step: addWatches, when: func(c *compilation) bool { return c.opts.WatchNaN || c.opts.WatchInf }},
+	{name: "scale the loss", step: scaleLoss, when: func(c *compilation) bool { return c.opts.FP16 }},
+	// Last, so that watches and readings are of whole values, and all ranks find the same.
+	{name: "partition", step: partition, when: func(c *compilation) bool { return c.opts.Mesh != nil }},
+}
+
+// given is true of graphs that were given with any of these ops.
+func given(ops ...graph.Op) func(*compilation) bool {
+	return func(c *compilation) bool { return has(c.source, ops...) }
+}
+
+// left is true of graphs in which the passes so far have left such an op.
+func left(op graph.Op) func(*compilation) bool {
+	return func(c *compilation) bool { return has(c.Graph, op) }
+}
+
+func has(g *graph.Graph, ops ...graph.Op) bool {
+	return slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return slices.Contains(ops, n.Op) })
 }
 
 // maxSweeps bounds the repeats of a pass.
@@ -65,49 +96,60 @@ func Run(g *graph.Graph, opts Options) (*Result, error) {
 	if err := graph.Verify(g); err != nil {
 		return nil, fmt.Errorf("passes: %w", err)
 	}
-	r, oracle := &Result{Graph: g}, probe.New(g, opts.Value)
+	r := &Result{Graph: g, Program: g, Signature: opts.Signature.For(g)}
+	c := &compilation{Result: r, opts: opts, source: g, oracle: probe.New(g, opts.Value)}
 	for _, p := range pipeline {
-		if p.needs != nil && !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return slices.Contains(p.needs, n.Op) }) {
+		if p.rules != nil && opts.Verbatim || p.when != nil && !p.when(c) {
 			continue
 		}
-		if p.having != "" && !slices.ContainsFunc(r.Graph.Nodes, func(n *graph.Node) bool { return n.Op == p.having }) {
-			continue
-		}
-		start, before := time.Now(), len(r.Graph.Nodes)
-		err := p.run(r, opts.Without, oracle)
+		start, before := time.Now(), len(r.Program.Nodes)
+		err := p.run(c)
 		if err == nil && opts.Verify {
-			err = graph.Verify(r.Graph)
+			err = r.verify()
 		}
 		if err != nil {
 			return nil, fmt.Errorf("pass %q: %w", p.name, err)
 		}
-		slog.Debug("fusegraph: ran a pass", "pass", p.name, "nodes_before", before, "nodes_after", len(r.Graph.Nodes), "took", time.Since(start))
+		slog.Debug("fusegraph: ran a pass", "pass", p.name, "nodes_before", before, "nodes_after", len(r.Program.Nodes), "took", time.Since(start))
 	}
-	for _, guard := range oracle.Guards() {
+	for _, guard := range c.oracle.Guards() {
 		r.Guards = append(r.Guards, Guard(guard))
 	}
 	return r, nil
 }
 
-func (p pass) run(r *Result, without []string, oracle *probe.Oracle) error {
+func (p pass) run(c *compilation) error {
 	if p.step != nil {
-		return p.step(r)
+		return p.step(c)
 	}
-	enabled := slices.DeleteFunc(slices.Clone(p.rules), func(rule *match.Rule) bool { return slices.Contains(without, rule.Name) })
+	enabled := slices.DeleteFunc(slices.Clone(p.rules), func(rule *match.Rule) bool { return slices.Contains(c.opts.Without, rule.Name) })
 	for range maxSweeps {
-		out, err := match.Sweep(r.Graph, enabled, oracle)
+		out, err := match.Sweep(c.Graph, enabled, c.oracle)
 		if err != nil {
 			return err
 		}
-		r.Graph = out.Graph
+		c.set(out.Graph)
 		for _, remark := range out.Remarks {
-			r.remark(remark)
+			c.remark(remark)
 		}
 		if !p.repeat || !out.Again {
 			break
 		}
 	}
 	return nil
+}
+
+func (r *Result) set(g *graph.Graph) { r.Graph, r.Program = g, g }
+
+// verify checks each graph that a pass may have made.
+func (r *Result) verify() error {
+	err := graph.Verify(r.Program)
+	if r.Sharding != nil {
+		for _, g := range r.Sharding.Programs {
+			err = errors.Join(err, graph.Verify(g))
+		}
+	}
+	return err
 }
 
 var kinds = map[match.Kind]RemarkKind{match.Fused: Fused, match.Declined: Declined, match.Pending: Pending}
@@ -120,18 +162,19 @@ func (r *Result) remark(m match.Remark) {
 	}
 }
 
-func count(r *Result) error {
-	r.Counts = map[graph.Op]int{}
-	for _, n := range r.Graph.Nodes {
+func count(c *compilation) error {
+	c.Counts = map[graph.Op]int{}
+	for _, n := range c.Graph.Nodes {
 		if !n.WideAttention() {
-			r.Counts[n.Op]++
+			c.Counts[n.Op]++
 		}
 	}
 	return nil
 }
 
-func differentiate(r *Result) (err error) {
-	r.Graph, err = graph.Differentiate(r.Graph)
+func differentiate(c *compilation) error {
+	g, err := graph.Differentiate(c.Graph)
+	c.set(g)
 	return err
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 var gpuGraphs = flag.Uint64("gpu-graphs", 12, "random IR graphs for each precision on the GPU")
@@ -32,7 +33,7 @@ func TestRandomIRGraphsOnTheGPU(t *testing.T) {
 				t.Parallel()
 				random, err := randgraph.New(seed, c.graphs)
 				check(t, err)
-				compiled, err := engine.Compile(random.Graph, &engine.Settings{Target: device.Target(), Storage: c.storage}, engine.Signature{}, nil)
+				compiled, err := engine.Compile(random.Graph, &engine.Settings{Target: device.Target(), Storage: c.storage}, passes.Signature{}, nil)
 				check(t, err)
 				if err := random.Check(device, compiled.Plan, c.tolerance); err != nil {
 					t.Errorf("%v in\n%v", err, random.Graph)

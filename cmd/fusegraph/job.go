@@ -14,7 +14,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/runtime/devices"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/precision"
 )
 
 // job is a graph, with the flags that say how to compile it.
@@ -23,7 +22,7 @@ type job struct {
 	engine.Settings
 	device, arch, inputsFile string
 	resident                 bool
-	fp8                      precision.Options
+	fp8                      passes.FP8
 
 	files  files
 	where  devices.Choice
@@ -110,7 +109,7 @@ func (j *job) load(path string) error {
 
 func (j *job) compile() (*engine.Compiled, error) {
 	passed := []plan.Param{{Resident: j.resident, Invariant: j.resident}}
-	sig := engine.Signature{Inputs: slices.Repeat(passed, len(j.graph.Inputs)), Outputs: slices.Repeat(passed, len(j.graph.Outputs))}
+	sig := passes.Signature{Inputs: slices.Repeat(passed, len(j.graph.Inputs)), Outputs: slices.Repeat(passed, len(j.graph.Outputs))}
 	return engine.Compile(j.graph, &j.Settings, sig, func(i int) (graph.Tensor, bool) { return j.inputs[i], j.inputs[i].DType != 0 })
 }
 

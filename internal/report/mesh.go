@@ -7,7 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Mesh says how the ranks communicate in one run.
@@ -16,7 +16,7 @@ type Mesh struct {
 	Collectives []Collective `json:"collectives"`
 	SentBytes   int          `json:"sentBytes"`
 
-	sharding *shard.Result
+	sharding *passes.Partition
 }
 
 // Collective is a step that joins a group of ranks.
@@ -32,7 +32,7 @@ type Collective struct {
 	Names     []string `json:"names,omitempty"`
 }
 
-func meshOf(r *shard.Result, p *plan.Plan) *Mesh {
+func meshOf(r *passes.Partition, p *plan.Plan) *Mesh {
 	if r == nil {
 		return nil
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 func TestRegionsHoldWhatWasSimplifiedAway(t *testing.T) {
@@ -26,7 +27,7 @@ return out`)
 	if err != nil {
 		t.Fatal(err)
 	}
-	c, err := engine.Compile(g, &engine.Settings{Target: cpu.Open().Target()}, engine.Signature{}, nil)
+	c, err := engine.Compile(g, &engine.Settings{Target: cpu.Open().Target()}, passes.Signature{}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Ceilings are the rates that a device reaches on work that suits it best.
@@ -103,7 +104,7 @@ func (p probe) compile() (*engine.Compiled, error) {
 		return nil, err
 	}
 	resident := []plan.Param{{Resident: true}, {Resident: true}}
-	return engine.Compile(g, s, engine.Signature{Inputs: resident[:len(g.Inputs)], Outputs: resident[:1]}, nil)
+	return engine.Compile(g, s, passes.Signature{Inputs: resident[:len(g.Inputs)], Outputs: resident[:1]}, nil)
 }
 
 // fastest times a few runs on zeros, in the way that a profile times its steps, and closes c.

@@ -7,6 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 func planOf(t *testing.T, text string) *plan.Plan {
@@ -15,7 +16,7 @@ func planOf(t *testing.T, text string) *plan.Plan {
 	if err != nil {
 		t.Fatal(err)
 	}
-	c, err := engine.Compile(g, &engine.Settings{Target: cpu.Open().Target()}, engine.Signature{}, nil)
+	c, err := engine.Compile(g, &engine.Settings{Target: cpu.Open().Target()}, passes.Signature{}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

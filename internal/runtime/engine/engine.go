@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
@@ -22,8 +24,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/lower"
 	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/precision"
-	"github.com/fusegraph/fusegraph/passes/shard"
 )
 
 // Settings are the choices that hold for every graph of one machine.
@@ -34,99 +34,91 @@ type Settings struct {
 	World              *ranks.World // what runs the mesh, if anything is to
 	Storage            graph.DType
 	TF32               bool
-	FitRange           bool               // with F16: scale the loss, and fail a run that overflows
-	FP8                *precision.Options // nil unless products are to run in FP8
-	Promote            int                // as in plan.GEMM, but 0 is the default and NoPromotion is none
+	FitRange           bool        // with F16: scale the loss, and fail a run that overflows
+	FP8                *passes.FP8 // nil unless matmuls are to run in FP8
+	Promote            int         // as in plan.GEMM, but 0 is the default and NoPromotion is none
 	Deterministic      bool
 	Without            []string
+	Verbatim           bool // apply no rewrite rule
 	WatchNaN, WatchInf bool
 	Tuning             io.Writer // takes the tuner's progress; nil for no tuning
 }
 
-// Signature says how a graph's inputs and outputs are passed. A nil slice leaves all of them in host memory.
-type Signature struct {
-	Inputs, Outputs []plan.Param
-	// Add lists the resident outputs that are added to what their memory holds.
-	Add []int
-	// Update maps a resident output to the resident input whose memory it replaces.
-	Update map[int]int
-	// Specs fixes how some inputs are split over a mesh.
-	Specs map[int]mesh.Spec
-	// Like maps an output to the input whose split it takes, if it is resident.
-	Like map[int]int
-	// Version changes whenever a Steady input, as it was last bound, may have. Nil means that none does.
-	Version func(input int) uint64
+// NoPromotion is the Settings.Promote that leaves whole sums to the FP8 tensor cores.
+const NoPromotion = -1
 
-	outputSpecs map[int]mesh.Spec
-}
+func (s *Settings) promote() int { return max(0, cmp.Or(s.Promote, plan.DefaultPromote)) }
 
 // Compiled is a graph's plan, for the input values that its guards accept.
 type Compiled struct {
 	*passes.Result
 	Source *graph.Graph // before the passes
-	// On a mesh, Plan and Sharding are those of the first rank in this process.
-	Plan     *plan.Plan
-	Sharding *shard.Result // nil without a mesh
-	Choices  []string      // what runs in FP8, and why the rest does not
+	Plan   *plan.Plan   // on a mesh, that of the first rank in this process
 	// Fallible is set if a run may fail, or be repeated, after it has written outputs.
 	// An output that is added to then reads the old sum from a Prior parameter.
 	Fallible bool
+	// Version changes whenever a run-invariant input, as it was last bound, may have. Nil means that none does.
+	Version func(input int) uint64
 
-	settings        *Settings
-	inputs, outputs int
-	add             []int
-	watched         []*graph.Node
-	own             map[Role][]byte // the host parameters that are not the caller's
-	fitted          *fitted         // nil unless the range of FP16 is watched
-	program         *ranks.Program  // nil without a mesh
-	executable      target.Executable
-	params          []*plan.Buffer // what args are for
-	sources         []source
-	args            []target.Arg
-	kept            kept
-	cleanup         runtime.Cleanup // frees what Load made, if the plan is dropped
+	settings   *Settings
+	own        map[Role][]byte // the host parameters that are not the caller's
+	fitted     *fitted         // nil without a loss scale
+	ranks      *ranks.Program  // nil without a mesh
+	executable target.Executable
+	params     []*plan.Buffer // what args are for
+	sources    []source
+	args       []target.Arg
+	kept       kept
+	cleanup    runtime.Cleanup // frees what Load made, if the plan is dropped
 }
 
 // Compile plans g. value gives an input's current value, if it has one.
-func Compile(g *graph.Graph, s *Settings, sig Signature, value func(input int) (graph.Tensor, bool)) (_ *Compiled, err error) {
+func Compile(g *graph.Graph, s *Settings, sig passes.Signature, value func(input int) (graph.Tensor, bool)) (_ *Compiled, err error) {
 	defer func() {
 		if r := recover(); r != nil {
 			err = fmt.Errorf("a fault in the compiler, which WithoutRule may avoid: %v\n%s", r, debug.Stack())
 		}
 	}()
-	c := &Compiled{Source: g, settings: s, add: sig.Add, own: map[Role][]byte{}, kept: kept{version: sig.Version}}
-	if g, err = s.markSeeds(g); err != nil {
+	opts := passes.Options{
+		Without: s.Without, Verbatim: s.Verbatim, Value: value, Signature: sig, Target: s.Target,
+		FP8: s.FP8, FP16: s.FitRange && s.Storage == graph.F16, WatchNaN: s.WatchNaN, WatchInf: s.WatchInf, Mesh: s.Mesh,
+	}
+	if s.World != nil {
+		opts.Ranks = s.World.Ranks()
+	}
+	c := &Compiled{Source: g, settings: s, own: map[Role][]byte{}}
+	if c.Result, err = passes.Run(g, opts); err != nil {
 		return nil, err
 	}
-	if err := c.optimize(g, passes.Options{Without: s.Without, Value: value}, sig.Inputs); err != nil {
-		return nil, err
+	if c.Watches != nil {
+		c.ownOutput(c.Watches.Output)
 	}
-	c.outputs = len(c.Graph.Outputs)
-	if g, err = c.watch(c.Graph); err != nil {
-		return nil, err
+	if c.LossScale != nil {
+		c.ownLossScale()
 	}
-	if s.fitsRange() {
-		if g, sig, err = c.scale(g, sig); err != nil {
-			return nil, err
-		}
-	}
-	c.Fallible = len(c.own) > 0 || slices.ContainsFunc(g.Nodes, mayFail)
-	if err := c.plan(g, sig); err != nil {
+	if err := c.plan(); err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+// ownOutput keeps an output of the program from the caller.
+func (c *Compiled) ownOutput(i int) {
+	v := c.Program.Outputs[i]
+	c.own[Role{Output: true, Index: i}] = mem.Alloc(v.Len() * v.DType.Size())
 }
 
 func mayFail(n *graph.Node) bool {
 	return n.Op == graph.Gather || n.Op == graph.Scatter || n.Op == graph.Overwrite || n.Op == graph.Host
 }
 
-func (c *Compiled) plan(g *graph.Graph, sig Signature) (err error) {
+func (c *Compiled) plan() (err error) {
 	start := time.Now()
-	if c.inputs = len(g.Inputs); c.settings.Mesh == nil {
-		c.Plan, err = c.lower(g, sig)
+	c.Fallible = len(c.own) > 0 || slices.ContainsFunc(c.Program.Nodes, mayFail)
+	if c.Sharding == nil {
+		c.Plan, err = c.lower(c.Program, c.Signature)
 	} else {
-		err = c.partition(g, sig)
+		err = c.lowerRanks()
 	}
 	if err != nil {
 		return err
@@ -136,39 +128,34 @@ func (c *Compiled) plan(g *graph.Graph, sig Signature) (err error) {
 }
 
 // lower plans one device's graph.
-func (c *Compiled) lower(g *graph.Graph, sig Signature) (*plan.Plan, error) {
-	g, err := c.accumulate(g)
+func (c *Compiled) lower(g *graph.Graph, sig passes.Signature) (*plan.Plan, error) {
+	inputs := len(g.Inputs)
+	g, err := accumulate(g, sig.Add)
 	if err != nil {
 		return nil, err
 	}
 	s := c.settings
 	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Promote: s.promote(), Deterministic: s.Deterministic, InPlace: map[int]int{}}
-	opts.Inputs, opts.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
+	sig = sig.For(g)
+	opts.Inputs, opts.Outputs = sig.Inputs, sig.Outputs
 	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
 		opts.Outputs[output].Exact = true
-		if opts.Inputs[c.inputs+i] = opts.Outputs[output]; !c.Fallible {
-			opts.InPlace[output] = c.inputs + i
+		if opts.Inputs[inputs+i] = opts.Outputs[output]; !c.Fallible {
+			opts.InPlace[output] = inputs + i
 		}
 	}
 	return lower.Lower(g, opts)
 }
 
-// padded returns a copy of params with n entries.
-func padded(params []plan.Param, n int) []plan.Param {
-	all := make([]plan.Param, n)
-	copy(all, params)
-	return all
-}
-
 // accumulate adds an input for each output that accumulates.
-func (c *Compiled) accumulate(g *graph.Graph) (*graph.Graph, error) {
-	if len(c.add) == 0 {
+func accumulate(g *graph.Graph, add []int) (*graph.Graph, error) {
+	if len(add) == 0 {
 		return g, nil
 	}
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
 		outputs := b.Inline(g, b.InputsLike(g), nil)
-		for _, i := range c.add {
+		for _, i := range add {
 			outputs[i] = b.Op(graph.Add, b.Input(outputs[i].Type), outputs[i])
 		}
 		return outputs
@@ -192,17 +179,17 @@ func (c *Compiled) Load() error {
 		}
 		start := time.Now()
 		if err := c.kept.load(c, func() (err error) {
-			if c.program == nil {
+			if c.ranks == nil {
 				c.executable, err = c.settings.Device.Compile(c.Plan)
 			} else {
-				c.executable, err = c.settings.World.Load(c.program)
+				c.executable, err = c.settings.World.Load(c.ranks)
 			}
 			return err
 		}); err != nil {
 			return errors.Join(err, c.Close())
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
-		if c.program == nil { // closing a mesh's takes all its ranks
+		if c.ranks == nil { // closing a mesh's takes all its ranks
 			left := &Compiled{executable: c.executable, kept: kept{memory: c.kept.memory, preparations: c.kept.preparations}}
 			c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
 		}
@@ -222,13 +209,13 @@ type source struct {
 }
 
 func (c *Compiled) sourceOf(b *plan.Buffer) source {
-	switch {
+	switch inputs := len(c.Program.Inputs); {
 	case b.Class == plan.Output:
 		return source{role: Role{Output: true, Index: b.Index}}
 	case c.kept.memory[b.Index] != nil:
 		return source{kept: c.kept.memory[b.Index]}
-	case b.Index >= c.inputs:
-		return source{role: Role{Output: true, Index: c.add[b.Index-c.inputs], Prior: b.Class == plan.Input}}
+	case b.Index >= inputs:
+		return source{role: Role{Output: true, Index: c.Signature.Add[b.Index-inputs], Prior: b.Class == plan.Input}}
 	}
 	return source{role: Role{Index: b.Index}}
 }
@@ -266,7 +253,7 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 			return err
 		}
 	}
-	if err := c.kept.prepare(bind); err != nil {
+	if err := c.kept.prepare(bind, c.Version); err != nil {
 		return err
 	}
 	if c.fitted == nil {
@@ -274,10 +261,10 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 	} else {
 		err = c.fit(bind, random, execute)
 	}
-	if err != nil {
+	if err != nil || c.Watches == nil {
 		return err
 	}
-	return c.checkFlags()
+	return c.Watches.Check(mem.As[float32](c.own[Role{Output: true, Index: c.Watches.Output}]))
 }
 
 func (c *Compiled) withOwn(bind Binder) Binder {

@@ -34,7 +34,7 @@ func (f *Func) Call(inputs, outputs [][]byte, random philox.State) error {
 		if len(f.plans.entries) > 0 {
 			slog.Debug("fusegraph: compiling again", "cause", "an operand of a fused node has a value that no plan was made for")
 		}
-		return Compile(f.graph, f.settings, Signature{}, func(i int) (graph.Tensor, bool) { return value(i), true })
+		return Compile(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return value(i), true })
 	})
 	if err != nil {
 		return err

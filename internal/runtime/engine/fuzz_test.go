@@ -15,6 +15,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Text can hold graphs that the importer never makes. Each that parses must
@@ -45,7 +46,7 @@ func FuzzWrittenGraphs(f *testing.F) {
 			t.Skip()
 		}
 		compile := func(s *Settings) *Compiled {
-			c, err := Compile(g, s, Signature{}, nil)
+			c, err := Compile(g, s, passes.Signature{}, nil)
 			if err != nil && strings.Contains(err.Error(), "a fault in the compiler") {
 				t.Fatal(err)
 			} else if err != nil {

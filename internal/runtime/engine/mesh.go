@@ -1,76 +1,37 @@
 package engine
 
 import (
-	"cmp"
-	"maps"
-
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
-	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
-// partition plans g for each rank that this process runs, or for rank 0 if it runs none.
-func (c *Compiled) partition(g *graph.Graph, sig Signature) error {
-	s := c.settings
-	opts := shard.Options{Mesh: s.Mesh, Inputs: sig.Specs, Outputs: map[int]mesh.Spec{}, Like: map[int]int{}}
-	maps.Copy(opts.Outputs, sig.outputSpecs)
-	maps.Copy(opts.Like, sig.Like)
-	maps.Copy(opts.Like, sig.Update)
-	sig.Inputs, sig.Outputs = padded(sig.Inputs, len(g.Inputs)), padded(sig.Outputs, len(g.Outputs))
-	for i := range sig.Inputs { // a mesh runs no preparations
-		sig.Inputs[i].Invariant = false
-	}
-	for i, p := range sig.Outputs {
-		if !p.Resident { // every rank's host gets it whole
-			opts.Outputs[i] = mesh.Spec{}
-			delete(opts.Like, i)
-		}
-	}
-	local := []int{0}
-	if s.World != nil {
-		local = s.World.Ranks()
-	}
-	c.program = &ranks.Program{Mesh: s.Mesh}
-	for _, opts.Rank = range local {
-		part, err := shard.Partition(g, opts)
+// lowerRanks plans the program of each rank that this process runs, or of rank 0 if it runs none.
+func (c *Compiled) lowerRanks() error {
+	s, sig := c.settings, c.Signature.For(c.Program)
+	c.ranks = &ranks.Program{Mesh: s.Mesh, Inputs: c.Sharding.Inputs}
+	c.ranks.Fingerprint = ranks.Fingerprint(s.Fingerprint(c.Program), c.Sharding.Inputs, c.Sharding.Outputs)
+	for _, g := range c.Sharding.Programs {
+		p, err := c.lower(g, sig)
 		if err != nil {
 			return err
 		}
-		own, err := c.agree(part)
-		if err != nil {
-			return err
-		}
-		p, err := c.lower(own, sig)
-		if err != nil {
-			return err
-		}
-		sig.pinTypes(p)
-		c.Sharding, c.program.Plans = cmp.Or(c.Sharding, part), append(c.program.Plans, p)
+		pinTypes(sig, p)
+		c.ranks.Plans = append(c.ranks.Plans, p)
 	}
-	// Watching makes a copy of the graph, with nodes added at its end, and reports show the original.
-	for i, v := range c.Graph.Inputs {
-		c.Sharding.Values[v] = c.Sharding.Inputs[i]
-	}
-	for i, n := range c.Graph.Nodes {
-		for k, v := range n.Out {
-			c.Sharding.Values[v] = c.Sharding.Values[g.Nodes[i].Out[k]]
-		}
-	}
-	c.Plan, c.program.Inputs = c.program.Plans[0], c.Sharding.Inputs
-	c.program.Fingerprint = ranks.Fingerprint(s.Fingerprint(g), c.Sharding.Inputs, c.Sharding.Outputs)
+	c.Plan = c.ranks.Plans[0]
 	return nil
 }
 
 // Compare returns an error if ranks have different values for the same part of an input.
 func (c *Compiled) Compare(inputs []ranks.Input) error {
-	return c.settings.World.Compare(c.program, inputs)
+	return c.settings.World.Compare(c.ranks, inputs)
 }
 
 // pinTypes makes later plans keep resident values in the types that p does.
-func (sig Signature) pinTypes(p *plan.Plan) {
+func pinTypes(sig passes.Signature, p *plan.Plan) {
 	for _, b := range p.Params {
 		params := sig.Inputs
 		if b.Class == plan.Output {
@@ -119,8 +80,8 @@ func (c *Compiled) Device(r Role) target.Device {
 
 // Params lists the parameters of the plan, and on a mesh of any rank's plan in this process.
 func (c *Compiled) Params() []*plan.Buffer {
-	if c.program != nil {
-		return c.program.Params()
+	if c.ranks != nil {
+		return c.ranks.Params()
 	}
 	return c.Plan.Params
 }

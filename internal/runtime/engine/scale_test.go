@@ -9,12 +9,12 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
-	"github.com/fusegraph/fusegraph/passes/precision"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // updates is a solver's step of about n nodes, which changes each weight in place.
-func updates(n int) (*graph.Graph, Signature, error) {
-	sig := Signature{Update: map[int]int{}}
+func updates(n int) (*graph.Graph, passes.Signature, error) {
+	sig := passes.Signature{Update: map[int]int{}}
 	g, err := graph.Build(func(b *graph.Builder) (outputs []*graph.Value) {
 		t, resident := graph.Type{DType: graph.F32, Shape: graph.Shape{4, 4}}, plan.Param{Resident: true}
 		for i := range n / 4 {
@@ -32,7 +32,7 @@ func BenchmarkCompile(b *testing.B) {
 	if err != nil {
 		b.Fatal(err)
 	}
-	run := func(name string, s Settings, build func(n int) (*graph.Graph, Signature, error)) {
+	run := func(name string, s Settings, build func(n int) (*graph.Graph, passes.Signature, error)) {
 		for _, n := range []int{10_000, 100_000} {
 			b.Run(fmt.Sprint(name, "/", n), func(b *testing.B) {
 				g, sig, err := build(n)
@@ -51,15 +51,15 @@ func BenchmarkCompile(b *testing.B) {
 			})
 		}
 	}
-	large := func(kind string) func(int) (*graph.Graph, Signature, error) {
-		return func(n int) (*graph.Graph, Signature, error) {
+	large := func(kind string) func(int) (*graph.Graph, passes.Signature, error) {
+		return func(n int) (*graph.Graph, passes.Signature, error) {
 			g, err := randgraph.Large(kind, n)
-			return g, Signature{}, err
+			return g, passes.Signature{}, err
 		}
 	}
 	for _, kind := range randgraph.LargeKinds() {
 		run(kind, Settings{}, large(kind))
 	}
-	run("fp8", Settings{Storage: graph.BF16, FP8: &precision.Options{Force: true}}, large("layers"))
+	run("fp8", Settings{Storage: graph.BF16, FP8: &passes.FP8{Force: true}}, large("layers"))
 	run("updates", Settings{}, updates)
 }

@@ -21,8 +21,8 @@ type Reference struct {
 	read []*graph.Value // what the Program's Forward readings are of, and then the forward operands and results of products
 }
 
-// Reference takes the graph that p was made from.
-func (p *Program) Reference(g *graph.Graph) (r *Reference, err error) {
+// NewReference takes the graph that p was made from.
+func (p *Program) NewReference(g *graph.Graph) (r *Reference, err error) {
 	r = &Reference{}
 	r.Graph, err = graph.Build(func(b *graph.Builder) (outputs []*graph.Value) {
 		var watched, multiplied []*graph.Value
@@ -61,29 +61,40 @@ func (p *Program) Reference(g *graph.Graph) (r *Reference, err error) {
 	return r, err
 }
 
-// Damage ranks the reading of an output: 0 if it is sound, then infinite, then NaN.
-func Damage(reading float32, storedInHalf bool) int {
+// Damaged fills in the damage of each Forward reading, and reports whether any has some.
+// narrow tells the outputs that are stored in FP16.
+func (p *Program) Damaged(damage []int, readings []float32, narrow func(output int) bool) bool {
+	for k := range damage {
+		if damage[k] = damageOf(readings[k], true); damage[k] > 0 {
+			damage[k] = damageOf(readings[k], k < len(p.Checks) && narrow(p.Checks[k]))
+		}
+	}
+	return slices.ContainsFunc(damage, func(d int) bool { return d > 0 })
+}
+
+// damageOf ranks the reading of an output: 0 if it is sound, then infinite, then NaN.
+func damageOf(reading float32, storedInHalf bool) int {
 	switch {
 	case math.IsNaN(float64(reading)):
 		return 2
-	case !Finite(reading) || storedInHalf && reading >= overflow:
+	case !finite(reading) || storedInHalf && reading >= overflow:
 		return 1
 	}
 	return 0
 }
 
-// Blame takes the Damage of each of the Program's Forward readings, and the Reference's readings.
+// Blame takes the damage of each of the Program's Forward readings, and the Reference's readings.
 // It returns an error if FP16 is the cause of any.
 func (r *Reference) Blame(damage []int, readings []float32) error {
 	const remedy = "Use BF16, which has the range of float32, or make the values smaller"
 	readings = readings[1:]
 	for i, d := range damage {
-		if d <= Damage(readings[i], false) {
+		if d <= damageOf(readings[i], false) {
 			continue
 		}
 		for k := range r.read {
 			k = (k + len(damage)) % len(r.read) // the products first, since they come earlier
-			if x := readings[k]; Finite(x) && x >= overflow {
+			if x := readings[k]; finite(x) && x >= overflow {
 				return fmt.Errorf("node %q overflows FP16: it reaches %.3g, and FP16 ends at 65504. %s", nameOf(r.read[k]), x, remedy)
 			}
 		}

@@ -1,54 +1,19 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
 	"slices"
 	"sync"
 
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
-	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/precision"
 )
 
-// NoPromotion is the Settings.Promote that leaves whole sums to the FP8 tensor cores.
-const NoPromotion = -1
-
-func (s *Settings) promote() int { return max(0, cmp.Or(s.Promote, plan.DefaultPromote)) }
-
-// optimize runs the passes, and then assigns FP8 if the settings ask for it.
-func (c *Compiled) optimize(g *graph.Graph, opts passes.Options, inputs []plan.Param) (err error) {
-	s := c.settings
-	if s.FP8 == nil {
-		c.Result, err = passes.Run(g, opts)
-		return err
-	}
-	pass := precision.Pass{Options: *s.FP8, Recasts: s.Mesh != nil}
-	if t, ok := s.Target.(plan.Emulator); ok {
-		pass.Emulated = t.EmulatesFP8()
-	}
-	for _, p := range inputs {
-		pass.Steady = append(pass.Steady, p.Invariant)
-	}
-	if c.Result, err = passes.Run(pass.Start(g), opts); err != nil {
-		return err
-	}
-	r, err := pass.Finish(c.Graph)
-	if err != nil {
-		return err
-	}
-	c.Graph, c.Choices, c.Counts[graph.Quantize] = r.Graph, r.Choices, c.Counts[graph.Quantize]+r.Casts
-	return nil
-}
-
-// kept is what a plan keeps on its device from run to run: the quantized copies of steady inputs.
+// kept is what a plan keeps on its device from run to run: the quantized copies of run-invariant inputs.
 type kept struct {
 	memory       map[int]target.Memory // by the plan's input
 	preparations []preparation
-	version      func(input int) uint64
 }
 
 type preparation struct {
@@ -99,7 +64,7 @@ func (k *kept) allocate(c *Compiled) error {
 }
 
 // prepare runs the preparations whose inputs have changed.
-func (k *kept) prepare(bind Binder) error {
+func (k *kept) prepare(bind Binder, versionOf func(input int) uint64) error {
 	for i := range k.preparations {
 		p := &k.preparations[i]
 		for j, b := range p.Params {
@@ -112,8 +77,8 @@ func (k *kept) prepare(bind Binder) error {
 				return err
 			}
 			var version uint64
-			if k.version != nil {
-				version = k.version(b.Index)
+			if versionOf != nil {
+				version = versionOf(b.Index)
 			}
 			if arg.Memory != p.args[j].Memory || version != p.versions[j] {
 				p.args[j], p.versions[j], p.current = arg, version, false

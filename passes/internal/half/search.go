@@ -42,8 +42,8 @@ func (s *Search) Forget() {
 	clear(s.zero)
 }
 
-// Finite reports whether a reading is neither infinite nor NaN.
-func Finite(reading float32) bool { return reading <= math.MaxFloat32 }
+// finite reports whether a reading is neither infinite nor NaN.
+func finite(reading float32) bool { return reading <= math.MaxFloat32 }
 
 // Fit runs the program with one scale after another, and reports whether the last run's gradients
 // are sound. If not, they are not finite in any precision, or lie too far apart for one scale.
@@ -54,7 +54,7 @@ func (s *Search) Fit(run func(scale float32) (readings []float32, err error)) (b
 		if err != nil {
 			return false, err
 		}
-		if slices.ContainsFunc(s.results, func(i int) bool { return !Finite(readings[i]) }) {
+		if slices.ContainsFunc(s.results, func(i int) bool { return !finite(readings[i]) }) {
 			scale, ceiling, drop = scale-drop, scale-firstDrop, 2*drop
 			if scale < -maxScale {
 				break
@@ -90,7 +90,7 @@ func (s *Search) Fit(run func(scale float32) (readings []float32, err error)) (b
 func (s *Search) note(readings []float32) (doubt bool) {
 	for i, g := range s.gauges {
 		x := readings[g.reading]
-		if s.levels[i] = math.Log2(float64(x)); !Finite(x) || x == 0 && s.zero[i] {
+		if s.levels[i] = math.Log2(float64(x)); !finite(x) || x == 0 && s.zero[i] {
 			s.levels[i] = math.NaN()
 		}
 		s.zero[i] = s.zero[i] && x == 0
@@ -104,7 +104,7 @@ func (s *Search) noteProbe(readings []float32, step float64) {
 	for i, g := range s.gauges {
 		switch x := readings[g.reading]; {
 		case !math.IsInf(s.levels[i], -1):
-		case x > 0 && Finite(x):
+		case x > 0 && finite(x):
 			s.levels[i] = math.Log2(float64(x)) - step
 		default:
 			s.levels[i], s.zero[i] = math.NaN(), true

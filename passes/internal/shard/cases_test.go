@@ -7,7 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes/internal/shard"
 )
 
 // example is a graph with its layout, and what must come of them.

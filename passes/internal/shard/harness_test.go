@@ -13,7 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes/internal/shard"
 )
 
 // cursor copies one rank's graph into a graph of all ranks, a collective at a time.

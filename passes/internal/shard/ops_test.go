@@ -11,7 +11,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes/internal/shard"
 )
 
 // imported returns a Gorgonia case with its gradients as the partitioner gets it, and its inputs.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes/internal/shard"
 )
 
 func attentionBody(qkv string, heads, length int, attrs string) string {

@@ -1,4 +1,4 @@
-package engine
+package passes
 
 import (
 	"fmt"
@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // What a watch found in a value.
@@ -15,24 +14,41 @@ const (
 	foundNaN = 2
 )
 
-// watch adds an output for the watches. On a mesh it is partitioned with the rest, so all ranks find the same.
-func (c *Compiled) watch(g *graph.Graph) (*graph.Graph, error) {
-	if c.settings.WatchNaN || c.settings.WatchInf {
-		c.watched = watchable(g)
+// Watches look for NaN or infinity in the results of some nodes.
+type Watches struct {
+	Output int           // of the Program: a float32 flag for each node
+	Nodes  []*graph.Node // in the order in which they run
+}
+
+// Check takes the flags of a run, and returns an error that names the first node with one.
+func (w *Watches) Check(flags []float32) error {
+	for i, found := range flags {
+		if n := w.Nodes[i]; found != 0 {
+			return fmt.Errorf("%s in the result of %s, from node %q", [...]string{foundInf: "Inf", foundNaN: "NaN"}[int(found)], n.Op, n.Names)
+		}
 	}
-	if len(c.watched) == 0 {
-		return g, nil
+	return nil
+}
+
+func addWatches(c *compilation) (err error) {
+	g := c.Graph
+	w := &Watches{Output: len(g.Outputs), Nodes: watchable(g)}
+	if len(w.Nodes) == 0 {
+		return nil
 	}
 	wider := *g
 	wider.Outputs = slices.Clone(g.Outputs)
-	for _, n := range c.watched {
+	for _, n := range w.Nodes {
 		wider.Outputs = append(wider.Outputs, n.Out[0])
 	}
-	c.own[Role{Output: true, Index: c.outputs}] = mem.Alloc(len(c.watched) * graph.F32.Size())
-	return graph.Build(func(b *graph.Builder) []*graph.Value {
+	c.Program, err = graph.Build(func(b *graph.Builder) []*graph.Value {
 		results := b.Inline(&wider, b.InputsLike(g), nil)
-		return append(results[:c.outputs:c.outputs], c.settings.flags(b, results[c.outputs:]))
+		return append(results[:w.Output:w.Output], c.flags(b, results[w.Output:]))
 	})
+	if err == nil {
+		c.Watches, c.Signature = w, c.Signature.For(c.Program)
+	}
+	return err
 }
 
 // watchable lists the nodes whose results a watch inspects: those that compute
@@ -65,30 +81,18 @@ func watchable(g *graph.Graph) []*graph.Node {
 }
 
 // flags returns a vector with, for each value, the worst that a watch finds in it, or 0.
-func (s *Settings) flags(b *graph.Builder, values []*graph.Value) *graph.Value {
+func (c *compilation) flags(b *graph.Builder, values []*graph.Value) *graph.Value {
 	flags := make([]*graph.Value, len(values))
 	for i, v := range values {
 		x := b.Reshape(v, v.Len())
 		found := b.Fill(x.Type, 0)
-		if s.WatchInf {
+		if c.opts.WatchInf {
 			found = b.Scalar(graph.Mul, b.Scalar(graph.Eq, b.Op(graph.Abs, x), math.Inf(1)), foundInf)
 		}
-		if s.WatchNaN {
+		if c.opts.WatchNaN {
 			found = b.Op(graph.Select, b.Op(graph.Ne, x, x), b.Fill(x.Type, foundNaN), found)
 		}
 		flags[i] = b.Convert(b.Reduce(graph.ReduceMax, found, 0), graph.F32)
 	}
 	return b.Concat(0, flags...)
-}
-
-func (c *Compiled) checkFlags() error {
-	if len(c.watched) == 0 {
-		return nil
-	}
-	for i, found := range mem.As[float32](c.own[Role{Output: true, Index: c.outputs}]) {
-		if n := c.watched[i]; found != 0 {
-			return fmt.Errorf("%s in the result of %s, from node %q", [...]string{foundInf: "Inf", foundNaN: "NaN"}[int(found)], n.Op, n.Names)
-		}
-	}
-	return nil
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
-	"github.com/fusegraph/fusegraph/passes/precision"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 var graphs = flag.Uint64("graphs", 150, "random graphs for each recipe")
@@ -45,8 +45,8 @@ func compare(c randgraph.Case, blocks, steady bool) (casts int, err error) {
 	device, random := cpu.Open(), philox.State{Seed: 5}
 	tensor := func(i int) graph.Tensor { return graph.NewTensor(c.Graph.Inputs[i].Type, c.Inputs[i]) }
 	compiled, err := engine.Compile(c.Graph,
-		&engine.Settings{Device: device, Target: device.Target(), FP8: &precision.Options{Blocks: blocks, Force: true}},
-		engine.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Invariant: steady}}, len(c.Inputs))},
+		&engine.Settings{Device: device, Target: device.Target(), FP8: &passes.FP8{Blocks: blocks, Force: true}},
+		passes.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Invariant: steady}}, len(c.Inputs))},
 		func(i int) (graph.Tensor, bool) { return tensor(i), true })
 	if err != nil || compiled.Counts[graph.Quantize] == 0 {
 		return 0, err

@@ -15,7 +15,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 	"github.com/fusegraph/fusegraph/passes"
-	"github.com/fusegraph/fusegraph/passes/shard"
+	"github.com/fusegraph/fusegraph/passes/internal/shard"
 )
 
 var meshes = []string{"a=2", "a=2", "a=3", "a=4", "a=2 b=2", "a=2 b=3", "a=2 one=1 b=2 c=2"}
@@ -97,7 +97,7 @@ func runOnCPU(t *testing.T, c randgraph.Case, opts shard.Options, random philox.
 	on.World.Hold()
 	defer func() { check(t, on.World.Release()) }()
 	settings := &engine.Settings{Device: on.Device, World: on.World, Target: on.Target, Mesh: opts.Mesh}
-	compiled, err := engine.Compile(c.Graph, settings, engine.Signature{Specs: opts.Inputs}, nil)
+	compiled, err := engine.Compile(c.Graph, settings, passes.Signature{Specs: opts.Inputs}, nil)
 	check(t, err)
 	defer func() { check(t, compiled.Close()) }()
 	var outputs []graph.Tensor
