@@ -483,7 +483,7 @@ FG_INLINE void hopper_attention(const TensorMap& q, const TensorMap& k, const Te
   allow_next_grid();
 
   if (warpgroup_id() == 0) {
-    if constexpr (T::kConsumers > 1) release_registers<T::kConsumers == 2 ? 24 : 32>();
+    if constexpr (T::kConsumers > 1) release_registers<T::kProducerRegisters>();
     const u32 warp = warp_id();
     if (warp == 3 && blockIdx.x == 0) check_sequences(optional);
     if (elect_one()) {
@@ -492,7 +492,7 @@ FG_INLINE void hopper_attention(const TensorMap& q, const TensorMap& k, const Te
       if (warp == 2) load_tiles<P, T, true>(shared.values, shared.value_ring, v, optional);
     }
   } else {
-    if constexpr (T::kConsumers > 1) claim_registers<T::kConsumers == 2 ? 240 : 160>();
+    if constexpr (T::kConsumers > 1) claim_registers<T::kConsumerRegisters>();
     Consumer<P, T>(shared, optional).run(output);
   }
 }

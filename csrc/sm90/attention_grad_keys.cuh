@@ -312,8 +312,8 @@ template <class C> struct KeyOwner {
     const int kv_head = u32(job.head) / C::kGroup;
     if constexpr (C::kJobHeads < C::kGroup) {
       const u32 slot = ((job.batch * C::kKVHeads + kv_head) * C::kKeyTiles + job.key_tile) * kKeyWarps + warp;
-      float* sum = args.key_sums + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (IsDV ? 16 * C::kWidth : 0);
-      u32* const counts = args.key_counts + 2 * slot + IsDV;
+      float* sum = args.dkv_accum + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (IsDV ? 16 * C::kWidth : 0);
+      u32* const counts = args.dkv_tickets + 2 * slot + IsDV;
       const Turn turn = take_turn<C::kDeterministic>(counts, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
       if (!turn.last) return deposit(turn, sum, sums), end_turn(counts);
       collect<false>(sum, sums);

@@ -36,7 +36,7 @@ template <class C> struct TurnTaker {
       const auto [rank, turns] = place(job, walk);
       const u32 tile = walk.number(job);
       s.turn_ring.wait_empty(at);
-      post({int(tile), take_turn<C::kDeterministic>(args.query_counts + tile, rank, turns)});
+      post({int(tile), take_turn<C::kDeterministic>(args.dq_tickets + tile, rank, turns)});
     }
   }
 
@@ -54,7 +54,7 @@ template <class C> FG_INLINE void end_turns(GradStorage<C>& s, const GradArgs<C>
     s.deposited[at.stage].wait(at.lap);
     const QueryTurn seen = s.turns[at.stage];
     if (seen.tile < 0) return;
-    if (!seen.turn.last) end_turn(args.query_counts + seen.tile);
+    if (!seen.turn.last) end_turn(args.dq_tickets + seen.tile);
   }
 }
 
@@ -76,7 +76,7 @@ template <class C> struct QueryOwner {
   static FG_INLINE int col_of(u32 block) { return block % kAcross * 64; }
 
   FG_INLINE void part(const Job& job, const QueryWalk<C>& walk, Turn turn, int first) {
-    float* const sum = args.query_sums + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kSums);
+    float* const sum = args.dq_accum + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kSums);
     const bool collects = turn.last && !turn.first;
     float dq[kBlocks][kSums] = {};
     if (collects) {

@@ -110,8 +110,8 @@ template <class C> struct GradArgs {
   float* dbias;
   const Visitors* visitors;
   const RowStats<C>* stats;
-  u32 *next_job, *query_counts, *key_counts;  // all start as 0
-  float *query_sums, *key_sums;
+  u32 *next_job, *dq_tickets, *dkv_tickets;  // all start as 0
+  float *dq_accum, *dkv_accum;
 };
 
 // QueryTurn is a turn at the relay of the query tile with the given QueryWalk::number.

@@ -15,7 +15,7 @@ template <class P, int Keys> struct Corner {
 
 // In FP8 a lane's scores are those of keys 2q, 2q+1, 8+2q and 9+2q, and its weights go
 // to places 4q to 4q+3. A thread takes 16 keys by 4 columns, and a warp 64 by 32.
-template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, const Optional<P>& optional, e4m3* turned) {
+template <class P, class Transposed> FG_INLINE void transpose_values(const e4m3* v, const Optional<P>& optional, e4m3* transposed) {
   follow_prior_grid();
   const Corner<P, 64> at;
   const int batch = at.batch, head = at.head, col = at.col + lane_id() % 8 * 4, key = at.key + lane_id() / 8 * 16;
@@ -35,13 +35,13 @@ template <class P, class Turned> FG_INLINE void turn_values(const e4m3* v, const
   }
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    *reinterpret_cast<uint4*>(turned + Turned::at(batch, head, col + c) + key) = {columns[c][0], columns[c][1], columns[c][2], columns[c][3]};
+    *reinterpret_cast<uint4*>(transposed + Transposed::at(batch, head, col + c) + key) = {columns[c][0], columns[c][1], columns[c][2], columns[c][3]};
   }
 }
 
 // In TF32 keys 2q and 2q+1 go to places q and q+4. A thread takes the even or the odd
 // ones of 8 keys by 4 columns, and a warp 16 keys by 32.
-template <class P, class Turned> FG_INLINE void turn_values(const f32* v, const Optional<P>& optional, f32* turned) {
+template <class P, class Transposed> FG_INLINE void transpose_values(const f32* v, const Optional<P>& optional, f32* transposed) {
   follow_prior_grid();
   const Corner<P, 16> at;
   const int col = at.col + lane_id() % 8 * 4, eight = at.key + lane_id() / 16 * 8, odd = lane_id() / 8 % 2;
@@ -55,6 +55,6 @@ template <class P, class Turned> FG_INLINE void turn_values(const f32* v, const 
   }
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    *reinterpret_cast<Four*>(turned + Turned::at(at.batch, at.head, col + c) + eight + 4 * odd) = {rows[0].at[c], rows[1].at[c], rows[2].at[c], rows[3].at[c]};
+    *reinterpret_cast<Four*>(transposed + Transposed::at(at.batch, at.head, col + c) + eight + 4 * odd) = {rows[0].at[c], rows[1].at[c], rows[2].at[c], rows[3].at[c]};
   }
 }

@@ -21,13 +21,16 @@ func (h Heads) At(batch, head, row, col int) int {
 
 func (h Heads) String() string { return fmt.Sprintf("%s%v", place(h.Buffer, h.Offset), h.Stride) }
 
+// MaxHeadDim is the largest head size that attention kernels hold.
+const MaxHeadDim = 256
+
 // Attention computes Out = dropout(softmax(Score(scale·Q·Kᵀ) + Bias))·V over the
 // keys that each query sees. A row that sees none, or whose bias is -Inf
 // throughout, gives zeros, and an LSE of -Inf or of its sink.
 type Attention struct {
 	Batch, Heads, KVHeads int // head h reads KV head h / (Heads/KVHeads)
 	Queries, Keys         int
-	Dim, ValueDim         int // each at most 256
+	Dim, ValueDim         int // each at most MaxHeadDim
 
 	// Query i sees key j if Lo <= j-i <= Hi. An open side has Lo = 1-Queries or
 	// Hi = Keys-1, and neither bound is looser than that.
@@ -62,8 +65,8 @@ type Attention struct {
 // If Q is not E4M3, then K and V are merely stored narrow, as in a cache: the step
 // computes in Q's type, on their descaled values.
 //
-// If Q is E4M3 too, both products may run in FP8. Each weight, as a fraction of
-// its row's greatest so far (or of a reference within a factor of 2 below that), is
+// If Q is E4M3 too, both GEMMs may run in FP8. Each weight, as a fraction of
+// the running row max (or of a reference within a factor of 2 below that), is
 // then multiplied by WeightScale and rounded to E4M3. Row sums take the weights before
 // rounding. A back end may instead keep the weights in Out's type.
 type FP8 struct {
@@ -71,8 +74,8 @@ type FP8 struct {
 	// real values. It is F32 or E8M0, addressed by [batch, head, position] as the
 	// operand is. One for a whole tensor has zero strides, and one with no Buffer is 1.
 	DescaleQ, DescaleK, DescaleV Heads
-	// Promote is the most keys over which FP8 tensor cores sum weights·V before the
-	// sum is added into float32. It is a multiple of 32, and 0 means no limit.
+	// Promote is the most keys over which FP8 tensor cores accumulate weights·V before
+	// that is added into float32. It is a multiple of 32, and 0 means no limit.
 	Promote int
 }
 

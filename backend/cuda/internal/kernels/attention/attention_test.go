@@ -1,7 +1,8 @@
 package attention
 
 import (
-	"reflect"
+	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -15,14 +16,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-func mustRecipe(t testing.TB, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
-	t.Helper()
-	r, err := Recipe(a, gpu)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return r
-}
+var families = at.Families[*plan.Attention]{Candidates, WidenedCandidates, PortableCandidates}
 
 func shape(t *testing.T, name string) plantest.Attention {
 	t.Helper()
@@ -39,7 +33,7 @@ func TestHopperKernelsCompileWithoutSpills(t *testing.T) {
 	var recipes []kernel.Recipe
 	for i, name := range []string{"A1", "A3", "A4", "B2", "packed", "capped", "dropout", "everything", "padded"} {
 		elem := []graph.DType{graph.BF16, graph.F16}[i%2]
-		recipes = append(recipes, mustRecipe(t, shape(t, name).Step(elem), kerneltest.H100))
+		recipes = append(recipes, families.MustRecipe(t, shape(t, name).Step(elem), kerneltest.H100))
 	}
 	for i, r := range recipes {
 		if name := r.Launches[0].Name; name != "attention_hopper" {
@@ -59,7 +53,7 @@ func TestPortableKernelsCompileWithoutSpills(t *testing.T) {
 		tf32, shape(t, "B1").Step(graph.F32), shape(t, "A3").Step(graph.BF16),
 		shape(t, "everything").Step(graph.F64), shape(t, "odd sizes").Step(graph.F16),
 	} {
-		recipes = append(recipes, mustRecipe(t, a, kerneltest.A100))
+		recipes = append(recipes, families.MustRecipe(t, a, kerneltest.A100))
 	}
 	kerneltest.Compile(t, kerneltest.A100, recipes...)
 }
@@ -68,10 +62,10 @@ func TestEveryHeadSizeFitsSharedMemory(t *testing.T) {
 	small := arch.Of(8, 6, 28, 99<<10, false)
 	for _, gpu := range []arch.Arch{small, kerneltest.H100} {
 		for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
-			for dim := 1; dim <= maxDim; dim++ {
-				for _, valueDim := range []int{8, dim, maxDim} {
+			for dim := 1; dim <= plan.MaxHeadDim; dim++ {
+				for _, valueDim := range []int{8, dim, plan.MaxHeadDim} {
 					a := plantest.Attention{Batch: 1, Heads: 2, Queries: 300, Dim: dim, ValueDim: valueDim, Left: 99}.Step(elem)
-					l := mustRecipe(t, a, gpu).Launches[0]
+					l := families.MustRecipe(t, a, gpu).Launches[0]
 					hopper := gpu.WGMMA && elem == graph.BF16 && dim%8 == 0 && valueDim%8 == 0
 					if l.SharedBytes > gpu.SharedBytes || hopper != (l.Name == "attention_hopper") {
 						t.Fatalf("%v on %s: %s with %d bytes", a, gpu.Name, l.Name, l.SharedBytes)
@@ -90,26 +84,49 @@ func TestLayoutsThatTMACannotReadArePortable(t *testing.T) {
 	} {
 		a := shape(t, "full").Step(graph.BF16)
 		change(a)
-		if got := mustRecipe(t, a, kerneltest.H100).Launches[0].Name; got != "attention_portable" {
+		if got := families.MustRecipe(t, a, kerneltest.H100).Launches[0].Name; got != "attention_portable" {
 			t.Errorf("%s: runs on %s", name, got)
 		}
 	}
 }
 
-func TestVariantsStartWithTheRecipe(t *testing.T) {
-	a := shape(t, "two-sided").Step(graph.BF16)
-	variants, names := Variants(a, kerneltest.H100), map[string]bool{}
-	for _, v := range variants {
-		names[v.Name] = true
+// Tuning files store the names.
+func TestCandidatesAreRankedAndNamed(t *testing.T) {
+	all, err := Candidates(shape(t, "two-sided").Step(graph.BF16), kerneltest.H100)
+	names, form := map[string]bool{}, regexp.MustCompile(`^keys\d+-consumers[123](-skewed)?$`)
+	for i, c := range all {
+		if names[c.Variant] || !form.MatchString(c.Variant) || c.Cycles <= 0 || i > 0 && c.Cycles < all[i-1].Cycles {
+			t.Errorf("candidate %d, %q of %g cycles, is repeated, misnamed or out of order", i, c.Variant, c.Cycles)
+		}
+		names[c.Variant] = true
 	}
-	if len(names) < 2 || len(names) != len(variants) {
-		t.Fatalf("%d variants have %d names", len(variants), len(names))
+	if len(all) < 2 {
+		t.Errorf("got %d candidates and the error %v", len(all), err)
 	}
-	if !reflect.DeepEqual(variants[0].Recipe, mustRecipe(t, a, kerneltest.H100)) {
-		t.Errorf("the first variant, %s, is not the recipe", variants[0].Name)
+	if all, _ := Candidates(inTF32(shape(t, "two-sided")), kerneltest.H100); len(all) != 1 || all[0].Variant != "" {
+		t.Errorf("a step that needs scratch memory is offered for tuning: %+v", all)
 	}
-	if got := Variants(a, kerneltest.A100); got != nil {
-		t.Errorf("the portable kernel has %d variants", len(got))
+}
+
+func TestHopperKernelSaysWhyItRefuses(t *testing.T) {
+	full := shape(t, "full")
+	withLSE, byKey := full.Step(graph.F32), full.FP8(graph.BF16, 128)
+	withLSE.TF32, byKey.DescaleK.Stride[2] = true, 1
+	for want, a := range map[string]*plan.Attention{
+		"does not take f64":    full.Step(graph.F64),
+		"draws random numbers": shape(t, "dropped scores").Step(graph.BF16),
+		"16-byte boundaries":   shape(t, "unaligned").Step(graph.BF16),
+		"the queries in bf16":  full.FP8Cache(graph.BF16),
+		"share a descale":      byKey,
+		"may not be rounded":   full.Step(graph.F32),
+		"this kernel's LSE":    withLSE,
+	} {
+		if _, err := Candidates(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a refusal with %q", err, want)
+		}
+	}
+	if _, err := Candidates(full.Step(graph.BF16), kerneltest.A100); err == nil || !strings.Contains(err.Error(), "sm_80 has no wgmma") {
+		t.Errorf("got %v on an A100", err)
 	}
 }
 
@@ -130,7 +147,7 @@ func TestBadStepsAreRefused(t *testing.T) {
 	} {
 		a := shape(t, "full").Step(graph.BF16)
 		change(a)
-		if _, err := Recipe(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := families.Recipe(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got error %v, want one with %q", err, want)
 		}
 	}
@@ -141,7 +158,9 @@ func TestBadStepsAreRefused(t *testing.T) {
 func TestTilesWasteLittle(t *testing.T) {
 	for name, most := range map[string]float64{"A1": 1.05, "A2": 1.15, "A2near": 1.2, "A3": 1.15, "A4": 1.55, "A5": 1.05} {
 		a := shape(t, name).Step(graph.BF16)
-		choice := ranked(a, kerneltest.H100)[0]
+		choice := slices.MinFunc(tilings(a, kerneltest.H100), func(t, u tiling) int {
+			return cmp.Compare(t.cycles(a, kerneltest.H100), u.cycles(a, kerneltest.H100))
+		})
 		done := choice.mostSteps(a, 0) * float64(choice.keys*consumerRows*choice.consumers*kerneltest.H100.SMs)
 		if ratio := done / float64(at.Pairs(a)); ratio < 1 || ratio > most {
 			t.Errorf("%s: %+v computes %.3f times the visible pairs, want 1 to %g", name, choice, ratio, most)

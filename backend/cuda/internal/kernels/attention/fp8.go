@@ -10,7 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// inFP8 reports whether a's products may run in FP8.
+// inFP8 reports whether a's GEMMs may run in FP8.
 func inFP8(a *plan.Attention) bool { return a.Q.Buffer.DType.IsFP8() }
 
 func checkFP8(a *plan.Attention) error {
@@ -31,12 +31,6 @@ func checkFP8(a *plan.Attention) error {
 		}
 	}
 	return nil
-}
-
-// suitsFP8Cores reports whether all three operands are FP8, and the keys and the values of a head each share a descale.
-func suitsFP8Cores(a *plan.Attention) bool {
-	o := OperandsOf(a)
-	return inFP8(a) && o.DescaleK.stride(2) == 0 && o.DescaleV.stride(2) == 0
 }
 
 const widenSource = `#include "common/attention_fp8.cuh"
@@ -65,9 +59,7 @@ func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
 	}
 }
 
-// widenedRecipe serves what the FP8 kernel cannot. It writes the FP8 operands out in
-// the output's type, and runs that type's kernel.
-func widenedRecipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
+func widenedRecipe(a *plan.Attention, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	o, wide := OperandsOf(a), *a
 	wide.FP8 = plan.FP8{}
 	operands := []struct {
@@ -80,7 +72,14 @@ func widenedRecipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
 	for _, x := range operands {
 		*x.to = dense(a.Out.Buffer.DType, x.from.Size).Heads
 	}
-	r, err := Recipe(&wide, gpu)
+	all, err := Candidates(&wide, gpu)
+	if err != nil {
+		all, err = PortableCandidates(&wide, gpu)
+	}
+	if err != nil {
+		return kernel.Recipe{}, err
+	}
+	r, err := all[0].Recipe(name)
 	for _, x := range operands {
 		r = r.After(x.to.Buffer, widenLaunch(x.from, x.descale, Operand{*x.to, x.from.Size}, gpu))
 	}

@@ -18,15 +18,15 @@ import (
 
 func TestFP8KernelsCompileWithoutSpills(t *testing.T) {
 	for _, name := range []string{"A1", "A3"} {
-		r := mustRecipe(t, shape(t, name).FP8(graph.BF16, plan.DefaultPromote), kerneltest.H100)
+		r := families.MustRecipe(t, shape(t, name).FP8(graph.BF16, plan.DefaultPromote), kerneltest.H100)
 		if b := kerneltest.Compile(t, kerneltest.H100, r); !strings.Contains(kerneltest.SASS(t, b[1]), "QGMMA") {
 			t.Errorf("%s has no FP8 wgmma", name)
 		}
 	}
 	for _, name := range []string{"A1", "A3"} {
-		kerneltest.Compile(t, kerneltest.H100, mustRecipe(t, withManyDescales(shape(t, name)), kerneltest.H100))
+		kerneltest.Compile(t, kerneltest.H100, families.MustRecipe(t, withManyDescales(shape(t, name)), kerneltest.H100))
 	}
-	widening := mustRecipe(t, shape(t, "odd sizes").FP8Cache(graph.F16), kerneltest.A100)
+	widening := families.MustRecipe(t, shape(t, "odd sizes").FP8Cache(graph.F16), kerneltest.A100)
 	kerneltest.Compile(t, kerneltest.A100, kernel.Recipe{Launches: widening.Launches[:1]})
 }
 
@@ -38,15 +38,15 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 		gpu  arch.Arch
 		want string
 	}{
-		{shape(t, "capped").FP8(graph.F16, 32), kerneltest.H100, "turn_values hopper"},
+		{shape(t, "capped").FP8(graph.F16, 32), kerneltest.H100, "transpose_values hopper"},
 		{shape(t, "full").FP8(graph.BF16, 0), kerneltest.A100, "widen widen widen portable"},
 		{shape(t, "narrow keys").FP8(graph.BF16, 128), kerneltest.H100, "widen widen widen hopper"},
 		{byKey, kerneltest.H100, "widen widen widen hopper"},
-		{withManyDescales(shape(t, "causal grouped")), kerneltest.H100, "turn_values hopper"},
+		{withManyDescales(shape(t, "causal grouped")), kerneltest.H100, "transpose_values hopper"},
 		{shape(t, "full").FP8Cache(graph.BF16), kerneltest.H100, "widen widen hopper"},
 		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen portable"},
 	} {
-		if got := at.LaunchNames(mustRecipe(t, c.step, c.gpu)); got != c.want {
+		if got := at.LaunchNames(families.MustRecipe(t, c.step, c.gpu)); got != c.want {
 			t.Errorf("%v on %s: got the launches %q, want %q", c.step, c.gpu.Name, got, c.want)
 		}
 	}
@@ -76,7 +76,7 @@ func TestBadFP8StepsAreRefused(t *testing.T) {
 	} {
 		a := shape(t, "full").FP8(graph.BF16, 128)
 		change(a)
-		if _, err := Recipe(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := families.Recipe(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got error %v, want one with %q", err, want)
 		}
 	}
@@ -168,7 +168,7 @@ func TestWideningKeepsTheLargestF16FiniteOnGPU(t *testing.T) {
 	for _, b := range reads {
 		rig.Fill(b, func(int) float64 { return 256 })
 	}
-	rig.Run(mustRecipe(t, a, rig.GPU))
+	rig.Run(families.MustRecipe(t, a, rig.GPU))
 	if got := rig.Read(a.Out.Buffer).At(0); got != 65504 {
 		t.Errorf("got %g, want 65504", got)
 	}

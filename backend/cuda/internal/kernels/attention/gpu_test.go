@@ -79,7 +79,7 @@ func trialOf(name string, a *plan.Attention, inputs func(plantest.Memory)) at.Tr
 // onOnePath makes a trial of the kernel that gpu gets.
 func onOnePath(t testing.TB, gpu arch.Arch, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
-	tr, r := trialOf(name, a, inputs), mustRecipe(t, a, gpu)
+	tr, r := trialOf(name, a, inputs), families.MustRecipe(t, a, gpu)
 	tr.Recipes[at.LaunchNames(r)], tr.Rows = r, 160
 	return tr
 }
@@ -88,7 +88,7 @@ func onOnePath(t testing.TB, gpu arch.Arch, name string, a *plan.Attention, inpu
 func onBothPaths(t testing.TB, gpu arch.Arch, name string, a *plan.Attention, inputs func(plantest.Memory)) at.Trial {
 	t.Helper()
 	tr := trialOf(name, a, inputs)
-	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return mustRecipe(t, a, gpu) })
+	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return families.MustRecipe(t, a, gpu) })
 	return tr
 }
 
@@ -227,7 +227,7 @@ func TestTilingsOnGPU(t *testing.T) {
 		tr := trialOf(c.Name, c.Step(graph.BF16), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
 			if i%7 == 3 {
-				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step)
+				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step, rig.GPU)
 			}
 		}
 		trials = append(trials, tr)

@@ -3,14 +3,17 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 const (
+	maxBoxRows, warpgroupThreads, registersPerSM = 256, 128, 65536
+	// PanelCols is the width of a swizzled panel of shared memory, in 16-bit elements.
+	PanelCols    = panelBytes / 2
 	consumerRows = 64
-	panelCols    = 64
 	panelBytes   = 128 // in one row of a panel
 )
 
@@ -24,10 +27,10 @@ type tiling struct {
 
 	queriesInRegisters bool
 	stagedOutput       bool
-	earlyScores        int // exponentials that a thread takes before it waits for the output product
+	earlyScores        int // exponentials that a thread takes before it waits for the PV GEMM
 
-	promoteTiles int  // tiles that FP8 tensor cores sum on their own; 0 for all
-	sliced       bool // the output product borrows the scores' registers
+	promoteTiles int  // tiles that FP8 tensor cores accumulate on their own; 0 for all
+	sliced       bool // the PV GEMM borrows the scores' registers
 
 	blocks  int
 	section int // bundles of packed heads whose keys stay in L2 together
@@ -56,7 +59,7 @@ func (t tiling) skew() int {
 	return 0
 }
 
-// valueCols is the width of the output product.
+// valueCols is the width of the PV GEMM.
 func (t tiling) valueCols(a *plan.Attention) int {
 	if t.sliced {
 		return paddedTo(a.ValueDim, t.keys)
@@ -66,7 +69,7 @@ func (t tiling) valueCols(a *plan.Attention) int {
 
 // stageBytes is the size of one stage of keys and one of values.
 func (t tiling) stageBytes(a *plan.Attention) int {
-	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + paddedTo(t.valueCols(a), panelCols)*a.V.Buffer.DType.Size())
+	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + paddedTo(t.valueCols(a), PanelCols)*a.V.Buffer.DType.Size())
 }
 
 // keyPanels is the number of panels in a tile of queries or keys.
@@ -76,7 +79,7 @@ func (t tiling) sharedBytes(a *plan.Attention) int {
 	const ringStageBytes = 16
 	panels := keyPanels(a)
 	if t.stagedOutput {
-		panels += tilesOf(t.valueCols(a), panelCols)
+		panels += tilesOf(t.valueCols(a), PanelCols)
 	}
 	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
 }
@@ -85,7 +88,7 @@ const hopperSource = `#include "sm90/attention.cuh"
 %s
 struct Tiling {
   static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
-  static constexpr int kPromoteTiles = %d;
+  static constexpr int kPromoteTiles = %d, kProducerRegisters = %d, kConsumerRegisters = %d;
   static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
   static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
 };
@@ -98,30 +101,31 @@ extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgro
 }
 `
 
-func (t tiling) recipe(a *plan.Attention) kernel.Recipe {
-	const warpRows, warpgroupThreads = 16, 128
+func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
-	const overHalfAnSM = 116 << 10
+	overHalfAnSM := paddedTo(gpu.SharedBytes/2+1, 4<<10)
+	producerRegisters, consumerRegisters := t.registerShares(gpu)
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
-	values, turned := o.V.ClippedMap(a, stageRows), turnedValues(a)
-	if size := a.V.Buffer.DType.Size(); turnsValues(a) {
-		values = turned.Map(paddedTo(t.valueCols(a), panelCols))
+	values, transposed := o.V.ClippedMap(a, stageRows), transposedValues(a)
+	if size := a.V.Buffer.DType.Size(); transposesValues(a) {
+		values = transposed.Map(paddedTo(t.valueCols(a), PanelCols))
 		values.Swizzle = codegen.Pow2Factor(t.keys*size, panelBytes)
 		values.Box[0] = values.Swizzle / size
 	}
 	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
 		Name: "attention_hopper",
 		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
-			t.promoteTiles, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput, t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
+			t.promoteTiles, producerRegisters, consumerRegisters, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput,
+			t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{t.blocks},
 		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
 		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
 		Dependent:   true,
-		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(warpRows), o.Out.Pointer()},
+		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(WarpRows), o.Out.Pointer()},
 			OptionalArgs(a)...),
 	})
-	if turnsValues(a) {
-		return r.After(turned.Buffer, turnLaunch(a, turned))
+	if transposesValues(a) {
+		return r.After(transposed.Buffer, transposeLaunch(a, transposed))
 	}
 	return r
 }

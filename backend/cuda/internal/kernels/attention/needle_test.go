@@ -88,7 +88,7 @@ func TestNeedleInAHaystackOnGPU(t *testing.T) {
 	single.Promote = 0
 	steps, recipes := []*plan.Attention{wide, promoted, &single}, []kernel.Recipe{}
 	for _, a := range steps {
-		recipes = append(recipes, mustRecipe(t, a, rig.GPU))
+		recipes = append(recipes, families.MustRecipe(t, a, rig.GPU))
 	}
 	rig.Precompile(recipes...)
 	for n := 1024; n <= haystack.Keys; n *= 2 {

@@ -10,22 +10,31 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+const (
+	// WarpRows is the height of a warp's accumulator, with mma as with wgmma.
+	WarpRows = 16
+	// PortableWarps is the most warps in a block of the portable kernels.
+	PortableWarps = 4
+	// TilePadding is the number of elements that keep a PaddedTile's rows in different banks.
+	TilePadding = 8
+)
+
 // portableTiling is the T of sm80/attention.cuh.
 type portableTiling struct {
-	warps     int // each takes 16 queries
+	warps     int // each takes WarpRows queries
 	keys      int // in a tile
 	valueCols int // of the output, for one block
 }
 
 func (t portableTiling) sharedBytes(a *plan.Attention) int {
 	size := a.Q.Buffer.DType.Size()
-	return (16*t.warps+t.keys)*(paddedTo(a.Dim, 16)+8)*size + t.keys*(t.valueCols*size+16)
+	return (WarpRows*t.warps+t.keys)*(paddedTo(a.Dim, 16)+TilePadding)*size + t.keys*(t.valueCols*size+16)
 }
 
 // choosePortable takes the largest tiles that fit the registers, then shrinks
 // them until two blocks share an SM, or failing that until one fits.
 func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
-	t := portableTiling{warps: min(4, tilesOf(a.Queries, 16)), keys: 32, valueCols: paddedTo(a.ValueDim, 16)}
+	t := portableTiling{warps: min(PortableWarps, tilesOf(a.Queries, WarpRows)), keys: 32, valueCols: paddedTo(a.ValueDim, 16)}
 	switch elem := a.Q.Buffer.DType; {
 	case elem == graph.F64:
 		const mostCols = 128
@@ -45,15 +54,6 @@ func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
 	return t
 }
 
-func portableRecipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
-	t := choosePortable(a, gpu)
-	if need := t.sharedBytes(a); need > gpu.SharedBytes {
-		return kernel.Recipe{}, fmt.Errorf("attention: heads of size %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
-			a.Dim, a.Q.Buffer.DType, need, gpu.SharedBytes)
-	}
-	return repaired(t.recipe(a), a, gpu), nil
-}
-
 const portableSource = `#include "sm80/attention.cuh"
 %s
 struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };
@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(32 * Tiling::kWarps) attention_port
 
 func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
 	o := OperandsOf(a)
-	items := a.Batch * a.Heads * tilesOf(a.Queries, 16*t.warps) * tilesOf(a.ValueDim, t.valueCols)
-	return LiveTiles{Rows: 16 * t.warps, Keys: t.keys}.before(a, kernel.Launch{
+	items := a.Batch * a.Heads * tilesOf(a.Queries, WarpRows*t.warps) * tilesOf(a.ValueDim, t.valueCols)
+	return LiveTiles{Rows: WarpRows * t.warps, Keys: t.keys}.before(a, kernel.Launch{
 		Name:        "attention_portable",
 		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{min(items, math.MaxInt32)},

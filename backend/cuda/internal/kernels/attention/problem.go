@@ -78,9 +78,9 @@ func (o Operand) descaleType() string {
 // Pointer is the address of the operand's first element.
 func (o Operand) Pointer() kernel.Pointer { return kernel.At(o.Buffer, o.Offset) }
 
-// Mappable reports whether Map can describe the operand: rows on 16-byte
+// mappable reports whether Map can describe the operand: rows on 16-byte
 // boundaries, and no axis broadcast or reversed.
-func (o Operand) Mappable() bool {
+func (o Operand) mappable() bool {
 	const strideLimit = 1 << 39 // TMA takes strides below 2^40 bytes
 	for axis := range 3 {
 		if o.Size[axis] > 1 && (o.Stride[axis] <= 0 || o.Stride[axis] >= strideLimit) {

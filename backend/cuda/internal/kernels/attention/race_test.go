@@ -25,7 +25,7 @@ func inEachType(t *testing.T) []*plan.Attention {
 func TestQueriesAreReadBeforeTheirStageIsReleased(t *testing.T) {
 	events := regexp.MustCompile(`LDSM|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE`)
 	for _, a := range inEachType(t) {
-		built := kerneltest.Build(t, kerneltest.H100, mustRecipe(t, a, kerneltest.H100))
+		built := kerneltest.Build(t, kerneltest.H100, families.MustRecipe(t, a, kerneltest.H100))
 		loads, last := 0, ""
 		for _, event := range events.FindAllString(kerneltest.SASS(t, built[len(built)-1]), -1) {
 			if event == "LDSM" {
@@ -46,7 +46,7 @@ func TestRunsRepeatExactlyOnGPU(t *testing.T) {
 	for _, rig := range []*kerneltest.Rig{kerneltest.OpenHopper(t), withFewSMs(kerneltest.OpenHopper(t))} {
 		for _, a := range inEachType(t) {
 			trialOf("", a, nil).Prepare(t, rig)
-			recipe := mustRecipe(t, a, rig.GPU)
+			recipe := families.MustRecipe(t, a, rig.GPU)
 			run := func() []byte {
 				rig.Run(recipe)
 				return rig.Read(a.Out.Buffer).Bytes

@@ -31,12 +31,11 @@ extern "C" __global__ void __launch_bounds__(%d, 1) attention_%s(
 
 // After ends r with the repair, if a's sequences are packed and so share tiles.
 func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
-	const spoiltRows = 16
 	if a.Sequences == nil || !a.Sequences.Packed {
 		return r
 	}
 	o := OperandsOf(a)
-	warps := max(a.Heads*tilesOf(a.Queries, spoiltRows), a.KVHeads*tilesOf(a.Keys, spoiltRows))
+	warps := max(a.Heads*tilesOf(a.Queries, WarpRows), a.KVHeads*tilesOf(a.Keys, WarpRows))
 	r.Launches = append(r.Launches, kernel.Launch{
 		Name:      "attention_" + c.Function,
 		Source:    fmt.Sprintf(repairSource, c.Definitions, prepareThreads, c.Function, c.Params, OptionalParams(a), c.Problem, OptionalInit(a), c.Names),

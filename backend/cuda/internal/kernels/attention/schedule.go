@@ -7,10 +7,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// l2Share is how many bytes of keys and values may be in use at once. Each half
-// of the H100's 50 MB cache keeps its own copy, and queries and outputs pass through.
-const l2Share = 16 << 20
-
 func (t tiling) bundles(a *plan.Attention) int { return a.Batch * a.Heads / t.packedHeads }
 
 func (t tiling) items(a *plan.Attention) int { return t.bundles(a) * tilesOf(a.Queries, t.rows()) }
@@ -22,7 +18,8 @@ func (t tiling) scheduled(a *plan.Attention, gpu arch.Arch) tiling {
 	t.blocks = min(gpu.SMs, t.items(a))
 	bytes := min(a.Keys, a.Hi-a.Lo+t.rows()) * (a.Dim + a.ValueDim) * a.Q.Buffer.DType.Size()
 	sharers := a.Heads / a.KVHeads / t.packedHeads
-	t.section = min(max(l2Share/max(bytes, 1), 1)*sharers, t.bundles(a))
+	room := int(gpu.Attention.L2Share * float64(gpu.L2Bytes))
+	t.section = min(max(room/max(bytes, 1), 1)*sharers, t.bundles(a))
 	if a.Hi-a.Lo <= 2*t.rows() {
 		t.section = sharers
 	}
@@ -47,9 +44,10 @@ func (t tiling) tilesAt(a *plan.Attention, query int) int {
 // an item counts as perItem more.
 func (t tiling) mostSteps(a *plan.Attention, perItem float64) float64 {
 	const evenAfter = 16 // rounds, from which on the mean is near enough
+	const mostSamples = 256
 	items, rowTiles := t.items(a), tilesOf(a.Queries, t.rows())
 	if items > evenAfter*t.blocks {
-		samples, sum := min(rowTiles, 256), 0
+		samples, sum := min(rowTiles, mostSamples), 0
 		for s := range samples {
 			sum += t.tilesAt(a, (2*s+1)*rowTiles/(2*samples)*t.rows())
 		}

@@ -40,9 +40,8 @@ func checkScore(a *plan.Attention) error {
 	return err
 }
 
-// Draws reports whether f draws random numbers. That takes a function call,
-// which cannot stand among wgmma instructions.
-func Draws(f *plan.Score) bool {
+// draws reports whether f draws random numbers.
+func draws(f *plan.Score) bool {
 	return f != nil && slices.ContainsFunc(f.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep || in.Kind == plan.Uniform })
 }
 

@@ -23,7 +23,7 @@ func inTF32(c plantest.Attention) *plan.Attention {
 
 func TestTF32KernelsCompileWithoutSpills(t *testing.T) {
 	for _, name := range []string{"B1", "B2", "A3", "packed", "everything"} {
-		r := mustRecipe(t, inTF32(shape(t, name)), kerneltest.H100)
+		r := families.MustRecipe(t, inTF32(shape(t, name)), kerneltest.H100)
 		if b := kerneltest.Compile(t, kerneltest.H100, r); !strings.Contains(kerneltest.SASS(t, b[1]), ".F32.TF32") {
 			t.Errorf("%s has no TF32 wgmma", name)
 		}
@@ -33,7 +33,7 @@ func TestTF32KernelsCompileWithoutSpills(t *testing.T) {
 func TestTF32WithAnLSEIsPortable(t *testing.T) {
 	a := shape(t, "full").Step(graph.F32)
 	a.TF32 = true
-	if got := at.LaunchNames(mustRecipe(t, a, kerneltest.H100)); got != "portable" {
+	if got := at.LaunchNames(families.MustRecipe(t, a, kerneltest.H100)); got != "portable" {
 		t.Errorf("got the launches %q", got)
 	}
 }
@@ -58,7 +58,7 @@ func TestTF32OnGPU(t *testing.T) {
 		tr := trialOf(name, inTF32(shape(t, name)), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
 			if i%2 == 1 {
-				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step)
+				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step, rig.GPU)
 			}
 		}
 		trials = append(trials, tr)

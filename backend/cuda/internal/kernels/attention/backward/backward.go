@@ -1,8 +1,9 @@
-// Package backward turns a plan.AttentionGrad into the kernels of a flash backward
-// pass: wgmma and TMA ones on Hopper where types and layouts allow, else portable ones.
+// Package backward holds the kernel families of a plan.AttentionGrad: a flash backward
+// pass on wgmma and TMA, and a portable one.
 package backward
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,16 +14,37 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Recipe returns the launches that compute g.
-func Recipe(g *plan.AttentionGrad, gpu arch.Arch) (kernel.Recipe, error) {
+// Candidates offers the tilings of the Hopper kernels, the fastest first.
+func Candidates(g *plan.AttentionGrad, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if err := check(g); err != nil {
-		return kernel.Recipe{}, fmt.Errorf("attention gradient: %w", err)
+		return nil, err
 	}
 	p := problemOf(g)
-	if t, ok := bestTiling(p, gpu); ok {
-		return t.recipe(p, gpu), nil
+	if err := p.checkHopper(gpu); err != nil {
+		return nil, err
 	}
-	return portableRecipe(p, gpu)
+	var all []kernel.Candidate
+	for _, t := range tilings(p, gpu) {
+		all = append(all, kernel.Candidate{Variant: t.name(), Cycles: t.cycles(p, gpu), Recipe: func(string) (kernel.Recipe, error) {
+			return t.recipe(p, gpu), nil
+		}})
+	}
+	slices.SortStableFunc(all, func(c, d kernel.Candidate) int { return cmp.Compare(c.Cycles, d.Cycles) })
+	return all, nil
+}
+
+// PortableCandidates offers the kernels for sm_80 and later, which take any type and layout.
+func PortableCandidates(g *plan.AttentionGrad, gpu arch.Arch) ([]kernel.Candidate, error) {
+	if err := check(g); err != nil {
+		return nil, err
+	}
+	p := problemOf(g)
+	dq, dkv := chooseSweep(p, gpu, false), chooseSweep(p, gpu, true)
+	if need := max(dq.sharedBytes(p), dkv.sharedBytes(p)); need > gpu.SharedBytes {
+		return nil, fmt.Errorf("heads of size %d and %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
+			p.Dim, p.ValueDim, p.Q.Buffer.DType, need, gpu.SharedBytes)
+	}
+	return kernel.Only(func(string) (kernel.Recipe, error) { return portableRecipe(p, gpu, dq, dkv), nil }), nil
 }
 
 func check(g *plan.AttentionGrad) error {

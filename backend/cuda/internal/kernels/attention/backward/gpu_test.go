@@ -27,22 +27,15 @@ func tolerance(g *plan.AttentionGrad) float64 {
 	return map[graph.DType]float64{graph.BF16: 1e-2, graph.F16: 1.3e-3, graph.F32: 4e-6, graph.F64: 2e-14}[g.Q.Buffer.DType]
 }
 
-func mustRecipe(t testing.TB, g *plan.AttentionGrad, gpu arch.Arch) kernel.Recipe {
-	t.Helper()
-	r, err := Recipe(g, gpu)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return r
-}
+var (
+	families        = at.Families[*plan.AttentionGrad]{Candidates, PortableCandidates}
+	forwardFamilies = at.Families[*plan.Attention]{attention.Candidates, attention.PortableCandidates}
+)
 
 // trialOf makes a trial with no recipes yet.
 func trialOf(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad) at.Trial {
 	t.Helper()
-	forward, err := attention.Recipe(&g.Attention, gpu)
-	if err != nil {
-		t.Fatal(err)
-	}
+	forward := forwardFamilies.MustRecipe(t, &g.Attention, gpu)
 	return at.Trial{
 		Name: fmt.Sprint(name, " in ", g.Q.Buffer.DType), Step: &g.Attention, Grad: g, Forward: forward, Recipes: map[string]kernel.Recipe{},
 		Rows: 300, Tolerance: func(*plan.Buffer) float64 { return tolerance(g) },
@@ -53,7 +46,7 @@ func trialOf(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad) at
 func onBothPaths(t testing.TB, gpu arch.Arch, name string, g *plan.AttentionGrad) at.Trial {
 	t.Helper()
 	tr := trialOf(t, gpu, name, g)
-	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return mustRecipe(t, g, gpu) })
+	tr.Recipes = at.BothPaths(gpu, func(gpu arch.Arch) kernel.Recipe { return families.MustRecipe(t, g, gpu) })
 	return tr
 }
 
@@ -64,8 +57,8 @@ var shapes = []plantest.Attention{
 	{Name: "widest heads", Batch: 1, Heads: 4, KVHeads: 2, Queries: 515, Dim: 256, Left: 130, Layout: plantest.BHSD},
 	{Name: "narrow window", Batch: 3, Heads: 12, Queries: 1100, Dim: 64, Left: 64, Right: 64},
 	{Name: "most keys unseen", Batch: 2, Heads: 4, KVHeads: 1, Queries: 3, Keys: 1001, Dim: 128, Left: -700, Right: 998},
-	{Name: "first queries blind", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: plantest.Open, Right: -310},
-	{Name: "last queries blind", Batch: 1, Heads: 2, Queries: 600, Keys: 170, Dim: 192, ValueDim: 128, Left: 9},
+	{Name: "first queries fully masked", Batch: 1, Heads: 2, Queries: 400, Keys: 90, Dim: 80, ValueDim: 96, Left: plantest.Open, Right: -310},
+	{Name: "last queries fully masked", Batch: 1, Heads: 2, Queries: 600, Keys: 170, Dim: 192, ValueDim: 128, Left: 9},
 	{Name: "wide values", Batch: 1, Heads: 2, Queries: 150, Dim: 24, ValueDim: 200, Left: 40, Right: plantest.Open, RunTimeScale: true},
 	{Name: "odd and unaligned", Batch: 2, Heads: 2, Queries: 67, Keys: 45, Dim: 5, ValueDim: 255, Left: plantest.Open, Right: 7, Layout: plantest.Unaligned},
 	{Name: "a bias for each head", Batch: 2, Heads: 2, Queries: 210, Dim: 128, Left: plantest.Open, Right: plantest.Open, Bias: plantest.FullBias},
@@ -208,7 +201,7 @@ func BenchmarkAttentionGrad(b *testing.B) {
 			rig := kerneltest.Open(b)
 			g := c.Grad(graph.BF16)
 			tr := trialOf(b, rig.GPU, c.Name, g)
-			tr.Recipes["best"] = mustRecipe(b, g, rig.GPU)
+			tr.Recipes["best"] = families.MustRecipe(b, g, rig.GPU)
 			tr.Benchmark(b, rig, 2*(3*g.Dim+2*g.ValueDim))
 		})
 	}

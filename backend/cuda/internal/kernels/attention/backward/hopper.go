@@ -12,28 +12,28 @@ import (
 type workspace struct {
 	counters int // words from nextJob on that are cleared on each run
 
-	nextJob, queryCounts, keyCounts     kernel.Pointer
-	stats, visitors, querySums, keySums kernel.Pointer
+	nextJob, dqTickets, dkvTickets     kernel.Pointer
+	stats, visitors, dqAccum, dkvAccum kernel.Pointer
 }
 
 func (t tiling) workspace(p problem, memory *scratch) workspace {
 	const word, passes = 4, 2
-	queryTiles, relayedKeyTiles := p.Batch*p.Heads*t.queryTiles(p), 0
+	queryTiles, reducedKeyTiles := p.Batch*p.Heads*t.queryTiles(p), 0
 	if t.jobHeads < p.group() {
-		relayedKeyTiles = p.Batch * p.KVHeads * p.keyTiles()
+		reducedKeyTiles = p.Batch * p.KVHeads * p.keyTiles()
 	}
 	var w workspace
 	w.nextJob = memory.take(passes * word)
-	w.queryCounts = memory.take(queryTiles * word)
-	w.keyCounts = memory.take(relayedKeyTiles * 2 * keyWarps * word)
+	w.dqTickets = memory.take(queryTiles * word)
+	w.dkvTickets = memory.take(reducedKeyTiles * 2 * keyWarps * word)
 	w.counters = (memory.bytes - w.nextJob.Bytes) / word
 	w.stats = memory.take(queryTiles * t.statsBytes())
 	w.visitors = memory.take(queryTiles * 2 * word)
 	if p.keyTiles() == 1 {
-		queryTiles = 0 // nothing is relayed
+		queryTiles = 0 // no dQ is reduced across blocks
 	}
-	w.querySums = memory.take(queryTiles * t.queryTile * p.width() * word)
-	w.keySums = memory.take(relayedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
+	w.dqAccum = memory.take(queryTiles * t.queryTile * p.width() * word)
+	w.dkvAccum = memory.take(reducedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
 	return w
 }
 
@@ -64,10 +64,10 @@ struct Pass : Tiling {
 extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
     const __grid_constant__ TensorMap dout, Elem* dq, Elem* dk, Elem* dv, Real* dbias, const Visitors* visitors, const RowStats<Pass>* stats,
-    u32* next_job, u32* query_counts, u32* key_counts, float* query_sums, float* key_sums,
+    u32* next_job, u32* dq_tickets, u32* dkv_tickets, float* dq_accum, float* dkv_accum,
     ` + mapParams + `, %s) {
   attention_grad<Pass>({q, k, v, dout, %s, ` + mapInit + `,
-                        dq, dk, dv, dbias, visitors, stats, next_job, query_counts, key_counts, query_sums, key_sums});
+                        dq, dk, dv, dbias, visitors, stats, next_job, dq_tickets, dkv_tickets, dq_accum, dkv_accum});
 }
 `
 
@@ -104,7 +104,7 @@ func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
 			Args: p.args([]kernel.Arg{
 				p.q.ClippedMap(a, t.queryTile), p.k.ClippedMap(a, keyTile), p.v.ClippedMap(a, keyTile), p.dOut.ClippedMap(a, t.queryTile),
 				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), at.visitors, at.stats,
-				kernel.Pointer{Bytes: at.nextJob.Bytes + 4*i}, at.queryCounts, at.keyCounts, at.querySums, at.keySums,
+				kernel.Pointer{Bytes: at.nextJob.Bytes + 4*i}, at.dqTickets, at.dkvTickets, at.dqAccum, at.dkvAccum,
 			}, tileMap),
 		})
 	}

@@ -23,25 +23,23 @@ type sweep struct {
 }
 
 func (s sweep) sharedBytes(p problem) int {
-	const padding = 8
-	return (16*s.warps + s.streamed) * (roundUp(p.Dim, 16) + roundUp(p.ValueDim, 16) + 2*padding) * p.Q.Buffer.DType.Size()
+	return (attention.WarpRows*s.warps + s.streamed) * (roundUp(p.Dim, 16) + roundUp(p.ValueDim, 16) + 2*attention.TilePadding) * p.Q.Buffer.DType.Size()
 }
 
 // chooseSweep takes the largest tiles that fit the registers, and shrinks them
 // until they fit shared memory.
 func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
-	const sumRegisters = 128
 	elem := p.Q.Buffer.DType
-	owned, others, summed := p.Queries, p.Keys, 0
+	owned, others, withValues := p.Queries, p.Keys, 0
 	if ownsKeys {
-		owned, others, summed = p.Keys, p.Queries, 1
+		owned, others, withValues = p.Keys, p.Queries, 1
 	}
-	s := sweep{ownsKeys: ownsKeys, warps: min(4, ceilDiv(owned, 16))}
+	s := sweep{ownsKeys: ownsKeys, warps: min(attention.PortableWarps, ceilDiv(owned, attention.WarpRows))}
 	registers := math.MaxInt
-	for registers > sumRegisters {
+	for registers > accumulatorRegisters {
 		s.slices++
 		s.cols, s.valueCols = roundUp(ceilDiv(p.Dim, s.slices), 16), roundUp(ceilDiv(p.ValueDim, s.slices), 16)
-		registers = (s.cols + summed*s.valueCols) * p.Compute.Size() / 8
+		registers = (s.cols + withValues*s.valueCols) * p.Compute.Size() / 8
 	}
 
 	fewest := 8
@@ -53,7 +51,7 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	default:
 		s.streamed, fewest = 64, 16
 	}
-	if registers > sumRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 || p.Score != nil {
+	if registers > accumulatorRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 || p.Score != nil {
 		s.streamed /= 2
 	}
 	s.streamed = min(s.streamed, roundUp(others, fewest))
@@ -67,19 +65,12 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	return s
 }
 
-func portableRecipe(p problem, gpu arch.Arch) (kernel.Recipe, error) {
+func portableRecipe(p problem, gpu arch.Arch, dq, dkv sweep) kernel.Recipe {
 	var memory scratch
 	tileMap, launches := portableGrid.tileMap(p, &memory)
 	delta := memory.take(p.Batch * p.Heads * p.Queries * p.Compute.Size())
-	for _, ownsKeys := range []bool{false, true} {
-		s := chooseSweep(p, gpu, ownsKeys)
-		if need := s.sharedBytes(p); need > gpu.SharedBytes {
-			return kernel.Recipe{}, fmt.Errorf("attention gradient: heads of size %d and %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
-				p.Dim, p.ValueDim, p.Q.Buffer.DType, need, gpu.SharedBytes)
-		}
-		launches = append(launches, s.launch(p, delta, tileMap))
-	}
-	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu), nil
+	launches = append(launches, dq.launch(p, delta, tileMap), dkv.launch(p, delta, tileMap))
+	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
 }
 
 const portableSource = `#include "sm80/attention_grad.cuh"
@@ -105,7 +96,7 @@ func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []kernel.Arg) ker
 		Name: name,
 		Source: fmt.Sprintf(portableSource, p.source(portableGrid), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p),
 			name, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
-		Grid:        [3]int{min(p.Batch*heads*ceilDiv(rows, 16*s.warps)*s.slices, math.MaxInt32)},
+		Grid:        [3]int{min(p.Batch*heads*ceilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32)},
 		Block:       [3]int{32 * s.warps},
 		SharedBytes: s.sharedBytes(p),
 		Args: p.args([]kernel.Arg{

@@ -3,6 +3,7 @@
 package decode
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -14,28 +15,35 @@ import (
 )
 
 const (
-	warpSize, blockRows, warpKeys = 32, 16, 16
-
-	// Beyond these the flash kernels' taller tiles pay.
-	maxQueries, maxGroupRows = 16, 64
-	// With several queries and fewer keys than this, there is nothing to split.
-	manyKeys = 256
-	// maxSplits bounds the second kernel's serial work.
-	maxSplits = 128
-	// raggedWaves is how many blocks each multiprocessor gets when
-	// sequences may differ in length, so that short ones make room for long ones.
-	raggedWaves = 4
+	warpSize             = 32
+	blockRows, warpKeys  = attention.WarpRows, 16
+	minStages, maxStages = 2, 3
 )
 
-// Suits reports whether Recipe can run a, and should.
-func Suits(a *plan.Attention, gpu arch.Arch) bool {
-	if attention.Check(a) != nil || a.Compute != graph.F32 || a.Dropout.Scale != 0 || (a.Sequences != nil && a.Sequences.Packed) {
-		return false
+// Candidates offers the split-KV kernel where a has too few queries for the flash kernels.
+func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
+	if err := attention.Check(a); err != nil {
+		return nil, err
 	}
-	few := a.Queries == 1 || (a.Queries <= maxQueries && groupRows(a) <= maxGroupRows && a.Keys >= manyKeys)
-	return few && shapeOf(a, gpu).sharedBytes <= gpu.SharedBytes
+	c, several, sh := gpu.Attention, a.Queries > 1, shapeOf(a, gpu)
+	switch {
+	case several && (a.Queries > int(c.DecodeMaxQueries) || groupRows(a) > int(c.DecodeMaxRows)):
+		return nil, fmt.Errorf("%d queries, or %d for a KV head, fill taller tiles", a.Queries, groupRows(a))
+	case several && a.Keys < int(c.DecodeMinKeys):
+		return nil, fmt.Errorf("%d keys are too few to split", a.Keys)
+	case a.Compute != graph.F32:
+		return nil, fmt.Errorf("it computes in %v, not f32", a.Compute)
+	case a.Dropout.Scale != 0:
+		return nil, errors.New("it has dropout")
+	case a.Sequences != nil && a.Sequences.Packed:
+		return nil, errors.New("its sequences are packed")
+	case sh.sharedBytes > gpu.SharedBytes:
+		return nil, fmt.Errorf("it needs %d bytes of shared memory, and this GPU has %d", sh.sharedBytes, gpu.SharedBytes)
+	}
+	return kernel.Only(func(string) (kernel.Recipe, error) { return recipe(a, gpu, sh) }), nil
 }
 
+// groupRows counts the queries of all heads that share a KV head.
 func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
 
 // shape says how the work is shared out.
@@ -43,17 +51,19 @@ type shape struct{ warps, stages, sharedBytes, splits, blocks int }
 
 func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	// line is the size of a row of a PaddedTile, at most.
-	line := func(dim int) int { return (codegen.CeilDiv(dim, 16)*16 + 8) * a.K.Buffer.DType.Size() }
-	query, warps := line(a.Dim), 4
+	line := func(dim int) int {
+		return (codegen.CeilDiv(dim, 16)*16 + attention.TilePadding) * a.K.Buffer.DType.Size()
+	}
+	query, warps := line(a.Dim), attention.PortableWarps
 	if a.K.Buffer.DType.IsFP8() { // widening takes more warps, and a query has up to three parts of bf16
 		line = func(dim int) int { return codegen.CeilDiv(dim, 32)*32 + 16 }
-		query, warps = 3*2*line(a.Dim), 8
+		query, warps = 3*2*line(a.Dim), 2*warps
 	}
 	seen := max(min(a.Keys, a.Hi-a.Lo+a.Queries), 1)
-	s := shape{warps: min(codegen.CeilPow2(codegen.CeilDiv(seen, warpKeys)), warps), stages: 3}
+	s := shape{warps: min(codegen.CeilPow2(codegen.CeilDiv(seen, warpKeys)), warps), stages: maxStages}
 	for {
 		s.sharedBytes = blockRows*query + s.warps*max(s.stages*warpKeys*(line(a.Dim)+line(a.ValueDim)), blockRows*4*(a.ValueDim+2))
-		if s.sharedBytes <= gpu.SharedBytes || s.stages == 2 {
+		if s.sharedBytes <= gpu.SharedBytes || s.stages == minStages {
 			break
 		}
 		if s.warps > 1 {
@@ -65,21 +75,16 @@ func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 
 	slots := gpu.SMs // one ring on each multiprocessor keeps the memory busy
 	if a.Sequences != nil && a.Batch > 1 {
-		slots *= raggedWaves
+		slots *= int(gpu.Attention.DecodeWaves)
 	}
 	// A range is worth a block if it fills the ring, and a split is worth a launch if it saves several tiles.
 	groups, tiles := a.Batch*a.KVHeads*codegen.CeilDiv(groupRows(a), blockRows), codegen.CeilDiv(seen, s.warps*warpKeys)
 	s.splits = 1
 	if tiles > 2*s.stages {
-		s.splits = max(min(slots/groups, tiles/(s.stages-1), maxSplits), 1)
+		s.splits = max(min(slots/groups, tiles/(s.stages-1), int(gpu.Attention.DecodeMaxSplits)), 1)
 	}
 	s.blocks = groups * s.splits
 	return s
-}
-
-// Recipe gives the launches that run a, for which Suits holds.
-func Recipe(a *plan.Attention, gpu arch.Arch) (kernel.Recipe, error) {
-	return recipe(a, gpu, shapeOf(a, gpu))
 }
 
 func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {

@@ -2,9 +2,11 @@ package decode
 
 import (
 	"math"
+	"strings"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -21,7 +23,7 @@ type (
 )
 
 func cases(s steps) looptest.Cases[*plan.Attention] {
-	return looptest.Cases[*plan.Attention]{Steps: s, Recipe: Recipe}
+	return looptest.Cases[*plan.Attention]{Steps: s, Recipe: attentiontest.Families[*plan.Attention]{Candidates}.Recipe}
 }
 
 // step sees every key, with scores spread widely enough for the row max to move.
@@ -97,8 +99,8 @@ func TestMatchesReference(t *testing.T) {
 	s["FP8 cache of odd sizes"] = narrow(sizes{Batch: 2, Heads: 3, Keys: 311, Dim: 37, ValueDim: 21, Layout: plantest.Unaligned}, f16)
 	s["all FP8"] = sizes{Batch: 2, Heads: 4, KVHeads: 1, Queries: 2, Keys: 400, Dim: 64, Right: plantest.Open}.FP8(bf16, plan.DefaultPromote)
 	for name, a := range s {
-		if !Suits(a, kerneltest.H100) {
-			t.Errorf("%s does not suit the kernel", name)
+		if _, err := Candidates(a, kerneltest.H100); err != nil {
+			t.Errorf("%s is refused: %v", name, err)
 		}
 	}
 	cases(s).Check(t)
@@ -107,14 +109,15 @@ func TestMatchesReference(t *testing.T) {
 func TestLeavesOtherWorkToFlashKernels(t *testing.T) {
 	packed := step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64}, bf16, cached(9))
 	packed.Sequences.Packed = true
-	for name, a := range (steps{
-		"a prompt": step(sizes{Batch: 1, Heads: 2, Queries: 17, Keys: 512, Dim: 64}, bf16),
-		"dropout":  step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64, Dropout: 0.1}, bf16),
-		"f64":      step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64}, graph.F64),
-		"packed":   packed,
+	for want, a := range (steps{
+		"too few to split": step(sizes{Batch: 1, Heads: 2, Queries: 2, Keys: 255, Dim: 64}, bf16),
+		"17 queries":       step(sizes{Batch: 1, Heads: 2, Queries: 17, Keys: 512, Dim: 64}, bf16),
+		"dropout":          step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64, Dropout: 0.1}, bf16),
+		"f64":              step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64}, graph.F64),
+		"packed":           packed,
 	}) {
-		if Suits(a, kerneltest.H100) {
-			t.Errorf("the kernel takes %s", name)
+		if _, err := Candidates(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a refusal with %q", err, want)
 		}
 	}
 }
