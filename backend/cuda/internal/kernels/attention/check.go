@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -104,12 +105,8 @@ func checkHopper(a *plan.Attention, gpu arch.Arch) error {
 		return errors.New("float32 operands may not be rounded to TF32")
 	case stored == graph.F32 && a.LSE != nil:
 		return errors.New("the backward kernel rounds to TF32 in another way, so large scores would not match this kernel's LSE")
-	case a.Batch*a.Heads*tilesOf(a.Queries, consumerRows) > math.MaxInt32:
+	case a.Batch*a.Heads*codegen.CeilDiv(a.Queries, consumerRows) > math.MaxInt32:
 		return errors.New("its tiles of queries cannot be numbered in 32 bits")
 	}
 	return nil
 }
-
-func tilesOf(n, tile int) int { return (n + tile - 1) / tile }
-
-func paddedTo(n, multiple int) int { return tilesOf(n, multiple) * multiple }

@@ -2,6 +2,7 @@ package attention
 
 import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -29,7 +30,7 @@ func (t tiling) cycles(a *plan.Attention, gpu arch.Arch) float64 {
 // gemmCycles is the time of one warpgroup's two GEMMs on a tile.
 func (t tiling) gemmCycles(a *plan.Attention, gpu arch.Arch) (qk, pv float64) {
 	flopsPerCycle := gpu.FlopsPerCycle * 2 / float64(a.Q.Buffer.DType.Size())
-	qk = float64(2*consumerRows*t.keys*paddedTo(a.Dim, 16)) / flopsPerCycle
+	qk = float64(2*consumerRows*t.keys*codegen.RoundUp(a.Dim, 16)) / flopsPerCycle
 	pv = float64(2*consumerRows*t.keys*t.valueCols(a)) / flopsPerCycle
 	if c := gpu.Attention; !t.queriesInRegisters { // reading them again for few keys is bound by shared memory
 		qk *= max(1, c.QReloadShare+c.QReloadKeys/float64(t.keys))
@@ -48,7 +49,7 @@ func (t tiling) softmaxCycles(a *plan.Attention, c arch.AttentionCost) float64 {
 	}
 	if a.Dropout.Scale != 0 {
 		const keysPerDraw = 32 // the four threads of a row draw eight each
-		cycles += c.DropoutPerKey * float64(paddedTo(t.keys, keysPerDraw))
+		cycles += c.DropoutPerKey * float64(codegen.RoundUp(t.keys, keysPerDraw))
 	}
 	return cycles
 }

@@ -52,7 +52,7 @@ func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
 		Name: "attention_widen",
 		Source: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType(),
 			to.Buffer.DType, from.Type(), width),
-		Grid:      [3]int{min(tilesOf(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
+		Grid:      [3]int{min(codegen.CeilDiv(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
 		Block:     [3]int{prepareThreads},
 		Dependent: gpu.PDL,
 		Args:      []kernel.Arg{from.Pointer(), descales, to.Pointer()},

@@ -10,11 +10,10 @@ import (
 )
 
 const (
-	maxBoxRows, warpgroupThreads, registersPerSM = 256, 128, 65536
 	// PanelCols is the width of a swizzled panel of shared memory, in 16-bit elements.
 	PanelCols    = panelBytes / 2
 	consumerRows = 64
-	panelBytes   = 128 // in one row of a panel
+	panelBytes   = arch.TMASwizzleBytes // in one row of a panel
 )
 
 // tiling is the T of sm90/attention.cuh and sm90/attention_schedule.cuh.
@@ -62,24 +61,26 @@ func (t tiling) skew() int {
 // valueCols is the width of the PV GEMM.
 func (t tiling) valueCols(a *plan.Attention) int {
 	if t.sliced {
-		return paddedTo(a.ValueDim, t.keys)
+		return codegen.RoundUp(a.ValueDim, t.keys)
 	}
-	return paddedTo(a.ValueDim, 16)
+	return codegen.RoundUp(a.ValueDim, 16)
 }
 
 // stageBytes is the size of one stage of keys and one of values.
 func (t tiling) stageBytes(a *plan.Attention) int {
-	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + paddedTo(t.valueCols(a), PanelCols)*a.V.Buffer.DType.Size())
+	return (t.keys + t.skew()) * (keyPanels(a)*panelBytes + codegen.RoundUp(t.valueCols(a), PanelCols)*a.V.Buffer.DType.Size())
 }
 
 // keyPanels is the number of panels in a tile of queries or keys.
-func keyPanels(a *plan.Attention) int { return tilesOf(a.Dim*a.K.Buffer.DType.Size(), panelBytes) }
+func keyPanels(a *plan.Attention) int {
+	return codegen.CeilDiv(a.Dim*a.K.Buffer.DType.Size(), panelBytes)
+}
 
 func (t tiling) sharedBytes(a *plan.Attention) int {
 	const ringStageBytes = 16
 	panels := keyPanels(a)
 	if t.stagedOutput {
-		panels += tilesOf(t.valueCols(a), PanelCols)
+		panels += codegen.CeilDiv(t.valueCols(a), PanelCols)
 	}
 	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
 }
@@ -103,12 +104,12 @@ extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgro
 
 func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
-	overHalfAnSM := paddedTo(gpu.SharedBytes/2+1, 4<<10)
+	overHalfAnSM := codegen.RoundUp(gpu.SharedBytes/2+1, 4<<10)
 	producerRegisters, consumerRegisters := t.registerShares(gpu)
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
 	values, transposed := o.V.ClippedMap(a, stageRows), transposedValues(a)
 	if size := a.V.Buffer.DType.Size(); transposesValues(a) {
-		values = transposed.Map(paddedTo(t.valueCols(a), PanelCols))
+		values = transposed.Map(codegen.RoundUp(t.valueCols(a), PanelCols))
 		values.Swizzle = codegen.Pow2Factor(t.keys*size, panelBytes)
 		values.Box[0] = values.Swizzle / size
 	}
@@ -118,7 +119,7 @@ func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 			t.promoteTiles, producerRegisters, consumerRegisters, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput,
 			t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{t.blocks},
-		Block:       [3]int{(1 + t.consumers) * warpgroupThreads},
+		Block:       [3]int{(1 + t.consumers) * arch.WarpgroupThreads},
 		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
 		Dependent:   true,
 		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(WarpRows), o.Out.Pointer()},

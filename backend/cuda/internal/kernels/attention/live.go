@@ -3,6 +3,7 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -19,8 +20,8 @@ func SkipsTiles(a *plan.Attention) bool {
 type LiveTiles struct{ Rows, Keys int }
 
 func (t LiveTiles) words(a *plan.Attention) int {
-	bias, words := OperandsOf(a).Bias, tilesOf(a.Keys, 32*t.Keys)
-	for axis, n := range []int{a.Batch, a.Heads, tilesOf(a.Queries, t.Rows)} {
+	bias, words := OperandsOf(a).Bias, codegen.CeilDiv(a.Keys, 32*t.Keys)
+	for axis, n := range []int{a.Batch, a.Heads, codegen.CeilDiv(a.Queries, t.Rows)} {
 		if bias.stride(axis) != 0 {
 			words *= n
 		}

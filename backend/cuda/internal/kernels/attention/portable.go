@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -28,25 +29,25 @@ type portableTiling struct {
 
 func (t portableTiling) sharedBytes(a *plan.Attention) int {
 	size := a.Q.Buffer.DType.Size()
-	return (WarpRows*t.warps+t.keys)*(paddedTo(a.Dim, 16)+TilePadding)*size + t.keys*(t.valueCols*size+16)
+	return (WarpRows*t.warps+t.keys)*(codegen.RoundUp(a.Dim, 16)+TilePadding)*size + t.keys*(t.valueCols*size+16)
 }
 
 // choosePortable takes the largest tiles that fit the registers, then shrinks
 // them until two blocks share an SM, or failing that until one fits.
 func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
-	t := portableTiling{warps: min(PortableWarps, tilesOf(a.Queries, WarpRows)), keys: 32, valueCols: paddedTo(a.ValueDim, 16)}
+	t := portableTiling{warps: min(PortableWarps, codegen.CeilDiv(a.Queries, WarpRows)), keys: 32, valueCols: codegen.RoundUp(a.ValueDim, 16)}
 	switch elem := a.Q.Buffer.DType; {
 	case elem == graph.F64:
 		const mostCols = 128
-		t.keys, t.valueCols = 16, paddedTo(tilesOf(a.ValueDim, tilesOf(a.ValueDim, mostCols)), 16)
+		t.keys, t.valueCols = 16, codegen.RoundUp(codegen.CeilDiv(a.ValueDim, codegen.CeilDiv(a.ValueDim, mostCols)), 16)
 	case elem == graph.F32 && t.valueCols > 128:
 		t.keys = 16
 	case t.valueCols <= 64, t.valueCols <= 128 && (elem != graph.F32 || a.TF32):
 		t.keys = 64
 	}
-	t.keys = min(t.keys, paddedTo(a.Keys, 16))
+	t.keys = min(t.keys, codegen.RoundUp(a.Keys, 16))
 	if t.sharedBytes(a) > gpu.SharedBytes/2 {
-		t.keys = paddedTo(t.keys/2, 16)
+		t.keys = codegen.RoundUp(t.keys/2, 16)
 	}
 	for t.warps > 1 && t.sharedBytes(a) > gpu.SharedBytes {
 		t.warps--
@@ -67,12 +68,12 @@ extern "C" __global__ void __launch_bounds__(32 * Tiling::kWarps) attention_port
 
 func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
 	o := OperandsOf(a)
-	items := a.Batch * a.Heads * tilesOf(a.Queries, WarpRows*t.warps) * tilesOf(a.ValueDim, t.valueCols)
+	items := a.Batch * a.Heads * codegen.CeilDiv(a.Queries, WarpRows*t.warps) * codegen.CeilDiv(a.ValueDim, t.valueCols)
 	return LiveTiles{Rows: WarpRows * t.warps, Keys: t.keys}.before(a, kernel.Launch{
 		Name:        "attention_portable",
 		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
 		Grid:        [3]int{min(items, math.MaxInt32)},
-		Block:       [3]int{32 * t.warps},
+		Block:       [3]int{arch.WarpSize * t.warps},
 		SharedBytes: t.sharedBytes(a),
 		Args:        append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer(), o.Out.Pointer()}, OptionalArgs(a)...),
 	})

@@ -6,6 +6,7 @@ import (
 	"math"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
@@ -81,14 +82,13 @@ func (o Operand) Pointer() kernel.Pointer { return kernel.At(o.Buffer, o.Offset)
 // mappable reports whether Map can describe the operand: rows on 16-byte
 // boundaries, and no axis broadcast or reversed.
 func (o Operand) mappable() bool {
-	const strideLimit = 1 << 39 // TMA takes strides below 2^40 bytes
 	for axis := range 3 {
-		if o.Size[axis] > 1 && (o.Stride[axis] <= 0 || o.Stride[axis] >= strideLimit) {
+		if o.Size[axis] > 1 && (o.Stride[axis] <= 0 || o.Stride[axis] >= arch.TMAMaxStride) {
 			return false
 		}
 	}
 	size := o.Buffer.DType.Size()
-	return size <= 4 && o.aligned()*size >= 16 && o.Size[3]*size%16 == 0
+	return size <= 4 && o.aligned()*size >= arch.TMAAlign && o.Size[3]*size%arch.TMAAlign == 0
 }
 
 // Map describes the operand to TMA, with coordinates (column, position, head,
@@ -98,7 +98,7 @@ func (o Operand) Map(boxRows int) kernel.TensorMap {
 	size := o.Buffer.DType.Size()
 	bytes := func(axis int) int { return size * cmp.Or(o.stride(axis), o.Size[3]) }
 	return kernel.TensorMap{
-		Base: o.Pointer(), Elem: elem, Swizzle: 128,
+		Base: o.Pointer(), Elem: elem, Swizzle: panelBytes,
 		Sizes:   []int{o.Size[3], o.Size[2], o.Size[1], o.Size[0]},
 		Strides: []int{bytes(2), bytes(1), bytes(0)},
 		Box:     []int{panelBytes / size, boxRows, 1, 1},

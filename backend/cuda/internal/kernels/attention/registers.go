@@ -2,6 +2,7 @@ package attention
 
 import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -19,17 +20,19 @@ const (
 func (t tiling) registerShares(gpu arch.Arch) (producer, consumer int) {
 	const grain, fewest, most = 8, 24, 240
 	warpgroups := 1 + t.consumers
-	total := registersPerSM / (warpgroups * warpgroupThreads) / grain * grain * warpgroups
+	total := arch.RegistersPerSM / (warpgroups * arch.WarpgroupThreads) / grain * grain * warpgroups
 	consumer = min((total-fewest)/t.consumers/grain*grain, most)
 	return total - t.consumers*consumer, consumer
 }
 
 // fragmentRegisters is a thread's share of a consumer's rows by cols elements of the given size.
-func fragmentRegisters(cols, size int) int { return consumerRows * cols * size / 4 / warpgroupThreads }
+func fragmentRegisters(cols, size int) int {
+	return consumerRows * cols * size / 4 / arch.WarpgroupThreads
+}
 
 // queryRegisters is what it takes to hold the queries, in whole wgmma steps of 32 bytes.
 func queryRegisters(a *plan.Attention) int {
-	return fragmentRegisters(paddedTo(a.Dim*a.Q.Buffer.DType.Size(), 32), 1) + heldQueryRegisters
+	return fragmentRegisters(codegen.RoundUp(a.Dim*a.Q.Buffer.DType.Size(), 32), 1) + heldQueryRegisters
 }
 
 // spareRegisters is what a consumer has left after its scores, weights and accumulators.

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -35,11 +36,11 @@ func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.
 		return r
 	}
 	o := OperandsOf(a)
-	warps := max(a.Heads*tilesOf(a.Queries, WarpRows), a.KVHeads*tilesOf(a.Keys, WarpRows))
+	warps := max(a.Heads*codegen.CeilDiv(a.Queries, WarpRows), a.KVHeads*codegen.CeilDiv(a.Keys, WarpRows))
 	r.Launches = append(r.Launches, kernel.Launch{
 		Name:      "attention_" + c.Function,
 		Source:    fmt.Sprintf(repairSource, c.Definitions, prepareThreads, c.Function, c.Params, OptionalParams(a), c.Problem, OptionalInit(a), c.Names),
-		Grid:      [3]int{tilesOf(32*warps, prepareThreads)},
+		Grid:      [3]int{codegen.CeilDiv(arch.WarpSize*warps, prepareThreads)},
 		Block:     [3]int{prepareThreads},
 		Dependent: gpu.PDL,
 		Args:      slices.Concat([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, c.Args, OptionalArgs(a)),

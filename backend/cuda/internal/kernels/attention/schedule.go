@@ -4,12 +4,15 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 func (t tiling) bundles(a *plan.Attention) int { return a.Batch * a.Heads / t.packedHeads }
 
-func (t tiling) items(a *plan.Attention) int { return t.bundles(a) * tilesOf(a.Queries, t.rows()) }
+func (t tiling) items(a *plan.Attention) int {
+	return t.bundles(a) * codegen.CeilDiv(a.Queries, t.rows())
+}
 
 // scheduled sets the number of blocks, and the size of a section. The largest that
 // fits in L2 balances best. But under a narrow band all items cost the same and
@@ -33,11 +36,11 @@ func (t tiling) scheduled(a *plan.Attention, gpu arch.Arch) tiling {
 // It and mostSteps mirror sm90/attention_schedule.cuh, and guess at what is only known at run time.
 func (t tiling) tilesAt(a *plan.Attention, query int) int {
 	if a.Sequences != nil && a.Sequences.BottomRight {
-		return tilesOf(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
+		return codegen.CeilDiv(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
 	}
 	first := max(query+a.Lo, -t.skew()) &^ (max(16/a.Q.Buffer.DType.Size(), 8) - 1)
 	end := min(min(query+t.rows()-t.skew(), a.Queries)+a.Hi, a.Keys)
-	return max(tilesOf(end-first, t.keys), 1)
+	return max(codegen.CeilDiv(end-first, t.keys), 1)
 }
 
 // mostSteps is the number of tiles that the busiest block takes, where starting
@@ -45,7 +48,7 @@ func (t tiling) tilesAt(a *plan.Attention, query int) int {
 func (t tiling) mostSteps(a *plan.Attention, perItem float64) float64 {
 	const evenAfter = 16 // rounds, from which on the mean is near enough
 	const mostSamples = 256
-	items, rowTiles := t.items(a), tilesOf(a.Queries, t.rows())
+	items, rowTiles := t.items(a), codegen.CeilDiv(a.Queries, t.rows())
 	if items > evenAfter*t.blocks {
 		samples, sum := min(rowTiles, mostSamples), 0
 		for s := range samples {

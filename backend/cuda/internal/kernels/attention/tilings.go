@@ -38,7 +38,7 @@ func (t tiling) widths(a *plan.Attention) []tiling {
 		}
 		return all
 	}
-	for t.keys = minTileKeys; t.keys <= min(cmp.Or(a.Promote, maxBoxRows), maxBoxRows); t.keys += plan.Block {
+	for t.keys = minTileKeys; t.keys <= min(cmp.Or(a.Promote, arch.MaxBoxRows), arch.MaxBoxRows); t.keys += plan.Block {
 		t.promoteTiles, t.sliced = a.Promote/t.keys, false
 		if all = append(all, t); a.Promote != 0 && panelBytes%t.keys == 0 {
 			t.promoteTiles, t.sliced = 1, true
@@ -77,7 +77,7 @@ func (t tiling) fitted(a *plan.Attention, gpu arch.Arch) (tiling, bool) {
 		t.earlyScores = 0
 	}
 	spare := t.spareRegisters(a, gpu)
-	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > maxBoxRows ||
+	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > arch.MaxBoxRows ||
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
 		return t, false
 	}

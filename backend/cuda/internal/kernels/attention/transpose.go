@@ -3,6 +3,8 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -16,8 +18,8 @@ func transposesValues(a *plan.Attention) bool { return a.Q.Buffer.DType.Size() !
 // transposedValues is V with a row for each column.
 func transposedValues(a *plan.Attention) Operand {
 	d := a.V.Buffer.DType
-	transposed := dense(d, [4]int{a.Batch, a.KVHeads, a.ValueDim, paddedTo(a.Keys, panelBytes/d.Size())})
-	transposed.Size[3] = paddedTo(a.Keys, 16)
+	transposed := dense(d, [4]int{a.Batch, a.KVHeads, a.ValueDim, codegen.RoundUp(a.Keys, panelBytes/d.Size())})
+	transposed.Size[3] = codegen.RoundUp(a.Keys, 16)
 	return transposed
 }
 
@@ -30,11 +32,11 @@ extern "C" __global__ void attention_transpose_values(const Problem::Stored* v, 
 
 func transposeLaunch(a *plan.Attention, transposed Operand) kernel.Launch {
 	v, d := OperandsOf(a).V, a.V.Buffer.DType
-	warps := a.Batch * a.KVHeads * tilesOf(a.Keys, 64/d.Size()) * tilesOf(a.ValueDim, 32)
+	warps := a.Batch * a.KVHeads * codegen.CeilDiv(a.Keys, 64/d.Size()) * codegen.CeilDiv(a.ValueDim, 32)
 	return kernel.Launch{
 		Name:      "attention_transpose_values",
 		Source:    fmt.Sprintf(transposeSource, ProblemSource(a), OptionalParams(a), transposed.Type(), OptionalInit(a)),
-		Grid:      [3]int{tilesOf(32*warps, prepareThreads)},
+		Grid:      [3]int{codegen.CeilDiv(arch.WarpSize*warps, prepareThreads)},
 		Block:     [3]int{prepareThreads},
 		Dependent: true,
 		Args:      append([]kernel.Arg{v.Pointer(), transposed.Pointer()}, OptionalArgs(a)...),

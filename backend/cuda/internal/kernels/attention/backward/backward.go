@@ -117,7 +117,3 @@ func (p problem) group() int { return p.Heads / p.KVHeads }
 
 // dBias is never followed if the bias gets no gradient.
 func (p problem) dBias() kernel.Pointer { return kernel.Pointer{Buffer: p.DBias} }
-
-func ceilDiv(n, d int) int { return (n + d - 1) / d }
-
-func roundUp(n, multiple int) int { return ceilDiv(n, multiple) * multiple }

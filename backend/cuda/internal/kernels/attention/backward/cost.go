@@ -1,6 +1,9 @@
 package backward
 
-import "github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+import (
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+)
 
 // steps counts the query tiles that a key tile meets, as TileMap::hull does without sequences.
 func (t tiling) steps(p problem, tile int) int {
@@ -8,7 +11,7 @@ func (t tiling) steps(p problem, tile int) int {
 	if end <= first {
 		return 0
 	}
-	return ceilDiv(end+t.shift, t.queryTile) - (first+t.shift)/t.queryTile
+	return codegen.CeilDiv(end+t.shift, t.queryTile) - (first+t.shift)/t.queryTile
 }
 
 // cycles estimates the time of the busiest SM.
@@ -24,5 +27,5 @@ func (t tiling) cycles(p problem, gpu arch.Arch) float64 {
 		job := fixed + step*float64(t.jobHeads*t.steps(p, tile))
 		total, longest = total+job, max(longest, job)
 	}
-	return max(longest, total/float64(p.keyTiles())*float64(ceilDiv(t.jobs(p), gpu.SMs)))
+	return max(longest, total/float64(p.keyTiles())*float64(codegen.CeilDiv(t.jobs(p), gpu.SMs)))
 }

@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
 `
 
 func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
-	const prepareRows, prepareThreads, warpgroupThreads = 64, 256, 128
+	const prepareRows, prepareThreads = 64, 256
 	var memory scratch
 	a := &p.Attention
 	tileMap, launches := t.tileMap(p, &memory)
@@ -89,9 +89,9 @@ func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
 		}, tileMap...),
 	})
 	for i, s := range t.passes(p, gpu) {
-		threads := 3 * warpgroupThreads
+		threads := 3 * arch.WarpgroupThreads
 		if s.dK {
-			threads += warpgroupThreads
+			threads += arch.WarpgroupThreads
 		}
 		launches = append(launches, kernel.Launch{
 			Name: "attention_grad_hopper",

@@ -3,6 +3,7 @@ package backward
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -14,16 +15,16 @@ const keyTile = 128
 // tile starts shift queries early.
 type grid struct{ queryTile, shift int }
 
-func (p problem) keyTiles() int { return ceilDiv(p.Keys, keyTile) }
+func (p problem) keyTiles() int { return codegen.CeilDiv(p.Keys, keyTile) }
 
-func (g grid) queryTiles(p problem) int { return ceilDiv(p.Queries+g.shift, g.queryTile) }
+func (g grid) queryTiles(p problem) int { return codegen.CeilDiv(p.Queries+g.shift, g.queryTile) }
 
 // scratch hands out a step's scratch memory.
 type scratch struct{ bytes int }
 
 func (s *scratch) take(bytes int) kernel.Pointer {
 	at := kernel.Pointer{Bytes: s.bytes}
-	s.bytes += roundUp(bytes, plan.Align)
+	s.bytes += codegen.RoundUp(bytes, plan.Align)
 	return at
 }
 
@@ -50,7 +51,7 @@ func (g grid) tileMap(p problem, memory *scratch) ([]kernel.Arg, []kernel.Launch
 		return []kernel.Arg{kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{}}, nil
 	}
 	const threads, spanBytes, mostSharing = 1024, 8, 16
-	rows, words, sharing, spans := p.keyTiles(), ceilDiv(g.queryTiles(p), 32), 1, 0
+	rows, words, sharing, spans := p.keyTiles(), codegen.CeilDiv(g.queryTiles(p), 32), 1, 0
 	if p.Sequences != nil || p.Bias.Stride[0] != 0 {
 		rows *= p.Batch
 	}

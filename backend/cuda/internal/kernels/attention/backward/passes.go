@@ -1,6 +1,9 @@
 package backward
 
-import "github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+import (
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+)
 
 // accumulatorRegisters is the most that a thread gives to the gradients that it owns.
 const accumulatorRegisters = 128
@@ -52,7 +55,7 @@ func (t tiling) sharedBytes(p problem, s pass) int {
 	if s.dK {
 		elems += keyTile * (s.v*p.valueWidth() + s.dS*t.queryTile)
 	}
-	return roundUp(2*elems+s.q*t.statsBytes()+jobsAndBarriers, 1024)
+	return codegen.RoundUp(2*elems+s.q*t.statsBytes()+jobsAndBarriers, 1024)
 }
 
 // statsBytes is the size of RowStats.

@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/graph"
@@ -23,7 +24,7 @@ type sweep struct {
 }
 
 func (s sweep) sharedBytes(p problem) int {
-	return (attention.WarpRows*s.warps + s.streamed) * (roundUp(p.Dim, 16) + roundUp(p.ValueDim, 16) + 2*attention.TilePadding) * p.Q.Buffer.DType.Size()
+	return (attention.WarpRows*s.warps + s.streamed) * (codegen.RoundUp(p.Dim, 16) + codegen.RoundUp(p.ValueDim, 16) + 2*attention.TilePadding) * p.Q.Buffer.DType.Size()
 }
 
 // chooseSweep takes the largest tiles that fit the registers, and shrinks them
@@ -34,11 +35,11 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	if ownsKeys {
 		owned, others, withValues = p.Keys, p.Queries, 1
 	}
-	s := sweep{ownsKeys: ownsKeys, warps: min(attention.PortableWarps, ceilDiv(owned, attention.WarpRows))}
+	s := sweep{ownsKeys: ownsKeys, warps: min(attention.PortableWarps, codegen.CeilDiv(owned, attention.WarpRows))}
 	registers := math.MaxInt
 	for registers > accumulatorRegisters {
 		s.slices++
-		s.cols, s.valueCols = roundUp(ceilDiv(p.Dim, s.slices), 16), roundUp(ceilDiv(p.ValueDim, s.slices), 16)
+		s.cols, s.valueCols = codegen.RoundUp(codegen.CeilDiv(p.Dim, s.slices), 16), codegen.RoundUp(codegen.CeilDiv(p.ValueDim, s.slices), 16)
 		registers = (s.cols + withValues*s.valueCols) * p.Compute.Size() / 8
 	}
 
@@ -54,10 +55,10 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	if registers > accumulatorRegisters/2 || p.Bias.Buffer != nil || p.Dropout.Scale != 0 || p.Score != nil {
 		s.streamed /= 2
 	}
-	s.streamed = min(s.streamed, roundUp(others, fewest))
+	s.streamed = min(s.streamed, codegen.RoundUp(others, fewest))
 	for s.sharedBytes(p) > gpu.SharedBytes && (s.warps > 1 || s.streamed > fewest) {
 		if s.streamed > 16 || s.warps == 1 {
-			s.streamed = roundUp(s.streamed/2, fewest)
+			s.streamed = codegen.RoundUp(s.streamed/2, fewest)
 		} else {
 			s.warps--
 		}
@@ -96,8 +97,8 @@ func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []kernel.Arg) ker
 		Name: name,
 		Source: fmt.Sprintf(portableSource, p.source(portableGrid), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p),
 			name, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
-		Grid:        [3]int{min(p.Batch*heads*ceilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32)},
-		Block:       [3]int{32 * s.warps},
+		Grid:        [3]int{min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32)},
+		Block:       [3]int{arch.WarpSize * s.warps},
 		SharedBytes: s.sharedBytes(p),
 		Args: p.args([]kernel.Arg{
 			p.q.Pointer(), p.k.Pointer(), p.v.Pointer(), p.out.Pointer(), p.dOut.Pointer(),

@@ -6,6 +6,7 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 )
 
@@ -39,9 +40,9 @@ func tilingOf(p problem, c arch.AttentionCost, g grid, jobHeads int) tiling {
 	return tiling{grid: g, jobHeads: jobHeads, run: min(int(c.GradRunTiles), p.keyTiles()), headsInner: toTheEnd, discard: p.Hi-p.Lo < int(c.GradDiscardBand)}
 }
 
-func (p problem) width() int { return roundUp(p.Dim, attention.PanelCols) }
+func (p problem) width() int { return codegen.RoundUp(p.Dim, attention.PanelCols) }
 
-func (p problem) valueWidth() int { return roundUp(p.ValueDim, attention.PanelCols) }
+func (p problem) valueWidth() int { return codegen.RoundUp(p.ValueDim, attention.PanelCols) }
 
 func (t tiling) jobs(p problem) int { return p.Batch * p.Heads / t.jobHeads * p.keyTiles() }
 

@@ -15,7 +15,6 @@ import (
 )
 
 const (
-	warpSize             = 32
 	blockRows, warpKeys  = attention.WarpRows, 16
 	minStages, maxStages = 2, 3
 )
@@ -52,11 +51,11 @@ type shape struct{ warps, stages, sharedBytes, splits, blocks int }
 func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	// line is the size of a row of a PaddedTile, at most.
 	line := func(dim int) int {
-		return (codegen.CeilDiv(dim, 16)*16 + attention.TilePadding) * a.K.Buffer.DType.Size()
+		return (codegen.RoundUp(dim, 16) + attention.TilePadding) * a.K.Buffer.DType.Size()
 	}
 	query, warps := line(a.Dim), attention.PortableWarps
 	if a.K.Buffer.DType.IsFP8() { // widening takes more warps, and a query has up to three parts of bf16
-		line = func(dim int) int { return codegen.CeilDiv(dim, 32)*32 + 16 }
+		line = func(dim int) int { return codegen.RoundUp(dim, 32) + 16 }
 		query, warps = 3*2*line(a.Dim), 2*warps
 	}
 	seen := max(min(a.Keys, a.Hi-a.Lo+a.Queries), 1)
@@ -103,14 +102,14 @@ func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {
 		Params:     "P::Result* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
 		Args:       append([]kernel.Arg{o.Out.Pointer(), kernel.At(s.Scratch(graph.F32, partials), 0)}, attention.OptionalArgs(a)...),
 		Statements: "decode::combine(" + results + ");",
-		Blocks:     rows, Threads: codegen.CeilDiv(a.ValueDim, warpSize) * warpSize,
+		Blocks:     rows, Threads: codegen.RoundUp(a.ValueDim, arch.WarpSize),
 	}
 	s.Add(codegen.Kernel{
 		Name: "decode_attention", Header: combine.Header, Definitions: combine.Definitions,
 		Params:     "const P::Elem* q, const P::Stored* k, const P::Stored* v, " + combine.Params,
 		Args:       append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, combine.Args...),
 		Statements: "decode::Block<P>().run(q, k, v, " + results + ");",
-		Blocks:     sh.blocks, Threads: sh.warps * warpSize, Resident: 1, SharedBytes: sh.sharedBytes,
+		Blocks:     sh.blocks, Threads: sh.warps * arch.WarpSize, Resident: 1, SharedBytes: sh.sharedBytes,
 	})
 	if sh.splits > 1 {
 		s.Add(combine)
