@@ -2,15 +2,12 @@ package fusegraph
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
-	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Scaling is how [FP8] fits the operands of products into its range.
@@ -35,17 +32,10 @@ func (s Scaling) String() string {
 	return [...]string{"CurrentScaling", "DelayedScaling", "MXFP8"}[s]
 }
 
-// fp8Config holds the options that only WithPrecision(FP8) gives a meaning.
-type fp8Config struct {
-	passes.FP8
-	without []*G.Node
-	given   string // the name of one of them
-}
-
 func (o Option) needsFP8() Option {
 	apply := o.apply
 	o.apply = func(c *config) error {
-		c.fp8.given = o.name
+		c.needsFP8 = o.name
 		return apply(c)
 	}
 	return o
@@ -65,7 +55,7 @@ func WithScaling(s Scaling) Option {
 // WithoutFP8 keeps some nodes in BF16 under [FP8], with their gradients. Each is a
 // product, an attention, or an input such as a weight, which stands for all that multiply it.
 func WithoutFP8(nodes ...*G.Node) Option {
-	return nodeSetting("WithoutFP8", everyCall, nodes, func(c *config) { c.fp8.without = append(c.fp8.without, nodes...) }).needsFP8()
+	return nodeSetting("WithoutFP8", everyCall, nodes, func(c *config) { c.WithoutFP8 = append(c.WithoutFP8, nodes...) }).needsFP8()
 }
 
 // ForceFP8 makes [FP8] apply even where it is slower than BF16, so that its
@@ -84,22 +74,4 @@ func WithPromotion(interval int) Option {
 		}
 		return nil
 	}}
-}
-
-// settleFP8 passes the FP8 options on, once the graph is open.
-func (c *config) settleFP8(source *frontend.Source) error {
-	if c.precision != FP8 {
-		if c.fp8.given != "" {
-			return errors.New(c.fp8.given + " means nothing without WithPrecision(FP8)")
-		}
-		return nil
-	}
-	for _, n := range c.fp8.without {
-		if !source.Has(n) {
-			return fmt.Errorf("WithoutFP8: node %q belongs to another graph", frontend.Name(n))
-		}
-		c.fp8.Without = append(c.fp8.Without, frontend.Name(n))
-	}
-	c.FP8 = &c.fp8.FP8
-	return nil
 }

@@ -11,8 +11,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
-	"github.com/fusegraph/fusegraph/internal/frontend"
-	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/machine"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -64,39 +63,28 @@ var (
 )
 
 type config struct {
-	engine.Settings
-	meshConfig
-	source     frontend.Options
-	precision  Precision
-	fp8        fp8Config
-	resident   []*G.Node
-	foreign    map[*G.Node]*foreign
-	random     philox.State
-	seeded     bool // by WithSeed
-	deviceName string
-	target     string
-	// deviceNote says why the device is not the one that a user might expect.
-	deviceNote string
+	machine.Config
+	fp8      passes.FP8
+	needsFP8 string // the name of an option that means nothing in any other precision
 }
 
-// configure applies the options, and opens the device that they ask for.
-func configure(to call, opts []Option) (*config, error) {
-	c := &config{deviceName: "auto", random: philox.State{Seed: rand.Uint64()}}
+func configure(to call, opts []Option) (*machine.Config, error) {
+	c := &config{Config: machine.Config{DeviceName: "auto", Precision: Native.String(), Random: philox.State{Seed: rand.Uint64()}}}
 	for i, o := range opts {
 		switch {
 		case o.apply == nil:
-			return nil, fmt.Errorf("option %d is empty: make options with the With functions", i)
+			return nil, fmt.Errorf("fusegraph: option %d is empty: make options with the With functions", i)
 		case !slices.Contains(o.calls, to):
-			return nil, fmt.Errorf("%s means nothing to %s; it is for %v", o.name, to, o.calls)
+			return nil, fmt.Errorf("fusegraph: %s means nothing to %s; it is for %v", o.name, to, o.calls)
 		}
 		if err := o.apply(c); err != nil {
-			return nil, fmt.Errorf("%s: %w", o.name, err)
+			return nil, fmt.Errorf("fusegraph: %s: %w", o.name, err)
 		}
 	}
-	if err := c.checkMesh(); err != nil {
-		return nil, err
+	if c.needsFP8 != "" && c.FP8 == nil {
+		return nil, fmt.Errorf("fusegraph: %s means nothing without WithPrecision(FP8)", c.needsFP8)
 	}
-	return c, c.openDevice(to)
+	return &c.Config, nil
 }
 
 func setting(name string, calls []call, set func(*config)) Option {
@@ -116,13 +104,13 @@ func nodeSetting(name string, calls []call, nodes []*G.Node, set func(*config)) 
 // WithDevice picks where the graph runs: "cpu", "cuda", "cuda:N", or "auto", the
 // default, which takes a GPU if one works and otherwise says why not in the report.
 func WithDevice(name string) Option {
-	return setting("WithDevice", everyCall, func(c *config) { c.deviceName = name })
+	return setting("WithDevice", everyCall, func(c *config) { c.DeviceName = name })
 }
 
 // WithTarget lets Explain plan for a GPU that is not there, such as "sm_90a" or "sm_80".
 func WithTarget(arch string) Option {
 	return Option{"WithTarget", []call{callExplain}, func(c *config) error {
-		if c.target = arch; arch == "" {
+		if c.Arch = arch; arch == "" {
 			return errors.New(`want an architecture such as "sm_90a"`)
 		}
 		return nil
@@ -135,8 +123,10 @@ func WithPrecision(p Precision) Option {
 		if p < Native || p > FP8 {
 			return fmt.Errorf("want Native, TF32, BF16, FP16 or FP8, got %v", p)
 		}
-		c.FitRange = true
-		c.precision, c.TF32, c.Storage = p, p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16, FP8: graph.BF16}[p]
+		if c.FitRange, c.FP8 = true, nil; p == FP8 {
+			c.FP8 = &c.fp8
+		}
+		c.Precision, c.TF32, c.Storage = p.String(), p == TF32, map[Precision]graph.DType{BF16: graph.BF16, FP16: graph.F16, FP8: graph.BF16}[p]
 		return nil
 	}}
 }
@@ -144,7 +134,7 @@ func WithPrecision(p Precision) Option {
 // WithOutputs gives these nodes a Value after each run. Without it only Read
 // targets, the cost, the inputs' gradients and unused nodes get one.
 func WithOutputs(nodes ...*G.Node) Option {
-	return nodeSetting("WithOutputs", everyCall, nodes, func(c *config) { c.source.Outputs = append(c.source.Outputs, nodes...) })
+	return nodeSetting("WithOutputs", everyCall, nodes, func(c *config) { c.Source.Outputs = append(c.Source.Outputs, nodes...) })
 }
 
 // WithResident keeps these nodes' values on the device. An input is uploaded on
@@ -154,10 +144,10 @@ func WithOutputs(nodes ...*G.Node) Option {
 // [Machine.Download]. A learnable scalar stays on the host all the same.
 func WithResident(nodes ...*G.Node) Option {
 	return nodeSetting("WithResident", machineCalls, nodes, func(c *config) {
-		c.resident = append(c.resident, nodes...)
+		c.Resident = append(c.Resident, nodes...)
 		for _, n := range nodes {
 			if n.Op() != nil {
-				c.source.Outputs = append(c.source.Outputs, n)
+				c.Source.Outputs = append(c.Source.Outputs, n)
 			}
 		}
 	})
@@ -166,14 +156,14 @@ func WithResident(nodes ...*G.Node) Option {
 // EvalMode turns dropout off, and makes BatchNorm use its running statistics.
 // The mode belongs to the machine, so a training machine can share the graph.
 func EvalMode() Option {
-	return setting("EvalMode", everyCall, func(c *config) { c.source.Eval = true })
+	return setting("EvalMode", everyCall, func(c *config) { c.Source.Eval = true })
 }
 
 // BindDualValues makes the gradients of these nodes, or of all if there are
 // none, add up over runs until a solver's step clears them.
 func BindDualValues(nodes ...*G.Node) Option {
 	return nodeSetting("BindDualValues", machineCalls, nodes, func(c *config) {
-		c.source.Accumulate, c.source.AccumulateOnly = true, append(c.source.AccumulateOnly, nodes...)
+		c.Source.Accumulate, c.Source.AccumulateOnly = true, append(c.Source.AccumulateOnly, nodes...)
 	})
 }
 
@@ -190,12 +180,12 @@ func WithInfWatch() Option {
 // WithSeed makes dropout and random nodes repeatable, on any device. The default seed
 // is random, and rank 0's on a mesh.
 func WithSeed(seed uint64) Option {
-	return setting("WithSeed", everyCall, func(c *config) { c.random.Seed, c.seeded = seed, true })
+	return setting("WithSeed", everyCall, func(c *config) { c.Random.Seed, c.Seeded = seed, true })
 }
 
 // WithFirstRun resumes a seeded machine: its first run draws what run n, counted from 0, would have.
 func WithFirstRun(n uint64) Option {
-	return setting("WithFirstRun", everyCall, func(c *config) { c.random.Run = n })
+	return setting("WithFirstRun", everyCall, func(c *config) { c.Random.Run = n })
 }
 
 // WithDeterministic makes results repeat bit for bit on one GPU, by giving up

@@ -4,12 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/report"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/machine"
 )
 
 // Report says what the compiler made of a graph.
@@ -26,17 +29,39 @@ type Report struct {
 // Explain compiles g as NewMachine would, and reports on it. It runs nothing,
 // and with [WithTarget] it needs no GPU.
 func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
-	m, err := open(callExplain, g, opts)
+	c, err := configure(callExplain, opts)
 	if err != nil {
-		return nil, failure(err)
+		return nil, err
 	}
-	return m.Report(), m.Close()
+	d, err := machine.Explain(g, c)
+	if err != nil {
+		return nil, err
+	}
+	return newReport(d), nil
 }
 
-func (m *Machine) report() *Report {
-	c, p := m.config, m.current
-	s := report.Of(p.Compiled, c.Target, report.Summary{Device: c.deviceName, Note: c.deviceNote, Precision: c.precision.String()})
-	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: p.Counts, subject: s}
+func newReport(d machine.Description) *Report {
+	if d.Compiled == nil {
+		return &Report{}
+	}
+	s := report.Of(d.Compiled, d.Target, report.Summary{Device: d.Device, Note: d.Note, Precision: d.Precision})
+	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: d.Counts, subject: s}
+}
+
+// recount replaces the figures of a whole graph's plan, and its counts of fused ops, by those of plans for parts of it.
+func (r *Report) recount(parts []*engine.Compiled) {
+	r.Launches, r.PeakBytes, r.subject.Plan = 0, 0, nil
+	counts, remarks := map[graph.Op]int{}, slices.Clone(r.subject.Remarks)
+	for _, c := range parts {
+		r.Launches, r.PeakBytes, remarks = r.Launches+c.Plan.Launches(), r.PeakBytes+c.Plan.PeakBytes(), append(remarks, c.Remarks...)
+		for op, n := range c.Counts {
+			counts[op] += n
+		}
+	}
+	for _, remark := range remarks { // a fusion's rule is named after its op
+		r.counts[graph.Op(remark.Rule)] = counts[graph.Op(remark.Rule)]
+	}
+	r.subject.Launches, r.subject.PeakBytes = r.Launches, r.PeakBytes
 }
 
 // Count is the number of nodes of an op after the fusions, such as
@@ -109,7 +134,10 @@ func (r *Report) WriteDOT(w io.Writer) error { return r.write(w, (*report.Subjec
 
 func (r *Report) write(w io.Writer, format func(*report.Subject, io.Writer) error) error {
 	if r == nil || w == nil {
-		return failure(errors.New("cannot write a report: the report or the writer is nil"))
+		return errors.New("fusegraph: cannot write a report: the report or the writer is nil")
 	}
-	return failure(format(&r.subject, w))
+	if err := format(&r.subject, w); err != nil {
+		return fmt.Errorf("fusegraph: %w", err)
+	}
+	return nil
 }

@@ -1,5 +1,3 @@
-// Package solver updates weights from their gradients where they live, with
-// the arithmetic of Gorgonia's solvers.
 package solver
 
 import (

@@ -1,213 +1,109 @@
+// Package solver updates weights from their gradients where they live, with
+// the arithmetic of Gorgonia's solvers.
 package solver
 
 import (
 	"errors"
 	"fmt"
-	"slices"
+	"runtime"
+	"sync"
+	"sync/atomic"
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
-	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
-// State is what a solver remembers between steps. Like Gorgonia's solvers it
-// knows weights by their position in the model.
-type State struct {
-	steps   int
-	weights []*weight
-	batches []*batch // by wave
-	secant  secant
-	client  resident.Client
-	model   []G.ValueGrad // of the step under way
+// Solver is a method, with its settings and its state. It is safe for concurrent use.
+type Solver struct {
+	mu       sync.Mutex
+	stock    G.Solver // takes the options; never steps
+	settings method.Settings
+	state    *state
+	err      error
 }
 
-// Step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
-func (s *State) Step(settings method.Settings, model []G.ValueGrad) error {
-	for len(s.weights) < len(model) {
-		s.weights = append(s.weights, &weight{})
+// New returns a solver with Gorgonia's defaults for m.
+func New(m method.Method, opts []G.SolverOpt) *Solver {
+	s := &Solver{stock: stockOf(m), settings: method.Settings{Method: m}, state: &state{}}
+	s.Set(opts)
+	// Gorgonia's solvers have no Close, so ported programs will not call ours.
+	runtime.AddCleanup(s, func(left *state) { _ = left.close() }, s.state)
+	return s
+}
+
+// stockOf returns the solver of Gorgonia's that has m's settings.
+func stockOf(m method.Method) G.Solver {
+	switch m {
+	case method.Momentum:
+		return G.NewMomentum()
+	case method.RMSProp, method.AdaGrad: // no option reaches Gorgonia's AdaGrad, whose defaults are RMSProp's
+		return G.NewRMSPropSolver()
+	case method.Adam:
+		return G.NewAdamSolver()
+	case method.AdamW:
+		return G.NewAdamW()
+	case method.BarzilaiBorwein:
+		return G.NewBarzilaiBorweinSolver()
+	default:
+		return G.NewVanillaSolver()
 	}
-	weights, onDevice := s.weights[:len(model)], settings.Method != method.BarzilaiBorwein
-	s.claim(model)
-	defer s.release(weights)
-	locate := func(i int) error {
-		if err := weights[i].locate(s.model[i], onDevice); err != nil {
-			return fmt.Errorf("learnable %d%s: %w", i, nameOf(model[i]), err)
+}
+
+// Set applies options. A bad one fails every later step.
+func (s *Solver) Set(opts []G.SolverOpt) {
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, opt := range opts {
+		if opt == nil {
+			s.err = errors.New("a solver option is nil")
+			return
 		}
-		return nil
+		opt(s.stock)
 	}
-	for i := range weights {
-		if err := locate(i); err != nil {
-			return err
-		}
+	if own := s.settings.Method; s.err == nil {
+		s.settings, s.err = frontend.SolverSettings(s.stock)
+		s.settings.Method = own
 	}
-	var next secant
-	if !onDevice {
-		next = s.secant.next(settings, weights)
-		settings.Rate, settings.Clip = next.rate, 0
+}
+
+var steps atomic.Uint64
+
+// Steps counts the steps of all solvers.
+func Steps() uint64 { return steps.Load() }
+
+// Step updates the learnables, and zeroes their gradients.
+func (s *Solver) Step(model []G.ValueGrad) error {
+	if s == nil {
+		return errors.New("fusegraph: the solver was not made by one of the New functions")
 	}
-	s.order(weights)
-	if err := share(weights, s.client.Trainer(), momentsOf(settings.Method)); err != nil {
-		return err
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	err := s.err
+	if err == nil {
+		steps.Add(1)
+		err = s.state.step(s.settings, model)
 	}
-	s.group(weights)
-	for _, b := range s.batches {
-		if err := b.prepare(settings, s.steps+1); err != nil {
-			return err
-		}
+	if err != nil {
+		return fmt.Errorf("fusegraph: %w", err)
 	}
-	for rest := s.batches; len(rest) > 0; {
-		n := 1
-		for n < len(rest) && rest[n].wave == rest[0].wave {
-			n++
-		}
-		if err := s.apply(rest[:n], settings, locate); err != nil {
-			return err
-		}
-		rest = rest[n:]
-	}
-	s.steps, s.secant = s.steps+1, next
 	return nil
 }
 
-// apply runs the batches of a wave. A later wave first finds its operands again, since the earlier have changed them.
-func (s *State) apply(wave []*batch, settings method.Settings, locate func(int) error) (err error) {
-	for _, b := range wave {
-		if b.wave > 0 {
-			for _, w := range b.weights {
-				err = errors.Join(err, locate(slices.Index(s.weights, w)))
-			}
-			if err == nil {
-				err = b.prepare(settings, s.steps+1)
-			}
-		}
+// Close frees the moments, and fails every later step.
+func (s *Solver) Close() error {
+	if s == nil {
+		return nil
 	}
-	// A card's batch returns at once, and then runs beside the host's.
-	for _, onHost := range [...]bool{false, true} {
-		for _, b := range wave {
-			if err == nil && b.onHost() == onHost {
-				err = b.run()
-			}
-		}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.err = errors.New("the solver is closed")
+	if err := s.state.close(); err != nil {
+		return fmt.Errorf("fusegraph: %w", err)
 	}
-	for _, b := range wave {
-		err = errors.Join(err, b.await())
-	}
-	if err != nil {
-		return err
-	}
-	for _, b := range wave {
-		for _, w := range b.weights {
-			err = errors.Join(err, w.finish())
-		}
-	}
-	return err
-}
-
-// answers are those of a learnable that is not a node. It is asked before the claim, since a handle that it reads would wait for that.
-type answers struct {
-	value, grad G.Value
-	err         error
-}
-
-func (a answers) Value() G.Value         { return a.value }
-func (a answers) Grad() (G.Value, error) { return a.grad, a.err }
-
-// claim waits until no run, and no other step, is using the learnables.
-func (s *State) claim(model []G.ValueGrad) {
-	c := &s.client
-	for _, learnable := range model {
-		switch node, isNode := learnable.(*G.Node); {
-		case node != nil:
-			if c.Inputs = append(c.Inputs, resident.Input{Node: node, Written: true}); !slices.Contains(c.Graphs, node.Graph()) {
-				c.Graphs = append(c.Graphs, node.Graph())
-			}
-		case !isNode && learnable != nil:
-			a := answers{value: learnable.Value()}
-			if a.value != nil {
-				a.grad, a.err = learnable.Grad()
-			}
-			c.Inputs, learnable = append(c.Inputs, resident.Input{Value: a.value, Written: true}), a
-		}
-		s.model = append(s.model, learnable)
-	}
-	c.Lock(resident.Using)
-}
-
-// release holds on to nothing of the caller's.
-func (s *State) release(weights []*weight) {
-	c := &s.client
-	c.Unlock()
-	clear(s.model)
-	clear(c.Inputs)
-	clear(c.Graphs)
-	s.model, c.Inputs, c.Graphs = s.model[:0], c.Inputs[:0], c.Graphs[:0]
-	for _, w := range weights {
-		w.forget()
-	}
-}
-
-// order gives each weight its wave.
-func (s *State) order(weights []*weight) {
-	if slices.ContainsFunc(weights, func(w *weight) bool { return w.span != gvalue.SpanOf(w.value) }) {
-		findWaves(weights)
-		for _, w := range s.weights[len(weights):] { // their waves may depend on what has changed
-			w.span = gvalue.Span{}
-		}
-	}
-}
-
-// group puts each weight in the batch of its wave and device.
-func (s *State) group(weights []*weight) {
-	for _, b := range s.batches {
-		b.weights = b.weights[:0]
-	}
-	for _, w := range weights {
-		at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.wave > w.wave || b.wave == w.wave && b.device == w.device })
-		if at < 0 {
-			at = len(s.batches)
-		}
-		if at == len(s.batches) || s.batches[at].wave > w.wave {
-			s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave})
-		}
-		s.batches[at].weights = append(s.batches[at].weights, w)
-	}
-}
-
-// findWaves orders learnables that share memory, so that each update sees those listed before it, as in Gorgonia.
-func findWaves(weights []*weight) {
-	layouts := make([]gvalue.Layout, len(weights))
-	for i, w := range weights {
-		layouts[i], _ = gvalue.LayoutOf(w.value) // locate has read it
-		w.wave, w.span = 0, gvalue.SpanOf(w.value)
-		for j, earlier := range weights[:i] {
-			if earlier.span.Overlaps(w.span) && layouts[j].Shares(layouts[i]) {
-				w.wave = max(w.wave, earlier.wave+1)
-			}
-		}
-	}
-}
-
-func nameOf(v G.ValueGrad) string {
-	if n, ok := v.(*G.Node); ok && n != nil {
-		return fmt.Sprintf(" (%q)", n.Name())
-	}
-	return ""
-}
-
-// Close frees the moments and the compiled updates.
-func (s *State) Close() error {
-	var errs []error
-	for _, b := range s.batches {
-		errs = append(errs, b.close())
-	}
-	for _, w := range s.weights {
-		errs = append(errs, w.mapping.unmap())
-		for _, m := range w.moments {
-			errs = append(errs, m.Release())
-		}
-	}
-	*s = State{}
-	return errors.Join(errs...)
+	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/method"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/testkit/optest"
@@ -52,14 +53,12 @@ func TestAStepThatRunsOutOfMemoryChangesNothing(t *testing.T) {
 	gradient.Commit(false)
 	optest.Must(t, m.Program.Outputs[1].Withhold(gradient))
 
-	settings, err := frontend.SolverSettings(G.NewAdamSolver(G.WithLearnRate(0.5)))
-	optest.Must(t, err)
-	var state State
+	adam := New(method.Adam, []G.SolverOpt{G.WithLearnRate(0.5)})
 	failures := 0
-	for ; errors.Is(state.Step(settings, []G.ValueGrad{onHost, onDevice}), errFull); device.left++ {
+	for ; errors.Is(adam.Step([]G.ValueGrad{onHost, onDevice}), errFull); device.left++ {
 		failures++
 	}
-	optest.Must(t, errors.Join(state.Close(), gradient.Release(), client.Close()))
+	optest.Must(t, errors.Join(adam.Close(), gradient.Release(), client.Close()))
 	if failures != 3 {
 		t.Errorf("%d steps failed, want one for the weight and one for each moment", failures)
 	}

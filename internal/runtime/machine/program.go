@@ -1,4 +1,4 @@
-package fusegraph
+package machine
 
 import (
 	"errors"
@@ -110,7 +110,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &program{Program: imported, key: key, trains: !m.config.source.Eval, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
+	p := &program{Program: imported, key: key, trains: !m.config.Source.Eval, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
 	var sig passes.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
@@ -132,7 +132,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	if m.config.Storage != 0 {
 		p.markCarried(&sig, m.fedBack)
 	}
-	p.findUpdates(&sig, m.config.precision == FP16)
+	p.findUpdates(&sig, m.config.Storage == graph.F16)
 	m.config.markSharded(p, &sig)
 	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
 		data, err := p.data(i)

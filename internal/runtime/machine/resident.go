@@ -1,4 +1,4 @@
-package fusegraph
+package machine
 
 import (
 	"errors"
@@ -14,11 +14,8 @@ import (
 )
 
 // enrol tells the owner of resident values which inputs the machine uses, and how.
-func (m *Machine) enrol() error {
-	for _, n := range m.config.resident {
-		if !m.source.Has(n) {
-			return fmt.Errorf("WithResident: node %q belongs to another graph", frontend.Name(n))
-		}
+func (m *Machine) enrol() {
+	for _, n := range m.config.Resident {
 		m.resident[n] = true
 	}
 	for i := range m.client.Inputs {
@@ -27,7 +24,6 @@ func (m *Machine) enrol() error {
 			in.Resident, m.inputs[in.Node] = true, in
 		}
 	}
-	return nil
 }
 
 // resultKey tells resident outputs apart. Slice bounds can change a node's length between plans.
@@ -75,7 +71,7 @@ func (m *Machine) eachResident(action string, nodes []*G.Node, f func(n *G.Node,
 		}
 		named := len(nodes) > 0
 		if !named {
-			nodes = slices.Concat(m.config.resident, m.renewed)
+			nodes = slices.Concat(m.config.Resident, m.renewed)
 		}
 		for _, n := range nodes {
 			if err := f(n, named); err != nil {
@@ -86,9 +82,7 @@ func (m *Machine) eachResident(action string, nodes []*G.Node, f func(n *G.Node,
 	})
 }
 
-// Upload sends to the device what you have written to the tensors of resident inputs,
-// or of all of them if there are no nodes. Elements that you have not written keep
-// what a [Solver] has made of them.
+// Upload sends to the device what the user has written to resident inputs.
 func (m *Machine) Upload(nodes ...*G.Node) error {
 	return m.eachResident("Upload", nodes, func(n *G.Node, named bool) error {
 		p := m.current
@@ -115,10 +109,7 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 	})
 }
 
-// Download brings resident nodes to the host: an output's value, or an input's trained
-// value and its gradient. Value then gives a plain tensor, and for an input your own. Until
-// the next run you may change the input and its gradient there, as Gorgonia's solvers do.
-// With no nodes it downloads every resident node.
+// Download brings resident nodes to the host.
 func (m *Machine) Download(nodes ...*G.Node) error {
 	return m.eachResident("Download", nodes, func(n *G.Node, _ bool) error {
 		if in := m.inputs[n]; in != nil {

@@ -1,15 +1,15 @@
-package fusegraph
+package machine
 
 import (
 	"fmt"
 	"hash/maphash"
 	"log/slog"
-	"sync/atomic"
 	"time"
 
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/solver"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
@@ -19,9 +19,6 @@ const (
 	adviceRuns, adviceTime, adviceBytes = 3, 100 * time.Millisecond, 1 << 16
 	lastAdviceRun                       = 1000
 )
-
-// ownSteps counts the steps of this package's solvers.
-var ownSteps atomic.Uint64
 
 // adviser watches a machine's first runs for a line of the program that costs it most of its time, and logs it once.
 type adviser struct {
@@ -68,7 +65,7 @@ func (a *adviser) finish(p *program, device target.Device) {
 	}
 	between, took := a.started.Sub(a.ended), time.Since(a.started)
 	all, weights, trained := a.survey(p)
-	steps := ownSteps.Load()
+	steps := solver.Steps()
 	var moving time.Duration
 	if card, ok := device.(gpu.Device); ok {
 		moving = time.Duration(float64(weights) / card.BusRate() * float64(time.Second))
@@ -77,7 +74,7 @@ func (a *adviser) finish(p *program, device target.Device) {
 	case all < adviceBytes:
 	case a.solving.note(trained && steps == a.ownSteps, between, between+took):
 		slog.Warn(fmt.Sprintf("fusegraph: %.0f%% of the time goes by between runs, while the weights change on the host. "+
-			"Replace Gorgonia's solver by its twin, such as gorgonia.NewAdamSolver by fusegraph.NewAdamSolver", 100*float64(a.solving.lost)/float64(a.solving.total)))
+			"Replace Gorgonia's solver by its namesake, such as gorgonia.NewAdamSolver by fusegraph.NewAdamSolver", 100*float64(a.solving.lost)/float64(a.solving.total)))
 	case a.moving.note(moving > 0, moving, took):
 		slog.Warn(fmt.Sprintf("fusegraph: each run moves %.0f MB of weights and gradients over the bus, which is most of its time. "+
 			"Add fusegraph.WithResident(weights...) to NewMachine, and train with one of fusegraph's solvers", float64(weights)/1e6))

@@ -1,4 +1,4 @@
-package fusegraph
+package machine
 
 import (
 	"bytes"
