@@ -11,24 +11,23 @@ import (
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
-	"github.com/fusegraph/fusegraph/lower"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // batch is the compiled update of the weights of one wave on one device.
 type batch struct {
-	device     target.Device
-	wave       int
-	weights    []*weight
-	formula    formula
-	forms      []form
-	plan       *plan.Plan
-	executable target.Executable
-	wide       [numVarying]float64
-	single     [numVarying]float32
-	// These are kept only so that a step allocates nothing.
-	inputs, outputs, args []target.Arg
+	device          target.Device
+	wave            int
+	weights         []*weight
+	formula         formula
+	forms           []form
+	compiled        *engine.Compiled // nil unless it is loaded
+	wide            [numVarying]float64
+	single          [numVarying]float32
+	inputs, outputs []target.Arg // of the step under way
 }
 
 // form is all that the code for one weight depends on.
@@ -62,7 +61,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	}
 	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
 	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
-	if b.executable == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
+	if b.compiled == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
 		forms := make([]form, len(b.weights))
 		for i, w := range b.weights {
 			forms[i] = w.form()
@@ -93,15 +92,15 @@ func (b *batch) prepare(s method.Settings, step int) error {
 			outputs = append(outputs, target.Arg{Memory: w.copies[i].Memory})
 		}
 	}
-	b.inputs, b.outputs, b.args = inputs, outputs, b.args[:0]
-	for _, p := range b.plan.Params {
-		if p.Class == plan.Output {
-			b.args = append(b.args, outputs[p.Index])
-		} else {
-			b.args = append(b.args, inputs[p.Index])
-		}
-	}
+	b.inputs, b.outputs = inputs, outputs
 	return nil
+}
+
+func (b *batch) bind(r engine.Role, _ *plan.Buffer) (target.Arg, error) {
+	if r.Output {
+		return b.outputs[r.Index], nil
+	}
+	return b.inputs[r.Index], nil
 }
 
 func (b *batch) onHost() bool { return b.device.Name() == "cpu" }
@@ -110,7 +109,7 @@ func (b *batch) run() error {
 	if len(b.weights) == 0 {
 		return nil
 	}
-	return b.executable.Run(b.args, philox.State{})
+	return b.compiled.Run(b.bind, philox.State{})
 }
 
 // await returns once a card is done with the host's memory.
@@ -122,10 +121,10 @@ func (b *batch) await() error {
 }
 
 func (b *batch) compile(s formula, forms []form) error {
-	opts := plan.Options{Target: b.device.Target(), InPlace: map[int]int{}}
+	sig := passes.Signature{Update: map[int]int{}}
 	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
 		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
-			opts.Inputs = append(opts.Inputs, plan.Param{Resident: stored != 0, DType: stored})
+			sig.Inputs = append(sig.Inputs, plan.Param{Resident: stored != 0, DType: stored})
 			return builder.Input(graph.Type{DType: d, Shape: graph.Shape{n}})
 		}
 		updates := map[int]*graph.Value{} // by the input that each overwrites
@@ -134,7 +133,7 @@ func (b *batch) compile(s formula, forms []form) error {
 			numbers[d] = input(d, numVarying, 0)
 		}
 		for _, f := range forms {
-			first, stored := len(opts.Inputs), graph.DType(0)
+			first, stored := len(sig.Inputs), graph.DType(0)
 			if f.grad != 0 {
 				stored = f.dtype
 			}
@@ -150,31 +149,34 @@ func (b *batch) compile(s formula, forms []form) error {
 			}
 			for _, d := range f.narrow {
 				if d != 0 {
-					outputs, opts.Outputs = append(outputs, w), append(opts.Outputs, plan.Param{Resident: true, DType: d})
+					outputs, sig.Outputs = append(outputs, w), append(sig.Outputs, plan.Param{Resident: true, DType: d})
 				}
 			}
 		}
 		for _, over := range slices.Sorted(maps.Keys(updates)) {
-			opts.InPlace[len(outputs)] = over
-			outputs, opts.Outputs = append(outputs, updates[over]), append(opts.Outputs, plan.Param{})
+			sig.Update[len(outputs)] = over
+			outputs, sig.Outputs = append(outputs, updates[over]), append(sig.Outputs, plan.Param{})
 		}
 		return outputs
 	})
 	if err != nil {
 		return err
 	}
-	if b.plan, err = lower.Lower(g, opts); err != nil {
-		return err
+	// The rules would only reorder Gorgonia's arithmetic.
+	c, err := engine.Compile(g, &engine.Settings{Device: b.device, Target: b.device.Target(), Verbatim: true}, sig, nil)
+	if err == nil {
+		err = c.Load()
 	}
-	b.formula, b.forms = s, forms
-	b.executable, err = b.device.Compile(b.plan)
+	if err == nil {
+		b.compiled, b.formula, b.forms = c, s, forms
+	}
 	return err
 }
 
 func (b *batch) close() error {
-	if b.executable == nil {
+	if b.compiled == nil {
 		return nil
 	}
-	defer func() { b.executable = nil }()
-	return b.executable.Close()
+	defer func() { b.compiled = nil }()
+	return b.compiled.Close()
 }
