@@ -48,7 +48,7 @@ func gathering(in *plan.Buffer, axes []int, members int) *plan.Plan {
 	out := &plan.Buffer{ID: 1, DType: in.DType, Len: in.Len * members, Class: plan.Output}
 	work := &plan.Collective{Op: graph.AllGather, Axes: axes, Comm: graph.Comm{Ranks: members}, In: in, Out: out}
 	buffers := []*plan.Buffer{in, out}
-	return &plan.Plan{Buffers: buffers, Params: buffers, Steps: []*plan.Step{{Name: string(work.Op), Work: work, Launches: 1}}}
+	return &plan.Plan{Buffers: buffers, Params: buffers, Steps: []*plan.Step{{Name: string(work.Op), Work: work}}}
 }
 
 // sharing is a plan that gives every rank each one's message.
