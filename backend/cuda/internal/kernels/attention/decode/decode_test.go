@@ -107,14 +107,12 @@ func TestMatchesReference(t *testing.T) {
 }
 
 func TestLeavesOtherWorkToFlashKernels(t *testing.T) {
-	packed := step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64}, bf16, cached(9))
-	packed.Sequences.Packed = true
 	for want, a := range (steps{
 		"too few to split": step(sizes{Batch: 1, Heads: 2, Queries: 2, Keys: 255, Dim: 64}, bf16),
 		"17 queries":       step(sizes{Batch: 1, Heads: 2, Queries: 17, Keys: 512, Dim: 64}, bf16),
 		"dropout":          step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64, Dropout: 0.1}, bf16),
 		"f64":              step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64}, graph.F64),
-		"packed":           packed,
+		"packed":           step(sizes{Batch: 1, Heads: 2, Keys: 512, Dim: 64, Sequences: 1}, bf16),
 	}) {
 		if _, err := Candidates(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want a refusal with %q", err, want)
