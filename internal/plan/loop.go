@@ -2,7 +2,6 @@ package plan
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -46,7 +45,7 @@ type Instr struct {
 	View      View
 	Ordinal   int    // Keep, Uniform
 	Threshold uint32 // Keep
-	// Swap, for First, takes the element at the column XOR Swap, which is how a
+	// Swap, for an Accumulator, takes the element at the column XOR Swap, which is how a
 	// rotary embedding pairs columns. It is 0, or a power of two whose double divides N.
 	Swap int
 }
@@ -68,42 +67,6 @@ type Store struct {
 	Kind  StoreKind
 	Value int
 	View  View
-}
-
-// Reduces reports whether the loop has any row reduction, and any column sum.
-func (l *Loop) Reduces() (rows, cols bool) {
-	for _, in := range l.Instrs {
-		rows = rows || in.Kind == RowSum || in.Kind == RowMax
-	}
-	for _, s := range l.Stores {
-		cols = cols || s.Kind == ColumnSum
-	}
-	return rows, cols
-}
-
-// Measures reports whether the loop has an AbsMax store.
-func (l *Loop) Measures() bool {
-	return slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Kind == AbsMax })
-}
-
-// PerRow reports, for each instruction, whether its value is the same along a row.
-func (l *Loop) PerRow() []bool {
-	fixed := make([]bool, len(l.Instrs))
-	for i, in := range l.Instrs {
-		switch in.Kind {
-		case Const, RowSum, RowMax:
-			fixed[i] = true
-		case Load, Index, Keep, Uniform:
-			fixed[i] = in.View.Cols.Fixed()
-		case Apply:
-			fixed[i] = true
-			for _, a := range in.Args {
-				fixed[i] = fixed[i] && fixed[a]
-			}
-		case Accumulator, Accumulator2:
-		}
-	}
-	return fixed
 }
 
 // Buffers implements Work.

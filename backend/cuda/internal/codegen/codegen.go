@@ -60,12 +60,9 @@ func New(l *plan.Loop) (*Body, error) {
 			b.buffers = append(b.buffers, buf)
 		}
 	}
-	for _, in := range l.Instrs {
-		b.random = b.random || in.Kind == plan.Keep || in.Kind == plan.Uniform
-		b.wide = b.wide || Wide(in.View)
-	}
-	for _, s := range l.Stores {
-		b.wide = b.wide || Wide(s.View)
+	b.random = len(l.Draws()) > 0
+	for _, v := range l.Views() {
+		b.wide = b.wide || Wide(*v)
 	}
 	return b, nil
 }
@@ -77,7 +74,7 @@ func check(l *plan.Loop) error {
 	if len(l.Stores) == 0 {
 		return fmt.Errorf("the loop stores nothing")
 	}
-	if n := len(Peaks(l)); n > maxPeaks {
+	if n := len(l.StoresOf(plan.AbsMax)); n > maxPeaks {
 		return fmt.Errorf("the loop stores %d largest magnitudes, and a kernel finds at most %d", n, maxPeaks)
 	}
 	for i, in := range l.Instrs {
@@ -121,7 +118,7 @@ func (b *Body) Params() string {
 	if b.random {
 		decls = append(decls, "const RandomState* random")
 	}
-	if len(Peaks(b.loop)) > 0 {
+	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
 		decls = append(decls, "Tally* tally")
 	}
 	return strings.Join(decls, ", ")
@@ -136,7 +133,7 @@ func (b *Body) Args() []kernel.Arg {
 	if b.random {
 		args = append(args, kernel.State{})
 	}
-	if len(Peaks(b.loop)) > 0 {
+	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
 		args = append(args, kernel.Tally{})
 	}
 	return args
@@ -152,7 +149,7 @@ func (b *Body) Init() string {
 	if b.random {
 		values = append(values, "*random")
 	}
-	if len(Peaks(b.loop)) > 0 {
+	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
 		values = append(values, "tally")
 	}
 	return "{" + strings.Join(values, ", ") + "}"

@@ -24,13 +24,13 @@ func (w *writer) results() {
 		case plan.ColumnSum, plan.AbsMax:
 		}
 	}
-	if n := len(Peaks(w.loop)); n > 0 {
+	if n := len(w.loop.StoresOf(plan.AbsMax)); n > 0 {
 		w.line("    f32 peak[%d];", n)
 	}
-	if n := len(Reductions(w.loop)); n > 0 {
+	if n := len(w.loop.Reductions()); n > 0 {
 		w.line("    Real row_term[%d][kWidth];", n)
 	}
-	if n := len(ColumnSums(w.loop)); n > 0 {
+	if n := len(w.loop.StoresOf(plan.ColumnSum)); n > 0 {
 		w.line("    Real column_term[%d][kWidth];", n)
 	}
 	w.line("  };")
@@ -90,7 +90,7 @@ func (w *writer) varying() []bool {
 		case plan.Accumulator, plan.Accumulator2:
 			varies[i] = true
 		case plan.RowSum, plan.RowMax:
-			varies[i] = slices.Index(Reductions(w.loop), i) < w.patch.Down
+			varies[i] = slices.Index(w.loop.Reductions(), i) < w.patch.Down
 		case plan.Const:
 		}
 	}
@@ -174,12 +174,12 @@ func (w *writer) collect() {
 		case plan.PerRow:
 			w.line("      out.s%d = %s;", k, value)
 		case plan.ColumnSum:
-			w.line("      out.column_term[%d][i] = %s;", slices.Index(ColumnSums(w.loop), k), value)
+			w.line("      out.column_term[%d][i] = %s;", slices.Index(w.loop.StoresOf(plan.ColumnSum), k), value)
 		case plan.AbsMax:
-			w.line("      out.peak[%d] = i ? higher(%[1]d, out.peak[%[1]d], %[2]s) : %[2]s;", slices.Index(Peaks(w.loop), k), w.magnitude(s))
+			w.line("      out.peak[%d] = i ? higher(%[1]d, out.peak[%[1]d], %[2]s) : %[2]s;", slices.Index(w.loop.StoresOf(plan.AbsMax), k), w.magnitude(s))
 		}
 	}
-	for k, i := range Reductions(w.loop) {
+	for k, i := range w.loop.Reductions() {
 		w.line("      out.row_term[%d][i] = %s;", k, w.term(i))
 	}
 }

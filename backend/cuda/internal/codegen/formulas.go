@@ -90,9 +90,10 @@ func (f formula) apply(need accuracy, args []int) string {
 func accuracies(l *plan.Loop) []accuracy {
 	need := make([]accuracy, len(l.Instrs))
 	raise := func(i int, to accuracy) { need[i] = max(need[i], to) }
-	// quantized marks what an FP8 code or a scale is made from. Where IEEE 754 fixes
-	// every bit of such a value it is computed in full, so that all back ends agree.
-	quantized, fixed := make([]bool, len(l.Instrs)), fixedByIEEE(l)
+	// quantized marks what an FP8 code or a scale is made from. Unless such a value comes through a
+	// long sum or an exponential, IEEE 754 fixes its every bit, and it is computed in full so that all back ends agree.
+	quantized := make([]bool, len(l.Instrs))
+	inexact := l.DependsOn(func(in plan.Instr) bool { return in.Kind == plan.RowSum || in.IsAccumulator() || exponential(in.Op) })
 	narrow := slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.Size() <= 2 })
 	for _, s := range l.Stores {
 		switch d := s.View.Buffer.DType; {
@@ -106,7 +107,7 @@ func accuracies(l *plan.Loop) []accuracy {
 	}
 	for i := len(l.Instrs) - 1; i >= 0; i-- {
 		in := l.Instrs[i]
-		if l.Compute == graph.F64 || formulas[in.Op].jumps || quantized[i] && fixed[i] {
+		if l.Compute == graph.F64 || formulas[in.Op].jumps || quantized[i] && !inexact[i] {
 			raise(i, full)
 		}
 		if in.Op == graph.FiniteAbs && narrow { // a scale is stored in full, but need only suit its codes
@@ -140,16 +141,6 @@ func contractible(l *plan.Loop) []bool {
 }
 
 func exponential(op graph.Op) bool { return op == graph.Exp || op == graph.Tanh || op == graph.Sigmoid }
-
-// fixedByIEEE reports which instructions are reached through neither a long sum nor an exponential.
-func fixedByIEEE(l *plan.Loop) []bool {
-	fixed := make([]bool, len(l.Instrs))
-	for i, in := range l.Instrs {
-		summed := in.Kind == plan.RowSum || in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2
-		fixed[i] = !summed && !exponential(in.Op) && !slices.ContainsFunc(in.Args, func(a int) bool { return !fixed[a] })
-	}
-	return fixed
-}
 
 // literal spells x exactly in the compute type.
 func literal(x float64, compute graph.DType) string {

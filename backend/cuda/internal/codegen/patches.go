@@ -27,10 +27,7 @@ func (b *Body) PatchStruct(name string, p Patch) string {
 }
 
 // RunDown is Run for the rows of v.
-func RunDown(v plan.View, limit int) int {
-	v.Rows, v.Cols = v.Cols, v.Rows
-	return Run(v, limit)
-}
+func RunDown(v plan.View, limit int) int { return Run(v.Transpose(), limit) }
 
 func lastDigit(d layout.Layout) layout.Mode {
 	if len(d) == 0 {

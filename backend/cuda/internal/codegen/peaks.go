@@ -21,9 +21,6 @@ import (
 // maxPeaks is the number of common/absmax.cuh's Tally that a step has.
 const maxPeaks = kernel.TallyBytes / 8
 
-// Peaks lists the AbsMax stores.
-func Peaks(l *plan.Loop) []int { return storesOf(l, plan.AbsMax) }
-
 // skipsNaN reports whether s finds a finite maximum. Its magnitudes are then NaN where
 // they would be 0, and its comparisons skip those, which takes an epilogue fewer instructions.
 func (w *writer) skipsNaN(s plan.Store) bool { return w.loop.Instrs[s.Value].Op == graph.FiniteAbs }
@@ -36,7 +33,7 @@ func (w *writer) magnitude(s plan.Store) string {
 }
 
 func (w *writer) peaks() {
-	peaks := Peaks(w.loop)
+	peaks := w.loop.StoresOf(plan.AbsMax)
 	w.line("  static constexpr int kPeaks = %d;", len(peaks))
 	if len(peaks) == 0 {
 		return

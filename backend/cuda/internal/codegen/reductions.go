@@ -22,28 +22,7 @@ import (
 //	void store_sum(int k, Index row, Index col, Real sum) const;  // of Results::column_term[k]
 
 // Reductions lists the instructions that reduce a row.
-func Reductions(l *plan.Loop) []int {
-	var list []int
-	for i, in := range l.Instrs {
-		if in.Kind == plan.RowSum || in.Kind == plan.RowMax {
-			list = append(list, i)
-		}
-	}
-	return list
-}
-
-// ColumnSums lists the stores that sum a column.
-func ColumnSums(l *plan.Loop) []int { return storesOf(l, plan.ColumnSum) }
-
-func storesOf(l *plan.Loop, mode plan.StoreKind) []int {
-	var list []int
-	for k, s := range l.Stores {
-		if s.Kind == mode {
-			list = append(list, k)
-		}
-	}
-	return list
-}
+func Reductions(l *plan.Loop) []int { return l.Reductions() }
 
 // finiteOperand gives x if instruction i is the largest finite magnitude in a row of x. Its terms are then
 // NaN where they would be 0, and the fold skips those, which saves an instruction an element.
@@ -72,7 +51,7 @@ func (w *writer) term(i int) string {
 
 // reduced is the result of reduction i.
 func (w *writer) reduced(i int) string {
-	at := fmt.Sprint(slices.Index(Reductions(w.loop), i))
+	at := fmt.Sprint(slices.Index(w.loop.Reductions(), i))
 	if w.patch.Height > 0 {
 		at += " * kWidth + i"
 	}
@@ -83,29 +62,18 @@ func (w *writer) reduced(i int) string {
 }
 
 func (w *writer) reductions() {
-	ready := make([]int, len(w.loop.Instrs)) // the number of stages before a value is known
-	var stages int
+	reductions, stages := w.loop.Reductions(), w.loop.Stages()
 	var stageOf, foldOf strings.Builder
-	k := 0
-	for i, in := range w.loop.Instrs {
-		for _, a := range in.Args {
-			ready[i] = max(ready[i], ready[a])
-		}
-		if in.Kind != plan.RowSum && in.Kind != plan.RowMax {
-			continue
-		}
-		fmt.Fprintf(&stageOf, "k == %d ? %d : ", k, ready[i])
+	for k, i := range reductions {
+		fmt.Fprintf(&stageOf, "k == %d ? %d : ", k, stages[i]-1)
 		if _, finite := w.finiteOperand(i); finite {
 			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMaxOfNumbers : ", k)
-		} else if in.Kind == plan.RowMax {
+		} else if w.loop.Instrs[i].Kind == plan.RowMax {
 			fmt.Fprintf(&foldOf, "k == %d ? Fold::kMax : ", k)
 		}
-		ready[i]++
-		stages = max(stages, ready[i])
-		k++
 	}
-	w.line("  static constexpr int kReductions = %d, kStages = %d, kColumnSums = %d;", k, stages, len(ColumnSums(w.loop)))
-	if k > 0 {
+	w.line("  static constexpr int kReductions = %d, kStages = %d, kColumnSums = %d;", len(reductions), slices.Max(stages), len(w.loop.StoresOf(plan.ColumnSum)))
+	if len(reductions) > 0 {
 		w.line("  static FG_INLINE constexpr int stage(int k) { return %s-1; }", &stageOf)
 		w.line("  static FG_INLINE constexpr Fold fold_of(int k) { return %sFold::kSum; }", &foldOf)
 	}
@@ -127,7 +95,7 @@ func (w *writer) reducedStores() {
 	}
 	w.line("  }")
 	w.line("  FG_INLINE void store_sum(int k, Index row, Index col, Real sum) const {")
-	for k, index := range ColumnSums(w.loop) {
+	for k, index := range w.loop.StoresOf(plan.ColumnSum) {
 		s := w.loop.Stores[index]
 		w.line("    if (k == %d) %s", k, assign(s, Offset(s.View.Rows, "row")+" + "+Offset(s.View.Cols, "col"), "sum"))
 	}

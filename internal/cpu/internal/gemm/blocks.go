@@ -1,8 +1,6 @@
 package gemm
 
 import (
-	"slices"
-
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -10,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// compileBlocks prepares an MXFP8 product. Its operands are first multiplied by
+// compileBlocks prepares an MXFP8 GEMM. Its operands are first multiplied by
 // their scales, which is exact, and then take the ordinary path.
 func compileBlocks(env *work.Env, p *plan.GEMM) work.Step {
 	var steps work.Steps
@@ -21,7 +19,7 @@ func compileBlocks(env *work.Env, p *plan.GEMM) work.Step {
 			batch = 1
 		}
 		repeated := stacked(scales, batch, rows, p.K/plan.Block)
-		repeated.Cols = slices.Concat(repeated.Cols, layout.Layout{{Size: plan.Block}}).Coalesce()
+		repeated.Cols = layout.Concat(repeated.Cols, layout.Of(plan.Block, 0))
 		wide := env.Temp(p.Epilogue.Compute, batch*rows*p.K)
 		steps = append(steps, loop.Compile(env, &plan.Loop{
 			Rows: batch * rows, Cols: p.K, Compute: wide.DType,
@@ -31,7 +29,7 @@ func compileBlocks(env *work.Env, p *plan.GEMM) work.Step {
 			},
 			Stores: []plan.Store{{Value: 2, View: plan.Dense(wide, batch*rows, p.K)}},
 		}))
-		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: layout.Layout{{Size: batch, Stride: rows * p.K}}.Coalesce()}
+		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: layout.Of(batch, rows*p.K)}
 	}
 	q := *p
 	q.ScaleA, q.ScaleB, q.ScaleB2 = nil, nil, nil

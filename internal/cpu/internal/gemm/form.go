@@ -3,7 +3,6 @@ package gemm
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -31,13 +30,13 @@ func newForm(batch, m, n, k int, left plan.Matrix, rights ...plan.Matrix) form {
 }
 
 func stacked(m plan.Matrix, batch, rows, cols int) plan.View {
-	v := m.View
-	v.Rows, v.Cols = slices.Concat(loop.Spelled(m.Batch, batch), loop.Spelled(v.Rows, rows)).Coalesce(), loop.Spelled(v.Cols, cols)
+	v := m.Explicit(rows, cols)
+	v.Rows = plan.View{Rows: m.Batch, Cols: m.Rows}.Flatten(batch, rows).Cols
 	return v
 }
 
 func transposed(m plan.Matrix) plan.Matrix {
-	m.View = tile.Transposed(m.View)
+	m.View = m.Transpose()
 	return m
 }
 

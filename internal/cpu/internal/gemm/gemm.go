@@ -1,4 +1,4 @@
-// Package gemm runs plan.Products.
+// Package gemm runs plan.GEMMs.
 //
 // A task computes one tile of the result. It walks k in blocks; a block of the
 // right operand, packed into panels, stays in the L2 cache while strips of the
@@ -14,30 +14,29 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Compile prepares a product. Sums of FP8 operands are as precise as any others, whatever p.Promote is.
+// Compile prepares a GEMM. FP8 operands are accumulated as precisely as any others, whatever p.Promote is.
 func Compile(env *work.Env, p *plan.GEMM) work.Step {
 	if p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil {
 		return compileBlocks(env, p)
 	}
-	if p.Epilogue.Measures() {
-		return loop.Measured(env, &p.Epilogue, false, func(epilogue *plan.Loop) work.Step {
-			q := *p
-			q.Epilogue = *epilogue
-			return Compile(env, &q)
-		})
+	if p.Epilogue.Has(plan.AbsMax) {
+		epilogue, totals := p.Epilogue.SplitAbsMax(false, env.Temp)
+		q := *p
+		q.Epilogue = *epilogue
+		return work.Steps{Compile(env, &q), loop.CompileAll(env, totals)}
 	}
 	set := env.ISA.For(p.Epilogue.Compute)
 	if l, ok := asLoop(p, set); ok {
 		return loop.Compile(env, l)
 	}
-	if parts, total := splitDepth(env, p); total != nil {
-		return work.Steps{newProduct(env, set, parts), loop.Compile(env, total)}
+	if parts, total := splitK(env, p); total != nil {
+		return work.Steps{newJob(env, set, parts), loop.Compile(env, total)}
 	}
-	return newProduct(env, set, split{GEMM: p, parts: 1, depth: p.K})
+	return newJob(env, set, split{GEMM: p, parts: 1, depth: p.K})
 }
 
-// product is a job whose tasks are tiles.
-type product struct {
+// job is a GEMM as a work.Job, whose tasks are tiles.
+type job struct {
 	blocking
 	set    *simd.Set
 	left   *left
@@ -46,28 +45,28 @@ type product struct {
 
 	epilogue   *loop.Program
 	finishRows int          // handed to the epilogue at once
-	out        *tile.View   // where a plain product's sums may be built in place, or nil
-	sums       [2]work.Area // a tile for each right operand
+	out        *tile.View   // where a plain GEMM's accumulators may be built in place, or nil
+	acc        [2]work.Area // a tile for each right operand
 
-	origin  struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
-	swapped bool
-	flipped work.Area // a swapped tile, turned back for the epilogue
+	origin    struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
+	swapped   bool
+	unswapped work.Area // a swapped tile, transposed back for the epilogue
 }
 
-func newProduct(env *work.Env, set *simd.Set, s split) *product {
+func newJob(env *work.Env, set *simd.Set, s split) *job {
 	f := orient(s.GEMM, set)
-	p := &product{blocking: chooseBlocking(f, s, set, env.Threads), set: set}
+	p := &job{blocking: chooseBlocking(f, s, set, env.Threads), set: set}
 	p.cycles = work.Cycles(f.cycles(set))
 	p.origin.rows, p.origin.m, p.origin.n = s.Batch*s.M, s.M, s.N
 	p.left = newLeft(env, set, f, &p.blocking)
 	for n, b := range f.rights {
 		p.rights = append(p.rights, newRight(env, set, f, b, &p.blocking))
-		p.sums[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
+		p.acc[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
 	}
 	width := p.tileCols
 	if e := &s.Epilogue; f.swapped {
 		width, p.swapped = min(p.tileRows, s.N), true
-		p.flipped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
+		p.unswapped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
 	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.Accumulator {
 		p.out = tile.NewView(env, set, e.Stores[0].View)
 	}
@@ -83,7 +82,7 @@ func spaced(set *simd.Set, n int) int {
 }
 
 // Run implements work.Step.
-func (p *product) Run(t *work.Team) error {
+func (p *job) Run(t *work.Team) error {
 	for _, b := range p.rights {
 		b.prepare(t)
 	}
@@ -93,22 +92,22 @@ func (p *product) Run(t *work.Team) error {
 
 // Task implements work.Job. Consecutive tasks share their columns, and so their
 // part of the right operand.
-func (p *product) Task(w *work.Worker, task int) {
+func (p *job) Task(w *work.Worker, task int) {
 	var i, j, entry, part int
-	if task > 0 { // a tiny product is spared the divisions
+	if task > 0 { // a tiny GEMM is spared the divisions
 		i, task = task%p.down*p.tileRows, task/p.down
 		j, task = task%p.across*p.tileCols, task/p.across
 		entry, part = task%p.batch, task/p.batch
 	}
 	r := tile.Rect{Row: entry*p.m + i, Col: j, Rows: min(p.tileRows, p.m-i), Cols: min(p.tileCols, p.n-j)}
-	var sums loop.Sums
+	var acc loop.Accumulators
 	inPlace := false
 	if p.out != nil && p.set.Pad(r.Cols) == r.Cols {
-		sums[0], inPlace = p.out.Alias(tile.Rect{Row: part*p.origin.rows + r.Row, Col: j, Rows: r.Rows, Cols: r.Cols})
+		acc[0], inPlace = p.out.Alias(tile.Rect{Row: part*p.origin.rows + r.Row, Col: j, Rows: r.Rows, Cols: r.Cols})
 	}
 	if !inPlace {
 		for n := range p.rights {
-			sums[n] = simd.Operand{At: w.Scratch(p.sums[n]), Row: spaced(p.set, p.tileCols), Step: p.set.Bytes()}
+			acc[n] = simd.Operand{At: w.Scratch(p.acc[n]), Row: spaced(p.set, p.tileCols), Step: p.set.Bytes()}
 		}
 	}
 	start, end := p.part(part)
@@ -125,22 +124,22 @@ func (p *product) Task(w *work.Worker, task int) {
 		}
 		if k+depth == end && !inPlace && !p.swapped {
 			r.Row += part * p.origin.rows
-			p.multiplyAndFinish(w, r, a, &blocks, sums, k > start)
+			p.multiplyAndFinish(w, r, a, &blocks, acc, k > start)
 			return
 		}
 		p.left.hint(w, a)
 		for n := range p.rights {
-			blocks[n].multiply(w, p.set, sums[n], a, k > start)
+			blocks[n].multiply(w, p.set, acc[n], a, k > start)
 		}
 	}
 	if p.swapped {
-		p.finishSwapped(w, r, part, sums[0])
+		p.finishSwapped(w, r, part, acc[0])
 	}
 }
 
 // after returns the block of the right operands that a worker is likely to take
 // after this one, in a range of k, or this one if it expects no other.
-func (p *product) after(block tile.Rect, start, end int, lastRows bool) tile.Rect {
+func (p *job) after(block tile.Rect, start, end int, lastRows bool) tile.Rect {
 	next := tile.Rect{Row: block.Row + block.Rows, Col: block.Col}
 	if next.Row == end {
 		if next.Row = start; lastRows {
@@ -155,9 +154,9 @@ func (p *product) after(block tile.Rect, start, end int, lastRows bool) tile.Rec
 }
 
 // multiplyAndFinish takes the last block of k a few rows at a time, and runs the
-// epilogue on those while their sums are in L1. The memory that the epilogue
+// epilogue on those while their accumulators are in L1. The memory that the epilogue
 // touches is fetched during the multiplication.
-func (p *product) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, blocks *[2]panels, sums loop.Sums, add bool) {
+func (p *job) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, blocks *[2]panels, acc loop.Accumulators, add bool) {
 	for rest := a.Rows; len(rest) > 0; rest = rest[r.Rows:] {
 		r.Rows = min(p.finishRows, len(rest))
 		a.Rows = rest[:r.Rows]
@@ -166,12 +165,12 @@ func (p *product) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, bl
 			p.left.hint(w, a)
 		}
 		for n := range p.rights {
-			blocks[n].multiply(w, p.set, sums[n], a, add)
+			blocks[n].multiply(w, p.set, acc[n], a, add)
 		}
-		p.epilogue.Finish(w, r, &sums)
+		p.epilogue.Finish(w, r, &acc)
 		for n := range p.rights {
 			if add && r.Rows < len(rest) {
-				sums[n] = sums[n].Down(r.Rows)
+				acc[n] = acc[n].Down(r.Rows)
 			}
 		}
 		r.Row += r.Rows
@@ -183,13 +182,13 @@ const minHintedCycles = 20_000
 
 // finishSwapped runs the epilogue on a tile of the transposed result, whose
 // rows are the columns of successive batch entries.
-func (p *product) finishSwapped(w *work.Worker, r tile.Rect, part int, sums simd.Operand) {
+func (p *job) finishSwapped(w *work.Worker, r tile.Rect, part int, acc simd.Operand) {
 	for i := 0; i < r.Rows; {
 		entry, col := (r.Row+i)/p.origin.n, (r.Row+i)%p.origin.n
 		own := tile.Rect{Row: part*p.origin.rows + entry*p.origin.m + r.Col, Col: col, Rows: r.Cols, Cols: min(r.Rows-i, p.origin.n-col)}
-		flipped := simd.Operand{At: w.Scratch(p.flipped), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
-		tile.Transpose(p.set, flipped, sums.Down(i), own.Rows, own.Cols)
-		p.epilogue.Finish(w, own, &loop.Sums{flipped})
+		unswapped := simd.Operand{At: w.Scratch(p.unswapped), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
+		tile.Transpose(p.set, unswapped, acc.Down(i), own.Rows, own.Cols)
+		p.epilogue.Finish(w, own, &loop.Accumulators{unswapped})
 		i += own.Cols
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -12,9 +11,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// asLoop restates a product of a matrix and a vector as a loop that sums rows,
+// asLoop restates a matrix-vector product as a loop that sums rows,
 // if the matrix is contiguous along k. Broadcasting it would use one lane, and
-// packing it would cost more than the product.
+// packing it would cost more than multiplying.
 func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	matrices, count := []plan.Matrix{p.A}, p.M
 	if p.N != 1 {
@@ -38,38 +37,16 @@ func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 		return plan.Instr{Kind: plan.Load, View: stacked(m, p.Batch, count, p.K)}
 	}
 	l := &plan.Loop{Rows: p.Batch * count, Cols: p.K, Compute: set.DType, Instrs: []plan.Instr{spread(p.A, p.M)}}
-	var sums []int
+	var accumulators []int
 	for _, b := range rightsOf(p) {
-		n := len(l.Instrs)
-		l.Instrs = append(l.Instrs, spread(transposed(b), p.N),
-			plan.Instr{Kind: plan.Apply, Op: graph.Mul, Args: []int{0, n}}, plan.Instr{Kind: plan.RowSum, Args: []int{n + 1}})
-		sums = append(sums, n+2)
+		terms := l.Apply(graph.Mul, 0, l.Add(spread(transposed(b), p.N)))
+		accumulators = append(accumulators, l.Add(plan.Instr{Kind: plan.RowSum, Args: []int{terms}}))
 	}
-	appendEpilogue(l, &p.Epilogue, sums, plan.PerRow, func(flat layout.Layout) (rows, cols layout.Layout) { return flat, nil })
+	l.Inline(p.Epilogue.Flatten().Transpose(), accumulators...)
 	return l, true
 }
 
-// appendEpilogue adds e to l, in which the values sums stand for the products.
-// All of e's elements lie along one axis of l, which place chooses.
-func appendEpilogue(l, e *plan.Loop, sums []int, mode plan.StoreKind, place func(flat layout.Layout) (rows, cols layout.Layout)) {
-	e = loop.Clone(e)
-	for _, v := range loop.Views(e) {
-		v.Rows, v.Cols = place(slices.Concat(loop.Spelled(v.Rows, e.Rows), loop.Spelled(v.Cols, e.Cols)).Coalesce())
-	}
-	renamed := make([]int, len(e.Instrs))
-	for i, in := range e.Instrs {
-		if in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2 {
-			renamed[i] = sums[in.Kind-plan.Accumulator]
-		} else {
-			renamed[i] = loop.Emit(l, in, func(a int) int { return renamed[a] })
-		}
-	}
-	for _, s := range e.Stores {
-		l.Stores = append(l.Stores, plan.Store{Kind: mode, Value: renamed[s.Value], View: s.View})
-	}
-}
-
-// split is a product whose k is cut into parts of the given depth. Its epilogue
+// split is a GEMM whose k is cut into parts of the given depth. Its epilogue
 // has the rows of all parts, one part after another.
 type split struct {
 	*plan.GEMM
@@ -82,11 +59,11 @@ const (
 	maxPartials = 512 << 10 // elements
 )
 
-// splitDepth cuts a product with too small a result to occupy the threads, such
+// splitK cuts a GEMM with too small a result to occupy the threads, such
 // as the gradient of a convolution's filters, into parts and the loop that adds
-// them and runs the epilogue. The loop is nil for other products. Only the shape
+// them and runs the epilogue. The loop is nil for other GEMMs. Only the shape
 // decides, since the parts change the order of the sums.
-func splitDepth(env *work.Env, p *plan.GEMM) (split, *plan.Loop) {
+func splitK(env *work.Env, p *plan.GEMM) (split, *plan.Loop) {
 	rights, rows := len(rightsOf(p)), p.Batch*p.M
 	size := rows * p.N
 	parts := min(maxParts, p.K/minPart, maxPartials/size/rights)
@@ -97,20 +74,20 @@ func splitDepth(env *work.Env, p *plan.GEMM) (split, *plan.Loop) {
 	s.parts = work.Ceil(p.K, s.depth)
 	s.Epilogue = plan.Loop{Rows: s.parts * rows, Cols: p.N, Compute: p.Epilogue.Compute}
 	total := &plan.Loop{Rows: 1, Cols: size, Compute: p.Epilogue.Compute}
-	var sums []int
+	var accumulators []int
 	for n := range rights {
 		partial := env.Temp(total.Compute, s.parts*size)
 		s.Epilogue.Instrs = append(s.Epilogue.Instrs, plan.Instr{Kind: plan.Accumulator + plan.Kind(n)})
 		s.Epilogue.Stores = append(s.Epilogue.Stores, plan.Store{Value: n, View: plan.Dense(partial, s.parts*rows, p.N)})
-		for part := range s.parts {
-			v, i := plan.Dense(partial, 1, size), len(total.Instrs)
-			v.Offset = part * size
-			if total.Instrs = append(total.Instrs, plan.Instr{Kind: plan.Load, View: v}); part > 0 {
-				total.Instrs = append(total.Instrs, plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{i - 1, i}})
-			}
+		load := func(part int) int {
+			return total.Add(plan.Instr{Kind: plan.Load, View: plan.View{Buffer: partial, Offset: part * size, Cols: layout.Dense(size)}})
 		}
-		sums = append(sums, len(total.Instrs)-1)
+		sum := load(0)
+		for part := 1; part < s.parts; part++ {
+			sum = total.Apply(graph.Add, sum, load(part))
+		}
+		accumulators = append(accumulators, sum)
 	}
-	appendEpilogue(total, &p.Epilogue, sums, plan.Each, func(flat layout.Layout) (rows, cols layout.Layout) { return nil, flat })
+	total.Inline(p.Epilogue.Flatten(), accumulators...)
 	return s, total
 }

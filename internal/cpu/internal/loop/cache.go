@@ -11,10 +11,10 @@ const (
 	maxRow     = 1 << 13  // elements of the longest row that is reduced in one tile
 )
 
-// slot is a place for a value of one shape. Values share slots when their lives
+// slot is a place for a value with the given axes. Values share slots when their lives
 // do not overlap, and an op may overwrite an argument that it is last to use.
 type slot struct {
-	shape shape
+	axes  plan.Axes
 	index int
 }
 
@@ -27,7 +27,7 @@ func (p *Program) assignSlots(values int) (slots map[int]slot, count [full + 1]i
 	var free [full + 1][]slot
 	release := func(value, now int) {
 		if s, ok := slots[value]; ok && lastUse[value] == now {
-			free[s.shape], lastUse[value] = append(free[s.shape], s), -1
+			free[s.axes], lastUse[value] = append(free[s.axes], s), -1
 		}
 	}
 	for i, o := range p.ops {
@@ -37,11 +37,11 @@ func (p *Program) assignSlots(values int) (slots map[int]slot, count [full + 1]i
 		if o.value == 0 || o.action == constant || o.action == first || o.action == second {
 			continue
 		}
-		if n := len(free[o.shape]); n > 0 {
-			slots[o.value], free[o.shape] = free[o.shape][n-1], free[o.shape][:n-1]
+		if n := len(free[o.axes]); n > 0 {
+			slots[o.value], free[o.axes] = free[o.axes][n-1], free[o.axes][:n-1]
 		} else {
-			slots[o.value] = slot{o.shape, count[o.shape]}
-			count[o.shape]++
+			slots[o.value] = slot{o.axes, count[o.axes]}
+			count[o.axes]++
 		}
 		release(o.value, i)
 	}
@@ -68,7 +68,7 @@ func (p *Program) chooseTile(l *plan.Loop, width, live int) {
 		p.TileCols = work.Piece(width, limit, simd.MaxVectorBytes/4)
 	}
 	p.TileRows = min(l.Rows, max(1, elements/p.set.Pad(p.TileCols)))
-	// Transposes go in blocks, and products hand their epilogues whole strips.
+	// Transposes go in blocks, and GEMMs hand their epilogues whole strips.
 	unit := simd.StripRows
 	if transposing {
 		unit, p.TileRows = p.set.Block, min(l.Rows, max(p.TileRows, p.set.Block))

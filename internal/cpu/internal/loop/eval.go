@@ -6,10 +6,14 @@ import (
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Sums holds a rectangle of a product, and of the second product if there is one.
-type Sums [2]simd.Operand
+// Accumulators holds a rectangle of A·B, and of A·B2 in a dual GEMM.
+type Accumulators [2]simd.Operand
+
+// Sums is Accumulators.
+type Sums = Accumulators
 
 // Hint has the next multiplication prefetch what an epilogue reads and writes for r.
 func (p *Program) Hint(w *work.Worker, r tile.Rect) {
@@ -19,11 +23,11 @@ func (p *Program) Hint(w *work.Worker, r tile.Rect) {
 	}
 }
 
-// Finish runs an epilogue on r, whose products are in sums.
-func (p *Program) Finish(w *work.Worker, r tile.Rect, sums *Sums) {
+// Finish runs an epilogue on r, whose accumulators are acc.
+func (p *Program) Finish(w *work.Worker, r tile.Rect, acc *Accumulators) {
 	for i := 0; i < r.Rows; i += p.TileRows {
 		for j := 0; j < r.Cols; j += p.TileCols {
-			part := *sums
+			part := *acc
 			for n := range part {
 				if part[n].At != nil {
 					part[n].At = unsafe.Add(part[n].At, i*part[n].Row+j*p.set.Size)
@@ -35,7 +39,7 @@ func (p *Program) Finish(w *work.Worker, r tile.Rect, sums *Sums) {
 }
 
 // eval computes one tile, and makes its stores other than column sums.
-func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
+func (p *Program) eval(w *work.Worker, r tile.Rect, acc *Accumulators) {
 	values, across := w.Values, p.set.Vectors(r.Cols)
 	var stored *tile.View // a store that is done, because its value was computed in place
 	for i := range p.ops {
@@ -43,7 +47,7 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
 		case constant:
 			values[o.value] = o.fixed
 		case first, second:
-			values[o.value] = sums[o.action-first]
+			values[o.value] = acc[o.action-first]
 		case apply, load, generate, reduceRow:
 			if p.compute(w, o, r, across) {
 				stored = o.target
@@ -57,7 +61,7 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
 		case sumColumns:
 			p.set.ColumnSum(r.Rows, across, p.set.Dense(w.Scratch(o.home), r.Cols), values[o.x])
 		case yield:
-			p.set.Copy(r.Rows, across, sums[o.store], values[o.x])
+			p.set.Copy(r.Rows, across, acc[o.store], values[o.x])
 		}
 	}
 }
@@ -65,8 +69,8 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, sums *Sums) {
 // compute defines o's value on r, which is across vectors wide, and reports
 // whether the value went straight into o's target.
 func (p *Program) compute(w *work.Worker, o *op, r tile.Rect, across int) (stored bool) {
-	values, varies := w.Values, o.shape&byCol != 0
-	rows, vectors := p.extent(o.shape, r.Rows, across)
+	values, varies := w.Values, o.axes&plan.ByCol != 0
+	rows, vectors := p.extent(o.axes, r.Rows, across)
 	direct := o.target != nil && varies && rows == r.Rows && across*p.set.Lanes == r.Cols
 	if r.Rows = rows; o.action == load && varies && !o.copied {
 		if in, ok := o.view.Alias(r); ok {
@@ -80,7 +84,7 @@ func (p *Program) compute(w *work.Worker, o *op, r tile.Rect, across int) (store
 	}
 	if !stored {
 		dst = simd.Operand{At: w.Scratch(o.home)}
-		if o.shape&byRow != 0 {
+		if o.axes&plan.ByRow != 0 {
 			dst.Row = vectors * p.set.Bytes()
 		}
 		if varies {

@@ -1,4 +1,4 @@
-// Package loop runs plan.Loops, alone and as the epilogues of products.
+// Package loop runs plan.Loops, alone and as the epilogues of GEMMs.
 //
 // It interprets a loop one instruction at a time over a tile that fits the L1
 // cache, so that dispatch costs little and intermediates never reach memory.
@@ -13,15 +13,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// shape says along which axes a value varies. It is computed only along those:
-// a value that is fixed along a row takes one vector for the row.
-type shape uint8
-
-const (
-	byRow shape = 1 << iota
-	byCol
-	full = byRow | byCol
-)
+// full is the axes of a value that varies along both. Any value is computed only along its
+// own axes: one that is fixed along a row takes one vector for the row.
+const full = plan.ByRow | plan.ByCol
 
 type action uint8
 
@@ -43,7 +37,7 @@ const (
 // empty operand that stands for an argument that is absent.
 type op struct {
 	action  action
-	shape   shape
+	axes    plan.Axes
 	value   int // the one it defines
 	x, y, z int
 	store   int       // its index in the loop's Stores, or in yields
@@ -72,11 +66,11 @@ type Program struct {
 
 // NewProgram compiles l for rectangles at most width columns wide. If l reduces
 // rows that are longer than maxRow, each tile reduces only its own columns.
-// The instructions listed in yields replace the Sums that Finish is given.
+// The instructions listed in yields replace the Accumulators that Finish is given.
 func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program {
 	p := &Program{set: env.ISA.For(l.Compute)}
 	p.translate(env, l)
-	// The first goes last, because the second may be the sum that it replaces.
+	// The first goes last, because the second may be the accumulator that it replaces.
 	for n, value := range slices.Backward(yields) {
 		p.ops = append(p.ops, op{action: yield, x: value + 1, store: n})
 	}
@@ -93,12 +87,12 @@ func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program 
 	for i := range p.ops {
 		o := &p.ops[i]
 		if o.action == sumColumns {
-			o.home, p.zero = env.Reserve(p.bytes(byCol)), p.set.Constant(0)
+			o.home, p.zero = env.Reserve(p.bytes(plan.ByCol)), p.set.Constant(0)
 			p.sums = append(p.sums, *o)
 		} else if s, ok := slots[o.value]; ok {
 			if _, ok := homes[s]; !ok {
 				// The gap keeps loads from waiting on stores a multiple of 4 KiB away.
-				homes[s] = env.Reserve(p.bytes(s.shape) + 5*simd.MaxVectorBytes)
+				homes[s] = env.Reserve(p.bytes(s.axes) + 5*simd.MaxVectorBytes)
 			}
 			o.home = homes[s]
 		}
@@ -106,16 +100,16 @@ func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program 
 	return p
 }
 
-func (p *Program) bytes(s shape) int {
+func (p *Program) bytes(s plan.Axes) int {
 	rows, vectors := p.extent(s, p.TileRows, p.set.Vectors(p.TileCols))
 	return rows * vectors * p.set.Bytes()
 }
 
-func (p *Program) extent(s shape, rows, vectors int) (int, int) {
-	if s&byRow == 0 {
+func (p *Program) extent(s plan.Axes, rows, vectors int) (int, int) {
+	if s&plan.ByRow == 0 {
 		rows = 1
 	}
-	if s&byCol == 0 {
+	if s&plan.ByCol == 0 {
 		vectors = 1
 	}
 	return rows, vectors
@@ -125,11 +119,11 @@ func (p *Program) extent(s shape, rows, vectors int) (int, int) {
 // cache, unless the loop also reads the buffer: then it waits until the end.
 func (p *Program) translate(env *work.Env, l *plan.Loop) {
 	reads, writes := l.Buffers()
-	shapes := make([]shape, len(l.Instrs))
+	varies := l.Varies()
 	var late []op
 	for i, in := range l.Instrs {
-		o := p.instruction(env, in, shapes)
-		o.value, shapes[i] = i+1, o.shape
+		o := p.instruction(env, in, varies[i])
+		o.value = i + 1
 		var stores []op
 		for n, s := range l.Stores {
 			if s.Value != i {
@@ -153,11 +147,11 @@ func (p *Program) translate(env *work.Env, l *plan.Loop) {
 
 var storeActions = [...]action{plan.Each: storeEach, plan.PerRow: storeRow, plan.ColumnSum: sumColumns}
 
-func (p *Program) instruction(env *work.Env, in plan.Instr, shapes []shape) op {
-	var o op
+func (p *Program) instruction(env *work.Env, in plan.Instr, axes plan.Axes) op {
+	o := op{axes: axes}
 	var args [3]int
 	for n, a := range in.Args {
-		args[n], o.shape = a+1, o.shape|shapes[a]
+		args[n] = a + 1
 	}
 	o.x, o.y, o.z = args[0], args[1], args[2]
 	cycles := 2 / float64(p.set.Lanes)
@@ -165,36 +159,26 @@ func (p *Program) instruction(env *work.Env, in plan.Instr, shapes []shape) op {
 	case plan.Apply:
 		o.kernel = p.set.Map(in.Op)
 	case plan.Load:
-		o.action, o.shape, o.view = load, shapeOf(in.View), tile.NewView(env, p.set, in.View)
+		o.action, o.view = load, tile.NewView(env, p.set, in.View)
 		cycles = moveCycles(in.View)
 	case plan.Index, plan.Keep, plan.Uniform:
-		o.action, o.shape, o.source = generate, shapeOf(in.View), tile.NewSource(env, p.set, in)
+		o.action, o.source = generate, tile.NewSource(env, p.set, in)
 		cycles = 1
 	case plan.Const:
 		o.action, o.fixed = constant, p.set.Constant(in.Value)
 	case plan.Accumulator:
-		o.action, o.shape = first, full
+		o.action = first
 	case plan.Accumulator2:
-		o.action, o.shape = second, full
+		o.action = second
 	case plan.RowSum:
-		o.action, o.shape, o.reduce = reduceRow, o.shape&byRow, p.set.RowSum
+		o.action, o.reduce = reduceRow, p.set.RowSum
 	case plan.RowMax:
-		o.action, o.shape, o.reduce = reduceRow, o.shape&byRow, p.set.RowMax
+		o.action, o.reduce = reduceRow, p.set.RowMax
 	}
-	if o.shape&byCol != 0 {
+	if o.axes&plan.ByCol != 0 {
 		p.Cycles += cycles
 	}
 	return o
-}
-
-func shapeOf(v plan.View) (s shape) {
-	if !v.Rows.Coalesce().Fixed() {
-		s |= byRow
-	}
-	if !v.Cols.Coalesce().Fixed() {
-		s |= byCol
-	}
-	return s
 }
 
 func moveCycles(v plan.View) float64 {

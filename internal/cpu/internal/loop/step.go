@@ -8,31 +8,60 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// maxUnroll is the longest row that is reduced by elementwise ops: a 3×3 pooling window.
+// Vectors then run down the rows, where they would have been mostly padding.
+const maxUnroll = 9
+
 // Compile prepares a loop, as one pass over its grid or as several.
 func Compile(env *work.Env, l *plan.Loop) work.Step {
-	if l.Measures() {
+	if l.Has(plan.AbsMax) {
 		// Reducing rows would cost a transposed store its square tiles.
-		inRows := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return innerStride(s.View.Cols) > 1 })
-		return Measured(env, l, inRows, func(l *plan.Loop) work.Step { return Compile(env, l) })
+		perRow := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return innerStride(s.View.Cols) > 1 })
+		partial, totals := l.SplitAbsMax(perRow, env.Temp)
+		return work.Steps{Compile(env, partial), CompileAll(env, totals)}
 	}
-	l = explicit(l)
+	l = l.Explicit()
 	reducesRows, sumsColumns := l.Reduces()
-	perRow := slices.ContainsFunc(l.Stores, isPerRow)
-	switch {
+	switch perRow := l.Has(plan.PerRow); {
 	case reducesRows && l.Cols > maxRow:
 		return compileLongRows(env, l)
 	case l.Cols == 1 && !sumsColumns && (reducesRows || perRow),
 		reducesRows && !sumsColumns && l.Cols <= maxUnroll && l.Rows >= 4*l.Cols:
-		return Compile(env, unrolled(l))
+		return Compile(env, l.Unroll())
 	case perRow && !reducesRows && l.Cols > 1:
-		return compileApart(env, l)
+		return CompileAll(env, l.SplitPerRow())
 	case !reducesRows && !sumsColumns:
-		l = regridded(l, env.ISA.For(l.Compute).Lanes)
+		l = vectorized(l, env.ISA.For(l.Compute).Lanes)
 	}
 	return compilePass(env, l)
 }
 
-func isPerRow(s plan.Store) bool { return s.Kind == plan.PerRow }
+// CompileAll prepares loops that run in order.
+func CompileAll(env *work.Env, loops []*plan.Loop) (steps work.Steps) {
+	for _, l := range loops {
+		steps = append(steps, Compile(env, l))
+	}
+	return steps
+}
+
+// compileLongRows prepares a loop whose rows are too long for a tile. It finds
+// the reductions that depend on no other, in one pass that reduces each tile and
+// one that combines the tiles, and then compiles the rest, which loads them.
+func compileLongRows(env *work.Env, l *plan.Loop) work.Step {
+	stages := l.Stages()
+	first := slices.DeleteFunc(l.Reductions(), func(i int) bool { return stages[i] > 1 })
+	reduce, rest := l.SplitReductions(first, env.Temp)
+	tiles := newPass(env, reduce)
+	combine := &plan.Loop{Rows: l.Rows, Cols: tiles.across, Compute: l.Compute}
+	for k, s := range reduce.Stores {
+		partial := plan.Dense(env.Temp(l.Compute, l.Rows*tiles.across), l.Rows, tiles.across)
+		tiles.redirect(env, k, partial)
+		loaded := combine.Add(plan.Instr{Kind: plan.Load, View: partial})
+		s.Value = combine.Add(plan.Instr{Kind: reduce.Instrs[s.Value].Kind, Args: []int{loaded}})
+		combine.Stores = append(combine.Stores, s)
+	}
+	return work.Steps{tiles, Compile(env, combine), Compile(env, rest)}
+}
 
 // pass is a job whose tasks each take a group of rows, one tile wide.
 type pass struct {
@@ -69,12 +98,9 @@ func compilePass(env *work.Env, l *plan.Loop) work.Step {
 	if len(p.sums) == 0 || p.groups == 1 {
 		return p
 	}
-	total := &plan.Loop{Rows: p.groups, Cols: l.Cols, Compute: l.Compute}
-	for i, sum := range p.sums {
-		partial := plan.Dense(env.Temp(l.Compute, p.groups*l.Cols), p.groups, l.Cols)
-		total.Instrs = append(total.Instrs, plan.Instr{Kind: plan.Load, View: partial})
-		total.Stores = append(total.Stores, plan.Store{Kind: plan.ColumnSum, Value: i, View: l.Stores[sum.store].View})
-		p.redirect(env, sum.store, partial)
+	partial, total := l.SplitColumnSums(p.groups, env.Temp)
+	for _, k := range l.StoresOf(plan.ColumnSum) {
+		p.redirect(env, k, partial.Stores[k].View)
 	}
 	return work.Steps{p, compilePass(env, total)}
 }

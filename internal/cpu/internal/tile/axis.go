@@ -4,10 +4,10 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
-// Axis maps an index to an offset, as layout.Layout does. It has at least one digit.
+// Axis maps an index to an offset, as layout.Layout does. It has at least one mode.
 type Axis layout.Layout
 
-// NewAxis merges d's digits, and multiplies their strides by unit.
+// NewAxis merges d's modes, and multiplies their strides by unit.
 func NewAxis(d layout.Layout, unit int) Axis {
 	a := Axis(d.Coalesce())
 	for i := range a {
@@ -19,7 +19,7 @@ func NewAxis(d layout.Layout, unit int) Axis {
 	return a
 }
 
-// Inner is the digit that changes fastest.
+// Inner is the mode that changes fastest.
 func (a Axis) Inner() layout.Mode { return a[len(a)-1] }
 
 // Run is consecutive indices whose offsets are evenly spaced.
@@ -30,14 +30,14 @@ func (a Axis) Run(i, n int) Run {
 	if len(a) == 1 {
 		return Run{i * a[0].Stride, n, a[0].Stride}
 	}
-	return a.digitRun(i, n)
+	return a.modeRun(i, n)
 }
 
-func (a Axis) digitRun(i, n int) Run {
+func (a Axis) modeRun(i, n int) Run {
 	inner := a.Inner()
-	digit := i % inner.Size
-	offset := layout.Layout(a[:len(a)-1]).At(i/inner.Size) + digit*inner.Stride
-	return Run{offset, min(n, inner.Size-digit), inner.Stride}
+	within := i % inner.Size
+	offset := layout.Layout(a[:len(a)-1]).At(i/inner.Size) + within*inner.Stride
+	return Run{offset, min(n, inner.Size-within), inner.Stride}
 }
 
 // Box is like Run, and also says how often the run repeats at an even spacing

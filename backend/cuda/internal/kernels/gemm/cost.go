@@ -116,8 +116,8 @@ func (p *problem) epilogueCycles(c config) float64 {
 func (p *problem) elementSlots() float64 {
 	cost, e := &p.gpu.GEMM, p.epilogue
 	n := cost.PhiloxSlots*float64(e.slowDraws()) + cost.LoadWaitSlots*float64(count(e.loads, direct))
-	n += cost.AmaxSlots * float64(len(codegen.Peaks(e.loop)))
-	same := uniform(e.loop)
+	n += cost.AmaxSlots * float64(len(e.loop.StoresOf(plan.AbsMax)))
+	same := e.loop.Scalars()
 	for i, in := range e.loop.Instrs {
 		if in.Kind == plan.Apply && !same[i] {
 			n += p.opSlots(in.Op)

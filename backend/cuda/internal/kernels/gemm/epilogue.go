@@ -61,13 +61,13 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	if rows, cols := p.Epilogue.Reduces(); rows || cols {
 		return nil, errors.New("its epilogue reduces")
 	}
-	if n := len(codegen.Peaks(&p.Epilogue)); n > maxAmaxes {
+	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
 		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxAmaxes)
 	}
 	e := &epilogue{loop: &p.Epilogue, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
 	posed := p.Epilogue
 	posed.Instrs = slices.Clone(posed.Instrs)
-	same, transposed := uniform(&p.Epilogue), inTF32(p)
+	same, transposed := p.Epilogue.Scalars(), inTF32(p)
 	if transposed {
 		e.width = packWidth(e.loop)
 	}
@@ -113,26 +113,8 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	return e, err
 }
 
-// uniform reports which instructions have one value on the whole grid.
-func uniform(l *plan.Loop) []bool {
-	same := make([]bool, len(l.Instrs))
-	for i, in := range l.Instrs {
-		same[i] = in.Kind == plan.Const || in.Kind == plan.Load && in.View.Rows.Fixed() && in.View.Cols.Fixed() ||
-			in.Kind == plan.Apply && !slices.ContainsFunc(in.Args, func(a int) bool { return !same[a] })
-	}
-	return same
-}
-
 // slowDraws counts the random instructions that draw a Philox block for each pair, or more.
-func (e *epilogue) slowDraws() int {
-	n := -count(e.loads, mask)
-	for _, in := range e.loop.Instrs {
-		if in.Kind == plan.Keep || in.Kind == plan.Uniform {
-			n++
-		}
-	}
-	return n
-}
+func (e *epilogue) slowDraws() int { return len(e.loop.Draws()) - count(e.loads, mask) }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	a := access{index: i, view: v}
@@ -250,7 +232,7 @@ func sharedOut(_ int, a access) string { return fmt.Sprintf("from_lane(v.r%d, la
 func (e *epilogue) scalars() string {
 	var b strings.Builder
 	b.WriteString("    using Real = Body::Real;\n    Scalars s;\n")
-	for i, same := range uniform(e.loop) {
+	for i, same := range e.loop.Scalars() {
 		switch kind := e.loop.Instrs[i].Kind; {
 		case !same:
 		case kind == plan.Load:

@@ -138,7 +138,7 @@ func (tr trial) tolerance(b *plan.Buffer) float64 {
 	if tr.TF32 { // its tensor cores truncate a sum after every 8 elements
 		bound = max(bound, 0x1p-24*float64(tr.K/8))
 	}
-	if b.DType == graph.F32 && tr.Epilogue.Measures() && tr.B2 != nil { // of a gate that is approximated for 16 bits
+	if b.DType == graph.F32 && tr.Epilogue.Has(plan.AbsMax) && tr.B2 != nil { // of a gate that is approximated for 16 bits
 		bound += 0x1p-10
 	}
 	return bound

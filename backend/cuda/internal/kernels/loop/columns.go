@@ -38,7 +38,7 @@ func packWidth(l *plan.Loop) int { return codegen.Pow2Factor(l.Cols, Width(l)) }
 // registers estimates what a thread keeps for each column that it holds.
 // Streams are widened and often live through a reduction; other loads stay packed.
 func registers(l *plan.Loop) float64 {
-	bytes := len(codegen.ColumnSums(l)) * l.Compute.Size()
+	bytes := len(l.StoresOf(plan.ColumnSum)) * l.Compute.Size()
 	for _, in := range l.Instrs {
 		if in.Kind != plan.Load || in.View.Cols.Fixed() {
 			continue
@@ -88,7 +88,7 @@ func addSlabs(s *codegen.Sequence, l *plan.Loop, width, slabs int, k codegen.Ker
 		add(s, l, width, k)
 		return
 	}
-	partial, finish := splitSums(s, l, slabs)
+	partial, finish := l.SplitColumnSums(slabs, s.Scratch)
 	add(s, partial, width, k)
 	sumColumns(s, finish, k.Name+"_sums")
 }

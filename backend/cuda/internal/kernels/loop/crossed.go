@@ -59,7 +59,7 @@ func cross(along, down *plan.Loop) (patches, bool) {
 	if p.Cols%p.across != 0 || p.across != p.width*codegen.Pow2Factor(team, warpSize) || p.lanes*p.span/patchHeight > warpSize {
 		return p, false
 	}
-	other, ok := regrouped(flattenReducing(along), p.Cols, 1)
+	other, ok := along.Flatten().Unflatten(p.Cols, 1)
 	if !ok {
 		return p, false
 	}
@@ -67,22 +67,6 @@ func cross(along, down *plan.Loop) (patches, bool) {
 	if y == nil || x.Buffer != y.Buffer || x.Offset != y.Offset || !slices.Equal(x.Rows, y.Rows) || !slices.Equal(x.Cols, y.Cols) {
 		return p, false
 	}
-	appendLoop(p.Loop, other)
+	p.Inline(other)
 	return p, true
-}
-
-// appendLoop adds the work of another loop on the same grid to l.
-func appendLoop(l, other *plan.Loop) {
-	first := len(l.Instrs)
-	for _, in := range other.Instrs {
-		in.Args = slices.Clone(in.Args)
-		for k := range in.Args {
-			in.Args[k] += first
-		}
-		l.Instrs = append(l.Instrs, in)
-	}
-	for _, s := range other.Stores {
-		s.Value += first
-		l.Stores = append(l.Stores, s)
-	}
 }

@@ -40,34 +40,30 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 		s.Fail(fmt.Errorf("loop %s is empty: %d by %d", name, l.Rows, l.Cols))
 		return
 	}
-	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Accumulator || in.Kind == plan.Accumulator2 }) {
-		s.Fail(fmt.Errorf("loop %s uses a product's sums, but is no epilogue", name))
+	if slices.ContainsFunc(l.Instrs, plan.Instr.IsAccumulator) {
+		s.Fail(fmt.Errorf("loop %s uses a GEMM's accumulators, but is no epilogue", name))
 		return
 	}
 	if p, ok := patched(l); ok {
 		p.add(s, name)
 		return
 	}
-	reducesRows, sumsColumns := l.Reduces()
-	if reducesRows {
+	if reducesRows, _ := l.Reduces(); reducesRows {
 		reduceRows(s, l, name)
 		return
 	}
-	l, perRow := splitPerRow(l)
-	switch {
-	case sumsColumns:
-		sumColumns(s, l, name)
-	case len(l.Stores) > 0 || perRow == nil:
-		pointwise(s, Flatten(l), name)
-	}
-	if perRow != nil {
-		pointwise(s, Flatten(perRow), name)
+	for _, part := range l.SplitPerRow() {
+		if part.Has(plan.ColumnSum) {
+			sumColumns(s, part, name)
+		} else {
+			pointwise(s, part.Flatten(), name)
+		}
 	}
 }
 
 // turns is the size of the grid for some blocks' worth of work. See take_turns in common/absmax.cuh.
 func turns(l *plan.Loop, blocks, threads, sms int) int {
-	if !l.Measures() {
+	if !l.Has(plan.AbsMax) {
 		return blocks
 	}
 	wanted := max(l.Rows*l.Cols/measuredElements, busyThreads*sms/threads)

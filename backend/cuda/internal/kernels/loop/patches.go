@@ -30,15 +30,15 @@ type patches struct {
 func patched(l *plan.Loop) (patches, bool) {
 	reducesRows, sumsColumns := l.Reduces()
 	p := patches{lanes: lineLanes, span: 1}
-	fits := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Kind == plan.PerRow })
+	fits := !l.Has(plan.PerRow)
 	if reducesRows { // taller tiles put more of a transposed result's scales in one sector
-		p.lanes, p.down, p.span = lineLanes/2, len(codegen.Reductions(l)), l.Cols
+		p.lanes, p.down, p.span = lineLanes/2, len(l.Reductions()), l.Cols
 		fits = p.span == patchHeight*codegen.Pow2Factor(p.span/patchHeight, warpSize/p.lanes)
 	}
 	if sumsColumns || !fits {
 		return p, false
 	}
-	if p.Loop, fits = upright(flattenReducing(l), p.span); !fits || p.Rows%patchHeight != 0 || p.Cols < minTile {
+	if p.Loop, fits = upright(l.Flatten(), p.span); !fits || p.Rows%patchHeight != 0 || p.Cols < minTile {
 		return p, false
 	}
 	t := trafficOf(p.Loop)
@@ -62,18 +62,6 @@ func (p patches) registers() int {
 	return bytes * p.width * patchHeight / 4
 }
 
-// flattenReducing is Flatten for a loop with row reductions, which the caller must place
-// anew. A PerRow store becomes one at every point, of which a patch makes the first.
-func flattenReducing(l *plan.Loop) *plan.Loop {
-	l = clone(l)
-	for i, s := range l.Stores {
-		if s.Kind == plan.PerRow {
-			l.Stores[i].Kind, l.Stores[i].View.Cols = plan.Each, nil
-		}
-	}
-	return Flatten(l)
-}
-
 // upright splits a loop of one row into rows along which its largest load is
 // contiguous. Runs of span indices, if that is over 1, become runs of rows.
 func upright(l *plan.Loop, span int) (*plan.Loop, bool) {
@@ -87,23 +75,11 @@ func upright(l *plan.Loop, span int) (*plan.Loop, bool) {
 		if !ok || span > 1 {
 			return nil, false
 		}
-		return regrouped(l, wide, 1)
+		return l.Unflatten(wide, 1)
 	}
 	tall, wide, ok := traffic{*main}.transposition()
 	if !ok || wide%span != 0 {
 		return nil, false
 	}
-	return regrouped(l, tall, wide)
-}
-
-// regrouped takes the index of a loop of one row as (outer, cols, inner), and makes (outer, inner) the rows.
-func regrouped(l *plan.Loop, cols, inner int) (*plan.Loop, bool) {
-	possible := true
-	out := reshaped(l, l.Cols/cols, cols, func(v *plan.View) {
-		rest, below, first := v.Cols.Split(inner)
-		above, middle, second := rest.Split(cols)
-		possible = possible && first && second
-		v.Rows, v.Cols = slices.Concat(above, below).Coalesce(), middle.Coalesce()
-	})
-	return out, possible
+	return l.Unflatten(tall, wide)
 }

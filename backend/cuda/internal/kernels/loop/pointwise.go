@@ -23,12 +23,12 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 	tall, wide, tiled := t.transposition()
 	if tiled {
 		width = codegen.Pow2Factor(wide, width)
-	} else if l.Measures() { // which leaves no columns over
+	} else if l.Has(plan.AbsMax) { // which leaves no columns over
 		width = codegen.Pow2Factor(l.Cols, width)
 	}
 	whole := l.Cols / width
 	packs := t.packsInFlight(width, 4)
-	if !tiled && !l.Measures() { // these threads are light, so twice as many are resident
+	if !tiled && !l.Has(plan.AbsMax) { // these threads are light, so twice as many are resident
 		packs = codegen.CeilDiv(packs, 2)
 	}
 	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
@@ -50,7 +50,7 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 
 // followsItsMaximum reports whether l is a cast to FP8 that does not measure its operand, as a pass before it then has.
 func followsItsMaximum(l *plan.Loop) bool {
-	return !l.Measures() && slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.IsFP8() })
+	return !l.Has(plan.AbsMax) && slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.IsFP8() })
 }
 
 // transposition looks for a stream that is contiguous along an outer digit. It

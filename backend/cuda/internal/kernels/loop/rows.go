@@ -24,7 +24,7 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	y := rowLayout(l, width, s.GPU.SMs)
 	_, sumsColumns := l.Reduces()
 	if sumsColumns && y.lanes*y.held*width < l.Cols {
-		reduce, rest := splitReductions(s, l)
+		reduce, rest := l.SplitReductions(l.Reductions(), s.Scratch)
 		Append(s, reduce, name+"_rows")
 		Append(s, rest, name)
 		return
@@ -97,7 +97,7 @@ func alongRows(l *plan.Loop, packs, share, sms int) (lanes, groups int) {
 // acrossRows gives a row at most `wanted` lanes.
 func acrossRows(l *plan.Loop, wanted, sms int) (lanes, groups int) {
 	threads := maxThreads
-	for threads > warpSize && threads*len(codegen.Reductions(l))*l.Compute.Size() > cellBytes {
+	for threads > warpSize && threads*len(l.Reductions())*l.Compute.Size() > cellBytes {
 		threads /= 2
 	}
 	groups = min(codegen.CeilPow2(l.Rows), warpSize)

@@ -58,8 +58,7 @@ func (p patches) turnedBytes() *plan.Store {
 // It then needs so few registers that a block may have all the threads it can.
 func (p patches) isUnalignedCast() bool {
 	reads := slices.DeleteFunc(trafficOf(p.Loop), func(s stream) bool { return s.stored })
-	draws := slices.ContainsFunc(p.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep || in.Kind == plan.Uniform })
-	return len(reads) == 1 && !draws && p.Cols%sectorBytes != 0
+	return len(reads) == 1 && len(p.Draws()) == 0 && p.Cols%sectorBytes != 0
 }
 
 func (p patches) add(s *codegen.Sequence, name string) {

@@ -11,7 +11,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
-	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -49,32 +48,10 @@ func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, fini
 		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
 	}
 
-	// Each element of the product becomes a row, with a column for each range.
-	turned := func(v plan.View) plan.View {
-		v.Rows, v.Cols = v.Cols, layout.Layout{{Size: splits}}
-		return v
-	}
-	ranges := plan.Dense(sums, splits, n)
-	ranges.Rows, ranges.Cols = ranges.Cols, ranges.Rows
-	finish = &plan.Loop{Rows: n, Cols: splits, Compute: sums.DType, Instrs: []plan.Instr{{Kind: plan.Load, View: ranges}}}
-	flat := loop.Flatten(&p.Epilogue)
-	for _, in := range flat.Instrs {
-		args := make([]int, len(in.Args))
-		for k, a := range in.Args {
-			args[k] = a + 1
-		}
-		in.Args, in.View = args, turned(in.View)
-		if in.Kind == plan.Accumulator {
-			in = plan.Instr{Kind: plan.RowSum, Args: []int{0}}
-		}
-		finish.Instrs = append(finish.Instrs, in)
-	}
-	for _, store := range flat.Stores {
-		if store.Value++; store.Kind == plan.Each {
-			store.Kind, store.View = plan.PerRow, turned(store.View)
-		}
-		finish.Stores = append(finish.Stores, store)
-	}
+	// Each element of the result becomes a row, with a column for each range.
+	finish = &plan.Loop{Rows: n, Cols: splits, Compute: sums.DType}
+	ranges := finish.Add(plan.Instr{Kind: plan.Load, View: plan.Dense(sums, splits, n).Transpose()})
+	finish.Inline(p.Epilogue.Flatten().Transpose(), finish.Add(plan.Instr{Kind: plan.RowSum, Args: []int{ranges}}))
 	return partial, finish
 }
 
