@@ -24,12 +24,25 @@ const (
 	Collective // joins the ranks of a mesh
 )
 
+// Trait is a property that an op's definition declares. Passes ask for it, so a new op need not be added to their lists.
+type Trait uint8
+
+const (
+	Fused      Trait = 1 << iota // a fusion rule makes it, and reports count it
+	Multiplies                   // it holds a matmul, whose operands low precision rounds
+	Attends                      // it has the operands and attributes of Attention
+	Nonlinear                    // activation functions are made of it, or it holds one
+	Compares                     // it tells how its operands are ordered, or their sign
+	Quantizes                    // it casts to or from FP8, or finds the scale for that
+)
+
 // def is all that there is to know of an op.
 type def struct {
-	class Class
-	arity int    // -1 for one or more
-	attrs string // the names of the attributes that it may carry
-	infer func(in []Type, a *Attrs) ([]Type, error)
+	class  Class
+	traits Trait
+	arity  int    // -1 for one or more
+	attrs  string // the names of the attributes that it may carry
+	infer  func(in []Type, a *Attrs) ([]Type, error)
 
 	// One of these gives the meaning. The interpreter prefers an eval to a decomposition.
 	scalar    func(x, y, z float64) float64
@@ -42,7 +55,8 @@ type def struct {
 	// differentiated, and an op that has neither has zero gradients.
 	grad func(b *Builder, n *Node, dy []*Value, need []bool) []*Value
 
-	shard func(n *Node) *mesh.Rule // see Node.Sharding
+	shard  func(n *Node) *mesh.Rule // see Node.Sharding
+	rounds DType                    // see Op.Rounds
 }
 
 // defs is filled by init functions: ops name each other in their gradients, so
@@ -57,9 +71,27 @@ func (op Op) Class() Class {
 	return 0
 }
 
+// Has reports whether the op has a trait, or any of several.
+func (op Op) Has(t Trait) bool {
+	d := defs[op]
+	return d != nil && d.traits&t != 0
+}
+
+// give adds a trait to ops that share the function which defined them.
+func (t Trait) give(ops ...Op) {
+	for _, op := range ops {
+		defs[op].traits |= t
+	}
+}
+
 // Ops lists the ops of a class, sorted by name.
-func (c Class) Ops() []Op {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(defs)), func(op Op) bool { return op.Class() != c })
+func (c Class) Ops() []Op { return opsWhere(func(op Op) bool { return op.Class() == c }) }
+
+// Ops lists the ops that have a trait, sorted by name.
+func (t Trait) Ops() []Op { return opsWhere(func(op Op) bool { return op.Has(t) }) }
+
+func opsWhere(keep func(Op) bool) []Op {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(defs)), func(op Op) bool { return !keep(op) })
 }
 
 // infer checks a use of op, and returns the types of its results.
@@ -97,7 +129,7 @@ const maxLen = 1 << 56
 const maxRank = 64
 
 func (t Type) check() error {
-	if !t.DType.valid() || t.DType == BF16 || t.DType == F16 || t.DType >= E4M3 {
+	if !t.DType.valid() || t.DType.IsFloat() && t.DType.Size() < F32.Size() {
 		return fmt.Errorf("a value cannot have the element type %v", t.DType)
 	}
 	if t.Rank() > maxRank {

@@ -222,12 +222,12 @@ func shardAttention(n *Node) *mesh.Rule {
 
 func init() {
 	defs[Attention] = &def{
-		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
+		class: Composite, traits: Fused | Multiplies | Attends | Nonlinear, arity: -1, attrs: "type start part window extra " + dropAttrs,
 		infer:     func(in []Type, a *Attrs) ([]Type, error) { return inferAttention(in, a, attentionArity) },
 		decompose: (*Builder).decomposeAttention, grad: (*Builder).attentionGrad, shard: shardAttention,
 	}
 	defs[AttentionGrad] = &def{
-		class: Composite, arity: -1, attrs: "type start part window extra " + dropAttrs,
+		class: Composite, traits: Multiplies | Attends | Nonlinear, arity: -1, attrs: "type start part window extra " + dropAttrs,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			out, err := inferAttention(in, a, attentionGradArity)
 			if err != nil {

@@ -153,11 +153,13 @@ func init() {
 	defineBinary(Ge, func(x, y float64) float64 { return truth(x >= y) }, nil)
 	defineBinary(Eq, func(x, y float64) float64 { return truth(x == y) }, nil)
 	defineBinary(Ne, func(x, y float64) float64 { return truth(x != y) }, nil)
+	Compares.give(Lt, Le, Gt, Ge, Eq, Ne, Sign)
+	Nonlinear.give(Tanh, Sigmoid, Erf, Softplus, Exp, Expm1, Max, Min)
 }
 
 func init() {
 	defs[Select] = &def{
-		class: Elementwise, arity: 3, infer: sameNumbers,
+		class: Elementwise, traits: Nonlinear, arity: 3, infer: sameNumbers,
 		scalar: func(cond, x, y float64) float64 {
 			if cond != 0 {
 				return x

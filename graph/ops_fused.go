@@ -85,7 +85,7 @@ func init() {
 		grad:      unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(Dropout, *n.Attrs, dy) }),
 	}
 	defs[Activate] = &def{
-		class: Composite, arity: 1, attrs: "act",
+		class: Composite, traits: Nonlinear, arity: 1, attrs: "act",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			out, err := sameFloat(in, a)
 			return out, cmp.Or(err, a.Act.check())
@@ -100,13 +100,13 @@ func init() {
 		}),
 	}
 	defs[ResidualDropoutBias] = &def{
-		class: Composite, arity: 3, attrs: dropAttrs, infer: inferDropout,
+		class: Composite, traits: Fused, arity: 3, attrs: dropAttrs, infer: inferDropout,
 		decompose: func(b *Builder, n *Node) []*Value {
 			return []*Value{b.Op(Add, n.In[2], b.With(Dropout, *n.Attrs, b.addBias(n.In[0], n.In[1])))}
 		},
 	}
 	defs[DualGemmGLU] = &def{
-		class: Composite, arity: 5, attrs: "act",
+		class: Composite, traits: Fused | Multiplies | Nonlinear, arity: 5, attrs: "act",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			out, err := product(in[0], in[1])
 			if err == nil && (!in[2].Equal(in[1]) || !in[3].Equal(out) || !in[4].Equal(out)) {

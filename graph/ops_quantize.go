@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -56,26 +55,35 @@ const (
 	maxScale = 0x1p126
 )
 
-var roundings = map[DType]Op{E4M3: RoundE4M3, E5M2: RoundE5M2, E8M0: CeilE8M0}
-
-// Rounding returns the op that rounds to an 8-bit floating-point type, and "" for other types.
-func (d DType) Rounding() Op { return roundings[d] }
-
 // Rounds is the inverse of DType.Rounding. It returns 0 for other ops.
 func (op Op) Rounds() DType {
-	for d, rounding := range roundings {
-		if op == rounding {
-			return d
-		}
+	if d := defs[op]; d != nil {
+		return d.rounds
 	}
 	return 0
 }
 
-func largest(format DType) float64 {
-	if format == E5M2 {
-		return mem.MaxE5M2
+// RoundedTo returns the 8-bit type that all of v's elements are known to fit, or 0.
+func (v *Value) RoundedTo() DType {
+	switch n := v.Node; {
+	case n.Op.Class() == View, n.Op == Gather:
+		return n.In[0].RoundedTo()
+	case n.Op == Quantize:
+		return n.Format
+	case n.Op == BlockScale:
+		return E8M0
+	case n.Op != Overwrite:
+		return n.Op.Rounds()
+	case n.In[0].RoundedTo() == n.In[1].RoundedTo():
+		return n.In[1].RoundedTo()
 	}
-	return mem.MaxE4M3
+	return 0
+}
+
+// CanonicalDequantize reports whether n is a Dequantize of codes that need no rounding, with a descale
+// for each. Any other decomposes into that form, which is elementwise, and which lowering keeps.
+func (n *Node) CanonicalDequantize() bool {
+	return n.Op == Dequantize && len(n.Axes) == 0 && n.In[1].Equal(n.In[0].Type) && n.In[0].RoundedTo() == n.Format
 }
 
 func checkFormat(a *Attrs) error {
@@ -139,28 +147,24 @@ func shardScaled(n *Node) *mesh.Rule {
 	return ruleOf(byBlock(n), byBlock(n), byAxis(n.In[1]))
 }
 
-// scaled multiplies each element of x by its scale.
-func (b *Builder) scaled(x, scale *Value, axes []int) *Value {
+// scaleOfEach repeats scales so that each element of x has its own.
+func (b *Builder) scaleOfEach(x, scale *Value, axes []int) *Value {
 	if len(axes) == 0 {
 		if scale.Len() == 1 {
 			scale = b.Reshape(scale)
 		}
-		return b.Op(Mul, x, b.Broadcast(scale, x.Shape))
+		return b.Broadcast(scale, x.Shape)
 	}
 	shape := blocked(x.Shape, axes[0])
-	return b.Op(Mul, x, b.Reshape(b.Broadcast(b.Reshape(scale, shape.With(axes[0]+1, 1)...), shape), x.Shape...))
+	return b.Reshape(b.Broadcast(b.Reshape(scale, shape.With(axes[0]+1, 1)...), shape), x.Shape...)
 }
 
 // InfToNaN replaces infinities by NaN, which a rounding to FP8 does not saturate.
 func (b *Builder) InfToNaN(x *Value) *Value { return b.Op(Add, x, b.Scalar(Mul, x, 0)) }
 
-// rounded rounds x to an 8-bit type, unless it is plain to see that x fits.
+// rounded rounds x to an 8-bit type, unless it is known to fit.
 func (b *Builder) rounded(x *Value, to DType) *Value {
-	n := x.Node
-	for n.Op.Class() == View {
-		n = n.In[0].Node
-	}
-	if n.Op == to.Rounding() || n.Op == Quantize && n.Format == to || n.Op == BlockScale && to == E8M0 {
+	if x.RoundedTo() == to {
 		return x
 	}
 	return b.Op(to.Rounding(), x)
@@ -172,9 +176,22 @@ func (b *Builder) floorPower(x *Value) *Value {
 	return b.Op(Select, b.Op(Gt, up, x), b.Scalar(Mul, up, 0.5), up)
 }
 
+func decomposeDequantize(b *Builder, n *Node) []*Value {
+	descale := n.In[1]
+	if len(n.Axes) > 0 {
+		descale = b.rounded(descale, E8M0)
+	}
+	codes := b.rounded(n.In[0], n.Format)
+	descale = b.scaleOfEach(codes, descale, n.Axes)
+	if n.CanonicalDequantize() || codes.Rank() == 0 { // the descale of a scalar cannot have its shape
+		return []*Value{b.Op(Mul, codes, descale)}
+	}
+	return []*Value{b.With(Dequantize, Attrs{Format: n.Format}, codes, descale)}
+}
+
 func decomposeScaleFor(b *Builder, n *Node) []*Value {
 	amax := n.In[0]
-	quotient := b.Op(Div, b.Fill(amax.Type, math.Ldexp(largest(n.Format), -n.Count)), amax)
+	quotient := b.Op(Div, b.Fill(amax.Type, math.Ldexp(n.Format.Largest(), -n.Count)), amax)
 	usable := b.Scalar(Gt, b.Op(Min, amax, quotient), 0) // an infinite maximum has a quotient of 0
 	scale := b.Scalar(Min, quotient, maxScale)
 	if n.Count > 0 {
@@ -203,7 +220,7 @@ func decomposeBlockScale(b *Builder, n *Node) []*Value {
 	x, axis := n.In[0], n.Axes[0]
 	amax := b.Reduce(ReduceMax, b.Op(Abs, b.Reshape(x, blocked(x.Shape, axis)...)), axis+1)
 	var ratio *Value
-	if top := largest(n.Format); n.RoundDown {
+	if top := n.Format.Largest(); n.RoundDown {
 		ratio = b.floorPower(b.Scalar(Mul, amax, math.Ldexp(1, -math.Ilogb(top))))
 	} else {
 		ratio = b.Scalar(Div, amax, top)
@@ -214,13 +231,12 @@ func decomposeBlockScale(b *Builder, n *Node) []*Value {
 func init() {
 	through := unary(func(_ *Builder, _ *Node, dy *Value) *Value { return dy })
 	none := func(*Builder, *Node, []*Value, []bool) []*Value { return nil }
-	defineRounding := func(op Op, narrow func(float32) uint8, widen func(uint8) float32) {
-		defineUnary(op, func(x float64) float64 { return float64(widen(narrow(float32(x)))) }, nil)
-		defs[op].grad = through
+	for i, t := range dtypes {
+		if t.rounding != "" {
+			defineUnary(t.rounding, func(x float64) float64 { return float64(t.decode(t.encode(float32(x)))) }, nil)
+			defs[t.rounding].grad, defs[t.rounding].rounds = through, DType(i)
+		}
 	}
-	defineRounding(RoundE4M3, mem.ToE4M3, mem.FromE4M3)
-	defineRounding(RoundE5M2, mem.ToE5M2, mem.FromE5M2)
-	defineRounding(CeilE8M0, mem.ToE8M0, mem.FromE8M0)
 	defineUnary(FiniteAbs, func(x float64) float64 {
 		if math.IsNaN(x) || math.IsInf(x, 0) {
 			return 0
@@ -229,27 +245,21 @@ func init() {
 	}, nil)
 
 	defs[Quantize] = &def{
-		class: Composite, arity: 2, attrs: "format axes strict", infer: inferScaled, grad: through, shard: shardScaled,
+		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes strict", infer: inferScaled, grad: through, shard: shardScaled,
 		decompose: func(b *Builder, n *Node) []*Value {
 			x := n.In[0]
 			if n.Strict {
 				x = b.InfToNaN(x)
 			}
-			return []*Value{b.Op(n.Format.Rounding(), b.scaled(x, n.In[1], n.Axes))}
+			return []*Value{b.Op(n.Format.Rounding(), b.Op(Mul, x, b.scaleOfEach(x, n.In[1], n.Axes)))}
 		},
 	}
 	defs[Dequantize] = &def{
-		class: Composite, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
-		decompose: func(b *Builder, n *Node) []*Value {
-			descale := n.In[1]
-			if len(n.Axes) > 0 {
-				descale = b.rounded(descale, E8M0)
-			}
-			return []*Value{b.scaled(b.rounded(n.In[0], n.Format), descale, n.Axes)}
-		},
+		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
+		decompose: decomposeDequantize,
 	}
 	defs[AbsMax] = &def{
-		class: Composite, arity: 1, attrs: "axes", grad: none,
+		class: Composite, traits: Quantizes, arity: 1, attrs: "axes", grad: none,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			if len(a.Axes) > 0 {
 				return defs[ReduceMax].infer(in, a)
@@ -270,7 +280,7 @@ func init() {
 		},
 	}
 	defs[ScaleFor] = &def{
-		class: Composite, arity: 2, attrs: "format count round_down", grad: none,
+		class: Composite, traits: Quantizes, arity: 2, attrs: "format count round_down", grad: none,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			if a.Count < 0 || a.Count > maxMargin {
 				return nil, fmt.Errorf("the margin is %d; it must lie in [0, %d]", a.Count, maxMargin)
@@ -281,7 +291,7 @@ func init() {
 		decompose: decomposeScaleFor, eval: evalScaleFor, shard: byPosition,
 	}
 	defs[BlockScale] = &def{
-		class: Composite, arity: 1, attrs: "format axes round_down", grad: none,
+		class: Composite, traits: Quantizes, arity: 1, attrs: "format axes round_down", grad: none,
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			t, err := scaleType(in[0], a.Axes)
 			return []Type{t}, cmp.Or(err, checkAxes(in[0], a.Axes, 1), checkFormat(a))

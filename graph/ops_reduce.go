@@ -87,7 +87,7 @@ func reduction(combine Op, identity float64, grad func(b *Builder, n *Node, dy *
 
 func normalization(decompose func(b *Builder, x *Value, axis int) *Value, grad func(b *Builder, n *Node, dy *Value) *Value) *def {
 	return &def{
-		class: Composite, arity: 1, attrs: "axes",
+		class: Composite, traits: Nonlinear, arity: 1, attrs: "axes",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			if err := checkAxes(in[0], a.Axes, 1); err != nil {
 				return nil, err
@@ -105,6 +105,7 @@ func init() {
 		x := n.In[0]
 		return b.where(b.Op(Eq, x, b.Broadcast(n.Out[0], x.Shape)), b.Broadcast(dy, x.Shape))
 	})
+	Nonlinear.give(ReduceMax)
 
 	// A row's sum of exponentials is at least 1 unless the row is empty, so a floor of 1/2 changes only those.
 	defs[Softmax] = normalization(func(b *Builder, x *Value, axis int) *Value {
@@ -122,7 +123,7 @@ func init() {
 	})
 
 	defs[MatMul] = &def{
-		class: Other, arity: 2,
+		class: Other, traits: Multiplies, arity: 2,
 		infer: func(in []Type, _ *Attrs) ([]Type, error) {
 			t, err := product(in[0], in[1])
 			return []Type{t}, err

@@ -92,7 +92,7 @@ func init() {
 		},
 	}
 	defs[Conv2D] = &def{
-		class: Composite, arity: 2, attrs: "stencil",
+		class: Composite, traits: Multiplies, arity: 2, attrs: "stencil",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			x, w := in[0], in[1]
 			if x.Rank() != 4 || w.Rank() != 4 || !w.Equal(Type{x.DType, Shape{w.Dim(0), x.Dim(1), a.Stencil.Size[0], a.Stencil.Size[1]}}) {
@@ -116,7 +116,7 @@ func init() {
 		},
 	}
 	defs[MaxPool] = &def{
-		class: Composite, arity: 1, attrs: "stencil",
+		class: Composite, traits: Nonlinear, arity: 1, attrs: "stencil",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
 			shape, err := a.Stencil.positions(in[0])
 			return []Type{{in[0].DType, shape}}, err

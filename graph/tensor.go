@@ -29,18 +29,14 @@ func (t Tensor) At(i int) float64 {
 		return float64(mem.FromBF16(mem.As[uint16](t.Bytes)[i]))
 	case F16:
 		return float64(mem.FromF16(mem.As[uint16](t.Bytes)[i]))
-	case E4M3:
-		return float64(mem.FromE4M3(t.Bytes[i]))
-	case E5M2:
-		return float64(mem.FromE5M2(t.Bytes[i]))
-	case E8M0:
-		return float64(mem.FromE8M0(t.Bytes[i]))
 	case I64:
 		return float64(mem.As[int64](t.Bytes)[i])
 	case I32:
 		return float64(mem.As[int32](t.Bytes)[i])
-	default:
+	case Bool:
 		return float64(t.Bytes[i])
+	default:
+		return float64(t.DType.Decode(t.Bytes[i]))
 	}
 }
 
@@ -55,18 +51,14 @@ func (t Tensor) Set(i int, v float64) {
 		mem.As[uint16](t.Bytes)[i] = mem.ToBF16(float32(v))
 	case F16:
 		mem.As[uint16](t.Bytes)[i] = mem.ToF16(float32(v))
-	case E4M3:
-		t.Bytes[i] = mem.ToE4M3(float32(v))
-	case E5M2:
-		t.Bytes[i] = mem.ToE5M2(float32(v))
-	case E8M0:
-		t.Bytes[i] = mem.ToE8M0(float32(v))
 	case I64:
 		mem.As[int64](t.Bytes)[i] = Truncate[int64](v)
 	case I32:
 		mem.As[int32](t.Bytes)[i] = Truncate[int32](v)
-	default:
+	case Bool:
 		t.Bytes[i] = byte(truth(v != 0))
+	default:
+		t.Bytes[i] = t.DType.Encode(float32(v))
 	}
 }
 

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // DType is an element type.
@@ -33,13 +35,28 @@ const (
 	E8M0 // a power of two, the scale of an MXFP8 block; conversion rounds up
 )
 
+// dtypes is all that the IR knows of each element type.
 var dtypes = [...]struct {
-	name string
-	size int
+	name  string
+	size  int
+	float bool
+
+	// These are set for a floating-point type of one byte.
+	rounding Op
+	encode   func(float32) uint8
+	decode   func(uint8) float32
+	largest  float64 // if it is a format of codes
 }{
-	F32: {"f32", 4}, F64: {"f64", 8}, BF16: {"bf16", 2}, F16: {"f16", 2},
-	I64: {"i64", 8}, I32: {"i32", 4}, Bool: {"bool", 1},
-	E4M3: {"e4m3", 1}, E5M2: {"e5m2", 1}, E8M0: {"e8m0", 1},
+	F32:  {name: "f32", size: 4, float: true},
+	F64:  {name: "f64", size: 8, float: true},
+	BF16: {name: "bf16", size: 2, float: true},
+	F16:  {name: "f16", size: 2, float: true},
+	I64:  {name: "i64", size: 8},
+	I32:  {name: "i32", size: 4},
+	Bool: {name: "bool", size: 1},
+	E4M3: {"e4m3", 1, true, RoundE4M3, mem.ToE4M3, mem.FromE4M3, mem.MaxE4M3},
+	E5M2: {"e5m2", 1, true, RoundE5M2, mem.ToE5M2, mem.FromE5M2, mem.MaxE5M2},
+	E8M0: {"e8m0", 1, true, CeilE8M0, mem.ToE8M0, mem.FromE8M0, 0},
 }
 
 func (d DType) valid() bool { return d != 0 && int(d) < len(dtypes) }
@@ -55,13 +72,25 @@ func (d DType) String() string {
 func (d DType) Size() int { return dtypes[d].size }
 
 // IsFloat reports whether d is a floating-point type.
-func (d DType) IsFloat() bool { return d >= F32 && d <= F16 || d >= E4M3 && d <= E8M0 }
+func (d DType) IsFloat() bool { return d.valid() && dtypes[d].float }
 
 // IsInt reports whether d is I64 or I32.
 func (d DType) IsInt() bool { return d == I64 || d == I32 }
 
-// IsFP8 reports whether d is E4M3 or E5M2.
-func (d DType) IsFP8() bool { return d == E4M3 || d == E5M2 }
+// IsFP8 reports whether d is a format of codes: E4M3 or E5M2.
+func (d DType) IsFP8() bool { return d.valid() && d.Largest() > 0 }
+
+// Largest is the largest finite value of a format of codes.
+func (d DType) Largest() float64 { return dtypes[d].largest }
+
+// Rounding returns the op that rounds to an 8-bit floating-point type, and "" for other types.
+func (d DType) Rounding() Op { return dtypes[d].rounding }
+
+// Encode rounds x to d, which has a Rounding, and returns its byte.
+func (d DType) Encode(x float32) byte { return dtypes[d].encode(x) }
+
+// Decode returns the value of a byte that Encode gave.
+func (d DType) Decode(b byte) float32 { return dtypes[d].decode(b) }
 
 // Shape holds the size of each axis, outermost first. A scalar has none.
 type Shape []int

@@ -46,8 +46,7 @@ func (c *cutter) markPreparations() {
 }
 
 func quantizes(n *graph.Node) bool {
-	return n.Op == graph.AbsMax || n.Op == graph.FiniteAbs ||
-		slices.Contains([]graph.Op{graph.AbsMax, graph.Quantize, graph.Dequantize, graph.ScaleFor, graph.BlockScale}, n.Origin)
+	return n.Op == graph.FiniteAbs || n.Op.Has(graph.Quantizes) || n.Origin.Has(graph.Quantizes)
 }
 
 // inverts reports whether n divides a constant, as between a scale and a descale.

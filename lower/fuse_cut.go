@@ -8,7 +8,6 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/base/serial"
-	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -92,8 +91,8 @@ func (c *cutter) finish(outputs []*plan.Buffer) {
 // storage is the element type in which v is kept in memory.
 func (c *cutter) storage(v *graph.Value) graph.DType {
 	switch u := c.usage.of(v); {
-	case fp8.FormatOf(v) != 0:
-		return fp8.FormatOf(v)
+	case v.RoundedTo() != 0:
+		return v.RoundedTo()
 	case v.Node.Op == graph.Input && u.rounded > 0 && u.rounded == u.users:
 		return u.format
 	case u.exact:
@@ -136,7 +135,7 @@ func (c *cutter) lower(n *graph.Node) bool {
 		c.round(n)
 	case n.Op == graph.AbsMax:
 		c.absMax(n)
-	case class == graph.Elementwise:
+	case isElementwise(n):
 		c.settle(out, c.elementwise(n))
 	case class == graph.View:
 		c.view(n)
@@ -206,7 +205,7 @@ func (c *cutter) source(n *graph.Node) *expr {
 // free for a memory-bound loop as long as it takes no more than one full-size load.
 func (c *cutter) settle(v *graph.Value, e *expr) {
 	c.exprs.Set(v, e)
-	if _, ok := quantizedAs(e); ok { // a step reads the codes themselves, if it can
+	if _, ok := e.quantized(); ok { // a step reads the codes themselves, if it can
 		return
 	}
 	u := c.usage.of(v)
@@ -283,7 +282,7 @@ func cheapToRepeat(n *graph.Node, e *expr) bool {
 	for lead < len(from) && from[lead] == to[lead] {
 		lead++
 	}
-	return size == 1 || size == 3 && (e.op == graph.Add || e.op == graph.Mul) && loads == 1 ||
+	return size == 1 || size == 3 && (e.op == graph.Add || e.op == graph.Mul || e.op == graph.Dequantize) && loads == 1 ||
 		size <= maxPerRow && (loads == 0 || loads <= 3 && from[lead:].Len() == 1)
 }
 

@@ -42,18 +42,21 @@ func (g *fusionGroup) name() string {
 			origin = p.source.Origin
 		}
 	}
+	if origin == graph.DualGemmGLU && g.second() == nil { // it is half of that op, or only converts an operand
+		origin = ""
+	}
 	switch {
 	case first.work != nil && origin == graph.Div:
 		return plan.CheckDivisor
 	case first.work != nil:
 		return string(first.source.Op)
-	case g.second() != nil && origin == graph.DualGemmGLU, first.source.Origin == graph.Conv2D && first.gemm != nil:
-		return string(first.source.Origin)
-	case first.gemm != nil && origin != "" && origin != graph.DualGemmGLU:
-		return "matmul_" + string(origin)
-	case first.gemm != nil:
+	case first.gemm != nil && first.source.Origin == graph.Conv2D:
+		return string(graph.Conv2D)
+	case first.gemm != nil && origin == "":
 		return "matmul"
-	case origin != "" && origin != graph.DualGemmGLU: // a loop may only be converting that op's operands
+	case first.gemm != nil && origin != graph.DualGemmGLU:
+		return "matmul_" + string(origin)
+	case origin != "":
 		return string(origin)
 	case slices.ContainsFunc(g.nodes, func(p *fusionNode) bool { return p.at.buffer.DType.IsFP8() }):
 		return string(graph.Quantize)
@@ -180,6 +183,9 @@ func (e *emitter) emitWith(root *expr, accumulator plan.Instr) int {
 	e.Instrs = slices.Grow(e.Instrs, len(nodes))
 	for _, n := range nodes {
 		in := plan.Instr{Kind: n.kind, Op: n.op, Value: n.value, Ordinal: n.ordinal, Threshold: n.threshold}
+		if n.op == graph.Dequantize { // a loop loads codes as numbers
+			in.Op = graph.Mul
+		}
 		for _, a := range n.args {
 			in.Args = append(in.Args, index[a])
 		}

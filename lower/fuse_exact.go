@@ -14,18 +14,14 @@ func (c *cutter) keepExact() {
 	if !slices.ContainsFunc(c.opts.Outputs, func(p plan.Param) bool { return p.Exact }) {
 		return
 	}
-	// These round their operands in any case.
-	rounds := func(n *graph.Node) bool {
-		return n.Op == graph.MatMul || n.Op == graph.Attention || n.Op == graph.AttentionGrad
-	}
 	var after, before serial.Map[*graph.Value, bool]
 	for i, v := range c.g.Inputs {
 		if c.opts.Inputs[i].Exact {
 			*after.At(v), c.usage.of(v).exact = true, true
 		}
 	}
-	for _, n := range c.g.Nodes {
-		after.Set(n.Out[0], n.Op == graph.AbsMax || !rounds(n) && slices.ContainsFunc(n.In, after.Get))
+	for _, n := range c.g.Nodes { // a GEMM rounds its operands in any case
+		after.Set(n.Out[0], n.Op == graph.AbsMax || !n.Op.Has(graph.Multiplies) && slices.ContainsFunc(n.In, after.Get))
 	}
 	for i, v := range c.g.Outputs {
 		if c.opts.Outputs[i].Exact {

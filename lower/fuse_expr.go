@@ -12,7 +12,7 @@ import (
 // folded into the memrefs at its leaves. An expr is never changed once made.
 type expr struct {
 	kind      plan.Kind
-	op        graph.Op
+	op        graph.Op // elementwise, or Dequantize
 	args      []*expr
 	value     float64
 	at        memref  // Load, Index, Keep, Uniform

@@ -5,7 +5,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
-	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -60,27 +59,19 @@ func (c *cutter) absMax(n *graph.Node) {
 	c.exprs.Set(out, p.result())
 }
 
-// descalesRows reports whether n multiplies codes by several descales, which a step can only read from memory.
-func descalesRows(n *graph.Node) bool {
-	if n.Op != graph.Mul || n.In[1].Node.Op != graph.Broadcast {
-		return false
-	}
-	return n.In[1].Node.In[0].Len() > 1 && fp8.FormatOf(n.In[0]).IsFP8()
-}
-
-// quantized is a value that is in memory as FP8 codes.
+// quantized is an operand that is in memory as FP8 codes.
 type quantized struct {
 	codes   *expr // a load
 	descale *expr // multiplies the codes: a scalar or a load; nil for 1
 }
 
-// quantizedAs recognizes e as codes, or as codes times their descales.
-func quantizedAs(e *expr) (quantized, bool) {
-	isCodes := func(e *expr) bool { return e.kind == plan.Load && e.at.buffer.DType.IsFP8() }
-	if e.op == graph.Mul && isCodes(e.args[0]) && (e.args[1].kind == plan.Load || e.args[1].scalar()) {
-		return quantized{e.args[0], e.args[1]}, true
+// quantized returns the operands of a Dequantize, or bare codes, if a GEMM or attention can read them as they are.
+func (e *expr) quantized() (quantized, bool) {
+	q := quantized{codes: e}
+	if e.op == graph.Dequantize {
+		q = quantized{e.args[0], e.args[1]}
 	}
-	return quantized{codes: e}, isCodes(e)
+	return q, q.codes.kind == plan.Load && q.codes.at.buffer.DType.IsFP8() && (q.descale == nil || q.descale.kind == plan.Load || q.descale.scalar())
 }
 
 // perTensor reports whether all the codes share their descale.
@@ -123,8 +114,8 @@ func (q quantized) ofAccumulators(shape graph.Shape, k, size int) (*expr, bool) 
 // quantizedGEMM lowers a GEMM of two quantized operands that are scaled in the
 // same way, and reports whether n is one. Descales that are not of blocks multiply the sums.
 func (c *cutter) quantizedGEMM(n *graph.Node) bool {
-	a, okA := quantizedAs(c.exprs.Get(n.In[0]))
-	b, okB := quantizedAs(c.exprs.Get(n.In[1]))
+	a, okA := c.exprs.Get(n.In[0]).quantized()
+	b, okB := c.exprs.Get(n.In[1]).quantized()
 	out := n.Out[0]
 	if !okA || !okB || out.DType != graph.F32 {
 		return false

@@ -7,7 +7,7 @@ import (
 
 // quantizedHeads returns the codes and descales of an operand of attention, if it is E4M3 with one descale a row or fewer.
 func quantizedHeads(v *graph.Value, e *expr) (quantized, bool) {
-	q, ok := quantizedAs(e)
+	q, ok := e.quantized()
 	if !ok || q.codes.at.buffer.DType != graph.E4M3 || v.DType != graph.F32 {
 		return q, false
 	}

@@ -44,7 +44,7 @@ func survey(g *graph.Graph) *usages {
 	for _, n := range slices.Backward(g.Nodes) {
 		result := us.of(n.Out[0])
 		for i, v := range n.In {
-			if n.Op.Class() != graph.Elementwise || slices.Index(n.In, v) == i { // in this order, since a concat may have thousands of operands
+			if !isElementwise(n) || slices.Index(n.In, v) == i { // in this order, since a concat may have thousands of operands
 				us.of(v).note(n, i, result)
 			}
 		}
@@ -52,7 +52,7 @@ func survey(g *graph.Graph) *usages {
 	// Row statistics are few, and their rounding error would spread over whole rows.
 	var statistic serial.Map[*graph.Value, bool]
 	for _, n := range g.Nodes {
-		derived := n.Op == graph.Reshape || n.Op.Class() == graph.Elementwise || n.Op.Class() == graph.Collective
+		derived := n.Op == graph.Reshape || isElementwise(n) || n.Op.Class() == graph.Collective
 		for _, v := range n.In {
 			derived = derived && (statistic.Get(v) || v.Node.Op == graph.Fill)
 		}
@@ -76,7 +76,8 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 	case n.Origin == graph.ScaleFor:
 		u.sensitive, result.exact = true, true
 	case n.Op == graph.AbsMax, n.Op == graph.FiniteAbs:
-	case i == 1 && descalesRows(n):
+	case n.Op == graph.Dequantize && i == 1 && n.In[1].Node.Op == graph.Broadcast && n.In[1].Node.In[0].Len() > 1:
+		// A step can read several descales only from memory.
 		u.store, u.exact = true, true
 	case n.Op.Rounds() != 0:
 		u.roundedBy(1, n.Op.Rounds())
@@ -87,7 +88,7 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 		// A block's scale is beyond the range of F16.
 		u.exact = u.exact || result.exact && n.Out[0].Len() > 1 || n.Origin == graph.Quantize
 		u.sensitive = u.sensitive || result.sensitive
-	case class == graph.Elementwise || isReduction(n.Op) || n.Op == graph.Concat || n.Op == graph.Pad:
+	case isElementwise(n) || isReduction(n.Op) || n.Op == graph.Concat || n.Op == graph.Pad:
 		u.sensitive = u.sensitive || result.sensitive
 		// Two kernels may round one formula differently, so equality is only
 		// meaningful, as between a value and its maximum, for what was computed once.
@@ -98,7 +99,7 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 		u.store, u.exact, u.sensitive = true, u.exact || result.exact, u.sensitive || result.sensitive
 	case n.Op == graph.Convert:
 		u.sensitive = true
-	case n.Op == graph.Attention || n.Op == graph.AttentionGrad:
+	case n.Op.Has(graph.Attends):
 		x, v := n.Extras(), n.In[i]
 		generated := v == x.Score || v == x.Slope // these become code in the kernel
 		u.store = u.store || !generated

@@ -17,11 +17,11 @@ const (
 	partMin, partMax = 128, 1 << 13
 )
 
-// legalize leaves only ops that a step can run: attention, AbsMax of a whole tensor, primitives, and
-// reductions of a matrix's rows or sums of its columns.
+// legalize leaves only ops that a step can run: attention, AbsMax of a whole tensor, the canonical
+// Dequantize, primitives, and reductions of a matrix's rows or sums of its columns.
 func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
-		return n.Op == graph.AbsMax && len(n.Axes) == 0 || (n.Op == graph.Attention || n.Op == graph.AttentionGrad) && !n.WideAttention()
+		return n.Op == graph.AbsMax && len(n.Axes) == 0 || n.Op.Has(graph.Attends) && !n.WideAttention() || n.CanonicalDequantize()
 	})
 	if err != nil {
 		return nil, err
@@ -65,6 +65,11 @@ func checkedDivision(b *graph.Builder, op graph.Op, x, y *graph.Value) *graph.Va
 	zero := b.With(graph.Gather, graph.Attrs{Axes: []int{0}}, b.Fill(graph.Type{DType: x.DType, Shape: graph.Shape{1}}, 0), b.Reshape(index, 1))
 	zero.Node.Origin = graph.Div
 	return b.Op(graph.Add, b.Op(op, x, y), b.Broadcast(b.Reshape(zero), x.Shape))
+}
+
+// isElementwise reports whether a node of a legal graph computes each element from its operands' at that position.
+func isElementwise(n *graph.Node) bool {
+	return n.Op.Class() == graph.Elementwise || n.Op == graph.Dequantize
 }
 
 func isReduction(op graph.Op) bool { return op == graph.ReduceSum || op == graph.ReduceMax }

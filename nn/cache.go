@@ -158,9 +158,9 @@ func (d decoding) step(b *graph.Builder, in []*graph.Value) step {
 	}
 	if d.tables > len(s.fresh) {
 		keys, values := fp8.QuantizeRows(b, k), fp8.QuantizeRows(b, v)
-		s.fresh = []*graph.Value{keys.Codes, values.Codes, keys.Descales, values.Descales}
+		s.fresh = []*graph.Value{keys.Codes, values.Codes, keys.Descale, values.Descale}
 		keys, values = fp8.HeldRows(b, s.old[0], s.old[2]), fp8.HeldRows(b, s.old[1], s.old[3])
-		s.old = []*graph.Value{keys.Codes, values.Codes, keys.Descales, values.Descales}
+		s.old = []*graph.Value{keys.Codes, values.Codes, keys.Descale, values.Descale}
 	}
 	s.start = starts(b, in[startOperand], cache.Dim(0))
 	s.count = b.Reshape(b.Convert(lengthsOf(b, d.queries.of(in), q), graph.F64), s.start.Shape...)
@@ -239,7 +239,7 @@ func (d decoding) build(b *graph.Builder, in []*graph.Value, env irop.Env) *grap
 		keys = b.Op(graph.Add, old, s.count)
 	}
 	for i, descales := range kv[2:] {
-		kv[i] = fp8.Rows{Codes: kv[i], Descales: descales}.Dequantize(b)
+		kv[i] = fp8.Rows(kv[i], descales).Dequantize(b)
 	}
 	q := d.layout.swap(b, in[0])
 	x := graph.Extras{Queries: lengthsOf(b, d.queries.of(in), q), Keys: s.indices(keys)}

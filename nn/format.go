@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
 // Format is an 8-bit floating-point format.
@@ -28,26 +27,19 @@ func (f Format) String() string {
 
 // Encode returns the byte of the value nearest to x, or for E8M0 of the least
 // that is no less. Overflow saturates.
-func (f Format) Encode(x float32) byte {
-	switch f {
-	case E5M2:
-		return mem.ToE5M2(x)
-	case E8M0:
-		return mem.ToE8M0(x)
-	default:
-		return mem.ToE4M3(x)
-	}
-}
+func (f Format) Encode(x float32) byte { return f.dtype().Encode(x) }
 
 // Decode returns the value of a byte.
-func (f Format) Decode(b byte) float32 {
+func (f Format) Decode(b byte) float32 { return f.dtype().Decode(b) }
+
+func (f Format) dtype() graph.DType {
 	switch f {
 	case E5M2:
-		return mem.FromE5M2(b)
+		return graph.E5M2
 	case E8M0:
-		return mem.FromE8M0(b)
+		return graph.E8M0
 	default:
-		return mem.FromE4M3(b)
+		return graph.E4M3
 	}
 }
 
@@ -55,5 +47,5 @@ func (f Format) ofCodes() (graph.DType, error) {
 	if f > E5M2 {
 		return 0, fmt.Errorf("the format is %v; use E4M3 or E5M2", f)
 	}
-	return [...]graph.DType{graph.E4M3, graph.E5M2}[f], nil
+	return f.dtype(), nil
 }

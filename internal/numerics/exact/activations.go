@@ -14,20 +14,6 @@ type origin struct {
 	rectified bool // a ReLU, a Max or an Abs takes it, so its sign only picks one of two pieces that meet
 }
 
-func multiplies(op graph.Op) bool {
-	return op == graph.MatMul || op == graph.Conv2D || op == graph.DualGemmGLU
-}
-
-func compares(op graph.Op) bool {
-	return slices.Contains([]graph.Op{graph.Lt, graph.Le, graph.Gt, graph.Ge, graph.Eq, graph.Ne, graph.Sign}, op)
-}
-
-// nonlinear holds the ops that activations are made of, whole or decomposed.
-var nonlinear = []graph.Op{
-	graph.Activate, graph.Softmax, graph.LogSoftmax, graph.MaxPool, graph.ReduceMax,
-	graph.Tanh, graph.Sigmoid, graph.Erf, graph.Softplus, graph.Exp, graph.Expm1, graph.Max, graph.Min, graph.Select,
-}
-
 // trace finds the origin of n's results.
 func (a *Analysis) trace(n *graph.Node) {
 	var o origin
@@ -35,9 +21,8 @@ func (a *Analysis) trace(n *graph.Node) {
 		f := a.facts.At(v)
 		o.mixed, o.hidden = o.mixed || f.mixed, o.hidden || f.hidden
 	}
-	layer := n.Op == graph.Attention || n.Op == graph.AttentionGrad || n.Op == graph.DualGemmGLU
-	o.hidden = o.hidden || layer || o.mixed && (compares(n.Op) || slices.Contains(nonlinear, n.Op))
-	o.mixed = o.mixed || layer || multiplies(n.Op)
+	o.mixed = o.mixed || n.Op.Has(graph.Multiplies)
+	o.hidden = o.hidden || o.mixed && n.Op.Has(graph.Compares|graph.Nonlinear)
 	for _, v := range n.Out {
 		a.facts.At(v).origin = o
 	}
@@ -58,7 +43,7 @@ func signTested(n *graph.Node) *graph.Value {
 	if n.Op == graph.Sign {
 		return n.In[0]
 	}
-	if !compares(n.Op) {
+	if !n.Op.Has(graph.Compares) {
 		return nil
 	}
 	for i, v := range n.In {

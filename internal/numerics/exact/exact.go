@@ -86,17 +86,17 @@ func Analyze(g *graph.Graph) *Analysis {
 func (a *Analysis) operandsNeed(n *graph.Node) need {
 	result := a.facts.At(n.Out[0])
 	switch {
-	case quantizes(n), n.Op == graph.Attention, n.Op == graph.AttentionGrad:
+	case quantizes(n), n.Op.Has(graph.Attends):
 		return none
 	case n.Op == graph.Sin, n.Op == graph.Cos:
 		return throughProduct
-	case compares(n.Op) && a.toleratesRounding(n):
+	case n.Op.Has(graph.Compares) && a.toleratesRounding(n):
 		return none
-	case compares(n.Op), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
+	case n.Op.Has(graph.Compares), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
 		return toHiddenLayers
 	case a.magnifies(n):
 		return toHiddenLayers
-	case multiplies(n.Op):
+	case n.Op.Has(graph.Multiplies):
 		hidden := slices.ContainsFunc(n.In, func(v *graph.Value) bool { return a.facts.At(v).hidden })
 		if result.product = result.need == throughProduct || result.need != none && !hidden; !result.product {
 			return none
@@ -108,8 +108,7 @@ func (a *Analysis) operandsNeed(n *graph.Node) need {
 
 // quantizes reports whether n is part of a cast to FP8, whose operand is rounded on purpose.
 func quantizes(n *graph.Node) bool {
-	casts := []graph.Op{graph.Quantize, graph.Dequantize, graph.AbsMax, graph.ScaleFor, graph.BlockScale}
-	return n.Op.Rounds() != 0 || slices.Contains(casts, n.Op) || slices.Contains(casts, n.Origin)
+	return n.Op.Rounds() != 0 || n.Op.Has(graph.Quantizes) || n.Origin.Has(graph.Quantizes)
 }
 
 // givesWhole lets the next ids or positions, which may only be an output, stay as exact as those they come from.
@@ -133,7 +132,7 @@ func (a *Analysis) givesWhole(n *graph.Node) bool {
 		switch op := viewed(v).Node.Op; {
 		case a.facts.At(v).whole:
 			found = true
-		case op != graph.Fill && op != graph.Const && !compares(op):
+		case op != graph.Fill && op != graph.Const && !op.Has(graph.Compares):
 			return false
 		}
 	}

@@ -17,7 +17,7 @@ func (a *Analysis) moves(n *graph.Node) bool {
 		case !v.DType.IsFloat():
 		case a.facts.At(v).moved:
 			moved++
-		case constant && c != math.Trunc(c), !constant && op != graph.Const && !compares(op):
+		case constant && c != math.Trunc(c), !constant && op != graph.Const && !op.Has(graph.Compares):
 			return false
 		}
 	}
@@ -35,7 +35,7 @@ func (a *Analysis) moves(n *graph.Node) bool {
 }
 
 func picks(n *graph.Node) bool {
-	return slices.ContainsFunc(n.In, func(v *graph.Value) bool { return compares(viewed(v).Node.Op) })
+	return slices.ContainsFunc(n.In, func(v *graph.Value) bool { return viewed(v).Node.Op.Has(graph.Compares) })
 }
 
 // magnifies reports whether n is a difference or a power of inputs, such as a distance between

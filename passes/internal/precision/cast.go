@@ -19,7 +19,7 @@ func (s *survey) inBlocks(t *site) bool { return s.Blocks && t.node.Op != graph.
 
 // reusable reports whether v is the user's own quantization, and has no blocks.
 func reusable(v *graph.Value) bool {
-	return viewed(v).Node.Op == graph.Dequantize && len(viewed(v).Node.Axes) == 0
+	return explicit(v) && len(viewed(v).Node.Axes) == 0
 }
 
 func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit() }

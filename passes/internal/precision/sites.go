@@ -7,7 +7,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/numerics/exact"
-	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
 
 // site is a product, dual GEMM or attention that could run in FP8.
@@ -150,10 +149,7 @@ func (s *survey) format(root *graph.Value) graph.DType {
 }
 
 // explicit reports whether the user's graph has quantized v itself.
-func explicit(v *graph.Value) bool {
-	n := viewed(v).Node
-	return n.Op == graph.Dequantize || n.Op == graph.Mul && fp8.FormatOf(n.In[0]).IsFP8() // as fp8.Rows are
-}
+func explicit(v *graph.Value) bool { return viewed(v).Node.Op == graph.Dequantize }
 
 // optOut keeps the sites that the user named, those that read a weight which the user
 // named, and their gradients, which bear their names.
