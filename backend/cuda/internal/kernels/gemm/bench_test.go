@@ -9,7 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// comparisonsFP8 are one dual GEMM at each kind of promotion, and plain products to set beside cuBLASLt's.
+// comparisonsFP8 are one dual GEMM at each kind of promotion, and plain GEMMs to set beside cuBLASLt's.
 func comparisonsFP8() []spec {
 	var all []spec
 	s := workloadsFP8[1]
@@ -24,7 +24,7 @@ func comparisonsFP8() []spec {
 	return all
 }
 
-// BenchmarkWorkloads checks each product and times it on the card, with a cold L2
+// BenchmarkWorkloads checks each GEMM and times it on the card, with a cold L2
 // cache. Each figure is a median already, so -benchtime 1x is enough.
 func BenchmarkWorkloads(b *testing.B) {
 	for _, s := range slices.Concat(workloads, workloadsTF32(), workloadsFP8, comparisonsFP8()) {

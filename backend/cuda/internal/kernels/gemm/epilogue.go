@@ -59,10 +59,10 @@ type epilogue struct {
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	if rows, cols := p.Epilogue.Reduces(); rows || cols {
-		return nil, errors.New("its epilogue reduces")
+		return nil, errors.New("the epilogue reduces")
 	}
 	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
-		return nil, fmt.Errorf("its epilogue finds %d largest magnitudes, and has room for %d", n, maxAmaxes)
+		return nil, fmt.Errorf("the epilogue has %d amax stores, and there is room for %d", n, maxAmaxes)
 	}
 	e := &epilogue{loop: &p.Epilogue, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
 	posed := p.Epilogue
@@ -77,7 +77,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			e.loads = append(e.loads, access{index: i, route: swapped})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.placeholder, posed.Rows, posed.Cols)}
 		case in.Kind == plan.Accumulator2 && p.B2 == nil:
-			return nil, errors.New("its epilogue uses a second product, and there is none")
+			return nil, errors.New("the epilogue uses A·B2, and there is no B2")
 		case transposed: // its threads finish neighbouring columns, so they need no other route
 			if in.Kind == plan.Load {
 				e.loads = append(e.loads, access{index: i, view: in.View})
@@ -98,7 +98,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			continue
 		}
 		if s.Kind != plan.Each {
-			return nil, errors.New("its epilogue stores one value a row")
+			return nil, errors.New("the epilogue stores one value a row")
 		}
 		store := access{index: i, view: s.View}
 		if d := s.View.Buffer.DType; !transposed && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column

@@ -13,29 +13,29 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// awkwardFP8 products take every pair of formats, kind of promotion and layout of scales.
+// awkwardFP8 GEMMs take every pair of formats, kind of promotion and layout of scales.
 var awkwardFP8 = []spec{
 	{m: 515, n: 336, k: 520, tail: "geglu_quantized", fp8: "44", promote: 128},
-	{m: 520, n: 784, k: 328, tail: "measured", fp8: "54", promote: 128},
+	{m: 520, n: 784, k: 328, tail: "amax", fp8: "54", promote: 128},
 	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", fp8: "45", promote: 128},
 	{batch: 2, m: 384, n: 384, k: 200, tail: "rope", fp8: "55", promote: 64},
 	{batch: 2, m: 260, n: 392, k: 136, tail: "residual", fp8: "44", promote: 32, sharedB: true, f16: true},
 	{m: 300, n: 264, k: 700, tail: "swiglu", fp8: "44", promote: 128},
-	{m: 50, n: 56, k: 2100, tail: "measured", fp8: "44", promote: 128},
-	{m: 16, n: 1000, k: 1100, tail: "geglu_measured", fp8: "44", promote: 128},
+	{m: 50, n: 56, k: 2100, tail: "amax", fp8: "44", promote: 128},
+	{m: 16, n: 1000, k: 1100, tail: "geglu_amax", fp8: "44", promote: 128},
 	{m: 330, n: 392, k: 400, tail: "gate_gradient", fp8: "54", promote: 128},
 	{m: 333, n: 394, k: 900, tail: "wide", fp8: "44", promote: 256},
 	{m: 200, n: 200, k: 1000, tail: "geglu", fp8: "44", promote: 384},
 	{m: 390, n: 400, k: 400, tail: "geglu_quantized", fp8: "44"},
 	{m: 515, n: 336, k: 520, tail: "geglu", fp8: "44", promote: 128, lines: true},
 	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", fp8: "44", promote: 128, lines: true},
-	{m: 50, n: 56, k: 2100, tail: "measured_finite", fp8: "54", promote: 128, lines: true},
+	{m: 50, n: 56, k: 2100, tail: "amax_finite", fp8: "54", promote: 128, lines: true},
 	{m: 400, n: 328, k: 640, tail: "geglu", fp8: "44", blocks: true},
-	{batch: 2, m: 270, n: 264, k: 160, tail: "dropout", fp8: "54", blocks: true, flipA: true},
-	{m: 40, n: 56, k: 1152, tail: "wide", fp8: "45", blocks: true, flipB: true},
+	{batch: 2, m: 270, n: 264, k: 160, tail: "dropout", fp8: "54", blocks: true, transposeA: true},
+	{m: 40, n: 56, k: 1152, tail: "wide", fp8: "45", blocks: true, transposeB: true},
 }
 
-// workloadsFP8 are the dual GEMMs of the benchmark, then the products of a large layer.
+// workloadsFP8 are the dual GEMMs of the benchmark, then the GEMMs of a large layer.
 var workloadsFP8 = func() []spec {
 	all := []spec{
 		{m: 8192, k: 4096, n: 14336, tail: "geglu_quantized"},
@@ -67,21 +67,22 @@ func TestFP8KernelsCompile(t *testing.T) {
 
 func TestIntervalIsAtMostWhatWasAsked(t *testing.T) {
 	for asked, want := range map[int]int{0: 0, 32: 32, 64: 64, 96: 64, 128: 128, 224: 128, 512: 512, 992: 896, 1024: 0} {
-		if got := interval(spec{m: 64, n: 64, k: 1024, tail: "plain", fp8: "44", promote: asked}.product()); got != want {
+		if got := interval(spec{m: 64, n: 64, k: 1024, tail: "plain", fp8: "44", promote: asked}.gemm()); got != want {
 			t.Errorf("asked for %d, it promotes every %d; want %d", asked, got, want)
 		}
 	}
 }
 
 func TestFP8MustRunAlongK(t *testing.T) {
-	p := spec{m: 64, n: 64, k: 64, tail: "plain", fp8: "44"}.product()
+	p := spec{m: 64, n: 64, k: 64, tail: "plain", fp8: "44"}.gemm()
 	p.B.Rows, p.B.Cols = p.B.Cols, p.B.Rows
-	if _, err := Recipe(p, kerneltest.H100); err == nil || !strings.Contains(err.Error(), "along K") || Reads(p, kerneltest.H100) {
-		t.Errorf("got %v, want a refusal", err)
+	wantRefusal(t, p, kerneltest.H100, "along K")
+	if Reads(p, kerneltest.H100) {
+		t.Error("the operands count as readable")
 	}
 }
 
-func TestAwkwardFP8Products(t *testing.T) {
+func TestAwkwardFP8GEMMs(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	checkWhole(t, rig, awkwardTrials(t, awkwardFP8, rig.GPU, 2))
 }
@@ -143,7 +144,7 @@ func TestPromotionKeepsLongSums(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	var trials []trial
 	for _, promote := range []int{0, 32, plan.DefaultPromote, 512} {
-		trials = append(trials, newTrial(t, spec{m: len(cases), n: 8, k: longest, tail: "sums", fp8: "44", promote: promote}, rig.GPU))
+		trials = append(trials, newTrial(t, spec{m: len(cases), n: 8, k: longest, tail: "accumulators", fp8: "44", promote: promote}, rig.GPU))
 	}
 	rig.Precompile(recipes(trials)...)
 	for _, tr := range trials {
@@ -164,7 +165,7 @@ func TestPromotionKeepsLongSums(t *testing.T) {
 	}
 }
 
-func TestLargestMagnitudeKeepsNaN(t *testing.T) {
+func TestAmaxKeepsNaN(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	tr := awkwardTrials(t, awkwardFP8[:2], rig.GPU, 2)[1]
 	in, _ := tr.prepare(t, rig, plantest.All)
@@ -172,12 +173,12 @@ func TestLargestMagnitudeKeepsNaN(t *testing.T) {
 	rig.Upload(tr.A.Buffer, in[tr.A.Buffer])
 	rig.Run(tr.recipe(tr.configs[0]))
 	i := slices.IndexFunc(tr.Epilogue.Stores, func(s plan.Store) bool { return s.Kind == plan.AbsMax })
-	if peak := tr.Epilogue.Stores[i].View; !math.IsNaN(rig.Read(peak.Buffer).At(peak.Offset)) {
-		t.Errorf("got %v, want NaN", rig.Read(peak.Buffer).Float64s())
+	if amax := tr.Epilogue.Stores[i].View; !math.IsNaN(rig.Read(amax.Buffer).At(amax.Offset)) {
+		t.Errorf("got %v, want NaN", rig.Read(amax.Buffer).Float64s())
 	}
 }
 
-func TestHugeBlockScalesKeepZeroSums(t *testing.T) {
+func TestHugeBlockScalesKeepZeroAccumulators(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	tr := awkwardTrials(t, awkwardFP8, rig.GPU, 2)[len(awkwardFP8)-1]
 	tr.prepare(t, rig, plantest.Some(2))

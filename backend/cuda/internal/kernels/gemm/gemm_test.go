@@ -1,15 +1,70 @@
 package gemm
 
 import (
+	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
+
+// beatsLibrary reports whether g has a candidate that should be no slower than cuBLASLt.
+func beatsLibrary(g *plan.GEMM, gpu arch.Arch) bool {
+	candidates, err := Candidates(g, gpu)
+	return err == nil && candidates[0].Cycles <= LibraryCycles(g, gpu)
+}
+
+// wantRefusal checks that g has no candidates, for a reason that mentions cause.
+func wantRefusal(t *testing.T, g *plan.GEMM, gpu arch.Arch, cause string) {
+	t.Helper()
+	if candidates, err := Candidates(g, gpu); err == nil || !strings.Contains(err.Error(), cause) || candidates != nil {
+		t.Errorf("got %d candidates and %v, want a refusal with %q", len(candidates), err, cause)
+	}
+}
+
+// Tuning files store these names.
+func TestVariantNamesAreFixed(t *testing.T) {
+	for s, word := range map[schedule]string{oneConsumer: "alone", cooperative: "together", pingPong: "turns"} {
+		c := config{schedule: s, tileM: 128, width: 256, clusterM: 2, clusterN: 1, splitK: 4, stages: 5}
+		if want := "128x256-" + word + "-cluster2x1x4-stages5"; c.String() != want {
+			t.Errorf("got %v, want %s", c, want)
+		}
+	}
+}
+
+// A constant that reached nothing could not be refitted.
+func TestEveryCostConstantCounts(t *testing.T) {
+	specs := slices.Concat(workloads, workloadsTF32(), workloadsFP8, awkward, awkwardTF32(), awkwardFP8)
+	outcome := func(s spec, gpu arch.Arch) string {
+		p := newTrial(t, s, gpu).problem
+		text := fmt.Sprint(p.libraryCycles(), p.configSource(p.best()))
+		for _, c := range p.configs() {
+			text += fmt.Sprint(" ", p.cycles(c))
+		}
+		return text
+	}
+	before := make([]string, len(specs))
+	for i, s := range specs {
+		before[i] = outcome(s, kerneltest.H100)
+	}
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[arch.GEMMCost]()) {
+		gpu, counts := kerneltest.H100, strings.HasPrefix(field.Name, "Portable")
+		value := reflect.ValueOf(&gpu.GEMM).Elem().FieldByIndex(field.Index)
+		value.SetFloat(value.Float() * 4)
+		for i := 0; i < len(specs) && !counts; i++ {
+			counts = outcome(specs[i], gpu) != before[i]
+		}
+		if !counts {
+			t.Errorf("%s changes no estimate and no configuration", field.Name)
+		}
+	}
+}
 
 func TestChosenKernelsCompile(t *testing.T) {
 	var trials []trial
@@ -32,7 +87,7 @@ func TestEveryTileAndClusterCompiles(t *testing.T) {
 	}
 	for _, c := range slices.Concat(tiles, clusters) {
 		if !seen[c] {
-			t.Errorf("no product takes %v", c)
+			t.Errorf("no GEMM takes %v", c)
 		}
 	}
 	kerneltest.Compile(t, kerneltest.H100, recipes(trials)...)
@@ -53,7 +108,7 @@ func TestChoicesFillTheCard(t *testing.T) {
 			if large && (c.tileM*c.width < 128*128 || c.stages < 4) {
 				t.Errorf("%v gets the small tile or short ring of %v", s, c)
 			}
-			if tr.B2 != nil && !Preferred(tr.GEMM, gpu) {
+			if tr.B2 != nil && !beatsLibrary(tr.GEMM, gpu) {
 				t.Errorf("%v is left to the library", s)
 			}
 		}
@@ -66,7 +121,7 @@ func TestDualGEMMNeverSplitsK(t *testing.T) {
 		return slices.ContainsFunc(tr.problem.configs(), func(c config) bool { return c.splitK > 1 })
 	}
 	if !splits("plain") || splits("geglu") {
-		t.Errorf("split-K is offered to a plain product: %t, to a dual one: %t", splits("plain"), splits("geglu"))
+		t.Errorf("split-K is offered to a plain GEMM: %t, to a dual one: %t", splits("plain"), splits("geglu"))
 	}
 }
 
@@ -78,17 +133,12 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		"16-byte":            func(p *plan.GEMM) { p.B.Offset = 4 },
 		"contiguous":         func(p *plan.GEMM) { p.A.Rows = layout.Layout{{Size: 8, Stride: 64}, {Size: 8, Stride: 512}} },
 		"is transposed":      func(p *plan.GEMM) { p.B2.Rows, p.B2.Cols = p.B2.Cols, p.B2.Rows },
-		"second product":     func(p *plan.GEMM) { p.B2 = nil },
+		"no B2":              func(p *plan.GEMM) { p.B2 = nil },
 		"reduces":            func(p *plan.GEMM) { p.Epilogue.Stores[0].Kind = plan.ColumnSum },
 	} {
-		p := spec{m: 64, n: 64, k: 64, tail: "geglu"}.product()
+		p := spec{m: 64, n: 64, k: 64, tail: "geglu"}.gemm()
 		spoil(p)
-		_, err := Recipe(p, kerneltest.H100)
-		if err == nil || !strings.Contains(err.Error(), want) || Supports(p, kerneltest.H100) || Preferred(p, kerneltest.H100) {
-			t.Errorf("got %v, want a refusal with %q", err, want)
-		}
+		wantRefusal(t, p, kerneltest.H100, want)
 	}
-	if Supports(workloads[0].product(), kerneltest.A100) {
-		t.Error("an A100 is supported")
-	}
+	wantRefusal(t, workloads[0].gemm(), kerneltest.A100, "no wgmma")
 }

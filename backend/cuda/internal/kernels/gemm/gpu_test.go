@@ -15,26 +15,26 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// awkward products are ragged on every axis, and between them take every layout and route.
+// awkward GEMMs are ragged on every axis, and between them take every layout and route.
 var awkward = []spec{
 	{m: 520, n: 776, k: 328, tail: "plain"},
-	{m: 301, n: 520, k: 75, tail: "plain", flipA: true, flipB: true, f16: true},
-	{m: 333, n: 394, k: 520, tail: "wide", flipA: true},
-	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", flipB: true},
+	{m: 301, n: 520, k: 75, tail: "plain", transposeA: true, transposeB: true, f16: true},
+	{m: 333, n: 394, k: 520, tail: "wide", transposeA: true},
+	{batch: 3, m: 270, n: 264, k: 300, tail: "dropout", transposeB: true},
 	{m: 290, n: 262, k: 40, tail: "dropout", f16: true},
 	{batch: 2, m: 400, n: 392, k: 136, tail: "residual", sharedB: true},
 	{m: 515, n: 328, k: 264, tail: "geglu"},
-	{batch: 2, m: 260, n: 200, k: 200, tail: "geglu_saving", flipA: true},
-	{m: 300, n: 264, k: 129, tail: "swiglu", flipB: true, f16: true},
-	{m: 530, n: 520, k: 272, tail: "gate_gradient", flipB: true},
+	{batch: 2, m: 260, n: 200, k: 200, tail: "geglu_saving", transposeA: true},
+	{m: 300, n: 264, k: 129, tail: "swiglu", transposeB: true, f16: true},
+	{m: 530, n: 520, k: 272, tail: "gate_gradient", transposeB: true},
 	{m: 270, n: 264, k: 64, tail: "in_place"},
 	{batch: 5, m: 70, n: 72, k: 24, tail: "shared_rows"},
 	{batch: 2, m: 131, n: 134, k: 70, tail: "scattered"},
-	{m: 50, n: 56, k: 2100, tail: "dropout", flipA: true},
+	{m: 50, n: 56, k: 2100, tail: "dropout", transposeA: true},
 	{m: 120, n: 122, k: 600, tail: "residual"},
 	{m: 700, n: 512, k: 900, tail: "dropout"},
 	{batch: 2, m: 384, n: 384, k: 200, tail: "rope"},
-	{m: 300, n: 384, k: 72, tail: "rope_wide", flipB: true},
+	{m: 300, n: 384, k: 72, tail: "rope_wide", transposeB: true},
 	{m: 100, n: 96, k: 72, tail: "rope_short", f16: true},
 	{m: 60, n: 40, k: 520, tail: "rope_shuffled"},
 	{m: 128, n: 192, k: 136, tail: "rope_interleaved"},
@@ -42,10 +42,10 @@ var awkward = []spec{
 	{m: 390, n: 392, k: 400, tail: "gate_gradient"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
-	{m: 200, n: 208, k: 300, tail: "measured_twice"},
+	{m: 200, n: 208, k: 300, tail: "amax_twice"},
 }
 
-// trial is a product and some ways to run it.
+// trial is a GEMM and some ways to run it.
 type trial struct {
 	spec
 	*problem
@@ -54,7 +54,7 @@ type trial struct {
 
 func newTrial(t testing.TB, s spec, gpu arch.Arch) trial {
 	t.Helper()
-	p, err := analyze(s.product(), gpu)
+	p, err := analyze(s.gemm(), gpu)
 	if err != nil {
 		t.Fatalf("%v: %v", s, err)
 	}
@@ -69,7 +69,7 @@ func (c config) clusterOnly() config {
 	return config{clusterM: c.clusterM, clusterN: c.clusterN, splitK: c.splitK}
 }
 
-// awkwardTrials gives each awkward product up to n configurations, with the tiles
+// awkwardTrials gives each awkward GEMM up to n configurations, with the tiles
 // and clusters least used so far. Its card has six SMs, so that blocks go through several tiles.
 func awkwardTrials(t testing.TB, specs []spec, gpu arch.Arch, n int) []trial {
 	gpu.SMs = 6
@@ -153,7 +153,7 @@ func spilledOver(b *plan.Buffer, before, after []byte, want []plantest.Element) 
 	return !bytes.Equal(before, after)
 }
 
-func TestAwkwardProducts(t *testing.T) {
+func TestAwkwardGEMMs(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	checkWhole(t, rig, awkwardTrials(t, awkward, rig.GPU, 6))
 }
@@ -214,7 +214,7 @@ func (tr trial) checkRows(t testing.TB, rig *kerneltest.Rig, recipe kernel.Recip
 	}
 }
 
-func TestLargeProducts(t *testing.T) {
+func TestLargeGEMMs(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	for _, s := range []spec{
 		{m: 3000, n: 5000, k: 1000, tail: "geglu"},

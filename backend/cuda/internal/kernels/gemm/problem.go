@@ -52,7 +52,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	case !gpu.WGMMA:
 		return nil, errors.New("the GPU has no wgmma")
 	case !sixteenBit(dtype) && !dtype.IsFP8() && !inTF32(p) || p.Epilogue.Compute != graph.F32:
-		return nil, fmt.Errorf("it multiplies TF32, FP8, bf16 or f16 and accumulates in f32, not %v in %v", dtype, p.Epilogue.Compute)
+		return nil, fmt.Errorf("operands must be TF32, FP8, bf16 or f16 with f32 accumulators, not %v with %v", dtype, p.Epilogue.Compute)
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
 		p.Batch > maxExtent/codegen.CeilDiv(p.M, boxRows)/codegen.CeilDiv(p.N, boxRows):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
@@ -86,7 +86,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 		return nil, err
 	}
 	if len(pr.configs()) == 0 {
-		return nil, errors.New("no tile has room for its epilogue")
+		return nil, errors.New("no tile has room for the epilogue")
 	}
 	return pr, nil
 }

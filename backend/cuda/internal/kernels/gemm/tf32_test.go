@@ -9,9 +9,9 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 )
 
-// inFloat32 gives those of the products that the TF32 kernel takes.
+// inFloat32 gives those of the GEMMs that the TF32 kernel takes.
 func inFloat32(specs []spec) []spec {
-	all := slices.DeleteFunc(slices.Clone(specs), func(s spec) bool { return s.flipA && s.m > s.n })
+	all := slices.DeleteFunc(slices.Clone(specs), func(s spec) bool { return s.transposeA && s.m > s.n })
 	for i := range all {
 		all[i].f16, all[i].tf32 = false, true
 	}
@@ -22,10 +22,10 @@ func workloadsTF32() []spec { return inFloat32(workloads) }
 
 func awkwardTF32() []spec {
 	return inFloat32(append([]spec{
-		{m: 301, n: 517, k: 75, tail: "dropout", flipB: true},
+		{m: 301, n: 517, k: 75, tail: "dropout", transposeB: true},
 		{batch: 2, m: 260, n: 201, k: 200, tail: "geglu_saving"},
-		{batch: 3, m: 130, n: 200, k: 201, tail: "residual", flipA: true},
-		{m: 200, n: 264, k: 1000, tail: "plain", flipA: true},
+		{batch: 3, m: 130, n: 200, k: 201, tail: "residual", transposeA: true},
+		{m: 200, n: 264, k: 1000, tail: "plain", transposeA: true},
 	}, awkward...))
 }
 
@@ -42,7 +42,7 @@ func TestEveryTF32TileCompiles(t *testing.T) {
 	}
 	for _, c := range transposedTiles {
 		if !seen[c] {
-			t.Errorf("no product takes %v", c)
+			t.Errorf("no GEMM takes %v", c)
 		}
 	}
 	for _, s := range workloadsTF32()[5:13] {
@@ -56,18 +56,17 @@ func TestEveryTF32TileCompiles(t *testing.T) {
 
 func TestTF32TakesOnlyWhatAllowsIt(t *testing.T) {
 	s := spec{m: 4096, n: 4096, k: 4096, tail: "geglu", tf32: true}
-	exact := s.product()
+	exact := s.gemm()
 	exact.TF32 = false
-	if !Preferred(s.product(), kerneltest.H100) || Supports(exact, kerneltest.H100) {
-		t.Error("want a float32 dual GEMM taken in TF32, and only then")
+	if !beatsLibrary(s.gemm(), kerneltest.H100) {
+		t.Error("a dual GEMM in TF32 is left to the library")
 	}
-	s.flipA, s.m = true, 2*s.n
-	if _, err := Recipe(s.product(), kerneltest.H100); err == nil || !strings.Contains(err.Error(), "along K") {
-		t.Errorf("got %v, want a refusal", err)
-	}
+	wantRefusal(t, exact, kerneltest.H100, "not f32")
+	s.transposeA, s.m = true, 2*s.n
+	wantRefusal(t, s.gemm(), kerneltest.H100, "along K")
 }
 
-func TestAwkwardTF32Products(t *testing.T) {
+func TestAwkwardTF32GEMMs(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	checkWhole(t, rig, awkwardTrials(t, awkwardTF32(), rig.GPU, 3))
 }
@@ -76,9 +75,9 @@ func TestAwkwardTF32Products(t *testing.T) {
 func TestTF32RoundsBothOperandsToNearest(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	edges := []float64{0x1.0027p0, 0x1.0019p0, -0x1.ffffp100, 0x1.0030p-100, math.Inf(1), math.NaN()}
-	for _, flipB := range []bool{false, true} {
+	for _, transposeB := range []bool{false, true} {
 		const size = 64
-		tr := newTrial(t, spec{m: size, n: size, k: 1, tail: "plain", tf32: true, flipB: flipB}, rig.GPU)
+		tr := newTrial(t, spec{m: size, n: size, k: 1, tail: "plain", tf32: true, transposeB: transposeB}, rig.GPU)
 		value := func(seed uint64, i int) float64 {
 			if i < len(edges) {
 				return edges[i]

@@ -36,8 +36,8 @@ func matrix(d graph.DType, batch, rows, cols int, order byte) plan.Matrix {
 	return plan.Matrix{View: looptest.View(d, 0, digits(rows, cols), digits(cols, 1), each...), Batch: each}
 }
 
-// product has a bias, dropout and a residual in its epilogue.
-func product(d graph.DType, batch, m, n, k int, orders string) *plan.GEMM {
+// biased has a bias, dropout and a residual in its epilogue.
+func biased(d graph.DType, batch, m, n, k int, orders string) *plan.GEMM {
 	e := looptest.Loop(batch*m, n, d)
 	x := e.Dropout(e.Op(graph.Add, e.Add(plan.Instr{Kind: plan.Accumulator}), e.Load(e.RowVector(d))))
 	e.Store(plan.Each, e.Matrix(d), e.Op(graph.Add, x, e.Load(e.Matrix(d))))
@@ -45,7 +45,7 @@ func product(d graph.DType, batch, m, n, k int, orders string) *plan.GEMM {
 }
 
 func gated(d graph.DType, m, n, k int, orders string) *plan.GEMM {
-	p, e, second := product(d, 1, m, n, k, orders), looptest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
+	p, e, second := biased(d, 1, m, n, k, orders), looptest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
 	gate := e.Add(plan.Instr{Kind: plan.Accumulator})
 	e.Store(plan.Each, e.Matrix(e.Compute), gate)
 	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Op(graph.Mul, e.GELU(gate), e.Add(plan.Instr{Kind: plan.Accumulator2})))
@@ -77,8 +77,8 @@ func convolution(s steps, d graph.DType, images, in, out, side int) steps {
 // variants has each core at its largest tile, and a split of K.
 func variants() steps {
 	return convolution(steps{
-		"f32": product(f32, 1, 1500, 1540, 40, "NT"), "f64": product(f64, 1, 1500, 770, 19, "TN"),
-		"bf16": product(bf16, 1, 1504, 1544, 72, "NN"), "f16 dual": gated(f16, 1500, 776, 40, "NTN"),
+		"f32": biased(f32, 1, 1500, 1540, 40, "NT"), "f64": biased(f64, 1, 1500, 770, 19, "TN"),
+		"bf16": biased(bf16, 1, 1504, 1544, 72, "NN"), "f16 dual": gated(f16, 1500, 776, 40, "NTN"),
 	}, f32, 8, 5, 12, 14)
 }
 
@@ -87,7 +87,7 @@ func TestCompiles(t *testing.T) {
 	small := arch.Of(8, 6, 82, 99<<10, false)
 	binaries := kerneltest.Compile(t, small, cases(steps{"": gated(bf16, 4096, 4096, 4096, "NNN")}).Recipes(t, small)...)
 	if !strings.Contains(kerneltest.SASS(t, binaries[0]), "HMMA") {
-		t.Error("a 16-bit product does not use the tensor cores")
+		t.Error("a 16-bit GEMM does not use the tensor cores")
 	}
 }
 
@@ -98,11 +98,11 @@ func TestShapes(t *testing.T) {
 	for _, d := range []graph.DType{bf16, f32, f64} {
 		for i, size := range [][4]int{{1, 1, 1, 1}, {3, 37, 45, 67}, {1, 136, 72, 200}, {2, 24, 40, 3000}, {70_000, 2, 2, 2}, {1, 1, 300, 700}, {1, 4500, 200, 8}, {1, 20_000, 1, 16}} {
 			orders := []string{"NN", "NT", "TN", "TT"}[(i+int(d))%4]
-			s[fmt.Sprint(d, size, orders)] = product(d, size[0], size[1], size[2], size[3], orders)
+			s[fmt.Sprint(d, size, orders)] = biased(d, size[0], size[1], size[2], size[3], orders)
 		}
 	}
 	for _, orders := range []string{"NN", "NT", "TN", "TT"} {
-		s["f16 "+orders] = product(f16, 2, 200, 264, 104, orders)
+		s["f16 "+orders] = biased(f16, 2, 200, 264, 104, orders)
 	}
 	cases(convolution(convolution(s, bf16, 4, 16, 40, 16), f64, 3, 1, 6, 7)).Check(t)
 }
@@ -122,16 +122,16 @@ func eightBit(p *plan.GEMM, a, b graph.DType, scales byte) *plan.GEMM {
 	if p.B2 != nil {
 		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
 	}
-	peak := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
-	p.Epilogue.Stores = append(p.Epilogue.Stores, peak)
+	amax := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
+	p.Epilogue.Stores = append(p.Epilogue.Stores, amax)
 	return p
 }
 
 func eightBitSteps() steps {
 	const e4m3, e5m2 = graph.E4M3, graph.E5M2
 	return steps{
-		"odd":         eightBit(product(bf16, 3, 37, 45, 67, "NT"), e5m2, e4m3, 0),
-		"split":       eightBit(product(bf16, 1, 24, 40, 3008, "NT"), e4m3, e5m2, 'N'),
+		"odd":         eightBit(biased(bf16, 3, 37, 45, 67, "NT"), e5m2, e4m3, 0),
+		"split":       eightBit(biased(bf16, 1, 24, 40, 3008, "NT"), e4m3, e5m2, 'N'),
 		"dual blocks": eightBit(gated(bf16, 136, 72, 96, "TNT"), e4m3, e4m3, 'T'),
 	}
 }
@@ -142,17 +142,17 @@ func TestFP8CompilesForAmpere(t *testing.T) {
 
 func TestFP8(t *testing.T) { cases(eightBitSteps()).Check(t) }
 
-func TestSplitSumsRepeatExactly(t *testing.T) {
-	p := product(f32, 1, 32, 9, 50_000, "NT")
+func TestSplitKRepeatsExactly(t *testing.T) {
+	p := biased(f32, 1, 32, 9, 50_000, "NT")
 	recipe := cases(steps{"": p}).Recipes(t, kerneltest.H100)[0]
 	if len(recipe.Launches) != 2 {
-		t.Fatalf("a long, thin product takes %d launches, want K split and a finishing one", len(recipe.Launches))
+		t.Fatalf("a long, thin GEMM takes %d launches, want K split and a finishing one", len(recipe.Launches))
 	}
 	looptest.Repeats(t, p, recipe)
 }
 
 func TestRefusesAReducingEpilogue(t *testing.T) {
-	p := product(f32, 1, 4, 4, 4, "NN")
+	p := biased(f32, 1, 4, 4, 4, "NN")
 	p.Epilogue.Stores[0].Kind = plan.ColumnSum
 	if _, err := Recipe(p, "test", kerneltest.H100); err == nil || !strings.Contains(err.Error(), "reduction") {
 		t.Errorf("got %v, want an error about the reduction", err)
@@ -161,13 +161,13 @@ func TestRefusesAReducingEpilogue(t *testing.T) {
 
 func benchmarks() steps {
 	s := steps{
-		"f32": product(f32, 1, 4096, 4096, 1024, "NN"), "f64": product(f64, 1, 2048, 2048, 1024, "NN"),
-		"bf16": product(bf16, 1, 4096, 4096, 1024, "NN"), "f32 dual": gated(f32, 4096, 2048, 1024, "NNN"),
+		"f32": biased(f32, 1, 4096, 4096, 1024, "NN"), "f64": biased(f64, 1, 2048, 2048, 1024, "NN"),
+		"bf16": biased(bf16, 1, 4096, 4096, 1024, "NN"), "f32 dual": gated(f32, 4096, 2048, 1024, "NNN"),
 	}
 	return convolution(convolution(s, f32, 64, 64, 128, 28), bf16, 64, 64, 128, 28)
 }
 
-func BenchmarkProducts(b *testing.B) {
+func BenchmarkGEMMs(b *testing.B) {
 	cases(benchmarks()).Benchmark(b, "TFLOP/s", func(p *plan.GEMM, seconds float64) float64 {
 		return float64(2*products(p)*p.Batch*p.M*p.N*p.K) / seconds / 1e12
 	})

@@ -12,24 +12,24 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// spec describes a product for a test.
+// spec describes a GEMM for a test.
 type spec struct {
-	batch, m, n, k int // a batch of 0 counts as 1
-	flipA, flipB   bool
-	f16, sharedB   bool
-	tf32           bool
-	tail           string // a key of tails
-	fp8            string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
-	promote        int
-	blocks         bool // MXFP8
-	lines          bool // FP8 with a descale for each row and each column
+	batch, m, n, k         int // a batch of 0 counts as 1
+	transposeA, transposeB bool
+	f16, sharedB           bool
+	tf32                   bool
+	tail                   string // a key of tails
+	fp8                    string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
+	promote                int
+	blocks                 bool // MXFP8
+	lines                  bool // FP8 with a descale for each row and each column
 }
 
 func (s spec) String() string {
 	text := fmt.Sprintf("%s-%dx%dx%dx%d", s.tail, max(s.batch, 1), s.m, s.n, s.k)
-	for i, set := range []bool{s.flipA, s.flipB, s.f16, s.sharedB, s.tf32} {
+	for i, set := range []bool{s.transposeA, s.transposeB, s.f16, s.sharedB, s.tf32} {
 		if set {
-			text += [...]string{"-flipA", "-flipB", "-f16", "-sharedB", "-tf32"}[i]
+			text += [...]string{"-transposeA", "-transposeB", "-f16", "-sharedB", "-tf32"}[i]
 		}
 	}
 	if s.fp8 != "" {
@@ -48,14 +48,14 @@ func dims(size, stride int) layout.Layout {
 	return layout.Layout{{Size: size, Stride: stride}}.Coalesce()
 }
 
-// builder writes a product's epilogue.
+// builder writes a GEMM's epilogue.
 type builder struct {
 	*plan.GEMM
 	dtype graph.DType
 	lines bool
 }
 
-func (s spec) product() *plan.GEMM {
+func (s spec) gemm() *plan.GEMM {
 	b := builder{&plan.GEMM{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16, s.lines}
 	if s.f16 {
 		b.dtype = graph.F16
@@ -64,13 +64,13 @@ func (s spec) product() *plan.GEMM {
 		b.dtype = graph.F32
 	}
 	b.Epilogue = plan.Loop{Rows: b.Batch * s.m, Cols: s.n, Compute: graph.F32}
-	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.flipA), b.matrix(b.dtype, s.k, s.n, s.flipB)
+	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.transposeA), b.matrix(b.dtype, s.k, s.n, s.transposeB)
 	if s.fp8 != "" {
 		formats := map[byte]graph.DType{'4': graph.E4M3, '5': graph.E5M2}
 		b.A, b.B, b.Promote = b.matrix(formats[s.fp8[0]], s.m, s.k, false), b.matrix(formats[s.fp8[1]], s.k, s.n, true), s.promote
 	}
 	if s.blocks {
-		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.flipA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.flipB)
+		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.transposeA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.transposeB)
 		b.ScaleA, b.ScaleB = &down, &across
 	}
 	if s.sharedB {
@@ -80,9 +80,9 @@ func (s spec) product() *plan.GEMM {
 	return b.GEMM
 }
 
-// matrix pads its rows, or its columns if flipped, to a multiple of 16 bytes.
-func (b builder) matrix(dtype graph.DType, rows, cols int, flipped bool) plan.Matrix {
-	if flipped {
+// matrix pads its rows, or its columns if transposed, to a multiple of 16 bytes.
+func (b builder) matrix(dtype graph.DType, rows, cols int, transposed bool) plan.Matrix {
+	if transposed {
 		m := b.matrix(dtype, cols, rows, false)
 		m.Rows, m.Cols = m.Cols, m.Rows
 		return m
@@ -111,7 +111,7 @@ func (b builder) push(in plan.Instr) int {
 	return len(b.Epilogue.Instrs) - 1
 }
 
-func (b builder) first() int                  { return b.sum(plan.Instr{Kind: plan.Accumulator}) }
+func (b builder) first() int                  { return b.descaled(plan.Instr{Kind: plan.Accumulator}) }
 func (b builder) load(v plan.View) int        { return b.push(plan.Instr{Kind: plan.Load, View: v}) }
 func (b builder) constant(x float64) int      { return b.push(plan.Instr{Kind: plan.Const, Value: x}) }
 func (b builder) add(x, y int) int            { return b.apply(graph.Add, x, y) }
@@ -128,8 +128,8 @@ func (b builder) store(value int, v plan.View) {
 	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Value: value, View: v})
 }
 
-// twin is a matrix like m in a buffer of its own.
-func twin(m *plan.Matrix) *plan.Matrix {
+// another is a matrix like m in a buffer of its own.
+func another(m *plan.Matrix) *plan.Matrix {
 	if m == nil {
 		return nil
 	}
@@ -139,8 +139,8 @@ func twin(m *plan.Matrix) *plan.Matrix {
 }
 
 func (b builder) second() int {
-	b.B2, b.ScaleB2 = twin(&b.B), twin(b.ScaleB)
-	return b.sum(plan.Instr{Kind: plan.Accumulator2})
+	b.B2, b.ScaleB2 = another(&b.B), another(b.ScaleB)
+	return b.descaled(plan.Instr{Kind: plan.Accumulator2})
 }
 
 // scale is a number a little above 1 that takes a load and a division to find.
@@ -149,8 +149,8 @@ func (b builder) scale() int {
 	return b.apply(graph.Div, b.add(x, b.constant(5)), b.add(x, b.constant(4)))
 }
 
-// sum gives a product's sums, with a scale if its operands are FP8.
-func (b builder) sum(in plan.Instr) int {
+// descaled gives a GEMM's accumulators, with a scale if its operands are FP8.
+func (b builder) descaled(in plan.Instr) int {
 	if !b.A.Buffer.DType.IsFP8() {
 		return b.push(in)
 	}
@@ -160,9 +160,9 @@ func (b builder) sum(in plan.Instr) int {
 	return b.mul(b.push(in), b.scale())
 }
 
-func (b builder) measure(value int) {
-	peak := plan.View{Buffer: &plan.Buffer{DType: graph.F32, Len: 2}, Offset: 1}
-	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Kind: plan.AbsMax, Value: value, View: peak})
+func (b builder) amax(value int) {
+	amax := plan.View{Buffer: &plan.Buffer{DType: graph.F32, Len: 2}, Offset: 1}
+	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Kind: plan.AbsMax, Value: value, View: amax})
 }
 
 func (b builder) quantize(value int, d graph.DType) { b.store(b.mul(value, b.scale()), b.full(d)) }
@@ -191,7 +191,7 @@ func (b builder) gelu(x int, withSlope bool) (y, slope int) {
 }
 
 // rope rotates columns that are swap apart. Its tables have the given type, or
-// else the product's, and serve two sequences.
+// else the GEMM's, and serve two sequences.
 func rope(swap int, dtype graph.DType) func(builder) {
 	return func(b builder) {
 		head, rows := 2*swap, b.M/2
@@ -203,15 +203,15 @@ func rope(swap int, dtype graph.DType) func(builder) {
 			v.Rows, v.Cols = append(dims(b.Epilogue.Rows/rows, 0), v.Rows...), append(dims(b.N/head, 0), v.Cols...)
 			return b.load(v)
 		}
-		b.result(b.add(b.mul(b.first(), table()), b.mul(b.sum(plan.Instr{Kind: plan.Accumulator, Swap: swap}), table())))
+		b.result(b.add(b.mul(b.first(), table()), b.mul(b.descaled(plan.Instr{Kind: plan.Accumulator, Swap: swap}), table())))
 	}
 }
 
 // tails are epilogues: first those of a transformer, then ones that reach the other routes.
 var tails = map[string]func(b builder){
-	"plain": func(b builder) { b.result(b.first()) },
-	"wide":  func(b builder) { b.store(b.first(), b.full(graph.F32)) },
-	"sums":  func(b builder) { b.store(b.push(plan.Instr{Kind: plan.Accumulator}), b.full(graph.F32)) },
+	"plain":        func(b builder) { b.result(b.first()) },
+	"wide":         func(b builder) { b.store(b.first(), b.full(graph.F32)) },
+	"accumulators": func(b builder) { b.store(b.push(plan.Instr{Kind: plan.Accumulator}), b.full(graph.F32)) },
 	"residual": func(b builder) {
 		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.load(b.full(b.dtype))))
 	},
@@ -225,29 +225,29 @@ var tails = map[string]func(b builder){
 	},
 	"geglu":           func(b builder) { b.result(b.geglu()) },
 	"geglu_quantized": func(b builder) { b.quantize(b.geglu(), graph.E4M3) },
-	"geglu_measured": func(b builder) {
+	"geglu_amax": func(b builder) {
 		y := b.geglu()
 		b.result(y)
-		b.measure(y)
+		b.amax(y)
 	},
-	"measured": func(b builder) {
+	"amax": func(b builder) {
 		x := b.first()
 		b.result(x)
 		b.quantize(x, graph.E5M2)
-		b.measure(x)
+		b.amax(x)
 	},
-	// The second magnitude is larger in a tile's overhang, where the sums are zero.
-	"measured_twice": func(b builder) {
+	// The second magnitude is larger in a tile's overhang, where the accumulators are zero.
+	"amax_twice": func(b builder) {
 		x := b.first()
 		b.quantize(x, graph.E4M3)
-		b.measure(x)
-		b.measure(b.apply(graph.Select, x, b.constant(2), b.constant(3)))
+		b.amax(x)
+		b.amax(b.apply(graph.Select, x, b.constant(2), b.constant(3)))
 	},
 	// The quotient is infinite in about half the columns.
-	"measured_finite": func(b builder) {
+	"amax_finite": func(b builder) {
 		x := b.first()
 		b.result(x)
-		b.measure(b.apply(graph.FiniteAbs, b.apply(graph.Div, x, b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)))))
+		b.amax(b.apply(graph.FiniteAbs, b.apply(graph.Div, x, b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)))))
 	},
 	"geglu_saving": func(b builder) {
 		g, u := b.first(), b.second()
@@ -288,8 +288,8 @@ var tails = map[string]func(b builder){
 	},
 }
 
-// workloads are the products of the benchmark cases: the dual GEMMs, then the
-// forward and backward products of a large and of a small transformer layer.
+// workloads are the GEMMs of the benchmark cases: the dual GEMMs, then the
+// forward and backward GEMMs of a large and of a small transformer layer.
 var workloads = []spec{
 	{m: 8192, k: 4096, n: 14336, tail: "geglu"},
 	{m: 4096, k: 2304, n: 9216, tail: "geglu"},
@@ -302,15 +302,15 @@ var workloads = []spec{
 	{m: 8192, k: 2048, n: 8192, tail: "geglu"},
 	{m: 8192, k: 2048, n: 8192, tail: "geglu_saving"},
 	{m: 8192, k: 8192, n: 2048, tail: "dropout"},
-	{m: 8192, k: 2048, n: 8192, tail: "gate_gradient", flipB: true},
-	{m: 8192, k: 8192, n: 2048, tail: "plain", flipB: true},
-	{m: 2048, k: 8192, n: 8192, tail: "plain", flipA: true},
-	{m: 2048, k: 8192, n: 3072, tail: "wide", flipA: true},
+	{m: 8192, k: 2048, n: 8192, tail: "gate_gradient", transposeB: true},
+	{m: 8192, k: 8192, n: 2048, tail: "plain", transposeB: true},
+	{m: 2048, k: 8192, n: 8192, tail: "plain", transposeA: true},
+	{m: 2048, k: 8192, n: 3072, tail: "wide", transposeA: true},
 
 	{m: 2048, k: 256, n: 768, tail: "plain"},
 	{m: 2048, k: 256, n: 256, tail: "dropout"},
 	{m: 2048, k: 256, n: 1024, tail: "geglu"},
 	{m: 2048, k: 1024, n: 256, tail: "residual"},
-	{m: 2048, k: 256, n: 1024, tail: "gate_gradient", flipB: true},
-	{m: 256, k: 2048, n: 1024, tail: "plain", flipA: true},
+	{m: 2048, k: 256, n: 1024, tail: "gate_gradient", transposeB: true},
+	{m: 256, k: 2048, n: 1024, tail: "plain", transposeA: true},
 }
