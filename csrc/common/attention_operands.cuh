@@ -1,6 +1,6 @@
 // The operands that an attention problem may lack, and which keys a query sees.
 #pragma once
-#include "common/attention_problem.cuh"
+#include "common/attention_dropout.cuh"
 
 // Optional holds pointers that are followed only where P says so.
 template <class P> struct Optional {
@@ -34,9 +34,9 @@ template <class P, int Rows> FG_INLINE int real_rows(const i64* bounds, int batc
 template <class P> FG_INLINE int real_queries(const Optional<P>& o, int batch) { return real_rows<P, P::kQueries>(o.query_bounds, batch); }
 template <class P> FG_INLINE int real_keys(const Optional<P>& o, int batch) { return real_rows<P, P::kKeys>(o.key_bounds, batch); }
 
-// A row that meets no other gives zeros, even where its own sequence has put NaN into its sums.
+// A fully masked row gives zeros, even where its own sequence has put NaN into its accumulators.
 // Kernels see to that for padded sequences. Packed ones need the NaN, by which common/attention_repair.cuh finds its rows.
-template <class P> constexpr bool kClearsBlindRows = P::kSequences && !P::kPacked;
+template <class P> constexpr bool kClearsMaskedRows = P::kSequences && !P::kPacked;
 
 // sequence_of gives a query's sequence, or the nearest if it belongs to none.
 template <class P> FG_INLINE Sequence sequence_of(const Optional<P>& o, int batch, int query) {

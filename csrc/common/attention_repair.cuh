@@ -1,15 +1,15 @@
 // The launch after an attention over packed sequences, which keeps them apart.
 //
 // A tile may hold several sequences, and a hidden weight is a zero that the tensor
-// cores still multiply. So a NaN or an infinity in one sequence spoils a column of
-// results for its neighbours, in all 16 rows of a warp's product. This launch reads
+// cores still multiply. So a NaN or an infinity in one sequence contaminates a column of
+// results for its neighbours, in all 16 rows of a warp's GEMM. This launch reads
 // the first of every 16 rows. Where that is not finite, a warp computes the 16 again,
 // one visible pair at a time, which is slow and reads no other sequence.
 #pragma once
 #include "common/attention_grad_map.cuh"
 #include "common/grid.cuh"
 
-constexpr int kSpoiltRows = 16;
+constexpr int kRepairRows = 16;
 
 // WarpRow is one row of a tensor, dealt out to a warp's lanes.
 template <class Real, int Width> struct WarpRow {
@@ -47,21 +47,21 @@ template <class Real, int Width> struct WarpRow {
     return sum;
   }
 
-  // add multiplies the row by shrink, and adds weight · other.
-  FG_INLINE void add(Real weight, const WarpRow& other, Real shrink = 1) {
+  // add multiplies the row by rescale, and adds weight · other.
+  FG_INLINE void add(Real weight, const WarpRow& other, Real rescale = 1) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) at[i] = at[i] * shrink + weight * other.at[i];
+    for (int i = 0; i < kEach; ++i) at[i] = at[i] * rescale + weight * other.at[i];
   }
 };
 
-// redo_spoilt gives each warp of the grid 16 rows of a head, and calls redo for each of them unless the first is sound.
-template <int Heads, int Rows, class Sound, class Redo> FG_INLINE void redo_spoilt(Sound sound, Redo redo) {
+// redo_contaminated gives each warp of the grid 16 rows of a head, and calls redo for each of them unless the first is finite.
+template <int Heads, int Rows, class Finite, class Redo> FG_INLINE void redo_contaminated(Finite finite, Redo redo) {
   const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-  if (warp >= u64(Heads) * tiles_of(Rows, kSpoiltRows)) return;
-  const int head = warp % Heads, first = warp / Heads * kSpoiltRows;
-  if (sound(head, first)) return;
+  if (warp >= u64(Heads) * tiles_of(Rows, kRepairRows)) return;
+  const int head = warp % Heads, first = warp / Heads * kRepairRows;
+  if (finite(head, first)) return;
 #pragma unroll 1
-  for (int row = first; row < min(first + kSpoiltRows, Rows); ++row) redo(head, row);
+  for (int row = first; row < min(first + kRepairRows, Rows); ++row) redo(head, row);
 }
 
 // Pairs computes what concerns one query and one key. Packed sequences have a batch of 1.
@@ -101,20 +101,20 @@ template <class P> struct Pairs {
 template <class P> FG_INLINE void repair_output(const Pairs<P>& pairs, typename P::Result* out) {
   using Real = typename P::Real;
   using Row = typename Pairs<P>::ValueRow;
-  const auto sound = [&](int head, int i) { return Row(out + P::Out::at(0, head, i)).finite(); };
-  redo_spoilt<P::kHeads, P::kQueries>(sound, [&](int head, int i) {
-    Real peak = P::kSinks ? pairs.optional.sinks[head] : -infinity<Real>(), total = P::kSinks;
-    Row sums;
+  const auto finite = [&](int head, int i) { return Row(out + P::Out::at(0, head, i)).finite(); };
+  redo_contaminated<P::kHeads, P::kQueries>(finite, [&](int head, int i) {
+    Real row_max = P::kSinks ? pairs.optional.sinks[head] : -infinity<Real>(), row_sum = P::kSinks;
+    Row acc_o;
     const Span seen = visible_keys(pairs.optional, 0, i);
 #pragma unroll 1
     for (int j = seen.first; j < seen.end; ++j) {
-      const Real score = pairs.score(head, i, j).value, before = peak;
-      peak = fmax(peak, score);
-      const Real origin = peak == -infinity<Real>() ? 0 : peak, shrink = exp(before - origin), weight = exp(score - origin);
-      total = total * shrink + weight;
-      sums.add(weight * pairs.kept(head, i, j), pairs.value(head / P::kGroup, j), shrink);
+      const Real score = pairs.score(head, i, j).value, before = row_max;
+      row_max = fmax(row_max, score);
+      const Real origin = row_max == -infinity<Real>() ? 0 : row_max, rescale = exp(before - origin), weight = exp(score - origin);
+      row_sum = row_sum * rescale + weight;
+      acc_o.add(weight * pairs.kept(head, i, j), pairs.value(head / P::kGroup, j), rescale);
     }
-    sums.store(out + P::Out::at(0, head, i), total == 0 ? 0 : 1 / total);
+    acc_o.store(out + P::Out::at(0, head, i), row_sum == 0 ? 0 : 1 / row_sum);
   });
 }
 
@@ -136,32 +136,32 @@ FG_INLINE void repair_gradients(const Pairs<P>& pairs, const Elem* out, const El
     return {weight * kept, weight == 0 ? grad : grad * slope};  // a hidden score's slope may be anything
   };
 
-  const auto sound_query = [&](int head, int i) { return KeyRow(dq + P::DQ::at(0, head, i)).finite(); };
-  redo_spoilt<P::kHeads, P::kQueries>(sound_query, [&](int head, int i) {
-    KeyRow sums;
+  const auto finite_query = [&](int head, int i) { return KeyRow(dq + P::DQ::at(0, head, i)).finite(); };
+  redo_contaminated<P::kHeads, P::kQueries>(finite_query, [&](int head, int i) {
+    KeyRow acc_dq;
     const Span seen = visible_keys(pairs.optional, 0, i);
 #pragma unroll 1
-    for (int j = seen.first; j < seen.end; ++j) sums.add(differentiate(head, i, j).grad, pairs.key(head / P::kGroup, j));
-    sums.store(dq + P::DQ::at(0, head, i), scale);
+    for (int j = seen.first; j < seen.end; ++j) acc_dq.add(differentiate(head, i, j).grad, pairs.key(head / P::kGroup, j));
+    acc_dq.store(dq + P::DQ::at(0, head, i), scale);
   });
 
-  const auto sound_key = [&](int kv_head, int j) {
+  const auto finite_key = [&](int kv_head, int j) {
     return KeyRow(dk + P::DK::at(0, kv_head, j)).finite() && ValueRow(dv + P::DV::at(0, kv_head, j)).finite();
   };
-  redo_spoilt<P::kKVHeads, P::kKeys>(sound_key, [&](int kv_head, int j) {
-    KeyRow key_sums;
-    ValueRow value_sums;
+  redo_contaminated<P::kKVHeads, P::kKeys>(finite_key, [&](int kv_head, int j) {
+    KeyRow acc_dk;
+    ValueRow acc_dv;
     const Span seeing = queries_in_sequence(pairs.optional, 0, j);
 #pragma unroll 1
     for (int head = kv_head * P::kGroup; head < (kv_head + 1) * P::kGroup; ++head) {
 #pragma unroll 1
       for (int i = seeing.first; i < seeing.end; ++i) {
         const Pair pair = differentiate(head, i, j);
-        key_sums.add(pair.grad, pairs.query(head, i));
-        value_sums.add(pair.weight, dout_of(head, i));
+        acc_dk.add(pair.grad, pairs.query(head, i));
+        acc_dv.add(pair.weight, dout_of(head, i));
       }
     }
-    key_sums.store(dk + P::DK::at(0, kv_head, j), scale);
-    value_sums.store(dv + P::DV::at(0, kv_head, j), 1);
+    acc_dk.store(dk + P::DK::at(0, kv_head, j), scale);
+    acc_dv.store(dv + P::DV::at(0, kv_head, j), 1);
   });
 }

@@ -7,7 +7,7 @@
 #pragma once
 #include "common/attention_live.cuh"
 #include "common/attention_softmax.cuh"
-#include "sm80/attention_warp.cuh"
+#include "sm80/attention_gemm.cuh"
 
 template <class P, class T> struct PortableAttention {
   using Elem = typename P::Elem;
@@ -48,9 +48,9 @@ template <class P, class T> struct PortableAttention {
       shared.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(block.batch, kv_head, key), P::kKeys - key, P::kDim);
     };
     Softmax<P> softmax(optional);
-    Sight<P> sight;
-    sight.look(optional, rows);
-    Real sums[T::kValueCols / 2] = {};
+    Mask<P> mask;
+    mask.locate(optional, rows);
+    Real acc_o[T::kValueCols / 2] = {};
 
     const int first = walk.from(optional, walk.start());
     if (first < seen.end) {
@@ -65,29 +65,29 @@ template <class P, class T> struct PortableAttention {
       await_fetches();
       shared.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(block.batch, kv_head, key) + col,
                                                                           real - key, P::kValueDim - col);
-      if (visible) multiply_transposed<P>(scores, shared.queries, row, shared.keys);
+      if (visible) gemm_nt<P>(scores, shared.queries, row, shared.keys);
       await_fetches();
       if (next < seen.end) fetch_keys(next);
       if (!visible) continue;
       const Modifiers<P, N> modifiers(optional, rows, key);
-      if (softmax.template weigh<0>(scores, modifiers, sight, key, key == first, [] {})) scale_rows(sums, softmax.shrink);
-      add_product<P>(sums, scores, shared.values);
+      if (softmax.template step<0>(scores, modifiers, mask, key, key == first, [] {})) scale_rows(acc_o, softmax.rescale);
+      gemm_rs<P>(acc_o, scores, shared.values);
     }
 
     Real normalizer[2];
     softmax.finish(normalizer, rows);  // every slice stores the same LSE
-    clear_blind_rows<P>(sums, normalizer);
-    scale_rows(sums, normalizer);
-    store(sums, rows, col + first_column());
+    clear_masked_rows<P>(acc_o, normalizer);
+    scale_rows(acc_o, normalizer);
+    store(acc_o, rows, col + first_column());
   }
 
-  FG_INLINE void store(const Real (&sums)[T::kValueCols / 2], Rows rows, int first) const {
+  FG_INLINE void store(const Real (&acc_o)[T::kValueCols / 2], Rows rows, int first) const {
 #pragma unroll
     for (int i = 0; i < T::kValueCols / 2; i += 2) {
       const int query = rows.mine(half_of(i)), col = first + column_of(i);
       if (query >= P::kQueries || col >= P::kValueDim) continue;
       Elem* to = out + P::Out::at(rows.batch, rows.head, query) + col;
-      const Two<Elem> pair{cast<Elem>(sums[i]), cast<Elem>(sums[i + 1])};
+      const Two<Elem> pair{cast<Elem>(acc_o[i]), cast<Elem>(acc_o[i + 1])};
       if constexpr (P::Out::kAligned >= 2 && P::kValueDim % 2 == 0) {
         *reinterpret_cast<Two<Elem>*>(to) = pair;
       } else {

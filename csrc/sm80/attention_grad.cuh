@@ -10,7 +10,7 @@
 // one of T::kSlices slices of the columns and computes the scores again.
 #pragma once
 #include "common/attention_grad_map.cuh"
-#include "sm80/attention_warp.cuh"
+#include "sm80/attention_gemm.cuh"
 
 // Columns views a PaddedTile from one of its columns on.
 template <class Tile> struct Columns {
@@ -111,7 +111,7 @@ template <class P, class T> struct PortableAttentionGrad {
     const int col = min(slice * T::kCols, kWidth - T::kCols), value_col = min(slice * T::kValueCols, kValueWidth - T::kValueCols);
     const Span met = met_by(batch, first_row, kRows), met_by_warp = row < kOwned ? met_by(batch, row, 16) : Span{0, 0};
     const Span meets[2] = {met_by_one(batch, row + lane_id() / 4), met_by_one(batch, row + lane_id() / 4 + 8)};
-    Real sums[T::kCols / 2] = {}, value_sums[kOwnsKeys ? T::kValueCols / 2 : 1] = {}, own_delta[2] = {};
+    Real acc[T::kCols / 2] = {}, acc_dv[kOwnsKeys ? T::kValueCols / 2 : 1] = {}, own_delta[2] = {};
     if constexpr (!kOwnsKeys) find_delta(own_delta, {batch, owned_head, row});
     Real* const own_dbias = P::kDBias && !kOwnsKeys && slice == 0 ? dbias : nullptr;
     if (own_dbias) clear_dbias<P>(dbias, batch, owned_head, {first_row, first_row + kRows});
@@ -139,24 +139,24 @@ template <class P, class T> struct PortableAttentionGrad {
       next = after(next);
       await_fetches();
       shared.streamed.fetch_scoring(*this, batch, head, other);
-      if (visible) multiply_transposed<P>(grads, shared.owned.values, warp_row, shared.streamed.values);
+      if (visible) gemm_nt<P>(grads, shared.owned.values, warp_row, shared.streamed.values);
       await_fetches();
       if constexpr (!kOwnsKeys) fetch_next();
       if (visible) {
-        multiply_transposed<P>(weights, shared.owned.scoring, warp_row, shared.streamed.scoring);
+        gemm_nt<P>(weights, shared.owned.scoring, warp_row, shared.streamed.scoring);
         differentiate(weights, grads, own_delta, meets, own_dbias, {batch, head, row}, other);
-        if constexpr (kOwnsKeys) add_product<P>(value_sums, weights, Columns(shared.streamed.values, value_col));
+        if constexpr (kOwnsKeys) gemm_rs<P>(acc_dv, weights, Columns(shared.streamed.values, value_col));
       }
       if constexpr (kOwnsKeys) __syncthreads(), fetch_next();
-      if (visible) add_product<P>(sums, grads, Columns(shared.streamed.scoring, col));
+      if (visible) gemm_rs<P>(acc, grads, Columns(shared.streamed.scoring, col));
     }
 
     const Real scale = score_scale<P>(optional.scale);
     if constexpr (kOwnsKeys) {
-      store<typename P::DK, P::kDim>(dk, {batch, owned_head, row}, col, sums, scale, meets);
-      store<typename P::DV, P::kValueDim>(dv, {batch, owned_head, row}, value_col, value_sums, P::kDropout ? P::kKeptScale : 1, meets);
+      store<typename P::DK, P::kDim>(dk, {batch, owned_head, row}, col, acc, scale, meets);
+      store<typename P::DV, P::kValueDim>(dv, {batch, owned_head, row}, value_col, acc_dv, P::kDropout ? P::kKeptScale : 1, meets);
     } else {
-      store<typename P::DQ, P::kDim>(dq, {batch, owned_head, row}, col, sums, scale, meets);
+      store<typename P::DQ, P::kDim>(dq, {batch, owned_head, row}, col, acc, scale, meets);
     }
   }
 
@@ -175,8 +175,8 @@ template <class P, class T> struct PortableAttentionGrad {
     }
   }
 
-  // differentiate turns the products of Q and K into the weights that dropout
-  // keeps, and the products of dOut and V into dS.
+  // differentiate turns Q·Kᵀ into the weights that dropout
+  // keeps, and dOut·Vᵀ into dS.
   FG_INLINE void differentiate(Real (&weights)[N / 2], Real (&grads)[N / 2], const Real (&own_delta)[2], const Span (&meets)[2],
                                Real* own_dbias, Rows rows, int other) const {
     const auto [batch, head, row] = rows;
@@ -202,7 +202,7 @@ template <class P, class T> struct PortableAttentionGrad {
         score = scored.value, slope = scored.slope;
       }
       if (P::kBias && seen) score += __ldg(optional.bias + P::Bias::at(batch, head, query, key));
-      const Real weight = power((score - lse) * (kSame<Real, f32> ? kLog2E : 1));
+      const Real weight = exponential((score - lse) * (kSame<Real, f32> ? kLog2E : 1));
       weights[i] = seen && lse != -infinity<Real>() ? weight : 0;
       bool dropped = false;
       if constexpr (P::kDropout) {
@@ -218,12 +218,12 @@ template <class P, class T> struct PortableAttentionGrad {
   }
 
   template <class S, int Cols, int Count>
-  static FG_INLINE void store(Elem* to, Rows rows, int first, const Real (&sums)[Count], Real factor, const Span (&meets)[2]) {
+  static FG_INLINE void store(Elem* to, Rows rows, int first, const Real (&acc)[Count], Real factor, const Span (&meets)[2]) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int row = rows.mine(half_of(i)), col = first + first_column() + column_of(i);
-      const bool blind = kClearsBlindRows<P> && meets[half_of(i)].empty();
-      if (row < kOwned && col < Cols) to[S::at(rows.batch, rows.head, row) + col] = cast<Elem>(blind ? 0 : factor * sums[i]);
+      const bool masked = kClearsMaskedRows<P> && meets[half_of(i)].empty();
+      if (row < kOwned && col < Cols) to[S::at(rows.batch, rows.head, row) + col] = cast<Elem>(masked ? 0 : factor * acc[i]);
     }
   }
 };

@@ -1,6 +1,6 @@
-// Attention for a few queries against many keys, where reading K and V is all the cost.
+// Split-KV attention (flash decoding) for a few queries against many keys, where reading K and V is all the cost.
 //
-// The queries of all heads that share a KV head are the 16 rows of one product,
+// The queries of all heads that share a KV head are the 16 rows of one GEMM,
 // so each key is read once. The keys that they see are cut, at run time, into
 // kSplits equal ranges, one a block. Tiles pass through a ring of kStages, and
 // each warp takes 16 keys of a tile and keeps a softmax of its own. Warps are
@@ -8,79 +8,28 @@
 //
 // P is the generated Problem, with kWarps, kStages, kSplits and kSharedBytes added.
 #pragma once
-#include "common/attention_operands.cuh"
-#include "sm80/attention_warp.cuh"
-#include "sm80/decode_fp8.cuh"
 #include "common/grid.cuh"
+#include "sm80/attention_gemm.cuh"
+#include "sm80/decode_combine.cuh"
+#include "sm80/decode_fp8.cuh"
 
 namespace decode {
 
 constexpr int kRows = 16, kWarpKeys = 16;
 
-// Partial is one row's softmax over some keys: their greatest score, and the sums
-// of the weights and of the weighted values, both relative to it.
-template <class P> struct Partial {
-  f32 peak, total, sum[P::kValueDim];
-};
-
-// origin is what scores are measured from. A row that has seen no key has no peak.
-FG_INLINE f32 origin(f32 peak) { return peak == -infinity<f32>() ? 0 : peak; }
-
-template <class P> FG_INLINE f32 weight(f32 score, f32 peak) {
-  return sizeof(typename P::Result) == 2 ? __expf(score - origin(peak)) : expf(score - origin(peak));
-}
-
-// Merged is one column of several partials, and of a sink, taken together.
-struct Merged { f32 peak, total, sum; };
-
-template <int kCount, class P> FG_INLINE Merged merge(const Partial<P>* parts, int col, f32 sink) {
-  Merged all{sink, 0, 0};
-#pragma unroll 16
-  for (int i = 0; i < kCount; ++i) all.peak = fmax(all.peak, parts[i].peak);
-  all.total = weight<P>(sink, all.peak);
-#pragma unroll 16
-  for (int i = 0; i < kCount; ++i) {
-    const f32 w = weight<P>(parts[i].peak, all.peak);
-    all.total += w * parts[i].total;
-    all.sum += w * parts[i].sum[col];
-  }
-  return all;
-}
-
-// Results turns partials into the output. Rows are numbered over [batch, head, query].
-template <class P> struct Results {
-  typename P::Result* out;
-  Partial<P>* partials;  // [row][split]
-  Optional<P> optional;
-
-  template <int kCount> FG_INLINE void finish(const Partial<P>* parts, u64 row, int col) const {
-    const int head = row / P::kQueries % P::kHeads;
-    const Merged all = merge<kCount>(parts, col, P::kSinks ? optional.sinks[head] : -infinity<f32>());
-    const f32 mean = all.total == 0 ? 0 : all.sum / all.total;
-    out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col] = cast<typename P::Result>(mean);
-    if (P::kLSE && col == 0) optional.lse[row] = origin(all.peak) + logf(all.total);
-  }
-};
-
-// combine is the second kernel: a block for each row, and a thread for each column.
-template <class P> FG_INLINE void combine(const Results<P>& results) {
-  if (threadIdx.x >= P::kValueDim) return;
-  results.template finish<P::kSplits>(results.partials + u64(blockIdx.x) * P::kSplits, blockIdx.x, threadIdx.x);
-}
-
 template <class P> struct Block {
   using Elem = typename P::Elem;
   using Stored = typename P::Stored;
-  static constexpr bool kBytes = kFP8<Stored>;
-  static constexpr int kQueryParts = kBytes ? kParts<typename P::Result> : 1;
+  static constexpr bool kIsFP8 = kFP8<Stored>;
+  static constexpr int kQueryParts = kIsFP8 ? kParts<typename P::Result> : 1;
   static constexpr int kThreads = 32 * P::kWarps, kTile = kWarpKeys * P::kWarps;
   static constexpr int kGroupRows = P::kHeads / P::kKVHeads * P::kQueries, kRowTiles = tiles_of(kGroupRows, kRows);
-  static constexpr int kDim = padded_to(P::kDim, kBytes ? 32 : 16), kValueDim = padded_to(P::kValueDim, kBytes ? 32 : 16);
-  template <int N> using Keys = PaddedTile<Stored, N, kDim, !kBytes>;
+  static constexpr int kDim = padded_to(P::kDim, kIsFP8 ? 32 : 16), kValueDim = padded_to(P::kValueDim, kIsFP8 ? 32 : 16);
+  template <int N> using Keys = PaddedTile<Stored, N, kDim, !kIsFP8>;
   template <int N> using Values = PaddedTile<Stored, N, kValueDim, false>;
 
   struct Shared {
-    PaddedTile<Either<kBytes, bf16, Elem>, kRows, kDim, true> queries[kQueryParts];
+    PaddedTile<Either<kIsFP8, bf16, Elem>, kRows, kDim, true> queries[kQueryParts];
     union {
       struct {
         Keys<kTile> keys;
@@ -91,12 +40,12 @@ template <class P> struct Block {
   };
   static_assert(sizeof(Shared) <= P::kSharedBytes, "the launch gives too little shared memory");
 
-  // Row is the running softmax of one of the two rows in a thread's part of a product.
+  // Row is the running softmax of one of the two rows in a thread's fragment.
   struct Row {
     u64 number;
     const f32* bias;
     Span seen;
-    f32 peak, total;
+    f32 row_max, row_sum;
   };
 
   // Descales holds those of key lane%16 of a warp's 16. They are loaded a tile ahead.
@@ -112,7 +61,7 @@ template <class P> struct Block {
   const int rows = min(kGroupRows - top, kRows), warp = threadIdx.x / 32;
   const u64 first_row = (u64(batch) * P::kKVHeads + kv_head) * kGroupRows + top;
   Row mine[2];
-  f32 sums[kValueDim / 2] = {};
+  f32 acc_o[kValueDim / 2] = {};
 
   FG_INLINE void load_queries(const Elem* q, const Optional<P>& optional) {
 #pragma unroll 4
@@ -120,7 +69,7 @@ template <class P> struct Block {
       const int row = i / kDim, col = i % kDim, head = (first_row + row) / P::kQueries % P::kHeads;
       const int query = (top + row) % P::kQueries;
       const Elem element = row < rows && col < P::kDim ? q[P::Q::at(batch, head, query) + col] : Elem{};
-      if constexpr (kBytes) {
+      if constexpr (kIsFP8) {
         f32 rest = cast<f32>(element) * optional.descale_q.of(batch, head, query);
 #pragma unroll
         for (auto& part : shared.queries) rest -= cast<f32>(part.at[row][query_place(col)] = cast<bf16>(rest));
@@ -155,35 +104,35 @@ template <class P> struct Block {
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
-  // Element i of a thread's part of a product is in its row i/2%2, and in this column.
+  // Element i of a thread's fragment is in its row i/2%2, and in this column.
   static FG_INLINE int column_at(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
-  // raise lifts a row's peak to cover its new scores, and shrinks the sums to match.
-  FG_INLINE void raise(int half, const f32 (&scores)[8]) {
+  // update_row_max lifts a row max to cover its new scores, and rescales the accumulators to match.
+  FG_INLINE void update_row_max(int half, const f32 (&scores)[8]) {
     Row& row = mine[half];
-    f32 peak = fmax(fmax(scores[2 * half], scores[2 * half + 1]), fmax(scores[2 * half + 4], scores[2 * half + 5]));
-    peak = fmax(peak, __shfl_xor_sync(kAllLanes, peak, 1));
-    peak = fmax(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-    if (!(peak > row.peak)) return;
-    const f32 shrink = weight<P>(row.peak, peak);
-    row.peak = peak, row.total *= shrink;
+    f32 tile_max = fmax(fmax(scores[2 * half], scores[2 * half + 1]), fmax(scores[2 * half + 4], scores[2 * half + 5]));
+    tile_max = fmax(tile_max, __shfl_xor_sync(kAllLanes, tile_max, 1));
+    tile_max = fmax(tile_max, __shfl_xor_sync(kAllLanes, tile_max, 2));
+    if (!(tile_max > row.row_max)) return;
+    const f32 rescale = weight<P>(row.row_max, tile_max);
+    row.row_max = tile_max, row.row_sum *= rescale;
 #pragma unroll
-    for (int i = 2 * half; i < kValueDim / 2; i += 4) sums[i] *= shrink, sums[i + 1] *= shrink;
+    for (int i = 2 * half; i < kValueDim / 2; i += 4) acc_o[i] *= rescale, acc_o[i + 1] *= rescale;
   }
 
-  // absorb adds the warp's keys of a stage, the first of which is `key`.
-  FG_INLINE void absorb(const Optional<P>& optional, f32 scale, Descales descales, int stage, int key, int end) {
+  // attend adds the warp's keys of a stage, the first of which is `key`.
+  FG_INLINE void attend(const Optional<P>& optional, f32 scale, Descales descales, int stage, int key, int end) {
     constexpr int kHalves = kGroupRows > 8 ? 2 : 1;  // the lower rows are often all padding
     const auto column = [=](int i) { return min(key + column_at(i), P::kKeys - 1); };
     f32 bias[8], scores[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) bias[i] = P::kBias ? mine[i / 2 % 2].bias[column(i) * P::Bias::kCol] : 0;
     const auto& keys = reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp];
-    if constexpr (kBytes) {
-      score_bytes(scores, shared.queries, keys);
+    if constexpr (kIsFP8) {
+      gemm_qk_fp8(scores, shared.queries, keys);
       descale(scores, cast<f32>(descales.key));
     } else {
-      multiply_transposed<P>(scores, shared.queries[0], 0, keys);
+      gemm_nt<P>(scores, shared.queries[0], 0, keys);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -194,36 +143,36 @@ template <class P> struct Block {
       scores[i] = key + column_at(i) >= row.seen.first && key + column_at(i) < min(row.seen.end, end) ? value : -infinity<f32>();
     }
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) raise(half, scores);
+    for (int half = 0; half < kHalves; ++half) update_row_max(half, scores);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       Row& row = mine[i / 2 % 2];
-      scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.peak) : 0;
-      row.total += scores[i];
+      scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.row_max) : 0;
+      row.row_sum += scores[i];
     }
     const auto& values = reinterpret_cast<Values<kWarpKeys>*>(&shared.ring[stage].values)[warp];
-    if constexpr (kBytes) {
+    if constexpr (kIsFP8) {
       descale(scores, cast<f32>(descales.value));
-      add_bytes<kQueryParts>(sums, scores, values);
+      gemm_pv_fp8<kQueryParts>(acc_o, scores, values);
     } else {
-      add_product<P>(sums, scores, values);
+      gemm_rs<P>(acc_o, scores, values);
     }
   }
 
-  // leave merges the warps, into the output or into this range's partials.
-  FG_INLINE void leave(const Results<P>& results) {
+  // merge_warps writes the output, or this range's partials.
+  FG_INLINE void merge_warps(const Results<P>& results) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Partial<P>& part = shared.parts[lane_id() / 4 + 8 * half][warp];
-      f32 total = mine[half].total;
-      total += __shfl_xor_sync(kAllLanes, total, 1);
-      total += __shfl_xor_sync(kAllLanes, total, 2);
+      f32 row_sum = mine[half].row_sum;
+      row_sum += __shfl_xor_sync(kAllLanes, row_sum, 1);
+      row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
       if (lane_id() / 4 + 8 * half >= rows) continue;
-      if (lane_id() % 4 == 0) part.peak = mine[half].peak, part.total = total;
+      if (lane_id() % 4 == 0) part.row_max = mine[half].row_max, part.row_sum = row_sum;
 #pragma unroll
       for (int i = 0; i < kValueDim / 2; ++i) {
-        const int col = kBytes ? value_column(i) : column_at(i);
-        if (i / 2 % 2 == half && col < P::kValueDim) part.sum[col] = sums[i];
+        const int col = kIsFP8 ? value_column(i) : column_at(i);
+        if (i / 2 % 2 == half && col < P::kValueDim) part.acc_o[col] = acc_o[i];
       }
     }
     __syncthreads();
@@ -234,8 +183,8 @@ template <class P> struct Block {
       } else {
         const Merged all = merge<P::kWarps>(shared.parts[row], col, -infinity<f32>());
         Partial<P>& to = results.partials[(first_row + row) * P::kSplits + split];
-        if (col == 0) to.peak = all.peak, to.total = all.total;
-        to.sum[col] = all.sum;
+        if (col == 0) to.row_max = all.row_max, to.row_sum = all.row_sum;
+        to.acc_o[col] = all.acc_o;
       }
     }
   }
@@ -264,11 +213,11 @@ template <class P> struct Block {
       __syncthreads();  // this stage has arrived, and every warp has left the one before
       const Descales next = load_descales(optional, key + kTile, end);  // first, or they would queue behind the tile
       fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
-      absorb(optional, scale, descales, stage, key + warp * kWarpKeys, end);
+      attend(optional, scale, descales, stage, key + warp * kWarpKeys, end);
       descales = next;
     }
     __syncthreads();
-    leave(results);
+    merge_warps(results);
   }
 };
 

@@ -1,4 +1,4 @@
-// A warp's products with 16 keys of E4M3, which it widens to bf16 in registers.
+// A warp's GEMMs with 16 keys of E4M3, which it widens to bf16 in registers.
 //
 // That is exact. The other operand is split into as many bf16 parts as its own type
 // needs: bf16 has float32's range, so no descale can make a part overflow or vanish.
@@ -26,11 +26,11 @@ FG_INLINE u32 upper_halves(u32 lo, u32 hi) { return __byte_perm(lo, hi, 0x7632);
 // 8+2q and 9+2q of the sum. query_place moves a query's columns to match.
 FG_INLINE int query_place(int col) { return col / 16 * 16 + col / 2 % 2 * 8 + col / 4 % 4 * 2 + col % 2; }
 
-// value_column is the column of element i of the sums, since even and odd columns take turns.
+// value_column is the column of element i of the accumulators, in which even and odd columns alternate.
 FG_INLINE int value_column(int i) { return i / 8 * 16 + lane_id() % 4 * 4 + i % 2 * 2 + i / 4 % 2; }
 
-// score_bytes sets scores to the product of the queries, a tile for each part, and the keys' transpose.
-template <int Parts, class Queries, class Keys> FG_INLINE void score_bytes(f32 (&scores)[8], const Queries (&queries)[Parts], const Keys& keys) {
+// gemm_qk_fp8 sets scores to the product of the queries, a tile for each part, and the keys' transpose.
+template <int Parts, class Queries, class Keys> FG_INLINE void gemm_qk_fp8(f32 (&scores)[8], const Queries (&queries)[Parts], const Keys& keys) {
   const int lane = lane_id();
   f32 lesser[8] = {};  // the tensor core truncates, so the small parts have their own sum
 #pragma unroll
@@ -57,8 +57,8 @@ template <int Parts, class Queries, class Keys> FG_INLINE void score_bytes(f32 (
   for (int i = 0; i < 8 * (Parts > 1); ++i) scores[i] += lesser[i];
 }
 
-// add_bytes adds weights · values to sums.
-template <int Parts, int Count, class Values> FG_INLINE void add_bytes(f32 (&sums)[Count], const f32 (&weights)[8], const Values& values) {
+// gemm_pv_fp8 adds weights · values to acc_o.
+template <int Parts, int Count, class Values> FG_INLINE void gemm_pv_fp8(f32 (&acc_o)[Count], const f32 (&weights)[8], const Values& values) {
   const int lane = lane_id();
   u32 left[Parts][4];
 #pragma unroll
@@ -78,7 +78,7 @@ template <int Parts, int Count, class Values> FG_INLINE void add_bytes(f32 (&sum
     for (int n = 0; n < 4; ++n) {
       u32 early[4], late[4];
       widen4(early, bytes[n / 2 * 2]), widen4(late, bytes[n / 2 * 2 + 1]);
-      f32 *to = sums + col / 2 + 4 * n, tile[4] = {};
+      f32 *to = acc_o + col / 2 + 4 * n, tile[4] = {};
 #pragma unroll
       for (int part = Parts - 1; part >= 0; --part) {
         add_16bit<bf16>(Parts > 2 ? tile : to, left[part], upper_halves(early[n % 2], early[2 + n % 2]), upper_halves(late[n % 2], late[2 + n % 2]));

@@ -3,7 +3,7 @@
 // Blocks are persistent, and draw jobs from a counter. A job keeps 128 keys in
 // shared memory and streams the query tiles of the band past them:
 //
-//   warpgroup 0      one warp draws jobs and issues the TMA loads; two tend dQ's relays
+//   warpgroup 0      one warp draws jobs and issues the TMA loads; two tend dQ's ordered reductions
 //   warpgroups 1, 2  the scores, dK and dV     (sm90/attention_grad_keys.cuh)
 //   warpgroup 3      dQ                        (sm90/attention_grad_queries.cuh)
 //
@@ -61,7 +61,7 @@ template <class C> struct GradLoader {
     }
   }
 
-  // Every job comes from the counter, the first too, so that an ordered relay
+  // Every job comes from the counter, the first too, so that an ordered reduction
   // never waits for a block that is not running. The whole warp takes part, which
   // lets the compiler keep its state in uniform registers.
   FG_INLINE void draw_jobs() {
@@ -97,11 +97,11 @@ template <class C> FG_INLINE void attention_grad(const GradArgs<C>& args) {
     if (warp == 0) {
       GradLoader<C>{s, args}.draw_jobs();
     } else if (C::kDK && warp == 1) {
-      TurnTaker<C> taker{s, args};
+      TicketTaker<C> taker{s, args};
       work_through_jobs(s, taker);
       taker.stop();
     } else if (C::kDK && warp == 2) {
-      end_turns(s, args);
+      release_tickets(s, args);
     }
   } else if (warp < 4 + kKeyWarps) {
     claim_registers<Registers<C>::kKeys>();

@@ -1,20 +1,26 @@
 // The warpgroups of the Hopper backward that own keys. Each holds dK and dV of 64
 // keys in registers, and works on transposed scores, a row for each key, so that
-// P and dS come out as the register operands of the products that consume them:
+// P and dS come out as the register operands of the GEMMs that consume them:
 //
 //   P = exp(scale·K·Qᵀ + bias − LSE)     dV += P·dOut
 //   dS = P ∘ (V·dOutᵀ − delta)           dK += dS·Q
 //
-// One accumulator serves both score products and one operand both results, which
-// leaves registers for the warpgroup that computes dQ. Each score product is
-// issued ahead of a product into dK or dV, which runs while it is being worked on.
+// One accumulator serves both GEMMs of scores and one operand both results, which
+// leaves registers for the warpgroup that computes dQ. Each of those is
+// issued ahead of a GEMM into dK or dV, which runs while it is being worked on.
 #pragma once
-#include "sm90/attention_grad_tiles.cuh"
+#include "sm90/attention_grad_epilogue.cuh"
+#include "sm90/attention_grad_storage.cuh"
+
+// Before says whether the step before left its last GEMM to this one.
+enum class Before { kDrained, kDeferred };
+
+enum class Gradient { kDK, kDV };
 
 template <class C> struct KeyOwner {
   using Elem = typename C::Elem;
   static constexpr int kQueryTile = C::kQueryTile, kScores = kQueryTile / 2;
-  // A product cannot wait for the next step if that step's dOut needs the buffer
+  // A GEMM cannot wait for the next step if that step's dOut needs the buffer
   // of this Q, or its random numbers or score function the operand's registers.
   static constexpr bool kDefers = !C::kSwapping && !C::kDropout && !C::kScore;
   static constexpr bool kStartsFromBias = C::kBias && !C::kScore;
@@ -83,7 +89,7 @@ template <class C> struct KeyOwner {
     for (int i = 0; i < kScores; ++i) scores[i] = __fdividef(1, unit()) * place.bias(args.optional.bias, i);
   }
 
-  template <int Width> FG_INLINE void multiply_scores(SwizzledTile<kKeyTile> keys, SwizzledTile<kQueryTile> queries, bool add = false) {
+  template <int Width> FG_INLINE void gemm_scores(SwizzledTile<kKeyTile> keys, SwizzledTile<kQueryTile> queries, bool add = false) {
 #pragma unroll
     for (int k = 0; k < Width; k += 16) wgmma<Elem>(scores, keys.k_major(warp / 4 * 64, k), queries.k_major(0, k), add || k > 0);
     wgmma_commit();
@@ -91,12 +97,12 @@ template <class C> struct KeyOwner {
 
   // accumulate multiplies at most 128 columns at once: the assembler wants one
   // instruction to fit the registers that a thread starts with.
-  template <int N> FG_INLINE void accumulate(float (&sums)[N], SwizzledTile<kQueryTile> queries) {
+  template <int N> FG_INLINE void accumulate(float (&acc)[N], SwizzledTile<kQueryTile> queries) {
     constexpr int kFirst = N > 64 ? 64 : N;
 #pragma unroll
     for (int k = 0; k < kQueryTile; k += 16) {
-      wgmma<Elem>(reinterpret_cast<float(&)[kFirst]>(sums), operand[k / 16], queries.mn_major(k, 0));
-      if constexpr (N > kFirst) wgmma<Elem>(reinterpret_cast<float(&)[N - kFirst]>(sums[kFirst]), operand[k / 16], queries.mn_major(k, 2 * kFirst));
+      wgmma<Elem>(reinterpret_cast<float(&)[kFirst]>(acc), operand[k / 16], queries.mn_major(k, 0));
+      if constexpr (N > kFirst) wgmma<Elem>(reinterpret_cast<float(&)[N - kFirst]>(acc[kFirst]), operand[k / 16], queries.mn_major(k, 2 * kFirst));
     }
     wgmma_commit();
   }
@@ -111,7 +117,7 @@ template <class C> struct KeyOwner {
   // the assembler computes early, into a second set of registers that does not fit.
   FG_INLINE u32 always() const { return args.next_job != nullptr; }
 
-  // replace_operand is round_scores for an operand that a product has just read.
+  // replace_operand is round_scores for an operand that a GEMM has just read.
   FG_INLINE void replace_operand() {
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
@@ -153,18 +159,18 @@ template <class C> struct KeyOwner {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float minus_lse = stat_of(four_stats(stats.minus_lse, i / 8 * 8), i);
-      if constexpr (C::kScore) scores[i] = minus_lse == -infinity<float>() ? 0 : power(scores[i] + minus_lse);
-      else scores[i] = power(scores[i] * (unit() * kLog2E) + minus_lse);
+      if constexpr (C::kScore) scores[i] = minus_lse == -infinity<float>() ? 0 : exponential(scores[i] + minus_lse);
+      else scores[i] = exponential(scores[i] * (unit() * kLog2E) + minus_lse);
     }
-    if constexpr (C::kSequences) hide_by_sequence(job, walk);
-    else hide_by_band(job, walk);
+    if constexpr (C::kSequences) mask_by_sequence(job, walk);
+    else mask_by_band(job, walk);
     if constexpr (C::kDropout) {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] = __uint_as_float(__float_as_uint(scores[i]) | ~kept[i / 32] << (31 - i % 32) & 1u << 31);
     }
   }
 
-  FG_INLINE void hide_by_sequence(const Job& job, const QueryWalk<C>& walk) {
+  FG_INLINE void mask_by_sequence(const Job& job, const QueryWalk<C>& walk) {
     if (first_query<C>(walk.tile) >= unmasked.first && first_query<C>(walk.tile + 1) <= unmasked.end) return;
     const Place place = place_of(job, walk);
 #pragma unroll
@@ -176,8 +182,8 @@ template <class C> struct KeyOwner {
     }
   }
 
-  // hide_by_band hides padding keys too. A padding query's weights vanish through its LSE.
-  FG_INLINE void hide_by_band(const Job& job, const QueryWalk<C>& walk) {
+  // mask_by_band hides padding keys too. A padding query's weights vanish through its LSE.
+  FG_INLINE void mask_by_band(const Job& job, const QueryWalk<C>& walk) {
     const int warp_key = first_key(job), tile_query = first_query<C>(walk.tile);
     const int key = place_of(job, walk).key, query = place_of(job, walk).query;
     const bool ragged = C::kKeys % kKeyTile != 0 && warp_key + 16 > C::kKeys;
@@ -238,7 +244,7 @@ template <class C> struct KeyOwner {
     ds_at.advance();
   }
 
-  // A step leaves its last product, into dK or in a pass without dK into dV,
+  // A step leaves its last GEMM, into dK or in a pass without dK into dV,
   // for the next step to start. These three functions see it through.
   FG_INLINE void await_deferred() {
     if constexpr (!C::kDK) s.dout_ring.wait_full(dout_at);
@@ -259,21 +265,22 @@ template <class C> struct KeyOwner {
     finish_deferred();
   }
 
-  // step works on one query tile. Deferred says that the step before left a product.
-  template <bool Deferred> FG_INLINE void step(const Job& job, const QueryWalk<C>& walk) {
+  // step works on one query tile.
+  template <Before kBefore> FG_INLINE void step(const Job& job, const QueryWalk<C>& walk) {
+    constexpr bool kDeferred = kBefore == Before::kDeferred;
     if constexpr (kStartsFromBias) start_from_bias(place_of(job, walk)), pin(scores);
     Cursor<C::kQStages> at = q_at;
-    if constexpr (Deferred && C::kDK) at.advance();
+    if constexpr (kDeferred && C::kDK) at.advance();
     s.q_ring.wait_full(at);
-    if constexpr (Deferred) await_deferred(), pin(operand);
+    if constexpr (kDeferred) await_deferred(), pin(operand);
     wgmma_begin();
-    multiply_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], kStartsFromBias);
-    if constexpr (Deferred) start_deferred();
+    gemm_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], kStartsFromBias);
+    if constexpr (kDeferred) start_deferred();
     if constexpr (C::kDropout) draw_dropout(job, walk);
-    wgmma_wait<Deferred>(scores);
+    wgmma_wait<kDeferred>(scores);
     exponentiate(job, walk, s.stats[at.stage]);
     if constexpr (!C::kDK) fence_async_shared(), release_by_lanes(s.q_ring, q_at);  // the stats were just read
-    if constexpr (Deferred) pin(scores), finish_deferred();
+    if constexpr (kDeferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
       continue_to_ds(job, walk, s.stats[at.stage]);
     } else {
@@ -290,12 +297,12 @@ template <class C> struct KeyOwner {
     s.dout_ring.wait_full(dout_at);
     round_scores();
     wgmma_begin(operand);
-    multiply_scores<C::kValueWidth>(s.v(v_at.stage), s.dout(dout_at.stage));
+    gemm_scores<C::kValueWidth>(s.v(v_at.stage), s.dout(dout_at.stage));
     if constexpr (kEarlyDV) accumulate(dv, s.dout(dout_at.stage));
     wgmma_wait<kEarlyDV>(scores);
     if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
     differentiate(place, stats);
-    if constexpr (C::kSequences) hide_by_sequence(job, walk);  // a zero weight may have met another sequence's NaN
+    if constexpr (C::kSequences) mask_by_sequence(job, walk);  // a zero weight may have met another sequence's NaN
     pin(scores);
     s.ds_ring.wait_empty(ds_at);  // a loop, which keeps the arithmetic ahead of the wait for dV
     if constexpr (C::kDV) {
@@ -308,17 +315,18 @@ template <class C> struct KeyOwner {
   }
 
   // write_out stores a gradient, after summing it over the jobs that share the KV head.
-  template <class Layout, int Cols, bool IsDV, int N> FG_INLINE void write_out(const Job& job, Elem* out, float (&sums)[N], float factor) {
+  template <class Layout, int Cols, Gradient kWhich, int N> FG_INLINE void write_out(const Job& job, Elem* out, float (&acc)[N], float factor) {
+    constexpr bool kIsDV = kWhich == Gradient::kDV;
     const int kv_head = u32(job.head) / C::kGroup;
     if constexpr (C::kJobHeads < C::kGroup) {
       const u32 slot = ((job.batch * C::kKVHeads + kv_head) * C::kKeyTiles + job.key_tile) * kKeyWarps + warp;
-      float* sum = args.dkv_accum + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (IsDV ? 16 * C::kWidth : 0);
-      u32* const counts = args.dkv_tickets + 2 * slot + IsDV;
-      const Turn turn = take_turn<C::kDeterministic>(counts, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
-      if (!turn.last) return deposit(turn, sum, sums), end_turn(counts);
-      collect<false>(sum, sums);
+      float* accum = args.dkv_accum + u64(slot) * 16 * (C::kWidth + C::kValueWidth) + (kIsDV ? 16 * C::kWidth : 0);
+      u32* const counts = args.dkv_tickets + 2 * slot + kIsDV;
+      const Ticket ticket = take_ticket<C::kDeterministic>(counts, u32(job.head) % C::kGroup / C::kJobHeads, C::kGroup / C::kJobHeads);
+      if (!ticket.last) return deposit(ticket, accum, acc), release_ticket(counts);
+      collect<Collect::kAdd>(accum, acc);
     }
-    store_rows<C, Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, sums, factor,
+    store_rows<C, Layout, C::kKeys, Cols>(out + Layout::at(job.batch, kv_head, 0), first_key(job), 0, acc, factor,
                                           [&](int key) { return args.map.queries_of(job.batch, key); });
   }
 
@@ -336,16 +344,16 @@ template <class C> struct KeyOwner {
       }
       s.k_ring.wait_full(k_at);
       if constexpr (!kDefers) {
-        for (; !walk.done(); walk.advance()) step<false>(job, walk), drain();
+        for (; !walk.done(); walk.advance()) step<Before::kDrained>(job, walk), drain();
       } else {
-        step<false>(job, walk);
-        for (walk.advance(); !walk.done(); walk.advance()) step<true>(job, walk);
+        step<Before::kDrained>(job, walk);
+        for (walk.advance(); !walk.done(); walk.advance()) step<Before::kDeferred>(job, walk);
       }
       release_stage(s.k_ring, k_at);
       if constexpr (C::kDK) release_stage(s.v_ring, v_at);
       if constexpr (kDefers) drain();
     }
-    if constexpr (C::kDV) write_out<typename C::DV, C::kValueDim, true>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f);
-    if constexpr (C::kDK) write_out<typename C::DK, C::kDim, false>(job, args.dk, dk, scale);
+    if constexpr (C::kDV) write_out<typename C::DV, C::kValueDim, Gradient::kDV>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f);
+    if constexpr (C::kDK) write_out<typename C::DK, C::kDim, Gradient::kDK>(job, args.dk, dk, scale);
   }
 };

@@ -2,7 +2,7 @@
 // clears the counters, and writes the zeros that no block of the main kernel
 // may come by: dQ of queries that see no key, and the bias's gradient.
 #pragma once
-#include "sm90/attention_grad_tiles.cuh"
+#include "sm90/attention_grad_storage.cuh"
 
 constexpr int kPrepareRows = 64, kPrepareThreads = 256;
 
@@ -43,11 +43,11 @@ FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse,
   const int query = row - C::kShift, first_col = threadIdx.x % 4 * 8;
   const u32 number = (batch * C::kHeads + head) * C::kQueryTiles + row / C::kQueryTile;
   const Span keys = keys_seen_by<C>(query, 1);
-  bool blind = keys.end <= keys.first;
+  bool masked = keys.end <= keys.first;
   if constexpr (TileMap<C>::kUsed) {
     const Visitors found = find_visitors(map, batch, head, row / C::kQueryTile);
     if (threadIdx.x == 0) visitors[number] = found;
-    blind = found.count == 0;
+    masked = found.count == 0;
   }
   if constexpr (C::kDBias) {
     const int first = query - int(threadIdx.x / 4);
@@ -65,7 +65,7 @@ FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse,
                           *reinterpret_cast<const uint4*>(dout + C::DOut::at(batch, head, query) + col));
     }
     if (log_sum != -infinity<float>()) minus_lse = -kLog2E * log_sum;
-    if (blind) {
+    if (masked) {
       for (int col = first_col; col < C::kDim; col += 32) *reinterpret_cast<uint4*>(dq + C::DQ::at(batch, head, query) + col) = {};
     }
   }

@@ -1,17 +1,18 @@
 // The warps of the Hopper backward that compute dQ = scale·dS·K. A query tile's
-// gradient is a sum over key tiles, which other blocks hold, so it goes through a
-// relay. Each turn of it passes through three hands, so that its round trips to
-// L2 overlap the arithmetic: the TurnTaker's, the QueryOwner's and end_turns'.
+// gradient is a sum over key tiles, which other blocks hold, so it goes through an ordered
+// reduction. Each ticket passes through three hands, so that its round trips to L2
+// overlap the arithmetic: the TicketTaker's, the QueryOwner's and release_tickets'.
 #pragma once
-#include "sm90/attention_grad_tiles.cuh"
+#include "sm90/attention_grad_epilogue.cuh"
+#include "sm90/attention_grad_storage.cuh"
 
-template <class C> struct TurnTaker {
+template <class C> struct TicketTaker {
   GradStorage<C>& s;
   const GradArgs<C>& args;
-  Cursor<kTurnStages> at;
+  Cursor<kTicketStages> at;
 
-  FG_INLINE void post(QueryTurn turn) {
-    if (elect_one()) s.turns[at.stage] = turn, s.turn_ring.full[at.stage].arrive();
+  FG_INLINE void post(QueryTicket ticket) {
+    if (elect_one()) s.tickets[at.stage] = ticket, s.ticket_ring.full[at.stage].arrive();
     at.advance();
   }
 
@@ -33,35 +34,35 @@ template <class C> struct TurnTaker {
 
   FG_INLINE void run(const Job& job) {
     for (QueryWalk<C> walk(job, args.map); !walk.done(); walk.advance()) {
-      const auto [rank, turns] = place(job, walk);
+      const auto [rank, tickets] = place(job, walk);
       const u32 tile = walk.number(job);
-      s.turn_ring.wait_empty(at);
-      post({int(tile), take_turn<C::kDeterministic>(args.dq_tickets + tile, rank, turns)});
+      s.ticket_ring.wait_empty(at);
+      post({int(tile), take_ticket<C::kDeterministic>(args.dq_tickets + tile, rank, tickets)});
     }
   }
 
-  // stop tells end_turns that there are no more, in place of a deposit.
+  // stop tells release_tickets that there are no more, in place of a deposit.
   FG_INLINE void stop() {
-    s.turn_ring.wait_empty(at);
-    if (lane_id() == 0) s.turns[at.stage].tile = -1;
+    s.ticket_ring.wait_empty(at);
+    if (lane_id() == 0) s.tickets[at.stage].tile = -1;
     __syncwarp();
     if (lane_id() < kQueryWarps) s.deposited[at.stage].arrive();
   }
 };
 
-template <class C> FG_INLINE void end_turns(GradStorage<C>& s, const GradArgs<C>& args) {
-  for (Cursor<kTurnStages> at;; release_by_lanes(s.turn_ring, at)) {
+template <class C> FG_INLINE void release_tickets(GradStorage<C>& s, const GradArgs<C>& args) {
+  for (Cursor<kTicketStages> at;; release_by_lanes(s.ticket_ring, at)) {
     s.deposited[at.stage].wait(at.lap);
-    const QueryTurn seen = s.turns[at.stage];
+    const QueryTicket seen = s.tickets[at.stage];
     if (seen.tile < 0) return;
-    if (!seen.turn.last) end_turn(args.dq_tickets + seen.tile);
+    if (!seen.ticket.last) release_ticket(args.dq_tickets + seen.tile);
   }
 }
 
 template <class C> struct QueryOwner {
   using Elem = typename C::Elem;
   // The tile is cut into blocks of 64 × 64, and as many go at once as the registers hold.
-  static constexpr int kAcross = C::kWidth / 64, kAllBlocks = C::kQueryTile / 64 * kAcross, kSums = 32, kBlockSize = 64 * 64;
+  static constexpr int kAcross = C::kWidth / 64, kAllBlocks = C::kQueryTile / 64 * kAcross, kAccumulators = 32, kBlockSize = 64 * 64;
   static constexpr int kBlocks = Registers<C>::kQueries >= 96 && kAllBlocks % 2 == 0 ? 2 : 1;
 
   GradStorage<C>& s;
@@ -70,18 +71,18 @@ template <class C> struct QueryOwner {
 
   Cursor<C::kKStages> k_at;
   Cursor<C::kDSStages> ds_at;
-  Cursor<kTurnStages> turn_at;
+  Cursor<kTicketStages> ticket_at;
 
   static FG_INLINE int row_of(u32 block) { return block / kAcross * 64; }
   static FG_INLINE int col_of(u32 block) { return block % kAcross * 64; }
 
-  FG_INLINE void part(const Job& job, const QueryWalk<C>& walk, Turn turn, int first) {
-    float* const sum = args.dq_accum + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kSums);
-    const bool collects = turn.last && !turn.first;
-    float dq[kBlocks][kSums] = {};
+  FG_INLINE void part(const Job& job, const QueryWalk<C>& walk, Ticket ticket, int first) {
+    float* const accum = args.dq_accum + (u64(walk.number(job)) * kAllBlocks + first) * kBlockSize + warp * (32 * kAccumulators);
+    const bool collects = ticket.last && !ticket.first;
+    float dq[kBlocks][kAccumulators] = {};
     if (collects) {
 #pragma unroll
-      for (int b = 0; b < kBlocks; ++b) collect<true>(sum + b * kBlockSize, dq[b]);
+      for (int b = 0; b < kBlocks; ++b) collect<Collect::kReplace>(accum + b * kBlockSize, dq[b]);
     }
     s.ds_ring.wait_full(ds_at);
     wgmma_begin(dq);
@@ -97,14 +98,14 @@ template <class C> struct QueryOwner {
     if (first + kBlocks == kAllBlocks) release_stage(s.ds_ring, ds_at);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      if (turn.last) {
+      if (ticket.last) {
         store_rows<C, typename C::DQ, C::kQueries, C::kDim>(args.dq + C::DQ::at(job.batch, job.head + walk.member, 0),
                                                             first_query<C>(walk.tile) + row_of(first + b) + 16 * warp, col_of(first + b),
                                                             dq[b], score_scale<C>(args.optional.scale),
                                                             [&](int query) { return visible_keys(args.optional, job.batch, query); });
-        if (C::kDiscard && collects) discard<kSums>(sum + b * kBlockSize);
+        if (C::kDiscard && collects) discard<kAccumulators>(accum + b * kBlockSize);
       } else {
-        deposit(turn, sum + b * kBlockSize, dq[b]);
+        deposit(ticket, accum + b * kBlockSize, dq[b]);
       }
     }
   }
@@ -114,14 +115,14 @@ template <class C> struct QueryOwner {
     if (walk.done()) return;
     s.k_ring.wait_full(k_at);
     for (; !walk.done(); walk.advance()) {
-      s.turn_ring.wait_full(turn_at);
-      const Turn seen = s.turns[turn_at.stage].turn;
-      const Turn turn{bool(__any_sync(kAllLanes, seen.first)), bool(__any_sync(kAllLanes, seen.last))};  // as uniform values
+      s.ticket_ring.wait_full(ticket_at);
+      const Ticket seen = s.tickets[ticket_at.stage].ticket;
+      const Ticket ticket{bool(__any_sync(kAllLanes, seen.first)), bool(__any_sync(kAllLanes, seen.last))};  // as uniform values
 #pragma unroll 1
-      for (int first = 0; first < kAllBlocks; first += kBlocks) part(job, walk, turn, first);
+      for (int first = 0; first < kAllBlocks; first += kBlocks) part(job, walk, ticket, first);
       __syncwarp();
-      if (elect_one()) s.deposited[turn_at.stage].arrive();
-      turn_at.advance();
+      if (elect_one()) s.deposited[ticket_at.stage].arrive();
+      ticket_at.advance();
     }
     release_stage(s.k_ring, k_at);
   }

@@ -1,13 +1,13 @@
 // The launch that transposes V into scratch memory, since FP8 and TF32 wgmma read only
-// operands that run along the summed axis. It also moves each key to the place for which
+// operands that run along the K axis of their GEMM. It also moves each key to the place for which
 // wgmma takes that key's weight, so that no weight has to change lanes. Padding, and keys
 // past the last up to a multiple of 16, are zeros.
 #pragma once
 #include "common/attention_operands.cuh"
 #include "common/grid.cuh"
 
-// Corner is the first key and column of a warp that takes Keys keys by 32 columns.
-template <class P, int Keys> struct Corner {
+// WarpOrigin is the first key and column of a warp that takes Keys keys by 32 columns.
+template <class P, int Keys> struct WarpOrigin {
   static constexpr u64 kAcross = tiles_of(P::kValueDim, 32), kAlong = tiles_of(P::kKeys, Keys);
   const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32, plane = warp / (kAcross * kAlong);
   const int batch = plane / P::kKVHeads, head = plane % P::kKVHeads, key = warp / kAcross % kAlong * Keys, col = warp % kAcross * 32;
@@ -17,7 +17,7 @@ template <class P, int Keys> struct Corner {
 // to places 4q to 4q+3. A thread takes 16 keys by 4 columns, and a warp 64 by 32.
 template <class P, class Transposed> FG_INLINE void transpose_values(const e4m3* v, const Optional<P>& optional, e4m3* transposed) {
   follow_prior_grid();
-  const Corner<P, 64> at;
+  const WarpOrigin<P, 64> at;
   const int batch = at.batch, head = at.head, col = at.col + lane_id() % 8 * 4, key = at.key + lane_id() / 8 * 16;
   if (batch >= P::kBatch || col >= P::kValueDim || key >= P::kKeys) return;
   const int real = real_keys(optional, batch);
@@ -43,7 +43,7 @@ template <class P, class Transposed> FG_INLINE void transpose_values(const e4m3*
 // ones of 8 keys by 4 columns, and a warp 16 keys by 32.
 template <class P, class Transposed> FG_INLINE void transpose_values(const f32* v, const Optional<P>& optional, f32* transposed) {
   follow_prior_grid();
-  const Corner<P, 16> at;
+  const WarpOrigin<P, 16> at;
   const int col = at.col + lane_id() % 8 * 4, eight = at.key + lane_id() / 16 * 8, odd = lane_id() / 8 % 2;
   if (at.batch >= P::kBatch || col >= P::kValueDim) return;
   const int real = real_keys(optional, at.batch);

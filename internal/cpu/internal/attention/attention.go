@@ -2,7 +2,7 @@
 // queries against a block of keys at a time, visiting only the band.
 //
 // Scores are held transposed: a row for each key and a lane for each query. So
-// keys and values are the broadcast operand of every product and are read in
+// keys and values are the broadcast operand of every GEMM and are read in
 // place, and the softmax reduces down columns, with no shuffles.
 package attention
 
@@ -40,7 +40,7 @@ type scorer struct {
 	add, sub, mul, div, exp, log, choose     simd.Map
 	zero, minusInf, fixedScale, dropoutScale simd.Operand
 
-	scale, peak, scaled, scores, slopes, extra, kept work.Area
+	scale, spare, scaled, scores, slopes, extra, kept work.Area
 }
 
 // newScorer prepares blocks of at most the given number of queries. A score
@@ -62,7 +62,7 @@ func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, s
 	s.queries, s.bias = s.columns(env, perQuery(a, a.Q, a.Dim)), s.columns(env, perQuery(a, a.Bias, a.Keys))
 	s.lse, s.scaleAt, s.descale = s.columns(env, denseRows(a, a.LSE, 1)), s.columns(env, a.ScaleAt), s.columns(env, perQuery(a, a.DescaleQ, 1))
 	s.keys, s.values = newKeyed(env, set, a, a.K, a.DescaleK, a.Dim), newKeyed(env, set, a, a.V, a.DescaleV, a.ValueDim)
-	s.scale, s.peak, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
+	s.scale, s.spare, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
 	s.scores, s.extra = s.reserve(env, keyBlock), s.reserve(env, keyBlock)
 	if a.Dropout.Scale != 0 {
 		numbers := tile.Transposed(a.Numbers())
@@ -163,8 +163,8 @@ func (b *block) loadQueries() simd.Operand {
 	}
 	q := b.load(b.scaled, b.queries, 0, b.Dim)
 	if b.descale != nil {
-		b.load(b.peak, b.descale, 0, 1)
-		b.apply(b.mul, b.Dim, q, q, b.row(b.peak))
+		b.load(b.spare, b.descale, 0, 1)
+		b.apply(b.mul, b.Dim, q, q, b.row(b.spare))
 	}
 	b.apply(b.mul, b.Dim, q, q, scale)
 	return scale
@@ -175,11 +175,11 @@ func (b *block) hidden(j, n int) bool {
 	if b.bias == nil {
 		return false
 	}
-	peak := b.row(b.peak)
-	b.set.Copy(1, b.vectors, peak, b.minusInf)
-	b.set.ColumnMax(n, b.vectors, peak, b.load(b.extra, b.bias, j, n))
-	b.set.RowMax(1, b.used, peak, peak)
-	return bytes.Equal(unsafe.Slice((*byte)(peak.At), b.set.Size), unsafe.Slice((*byte)(b.minusInf.At), b.set.Size))
+	greatest := b.row(b.spare)
+	b.set.Copy(1, b.vectors, greatest, b.minusInf)
+	b.set.ColumnMax(n, b.vectors, greatest, b.load(b.extra, b.bias, j, n))
+	b.set.RowMax(1, b.used, greatest, greatest)
+	return bytes.Equal(unsafe.Slice((*byte)(greatest.At), b.set.Size), unsafe.Slice((*byte)(b.minusInf.At), b.set.Size))
 }
 
 // score returns the scores of n keys from j on, which are -Inf outside the band,

@@ -27,10 +27,10 @@ type backward struct {
 
 	dOutT, dqT, delta, shift work.Area // a lane for each query
 	qRows, dOutRows          work.Area // a row for each query
-	dkSums, dvSums           work.Area // a row for each key of a span
+	dkAcc, dvAcc             work.Area // a row for each key of a span
 }
 
-// maxSpanBytes bounds a worker's sums for keys and values.
+// maxSpanBytes bounds a worker's accumulators for keys and values.
 const maxSpanBytes = 16 << 20
 
 // CompileGrad prepares a step whose work is g.
@@ -43,7 +43,7 @@ func CompileGrad(env *work.Env, step *plan.Step, g *plan.AttentionGrad) work.Ste
 	p := &backward{scorer: newScorer(env, step, a, a.Queries, slope...), span: g.Keys}
 	set, heads := p.set, g.Batch*g.KVHeads
 	dim, valueDim := set.Pad(g.Dim)*set.Size, set.Pad(g.ValueDim)*set.Size
-	// Splitting costs 7 products in place of 5.
+	// Splitting costs 7 GEMMs in place of 5.
 	if 5*work.RoundUp(heads, env.Threads) > 8*heads || g.Keys*(dim+valueDim) > maxSpanBytes {
 		p.span, p.queryTasks = min(g.Keys, 2*keyBlock), g.Batch*g.Heads*p.blocks
 	}
@@ -58,7 +58,7 @@ func CompileGrad(env *work.Env, step *plan.Step, g *plan.AttentionGrad) work.Ste
 	p.dOutT, p.dqT = p.reserve(env, g.ValueDim), p.reserve(env, max(g.Dim, g.ValueDim))
 	p.delta, p.shift = p.reserve(env, 1), p.reserve(env, 1)
 	p.qRows, p.dOutRows = env.Reserve(p.width*dim), env.Reserve(p.width*valueDim)
-	p.dkSums, p.dvSums = env.Reserve(p.span*dim), env.Reserve(p.span*valueDim)
+	p.dkAcc, p.dvAcc = env.Reserve(p.span*dim), env.Reserve(p.span*valueDim)
 	return p
 }
 
@@ -79,32 +79,32 @@ func (p *backward) Task(w *work.Worker, task int) {
 		return
 	}
 	set, kvHead, group := p.set, task/p.spans, p.Heads/p.KVHeads
-	sums := keySums{task % p.spans * p.span, set.Dense(w.Scratch(p.dkSums), p.Dim), set.Dense(w.Scratch(p.dvSums), p.ValueDim)}
-	n := min(p.span, p.Keys-sums.first)
-	set.Copy(n, set.Vectors(p.Dim), sums.dk, p.zero)
-	set.Copy(n, set.Vectors(p.ValueDim), sums.dv, p.zero)
+	acc := keyAccumulators{task % p.spans * p.span, set.Dense(w.Scratch(p.dkAcc), p.Dim), set.Dense(w.Scratch(p.dvAcc), p.ValueDim)}
+	n := min(p.span, p.Keys-acc.first)
+	set.Copy(n, set.Vectors(p.Dim), acc.dk, p.zero)
+	set.Copy(n, set.Vectors(p.ValueDim), acc.dv, p.zero)
 	for head := kvHead * group; head < (kvHead+1)*group; head++ {
 		for i := range p.blocks {
 			b := p.block(w, head, 1, i)
-			b.from, b.to = max(b.from, sums.first), min(b.to, sums.first+n)
+			b.from, b.to = max(b.from, acc.first), min(b.to, acc.first+n)
 			if whole := p.queryTasks == 0; whole || b.from < b.to {
-				p.visit(&b, whole, &sums)
+				p.visit(&b, whole, &acc)
 			}
 		}
 	}
-	p.dk.Store(sums.dk, tile.Rect{Row: kvHead*p.Keys + sums.first, Rows: n, Cols: p.Dim})
-	p.dv.Store(sums.dv, tile.Rect{Row: kvHead*p.Keys + sums.first, Rows: n, Cols: p.ValueDim})
+	p.dk.Store(acc.dk, tile.Rect{Row: kvHead*p.Keys + acc.first, Rows: n, Cols: p.Dim})
+	p.dv.Store(acc.dv, tile.Rect{Row: kvHead*p.Keys + acc.first, Rows: n, Cols: p.ValueDim})
 }
 
-// keySums accumulates the gradients of the keys from first on, and of their values.
-type keySums struct {
+// keyAccumulators accumulates the gradients of the keys from first on, and of their values.
+type keyAccumulators struct {
 	first  int
 	dk, dv simd.Operand
 }
 
 // visit stores the gradients of a block's queries and bias if asked to, and adds its share
-// of the keys' and values' gradients to sums unless that is nil.
-func (p *backward) visit(b *block, queries bool, sums *keySums) {
+// of the keys' and values' gradients to acc unless that is nil.
+func (p *backward) visit(b *block, queries bool, acc *keyAccumulators) {
 	if b.count == 0 {
 		return
 	}
@@ -114,7 +114,7 @@ func (p *backward) visit(b *block, queries bool, sums *keySums) {
 	set, scale := p.set, b.loadQueries()
 	dOut, delta, shift := p.loadRows(b)
 	var qRows, dOutRows simd.Operand
-	if sums != nil {
+	if acc != nil {
 		qRows, dOutRows = p.untransposed(b, p.qRows, b.rows(p.scaled), p.Dim), p.untransposed(b, p.dOutRows, dOut, p.ValueDim)
 	}
 	dq := b.rows(p.dqT)
@@ -148,11 +148,11 @@ func (p *backward) visit(b *block, queries bool, sums *keySums) {
 		if queries {
 			b.multiply(dq, b.vectors, transposed(keys), grads, true)
 		}
-		if sums != nil {
+		if acc != nil {
 			left := simd.Left{At: used.At, Rows: p.along[:n], Depth: p.across[:b.count]}
-			b.multiply(sums.dv.Down(j-sums.first), set.Vectors(p.ValueDim), left, dOutRows, true)
+			b.multiply(acc.dv.Down(j-acc.first), set.Vectors(p.ValueDim), left, dOutRows, true)
 			left.At = grads.At
-			b.multiply(sums.dk.Down(j-sums.first), set.Vectors(p.Dim), left, qRows, true)
+			b.multiply(acc.dk.Down(j-acc.first), set.Vectors(p.Dim), left, qRows, true)
 		}
 	}
 	if queries {

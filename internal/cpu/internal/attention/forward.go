@@ -22,7 +22,7 @@ type forward struct {
 	larger      simd.Map
 	one, lowest simd.Operand
 
-	sums, largest, shrink, total work.Area
+	acc, rowMax, rescale, rowSum work.Area
 }
 
 // Compile prepares a step whose work is a.
@@ -40,7 +40,7 @@ func Compile(env *work.Env, step *plan.Step, a *plan.Attention) work.Step {
 	if a.Compute == graph.F64 {
 		f.lowest = f.set.Constant(-math.MaxFloat64)
 	}
-	f.sums, f.largest, f.shrink, f.total = f.reserve(env, a.ValueDim), f.reserve(env, 1), f.reserve(env, 1), f.reserve(env, 1)
+	f.acc, f.rowMax, f.rescale, f.rowSum = f.reserve(env, a.ValueDim), f.reserve(env, 1), f.reserve(env, 1), f.reserve(env, 1)
 	return f
 }
 
@@ -53,21 +53,21 @@ func (f *forward) Run(t *work.Team) error {
 	return nil
 }
 
-// Task implements work.Job. It keeps a running maximum for each query, and
-// shrinks the sums so far whenever that grows.
+// Task implements work.Job. It keeps a running row max for each query, and
+// rescales the accumulators whenever that grows.
 func (f *forward) Task(w *work.Worker, task int) {
 	b, set := f.block(w, task/f.blocks*f.shared, f.shared, task%f.blocks), f.set
 	if b.count == 0 {
 		return
 	}
-	sums, largest, shrink, total := b.rows(f.sums), b.row(f.largest), b.row(f.shrink), b.row(f.total)
+	acc, rowMax, rescale, rowSum := b.rows(f.acc), b.row(f.rowMax), b.row(f.rescale), b.row(f.rowSum)
 	b.loadQueries()
 	// Starting from a finite maximum, hidden keys never give Inf - Inf.
-	set.Copy(1, b.vectors, largest, f.lowest)
-	set.Copy(1, b.vectors, total, f.zero)
+	set.Copy(1, b.vectors, rowMax, f.lowest)
+	set.Copy(1, b.vectors, rowSum, f.zero)
 	if f.sinks != nil {
-		b.apply(f.larger, 1, largest, largest, b.load(f.total, f.sinks, 0, 1))
-		b.expLess(1, total, largest)
+		b.apply(f.larger, 1, rowMax, rowMax, b.load(f.rowSum, f.sinks, 0, 1))
+		b.expLess(1, rowSum, rowMax)
 	}
 	started := false
 	for j := b.from; j < b.to; j += keyBlock {
@@ -76,35 +76,35 @@ func (f *forward) Task(w *work.Worker, task int) {
 			continue
 		}
 		weights, _ := b.score(j, n)
-		set.Copy(1, b.vectors, shrink, largest)
-		set.ColumnMax(n, b.vectors, largest, weights)
-		b.expLess(1, shrink, largest)
-		b.apply(f.mul, 1, total, total, shrink)
+		set.Copy(1, b.vectors, rescale, rowMax)
+		set.ColumnMax(n, b.vectors, rowMax, weights)
+		b.expLess(1, rescale, rowMax)
+		b.apply(f.mul, 1, rowSum, rowSum, rescale)
 		if started {
-			b.apply(f.mul, f.ValueDim, sums, sums, shrink)
+			b.apply(f.mul, f.ValueDim, acc, acc, rescale)
 		}
-		b.expLess(n, weights, largest)
-		set.ColumnSum(n, b.vectors, total, weights)
+		b.expLess(n, weights, rowMax)
+		set.ColumnSum(n, b.vectors, rowSum, weights)
 		if f.rounding != nil {
 			f.rounding.apply(&b, n, weights)
 		}
 		if f.keep != nil {
 			b.apply(f.mul, n, weights, weights, b.dropout(j, n))
 		}
-		b.multiply(sums, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, started)
+		b.multiply(acc, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, started)
 		started = true
 	}
 	if !started {
-		set.Copy(f.ValueDim, b.vectors, sums, f.zero)
+		set.Copy(f.ValueDim, b.vectors, acc, f.zero)
 	}
 
-	b.apply(f.div, 1, shrink, f.one, total)
-	f.choose(1, b.vectors, shrink, total, shrink, f.zero)
-	b.apply(f.mul, f.ValueDim, sums, sums, shrink)
-	f.out.Store(sums, b.own(0, f.ValueDim))
+	b.apply(f.div, 1, rescale, f.one, rowSum)
+	f.choose(1, b.vectors, rescale, rowSum, rescale, f.zero)
+	b.apply(f.mul, f.ValueDim, acc, acc, rescale)
+	f.out.Store(acc, b.own(0, f.ValueDim))
 	if f.lse != nil {
-		b.apply(f.log, 1, total, total, simd.Operand{})
-		b.apply(f.add, 1, total, total, largest)
-		f.lse.Store(total, b.own(0, 1))
+		b.apply(f.log, 1, rowSum, rowSum, simd.Operand{})
+		b.apply(f.add, 1, rowSum, rowSum, rowMax)
+		f.lse.Store(rowSum, b.own(0, 1))
 	}
 }

@@ -38,7 +38,7 @@ type weightRounding struct {
 	up, down simd.Operand
 }
 
-// newWeightRounding returns nil unless both of a's products are in FP8.
+// newWeightRounding returns nil unless both of a's GEMMs are in FP8.
 func newWeightRounding(set *simd.Set, a *plan.Attention) *weightRounding {
 	if a.Q.Buffer.DType != graph.E4M3 {
 		return nil

@@ -1,50 +1,19 @@
-// Matrix products of one warp on the tensor cores of sm_80 and later, for every
-// element type, from padded tiles in shared memory. Sums are 16 rows high, in
-// the layout that common/attention_softmax.cuh describes.
+// GEMMs of one warp on the tensor cores of sm_80 and later, for every
+// element type, from padded tiles in shared memory. Accumulators are 16 rows high,
+// in the layout that common/attention_fragment.cuh describes.
 //
 // Float32 keeps its accuracy by splitting each operand into two TF32 numbers and
 // taking three of the four products. The tensor core truncates as it sums, so
 // the two small products have their own sum, and no sum runs past one tile.
 #pragma once
 #include "common/attention_problem.cuh"
-#include "common/threads.cuh"
+#include "sm80/attention_tile.cuh"
 #include "sm80/mma.cuh"
 
-// PaddedTile holds Rows × Cols elements, Cols a multiple of 16. The padding puts
-// the rows that a warp reads together in different banks: products sum along a
-// row if Along is set, and down a column otherwise.
-template <class T, int Rows, int Cols, bool Along> struct alignas(16) PaddedTile {
-  static constexpr int kCols = Cols, kVector = 16 / sizeof(T);
-  T at[Rows][Cols + (Along ? 8 : kVector)];
-
-  // fetch starts the block's copy from a matrix of rows × cols elements with the
-  // strides S, and fills the rest with zeros. Width is that of the whole operand.
-  template <class S, int Width, int Threads> FG_INLINE void fetch(const T* from, int rows, int cols) {
-    constexpr int kStep = S::kAligned >= kVector && Width % kVector == 0 ? kVector : 1, kAcross = Cols / kStep;
-#pragma unroll 8
-    for (u32 i = threadIdx.x; i < Rows * kAcross; i += Threads) {
-      const int row = i / kAcross, col = i % kAcross * kStep;
-      const bool inside = row < rows && col < cols;
-      const T* source = inside ? from + row * S::kRow + col : from;
-      if constexpr (kStep * sizeof(T) == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&at[row][col])), "l"(source), "r"(inside ? 16 : 0) : "memory");
-      } else {
-        at[row][col] = inside ? *source : T{};
-      }
-    }
-  }
-};
-
-// await_fetches returns when every tile that the block has asked for has arrived.
-FG_INLINE void await_fetches() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
-}
-
 // Terms holds terms 2(l%4) and 2(l%4)+1 of eight, for lane l. The instruction
-// numbers them otherwise, but a sum has no order, and this one lets sums of one
-// product serve as terms of the next. add(d, small, upper, lower, b) adds a
-// product of 16 × 8 by 8 × 8 to d[0..3] + small[0..3].
+// numbers them otherwise, but a sum has no order, and this one lets the accumulators of
+// one GEMM serve as terms of the next. add(d, small, upper, lower, b) adds a
+// GEMM of 16 × 8 by 8 × 8 to d[0..3] + small[0..3].
 template <class T, bool TF32> struct Terms;
 
 template <bool TF32> struct Terms<f32, TF32> {
@@ -97,9 +66,9 @@ template <bool TF32> struct Terms<f64, TF32> {
   }
 };
 
-// multiply_transposed sets d to rows [row, row+16) of a, times the transpose of b.
+// gemm_nt sets d to rows [row, row+16) of a, times the transpose of b.
 template <class P, class Real, int Count, class A, class B>
-FG_INLINE void multiply_transposed(Real (&d)[Count], const A& a, int row, const B& b) {
+FG_INLINE void gemm_nt(Real (&d)[Count], const A& a, int row, const B& b) {
   using T = typename P::Elem;
   const int lane = lane_id();
 #pragma unroll
@@ -136,9 +105,9 @@ FG_INLINE void multiply_transposed(Real (&d)[Count], const A& a, int row, const 
   }
 }
 
-// add_product adds a · b to d, where a is the sums of an earlier product.
+// gemm_rs adds a · b to d, where a is in registers, as the accumulators of an earlier GEMM.
 template <class P, class Real, int Count, int Depth, class B>
-FG_INLINE void add_product(Real (&d)[Count], const Real (&a)[Depth], const B& b) {
+FG_INLINE void gemm_rs(Real (&d)[Count], const Real (&a)[Depth], const B& b) {
   using T = typename P::Elem;
   const int lane = lane_id();
   if constexpr (sizeof(T) == 2) {
