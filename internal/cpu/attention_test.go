@@ -35,11 +35,11 @@ func (d dice) sequences(a *plan.Attention) {
 // softCap is tanh of the scores, plus a slope for each head times the key's number.
 func softCap(a *plan.Attention) *plan.Score {
 	c := plantest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, a.Compute)
-	capped := c.Op(graph.Tanh, c.Accumulator())
+	capped := c.Apply(graph.Tanh, c.Accumulator())
 	slopes := plantest.View(a.Compute, 0, plantest.Modes(a.Batch, 0, a.Heads, 1, a.Queries, 0), plantest.Modes(a.Keys, 0))
-	key := c.Op(graph.Div, c.Index(plan.Dense(nil, 1, a.Keys)), c.Const(float64(a.Keys)))
-	value := c.Op(graph.Add, capped, c.Op(graph.Mul, c.Load(slopes), key))
-	slope := c.Op(graph.Sub, c.Const(1), c.Op(graph.Mul, capped, capped))
+	key := c.Apply(graph.Div, c.Index(plan.Dense(nil, 1, a.Keys)), c.Const(float64(a.Keys)))
+	value := c.Apply(graph.Add, capped, c.Apply(graph.Mul, c.Load(slopes), key))
+	slope := c.Apply(graph.Sub, c.Const(1), c.Apply(graph.Mul, capped, capped))
 	return &plan.Score{Loop: c.Loop, Value: value, Slope: slope}
 }
 

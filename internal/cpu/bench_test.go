@@ -85,18 +85,18 @@ func BenchmarkAttention(b *testing.B) {
 func BenchmarkLoop(b *testing.B) {
 	const n = 1024
 	rowMajor := func() plan.View { return plantest.Dense(graph.F32, n, n) }
-	columnMajor := func() plan.View { return plantest.Transposed(rowMajor()) }
+	columnMajor := func() plan.View { return rowMajor().Transpose() }
 	softmax := func(c *plantest.Builder, layout func() plan.View) {
 		x := c.Load(layout())
-		e := c.Op(graph.Exp, c.Op(graph.Sub, x, c.Reduce(plan.RowMax, x)))
-		c.Store(plan.Each, layout(), c.Op(graph.Div, e, c.Reduce(plan.RowSum, e)))
+		e := c.Apply(graph.Exp, c.Apply(graph.Sub, x, c.Reduce(plan.RowMax, x)))
+		c.Store(plan.Each, layout(), c.Apply(graph.Div, e, c.Reduce(plan.RowSum, e)))
 	}
 	for _, each := range []struct {
 		name  string
 		build func(c *plantest.Builder)
 	}{
 		{"add", func(c *plantest.Builder) {
-			c.Store(plan.Each, rowMajor(), c.Op(graph.Add, c.Load(rowMajor()), c.Load(rowMajor())))
+			c.Store(plan.Each, rowMajor(), c.Apply(graph.Add, c.Load(rowMajor()), c.Load(rowMajor())))
 		}},
 		{"transpose", func(c *plantest.Builder) { c.Store(plan.Each, rowMajor(), c.Load(columnMajor())) }},
 		{"column sum", func(c *plantest.Builder) {
@@ -106,7 +106,7 @@ func BenchmarkLoop(b *testing.B) {
 		{"softmax of columns", func(c *plantest.Builder) { softmax(c, columnMajor) }},
 		{"dropout", func(c *plantest.Builder) {
 			keep := c.Add(plan.Instr{Kind: plan.Keep, View: plan.Dense(nil, n, n), Threshold: 6554})
-			c.Store(plan.Each, rowMajor(), c.Op(graph.Mul, c.Load(rowMajor()), keep))
+			c.Store(plan.Each, rowMajor(), c.Apply(graph.Mul, c.Load(rowMajor()), keep))
 		}},
 	} {
 		c := plantest.Loop(n, n, graph.F32)

@@ -50,7 +50,7 @@ func reader(t *testing.T) func(weights target.Memory) []float32 {
 func incrementer(t *testing.T) target.Executable {
 	c, w := plantest.Loop(side, side, graph.F32), plantest.Dense(graph.F32, side, side)
 	w.Buffer.Resident = true
-	c.Store(plan.Each, w, c.Op(graph.Add, c.Load(w), c.Const(1)))
+	c.Store(plan.Each, w, c.Apply(graph.Add, c.Load(w), c.Const(1)))
 	return compiled(t, plantest.PlanOf(&c.Loop))
 }
 
@@ -102,7 +102,7 @@ func TestRunAllocatesNothingAndLeavesNoGoroutine(t *testing.T) {
 	attention := withOperands(plan.Attention{Batch: 1, Heads: 4, KVHeads: 2, Queries: 64, Keys: 64, Dim: 16, ValueDim: 16, Lo: -63,
 		Compute: graph.F32, Scale: 1, Dropout: plan.Dropout{Threshold: 1 << 15, Scale: 2}}, graph.F32, plantest.BSHD)
 	c := plantest.Loop(900, 100, graph.F32)
-	c.Store(plan.ColumnSum, plantest.Dense(graph.F32, 1, 100), c.Op(graph.Sin, c.Load(plantest.Dense(graph.BF16, 900, 100))))
+	c.Store(plan.ColumnSum, plantest.Dense(graph.F32, 1, 100), c.Apply(graph.Sin, c.Load(plantest.Dense(graph.BF16, 900, 100))))
 	before := runtime.NumGoroutine()
 	for _, w := range append(indexedSteps(plantest.Indexed(2, 500, 900, 64, graph.F32, graph.F32)),
 		square(), convolution(graph.F32, 2, 8, 32, 14)[0], &attention.Attention, attention, &c.Loop) {

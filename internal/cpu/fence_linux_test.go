@@ -52,7 +52,7 @@ func TestOffsetsPast32Bits(t *testing.T) {
 	}
 	in.Fill(weights.Buffer, 1, 0, 1)
 	c := plantest.Loop(rows, cols, graph.F32)
-	c.Store(plan.Each, far(), c.Op(graph.Add, c.Accumulator(), c.Load(x)))
+	c.Store(plan.Each, far(), c.Apply(graph.Add, c.Accumulator(), c.Load(x)))
 	w := plantest.GEMM(plan.Matrix{View: x}, plan.Matrix{View: weights}, &c.Loop)
 	want, err := plantest.Eval(w, in, random, plantest.All)
 	must(t, err)

@@ -36,8 +36,8 @@ func TestEightBitCastsAreExact(t *testing.T) {
 		loaded := c.Load(x)
 		for _, to := range []graph.DType{graph.E4M3, graph.E5M2, graph.E8M0} {
 			c.Store(plan.Each, plantest.Dense(to, rows, cols), loaded)
-			c.Store(plan.Each, plantest.Dense(graph.F16, rows, cols), c.Op(to.Rounding(), loaded))
-			c.Store(plan.Each, plantest.Transposed(plantest.Dense(to, cols, rows)), c.Op(to.Rounding(), loaded))
+			c.Store(plan.Each, plantest.Dense(graph.F16, rows, cols), c.Apply(to.Rounding(), loaded))
+			c.Store(plan.Each, plantest.Dense(to, cols, rows).Transpose(), c.Apply(to.Rounding(), loaded))
 			c.Store(plan.Each, plantest.Dense(graph.BF16, rows, cols), c.Load(plantest.Dense(to, rows, cols)))
 		}
 		in := plantest.Random(&c.Loop, 1)
@@ -80,11 +80,11 @@ func TestFP8GEMMs(t *testing.T) {
 		if d.oneIn(3) {
 			p.B2 = new(plan.Matrix)
 			*p.B2, p.ScaleB2 = operand(right, p.K, p.N, plan.Block, 1)
-			value = c.Op(graph.Add, value, c.Accumulator2())
+			value = c.Apply(graph.Add, value, c.Accumulator2())
 		}
 		c.Store(plan.Each, d.view(pick(d, graph.F32, graph.F32, graph.E4M3), false, c.Rows, c.Cols), value)
 		if d.oneIn(2) {
-			c.Store(plan.AbsMax, plantest.Dense(graph.F32, 1, 1), c.Op(graph.Neg, value))
+			c.Store(plan.AbsMax, plantest.Dense(graph.F32, 1, 1), c.Apply(graph.Neg, value))
 		}
 		p.Epilogue = c.Loop
 		in := plantest.Random(p, d.Uint64())

@@ -39,9 +39,9 @@ func TestGEMMs(t *testing.T) {
 		if d.oneIn(4) {
 			p.B2 = new(d.matrix(dtype, p.Batch, p.K, p.N))
 			c.Store(plan.Each, d.view(d.storage(compute), false, c.Rows, c.Cols), 0)
-			c.Op(graph.Mul, c.Op(graph.Add, 0, d.leaf(c)), c.Accumulator2())
+			c.Apply(graph.Mul, c.Apply(graph.Add, 0, d.leaf(c)), c.Accumulator2())
 		} else if d.oneIn(2) {
-			c.Op(graph.Mul, c.Op(graph.Add, 0, d.leaf(c)), d.leaf(c))
+			c.Apply(graph.Mul, c.Apply(graph.Add, 0, d.leaf(c)), d.leaf(c))
 		}
 		c.Store(plan.Each, d.view(d.storage(compute), false, c.Rows, c.Cols), len(c.Instrs)-1)
 		p.Epilogue = c.Loop
@@ -70,8 +70,8 @@ func convolution(dtype graph.DType, batch, in, out, side int) []*plan.GEMM {
 
 	wide := plantest.MatMul(plan.Matrix{View: filters, Batch: layout.Layout{{Size: batch}}},
 		plan.Matrix{View: plan.View{Buffer: image, Rows: window, Cols: places}, Batch: images}, plantest.Dense(dtype, batch*out, pixels))
-	tall := plantest.MatMul(windows, plan.Matrix{View: plantest.Transposed(filters)}, result)
-	return []*plan.GEMM{wide, tall, plantest.MatMul(plan.Matrix{View: plantest.Transposed(result)}, windows, plantest.Dense(dtype, out, 9*in))}
+	tall := plantest.MatMul(windows, plan.Matrix{View: filters.Transpose()}, result)
+	return []*plan.GEMM{wide, tall, plantest.MatMul(plan.Matrix{View: result.Transpose()}, windows, plantest.Dense(dtype, out, 9*in))}
 }
 
 func TestTallDeepGEMM(t *testing.T) {

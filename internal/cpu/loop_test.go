@@ -19,7 +19,7 @@ func (d dice) leaf(c *plantest.Builder) int {
 	case 1:
 		n := v.Buffer.Len
 		v.Buffer = nil
-		return c.Op(graph.Div, c.Index(v), c.Const(float64(n)))
+		return c.Apply(graph.Div, c.Index(v), c.Const(float64(n)))
 	case 2, 3:
 		// The largest offset makes the counter carry into its last word.
 		v.Buffer, v.Offset = nil, v.Offset+pick(d, 0, 3, min(8<<32, math.MaxInt/2)-100)
@@ -34,14 +34,14 @@ func (d dice) grow(c *plantest.Builder, reduce bool) {
 	for range d.IntN(7) {
 		switch x := earlier(); {
 		case reduce && d.oneIn(3):
-			sum := c.Reduce(plan.RowSum, c.Op(graph.Abs, x))
-			c.Op(graph.Add, c.Op(graph.Div, sum, c.Const(3*float64(c.Cols))), x)
+			sum := c.Reduce(plan.RowSum, c.Apply(graph.Abs, x))
+			c.Apply(graph.Add, c.Apply(graph.Div, sum, c.Const(3*float64(c.Cols))), x)
 		case reduce && d.oneIn(3):
 			c.Reduce(plan.RowMax, x)
 		case d.oneIn(4):
-			c.Op(pick(d, graph.Abs, graph.Sigmoid, graph.Neg, graph.Cos), c.Op(graph.Tanh, x))
+			c.Apply(pick(d, graph.Abs, graph.Sigmoid, graph.Neg, graph.Cos), c.Apply(graph.Tanh, x))
 		default:
-			c.Op(pick(d, graph.Add, graph.Mul, graph.Max), x, pick(d, d.leaf(c), earlier()))
+			c.Apply(pick(d, graph.Add, graph.Mul, graph.Max), x, pick(d, d.leaf(c), earlier()))
 		}
 	}
 }
@@ -56,12 +56,12 @@ func TestLoops(t *testing.T) {
 		for n := range 1 + d.IntN(3) {
 			value, dtype := max(0, len(c.Instrs)-1-n*d.IntN(3)), d.storage(c.Compute)
 			switch {
-			case c.PerRow()[value] && d.oneIn(2):
+			case c.Varies()[value]&plan.ByCol == 0 && d.oneIn(2):
 				c.Store(plan.PerRow, d.view(dtype, false, c.Rows, 1), value)
 			case d.oneIn(6):
 				c.Store(plan.AbsMax, d.view(graph.F32, false, 1, 1), value)
 			case d.oneIn(4):
-				c.Store(plan.ColumnSum, d.view(dtype, false, 1, c.Cols), c.Op(graph.Abs, value))
+				c.Store(plan.ColumnSum, d.view(dtype, false, 1, c.Cols), c.Apply(graph.Abs, value))
 			default:
 				c.Store(plan.Each, d.view(dtype, false, c.Rows, c.Cols), value)
 			}
@@ -75,7 +75,7 @@ func TestLoopConvertsEveryType(t *testing.T) {
 	for _, compute := range types[:2] {
 		for _, from := range types {
 			c := plantest.Loop(5, 19, compute)
-			x := c.Op(graph.Mul, c.Load(plantest.Dense(from, 5, 19)), c.Const(-4))
+			x := c.Apply(graph.Mul, c.Load(plantest.Dense(from, 5, 19)), c.Const(-4))
 			for _, to := range types {
 				c.Store(plan.Each, plantest.Dense(to, 5, 19), x)
 			}
@@ -89,10 +89,10 @@ func TestLoopUpdatesInPlace(t *testing.T) {
 		c := plantest.Loop(9, cols, graph.F32)
 		a, b, perRow := plantest.Dense(graph.F32, 9, cols), plantest.Dense(graph.F32, 9, cols), plantest.Dense(graph.F32, 9, 1)
 		oldA, oldRow := c.Load(a), c.Load(perRow)
-		c.Store(plan.PerRow, perRow, c.Op(graph.Neg, oldRow))
-		c.Store(plan.Each, a, c.Op(graph.Mul, c.Load(b), oldRow))
+		c.Store(plan.PerRow, perRow, c.Apply(graph.Neg, oldRow))
+		c.Store(plan.Each, a, c.Apply(graph.Mul, c.Load(b), oldRow))
 		c.Store(plan.Each, b, oldA)
-		c.Store(plan.Each, plantest.Dense(graph.F32, 9, cols), c.Op(graph.Add, oldA, c.Load(b)))
+		c.Store(plan.Each, plantest.Dense(graph.F32, 9, cols), c.Apply(graph.Add, oldA, c.Load(b)))
 		check(t, &c.Loop, graph.F32, plantest.Random(&c.Loop, 2))
 	}
 }
@@ -113,8 +113,8 @@ func TestPoolingViews(t *testing.T) {
 		check(t, &forward.Loop, dtype, plantest.Random(&forward.Loop, 1))
 
 		c := plantest.Loop(forward.Rows, forward.Cols, dtype)
-		kept := c.Op(graph.Mul, c.Load(largest), c.Add(plan.Instr{Kind: plan.Keep, View: pooled(nil), Threshold: 9000}))
-		c.Store(plan.Each, windows(plantest.Dense(dtype, planes, side*side).Buffer), c.Op(graph.Mul, kept, c.Load(windows(image))))
+		kept := c.Apply(graph.Mul, c.Load(largest), c.Add(plan.Instr{Kind: plan.Keep, View: pooled(nil), Threshold: 9000}))
+		c.Store(plan.Each, windows(plantest.Dense(dtype, planes, side*side).Buffer), c.Apply(graph.Mul, kept, c.Load(windows(image))))
 		check(t, &c.Loop, dtype, plantest.Random(&c.Loop, 2))
 	}
 }
@@ -134,7 +134,7 @@ func TestRowMaxKeepsNaN(t *testing.T) {
 func TestTallSumsAreAccurate(t *testing.T) {
 	for _, size := range [][2]int{{200_000, 2}, {1, 400_000}} {
 		c, x := plantest.Loop(size[0], size[1], graph.F32), plantest.Dense(graph.F32, size[0], size[1])
-		if value := c.Op(graph.Abs, c.Load(x)); c.Rows > 1 {
+		if value := c.Apply(graph.Abs, c.Load(x)); c.Rows > 1 {
 			c.Store(plan.ColumnSum, plantest.Dense(graph.F32, 1, c.Cols), value)
 		} else {
 			c.Store(plan.PerRow, plantest.Dense(graph.F32, 1, 1), c.Reduce(plan.RowSum, value))

@@ -21,16 +21,13 @@ func (h Heads) At(batch, head, row, col int) int {
 
 func (h Heads) String() string { return fmt.Sprintf("%s%v", place(h.Buffer, h.Offset), h.Stride) }
 
-// MaxHeadDim is the largest head size that attention kernels hold.
-const MaxHeadDim = 256
-
 // Attention computes Out = dropout(softmax(Score(scale·Q·Kᵀ) + Bias))·V over the
 // keys that each query sees. A row that sees none, or whose bias is -Inf
 // throughout, gives zeros, and an LSE of -Inf or of its sink.
 type Attention struct {
 	Batch, Heads, KVHeads int // head h reads KV head h / (Heads/KVHeads)
 	Queries, Keys         int
-	Dim, ValueDim         int // each at most MaxHeadDim
+	Dim, ValueDim         int // each at most graph.MaxHeadSize
 
 	// Query i sees key j if Lo <= j-i <= Hi. An open side has Lo = 1-Queries or
 	// Hi = Keys-1, and neither bound is looser than that.

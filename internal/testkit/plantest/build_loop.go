@@ -32,12 +32,6 @@ func (b *Builder) RowVector(d graph.DType) plan.View { return b.Strided(d, 0, 1)
 // ColumnVector makes a vector with an element for each row.
 func (b *Builder) ColumnVector(d graph.DType) plan.View { return b.Strided(d, 1, 0) }
 
-// Add appends an instruction.
-func (b *Builder) Add(in plan.Instr) int {
-	b.Instrs = append(b.Instrs, in)
-	return len(b.Instrs) - 1
-}
-
 // Load reads a view.
 func (b *Builder) Load(v plan.View) int { return b.Add(plan.Instr{Kind: plan.Load, View: v}) }
 
@@ -53,11 +47,6 @@ func (b *Builder) Accumulator() int { return b.Add(plan.Instr{Kind: plan.Accumul
 // Accumulator2 is the element of A·B2.
 func (b *Builder) Accumulator2() int { return b.Add(plan.Instr{Kind: plan.Accumulator2}) }
 
-// Op applies an elementwise op.
-func (b *Builder) Op(op graph.Op, args ...int) int {
-	return b.Add(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
-}
-
 // Reduce is the RowSum or RowMax of x.
 func (b *Builder) Reduce(kind plan.Kind, x int) int {
 	return b.Add(plan.Instr{Kind: kind, Args: []int{x}})
@@ -65,7 +54,7 @@ func (b *Builder) Reduce(kind plan.Kind, x int) int {
 
 // Mean is the mean of x over its row.
 func (b *Builder) Mean(x int) int {
-	return b.Op(graph.Mul, b.Reduce(plan.RowSum, x), b.Const(1/float64(b.Cols)))
+	return b.Apply(graph.Mul, b.Reduce(plan.RowSum, x), b.Const(1/float64(b.Cols)))
 }
 
 // Keep is a dropout mask that drops with the given chance, numbering elements row by row.
@@ -78,13 +67,13 @@ func (b *Builder) Dropout(x int) int { return b.DropoutAt(2, x) }
 
 // DropoutAt is Dropout with the mask of the given ordinal.
 func (b *Builder) DropoutAt(ordinal, x int) int {
-	return b.Op(graph.Select, b.Keep(ordinal, 0.1), b.Op(graph.Mul, x, b.Const(1/0.9)), b.Const(0))
+	return b.Apply(graph.Select, b.Keep(ordinal, 0.1), b.Apply(graph.Mul, x, b.Const(1/0.9)), b.Const(0))
 }
 
 // GELU is the tanh form.
 func (b *Builder) GELU(x int) int {
-	inner := b.Op(graph.Mul, x, b.Op(graph.Add, b.Const(0.7978845608), b.Op(graph.Mul, b.Const(0.0356774081), b.Op(graph.Mul, x, x))))
-	return b.Op(graph.Mul, b.Op(graph.Mul, x, b.Const(0.5)), b.Op(graph.Add, b.Const(1), b.Op(graph.Tanh, inner)))
+	inner := b.Apply(graph.Mul, x, b.Apply(graph.Add, b.Const(0.7978845608), b.Apply(graph.Mul, b.Const(0.0356774081), b.Apply(graph.Mul, x, x))))
+	return b.Apply(graph.Mul, b.Apply(graph.Mul, x, b.Const(0.5)), b.Apply(graph.Add, b.Const(1), b.Apply(graph.Tanh, inner)))
 }
 
 // Store writes x, and returns the loop.
@@ -92,3 +81,6 @@ func (b *Builder) Store(kind plan.StoreKind, v plan.View, x int) *plan.Loop {
 	b.Stores = append(b.Stores, plan.Store{Kind: kind, Value: x, View: v})
 	return &b.Loop
 }
+
+// Op is Apply.
+func (b *Builder) Op(op graph.Op, args ...int) int { return b.Apply(op, args...) }

@@ -28,19 +28,19 @@ func (s Score) function(a *plan.Attention) *plan.Score {
 	case NoScore:
 		return nil
 	case Softcap:
-		t := b.Op(graph.Tanh, b.Op(graph.Div, scaled, b.Const(2)))
-		value, slope = b.Op(graph.Mul, t, b.Const(2)), b.Op(graph.Sub, b.Const(1), b.Op(graph.Mul, t, t))
+		t := b.Apply(graph.Tanh, b.Apply(graph.Div, scaled, b.Const(2)))
+		value, slope = b.Apply(graph.Mul, t, b.Const(2)), b.Apply(graph.Sub, b.Const(1), b.Apply(graph.Mul, t, t))
 	case ALiBi:
 		steepness := b.Load(view(Buffer(a.Compute, a.Heads), 0, 1, 0, 0))
 		distance := b.Index(view(nil, 0, 0, -1, 1))
-		penalty := b.Op(graph.Mul, b.Op(graph.Abs, b.Op(graph.Mul, steepness, distance)), b.Const(1.0/16))
-		value, slope = b.Op(graph.Sub, scaled, penalty), b.Const(1)
+		penalty := b.Apply(graph.Mul, b.Apply(graph.Abs, b.Apply(graph.Mul, steepness, distance)), b.Const(1.0/16))
+		value, slope = b.Apply(graph.Sub, scaled, penalty), b.Const(1)
 	case Gated:
 		slope = b.Load(view(Buffer(a.Compute, a.Batch*a.Keys), a.Keys, 0, 0, 1))
-		value = b.Op(graph.Mul, scaled, slope)
+		value = b.Apply(graph.Mul, scaled, slope)
 	case Dropped:
 		slope = b.Keep(2, 0.25)
-		value = b.Op(graph.Mul, scaled, slope)
+		value = b.Apply(graph.Mul, scaled, slope)
 	}
 	return &plan.Score{Loop: b.Loop, Value: value, Slope: slope}
 }

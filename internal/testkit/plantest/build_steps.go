@@ -15,7 +15,7 @@ func MatMul(a, b plan.Matrix, out plan.View, ops ...graph.Op) *plan.GEMM {
 	e := Loop(out.Rows.Len(), out.Cols.Len(), a.Buffer.DType)
 	x := e.Accumulator()
 	for _, op := range ops {
-		x = e.Op(op, x)
+		x = e.Apply(op, x)
 	}
 	return GEMM(a, b, e.Store(plan.Each, out, x))
 }

@@ -38,12 +38,6 @@ func Dense(d graph.DType, rows, cols int) plan.View {
 	return plan.Dense(Buffer(d, rows*cols), rows, cols)
 }
 
-// Transposed exchanges the rows and columns of a view.
-func Transposed(v plan.View) plan.View {
-	v.Rows, v.Cols = v.Cols, v.Rows
-	return v
-}
-
 // Storage says how a batch of matrices lies in its buffer. The zero value is dense and row-major.
 type Storage struct {
 	ColumnMajor bool
@@ -56,7 +50,7 @@ func (s Storage) Matrix(d graph.DType, batch, rows, cols int) plan.Matrix {
 	if s.ColumnMajor {
 		s.ColumnMajor = false
 		m := s.Matrix(d, batch, cols, rows)
-		m.View = Transposed(m.View)
+		m.View = m.Transpose()
 		return m
 	}
 	unit := max(s.AlignBytes/d.Size(), 1)

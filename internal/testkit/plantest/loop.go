@@ -89,7 +89,7 @@ func absMax(row []float64) float64 { return max(slices.Max(row), -slices.Min(row
 
 // grid evaluates a sample of l's rows, or all of them if an AbsMax needs that.
 func (e evaluator) grid(out Result, l *plan.Loop, row func(i int, out Result)) Result {
-	if l.Measures() {
+	if l.Has(plan.AbsMax) {
 		e.sample = All
 	}
 	e.rows(out, l.Rows, row)

@@ -65,16 +65,13 @@ func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, s
 	s.scale, s.spare, s.scaled = s.reserve(env, 1), s.reserve(env, 1), s.reserve(env, a.Dim)
 	s.scores, s.extra = s.reserve(env, keyBlock), s.reserve(env, keyBlock)
 	if a.Dropout.Scale != 0 {
-		numbers := tile.Transposed(a.Numbers())
+		numbers := a.Numbers().Transpose()
 		s.keep = tile.NewSource(env, set, plan.Instr{Kind: plan.Keep, View: numbers, Ordinal: a.Dropout.Ordinal, Threshold: a.Dropout.Threshold})
 		s.kept = s.reserve(env, keyBlock)
 	}
 	if a.Score != nil {
-		l := loop.Clone(&a.Score.Loop)
-		l.Rows, l.Cols, l.Compute = l.Cols, l.Rows, a.Compute
-		for _, v := range loop.Views(l) {
-			*v = tile.Transposed(*v)
-		}
+		l := a.Score.Transpose()
+		l.Compute = a.Compute
 		s.function, s.slopes = loop.NewProgram(env, l, s.width, append([]int{a.Score.Value}, slope...)...), s.reserve(env, keyBlock)
 	}
 	edge := graph.NewTensor(graph.Type{DType: set.DType, Shape: graph.Shape{2 * s.width}}, slices.Repeat([]float64{1}, s.width))
@@ -87,7 +84,7 @@ func (s *scorer) columns(env *work.Env, v plan.View) *tile.View {
 	if v.Buffer == nil {
 		return nil
 	}
-	return tile.NewView(env, s.set, tile.Transposed(v))
+	return tile.NewView(env, s.set, v.Transpose())
 }
 
 // reserve sets aside rows with a lane for each query of a block.
@@ -188,7 +185,7 @@ func (b *block) score(j, n int) (simd.Operand, simd.Left) {
 	scores, keys := b.rows(b.scores), b.keys.block(b.w, b.keyBase+j, n)
 	b.multiply(scores, b.vectors, keys, b.rows(b.scaled), false)
 	if b.function != nil {
-		b.function.Finish(b.w, b.own(j, n), &loop.Sums{scores, b.rows(b.slopes)})
+		b.function.Finish(b.w, b.own(j, n), &loop.Accumulators{scores, b.rows(b.slopes)})
 	}
 	if b.bias != nil {
 		b.apply(b.add, n, scores, scores, b.rows(b.extra))

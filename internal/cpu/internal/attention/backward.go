@@ -96,7 +96,7 @@ func (p *backward) Task(w *work.Worker, task int) {
 	p.dv.Store(acc.dv, tile.Rect{Row: kvHead*p.Keys + acc.first, Rows: n, Cols: p.ValueDim})
 }
 
-// keyAccumulators accumulates the gradients of the keys from first on, and of their values.
+// keyAccumulators holds the gradients of the keys from first on, and of their values.
 type keyAccumulators struct {
 	first  int
 	dk, dv simd.Operand

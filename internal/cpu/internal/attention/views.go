@@ -3,7 +3,6 @@ package attention
 import (
 	"unsafe"
 
-	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -48,7 +47,7 @@ func Views(a *plan.Attention) []plan.View {
 		views = append(views, plan.Dense(s.Queries, 1, listLength(s)), plan.Dense(s.Keys, 1, listLength(s)))
 	}
 	if a.Score != nil {
-		for _, v := range loop.Views(&a.Score.Loop) {
+		for _, v := range a.Score.Views() {
 			views = append(views, *v)
 		}
 	}

@@ -62,8 +62,8 @@ func TestEveryHeadSizeFitsSharedMemory(t *testing.T) {
 	small := arch.Of(8, 6, 28, 99<<10, false)
 	for _, gpu := range []arch.Arch{small, kerneltest.H100} {
 		for _, elem := range []graph.DType{graph.BF16, graph.F32, graph.F64} {
-			for dim := 1; dim <= plan.MaxHeadDim; dim++ {
-				for _, valueDim := range []int{8, dim, plan.MaxHeadDim} {
+			for dim := 1; dim <= graph.MaxHeadSize; dim++ {
+				for _, valueDim := range []int{8, dim, graph.MaxHeadSize} {
 					a := plantest.Attention{Batch: 1, Heads: 2, Queries: 300, Dim: dim, ValueDim: valueDim, Left: 99}.Step(elem)
 					l := families.MustRecipe(t, a, gpu).Launches[0]
 					hopper := gpu.WGMMA && elem == graph.BF16 && dim%8 == 0 && valueDim%8 == 0

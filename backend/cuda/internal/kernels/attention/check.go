@@ -21,8 +21,8 @@ func Check(a *plan.Attention) error {
 	switch {
 	case min(a.Batch, a.Heads, a.KVHeads, a.Queries, a.Keys, a.Dim, a.ValueDim) < 1:
 		return fmt.Errorf("every size must be positive in %v", a)
-	case max(a.Dim, a.ValueDim) > plan.MaxHeadDim:
-		return fmt.Errorf("head sizes are %d and %d, and the kernels hold at most %d; use more and smaller heads", a.Dim, a.ValueDim, plan.MaxHeadDim)
+	case max(a.Dim, a.ValueDim) > graph.MaxHeadSize:
+		return fmt.Errorf("head sizes are %d and %d, and the kernels hold at most %d; use more and smaller heads", a.Dim, a.ValueDim, graph.MaxHeadSize)
 	case max(a.Batch, a.Heads, a.Queries, a.Keys, -a.Lo/2, a.Lo/2, -a.Hi/2, a.Hi/2) > maxExtent:
 		return fmt.Errorf("an axis or bound exceeds %d in %v; split the input", maxExtent, a)
 	case a.Heads%a.KVHeads != 0:
@@ -79,7 +79,7 @@ func CheckWGMMA(a *plan.Attention, gpu arch.Arch, operands ...Operand) error {
 		return fmt.Errorf("%s has no wgmma", gpu.Name)
 	case a.Q.Buffer.DType == graph.F64:
 		return errors.New("wgmma does not take f64")
-	case draws(a.Score):
+	case a.Score != nil && len(a.Score.Draws()) > 0:
 		return errors.New("the score function draws random numbers, and that call cannot stand among wgmma instructions")
 	case slices.ContainsFunc(operands, func(o Operand) bool { return !o.mappable() }):
 		return errors.New("TMA needs every tensor's rows on 16-byte boundaries, and no axis broadcast or reversed")

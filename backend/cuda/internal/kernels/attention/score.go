@@ -2,7 +2,6 @@ package attention
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -32,17 +31,12 @@ func checkScore(a *plan.Attention) error {
 		return fmt.Errorf("the score function must give r%d and r%d in %v", f.Value, f.Slope, a.Compute)
 	}
 	for i, in := range f.Instrs {
-		if in.Kind == plan.RowSum || in.Kind == plan.RowMax || in.Kind == plan.Accumulator2 || in.Swap != 0 {
+		if in.Reduces() || in.Kind == plan.Accumulator2 || in.Swap != 0 {
 			return fmt.Errorf("the score function must be elementwise, but r%d = %v", i, in)
 		}
 	}
 	_, err := scoreBody(a)
 	return err
-}
-
-// draws reports whether f draws random numbers.
-func draws(f *plan.Score) bool {
-	return f != nil && slices.ContainsFunc(f.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep || in.Kind == plan.Uniform })
 }
 
 // loadsByKey counts the loads of f that differ from key to key.

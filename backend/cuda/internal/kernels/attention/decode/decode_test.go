@@ -63,10 +63,10 @@ func sinks(a *plan.Attention) { a.Sinks = &plan.Buffer{DType: f32, Len: a.Heads}
 func capped(a *plan.Attention) {
 	b := plantest.Loop(a.Batch*a.Heads*a.Queries, a.Keys, f32)
 	heads := plantest.Modes(a.Batch, 0, a.Heads, 1, a.Queries, 0)
-	slope := b.Op(graph.Mul, b.Load(plantest.View(f32, 0, heads, nil)), b.Const(0.01))
-	s := b.Op(graph.Mul, b.Const(3), b.Op(graph.Tanh, b.Op(graph.Div, b.Accumulator(), b.Const(3))))
-	s = b.Op(graph.Add, s, b.Op(graph.Mul, slope, b.Index(plan.View{Cols: plantest.Modes(a.Keys, 1)})))
-	s = b.Op(graph.Select, b.Index(plan.View{Rows: heads}), s, b.Const(math.Inf(-1)))
+	slope := b.Apply(graph.Mul, b.Load(plantest.View(f32, 0, heads, nil)), b.Const(0.01))
+	s := b.Apply(graph.Mul, b.Const(3), b.Apply(graph.Tanh, b.Apply(graph.Div, b.Accumulator(), b.Const(3))))
+	s = b.Apply(graph.Add, s, b.Apply(graph.Mul, slope, b.Index(plan.View{Cols: plantest.Modes(a.Keys, 1)})))
+	s = b.Apply(graph.Select, b.Index(plan.View{Rows: heads}), s, b.Const(math.Inf(-1)))
 	a.Score = &plan.Score{Loop: b.Loop, Value: s}
 }
 
