@@ -13,6 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/report"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/machine"
+	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Report says what the compiler made of a graph.
@@ -58,8 +59,10 @@ func (r *Report) recount(parts []*engine.Compiled) {
 			counts[op] += n
 		}
 	}
-	for _, remark := range remarks { // a fusion's rule is named after its op
-		r.counts[graph.Op(remark.Rule)] = counts[graph.Op(remark.Rule)]
+	for _, remark := range remarks {
+		if op := graph.Op(remark.Rule); remark.Kind == passes.Fused { // a fusion's rule is named after its op
+			r.counts[op] = counts[op]
+		}
 	}
 	r.subject.Launches, r.subject.PeakBytes = r.Launches, r.PeakBytes
 }
