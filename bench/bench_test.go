@@ -14,12 +14,12 @@ import (
 
 // tinyCases has every family, with the given peer.
 func tinyCases(peer string) []benchCase {
-	both := bars([]string{peer}, 1, 2, 1, 2)
+	both := bothModes(bar{peer})
 	return []benchCase{
 		{"R", &residual, size{"rows": 40, "cols": 24}, both, ""},
-		{"G", &gated, size{"m": 12, "k": 16, "n": 24}, bars([]string{peer}, 1, 2), ""},
+		{"G", &gated, size{"m": 12, "k": 16, "n": 24}, forwardOnly(bar{peer}), ""},
 		{"A", &attention, heads(2, 4, 2, 48, 8, 9, 3), both, ""},
-		{"D", &decoding, heads(3, 4, 2, 48, 8, -1, 0), bars(nil, 0.8, 0.9), ""},
+		{"D", &decoding, heads(3, 4, 2, 48, 8, -1, 0), forwardOnly(nil), ""},
 		{"B", &transformer, heads(2, 2, 2, 32, 16, 5, 0).withLayers(64, 96, 2), both, ""},
 		{"C", &convnet, size{"batch": 16, "side": 12, "channels": 8, "hidden": 200}, both, ""},
 		{"M", &perceptron, size{"batch": 1, "width": 8, "layers": 3}, both, ""},
@@ -107,7 +107,7 @@ func TestFP8TableExpectsMoreErrorThanBF16Has(t *testing.T) {
 		{Case: "Q6", Mode: forward, By: ours, Micros: 200, Error: 3e-2},
 		{Case: "N1", Mode: forward, By: ours, Micros: 250, Error: 3e-2},
 	}}
-	wantCells(t, r, "| bf16 2600 | 1.30 | 1.25 / 1.5 | must | 6.0e-02 / 4.0e-03 |", "| must | 3.0e-02 | 89% (2.68 TB/s) |", "| rate against Q6 | 0.73 |")
+	wantCells(t, r, "| bf16 2600 | 1.30 | 6.0e-02 / 4.0e-03 |", "| - | - | 3.0e-02 | 89% (2.68 TB/s) |", "| rate against Q6 | 0.73 |")
 }
 
 func wantCells(t *testing.T, r *report, cells ...string) {
@@ -135,10 +135,10 @@ func TestTableJudgesByTheFastestPeer(t *testing.T) {
 		{Case: "N2", Mode: forward, By: ours, Micros: 500, Error: 1e-3},
 	}}
 	wantCells(t, r,
-		"| R1 | forward | 150 | compile 245 | 1.63 | 1.6 / 1.75 | must | 1.0e-03 / 1.0e-03 | 89% (2.68 TB/s) |",
-		"| compile 600, max-autotune failed, xla 550 | 1.10 | 1.03 / 1.15 | too inexact | 3.0e-03 / 1.0e-03 | 88% (696 TFLOP/s) |",
-		"| rate against G2 | 0.73 | 0.85 | below |",
-		"| 80% / 90% of ceiling | must | 1.0e-03 | 85% (2.56 TB/s) |",
+		"| R1 | forward | 150 | compile 245 | 1.63 | 1.0e-03 / 1.0e-03 | 89% (2.68 TB/s) |",
+		"| compile 600, max-autotune failed, xla 550 | 1.10 | 3.0e-03 / 1.0e-03, too inexact | 88% (696 TFLOP/s) |",
+		"| rate against G2 | 0.73 | 1.0e-03 |",
+		"| D1 | forward | 210 | - | - | 1.0e-03 | 85% (2.56 TB/s) |",
 		"- G2 forward, max-autotune: timed out",
 	)
 }

@@ -32,33 +32,21 @@ type family struct {
 	plain *family
 }
 
-// bar is the speed-up over the fastest of some peers that a case must reach, and aims for.
-// With no peers it is a share of the card's ceiling, and a zero bar asks nothing.
-type bar struct {
-	peers     []string
-	must, aim float64
-}
+// bar lists the peers whose fastest a case is compared with. With none it is compared with the card's ceiling alone.
+type bar []string
 
 type benchCase struct {
 	name   string
 	family *family
 	size   size
 	bars   map[string][]bar // by mode; the case runs in the modes that are listed
-	// near names the case whose rate this one must nearly keep, at a less convenient size.
+	// near names the case whose rate this one is compared with, at a less convenient size.
 	near string
 }
 
-// nearShare is the part of its neighbour's rate that a case must keep.
-const nearShare = 0.85
+func forwardOnly(bars ...bar) map[string][]bar { return map[string][]bar{forward: bars} }
 
-// bars takes must and aim for the forward run, and then for training if the case has that.
-func bars(peers []string, figures ...float64) map[string][]bar {
-	byMode := map[string][]bar{}
-	for i, mode := range []string{forward, train}[:len(figures)/2] {
-		byMode[mode] = []bar{{peers, figures[2*i], figures[2*i+1]}}
-	}
-	return byMode
-}
+func bothModes(bars ...bar) map[string][]bar { return map[string][]bar{forward: bars, train: bars} }
 
 func heads(batch, heads, kvHeads, length, dim, left, right int) size {
 	return size{"batch": batch, "heads": heads, "kv_heads": kvHeads, "length": length, "dim": dim, "left": left, "right": right}
@@ -72,28 +60,27 @@ func (s size) withLayers(width, ffn, layers int) size {
 func smallTransformer() size { return heads(8, 4, 4, 256, 64, 63, 0).withLayers(256, 1024, 4) }
 
 func gpuCases() []benchCase {
-	compile, products := []string{"compile"}, []string{"compile", "max-autotune", "xla"}
-	both, flex := []string{"cudnn", "flex"}, []string{"flex"}
-	alone := map[string][]bar{forward: nil, train: nil}
+	compile, matmuls := bar{"compile"}, bar{"compile", "max-autotune", "xla"}
+	both, flex := bar{"cudnn", "flex"}, bar{"flex"}
 	return []benchCase{
-		{"R1", &residual, size{"rows": 16384, "cols": 4096}, bars(compile, 1.6, 1.75, 1.5, 1.7), ""},
-		{"R2", &residual, size{"rows": 8192, "cols": 1024}, bars(compile, 1.5, 1.8, 1.3, 1.6), ""},
-		{"G1", &gated, size{"m": 8192, "k": 4096, "n": 14336}, bars(products, 1.0, 1.1), ""},
-		{"G2", &gated, size{"m": 4096, "k": 2304, "n": 9216}, bars(products, 1.03, 1.15), ""},
-		{"G3", &gated, size{"m": 16384, "k": 768, "n": 1152}, bars(products, 1.25, 1.5), ""},
-		{"G4", &gated, size{"m": 16, "k": 4096, "n": 14336}, bars(products, 1.0, 1.15), ""},
-		{"A1", &attention, heads(1, 32, 8, 16384, 128, 4095, 0), bars(both, 1.0, 1.2, 0.95, 1.15), ""},
-		{"A2", &attention, heads(4, 32, 8, 8192, 128, 1023, 0), bars(both, 1.1, 1.35, 1.1, 1.4), ""},
-		{"A3", &attention, heads(4, 8, 4, 8192, 256, 1023, 0), bars(both, 1.05, 1.35, 1.0, 1.4), ""},
-		{"A4", &attention, heads(8, 12, 12, 8192, 64, 64, 64), bars(flex, 1.7, 2.3, 1.8, 2.8), ""}, // cuDNN refuses this window
-		{"A5", &attention, heads(2, 32, 8, 8192, 128, -1, 0), bars(both, 1.0, 1.15, 0.95, 1.15), ""},
-		{"B1", &transformer, heads(2, 16, 4, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bars(compile, 1.08, 1.25, 1.08, 1.35), ""},
-		{"B2", &transformer, smallTransformer(), bars(compile, 1.1, 1.8, 1.1, 1.8), ""},
-		{"D1", &decoding, heads(16, 32, 8, 8192, 128, -1, 0), bars(nil, 0.8, 0.9), ""},
-		{"D2", &decoding, heads(1, 32, 8, 8192, 128, -1, 0), map[string][]bar{forward: {{}}}, ""},
-		{"N1", &residual, size{"rows": 15000, "cols": 4200}, alone, "R1"},
-		{"N2", &gated, size{"m": 3000, "k": 2304, "n": 9216}, map[string][]bar{forward: nil}, "G2"},
-		{"N3", &attention, heads(4, 32, 8, 8000, 128, 777, 0), alone, "A2"},
+		{"R1", &residual, size{"rows": 16384, "cols": 4096}, bothModes(compile), ""},
+		{"R2", &residual, size{"rows": 8192, "cols": 1024}, bothModes(compile), ""},
+		{"G1", &gated, size{"m": 8192, "k": 4096, "n": 14336}, forwardOnly(matmuls), ""},
+		{"G2", &gated, size{"m": 4096, "k": 2304, "n": 9216}, forwardOnly(matmuls), ""},
+		{"G3", &gated, size{"m": 16384, "k": 768, "n": 1152}, forwardOnly(matmuls), ""},
+		{"G4", &gated, size{"m": 16, "k": 4096, "n": 14336}, forwardOnly(matmuls), ""},
+		{"A1", &attention, heads(1, 32, 8, 16384, 128, 4095, 0), bothModes(both), ""},
+		{"A2", &attention, heads(4, 32, 8, 8192, 128, 1023, 0), bothModes(both), ""},
+		{"A3", &attention, heads(4, 8, 4, 8192, 256, 1023, 0), bothModes(both), ""},
+		{"A4", &attention, heads(8, 12, 12, 8192, 64, 64, 64), bothModes(flex), ""}, // cuDNN refuses this window
+		{"A5", &attention, heads(2, 32, 8, 8192, 128, -1, 0), bothModes(both), ""},
+		{"B1", &transformer, heads(2, 16, 4, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bothModes(compile), ""},
+		{"B2", &transformer, smallTransformer(), bothModes(compile), ""},
+		{"D1", &decoding, heads(16, 32, 8, 8192, 128, -1, 0), forwardOnly(nil), ""},
+		{"D2", &decoding, heads(1, 32, 8, 8192, 128, -1, 0), forwardOnly(nil), ""},
+		{"N1", &residual, size{"rows": 15000, "cols": 4200}, bothModes(), "R1"},
+		{"N2", &gated, size{"m": 3000, "k": 2304, "n": 9216}, forwardOnly(), "G2"},
+		{"N3", &attention, heads(4, 32, 8, 8000, 128, 777, 0), bothModes(), "A2"},
 	}
 }
 
@@ -103,20 +90,19 @@ func fp8Cases() []benchCase {
 	for _, c := range gpuCases() {
 		sizes[c.name] = c.size
 	}
-	products, own := []string{"compile", "max-autotune"}, []string{ownBF16}
-	alone := map[string][]bar{forward: nil}
-	tensor, copying := size{"rows": 16384, "cols": 8192}, bars(nil, 0.85, 0.95)
+	matmuls, own := bar{"compile", "max-autotune"}, bar{ownBF16}
+	tensor, copying := size{"rows": 16384, "cols": 8192}, forwardOnly(nil)
 	return []benchCase{
-		{"G1", &gatedFP8, sizes["G1"], bars(products, 1.05, 1.25), ""},
-		{"G2", &gatedFP8, sizes["G2"], bars(products, 1.1, 1.3), ""},
-		{"G3", &gatedFP8, sizes["G3"], bars(products, 1.3, 1.6), ""},
-		{"G4", &gatedFP8, sizes["G4"], bars(products, 1.0, 1.3), ""},
-		{"A1", &attentionFP8, sizes["A1"], bars(own, 1.15, 1.5), ""},
-		{"A3", &attentionFP8, sizes["A3"], bars(own, 1.0, 1.4), ""},
-		{"A5", &attentionFP8, sizes["A5"], bars(own, 1.15, 1.5), ""},
-		{"B1", &transformer, sizes["B1"], bars(own, 1.25, 1.5, 0, 0), ""},
-		{"D1", &cachedFP8, sizes["D1"], bars(own, 0, 0), ""},
-		{"D2", &cachedFP8, sizes["D2"], bars(own, 0, 0), ""},
+		{"G1", &gatedFP8, sizes["G1"], forwardOnly(matmuls), ""},
+		{"G2", &gatedFP8, sizes["G2"], forwardOnly(matmuls), ""},
+		{"G3", &gatedFP8, sizes["G3"], forwardOnly(matmuls), ""},
+		{"G4", &gatedFP8, sizes["G4"], forwardOnly(matmuls), ""},
+		{"A1", &attentionFP8, sizes["A1"], forwardOnly(own), ""},
+		{"A3", &attentionFP8, sizes["A3"], forwardOnly(own), ""},
+		{"A5", &attentionFP8, sizes["A5"], forwardOnly(own), ""},
+		{"B1", &transformer, sizes["B1"], bothModes(own), ""},
+		{"D1", &cachedFP8, sizes["D1"], forwardOnly(own), ""},
+		{"D2", &cachedFP8, sizes["D2"], forwardOnly(own), ""},
 		{"Q1", quantizing(current, nn.Rowwise), tensor, copying, ""},
 		{"Q2", quantizing(current, nn.Colwise), tensor, copying, ""},
 		{"Q3", quantizing(current, nn.Both), tensor, copying, ""},
@@ -126,18 +112,17 @@ func fp8Cases() []benchCase {
 		{"Q7", quantizing(blocks, nn.Rowwise), tensor, copying, ""},
 		{"Q8", quantizing(blocks, nn.Colwise), tensor, copying, ""},
 		{"Q9", quantizing(blocks, nn.Both), tensor, copying, ""},
-		{"N1", quantizing(delayed, nn.Both), size{"rows": 15000, "cols": 8200}, alone, "Q6"},
-		{"N2", &gatedFP8, sizes["N2"], alone, "G2"},
-		{"N3", &attentionFP8, heads(1, 32, 8, 16000, 128, 3777, 0), alone, "A1"},
+		{"N1", quantizing(delayed, nn.Both), size{"rows": 15000, "cols": 8200}, forwardOnly(), "Q6"},
+		{"N2", &gatedFP8, sizes["N2"], forwardOnly(), "G2"},
+		{"N3", &attentionFP8, heads(1, 32, 8, 16000, 128, 3777, 0), forwardOnly(), "A1"},
 	}
 }
 
 func cpuCases() []benchCase {
-	inBothModes := func(b ...bar) map[string][]bar { return map[string][]bar{forward: b, train: b} }
-	tape, eager := []string{tapeMachine}, []string{"eager"}
+	tape, eager := bar{tapeMachine}, bar{"eager"}
 	return []benchCase{
-		{"B2", &transformer, smallTransformer(), inBothModes(bar{tape, 8, 15}, bar{eager, 1.0, 1.4}), ""},
-		{"C1", &convnet, size{"batch": 64, "side": 28, "channels": 32, "hidden": 625}, inBothModes(bar{tape, 4, 10}, bar{eager, 0.7, 1.2}), ""},
-		{"M1", &perceptron, size{"batch": 1, "width": 32, "layers": 3}, inBothModes(bar{tape, 2, 10}), ""},
+		{"B2", &transformer, smallTransformer(), bothModes(tape, eager), ""},
+		{"C1", &convnet, size{"batch": 64, "side": 28, "channels": 32, "hidden": 625}, bothModes(tape, eager), ""},
+		{"M1", &perceptron, size{"batch": 1, "width": 32, "layers": 3}, bothModes(tape), ""},
 	}
 }

@@ -14,12 +14,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
-const (
-	// busRate is the bytes a second of a copy from pinned memory to a Hopper card.
-	busRate = 46e9
-	// A step with no option may take this many copies of the weights longer than a resident one.
-	mustCopies, aimCopies = 5, 2
-)
+// busRate is the bytes a second of a copy from pinned memory to a Hopper card.
+const busRate = 46e9
 
 // hostCase is a training step whose weights and gradients stay in host memory, as they do with no option.
 type hostCase struct {
@@ -120,18 +116,18 @@ func (s *stand) measureHost(c hostCase, found func(measurement)) (rows string) {
 		if err != nil {
 			m.Error, m.Failure = 0, err.Error()
 			found(m)
-			rows += row(c.name, p.name, "failed: "+m.Failure, "-", "-", "-", "-")
+			rows += row(c.name, p.name, "failed: "+m.Failure, "-", "-", "-")
 			continue
 		}
 		m.Micros = t.step.Seconds() * 1e6
 		found(m)
-		copies, reached := "-", "-"
+		copies := "-" // how many copies of the weights a step takes longer than a resident one
 		if extra := (t.step - resident.step).Seconds() * busRate / float64(t.bytes); !p.resident && !p.stock {
-			copies, reached = fmt.Sprintf("%.1f", extra), verdict(-extra, bar{must: -mustCopies, aim: -aimCopies})
+			copies = fmt.Sprintf("%.1f", extra)
 		}
-		rows += row(c.name, p.name, micros(m), fmt.Sprint(t.run.Microseconds()), copies, reached, fmt.Sprintf("%.1e", m.Error))
+		rows += row(c.name, p.name, micros(m), fmt.Sprint(t.run.Microseconds()), copies, fmt.Sprintf("%.1e", m.Error))
 	}
 	return rows
 }
 
-var hostHeader = header("Case", "Weights", "Step, µs", "RunAll, µs", fmt.Sprintf("Copies (must %d / aim %d)", mustCopies, aimCopies), "Reached", "Error of the losses")
+var hostHeader = header("Case", "Weights", "Step, µs", "RunAll, µs", "Copies", "Error of the losses")

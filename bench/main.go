@@ -128,7 +128,7 @@ func run(s *settings, cases []benchCase, hosted []hostCase, out io.Writer) (err 
 		defer func() { err = errors.Join(err, file.Close()) }()
 		lines = json.NewEncoder(file)
 	}
-	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware], generic: at.card != nil && !at.narrow()}
+	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware]}
 	record := func(m measurement, own bool) {
 		err = errors.Join(err, lines.Encode(m))
 		if own && m.Failure != "" {
@@ -165,11 +165,7 @@ func measureHere(s *settings, at *stand, cases []benchCase, found func(measureme
 				continue
 			}
 			found(at.measure(c, mode, ours))
-			var peers []string
-			for _, b := range bars {
-				peers = append(peers, b.peers...)
-			}
-			for _, peer := range slices.DeleteFunc(peers, func(p string) bool { return !s.peers.takes(p) }) {
+			for _, peer := range slices.DeleteFunc(slices.Concat(bars...), func(p string) bool { return !s.peers.takes(p) }) {
 				if peer == tapeMachine || peer == ownBF16 {
 					found(at.measure(c, mode, peer))
 					continue

@@ -14,10 +14,10 @@ import (
 const errorFactor = 2
 
 // ceilings are a card's measured rates: of a copy, in bytes a second, and of
-// cuBLAS on a product of 8192³, in operations a second.
+// cuBLAS on a GEMM of 8192³, in operations a second.
 type ceilings struct {
-	copy     float64
-	products map[fusegraph.Precision]float64
+	copy float64
+	gemm map[fusegraph.Precision]float64
 }
 
 var cards = map[string]ceilings{
@@ -32,7 +32,6 @@ type report struct {
 	found     []measurement
 	hosted    string // the rows of the cases whose weights stay on the host
 	precision fusegraph.Precision
-	generic   bool     // the cases' bars are for another precision, so not being slower is the bar
 	ceilings  ceilings // zero if the card's are unknown
 }
 
@@ -64,29 +63,17 @@ func (r *report) work(c benchCase, mode string) (operations, bytes float64) {
 	return operations, bytes
 }
 
-// share is the least time that the card's ceilings allow over the time taken,
-// or 0 if unknown. text also gives the rate.
-func (r *report) share(c benchCase, m measurement) (share float64, text string) {
+// share gives the least time that the card's ceilings allow over the time taken, and the rate.
+func (r *report) share(c benchCase, m measurement) string {
 	operations, bytes := r.work(c, m.Mode)
-	products, seconds := r.ceilings.products[r.precision], m.Micros/1e6
-	switch {
-	case products == 0 || seconds == 0:
-		return 0, "-"
-	case operations/products > bytes/r.ceilings.copy:
-		share, text = operations/products/seconds, fmt.Sprintf("%.0f TFLOP/s", operations/seconds/1e12)
+	switch gemm, seconds := r.ceilings.gemm[r.precision], m.Micros/1e6; {
+	case gemm == 0 || seconds == 0:
+		return "-"
+	case operations/gemm > bytes/r.ceilings.copy:
+		return fmt.Sprintf("%.0f%% (%.0f TFLOP/s)", 100*operations/gemm/seconds, operations/seconds/1e12)
 	default:
-		share, text = bytes/r.ceilings.copy/seconds, fmt.Sprintf("%.2f TB/s", bytes/seconds/1e12)
+		return fmt.Sprintf("%.0f%% (%.2f TB/s)", 100*bytes/r.ceilings.copy/seconds, bytes/seconds/1e12)
 	}
-	return share, fmt.Sprintf("%.0f%% (%s)", 100*share, text)
-}
-
-// alone gives the cells of against for a case that has no peer.
-func alone(m measurement, b bar, share float64) []string {
-	cells := []string{"-", "-", "-", "-", fmt.Sprintf("%.1e", m.Error)}
-	if b.must > 0 && share > 0 {
-		cells[2], cells[3] = fmt.Sprintf("%.0f%% / %.0f%% of ceiling", 100*b.must, 100*b.aim), verdict(share, b)
-	}
-	return cells
 }
 
 func micros(m measurement) string {
@@ -99,25 +86,12 @@ func micros(m measurement) string {
 	return fmt.Sprintf("%.0f", m.Micros)
 }
 
-func verdict(ratio float64, b bar) string {
-	switch {
-	case ratio >= b.aim:
-		return "aim"
-	case ratio >= b.must:
-		return "must"
-	}
-	return "below"
-}
-
 // against gives the cells that compare m with some peers: their times, the
-// speed-up over the fastest, the bar, the verdict, and the errors.
+// speed-up over the fastest, and the errors.
 func (r *report) against(m measurement, b bar) []string {
-	if r.generic {
-		b.must, b.aim = 1, 1
-	}
 	var times []string
 	var best measurement
-	for _, peer := range b.peers {
+	for _, peer := range b {
 		p, ok := r.find(m.Case, m.Mode, peer)
 		if ok {
 			times = append(times, peer+" "+micros(p))
@@ -126,27 +100,23 @@ func (r *report) against(m measurement, b bar) []string {
 			best = p
 		}
 	}
-	cells := []string{strings.Join(times, ", "), "-", fmt.Sprintf("%g / %g", b.must, b.aim), "-", fmt.Sprintf("%.1e", m.Error)}
+	cells := []string{cmp.Or(strings.Join(times, ", "), "-"), "-", fmt.Sprintf("%.1e", m.Error)}
 	if best.Micros == 0 || m.Micros == 0 {
 		return cells
 	}
-	ratio := best.Micros / m.Micros
-	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, b)
-	if b.must == 0 {
-		cells[2], cells[3] = "-", "-"
-	}
+	cells[1] = fmt.Sprintf("%.2f", best.Micros/m.Micros)
 	if best.Error > 0 {
-		cells[4] += fmt.Sprintf(" / %.1e", best.Error)
+		cells[2] += fmt.Sprintf(" / %.1e", best.Error)
 		if best.By != ownBF16 && m.Error > errorFactor*best.Error {
-			cells[3] = "too inexact"
+			cells[2] += ", too inexact"
 		}
 	}
 	return cells
 }
 
-// beside gives the same cells for a case that must keep its neighbour's rate.
+// beside gives the same cells for a case that is compared with its neighbour's rate.
 func (r *report) beside(c benchCase, m measurement) []string {
-	cells := []string{"rate against " + c.near, "-", fmt.Sprint(nearShare), "-", fmt.Sprintf("%.1e", m.Error)}
+	cells := []string{"rate against " + c.near, "-", fmt.Sprintf("%.1e", m.Error)}
 	base, _ := r.find(c.near, m.Mode, ours)
 	if base.Micros == 0 || m.Micros == 0 {
 		return cells
@@ -155,7 +125,7 @@ func (r *report) beside(c benchCase, m measurement) []string {
 		return cmp.Or(r.work(c, m.Mode)) / m.Micros
 	}
 	ratio := rate(c, m) / rate(r.cases[slices.IndexFunc(r.cases, func(n benchCase) bool { return n.name == c.near })], base)
-	cells[1], cells[3] = fmt.Sprintf("%.2f", ratio), verdict(ratio, bar{must: nearShare, aim: 1})
+	cells[1] = fmt.Sprintf("%.2f", ratio)
 	return cells
 }
 
@@ -167,7 +137,7 @@ func header(titles ...string) string {
 
 // write prints the times, then the costs of the whole models, then the failures.
 func (r *report) write(w io.Writer) error {
-	times := header("Case", "Mode", "fusegraph, µs", "Peers, µs", "Speed-up", "Must / aim", "Reached", "Error, ours / peer's", "Share of ceiling")
+	times := header("Case", "Mode", "fusegraph, µs", "Peers, µs", "Speed-up", "Error, ours / peer's", "Share of ceiling")
 	costs, failures := "", ""
 	for _, m := range r.found {
 		c := r.cases[slices.IndexFunc(r.cases, func(c benchCase) bool { return c.name == m.Case })]
@@ -177,19 +147,14 @@ func (r *report) write(w io.Writer) error {
 		if m.By != ours {
 			continue
 		}
-		share, rate := r.share(c, m)
 		line := func(cells []string) {
-			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{rate})...)
+			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{r.share(c, m)})...)
 		}
 		if c.near != "" {
 			line(r.beside(c, m))
 		}
 		for _, b := range c.bars[m.Mode] {
-			if b.peers == nil {
-				line(alone(m, b, share))
-			} else {
-				line(r.against(m, b))
-			}
+			line(r.against(m, b))
 		}
 		if c.family.check == nil {
 			costs += r.costs(m)
