@@ -8,6 +8,8 @@ CASES ?= .
 ARGS ?=
 # BENCH may name a binary from gpu-binaries, on a machine that has no Go.
 BENCH ?= $(GO) run ./bench
+# The example of pretrained models is a module of its own, so that the library needs no tokenizer.
+MODELS = examples/models
 PYTHON_FILES = $(shell git ls-files '*.py')
 
 .PHONY: test test-compile test-models test-gpu sanitize demo bench bench-cpu gpu-binaries lint lint-go lint-python
@@ -15,6 +17,7 @@ PYTHON_FILES = $(shell git ls-files '*.py')
 # GPU tests skip where there is no GPU.
 test:
 	$(GO) test -timeout 20m ./...
+	$(GO) test -C $(MODELS) -timeout 20m ./...
 
 # Compiles a sample of each kernel family and code path with the NVRTC that is found. Serialized wgmma fails it.
 test-compile:
@@ -22,11 +25,12 @@ test-compile:
 
 # Downloads three pretrained models, 1 GB in all, and compares them with transformers.
 test-models:
-	FUSEGRAPH_DOWNLOAD=1 $(GO) test -timeout 20m ./examples/models ./examples/models/internal/tokenizer
+	FUSEGRAPH_DOWNLOAD=1 $(GO) test -C $(MODELS) -timeout 20m . ./internal/tokenizer
 
 # Fails without a GPU. The second pass runs the portable kernels on a Hopper card too.
 test-gpu:
 	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -count=1 -p 1 -timeout 20m ./...
+	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -C $(MODELS) -count=1 -p 1 -timeout 20m ./...
 	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests -exhaust
 
 # Runs each kernel family under NVIDIA's compute-sanitizer.
@@ -55,8 +59,9 @@ gpu-binaries:
 lint: lint-go lint-python
 
 lint-go:
-	$(GO) vet ./...
-	golangci-lint run ./...
+	for module in . $(MODELS); do \
+		(cd $$module && $(GO) mod tidy -diff && $(GO) vet ./... && golangci-lint run ./...) || exit; \
+	done
 
 lint-python:
 	ruff check $(PYTHON_FILES)
