@@ -38,6 +38,28 @@ func TestSumsOfGradientsKeepFloat32(t *testing.T) {
 	})
 }
 
+// The first run has a plan of its own, since it has no sum to add to. Both must round the scatter alike.
+func TestEqualRunsAddEqualGradients(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(tensor.Float32)
+		rows, w, bias := n.random(1, 3, 8), n.random(1, 8, 8), n.random(1, 4, 8)
+		table := must(G.Concat(0, rows, must(G.Add(must(G.Mul(n.random(1, 4, 8), w)), bias))))
+		ids := G.NewVector(n.ExprGraph, G.Int, G.WithShape(12), G.WithValue(tensor.New(tensor.WithBacking([]int{0, 1, 0, 2, 5, 1, 0, 5, 3, 2, 6, 4}))))
+		weights := G.Nodes{rows, w, bias}
+		differentiate(t, must(G.Sum(must(G.HadamardProd(must(G.ByIndices(table, ids, 0)), n.random(1, 12, 8))))), weights...)
+		m := machine(t, n.ExprGraph, device, fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithResident(weights...), fusegraph.BindDualValues(), fusegraph.WithDeterministic())
+		var sums [2]list
+		for run := range sums {
+			check(t, m.RunAll())
+			check(t, m.Download())
+			for _, weight := range weights {
+				sums[run] = append(sums[run], gradient(t, weight)...)
+			}
+		}
+		wantClose(t, "the sum of two gradients", sums[1], generate(len(sums[0]), func(i int) float64 { return 2 * sums[0][i] }), 1e-6)
+	})
+}
+
 // The new value is also an operand of a product and a resident result, either of which would round it.
 func TestSetTargetsKeepFloat32(t *testing.T) {
 	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {

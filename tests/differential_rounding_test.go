@@ -39,11 +39,7 @@ func (p spelling) verifyRounded(t tester, precision fusegraph.Precision, device 
 	t.Helper()
 	hostile := p
 	hostile.hostile = true
-	opts := []fusegraph.Option{device, fusegraph.WithPrecision(precision)}
-	if p.accumulate { // the check of the sum needs equal runs, and the order of atomic sums can flip a rounding
-		opts = append(opts, fusegraph.WithDeterministic())
-	}
-	s, _, got := hostile.run(t, tensor.Float32, opts...)
+	s, _, got := hostile.run(t, tensor.Float32, device, fusegraph.WithPrecision(precision))
 	each := len(s.read) + len(s.states) + 1 // the results of a run that has gradients
 	if p.accumulate && s.weights != nil && s.states == nil && (p.eval || !s.drops) {
 		// Each run after the first adds the same, whatever its error, and the sum must add none of its own.

@@ -20,7 +20,7 @@ type feedback struct{ input, output *G.Node }
 func (p *program) markCarried(sig *passes.Signature, fedBack []feedback) {
 	for o, out := range p.Outputs {
 		if out.Accumulates && sig.Outputs[o].Resident {
-			sig.Outputs[o].DType = out.Type.DType
+			sig.Outputs[o].Exact = true // in every plan, so that a run adds the same whether or not it is the first
 		}
 		if out.Kind == frontend.GradientOutput || out.Kind == frontend.UpdateOutput && isCache(p.Program.Graph.Outputs[o]) {
 			continue
