@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph"
 )
 
-// So small a product would keep BF16 without ForceFP8. On the CPU, FP8 gives the accuracy that a GPU would.
+// So small a matmul would keep BF16 without ForceFP8. On the CPU, FP8 gives the accuracy that a GPU would.
 func ExampleWithPrecision() {
 	g := G.NewGraph()
 	x, w := matrix(g, "x", 1, -2, 0.3, 4), matrix(g, "w", 1, 0, 0, 1)

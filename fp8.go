@@ -10,7 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 )
 
-// Scaling is how [FP8] fits the operands of products into its range.
+// Scaling is how [FP8] fits the operands of matmuls into its range.
 type Scaling int
 
 const (
@@ -21,7 +21,7 @@ const (
 	// casts it, and one from earlier runs would saturate what has grown. Package nn keeps a history of maxima.
 	DelayedScaling
 	// MXFP8 scales each 32 terms of a sum by a power of two. The H100 has no
-	// instruction for it, so there only products that are bound by memory take it, short of [ForceFP8].
+	// instruction for it, so there only matmuls that are bound by memory take it, short of [ForceFP8].
 	MXFP8
 )
 
@@ -53,7 +53,7 @@ func WithScaling(s Scaling) Option {
 }
 
 // WithoutFP8 keeps some nodes in BF16 under [FP8], with their gradients. Each is a
-// product, an attention, or an input such as a weight, which stands for all that multiply it.
+// matmul, an attention, or an input such as a weight, which stands for all that multiply it.
 func WithoutFP8(nodes ...*G.Node) Option {
 	return nodeSetting("WithoutFP8", everyCall, nodes, func(c *config) { c.WithoutFP8 = append(c.WithoutFP8, nodes...) }).needsFP8()
 }

@@ -21,14 +21,14 @@ type Precision int
 const (
 	// Native computes in the graph's own float32 or float64, as accurately as Gorgonia.
 	Native Precision = iota
-	// TF32 lets a GPU round the operands of products to 10 fraction bits.
+	// TF32 lets a GPU round the operands of matmuls to 10 fraction bits.
 	TF32
 	// BF16 stores and multiplies in bfloat16.
 	BF16
 	// FP16 stores and multiplies in IEEE half precision, whose range ends at 65504. The loss
 	// is scaled as needed, and a run whose forward values overflow fails.
 	FP16
-	// FP8 stores as BF16 does, and gives products and attention 8-bit operands where that is
+	// FP8 stores as BF16 does, and gives matmuls and attention 8-bit operands where that is
 	// faster on an H100: E4M3, or E5M2 for gradients. The report lists each choice.
 	FP8
 )
@@ -194,7 +194,7 @@ func WithDeterministic() Option {
 	return setting("WithDeterministic", everyCall, func(c *config) { c.Deterministic = true })
 }
 
-// WithTuning times the GPU kernels that could run each product and attention,
+// WithTuning times the GPU kernels that could run each matmul and attention,
 // and keeps the fastest for this and later processes. It writes its progress to w,
 // which may be io.Discard. Work that is tuned already, or runs on the CPU, is skipped.
 func WithTuning(w io.Writer) Option {

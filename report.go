@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	G "gorgonia.org/gorgonia"
@@ -13,7 +12,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/report"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/machine"
-	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Report says what the compiler made of a graph.
@@ -52,16 +50,13 @@ func newReport(d machine.Description) *Report {
 // recount replaces the figures of a whole graph's plan, and its counts of fused ops, by those of plans for parts of it.
 func (r *Report) recount(parts []*engine.Compiled) {
 	r.Launches, r.PeakBytes, r.subject.Plan = 0, 0, nil
-	counts, remarks := map[graph.Op]int{}, slices.Clone(r.subject.Remarks)
 	for _, c := range parts {
-		r.Launches, r.PeakBytes, remarks = r.Launches+c.Plan.Launches(), r.PeakBytes+c.Plan.PeakBytes(), append(remarks, c.Remarks...)
-		for op, n := range c.Counts {
-			counts[op] += n
-		}
+		r.Launches, r.PeakBytes = r.Launches+c.Plan.Launches(), r.PeakBytes+c.Plan.PeakBytes()
 	}
-	for _, remark := range remarks {
-		if op := graph.Op(remark.Rule); remark.Kind == passes.Fused { // a fusion's rule is named after its op
-			r.counts[op] = counts[op]
+	for _, op := range graph.Fused.Ops() {
+		r.counts[op] = 0
+		for _, c := range parts {
+			r.counts[op] += c.Counts[op]
 		}
 	}
 	r.subject.Launches, r.subject.PeakBytes = r.Launches, r.PeakBytes

@@ -69,7 +69,7 @@ func visible(s size, query int) (first, end int) {
 	return first, min(query+s["right"]+1, s["length"])
 }
 
-// attentionWork counts visible pairs only: two products forward, and five backward.
+// attentionWork counts visible pairs only: two matmuls forward, and five backward.
 func attentionWork(s size) (amount, training float64) {
 	pairs := 0
 	for query := range s["length"] {

@@ -9,7 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/nn"
 )
 
-// These put random codes, and the gated product's result, well inside E4M3's range. peer_torch.py has the same.
+// These put random codes, and the gated matmul's result, well inside E4M3's range. peer_torch.py has the same.
 const codeDeviation, gatedScale = 64, 16
 
 var gatedFP8 = family{

@@ -82,8 +82,8 @@ func checkGated(t *trial, s size) (float64, error) {
 	})
 }
 
-// gatedError checks a result that is scale times too large. product gives a row of the joined product.
-func gatedError(t *trial, s size, scale float64, product func(row int, sums []float64)) (float64, error) {
+// gatedError checks a result that is scale times too large. matmul gives a row of the joined matmul.
+func gatedError(t *trial, s size, scale float64, matmul func(row int, sums []float64)) (float64, error) {
 	got, err := t.results()
 	if err != nil {
 		return 0, err
@@ -92,7 +92,7 @@ func gatedError(t *trial, s size, scale float64, product func(row int, sums []fl
 	sums := make([][]float64, len(rows))
 	parallel.For(len(rows), func(i int) {
 		sums[i] = make([]float64, 2*n)
-		product(rows[i], sums[i])
+		matmul(rows[i], sums[i])
 	})
 	var y comparison
 	for i, row := range rows {

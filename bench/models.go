@@ -105,9 +105,9 @@ func buildTransformer(n *net, s size) node {
 
 func transformerWork(s size) (amount, training float64) {
 	weights := s["width"] * (2*(s["heads"]+s["kv_heads"])*s["dim"] + 3*s["ffn"])
-	products := float64(2 * s["batch"] * s["length"] * weights)
+	matmuls := float64(2 * s["batch"] * s["length"] * weights)
 	attending, factor := attentionWork(s)
-	return float64(s["layers"]) * (products + attending), (3*products + factor*attending) / (products + attending)
+	return float64(s["layers"]) * (matmuls + attending), (3*matmuls + factor*attending) / (matmuls + attending)
 }
 
 func buildConvnet(n *net, s size) node {

@@ -110,6 +110,6 @@ def prepare(job: Job) -> Prepared:
         out: Arrays = function(*problem.inputs)
         return out
 
-    with job.alone() if job.peer == "xla" else nullcontext():  # XLA tunes its products as it compiles
+    with job.alone() if job.peer == "xla" else nullcontext():  # XLA tunes its GEMMs as it compiles
         first_s = seconds_of(lambda: jax.block_until_ready(run()))
     return Prepared(problem.error(run()), first_s, 0, lambda: time_queued(job, run))

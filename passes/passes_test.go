@@ -45,8 +45,8 @@ func TestDocsListEveryRule(t *testing.T) {
 	}
 }
 
-// Lowering expands a fused node, and relies on its pieces being those that the gradient reads.
-func TestGradientSharesTheForwardProducts(t *testing.T) {
+// Lowering expands a fused node, and relies on its nodes being those that the gradient reads.
+func TestGradientSharesTheForwardMatMuls(t *testing.T) {
 	p := parse(t, `fusegraph 1
 x = input() type=f64[2,3,4] "x"
 w = input() type=f64[1,4,10] "w"
@@ -64,7 +64,7 @@ return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1
 		t.Fatal(err)
 	}
 	if r.Counts[graph.MatMul] != 6 || r.Counts[graph.Sigmoid] != 1 || r.Counts[graph.Pad] != 0 {
-		t.Errorf("want 2 forward and 4 backward products, one sigmoid and no pad, got\n%v", g)
+		t.Errorf("want 2 forward and 4 backward matmuls, one sigmoid and no pad, got\n%v", g)
 	}
 }
 

@@ -65,7 +65,7 @@ func watchable(g *graph.Graph) []*graph.Node {
 			continue
 		}
 		operands := n.In
-		if n.Op == graph.Attention || n.Op == graph.AttentionGrad {
+		if n.Op.Has(graph.Attends) {
 			operands = slices.Concat(n.In[:3], n.In[5:len(n.In)-len(n.Extras().Operands())])
 		}
 		for _, v := range operands {

@@ -60,7 +60,7 @@ func TestEqualRunsAddEqualGradients(t *testing.T) {
 	})
 }
 
-// The new value is also an operand of a product and a resident result, either of which would round it.
+// The new value is also an operand of a matmul and a resident result, either of which would round it.
 func TestSetTargetsKeepFloat32(t *testing.T) {
 	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
 		a, count := n.input(list{1}, 8, 8), n.input(list{4096}, 8)

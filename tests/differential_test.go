@@ -183,7 +183,7 @@ func TestDifferentialMesh(t *testing.T) {
 	})
 }
 
-// A dropout of everything leaves the product's gradient a constant, which is quantized all the same.
+// A dropout of everything leaves the matmul's gradient a constant, which is quantized all the same.
 func TestAQuantizedConstantOnAMesh(t *testing.T) {
 	n := newNet(tensor.Float32)
 	x, w := n.random(1, 64, 32), n.random(1, 32, 32)

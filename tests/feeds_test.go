@@ -66,7 +66,7 @@ func TestAnglesKeepFloat32(t *testing.T) {
 			rows := G.NewVector(n.ExprGraph, G.Int, G.WithShape(3), G.WithName("rows"), G.WithValue(tensor.New(tensor.WithBacking([]int{3, 0, 1}))))
 			return must(G.Transpose(must(G.ByIndices(n.input(counting(5001, 8), 4, 2), rows, 0))))
 		},
-		"two products": func(n *net) *G.Node {
+		"two matmuls": func(n *net) *G.Node {
 			sums := must(G.Mul(n.input(counting(1, 1024), 32, 32), n.input(list{1, 0, 0, 1, 0}, 32, 32)))
 			return must(G.Mul(sums, n.input(list{0.25, 0, 0.125}, 32, 32)))
 		},
@@ -93,7 +93,7 @@ func TestIDsKeepFloat32(t *testing.T) {
 		"the next ids": func(n *net, ids *G.Node) *G.Node {
 			return must(G.Add(ids, must(G.Gt(ids, n.constant(70001), true))))
 		},
-		"picked by a product, and read": func(n *net, ids *G.Node) *G.Node {
+		"picked by a matmul, and read": func(n *net, ids *G.Node) *G.Node {
 			picked := must(G.Mul(n.input(append(list{1}, make(list, 32)...), 32, 32), ids))
 			must(G.Eq(reshaped(picked, 4, 8), n.constant(70001), true))
 			return reshaped(picked, 8, 4)
@@ -111,7 +111,7 @@ func TestIDsKeepFloat32(t *testing.T) {
 		"distances": func(n *net, ids *G.Node) *G.Node {
 			return n.times(must(G.BroadcastSub(reshaped(ids, 32, 1), reshaped(ids, 1, 32), []byte{1}, []byte{0})), 0.5)
 		},
-		"spread by a product": func(n *net, ids *G.Node) *G.Node {
+		"spread by a matmul": func(n *net, ids *G.Node) *G.Node {
 			grid := must(G.Mul(must(G.Reshape(ids, tensor.Shape{32, 1})), n.input(list{1}, 1, 32)))
 			return must(G.Gte(must(G.Sub(grid, must(G.Transpose(grid)))), n.constant(0), true))
 		},
@@ -131,8 +131,8 @@ func TestSchedulesKeepFloat32(t *testing.T) {
 	eachLowPrecision(t, 4e-3, func(n *net) *G.Node { return must(G.Pow(n.input(rates, 3), n.input(list{1001}, 3))) })
 }
 
-// wideProducts counts the products of a plan that read float32.
-func wideProducts(plan string) (n int) {
+// wideGEMMs counts the GEMMs of a plan that read float32.
+func wideGEMMs(plan string) (n int) {
 	for _, m := range regexp.MustCompile(`product batch=.* A=(b\d+)`).FindAllStringSubmatch(plan, -1) {
 		n += strings.Count(plan, "\n"+m[1]+" f32[")
 	}
@@ -159,8 +159,8 @@ func TestActivationsKeep16Bits(t *testing.T) {
 		_, err := G.Grad(must(G.Sum(x)), weights...)
 		check(t, err)
 		plan := runOnce(t, n.ExprGraph, fusegraph.WithDevice("cpu"), fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithResident(weights...)).Report().Plan()
-		if got := wideProducts(plan); got != c.wide {
-			t.Errorf("%s: %d products read float32, want %d:\n%s", name, got, c.wide, plan)
+		if got := wideGEMMs(plan); got != c.wide {
+			t.Errorf("%s: %d GEMMs read float32, want %d:\n%s", name, got, c.wide, plan)
 		}
 	}
 }

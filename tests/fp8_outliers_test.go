@@ -48,25 +48,25 @@ func TestFP8RowsKeepTheirAccuracyBesideAnOutlier(t *testing.T) {
 	const side = 128
 	weight := func(n *net) *G.Node { return n.random(0.1, side, side) }
 	batch := func(x *G.Node) *G.Node { return must(G.Reshape(x, tensor.Shape{2, side / 2, side})) }
-	turn := func(x *G.Node) *G.Node { return must(G.Transpose(x)) }
+	transpose := func(x *G.Node) *G.Node { return must(G.Transpose(x)) }
 	// Each gives a row of results for each row of x.
-	products := map[string]func(n *net, x *G.Node) *G.Node{
+	matmuls := map[string]func(n *net, x *G.Node) *G.Node{
 		"left":  func(n *net, x *G.Node) *G.Node { return must(G.Mul(x, weight(n))) },
-		"right": func(n *net, x *G.Node) *G.Node { return turn(must(G.Mul(must(G.Tanh(weight(n))), turn(x)))) },
-		"gate, then a product": func(n *net, x *G.Node) *G.Node {
+		"right": func(n *net, x *G.Node) *G.Node { return transpose(must(G.Mul(must(G.Tanh(weight(n))), transpose(x)))) },
+		"gate, then a matmul": func(n *net, x *G.Node) *G.Node {
 			return must(G.Mul(must(G.HadamardProd(must(G.Sigmoid(must(G.Mul(x, weight(n))))), must(G.Mul(x, weight(n))))), weight(n)))
 		},
 		"batched": func(n *net, x *G.Node) *G.Node { return must(G.BatchedMatMul(batch(x), n.random(0.1, 2, side, side))) },
 	}
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		for name, product := range products {
-			want := inFloat64(t, func(n *net) *G.Node { return product(n, n.random(0x1p-10, side, side)) })
+		for name, matmul := range matmuls {
+			want := inFloat64(t, func(n *net) *G.Node { return matmul(n, n.random(0x1p-10, side, side)) })
 			for _, scaling := range []fusegraph.Scaling{fusegraph.CurrentScaling, fusegraph.DelayedScaling, fusegraph.MXFP8} {
 				t.Run(fmt.Sprint(name, " ", scaling), func(t *testing.T) {
 					t.Parallel()
 					n := newNet(tensor.Float32)
 					x := n.random(0x1p-10, side, side)
-					y, clean := product(n, x), floats(t, x.Value())
+					y, clean := matmul(n, x), floats(t, x.Value())
 					m := runOnce(t, n.ExprGraph, forcedFP8(device, fusegraph.WithScaling(scaling), fusegraph.WithOutputs(y))...)
 					before, others := floats(t, y.Value()), side*(side-1)
 					if e := distance(before, want); !(e > 0.02 && e < 0.06) {

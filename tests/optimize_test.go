@@ -57,7 +57,7 @@ func TestOptimizeKeepsEveryWayToDifferentiate(t *testing.T) {
 // stockBlock has the three patterns, written with Gorgonia's ops alone.
 type stockBlock struct {
 	*transformer
-	mask, hidden, product *G.Node
+	mask, hidden, up *G.Node
 }
 
 func newStockBlock(dropout float64) stockBlock {
@@ -86,8 +86,8 @@ func newStockBlock(dropout float64) stockBlock {
 
 	z := m.dense(m.hidden, ffn)
 	curve := must(G.Tanh(times(must(G.Add(z, times(must(G.Cube(z)), 0.044715))), math.Sqrt(2/math.Pi))))
-	m.product = m.dense(m.hidden, ffn)
-	gated := must(G.HadamardProd(must(G.HadamardProd(times(z, 0.5), must(G.Add(curve, m.constant(1))))), m.product))
+	m.up = m.dense(m.hidden, ffn)
+	gated := must(G.HadamardProd(must(G.HadamardProd(times(z, 0.5), must(G.Add(curve, m.constant(1))))), m.up))
 	m.y = residual(m.hidden, gated)
 	m.loss = must(G.Mean(must(G.Square(m.y))))
 	return m
@@ -157,12 +157,12 @@ func TestOptimizeMakesOneNodeOfEachFusion(t *testing.T) {
 			t.Errorf("%s: want %d, got %d nodes and the report\n%v", op, want, len(nodes), o.Report)
 		}
 	}
-	if !strings.Contains(o.Report.String(), "window=(2,0)") || o.Node(m.hidden) == nil || o.Node(m.product) != nil {
+	if !strings.Contains(o.Report.String(), "window=(2,0)") || o.Node(m.hidden) == nil || o.Node(m.up) != nil {
 		t.Errorf("want a window, a node for a fusion's result and none for its inside; got\n%v", o.Report)
 	}
 
-	kept := optimized(t, m.ExprGraph, fusegraph.WithDevice("cpu"), fusegraph.WithOutputs(m.product))
-	if kept.Node(m.product) == nil {
+	kept := optimized(t, m.ExprGraph, fusegraph.WithDevice("cpu"), fusegraph.WithOutputs(m.up))
+	if kept.Node(m.up) == nil {
 		t.Error("a node named in WithOutputs is gone")
 	}
 }

@@ -44,7 +44,7 @@ func TestFP8TransformerIsCloseToFloat64(t *testing.T) {
 	})
 }
 
-// scaledIdentity is a product that gives back its left operand, as FP8 holds it.
+// scaledIdentity is a matmul that gives back its left operand, as FP8 holds it.
 type scaledIdentity struct {
 	*net
 	x, w, y *G.Node
@@ -150,9 +150,9 @@ var wide = dims{batch: 2, length: 4096, heads: 32, kvHeads: 8, head: 128, ffn: 8
 
 func TestFP8LayerPlanOnHopper(t *testing.T) {
 	for _, c := range []struct {
-		scaling            fusegraph.Scaling
-		train              bool
-		launches, products int
+		scaling           fusegraph.Scaling
+		train             bool
+		launches, matmuls int
 	}{
 		{fusegraph.CurrentScaling, false, 9, 4}, {fusegraph.DelayedScaling, false, 9, 4},
 		{fusegraph.CurrentScaling, true, 37, 14},
@@ -160,7 +160,7 @@ func TestFP8LayerPlanOnHopper(t *testing.T) {
 		m, resident := large(wide, c.train)
 		r := explain(t, m.ExprGraph, onH100, inFP8, fusegraph.WithScaling(c.scaling), resident)
 		text, steps := r.String(), r.Plan()
-		if r.Launches > c.launches || strings.Count(text, "] in e") != c.products || !strings.Contains(text, "keeps bf16: a query sees at most 256 keys") ||
+		if r.Launches > c.launches || strings.Count(text, "] in e") != c.matmuls || !strings.Contains(text, "keeps bf16: a query sees at most 256 keys") ||
 			!strings.Contains(steps, "dual_gemm_glu: product") || strings.Count(steps, "matmul_residual_dropout_bias: product") != 2 || !strings.Contains(steps, "promote=128") {
 			t.Errorf("%+v:\n%v%v", c, text, steps)
 		}
@@ -192,7 +192,7 @@ func TestFP8KeepsBF16AndSaysWhy(t *testing.T) {
 	}
 }
 
-func TestAnOptedOutProductIsExactlyBF16(t *testing.T) {
+func TestAnOptedOutMatMulIsExactlyBF16(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		s := newScaledIdentity(1, 1+0x1p-7)
 		m := runOnce(t, s.ExprGraph, forcedFP8(device, fusegraph.WithoutFP8(s.y))...)

@@ -275,10 +275,10 @@ func (c castCase) operand(t *testing.T, n *net) (x, input *G.Node, values []floa
 	}
 	axes := plantest.All(len(c.shape))
 	slices.Reverse(axes)
-	turned := n.value(values, c.shape...)
-	check(t, turned.T(axes...))
-	check(t, turned.Transpose())
-	input = n.input(floats(t, turned), turned.Shape()...)
+	transposed := n.value(values, c.shape...)
+	check(t, transposed.T(axes...))
+	check(t, transposed.Transpose())
+	input = n.input(floats(t, transposed), transposed.Shape()...)
 	return must(G.Transpose(input, axes...)), input, values
 }
 

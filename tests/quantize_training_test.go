@@ -13,7 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/nn"
 )
 
-// quantizedLayer multiplies [2,32,64] by [64,2,32], each quantized at the axis that the product sums over.
+// quantizedLayer multiplies [2,32,64] by [64,2,32], each quantized at the axis that the matmul sums over.
 type quantizedLayer struct {
 	*net
 	x, w, y *G.Node
@@ -115,7 +115,7 @@ func TestQuantizeOfZerosAlarmsNoWatch(t *testing.T) {
 }
 
 // The product of two descales may overflow or vanish where the result does neither.
-func TestQuantizedProductsOfExtremeTensors(t *testing.T) {
+func TestQuantizedMatMulsOfExtremeTensors(t *testing.T) {
 	const size = 64
 	for name, scaling := range scalings {
 		t.Run(name, func(t *testing.T) {

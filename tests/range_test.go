@@ -129,7 +129,7 @@ func TestFP16SeesAnOverflowThatAnActivationHides(t *testing.T) {
 		x = n.input(list{0x1p17}, 8)
 		y = must(G.Tanh(n.times(x, 0x1p-17)))
 		runOnce(t, n.ExprGraph, append(placed(x), inFP16)...)
-		wantAll(t, "with no product", floats(t, y.Value()), math.Tanh(1), 1e-6)
+		wantAll(t, "with no matmul", floats(t, y.Value()), math.Tanh(1), 1e-6)
 	})
 }
 

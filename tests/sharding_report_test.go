@@ -70,7 +70,7 @@ func TestCollectivesOfALayer(t *testing.T) {
 func TestMaximaOfEachScaling(t *testing.T) {
 	d := b1
 	d.layers = 1
-	// A layer casts 5 gradients, each for two products. The rows of its activations lie on one rank.
+	// A layer casts 5 gradients, each for two matmuls. The rows of its activations lie on one rank.
 	for scaling, want := range map[fusegraph.Scaling]int{fusegraph.CurrentScaling: 10, fusegraph.MXFP8: 0} {
 		r := explainOnMesh(t, d, true, layout{dp: 2}, fusegraph.FP8, fusegraph.WithScaling(scaling))
 		if got := strings.Count(r.String(), "takes the maximum"); got != want {
@@ -92,7 +92,7 @@ func TestGradientsAreSummedDuringTheBackwardPass(t *testing.T) {
 		}
 	}
 	if late > doc.Mesh.SentBytes/10 {
-		t.Errorf("%d of %d bytes are sent after the last product", late, doc.Mesh.SentBytes)
+		t.Errorf("%d of %d bytes are sent after the last matmul", late, doc.Mesh.SentBytes)
 	}
 }
 

@@ -142,8 +142,8 @@ func (s *speller) angles(n, count int) *G.Node {
 	return must(G.BroadcastHadamardProd(reshaped(positions, n, 1), frequencies(1, count), []byte{1}, []byte{0}))
 }
 
-// turned gives x a position embedding, far into a sequence.
-func (s *speller) turned(x *G.Node) *G.Node {
+// positioned gives x a position embedding, far into a sequence.
+func (s *speller) positioned(x *G.Node) *G.Node {
 	shape := x.Shape()
 	form := s.pick("embedding", "rotary", "rotary", "sinusoidal", "nn.RoPE")
 	if form == "nn.RoPE" {

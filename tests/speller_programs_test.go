@@ -35,7 +35,7 @@ func (s *speller) positions() *G.Node {
 	return s.mix(func(x *G.Node) *G.Node {
 		switch s.pick("hazard", "angles", "ids", "angles", "ids", "a weak fill", "a long sum") {
 		case "angles":
-			return s.turned(x)
+			return s.positioned(x)
 		case "ids":
 			return s.compared(x)
 		case "a weak fill":

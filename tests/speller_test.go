@@ -139,8 +139,8 @@ func (s *speller) plus(x *G.Node, c float64) *G.Node {
 	return s.either("constant", G.Add, x, s.scalar(c, x))
 }
 
-// matrixProduct multiplies a matrix by new weights.
-func (s *speller) matrixProduct(x *G.Node, width int) *G.Node {
+// matMul multiplies a matrix by new weights.
+func (s *speller) matMul(x *G.Node, width int) *G.Node {
 	depth := x.Shape()[1]
 	deviation := 1 / math.Sqrt(float64(depth))
 	if s.pick("weights", "plain", "transposed") == "transposed" {
@@ -169,9 +169,9 @@ func (s *speller) biased(x *G.Node) *G.Node {
 func (s *speller) project(x *G.Node, width int) *G.Node {
 	shape := x.Shape()
 	if len(shape) == 2 {
-		return s.biased(s.matrixProduct(x, width))
+		return s.biased(s.matMul(x, width))
 	}
-	y := s.matrixProduct(reshaped(x, shape[0]*shape[1], shape[2]), width)
+	y := s.matMul(reshaped(x, shape[0]*shape[1], shape[2]), width)
 	if s.pick("bias is added", "before the reshape", "after the reshape") == "after the reshape" {
 		return s.biased(reshaped(y, shape[0], shape[1], width))
 	}
@@ -268,7 +268,7 @@ func (s *speller) gate(x *G.Node) *G.Node {
 	return reshaped(s.gated(z, up), x.Shape()...)
 }
 
-// matrixGate looks like a gate, but its last Mul is a matrix product.
+// matrixGate looks like a gate, but its last Mul is a matmul.
 func (s *speller) matrixGate(x *G.Node) *G.Node {
 	rows := x.Shape()[0] * x.Shape()[1]
 	in := reshaped(x, rows, x.Shape()[2])

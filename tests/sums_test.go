@@ -69,13 +69,13 @@ func TestLongSumsDoNotDrift(t *testing.T) {
 	})
 }
 
-func TestDeepProductsDoNotDriftOnTheCPU(t *testing.T) {
+func TestDeepMatMulsDoNotDriftOnTheCPU(t *testing.T) {
 	const depth = 1 << 20
 	for _, width := range []int{1, 4} {
 		n := newNet(G.Float32)
 		y := must(G.Mul(n.input(list{1}, 3, depth), n.input(list{tenth}, depth, width)))
 		runOnce(t, n.ExprGraph, fusegraph.WithDevice("cpu"))
-		wantClose(t, "the product", floats(t, y.Value()), rowsOf(3*width, list{depth * tenth}), sumTolerance[n.dt])
+		wantClose(t, "the matmul", floats(t, y.Value()), rowsOf(3*width, list{depth * tenth}), sumTolerance[n.dt])
 	}
 }
 

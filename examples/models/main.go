@@ -21,7 +21,7 @@ func main() {
 	name := flag.String("model", "google/flan-t5-small", "a folder, or a Hugging Face name with an optional @revision")
 	device := flag.String("device", "auto", "auto, cpu, cuda or cuda:N")
 	bf16 := flag.Bool("bf16", false, "compute in bfloat16")
-	fp8 := flag.Bool("fp8", false, "give every product and attention FP8 operands")
+	fp8 := flag.Bool("fp8", false, "give every matmul and attention FP8 operands")
 	limit := flag.Int("tokens", 64, "the most tokens to generate")
 	report := flag.Bool("report", false, "print what fused in each graph")
 	flag.Parse()

@@ -118,7 +118,7 @@ func TestModernBERTFillsMasks(t *testing.T) {
 }
 
 // The sequences are more than three windows long. However they are cut into
-// pieces, each piece must end in the logits of transformers' full forward pass.
+// chunks, each chunk must end in the logits of transformers' full forward pass.
 func TestGemmaMatchesWithAndWithoutItsCache(t *testing.T) {
 	want := readReference(t, "gemma")
 	from, err := checkpoint.Open(smallGemma(t), io.Discard)
@@ -129,11 +129,11 @@ func TestGemmaMatchesWithAndWithoutItsCache(t *testing.T) {
 		g, err := model.NewGemma(from, 2, length, device(), fusegraph.WithPrecision(precision))
 		check(t, err)
 		ones := slices.Repeat([]int{1}, length)
-		for _, pieces := range [][]int{{length}, ones, append([]int{9}, ones[9:]...), {1, 9, 9, 1}} {
+		for _, chunks := range [][]int{{length}, ones, append([]int{9}, ones[9:]...), {1, 9, 9, 1}} {
 			g.Restart()
 			var got, expected [][]float32
-			for at := 0; len(pieces) > 0; pieces = pieces[1:] {
-				end := at + pieces[0]
+			for at := 0; len(chunks) > 0; chunks = chunks[1:] {
+				end := at + chunks[0]
 				logits, err := g.Feed(slices.Concat(want.Tokens[0][at:end], want.Tokens[1][at:end]))
 				check(t, err)
 				got, expected, at = append(got, logits...), append(expected, want.Rows[end-1], want.Rows[length+end-1]), end

@@ -14,12 +14,12 @@ func isLogSumExp(n *G.Node) bool {
 	if !isUnary(n, "ln") || !isBinary(first(n), "+") {
 		return false
 	}
-	sum, peak := first(first(n)), operands(first(n))[1]
-	if kindOf(sum) != "sumOp" || kindOf(peak) != "maxOp" || !isUnary(first(sum), "exp") {
+	sum, rowMax := first(first(n)), operands(first(n))[1]
+	if kindOf(sum) != "sumOp" || kindOf(rowMax) != "maxOp" || !isUnary(first(sum), "exp") {
 		return false
 	}
 	shifted := first(first(sum))
-	return isBinary(shifted, "-") && first(shifted) == first(peak) && operands(shifted)[1] == peak
+	return isBinary(shifted, "-") && first(shifted) == first(rowMax) && operands(shifted)[1] == rowMax
 }
 
 // logSumExp adds the maximum after the logarithm.

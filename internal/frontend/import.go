@@ -18,7 +18,7 @@ type importer struct {
 	*graph.Builder
 	src  *Source
 	back *backward
-	// program is nil when translating a piece of a graph, which has no inputs or outputs of its own.
+	// program is nil when translating a region of a graph, which has no inputs or outputs of its own.
 	program *Program
 	outputs []*graph.Value
 	after   *graph.Value // if set, host ops run after it is computed

@@ -103,10 +103,10 @@ const maxSuspects = 8
 // call on those with n, which leaves them unused unless they have other users.
 func (h *history) collisionAt(n *G.Node, unused G.Nodes) string {
 	in := operands(n)
-	hasUnusedTwin := func(x *G.Node) bool {
+	hasUnusedDuplicate := func(x *G.Node) bool {
 		return len(h.collided) > 0 && slices.ContainsFunc(h.collided[x.Hashcode()], func(y *G.Node) bool { return slices.Contains(unused, y) })
 	}
-	if len(in) == 0 || len(in) > 2 || kindOf(n) == "sizeOp" || h.calls(n) == 1 && (h.lostCalls(n) == 0 || !slices.ContainsFunc(in, hasUnusedTwin)) {
+	if len(in) == 0 || len(in) > 2 || kindOf(n) == "sizeOp" || h.calls(n) == 1 && (h.lostCalls(n) == 0 || !slices.ContainsFunc(in, hasUnusedDuplicate)) {
 		return ""
 	}
 	choices := []G.Nodes{nil}

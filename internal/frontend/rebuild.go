@@ -26,7 +26,7 @@ type RebuildOptions struct {
 	Fusions []Fusion
 	Random  philox.State
 	// Compile prepares an op's graph, or its gradient's. A heavy op is a fused one or
-	// has a matrix product, so it may repay a trip to a GPU.
+	// has a matmul, so it may repay a trip to a GPU.
 	Compile func(g *graph.Graph, heavy bool) irop.Runner
 }
 
@@ -35,11 +35,11 @@ type Rebuilt struct {
 	Graph *G.ExprGraph
 	// Nodes maps each of the source's nodes that still has a value of its own.
 	Nodes map[*G.Node]*G.Node
-	Heavy []Piece
+	Heavy []Subgraph
 }
 
-// Piece is what one op computes.
-type Piece struct {
+// Subgraph is what one op computes.
+type Subgraph struct {
 	Graph    *graph.Graph
 	Operands G.Nodes // of the source, one for each of the graph's inputs
 }
@@ -209,7 +209,7 @@ func (c copier) copy(n *G.Node) *G.Node {
 	case updater(n) != nil:
 		g, err := c.translate(region{n, G.Nodes{n}, operands(n)}, false, 0)
 		c.check(n, err)
-		c.Heavy = append(c.Heavy, Piece{g, operands(n)})
+		c.Heavy = append(c.Heavy, Subgraph{g, operands(n)})
 		return c.add(n, updater(n).Func, true, c.operands(n))
 	case len(operands(n)) == 0:
 		fresh := G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.WithOp(n.Op()),
@@ -241,11 +241,9 @@ func (c copier) compiled(n *G.Node) *G.Node {
 	reg := c.grow(n)
 	f, g, err := c.function(reg)
 	c.check(n, err)
-	heavy := c.fusions[n].name != "" || slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool {
-		return n.Op == graph.MatMul || n.Op == graph.Attention || n.Op == graph.Conv2D
-	})
+	heavy := c.fusions[n].name != "" || slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return n.Op.Has(graph.Multiplies) })
 	if heavy {
-		c.Heavy = append(c.Heavy, Piece{g, reg.inputs})
+		c.Heavy = append(c.Heavy, Subgraph{g, reg.inputs})
 	}
 	return c.add(n, f, heavy, c.nodes(reg.inputs))
 }

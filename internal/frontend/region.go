@@ -12,9 +12,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
-// region is a piece of the user's graph with one result, which becomes one op.
+// region is a part of the user's graph with one result, which becomes one op.
 //
-// The op holds the piece as the user wrote it, and the passes fuse it when it is
+// The op holds that part as the user wrote it, and the passes fuse it when it is
 // compiled. So a region is right wherever its border falls, and a fusion that
 // depends on an operand's value is guarded there as it is in a machine.
 type region struct {

@@ -31,7 +31,7 @@ var rules = map[string]rule{
 	"maxBetween":          func(c call) *graph.Value { return c.elementwise(graph.Max) },
 	"dtConvOp":            identity,
 	"Iop":                 identity,
-	"linAlgBinOp":         product,
+	"linAlgBinOp":         linAlg,
 	"tensordotOp":         tensordot,
 	"sumOp":               func(c call) *graph.Value { return c.reduce(graph.ReduceSum) },
 	"maxOp":               func(c call) *graph.Value { return c.reduce(graph.ReduceMax) },

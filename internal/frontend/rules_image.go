@@ -50,7 +50,7 @@ func convolutionChain(n *G.Node) G.Nodes {
 		chain = append(chain, next)
 	}
 	pixels, multiply, rows, patches := chain[1].Shape(), attrsOf(chain[2].Op()), chain[3].Shape(), chain[4].Shape()
-	if multiply.int(productKind) != matrixProduct || multiply.bool("transA") || !multiply.bool("transB") ||
+	if multiply.int(linAlgKind) != matMul || multiply.bool("transA") || !multiply.bool("transB") ||
 		rows[1] != patches[3] || !slices.Equal(pixels[:3], patches[:3]) {
 		return nil
 	}

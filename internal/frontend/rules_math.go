@@ -96,12 +96,12 @@ func pick(s graph.Shape, axes []int) (sizes graph.Shape) {
 	return sizes
 }
 
-// productKind is the field of a linAlgBinOp that holds one of the constants below.
-const productKind = "āBinaryOperator"
+// linAlgKind is the field of a linAlgBinOp that holds one of the constants below.
+const linAlgKind = "āBinaryOperator"
 
 const (
-	matrixProduct = iota
-	matrixVectorProduct
+	matMul = iota
+	matVecMul
 	innerProduct
 	outerProduct
 )
@@ -118,7 +118,7 @@ func (c call) matMul(x, y *graph.Value) *graph.Value {
 	return c.Reshape(c.Reduce(graph.ReduceSum, c.Op(graph.Mul, rows, cols), r), grid[:r]...)
 }
 
-func product(c call) *graph.Value {
+func linAlg(c call) *graph.Value {
 	x, y := c.numbers()
 	if c.op.bool("transA") && x.Rank() >= 2 {
 		x = c.Transpose(x)
@@ -126,8 +126,8 @@ func product(c call) *graph.Value {
 	if c.op.bool("transB") && y.Rank() >= 2 {
 		y = c.Transpose(y)
 	}
-	switch c.op.int(productKind) {
-	case matrixVectorProduct:
+	switch c.op.int(linAlgKind) {
+	case matVecMul:
 		return c.Reshape(c.matMul(x, c.Reshape(y, y.Len(), 1)), x.Dim(0))
 	case innerProduct:
 		return c.Reduce(graph.ReduceSum, c.Op(graph.Mul, c.Reshape(x, x.Len()), c.Reshape(y, y.Len())), 0)

@@ -118,20 +118,20 @@ func (m Mesh) Local(s Spec, shape []int) []int {
 	return local
 }
 
-// Digit is one factor of a row-major position.
-type Digit struct {
+// Mode is one factor of a row-major position.
+type Mode struct {
 	Size int
 	Axis int // the mesh axis whose coordinate it is, or -1 if each rank has all its values
 }
 
-// Digits factors the positions of a tensor of n elements, outermost first. No digit has size 1.
+// Modes factors the positions of a tensor of n elements, outermost first. No digit has size 1.
 // It ignores ratios: it describes the tensor with each block sorted by rank.
-func (m Mesh) Digits(s Spec, n int) []Digit {
-	var digits []Digit
+func (m Mesh) Modes(s Spec, n int) []Mode {
+	var digits []Mode
 	for _, a := range s.inward() {
-		digits, n = append(digits, Digit{n / s[a].Stride / m[a].Size, -1}, Digit{m[a].Size, a}), s[a].Stride
+		digits, n = append(digits, Mode{n / s[a].Stride / m[a].Size, -1}, Mode{m[a].Size, a}), s[a].Stride
 	}
-	return slices.DeleteFunc(append(digits, Digit{n, -1}), func(d Digit) bool { return d.Size == 1 })
+	return slices.DeleteFunc(append(digits, Mode{n, -1}), func(d Mode) bool { return d.Size == 1 })
 }
 
 // Cut copies a rank's shard out of a whole tensor, whose elements take size bytes each.
@@ -178,7 +178,7 @@ func (m Mesh) Format(s Spec, shape []int) string {
 			}
 		}
 		var parts []string
-		digits := m.Digits(own, shape[i])
+		digits := m.Modes(own, shape[i])
 		for k, d := range digits {
 			if d.Axis >= 0 {
 				parts = append(parts, m[d.Axis].Name+s[d.Axis].Ratio.String())

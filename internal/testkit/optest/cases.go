@@ -9,7 +9,7 @@ import (
 
 // Cases returns the whole table.
 func Cases() []Case {
-	return slices.Concat(unaryCases(), binaryCases(), productCases(), reductionCases(), shapeCases(),
+	return slices.Concat(unaryCases(), binaryCases(), matmulCases(), reductionCases(), shapeCases(),
 		layerCases(), imageCases(), lossCases(), nnCases(), userCases())
 }
 
@@ -123,7 +123,7 @@ func binaryCases() (cases []Case) {
 	}})
 }
 
-func productCases() []Case {
+func matmulCases() []Case {
 	of := func(f binary, a, b []int) build {
 		return func(k *Kit) (node, error) { return f(k.Var(a...), k.Var(b...)) }
 	}

@@ -199,17 +199,17 @@ func nnCases() []Case {
 			},
 		},
 		{
-			Name: "nn.RoPE after a product",
+			Name: "nn.RoPE after a matmul",
 			Build: func(k *Kit) (node, error) {
 				return nn.RoPE(reshape(must(G.Mul(k.Var(3, 5), k.Var(5, 4))), 1, 3, 2, 2), nn.RoPEOptions{Layout: nn.BSHD})
 			},
 			Reference: func(k *Kit) (node, error) {
-				var turns []float64 // a head of one pair turns by its position
+				var rotations []float64 // a head of one pair turns by its position
 				for position := range 3 {
 					sin, cos := math.Sincos(float64(position))
-					turns = append(turns, cos, sin, -sin, cos)
+					rotations = append(rotations, cos, sin, -sin, cos)
 				}
-				return G.BatchedMatMul(reshape(must(G.Mul(k.Var(3, 5), k.Var(5, 4))), 3, 2, 2), k.Given(turns, 3, 2, 2))
+				return G.BatchedMatMul(reshape(must(G.Mul(k.Var(3, 5), k.Var(5, 4))), 3, 2, 2), k.Given(rotations, 3, 2, 2))
 			},
 		},
 		{

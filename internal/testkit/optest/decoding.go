@@ -44,11 +44,11 @@ func (d Decoding) Check(t *testing.T, dt tensor.Dtype, head int, tolerance float
 	project := func(k *Kit, rows int) G.Nodes {
 		return G.Nodes{k.Data(2, rows, decodingHeads, head), k.Data(2, rows, decodingKVHeads, head), k.Data(2, rows, decodingKVHeads, head)}
 	}
-	turn := func(x, start node) node { return must(nn.RoPE(x, nn.RoPEOptions{Layout: nn.BSHD, Start: start})) }
+	rotate := func(x, start node) node { return must(nn.RoPE(x, nn.RoPEOptions{Layout: nn.BSHD, Start: start})) }
 
 	whole := NewKit(G.Float64)
 	all := project(whole, decodingLength)
-	want := must(nn.Attention(turn(all[0], nil), turn(all[1], nil), all[2], opts))
+	want := must(nn.Attention(rotate(all[0], nil), rotate(all[1], nil), all[2], opts))
 	reference, err := Interpret(whole.Graph, frontend.Options{})
 	Must(t, err)
 	Run(t, reference)
@@ -62,7 +62,7 @@ func (d Decoding) Check(t *testing.T, dt tensor.Dtype, head int, tolerance float
 		in, start, count := project(k, rows), k.Ints(nil, 2), k.Ints(nil, 2)
 		opts.QueryLengths = count
 		var got G.Value
-		G.Read(must(cache.Attention(turn(in[0], start), turn(in[1], start), in[2], start, opts)), &got)
+		G.Read(must(cache.Attention(rotate(in[0], start), rotate(in[1], start), in[2], start, opts)), &got)
 		m := open(k.Graph, cache.Nodes(k.Graph))
 		return func(starts, counts [2]int) {
 			t.Helper()

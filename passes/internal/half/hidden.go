@@ -16,9 +16,9 @@ func saturates(n *graph.Node, i int) bool {
 	return n.Op == graph.Div && i == 1
 }
 
-// hidden finds where an overflow would show in no forward output: the last products
-// before a saturating op, and the inputs that reach one through no product.
-func hidden(g *graph.Graph) (products map[*graph.Node]bool, inputs []int) {
+// hidden finds where an overflow would show in no forward output: the last matmuls
+// before a saturating op, and the inputs that reach one through no matmul.
+func hidden(g *graph.Graph) (matmuls map[*graph.Node]bool, inputs []int) {
 	backward, shows, lost := map[*graph.Value]bool{}, map[*graph.Value]bool{}, map[*graph.Value]bool{}
 	for _, n := range g.Nodes {
 		follows := n.Op == graph.Seed || slices.ContainsFunc(n.In, func(v *graph.Value) bool { return backward[v] })
@@ -29,11 +29,11 @@ func hidden(g *graph.Graph) (products map[*graph.Node]bool, inputs []int) {
 	for _, v := range g.Outputs {
 		shows[v] = !backward[v]
 	}
-	products = map[*graph.Node]bool{}
+	matmuls = map[*graph.Node]bool{}
 	for _, n := range slices.Backward(g.Nodes) {
 		y := n.Out[0]
-		if multiplies(n.Op) && y.DType == graph.F32 && lost[y] && !shows[y] {
-			products[n], shows[y] = true, true
+		if n.Op.Has(graph.Multiplies) && y.DType == graph.F32 && lost[y] && !shows[y] {
+			matmuls[n], shows[y] = true, true
 		}
 		for i, v := range n.In {
 			if shows[y] && !saturates(n, i) {
@@ -48,5 +48,5 @@ func hidden(g *graph.Graph) (products map[*graph.Node]bool, inputs []int) {
 			inputs = append(inputs, i)
 		}
 	}
-	return products, inputs
+	return matmuls, inputs
 }

@@ -18,7 +18,7 @@ type Reference struct {
 	Graph   *graph.Graph
 	Outputs []int
 
-	read []*graph.Value // what the Program's Forward readings are of, and then the forward operands and results of products
+	read []*graph.Value // what the Program's Forward readings are of, and then the forward operands and results of matmuls
 }
 
 // NewReference takes the graph that p was made from.
@@ -35,7 +35,7 @@ func (p *Program) NewReference(g *graph.Graph) (r *Reference, err error) {
 			for _, v := range out {
 				backward[v] = follows
 			}
-			if multiplies(n.Op) && !follows && out[0].DType == graph.F32 {
+			if n.Op.Has(graph.Multiplies) && !follows && out[0].DType == graph.F32 {
 				multiplied = append(multiplied, behindCopies(in[0]), behindCopies(in[1]), out[0])
 			}
 			if p.watched[n] {
@@ -93,7 +93,7 @@ func (r *Reference) Blame(damage []int, readings []float32) error {
 			continue
 		}
 		for k := range r.read {
-			k = (k + len(damage)) % len(r.read) // the products first, since they come earlier
+			k = (k + len(damage)) % len(r.read) // the matmuls first, since they come earlier
 			if x := readings[k]; finite(x) && x >= overflow {
 				return fmt.Errorf("node %q overflows FP16: it reaches %.3g, and FP16 ends at 65504. %s", nameOf(r.read[k]), x, remedy)
 			}

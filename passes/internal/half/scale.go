@@ -23,10 +23,10 @@ type Program struct {
 	// Unchecked lists the inputs whose overflow no reading would show.
 	Unchecked []int
 
-	watched map[*graph.Node]bool // the products whose overflow no output would show; their readings follow the Checks'
+	watched map[*graph.Node]bool // the matmuls whose overflow no output would show; their readings follow the Checks'
 
 	results []int  // the readings of what leaves the backward pass, after unscaling
-	bare    []int  // the readings of gradients that a product takes unscaled, as in a gradient penalty
+	bare    []int  // the readings of gradients that a matmul takes unscaled, as in a gradient penalty
 	flows   []flow // one for each scaled value, operands first
 	gauges  []gauge
 }
@@ -41,7 +41,7 @@ type flow struct {
 // gauge is the reading of a scaled value.
 type gauge struct {
 	reading int
-	operand bool // of a product, which is certain to round it
+	operand bool // of a matmul, which is certain to round it
 }
 
 // Scaled reports whether there is a backward pass.
@@ -86,7 +86,7 @@ func Scale(g *graph.Graph, skip func(output int) bool) (*Program, error) {
 				s.read(v)
 			}
 		}
-		for _, v := range s.products {
+		for _, v := range s.matmuls {
 			s.read(v)
 		}
 		for i, v := range outputs {
@@ -114,8 +114,8 @@ type scaler struct {
 	flowOf         map[*graph.Value]int
 	backward       map[*graph.Value]bool // it depends on a seed, scaled or not
 	values         []*graph.Value        // by flow
-	operands       []*graph.Value        // the scaled operands of products
-	products       []*graph.Value        // the results of those that are watched
+	operands       []*graph.Value        // the scaled operands of matmuls
+	matmuls        []*graph.Value        // the results of those that are watched
 	readings       []*graph.Value
 }
 
@@ -138,7 +138,7 @@ func (s *scaler) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 	}
 	if s.watched[n] {
 		out := s.Copy(n, in).Out
-		s.products = append(s.products, out[0])
+		s.matmuls = append(s.matmuls, out[0])
 		return out
 	}
 	if !slices.ContainsFunc(in, func(v *graph.Value) bool { return s.backward[v] }) {
@@ -155,7 +155,7 @@ func (s *scaler) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 	}
 	for _, v := range in {
 		switch {
-		case !multiplies(n.Op) || v.DType != graph.F32:
+		case !n.Op.Has(graph.Multiplies) || v.DType != graph.F32:
 		case s.isScaled(v):
 			s.operands = append(s.operands, v)
 		case s.backward[v]:
@@ -172,11 +172,6 @@ func (s *scaler) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 		}
 	}
 	return out
-}
-
-// multiplies reports whether an op takes its operands in FP16.
-func multiplies(op graph.Op) bool {
-	return op == graph.MatMul || op == graph.Conv2D || op == graph.DualGemmGLU || op == graph.Attention || op == graph.AttentionGrad
 }
 
 // linear returns a range of operands, some of them scaled, whose common scale is that of n's results.
@@ -271,7 +266,7 @@ func behindCopies(v *graph.Value) *graph.Value {
 	return v
 }
 
-// measure gauges the operands of products, and the results that come through none.
+// measure gauges the operands of matmuls, and the results that come through none.
 func (s *scaler) measure() {
 	add := func(i int, operand bool) {
 		if s.flows[i].gauge < 0 {

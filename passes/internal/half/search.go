@@ -116,7 +116,7 @@ func (s *Search) noteProbe(readings []float32, step float64) {
 // on which nothing underflows. Its weaker paths, such as a recurrence's early steps, add too little to matter.
 func (s *Search) judge() (top float64, sound bool) {
 	top, sound = math.Inf(-1), true
-	products := len(s.gauges) > 0 && s.gauges[0].operand
+	matmuls := len(s.gauges) > 0 && s.gauges[0].operand
 	for i, f := range s.flows {
 		strength := math.Inf(-1)
 		for _, j := range f.from {
@@ -126,7 +126,7 @@ func (s *Search) judge() (top float64, sound bool) {
 			strength = math.Inf(1)
 		}
 		if f.gauge >= 0 && !math.IsNaN(s.levels[f.gauge]) {
-			if strength = min(strength, s.levels[f.gauge]); s.gauges[f.gauge].operand == products {
+			if strength = min(strength, s.levels[f.gauge]); s.gauges[f.gauge].operand == matmuls {
 				top = max(top, s.levels[f.gauge])
 			}
 		}

@@ -89,7 +89,7 @@ func (e *emitter) number(a *graph.Attrs, scores graph.Type, spec mesh.Spec, keys
 		spec[axis].Stride /= all
 	}
 	var shape graph.Shape
-	for _, d := range e.Mesh.Digits(spec, scores.Len()/all) {
+	for _, d := range e.Mesh.Modes(spec, scores.Len()/all) {
 		if shape = append(shape, d.Size); d.Axis < 0 {
 			a.Start, a.Part = append(a.Start, 0), append(a.Part, d.Size)
 		} else {

@@ -70,7 +70,7 @@ func run(t *testing.T, examples []example) {
 	}
 }
 
-func TestProducts(t *testing.T) {
+func TestMatMuls(t *testing.T) {
 	const dot, backward = "return matmul(x, w)", "y = matmul(x, w)\ndx, dw = grad(y, dy, x, w) count=1\nreturn y, dx, dw"
 	run(t, []example{
 		{name: "free axes", mesh: "dp=2 tp=2", inputs: []string{"x [4,6] dp", "w [6,8] -,tp"}, body: dot, out: "(dp,tp)"},

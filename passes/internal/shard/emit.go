@@ -9,8 +9,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
-// piece is this rank's shard of a value, under one spec.
-type piece struct {
+// localShard is this rank's shard of a value, under one spec.
+type localShard struct {
 	*graph.Value
 	spec mesh.Spec
 }
@@ -20,7 +20,7 @@ type piece struct {
 type emitter struct {
 	mover
 	*layout
-	pieces   map[*graph.Value][]piece // the first is as it was computed
+	shards   map[*graph.Value][]localShard // the first is as it was computed
 	partials map[*graph.Value]partial
 	carried  map[*graph.Value]bool                           // was computed from a partial, so it cannot be rebuilt
 	scored   map[*graph.Value]bool                           // depends on a Score, so only an attention can build it
@@ -31,7 +31,7 @@ type emitter struct {
 func newEmitter(m mover, l *layout) *emitter {
 	return &emitter{
 		mover: m, layout: l,
-		pieces: make(map[*graph.Value][]piece, len(l.Nodes)), partials: map[*graph.Value]partial{},
+		shards: make(map[*graph.Value][]localShard, len(l.Nodes)), partials: map[*graph.Value]partial{},
 		carried: map[*graph.Value]bool{}, scored: map[*graph.Value]bool{}, halos: map[haloKey]*graph.Value{},
 	}
 }
@@ -41,7 +41,7 @@ func (e *emitter) emit() []*graph.Value {
 	for _, v := range g.Inputs {
 		e.Names = v.Node.Names
 		spec := e.of(v).spec
-		e.pieces[v] = []piece{{e.Input(e.localType(v.Type, spec)), spec}}
+		e.shards[v] = []localShard{{e.Input(e.localType(v.Type, spec)), spec}}
 	}
 	for i, s := range e.sites {
 		e.Names, e.need = s.Names, e.needOf(s)
@@ -50,7 +50,7 @@ func (e *emitter) emit() []*graph.Value {
 		case s.Op == graph.Score || s.Op.Class() == graph.Elementwise && slices.ContainsFunc(s.In, func(v *graph.Value) bool { return e.scored[v] }):
 			e.scored[s.Out[0]] = true
 		case e.carry(s, sp), rebuilt(s.Node):
-		case s.attends():
+		case s.Op.Has(graph.Attends):
 			e.attention(s, sp)
 		case indexes:
 			e.lookUp(s, sp, rows)
@@ -128,7 +128,7 @@ func (e *emitter) like(n *graph.Node, a graph.Attrs, in ...*graph.Value) []*grap
 // define records the shards of a node's results.
 func (e *emitter) define(s site, sp split, out ...*graph.Value) {
 	for k, v := range s.Out {
-		e.settle(v, partial{piece: piece{out[k], sp.spec(s.out(k))}, axes: sp.partial(s.out(k)), max: s.rule != nil && s.rule.Max, from: s.Node})
+		e.settle(v, partial{localShard: localShard{out[k], sp.spec(s.out(k))}, axes: sp.partial(s.out(k)), max: s.rule != nil && s.rule.Max, from: s.Node})
 	}
 }
 
@@ -137,12 +137,12 @@ func (e *emitter) get(v *graph.Value, spec mesh.Spec) *graph.Value {
 	if p, ok := e.partials[v]; ok {
 		e.resolve(v, p)
 	}
-	known := e.pieces[v]
-	if i := slices.IndexFunc(known, func(p piece) bool { return p.spec == spec }); i >= 0 {
+	known := e.shards[v]
+	if i := slices.IndexFunc(known, func(p localShard) bool { return p.spec == spec }); i >= 0 {
 		return known[i].Value
 	}
 	var x *graph.Value
-	switch i := slices.IndexFunc(known, func(p piece) bool { return refines(spec, p.spec) }); {
+	switch i := slices.IndexFunc(known, func(p localShard) bool { return refines(spec, p.spec) }); {
 	case v.Node.Op.Class() == graph.Source && v.Node.Op != graph.Input:
 		x = e.source(v, spec)
 	case rebuilt(v.Node) && !e.carried[v]:
@@ -152,12 +152,12 @@ func (e *emitter) get(v *graph.Value, spec mesh.Spec) *graph.Value {
 	default:
 		x = e.move(v, known[0], spec)
 	}
-	e.pieces[v] = append(e.pieces[v], piece{x, spec})
+	e.shards[v] = append(e.shards[v], localShard{x, spec})
 	return x
 }
 
 // move gathers a value. What it can cut first, it need not send.
-func (e *emitter) move(v *graph.Value, from piece, to mesh.Spec) *graph.Value {
+func (e *emitter) move(v *graph.Value, from localShard, to mesh.Spec) *graph.Value {
 	fine := merged(e.Mesh, from.spec, to, v.Shape)
 	if coarse := common(fine, to); coarse != to {
 		return e.cut(e.get(v, coarse), v.Shape, coarse, to)

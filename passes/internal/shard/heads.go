@@ -3,14 +3,11 @@ package shard
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // headAxis is that of an attention's operands, and the place of the KV heads among their factors.
 const headAxis = 1
-
-func (s site) attends() bool { return s.Op == graph.Attention || s.Op == graph.AttentionGrad }
 
 // sharesKVHeads returns the share by which a mesh axis splits an attention's query heads among more ranks
 // than there are KV heads, if q has that spec. The op's own rule has no label for that.

@@ -59,12 +59,12 @@ func (e *emitter) localIndex(indices *graph.Value, rows int, sp split, axes []in
 	numbers := e.Iota(graph.Type{DType: graph.F64, Shape: graph.Shape{rows}}, 0)
 	index = e.With(graph.Gather, graph.Attrs{Axes: []int{0}}, numbers, indices)
 	own = e.Fill(index.Type, 1)
-	for _, a := range axes { // each takes its digit out of the index
+	for _, a := range axes { // each takes its coordinate out of the index
 		step, size := float64(sp[a].step), float64(e.Mesh[a].Size)
 		run := e.Op(graph.Floor, e.Scalar(graph.Div, index, step))
 		outer := e.Op(graph.Floor, e.Scalar(graph.Div, run, size))
-		digit := e.Op(graph.Sub, run, e.Scalar(graph.Mul, outer, size))
-		own = e.Op(graph.Mul, own, e.Scalar(graph.Eq, digit, float64(e.Mesh.Coord(e.rank, a))))
+		coord := e.Op(graph.Sub, run, e.Scalar(graph.Mul, outer, size))
+		own = e.Op(graph.Mul, own, e.Scalar(graph.Eq, coord, float64(e.Mesh.Coord(e.rank, a))))
 		index = e.Op(graph.Add, index, e.Scalar(graph.Mul, e.Op(graph.Sub, outer, run), step))
 	}
 	return index, own

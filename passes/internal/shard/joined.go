@@ -69,7 +69,7 @@ func (p *parting) addRules(rules map[*graph.Node]*mesh.Rule) {
 	}
 }
 
-// interleave finds the given weights whose product is cut into parts along an axis that a mesh axis splits
+// interleave finds the given weights whose matmul is cut into parts along an axis that a mesh axis splits
 // into runs. It deals each part of those weights out among the ranks instead, so that a gate stays
 // with its value and a head with its keys. It reports whether it changed any.
 func (l *layout) interleave(partings []*parting) (changed bool) {
@@ -103,7 +103,7 @@ func (l *layout) interleave(partings []*parting) (changed bool) {
 	return changed
 }
 
-// cutsColumns reports whether a parting cuts a product's columns, perhaps after its bias, or its right operand.
+// cutsColumns reports whether a parting cuts a matmul's columns, perhaps after its bias, or its right operand.
 // Data is left alone: a rank may have filled only the run of it that the user's spec names.
 func (l *layout) cutsColumns(p *parting, axis int) bool {
 	const reach = 4

@@ -39,26 +39,26 @@ func (m mover) collective(op graph.Op, x *graph.Value, axes []int, c graph.Comm,
 
 // stacking describes a shard under the spec coarse as a stack of shards under
 // fine, which splits it further on some mesh axes. The first has the shape
-// digits, and transposing that by order puts those axes in front.
-func (m mover) stacking(whole graph.Shape, coarse, fine mesh.Spec) (axes []int, digits graph.Shape, order []int) {
+// modes, and transposing that by order puts those axes in front.
+func (m mover) stacking(whole graph.Shape, coarse, fine mesh.Spec) (axes []int, modes graph.Shape, order []int) {
 	var place [mesh.MaxAxes]int
 	var rest []int
-	for _, d := range m.Mesh.Digits(fine, whole.Len()) {
+	for _, d := range m.Mesh.Modes(fine, whole.Len()) {
 		switch {
 		case d.Axis < 0:
-			rest = append(rest, len(digits))
+			rest = append(rest, len(modes))
 		case coarse[d.Axis].Stride == 0:
-			axes, place[d.Axis] = append(axes, d.Axis), len(digits)
+			axes, place[d.Axis] = append(axes, d.Axis), len(modes)
 		default:
 			continue
 		}
-		digits = append(digits, d.Size)
+		modes = append(modes, d.Size)
 	}
 	slices.Sort(axes)
 	for _, a := range axes {
 		order = append(order, place[a])
 	}
-	return axes, digits, append(order, rest...)
+	return axes, modes, append(order, rest...)
 }
 
 // cut takes x to a spec that splits it further, which needs no communication.
@@ -66,8 +66,8 @@ func (m mover) cut(x *graph.Value, whole graph.Shape, from, to mesh.Spec) *graph
 	if from == to {
 		return x
 	}
-	axes, digits, order := m.stacking(whole, from, to)
-	x = m.Reshape(m.sortByRank(x, from, to, true), digits...)
+	axes, modes, order := m.stacking(whole, from, to)
+	x = m.Reshape(m.sortByRank(x, from, to, true), modes...)
 	for i, a := range axes {
 		x = m.Slice(x, order[i], m.Mesh.Coord(m.rank, a), 1, 1)
 	}
@@ -79,10 +79,10 @@ func (m mover) gather(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cau
 	if from == to {
 		return x
 	}
-	axes, digits, order := m.stacking(whole, to, from)
+	axes, modes, order := m.stacking(whole, to, from)
 	stacked, back := make(graph.Shape, len(order)), make([]int, len(order))
-	for i, digit := range order {
-		stacked[i], back[digit] = digits[digit], i
+	for i, mode := range order {
+		stacked[i], back[mode] = modes[mode], i
 	}
 	x = m.Reshape(m.collective(graph.AllGather, x, axes, graph.Comm{}, cause), stacked...)
 	return m.Reshape(m.sortByRank(m.Transpose(x, back...), to, from, false), m.Mesh.Local(to, whole)...)
@@ -90,9 +90,9 @@ func (m mover) gather(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cau
 
 // scatter sums x over the mesh axes that to adds to from, and leaves each rank its shard.
 func (m mover) scatter(x *graph.Value, whole graph.Shape, from, to mesh.Spec, cause string) *graph.Value {
-	axes, digits, order := m.stacking(whole, from, to)
+	axes, modes, order := m.stacking(whole, from, to)
 	stacked := slices.Concat([]int{m.ranks(axes)}, m.Mesh.Local(to, whole))
-	return m.collective(graph.ReduceScatter, m.Reshape(m.Transpose(m.Reshape(m.sortByRank(x, from, to, true), digits...), order...), stacked...), axes, graph.Comm{}, cause)
+	return m.collective(graph.ReduceScatter, m.Reshape(m.Transpose(m.Reshape(m.sortByRank(x, from, to, true), modes...), order...), stacked...), axes, graph.Comm{}, cause)
 }
 
 // sortByRank reorders a shard under the spec coarse so that the stripes which fine adds

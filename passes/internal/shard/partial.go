@@ -12,7 +12,7 @@ import (
 // partial is a shard that has yet to be reduced over some mesh axes. It is carried
 // through linear ops, so that a sum of such terms takes one collective.
 type partial struct {
-	piece
+	localShard
 	axes axisSet
 	max  bool
 	from *graph.Node // the first node to leave it partial
@@ -30,7 +30,7 @@ type addend struct {
 func (e *emitter) settle(v *graph.Value, p partial) {
 	switch f := e.of(v); {
 	case p.axes == 0:
-		e.pieces[v] = []piece{p.piece}
+		e.shards[v] = []localShard{p.localShard}
 	case f.uses == 0:
 	case f.uses == 1 && f.user != nil && e.linear(f.user, p):
 		e.partials[v] = p
@@ -140,5 +140,5 @@ func (e *emitter) resolve(v *graph.Value, p partial) {
 	for _, a := range p.addends {
 		x = e.like(a.by, graph.Attrs{}, x, e.get(a.value, target))[0]
 	}
-	e.pieces[v] = []piece{{x, target}}
+	e.shards[v] = []localShard{{x, target}}
 }

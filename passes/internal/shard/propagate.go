@@ -21,7 +21,7 @@ type fact struct {
 	// wish holds, for each mesh axis, the stripe that all users who care agree on, or unsplit; none if none cares.
 	wish   mesh.Spec
 	fixed  bool // the spec was given, to this input or to the one that this is a view of
-	weight bool // a product has it as its right operand, perhaps through views or quantization
+	weight bool // a matmul has it as its right operand, perhaps through views or quantization
 	bulk   int  // the elements that gathering it would move
 	uses   int
 	user   *graph.Node // the last one; nil if it is an output
@@ -38,7 +38,7 @@ type layout struct {
 	sites  []site
 	splits []split
 	siteOf map[*graph.Node]int
-	// yields holds, for each mesh axis, one more than the operand of a product that is
+	// yields holds, for each mesh axis, one more than the operand of a matmul that is
 	// gathered when the two clash on that axis. The first conflict decides it: an axis that
 	// splits a weight along its sum only stores weights, and another gathers activations.
 	yields [mesh.MaxAxes]int
@@ -143,7 +143,7 @@ func merged(m mesh.Mesh, spec, more mesh.Spec, shape graph.Shape) mesh.Spec {
 
 func (l *layout) forward() {
 	for i, s := range l.sites {
-		if s.attends() && s.rule != nil && s.only == (share{}) {
+		if s.Op.Has(graph.Attends) && s.rule != nil && s.only == (share{}) {
 			if sh, ok := s.sharesKVHeads(l.opts.Mesh, l.of(s.In[0]).spec); ok {
 				s = s.withWholeKVHeads(sh)
 				l.sites[i] = s

@@ -135,7 +135,7 @@ func (s site) take(m mesh.Mesh, sp *split, axis int, sh share) bool {
 		return false
 	}
 	// Attention and lookups compute with a rank's place in the whole, which a ratio would scramble.
-	if rows, _ := s.indexed(); sh.ratio != "" && (s.attends() || sh.label == rows.Label) {
+	if rows, _ := s.indexed(); sh.ratio != "" && (s.Op.Has(graph.Attends) || sh.label == rows.Label) {
 		return false
 	}
 	if sh.label == s.only.label && (sh != s.only || sh.step*m[axis].Size != s.In[0].Dim(headAxis)) {
