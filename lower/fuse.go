@@ -6,12 +6,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Limits on one group, which keep its kernel within a thread's registers.
-const (
-	maxGroupSize  = 400
-	maxGroupNodes = 16
-)
-
 // ambition is how much a GEMM may take on. It falls each time the target declines.
 type ambition uint8
 
@@ -25,8 +19,9 @@ const (
 type fusionGroup struct {
 	*fuser
 	nodes      []*fusionNode
-	len, cols  int // of the grid; cols is 0 while it is free
-	size       int
+	len, cols  int       // of the grid; cols is 0 while it is free
+	size       int       // of its expressions
+	refusals   []refusal // of its first node
 	needs      []*fusionGroup
 	dependents []*fusionGroup // those that need it
 	rank       int            // while joining: no less than that of any group that it needs
@@ -83,15 +78,22 @@ func (s *fuser) merge(nodes []*fusionNode) []*fusionGroup {
 	}
 	for _, p := range nodes {
 		needs := s.needsOf(p)
-		candidates := s.candidates(p, needs)
-		i := slices.IndexFunc(candidates, func(g *fusionGroup) bool { return g.admits(p) && !s.leadsTo(needs, g) })
-		g := &fusionGroup{fuser: s, len: p.len}
-		if i >= 0 {
-			g = candidates[i]
-		}
-		g.add(p, needs)
+		s.groupFor(p, needs).add(p, needs)
 	}
 	return s.order(nodes)
+}
+
+// groupFor returns the first candidate that p may merge into, or else a new group, which knows why the others refused.
+func (s *fuser) groupFor(p *fusionNode, needs []*fusionGroup) *fusionGroup {
+	var refusals []refusal
+	for _, g := range s.candidates(p, needs) {
+		failed := merger{g, p, needs}.failed()
+		if failed == nil {
+			return g
+		}
+		refusals = append(refusals, refusal{g, failed})
+	}
+	return &fusionGroup{fuser: s, len: p.len, refusals: refusals}
 }
 
 // order puts each group where its first fusion node stood, or after what it needs.
@@ -169,13 +171,12 @@ func recent(groups []*fusionGroup) []*fusionGroup { return groups[max(0, len(gro
 func (s *fuser) partners(p *fusionNode) []*fusionGroup {
 	var partners []*fusionGroup
 	for _, reader := range p.readers {
-		if reader.value == nil || reader.cols != 0 || !reader.follows(p, 0) {
+		if reader.value == nil || reader.cols != 0 || !reader.follows(p) {
 			continue
 		}
 		for _, e := range reader.reads {
 			for _, w := range e.from.writers {
-				if g := w.group; g != nil && w.gemm != nil && s.ambition[w] == withSecond && reader.follows(w, 0) &&
-					w.sharesLeft(p) && w.cols == p.cols {
+				if g := w.group; g != nil && w.gemm != nil && reader.follows(w) && w.sharesLeft(p) && w.cols == p.cols {
 					partners = append(partners, g)
 				}
 			}
@@ -191,88 +192,11 @@ func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 
-// follows reports whether p reads w's result only at the grid point where w
-// computes it, so that the value can stay in a register. If p's grid has rows
-// of cols points, it may also read there what w computes once a row, or a
-// GEMM's sums with their columns swapped.
-func (p *fusionNode) follows(w *fusionNode, cols int) bool {
-	for _, e := range p.reads {
-		if !slices.Contains(e.from.writers, w) {
-			continue
-		}
-		if len(e.from.writers) > 1 || w.rounds || w.mode == plan.ColumnSum || w.mode == plan.AbsMax || p.gemm != nil ||
-			!e.at.equal(w.at) && (cols == 0 || !e.at.equal(w.at.repeated(cols)) && w.swapOf(e.at) == 0) || e.at.Modes.Len() != p.len {
-			return false
-		}
-	}
-	return true
-}
-
-// admits reports whether p fits the group's grid, and can run without the others' stores having landed.
-func (g *fusionGroup) admits(p *fusionNode) bool {
-	first := g.nodes[0]
-	if first.work != nil || first.lazy || first.compute != p.compute || first.prepares != p.prepares ||
-		len(g.nodes) >= maxGroupNodes || g.size+len(p.value.nodes()) > maxGroupSize {
-		return false
-	}
-	if first.gemm != nil && (g.ambition[first] == plain || p.mode != plan.Each && p.mode != plan.AbsMax || p.len != g.len || p.gemm != nil && g.second() != nil) {
-		return false
-	}
-	cols := max(g.cols, p.cols)
-	perRow := g.cols > 0 && p.cols == 0 && p.len*g.cols == g.len
-	if !perRow && (p.len != g.len || g.cols != 0 && p.cols != 0 && g.cols != p.cols || !p.splits(cols)) {
-		return false
-	}
-	for _, member := range g.nodes {
-		if cols != 0 && (p.transposes || member.transposes) {
-			return false
-		}
-		if !p.follows(member, cols) || member == g.second() && !p.follows(member, 0) || g.cols == 0 && !member.splits(cols) || !p.mayOverwrite(member) {
-			return false
-		}
-	}
-	return true
-}
-
-// splits reports whether p can run on a grid with rows of cols points; 0 leaves that free.
-func (p *fusionNode) splits(cols int) bool {
-	if cols == 0 || p.cols == cols {
-		return true
-	}
-	_, ok := p.at.view(cols)
-	return ok && p.value.splits(cols)
-}
-
-// mayOverwrite reports whether p can share a step with a fusion node that it may have
-// to follow: one that reads the input which p updates, each element where p writes it.
-func (p *fusionNode) mayOverwrite(earlier *fusionNode) bool {
-	if !slices.Contains(p.after, earlier) {
-		return true
-	}
-	return earlier.cols == 0 && earlier.len == p.len && !slices.ContainsFunc(earlier.reads, func(e *expr) bool {
-		return e.at.buffer == p.at.buffer && !e.at.equal(p.at)
+// follows reports whether p reads the result of the GEMM w only at the grid point where w computes it.
+func (p *fusionNode) follows(w *fusionNode) bool {
+	return !slices.ContainsFunc(p.reads, func(e *expr) bool {
+		return slices.Contains(e.from.writers, w) && (len(e.from.writers) > 1 || !e.at.equal(w.at) || e.at.Modes.Len() != p.len)
 	})
-}
-
-// maxSearch keeps the work for each fusion node constant. A group with more dependents
-// than this lies far back, and seldom has a use for another fusion node.
-const maxSearch = 512
-
-// leadsTo reports whether any of from, other than g itself, may need g. Merging
-// a fusion node that needs those into g would then form a cycle.
-func (s *fuser) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
-	s.epoch++
-	budget := maxSearch
-	var exhausts func(at *fusionGroup) bool
-	exhausts = func(at *fusionGroup) bool {
-		if budget--; budget < 0 || at.visited == s.epoch {
-			return budget < 0
-		}
-		at.visited = s.epoch
-		return slices.ContainsFunc(at.dependents, exhausts)
-	}
-	others := slices.DeleteFunc(slices.Clone(from), func(at *fusionGroup) bool { return at == g })
-	return len(others) > 0 && (exhausts(g) || slices.ContainsFunc(others, func(at *fusionGroup) bool { return at.visited == s.epoch }))
 }
 
 // need makes g run after each of the groups.

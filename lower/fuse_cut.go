@@ -145,7 +145,7 @@ func (c *cutter) lower(n *graph.Node) bool {
 		c.reduction(n)
 	case n.Op == graph.Convert:
 		p := c.newNode(n.In[0], c.exprs.Get(n.In[0]), c.fresh(out, out.DType))
-		p.rounds = true
+		p.converts = true
 		c.exprs.Set(out, p.result())
 	case n.Op == graph.Concat || n.Op == graph.Pad:
 		a := c.assemblies[n]
@@ -289,14 +289,14 @@ func cheapToRepeat(n *graph.Node, e *expr) bool {
 // reduction lowers the two forms that legalize leaves.
 func (c *cutter) reduction(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
-	e, mode := c.alongRows(x), plan.ColumnSum
+	e, kind := c.alongRows(x), plan.ColumnSum
 	if n.Axes[0] == 1 {
-		e, mode = &expr{kind: plan.RowSum, args: []*expr{e}}, plan.PerRow
+		e, kind = &expr{kind: plan.RowSum, args: []*expr{e}}, plan.PerRow
 		if n.Op == graph.ReduceMax {
 			e.kind = plan.RowMax
 		}
 	}
 	p := c.newNode(x, e, c.destinationFor(out, func(memref) bool { return true }))
-	p.mode, p.cols = mode, x.Dim(1)
+	p.store, p.cols = kind, x.Dim(1)
 	c.exprs.Set(out, p.result())
 }

@@ -62,7 +62,7 @@ func (g *fusionGroup) name() string {
 		return string(graph.Quantize)
 	case g.cols > 0:
 		return "reduction"
-	case first.mode == plan.AbsMax:
+	case first.store == plan.AbsMax:
 		return string(graph.AbsMax)
 	}
 	return "elementwise"
@@ -94,14 +94,14 @@ func (g *fusionGroup) loop() *plan.Loop {
 	e := newEmitter(&plan.Loop{Rows: g.len / cols, Cols: cols, Compute: g.nodes[0].compute})
 	second := g.second()
 	for _, p := range g.nodes {
-		value, mode, accumulator := p.value, p.mode, plan.Instr{Kind: plan.Accumulator}
+		value, kind, accumulator := p.value, p.store, plan.Instr{Kind: plan.Accumulator}
 		switch {
 		case p == second:
 			accumulator.Kind = plan.Accumulator2
 		case p.len < g.len:
 			value, _ = value.moved(func(a memref) (memref, bool) { return a.repeated(cols), true })
-			if mode == plan.Each {
-				mode = plan.PerRow
+			if kind == plan.Each {
+				kind = plan.PerRow
 			}
 		}
 		e.values[p] = e.emitWith(value, accumulator)
@@ -109,7 +109,7 @@ func (g *fusionGroup) loop() *plan.Loop {
 			continue // nobody loads it
 		}
 		view := plan.View{Buffer: p.at.buffer, Offset: p.at.Offset}
-		switch mode {
+		switch kind {
 		case plan.Each:
 			view, _ = p.at.view(cols)
 		case plan.PerRow:
@@ -118,7 +118,7 @@ func (g *fusionGroup) loop() *plan.Loop {
 			view.Cols = p.at.Modes
 		case plan.AbsMax:
 		}
-		store := plan.Store{Kind: mode, Value: e.values[p], View: view}
+		store := plan.Store{Kind: kind, Value: e.values[p], View: view}
 		if in := e.Instrs[store.Value]; in.Op.Rounds() == view.Buffer.DType { // the store rounds
 			store.Value = in.Args[0]
 		}

@@ -22,15 +22,15 @@ type fusionNode struct {
 	work plan.Work // if set, the fields below are not
 
 	value     *expr
-	mode      plan.StoreKind
+	store     plan.StoreKind
 	at        memref // by the position in the grid
 	holds     memref // by the position in the value, whose order the grid need not have
 	compute   graph.DType
 	len       int        // of the grid
 	cols      int        // of the grid, if it matters
-	gemm      *plan.GEMM // without its epilogue; value is then its First, with any descales
+	gemm      *plan.GEMM // without its epilogue; value is then its Accumulator, with any descales
 	reordered bool       // the grid has a GEMM's order
-	rounds    bool       // the store changes the value's type, so users must load it
+	converts  bool       // the store changes the value's type, so users must load it
 	// transposes marks a copy of FP8 codes in another order. Only a pointwise loop stores those well.
 	transposes bool
 	prepares   bool // it runs only when the run-invariant inputs that it reads have changed

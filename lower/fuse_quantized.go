@@ -55,7 +55,7 @@ func (c *cutter) absMax(n *graph.Node) {
 	}
 	e := c.exprs.Get(x)
 	p := c.inOrder(readingOrder(e, x.Len()), x, e, destination{h.at.repeated(x.Len()), h.after})
-	p.mode, p.holds = plan.AbsMax, h.at
+	p.store, p.holds = plan.AbsMax, h.at
 	c.exprs.Set(out, p.result())
 }
 
