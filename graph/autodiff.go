@@ -133,8 +133,8 @@ func (b *Builder) gradOf(n *Node, dy []*Value, need []bool) []*Value {
 	return nil
 }
 
-// gradByDecomposition differentiates the pieces of a composite node. The
-// forward pieces that it adds merge with the node's own when that is expanded.
+// gradByDecomposition differentiates the parts of a composite node. The
+// forward parts that it adds merge with the node's own when that is expanded.
 func (b *Builder) gradByDecomposition(n *Node, dy []*Value, need []bool) []*Value {
 	var ys, seeds, xs []*Value
 	for i, y := range b.Decompose(n, n.In) {

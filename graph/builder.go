@@ -19,15 +19,15 @@ type Builder struct {
 	inputs []*Value
 	nodes  []*Node // by id
 	values int     // how many there are
-	twins  twins
-	attrs  Attrs // of the node being added, which may turn out to have a twin
+	known  consTable
+	attrs  Attrs // of the node being added, which may turn out to exist
 }
 
 type buildError struct{ error }
 
 // Build returns the graph whose outputs f returns, without the nodes that they do not need.
 func Build(f func(b *Builder) []*Value) (*Graph, error) {
-	b := &Builder{twins: twins{byIdentity: map[string]*Node{}}}
+	b := &Builder{known: consTable{byIdentity: map[string]*Node{}}}
 	var outputs []*Value
 	if err := b.Try(func() { outputs = f(b) }); err != nil {
 		return nil, err
@@ -99,7 +99,7 @@ func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
 	if err != nil {
 		b.Fail(err)
 	}
-	return b.twins.find(op, &b.attrs, in, func() *Node { return b.add(op, b.attrs.kept(), in, len(types), func(i int) Type { return types[i] }) })
+	return b.known.find(op, &b.attrs, in, func() *Node { return b.add(op, b.attrs.kept(), in, len(types), func(i int) Type { return types[i] }) })
 }
 
 // Copy applies n's op, with its attributes, to other operands.
@@ -107,7 +107,7 @@ func (b *Builder) Copy(n *Node, in []*Value) *Node {
 	if !slices.EqualFunc(in, n.In, func(v, w *Value) bool { return v != nil && v.Equal(w.Type) }) {
 		return b.Node(n.Op, *n.Attrs, in...)
 	}
-	return b.twins.find(n.Op, n.Attrs, in, func() *Node { return b.add(n.Op, n.Attrs, in, len(n.Out), func(i int) Type { return n.Out[i].Type }) })
+	return b.known.find(n.Op, n.Attrs, in, func() *Node { return b.add(n.Op, n.Attrs, in, len(n.Out), func(i int) Type { return n.Out[i].Type }) })
 }
 
 // cell holds all of a usual node in one object, since the collector's time on a large graph goes by objects.

@@ -21,7 +21,7 @@ type Node struct {
 	In, Out []*Value
 	*Attrs           // never changed, since copies of a node share them
 	Names   []string // the user's nodes that it comes from; may hold any text
-	Origin  Op       // the outermost composite op that it is a piece of, if any
+	Origin  Op       // the outermost composite op that it is a part of, if any
 	id
 }
 

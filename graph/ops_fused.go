@@ -108,7 +108,7 @@ func init() {
 	defs[DualGemmGLU] = &def{
 		class: Composite, traits: Fused | Multiplies | Nonlinear, arity: 5, attrs: "act",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
-			out, err := product(in[0], in[1])
+			out, err := matMulType(in[0], in[1])
 			if err == nil && (!in[2].Equal(in[1]) || !in[3].Equal(out) || !in[4].Equal(out)) {
 				err = fmt.Errorf("want two weights of type %v and two biases of type %v, got %v", in[1], out, in[1:])
 			}

@@ -38,7 +38,7 @@ func (b *Builder) spread(op Op, x *Value, axes ...int) *Value {
 	return b.Broadcast(b.Reduce(op, x, axes...), x.Shape)
 }
 
-// exponentials returns the pieces of a softmax: a finite shift that keeps the
+// exponentials returns the parts of a softmax: a finite shift that keeps the
 // exponentials of x from overflowing, those exponentials, and their sum.
 func (b *Builder) exponentials(x *Value, axis int) (shift, exps, sum *Value) {
 	shift = b.Scalar(Max, b.Reduce(ReduceMax, x, axis), lowest(x.DType))
@@ -125,7 +125,7 @@ func init() {
 	defs[MatMul] = &def{
 		class: Other, traits: Multiplies, arity: 2,
 		infer: func(in []Type, _ *Attrs) ([]Type, error) {
-			t, err := product(in[0], in[1])
+			t, err := matMulType(in[0], in[1])
 			return []Type{t}, err
 		},
 		eval: evalMatMul,
@@ -140,7 +140,7 @@ func init() {
 	}
 }
 
-func product(x, y Type) (Type, error) {
+func matMulType(x, y Type) (Type, error) {
 	r := x.Rank()
 	if r < 2 || y.Rank() != r || !x.DType.IsFloat() || x.DType != y.DType ||
 		!slices.Equal(x.Shape[:r-2], y.Shape[:r-2]) || x.Dim(-1) != y.Dim(-2) {

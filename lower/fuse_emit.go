@@ -124,35 +124,7 @@ func (g *fusionGroup) loop() *plan.Loop {
 		}
 		e.Stores = append(e.Stores, store)
 	}
-	e.prune()
-	return e.Loop
-}
-
-// prune drops the instructions that no store needs.
-func (e *emitter) prune() {
-	needed := make([]bool, len(e.Instrs))
-	for _, s := range e.Stores {
-		needed[s.Value] = true
-	}
-	for i, in := range slices.Backward(e.Instrs) {
-		for _, a := range in.Args {
-			needed[a] = needed[a] || needed[i]
-		}
-	}
-	kept, index := e.Instrs[:0], make([]int, len(needed))
-	for i, in := range e.Instrs {
-		if !needed[i] {
-			continue
-		}
-		for k, a := range in.Args {
-			in.Args[k] = index[a]
-		}
-		index[i], kept = len(kept), append(kept, in)
-	}
-	for i, s := range e.Stores {
-		e.Stores[i].Value = index[s.Value]
-	}
-	e.Instrs = kept
+	return e.Prune(e.Stores)
 }
 
 // commonRun is the longest row along which every memref of the group has one stride.

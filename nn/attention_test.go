@@ -184,8 +184,8 @@ func TestRoPE(t *testing.T) {
 					first[3], second[3] = 2*pair, 2*pair+1
 				}
 				sin, cos := math.Sincos(float64(c.position(b, s)) * math.Pow(c.base, -2*float64(pair)/size))
-				turned := complex(at(x, first...), at(x, second...)) * complex(cos, sin)
-				optest.Same(t, "pair", []float64{at(y, first...), at(y, second...)}, []float64{real(turned), imag(turned)}, 1e-10)
+				rotated := complex(at(x, first...), at(x, second...)) * complex(cos, sin)
+				optest.Same(t, "pair", []float64{at(y, first...), at(y, second...)}, []float64{real(rotated), imag(rotated)}, 1e-10)
 			}
 			optest.Differences(t, m, cost, k.Variables...)
 		})

@@ -18,9 +18,9 @@ import (
 type Direction uint8
 
 const (
-	// Rowwise suits a product that sums over the axes from the flatten axis on.
+	// Rowwise suits a matmul that sums over the axes from the flatten axis on.
 	Rowwise Direction = iota
-	// Colwise suits a product that sums over the axes before it.
+	// Colwise suits a matmul that sums over the axes before it.
 	Colwise
 	// Both makes the two forms together.
 	Both
@@ -183,7 +183,7 @@ func (q *quantizer) form(colwise bool) (*Quantized, error) {
 // Dequantize returns the values that q stands for, in the shape of the original. It first
 // rounds Data to the format, and block scales up to E8M0, which changes no true code.
 //
-// A matrix product of two dequantized values runs on their codes, in FP8.
+// A matmul of two dequantized values runs on their codes, in FP8.
 func Dequantize(q *Quantized) (*G.Node, error) {
 	t, first, err := q.describe()
 	if err != nil {
@@ -226,7 +226,7 @@ func (q *Quantized) describe() (t fp8.Tensor, first int, err error) {
 }
 
 // PaddedScaleInv returns MXFP8 scales padded with 2^-127, which is byte 0, as Blackwell's
-// products want them. The two groups of axes that FlattenAxis parts grow to multiples of 128
+// matmuls want them. The two groups of axes that FlattenAxis parts grow to multiples of 128
 // and 4 elements, or if Colwise of 4 and 128. Only the first axis of each group grows.
 func (q *Quantized) PaddedScaleInv() (*G.Node, error) {
 	const name = "nn.Quantized.PaddedScaleInv"

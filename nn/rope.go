@@ -60,7 +60,7 @@ type rope struct {
 }
 
 // build writes the rotation as x·cos + partner·(∓sin), where partner is a view
-// of x. In that form it folds into the epilogue of the product that makes x.
+// of x. In that form it folds into the epilogue of the matmul that makes x.
 func (r rope) build(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value {
 	x := in[0]
 	dims := r.layout.swap(b, x).Shape

@@ -21,7 +21,7 @@ func markForward(c *compilation) error {
 		c.precision.Emulated = t.EmulatesFP8()
 	}
 	for _, p := range c.Signature.Inputs {
-		c.precision.Steady = append(c.precision.Steady, p.Invariant)
+		c.precision.Invariant = append(c.precision.Invariant, p.Invariant)
 	}
 	c.set(c.precision.Start(c.Graph))
 	return nil

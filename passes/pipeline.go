@@ -38,7 +38,7 @@ type compilation struct {
 
 var (
 	canonical = slices.Concat(rules.Constants, rules.Views, rules.Algebra, rules.Assembly)
-	cleanup   = slices.Concat(canonical, rules.Products)
+	cleanup   = slices.Concat(canonical, rules.MatMuls)
 )
 
 var pipeline = []pass{

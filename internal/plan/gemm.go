@@ -8,9 +8,9 @@ import (
 
 // Matrix is a batch of matrices.
 //
-// Usually Batch, Rows and Cols each have at most one digit, and rows or columns
+// Usually Batch, Rows and Cols each have at most one mode, and rows or columns
 // are contiguous. The operands of a convolution are the exception: they view an
-// image through overlapping windows, with several digits and strides of either
+// image through overlapping windows, with several modes and strides of either
 // sign, and must be read in place.
 type Matrix struct {
 	View
@@ -25,7 +25,7 @@ func (m Matrix) String() string {
 }
 
 // GEMM multiplies A (M × K) by B (K × N), and by B2 too in a dual GEMM, and
-// hands the sums to an epilogue. Sums are kept in Epilogue.Compute. The operands
+// hands the accumulators to an epilogue. They are kept in Epilogue.Compute. The operands
 // share one element type, except that A and B may each be E4M3 or E5M2; B2 is as B.
 type GEMM struct {
 	Batch, M, N, K int
@@ -46,14 +46,14 @@ type GEMM struct {
 const (
 	// Block is the number of elements that share a scale in MXFP8, and that one FP8 instruction sums.
 	Block = 32
-	// DefaultPromote is the usual Product.Promote.
+	// DefaultPromote is the usual GEMM.Promote.
 	DefaultPromote = 128
 )
 
-// Plain reports whether p only stores A·B, and where. Every target runs plain products.
+// Plain reports whether p only stores A·B, and where. Every target runs plain GEMMs.
 func (p *GEMM) Plain() (Matrix, bool) {
 	e := &p.Epilogue
-	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Measures() {
+	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
 		return Matrix{}, false
 	}
 	out := Matrix{View: e.Stores[0].View}
@@ -99,7 +99,7 @@ func (p *GEMM) String() string {
 	return fmt.Sprintf("%s\n  then %v", text, &p.Epilogue)
 }
 
-// Joined is two or more products of one A, such as the projections to Q, K and
+// Joined is two or more GEMMs of one A, such as the projections to Q, K and
 // V, run as one step. They share Batch, M, K and A, have no B2, and none reads
 // what another writes. Each has its own N, B and epilogue.
 type Joined struct{ GEMMs []*GEMM }

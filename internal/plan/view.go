@@ -15,7 +15,7 @@ type View struct {
 
 // Dense views a buffer as a row-major matrix.
 func Dense(b *Buffer, rows, cols int) View {
-	return View{Buffer: b, Rows: layout.Layout{{Size: rows, Stride: cols}}.Coalesce(), Cols: layout.Layout{{Size: cols, Stride: 1}}.Coalesce()}
+	return View{Buffer: b, Rows: layout.Of(rows, cols), Cols: layout.Dense(cols)}
 }
 
 // At is the index in the buffer of an element.

@@ -6,7 +6,7 @@ type Label int
 // Whole is the label of a factor that the op must see all of.
 const Whole Label = 0
 
-// Factor is one digit of a tensor's row-major position. It need not be an axis
+// Factor is one mode of a tensor's row-major position. It need not be an axis
 // of the tensor: the heads of grouped attention are two factors, and all of an
 // elementwise operand is one.
 type Factor struct {

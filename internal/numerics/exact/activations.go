@@ -9,8 +9,8 @@ import (
 
 // origin tells a network's activations from other values.
 type origin struct {
-	mixed     bool // it depends on a product
-	hidden    bool // it depends on a nonlinear function of a product
+	mixed     bool // it depends on a matmul
+	hidden    bool // it depends on a nonlinear function of a matmul
 	rectified bool // a ReLU, a Max or an Abs takes it, so its sign only picks one of two pieces that meet
 }
 

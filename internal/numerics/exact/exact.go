@@ -18,20 +18,20 @@ type need uint8
 
 const (
 	none need = iota
-	// toHiddenLayers reaches back through all but the products that read a hidden
+	// toHiddenLayers reaches back through all but the matmuls that read a hidden
 	// layer. Those are the network itself, whose error the user has accepted.
 	toHiddenLayers
-	// throughProduct also takes in the nearest products, whatever they read. An angle's
+	// throughMatMul also takes in the nearest matmuls, whatever they read. An angle's
 	// error is absolute, so even that of a hidden layer's last rounding counts.
-	throughProduct
+	throughMatMul
 )
 
 type fact struct {
 	origin
-	need    need
-	moved   bool // see moves
-	whole   bool // it is computed from ids or positions by arithmetic that keeps whole numbers whole
-	product bool // it is the result of a product that must multiply in float32
+	need   need
+	moved  bool // see moves
+	whole  bool // it is computed from ids or positions by arithmetic that keeps whole numbers whole
+	matmul bool // it is the result of a matmul that must multiply in float32
 }
 
 // Analysis is what must stay float32 in one graph, which may hold composite ops.
@@ -46,7 +46,7 @@ func (a *Analysis) Value(v *graph.Value) bool {
 }
 
 // Product reports whether n must multiply in true float32: not in TF32, 16 or 8 bits.
-func (a *Analysis) Product(n *graph.Node) bool { return a.facts.At(n.Out[0]).product }
+func (a *Analysis) Product(n *graph.Node) bool { return a.facts.At(n.Out[0]).matmul }
 
 // Analyze takes linear time.
 func Analyze(g *graph.Graph) *Analysis {
@@ -60,7 +60,7 @@ func Analyze(g *graph.Graph) *Analysis {
 	}
 	for _, v := range g.Outputs {
 		if f := a.facts.At(v); f.moved && v.DType.IsFloat() {
-			f.need = throughProduct
+			f.need = throughMatMul
 		}
 	}
 	for _, n := range slices.Backward(g.Nodes) {
@@ -89,7 +89,7 @@ func (a *Analysis) operandsNeed(n *graph.Node) need {
 	case quantizes(n), n.Op.Has(graph.Attends):
 		return none
 	case n.Op == graph.Sin, n.Op == graph.Cos:
-		return throughProduct
+		return throughMatMul
 	case n.Op.Has(graph.Compares) && a.toleratesRounding(n):
 		return none
 	case n.Op.Has(graph.Compares), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
@@ -98,7 +98,7 @@ func (a *Analysis) operandsNeed(n *graph.Node) need {
 		return toHiddenLayers
 	case n.Op.Has(graph.Multiplies):
 		hidden := slices.ContainsFunc(n.In, func(v *graph.Value) bool { return a.facts.At(v).hidden })
-		if result.product = result.need == throughProduct || result.need != none && !hidden; !result.product {
+		if result.matmul = result.need == throughMatMul || result.need != none && !hidden; !result.matmul {
 			return none
 		}
 		return toHiddenLayers

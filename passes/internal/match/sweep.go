@@ -76,23 +76,23 @@ func (s *sweep) run(g *graph.Graph) []*graph.Value {
 // copy replaces n by the same op on other operands.
 func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 	s.b.Names = n.Names
-	twin := s.b.Copy(n, in)
+	copied := s.b.Copy(n, in)
 	if pinned(n) {
-		twin.Origin = n.Origin
+		copied.Origin = n.Origin
 	}
 	if s.of(n).final {
-		s.of(twin).final = true
+		s.of(copied).final = true
 	}
 	for i, v := range n.Out {
-		if s.current(twin.Out[i]) == v { // the rules led from twin back to twin, so it is as simple as it gets
-			s.use(twin.Out[i]).replacement, s.of(twin).settled = nil, true
+		if s.current(copied.Out[i]) == v { // the rules led from the copy back to it, so it is as simple as it gets
+			s.use(copied.Out[i]).replacement, s.of(copied).settled = nil, true
 		}
-		s.replace(v, s.current(twin.Out[i]))
+		s.replace(v, s.current(copied.Out[i]))
 	}
 }
 
-// pinned reports whether n is a piece of a composite node that the gradient
-// reads. It must stay as it is, to merge with its twin when that node is expanded.
+// pinned reports whether n is a part of a composite node that the gradient
+// reads. It must stay as it is, to merge with its equal when that node is expanded.
 func pinned(n *graph.Node) bool { return n.Origin != "" }
 
 func (s *sweep) settleAll(values []*graph.Value) []*graph.Value {

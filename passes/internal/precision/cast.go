@@ -24,7 +24,7 @@ func reusable(v *graph.Value) bool {
 
 func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit() }
 
-// summedAxis is the axis of v, which is operand i of a product, that the product sums over.
+// summedAxis is the axis of v, which is operand i of a matmul, that the matmul sums over.
 func summedAxis(v *graph.Value, i int) int { return v.Rank() - 1 - min(i, 1) }
 
 func (c *caster) recipe(old *graph.Value) fp8.Recipe {
@@ -65,13 +65,13 @@ func (s *survey) backward(t *site) bool {
 
 // blocks returns v as MXFP8 gives it, with blocks along the axis that is summed over.
 func (c *caster) blocks(old, v *graph.Value, axis int) *graph.Value {
-	// As the last axis, so that the codes are born in the order that a product reads them.
-	turn := func(x *graph.Value) *graph.Value { return x }
+	// As the last axis, so that the codes are born in the order that a matmul reads them.
+	transpose := func(x *graph.Value) *graph.Value { return x }
 	if axis != v.Rank()-1 {
-		turn = func(x *graph.Value) *graph.Value { return c.b.Transpose(x) }
+		transpose = func(x *graph.Value) *graph.Value { return c.b.Transpose(x) }
 	}
-	t := c.recipe(old).Blocks(c.b, turn(v), v.Rank()-1)
-	return turn(t.Dequantize(c.b))
+	t := c.recipe(old).Blocks(c.b, transpose(v), v.Rank()-1)
+	return transpose(t.Dequantize(c.b))
 }
 
 // perTensor returns v, which stands for o in the new graph, as codes with one scale give it.

@@ -13,7 +13,7 @@ type lines struct {
 	axis int
 }
 
-// byLines reports whether v, operand i of a product, has a scale for each row or column of the result, so that
+// byLines reports whether v, operand i of a matmul, has a scale for each row or column of the result, so that
 // an outlier harms no other. Any input may be a batch of samples, except one that is learned
 // and meets an activation. That is cast in every step, and its one maximum is quicker to find.
 func (s *survey) byLines(t *site, i int, v *graph.Value) bool {
@@ -36,15 +36,15 @@ func (s *survey) mixesRows(t *site) bool {
 		return false
 	}
 	left, right := t.node.In[0], t.node.In[1]
-	turned := right.Node.Op == graph.Transpose && right.Node.Axes[right.Rank()-1] != right.Rank()-1
-	return !turned && !s.learned(left) && !isMatrixInput(right)
+	transposed := right.Node.Op == graph.Transpose && right.Node.Axes[right.Rank()-1] != right.Rank()-1
+	return !transposed && !s.learned(left) && !isMatrixInput(right)
 }
 
-// balance moves a power of two from each column of a product's left operand to that row of the right
+// balance moves a power of two from each column of a matmul's left operand to that row of the right
 // one, so that every such row reaches the top of some column. An outlier then costs no result that hides it.
 func (c *caster) balance(n *graph.Node, in []*graph.Value) {
 	last := in[1].Rank() - 1
-	for i, v := range in { // for the backward products
+	for i, v := range in { // for the backward matmuls
 		c.along(n.In[i], v, nil, last)
 	}
 	r := fp8.Recipe{Format: graph.E4M3, RoundDown: true}
@@ -120,7 +120,7 @@ func (c *caster) untranspose(x *graph.Value, n *graph.Node) *graph.Value {
 	return c.b.Transpose(x, back...)
 }
 
-// share lets operand i of the backward product n be the codes that the forward pass made, if there
+// share lets operand i of the backward matmul n be the codes that the forward pass made, if there
 // are any. Their scales now vary along the sum, so they go into the gradient before that is cast. A row
 // then counts by what it adds to the result, and an outlier whose gradient is 0 counts for nothing.
 func (c *caster) share(n *graph.Node, in []*graph.Value, i int) bool {

@@ -1,4 +1,4 @@
-// Package precision puts a graph's products and attention into FP8. It decides
+// Package precision puts a graph's matmuls and attention into FP8. It decides
 // where that pays, and passes those operands through a quantize and a dequantize,
 // which lowering then turns into FP8 steps.
 package precision
@@ -12,9 +12,9 @@ import (
 
 // Options says what is to run in FP8, and how.
 type Options struct {
-	Blocks  bool     // products use MXFP8
+	Blocks  bool     // matmuls use MXFP8
 	Force   bool     // use FP8 even where it is slower
-	Without []string // names of the user's products, attentions and weights that keep 16 bits
+	Without []string // names of the user's matmuls, attentions and weights that keep 16 bits
 }
 
 // Pass is the assignment of precision to one graph. It starts before the other
@@ -23,8 +23,8 @@ type Pass struct {
 	Options
 	// Emulated says that the target multiplies FP8 no faster than 16 bits.
 	Emulated bool
-	// Steady says which inputs are quantized only when they have changed.
-	Steady []bool
+	// Invariant says which inputs are run-invariant, and so quantized only when they have changed.
+	Invariant []bool
 	// Recasts says that those are quantized in every run all the same.
 	Recasts bool
 
@@ -37,7 +37,7 @@ type Pass struct {
 // Result is a graph with its precision assigned.
 type Result struct {
 	Graph   *graph.Graph // with the inputs and outputs of the original
-	Choices []string     // one line for each product and attention
+	Choices []string     // one line for each matmul and attention
 	Casts   int          // the tensors that are quantized
 }
 

@@ -41,12 +41,12 @@ func TestRandomGraphsMatchTheInterpreter(t *testing.T) {
 }
 
 // compare runs a case twice, and returns the number of its casts.
-func compare(c randgraph.Case, blocks, steady bool) (casts int, err error) {
+func compare(c randgraph.Case, blocks, invariant bool) (casts int, err error) {
 	device, random := cpu.Open(), philox.State{Seed: 5}
 	tensor := func(i int) graph.Tensor { return graph.NewTensor(c.Graph.Inputs[i].Type, c.Inputs[i]) }
 	compiled, err := engine.Compile(c.Graph,
 		&engine.Settings{Device: device, Target: device.Target(), FP8: &passes.FP8{Blocks: blocks, Force: true}},
-		passes.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: steady, Invariant: steady}}, len(c.Inputs))},
+		passes.Signature{Inputs: slices.Repeat([]plan.Param{{Resident: invariant, Invariant: invariant}}, len(c.Inputs))},
 		func(i int) (graph.Tensor, bool) { return tensor(i), true })
 	if err != nil || compiled.Counts[graph.Quantize] == 0 {
 		return 0, err

@@ -9,7 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/numerics/exact"
 )
 
-// site is a product, dual GEMM or attention that could run in FP8.
+// site is a matmul, dual GEMM or attention that could run in FP8.
 type site struct {
 	node     *graph.Node
 	operands []operand
@@ -65,7 +65,7 @@ func (p *Pass) survey(g *graph.Graph) *survey {
 }
 
 // findSites takes the nodes that run. The gradient of a dual GEMM repeats its two
-// products, which become one with it again only if they are quantized alike.
+// matmuls, which become one with it again only if they are quantized alike.
 func (s *survey) findSites(nodes []*graph.Node) {
 	halves := map[[2]*graph.Value]*site{}
 	for _, n := range nodes {
@@ -134,7 +134,7 @@ func viewed(v *graph.Value) *graph.Value {
 
 func (s *survey) steady(v *graph.Value) bool {
 	i, ok := s.input(v)
-	return ok && i < len(s.Steady) && s.Steady[i]
+	return ok && i < len(s.Invariant) && s.Invariant[i]
 }
 
 // format is E4M3 for what the forward pass has, and E5M2, with its wider range, for gradients.

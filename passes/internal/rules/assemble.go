@@ -86,7 +86,7 @@ func joinViews(b *graph.Builder, axis int, parts ...*graph.Value) *graph.Value {
 
 // rotatedHalves turns the (-second half, first half) of a rotary embedding into
 // a view with the halves swapped, times signs. That needs no copy, and can be
-// part of the epilogue of the product that comes before.
+// part of the epilogue of the matmul that comes before.
 func rotatedHalves(m *match.Match) *graph.Value {
 	b, axis, shape := m.B, m.Root.Node.Axes[0], m.Root.Shape
 	whole := joinViews(b, axis, m.Value("first"), m.Value("second"))
@@ -124,9 +124,9 @@ func concatOfRepeats(m *match.Match) *graph.Value {
 	return repeat(m.B, m.B.Concat(axis, distinct...), axis, len(distinct), times)
 }
 
-// repeat cuts an axis of x into pieces, and gives each several times in a row.
-func repeat(b *graph.Builder, x *graph.Value, axis, pieces, times int) *graph.Value {
-	split := slices.Concat(x.Shape[:axis], graph.Shape{pieces, 1, x.Shape[axis] / pieces}, x.Shape[axis+1:])
+// repeat cuts an axis of x into parts, and gives each several times in a row.
+func repeat(b *graph.Builder, x *graph.Value, axis, parts, times int) *graph.Value {
+	split := slices.Concat(x.Shape[:axis], graph.Shape{parts, 1, x.Shape[axis] / parts}, x.Shape[axis+1:])
 	return b.Reshape(b.Broadcast(b.Reshape(x, split...), split.With(axis+1, times)), x.Shape.With(axis, x.Shape[axis]*times)...)
 }
 
@@ -163,34 +163,34 @@ func sliceOfConcat(m *match.Match) *graph.Value {
 	return nil
 }
 
-// piece is a value that a sum holds in a block, with zeros around it.
-type piece struct {
+// patch is a value that a sum holds in a block, with zeros around it.
+type patch struct {
 	block
 	value *graph.Value
 }
 
 // sumOfPads joins the pads of a sum that touch. Where they tile the result, no pad is left.
 func sumOfPads(m *match.Match) *graph.Value {
-	var pieces []piece
+	var patches []patch
 	var others []*graph.Value
 	for _, v := range leaves(m, func(n *graph.Node) bool { return n.Op == graph.Add }) {
 		if n := v.Node; n.Op == graph.Pad && n.Value == 0 {
-			pieces = append(pieces, piece{blockOf(n), n.In[0]})
+			patches = append(patches, patch{blockOf(n), n.In[0]})
 		} else {
 			others = append(others, v)
 		}
 	}
-	before := len(pieces)
+	before := len(patches)
 	if before < 2 {
 		return nil
 	}
 	for axis := m.Root.Rank() - 1; axis >= 0; axis-- {
-		pieces = joinAlong(m.B, pieces, axis)
+		patches = joinAlong(m.B, patches, axis)
 	}
-	if len(pieces) == before {
+	if len(patches) == before {
 		return nil
 	}
-	for _, p := range pieces {
+	for _, p := range patches {
 		others = append(others, m.B.With(graph.Pad, graph.Attrs{Type: m.Root.Type, Start: p.start, Step: p.step}, p.value))
 	}
 	sum := others[0]
@@ -200,21 +200,21 @@ func sumOfPads(m *match.Match) *graph.Value {
 	return sum
 }
 
-// joinAlong merges pieces that agree on every other axis, and on this one
+// joinAlong merges patches that agree on every other axis, and on this one
 // coincide, follow one another or interleave.
-func joinAlong(b *graph.Builder, pieces []piece, axis int) []piece {
-	var rows [][]piece
+func joinAlong(b *graph.Builder, patches []patch, axis int) []patch {
+	var rows [][]patch
 	index := map[string]int{}
-	for _, p := range pieces {
+	for _, p := range patches {
 		key := fmt.Sprint(p.shape.With(axis, 0), graph.Shape(p.start).With(axis, 0), p.step)
 		if _, ok := index[key]; !ok {
 			index[key], rows = len(rows), append(rows, nil)
 		}
 		rows[index[key]] = append(rows[index[key]], p)
 	}
-	var joined []piece
+	var joined []patch
 	for _, row := range rows {
-		slices.SortStableFunc(row, func(p, q piece) int { return cmp.Compare(p.start[axis], q.start[axis]) })
+		slices.SortStableFunc(row, func(p, q patch) int { return cmp.Compare(p.start[axis], q.start[axis]) })
 		for row = addCoinciding(b, row); len(row) > 0; {
 			p, n := joinFirst(b, row, axis)
 			joined, row = append(joined, p), row[n:]
@@ -223,7 +223,7 @@ func joinAlong(b *graph.Builder, pieces []piece, axis int) []piece {
 	return joined
 }
 
-func addCoinciding(b *graph.Builder, row []piece) []piece {
+func addCoinciding(b *graph.Builder, row []patch) []patch {
 	out := row[:1]
 	for _, p := range row[1:] {
 		if last := &out[len(out)-1]; last.equal(p.block) {
@@ -235,8 +235,8 @@ func addCoinciding(b *graph.Builder, row []piece) []piece {
 	return out
 }
 
-// joinFirst merges as many pieces from the front of a sorted row as it can, and says how many.
-func joinFirst(b *graph.Builder, row []piece, axis int) (piece, int) {
+// joinFirst merges as many patches from the front of a sorted row as it can, and says how many.
+func joinFirst(b *graph.Builder, row []patch, axis int) (patch, int) {
 	first, step := row[0], row[0].step[axis]
 	parts := []*graph.Value{first.value}
 	if step == 1 {

@@ -34,13 +34,13 @@ func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *grap
 	if top == nil {
 		return nil
 	}
-	candidates := top.toProducts()
+	candidates := top.toMatMuls()
 	if len(candidates) == 0 {
 		return nil
 	}
 	queries, keys := weights.Dim(-2), weights.Dim(-1)
 	if !top.normalizesRows(keys) {
-		if added != nil { // an ordinary product with the result of a softmax
+		if added != nil { // an ordinary matmul with the result of a softmax
 			return nil
 		}
 		return m.Decline("the softmax is not over the keys")
@@ -110,7 +110,7 @@ func declaredAttention(m *match.Match) *graph.Value {
 		attrs.Window, mask = recoverWindow(m, masks, extras, given.Dim(2), given.Dim(3))
 	}
 	fused, notes := attend(m.B, h, scale, mask, attrs, extras)
-	if tooWide(m, h.q, h.v) { // its own gradient keeps sequences apart, and that of its pieces would not
+	if tooWide(m, h.q, h.v) { // its own gradient keeps sequences apart, and that of its decomposition would not
 		return m.Settle(fused)
 	}
 	return m.Fuse(fused, notes)

@@ -10,8 +10,8 @@ import (
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-// arithmetic is all that happens between an attention's first product and its
-// softmax: function(scales·product) + masks. Its tensors have the shape of the weights.
+// arithmetic is all that happens between an attention's first matmul and its
+// softmax: function(scales·matmul) + masks. Its tensors have the shape of the weights.
 type arithmetic struct {
 	scales   []factor
 	function *graph.Value // of a graph.Score, or nil
@@ -29,7 +29,7 @@ type reader struct {
 	*match.Match
 	path
 	weights graph.Type
-	varies  map[*graph.Value]bool // computed from the product
+	varies  map[*graph.Value]bool // computed from the matmul
 	source  *graph.Value          // the scaled scores
 	lifted  map[*graph.Value]lifted
 }
@@ -104,8 +104,8 @@ func (r *reader) scale(h hop) (factor, bool) {
 	return f, f.value != nil
 }
 
-// depends reports whether v is computed from the product, element by element. Where
-// the search gives up, the product escapes the match, and the engine declines.
+// depends reports whether v is computed from the matmul, element by element. Where
+// the search gives up, the matmul escapes the match, and the engine declines.
 func (r *reader) depends(v *graph.Value) bool {
 	v, _ = view.Peel(v, view.Permutations)
 	if _, known := r.varies[v]; !known && len(r.varies) < 4*maxSteps {

@@ -12,10 +12,10 @@ import (
 // GLU fuses act(x·w0 + bias0) * (x·w1 + bias1).
 var GLU = []*match.Rule{{Name: string(graph.DualGemmGLU), Match: match.OneOf(graph.Mul), Rewrite: glu, Explains: true}}
 
-// affine describes a value as part of a matrix product, reshaped, plus biases.
+// affine describes a value as part of a matmul, reshaped, plus biases.
 type affine struct {
-	product  *graph.Value
-	views    view.Chain // from the product to the value
+	matmul   *graph.Value
+	views    view.Chain // from the matmul to the value
 	biases   []term
 	nodes    []*graph.Node
 	obstacle *graph.Node // an op on the way that the fused kernel cannot do
@@ -27,13 +27,13 @@ type term struct {
 	views view.Chain
 }
 
-// affinesOf lists the ways to read v as an affine: either operand of a sum may be the product.
+// affinesOf lists the ways to read v as an affine: either operand of a sum may be the matmul.
 func affinesOf(v *graph.Value, a affine, depth int) []affine {
 	v, views := view.Peel(v, []graph.Op{graph.Reshape, graph.Transpose, graph.Slice})
 	n := v.Node
 	a.views, a.nodes = a.views.After(views...), slices.Concat(a.nodes, views, []*graph.Node{n})
 	if n.Op == graph.MatMul {
-		a.product = v
+		a.matmul = v
 		return []affine{a}
 	}
 	if depth == 0 || n.Op != graph.Add && n.Op != graph.Mul && n.Op != graph.Div && n.Op != graph.Dropout {
@@ -54,15 +54,15 @@ func affinesOf(v *graph.Value, a affine, depth int) []affine {
 
 // operands returns the matrices whose product has the value's elements in order.
 func (a affine) operands(b *graph.Builder) (x, y *graph.Value, ok bool) {
-	x, y = a.product.Node.In[0], a.product.Node.In[1]
-	l, ok := a.views.Layout(a.product)
+	x, y = a.matmul.Node.In[0], a.matmul.Node.In[1]
+	l, ok := a.views.Layout(a.matmul)
 	if !ok {
 		return nil, nil, false
 	}
-	r, rows, cols := x.Rank(), a.product.Dim(-2), a.product.Dim(-1)
-	batch := a.product.Len() / rows / cols
+	r, rows, cols := x.Rank(), a.matmul.Dim(-2), a.matmul.Dim(-1)
+	batch := a.matmul.Len() / rows / cols
 	each := l.Modes.Len() / batch
-	for _, step := range []int{1, 2} { // a joined product is cut in halves, or into even and odd columns
+	for _, step := range []int{1, 2} { // a joined matmul is cut in halves, or into even and odd columns
 		if n := each / rows; n > 0 && l.Offset+(n-1)*step < cols &&
 			l.Equal(layout.Join(l.Offset, layout.Of(batch*rows, cols), layout.Of(n, step))) {
 			return x, b.Slice(y, r-1, l.Offset, step, n), true
@@ -128,7 +128,7 @@ func glu(m *match.Match) *graph.Value {
 	return nil
 }
 
-// dualGemm returns act(gated) * up as one node, in the shape of the products.
+// dualGemm returns act(gated) * up as one node, in the shape of the matmuls.
 func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	b := m.B
 	x0, y0, ok0 := gated.operands(b)

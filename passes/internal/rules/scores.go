@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-// path leads from an attention's weights back towards its first product. It
+// path leads from an attention's weights back towards its first matmul. It
 // keeps the views apart from the arithmetic, which commutes with them.
 type path struct {
 	end   *graph.Value
@@ -122,8 +122,8 @@ func (p path) normalizesRows(keys int) bool {
 // pointwise reports whether op maps each element on its own, and can be generated into a kernel.
 func pointwise(op graph.Op) bool { return op.Class() == graph.Elementwise || op == graph.Activate }
 
-// toProducts returns the continuations of p that end at a product, shortest first.
-func (p path) toProducts() (found []path) {
+// toMatMuls returns the continuations of p that end at a matmul, shortest first.
+func (p path) toMatMuls() (found []path) {
 	todo := []path{p.step(p.end)}
 	for i := 0; i < len(todo) && i < maxSteps; i++ {
 		switch p, n := todo[i], todo[i].end.Node; {
@@ -145,7 +145,7 @@ func (p path) toProducts() (found []path) {
 }
 
 // operands returns q and k, each with one row for each position, if the
-// product at the end of p has the weights' elements in order, or transposed.
+// matmul at the end of p has the weights' elements in order, or transposed.
 func (p path) operands(b *graph.Builder, queries, keys int) (q, k *graph.Value) {
 	x, y := p.end.Node.In[0], p.end.Node.In[1]
 	rows, cols := p.end.Dim(-2), p.end.Dim(-1)

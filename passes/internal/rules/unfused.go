@@ -32,12 +32,12 @@ func unfusedMasks(m *match.Match) *graph.Value {
 		swap[i] = i
 	}
 	swap[axis], swap[last] = last, axis
-	turned := b.Transpose(x, swap...)
-	rows := turned
+	transposed := b.Transpose(x, swap...)
+	rows := transposed
 	if x.Rank() == 1 {
 		rows = b.Reshape(x, 1, x.Len())
 	}
-	paths := path{end: rows}.toProducts()
+	paths := path{end: rows}.toMatMuls()
 	if len(paths) == 0 || paths[0].obstacle != nil || isLinearLayer(paths[0]) && !m.Feeds(m.Root, graph.MatMul) {
 		return nil
 	}
@@ -62,10 +62,10 @@ func unfusedMasks(m *match.Match) *graph.Value {
 	if window != nil {
 		scores = b.Op(graph.Add, scores, windowMask(b, rows.Type, window))
 	}
-	return m.Settle(b.Node(graph.Softmax, *m.Root.Node.Attrs, b.Transpose(b.Reshape(scores, turned.Shape...), swap...)))
+	return m.Settle(b.Node(graph.Softmax, *m.Root.Node.Attrs, b.Transpose(b.Reshape(scores, transposed.Shape...), swap...)))
 }
 
-// isLinearLayer reports whether p is just a product with stored weights, plus one stored row, as a classifier's logits are.
+// isLinearLayer reports whether p is just a matmul with stored weights, plus one stored row, as a classifier's logits are.
 func isLinearLayer(p path) bool {
 	if len(p.hops) != 1 || p.hops[0].Op != graph.Add {
 		return false

@@ -8,16 +8,16 @@ import (
 	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
-// twins finds the node that computes the same thing as a new one. Most nodes are
-// filed under their newest operand, which was touched a moment ago. The
+// consTable is for hash-consing: it finds the node that computes the same thing as a new one.
+// Most nodes are filed under their newest operand, which was touched a moment ago. The
 // rest, which have no operand or one with many users, are hashed.
-type twins struct {
+type consTable struct {
 	byOperand  serial.Map[*Node, [3]*Node]
 	byIdentity map[string]*Node
 }
 
 // find returns the node with this op, attributes and operands. If there is none it files the one that create returns.
-func (t *twins) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
+func (t *consTable) find(op Op, a *Attrs, in []*Value, create func() *Node) *Node {
 	if op == Input || op == Host || op == Watch { // a host op may have effects, and each watch has a gradient of its own
 		return create()
 	}

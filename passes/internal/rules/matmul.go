@@ -8,12 +8,12 @@ import (
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
-// Products reshapes matrix products and sums to do less work. The rules hide
+// MatMuls reshapes matmuls and sums to do less work. The rules hide
 // the shapes that the fusions look for, so they run after those.
-var Products = []*match.Rule{
-	{Name: "transposed_product", Match: match.Op(graph.Transpose, match.Op(graph.MatMul, anyX, anyY)), Rewrite: transposedProduct},
+var MatMuls = []*match.Rule{
+	{Name: "transposed_product", Match: match.Op(graph.Transpose, match.Op(graph.MatMul, anyX, anyY)), Rewrite: transposedMatMul},
 	simplify("shared_weights", match.OneOf(graph.MatMul, graph.DualGemmGLU), sharedWeights),
-	{Name: "summed_products", Match: match.Op(graph.ReduceSum, match.Op(graph.MatMul, anyX, anyY).As("product")), Rewrite: summedProducts},
+	{Name: "summed_products", Match: match.Op(graph.ReduceSum, match.Op(graph.MatMul, anyX, anyY).As("matmul")), Rewrite: summedMatMuls},
 	simplify("reductions", match.OneOf(graph.ReduceSum, graph.ReduceMax), reduceRepeats),
 	{Name: "reductions", Match: match.Op(graph.ReduceSum, match.Op(graph.ReduceSum, anyX).As("first")), Rewrite: func(m *match.Match) *graph.Value {
 		axes := slices.Sorted(slices.Values(slices.Concat(m.Root.Node.Axes, m.Value("first").Node.Axes)))
@@ -21,8 +21,8 @@ var Products = []*match.Rule{
 	}},
 }
 
-// transposedProduct writes (x·y)ᵀ as yᵀ·xᵀ, whose result is in the order that its users want.
-func transposedProduct(m *match.Match) *graph.Value {
+// transposedMatMul writes (x·y)ᵀ as yᵀ·xᵀ, whose result is in the order that its users want.
+func transposedMatMul(m *match.Match) *graph.Value {
 	axes, r := m.Root.Node.Axes, m.Root.Rank()
 	if axes[r-2] != r-1 || axes[r-1] != r-2 {
 		return nil
@@ -40,8 +40,8 @@ func flat(v *graph.Value, shape ...int) bool {
 	return ok && base.Node.Op.Class() != graph.View
 }
 
-// sharedWeights turns a batch of products with one right operand into a single
-// tall product, which is faster and has a single product as its gradient.
+// sharedWeights turns a batch of matmuls with one right operand into a single
+// tall matmul, which is faster and has a single matmul as its gradient.
 func sharedWeights(m *match.Match) *graph.Value {
 	n, b := m.Root.Node, m.B
 	x, r := n.In[0], m.Root.Rank()
@@ -64,9 +64,9 @@ func sharedWeights(m *match.Match) *graph.Value {
 	return b.Reshape(b.With(n.Op, *n.Attrs, in...), m.Root.Shape...)
 }
 
-// summedProducts moves a sum over batch axes into the product's own sum, so
+// summedMatMuls moves a sum over batch axes into the matmul's own sum, so
 // that the gradient of a repeated operand never exists once for each repeat.
-func summedProducts(m *match.Match) *graph.Value {
+func summedMatMuls(m *match.Match) *graph.Value {
 	x, y, summed := m.Value("x"), m.Value("y"), m.Root.Node.Axes
 	r := x.Rank()
 	if summed[len(summed)-1] >= r-2 {
@@ -88,7 +88,7 @@ func summedProducts(m *match.Match) *graph.Value {
 			copied += v.Len()
 		}
 	}
-	if copied > m.Value("product").Len() {
+	if copied > m.Value("matmul").Len() {
 		return nil
 	}
 	return m.B.Reshape(m.B.Op(graph.MatMul, x, y), m.Root.Shape...)
