@@ -3,56 +3,8 @@ package lower
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
-
-// markPreparations finds the fusion nodes that do nothing but quantize run-invariant inputs. Other
-// work on those stays in every run, since an input is no constant.
-func (c *cutter) markPreparations() {
-	// On a mesh no input is run-invariant, and not even a constant's cast may be a preparation.
-	if !slices.ContainsFunc(c.opts.Inputs, func(p plan.Param) bool { return p.Invariant }) {
-		return
-	}
-	invariant := map[*graph.Node]bool{}
-	for i, v := range c.g.Inputs {
-		invariant[v.Node] = c.opts.Inputs[i].Invariant
-	}
-	for _, n := range c.g.Nodes {
-		invariant[n] = (quantizes(n) || inverts(n) || n.Op.Class() == graph.View || n.Op == graph.Fill) &&
-			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !invariant[v.Node] })
-	}
-	varies := func(e *expr) bool {
-		if b := e.at.buffer; len(e.from.writers) == 0 {
-			return b.Class != plan.Input || !c.opts.Inputs[b.Index].Invariant
-		}
-		return slices.ContainsFunc(e.from.writers, func(w *fusionNode) bool { return !w.prepares })
-	}
-	// Codes that are an output are cast on every run, and their scales are best found along with them.
-	everyRun := map[*fusionNode]bool{}
-	for _, p := range slices.Backward(c.nodes) {
-		if everyRun[p] || invariant[p.source] && p.work == nil && p.at.buffer.Class == plan.Output && p.at.buffer.DType.IsFP8() {
-			for _, e := range p.reads {
-				for _, w := range e.from.writers {
-					everyRun[w] = true
-				}
-			}
-		}
-	}
-	for _, p := range c.nodes {
-		p.prepares = !everyRun[p] && (p.transposes || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))) && p.at.buffer.Class == plan.Arena &&
-			p.holds.Modes.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
-	}
-}
-
-func quantizes(n *graph.Node) bool {
-	return n.Op == graph.FiniteAbs || n.Op.Has(graph.Quantizes) || n.Origin.Has(graph.Quantizes)
-}
-
-// inverts reports whether n divides a constant, as between a scale and a descale.
-func inverts(n *graph.Node) bool { return n.Op == graph.Div && n.In[0].Node.Op == graph.Fill }
-
-func invertsScales(n *graph.Node) bool { return inverts(n) && n.In[1].Node.Origin == graph.ScaleFor }
 
 // separate makes plans of the loops that prepare for the main steps: as many as it can, so that
 // a change of one input spares the others. What they leave for those steps becomes inputs, numbered from next.

@@ -126,6 +126,7 @@ func (c *cutter) parameter(v *graph.Value, kind plan.StorageClass, index int, p 
 	return b
 }
 
+// lower gives n's results their expressions, and reports whether n is legal.
 func (c *cutter) lower(n *graph.Node) bool {
 	out := n.Out[0]
 	switch class := n.Op.Class(); {
@@ -154,8 +155,20 @@ func (c *cutter) lower(n *graph.Node) bool {
 			s.writers = append(s.writers, c.place(v, a.parts[i])...)
 		}
 		c.exprs.Set(out, load(s))
+	case n.Op == graph.MatMul:
+		c.gemm(n)
+	case n.Op == graph.Attention:
+		c.attention(n)
+	case n.Op == graph.AttentionGrad:
+		c.attentionGrad(n)
+	case n.Op == graph.Gather || n.Op == graph.Scatter:
+		c.indexed(n)
+	case n.Op == graph.Overwrite:
+		c.overwrite(n)
+	case n.Op == graph.Host:
+		c.host(n)
 	default:
-		return c.step(n)
+		return false
 	}
 	return true
 }
@@ -221,17 +234,17 @@ func (c *cutter) store(v *graph.Value) {
 	if e.kind == plan.Load || e.scored {
 		return
 	}
-	h, placed := c.destinations[v]
+	dst, placed := c.destinations[v]
 	if !placed {
-		h = c.denseInOrder(orderOf(e, v.Len()), v, c.storage(v))
+		dst = c.denseInOrder(orderOf(e, v.Len()), v, c.storage(v))
 	}
-	c.exprs.Set(v, c.pointwise(v, e, h).result())
+	c.exprs.Set(v, c.pointwise(v, e, dst).result())
 }
 
 // destinationFor returns v's destination if it has one that suits, and otherwise a new buffer.
 func (c *cutter) destinationFor(v *graph.Value, suits func(memref) bool) destination {
-	if h, ok := c.destinations[v]; ok && suits(h.at) {
-		return h
+	if dst, ok := c.destinations[v]; ok && suits(dst.at) {
+		return dst
 	}
 	return c.fresh(v, c.storage(v))
 }
@@ -241,18 +254,18 @@ func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
 	return c.pointwise(v, c.exprs.Get(v), c.fresh(v, d)).result()
 }
 
-// place puts v at h, unless it is there, and returns the fusion nodes that write it.
-func (c *cutter) place(v *graph.Value, h destination) []*fusionNode {
+// place puts v at dst, unless it is there, and returns the fusion nodes that write it.
+func (c *cutter) place(v *graph.Value, dst destination) []*fusionNode {
 	e := c.exprs.Get(v)
-	if e.kind == plan.Load && e.at.equal(h.at) {
+	if e.kind == plan.Load && e.at.equal(dst.at) {
 		return e.from.writers
 	}
 	if e.kind == plan.Load && e.at.buffer.DType.IsFP8() { // in the order of the cast, which can then store both
-		p := c.inOrder(e.at.Modes.ByStride(), v, e, h)
+		p := c.inOrder(e.at.Modes.ByStride(), v, e, dst)
 		p.transposes = p.reordered
 		return []*fusionNode{p}
 	}
-	return []*fusionNode{c.pointwise(v, e, h)}
+	return []*fusionNode{c.pointwise(v, e, dst)}
 }
 
 func (c *cutter) view(n *graph.Node) {

@@ -30,27 +30,27 @@ func (c *cutter) findDestinations(outputs []*plan.Buffer) {
 	}
 	for _, n := range slices.Backward(c.g.Nodes) {
 		c.node = n
-		h, placed := c.destinations[n.Out[0]]
+		dst, placed := c.destinations[n.Out[0]]
 		switch {
 		case n.Op == graph.Concat || n.Op == graph.Pad:
-			if !placed || !c.assemble(n, h) {
+			if !placed || !c.assemble(n, dst) {
 				c.assemble(n, c.fresh(n.Out[0], c.storage(n.Out[0])))
 			}
-		case placed && n.Op.Class() == graph.Collective && h.at.buffer.DType == n.Out[0].DType:
+		case placed && n.Op.Class() == graph.Collective && dst.at.buffer.DType == n.Out[0].DType:
 			c.usage.of(n.In[0]).exact = true // as it would be, if one rank computed it there
 		case placed && (n.Op == graph.Reshape || n.Op == graph.Transpose):
-			if at, ok := h.at.compose(n.Walk().Inverse()); ok {
-				c.offer(n.In[0], destination{at, h.after})
+			if at, ok := dst.at.compose(n.Walk().Inverse()); ok {
+				c.offer(n.In[0], destination{at, dst.after})
 			}
 		}
 	}
 }
 
 // offer gives v a destination, unless it has one or would lose precision that its other users need.
-func (c *cutter) offer(v *graph.Value, h destination) {
+func (c *cutter) offer(v *graph.Value, dst destination) {
 	u := c.usage.of(v)
-	if _, taken := c.destinations[v]; !taken && (!u.exact || u.users == 1 || h.at.buffer.DType == v.DType) {
-		c.destinations[v] = h
+	if _, taken := c.destinations[v]; !taken && (!u.exact || u.users == 1 || dst.at.buffer.DType == v.DType) {
+		c.destinations[v] = dst
 	}
 }
 
@@ -59,8 +59,8 @@ func (c *cutter) fresh(v *graph.Value, d graph.DType) destination {
 	return destination{at: dense(c.temporary(v, d), v.Len())}
 }
 
-// assemble puts the result of a Concat or Pad at h, if its parts can be addressed there.
-func (c *cutter) assemble(n *graph.Node, h destination) bool {
+// assemble puts the result of a Concat or Pad at dst, if its parts can be addressed there.
+func (c *cutter) assemble(n *graph.Node, dst destination) bool {
 	out, start := n.Out[0], make([]int, n.Out[0].Rank())
 	if n.Op == graph.Pad {
 		start = n.Start
@@ -68,7 +68,7 @@ func (c *cutter) assemble(n *graph.Node, h destination) bool {
 	parts := make([]destination, len(n.In))
 	for i, v := range n.In {
 		var ok bool
-		if parts[i].at, ok = h.at.compose(layout.Slice(out.Shape, v.Shape, start, n.Step)); !ok {
+		if parts[i].at, ok = dst.at.compose(layout.Slice(out.Shape, v.Shape, start, n.Step)); !ok {
 			return false
 		}
 		if n.Op == graph.Concat {
@@ -76,14 +76,14 @@ func (c *cutter) assemble(n *graph.Node, h destination) bool {
 		}
 	}
 	if n.Op == graph.Pad {
-		fill := c.newNode(out, &expr{kind: plan.Const, value: n.Value}, h)
+		fill := c.newNode(out, &expr{kind: plan.Const, value: n.Value}, dst)
 		fill.lazy = true
-		h.after = []*fusionNode{fill}
+		dst.after = []*fusionNode{fill}
 	}
 	for i, v := range n.In {
-		parts[i].after = h.after
+		parts[i].after = dst.after
 		c.offer(v, parts[i])
 	}
-	c.assemblies[n] = assembly{h, parts}
+	c.assemblies[n] = assembly{dst, parts}
 	return true
 }

@@ -36,9 +36,9 @@ type fusionNode struct {
 	prepares   bool // it runs only when the run-invariant inputs that it reads have changed
 }
 
-// newNode adds a fusion node that evaluates e at each position of v and stores it at h.
-func (c *cutter) newNode(v *graph.Value, e *expr, h destination) *fusionNode {
-	p := &fusionNode{source: c.node, value: e, reads: e.loads(), at: h.at, holds: h.at, after: h.after, len: v.Len(), compute: v.DType}
+// newNode adds a fusion node that evaluates e at each position of v and stores it at dst.
+func (c *cutter) newNode(v *graph.Value, e *expr, dst destination) *fusionNode {
+	p := &fusionNode{source: c.node, value: e, reads: e.loads(), at: dst.at, holds: dst.at, after: dst.after, len: v.Len(), compute: v.DType}
 	if v.DType == graph.Bool {
 		p.compute = graph.F32
 	}
@@ -49,22 +49,22 @@ func (c *cutter) newNode(v *graph.Value, e *expr, h destination) *fusionNode {
 func (p *fusionNode) result() *expr { return load(&stored{at: p.holds, writers: []*fusionNode{p}}) }
 
 // pointwise is newNode for work that may visit the positions in any order.
-func (c *cutter) pointwise(v *graph.Value, e *expr, h destination) *fusionNode {
-	return c.inOrder(orderOf(e, v.Len()), v, e, h)
+func (c *cutter) pointwise(v *graph.Value, e *expr, dst destination) *fusionNode {
+	return c.inOrder(orderOf(e, v.Len()), v, e, dst)
 }
 
 // inOrder is newNode on a grid whose positions are transposed as order says, if every memref allows that.
-func (c *cutter) inOrder(order layout.Walk, v *graph.Value, e *expr, h destination) *fusionNode {
+func (c *cutter) inOrder(order layout.Walk, v *graph.Value, e *expr, dst destination) *fusionNode {
 	if order.Identity() {
-		return c.newNode(v, e, h)
+		return c.newNode(v, e, dst)
 	}
 	moved, ok := e.compose(order)
-	at, fits := h.at.compose(order)
+	at, fits := dst.at.compose(order)
 	if !ok || !fits {
-		return c.newNode(v, e, h)
+		return c.newNode(v, e, dst)
 	}
-	p := c.newNode(v, moved, destination{at, h.after})
-	p.holds, p.reordered = h.at, true
+	p := c.newNode(v, moved, destination{at, dst.after})
+	p.holds, p.reordered = dst.at, true
 	return p
 }
 
@@ -102,9 +102,9 @@ func readingOrder(e *expr, n int) layout.Walk {
 
 // denseInOrder lays v out in a new buffer, which a grid in the given order writes front to back.
 func (c *cutter) denseInOrder(order layout.Walk, v *graph.Value, d graph.DType) destination {
-	h := c.fresh(v, d)
-	h.at, _ = h.at.compose(order.Inverse())
-	return h
+	dst := c.fresh(v, d)
+	dst.at, _ = dst.at.compose(order.Inverse())
+	return dst
 }
 
 // swapOf returns d if a reads p's GEMM with each column exchanged for the column XOR d, and otherwise 0.

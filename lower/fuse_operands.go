@@ -62,160 +62,14 @@ func (c *cutter) held(v *graph.Value) graph.DType {
 	return c.storage(v)
 }
 
-// step lowers a node that has a kind of step of its own.
-func (c *cutter) step(n *graph.Node) bool {
-	switch n.Op {
-	case graph.MatMul:
-		c.gemm(n)
-	case graph.Attention:
-		c.attention(n)
-	case graph.AttentionGrad:
-		c.attentionGrad(n)
-	case graph.Gather, graph.Scatter:
-		c.indexed(n)
-	case graph.Overwrite:
-		c.overwrite(n)
-	case graph.Host:
-		c.host(n)
-	default:
-		return false
-	}
-	return true
-}
-
 // addWork adds a fusion node that runs w, which writes the results of the current node at the given destinations.
 func (c *cutter) addWork(w plan.Work, reads []*expr, results ...destination) {
 	p := &fusionNode{source: c.node, work: w, reads: reads}
-	for i, h := range results {
-		p.after = append(p.after, h.after...)
-		c.exprs.Set(c.node.Out[i], load(&stored{at: h.at, writers: []*fusionNode{p}}))
+	for i, dst := range results {
+		p.after = append(p.after, dst.after...)
+		c.exprs.Set(c.node.Out[i], load(&stored{at: dst.at, writers: []*fusionNode{p}}))
 	}
 	c.nodes = append(c.nodes, p)
-}
-
-// batched is the shape of t as one batch of matrices.
-func batched(t graph.Type) graph.Shape {
-	return graph.Shape{t.Shape[:t.Rank()-2].Len(), t.Dim(-2), t.Dim(-1)}
-}
-
-// matrix splits a memref into a batch of matrices of the shape of t's last two
-// axes, and reports whether a BLAS could read it.
-func matrix(a memref, t graph.Type) (m plan.Matrix, ok, simple bool) {
-	axes, ok := a.Modes.Axes(batched(t))
-	if !ok {
-		return m, false, false
-	}
-	m = plan.Matrix{View: plan.View{Buffer: a.buffer, Offset: a.Offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]}
-	batch, oneBatch := m.Batch.Stride()
-	row, oneRow := m.Rows.Stride()
-	col, oneCol := m.Cols.Stride()
-	lines := func(inner, outer, innerSize, outerSize int) bool {
-		return (innerSize == 1 || inner == 1) && (outerSize == 1 || outer >= innerSize)
-	}
-	return m, true, oneBatch && oneRow && oneCol && batch >= 0 &&
-		(lines(col, row, t.Dim(-1), t.Dim(-2)) || lines(row, col, t.Dim(-2), t.Dim(-1)))
-}
-
-func (c *cutter) gemm(n *graph.Node) {
-	if c.quantizedGEMM(n) {
-		return
-	}
-	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
-		return c.exprs.Get(v).kind == plan.Load && c.exprs.Get(v).from.windowed
-	})
-	d, exact := n.Out[0].DType, c.usage.analysis.Product(n)
-	if !exact {
-		d = c.narrow(d)
-	}
-	var operands [2]*expr
-	for i, v := range n.In {
-		read := func() *expr {
-			return c.operand(v, d, func(e *expr) bool {
-				_, ok, simple := matrix(e.at, v.Type)
-				return simple || ok && convolution
-			})
-		}
-		if i == 0 && !convolution {
-			operands[i] = c.left.load(v, d, read)
-		} else {
-			operands[i] = read()
-		}
-	}
-	c.addGEMM(n, operands[0], operands[1]).gemm.TF32 = c.opts.TF32 && d == graph.F32 && !exact
-}
-
-// leftOperand is the first operand of the last GEMM. If the next has the same,
-// it shares any copy that was made, so that the two can still become one step.
-type leftOperand struct {
-	value *graph.Value
-	read  *expr
-}
-
-func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *expr {
-	if l.value != v || l.read.at.buffer.DType != d {
-		*l = leftOperand{v, read()}
-	}
-	return l.read
-}
-
-// addGEMM adds the fusion node that multiplies two loads.
-func (c *cutter) addGEMM(n *graph.Node, a, b *expr) *fusionNode {
-	out := n.Out[0]
-	p := c.newNode(out, &expr{kind: plan.Accumulator}, c.destinationFor(out, func(a memref) bool {
-		m, _, simple := matrix(a, out.Type)
-		stride, _ := m.Cols.Stride()
-		return simple && stride <= 1
-	}))
-	p.reads, p.cols = []*expr{a, b}, out.Dim(-1)
-	p.gemm = &plan.GEMM{Batch: batched(out.Type)[0], M: out.Dim(-2), N: out.Dim(-1), K: n.In[0].Dim(-1)}
-	p.gemm.A, _, _ = matrix(a.at, n.In[0].Type)
-	p.gemm.B, _, _ = matrix(b.at, n.In[1].Type)
-	c.exprs.Set(out, p.result())
-	return p
-}
-
-func (c *cutter) indexed(n *graph.Node) {
-	out, axis := n.Out[0], n.Axes[0]
-	data, indices := c.wholeOperand(n.In[0], c.held(n.In[0])), c.wholeOperand(n.In[1], graph.I64)
-	h := c.destinationFor(out, memref.whole)
-	x := plan.Indexed{
-		Outer: out.Shape[:axis].Len(), Count: n.In[1].Len(), Inner: out.Shape[axis+1:].Len(), Indices: indices.at.buffer,
-	}
-	var work plan.Work
-	if n.Op == graph.Gather {
-		x.Size, x.Table, x.Selection = n.In[0].Dim(axis), data.at.buffer, h.at.buffer
-		work = &plan.Gather{Indexed: x}
-	} else {
-		x.Size, x.Table, x.Selection = out.Dim(axis), h.at.buffer, data.at.buffer
-		work = &plan.Scatter{Indexed: x, Deterministic: c.opts.Deterministic}
-	}
-	c.addWork(work, []*expr{data, indices}, h)
-}
-
-// reshaped returns the value that v is a reshape of, or v.
-func reshaped(v *graph.Value) *graph.Value {
-	for v.Node.Op == graph.Reshape {
-		v = v.Node.In[0]
-	}
-	return v
-}
-
-// overwrite works on the table itself if that is an input which the result
-// replaces and nothing else reads, and otherwise on a copy.
-func (c *cutter) overwrite(n *graph.Node) {
-	out, axis, table := n.Out[0], n.Axes[0], c.exprs.Get(n.In[0])
-	input := reshaped(n.In[0])
-	if input.Node.Op.Rounds() != 0 && c.usage.of(input).users == 1 { // that is how an input is held in 8 bits
-		input = reshaped(input.Node.In[0])
-	}
-	if c.updates[out] != input || c.usage.of(input).users > 1 {
-		table = c.copyOf(n.In[0], c.storage(out))
-	}
-	rows, indices := c.wholeOperand(n.In[1], c.held(n.In[1])), c.wholeOperand(n.In[2], graph.I64)
-	c.addWork(&plan.Overwrite{Indexed: plan.Indexed{
-		Outer: out.Shape[:axis].Len(), Size: out.Dim(axis), Count: n.In[2].Len(), Inner: out.Shape[axis+1:].Len(),
-		Table: table.at.buffer, Selection: rows.at.buffer, Indices: indices.at.buffer,
-	}}, []*expr{table, rows, indices}, destination{at: table.at})
 }
 
 func (c *cutter) host(n *graph.Node) {
@@ -236,8 +90,29 @@ func (c *cutter) host(n *graph.Node) {
 	}
 	var results []destination
 	for _, v := range n.Out {
-		b := c.temporary(v, v.DType)
-		results, work.Out = append(results, destination{at: dense(b, b.Len)}), append(work.Out, b)
+		dst := c.fresh(v, v.DType)
+		results, work.Out = append(results, dst), append(work.Out, dst.at.buffer)
 	}
 	c.addWork(work, reads, results...)
+}
+
+// collective adds a fusion node that follows the collective before it, so that no merge can reorder them.
+func (c *cutter) collective(n *graph.Node) {
+	x, out := n.In[0], n.Out[0]
+	d := c.held(x)
+	if isSum(n.Op) {
+		d = c.storage(x)
+	}
+	in := c.wholeOperand(x, d)
+	dst, placed := c.destinations[out]
+	if !placed || !dst.at.whole() || dst.at.buffer.DType != d {
+		dst = c.fresh(out, d)
+	}
+	for _, p := range slices.Backward(c.nodes) {
+		if _, ok := p.work.(*plan.Collective); ok {
+			dst.after = append(slices.Clip(dst.after), p)
+			break
+		}
+	}
+	c.addWork(&plan.Collective{Op: n.Op, Axes: n.Axes, Comm: n.Comm, In: in.at.buffer, Out: dst.at.buffer}, []*expr{in}, dst)
 }

@@ -20,11 +20,11 @@ func (c *cutter) round(n *graph.Node) {
 		return
 	}
 	grid, memory := castOrder(n, e)
-	h, placed := c.destinations[out]
-	if !placed || h.at.buffer.DType != d {
-		h = c.denseInOrder(memory, out, d)
+	dst, placed := c.destinations[out]
+	if !placed || dst.at.buffer.DType != d {
+		dst = c.denseInOrder(memory, out, d)
 	}
-	c.exprs.Set(out, c.inOrder(grid, out, e, h).result())
+	c.exprs.Set(out, c.inOrder(grid, out, e, dst).result())
 }
 
 // castOrder returns the order in which to round e, and the one in which to lay out the codes. MXFP8
@@ -49,13 +49,13 @@ func castOrder(n *graph.Node, e *expr) (grid, memory layout.Walk) {
 
 func (c *cutter) absMax(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
-	h, placed := c.destinations[out]
-	if !placed || h.at.buffer.DType != graph.F32 {
-		h = destination{at: dense(c.temporary(out, graph.F32), 1)}
+	dst, placed := c.destinations[out]
+	if !placed || dst.at.buffer.DType != graph.F32 {
+		dst = c.fresh(out, graph.F32)
 	}
 	e := c.exprs.Get(x)
-	p := c.inOrder(readingOrder(e, x.Len()), x, e, destination{h.at.repeated(x.Len()), h.after})
-	p.store, p.holds = plan.AbsMax, h.at
+	p := c.inOrder(readingOrder(e, x.Len()), x, e, destination{dst.at.repeated(x.Len()), dst.after})
+	p.store, p.holds = plan.AbsMax, dst.at
 	c.exprs.Set(out, p.result())
 }
 
@@ -76,151 +76,3 @@ func (e *expr) quantized() (quantized, bool) {
 
 // perTensor reports whether all the codes share their descale.
 func (q quantized) perTensor() bool { return q.descale == nil || q.descale.scalar() }
-
-// blockScales returns the descales of a batch of matrices of the given shape, if they
-// are those of MXFP8 with blocks along the axis k.
-func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
-	if q.descale == nil || q.descale.kind != plan.Load || q.descale.at.buffer.DType != graph.E8M0 {
-		return nil, false
-	}
-	at := q.descale.at
-	axes, ok := at.Modes.Axes(shape)
-	if !ok {
-		return nil, false
-	}
-	blocks, within, ok := axes[k].Split(plan.Block)
-	axes[k] = blocks
-	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.Offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
-		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d layout.Layout) bool { return len(d) > 1 })
-}
-
-// ofAccumulators returns the descales of a batch of matrices of the given shape as they fall on
-// the sums of a GEMM, which have size elements in place of the axis k. It fails if they vary along k.
-func (q quantized) ofAccumulators(shape graph.Shape, k, size int) (*expr, bool) {
-	if q.descale == nil {
-		return nil, true
-	}
-	return q.descale.moved(func(a memref) (memref, bool) {
-		axes, ok := a.Modes.Axes(shape)
-		if !ok || !axes[k].Fixed() {
-			return a, false
-		}
-		axes[k] = layout.Of(size, 0)
-		a.Modes = layout.Concat(axes...)
-		return a, true
-	})
-}
-
-// quantizedGEMM lowers a GEMM of two quantized operands that are scaled in the
-// same way, and reports whether n is one. Descales that are not of blocks multiply the sums.
-func (c *cutter) quantizedGEMM(n *graph.Node) bool {
-	a, okA := c.exprs.Get(n.In[0]).quantized()
-	b, okB := c.exprs.Get(n.In[1]).quantized()
-	out := n.Out[0]
-	if !okA || !okB || out.DType != graph.F32 {
-		return false
-	}
-	scaleA, okA := a.blockScales(batched(n.In[0].Type), 2)
-	scaleB, okB := b.blockScales(batched(n.In[1].Type), 1)
-	blocks := okA && okB
-	ofRows, okA := a.ofAccumulators(batched(n.In[0].Type), 2, out.Dim(-1))
-	ofCols, okB := b.ofAccumulators(batched(n.In[1].Type), 1, out.Dim(-2))
-	if !blocks && (!okA || !okB) {
-		return false
-	}
-	left := c.left.load(n.In[0], a.codes.at.buffer.DType, func() *expr { return c.alongK(n.In[0], a.codes, 2) })
-	p := c.addGEMM(n, left, c.alongK(n.In[1], b.codes, 1))
-	p.gemm.Promote = c.opts.Promote
-	if blocks {
-		p.gemm.ScaleA, p.gemm.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
-		return true
-	}
-	// One at a time, since two descales multiplied together may overflow. The smaller goes first, which is mostly a weight's.
-	descales := []*expr{ofCols, ofRows}
-	if ofRows != nil && ofCols != nil && a.perTensor() && b.perTensor() {
-		descales = []*expr{{kind: plan.Apply, op: graph.Min, args: descales}, {kind: plan.Apply, op: graph.Max, args: descales}}
-	}
-	for _, descale := range descales {
-		if descale != nil {
-			p.value, p.reads = &expr{kind: plan.Apply, op: graph.Mul, args: []*expr{p.value, descale}}, append(p.reads, descale.loads()...)
-		}
-	}
-	return true
-}
-
-// alongK returns a load of the codes of v, in which the axis k of the batch of matrices is contiguous.
-func (c *cutter) alongK(v *graph.Value, codes *expr, k int) *expr {
-	shape := batched(v.Type)
-	suits := func(a memref) bool {
-		m, _, simple := matrix(a, v.Type)
-		stride, _ := []layout.Layout{1: m.Rows, 2: m.Cols}[k].Stride()
-		return simple && (stride == 1 || shape[k] == 1)
-	}
-	if suits(codes.at) {
-		return codes
-	}
-	if t, at, ok := transpositionFor(codes, shape, k); ok && suits(at) {
-		s := c.transposed(codes.from, t)
-		at.buffer = s.at.buffer
-		return &expr{kind: plan.Load, from: s, at: at}
-	}
-	strides := []int{shape[1] * shape[2], shape[2], 1}
-	if k == 1 {
-		strides[1], strides[2] = 1, shape[1]
-	}
-	p := c.newNode(v, codes, destination{at: strided(c.temporary(v, codes.at.buffer.DType), shape, strides)})
-	p.transposes = true
-	return p.result()
-}
-
-// transposition exchanges the last two axes of a buffer that is taken as [any, rows, cols].
-type transposition struct {
-	from       *plan.Buffer
-	rows, cols int
-}
-
-// transpositionFor returns the one that makes the axis k of a load contiguous, and the load's memref after
-// it. A copy of the whole buffer serves every slice, and can be written by the loop that fills the buffer.
-func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at memref, ok bool) {
-	axes, ok := e.at.Modes.Axes(shape)
-	if !ok {
-		return t, at, false
-	}
-	cols, _ := axes[k].Stride()
-	t = transposition{e.at.buffer, shape[k], cols}
-	plane := t.rows * cols
-	if cols < 1 || t.from.Len%plane != 0 || e.from.at.Modes.Len() != t.from.Len || e.at.Offset%plane >= cols {
-		return t, at, false
-	}
-	col := e.at.Offset % plane
-	at.Offset = e.at.Offset - col + col*t.rows
-	for axis, modes := range axes {
-		for _, d := range modes {
-			switch {
-			case axis == k:
-				d.Stride = 1
-			case d.Stride < 0:
-				return t, at, false
-			case d.Stride%plane != 0:
-				col, d.Stride = col+(d.Size-1)*d.Stride, d.Stride*t.rows
-			}
-			at.Modes = append(at.Modes, d)
-		}
-	}
-	at.Modes = at.Modes.Coalesce()
-	return t, at, col < cols
-}
-
-func (c *cutter) transposed(s *stored, t transposition) *stored {
-	if c.transposes[t] == nil {
-		from := t.from
-		to := &plan.Buffer{Name: from.Name, DType: from.DType, Len: from.Len}
-		shape := graph.Shape{from.Len / (t.rows * t.cols), t.rows, t.cols}
-		all := &expr{kind: plan.Load, from: s, at: dense(from, from.Len)}
-		p := c.newNode(&graph.Value{Type: graph.Type{DType: graph.F32, Shape: shape}}, all,
-			destination{at: strided(to, shape, []int{t.rows * t.cols, 1, t.rows})})
-		p.transposes = true
-		c.transposes[t] = &stored{at: dense(to, to.Len), writers: []*fusionNode{p}}
-	}
-	return c.transposes[t]
-}

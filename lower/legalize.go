@@ -1,6 +1,7 @@
 package lower
 
 import (
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -65,6 +66,15 @@ func checkedDivision(b *graph.Builder, op graph.Op, x, y *graph.Value) *graph.Va
 	zero := b.With(graph.Gather, graph.Attrs{Axes: []int{0}}, b.Fill(graph.Type{DType: x.DType, Shape: graph.Shape{1}}, 0), b.Reshape(index, 1))
 	zero.Node.Origin = graph.Div
 	return b.Op(graph.Add, b.Op(op, x, y), b.Broadcast(b.Reshape(zero), x.Shape))
+}
+
+// maxKeepingNaN is an all-reduce by max that gives NaN where any rank has one.
+// NCCL's own drops them, so a flag travels beside each element.
+func maxKeepingNaN(b *graph.Builder, n *graph.Node, x *graph.Value) *graph.Value {
+	flat := b.Reshape(x, 1, x.Len())
+	both := b.With(n.Op, *n.Attrs, b.Concat(0, flat, b.Op(graph.Ne, flat, flat)))
+	largest, flags := b.Slice(both, 0, 0, 1, 1), b.Slice(both, 0, 1, 1, 1)
+	return b.Reshape(b.Op(graph.Select, flags, b.Fill(flat.Type, math.NaN()), largest), x.Shape...)
 }
 
 // isElementwise reports whether a node of a legal graph computes each element from its operands' at that position.

@@ -1,42 +1,11 @@
 package lower
 
 import (
-	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
-
-// collective adds a fusion node that follows the collective before it, so that no merge can reorder them.
-func (c *cutter) collective(n *graph.Node) {
-	x, out := n.In[0], n.Out[0]
-	d := c.held(x)
-	if isSum(n.Op) {
-		d = c.storage(x)
-	}
-	in := c.wholeOperand(x, d)
-	h, placed := c.destinations[out]
-	if !placed || !h.at.whole() || h.at.buffer.DType != d {
-		h = c.fresh(out, d)
-	}
-	for _, p := range slices.Backward(c.nodes) {
-		if _, ok := p.work.(*plan.Collective); ok {
-			h.after = append(slices.Clip(h.after), p)
-			break
-		}
-	}
-	c.addWork(&plan.Collective{Op: n.Op, Axes: n.Axes, Comm: n.Comm, In: in.at.buffer, Out: h.at.buffer}, []*expr{in}, h)
-}
-
-// maxKeepingNaN is an all-reduce by max that gives NaN where any rank has one.
-// NCCL's own drops them, so a flag travels beside each element.
-func maxKeepingNaN(b *graph.Builder, n *graph.Node, x *graph.Value) *graph.Value {
-	flat := b.Reshape(x, 1, x.Len())
-	both := b.With(n.Op, *n.Attrs, b.Concat(0, flat, b.Op(graph.Ne, flat, flat)))
-	largest, flags := b.Slice(both, 0, 0, 1, 1), b.Slice(both, 0, 1, 1, 1)
-	return b.Reshape(b.Op(graph.Select, flags, b.Fill(flat.Type, math.NaN()), largest), x.Shape...)
-}
 
 // overlappedSteps is the most steps that the arena lets run beside a collective:
 // about one layer of a backward pass. More would keep every gradient alive twice.

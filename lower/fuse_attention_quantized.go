@@ -59,7 +59,7 @@ func (o *attentionOperands) readDescale(v *graph.Value, e *expr) plan.Heads {
 	}
 	if e.kind != plan.Load || e.at.buffer.DType != graph.F32 && e.at.buffer.DType != graph.E8M0 {
 		one := &graph.Value{Type: graph.Type{DType: graph.F32}, Node: v.Node}
-		p := o.newNode(one, e.spread(1), destination{at: dense(o.temporary(one, graph.F32), 1)})
+		p := o.newNode(one, e.spread(1), o.fresh(one, graph.F32))
 		p.source, e = v.Node, p.result().spread(v.Len())
 	}
 	o.reads = append(o.reads, e)
