@@ -5,11 +5,10 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/philox"
-	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // spec describes a GEMM for a test.
@@ -44,89 +43,56 @@ func (s spec) String() string {
 	return text
 }
 
-func dims(size, stride int) layout.Layout {
-	return layout.Layout{{Size: size, Stride: stride}}.Coalesce()
-}
-
-// builder writes a GEMM's epilogue.
+// builder writes a GEMM's epilogue. The GEMM has only its operands so far.
 type builder struct {
-	*plan.GEMM
+	*plantest.Builder
+	gemm  *plan.GEMM
 	dtype graph.DType
 	lines bool
 }
 
 func (s spec) gemm() *plan.GEMM {
-	b := builder{&plan.GEMM{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}, graph.BF16, s.lines}
+	p := &plan.GEMM{Batch: max(s.batch, 1), M: s.m, N: s.n, K: s.k, TF32: s.tf32}
+	b := builder{plantest.Loop(p.Batch*s.m, s.n, graph.F32), p, graph.BF16, s.lines}
 	if s.f16 {
 		b.dtype = graph.F16
 	}
 	if s.tf32 {
 		b.dtype = graph.F32
 	}
-	b.Epilogue = plan.Loop{Rows: b.Batch * s.m, Cols: s.n, Compute: graph.F32}
-	b.A, b.B = b.matrix(b.dtype, s.m, s.k, s.transposeA), b.matrix(b.dtype, s.k, s.n, s.transposeB)
+	p.A, p.B = b.matrix(b.dtype, s.m, s.k, s.transposeA), b.matrix(b.dtype, s.k, s.n, s.transposeB)
 	if s.fp8 != "" {
 		formats := map[byte]graph.DType{'4': graph.E4M3, '5': graph.E5M2}
-		b.A, b.B, b.Promote = b.matrix(formats[s.fp8[0]], s.m, s.k, false), b.matrix(formats[s.fp8[1]], s.k, s.n, true), s.promote
+		p.A, p.B, p.Promote = b.matrix(formats[s.fp8[0]], s.m, s.k, false), b.matrix(formats[s.fp8[1]], s.k, s.n, true), s.promote
 	}
 	if s.blocks {
 		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.transposeA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.transposeB)
-		b.ScaleA, b.ScaleB = &down, &across
+		p.ScaleA, p.ScaleB = &down, &across
 	}
 	if s.sharedB {
-		b.B.Batch = dims(b.Batch, 0)
+		p.B.Batch = plantest.Modes(p.Batch, 0)
 	}
 	tails[s.tail](b)
-	return b.GEMM
+	p.Epilogue = b.Loop
+	return p
 }
 
-// matrix pads its rows, or its columns if transposed, to a multiple of 16 bytes.
+// matrix is padded for TMA.
 func (b builder) matrix(dtype graph.DType, rows, cols int, transposed bool) plan.Matrix {
-	if transposed {
-		m := b.matrix(dtype, cols, rows, false)
-		m.Rows, m.Cols = m.Cols, m.Rows
-		return m
-	}
-	stride := codegen.CeilDiv(cols, aligned(dtype)) * aligned(dtype)
-	buffer := &plan.Buffer{DType: dtype, Len: b.Batch * rows * stride}
-	return plan.Matrix{View: plan.View{Buffer: buffer, Rows: dims(rows, stride), Cols: dims(cols, 1)}, Batch: dims(b.Batch, rows*stride)}
+	return plantest.Storage{ColumnMajor: transposed, AlignBytes: arch.TMAAlign}.Matrix(dtype, b.gemm.Batch, rows, cols)
 }
 
-func flatten(m plan.Matrix) plan.View {
-	m.Rows = append(m.Batch, m.Rows...).Coalesce()
-	return m.View
+func (b builder) full(dtype graph.DType) plan.View {
+	return plantest.Stacked(b.matrix(dtype, b.gemm.M, b.Cols, false))
 }
 
-func (b builder) full(dtype graph.DType) plan.View { return flatten(b.matrix(dtype, b.M, b.N, false)) }
-
-// strided views a new buffer with the given distances between rows and between columns.
-func (b builder) strided(dtype graph.DType, down, across int) plan.View {
-	v := plan.View{Rows: dims(b.Epilogue.Rows, down), Cols: dims(b.N, across)}
-	v.Buffer = &plan.Buffer{DType: dtype, Len: v.At(b.Epilogue.Rows-1, b.N-1) + 1}
-	return v
-}
-
-func (b builder) push(in plan.Instr) int {
-	b.Epilogue.Instrs = append(b.Epilogue.Instrs, in)
-	return len(b.Epilogue.Instrs) - 1
-}
-
-func (b builder) first() int                  { return b.descaled(plan.Instr{Kind: plan.Accumulator}) }
-func (b builder) load(v plan.View) int        { return b.push(plan.Instr{Kind: plan.Load, View: v}) }
-func (b builder) constant(x float64) int      { return b.push(plan.Instr{Kind: plan.Const, Value: x}) }
-func (b builder) add(x, y int) int            { return b.apply(graph.Add, x, y) }
-func (b builder) mul(x, y int) int            { return b.apply(graph.Mul, x, y) }
-func (b builder) bias(d graph.DType) int      { return b.load(b.strided(d, 0, 1)) }
-func (b builder) result(value int)            { b.store(value, b.full(b.dtype)) }
-func (b builder) scaled(x int, c float64) int { return b.mul(x, b.constant(c)) }
-
-func (b builder) apply(op graph.Op, args ...int) int {
-	return b.push(plan.Instr{Kind: plan.Apply, Op: op, Args: args})
-}
-
-func (b builder) store(value int, v plan.View) {
-	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Value: value, View: v})
-}
+func (b builder) first() int                  { return b.descaled(b.Accumulator()) }
+func (b builder) add(x, y int) int            { return b.Apply(graph.Add, x, y) }
+func (b builder) mul(x, y int) int            { return b.Apply(graph.Mul, x, y) }
+func (b builder) bias(d graph.DType) int      { return b.Load(b.RowVector(d)) }
+func (b builder) result(value int)            { b.Store(plan.Each, b.full(b.dtype), value) }
+func (b builder) scaled(x int, c float64) int { return b.mul(x, b.Const(c)) }
+func (b builder) dropout(x int) int           { return b.DropoutAt(len(b.Instrs), x) }
 
 // another is a matrix like m in a buffer of its own.
 func another(m *plan.Matrix) *plan.Matrix {
@@ -134,58 +100,54 @@ func another(m *plan.Matrix) *plan.Matrix {
 		return nil
 	}
 	other := *m
-	other.Buffer = &plan.Buffer{DType: m.Buffer.DType, Len: m.Buffer.Len}
+	other.Buffer = plantest.Buffer(m.Buffer.DType, m.Buffer.Len)
 	return &other
 }
 
 func (b builder) second() int {
-	b.B2, b.ScaleB2 = another(&b.B), another(b.ScaleB)
-	return b.descaled(plan.Instr{Kind: plan.Accumulator2})
+	b.gemm.B2, b.gemm.ScaleB2 = another(&b.gemm.B), another(b.gemm.ScaleB)
+	return b.descaled(b.Accumulator2())
 }
 
 // scale is a number a little above 1 that takes a load and a division to find.
 func (b builder) scale() int {
-	x := b.apply(graph.Abs, b.load(b.strided(graph.F32, 0, 0)))
-	return b.apply(graph.Div, b.add(x, b.constant(5)), b.add(x, b.constant(4)))
+	x := b.Apply(graph.Abs, b.Load(b.Strided(graph.F32, 0, 0)))
+	return b.Apply(graph.Div, b.add(x, b.Const(5)), b.add(x, b.Const(4)))
 }
 
 // descaled gives a GEMM's accumulators, with a scale if its operands are FP8.
-func (b builder) descaled(in plan.Instr) int {
-	if !b.A.Buffer.DType.IsFP8() {
-		return b.push(in)
+func (b builder) descaled(x int) int {
+	if !b.gemm.A.Buffer.DType.IsFP8() {
+		return x
 	}
 	if b.lines {
-		return b.mul(b.mul(b.push(in), b.load(b.strided(graph.F32, 1, 0))), b.bias(graph.F32))
+		return b.mul(b.mul(x, b.Load(b.Strided(graph.F32, 1, 0))), b.bias(graph.F32))
 	}
-	return b.mul(b.push(in), b.scale())
+	return b.mul(x, b.scale())
 }
 
 func (b builder) amax(value int) {
-	amax := plan.View{Buffer: &plan.Buffer{DType: graph.F32, Len: 2}, Offset: 1}
-	b.Epilogue.Stores = append(b.Epilogue.Stores, plan.Store{Kind: plan.AbsMax, Value: value, View: amax})
+	amax := plan.View{Buffer: plantest.Buffer(graph.F32, 2), Offset: 1}
+	b.Store(plan.AbsMax, amax, value)
 }
 
-func (b builder) quantize(value int, d graph.DType) { b.store(b.mul(value, b.scale()), b.full(d)) }
+func (b builder) quantize(value int, d graph.DType) {
+	b.Store(plan.Each, b.full(d), b.mul(value, b.scale()))
+}
 
 func (b builder) geglu() int {
 	gate, _ := b.gelu(b.first(), false)
 	return b.mul(gate, b.second())
 }
 
-func (b builder) dropout(x int) int {
-	elements := plan.Dense(nil, b.Epilogue.Rows, b.N)
-	keep := b.push(plan.Instr{Kind: plan.Keep, View: elements, Ordinal: len(b.Epilogue.Instrs), Threshold: philox.Threshold(0.1)})
-	return b.apply(graph.Select, keep, b.scaled(x, 1/0.9), b.constant(0))
-}
-
 // gelu returns the tanh form of GELU, and its derivative if asked.
 func (b builder) gelu(x int, withSlope bool) (y, slope int) {
-	root, square, half := math.Sqrt(2/math.Pi), b.mul(x, x), b.constant(0.5)
-	t := b.apply(graph.Tanh, b.mul(x, b.add(b.scaled(square, root*0.044715), b.constant(root))))
+	root, square, half := math.Sqrt(2/math.Pi), b.mul(x, x), b.Const(0.5)
+	t := b.Apply(graph.Tanh, b.mul(x, b.add(b.scaled(square, root*0.044715), b.Const(root))))
 	gate := b.add(b.mul(t, half), half)
 	if withSlope {
-		inner := b.add(b.scaled(square, 1.5*root*0.044715), b.constant(root/2))
-		slope = b.add(gate, b.mul(b.mul(x, inner), b.apply(graph.Sub, b.constant(1), b.mul(t, t))))
+		inner := b.add(b.scaled(square, 1.5*root*0.044715), b.Const(root/2))
+		slope = b.add(gate, b.mul(b.mul(x, inner), b.Apply(graph.Sub, b.Const(1), b.mul(t, t))))
 	}
 	return b.mul(x, gate), slope
 }
@@ -194,32 +156,32 @@ func (b builder) gelu(x int, withSlope bool) (y, slope int) {
 // else the GEMM's, and serve two sequences.
 func rope(swap int, dtype graph.DType) func(builder) {
 	return func(b builder) {
-		head, rows := 2*swap, b.M/2
+		head, rows := 2*swap, b.gemm.M/2
 		if swap == 1 {
 			head = 64
 		}
 		table := func() int {
-			v := plan.Dense(&plan.Buffer{DType: cmp.Or(dtype, b.dtype), Len: rows * head}, rows, head)
-			v.Rows, v.Cols = append(dims(b.Epilogue.Rows/rows, 0), v.Rows...), append(dims(b.N/head, 0), v.Cols...)
-			return b.load(v)
+			v := plantest.Dense(cmp.Or(dtype, b.dtype), rows, head)
+			v.Rows, v.Cols = append(plantest.Modes(b.Rows/rows, 0), v.Rows...), append(plantest.Modes(b.Cols/head, 0), v.Cols...)
+			return b.Load(v)
 		}
-		b.result(b.add(b.mul(b.first(), table()), b.mul(b.descaled(plan.Instr{Kind: plan.Accumulator, Swap: swap}), table())))
+		b.result(b.add(b.mul(b.first(), table()), b.mul(b.descaled(b.Add(plan.Instr{Kind: plan.Accumulator, Swap: swap})), table())))
 	}
 }
 
 // tails are epilogues: first those of a transformer, then ones that reach the other routes.
 var tails = map[string]func(b builder){
 	"plain":        func(b builder) { b.result(b.first()) },
-	"wide":         func(b builder) { b.store(b.first(), b.full(graph.F32)) },
-	"accumulators": func(b builder) { b.store(b.push(plan.Instr{Kind: plan.Accumulator}), b.full(graph.F32)) },
+	"wide":         func(b builder) { b.Store(plan.Each, b.full(graph.F32), b.first()) },
+	"accumulators": func(b builder) { b.Store(plan.Each, b.full(graph.F32), b.Accumulator()) },
 	"residual": func(b builder) {
-		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.load(b.full(b.dtype))))
+		b.result(b.add(b.add(b.first(), b.bias(b.dtype)), b.Load(b.full(b.dtype))))
 	},
 	"dropout": func(b builder) {
-		b.result(b.add(b.dropout(b.add(b.first(), b.bias(graph.F32))), b.load(b.full(b.dtype))))
+		b.result(b.add(b.dropout(b.add(b.first(), b.bias(graph.F32))), b.Load(b.full(b.dtype))))
 	},
 	"dropout_twice": func(b builder) {
-		y := b.add(b.dropout(b.add(b.first(), b.bias(b.dtype))), b.load(b.full(b.dtype)))
+		y := b.add(b.dropout(b.add(b.first(), b.bias(b.dtype))), b.Load(b.full(b.dtype)))
 		b.result(y)
 		b.result(b.dropout(y))
 	},
@@ -241,13 +203,13 @@ var tails = map[string]func(b builder){
 		x := b.first()
 		b.quantize(x, graph.E4M3)
 		b.amax(x)
-		b.amax(b.apply(graph.Select, x, b.constant(2), b.constant(3)))
+		b.amax(b.Apply(graph.Select, x, b.Const(2), b.Const(3)))
 	},
 	// The quotient is infinite in about half the columns.
 	"amax_finite": func(b builder) {
 		x := b.first()
 		b.result(x)
-		b.amax(b.apply(graph.FiniteAbs, b.apply(graph.Div, x, b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)))))
+		b.amax(b.Apply(graph.FiniteAbs, b.Apply(graph.Div, x, b.Apply(graph.Gt, b.bias(b.dtype), b.Const(0)))))
 	},
 	"geglu_saving": func(b builder) {
 		g, u := b.first(), b.second()
@@ -257,14 +219,14 @@ var tails = map[string]func(b builder){
 		b.result(u)
 	},
 	"gate_gradient": func(b builder) {
-		d, u := b.first(), b.load(b.full(b.dtype))
-		gate, slope := b.gelu(b.load(b.full(b.dtype)), true)
+		d, u := b.first(), b.Load(b.full(b.dtype))
+		gate, slope := b.gelu(b.Load(b.full(b.dtype)), true)
 		b.result(b.mul(b.mul(d, u), slope))
 		b.result(b.mul(d, gate))
 	},
 	"swiglu": func(b builder) {
 		g := b.add(b.first(), b.bias(b.dtype))
-		b.result(b.mul(b.mul(g, b.apply(graph.Sigmoid, g)), b.add(b.second(), b.bias(graph.F32))))
+		b.result(b.mul(b.mul(g, b.Apply(graph.Sigmoid, g)), b.add(b.second(), b.bias(graph.F32))))
 	},
 	"rope":             rope(64, 0),
 	"rope_wide":        rope(64, graph.F32),
@@ -273,18 +235,18 @@ var tails = map[string]func(b builder){
 	"rope_interleaved": rope(1, 0),
 	"in_place": func(b builder) {
 		v := b.full(b.dtype)
-		b.store(b.add(b.first(), b.load(v)), v)
+		b.Store(plan.Each, v, b.add(b.first(), b.Load(v)))
 	},
 	"shared_rows": func(b builder) {
-		table := b.matrix(b.dtype, b.M, b.N, false)
-		table.Batch = dims(b.Batch, 0)
-		b.result(b.add(b.first(), b.load(flatten(table))))
+		table := b.matrix(b.dtype, b.gemm.M, b.Cols, false)
+		table.Batch = plantest.Modes(b.gemm.Batch, 0)
+		b.result(b.add(b.first(), b.Load(plantest.Stacked(table))))
 	},
 	"scattered": func(b builder) {
-		x := b.mul(b.mul(b.first(), b.load(b.strided(graph.F32, 0, 0))), b.load(b.strided(b.dtype, 1, 0)))
-		x = b.add(x, b.load(b.full(graph.F32)))
-		b.store(x, flatten(b.matrix(b.dtype, b.M, b.N, true)))
-		b.store(b.apply(graph.Gt, b.bias(b.dtype), b.constant(0)), b.full(graph.Bool))
+		x := b.mul(b.mul(b.first(), b.Load(b.Strided(graph.F32, 0, 0))), b.Load(b.Strided(b.dtype, 1, 0)))
+		x = b.add(x, b.Load(b.full(graph.F32)))
+		b.Store(plan.Each, plantest.Stacked(b.matrix(b.dtype, b.gemm.M, b.Cols, true)), x)
+		b.Store(plan.Each, b.full(graph.Bool), b.Apply(graph.Gt, b.bias(b.dtype), b.Const(0)))
 	},
 }
 

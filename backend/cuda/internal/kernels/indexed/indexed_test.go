@@ -12,16 +12,8 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
-
-func indexed(outer, size, count, inner int, table, selection graph.DType) plan.Indexed {
-	return plan.Indexed{
-		Outer: outer, Size: size, Count: count, Inner: inner,
-		Table:     &plan.Buffer{DType: table, Len: outer * size * inner},
-		Selection: &plan.Buffer{DType: selection, Len: outer * count * inner},
-		Indices:   &plan.Buffer{DType: graph.I64, Len: count},
-	}
-}
 
 // cases gathers from each table, and scatters to it in both ways.
 func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
@@ -40,25 +32,25 @@ func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
 }
 
 func TestCompiles(t *testing.T) {
-	c := cases(map[string]plan.Indexed{"narrow": indexed(2, 50, 700, 24, graph.BF16, graph.F32), "wide": indexed(1, 1<<20, 900, 4096, graph.F64, graph.F64)})
+	c := cases(map[string]plan.Indexed{"narrow": plantest.Indexed(2, 50, 700, 24, graph.BF16, graph.F32), "wide": plantest.Indexed(1, 1<<20, 900, 4096, graph.F64, graph.F64)})
 	kerneltest.Compile(t, kerneltest.A100, c.Recipes(t, kerneltest.A100)...)
 }
 
 func TestMatchesReference(t *testing.T) {
 	cases(map[string]plan.Indexed{
-		"embedding": indexed(1, 1000, 700, 264, graph.F32, graph.BF16),
-		"repeats":   indexed(3, 5, 300, 16, graph.BF16, graph.BF16),
-		"hot":       indexed(3, 12, 3100, 40, graph.F32, graph.F32),
-		"hot f64":   indexed(2, 5, 1300, 3, graph.F64, graph.F64),
-		"labels":    indexed(40, 10, 7, 1, graph.F64, graph.F64),
-		"codes":     indexed(2, 40, 9, 48, graph.E4M3, graph.BF16),
-		"odd":       indexed(2, 33, 1, 7, graph.F16, graph.F32),
+		"embedding": plantest.Indexed(1, 1000, 700, 264, graph.F32, graph.BF16),
+		"repeats":   plantest.Indexed(3, 5, 300, 16, graph.BF16, graph.BF16),
+		"hot":       plantest.Indexed(3, 12, 3100, 40, graph.F32, graph.F32),
+		"hot f64":   plantest.Indexed(2, 5, 1300, 3, graph.F64, graph.F64),
+		"labels":    plantest.Indexed(40, 10, 7, 1, graph.F64, graph.F64),
+		"codes":     plantest.Indexed(2, 40, 9, 48, graph.E4M3, graph.BF16),
+		"odd":       plantest.Indexed(2, 33, 1, 7, graph.F16, graph.F32),
 	}).Check(t)
 }
 
 // BenchmarkEmbeddingGradient draws tokens by Zipf's law, as text has them.
 func BenchmarkEmbeddingGradient(b *testing.B) {
-	rig, x := kerneltest.Open(b), &plan.Scatter{Indexed: indexed(1, 50_000, 16_384, 768, graph.F32, graph.BF16)}
+	rig, x := kerneltest.Open(b), &plan.Scatter{Indexed: plantest.Indexed(1, 50_000, 16_384, 768, graph.F32, graph.BF16)}
 	recipe, err := Scatter(x, rig.GPU)
 	if err != nil {
 		b.Fatal(err)
@@ -74,7 +66,7 @@ func BenchmarkEmbeddingGradient(b *testing.B) {
 }
 
 func TestOverwriteLeavesOtherRows(t *testing.T) {
-	o := &plan.Overwrite{Indexed: indexed(2, 9, 3, 24, graph.BF16, graph.F32)}
+	o := &plan.Overwrite{Indexed: plantest.Indexed(2, 9, 3, 24, graph.BF16, graph.F32)}
 	recipe, err := Overwrite(o, kerneltest.H100)
 	if err != nil {
 		t.Fatal(err)
@@ -102,7 +94,7 @@ func TestOverwriteLeavesOtherRows(t *testing.T) {
 }
 
 func TestOrderedScatterRepeatsExactly(t *testing.T) {
-	x := &plan.Scatter{Indexed: indexed(1, 7, 5000, 64, graph.F32, graph.F32), Deterministic: true}
+	x := &plan.Scatter{Indexed: plantest.Indexed(1, 7, 5000, 64, graph.F32, graph.F32), Deterministic: true}
 	recipe, err := Scatter(x, kerneltest.Open(t).GPU)
 	if err != nil {
 		t.Fatal(err)
@@ -111,7 +103,7 @@ func TestOrderedScatterRepeatsExactly(t *testing.T) {
 }
 
 func TestReportsAnIndexOutsideTheTable(t *testing.T) {
-	rig, x := kerneltest.Open(t), indexed(2, 10, 50, 8, graph.F32, graph.F32)
+	rig, x := kerneltest.Open(t), plantest.Indexed(2, 10, 50, 8, graph.F32, graph.F32)
 	for _, recipe := range cases(map[string]plan.Indexed{"": x}).Recipes(t, rig.GPU) {
 		for _, bad := range []int64{-1, 10, 1 << 32} {
 			rig.Fill(x.Indices, func(i int) float64 {

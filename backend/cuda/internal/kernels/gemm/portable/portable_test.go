@@ -12,13 +12,14 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 const bf16, f16, f32, f64 = graph.BF16, graph.F16, graph.F32, graph.F64
 
 type steps = map[string]*plan.GEMM
 
-var digits = looptest.Digits
+var modes = plantest.Modes
 
 func cases(s steps) looptest.Cases[*plan.GEMM] {
 	return looptest.Cases[*plan.GEMM]{
@@ -29,48 +30,42 @@ func cases(s steps) looptest.Cases[*plan.GEMM] {
 
 // matrix is row-major if order is 'N', and column-major if it is 'T'.
 func matrix(d graph.DType, batch, rows, cols int, order byte) plan.Matrix {
-	each := digits(batch, rows*cols)
-	if order == 'T' {
-		return plan.Matrix{View: looptest.View(d, 0, digits(rows, 1), digits(cols, rows), each...), Batch: each}
-	}
-	return plan.Matrix{View: looptest.View(d, 0, digits(rows, cols), digits(cols, 1), each...), Batch: each}
+	return plantest.Storage{ColumnMajor: order == 'T'}.Matrix(d, batch, rows, cols)
 }
 
 // biased has a bias, dropout and a residual in its epilogue.
 func biased(d graph.DType, batch, m, n, k int, orders string) *plan.GEMM {
-	e := looptest.Loop(batch*m, n, d)
-	x := e.Dropout(e.Op(graph.Add, e.Add(plan.Instr{Kind: plan.Accumulator}), e.Load(e.RowVector(d))))
-	e.Store(plan.Each, e.Matrix(d), e.Op(graph.Add, x, e.Load(e.Matrix(d))))
-	return &plan.GEMM{Batch: batch, M: m, N: n, K: k, A: matrix(d, batch, m, k, orders[0]), B: matrix(d, batch, k, n, orders[1]), Epilogue: e.Loop}
+	e := plantest.Loop(batch*m, n, d)
+	x := e.Dropout(e.Apply(graph.Add, e.Accumulator(), e.Load(e.RowVector(d))))
+	e.Store(plan.Each, e.Matrix(d), e.Apply(graph.Add, x, e.Load(e.Matrix(d))))
+	return plantest.GEMM(matrix(d, batch, m, k, orders[0]), matrix(d, batch, k, n, orders[1]), &e.Loop)
 }
 
 func gated(d graph.DType, m, n, k int, orders string) *plan.GEMM {
-	p, e, second := biased(d, 1, m, n, k, orders), looptest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
-	gate := e.Add(plan.Instr{Kind: plan.Accumulator})
+	p, e, second := biased(d, 1, m, n, k, orders), plantest.Loop(m, n, d), matrix(d, 1, k, n, orders[2])
+	gate := e.Accumulator()
 	e.Store(plan.Each, e.Matrix(e.Compute), gate)
-	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Op(graph.Mul, e.GELU(gate), e.Add(plan.Instr{Kind: plan.Accumulator2})))
+	p.B2, p.Epilogue = &second, *e.Store(plan.Each, e.Matrix(d), e.Apply(graph.Mul, e.GELU(gate), e.Accumulator2()))
 	return p
 }
 
 func plain(a, b, out plan.View) *plan.GEMM {
-	e := looptest.Loop(a.Rows.Len(), b.Cols.Len(), a.Buffer.DType)
-	e.Store(plan.Each, out, e.Add(plan.Instr{Kind: plan.Accumulator}))
-	return &plan.GEMM{Batch: 1, M: e.Rows, N: e.Cols, K: a.Cols.Len(), A: plan.Matrix{View: a}, B: plan.Matrix{View: b}, Epilogue: e.Loop}
+	return plantest.MatMul(plan.Matrix{View: a}, plan.Matrix{View: b}, out)
 }
 
 // convolution adds a 3 × 3 convolution of padded square images, and its two gradients.
 func convolution(s steps, d graph.DType, images, in, out, side int) steps {
 	padded, area := side+2, side*side
 	pixels := func(channels, pitch int) layout.Layout {
-		return digits(images, channels*pitch*pitch, side, pitch, side, 1)
+		return modes(images, channels*pitch*pitch, side, pitch, side, 1)
 	}
-	patch, filters := digits(in, padded*padded, 3, padded, 3, 1), digits(out, 9*in)
-	view := func(rows, cols layout.Layout) plan.View { return looptest.View(d, 0, rows, cols) }
+	patch, filters := modes(in, padded*padded, 3, padded, 3, 1), modes(out, 9*in)
+	view := func(rows, cols layout.Layout) plan.View { return plantest.View(d, 0, rows, cols) }
 	name := fmt.Sprintf("convolution %v %dx%dx%dx%d", d, images, in, out, side)
-	s[name] = plain(view(pixels(in, padded), patch), view(digits(9*in, 1), filters), view(pixels(out, side), digits(out, area)))
-	s[name+" filter gradient"] = plain(view(digits(out, area), pixels(out, side)), view(pixels(in, padded), patch), view(filters, digits(9*in, 1)))
-	s[name+" image gradient"] = plain(view(pixels(out, padded), digits(out, padded*padded, 3, -padded, 3, -1)),
-		view(digits(out, 9*in, 9, 1), digits(in, 9)), view(pixels(in, side), digits(in, area)))
+	s[name] = plain(view(pixels(in, padded), patch), view(modes(9*in, 1), filters), view(pixels(out, side), modes(out, area)))
+	s[name+" filter gradient"] = plain(view(modes(out, area), pixels(out, side)), view(pixels(in, padded), patch), view(filters, modes(9*in, 1)))
+	s[name+" image gradient"] = plain(view(pixels(out, padded), modes(out, padded*padded, 3, -padded, 3, -1)),
+		view(modes(out, 9*in, 9, 1), modes(in, 9)), view(pixels(in, side), modes(in, area)))
 	return s
 }
 
@@ -122,7 +117,7 @@ func eightBit(p *plan.GEMM, a, b graph.DType, scales byte) *plan.GEMM {
 	if p.B2 != nil {
 		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
 	}
-	amax := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: &plan.Buffer{DType: f32, Len: 1}}}
+	amax := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: plantest.Buffer(f32, 1)}}
 	p.Epilogue.Stores = append(p.Epilogue.Stores, amax)
 	return p
 }
