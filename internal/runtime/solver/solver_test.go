@@ -11,6 +11,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/testkit/optest"
@@ -63,4 +64,25 @@ func TestAStepThatRunsOutOfMemoryChangesNothing(t *testing.T) {
 		t.Errorf("%d steps failed, want one for the weight and one for each moment", failures)
 	}
 	optest.Same(t, "the weights", slices.Concat(optest.Floats(t, onHost.Value()), optest.Floats(t, onDevice.Value())), []float64{0.5, 1.5, 2.5, 3.5}, 1e-7)
+}
+
+func TestANewRateCompilesNothing(t *testing.T) {
+	k := optest.NewKit(G.Float64)
+	w := k.Given([]float64{1, 2}, 2)
+	_, err := G.Grad(G.Must(G.Sum(G.Must(G.Square(w)))), w)
+	optest.Must(t, err)
+	m, err := optest.Interpret(k.Graph, frontend.Options{})
+	optest.Must(t, err)
+	sgd, plans := New(method.Vanilla, nil), map[*engine.Compiled]bool{}
+	for _, rate := range []float64{0.25, 0.125} {
+		optest.Run(t, m)
+		sgd.Set([]G.SolverOpt{G.WithLearnRate(rate)})
+		optest.Must(t, sgd.Step([]G.ValueGrad{w}))
+		plans[sgd.state.batches[0].compiled] = true
+	}
+	if len(plans) != 1 {
+		t.Errorf("two rates took %d plans", len(plans))
+	}
+	optest.Same(t, "the weights", optest.Floats(t, w.Value()), []float64{0.375, 0.75}, 1e-12)
+	optest.Must(t, sgd.Close())
 }
