@@ -43,9 +43,6 @@ type stand struct {
 	profiles  string        // the folder for their pages, if any
 }
 
-// narrow reports whether tensors are stored in 16 bits.
-func (s *stand) narrow() bool { return s.precision == fusegraph.BF16 || s.precision == fusegraph.FP8 }
-
 // errorLimit is beyond what rounding explains, whatever a peer's error is.
 func (s *stand) errorLimit(f *family) float64 {
 	if f.bytes != nil { // it starts from codes, and rounds to FP8 once
