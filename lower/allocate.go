@@ -15,10 +15,10 @@ type life struct {
 
 func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*plan.Align }
 
-// allocate settles the order of p's steps, lists the buffers that they use, and
-// places the temporaries so that two share memory only if no step needs both.
+// allocate lists the buffers that p's steps use, and places the temporaries so that
+// two share memory only if no step needs both. It replaces any earlier allocation.
 func allocate(p *plan.Plan) {
-	p.Steps = urgentFirst(hoist(p.Steps))
+	p.Buffers, p.Params, p.ArenaBytes = nil, nil, 0
 	var lives []life
 	for i, s := range p.Steps {
 		reads, writes := s.Work.Buffers()
@@ -27,7 +27,7 @@ func allocate(p *plan.Plan) {
 				continue
 			}
 			if b.ID >= len(p.Buffers) || p.Buffers[b.ID] != b {
-				b.ID, p.Buffers, lives = len(p.Buffers), append(p.Buffers, b), append(lives, life{b, i, i})
+				b.ID, b.Offset, p.Buffers, lives = len(p.Buffers), 0, append(p.Buffers, b), append(lives, life{b, i, i})
 				if b.Class != plan.Arena && b.Class != plan.Constant {
 					p.Params = append(p.Params, b)
 				}

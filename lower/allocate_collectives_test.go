@@ -21,6 +21,7 @@ func TestGradientSumOverlapsTheProductsThatFollow(t *testing.T) {
 		reduce("sum(dw)", buffer(plan.Output), partDW), reduce("sum(dx)", dx, partDX),
 		productStep("dh", dh, dx, x), productStep("out", buffer(plan.Output), dh, x),
 	}}
+	p.Steps = urgentFirst(p.Steps)
 	allocate(p)
 	got := ""
 	for _, s := range p.Steps {

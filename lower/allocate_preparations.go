@@ -43,9 +43,7 @@ func separate(loops, main []*plan.Step, next int) []*plan.Plan {
 				move(&l.Stores[i].View)
 			}
 		}
-		p := &plan.Plan{Steps: steps}
-		allocate(p)
-		plans = append(plans, p)
+		plans = append(plans, &plan.Plan{Steps: steps})
 	}
 	return plans
 }

@@ -54,16 +54,21 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 				continue
 			}
 			gemm := g.gemm()
-			if _, isPlain := gemm.Plain(); isPlain || target.Fuses(gemm) {
+			if _, isPlain := gemm.Plain(); isPlain {
 				continue
 			}
+			reason := target.CanFuse(gemm)
+			if reason == nil {
+				continue
+			}
+			g.decline(reason)
 			settled, s.ambition[g.nodes[0]] = false, plain
 			if gemm.B2 != nil {
 				s.ambition[g.nodes[0]] = withEpilogue
 			}
 		}
-		if joiner, ok := target.(plan.Joiner); settled && ok {
-			s.join(groups, joiner)
+		if settled && target.Traits().Joins {
+			s.join(groups, target)
 		}
 		if settled {
 			return s.order(nodes)

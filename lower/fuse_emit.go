@@ -24,6 +24,7 @@ func (g *fusionGroup) step() *plan.Step {
 		nodes = slices.Concat(nodes, other.nodes)
 	}
 	for _, p := range nodes {
+		s.Declined = append(s.Declined, p.declined...)
 		for _, name := range p.source.Names {
 			if !slices.Contains(s.Sources, name) {
 				s.Sources = append(s.Sources, name)

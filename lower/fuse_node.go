@@ -16,8 +16,9 @@ type fusionNode struct {
 	lazy   bool          // best run just before the first fusion node that needs it
 
 	// The fuser sets these.
-	readers []*fusionNode
-	group   *fusionGroup
+	readers  []*fusionNode
+	group    *fusionGroup
+	declined []plan.Refusal // of the groups that it has headed
 
 	work plan.Work // if set, the fields below are not
 

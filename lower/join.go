@@ -8,7 +8,7 @@ import (
 )
 
 // join lets products of one left operand share a step, where the target gains by it.
-func (s *fuser) join(groups []*fusionGroup, target plan.Joiner) {
+func (s *fuser) join(groups []*fusionGroup, target plan.Target) {
 	hosts := map[*plan.Buffer][]*fusionGroup{}
 	for i, g := range groups {
 		g.rank = i
@@ -21,7 +21,7 @@ func (s *fuser) join(groups []*fusionGroup, target plan.Joiner) {
 		a := p.reads[0].at
 		candidates := recent(hosts[a.buffer])
 		i := slices.IndexFunc(candidates, func(h *fusionGroup) bool {
-			return h.nodes[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.Joins(h.joinedWith(g))
+			return h.nodes[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.CanFuse(h.joinedWith(g)) == nil
 		})
 		if i < 0 {
 			hosts[a.buffer] = append(hosts[a.buffer], g)
@@ -64,7 +64,7 @@ func (g *fusionGroup) joinedWith(more ...*fusionGroup) *plan.Joined {
 // As products of their own the parts can each have an epilogue, and join makes
 // them one step again.
 func cutsToMoveUp(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
-	if _, ok := opts.Target.(plan.Joiner); !ok || opts.Storage == 0 {
+	if opts.Storage == 0 || !opts.Target.Traits().Joins {
 		return nil
 	}
 	users, computes := map[*graph.Value][]*graph.Node{}, map[*graph.Value]bool{}

@@ -29,22 +29,18 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	p := &plan.Plan{}
 	var preparations []*plan.Step
 	for _, group := range fuse(nodes, opts.Target) {
-		step := group.step()
-		needs, err := opts.Target.Needs(step.Work)
-		if err != nil {
-			return nil, fmt.Errorf("node %q: %s: %w", step.Sources, step.Name, err)
-		}
-		step.Launches = needs.Launches
-		if needs.Scratch > 0 {
-			step.Scratch = &plan.Buffer{Name: "scratch", DType: graph.Bool, Len: needs.Scratch}
-		}
 		if group.nodes[0].prepares {
-			preparations = append(preparations, step)
+			preparations = append(preparations, group.step())
 		} else {
-			p.Steps = append(p.Steps, step)
+			p.Steps = append(p.Steps, group.step())
 		}
 	}
 	p.Preparations = separate(preparations, p.Steps, len(g.Inputs))
-	allocate(p)
+	for _, q := range append([]*plan.Plan{p}, p.Preparations...) {
+		q.Steps = fuseHorizontally(urgentFirst(hoist(q.Steps)), opts.Target)
+		if err := Select(q, opts.Target); err != nil {
+			return nil, err
+		}
+	}
 	return p, nil
 }

@@ -132,12 +132,11 @@ func TestUpdateInPlaceWaitsForEveryReader(t *testing.T) {
 }
 
 // eager is a target that takes whatever it is offered.
-type eager struct{ plan.Target }
+type eager struct{}
 
-func (eager) Fuses(*plan.GEMM) bool   { return true }
-func (eager) Joins(*plan.Joined) bool { return true }
-
-func (eager) Needs(plan.Work) (plan.Needs, error) { return plan.Needs{Launches: 1}, nil }
+func (eager) Traits() plan.Traits       { return plan.Traits{Joins: true} }
+func (eager) CanFuse(plan.Work) error   { return nil }
+func (eager) Select([]*plan.Step) error { return nil }
 
 func TestRotaryEmbeddingJoinsTheProjections(t *testing.T) {
 	g := mustParse(t, `x = input() type=f32[16,32]

@@ -1,6 +1,7 @@
 package lower_test
 
 import (
+	"errors"
 	"flag"
 	"testing"
 
@@ -16,7 +17,7 @@ var graphs = flag.Uint64("graphs", 400, "random graphs for each precision")
 // wary is a target that takes only plain GEMMs.
 type wary struct{ plan.Target }
 
-func (wary) Fuses(*plan.GEMM) bool { return false }
+func (wary) CanFuse(plan.Work) error { return errors.New("it takes only plain GEMMs") }
 
 func mustLower(t *testing.T, g *graph.Graph, opts plan.Options) *plan.Plan {
 	t.Helper()

@@ -2,7 +2,6 @@ package passes
 
 import (
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/passes/internal/precision"
 )
 
@@ -16,10 +15,7 @@ type FP8 struct {
 func inFP8(c *compilation) bool { return c.opts.FP8 != nil }
 
 func markForward(c *compilation) error {
-	c.precision = precision.Pass{Options: precision.Options(*c.opts.FP8), Recasts: c.opts.Mesh != nil}
-	if t, ok := c.opts.Target.(plan.Emulator); ok {
-		c.precision.Emulated = t.EmulatesFP8()
-	}
+	c.precision = precision.Pass{Options: precision.Options(*c.opts.FP8), Cost: c.opts.FP8Cost, Recasts: c.opts.Mesh != nil}
 	for _, p := range c.Signature.Inputs {
 		c.precision.Invariant = append(c.precision.Invariant, p.Invariant)
 	}

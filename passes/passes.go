@@ -27,9 +27,9 @@ type Options struct {
 	Value     func(input int) (graph.Tensor, bool)
 	Signature Signature
 
-	Target             plan.Target // FP8 is assigned where it pays on this
-	FP8                *FP8        // nil unless matmuls are to run in FP8
-	FP16               bool        // scale the loss, and measure what may overflow
+	FP8Cost            plan.FP8Cost // says where FP8 pays
+	FP8                *FP8         // nil unless matmuls are to run in FP8
+	FP16               bool         // scale the loss, and measure what may overflow
 	WatchNaN, WatchInf bool
 	Mesh               mesh.Mesh // nil for one device
 	Ranks              []int     // whose graphs are wanted; nil for rank 0

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -19,7 +18,7 @@ return matmul(tanh(matmul(x, w)), w)
 // everyPass asks for watches on a mesh that splits the rows of twoLayers.
 func everyPass(t *testing.T) (*graph.Graph, Options) {
 	return parse(t, twoLayers, "").withGradients(t).Graph, Options{
-		Verify: true, Target: cpu.Open().Target(), WatchNaN: true,
+		Verify: true, WatchNaN: true,
 		Mesh: mesh.Mesh{{Name: "dp", Size: 2}}, Ranks: []int{0, 1},
 		Signature: Signature{Specs: map[int]mesh.Spec{0: {{Stride: 16 * 32}}}},
 	}

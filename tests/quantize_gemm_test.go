@@ -170,7 +170,7 @@ func truncatesSums(t *testing.T) bool {
 	}
 	device, err := cuda.Open(0)
 	check(t, err)
-	return !device.Target().(interface{ EmulatesFP8() bool }).EmulatesFP8()
+	return !device.Target().Traits().FP8.Emulated
 }
 
 func TestQuantizedSumsFollowTheIntervalOfPromotion(t *testing.T) {

@@ -206,9 +206,8 @@ func wantTimes(t *testing.T, r *fusegraph.Report) {
 		t.Fatalf("the profile is %+v", doc.Run)
 	}
 	t.Logf("%+v", *doc.Run)
-	for i := 0; i < len(doc.Steps); i += doc.Steps[i].Timing.Steps {
-		s := doc.Steps[i]
-		if s.Timing == nil || s.Timing.Steps < 1 || onGPU && !(s.Timing.Micros > 0) || (s.Timing.Share > 0) != (onGPU && s.Launches > 0) {
+	for i, s := range doc.Steps {
+		if s.Timing == nil || s.Timing.Steps != 1 || onGPU && !(s.Timing.Micros > 0) || (s.Timing.Share > 0) != (onGPU && s.Launches > 0) {
 			t.Fatalf("step %d, %s, has the timing %+v", i, s.Name, s.Timing)
 		}
 		t.Logf("%s: %.1f µs, %.0f%% of %q", s.Name, s.Timing.Micros, 100*s.Timing.Share, s.Timing.Bound)
@@ -322,4 +321,55 @@ func TestDiagnosticsGoToTheDebugLog(t *testing.T) {
 			t.Errorf("the log lacks %q:\n%s", want, text)
 		}
 	}
+}
+
+// The second gate is so shallow that even the portable kernel runs it as one step.
+func TestReportSaysWhatTheTargetRuns(t *testing.T) {
+	const line = "dual_gemm_glu: matched, but runs as separate steps: "
+	const reason = "wgmma_gemm: the GPU has no wgmma; cuBLASLt: it takes no epilogue; portable_gemm: cuBLASLt and a separate loop should be faster"
+	n := newNet(tensor.Float32)
+	for _, depth := range []int{1024, 32} {
+		x := n.unbound(fmt.Sprint("x", depth), 2048, depth)
+		half := func(name string) *G.Node { return must(G.Mul(x, n.unbound(fmt.Sprint(name, depth), depth, 2048))) }
+		G.WithName(fmt.Sprint("gate", depth))(must(G.HadamardProd(must(nn.SiLU(half("w"))), half("v"))))
+	}
+	explain := func(arch string) *fusegraph.Report {
+		r, err := fusegraph.Explain(n.ExprGraph, fusegraph.WithTarget(arch), fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithResident(n.Inputs()...))
+		check(t, err)
+		return r
+	}
+	if text := explain("sm_90a").String(); strings.Count(text, "dual_gemm_glu: fused") != 2 || !strings.Contains(text, "steps by kernel family: 2 wgmma_gemm\n") {
+		t.Errorf("on Hopper the report is:\n%s", text)
+	}
+
+	r := explain("sm_80")
+	text, doc := r.String(), documentOf(t, r)
+	if strings.Count(text, "dual_gemm_glu: fused") != 1 || strings.Count(text, line+reason) != 1 || r.Count("dual_gemm_glu") != 2 ||
+		!strings.Contains(text, "steps by kernel family: 2 cuBLASLt, 1 loop, 1 portable_gemm\n") {
+		t.Errorf("the report is:\n%s", text)
+	}
+	if steps := r.Plan(); strings.Count(steps, "  kernel: cuBLASLt\n") != 2 || !strings.Contains(steps, "  declined: dual_gemm_glu: "+reason) {
+		t.Errorf("the plan is:\n%s", steps)
+	}
+	for _, remark := range doc.Remarks {
+		if remark.Kind != passes.Fused || (remark.Split == reason) != slices.Contains(remark.Names, "gate1024") {
+			t.Errorf("the JSON has the remark %+v", remark)
+		}
+	}
+	for _, s := range doc.Steps {
+		if s.Family == "" || (s.Library == "cuBLASLt") != (s.Family == "cuBLASLt") {
+			t.Errorf("the JSON has the step %+v", s)
+		}
+	}
+	if graphs := written(t, r.WriteDOT); strings.Count(graphs, "runs as separate steps") != 1 {
+		t.Errorf("the graphs are:\n%s", graphs)
+	}
+	t.Run("in a browser", func(t *testing.T) {
+		if page := browsed(t, r, "Graph"); !strings.Contains(page, "Matched, but run as separate steps") || !strings.Contains(page, reason) {
+			t.Errorf("the page shows:\n%.2000s", page)
+		}
+		if page := browsed(t, r, "Steps"); strings.Count(page, "cuBLASLt") != 2 || !strings.Contains(page, "portable_gemm") {
+			t.Errorf("the page shows:\n%.2000s", page)
+		}
+	})
 }

@@ -25,15 +25,14 @@ type collective struct {
 	group []int
 }
 
-// task readies a collective step. p is nil for a plan that was compiled without a link.
-func (p *peers) task(steps []*plan.Step, w *plan.Collective) (*task, error) {
-	t := &task{steps: steps}
+// collective readies a step's work. p is nil for a plan that was compiled without a link.
+func (p *peers) collective(w *plan.Collective) (*collective, error) {
 	if p == nil {
-		return t, errors.New("a collective needs the other ranks of a mesh")
+		return nil, errors.New("a collective needs the other ranks of a mesh")
 	}
 	c := &collective{w, p.link, p.mesh.Group(p.link.job.Rank, w.Axes)}
-	t.work, p.collectives = c, append(p.collectives, c)
-	return t, nil
+	p.collectives = append(p.collectives, c)
+	return c, nil
 }
 
 // connect makes the groups' communicators, which allocates, and so cannot wait for a recording to need them.

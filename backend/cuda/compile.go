@@ -7,23 +7,19 @@ import (
 	"sync"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // task is work that is ready for the card.
 type task struct {
-	steps []*plan.Step // usually one; none for advance
-	method
-	work interface {
-		Queue(driver.Stream, launch.Addresses) error
-	}
+	step    *plan.Step    // nil for advance
+	recipe  kernel.Recipe // empty for a collective
+	work    launch.Work
 	scratch span
 	fault   int   // an offset in the executable's fault words
 	tally   int   // an offset in its tallies
@@ -32,10 +28,10 @@ type task struct {
 }
 
 func (t *task) failed(err error) error {
-	if len(t.steps) == 0 {
+	if t.step == nil {
 		return err
 	}
-	return stepError(t.steps[0], err)
+	return stepError(t.step, err)
 }
 
 func stepError(step *plan.Step, err error) error {
@@ -91,14 +87,15 @@ func (e *executable) prepareSteps() error {
 	var compiling sync.WaitGroup
 	defer compiling.Wait()
 	compiling.Go(func() { launch.Precompile(e.device.card.Arch, recipes...) })
-	for _, library := range []bool{true, false} {
-		for _, t := range tasks {
-			if (t.call != nil) != library {
-				continue
-			}
-			if err := e.prepare(t); err != nil {
-				return t.failed(err)
-			}
+	if err := e.prepareLibrary(tasks); err != nil {
+		return err
+	}
+	for _, t := range tasks {
+		if t.recipe.Library != nil {
+			continue
+		}
+		if err := e.prepare(t); err != nil {
+			return t.failed(err)
 		}
 	}
 	e.layout.faults, e.layout.state = e.layout.reserve(faultBytes*len(e.checked)), e.layout.reserve(stateBytes*len(e.ordinals))
@@ -121,93 +118,68 @@ func (e *executable) prepareSteps() error {
 func (e *executable) divide() (tasks []*task, err error) {
 	last := new(segment)
 	e.segments = []*segment{last}
-	for steps := e.plan.Steps; len(steps) > 0; {
-		if _, onHost := steps[0].Work.(*plan.Host); onHost {
-			last.host, last, steps = steps[0], new(segment), steps[1:]
+	for _, step := range e.plan.Steps {
+		t := &task{step: step}
+		switch w := step.Work.(type) {
+		case *plan.Host:
+			last.host, last = step, new(segment)
 			e.segments = append(e.segments, last)
-			continue
-		}
-		if c, ok := steps[0].Work.(*plan.Collective); ok {
-			t, err := e.peers.task(steps[:1], c)
-			if err != nil {
+		case *plan.Collective:
+			if t.work, err = e.peers.collective(w); err != nil {
 				return nil, t.failed(err)
 			}
-			last.tasks, steps = append(last.tasks, t), steps[1:]
-			continue
-		}
-		t, err := e.nextTask(steps)
-		if err != nil {
-			return nil, t.failed(err)
-		}
-		if takes(t.recipe, kernel.State{}) {
-			t.state, e.ordinals = stateBytes*len(e.ordinals), append(e.ordinals, t.ordinal)
-		}
-		if steps = steps[len(t.steps):]; t.call != nil || len(t.recipe.Launches) > 0 {
-			tasks, last.tasks = append(tasks, t), append(last.tasks, t)
+			last.tasks = append(last.tasks, t)
+		default:
+			if t.recipe, err = kernels.Build(step, e.device.card.Arch); err != nil {
+				return nil, t.failed(err)
+			}
+			if takes(t.recipe, kernel.State{}) {
+				t.state, e.ordinals = stateBytes*len(e.ordinals), append(e.ordinals, t.recipe.Ordinal)
+			}
+			if step.Launches > 0 {
+				tasks, last.tasks = append(tasks, t), append(last.tasks, t)
+			}
 		}
 	}
 	if len(e.ordinals) > 0 {
-		t := &task{method: method{recipe: advance(len(e.ordinals))}}
+		t := &task{recipe: advance(len(e.ordinals))}
 		tasks, last.tasks = append(tasks, t), append(last.tasks, t)
 	}
 	return tasks, nil
 }
 
-// nextTask chooses the method for the first of steps, or for several that share their launches.
-func (e *executable) nextTask(steps []*plan.Step) (t *task, err error) {
-	card, step := e.device.card, steps[0]
-	t = &task{steps: steps[:1]}
-	// Only MXFP8's two forms and updates in place, such as a solver's, are joined, so that reports count other launches exactly.
-	if pair, ok := loop.Crossed(steps); ok {
-		t.steps = steps[:2]
-		t.recipe, err = pair.Recipe(kernelName(step), card.Arch)
-		return t, err
-	}
-	if _, writes := step.Work.Buffers(); slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return b.Class == plan.InOut }) {
-		if loops := loop.Independent(steps); len(loops) > 1 {
-			t.steps = steps[:len(loops)]
-			t.recipe, err = loop.Together(loops, kernelName(step), card.Arch)
-			return t, err
+// prepareLibrary finds the algorithm for each of the library's tasks. It goes on past a
+// refusal, so that the planner knows of them all when the plan's kernels are selected again.
+func (e *executable) prepareLibrary(tasks []*task) (refusal error) {
+	for _, t := range tasks {
+		if t.recipe.Library == nil {
+			continue
+		}
+		switch err := e.prepare(t); {
+		case errors.Is(err, blas.ErrNoAlgorithm):
+			e.device.planner.noteRefused(t.recipe.Library)
+			refusal = t.failed(fmt.Errorf("%w: %w", target.ErrRefused, err))
+		case err != nil:
+			return t.failed(err)
 		}
 	}
-	if t.method, err = (planner{card.Arch}).choose(step.Work, kernelName(step)); err != nil {
-		return t, err
-	}
-	work, _ := rebased(step.Work)
-	tuned, err := tune.Choose(card, work)
-	if tuned != nil {
-		t.call, t.recipe = tuned.Call, tuned.Recipe
-	}
-	return t, err
+	return refusal
 }
 
 func (e *executable) prepare(t *task) (err error) {
-	card := e.device.card
-	if t.call != nil {
-		if t.work, err = blas.Prepare(card, *t.call); !errors.Is(err, blas.ErrNoAlgorithm) {
-			return err
-		}
-		t.call = nil // so that it is prepared again, with the other kernels
-		t.recipe, err = planner{card.Arch}.ownProduct(t.steps[0].Work.(*plan.GEMM), kernelName(t.steps[0]))
-		return err
-	}
-	if bytes := t.recipe.Scratch; bytes > 0 {
-		if planned := t.steps[0].Scratch; planned != nil && planned.Bytes() >= bytes {
-			t.scratch.from = e.layout.offsets[planned]
-		} else { // the plan expected another method
-			t.scratch.from = e.layout.reserve(bytes)
-		}
-		t.scratch.to = t.scratch.from + bytes
+	if t.recipe.Scratch > 0 {
+		from := e.layout.offsets[t.step.Scratch]
+		t.scratch = span{from: from, to: from + t.recipe.Scratch}
 	}
 	if takes(t.recipe, kernel.Fault{}) {
 		t.fault = faultBytes * len(e.checked)
-		e.checked = append(e.checked, t.steps[0])
+		e.checked = append(e.checked, t.step)
 	}
 	if takes(t.recipe, kernel.Tally{}) {
 		t.tally = e.layout.tallyBytes
 		e.layout.tallyBytes += kernel.TallyBytes
 	}
-	t.work, err = card.Load(t.recipe)
+	t.work, err = kernels.Load(e.device.card, t.recipe)
 	return err
 }
 
@@ -229,6 +201,3 @@ func (e *executable) allocate() (err error) {
 	return errors.Join(e.device.staging.Upload(e.base, constants...), e.clearFaults(),
 		e.device.card.Stream.Fill(e.base.Add(e.layout.tallies), 0, e.layout.tallyBytes))
 }
-
-// kernelName has a prefix, since a step may share its name with a function of CUDA's, such as exp.
-func kernelName(step *plan.Step) string { return "fg_" + step.Name }

@@ -14,6 +14,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
@@ -25,6 +26,7 @@ type device struct {
 	ordinal int
 	card    *launch.Card
 	staging *staging.Pool
+	planner *planner
 }
 
 var _ gpu.Device = (*device)(nil)
@@ -55,7 +57,7 @@ func Open(ordinal int) (target.Device, error) {
 	if err = cmp.Or(err, <-library); err != nil {
 		return nil, err
 	}
-	devices[ordinal] = &device{ordinal, card, staging.NewPool(card)}
+	devices[ordinal] = &device{ordinal, card, staging.NewPool(card), &planner{gpu: card.Arch, model: card.Name, tuner: tune.Shared()}}
 	return devices[ordinal], nil
 }
 
@@ -69,7 +71,7 @@ func (d *device) Name() string { return fmt.Sprint("cuda:", d.ordinal) }
 
 func (d *device) Model() string { return d.card.Name }
 
-func (d *device) Target() plan.Target { return planner{d.card.Arch} }
+func (d *device) Target() plan.Target { return d.planner }
 
 func (d *device) Synchronize() error { return d.card.Do(d.card.Stream.Synchronize) }
 
@@ -91,14 +93,7 @@ func (d *device) MemoryFree() (int, error) {
 	return free, err
 }
 
-// BusRate goes by the card's generation, since the driver does not describe the link.
-func (d *device) BusRate() float64 {
-	const pcie5 = 46e9 // measured on an H200; the generation before has half
-	if d.card.Major >= 9 {
-		return pcie5
-	}
-	return pcie5 / 2
-}
+func (d *device) BusRate() float64 { return d.card.Arch.BusBytesPerSecond }
 
 func (d *device) Time(runs int, f func() error) (times []time.Duration, err error) {
 	err = d.card.Do(func() (err error) {

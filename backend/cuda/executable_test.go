@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // The larger size spans more chunks than there are pinned buffers.
@@ -19,8 +20,8 @@ func TestHostParameters(t *testing.T) {
 	open(t)
 	for _, n := range []int{3, 5<<20 + 1} {
 		var d draft
-		out, total, in := d.buffer(plan.Output, graph.F32, n), d.buffer(plan.InOut, graph.F32, n), d.buffer(plan.Input, graph.F32, n)
-		constant, sum := d.buffer(plan.Constant, graph.F32, n), d.buffer(plan.Arena, graph.F32, n)
+		out, total, in := d.Buffer(plan.Output, graph.F32, n), d.Buffer(plan.InOut, graph.F32, n), d.Buffer(plan.Input, graph.F32, n)
+		constant, sum := d.Buffer(plan.Constant, graph.F32, n), d.Buffer(plan.Arena, graph.F32, n)
 		c := ramp(n, 7)
 		constant.Data = mem.Bytes(c)
 		d.add(sum, in, constant)
@@ -41,7 +42,7 @@ func TestHostParameters(t *testing.T) {
 func TestResidentAddressesMayChange(t *testing.T) {
 	const n, sets = 1 << 20, maxRecordings + 2
 	var d draft
-	in, total := d.resident(plan.Input, n), d.resident(plan.InOut, n)
+	in, total := d.Resident(plan.Input, n), d.Resident(plan.InOut, n)
 	d.add(total, total, in)
 	e := d.compile(t)
 	var args [sets][]target.Arg
@@ -63,7 +64,7 @@ func TestResidentAddressesMayChange(t *testing.T) {
 func TestLargeUploadsWaitForTheRunBefore(t *testing.T) {
 	const n, reads, runs = overlappedBytes, 64, 8
 	var d draft
-	in, total := d.buffer(plan.Input, graph.F32, n), d.resident(plan.InOut, n)
+	in, total := d.Buffer(plan.Input, graph.F32, n), d.Resident(plan.InOut, n)
 	for range reads {
 		d.add(total, total, in)
 	}
@@ -81,9 +82,9 @@ func TestRandomStateFollowsTheCaller(t *testing.T) {
 	fail := errors.New("the op failed")
 	var outcome error
 	for ordinal := range 2 {
-		d.pointwise(d.buffer(plan.Output, graph.F32, n), plan.Instr{Kind: plan.Uniform, Ordinal: ordinal, View: plan.Dense(nil, 1, n)})
+		d.pointwise(d.Buffer(plan.Output, graph.F32, n), plan.Instr{Kind: plan.Uniform, Ordinal: ordinal, View: plan.Dense(nil, 1, n)})
 		if ordinal == 0 {
-			d.step(&plan.Host{Do: func(_, _ [][]byte) error { return outcome }})
+			d.Step(&plan.Host{Do: func(_, _ [][]byte) error { return outcome }})
 		}
 	}
 	e := d.compile(t)
@@ -106,10 +107,10 @@ func TestRandomStateFollowsTheCaller(t *testing.T) {
 func TestHostStepBetweenKernels(t *testing.T) {
 	const n = 1000
 	var d draft
-	in, out := d.resident(plan.Input, n), d.buffer(plan.Output, graph.F32, n)
-	twice, reversed := d.buffer(plan.Arena, graph.F32, n), d.buffer(plan.Arena, graph.F32, n)
+	in, out := d.Resident(plan.Input, n), d.Buffer(plan.Output, graph.F32, n)
+	twice, reversed := d.Buffer(plan.Arena, graph.F32, n), d.Buffer(plan.Arena, graph.F32, n)
 	d.add(twice, in, in)
-	d.step(&plan.Host{In: []*plan.Buffer{twice}, Out: []*plan.Buffer{reversed}, Do: func(in, out [][]byte) error {
+	d.Step(&plan.Host{In: []*plan.Buffer{twice}, Out: []*plan.Buffer{reversed}, Do: func(in, out [][]byte) error {
 		copy(out[0], in[0])
 		slices.Reverse(mem.As[float32](out[0]))
 		return nil
@@ -122,9 +123,9 @@ func TestHostStepBetweenKernels(t *testing.T) {
 
 func TestBadIndexFailsOneRun(t *testing.T) {
 	var d draft
-	d.step(&plan.Gather{Indexed: plan.Indexed{
+	d.Step(&plan.Gather{Indexed: plan.Indexed{
 		Outer: 1, Size: 4, Count: 2, Inner: 1,
-		Table: d.buffer(plan.Input, graph.F32, 4), Indices: d.buffer(plan.Input, graph.I64, 2), Selection: d.buffer(plan.Output, graph.F32, 2),
+		Table: d.Buffer(plan.Input, graph.F32, 4), Indices: d.Buffer(plan.Input, graph.I64, 2), Selection: d.Buffer(plan.Output, graph.F32, 2),
 	}})
 	e, y := d.compile(t), []float32{-1, -1}
 	err := e.Run([]target.Arg{host(ramp(4, 10)), host([]int64{1, 9}), host(y)}, philox.State{})
@@ -145,7 +146,7 @@ func TestManyGoroutines(t *testing.T) {
 			t.Parallel()
 			for round := range 10 {
 				var d draft
-				d.step(d.product(graph.F32, m, n, k, []graph.Op{graph.Neg, graph.Neg}[:g%2*2]...))
+				d.Step(plantest.DenseMatMul(graph.F32, m, n, k, []graph.Op{graph.Neg, graph.Neg}[:g%2*2]...))
 				a, b, y := make([]float32, m*k), ramp(k*n, float32(g+round)), make([]float32, m*n)
 				for i := range m {
 					a[i*k+i] = 1
@@ -161,7 +162,7 @@ func TestManyGoroutines(t *testing.T) {
 func TestCloseReturnsMemory(t *testing.T) {
 	const n = 1 << 24
 	var d draft
-	d.pointwise(d.buffer(plan.Arena, graph.F32, n), plan.Instr{Kind: plan.Const, Value: 1})
+	d.pointwise(d.Buffer(plan.Arena, graph.F32, n), plan.Instr{Kind: plan.Const, Value: 1})
 	cycle := func() int {
 		e := d.compile(t)
 		must(t, errors.Join(e.Run(nil, philox.State{}), e.Close()))
@@ -184,9 +185,9 @@ func TestCloseReturnsMemory(t *testing.T) {
 func TestErrorsNameTheCause(t *testing.T) {
 	device := open(t)
 	var d, huge, broken draft
-	d.add(d.resident(plan.Output, 4), d.buffer(plan.Input, graph.F32, 4), d.Params[1])
-	huge.buffer(plan.Arena, graph.F32, 1<<40)
-	broken.pointwise(broken.buffer(plan.Arena, graph.F32, 4), plan.Instr{Kind: plan.Const})
+	d.add(d.Resident(plan.Output, 4), d.Buffer(plan.Input, graph.F32, 4), d.Params[1])
+	huge.Buffer(plan.Arena, graph.F32, 1<<40)
+	broken.pointwise(broken.Buffer(plan.Arena, graph.F32, 4), plan.Instr{Kind: plan.Const})
 	broken.Steps[0].Name = "not an identifier"
 	e, closed, good, freed := d.compile(t), d.compile(t), upload(t, ramp(4, 0)), upload(t, ramp(4, 0))
 	must(t, errors.Join(closed.Close(), freed.Memory.Free()))
@@ -196,7 +197,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 		"no GPU 999":                  second(Open(999)),
 		"4096.00 GiB of temporaries":  second(device.Compile(&huge.Plan)),
 		"smaller batch":               second(device.Alloc(1 << 42)),
-		`["node"]: compiling kernel`:  second(device.Compile(&broken.Plan)),
+		`["node"]: compiling kernel`:  second(device.Compile(broken.selected(t, device.Target()))),
 		"2 parameters":                run(e, good),
 		"want 16 bytes, got 12":       run(e, good, host(ramp(3, 0))),
 		"needs memory on cuda:0":      run(e, host(ramp(4, 0)), host(ramp(4, 0))),

@@ -8,11 +8,8 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nccl"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
-	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
-
-var _ gpu.Target = planner{}
 
 // Diagnose looks for each library that the back end needs, and tries a kernel on each GPU.
 func Diagnose() []gpu.Finding {
@@ -54,32 +51,9 @@ func describeCard(ordinal int) (detail string, err error) {
 			return fmt.Errorf("%s cannot load a kernel from NVRTC %s; install one that is no newer than the driver: %w", card.Name, compiler, err)
 		}
 		free, total, err := driver.MemoryInfo()
-		path := "portable"
-		if card.Arch.WGMMA {
-			path = "Hopper"
-		}
-		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels, from NVRTC %s", card.Name, card.Arch.Name, driver.Size(free), driver.Size(total), path, compiler)
+		detail = fmt.Sprintf("%s, %s, %s of %s free; takes the %s kernels, from NVRTC %s",
+			card.Name, card.Arch.Name, driver.Size(free), driver.Size(total), card.Arch.Path, compiler)
 		return err
 	})
 	return detail, err
-}
-
-func (t planner) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
-	var kernels []gpu.Kernel
-	for i, step := range p.Steps {
-		m, err := t.choose(step.Work, kernelName(step))
-		if err != nil {
-			return nil, stepError(step, err)
-		}
-		for _, l := range m.recipe.Launches {
-			kernels = append(kernels, gpu.Kernel{Step: i, Name: l.Name, Source: l.Source, Compile: func() ([]byte, string, error) {
-				b, err := nvrtc.Compile(t.gpu.Name, l.Source)
-				if err != nil {
-					return nil, "", err
-				}
-				return b.Cubin, b.Log, nil
-			}})
-		}
-	}
-	return kernels, nil
 }

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nccl"
@@ -18,7 +19,12 @@ type link struct {
 	job    *launcher.Job
 }
 
-func (d *device) Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error) {
+// Join connects a device that Open gave to those of the job's other ranks, which must all call it.
+func Join(card target.Device, job *launcher.Job, timeout time.Duration) (ranks.Link, error) {
+	d, ok := card.(*device)
+	if !ok {
+		return nil, fmt.Errorf("NCCL connects GPUs, and the device is %s", card.Name())
+	}
 	if _, err := nccl.Version(); err != nil {
 		return nil, err
 	}
@@ -40,6 +46,10 @@ func (d *device) Join(job *launcher.Job, timeout time.Duration) (ranks.Link, err
 		return nil, err
 	}
 	return &link{world, d, job}, nil
+}
+
+func (d *device) Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error) {
+	return Join(d, job, timeout)
 }
 
 func (l *link) Compile(p *plan.Plan, m mesh.Mesh) (target.Executable, error) {

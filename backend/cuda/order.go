@@ -3,17 +3,11 @@ package cuda
 import (
 	"slices"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-const (
-	// largeBytes is the traffic from which a step fills the card by itself. Running
-	// it beside others would only cost its launch the overlap with the one before.
-	largeBytes = 32 << 20
-	// window is the most tasks between two barriers, which keeps the analysis linear.
-	window = 64
-)
+// window is the most tasks between two barriers, which keeps the analysis linear.
+const window = 64
 
 // span is a stretch of memory: a whole parameter, or bytes of the executable's own.
 type span struct {
@@ -37,37 +31,40 @@ type footprint struct {
 }
 
 func (e *executable) footprint(t *task) footprint {
-	var f footprint
+	if t.step == nil {
+		return footprint{barrier: true}
+	}
 	bytes := 0
 	spans := func(buffers []*plan.Buffer) (out []span) {
+		seen := map[span]bool{}
 		for _, b := range buffers {
 			s := span{b, 0, b.Bytes()}
 			if offset, owned := e.layout.offsets[b]; owned {
 				s = span{nil, offset, offset + b.Bytes()}
 			}
-			if !slices.Contains(out, s) {
-				out, bytes = append(out, s), bytes+b.Bytes()
+			if !seen[s] {
+				seen[s], out, bytes = true, append(out, s), bytes+b.Bytes()
 			}
 		}
 		return out
 	}
-	_, alone := t.work.(*blas.Matmul)
-	for _, step := range t.steps {
-		reads, writes := step.Work.Buffers()
-		f.reads, f.writes = append(f.reads, spans(reads)...), append(f.writes, spans(writes)...)
-		switch step.Work.(type) {
-		case *plan.Attention, *plan.AttentionGrad:
-			alone = true
-		}
-	}
+	reads, writes := t.step.Work.Buffers()
+	f := footprint{reads: spans(reads), writes: spans(writes)}
 	if t.scratch.to > t.scratch.from {
 		f.writes = append(f.writes, t.scratch)
+	}
+	alone := t.recipe.Library != nil
+	switch t.step.Work.(type) {
+	case *plan.Attention, *plan.AttentionGrad:
+		alone = true
+	case *plan.Collective:
+		f.collective = true
 	}
 	if alone {
 		f.writes = append(f.writes, solitary)
 	}
-	_, f.collective = t.work.(*collective)
-	f.barrier = !f.collective && (bytes >= largeBytes || len(t.steps) == 0)
+	// Running a step that fills the card beside others would only cost its launch the overlap with the one before.
+	f.barrier = !f.collective && bytes >= e.device.card.Arch.SaturatingBytes
 	return f
 }
 

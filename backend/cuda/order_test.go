@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 func TestDependenciesAreFewest(t *testing.T) {
@@ -54,7 +55,7 @@ func TestBranchesGiveTheResultOfRunningInOrder(t *testing.T) {
 	const n = side * side
 	r := rand.New(rand.NewPCG(3, 4))
 	var d draft
-	in, identity := d.resident(plan.Input, n), d.resident(plan.Input, n)
+	in, identity := d.Resident(plan.Input, n), d.Resident(plan.Input, n)
 	ones := make([]float32, n)
 	for i := range side {
 		ones[i*side+i] = 1
@@ -69,24 +70,24 @@ func TestBranchesGiveTheResultOfRunningInOrder(t *testing.T) {
 	var held [places]*plan.Buffer
 	var multiple [places]float32
 	for i := range held {
-		held[i], multiple[i] = d.buffer(plan.Arena, graph.F32, n), 2
+		held[i], multiple[i] = d.Buffer(plan.Arena, graph.F32, n), 2
 		d.add(held[i], in, in)
 	}
 	var want []float32
 	for range 3 * window {
 		order := r.Perm(places)
 		to, a, b := order[0], order[1], order[2]
-		reused := d.buffer(plan.Arena, graph.F32, n)
+		reused := d.Buffer(plan.Arena, graph.F32, n)
 		reused.Offset = held[to].Offset
 		switch r.IntN(4) {
 		case 0:
-			d.add(d.resident(plan.Output, n), held[a], held[b])
+			d.add(d.Resident(plan.Output, n), held[a], held[b])
 			args, want = append(args, upload(t, x)), append(want, multiple[a]+multiple[b])
 			continue
 		case 1:
-			p := new(draft).product(graph.F32, side, side, side)
+			p := plantest.DenseMatMul(graph.F32, side, side, side)
 			p.A.Buffer, p.B.Buffer, p.Epilogue.Stores[0].View.Buffer = held[a], identity, reused
-			d.step(p)
+			d.Step(p)
 			multiple[to] = multiple[a]
 		default:
 			d.add(reused, held[a], in)
@@ -108,10 +109,16 @@ func TestUpdatesShareLaunches(t *testing.T) {
 	var d draft
 	var args []target.Arg
 	for w := range weights {
-		total := d.resident(plan.InOut, n)
-		d.add(total, total, d.resident(plan.Input, n))
+		total := d.Resident(plan.InOut, n)
+		d.add(total, total, d.Resident(plan.Input, n))
 		args = append(args, upload(t, ramp(n, 0)), upload(t, ramp(n, float32(w))))
 	}
+	var updates plan.Horizontal
+	for _, s := range d.Steps {
+		updates.Loops = append(updates.Loops, s.Work.(*plan.Loop))
+	}
+	d.Steps = nil
+	d.Step(&updates)
 	e := d.compile(t)
 	if tasks := e.(*executable).segments[0].tasks; len(tasks) != 1 || len(tasks[0].recipe.Launches) != 1 {
 		t.Errorf("%d tasks, want one of one launch", len(tasks))

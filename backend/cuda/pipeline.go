@@ -38,7 +38,9 @@ func (l *allocation) trafficOf(steps []*plan.Step) map[*plan.Step]traffic {
 func (e *executable) running() (steps []*plan.Step) {
 	for _, s := range e.segments {
 		for _, t := range s.tasks {
-			steps = append(steps, t.steps...)
+			if t.step != nil {
+				steps = append(steps, t.step)
+			}
 		}
 		if s.host != nil {
 			steps = append(steps, s.host)
@@ -65,10 +67,7 @@ func (e *executable) pipeline() {
 	for _, whole := range e.segments {
 		s := new(segment)
 		for _, t := range whole.tasks {
-			var own traffic
-			for _, step := range t.steps {
-				own.add(of[step])
-			}
+			own := of[t.step]
 			// Work should not wait for the inputs of later work, nor outputs for later work.
 			if len(s.tasks) > 0 && (len(own.inputs) > 0 && worthCut(slices.Concat(s.inputs, own.inputs)) || worthCut(s.outputs)) {
 				stages, s = append(stages, s), new(segment)

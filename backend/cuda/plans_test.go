@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 func open(t testing.TB) gpu.Device {
@@ -26,33 +27,11 @@ func must(t testing.TB, err error) {
 }
 
 // draft is a plan that a test writes by hand.
-type draft struct{ plan.Plan }
-
-func (d *draft) buffer(home plan.StorageClass, dtype graph.DType, n int) *plan.Buffer {
-	b := &plan.Buffer{ID: len(d.Buffers), Name: "buffer", DType: dtype, Len: n, Class: home}
-	d.Buffers = append(d.Buffers, b)
-	if home == plan.Arena {
-		b.Offset = d.ArenaBytes
-		d.ArenaBytes += (b.Bytes()/plan.Align + 1) * plan.Align
-	} else if home != plan.Constant {
-		d.Params = append(d.Params, b)
-	}
-	return b
-}
-
-func (d *draft) resident(home plan.StorageClass, n int) *plan.Buffer {
-	b := d.buffer(home, graph.F32, n)
-	b.Resident = true
-	return b
-}
-
-func (d *draft) step(w plan.Work) {
-	d.Steps = append(d.Steps, &plan.Step{Name: "test", Sources: []string{"node"}, Work: w})
-}
+type draft struct{ plantest.Draft }
 
 // pointwise appends a step that stores the last instruction's value.
 func (d *draft) pointwise(out *plan.Buffer, instrs ...plan.Instr) {
-	d.step(&plan.Loop{
+	d.Step(&plan.Loop{
 		Rows: 1, Cols: out.Len, Compute: graph.F32, Instrs: instrs,
 		Stores: []plan.Store{{Value: len(instrs) - 1, View: plan.Dense(out, 1, out.Len)}},
 	})
@@ -66,25 +45,22 @@ func load(b *plan.Buffer) plan.Instr {
 	return plan.Instr{Kind: plan.Load, View: plan.Dense(b, 1, b.Len)}
 }
 
-// product describes A·B in fresh parameters, followed by ops.
-func (d *draft) product(dtype graph.DType, m, n, k int, ops ...graph.Op) *plan.GEMM {
-	a, b, out := d.buffer(plan.Input, dtype, m*k), d.buffer(plan.Input, dtype, k*n), d.buffer(plan.Output, dtype, m*n)
-	instrs := []plan.Instr{{Kind: plan.Accumulator}}
-	for i, op := range ops {
-		instrs = append(instrs, plan.Instr{Kind: plan.Apply, Op: op, Args: []int{i}})
+// selected has a target choose the steps' kernels, and leaves the other buffers where the test put them.
+func (d *draft) selected(t testing.TB, on plan.Target) *plan.Plan {
+	t.Helper()
+	must(t, on.Select(d.Steps))
+	for _, s := range d.Steps {
+		if s.Scratch != nil {
+			s.Scratch = d.Buffer(plan.Arena, s.Scratch.DType, s.Scratch.Len)
+		}
 	}
-	return &plan.GEMM{
-		Batch: 1, M: m, N: n, K: k, A: plan.Matrix{View: plan.Dense(a, m, k)}, B: plan.Matrix{View: plan.Dense(b, k, n)},
-		Epilogue: plan.Loop{
-			Rows: m, Cols: n, Compute: graph.F32, Instrs: instrs,
-			Stores: []plan.Store{{Value: len(ops), View: plan.Dense(out, m, n)}},
-		},
-	}
+	return &d.Plan
 }
 
 func (d *draft) compile(t testing.TB) target.Executable {
 	t.Helper()
-	e, err := open(t).Compile(&d.Plan)
+	device := open(t)
+	e, err := device.Compile(d.selected(t, device.Target()))
 	must(t, err)
 	t.Cleanup(func() { must(t, e.Close()) })
 	return e

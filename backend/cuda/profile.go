@@ -10,21 +10,21 @@ import (
 
 // Profile launches the tasks one by one, each with a cold L2 cache. The
 // recording goes unused, but making it loads the library's kernels beforehand.
-func (e *executable) Profile(args []target.Arg, random philox.State) (laps []target.Lap, err error) {
-	card := e.device.card
+func (e *executable) Profile(args []target.Arg, random philox.State) ([]time.Duration, error) {
+	card, laps := e.device.card, make([]time.Duration, len(e.plan.Steps))
 	index := make(map[*plan.Step]int, len(e.plan.Steps))
 	for i, s := range e.plan.Steps {
 		index[s] = i
 	}
-	err = e.run(args, random, func(_ *recording, segment int) error {
+	err := e.run(args, random, func(_ *recording, segment int) error {
 		s := e.segments[segment]
 		times, err := card.Laps(card.Stream, len(s.tasks), func(i int) error { return e.queue(card.Stream, s.tasks[i:i+1]) })
 		if err != nil {
 			return err
 		}
 		for i, t := range s.tasks {
-			if len(t.steps) > 0 {
-				laps = append(laps, target.Lap{First: index[t.steps[0]], Count: len(t.steps), Time: times[i]})
+			if t.step != nil {
+				laps[index[t.step]] = times[i]
 			}
 		}
 		if s.host == nil {
@@ -32,7 +32,7 @@ func (e *executable) Profile(args []target.Arg, random philox.State) (laps []tar
 		}
 		start := time.Now()
 		err = e.runOnHost(s.host.Work.(*plan.Host))
-		laps = append(laps, target.Lap{First: index[s.host], Count: 1, Time: time.Since(start)})
+		laps[index[s.host]] = time.Since(start)
 		return err
 	})
 	if err != nil {

@@ -28,8 +28,8 @@ func BenchmarkTransfer(b *testing.B) {
 func BenchmarkOverhead(b *testing.B) {
 	const n = 256
 	var resident, onHost draft
-	resident.pointwise(resident.resident(plan.Output, n), plan.Instr{Kind: plan.Uniform, View: plan.Dense(nil, 1, n)})
-	onHost.pointwise(onHost.buffer(plan.Output, graph.F32, n), load(onHost.buffer(plan.Input, graph.F32, n)))
+	resident.pointwise(resident.Resident(plan.Output, n), plan.Instr{Kind: plan.Uniform, View: plan.Dense(nil, 1, n)})
+	onHost.pointwise(onHost.Buffer(plan.Output, graph.F32, n), load(onHost.Buffer(plan.Input, graph.F32, n)))
 	runs := func(e target.Executable, args ...target.Arg) func(*testing.B) {
 		return func(b *testing.B) {
 			b.ReportAllocs()

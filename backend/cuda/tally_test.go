@@ -17,8 +17,8 @@ func TestMaximaKeepNothingFromOtherStepsOrRuns(t *testing.T) {
 	var args []target.Arg
 	var inputs, maxima [steps][]float32
 	for s := range steps {
-		in, out := d.buffer(plan.Input, graph.F32, n), d.buffer(plan.Output, graph.F32, 1)
-		d.step(&plan.Loop{
+		in, out := d.Buffer(plan.Input, graph.F32, n), d.Buffer(plan.Output, graph.F32, 1)
+		d.Step(&plan.Loop{
 			Rows: 1, Cols: n, Compute: graph.F32,
 			Instrs: []plan.Instr{{Kind: plan.Load, View: plan.Dense(in, 1, n)}},
 			Stores: []plan.Store{{Kind: plan.AbsMax, View: plan.View{Buffer: out}}},

@@ -2,18 +2,16 @@ package cuda
 
 import (
 	"fmt"
+	"slices"
+	"sync"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // Target plans for a typical card of an architecture, such as "sm_90a" or
@@ -23,88 +21,105 @@ func Target(name string) (plan.Target, error) {
 	if err != nil {
 		return nil, err
 	}
-	return planner{a}, nil
+	return &planner{gpu: a}, nil
 }
 
-// planner decides which kernel family runs each step.
-type planner struct{ gpu arch.Arch }
+// ReferenceFP8 gives the costs by which a target with none of its own chooses precision.
+func ReferenceFP8() *plan.FP8Cost { return new(arch.Reference().FP8) }
 
-// method is how a step runs: a call of cuBLASLt, or else a recipe, which is empty for a host step or a collective.
-type method struct {
-	call   *blas.Call
-	recipe kernel.Recipe
-	// ordinal is what the recipe's random ordinals are relative to.
-	ordinal int
+// planner answers the compiler from the table of kernel families, and from
+// what has been learnt on the card, if there is one. It never calls the card.
+type planner struct {
+	gpu     arch.Arch
+	model   string      // the card's product name
+	tuner   *tune.Tuner // nil without a card
+	refused sync.Map    // the set of each blas.Problem for which the library has no algorithm
 }
 
-// choose picks the method for some work. Kernels take name where they have none of their own.
-func (t planner) choose(work plan.Work, name string) (m method, err error) {
-	work, m.ordinal = rebased(work)
-	switch w := work.(type) {
-	case *plan.Loop:
-		m.recipe, err = loop.Recipe(w, name, t.gpu)
-	case *plan.GEMM:
-		if call, ok := blas.Describe(w); ok && !gemm.Preferred(w, t.gpu) {
-			return method{call: &call}, nil
+var _ gpu.Target = (*planner)(nil)
+
+func (t *planner) Traits() plan.Traits {
+	fp8 := t.gpu.FP8
+	fp8.Emulated = kernels.EmulatesFP8(t.gpu)
+	return plan.Traits{Joins: true, FP8: &fp8}
+}
+
+func (t *planner) CanFuse(w plan.Work) error { return kernels.CanFuse(w, t.gpu) }
+
+func (t *planner) Select(steps []*plan.Step) error {
+	for _, step := range steps {
+		if _, collective := step.Work.(*plan.Collective); collective {
+			step.Kernel = plan.Kernel{Family: "NCCL", Launches: 1}
 		}
-		m.recipe, err = t.ownProduct(w, name)
-	case *plan.Joined:
-		m.recipe, err = gemm.JoinedRecipe(w, t.gpu)
-	case *plan.Attention:
-		if decode.Suits(w, t.gpu) {
-			m.recipe, err = decode.Recipe(w, t.gpu)
-		} else {
-			m.recipe, err = attention.Recipe(w, t.gpu)
+		if !computes(step) {
+			continue
 		}
-	case *plan.AttentionGrad:
-		m.recipe, err = backward.Recipe(w, t.gpu)
-	case *plan.Gather:
-		m.recipe, err = indexed.Gather(w, t.gpu)
-	case *plan.Overwrite:
-		m.recipe, err = indexed.Overwrite(w, t.gpu)
-	case *plan.Scatter:
-		m.recipe, err = indexed.Scatter(w, t.gpu)
+		if err := t.choose(step); err != nil {
+			return fmt.Errorf("node %q: %s: %w", step.Sources, step.Name, err)
+		}
+	}
+	return nil
+}
+
+// computes reports whether a step is for a kernel family to run.
+func computes(step *plan.Step) bool {
+	switch step.Work.(type) {
 	case *plan.Host, *plan.Collective:
-	default:
-		err = fmt.Errorf("no CUDA kernel runs a %T", work)
+		return false
 	}
-	return m, err
+	return true
 }
 
-func (t planner) ownProduct(p *plan.GEMM, name string) (kernel.Recipe, error) {
-	if gemm.Supports(p, t.gpu) {
-		return gemm.Recipe(p, t.gpu)
+func (t *planner) choose(step *plan.Step) error {
+	choices, err := kernels.Choices(step.Work, t.gpu)
+	if err != nil {
+		return err
 	}
-	return portable.Recipe(p, name, t.gpu)
+	// The portable GEMM offers whatever the library does, so some choice is left.
+	choices = slices.DeleteFunc(choices, func(c kernels.Choice) bool {
+		return c.Family == kernels.Library && t.isRefused(step.Work.(*plan.GEMM))
+	})
+	choice, tuned := choices[0], false
+	if t.tuner != nil {
+		choice, tuned = t.tuner.Stored(t.model, t.gpu, step.Work, choices)
+	}
+	err = choice.Record(step)
+	step.Tuned = tuned
+	return err
 }
 
-func (t planner) Needs(w plan.Work) (plan.Needs, error) {
-	m, err := t.choose(w, "step")
-	if _, collective := w.(*plan.Collective); collective || m.call != nil {
-		return plan.Needs{Launches: 1}, nil
-	}
-	return plan.Needs{Launches: len(m.recipe.Launches), Scratch: m.recipe.Scratch}, err
+func (t *planner) noteRefused(p *plan.GEMM) { t.refused.Store(problemOf(p), true) }
+
+func (t *planner) isRefused(p *plan.GEMM) bool {
+	_, refused := t.refused.Load(problemOf(p))
+	return refused
 }
 
-func (t planner) EmulatesFP8() bool { return !t.gpu.WGMMA }
+// problemOf takes a GEMM that the library's family has offered to run.
+func problemOf(p *plan.GEMM) blas.Problem {
+	call, _ := blas.Describe(p)
+	return call.Problem
+}
 
-func (t planner) Joins(j *plan.Joined) bool { return gemm.Joins(j, t.gpu) }
-
-// Fuses keeps a product whole unless cuBLASLt and a separate loop should be faster.
-func (t planner) Fuses(p *plan.GEMM) bool {
-	switch {
-	case p.Swap() != 0: // only the Hopper kernel swaps columns
-		return gemm.Preferred(p, t.gpu)
-	case p.A.Buffer.DType.IsFP8(): // no epilogue is worth the fall to the portable kernel
-		return gemm.Supports(p, t.gpu) || !gemm.Reads(p, t.gpu)
-	case !blas.Reads(p): // the product is ours anyway, as a convolution is
-		return true
-	case gemm.Supports(p, t.gpu):
-		return gemm.Preferred(p, t.gpu)
+func (t *planner) Kernels(p *plan.Plan) ([]gpu.Kernel, error) {
+	var all []gpu.Kernel
+	for i, step := range p.Steps {
+		if !computes(step) {
+			continue
+		}
+		recipe, err := kernels.Build(step, t.gpu)
+		if err != nil {
+			return nil, stepError(step, err)
+		}
+		for _, l := range recipe.Launches {
+			all = append(all, gpu.Kernel{Step: i, Name: l.Name, Source: l.Source, Compile: func() ([]byte, string, error) {
+				b, err := nvrtc.Compile(t.gpu.Name, l.Source)
+				if err != nil {
+					return nil, "", err
+				}
+				return b.Cubin, b.Log, nil
+			}})
+		}
 	}
-	// The portable kernel multiplies more slowly than the library. It wins where
-	// little arithmetic goes into each element, since a separate loop writes and reads
-	// it once more, and where the whole product costs less than that loop's launch.
-	const shallow, short, launchWorth = 64, 256, 1 << 23
-	return p.K <= shallow || p.K <= short && p.Batch*p.M*p.N*p.K <= launchWorth
+	return all, nil
 }

@@ -14,10 +14,10 @@ import (
 // chain reads a large input in each of its steps, and writes the sum so far to a large output.
 func chain(links, n int) *draft {
 	var d draft
-	sum := d.buffer(plan.InOut, graph.F32, n)
+	sum := d.Buffer(plan.InOut, graph.F32, n)
 	for range links {
-		d.add(sum, sum, d.buffer(plan.Input, graph.F32, n))
-		d.add(d.buffer(plan.Output, graph.F32, n), sum, sum)
+		d.add(sum, sum, d.Buffer(plan.Input, graph.F32, n))
+		d.add(d.Buffer(plan.Output, graph.F32, n), sum, sum)
 	}
 	return &d
 }
@@ -25,8 +25,8 @@ func chain(links, n int) *draft {
 func TestTrafficCutsSegments(t *testing.T) {
 	d := chain(2, overlappedBytes)
 	e := &executable{plan: &d.Plan, layout: newAllocation(&d.Plan), segments: []*segment{{}}}
-	for i := range d.Steps {
-		e.segments[0].tasks = append(e.segments[0].tasks, &task{steps: d.Steps[i : i+1]})
+	for _, step := range d.Steps {
+		e.segments[0].tasks = append(e.segments[0].tasks, &task{step: step})
 	}
 	e.pipeline()
 	want := []traffic{{[]int{0, 1}, []int{2}}, {[]int{3}, []int{0}}, {nil, []int{4}}}
@@ -82,9 +82,9 @@ func TestPinnedParametersFollowTheHost(t *testing.T) {
 func TestStreamedParametersMeetHostSteps(t *testing.T) {
 	const n = overlappedBytes
 	var d draft
-	in, copied, out := d.buffer(plan.Input, graph.F32, n), d.buffer(plan.Output, graph.F32, n), d.buffer(plan.Output, graph.F32, n)
+	in, copied, out := d.Buffer(plan.Input, graph.F32, n), d.Buffer(plan.Output, graph.F32, n), d.Buffer(plan.Output, graph.F32, n)
 	var outcome error
-	d.step(&plan.Host{In: []*plan.Buffer{in}, Out: []*plan.Buffer{copied}, Do: func(in, out [][]byte) error {
+	d.Step(&plan.Host{In: []*plan.Buffer{in}, Out: []*plan.Buffer{copied}, Do: func(in, out [][]byte) error {
 		copy(out[0], in[0])
 		return outcome
 	}})
@@ -107,7 +107,7 @@ func TestStreamedParametersMeetHostSteps(t *testing.T) {
 func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
 	const n = 1<<16 + 3
 	var d draft
-	total := d.resident(plan.InOut, n)
+	total := d.Resident(plan.InOut, n)
 	d.add(total, total, total)
 	e, values := d.compile(t), make([]float32, n)
 	mapped, err := open(t).Map(host(values).Host)

@@ -7,13 +7,15 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func (d *device) Tune(p *plan.Plan, progress io.Writer) error {
-	return d.card.Do(func() error {
-		for _, step := range p.Steps {
-			if err := tune.Tune(d.card, step.Work, progress); err != nil {
-				return stepError(step, err)
-			}
+func (d *device) Tune(p *plan.Plan, progress io.Writer) (bool, error) {
+	report := tune.Progress(progress)
+	if report == nil {
+		return false, nil
+	}
+	for _, step := range p.Steps {
+		if err := d.planner.tuner.Tune(d.card, step.Work, report); err != nil {
+			return false, stepError(step, err)
 		}
-		return nil
-	})
+	}
+	return true, nil
 }

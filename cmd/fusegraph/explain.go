@@ -12,6 +12,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/csrc"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/report"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
@@ -43,20 +44,16 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 			return err
 		}
 		j.printDevice(c.out)
-		for _, remark := range compiled.Remarks {
-			fmt.Fprintln(c.out, remark)
-		}
-		for _, choice := range compiled.Choices {
-			fmt.Fprintln(c.out, "fp8:", choice)
-		}
-		fmt.Fprintf(c.out, "%d launches, %.1f MiB planned\n", compiled.Plan.Launches(), float64(compiled.Plan.PeakBytes())/(1<<20))
+		subject := report.Of(compiled, j.Target, report.Summary{Device: j.where.Name, Note: j.where.Note, Precision: j.precision()})
+		subject.WriteChoices(c.out)
+		fmt.Fprintf(c.out, "%d launches, %.1f MiB planned\n", subject.Launches, float64(subject.PeakBytes)/(1<<20))
 		if *showGraph {
 			fmt.Fprint(c.out, "\n", compiled.Graph)
 		}
 		if *showPlan {
 			fmt.Fprint(c.out, "\n", compiled.Plan)
 		}
-		if err := reports.write(j, compiled); err != nil || *dir == "" {
+		if err := reports.write(&j.files, &subject); err != nil || *dir == "" {
 			return err
 		}
 		count, err := dump(&j.files, *dir, target, compiled.Plan, *cubins)

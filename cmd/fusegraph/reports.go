@@ -12,7 +12,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/report"
-	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 )
 
 // reportFile is one form of the report, which is wanted if it has a path.
@@ -73,17 +72,16 @@ func (all reportFiles) nameNodes(g *graph.Graph) {
 	}
 }
 
-func (all reportFiles) write(j *job, c *engine.Compiled) error {
-	subject := report.Of(c, j.Target, report.Summary{Device: j.where.Name, Note: j.where.Note, Precision: j.precision()})
+func (all reportFiles) write(to *files, subject *report.Subject) error {
 	for _, f := range all {
 		if !f.wanted() {
 			continue
 		}
 		var text bytes.Buffer
-		if err := f.format(&subject, &text); err != nil {
+		if err := f.format(subject, &text); err != nil {
 			return err
 		}
-		if err := j.files.write(*f.path, text.Bytes()); err != nil {
+		if err := to.write(*f.path, text.Bytes()); err != nil {
 			return err
 		}
 	}

@@ -5,6 +5,7 @@
 package cpu
 
 import (
+	"errors"
 	"sync"
 
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
@@ -25,13 +26,25 @@ func (*device) Target() plan.Target { return planner{} }
 
 type planner struct{}
 
-// Fuses implements plan.Target: any epilogue runs on tiles that are still in cache.
-func (planner) Fuses(p *plan.GEMM) bool { return p.Swap() == 0 }
+func (planner) Traits() plan.Traits { return plan.Traits{} }
 
-// Needs implements plan.Target. Scratch memory belongs to the threads, not to the arena.
-func (planner) Needs(w plan.Work) (plan.Needs, error) {
-	if _, ok := w.(*plan.Host); ok {
-		return plan.Needs{}, nil
+// CanFuse takes any epilogue that stays in its column, since it runs on tiles that are still in cache.
+func (planner) CanFuse(w plan.Work) error {
+	switch p, isGEMM := w.(*plan.GEMM); {
+	case !isGEMM:
+		return errors.New("the CPU has no launches to save")
+	case p.Swap() != 0:
+		return errors.New("the CPU's epilogues cannot swap columns")
 	}
-	return plan.Needs{Launches: 1}, nil
+	return nil
+}
+
+// Select gives no scratch memory, which belongs to the threads and not to the arena.
+func (planner) Select(steps []*plan.Step) error {
+	for _, s := range steps {
+		if _, onHost := s.Work.(*plan.Host); !onHost {
+			s.Launches = 1
+		}
+	}
+	return nil
 }

@@ -8,13 +8,12 @@ import (
 	"github.com/fusegraph/fusegraph/internal/target"
 )
 
-func (e *executable) Profile(args []target.Arg, random philox.State) ([]target.Lap, error) {
-	steps, laps := e.steps, make([]target.Lap, len(e.steps))
+func (e *executable) Profile(args []target.Arg, random philox.State) ([]time.Duration, error) {
+	steps, laps := e.steps, make([]time.Duration, len(e.steps))
 	defer func() { e.steps = steps }()
 	e.steps = make(work.Steps, len(steps))
 	for i, s := range steps {
-		laps[i] = target.Lap{First: i, Count: 1}
-		e.steps[i] = timedStep{s, &laps[i].Time}
+		e.steps[i] = timedStep{s, &laps[i]}
 	}
 	if err := e.Run(args, random); err != nil {
 		return nil, err

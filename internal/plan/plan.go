@@ -49,44 +49,34 @@ func (b *Buffer) Bytes() int { return b.Len * b.DType.Size() }
 // Step is one unit of work. Unless a parameter is InOut, and then only at the
 // very element being stored, a step never writes memory that it reads.
 type Step struct {
-	Name     string   // an identifier that says what the step does, such as "dual_gemm_glu"
-	Sources  []string // names of the user's nodes, for errors; may hold any text
-	Work     Work
-	Launches int
-	Scratch  *Buffer // Needs.Scratch bytes with arbitrary contents, or nil
+	Name    string   // an identifier that says what the step does, such as "dual_gemm_glu"
+	Sources []string // names of the user's nodes, for errors; may hold any text
+	Work    Work
+	Kernel
+	// Declined lists the larger steps that the target would not run in this one's place.
+	Declined []Refusal
 }
 
-// Work is a *Loop, *Product, *Joined, *Attention, *AttentionGrad, *Gather, *Scatter,
-// *Overwrite or *Host.
+// Kernel is how a target runs a step. A back end builds exactly this.
+type Kernel struct {
+	Family   string // "" on a target that has one way to run each kind of work, and for a host op
+	Variant  string // "" in a family that offers no choice
+	Tuned    bool   // it was chosen by timing
+	Launches int
+	Scratch  *Buffer // a temporary with arbitrary contents, or nil
+}
+
+// Refusal is a fusion that the target would not run as one step.
+type Refusal struct {
+	Name    string   // as the step's would have been
+	Sources []string // names of the user's nodes, as for the GEMM at its head
+	Reason  string
+}
+
+// Work is a *Loop, *Horizontal, *GEMM, *Joined, *Attention, *AttentionGrad, *Gather,
+// *Scatter, *Overwrite, *Collective or *Host.
 type Work interface {
 	// Buffers lists what the work reads and what it writes.
 	Buffers() (reads, writes []*Buffer)
 	String() string
-}
-
-// Target is what lowering must know of a device. It needs no such device to be present.
-type Target interface {
-	// Fuses reports whether p, which is not Plain, should run as one step.
-	// Otherwise lowering gives the target plain products, and then a Loop.
-	Fuses(p *GEMM) bool
-	// Needs says what running w takes, or why the target cannot.
-	Needs(w Work) (Needs, error)
-}
-
-// Joiner is a Target that can run some products which share an operand as one
-// step. Other targets are never given a Joined.
-type Joiner interface {
-	Joins(j *Joined) bool
-}
-
-// Emulator is a Target that may lack FP8 tensor cores. Any other is given the
-// choices of precision that suit an H100, so that their accuracy can be judged on it.
-type Emulator interface {
-	EmulatesFP8() bool
-}
-
-// Needs is what a target uses to run one step.
-type Needs struct {
-	Launches int
-	Scratch  int // bytes
 }

@@ -1,5 +1,25 @@
 package plan
 
+// Target is what the compiler must know of a device. It needs no such device to be present.
+type Target interface {
+	Traits() Traits
+	// CanFuse returns nil if w should run as one step, and otherwise the reason. w is a Joined, a Horizontal,
+	// or a GEMM that is not Plain. What the target declines, lowering gives it as smaller steps.
+	CanFuse(w Work) error
+	// Select fills in each step's Kernel, or says why the target cannot run one. The steps' work is final,
+	// but their buffers need have neither numbers nor places.
+	Select(steps []*Step) error
+}
+
+// Traits are what shapes a graph before it has steps to ask about.
+type Traits struct {
+	// Joins says that a Joined is worth proposing.
+	Joins bool
+	// FP8 is nil for a target that has no costs of its own. That is given the
+	// choices of precision that suit a reference card, so that their accuracy can be judged on it.
+	FP8 *FP8Cost
+}
+
 // FP8Cost is what decides where FP8 pays on a card, running this compiler's kernels.
 type FP8Cost struct {
 	Card string // the one that was measured

@@ -73,7 +73,7 @@ func (d *Document) style(n Node) (attrs string) {
 	return attrs
 }
 
-// notes ties each near miss to the last node that it covers.
+// notes ties each near miss, and each fusion that is split, to the last node that it covers.
 func (d *Document) notes(w io.Writer) {
 	last := map[int]int{}
 	for i, n := range d.Before {
@@ -82,7 +82,7 @@ func (d *Document) notes(w io.Writer) {
 		}
 	}
 	for i, r := range d.Remarks {
-		if r.Kind == passes.Fused {
+		if r = r.outcome(); r.Kind == passes.Fused {
 			continue
 		}
 		lines := append([]string{r.Rule + ": " + string(r.Kind), r.Detail}, r.Names...)

@@ -11,15 +11,25 @@ import (
 
 // Step is a step of the plan.
 type Step struct {
-	Name     string   `json:"name"`
-	Names    []string `json:"names,omitempty"`
-	Work     string   `json:"work"`
-	Launches int      `json:"launches"`
-	Reads    []int    `json:"reads,omitempty"`
-	Writes   []int    `json:"writes,omitempty"`
-	Kernels  []int    `json:"kernels,omitempty"`
-	Library  string   `json:"library,omitempty"`
-	Timing   *Timing  `json:"timing,omitempty"`
+	Name     string    `json:"name"`
+	Names    []string  `json:"names,omitempty"`
+	Work     string    `json:"work"`
+	Launches int       `json:"launches"`
+	Reads    []int     `json:"reads,omitempty"`
+	Writes   []int     `json:"writes,omitempty"`
+	Kernels  []int     `json:"kernels,omitempty"`
+	Library  string    `json:"library,omitempty"` // the family, if it launches no kernel of ours
+	Family   string    `json:"family,omitempty"`
+	Variant  string    `json:"variant,omitempty"`
+	Tuned    bool      `json:"tuned,omitempty"`
+	Declined []Refusal `json:"declined,omitempty"`
+	Timing   *Timing   `json:"timing,omitempty"`
+}
+
+// Refusal is a larger step that the target would not run in a step's place.
+type Refusal struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
 }
 
 // Kernel is generated CUDA, which any number of steps may launch.
@@ -48,9 +58,9 @@ type Run struct {
 	OperationsPerSecond map[string]float64 `json:"operationsPerSecond,omitempty"`
 }
 
-// Timing is what a profile found for a step, and for those after it that share its launches.
+// Timing is what a profile found for a step.
 type Timing struct {
-	Steps      int     `json:"steps"`
+	Steps      int     `json:"steps"` // how many it covers: 1
 	Micros     float64 `json:"micros"`
 	Bytes      float64 `json:"bytes,omitempty"`
 	Operations float64 `json:"operations,omitempty"`
@@ -80,7 +90,14 @@ func (d *Document) addPlan(p *plan.Plan) {
 		if s.Scratch != nil {
 			writes = slices.Concat(writes, []*plan.Buffer{s.Scratch})
 		}
-		d.Steps = append(d.Steps, Step{Name: s.Name, Names: s.Sources, Work: s.Work.String(), Launches: s.Launches, Reads: use(reads), Writes: use(writes)})
+		step := Step{
+			Name: s.Name, Names: s.Sources, Work: s.Work.String(), Reads: use(reads), Writes: use(writes),
+			Launches: s.Launches, Family: s.Family, Variant: s.Variant, Tuned: s.Tuned,
+		}
+		for _, r := range s.Declined {
+			step.Declined = append(step.Declined, Refusal{r.Name, r.Reason})
+		}
+		d.Steps = append(d.Steps, step)
 	}
 }
 
@@ -99,7 +116,7 @@ func (d *Document) addKernels(p *plan.Plan, target gpu.Target) error {
 	}
 	for i, s := range d.Steps {
 		if s.Launches > 0 && len(s.Kernels) == 0 {
-			d.Steps[i].Library = "cuBLASLt"
+			d.Steps[i].Library = s.Family
 		}
 	}
 	return nil
@@ -114,16 +131,16 @@ func (d *Document) addProfile(p *plan.Plan, profile *Profile) {
 			d.Run.OperationsPerSecond[arithmetic.String()] = rate
 		}
 	}
-	for _, lap := range profile.Laps {
-		cost := roofline.CostOf(p.Steps[lap.First:][:lap.Count]...)
-		t := &Timing{Steps: lap.Count, Micros: float64(lap.Time) / float64(time.Microsecond), Bytes: cost.Bytes, Operations: cost.Operations}
-		if ceilings != nil && cost.Bytes > 0 && lap.Time > 0 {
+	for i, lap := range profile.Laps {
+		cost := roofline.CostOf(p.Steps[i])
+		t := &Timing{Steps: 1, Micros: float64(lap) / float64(time.Microsecond), Bytes: cost.Bytes, Operations: cost.Operations}
+		if ceilings != nil && cost.Bytes > 0 && lap > 0 {
 			least, memory := ceilings.Least(cost)
-			if t.Share, t.Bound = least/lap.Time.Seconds(), cost.Arithmetic.String(); memory {
+			if t.Share, t.Bound = least/lap.Seconds(), cost.Arithmetic.String(); memory {
 				t.Bound = "memory"
 			}
 		}
-		d.Steps[lap.First].Timing = t
+		d.Steps[i].Timing = t
 		d.Run.Micros += t.Micros
 	}
 }

@@ -5,12 +5,12 @@ package report
 import (
 	"encoding/json"
 	"io"
+	"time"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/report/roofline"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
-	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -45,11 +45,13 @@ type Subject struct {
 	Plan          *plan.Plan
 	Target        plan.Target
 	Profile       *Profile
+
+	splits map[int]string // by index in Remarks
 }
 
 // Profile is a timed run of the plan.
 type Profile struct {
-	Laps     []target.Lap
+	Laps     []time.Duration    // of each step
 	Card     string             // the GPU's model
 	Ceilings *roofline.Ceilings // nil on the CPU
 }
@@ -63,7 +65,7 @@ func Of(c *engine.Compiled, target plan.Target, s Summary) Subject {
 			s.Hosts = append(s.Hosts, HostOp{host.Name, step.Sources})
 		}
 	}
-	return Subject{Summary: s, Before: c.Source, After: c.Graph, Remarks: c.Remarks, Plan: c.Plan, Target: target}
+	return Subject{Summary: s, Before: c.Source, After: c.Graph, Remarks: c.Remarks, Plan: c.Plan, Target: target, splits: splitsOf(c.Remarks, c.Plan)}
 }
 
 // Document is the JSON form. Its parts refer to each other by their places in its lists.
@@ -80,20 +82,11 @@ type Document struct {
 	Run        *Run     `json:"profile,omitempty"`
 }
 
-// Remark is a fusion or a near miss.
-type Remark struct {
-	Kind   passes.RemarkKind `json:"kind"`
-	Rule   string            `json:"rule"`
-	Detail string            `json:"detail,omitempty"`
-	Names  []string          `json:"names,omitempty"`
-}
-
 // graphs returns the document without the plan, whose kernels are costly to generate.
 func (s *Subject) graphs() *Document {
-	d := &Document{Version: Version, Summary: s.Summary, Remarks: []Remark{}, Steps: []Step{}, Kernels: []Kernel{}, Buffers: []Buffer{}}
+	d := &Document{Version: Version, Summary: s.Summary, Remarks: s.remarks(), Steps: []Step{}, Kernels: []Kernel{}, Buffers: []Buffer{}}
 	claims := map[string][]int{}
 	for i, r := range s.Remarks {
-		d.Remarks = append(d.Remarks, Remark(r))
 		for _, name := range r.Names {
 			claims[name] = append(claims[name], i)
 		}

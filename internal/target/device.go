@@ -3,6 +3,7 @@
 package target
 
 import (
+	"errors"
 	"time"
 
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -16,11 +17,16 @@ type Device interface {
 	// Name is "cpu" or "cuda:N".
 	Name() string
 	Target() plan.Target
-	// Compile prepares everything that a run needs, the arena included.
+	// Compile prepares everything that a run needs, the arena included. It builds the
+	// kernels that p records, which must be those that Target selected.
 	Compile(p *plan.Plan) (Executable, error)
 	// Alloc returns zeroed memory.
 	Alloc(bytes int) (Memory, error)
 }
+
+// ErrRefused says that a device has found that it cannot run a kernel that its Target selected.
+// The Target then knows of every such kernel in that plan, and selects others from there on.
+var ErrRefused = errors.New("the device cannot run the selected kernel")
 
 // Memory is an allocation on a device.
 type Memory interface {
@@ -45,13 +51,10 @@ type Executable interface {
 	// still be running then. A run that fails may have written its outputs.
 	// Host memory that is passed again and again is the quickest to copy.
 	Run(args []Arg, random philox.State) error
-	// Profile is Run with a stopwatch on each step. It is slower than Run.
-	Profile(args []Arg, random philox.State) ([]Lap, error)
+	// Profile is Run with a stopwatch on each of Plan.Steps. It is slower than Run.
+	Profile(args []Arg, random philox.State) ([]time.Duration, error)
 	Close() error
 }
 
-// Lap is the time of Count consecutive steps that run as one, from Plan.Steps[First].
-type Lap struct {
-	First, Count int
-	Time         time.Duration
-}
+// Lap is the time of a step.
+type Lap = time.Duration

@@ -8,6 +8,7 @@ const LANES = 10;
 const REACH = 80; // a user further away than this many rows gets no line
 
 const isFusion = (remark) => remark.kind === "fused";
+const isSplit = (remark) => remark.split !== undefined;
 const remarksOf = (node) => (node.remarks ?? []).map((r) => doc.remarks[r]);
 
 function hue(remark) {
@@ -95,7 +96,7 @@ class Pane {
 }
 
 // A dropout's ordinal is all that tells one layer's fusion from the next.
-const gist = (remark) => (isFusion(remark) ? remark.detail?.replace(/ ?ordinal=\d+/, "") : remark.detail);
+const gist = (remark) => remark.split ?? (isFusion(remark) ? remark.detail?.replace(/ ?ordinal=\d+/, "") : remark.detail);
 
 // Equal remarks, as a model's layers give, share a card that steps through them.
 function remarkCard(group, show) {
@@ -121,8 +122,9 @@ function sidebar(show) {
     const list = el("div");
     side.append(el("h2", title), list, paged(list, items, render));
   }
-  const groups = groupBy(doc.remarks, (r) => JSON.stringify([r.kind, r.rule, gist(r)]));
-  section("Fused", groups.filter((g) => isFusion(g[0])), (g) => remarkCard(g, show));
+  const groups = groupBy(doc.remarks, (r) => JSON.stringify([r.kind, r.rule, isSplit(r), gist(r)]));
+  section("Fused", groups.filter((g) => isFusion(g[0]) && !isSplit(g[0])), (g) => remarkCard(g, show));
+  section("Matched, but run as separate steps", groups.filter((g) => isSplit(g[0])), (g) => remarkCard(g, show));
   section("Near misses", groups.filter((g) => !isFusion(g[0])), (g) => remarkCard(g, show));
   section("Host ops", doc.hostOps ?? [], (op) => el("div.card", el("b", visible(op.name)), el("div.names", chips(op.names))));
   section("FP8", doc.fp8 ?? [], (text) => el("div.card", visible(text)));
@@ -134,7 +136,9 @@ function graphView() {
   const panes = [new Pane("Before", doc.before, pick), new Pane("After", doc.after, pick)];
   const details = el("div.details", el("span.dim", "Pick a node, a fusion or a near miss to see it in both graphs."));
   const line = (title, parts) => parts.length > 0 && el("div", el("span.key", title), parts);
-  const explain = (r) => el("span", `${r.rule}: ${r.kind}`, r.detail && (isFusion(r) ? " " : ": ") + visible(r.detail), " ");
+  const explain = (r) => isSplit(r)
+    ? el("span", `${r.rule}: matched, but runs as separate steps: ${visible(r.split)} `)
+    : el("span", `${r.rule}: ${r.kind}`, r.detail && (isFusion(r) ? " " : ": ") + visible(r.detail), " ");
 
   function showSteps(names = []) {
     const steps = doc.steps.filter((s) => s.names?.some((name) => names.includes(name)));

@@ -14,7 +14,7 @@ function kernelsView() {
     cards[kernel.id].scrollIntoView({ block: "nearest" });
     const links = steps[kernel.id].map((s) => button("link", () => show("Steps", s), String(s.id)));
     code.replaceChildren(el("div", el("span.key", "Steps"), links), el("pre", kernel.source),
-      el("p.dim", "This is the kernel as chosen without tuning. fusegraph explain -dump writes the headers that it includes."));
+      el("p.dim", "fusegraph explain -dump writes the headers that it includes."));
   }
   focus(doc.kernels[0]);
   return { root: el("div.kernels", el("aside", cards), code), focus };

@@ -24,8 +24,10 @@ function show(name, item) {
 
 function heading() {
   const fused = doc.remarks.filter(isFusion).length;
+  const split = doc.remarks.filter(isSplit).length;
   const figures = [
-    ["fusions", count(fused)],
+    ["fusions", count(fused - split)],
+    split > 0 && ["run as separate steps", count(split)],
     ["near misses", count(doc.remarks.length - fused)],
     ["launches", count(doc.launches)],
     ["memory", bytes(doc.peakBytes)],

@@ -31,9 +31,15 @@ function stepSummary(step, open) {
   const buffers = (ids = []) => ids.map((i) => el("code.name", `b${i} ${visible(doc.buffers[i].name)}`));
   fold.addEventListener("toggle", () => fold.append(
     el("div", el("span.key", "Nodes"), chips(names)), el("div", el("span.key", "Reads"), buffers(step.reads)),
-    el("div", el("span.key", "Writes"), buffers(step.writes)), el("pre", step.work)), { once: true });
+    el("div", el("span.key", "Writes"), buffers(step.writes)),
+    ...(step.declined ?? []).map((r) => el("div", el("span.key", "Declined"), visible(`${r.name}: ${r.reason}`))), el("pre", step.work)), { once: true });
   fold.open = open;
   return fold;
+}
+
+function family(step) {
+  const detail = [!step.library && step.variant, step.tuned && "tuned"].filter(Boolean).join(", ");
+  return el("div", step.family ?? "", detail && el("div.dim", detail));
 }
 
 function stepsView() {
@@ -42,9 +48,10 @@ function stepsView() {
   const columns = [
     ["Step#", (s) => String(s.id)],
     ["Work", stepSummary],
-    doc.device !== "cpu" && ["Kernels", (s) => s.library ?? (s.kernels ?? []).map((k) => button("link", () => show("CUDA", doc.kernels[k]), doc.kernels[k].name))],
+    doc.device !== "cpu" && ["Family", family],
+    doc.device !== "cpu" && ["Kernels", (s) => (s.kernels ?? []).map((k) => button("link", () => show("CUDA", doc.kernels[k]), doc.kernels[k].name))],
     ["Launches#", (s) => String(s.launches)],
-    run && ["Time", (s) => (s.timing ? bar(timeOf(s) / (longest || 1), duration(timeOf(s))) : el("span.dim", "with the step above"))],
+    run && ["Time", (s) => bar(timeOf(s) / (longest || 1), duration(timeOf(s)))],
     run?.card && ["Rate#", (s) => achieved(s.timing)],
     run?.card && ["Share of ceiling", (s) => s.timing?.share && bar(s.timing.share, `${percent(s.timing.share)} of ${s.timing.bound}`)],
   ].filter(Boolean);

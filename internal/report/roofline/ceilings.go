@@ -133,7 +133,7 @@ func (p probe) fastest(c *engine.Compiled) (best time.Duration, err error) {
 		}
 		var total time.Duration
 		for _, l := range laps {
-			total += l.Time
+			total += l
 		}
 		best = min(best, max(total, time.Nanosecond))
 	}

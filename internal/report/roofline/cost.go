@@ -35,7 +35,7 @@ type Cost struct {
 	Arithmetic Arithmetic
 }
 
-// CostOf counts the work of steps that run as one.
+// CostOf counts the work of some steps.
 func CostOf(steps ...*plan.Step) Cost {
 	t := tally{read: traffic{}, written: traffic{}}
 	for _, s := range steps {
@@ -95,6 +95,10 @@ func (t *tally) work(work plan.Work) {
 	switch w := work.(type) {
 	case *plan.Loop:
 		t.loop(w)
+	case *plan.Horizontal:
+		for _, l := range w.Loops {
+			t.loop(l)
+		}
 	case *plan.GEMM:
 		t.product(w)
 	case *plan.Joined:

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fusegraph/fusegraph/backend/cuda"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -21,7 +22,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
-	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/lower"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -80,8 +80,11 @@ func Compile(g *graph.Graph, s *Settings, sig passes.Signature, value func(input
 		}
 	}()
 	opts := passes.Options{
-		Without: s.Without, Verbatim: s.Verbatim, Value: value, Signature: sig, Target: s.Target,
+		Without: s.Without, Verbatim: s.Verbatim, Value: value, Signature: sig,
 		FP8: s.FP8, FP16: s.FitRange && s.Storage == graph.F16, WatchNaN: s.WatchNaN, WatchInf: s.WatchInf, Mesh: s.Mesh,
+	}
+	if s.FP8 != nil {
+		opts.FP8Cost = *cmp.Or(s.Target.Traits().FP8, cuda.ReferenceFP8())
 	}
 	if s.World != nil {
 		opts.Ranks = s.World.Ranks()
@@ -172,20 +175,11 @@ type Role struct {
 // Load readies the plan on the device, once.
 func (c *Compiled) Load() error {
 	if c.executable == nil {
-		if card, ok := c.settings.Device.(gpu.Device); ok && c.settings.Tuning != nil {
-			if err := card.Tune(c.Plan, c.settings.Tuning); err != nil {
-				return err
-			}
+		if err := c.tune(); err != nil {
+			return err
 		}
 		start := time.Now()
-		if err := c.kept.load(c, func() (err error) {
-			if c.ranks == nil {
-				c.executable, err = c.settings.Device.Compile(c.Plan)
-			} else {
-				c.executable, err = c.settings.World.Load(c.ranks)
-			}
-			return err
-		}); err != nil {
+		if err := c.kept.load(c, c.build); err != nil {
 			return errors.Join(err, c.Close())
 		}
 		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))

@@ -32,9 +32,9 @@ type Device interface {
 	// Map presents host memory as the card's own, so that kernels read and write it across the bus.
 	// The host sees their writes after Synchronize. The result is nil for memory that cannot be mapped.
 	Map(data []byte) (target.Memory, error)
-	// Tune times the ways to run those steps of p that have no tuned choice yet.
-	// Later calls of Compile, in any process, take the fastest.
-	Tune(p *plan.Plan, progress io.Writer) error
+	// Tune times the candidates for those steps of p that have no tuned choice yet, and later selections, in
+	// any process, take the fastest. If progress is nil it does so only under FUSEGRAPH_TUNE=1. It reports whether it did.
+	Tune(p *plan.Plan, progress io.Writer) (bool, error)
 	// Join connects the card to those of the job's other ranks, which must all call it.
 	Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error)
 	// Synchronize waits for all work queued on the device.
@@ -51,8 +51,7 @@ type Memory interface {
 // Target is a plan.Target for a CUDA card, present or not.
 type Target interface {
 	plan.Target
-	// Kernels lists the kernels that p's steps launch, as chosen without tuning.
-	// It needs no CUDA library.
+	// Kernels generates the kernels that p's steps record. It needs no CUDA library.
 	Kernels(p *plan.Plan) ([]Kernel, error)
 }
 

@@ -9,24 +9,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// What an H100 does in a microsecond, running this compiler's kernels.
-const (
-	product16, product8     = 760e6, 1250e6 // operations
-	productInBlocks         = 480e6         // MXFP8 scales every 32 terms of a sum
-	attention16, attention8 = 680e6, 790e6
-	bandwidth               = 2.8e6 // bytes
-)
-
-const (
-	launch = 2.5 // microseconds that one more kernel adds
-	// minGain, in microseconds, is the least that is worth FP8's error.
-	minGain = 1.0
-	// The FP8 kernels read rows that start on this many bytes.
-	rowAlignment = 16
-	// With fewer of any of these, attention's time goes to its softmax and to partly hidden tiles.
-	minHead, minQueries, minKeys = 128, 128, 512
-	maxHead                      = 256
-)
+// minGain, in microseconds, is the least that is worth FP8's error.
+const minGain = 1.0
 
 // choose settles which sites keep 16 bits.
 func (s *survey) choose() {
@@ -54,9 +38,9 @@ func (s *survey) choose() {
 			switch {
 			case t.explicit() || gain >= cost+minGain:
 			case gain < 0 && s.inBlocks(t):
-				t.kept, dropped = "the H100 has no MXFP8 instruction, and would be slower", true
+				t.kept, dropped = fmt.Sprintf("the %s has no MXFP8 instruction, and would be slower", s.Cost.Card), true
 			default:
-				t.kept, dropped = fmt.Sprintf("on an H100 FP8 would save about %.1f µs, and its casts take %.1f µs", max(gain, 0), cost), true
+				t.kept, dropped = fmt.Sprintf("on an %s FP8 would save about %.1f µs, and its casts take %.1f µs", s.Cost.Card, max(gain, 0), cost), true
 			}
 		}
 	}
@@ -80,8 +64,8 @@ func (s *survey) obstacle(t *site) string {
 		if k := n.In[0].Dim(-1); s.Blocks && k%plan.Block != 0 {
 			return fmt.Sprintf("MXFP8 needs a multiple of %d terms in each sum, and it has %d", plan.Block, k)
 		}
-	case max(n.In[0].Dim(3), n.In[2].Dim(3)) > maxHead:
-		return fmt.Sprintf("its heads are wider than %d", maxHead)
+	case max(n.In[0].Dim(3), n.In[2].Dim(3)) > graph.MaxHeadSize:
+		return fmt.Sprintf("its heads are wider than %d", graph.MaxHeadSize)
 	case slices.ContainsFunc(t.operands, func(o operand) bool { return explicit(o.root) }):
 		return "some of its operands are quantized already, and are read as they are"
 	case n.Extra&graph.Packed != 0:
@@ -117,24 +101,24 @@ func masked(n *graph.Node) bool {
 // handicap says why a site would miss the fast FP8 kernels.
 func (s *survey) handicap(t *site) string {
 	n := t.node
-	if s.Emulated {
+	if s.Cost.Emulated {
 		return "FP8 is no faster on this card"
 	}
 	if n.Op != graph.Attention {
-		if k, cols := n.In[0].Dim(-1), n.In[1].Dim(-1); k%rowAlignment != 0 || cols%(rowAlignment/2) != 0 {
-			return fmt.Sprintf("the fast FP8 kernel needs K to be a multiple of %d, and N one of %d", rowAlignment, rowAlignment/2)
+		if k, cols := n.In[0].Dim(-1), n.In[1].Dim(-1); k%s.Cost.RowAlignment != 0 || cols%(s.Cost.RowAlignment/2) != 0 {
+			return fmt.Sprintf("the fast FP8 kernel needs K to be a multiple of %d, and N one of %d", s.Cost.RowAlignment, s.Cost.RowAlignment/2)
 		}
 		return ""
 	}
 	q, keys := n.In[0], n.In[1].Dim(2)
 	lo, hi := n.Window.Bounds(q.Dim(2), keys)
 	switch seen := min(hi-lo+1, keys); {
-	case seen < minKeys:
-		return fmt.Sprintf("a query sees at most %d keys, and FP8 is faster only from %d", seen, minKeys)
-	case q.Dim(2) < minQueries:
-		return fmt.Sprintf("it has %d queries, and FP8 is faster only from %d", q.Dim(2), minQueries)
-	case q.Dim(3) < minHead || q.Dim(3)%rowAlignment != 0 || n.In[2].Dim(3)%rowAlignment != 0:
-		return fmt.Sprintf("FP8 is faster only for head sizes from %d that are multiples of %d", minHead, rowAlignment)
+	case seen < s.Cost.MinKeys:
+		return fmt.Sprintf("a query sees at most %d keys, and FP8 is faster only from %d", seen, s.Cost.MinKeys)
+	case q.Dim(2) < s.Cost.MinQueries:
+		return fmt.Sprintf("it has %d queries, and FP8 is faster only from %d", q.Dim(2), s.Cost.MinQueries)
+	case q.Dim(3) < s.Cost.MinHead || q.Dim(3)%s.Cost.RowAlignment != 0 || n.In[2].Dim(3)%s.Cost.RowAlignment != 0:
+		return fmt.Sprintf("FP8 is faster only for head sizes from %d that are multiples of %d", s.Cost.MinHead, s.Cost.RowAlignment)
 	case n.Drop.Random():
 		return "with dropout the random draws set its speed, not the products"
 	}
@@ -144,20 +128,20 @@ func (s *survey) handicap(t *site) string {
 // gain is the time that FP8 operands save a site, in microseconds.
 func (s *survey) gain(t *site) float64 {
 	n := t.node
-	work, wide, narrow := 2*float64(n.Out[0].Len())*float64(n.In[0].Dim(-1)*(len(t.operands)-1)), product16, product8
+	work, wide, narrow := 2*float64(n.Out[0].Len())*float64(n.In[0].Dim(-1)*(len(t.operands)-1)), s.Cost.GEMM16, s.Cost.GEMM8
 	extra := 0.0
 	if s.inBlocks(t) {
-		narrow = productInBlocks
+		narrow = s.Cost.GEMMInBlocks
 	} else if n.Op == graph.Attention {
 		q, v := n.In[0], n.In[2]
-		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), attention16, attention8
-		extra = launch + 2*float64(v.Len())/bandwidth // to transpose V
+		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), s.Cost.Attention16, s.Cost.Attention8
+		extra = s.Cost.Launch + 2*float64(v.Len())/s.Cost.Bandwidth // to transpose V
 	}
 	read, written := 0.0, 2*float64(n.Out[0].Len())
 	for i, o := range t.operands {
 		read += float64(min(o.root.Len(), n.In[i].Len()))
 	}
-	return max(work/wide, (2*read+written)/bandwidth) - max(work/narrow, (read+written)/bandwidth) - extra
+	return max(work/wide, (2*read+written)/s.Cost.Bandwidth) - max(work/narrow, (read+written)/s.Cost.Bandwidth) - extra
 }
 
 func visiblePairs(w *graph.Window, queries, keys int) (pairs float64) {
@@ -170,7 +154,9 @@ func visiblePairs(w *graph.Window, queries, keys int) (pairs float64) {
 
 // castTime is what quantizing v for a site adds to a run, in microseconds.
 func (s *survey) castTime(v *graph.Value, t *site) float64 {
-	pass := func(bytesEach int) float64 { return launch + float64(v.Len())*float64(bytesEach)/bandwidth }
+	pass := func(bytesEach int) float64 {
+		return s.Cost.Launch + float64(v.Len())*float64(bytesEach)/s.Cost.Bandwidth
+	}
 	time := 0.0
 	if s.training && t.node.Op == graph.Attention { // the backward kernel reads a dequantized copy
 		time += pass(3)
@@ -183,13 +169,13 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 		return time
 	}
 	if t.node.Op == graph.Attention { // its descale is stored first
-		time += launch
+		time += s.Cost.Launch
 	} else if s.training { // a transposed copy
-		time += pass(1) - launch
+		time += pass(1) - s.Cost.Launch
 	}
 	// A gradient that a loop or an epilogue computes gets its maximum on the way, and rows and blocks need no pass for theirs.
 	source := viewed(v).Node.Op
-	fuses := source.Class() != graph.Source && !slices.Contains([]graph.Op{graph.Attention, graph.AttentionGrad, graph.Gather, graph.Concat}, source)
+	fuses := source.Class() != graph.Source && !source.Has(graph.Attends) && source != graph.Gather && source != graph.Concat
 	if backward := s.backward(t); backward && fuses || !backward && v == t.operands[0].root || s.inBlocks(t) {
 		return time + pass(3)
 	}

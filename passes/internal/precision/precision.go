@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Options says what is to run in FP8, and how.
@@ -21,8 +22,8 @@ type Options struct {
 // passes, while gradients can still be told apart, and finishes after them.
 type Pass struct {
 	Options
-	// Emulated says that the target multiplies FP8 no faster than 16 bits.
-	Emulated bool
+	// Cost is the target's.
+	Cost plan.FP8Cost
 	// Invariant says which inputs are run-invariant, and so quantized only when they have changed.
 	Invariant []bool
 	// Recasts says that those are quantized in every run all the same.

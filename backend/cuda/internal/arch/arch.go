@@ -3,6 +3,7 @@
 package arch
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -34,14 +35,16 @@ type Arch struct {
 	// The constants that each cost model was fitted with.
 	GEMM      GEMMCost
 	Attention AttentionCost
+	Loop      LoopCost
 	Portable  PortableCost
 	FP8       plan.FP8Cost
 }
 
 // Features are the instructions that kernels may use beyond those of sm_80.
 type Features struct {
-	WGMMA bool // warpgroup MMA, with the TMA and clusters that feed it, and FP8 operands
-	PDL   bool // programmatic dependent launch
+	Path  string // what users know the kernels that use them by
+	WGMMA bool   // warpgroup MMA, with the TMA and clusters that feed it, and FP8 operands
+	PDL   bool   // programmatic dependent launch
 }
 
 // Limits are a card's sizes.
@@ -77,6 +80,7 @@ var h100 = Arch{
 	Rates:     Rates{FlopsPerCycle: 4096, DRAMBytesPerCycle: 1750, BusBytesPerSecond: 46e9},
 	GEMM:      h100GEMM,
 	Attention: h100Attention,
+	Loop:      h100Loop,
 	Portable:  PortableCost{ShallowK: 64, ShortK: 256, LaunchMultiplies: 1 << 23},
 	FP8: plan.FP8Cost{
 		Card: "H100", GEMM16: 760e6, GEMM8: 1250e6, GEMMInBlocks: 480e6, Attention16: 680e6, Attention8: 790e6,
@@ -99,7 +103,7 @@ var typical = map[string]card{
 }
 
 // features holds the architectures that have any.
-var features = map[string]Features{"sm_90a": {WGMMA: true, PDL: true}}
+var features = map[string]Features{"sm_90a": {Path: "Hopper", WGMMA: true, PDL: true}}
 
 // Named describes a typical card of an architecture.
 func Named(name string) (Arch, error) {
@@ -125,7 +129,7 @@ func Of(major, minor, sms, sharedBytes int, portable bool) Arch {
 
 func describe(name string, c card) Arch {
 	a := h100
-	a.Name, a.Features, a.SMs, a.SharedBytes, a.L2Bytes = name, features[name], c.sms, c.sharedBytes, c.l2Bytes
+	a.Name, a.Features, a.SMs, a.SharedBytes, a.L2Bytes = name, cmp.Or(features[name], Features{Path: "portable"}), c.sms, c.sharedBytes, c.l2Bytes
 	if !a.WGMMA {
 		a.MaxCluster = 1
 	}

@@ -13,6 +13,10 @@ import (
 type Recipe struct {
 	Launches []Launch
 	Scratch  int // bytes, aligned to plan.Align, with arbitrary contents
+	// Library, if set, is a plain GEMM that cuBLASLt runs in place of launches.
+	Library *plan.GEMM
+	// Ordinal is what the random ordinals in the launches' code are relative to.
+	Ordinal int
 }
 
 // After starts r with launches that fill standIn, and gives that buffer scratch memory.

@@ -5,8 +5,15 @@ import (
 	"math/bits"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
+
+// keyOn is w's key in the tuning file, for a card of some model.
+func keyOn(model string, gpu arch.Arch, w plan.Work) (string, bool) {
+	key, ok := keyOf(w)
+	return fmt.Sprintf("%s, %d SMs: %s", model, gpu.SMs, key), ok
+}
 
 // keyOf describes what the speed of w depends on, if w is of a kind that is tuned.
 func keyOf(w plan.Work) (string, bool) {

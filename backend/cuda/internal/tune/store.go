@@ -32,10 +32,10 @@ type result struct {
 type store struct {
 	path    string // "" to keep results in memory only
 	results map[string]result
-	report  reporter
+	report  Reporter
 }
 
-func openStore(path string, report reporter) *store {
+func openStore(path string, report Reporter) *store {
 	s := &store{path: path, report: report}
 	var err error
 	if s.results, err = s.read(); err != nil {

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // journal collects reports.
@@ -71,7 +72,7 @@ func TestResultsOutliveAFailedWrite(t *testing.T) {
 const version1 = "testdata/version1.json"
 
 func TestVersion1StillOpens(t *testing.T) {
-	key, _ := keyOf(product(graph.BF16, 1000, 512, 1024))
+	key, _ := keyOf(plantest.DenseMatMul(graph.BF16, 1000, 512, 1024))
 	results := openStore(version1, t.Errorf).results
 	if got := results["NVIDIA H100 80GB HBM3, 132 SMs: "+key]; got != (result{"64x64-alone-cluster1x2x1-stages8", 8.25}) {
 		t.Errorf("got %v for %q from %v", got, key, results)

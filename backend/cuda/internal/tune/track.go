@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
@@ -25,19 +26,62 @@ const (
 	tolerance = 0x1p-6
 )
 
+// Time gives the median time of each choice for w, on random operands. It is 0 for one that
+// the library refuses, or whose results disagree with those of the first that runs.
+func Time(card *launch.Card, w plan.Work, choices []kernels.Choice, report Reporter) (times []time.Duration, err error) {
+	recipes := make([]kernel.Recipe, len(choices))
+	for i, c := range choices {
+		if recipes[i], err = c.Recipe("fg_timed"); err != nil {
+			return nil, fmt.Errorf("%v: %w", c, err)
+		}
+	}
+	launch.Precompile(card.Arch, recipes...)
+	times = make([]time.Duration, len(choices))
+	err = card.Do(func() (err error) {
+		tr, err := newTrack(card, w)
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, tr.close()) }()
+		var runners []*runner
+		for i, c := range choices {
+			queue, err := tr.enter(recipes[i])
+			var wrong *wrongError
+			switch {
+			case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
+				report("  %v is rejected: %v", c, err)
+			case err != nil:
+				return fmt.Errorf("%v: %w", c, err)
+			default:
+				runners = append(runners, &runner{Choice: c, index: i, queue: queue})
+			}
+		}
+		if err := tr.time(runners); err != nil {
+			return err
+		}
+		for _, r := range runners {
+			times[r.index] = r.median()
+			report("  %10.1f µs  %v", micros(r.median()), r.Choice)
+		}
+		return nil
+	})
+	return times, err
+}
+
 // track holds random operands for one piece of work, apart from the user's data.
 type track struct {
-	card          *launch.Card
-	reads, writes []*plan.Buffer
-	memory        map[*plan.Buffer]driver.Ptr
-	state, tally  *plan.Buffer
-	scratch       *plan.Buffer
-	reference     [][]float64 // the first runner's samples of each result
+	card                *launch.Card
+	reads, writes       []*plan.Buffer
+	memory              map[*plan.Buffer]driver.Ptr
+	state, fault, tally *plan.Buffer
+	scratch             *plan.Buffer
+	reference           [][]float64 // the first runner's samples of each result
 }
 
 // runner is a choice that is ready to run.
 type runner struct {
-	*Choice
+	kernels.Choice
+	index int // among the choices
 	queue func(driver.Stream) error
 	times []time.Duration
 }
@@ -54,10 +98,11 @@ func (e *wrongError) Error() string {
 }
 
 func newTrack(card *launch.Card, w plan.Work) (*track, error) {
-	t := &track{card: card, memory: map[*plan.Buffer]driver.Ptr{}, state: &plan.Buffer{DType: graph.I64, Len: 2}}
+	t := &track{card: card, memory: map[*plan.Buffer]driver.Ptr{}}
+	t.state, t.fault = &plan.Buffer{DType: graph.I64, Len: 2}, &plan.Buffer{DType: graph.I64, Len: 2}
 	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.TallyBytes, Data: make([]byte, kernel.TallyBytes)}
 	t.reads, t.writes = w.Buffers()
-	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.tally}) {
+	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.fault, t.tally}) {
 		if _, ok := t.memory[b]; ok {
 			continue
 		}
@@ -91,7 +136,7 @@ func (t *track) fill(b *plan.Buffer) error {
 	if b.Data != nil {
 		return t.card.Stream.Upload(t.memory[b], b.Data)
 	}
-	pattern, source := vector(b.DType, min(b.Len, patternLen)), rand.New(rand.NewPCG(uint64(b.ID), 0))
+	pattern, source := vector(b.DType, min(b.Len, patternLen)), rand.New(rand.NewPCG(uint64(slices.Index(t.reads, b)), 0))
 	for i := range pattern.Len() {
 		pattern.Set(i, source.NormFloat64()/4)
 	}
@@ -103,29 +148,22 @@ func (t *track) fill(b *plan.Buffer) error {
 	return t.card.Stream.Synchronize()
 }
 
-// enter loads a choice, runs it once and checks its results.
-func (t *track) enter(c *Choice) (*runner, error) {
-	var work interface {
-		Queue(driver.Stream, launch.Addresses) error
-	}
-	var err error
-	if c.Call != nil {
-		work, err = blas.Prepare(t.card, *c.Call)
-	} else {
-		work, err = t.card.Load(c.Recipe)
-	}
+// enter loads a recipe, runs it once and checks its results.
+func (t *track) enter(r kernel.Recipe) (queue func(driver.Stream) error, err error) {
+	work, err := kernels.Load(t.card, r)
 	if err != nil {
 		return nil, err
 	}
-	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }, State: t.memory[t.state], Tally: t.memory[t.tally]}
-	if at.Scratch, err = t.scratchOf(c.Recipe.Scratch); err != nil {
+	at := launch.Addresses{Buffer: func(b *plan.Buffer) driver.Ptr { return t.memory[b] }}
+	at.State, at.Fault, at.Tally = t.memory[t.state], t.memory[t.fault], t.memory[t.tally]
+	if at.Scratch, err = t.scratchOf(r.Scratch); err != nil {
 		return nil, err
 	}
-	r := &runner{Choice: c, queue: func(s driver.Stream) error { return work.Queue(s, at) }}
-	if err := errors.Join(t.resetResults(), r.queue(t.card.Stream)); err != nil {
+	queue = func(s driver.Stream) error { return work.Queue(s, at) }
+	if err := errors.Join(t.resetResults(), queue(t.card.Stream)); err != nil {
 		return nil, err
 	}
-	return r, t.check()
+	return queue, t.check()
 }
 
 // scratchOf returns scratch memory, which runners share if they need the same amount.
@@ -206,7 +244,7 @@ func (t *track) time(runners []*runner) error {
 		for _, r := range runners {
 			times, err := t.card.Time(t.card.Stream, repeats, func() error { return r.queue(t.card.Stream) })
 			if err != nil {
-				return fmt.Errorf("%s: %w", r.Name, err)
+				return fmt.Errorf("%v: %w", r.Choice, err)
 			}
 			r.times = append(r.times, times...)
 		}

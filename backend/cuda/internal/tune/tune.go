@@ -1,10 +1,9 @@
-// Package tune picks among the ways to run a product or an attention by timing
+// Package tune picks among the candidates for a GEMM or an attention by timing
 // them on the card, and keeps the results in a file for later processes.
 package tune
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -16,160 +15,121 @@ import (
 	"time"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/internal/base/diskcache"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-const (
-	libraryName = "cublaslt"
-	// margin is how much faster than the default a choice must be. Less is noise.
-	margin = 0.01
-)
+// margin is how much faster than the default a choice must be. Less is noise.
+const margin = 0.01
 
-// Choice is a way to run some work: a call of cuBLASLt, or else the recipe.
-type Choice struct {
-	kernel.Variant
-	Call *blas.Call
-}
-
-// reporter takes lines of progress, or of trouble.
-type reporter func(format string, args ...any)
+// Reporter takes lines of progress, or of trouble.
+type Reporter func(format string, args ...any)
 
 // logged reports to the default logger.
-func logged(level slog.Level) reporter {
+func logged(level slog.Level) Reporter {
 	return func(format string, args ...any) {
 		slog.Log(context.Background(), level, "fusegraph: "+fmt.Sprintf(format, args...))
 	}
 }
 
-// tuner applies stored results, and measures those that are missing.
-type tuner struct {
-	sync.Mutex
+// Progress reports to w. If that is nil, it is nil too, which means no tuning, unless FUSEGRAPH_TUNE is 1.
+func Progress(w io.Writer) Reporter {
+	switch {
+	case w != nil:
+		return log.New(w, "", 0).Printf
+	case os.Getenv("FUSEGRAPH_TUNE") == "1":
+		return logged(slog.LevelInfo)
+	}
+	return nil
+}
+
+// Tuner holds the results of a tuning file, and measures those that are missing.
+type Tuner struct {
+	mu    sync.Mutex
 	store *store
 }
 
-var shared = sync.OnceValue(func() *tuner {
-	path := ""
+// Open reads a tuning file. With the path "", results last only for the process.
+func Open(path string) *Tuner { return &Tuner{store: openStore(path, logged(slog.LevelWarn))} }
+
+// Shared returns the tuner of the file in the user's cache.
+var Shared = sync.OnceValue(func() *Tuner {
 	if dir, err := diskcache.Root(); err == nil && dir != "" {
-		path = filepath.Join(dir, fileName)
+		return Open(filepath.Join(dir, fileName))
 	}
-	return &tuner{store: openStore(path, logged(slog.LevelWarn))}
+	return Open("")
 })
 
-// Choose returns the tuned way to run w, or nil if there is none. Under
-// FUSEGRAPH_TUNE=1 it first tunes work that has no result yet. Like Tune, it must
-// be called from within card.Do.
-func Choose(card *launch.Card, w plan.Work) (*Choice, error) {
-	if os.Getenv("FUSEGRAPH_TUNE") == "1" {
-		return shared().choose(card, w, logged(slog.LevelInfo))
-	}
-	return shared().choose(card, w, nil)
-}
-
-// Tune finds the fastest way to run w, unless that is known already.
-func Tune(card *launch.Card, w plan.Work, progress io.Writer) error {
-	_, err := shared().choose(card, w, log.New(progress, "", 0).Printf)
-	return err
-}
-
-// choose measures only if it has a reporter.
-func (t *tuner) choose(card *launch.Card, w plan.Work, report reporter) (*Choice, error) {
-	t.Lock()
-	defer t.Unlock()
-	key, ok := keyOf(w)
+// Stored returns the choice that was fastest for such work on a card of that model, or else the default and false.
+func (t *Tuner) Stored(model string, gpu arch.Arch, w plan.Work, choices []kernels.Choice) (kernels.Choice, bool) {
+	key, ok := keyOn(model, gpu, w)
 	if !ok {
-		return nil, nil
+		return choices[0], false
 	}
-	key = fmt.Sprintf("%s, %d SMs: %s", card.Name, card.Arch.SMs, key)
-	stored, known := t.store.results[key]
-	if !known && report == nil {
-		return nil, nil
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if c, ok := t.find(key, tunable(choices)); ok {
+		return c, true
 	}
-	all := choices(w, card.Arch)
-	// The stored choice may not suit every size in its bucket.
-	if i := slices.IndexFunc(all, func(c Choice) bool { return c.Name == stored.Choice }); i >= 0 {
-		return &all[i], nil
+	return choices[0], false
+}
+
+// find may miss a stored choice, which need not suit every size in its bucket.
+func (t *Tuner) find(key string, choices []kernels.Choice) (kernels.Choice, bool) {
+	i := slices.IndexFunc(choices, func(c kernels.Choice) bool { return c.Variant == t.store.results[key].Choice })
+	if i < 0 {
+		return kernels.Choice{}, false
 	}
-	if report == nil || len(all) < 2 {
-		return nil, nil
+	return choices[i], true
+}
+
+// tunable lists the choices that have a name to be stored under. There are none if the default lacks one.
+func tunable(choices []kernels.Choice) []kernels.Choice {
+	if choices[0].Variant == "" {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(choices), func(c kernels.Choice) bool { return c.Variant == "" })
+}
+
+// Tune finds and stores the fastest way to run w, unless that is known already.
+func (t *Tuner) Tune(card *launch.Card, w plan.Work, report Reporter) error {
+	key, ok := keyOn(card.Name, card.Arch, w)
+	if !ok {
+		return nil
+	}
+	choices, err := kernels.Choices(w, card.Arch)
+	if err != nil {
+		return err
+	}
+	choices = tunable(choices)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, known := t.find(key, choices); known || len(choices) < 2 {
+		return nil
 	}
 	report("tuning %s", key)
-	best, took, err := race(card, w, all, report)
+	times, err := Time(card, w, choices, report)
 	if err != nil {
-		return nil, fmt.Errorf("tuning (run without it to go on): %w", err)
+		return fmt.Errorf("tuning (run without it to go on): %w", err)
 	}
-	report("  chose %s", best.Name)
-	t.store.put(key, result{best.Name, float64(took) / float64(time.Microsecond)})
-	return best, nil
+	best := fastest(times)
+	report("  chose %s", choices[best].Variant)
+	t.store.put(key, result{choices[best].Variant, micros(times[best])})
+	return nil
 }
 
-// choices lists the ways to run w, starting with the one that is used untuned.
-func choices(w plan.Work, gpu arch.Arch) []Choice {
-	var all []Choice
-	add := func(variants []kernel.Variant) {
-		for _, v := range variants {
-			all = append(all, Choice{Variant: v})
+// fastest returns the index of the least time, if that beats the first by the margin. Times of 0 do not count.
+func fastest(times []time.Duration) int {
+	first := max(0, slices.IndexFunc(times, func(t time.Duration) bool { return t > 0 }))
+	best := first
+	for i, t := range times {
+		if t > 0 && t < times[best] && float64(t) < (1-margin)*float64(times[first]) {
+			best = i
 		}
 	}
-	switch w := w.(type) {
-	case *plan.Attention:
-		if !decode.Suits(w, gpu) {
-			add(attention.Variants(w, gpu))
-		}
-	case *plan.GEMM:
-		add(gemm.Variants(w, gpu))
-		if call, ok := blas.Describe(w); ok {
-			place := 0
-			if gemm.Preferred(w, gpu) {
-				place = 1
-			}
-			all = slices.Insert(all, place, Choice{kernel.Variant{Name: libraryName}, &call})
-		}
-	}
-	return all
+	return best
 }
 
-// race returns the fastest choice whose results agree with the first one's.
-func race(card *launch.Card, w plan.Work, all []Choice, report reporter) (best *Choice, took time.Duration, err error) {
-	var recipes []kernel.Recipe
-	for _, c := range all {
-		recipes = append(recipes, c.Recipe)
-	}
-	launch.Precompile(card.Arch, recipes...)
-	tr, err := newTrack(card, w)
-	if err != nil {
-		return nil, 0, err
-	}
-	defer func() { err = errors.Join(err, tr.close()) }()
-
-	var runners []*runner
-	for i := range all {
-		r, err := tr.enter(&all[i])
-		var wrong *wrongError
-		switch {
-		case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
-			report("  %s is rejected: %v", all[i].Name, err)
-		case err != nil:
-			return nil, 0, fmt.Errorf("%s: %w", all[i].Name, err)
-		default:
-			runners = append(runners, r)
-		}
-	}
-	if err := tr.time(runners); err != nil {
-		return nil, 0, err
-	}
-	winner := runners[0]
-	for _, r := range runners {
-		report("  %10.1f µs  %s", float64(r.median())/float64(time.Microsecond), r.Name)
-		if r.median() < winner.median() && float64(r.median()) < (1-margin)*float64(runners[0].median()) {
-			winner = r
-		}
-	}
-	return winner.Choice, winner.median(), nil
-}
+func micros(t time.Duration) float64 { return float64(t) / float64(time.Microsecond) }

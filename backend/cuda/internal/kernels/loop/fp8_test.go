@@ -2,7 +2,6 @@ package loop
 
 import (
 	"math"
-	"slices"
 	"strings"
 	"testing"
 
@@ -201,57 +200,6 @@ func TestCastsGiveTheHostsBytes(t *testing.T) {
 			x.Set(x.Len()*3/4, math.NaN())
 			sameBytes(t, rig, l, recipe, in)
 		})
-	}
-}
-
-// bothBlocks is the two forms of MXFP8 of one matrix, as steps that share no other memory.
-func bothBlocks(rows, cols int, from graph.DType, transposed bool) (along, down *plan.Loop, steps []*plan.Step) {
-	along, down = blocksAlongRows(rows, cols, from), blocksDownColumns(rows, cols, from, transposed)
-	down.Instrs[0].View.Buffer = along.Instrs[0].View.Buffer
-	for _, s := range slices.Concat(along.Stores, down.Stores) {
-		s.View.Buffer.Class = plan.Output
-	}
-	return along, down, []*plan.Step{{Work: along}, {Work: down}}
-}
-
-func TestCrossedNeedsOneMatrixAndSeparateResults(t *testing.T) {
-	for name, change := range map[string]func(along, down *plan.Loop){
-		"another matrix": func(along, _ *plan.Loop) { along.Instrs[0].View.Buffer = new(*along.Instrs[0].View.Buffer) },
-		"another part":   func(along, _ *plan.Loop) { along.Instrs[0].View.Offset = 64 },
-		"shared memory": func(along, down *plan.Loop) {
-			along.Instrs[0].View.Buffer.Class, down.Stores[1].View.Buffer.Class = plan.Arena, plan.Arena
-		},
-	} {
-		along, down, steps := bothBlocks(64, 64, bf16, false)
-		if _, ok := Crossed([]*plan.Step{steps[1], steps[0]}); !ok {
-			t.Fatal("the two forms of a matrix are not paired")
-		}
-		change(along, down)
-		if _, ok := Crossed(steps); ok {
-			t.Errorf("loops are paired in spite of %s", name)
-		}
-	}
-}
-
-func TestCrossedGivesBothForms(t *testing.T) {
-	for _, c := range []struct {
-		cols       int
-		from       graph.DType
-		transposed bool
-	}{{288, bf16, true}, {288, bf16, false}, {96, f32, false}} {
-		along, down, steps := bothBlocks(160, c.cols, c.from, c.transposed)
-		pair, ok := Crossed(steps)
-		if !ok {
-			t.Fatalf("the forms of %+v are not paired", c)
-		}
-		rig := kerneltest.Open(t)
-		recipe, err := pair.Recipe("test", rig.GPU)
-		if err != nil {
-			t.Fatal(err)
-		}
-		in := uneven(along)
-		sameBytes(t, rig, along, recipe, in)
-		sameBytes(t, rig, down, recipe, in)
 	}
 }
 

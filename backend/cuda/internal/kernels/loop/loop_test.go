@@ -9,7 +9,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // variants has each skeleton, type and layout once.
@@ -58,65 +57,6 @@ func TestShapes(t *testing.T) {
 func TestSumsRepeatExactly(t *testing.T) {
 	l := rmsNormGrad(4000, 512, f32)
 	looptest.Repeats(t, l, cases(loops{"": l}).Recipes(t, kerneltest.Open(t).GPU)[0])
-}
-
-func TestTogetherJoinsEqualLoops(t *testing.T) {
-	all := []*plan.Loop{residual(3, 40, f32), adam(7), residual(3, 40, f32)}
-	for range 18 { // more than one launch holds
-		all = append(all, adam(1027))
-	}
-	recipe, err := Together(all, "test", kerneltest.H100)
-	if err != nil || len(recipe.Launches) != 4 {
-		t.Fatalf("got %d launches and %v, want 4", len(recipe.Launches), err)
-	}
-	kerneltest.Compile(t, kerneltest.H100, recipe)
-
-	rig, want := kerneltest.Open(t), make([]plantest.Result, len(all))
-	for i, l := range all {
-		in := plantest.Random(l, uint64(i))
-		for b, data := range in {
-			rig.Upload(b, data)
-		}
-		if want[i], err = plantest.Eval(l, in, rig.State, plantest.All); err != nil {
-			t.Fatal(err)
-		}
-	}
-	if recipe, err = Together(all, "test", rig.GPU); err != nil {
-		t.Fatal(err)
-	}
-	rig.Run(recipe)
-	for _, w := range want {
-		looptest.Compare(t, rig, w)
-	}
-}
-
-func TestIndependentStopsAtSharedMemory(t *testing.T) {
-	params := func(loops ...*plan.Loop) (steps []*plan.Step) {
-		for _, l := range loops {
-			reads, writes := l.Buffers()
-			for _, b := range append(reads, writes...) {
-				b.Class = plan.InOut
-			}
-			steps = append(steps, &plan.Step{Work: l})
-		}
-		return steps
-	}
-	first, sharer, reader, temporary := sum(2, 2, f32), sum(2, 2, f32), sum(2, 2, f32), sum(2, 2, f32)
-	sharer.Instrs[0].View, reader.Instrs[0].View = first.Instrs[0].View, first.Stores[0].View
-	inArena := params(first, temporary)
-	temporary.Stores[0].View.Buffer.Class = plan.Arena
-	for name, c := range map[string]struct {
-		steps []*plan.Step
-		want  int
-	}{
-		"a shared input": {params(first, sharer), 2}, "a result that is read": {params(first, sharer, reader), 2},
-		"an input that is overwritten": {params(reader, first), 1}, "a reduction": {params(first, softmax(2, 2, f32)), 1},
-		"arena memory": {inArena, 1},
-	} {
-		if got := len(Independent(c.steps)); got != c.want {
-			t.Errorf("with %s, %d loops count as independent, want %d", name, got, c.want)
-		}
-	}
 }
 
 func TestOffsetsPast32Bits(t *testing.T) {

@@ -69,7 +69,7 @@ func TestDescribeTakesEveryTranspose(t *testing.T) {
 	for _, s := range specs() {
 		c, ok := Describe(s.product())
 		if !ok || c.d.rows*c.d.cols != s.m*s.n || c.d.transposed {
-			t.Errorf("%+v: described as %+v, %v", s, c.problem, ok)
+			t.Errorf("%+v: described as %+v, %v", s, c.Problem, ok)
 		}
 	}
 }

@@ -13,10 +13,6 @@ import (
 // ErrNoAlgorithm says that the library has no kernel for a product on this card.
 var ErrNoAlgorithm = errors.New("cuBLASLt has no algorithm for this product")
 
-// workspaceBytes is what NVIDIA recommends for Hopper. One workspace serves all
-// products on a card, since they run on one stream.
-const workspaceBytes = 32 << 20
-
 // Values of the library's enumerations.
 const (
 	compute32F, compute64F, computeTF32            = 68, 70, 77
@@ -30,9 +26,10 @@ var dataTypes = map[graph.DType]uintptr{graph.F32: 0, graph.F64: 1, graph.F16: 2
 
 // library is the state of cuBLASLt on one card. It lives as long as the process.
 type library struct {
-	handle     uintptr
-	workspace  driver.Ptr
-	algorithms map[problem]*algorithm
+	handle         uintptr
+	workspace      driver.Ptr // serves all GEMMs on the card, which never run side by side
+	workspaceBytes int
+	algorithms     map[Problem]*algorithm
 }
 
 var (
@@ -64,12 +61,12 @@ func Prepare(card *launch.Card, c Call) (*Matmul, error) {
 	if err != nil {
 		return nil, err
 	}
-	alg, known := lib.algorithms[c.problem]
+	alg, known := lib.algorithms[c.Problem]
 	if !known {
-		if alg, err = lib.choose(c.problem); err != nil && !errors.Is(err, ErrNoAlgorithm) {
+		if alg, err = lib.choose(c.Problem); err != nil && !errors.Is(err, ErrNoAlgorithm) {
 			return nil, err
 		}
-		lib.algorithms[c.problem] = alg
+		lib.algorithms[c.Problem] = alg
 	}
 	if alg == nil {
 		return nil, ErrNoAlgorithm
@@ -81,8 +78,8 @@ func libraryOn(card *launch.Card) (lib *library, err error) {
 	if lib = libraries[card]; lib != nil {
 		return lib, nil
 	}
-	lib = &library{algorithms: map[problem]*algorithm{}}
-	if lib.workspace, err = card.Alloc(workspaceBytes); err != nil {
+	lib = &library{workspaceBytes: card.Arch.LibraryWorkspaceBytes, algorithms: map[Problem]*algorithm{}}
+	if lib.workspace, err = card.Alloc(lib.workspaceBytes); err != nil {
 		return nil, err
 	}
 	if err := call(&api.create, uintptr(unsafe.Pointer(&lib.handle))); err != nil {
@@ -92,7 +89,7 @@ func libraryOn(card *launch.Card) (lib *library, err error) {
 	return lib, nil
 }
 
-func (lib *library) choose(p problem) (*algorithm, error) {
+func (lib *library) choose(p Problem) (*algorithm, error) {
 	alg, err := lib.describe(p)
 	if err != nil {
 		return nil, err
@@ -102,7 +99,7 @@ func (lib *library) choose(p problem) (*algorithm, error) {
 		return nil, err
 	}
 	defer api.preferenceDestroy.Call(preference)
-	err = set(&api.preferenceSet, preference, preferWorkspace, int64(workspaceBytes))
+	err = set(&api.preferenceSet, preference, preferWorkspace, int64(lib.workspaceBytes))
 	if p.d.dtype.Size() == 2 { // split-K must not round partial sums to 16 bits
 		err = errors.Join(err, set(&api.preferenceSet, preference, preferReductions, int32(reduceInComputeType)))
 	}
@@ -121,7 +118,7 @@ func (lib *library) choose(p problem) (*algorithm, error) {
 	return alg, err
 }
 
-func (lib *library) describe(p problem) (*algorithm, error) {
+func (lib *library) describe(p Problem) (*algorithm, error) {
 	const one32, one64 = 0x3f800000, 0x3ff0000000000000
 	alg, compute, sums := &algorithm{library: lib, one: one32}, uintptr(compute32F), graph.F32
 	if p.d.dtype == graph.F64 {
@@ -155,5 +152,5 @@ func (m *Matmul) Queue(s driver.Stream, at launch.Addresses) error {
 	d := uintptr(at.Of(m.call.D))
 	return call(&api.matmul, m.handle, m.desc, uintptr(unsafe.Pointer(&m.one)),
 		uintptr(at.Of(m.call.A)), m.a, uintptr(at.Of(m.call.B)), m.b, uintptr(unsafe.Pointer(&m.zero)), d, m.d, d, m.d,
-		uintptr(unsafe.Pointer(&m.choice)), uintptr(m.workspace), workspaceBytes, uintptr(s))
+		uintptr(unsafe.Pointer(&m.choice)), uintptr(m.workspace), uintptr(m.workspaceBytes), uintptr(s))
 }

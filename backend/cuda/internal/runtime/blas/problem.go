@@ -12,11 +12,11 @@ import (
 // Call is a product in the library's terms, D = op(A)·op(B), all column-major.
 type Call struct {
 	A, B, D kernel.Pointer
-	problem
+	Problem
 }
 
-// problem is what the choice of an algorithm depends on.
-type problem struct {
+// Problem is what the choice of an algorithm depends on.
+type Problem struct {
 	batch   int
 	a, b, d matrixLayout
 	tf32    bool
@@ -74,7 +74,7 @@ func columnMajor(p *plan.GEMM, a, b, d operand) (Call, bool) {
 	la, okA := a.eitherWay()
 	lb, okB := b.eitherWay()
 	ld, okD := d.stored()
-	return Call{a.start(), b.start(), d.start(), problem{p.Batch, la, lb, ld, p.TF32 && la.dtype == graph.F32}}, okA && okB && okD
+	return Call{a.start(), b.start(), d.start(), Problem{p.Batch, la, lb, ld, p.TF32 && la.dtype == graph.F32}}, okA && okB && okD
 }
 
 type operand struct {

@@ -43,7 +43,7 @@ type Shape struct {
 	Grid, Block [3]int // 0 counts as 1
 	Cluster     int    // blocks in a cluster, along x; 0 for none
 	SharedBytes int
-	Overlaps    bool // programmatic dependent launch
+	Dependent   bool // programmatic dependent launch
 }
 
 // launchConfig is CUlaunchConfig.
@@ -75,7 +75,7 @@ func (s Stream) Launch(f Function, shape Shape, args []unsafe.Pointer) error {
 		config.attributes[config.count] = launchAttribute{clusterDimension, [16]uint32{uint32(shape.Cluster), 1, 1}}
 		config.count++
 	}
-	if shape.Overlaps {
+	if shape.Dependent {
 		config.attributes[config.count] = launchAttribute{programmaticSerialization, [16]uint32{1}}
 		config.count++
 	}

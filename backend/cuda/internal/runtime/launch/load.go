@@ -23,7 +23,7 @@ type function struct {
 type Loaded struct {
 	kernel.Recipe
 	functions []driver.Function
-	overlaps  bool // the card has programmatic dependent launch
+	pdl       bool // the card has programmatic dependent launch
 }
 
 // Precompile compiles the recipes' kernels in parallel, so that Load finds them
@@ -41,7 +41,7 @@ func Precompile(gpu arch.Arch, recipes ...kernel.Recipe) {
 // Load compiles and loads those of a recipe's kernels that the card lacks.
 func (c *Card) Load(r kernel.Recipe) (*Loaded, error) {
 	// Graphs keep programmatic dependencies from CUDA 12.3 on.
-	loaded := &Loaded{Recipe: r, overlaps: c.Major >= 9 && driver.Version() >= 12030}
+	loaded := &Loaded{Recipe: r, pdl: c.Arch.PDL && driver.Version() >= 12030}
 	for _, l := range r.Launches {
 		binary, err := nvrtc.Compile(c.Arch.Name, l.Source)
 		if err != nil {

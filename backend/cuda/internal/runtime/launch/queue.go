@@ -9,6 +9,11 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// Work is ready to be queued: a Loaded recipe, or a call of a library.
+type Work interface {
+	Queue(driver.Stream, Addresses) error
+}
+
 // Addresses says where a recipe's arguments are in device memory.
 type Addresses struct {
 	Buffer                       func(*plan.Buffer) driver.Ptr
@@ -29,7 +34,7 @@ func (r *Loaded) Queue(s driver.Stream, at Addresses) error {
 		args, err := at.arguments(l.Args)
 		if err == nil {
 			err = s.Launch(r.functions[i], driver.Shape{
-				Grid: l.Grid, Block: l.Block, Cluster: l.Cluster, SharedBytes: l.SharedBytes, Overlaps: l.Dependent && r.overlaps,
+				Grid: l.Grid, Block: l.Block, Cluster: l.Cluster, SharedBytes: l.SharedBytes, Dependent: l.Dependent && r.pdl,
 			}, args)
 		}
 		if err != nil {

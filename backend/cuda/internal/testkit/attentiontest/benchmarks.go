@@ -28,6 +28,3 @@ var Benchmarks = []plantest.Attention{
 	{Name: "A4near", Batch: 8, Heads: 12, Queries: 8000, Dim: 64, Left: 70, Right: 70},
 	{Name: "A5near", Batch: 2, Heads: 32, KVHeads: 8, Queries: 8000, Dim: 128, Left: plantest.Open},
 }
-
-// Case is plantest.Attention.
-type Case = plantest.Attention

@@ -1,4 +1,4 @@
-package cuda
+package kernels
 
 import (
 	"slices"
@@ -15,11 +15,11 @@ func rebased(work plan.Work) (_ plan.Work, first int) {
 	case *plan.Loop:
 		work = new(r.loop(*w))
 	case *plan.GEMM:
-		work = r.product(*w)
+		work = r.gemm(*w)
 	case *plan.Joined:
 		joined := &plan.Joined{}
 		for _, p := range w.GEMMs {
-			joined.GEMMs = append(joined.GEMMs, r.product(*p))
+			joined.GEMMs = append(joined.GEMMs, r.gemm(*p))
 		}
 		work = joined
 	case *plan.Attention:
@@ -54,7 +54,7 @@ func (r *rebaser) loop(l plan.Loop) plan.Loop {
 	return l
 }
 
-func (r *rebaser) product(p plan.GEMM) *plan.GEMM {
+func (r *rebaser) gemm(p plan.GEMM) *plan.GEMM {
 	p.Epilogue = r.loop(p.Epilogue)
 	return &p
 }

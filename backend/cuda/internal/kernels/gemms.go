@@ -1,0 +1,75 @@
+package kernels
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// The GEMM families compete with each other, so what compares them belongs to none.
+
+var errLibraryIsFaster = errors.New("cuBLASLt and a separate loop should be faster")
+
+func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
+	if _, plain := p.Plain(); !plain {
+		return nil, errors.New("it takes no epilogue")
+	}
+	if _, ok := blas.Describe(p); !ok {
+		return nil, errors.New("it does not take these types or layouts")
+	}
+	return []kernel.Candidate{{
+		Variant: "cublaslt", Cycles: gemm.LibraryCycles(p, gpu),
+		Recipe: func(string) (kernel.Recipe, error) { return kernel.Recipe{Library: p}, nil },
+	}}, nil
+}
+
+func portableCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
+	if p.Swap() != 0 {
+		return nil, errors.New("its epilogue cannot swap columns")
+	}
+	return always(portable.Recipe)(p, gpu)
+}
+
+// beatsLibrary is the verdict on a GEMM with its epilogue. One that the library cannot read is ours
+// anyway, as a convolution is. A swap of columns is weighed all the same, since a loop may do it for less.
+func beatsLibrary(p *plan.GEMM, cycles float64, gpu arch.Arch) error {
+	if (blas.Reads(p) || p.Swap() != 0) && cycles > gemm.LibraryCycles(p, gpu) {
+		return errLibraryIsFaster
+	}
+	return nil
+}
+
+// portableBeatsLibrary has no cycles to go by. The portable kernel multiplies more slowly than the
+// others, and so keeps an epilogue only where they cannot read the operands, or where little is multiplied.
+func portableBeatsLibrary(p *plan.GEMM, _ float64, gpu arch.Arch) error {
+	limit := gpu.Portable
+	small := p.K <= limit.ShallowK || p.K <= limit.ShortK && p.Batch*p.M*p.N*p.K <= limit.LaunchMultiplies
+	switch {
+	case p.A.Buffer.DType.IsFP8() && gemm.Reads(p, gpu):
+		return errors.New("no epilogue is worth giving up the FP8 tensor cores")
+	case blas.Reads(p) && !small:
+		return errLibraryIsFaster
+	}
+	return nil
+}
+
+func beatsSeparateGEMMs(j *plan.Joined, cycles float64, gpu arch.Arch) error {
+	separate := 0.0
+	for _, p := range j.GEMMs {
+		own, err := gemm.Candidates(p, gpu)
+		if err != nil {
+			return err
+		}
+		separate += min(own[0].Cycles, gemm.LibraryCycles(p, gpu))
+	}
+	if cycles > separate {
+		return fmt.Errorf("a launch for each of the %d GEMMs should be faster", len(j.GEMMs))
+	}
+	return nil
+}
