@@ -56,7 +56,7 @@ template <class T, int N> struct Pack<T, N, 4> {
   }
 };
 
-// A lone pair of FP8 elements, as a tensor core leaves its sums, takes one conversion.
+// A lone pair of FP8 elements, as a tensor core leaves its accumulators, takes one conversion.
 template <class T> requires kFP8<T> struct Pack<T, 2, 1> {
   u16 pair;
 

@@ -68,7 +68,7 @@ template <class Body> struct Reduced {
 // visit_patch evaluates and stores the patch at (top, left), if it lies inside the loop, and then
 // passes its results to keep. Every thread of the block calls it. If kWhole, all patches do lie inside.
 template <int kThreads, int kLanes, class S, bool kWhole, class Body, class Index, class Keep>
-FG_INLINE void visit_patch(const Body& body, Index top, Index left, Peaks<Body>& peaks, Keep keep) {
+FG_INLINE void visit_patch(const Body& body, Index top, Index left, Amaxes<Body>& amaxes, Keep keep) {
   constexpr int kHeight = Body::kHeight;
   const bool inside = kWhole || (left < Body::kCols && top < Body::kRows);
   const Index row = inside ? top : 0, col = inside ? left : 0;
@@ -82,7 +82,7 @@ FG_INLINE void visit_patch(const Body& body, Index top, Index left, Peaks<Body>&
 #pragma unroll
   for (int h = 0; h < kHeight; ++h) {
     out[h] = body.compute(in[h], row + h, col, nullptr, nullptr, reduced.of_row[h]);
-    peaks.add(out[h]);
+    amaxes.add(out[h]);
   }
   body.store_patch(out, row, col);
   keep(out);
@@ -95,10 +95,10 @@ template <int kThreads, int kLanes, int kWarps, class S, class Body> FG_INLINE v
   constexpr Index kTileWide = kLanes * kWarps * Body::kWidth, kTileTall = kThreads / (kLanes * kWarps) * kHeight;
   constexpr Index kTilesWide = (Body::kCols + kTileWide - 1) / kTileWide, kTilesTall = (Body::kRows + kTileTall - 1) / kTileTall;
   const Index lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  take_turns<kTilesWide * kTilesTall>(body, [&](Index tile, Peaks<Body>& peaks) {
+  grid_stride<kTilesWide * kTilesTall>(body, [&](Index tile, Amaxes<Body>& amaxes) {
     const Index left = tile % kTilesWide * kTileWide + (warp % kWarps * kLanes + lane % kLanes) * Body::kWidth;
     const Index top = tile / kTilesWide * kTileTall + (warp / kWarps * (32 / kLanes) + lane / kLanes) * kHeight;
-    visit_patch<kThreads, kLanes, S, Body::kCols % kTileWide == 0 && Body::kRows % kTileTall == 0>(body, top, left, peaks, [](const auto&) {});
+    visit_patch<kThreads, kLanes, S, Body::kCols % kTileWide == 0 && Body::kRows % kTileTall == 0>(body, top, left, amaxes, [](const auto&) {});
   });
 }
 
@@ -114,10 +114,10 @@ template <int kThreads, int kLanes, int kTall, class S, class Body> FG_INLINE vo
   extern __shared__ uint2 staged[];
   const auto cell = [](u32 patch, u32 col) { return &staged[col * kTall + (patch ^ col / kWidth % kTall)]; };  // free of bank conflicts both ways
   const Index top = blockIdx.x / kTilesWide * kTileTall, left = blockIdx.x % kTilesWide * kTileWide, own = threadIdx.x % kLanes * kWidth;
-  Peaks<Body> peaks;
+  Amaxes<Body> amaxes;
 #pragma unroll 1
   for (u32 patch = threadIdx.x / kLanes; patch < kTall; patch += kThreads / kLanes) {
-    visit_patch<kThreads, kLanes, S, kWhole>(body, top + patch * kHeight, left + own, peaks, [&](const auto& out) {
+    visit_patch<kThreads, kLanes, S, kWhole>(body, top + patch * kHeight, left + own, amaxes, [&](const auto& out) {
 #pragma unroll
       for (u32 i = 0; i < kWidth; ++i) {
         const auto column = body.staged_column(out, i);
@@ -137,5 +137,5 @@ template <int kThreads, int kLanes, int kTall, class S, class Body> FG_INLINE vo
     memcpy(&column, &bits, sizeof bits);
     if (kWhole || (row < Body::kRows && left + col < Body::kCols)) body.store_staged(column, row, left + col);
   }
-  peaks.store_by_blocks(body);
+  amaxes.store_by_blocks(body);
 }

@@ -10,7 +10,7 @@ template <class Index> struct Site {
 
 // visit evaluates kPacks packs, with all their loads in flight at once. A site
 // outside the loop reads column 0 instead, which keeps the loads free of branches.
-template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body& body, Peaks<Body>& peaks, SiteOf site_of) {
+template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body& body, Amaxes<Body>& amaxes, SiteOf site_of) {
   typename Body::Loaded in[kPacks];
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
@@ -23,7 +23,7 @@ template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body&
     const auto out = body.compute(in[p], 0, site.col);
     if (!site.inside) continue;
     body.store(out, 0, site.col);
-    peaks.add(out);
+    amaxes.add(out);
   }
 }
 
@@ -32,8 +32,8 @@ template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body&
 template <int kThreads, int kPacks, bool kBackwards, class Body> FG_INLINE void in_order(const Body& body) {
   using Index = typename Body::Index;
   constexpr Index kWhole = Body::kCols / Body::kWidth, kBlocks = (kWhole + kThreads * kPacks - 1) / (kThreads * kPacks);
-  take_turns<kBlocks>(body, [&](Index block, Peaks<Body>& peaks) {
-    visit<kPacks>(body, peaks, [=](int p) {
+  grid_stride<kBlocks>(body, [&](Index block, Amaxes<Body>& amaxes) {
+    visit<kPacks>(body, amaxes, [=](int p) {
       const Index pack = ((kBackwards ? kBlocks - 1 - block : block) * kPacks + p) * kThreads + threadIdx.x;
       return Site<Index>{pack * Body::kWidth, kWhole % (kThreads * kPacks) == 0 || pack < kWhole};
     });
@@ -43,8 +43,8 @@ template <int kThreads, int kPacks, bool kBackwards, class Body> FG_INLINE void 
 // leftover evaluates the last kCount columns, which make no whole pack, one by one.
 template <int kCount, class Body> FG_INLINE void leftover(const Body& body) {
   using Index = typename Body::Index;
-  static_assert(Body::kPeaks == 0);
-  Peaks<Body> none;
+  static_assert(Body::kAmaxes == 0);
+  Amaxes<Body> none;
   if (blockIdx.x == 0) visit<1>(body, none, [](int) { return Site<Index>{Body::kCols - kCount + threadIdx.x, threadIdx.x < kCount}; });
 }
 
@@ -58,10 +58,10 @@ FG_INLINE void in_tiles(const Body& body) {
   constexpr Index kTileWide = kLanes * kWarps * Body::kWidth, kStep = kThreads / (kLanes * kWarps);
   constexpr Index kTilesWide = (kWide + kTileWide - 1) / kTileWide, kTilesTall = (kTall + kStep * kPacks - 1) / (kStep * kPacks);
   const Index lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  take_turns<Body::kCols / (kTall * kWide) * kTilesTall * kTilesWide>(body, [&](Index tile, Peaks<Body>& peaks) {
+  grid_stride<Body::kCols / (kTall * kWide) * kTilesTall * kTilesWide>(body, [&](Index tile, Amaxes<Body>& amaxes) {
     const Index band = tile / kTilesWide, wide = tile % kTilesWide * kTileWide + (warp % kWarps * kLanes + lane % kLanes) * Body::kWidth;
     const Index top = band % kTilesTall * kStep * kPacks + warp / kWarps * (32 / kLanes) + lane / kLanes;
-    visit<kPacks>(body, peaks, [=](int p) {
+    visit<kPacks>(body, amaxes, [=](int p) {
       const Index tall = top + p * kStep;
       return Site<Index>{(band / kTilesTall * Index(kTall) + tall) * Index(kWide) + wide, tall < kTall && wide < kWide};
     });

@@ -106,7 +106,7 @@ template <class L, u32 kSlabs, class Body> FG_INLINE void sum_columns(const Body
   const bool inside = Body::kCols % kTile == 0 || own < Body::kCols;
   const Index col = inside ? own : 0;
   ColumnSums<Body, L> sums;
-  Peaks<Body> peaks;
+  Amaxes<Body> amaxes;
 #pragma unroll 1
   for (Index first = slab * kBand + L::group(); first < Body::kRows; first += kSlabs * kBand) {
     const auto present = [=](int h) { return Body::kRows % kBand == 0 || first + h * L::kGroups < Body::kRows; };
@@ -120,11 +120,11 @@ template <class L, u32 kSlabs, class Body> FG_INLINE void sum_columns(const Body
       if (!present(h)) continue;
       if (inside) body.store(out, row, col);
       sums.add(out);
-      if (inside) peaks.add(out);
+      if (inside) amaxes.add(out);
     }
   }
   sums.store(body, slab, own);
-  peaks.store_by_blocks(body);
+  amaxes.store_by_blocks(body);
 }
 
 // RowReader passes over one thread's share of a row. A row that fits the
@@ -207,7 +207,7 @@ FG_INLINE void reduce_stages(const Body& body, RowReader<Body, L>& reader, Real*
 
 // reduce_band runs one row for each group.
 template <class L, class Body>
-FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSums<Body, L>* sums, Peaks<Body>& peaks) {
+FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSums<Body, L>* sums, Amaxes<Body>& amaxes) {
   using Index = typename Body::Index;
   using Real = typename Body::Real;
   __shared__ Real cells[Body::kReductions][L::Row::kCells];
@@ -219,7 +219,7 @@ FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSu
     if (!present || !inside) return;
     body.store(out, row, col);
     sums[h].add(out);
-    peaks.add(out);
+    amaxes.add(out);
   });
   // A per-row store may replace a value that the last pass has just read again.
   if constexpr (!RowReader<Body, L>::kFits) {
@@ -230,11 +230,11 @@ FG_INLINE void reduce_band(const Body& body, RowReader<Body, L> reader, ColumnSu
 }
 
 // reduce_bands loads kBands bands from the row `first` on, and then reduces them.
-template <class L, int kBands, class Body, class Index> FG_INLINE void reduce_bands(const Body& body, Index first, Peaks<Body>& peaks) {
+template <class L, int kBands, class Body, class Index> FG_INLINE void reduce_bands(const Body& body, Index first, Amaxes<Body>& amaxes) {
   const RowReader<Body, L> reader(body, first);
-  if constexpr (kBands > 1) reduce_bands<L, kBands - 1>(body, first + L::kGroups, peaks);
+  if constexpr (kBands > 1) reduce_bands<L, kBands - 1>(body, first + L::kGroups, amaxes);
   ColumnSums<Body, L> none[L::kHeld];
-  reduce_band(body, reader, none, peaks);
+  reduce_band(body, reader, none, amaxes);
 }
 
 // reduce_rows runs a loop with row reductions. Rows that a warp reduces alone may go
@@ -243,10 +243,10 @@ template <class L, int kBands, class Body> FG_INLINE void reduce_rows(const Body
   using Index = typename Body::Index;
   constexpr Index kStep = kBands * L::kGroups;
   static_assert(kBands == 1 || (L::Row::kParts == 1 && Body::kRows % kStep == 0));
-  take_turns<(Body::kRows + kStep - 1) / kStep>(body, [&](Index turn, Peaks<Body>& peaks) {
-    reduce_bands<L, kBands>(body, turn * kStep, peaks);
+  grid_stride<(Body::kRows + kStep - 1) / kStep>(body, [&](Index n, Amaxes<Body>& amaxes) {
+    reduce_bands<L, kBands>(body, n * kStep, amaxes);
     // With more stages, each one's meeting guards the cells of the others.
-    if constexpr (Body::kPeaks > 0 && Body::kStages == 1) L::Row::meet();
+    if constexpr (Body::kAmaxes > 0 && Body::kStages == 1) L::Row::meet();
   });
 }
 
@@ -257,7 +257,7 @@ template <class L, class Body> FG_INLINE void reduce_and_sum(const Body& body) {
   using Reader = RowReader<Body, L>;
   static_assert(Reader::kFits, "column sums need the whole row in registers");
   ColumnSums<Body, L> sums[L::kHeld];
-  Peaks<Body> peaks;
+  Amaxes<Body> amaxes;
   Reader reader(body, Index(blockIdx.x) * L::kGroups);
   // Few blocks fit beside the sums, so where registers allow, each loads its next band while it works.
   constexpr bool kAhead = L::kHeld == 1;
@@ -266,11 +266,11 @@ template <class L, class Body> FG_INLINE void reduce_and_sum(const Body& body) {
     const Reader current = reader;
     first += gridDim.x * L::kGroups;
     if (kAhead && first < Body::kRows) reader = Reader(body, first);
-    reduce_band(body, current, sums, peaks);
+    reduce_band(body, current, sums, amaxes);
     if (!kAhead && first < Body::kRows) reader = Reader(body, first);
     if constexpr (Body::kStages == 1) L::Row::meet();
   }
 #pragma unroll
   for (int h = 0; h < L::kHeld; ++h) sums[h].store(body, blockIdx.x, Reader::column(0, h));
-  peaks.store_by_blocks(body);
+  amaxes.store_by_blocks(body);
 }

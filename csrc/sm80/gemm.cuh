@@ -1,7 +1,7 @@
 // epilogue(A·B, A·B2) for sm_80 and later, on operands in any view: with
 // overlapping windows it is a convolution that never stores its patches.
 //
-// A block sums one kM × kN tile, over one of kSplits ranges of K. The epilogue
+// A block accumulates one kM × kN tile, over one of kSplits ranges of K. The epilogue
 // sees the ranges as further batch entries. P is generated:
 //
 //   using Index, Core;
@@ -13,41 +13,41 @@
 #include "common/absmax.cuh"
 #include "sm80/gemm_cores.cuh"
 
-template <class P, class A, class B, class B2, class Real> union ProductStorage {
+template <class P, class A, class B, class B2, class Real> union GemmStorage {
   struct Stage {
     typename P::Core::template TileOf<A, P::kM> a;
     typename P::Core::template TileOf<B, P::kN> b;
     typename P::Core::template TileOf<B2, P::kDual ? P::kN : 8> b2;
   } stage[2];
-  Sums<Real, P::kM, P::kN> sums[P::kDual ? 2 : 1];
+  AccumulatorTile<Real, P::kM, P::kN> acc[P::kDual ? 2 : 1];
 };
 
 // finish_tile runs the epilogue on the tile whose corner is (top, left) in batch entry `entry`.
-template <class P, class Epilogue, class Sums, class Index>
-FG_INLINE void finish_tile(const Epilogue& epilogue, const Sums* sums, Index entry, Index top, Index left) {
+template <class P, class Epilogue, class AccumulatorTile, class Index>
+FG_INLINE void finish_tile(const Epilogue& epilogue, const AccumulatorTile* acc, Index entry, Index top, Index left) {
   using Real = typename Epilogue::Real;
   constexpr int kWidth = Epilogue::kWidth, kPacks = P::kN / kWidth;
-  Peaks<Epilogue> peaks;
+  Amaxes<Epilogue> amaxes;
 #pragma unroll 2
-  for (u32 p = threadIdx.x; p < P::kM * kPacks; p += kProductThreads) {
+  for (u32 p = threadIdx.x; p < P::kM * kPacks; p += kGemmThreads) {
     const u32 down = P::kAcross ? p % P::kM : p / kPacks, over = (P::kAcross ? p / P::kM : p % kPacks) * kWidth;
     if (top + down >= P::kRows || left + over >= P::kCols) continue;
     const typename Epilogue::Index row = entry * P::kRows + top + down, col = left + over;
-    const auto read = [=](const Sums& from) {
-      return load_pack<kWidth, least(kWidth, int(16 / sizeof(Real)))>(from.element, [=](int i) { return Sums::at(down, over + i); });
+    const auto read = [=](const AccumulatorTile& from) {
+      return load_pack<kWidth, least(kWidth, int(16 / sizeof(Real)))>(from.element, [=](int i) { return AccumulatorTile::at(down, over + i); });
     };
-    const auto first = read(sums[0]), second = read(sums[P::kDual]);
+    const auto first = read(acc[0]), second = read(acc[P::kDual]);
     const auto results = epilogue.compute(epilogue.load(row, col), row, col, first.element, second.element);
     epilogue.store(results, row, col);
-    peaks.add(results);
+    amaxes.add(results);
   }
-  peaks.store_by_blocks(epilogue);
+  amaxes.store_by_blocks(epilogue);
 }
 
 template <class P, class A, class B, class B2, class Epilogue>
-FG_INLINE void product(const A& a, const B& b, const B2& b2, const Epilogue& epilogue) {
+FG_INLINE void portable_gemm(const A& a, const B& b, const B2& b2, const Epilogue& epilogue) {
   using Index = typename P::Index;
-  using Storage = ProductStorage<P, A, B, B2, typename Epilogue::Real>;
+  using Storage = GemmStorage<P, A, B, B2, typename Epilogue::Real>;
   static_assert(sizeof(Storage) <= P::kSharedBytes, "the launch gives too little shared memory");
   auto& shared = shared_storage<Storage>();
 
@@ -82,8 +82,8 @@ FG_INLINE void product(const A& a, const B& b, const B2& b2, const Epilogue& epi
   }
 
   __syncthreads();
-  first.write(shared.sums[0]);
-  if constexpr (P::kDual) second.write(shared.sums[1]);
+  first.write(shared.acc[0]);
+  if constexpr (P::kDual) second.write(shared.acc[1]);
   __syncthreads();
-  finish_tile<P>(epilogue, shared.sums, entry, top, left);
+  finish_tile<P>(epilogue, shared.acc, entry, top, left);
 }

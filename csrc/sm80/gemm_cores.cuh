@@ -1,5 +1,5 @@
 // The two ways in which the portable GEMM multiplies tiles. A core holds one
-// thread's share of a block's kM × kN sums.
+// thread's share of a block's kM × kN accumulators.
 #pragma once
 #include "sm80/mma.cuh"
 #include "sm80/gemm_tiles.cuh"
@@ -22,7 +22,7 @@ template <class T, class Real, int kM, int kN, int kDepth> struct FmaCore {
   static FG_INLINE u32 down() { return threadIdx.x / 16; }
   static FG_INLINE u32 over() { return threadIdx.x % 16; }
 
-  Real sum[Rows::kCount][Cols::kCount] = {};
+  Real acc[Rows::kCount][Cols::kCount] = {};
 
   template <class A, class B> FG_INLINE void multiply(const A& a, const B& b) {
 #pragma unroll 8
@@ -32,16 +32,16 @@ template <class T, class Real, int kM, int kN, int kDepth> struct FmaCore {
 #pragma unroll
       for (int i = 0; i < Rows::kCount; ++i) {
 #pragma unroll
-        for (int j = 0; j < Cols::kCount; ++j) sum[i][j] += left.template get<Real>(i) * right.template get<Real>(j);
+        for (int j = 0; j < Cols::kCount; ++j) acc[i][j] += left.template get<Real>(i) * right.template get<Real>(j);
       }
     }
   }
 
-  FG_INLINE void write(Sums<Real, kM, kN>& out) const {
+  FG_INLINE void write(AccumulatorTile<Real, kM, kN>& out) const {
 #pragma unroll
     for (int i = 0; i < Rows::kCount; ++i) {
 #pragma unroll
-      for (int j = 0; j < Cols::kCount; ++j) out.element[out.at(Rows::at(down(), i), Cols::at(over(), j))] = sum[i][j];
+      for (int j = 0; j < Cols::kCount; ++j) out.element[out.at(Rows::at(down(), i), Cols::at(over(), j))] = acc[i][j];
     }
   }
 };
@@ -50,18 +50,18 @@ template <class T, class Real, int kM, int kN, int kDepth> struct FmaCore {
 // Tiles keep their operand's orientation, since ldmatrix can transpose.
 template <class T, class Real, int kM, int kN, int kDepth> struct MmaCore {
   static_assert(kDepth == 32 && kSame<Real, f32>, "one ldmatrix of B covers a depth of 32");
-  template <class Operand, int kOuter> using TileOf = Tile<T, kOuter, kDepth, Operand::kDeep>;
+  template <class Operand, int kOuter> using TileOf = Tile<T, kOuter, kDepth, Operand::kKMajor>;
 
   static constexpr int kDown = kM / 2 / 16, kOver = kN / 4 / 8;
   static FG_INLINE u32 top() { return threadIdx.x / 32 % 2 * (kM / 2); }
   static FG_INLINE u32 left() { return threadIdx.x / 64 * (kN / 4); }
 
-  f32 sum[kDown][kOver][4] = {};
+  f32 acc[kDown][kOver][4] = {};
 
   // read loads four 8 × 8 matrices; each group of eight lanes passes the corner of one.
   template <class Tile> static FG_INLINE void read(u32 (&r)[4], const Tile& tile, u32 outer, u32 depth) {
     const u32 at = Tile::at(outer, depth) + lane_id() % 8 * Tile::kPitch;
-    load_matrices<!Tile::kDeep>(r, shared_address(tile.element + at));
+    load_matrices<!Tile::kKMajor>(r, shared_address(tile.element + at));
   }
 
   template <class A, class B> FG_INLINE void multiply(const A& a, const B& b) {
@@ -76,19 +76,19 @@ template <class T, class Real, int kM, int kN, int kDepth> struct MmaCore {
         u32 rows[4];
         read(rows, a, top() + 16 * i + matrix % 2 * 8, 16 * half + matrix / 2 * 8);
 #pragma unroll
-        for (int j = 0; j < kOver; ++j) add_16bit<T>(sum[i][j], rows, right[j][2 * half], right[j][2 * half + 1]);
+        for (int j = 0; j < kOver; ++j) add_16bit<T>(acc[i][j], rows, right[j][2 * half], right[j][2 * half + 1]);
       }
     }
   }
 
-  FG_INLINE void write(Sums<f32, kM, kN>& out) const {
+  FG_INLINE void write(AccumulatorTile<f32, kM, kN>& out) const {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
 #pragma unroll
       for (int j = 0; j < kOver; ++j) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          out.element[out.at(top() + 16 * i + e / 2 * 8 + lane_id() / 4, left() + 8 * j + lane_id() % 4 * 2 + e % 2)] = sum[i][j][e];
+          out.element[out.at(top() + 16 * i + e / 2 * 8 + lane_id() / 4, left() + 8 * j + lane_id() % 4 * 2 + e % 2)] = acc[i][j][e];
         }
       }
     }

@@ -5,7 +5,7 @@
 //
 //   using Element, Index;
 //   static constexpr Index kExtent;  // of the outer axis
-//   static constexpr bool kDeep;     // neighbours in memory differ in depth
+//   static constexpr bool kKMajor;   // neighbours in memory differ in depth
 //   static constexpr int kRun;       // that many neighbours make one aligned load
 //   const Element* base;
 //   static Index batch(Index), outer(Index), depth(Index);  // offsets, which add up
@@ -17,15 +17,15 @@
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 
-constexpr int kProductThreads = 256;
+constexpr int kGemmThreads = 256;
 
-// Tile holds kOuter × kDepth elements, with depth innermost if kDeep. Lines are
+// Tile holds kOuter × kDepth elements, with depth innermost if kKMajor. Lines are
 // padded by 16 bytes, which spreads them over the banks and keeps them aligned.
-template <class T, int kOuter, int kDepth, bool Deep> struct alignas(16) Tile {
-  static constexpr bool kDeep = Deep;
-  static constexpr int kPitch = (kDeep ? kDepth : kOuter) + 16 / sizeof(T);
-  T element[(kDeep ? kOuter : kDepth) * kPitch];
-  static FG_INLINE u32 at(u32 outer, u32 depth) { return kDeep ? outer * kPitch + depth : depth * kPitch + outer; }
+template <class T, int kOuter, int kDepth, bool KMajor> struct alignas(16) Tile {
+  static constexpr bool kKMajor = KMajor;
+  static constexpr int kPitch = (kKMajor ? kDepth : kOuter) + 16 / sizeof(T);
+  T element[(kKMajor ? kOuter : kDepth) * kPitch];
+  static FG_INLINE u32 at(u32 outer, u32 depth) { return kKMajor ? outer * kPitch + depth : depth * kPitch + outer; }
 };
 
 // Fetcher carries one thread's part of each tile, through registers, so that the
@@ -33,37 +33,37 @@ template <class T, int kOuter, int kDepth, bool Deep> struct alignas(16) Tile {
 template <class Operand, int kOuter, int kDepth> struct Fetcher {
   using T = typename Operand::Element;
   using Index = typename Operand::Index;
-  static constexpr bool kDeep = Operand::kDeep;
+  static constexpr bool kKMajor = Operand::kKMajor;
   static constexpr int kRun = Operand::kRun;
-  static constexpr int kLinePacks = (kDeep ? kDepth : kOuter) / kRun, kLines = kDeep ? kOuter : kDepth;
-  static constexpr int kStep = kProductThreads / kLinePacks, kPacks = (kLines + kStep - 1) / kStep;
+  static constexpr int kLinePacks = (kKMajor ? kDepth : kOuter) / kRun, kLines = kKMajor ? kOuter : kDepth;
+  static constexpr int kStep = kGemmThreads / kLinePacks, kPacks = (kLines + kStep - 1) / kStep;
 
   const T* base;
-  Index start[kDeep ? kPacks : 1];  // the batch and outer offsets, which never change
+  Index start[kKMajor ? kPacks : 1];  // the batch and outer offsets, which never change
   Pack<T, kRun> held[kPacks];
-  static constexpr int kPackScales = kDeep ? 1 : kRun;
+  static constexpr int kPackScales = kKMajor ? 1 : kRun;
   const e8m0* scales;
-  Index scales_start[kDeep ? kPacks : kRun];
+  Index scales_start[kKMajor ? kPacks : kRun];
   e8m0 held_scales[kPacks][kPackScales];
 
   static FG_INLINE u32 line(int p) { return threadIdx.x / kLinePacks + p * kStep; }
   static FG_INLINE u32 place() { return threadIdx.x % kLinePacks * kRun; }
-  static FG_INLINE u32 outer(int p) { return kDeep ? line(p) : place(); }
-  static FG_INLINE u32 depth(int p) { return kDeep ? place() : line(p); }
+  static FG_INLINE u32 outer(int p) { return kKMajor ? line(p) : place(); }
+  static FG_INLINE u32 depth(int p) { return kKMajor ? place() : line(p); }
   static FG_INLINE bool needed(int p) { return kStep <= kLines || line(p) < kLines; }
 
-  // Beyond its extent an operand repeats its first line: those sums are never stored.
+  // Beyond its extent an operand repeats its first line: those accumulators are never stored.
   FG_INLINE Fetcher(const Operand& operand, Index batch, Index first) : base(operand.base) {
 #pragma unroll
-    for (int p = 0; p < (kDeep ? kPacks : 1); ++p) {
+    for (int p = 0; p < (kKMajor ? kPacks : 1); ++p) {
       const Index i = first + outer(p);
       start[p] = Operand::batch(batch) + Operand::outer(i < Operand::kExtent ? i : 0);
     }
     if constexpr (Operand::kScaled) {
       scales = operand.scales.base;
 #pragma unroll
-      for (int j = 0; j < (kDeep ? kPacks : kRun); ++j) {
-        const Index i = first + (kDeep ? outer(j) : outer(0) + j);
+      for (int j = 0; j < (kKMajor ? kPacks : kRun); ++j) {
+        const Index i = first + (kKMajor ? outer(j) : outer(0) + j);
         scales_start[j] = Operand::Scales::batch(batch) + Operand::Scales::outer(i < Operand::kExtent ? i : 0);
       }
     }
@@ -73,13 +73,13 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
   FG_INLINE void fetch(Index first, Index end) {
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const Index k = first + depth(p), offset = start[kDeep ? p : 0] + Operand::depth(k);
+      const Index k = first + depth(p), offset = start[kKMajor ? p : 0] + Operand::depth(k);
       held[p] = {};
       if (k < end && needed(p)) held[p] = load_pack<kRun, kRun>(base, [=](int) { return offset; });
       if constexpr (Operand::kScaled) {
 #pragma unroll
         for (int j = 0; j < kPackScales; ++j) {
-          held_scales[p][j] = k < end ? scales[Index(scales_start[kDeep ? p : j] + Operand::Scales::depth(k / 32))] : e8m0{};
+          held_scales[p][j] = k < end ? scales[Index(scales_start[kKMajor ? p : j] + Operand::Scales::depth(k / 32))] : e8m0{};
         }
       }
     }
@@ -105,12 +105,12 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       if (!needed(p)) continue;
-      store_pack<kRun, Tile::kDeep == kDeep ? kRun : 1>(tile.element, expanded(p), [=](int i) {
-        return kDeep ? Tile::at(outer(p), depth(p) + i) : Tile::at(outer(p) + i, depth(p));
+      store_pack<kRun, Tile::kKMajor == kKMajor ? kRun : 1>(tile.element, expanded(p), [=](int i) {
+        return kKMajor ? Tile::at(outer(p), depth(p) + i) : Tile::at(outer(p) + i, depth(p));
       });
     }
   }
 };
 
-// Sums passes a block's results from the threads that summed them to those that store them.
-template <class Real, int kM, int kN> using Sums = Tile<Real, kM, kN, true>;
+// AccumulatorTile passes a block's results from the threads that accumulated them to those that store them.
+template <class Real, int kM, int kN> using AccumulatorTile = Tile<Real, kM, kN, true>;

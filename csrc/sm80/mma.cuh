@@ -1,4 +1,4 @@
-// The warp-wide tensor core product of sm_80 and later.
+// The warp-wide tensor core MMA of sm_80 and later.
 #pragma once
 #include "common/types.cuh"
 

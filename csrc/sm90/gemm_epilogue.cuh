@@ -4,18 +4,18 @@
 // generated Body computes on one pair at a time. Its operands arrive in six ways:
 //   - 16-bit matrices by TMA, through the ring, after the tile's last step;
 //   - scalars, and what is computed from them alone, once for the kernel;
-//   - row vectors one pair to a lane, fetched before the sums are done;
+//   - row vectors one pair to a lane, fetched before the accumulators are done;
 //   - column vectors, such as the descales of rows, fetched as early by each thread for its own rows;
 //   - dropout masks as bits, also drawn early, each Philox block by one thread only;
 //   - anything else straight from global memory.
 // 16-bit and FP8 matrices leave by TMA, through the warp's slots in shared memory,
 // and other results straight.
 //
-// Work that needs no sums is cut into chores, which the caller runs in order, before
+// Work that needs no accumulators is cut into chores, which the caller runs in order, before
 // a tile's first steps or between them.
 #pragma once
 #include "common/absmax.cuh"
-#include "sm90/gemm_feed.cuh"
+#include "sm90/gemm_producer.cuh"
 #include "common/pack.cuh"
 
 constexpr int kChunkRows = 16, kChunkCols = kPanelCols, kChunkBytes = kChunkRows * kPanelRowBytes;
@@ -28,14 +28,14 @@ template <class T> FG_INLINE Pack<T, 2> from_lane(Pack<T, 2> pair, u32 lane) {
   return pair;
 }
 
-// swapped_pair gives the sums at the columns of sums[at] and sums[at + 1], XOR kSwap.
-template <int kSwap> FG_INLINE Pack<f32, 2> swapped_pair(const float* sums, int at) {
+// swapped_pair gives the accumulators at the columns of acc[at] and acc[at + 1], XOR kSwap.
+template <int kSwap> FG_INLINE Pack<f32, 2> swapped_pair(const float* acc, int at) {
   if constexpr (kSwap == 1) {
-    return {{sums[at + 1], sums[at]}};
+    return {{acc[at + 1], acc[at]}};
   } else if constexpr (kSwap < 8) {
-    return {{__shfl_xor_sync(~0u, sums[at], kSwap / 2), __shfl_xor_sync(~0u, sums[at + 1], kSwap / 2)}};
+    return {{__shfl_xor_sync(~0u, acc[at], kSwap / 2), __shfl_xor_sync(~0u, acc[at + 1], kSwap / 2)}};
   } else {
-    return {{sums[at ^ kSwap / 2], sums[(at ^ kSwap / 2) + 1]}};
+    return {{acc[at ^ kSwap / 2], acc[(at ^ kSwap / 2) + 1]}};
   }
 }
 
@@ -57,7 +57,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 
  public:
   static constexpr int kAcross = Cfg::kTileN / kChunkCols, kChunks = kBands * kAcross;
-  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes, kPeaks = Body::kPeaks;
+  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes, kAmaxes = Body::kAmaxes;
 
   // All blocks finish a tile at about the same time, faster than L2 takes the
   // results. So the last kHeld stores of a tile wait in registers, as chores.
@@ -68,7 +68,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
       : epilogue(epilogue), maps(maps), slots(slots), scalars(epilogue.scalars()) {}
 
   // do_chores does some of the work for the tile where this warp starts at `first`.
-  template <int kFrom, int kTo> FG_INLINE void do_chores(Place first) {
+  template <int kFrom, int kTo> FG_INLINE void do_chores(Coord first) {
     unrolled<kFrom, kTo>([&]<int j>() {
       if constexpr (j < kHeld) {
         if (holding) store_held(j);
@@ -85,10 +85,10 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   // for columns 16t to 16t+15 of the quad's two rows in a chunk, half at a time, so
   // that byte j of its mask is the block with the quad's pairs 4t+j. The bits are
   // shifted in, since registers cannot be indexed by d.
-  FG_INLINE void draw(u32 d, Place first) {
-    const Place chunk = chunk_of(first, d / 2);
-    const Place top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + d % 2 * 8};
-    const Place bottom{top.batch, top.row + 8, top.col};
+  FG_INLINE void draw(u32 d, Coord first) {
+    const Coord chunk = chunk_of(first, d / 2);
+    const Coord top{chunk.batch, chunk.row + lane_id() / 4, chunk.col + lane_id() % 4 * 16 + d % 2 * 8};
+    const Coord bottom{top.batch, top.row + 8, top.col};
 #pragma unroll
     for (int k = 0; k < kMasks; ++k) {
       const u32 bits = epilogue.draw(k, row_of(top), top.col) | epilogue.draw(k, row_of(bottom), top.col) << 8;
@@ -98,10 +98,10 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   }
 
   // finish completes chunk c. staged[k][f] is fragment f of the chunk's part of staged load k.
-  template <int kSums>
-  FG_INLINE void finish(int c, Place first, const float (&sums)[kBands][kSums], const u32 (&staged)[kLoads + 1][4][4]) {
-    const Place chunk = chunk_of(first, c);
-    const float* band = sums[c / kAcross];
+  template <int kAcc>
+  FG_INLINE void finish(int c, Coord first, const float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4]) {
+    const Coord chunk = chunk_of(first, c);
+    const float* band = acc[c / kAcross];
     typename Body::Results results[kPairs];
 #pragma unroll
     for (int f = 0; f < 4; ++f) {
@@ -120,23 +120,23 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
         for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
         const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
         results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, columns[c / kAcross * 2 + i % 2], bits, band, at),
-                                           row, col, band + at, band + at + (Cfg::kProducts - 1) * kSums / 2);
-        if (inside(pair_of(chunk, n))) peaks.add(results[n]);
+                                           row, col, band + at, band + at + (Cfg::kGemms - 1) * kAcc / 2);
+        if (inside(pair_of(chunk, n))) amaxes.add(results[n]);
       }
     }
     store_results(c, first, results);  // last, since a store would hold up the loads after it
   }
 
-  // store_peaks is called once by every consumer. One warp speaks for the block,
+  // store_amaxes is called once by every consumer. One warp speaks for the block,
   // since atomics on one address take turns.
-  template <int kWarps> FG_INLINE void store_peaks(u32 (&of_warp)[kPeaks + 1][kWarps], u32 warp) {
-    if constexpr (kPeaks > 0) {
+  template <int kWarps> FG_INLINE void store_amaxes(u32 (&of_warp)[kAmaxes + 1][kWarps], u32 warp) {
+    if constexpr (kAmaxes > 0) {
 #pragma unroll
-      for (int k = 0; k < kPeaks; ++k) of_warp[k][warp] = __reduce_max_sync(~0u, __float_as_uint(peaks.peak[k]));
+      for (int k = 0; k < kAmaxes; ++k) of_warp[k][warp] = __reduce_max_sync(~0u, __float_as_uint(amaxes.amax[k]));
       named_sync(3, 32 * kWarps);
 #pragma unroll
-      for (int k = 0; k < kPeaks; ++k) peaks.peak[k] = __uint_as_float(of_warp[k][lane_id() % kWarps]);
-      if (warp == 0) peaks.store_by_warps(epilogue.body, Cfg::kBlocks);
+      for (int k = 0; k < kAmaxes; ++k) amaxes.amax[k] = __uint_as_float(of_warp[k][lane_id() % kWarps]);
+      if (warp == 0) amaxes.store_by_warps(epilogue.body, Cfg::kBlocks);
     }
   }
 
@@ -147,7 +147,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     if (kStores > 0 && elect_one()) wait_stores_read<0>();
   }
 
-  static FG_INLINE Place chunk_of(Place first, u32 c) {
+  static FG_INLINE Coord chunk_of(Coord first, u32 c) {
     return {first.batch, first.row + c / kAcross * 64, first.col + c % kAcross * kChunkCols};
   }
 
@@ -156,7 +156,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const TensorMap* const* maps;  // of the staged stores
   const u32 slots;
   const typename Epilogue::Scalars scalars;
-  Peaks<Body> peaks;
+  Amaxes<Body> amaxes;
   u32 next_slot = 0;
   // These start with a value, though it is never used. A loop-carried variable with
   // none has one definition in PTX, and ptxas 13.0 then confuses its old value with
@@ -165,24 +165,24 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   typename Epilogue::Columns columns[2 * kBands] = {};
   u32 masks[kChunks][kMasks + 1] = {};
   u32 held[kHeld + 1][4][4] = {};
-  Place held_first = {};
+  Coord held_first = {};
   bool holding = false;
 
   static constexpr int kPrompt = kChunks * kStores - kHeld;  // stores that are not held
 
   // pair_of is where this thread's pair i lies.
-  static FG_INLINE Place pair_of(Place chunk, u32 i) {
+  static FG_INLINE Coord pair_of(Coord chunk, u32 i) {
     return {chunk.batch, chunk.row + lane_id() / 4 + i % 2 * 8, chunk.col + lane_id() % 4 * 2 + i / 2 * 8};
   }
 
   // Tiles may overhang the edges. There a thread loads the last row or columns again, and stores nothing.
   static constexpr bool kRaggedM = Cfg::kM % (Cfg::kTileM * Cfg::kClusterM) != 0;
   static constexpr bool kRaggedN = Cfg::kN % (Cfg::kTileN * Cfg::kClusterN) != 0;
-  static FG_INLINE bool inside(Place p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
-  static FG_INLINE Index row_of(Place p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
-  static FG_INLINE Index col_of(Place p) { return kRaggedN ? min(p.col, Cfg::kN - 2u) : p.col; }
+  static FG_INLINE bool inside(Coord p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
+  static FG_INLINE Index row_of(Coord p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
+  static FG_INLINE Index col_of(Coord p) { return kRaggedN ? min(p.col, Cfg::kN - 2u) : p.col; }
 
-  FG_INLINE void store_results(int c, Place first, const typename Body::Results (&results)[kPairs]) {
+  FG_INLINE void store_results(int c, Coord first, const typename Body::Results (&results)[kPairs]) {
 #pragma unroll
     for (int k = 0; k < kStores; ++k) {
       const int order = c * kStores + k;
@@ -194,7 +194,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     held_first = first, holding = true;
 #pragma unroll
     for (int n = 0; n < kPairs; ++n) {
-      const Place p = pair_of(chunk_of(first, c), n);
+      const Coord p = pair_of(chunk_of(first, c), n);
       if (inside(p)) epilogue.store_direct(results[n], Index(p.batch) * Cfg::kM + p.row, p.col);
     }
   }
@@ -211,7 +211,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     }
   }
 
-  FG_INLINE void store_staged(int k, Place chunk, const u32 (&pairs)[4][4]) {
+  FG_INLINE void store_staged(int k, Coord chunk, const u32 (&pairs)[4][4]) {
     const SwizzledTile<kChunkRows> slot{slots + next_slot * kChunkBytes};
     if (++next_slot == Cfg::kStoreSlots) next_slot = 0;
     if (elect_one()) wait_stores_read<(Cfg::kStoreSlots > 0 ? Cfg::kStoreSlots - 1 : 0)>();

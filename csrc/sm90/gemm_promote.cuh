@@ -1,8 +1,8 @@
-// Two-level accumulation for the FP8 products of sm90/gemm.cuh.
+// Two-level accumulation for the FP8 GEMMs of sm90/gemm.cuh.
 //
-// An FP8 tensor core keeps 14 bits of its sums. So it sums a short run of K from
-// zero, into a part, and ordinary instructions add the part to the true sums. No
-// thread has room for a part as large as its sums, so a step goes over its tile
+// An FP8 tensor core keeps 14 bits of a sum. So it sums a short run of K from
+// zero, into a part, and ordinary instructions add the part to the true accumulators. No
+// thread has room for a part as large as its accumulators, so a step goes over its tile
 // in passes, a slice of the columns at a time. While one warpgroup adds, the
 // tensor cores work for the other.
 #pragma once
@@ -10,23 +10,23 @@
 
 constexpr int kBlock = 32;  // of K: what one instruction sums, and what one MXFP8 scale covers
 
-// promote_step adds the product of a warpgroup's squares at a and b to its sums, and
+// promote_step adds the product of a warpgroup's boxes at a and b to its accumulators, and
 // calls release once it has read them.
-template <class Cfg, int kBands, int kSums, class Scales, class Release>
-FG_INLINE void promote_step(float (&sums)[kBands][kSums], ByteTile<kSquare> a, ByteTile<kSquare> b, const Scales& scales, Release release) {
-  constexpr int kSlices = 2 * kSums / Cfg::kSlice, kPasses = kPanelRowBytes / Cfg::kPromote * kBands * kSlices;
+template <class Cfg, int kBands, int kAcc, class Scales, class Release>
+FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, ByteTile<kBoxRows> b, const Scales& scales, Release release) {
+  constexpr int kSlices = 2 * kAcc / Cfg::kSlice, kPasses = kPanelRowBytes / Cfg::kPromote * kBands * kSlices;
   unrolled<0, kPasses>([&]<int pass>() {
     constexpr int kCol = pass % kSlices * Cfg::kSlice, kBand = pass / kSlices % kBands, kFirst = pass / kSlices / kBands * Cfg::kPromote;
     float part[Cfg::kSlice / 2];
     wgmma_begin();
 #pragma unroll
     for (int k = kFirst; k < kFirst + Cfg::kPromote; k += kBlock) {
-      wgmma<typename Cfg::TA, typename Cfg::TB>(part, a.k_major(kBand * kSquare, k), b.k_major(kCol, k), k > kFirst);
+      wgmma<typename Cfg::TA, typename Cfg::TB>(part, a.k_major(kBand * kBoxRows, k), b.k_major(kCol, k), k > kFirst);
     }
     wgmma_commit();
     wgmma_wait<0>(part);
     if constexpr (pass + 1 == kPasses) release();
-    float* slice = sums[kBand] + kCol / 2;
+    float* slice = acc[kBand] + kCol / 2;
     scales.add(slice, part, kFirst / kBlock);
 #pragma unroll
     for (int i = 0; i < Cfg::kSlice / 2; ++i) pin(slice[i]);  // or the next part would need registers of its own
@@ -35,8 +35,8 @@ FG_INLINE void promote_step(float (&sums)[kBands][kSums], ByteTile<kSquare> a, B
 
 // Unscaled adds parts as they are.
 struct Unscaled {
-  template <int N> FG_INLINE void add(float* sums, const float (&part)[N], int = 0) const {
+  template <int N> FG_INLINE void add(float* acc, const float (&part)[N], int = 0) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += part[i];
+    for (int i = 0; i < N; ++i) acc[i] += part[i];
   }
 };

@@ -13,7 +13,7 @@ constexpr int kScaleWarps = 3;
 
 // StepScales holds the scales of one step of a tile.
 template <class Cfg> struct alignas(16) StepScales {
-  static constexpr int kBlocks = kPanelRowBytes / kBlock, kWidth = Cfg::kTileN * Cfg::kProducts;
+  static constexpr int kBlocks = kPanelRowBytes / kBlock, kWidth = Cfg::kTileN * Cfg::kGemms;
   float rows[kBlocks][Cfg::kTileM], cols[kBlocks][kWidth];
 
   // place_of orders columns so that a thread's four in every sixteen lie together.
@@ -23,7 +23,7 @@ template <class Cfg> struct alignas(16) StepScales {
   static constexpr int kLaneRows = Cfg::kTileM / 32, kLaneCols = kWidth / 32;
   using Fetched = u32[kLaneRows + kLaneCols];
 
-  static FG_INLINE void fetch(Fetched& words, const u8* const (&bases)[3], Place tile, u32 block) {
+  static FG_INLINE void fetch(Fetched& words, const u8* const (&bases)[3], Coord tile, u32 block) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       words[i] = Cfg::ScaleA::fetch(bases[0], tile.batch, min(tile.row + 32 * i + lane_id(), Cfg::kM - 1u), block);
@@ -47,9 +47,9 @@ template <class Cfg> struct alignas(16) StepScales {
     }
   }
 
-  // add scales the part of one block into its sums. The scales multiply it one after
+  // add scales the part of one block into its accumulators. The scales multiply it one after
   // the other: their product could overflow, which would make NaN of a part that is 0.
-  FG_INLINE void add(float* sums, const float (&part)[kWidth / 2], int block) const {
+  FG_INLINE void add(float* acc, const float (&part)[kWidth / 2], int block) const {
     const u32 row = threadIdx.x / 32 * kChunkRows + lane_id() / 4;
     const float down[2] = {rows[block][row], rows[block][row + 8]};
     float across[kWidth / 4];
@@ -59,7 +59,7 @@ template <class Cfg> struct alignas(16) StepScales {
       across[i] = four.x, across[i + 1] = four.y, across[i + 2] = four.z, across[i + 3] = four.w;
     }
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(part[i] * down[i / 2 % 2], across[i / 4 * 2 + i % 2], sums[i]);
+    for (int i = 0; i < kWidth / 2; ++i) acc[i] = fmaf(part[i] * down[i / 2 % 2], across[i / 4 * 2 + i % 2], acc[i]);
   }
 };
 
@@ -88,7 +88,7 @@ template <class Cfg, bool = Cfg::kScaled> struct ScaleRing {
   }
 
   // supply is called by the whole warp whose turn it is.
-  FG_INLINE void supply(Cursor<kScaleWarps> at, const u8* const (&bases)[3], Place tile, u32 block) {
+  FG_INLINE void supply(Cursor<kScaleWarps> at, const u8* const (&bases)[3], Coord tile, u32 block) {
     typename StepScales<Cfg>::Fetched words;
     StepScales<Cfg>::fetch(words, bases, tile, block);
     ring.wait_empty(at);

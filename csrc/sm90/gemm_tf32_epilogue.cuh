@@ -1,22 +1,22 @@
 // The epilogue of sm90/gemm_tf32.cuh, whose threads hold columns of the result. They pass
-// a tile's sums through shared memory, a chunk of rows at a time, and each then
+// a tile's accumulators through shared memory, a chunk of rows at a time, and each then
 // finishes packs of neighbouring columns, with plain loads and stores.
 #pragma once
 #include "common/absmax.cuh"
-#include "sm90/gemm_feed.cuh"
+#include "sm90/gemm_producer.cuh"
 #include "common/pack.cuh"
 
-// Sixteen sums of each thread make a chunk.
-constexpr int kChunkSums = 16;
+// Sixteen accumulators of each thread make a chunk.
+constexpr int kChunkAccumulators = 16;
 
 FG_INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// SumsRow is one row of a tile's sums, seen from a pack at column `col`.
-template <int kWidth> struct SumsRow {
+// AccumulatorRow is one row of a tile's accumulators, seen from a pack at column `col`.
+template <int kWidth> struct AccumulatorRow {
   const f32* row;
   u32 col;
 
-  // swapped gives the sums at the pack's columns XOR kSwap.
+  // swapped gives the accumulators at the pack's columns XOR kSwap.
   template <int kSwap> FG_INLINE Pack<f32, kWidth> swapped() const {
     const auto near = load_pack<kWidth, least(kWidth, 4)>(row + (col ^ (kSwap & -kWidth)), [](int i) { return i; });
     Pack<f32, kWidth> pack;
@@ -26,11 +26,11 @@ template <int kWidth> struct SumsRow {
   }
 };
 
-template <class Cfg, class Epilogue> class TurnedEpilogue {
+template <class Cfg, class Epilogue> class TransposingEpilogue {
   using Body = typename Epilogue::Body;
   using Index = typename Body::Index;
-  static constexpr int kThreads = Cfg::kConsumers * kWarpgroupThreads, kCols = Cfg::kTileN * Cfg::kProducts;
-  static constexpr int kRows = kThreads * kChunkSums / kCols, kChunks = Cfg::kTileM / kRows;
+  static constexpr int kThreads = Cfg::kConsumers * kWarpgroupThreads, kCols = Cfg::kTileN * Cfg::kGemms;
+  static constexpr int kRows = kThreads * kChunkAccumulators / kCols, kChunks = Cfg::kTileM / kRows;
   static constexpr int kWidth = Body::kWidth, kAcross = Cfg::kTileN / kWidth, kPacks = kRows * kAcross / kThreads;
   static constexpr int kAtOnce = least(kPacks, Epilogue::kPacksAtOnce);  // whose loads are in flight together
 
@@ -38,31 +38,31 @@ template <class Cfg, class Epilogue> class TurnedEpilogue {
   // With two, one barrier a chunk is enough. The padding spreads a warp's rows over the banks.
   struct alignas(16) Chunks { f32 at[2][kRows][kCols + 4]; };
 
-  FG_INLINE TurnedEpilogue(const Epilogue& epilogue, Chunks& chunks) : epilogue(epilogue), chunks(chunks) {}
+  FG_INLINE TransposingEpilogue(const Epilogue& epilogue, Chunks& chunks) : epilogue(epilogue), chunks(chunks) {}
 
-  // warm brings the matrices that the epilogue loads into L2, a chunk in every other one of a
+  // prefetch brings the matrices that the epilogue loads into L2, a chunk in every other one of a
   // tile's last steps. All at once they would take the memory's bandwidth away from A and B.
-  FG_INLINE void warm(Place tile, u32 steps_left) const {
+  FG_INLINE void prefetch(Coord tile, u32 steps_left) const {
     constexpr int kLineCols = 32, kLines = Cfg::kTileN / kLineCols;
     const u32 c = kChunks + 1 - steps_left / 2;
-    const Place p{tile.batch, tile.row + c * kRows + threadIdx.x / kLines, tile.col + threadIdx.x % kLines * kLineCols};
-    if (steps_left % 2 && c < kChunks && threadIdx.x < kRows * kLines && inside(p)) epilogue.body.warm(row_of(p), p.col);
+    const Coord p{tile.batch, tile.row + c * kRows + threadIdx.x / kLines, tile.col + threadIdx.x % kLines * kLineCols};
+    if (steps_left % 2 && c < kChunks && threadIdx.x < kRows * kLines && inside(p)) epilogue.body.prefetch(row_of(p), p.col);
   }
 
   // finish is called by every consumer, with the first of its columns in the tile.
-  template <int kApart, int kBands, int kSums> FG_INLINE void finish(Place tile, const float (&sums)[kBands][kSums], u32 col) {
+  template <int kApart, int kBands, int kAcc> FG_INLINE void finish(Coord tile, const float (&acc)[kBands][kAcc], u32 col) {
 #pragma unroll 1
     for (int c = 0; c < kChunks; ++c, tile.row += kRows, side ^= 1) {
       unrolled<0, kPacks / kAtOnce>([&]<int round>() {
         typename Body::Loaded loaded[kAtOnce] = {};
 #pragma unroll
         for (int n = 0; n < kAtOnce; ++n) {
-          const Place p = pack_of(tile, round * kAtOnce + n);
+          const Coord p = pack_of(tile, round * kAtOnce + n);
           if (inside(p)) loaded[n] = epilogue.load(row_of(p), p.col);
         }
         if constexpr (round == 0) {
           unrolled<0, kChunks>([&]<int j>() {  // registers cannot be indexed by c
-            if (c == j) put<kApart, j * kRows / 2>(sums, col);
+            if (c == j) put<kApart, j * kRows / 2>(acc, col);
           });
           named_sync(1, kThreads);
         }
@@ -72,34 +72,34 @@ template <class Cfg, class Epilogue> class TurnedEpilogue {
     }
   }
 
-  FG_INLINE void store_peaks() const { peaks.store_by_warps(epilogue.body, Cfg::kBlocks * kThreads / 32); }
+  FG_INLINE void store_amaxes() const { amaxes.store_by_warps(epilogue.body, Cfg::kBlocks * kThreads / 32); }
 
  private:
   const Epilogue& epilogue;
   Chunks& chunks;
-  Peaks<Body> peaks;
+  Amaxes<Body> amaxes;
   u32 side = 0;
 
   static constexpr bool kRaggedM = Cfg::kM % (Cfg::kTileM * Cfg::kClusterM) != 0;
   static constexpr bool kRaggedN = Cfg::kN % (Cfg::kTileN * Cfg::kClusterN) != 0;
-  static FG_INLINE bool inside(Place p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
-  static FG_INLINE Index row_of(Place p) { return Index(p.batch) * Cfg::kM + p.row; }
+  static FG_INLINE bool inside(Coord p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
+  static FG_INLINE Index row_of(Coord p) { return Index(p.batch) * Cfg::kM + p.row; }
 
-  static FG_INLINE Place pack_of(Place chunk, u32 n) {
+  static FG_INLINE Coord pack_of(Coord chunk, u32 n) {
     return {chunk.batch, chunk.row + threadIdx.x / kAcross + n * (kThreads / kAcross), chunk.col + threadIdx.x % kAcross * kWidth};
   }
 
   // line holds a row of the chunk. Of each eight the even ones come first, since a warp writes them together.
   FG_INLINE const f32* line(u32 row) const { return chunks.at[side][row / 8 * 8 + row % 2 * 4 + row % 8 / 2]; }
 
-  // put writes the chunk that starts at sum kFirst of each band.
-  template <int kApart, int kFirst, int kBands, int kSums> FG_INLINE void put(const float (&sums)[kBands][kSums], u32 col) {
+  // put writes the chunk that starts at accumulator kFirst of each band.
+  template <int kApart, int kFirst, int kBands, int kAcc> FG_INLINE void put(const float (&acc)[kBands][kAcc], u32 col) {
     const u32 first = shared_address(&chunks.at[side][lane_id() % 4][col]);
 #pragma unroll
     for (int i = 0; i < kBands * kRows / 4; ++i) {
       const int band = i / (kRows / 4), eight = i % (kRows / 4) / 2, odd = i % 2;
-      const float* pair = sums[band] + kFirst + 4 * eight + odd;
-      const u32 to = first + (8 * eight + 4 * odd) * sizeof chunks.at[0][0] + band * kSquare * sizeof(f32);
+      const float* pair = acc[band] + kFirst + 4 * eight + odd;
+      const u32 to = first + (8 * eight + 4 * odd) * sizeof chunks.at[0][0] + band * kBoxRows * sizeof(f32);
       if constexpr (kApart == 1) {
         asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(to), "f"(pair[0]), "f"(pair[2]) : "memory");
       } else {
@@ -108,14 +108,14 @@ template <class Cfg, class Epilogue> class TurnedEpilogue {
     }
   }
 
-  FG_INLINE void finish_pack(Place chunk, int n, typename Body::Loaded& loaded) {
-    const Place p = pack_of(chunk, n), within = pack_of({}, n);
+  FG_INLINE void finish_pack(Coord chunk, int n, typename Body::Loaded& loaded) {
+    const Coord p = pack_of(chunk, n), within = pack_of({}, n);
     if (!inside(p)) return;
-    const SumsRow<kWidth> sums{line(within.row), within.col}, others{sums.row + kCols - Cfg::kTileN, sums.col};
-    const auto first = sums.template swapped<0>(), second = others.template swapped<0>();
-    epilogue.swap(loaded, sums);
+    const AccumulatorRow<kWidth> acc{line(within.row), within.col}, others{acc.row + kCols - Cfg::kTileN, acc.col};
+    const auto first = acc.template swapped<0>(), second = others.template swapped<0>();
+    epilogue.swap(loaded, acc);
     const auto results = epilogue.body.compute(loaded, row_of(p), p.col, first.element, second.element);
     epilogue.body.store(results, row_of(p), p.col);
-    peaks.add(results);
+    amaxes.add(results);
   }
 };

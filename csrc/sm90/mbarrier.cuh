@@ -14,7 +14,7 @@ struct Barrier {
 
   FG_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // arrive_in arrives on this barrier's twin in the cluster's block `rank`,
+  // arrive_in arrives on this barrier's counterpart in the cluster's block `rank`,
   // which must not have exited. It publishes no writes to that block.
   FG_INLINE void arrive_in(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");

@@ -1,4 +1,4 @@
-// Warpgroup matrix products: D (64 × N, float) += A (64 × 16) · B (16 × N), in
+// Warpgroup MMA: D (64 × N, float) += A (64 × 16) · B (16 × N), in
 // bf16 or f16, for N = 16, 32, ... 256.
 //
 //   wgmma_begin(d);
@@ -10,11 +10,11 @@
 // element at row 16w + l/4 + 8(i/2%2) and column 8(i/4) + 2(l%4) + i%2.
 //
 // A in registers is four pairs in the same arrangement, so columns 16j to 16j+15
-// of one product's D are the next one's A as a[i] = pack2(d[8j+2i], d[8j+2i+1]).
+// of one MMA's D are the next one's A as a[i] = pack2(d[8j+2i], d[8j+2i+1]).
 //
 // In FP8, wgmma<TA, TB> sums over 32 elements, and both operands run along K. A in
 // registers then has in a[i] row 16w + l/4 + 8(i%2), columns 16(i/2) + 4(l%4) to
-// that plus 3. The sums keep only 14 bits, and are rounded towards zero.
+// that plus 3. The accumulators keep only 14 bits, and are rounded towards zero.
 //
 // wgmma<f32> multiplies in TF32, and so ignores each operand's last 13 bits. It sums
 // over 8 elements, and both operands run along K. A in registers has in a[i] row
@@ -106,14 +106,14 @@ template <class R, int N> FG_INLINE void pin(R (&r)[N]) {
   for (int i = 0; i < N; ++i) pin(r[i]);
 }
 
-// wgmma_begin goes before a run of products. Pass it the accumulators and
+// wgmma_begin goes before a run of MMAs. Pass it the accumulators and
 // register operands that ordinary code has touched.
 template <class... R> FG_INLINE void wgmma_begin(R&... registers) {
   (pin(registers), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// wgmma_commit closes a group of products.
+// wgmma_commit closes a group of MMAs.
 FG_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // wgmma_wait returns when all but this warp's latest Pending groups are done,
@@ -124,14 +124,14 @@ template <int Pending, class... R> FG_INLINE void wgmma_wait(R&... registers) {
 }
 
 // wgmma starts d = a·b, or d += a·b if add is set.
-template <class TA, class TB = TA, int Sums, Major A, int RowA, Major B, int RowB>
-FG_INLINE void wgmma(float (&d)[Sums], Operand<A, RowA> a, Operand<B, RowB> b, bool add = true) {
+template <class TA, class TB = TA, int N, Major A, int RowA, Major B, int RowB>
+FG_INLINE void wgmma(float (&d)[N], Operand<A, RowA> a, Operand<B, RowB> b, bool add = true) {
   static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == sizeof(TA) && A == Major::kK && B == Major::kK);
-  WgmmaShape<2 * Sums>::template shared<TA, TB, decltype(a), decltype(b)>(d, a.bits, b.bits, add);
+  WgmmaShape<2 * N>::template shared<TA, TB, decltype(a), decltype(b)>(d, a.bits, b.bits, add);
 }
 
-template <class TA, class TB = TA, int Sums, Major B, int RowB>
-FG_INLINE void wgmma(float (&d)[Sums], const u32 (&a)[4], Operand<B, RowB> b, bool add = true) {
+template <class TA, class TB = TA, int N, Major B, int RowB>
+FG_INLINE void wgmma(float (&d)[N], const u32 (&a)[4], Operand<B, RowB> b, bool add = true) {
   static_assert(sizeof(TA) == 2 ? kSame<TA, TB> : sizeof(TB) == sizeof(TA) && B == Major::kK);
-  WgmmaShape<2 * Sums>::template registers<TA, TB, decltype(b)>(d, a, b.bits, add);
+  WgmmaShape<2 * N>::template registers<TA, TB, decltype(b)>(d, a, b.bits, add);
 }

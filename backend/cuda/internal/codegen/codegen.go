@@ -20,10 +20,11 @@
 // compute touches no memory. first and second point to kWidth elements of A·B
 // and of A·B2, and may be left out where the loop does not use them. A Load that
 // is the same across the columns has a Pack of one element. Loops with
-// reductions have more members: see reductions.go and peaks.go.
+// reductions have more members: see reductions.go and amax.go.
 package codegen
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -39,9 +40,8 @@ const Includes = "#include \"common/absmax.cuh\"\n#include \"common/elementwise.
 // Body generates the code of one loop.
 type Body struct {
 	loop      *plan.Loop
-	buffers   []*plan.Buffer // buffer i is the parameter pi
+	buffers   []*plan.Buffer // buffer i is the member pi
 	written   []*plan.Buffer
-	random    bool
 	wide      bool // indices or offsets need 64 bits
 	accuracy  []accuracy
 	contracts []bool
@@ -60,7 +60,6 @@ func New(l *plan.Loop) (*Body, error) {
 			b.buffers = append(b.buffers, buf)
 		}
 	}
-	b.random = len(l.Draws()) > 0
 	for _, v := range l.Views() {
 		b.wide = b.wide || Wide(*v)
 	}
@@ -72,10 +71,10 @@ func check(l *plan.Loop) error {
 		return fmt.Errorf("a loop computes in f32, f64, i32 or i64, not %v", l.Compute)
 	}
 	if len(l.Stores) == 0 {
-		return fmt.Errorf("the loop stores nothing")
+		return errors.New("the loop stores nothing")
 	}
-	if n := len(l.StoresOf(plan.AbsMax)); n > maxPeaks {
-		return fmt.Errorf("the loop stores %d largest magnitudes, and a kernel finds at most %d", n, maxPeaks)
+	if n := len(l.StoresOf(plan.AbsMax)); n > maxAmaxes {
+		return fmt.Errorf("the loop has %d amax stores, and a kernel makes at most %d", n, maxAmaxes)
 	}
 	for i, in := range l.Instrs {
 		if in.Kind != plan.Apply {
@@ -98,61 +97,33 @@ func Type(d graph.DType) string {
 
 func (b *Body) pointer(buf *plan.Buffer) string { return fmt.Sprint("p", slices.Index(b.buffers, buf)) }
 
-// pointers declares a pointer to each buffer. None is __restrict__: that would
-// let the compiler move loads above the wait for the previous kernel.
-func (b *Body) pointers() []string {
-	var decls []string
-	for _, buf := range b.buffers {
-		decl := Type(buf.DType) + "* " + b.pointer(buf)
-		if !slices.Contains(b.written, buf) {
-			decl = "const " + decl
-		}
-		decls = append(decls, decl)
+// param is both the member that points to buf, and the kernel parameter that it is built from.
+func (b *Body) param(buf *plan.Buffer) Param {
+	if slices.Contains(b.written, buf) {
+		return Out(b.pointer(buf), buf)
 	}
-	return decls
+	return In(b.pointer(buf), buf)
 }
 
-// Params declares the kernel parameters that the struct needs. It is never empty.
-func (b *Body) Params() string {
-	decls := b.pointers()
-	if b.random {
-		decls = append(decls, "const RandomState* random")
-	}
-	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
-		decls = append(decls, "Tally* tally")
-	}
-	return strings.Join(decls, ", ")
-}
-
-// Args supplies Params.
-func (b *Body) Args() []kernel.Arg {
-	var args []kernel.Arg
-	for _, buf := range b.buffers {
-		args = append(args, kernel.At(buf, 0))
-	}
-	if b.random {
-		args = append(args, kernel.State{})
-	}
-	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
-		args = append(args, kernel.Tally{})
-	}
-	return args
-}
-
-// Init is the braced list that builds the struct from Params. It reads the
-// random state from global memory.
-func (b *Body) Init() string {
+// Bind adds the parameters that the struct needs to sig, and returns the braced list that builds it, which
+// reads the random state from global memory. The loop's amaxes take the step's tallies from firstTally on.
+func (b *Body) Bind(sig *Signature, firstTally int) string {
 	var values []string
 	for _, buf := range b.buffers {
-		values = append(values, b.pointer(buf))
+		values = append(values, sig.Add(b.param(buf)))
 	}
-	if b.random {
-		values = append(values, "*random")
+	if len(b.loop.Draws()) > 0 {
+		values = append(values, RandomState(sig))
 	}
-	if len(b.loop.StoresOf(plan.AbsMax)) > 0 {
-		values = append(values, "tally")
+	if b.loop.Has(plan.AbsMax) {
+		values = append(values, fmt.Sprint(sig.Add(Param{"Tally*", "tally", kernel.Tally{}}), " + ", firstTally))
 	}
-	return "{" + strings.Join(values, ", ") + "}"
+	return Braces(values...)
+}
+
+// RandomState adds the run's random state to sig, and returns the expression that reads it.
+func RandomState(sig *Signature) string {
+	return "*" + sig.Add(Param{"const RandomState*", "random", kernel.State{}})
 }
 
 // Struct defines a struct that handles width columns at a time: 1, 2, 4 or 8.
@@ -166,13 +137,13 @@ func (w *writer) define(name string) string {
 	w.line("  using Index = %s;", IndexType(w.wide))
 	w.line("  static constexpr Index kRows = %d, kCols = %d;", w.loop.Rows, w.loop.Cols)
 	w.line("  static constexpr int kWidth = %d;", w.width)
-	for _, decl := range w.pointers() {
-		w.line("  %s;", decl)
+	for _, buf := range w.buffers {
+		w.line("  %s %s;", w.param(buf).Type, w.pointer(buf))
 	}
-	if w.random {
+	if len(w.loop.Draws()) > 0 {
 		w.line("  RandomState random;")
 	}
-	w.peaks()
+	w.amaxes()
 	w.reductions()
 	w.loads()
 	w.results()

@@ -11,7 +11,7 @@ import (
 )
 
 // The number of elements that one Philox block serves.
-const keepsPerBlock, uniformsPerBlock = 8, 4
+const KeepsPerBlock, uniformsPerBlock = 8, 4
 
 func (w *writer) results() {
 	w.line("  struct Results {")
@@ -25,7 +25,7 @@ func (w *writer) results() {
 		}
 	}
 	if n := len(w.loop.StoresOf(plan.AbsMax)); n > 0 {
-		w.line("    f32 peak[%d];", n)
+		w.line("    f32 amax[%d];", n)
 	}
 	if n := len(w.loop.Reductions()); n > 0 {
 		w.line("    Real row_term[%d][kWidth];", n)
@@ -69,7 +69,7 @@ func (w *writer) draws() {
 		v := in.View
 		if in.Kind == plan.Keep {
 			w.line("    const auto d%d = draw_keep<%d, %d>(random, %du, %du, %s);",
-				i, w.lanes(v), Run(v, min(w.width, keepsPerBlock)), in.Ordinal, in.Threshold, w.at(v))
+				i, w.lanes(v), Run(v, min(w.width, KeepsPerBlock)), in.Ordinal, in.Threshold, w.at(v))
 		}
 		if in.Kind == plan.Uniform {
 			w.line("    const auto d%d = draw_uniform<%d, %d>(random, %du, %s);",
@@ -138,13 +138,13 @@ func (b *Body) Formula(i int) string {
 		return formula{exact: cmp.Or(f.integer, f.exact)}.apply(full, in.Args)
 	}
 	if in.Op == graph.Div && isE8M0(b.loop.Instrs[in.Args[1]]) {
-		return formula{exact: "op::over_power($0, $1)"}.apply(full, in.Args)
+		return formula{exact: "op::over_power(%s, %s)"}.apply(full, in.Args)
 	}
 	if in.Op == graph.Mul && !b.contracts[i] && !shrinksExactly(b.loop.Instrs[in.Args[0]]) && !shrinksExactly(b.loop.Instrs[in.Args[1]]) {
-		return formula{exact: "op::rounded_mul($0, $1)"}.apply(full, in.Args)
+		return formula{exact: "op::rounded_mul(%s, %s)"}.apply(full, in.Args)
 	}
 	if in.Op == graph.Div && isPowerOfTwo(b.loop.Instrs[in.Args[1]]) { // which the compiler would turn into a product that it may merge
-		return formula{exact: "op::rounded_mul($0, 1 / $1)"}.apply(full, in.Args)
+		return formula{exact: "op::rounded_mul(%s, 1 / %s)"}.apply(full, in.Args)
 	}
 	return formulas[in.Op].apply(b.accuracy[i], in.Args)
 }
@@ -176,7 +176,7 @@ func (w *writer) collect() {
 		case plan.ColumnSum:
 			w.line("      out.column_term[%d][i] = %s;", slices.Index(w.loop.StoresOf(plan.ColumnSum), k), value)
 		case plan.AbsMax:
-			w.line("      out.peak[%d] = i ? higher(%[1]d, out.peak[%[1]d], %[2]s) : %[2]s;", slices.Index(w.loop.StoresOf(plan.AbsMax), k), w.magnitude(s))
+			w.line("      out.amax[%d] = i ? larger(%[1]d, out.amax[%[1]d], %[2]s) : %[2]s;", slices.Index(w.loop.StoresOf(plan.AbsMax), k), w.magnitude(s))
 		}
 	}
 	for k, i := range w.loop.Reductions() {

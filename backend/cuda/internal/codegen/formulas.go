@@ -21,7 +21,7 @@ const (
 	full
 )
 
-// formula is an op's C++ expression, with $0, $1 and $2 for its operands.
+// formula is an op's C++ expression, with a %s for each operand, in order.
 type formula struct {
 	exact   string
 	f16     string // an f32 approximation good enough for either 16-bit type
@@ -31,46 +31,46 @@ type formula struct {
 }
 
 var formulas = map[graph.Op]formula{
-	graph.Neg:      {exact: "-$0", integer: "wrapping::sub(Real(0), $0)"},
-	graph.Abs:      {exact: "fabs($0)", integer: "wrapping::abs($0)"},
-	graph.Sign:     {exact: "op::sign($0)", jumps: true},
-	graph.Ceil:     {exact: "ceil($0)", jumps: true},
-	graph.Floor:    {exact: "floor($0)", jumps: true},
-	graph.Sin:      {exact: "sin($0)", jumps: true},
-	graph.Cos:      {exact: "cos($0)", jumps: true},
-	graph.Exp:      {exact: "exp($0)", f16: "__expf($0)"},
-	graph.Expm1:    {exact: "expm1($0)"},
-	graph.Log:      {exact: "log($0)"},
-	graph.Log2:     {exact: "log2($0)"},
-	graph.Log1p:    {exact: "log1p($0)"},
-	graph.Sqrt:     {exact: "sqrt($0)", f16: "fast::sqrt($0)"},
-	graph.Rsqrt:    {exact: "rsqrt($0)"},
-	graph.Tanh:     {exact: "tanh($0)", f16: "fast::tanh($0)", bf16: "fast::coarse_tanh($0)"},
-	graph.Sigmoid:  {exact: "op::sigmoid($0)", f16: "fast::sigmoid($0)"},
-	graph.Softplus: {exact: "op::softplus($0)"},
-	graph.Erf:      {exact: "erf($0)"},
-	graph.Add:      {exact: "$0 + $1", integer: "wrapping::add($0, $1)"},
-	graph.Sub:      {exact: "$0 - $1", integer: "wrapping::sub($0, $1)"},
-	graph.Mul:      {exact: "$0 * $1", integer: "wrapping::mul($0, $1)"},
-	graph.Div:      {exact: "$0 / $1", f16: "fast::div($0, $1)", integer: "wrapping::div($0, $1)"},
-	graph.Pow:      {exact: "pow($0, $1)", integer: "wrapping::pow($0, $1)", jumps: true}, // a negative base needs a whole exponent
-	graph.Max:      {exact: "op::max($0, $1)"},
-	graph.Min:      {exact: "op::min($0, $1)"},
-	graph.Lt:       {exact: "Real($0 < $1)", jumps: true},
-	graph.Le:       {exact: "Real($0 <= $1)", jumps: true},
-	graph.Gt:       {exact: "Real($0 > $1)", jumps: true},
-	graph.Ge:       {exact: "Real($0 >= $1)", jumps: true},
-	graph.Eq:       {exact: "Real($0 == $1)", jumps: true},
-	graph.Ne:       {exact: "Real($0 != $1)", jumps: true},
-	graph.Select:   {exact: "$0 != 0 ? $1 : $2"},
+	graph.Neg:      {exact: "-%s", integer: "wrapping::sub(Real(0), %s)"},
+	graph.Abs:      {exact: "fabs(%s)", integer: "wrapping::abs(%s)"},
+	graph.Sign:     {exact: "op::sign(%s)", jumps: true},
+	graph.Ceil:     {exact: "ceil(%s)", jumps: true},
+	graph.Floor:    {exact: "floor(%s)", jumps: true},
+	graph.Sin:      {exact: "sin(%s)", jumps: true},
+	graph.Cos:      {exact: "cos(%s)", jumps: true},
+	graph.Exp:      {exact: "exp(%s)", f16: "__expf(%s)"},
+	graph.Expm1:    {exact: "expm1(%s)"},
+	graph.Log:      {exact: "log(%s)"},
+	graph.Log2:     {exact: "log2(%s)"},
+	graph.Log1p:    {exact: "log1p(%s)"},
+	graph.Sqrt:     {exact: "sqrt(%s)", f16: "fast::sqrt(%s)"},
+	graph.Rsqrt:    {exact: "rsqrt(%s)"},
+	graph.Tanh:     {exact: "tanh(%s)", f16: "fast::tanh(%s)", bf16: "fast::coarse_tanh(%s)"},
+	graph.Sigmoid:  {exact: "op::sigmoid(%s)", f16: "fast::sigmoid(%s)"},
+	graph.Softplus: {exact: "op::softplus(%s)"},
+	graph.Erf:      {exact: "erf(%s)"},
+	graph.Add:      {exact: "%s + %s", integer: "wrapping::add(%s, %s)"},
+	graph.Sub:      {exact: "%s - %s", integer: "wrapping::sub(%s, %s)"},
+	graph.Mul:      {exact: "%s * %s", integer: "wrapping::mul(%s, %s)"},
+	graph.Div:      {exact: "%s / %s", f16: "fast::div(%s, %s)", integer: "wrapping::div(%s, %s)"},
+	graph.Pow:      {exact: "pow(%s, %s)", integer: "wrapping::pow(%s, %s)", jumps: true}, // a negative base needs a whole exponent
+	graph.Max:      {exact: "op::max(%s, %s)"},
+	graph.Min:      {exact: "op::min(%s, %s)"},
+	graph.Lt:       {exact: "Real(%s < %s)", jumps: true},
+	graph.Le:       {exact: "Real(%s <= %s)", jumps: true},
+	graph.Gt:       {exact: "Real(%s > %s)", jumps: true},
+	graph.Ge:       {exact: "Real(%s >= %s)", jumps: true},
+	graph.Eq:       {exact: "Real(%s == %s)", jumps: true},
+	graph.Ne:       {exact: "Real(%s != %s)", jumps: true},
+	graph.Select:   {exact: "%s != 0 ? %s : %s"},
 
-	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>($0))"},
-	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>($0))"},
-	graph.CeilE8M0:  {exact: "Real(ceil_e8m0($0))", jumps: true},
-	graph.FiniteAbs: {exact: "op::finite_abs($0)"},
+	graph.RoundE4M3: {exact: "cast<Real>(cast<e4m3>(%s))"},
+	graph.RoundE5M2: {exact: "cast<Real>(cast<e5m2>(%s))"},
+	graph.CeilE8M0:  {exact: "Real(ceil_e8m0(%s))", jumps: true},
+	graph.FiniteAbs: {exact: "op::finite_abs(%s)"},
 }
 
-func (f formula) arity() int { return strings.Count(f.exact, "$") }
+func (f formula) arity() int { return strings.Count(f.exact, "%s") }
 
 func (f formula) apply(need accuracy, args []int) string {
 	text := f.exact
@@ -80,10 +80,11 @@ func (f formula) apply(need accuracy, args []int) string {
 	case need <= forF16 && f.f16 != "":
 		text = f.f16
 	}
+	operands := make([]any, len(args))
 	for k, a := range args {
-		text = strings.Replace(text, fmt.Sprint("$", k), fmt.Sprint("r", a), 1)
+		operands[k] = fmt.Sprint("r", a)
 	}
-	return text
+	return fmt.Sprintf(text, operands...)
 }
 
 // accuracies gives each instruction the highest accuracy that a use of it needs.

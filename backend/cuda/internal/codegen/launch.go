@@ -15,41 +15,51 @@ import (
 // Kernel is a call of a skeleton on a one-dimensional grid.
 type Kernel struct {
 	Name        string
-	Header      string // the file of csrc that holds the skeleton; it includes common/grid.cuh
+	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits, it includes common/grid.cuh
 	Definitions string
-	Params      string
+	Signature   Signature
+	Params      string // with Args, in place of Signature
 	Args        []kernel.Arg
 	Statements  string
 
 	Blocks, Threads int
 	Resident        int // blocks that must fit one multiprocessor, which caps registers; 0 for no cap
 	SharedBytes     int
+	Cluster         int // blocks; 0 for none
+	// SkeletonWaits is set if the skeleton waits for the prior grid itself, after a prologue.
+	SkeletonWaits bool
 
-	twins int // further runs of the same code along the grid's y axis, whose arguments follow in Args
+	instances int // runs of the same code along the grid's y axis; 0 counts as 1
 }
 
-// launch writes the kernel's source.
-func (k Kernel) launch(gpu arch.Arch) (kernel.Launch, error) {
-	if k.Blocks > math.MaxInt32 {
-		return kernel.Launch{}, fmt.Errorf("kernel %s needs %d blocks, more than a grid holds: use smaller tensors", k.Name, k.Blocks)
-	}
+// Launch writes the kernel's source.
+func (k Kernel) Launch(gpu arch.Arch) kernel.Launch {
+	const form = `%s#include %q
+
+%s
+extern "C" __global__ void __launch_bounds__(%s) %s(%v) {
+  %s
+}
+`
 	bounds := fmt.Sprint(k.Threads)
 	if k.Resident > 0 {
 		bounds += fmt.Sprint(", ", k.Resident)
 	}
-	if k.twins > 0 {
-		k = k.dispatching()
+	if !k.SkeletonWaits {
+		k.Statements = "follow_prior_grid();\n  " + k.Statements
 	}
-	source := fmt.Sprintf("%s#include %q\n\n%s\nextern \"C\" __global__ void __launch_bounds__(%s) %s(%s) {\n  follow_prior_grid();\n  %s\n}\n",
-		Includes, k.Header, k.Definitions, bounds, k.Name, k.Params, k.Statements)
+	if k.Signature != nil {
+		k.Params, k.Args = k.Signature.String(), k.Signature.Args()
+	}
 	return kernel.Launch{
-		Name: k.Name, Source: source, Args: k.Args, SharedBytes: k.SharedBytes,
-		Grid: [3]int{k.Blocks, k.twins + 1}, Block: [3]int{k.Threads}, Dependent: gpu.PDL,
-	}, nil
+		Name: k.Name, Source: fmt.Sprintf(form, Includes, k.Header, k.Definitions, bounds, k.Name, k.Params, k.Statements),
+		Grid: [3]int{k.Blocks, max(k.instances, 1)}, Block: [3]int{k.Threads}, Cluster: k.Cluster,
+		SharedBytes: k.SharedBytes, Dependent: gpu.PDL, Args: k.Args,
+	}
 }
 
 // Sequence collects the launches of one step. Loops address its scratch memory
-// through stand-in buffers, as they would any other.
+// through placeholder buffers, as they would any other.
 type Sequence struct {
 	GPU arch.Arch
 
@@ -77,17 +87,17 @@ func (s *Sequence) Fail(err error) {
 	}
 }
 
-// Recipe returns the launches, with the stand-in buffers turned into scratch addresses.
+// Recipe returns the launches, with the placeholder buffers turned into scratch addresses.
 func (s *Sequence) Recipe() (kernel.Recipe, error) {
 	if s.err != nil {
 		return kernel.Recipe{}, s.err
 	}
 	r := kernel.Recipe{Scratch: s.bytes}
 	for _, k := range s.kernels {
-		l, err := k.launch(s.GPU)
-		if err != nil {
-			return kernel.Recipe{}, err
+		if k.Blocks > math.MaxInt32 {
+			return kernel.Recipe{}, fmt.Errorf("kernel %s needs %d blocks, more than a grid holds: use smaller tensors", k.Name, k.Blocks)
 		}
+		l := k.Launch(s.GPU)
 		r.Launches = append(r.Launches, l)
 		for i, arg := range l.Args {
 			if p, ok := arg.(kernel.Pointer); ok && slices.Contains(s.scratch, p.Buffer) {

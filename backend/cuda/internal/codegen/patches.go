@@ -29,7 +29,7 @@ func (b *Body) PatchStruct(name string, p Patch) string {
 // RunDown is Run for the rows of v.
 func RunDown(v plan.View, limit int) int { return Run(v.Transpose(), limit) }
 
-func lastDigit(d layout.Layout) layout.Mode {
+func lastMode(d layout.Layout) layout.Mode {
 	if len(d) == 0 {
 		return layout.Mode{Size: 1}
 	}
@@ -57,7 +57,7 @@ func (w *writer) patchStores() {
 	var statements []string
 	add := func(format string, args ...any) { statements = append(statements, fmt.Sprintf(format, args...)) }
 	for k, s := range w.loop.Stores {
-		v, down, along := s.View, lastDigit(s.View.Rows), lastDigit(s.View.Cols)
+		v, down, along := s.View, lastMode(s.View.Rows), lastMode(s.View.Cols)
 		switch whole := down.Size%w.patch.Height == 0; {
 		case s.Kind != plan.Each:
 		case &w.loop.Stores[k] == w.patch.Staged:

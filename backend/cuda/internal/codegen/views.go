@@ -15,7 +15,7 @@ const narrowLimit = 1<<31 - 1
 // VectorBytes is the most that one thread moves in one instruction.
 const VectorBytes = 16
 
-// Wide reports whether some offset of v, moved by the outer digits, needs 64 bits.
+// Wide reports whether some offset of v, moved by the outer modes, needs 64 bits.
 func Wide(v plan.View, outer ...layout.Mode) bool {
 	reach := max(v.Offset, -v.Offset)
 	for _, dims := range []layout.Layout{outer, v.Rows, v.Cols} {
@@ -40,9 +40,9 @@ func IndexType(wide bool) string {
 func Offset(d layout.Layout, index string) string {
 	var terms []string
 	below := d.Len()
-	for k, digit := range d {
-		below /= digit.Size
-		if digit.Stride == 0 {
+	for k, mode := range d {
+		below /= mode.Size
+		if mode.Stride == 0 {
 			continue
 		}
 		term := index
@@ -50,10 +50,10 @@ func Offset(d layout.Layout, index string) string {
 			term += fmt.Sprintf(" / Index(%d)", below)
 		}
 		if k > 0 {
-			term += fmt.Sprintf(" %% Index(%d)", digit.Size)
+			term += fmt.Sprintf(" %% Index(%d)", mode.Size)
 		}
-		if digit.Stride != 1 {
-			term += fmt.Sprintf(" * Index(%d)", digit.Stride)
+		if mode.Stride != 1 {
+			term += fmt.Sprintf(" * Index(%d)", mode.Stride)
 		}
 		terms = append(terms, term)
 	}
@@ -65,7 +65,7 @@ func Offset(d layout.Layout, index string) string {
 
 // Run is the largest power of two n, at most limit, such that every n columns
 // of v that start at a multiple of n are contiguous, and aligned to n elements.
-// outer are further digits that move the view.
+// outer are further modes that move the view.
 func Run(v plan.View, limit int, outer ...layout.Mode) int {
 	last := len(v.Cols) - 1
 	if last < 0 || v.Cols[last].Stride != 1 {

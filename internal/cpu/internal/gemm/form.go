@@ -9,13 +9,13 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// form is a product as the kernels see it. Each view stacks the rows of all
+// form is a GEMM as the kernels see it. Each view stacks the rows of all
 // batch entries. Entries that share their right operand count as one tall entry.
 type form struct {
 	batch, m, n, k int
 	left           plan.View
 	rights         []plan.View
-	swapped        bool // it computes the transpose of the result, as Bᵀ·Aᵀ
+	transposes     bool // it computes the transpose of the result, as Bᵀ·Aᵀ
 }
 
 func newForm(batch, m, n, k int, left plan.Matrix, rights ...plan.Matrix) form {
@@ -49,23 +49,23 @@ func rightsOf(p *plan.GEMM) []plan.Matrix {
 
 // orient decides which operand is broadcast and which is packed. The windows of
 // a convolution are dear to pack and free to broadcast, and a narrow result
-// wastes lanes, so the transpose is often the cheaper product.
+// wastes lanes, so the transpose is often the cheaper GEMM.
 func orient(p *plan.GEMM, set *simd.Set) form {
 	f := newForm(p.Batch, p.M, p.N, p.K, p.A, rightsOf(p)...)
 	if p.B2 != nil {
 		return f
 	}
 	g := newForm(p.Batch, p.N, p.M, p.K, transposed(p.B), transposed(p.A))
-	if g.swapped = true; g.cycles(set) < f.cycles(set) {
+	if g.transposes = true; g.cycles(set) < f.cycles(set) {
 		return g
 	}
 	return f
 }
 
-// cycles estimates the time of the product on one core.
+// cycles estimates the time of the GEMM on one core.
 func (f form) cycles(set *simd.Set) float64 {
 	rows, n, k := float64(f.batch)*float64(f.m), float64(f.n), float64(f.k)
-	// Two multiply-adds issue in a cycle, given eight independent sums.
+	// Two multiply-adds issue in a cycle, given eight independent accumulators.
 	vectors := set.Vectors(f.n)
 	inFlight := min(f.m, simd.StripRows) * min(vectors, set.Panel)
 	cycles := rows * float64(vectors) * k / 2 * max(1, 8/float64(inFlight))
@@ -79,7 +79,7 @@ func (f form) cycles(set *simd.Set) float64 {
 	} else if f.scattersLeft(set) {
 		cycles += rows * k / 2
 	}
-	if f.swapped {
+	if f.transposes {
 		cycles += rows * n * transposeCycles
 	}
 	return cycles + rows*n/4
@@ -146,7 +146,7 @@ func chooseBlocking(f form, s split, set *simd.Set, threads int) blocking {
 	b := blocking{batch: f.batch, m: f.m, n: f.n, k: f.k, parts: s.parts, partDepth: s.depth}
 	depth, panel := blockDepth, set.Panel*set.Lanes
 	if f.m > tallRows && s.depth >= 2*depth {
-		depth *= 2 // halves the passes over the result; shorter products lose more by repacking
+		depth *= 2 // halves the passes over the result; shorter GEMMs lose more by repacking
 	}
 	b.depth = work.Piece(s.depth, depth+depth/4, 1)
 	b.tileCols = work.Piece(f.n, blockBytes/depth/set.Size/len(f.rights), panel)

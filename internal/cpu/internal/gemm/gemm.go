@@ -48,9 +48,9 @@ type job struct {
 	out        *tile.View   // where a plain GEMM's accumulators may be built in place, or nil
 	acc        [2]work.Area // a tile for each right operand
 
-	origin    struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
-	swapped   bool
-	unswapped work.Area // a swapped tile, transposed back for the epilogue
+	origin       struct{ rows, m, n int } // Batch·M, M and N, as the epilogue knows them
+	transposes   bool
+	untransposed work.Area // a tile of the transposed result, transposed back for the epilogue
 }
 
 func newJob(env *work.Env, set *simd.Set, s split) *job {
@@ -64,9 +64,9 @@ func newJob(env *work.Env, set *simd.Set, s split) *job {
 		p.acc[n] = env.Reserve(p.tileRows * spaced(set, p.tileCols))
 	}
 	width := p.tileCols
-	if e := &s.Epilogue; f.swapped {
-		width, p.swapped = min(p.tileRows, s.N), true
-		p.unswapped = env.Reserve(p.tileCols * spaced(set, p.tileRows))
+	if e := &s.Epilogue; f.transposes {
+		width, p.transposes = min(p.tileRows, s.N), true
+		p.untransposed = env.Reserve(p.tileCols * spaced(set, p.tileRows))
 	} else if len(e.Instrs) == 1 && len(e.Stores) == 1 && e.Instrs[0].Kind == plan.Accumulator {
 		p.out = tile.NewView(env, set, e.Stores[0].View)
 	}
@@ -122,7 +122,7 @@ func (p *job) Task(w *work.Worker, task int) {
 				b.expect(&blocks[n], r.Rows, entry, next)
 			}
 		}
-		if k+depth == end && !inPlace && !p.swapped {
+		if k+depth == end && !inPlace && !p.transposes {
 			r.Row += part * p.origin.rows
 			p.multiplyAndFinish(w, r, a, &blocks, acc, k > start)
 			return
@@ -132,8 +132,8 @@ func (p *job) Task(w *work.Worker, task int) {
 			blocks[n].multiply(w, p.set, acc[n], a, k > start)
 		}
 	}
-	if p.swapped {
-		p.finishSwapped(w, r, part, acc[0])
+	if p.transposes {
+		p.finishTransposed(w, r, part, acc[0])
 	}
 }
 
@@ -180,15 +180,15 @@ func (p *job) multiplyAndFinish(w *work.Worker, r tile.Rect, a simd.Left, blocks
 // minHintedCycles is the least work whose operands may be missing from the caches.
 const minHintedCycles = 20_000
 
-// finishSwapped runs the epilogue on a tile of the transposed result, whose
+// finishTransposed runs the epilogue on a tile of the transposed result, whose
 // rows are the columns of successive batch entries.
-func (p *job) finishSwapped(w *work.Worker, r tile.Rect, part int, acc simd.Operand) {
+func (p *job) finishTransposed(w *work.Worker, r tile.Rect, part int, acc simd.Operand) {
 	for i := 0; i < r.Rows; {
 		entry, col := (r.Row+i)/p.origin.n, (r.Row+i)%p.origin.n
 		own := tile.Rect{Row: part*p.origin.rows + entry*p.origin.m + r.Col, Col: col, Rows: r.Cols, Cols: min(r.Rows-i, p.origin.n-col)}
-		unswapped := simd.Operand{At: w.Scratch(p.unswapped), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
-		tile.Transpose(p.set, unswapped, acc.Down(i), own.Rows, own.Cols)
-		p.epilogue.Finish(w, own, &loop.Accumulators{unswapped})
+		untransposed := simd.Operand{At: w.Scratch(p.untransposed), Row: spaced(p.set, own.Cols), Step: p.set.Bytes()}
+		tile.Transpose(p.set, untransposed, acc.Down(i), own.Rows, own.Cols)
+		p.epilogue.Finish(w, own, &loop.Accumulators{untransposed})
 		i += own.Cols
 	}
 }

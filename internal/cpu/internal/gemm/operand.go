@@ -21,7 +21,7 @@ type left struct {
 // offsets lists the offsets of consecutive indices of an axis.
 type offsets struct {
 	axis  tile.Axis
-	fixed []int // from index 0 on; with one digit, all other lists differ by a constant
+	fixed []int // from index 0 on; with one mode, all other lists differ by a constant
 	area  work.Area
 }
 
@@ -192,21 +192,21 @@ func (r *right) block(w *work.Worker, entry int, part tile.Rect) panels {
 
 // expect has the multiplication of p by the given number of rows prefetch another part of the entry.
 func (r *right) expect(p *panels, rows, entry int, part tile.Rect) {
-	// A taller product has its operand in cache already, and would only crowd L2.
+	// A taller GEMM has its operand in cache already, and would only crowd L2.
 	if r.whole != nil && r.m <= ownRows {
 		next := r.packed(entry, part)
 		p.next, p.end, p.pieces = next.At, work.Ceil(part.Cols, r.panel)*next.Step, work.Ceil(part.Rows, rows)
 	}
 }
 
-// multiply sets sums to the product of a and the block, or adds that to it.
-func (p *panels) multiply(w *work.Worker, set *simd.Set, sums simd.Operand, a simd.Left, add bool) {
+// multiply sets acc to the product of a and the block, or adds that to it.
+func (p *panels) multiply(w *work.Worker, set *simd.Set, acc simd.Operand, a simd.Left, add bool) {
 	for n, row := 0, p.vectors*set.Bytes(); n < p.pieces && p.done < p.end && w.Hint(p.next, p.done, row); n++ {
 		p.done += len(a.Rows) * row
 	}
-	w.Multiply(set, sums, p.vectors, a, p.b, add)
+	w.Multiply(set, acc, p.vectors, a, p.b, add)
 	if p.last.At != nil {
-		sums.At = unsafe.Add(sums.At, p.vectors*set.Bytes())
-		w.Multiply(set, sums, 1, a, p.last, add)
+		acc.At = unsafe.Add(acc.At, p.vectors*set.Bytes())
+		w.Multiply(set, acc, 1, a, p.last, add)
 	}
 }

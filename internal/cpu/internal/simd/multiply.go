@@ -10,7 +10,7 @@ const StripRows = 6
 
 const maxVectors = 4
 
-// Left is the left operand of a product. Element (i, k) lies Rows[i]+Depth[k]
+// Left is the left operand of a GEMM. Element (i, k) lies Rows[i]+Depth[k]
 // bytes from At. Kernels broadcast it an element at a time, so it can have any
 // layout, the overlapping windows of a convolution included, and is never packed.
 type Left struct {

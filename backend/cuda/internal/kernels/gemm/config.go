@@ -104,18 +104,18 @@ func (p *problem) steps(c config) int { return codegen.CeilDiv(p.K, p.depth*c.sp
 // chunks is the number of chunks of a tile that one warp finishes.
 func (p *problem) chunks(c config) int { return c.accumulators() / chunkElements / len(p.b) }
 
-// clusterTiles counts the clusters' worth of tiles.
-func (p *problem) clusterTiles(c config) int {
+// workTiles counts the sets of tiles that a cluster works on at once.
+func (p *problem) workTiles(c config) int {
 	return p.Batch * codegen.CeilDiv(p.M, c.tileM*c.clusterM) * codegen.CeilDiv(p.N, p.tileN(c)*c.clusterN)
 }
 
 // waves is the most tiles that one block computes.
 func (p *problem) waves(c config) int {
-	return codegen.CeilDiv(p.clusterTiles(c), p.gpu.SMs/c.cluster())
+	return codegen.CeilDiv(p.workTiles(c), p.gpu.SMs/c.cluster())
 }
 
 func (p *problem) blocks(c config) int {
-	return min(p.clusterTiles(c), p.gpu.SMs/c.cluster()) * c.cluster()
+	return min(p.workTiles(c), p.gpu.SMs/c.cluster()) * c.cluster()
 }
 
 func (p *problem) sharedBytes(c config) int {
@@ -166,7 +166,7 @@ func (p *problem) fillsCluster(c config) bool {
 func (p *problem) splitsK(c config) bool {
 	supported := len(p.b) == 1 && !c.transposed && c.schedule != pingPong && max(c.tileM, c.width) <= 2*boxRows
 	// Clusters of four cannot reach every SM, so they get half the card at most.
-	fewTiles := p.clusterTiles(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK))
+	fewTiles := p.workTiles(c) <= max(1, 2*p.gpu.SMs/(c.splitK*c.splitK))
 	return supported && p.splitsFreely() && fewTiles && p.K >= 2*p.depth*c.splitK
 }
 

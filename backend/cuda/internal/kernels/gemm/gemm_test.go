@@ -100,7 +100,7 @@ func TestChoicesFillTheCard(t *testing.T) {
 		for _, s.m = range []int{s.m, s.m * 125 / 128} {
 			tr := newTrial(t, s, gpu)
 			c := tr.best()
-			busy := float64(tr.clusterTiles(c)*c.cluster()) / float64(tr.waves(c)*gpu.SMs)
+			busy := float64(tr.workTiles(c)*c.cluster()) / float64(tr.waves(c)*gpu.SMs)
 			large := s.m*s.n*s.k > 1<<35
 			if busy < 0.45 || large && busy < 0.9 {
 				t.Errorf("%v as %v keeps %.0f%% of the SMs busy", s, c, 100*busy)

@@ -110,10 +110,10 @@ func share(problems []*problem, shape config) []member {
 		if !p.holdsEpilogue(shape) {
 			return nil
 		}
-		most, columns = max(most, p.clusterTiles(shape)), columns+p.N
+		most, columns = max(most, p.workTiles(shape)), columns+p.N
 	}
 	blocks := func(p *problem, waves int) int {
-		return codegen.CeilDiv(p.clusterTiles(shape), waves) * shape.cluster()
+		return codegen.CeilDiv(p.workTiles(shape), waves) * shape.cluster()
 	}
 	waves := 1 + sort.Search(most, func(i int) bool {
 		total := 0

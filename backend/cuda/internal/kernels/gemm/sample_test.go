@@ -8,7 +8,7 @@ import (
 )
 
 // codePath matches what picks a path through the headers: a setting that is not a size, or a function that is called.
-var codePath = regexp.MustCompile(`\b(k\w+|T[AB]) = [a-zA-Z][\w:]*|\bk(Tile[MN]|Cluster[MN]|SplitK|Products|Consumers|Promote|Slice) = \d+|\b[a-z_]{4,}[(<]`)
+var codePath = regexp.MustCompile(`\b(k\w+|T[AB]) = [a-zA-Z][\w:]*|\bk(Tile[MN]|Cluster[MN]|SplitK|Gemms|Consumers|Promote|Slice) = \d+|\b[a-z_]{4,}[(<]`)
 
 // sample keeps, under -short, the last recipe and each that takes a path which no earlier one does.
 func sample(recipes []kernel.Recipe) (kept []kernel.Recipe) {

@@ -41,7 +41,7 @@ func (p *problem) scalesSource() string {
 		}
 		v := m.View
 		if i > 0 {
-			v.Rows, v.Cols = v.Cols, v.Rows
+			v = v.Transpose()
 		}
 		whole := blocks%stepBlocks == 0 && codegen.Run(v, stepBlocks, m.Batch...) == stepBlocks
 		fmt.Fprintf(&b, `  struct %s {
@@ -57,15 +57,14 @@ func (p *problem) scalesSource() string {
 }
 
 // bindScales adds the scales' parameters to sig, and returns their braced list.
-func (p *problem) bindScales(sig *signature) string {
+func (p *problem) bindScales(sig *codegen.Signature) string {
 	var names []string
 	for _, m := range p.scales() {
 		name := "nullptr"
 		if m != nil {
-			name = fmt.Sprint("scales", len(sig.args))
-			sig.add("const u8* "+name, kernel.At(m.Buffer, 0))
+			name = sig.Add(codegen.Param{Type: "const u8*", Name: "scales", Arg: kernel.At(m.Buffer, 0)})
 		}
 		names = append(names, name)
 	}
-	return "{" + strings.Join(names, ", ") + "}"
+	return codegen.Braces(names...)
 }

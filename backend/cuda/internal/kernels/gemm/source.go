@@ -2,7 +2,6 @@ package gemm
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -10,43 +9,10 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 )
 
-// signature collects a kernel's parameters and their values.
-type signature struct {
-	params []string
-	args   []kernel.Arg
-	member int // whose parameters are being added
-}
-
-func (s *signature) add(declarations string, args ...kernel.Arg) {
-	s.params, s.args = append(s.params, declarations), append(s.args, args...)
-}
-
-// tensorMap adds a map, and returns its name.
-func (s *signature) tensorMap(t tiled) string {
-	name := fmt.Sprint("map", len(s.args))
-	s.add("const __grid_constant__ TensorMap "+name, t.TensorMap)
-	return name
-}
-
-// ownName matches the names of an epilogue's parameters.
-var ownName = regexp.MustCompile(`\b(p\d+|random|state|tally)\b`)
-
-// own renames the parameters in some code, so that they differ between members.
-func (s *signature) own(code string) string {
-	return ownName.ReplaceAllString(code, fmt.Sprintf("m%d_$1", s.member))
-}
-
-// member is a product, and how it runs in a launch.
+// member is a GEMM, and how it runs in a launch.
 type member struct {
 	*problem
 	config config
-}
-
-// right is B or B2. A stream along K has L2 fetch the next step's lines with this one's.
-func (m member) right(i int) tiled {
-	t := m.b[i].tiled
-	t.WideLines = m.onlyStreams(m.config) && m.b[i].kMajor && !m.scattersReads(m.config)
-	return t
 }
 
 func (p *problem) recipe(c config) kernel.Recipe {
@@ -61,69 +27,91 @@ func (p *problem) recipe(c config) kernel.Recipe {
 	return r
 }
 
-// recipe launches members whose configurations have one shape.
+// recipe launches members whose configurations have one shape. Each has a namespace and a range of the blocks.
 func recipe(name string, members ...member) kernel.Recipe {
-	var sig signature
-	var definitions, calls strings.Builder
-	launch, shape := kernel.Launch{Name: name, Dependent: true}, members[0].config
-	header, skeleton, source := "sm90/gemm.cuh", "Gemm", (*epilogue).source
+	shape, gpu := members[0].config, members[0].gpu
+	k := codegen.Kernel{Name: name, Header: "sm90/gemm.cuh", Threads: shape.threads(), Resident: 1, SkeletonWaits: true}
+	skeleton, epilogueSource := "Gemm", (*epilogue).source
 	if shape.transposed {
-		header, skeleton, source = "sm90/gemm_tf32.cuh", "GemmTF32", (*epilogue).transposedSource
-	}
-	for i, m := range members {
-		sig.member = i
-		a, b := sig.tensorMap(m.a.tiled), sig.tensorMap(m.right(0))
-		b2 := b
-		if len(m.b) == 2 {
-			b2 = sig.tensorMap(m.right(1))
-		}
-		maps, init := m.epilogue.bind(&sig)
-		maps += ", " + m.bindScales(&sig)
-		launch.Grid[0] += m.blocks(m.config)
-		// With room for two, blocks that start early would jointScale onto the first SMs to come free.
-		launch.SharedBytes = max(launch.SharedBytes, m.sharedBytes(m.config), m.gpu.SharedBytes/2+barrierBytes)
-		fmt.Fprintf(&definitions, "namespace m%d {\n%s%s}\n", i, m.configSource(m.config), source(m.epilogue))
-		calls.WriteString("  ")
-		if i < len(members)-1 {
-			fmt.Fprintf(&calls, "if (blockIdx.x < %d) ", launch.Grid[0])
-		}
-		fmt.Fprintf(&calls, "return %s<m%d::Cfg, m%[2]d::Epilogue>::run({%s, %s, %s, %s}, [&] { return m%[2]d::Epilogue%[7]s; });\n",
-			skeleton, i, a, b, b2, maps, init)
+		k.Header, skeleton, epilogueSource = "sm90/gemm_tf32.cuh", "GemmTF32", (*epilogue).transposedSource
 	}
 	if shape.cluster() > 1 {
-		launch.Cluster = shape.cluster()
+		k.Cluster = shape.cluster()
 	}
-	launch.Block[0], launch.Args = shape.threads(), sig.args
-	launch.Source = fmt.Sprintf("%s#include %q\n%sextern \"C\" __global__ void __launch_bounds__(%d, 1) %s(%s) {\n%s}\n",
-		codegen.Includes, header, &definitions, shape.threads(), name, strings.Join(sig.params, ", "), &calls)
-	return kernel.Recipe{Launches: []kernel.Launch{launch}}
+	var calls []string
+	for i, m := range members {
+		k.Blocks += m.blocks(m.config)
+		// With room for two, blocks that start early would crowd onto the first SMs to come free.
+		k.SharedBytes = max(k.SharedBytes, m.sharedBytes(m.config), gpu.SharedBytes/2+barrierBytes)
+		k.Definitions += fmt.Sprintf("namespace m%d {\n%s%s}\n", i, m.configSource(m.config), epilogueSource(m.epilogue))
+		operands, epilogue := m.bind(&k.Signature, i)
+		call := fmt.Sprintf("return %s<m%d::Cfg, m%[2]d::Epilogue>::run(%s, [&] { return m%[2]d::Epilogue%[4]s; });", skeleton, i, operands, epilogue)
+		if i < len(members)-1 {
+			call = fmt.Sprintf("if (blockIdx.x < %d) %s", k.Blocks, call)
+		}
+		calls = append(calls, call)
+	}
+	k.Statements = strings.Join(calls, "\n  ")
+	return kernel.Recipe{Launches: []kernel.Launch{k.Launch(gpu)}}
+}
+
+// bind adds the parameters of a launch's member number i to sig. It
+// returns the braced lists that build its GemmOperands and its Epilogue.
+func (m member) bind(sig *codegen.Signature, i int) (operands, epilogue string) {
+	a, b := m.a.bind(sig, "a"), m.right(0).bind(sig, "b")
+	b2 := b
+	if len(m.b) == 2 {
+		b2 = m.right(1).bind(sig, "b2")
+	}
+	loads, stores := m.epilogue.bindStaged(sig)
+	epilogue = m.epilogue.bind(sig, i*maxAmaxes)
+	return codegen.Braces(a, b, b2, loads, stores, m.bindScales(sig)), epilogue
+}
+
+func (t tiled) bind(sig *codegen.Signature, name string) string {
+	return sig.Add(codegen.Param{Type: "const __grid_constant__ TensorMap", Name: name, Arg: t.TensorMap})
+}
+
+// right is B or B2. A stream along K has L2 fetch the next step's lines with this one's.
+func (m member) right(i int) tiled {
+	t := m.b[i].tiled
+	t.WideLines = m.onlyStreams(m.config) && m.b[i].kMajor && !m.scattersReads(m.config)
+	return t
 }
 
 // rightBytes is the size of one batch entry of B and B2.
 func (p *problem) rightBytes() int { return p.B.Buffer.DType.Size() * p.K * p.N * len(p.b) }
 
-func (p *problem) configSource(c config) string {
-	warmSteps, warmEpilogueSteps := 0, 0
+// prefetchSteps gives the steps of B that are prefetched into L2 ahead of the prior kernel's
+// end, and the last steps of a tile over which the epilogue's matrices are.
+func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
+	const mostWeights, mostEpilogue, mostWaves = 16, 32, 2
+	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= mostWaves {
+		weights = min(p.steps(c), mostWeights)
+	}
 	if p.steps(c) > c.stages {
-		warmEpilogueSteps = min(p.steps(c), 32)
+		epilogue = min(p.steps(c), mostEpilogue)
 	}
-	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= 2 {
-		warmSteps = min(p.steps(c), 16)
-	}
+	return weights, epilogue
+}
+
+// configSource defines the struct Cfg.
+func (p *problem) configSource(c config) string {
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, "  static constexpr "+format+";\n", args...) }
 	fmt.Fprintf(&b, "struct Cfg {\n  using TA = %s;\n  using TB = %s;\n%s", codegen.Type(p.A.Buffer.DType), codegen.Type(p.B.Buffer.DType), p.scalesSource())
-	line("int kBatch = %d, kM = %d, kN = %d, kK = %d, kProducts = %d", p.Batch, p.M, p.N, p.K, len(p.b))
+	line("int kBatch = %d, kM = %d, kN = %d, kK = %d, kGemms = %d", p.Batch, p.M, p.N, p.K, len(p.b))
 	line("Major kMajorA = %s, kMajorB = %s", p.a.major(), p.b[0].major())
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
-	line("int kFirstBlock = %d, kBlocks = %d, kConsumers = %d, kStrip = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.consumers(), c.rasterGroup, c.splitK)
-	line("bool kTakeTurns = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
+	line("int kFirstBlock = %d, kBlocks = %d, kRasterGroup = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.rasterGroup, c.splitK)
+	line("int kConsumers = %d, kProducerRegisters = %d, kConsumerRegisters = %d", c.consumers(), c.producerRegisters(), c.consumerRegisters())
+	line("bool kPingPong = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
 	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
 	line("int kPromote = %d, kSlice = %d", p.promote, c.slice)
-	line("bool kScaled = %t", c.scaled)
-	line("bool kSpreadChores = %t", p.spreadsChores(c))
-	line("int kWarmSteps = %d, kWarmEpilogueSteps = %d", warmSteps, warmEpilogueSteps)
+	line("bool kScaled = %t, kSpreadChores = %t", c.scaled, p.spreadsChores(c))
+	weights, epilogue := p.prefetchSteps(c)
+	line("int kPrefetchSteps = %d, kPrefetchEpilogueSteps = %d", weights, epilogue)
 	resultBytes := 2 * p.Batch * p.M * p.N
 	tables := slices.ContainsFunc(p.epilogue.loads, func(a access) bool { return a.route == staged && a.view.Buffer.Bytes() < resultBytes })
 	line("Eviction kEvictionB = %s", eviction(p.streamsB(c)))

@@ -3,7 +3,6 @@ package gemm
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -37,9 +36,9 @@ func (p *problem) copyLeft() error {
 	}
 	from, batch, stride := p.A.View, p.a.Sizes[2], codegen.RoundUp(p.K, aligned(graph.F32))
 	to := plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.F32, Len: batch * p.M * stride}, batch*p.M, p.K)}
-	to.Rows = layout.Layout{{Size: batch * p.M, Stride: stride}}.Coalesce()
+	to.Rows = layout.Of(batch*p.M, stride)
 	if batch > 1 {
-		from.Rows = slices.Concat(p.A.Batch, from.Rows).Coalesce()
+		from.Rows = layout.Concat(p.A.Batch, from.Rows)
 	}
 	copying, err := loop.Recipe(&plan.Loop{
 		Rows: batch * p.M, Cols: p.K, Compute: graph.F32,
@@ -66,7 +65,7 @@ func (c config) transposeBytes() int {
 // packWidth is the number of columns that a thread finishes at once: 16 bytes, or a whole Philox block.
 func packWidth(l *plan.Loop) int {
 	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep }) {
-		return codegen.Pow2Factor(l.Cols, keepsPerBlock)
+		return codegen.Pow2Factor(l.Cols, codegen.KeepsPerBlock)
 	}
 	return codegen.Pow2Factor(l.Cols, codegen.VectorBytes/4)
 }
@@ -77,34 +76,3 @@ func matrices(all []access) []access {
 }
 
 func contiguous(v plan.View) bool { return v.Cols[len(v.Cols)-1].Stride == 1 }
-
-// transposedSource defines the struct Epilogue of csrc/sm90/gemm_tf32_epilogue.cuh.
-func (e *epilogue) transposedSource() string {
-	const form = `%sstruct Epilogue {
-  struct Body : Generated {
-    FG_INLINE void warm(Index row, Index col) const { %s }
-  };
-  using Index = Body::Index;
-  static constexpr int kPacksAtOnce = %d;
-  Body body;
-  FG_INLINE Body::Loaded load(Index row, Index col) const { return {%s}; }
-  FG_INLINE void swap(Body::Loaded& loaded, SumsRow<Body::kWidth> sums) const { %s }
-};
-`
-	var warm strings.Builder
-	for _, a := range matrices(e.loads) {
-		if contiguous(a.view) {
-			fmt.Fprintf(&warm, "prefetch_to_l2(%s);", e.body.Address(a.view))
-		}
-	}
-	loads := list(e.loads, ", ", func(k int, a access) string {
-		if a.route == swapped {
-			return "{}"
-		}
-		return e.gathered(k, a)
-	})
-	swaps := list(on(e.loads, swapped), " ", func(_ int, a access) string {
-		return fmt.Sprintf("loaded.r%d = sums.swapped<%d>();", a.index, e.loop.Instrs[a.index].Swap)
-	})
-	return fmt.Sprintf(form, e.body.Struct("Generated", e.width), &warm, e.packsAtOnce(), loads, swaps)
-}

@@ -14,6 +14,8 @@ import (
 
 const blockThreads = 256
 
+var fault = codegen.Param{Type: "i64*", Name: "fault", Arg: kernel.Fault{}}
+
 // maxHits is the most terms that one row adds atomically in its own type. That errs by a few parts in a million at worst.
 const maxHits = 256
 
@@ -32,11 +34,8 @@ func Overwrite(o *plan.Overwrite, gpu arch.Arch) (kernel.Recipe, error) {
 
 func copyRows(x *plan.Indexed, function string, gpu arch.Arch) (kernel.Recipe, error) {
 	s, width := &codegen.Sequence{GPU: gpu}, packWidth(x)
-	k := call(x, function, width, x.Outer*x.Count*x.Inner/width)
-	k.Params = fmt.Sprintf("%s* table, %s* selection, const i64* indices, i64* fault", codegen.Type(x.Table.DType), codegen.Type(x.Selection.DType))
-	k.Args = []kernel.Arg{kernel.At(x.Table, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
-	k.Statements = function + "<X>(table, selection, indices, fault);"
-	s.Add(k)
+	call(s, x, function+"_rows", function, width, x.Outer*x.Count*x.Inner/width,
+		codegen.Out("table", x.Table), codegen.Out("selection", x.Selection), codegen.In("indices", x.Indices), fault)
 	return s.Recipe()
 }
 
@@ -57,25 +56,18 @@ func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
 		sums = s.Scratch(sumType(x), n)
 	}
 	fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
-	slots, hot := hotRows(x), sums // with no slots, nothing reads hot
+	slots, indices := hotRows(x), codegen.In("indices", x.Indices)
+	hot := codegen.Param{Type: "HotRows<X>*", Name: "hot", Arg: kernel.At(sums, 0)} // with no slots, nothing reads it
 	if slots > 0 {
-		hot = s.Scratch(graph.I64, 1+x.Size+slots*(1+x.Outer*x.Inner)) // the words of a HotRows
-		fill(s, "scatter_clear_hot", hot, hot.Len, plan.Instr{Kind: plan.Const})
-		k := call(x, "find_hot", 1, x.Count)
-		k.Params, k.Statements = "HotRows<X>* hot, const i64* indices", "find_hot_rows<X>(hot, indices);"
-		k.Args = []kernel.Arg{kernel.At(hot, 0), kernel.At(x.Indices, 0)}
-		s.Add(k)
+		words := s.Scratch(graph.I64, 1+x.Size+slots*(1+x.Outer*x.Inner))
+		hot.Arg = kernel.At(words, 0)
+		fill(s, "scatter_clear_hot", words, words.Len, plan.Instr{Kind: plan.Const})
+		call(s, x, "find_hot_rows", "find_hot_rows", 1, x.Count, hot, indices)
 	}
-	k := call(x, "scatter_add", 1, x.Outer*x.Count*x.Inner)
-	k.Params = fmt.Sprintf("X::Real* sums, HotRows<X>* hot, const %s* selection, const i64* indices, i64* fault", codegen.Type(x.Selection.DType))
-	k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(hot, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
-	k.Statements = "scatter_add<X>(sums, hot, selection, indices, fault);"
-	s.Add(k)
+	call(s, x, "scatter_add_rows", "scatter_add", 1, x.Outer*x.Count*x.Inner,
+		codegen.Out("sums", sums), hot, codegen.In("selection", x.Selection), indices, fault)
 	if slots > 0 {
-		k = call(x, "add_hot", 1, slots*x.Outer*x.Inner)
-		k.Params, k.Statements = "X::Real* sums, const HotRows<X>* hot", "add_hot_rows<X>(sums, hot);"
-		k.Args = []kernel.Arg{kernel.At(sums, 0), kernel.At(hot, 0)}
-		s.Add(k)
+		call(s, x, "add_hot_rows", "add_hot_rows", 1, slots*x.Outer*x.Inner, codegen.Out("sums", sums), hot)
 	}
 	if sums != x.Table {
 		fill(s, "scatter_round", x.Table, n, plan.Instr{Kind: plan.Load, View: plan.Dense(sums, 1, n)})
@@ -83,20 +75,12 @@ func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
 }
 
 func scatterInOrder(s *codegen.Sequence, x *plan.Indexed) {
-	spans := s.Scratch(graph.I64, 2*x.Size)
-	fill(s, "scatter_clear", spans, spans.Len, plan.Instr{Kind: plan.Const})
-
-	k := call(x, "find_spans", 1, x.Count)
-	k.Params, k.Statements = "Span* spans, const i64* indices, i64* fault", "find_spans<X>(spans, indices, fault);"
-	k.Args = []kernel.Arg{kernel.At(spans, 0), kernel.At(x.Indices, 0), kernel.Fault{}}
-	s.Add(k)
-
-	width := packWidth(x)
-	k = call(x, "scatter_in_order", width, x.Size*codegen.RoundUp(x.Outer*x.Inner/width, arch.WarpSize))
-	k.Params = fmt.Sprintf("%s* table, const %s* selection, const i64* indices, const Span* spans", codegen.Type(x.Table.DType), codegen.Type(x.Selection.DType))
-	k.Args = []kernel.Arg{kernel.At(x.Table, 0), kernel.At(x.Selection, 0), kernel.At(x.Indices, 0), kernel.At(spans, 0)}
-	k.Statements = "scatter_in_order<X>(table, selection, indices, spans);"
-	s.Add(k)
+	words, indices, width := s.Scratch(graph.I64, 2*x.Size), codegen.In("indices", x.Indices), packWidth(x)
+	spans := codegen.Param{Type: "Span*", Name: "spans", Arg: kernel.At(words, 0)}
+	fill(s, "scatter_clear", words, words.Len, plan.Instr{Kind: plan.Const})
+	call(s, x, "find_spans_rows", "find_spans", 1, x.Count, spans, indices, fault)
+	call(s, x, "scatter_in_order_rows", "scatter_in_order", width, x.Size*codegen.RoundUp(x.Outer*x.Inner/width, arch.WarpSize),
+		codegen.Out("table", x.Table), codegen.In("selection", x.Selection), indices, spans)
 }
 
 // fill sets the first n elements of b to a value.
@@ -116,8 +100,8 @@ func packWidth(x *plan.Indexed) int {
 	return codegen.Pow2Factor(x.Inner, codegen.VectorBytes/max(x.Table.DType.Size(), x.Selection.DType.Size()))
 }
 
-// call starts a kernel of common/indexed.cuh that has at least the given number of threads.
-func call(x *plan.Indexed, name string, width, threads int) codegen.Kernel {
+// call adds a kernel of at least the given number of threads, which passes its parameters to a function of common/indexed.cuh.
+func call(s *codegen.Sequence, x *plan.Indexed, name, function string, width, threads int, params ...codegen.Param) {
 	wide := codegen.Wide(plan.View{Offset: max(x.Outer*max(x.Size, x.Count)*x.Inner, threads)})
 	definition := fmt.Sprintf(`struct X {
   using Index = %s;
@@ -126,8 +110,9 @@ func call(x *plan.Indexed, name string, width, threads int) codegen.Kernel {
   static constexpr int kWidth = %d, kMaxHits = %d, kHotRows = %d;
 };
 `, codegen.IndexType(wide), codegen.Type(sumType(x)), x.Outer, x.Size, x.Count, x.Inner, width, maxHits, hotRows(x))
-	return codegen.Kernel{
-		Name: name + "_rows", Header: "common/indexed.cuh", Definitions: definition,
+	args := codegen.Join(params, ", ", func(_ int, p codegen.Param) string { return p.Name })
+	s.Add(codegen.Kernel{
+		Name: name, Header: "common/indexed.cuh", Definitions: definition, Signature: params, Statements: codegen.Call(function+"<X>", args),
 		Blocks: codegen.CeilDiv(threads, blockThreads), Threads: blockThreads,
-	}
+	})
 }

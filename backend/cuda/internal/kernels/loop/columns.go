@@ -70,8 +70,8 @@ func sumColumns(s *codegen.Sequence, l *plan.Loop, name string) {
 		k.Resident = resident(l, y, width*y.held)
 		slabs = evenSlabs(codegen.CeilDiv(l.Rows, y.groups*y.held), k.Resident*s.GPU.SMs/tiles)
 	}
-	k.Blocks, k.Statements = tiles*slabs, fmt.Sprintf("sum_columns<%v, %d>", y, slabs)
-	addSlabs(s, l, width, slabs, k)
+	k.Blocks = tiles * slabs
+	addSlabs(s, k, fmt.Sprintf("sum_columns<%v, %d>", y, slabs), l, width, slabs)
 }
 
 // evenSlabs shares bands of rows among as few slabs as finish as soon as `most`
@@ -83,13 +83,13 @@ func evenSlabs(bands, most int) int {
 
 // addSlabs is add for a kernel that sums columns over slabs of rows. With more
 // than one slab it also adds the launch that finishes the sums.
-func addSlabs(s *codegen.Sequence, l *plan.Loop, width, slabs int, k codegen.Kernel) {
+func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, width, slabs int) {
 	if slabs == 1 {
-		add(s, l, width, k)
+		add(s, k, skeleton, l, width)
 		return
 	}
 	partial, finish := l.SplitColumnSums(slabs, s.Scratch)
-	add(s, partial, width, k)
+	add(s, k, skeleton, partial, width)
 	sumColumns(s, finish, k.Name+"_sums")
 }
 

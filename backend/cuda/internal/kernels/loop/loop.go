@@ -61,8 +61,8 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 	}
 }
 
-// turns is the size of the grid for some blocks' worth of work. See take_turns in common/absmax.cuh.
-func turns(l *plan.Loop, blocks, threads, sms int) int {
+// gridSize is the size of the grid for some blocks' worth of work. See grid_stride in common/absmax.cuh.
+func gridSize(l *plan.Loop, blocks, threads, sms int) int {
 	if !l.Has(plan.AbsMax) {
 		return blocks
 	}
@@ -70,26 +70,28 @@ func turns(l *plan.Loop, blocks, threads, sms int) int {
 	return codegen.CeilDiv(blocks, codegen.CeilDiv(blocks, wanted))
 }
 
-// add appends a launch of k on l's code, width columns at a time, as the struct Body.
-func add(s *codegen.Sequence, l *plan.Loop, width int, k codegen.Kernel) {
-	addBody(s, l, k, func(body *codegen.Body, k *codegen.Kernel) {
-		k.Definitions = body.Struct("Body", width)
-		if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
-			k.Definitions += body.Struct("Single", 1)
-			k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, body.Init())
-		}
-	})
+// add appends a launch of k, which calls skeleton on l's code, width columns at a time.
+func add(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, width int) {
+	body, init, ok := bind(s, &k, skeleton, l)
+	if !ok {
+		return
+	}
+	k.Definitions = body.Struct("Body", width)
+	if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
+		k.Definitions += body.Struct("Single", 1)
+		k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, init)
+	}
+	s.Add(k)
 }
 
-// addBody leaves it to define to write the struct.
-func addBody(s *codegen.Sequence, l *plan.Loop, k codegen.Kernel, define func(*codegen.Body, *codegen.Kernel)) {
+// bind makes k call skeleton on the struct Body, which init builds and the caller must define.
+func bind(s *codegen.Sequence, k *codegen.Kernel, skeleton string, l *plan.Loop) (body *codegen.Body, init string, ok bool) {
 	body, err := codegen.New(l)
 	if err != nil {
 		s.Fail(fmt.Errorf("loop %s: %w", k.Name, err))
-		return
+		return nil, "", false
 	}
-	k.Params, k.Args = body.Params(), body.Args()
-	k.Statements += "(Body" + body.Init() + ");"
-	define(body, &k)
-	s.Add(k)
+	init = body.Bind(&k.Signature, 0)
+	k.Statements = codegen.Call(skeleton, "Body"+init)
+	return body, init, true
 }

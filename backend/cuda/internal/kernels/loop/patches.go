@@ -44,10 +44,10 @@ func patched(l *plan.Loop) (patches, bool) {
 	t := trafficOf(p.Loop)
 	main := t.largestLoad()
 	p.width = min(codegen.Run(main.View, codegen.VectorBytes/main.size()), codegen.Pow2Factor(p.Cols, 2*codegen.VectorBytes/l.Compute.Size()))
-	turned := slices.ContainsFunc(t, func(s stream) bool {
+	transposed := slices.ContainsFunc(t, func(s stream) bool {
 		return s.stored && codegen.RunDown(s.View, codegen.VectorBytes/s.size()) >= patchHeight
 	})
-	return p, p.width > 1 && (turned || reducesRows) && p.registers() <= patchRegisters
+	return p, p.width > 1 && (transposed || reducesRows) && p.registers() <= patchRegisters
 }
 
 // registers estimates what a patch's operands and results take.

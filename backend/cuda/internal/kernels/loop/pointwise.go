@@ -35,26 +35,27 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 		packs /= 2
 	}
 	k := codegen.Kernel{Name: name, Header: "common/pointwise.cuh", Threads: blockThreads}
+	var skeleton string
 	if tiled {
 		lanes := t.sectorLanes(width)
 		tileTall, tileWide := blockThreads/(lanes*tileWarps)*packs, lanes*tileWarps*width
 		k.Blocks = l.Cols / (tall * wide) * codegen.CeilDiv(tall, tileTall) * codegen.CeilDiv(wide, tileWide)
-		k.Statements = fmt.Sprintf("in_tiles<%d, %d, %d, %d, %d, %d>", blockThreads, packs, lanes, tileWarps, tall, wide)
+		skeleton = fmt.Sprintf("in_tiles<%d, %d, %d, %d, %d, %d>", blockThreads, packs, lanes, tileWarps, tall, wide)
 	} else {
 		k.Blocks = codegen.CeilDiv(whole, blockThreads*packs)
-		k.Statements = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsMaximum(l))
+		skeleton = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsAmax(l))
 	}
-	k.Blocks = turns(l, k.Blocks, blockThreads, s.GPU.SMs)
-	add(s, l, width, k)
+	k.Blocks = gridSize(l, k.Blocks, blockThreads, s.GPU.SMs)
+	add(s, k, skeleton, l, width)
 }
 
-// followsItsMaximum reports whether l is a cast to FP8 that does not measure its operand, as a pass before it then has.
-func followsItsMaximum(l *plan.Loop) bool {
+// followsItsAmax reports whether l is a cast to FP8 that does not find its operand's amax, as a pass before it then has.
+func followsItsAmax(l *plan.Loop) bool {
 	return !l.Has(plan.AbsMax) && slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.View.Buffer.DType.IsFP8() })
 }
 
-// transposition looks for a stream that is contiguous along an outer digit. It
-// returns that digit's size, and the extent of the digits inside it.
+// transposition looks for a stream that is contiguous along an outer mode. It
+// returns that mode's size, and the extent of the modes inside it.
 func (t traffic) transposition() (tall, wide int, ok bool) {
 	for _, s := range t {
 		k := slices.IndexFunc(s.Cols, func(d layout.Mode) bool { return d.Stride == 1 })

@@ -32,13 +32,13 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	k := y.kernel(name)
 	if !sumsColumns {
 		bands := bandsInFlight(l, y, width, s.GPU.SMs)
-		k.Blocks, k.Statements = turns(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU.SMs), fmt.Sprintf("reduce_rows<%v, %d>", y, bands)
-		add(s, l, width, k)
+		k.Blocks = gridSize(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU.SMs)
+		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, width)
 		return
 	}
 	k.Resident = resident(l, y, width*max(y.held, 2)) // with one pack, it also holds the next row's
-	k.Blocks, k.Statements = evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs), fmt.Sprintf("reduce_and_sum<%v>", y)
-	addSlabs(s, l, width, k.Blocks, k)
+	k.Blocks = evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs)
+	addSlabs(s, k, fmt.Sprintf("reduce_and_sum<%v>", y), l, width, k.Blocks)
 }
 
 // bandsInFlight is more than 1 for many short rows, such as MXFP8's blocks, where one row gives a thread too little to load.

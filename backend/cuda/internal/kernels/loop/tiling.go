@@ -18,14 +18,14 @@ type tiling struct {
 }
 
 func (p patches) tiling(sms int) tiling {
-	turned, wide := p.turnedBytes(), p.Cols >= warpSize*p.width
+	transposed, wide := p.transposedBytes(), p.Cols >= warpSize*p.width
 	switch {
-	case p.across > 0 && turned != nil:
-		return tiling{threads: blockThreads, lanes: max(p.lanes, warpSize/2), warps: 1, staged: turned, tall: warpSize / 2}
+	case p.across > 0 && transposed != nil:
+		return tiling{threads: blockThreads, lanes: max(p.lanes, warpSize/2), warps: 1, staged: transposed, tall: warpSize / 2}
 	case p.across > 0 && wide:
 		return tiling{threads: blockThreads, lanes: warpSize, warps: 1}
-	case p.down == 0 && turned != nil && wide && p.registers() <= heldRegisters:
-		y := tiling{threads: maxThreads, lanes: warpSize, warps: 1, staged: turned, tall: warpSize}
+	case p.down == 0 && transposed != nil && wide && p.registers() <= heldRegisters:
+		y := tiling{threads: maxThreads, lanes: warpSize, warps: 1, staged: transposed, tall: warpSize}
 		if p.isUnalignedCast() { // having the whole tile in flight then gains 6% on an H100
 			y.threads = y.lanes * y.tall
 		}
@@ -44,8 +44,8 @@ func (y tiling) tiles(p patches) int {
 	return codegen.CeilDiv(p.Cols, y.lanes*y.warps*p.width) * codegen.CeilDiv(p.Rows, tall*patchHeight)
 }
 
-// turnedBytes is the first store of bytes that are contiguous down the columns, if any.
-func (p patches) turnedBytes() *plan.Store {
+// transposedBytes is the first store of bytes that are contiguous down the columns, if any.
+func (p patches) transposedBytes() *plan.Store {
 	for k, s := range p.Stores {
 		if s.Kind == plan.Each && s.View.Buffer.DType.Size() == 1 && codegen.RunDown(s.View, patchHeight) == patchHeight {
 			return &p.Stores[k]
@@ -64,14 +64,16 @@ func (p patches) isUnalignedCast() bool {
 func (p patches) add(s *codegen.Sequence, name string) {
 	y, spans := p.tiling(s.GPU.SMs), fmt.Sprintf("Spans<%d, %d, %d>", p.down, p.span, p.across)
 	k := codegen.Kernel{Name: name, Header: "common/patches.cuh", Threads: y.threads}
+	var skeleton string
 	if y.staged != nil {
 		k.Blocks, k.SharedBytes = y.tiles(p), y.lanes*p.width*y.tall*patchHeight
-		k.Statements = fmt.Sprintf("in_staged_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.tall, spans)
+		skeleton = fmt.Sprintf("in_staged_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.tall, spans)
 	} else {
-		k.Blocks = turns(p.Loop, y.tiles(p), y.threads, s.GPU.SMs)
-		k.Statements = fmt.Sprintf("in_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.warps, spans)
+		k.Blocks = gridSize(p.Loop, y.tiles(p), y.threads, s.GPU.SMs)
+		skeleton = fmt.Sprintf("in_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.warps, spans)
 	}
-	addBody(s, p.Loop, k, func(body *codegen.Body, k *codegen.Kernel) {
+	if body, _, ok := bind(s, &k, skeleton, p.Loop); ok {
 		k.Definitions = body.PatchStruct("Body", codegen.Patch{Width: p.width, Height: patchHeight, Down: p.down, Staged: y.staged})
-	})
+		s.Add(k)
+	}
 }

@@ -19,15 +19,7 @@ type stream struct {
 func (s stream) size() int { return s.Buffer.DType.Size() }
 
 // distinct counts the elements that the view visits, broadcasts apart.
-func (s stream) distinct() int {
-	n := 1
-	for _, d := range slices.Concat(s.Rows, s.Cols) {
-		if d.Stride != 0 {
-			n *= d.Size
-		}
-	}
-	return n
-}
+func (s stream) distinct() int { return s.Rows.Distinct() * s.Cols.Distinct() }
 
 // traffic lists a loop's streams, the one with the most bytes first.
 type traffic []stream
@@ -53,7 +45,7 @@ func trafficOf(l *plan.Loop) traffic {
 	return all
 }
 
-// innermost is the last digit of d, with the magnitude of its stride.
+// innermost is the last mode of d, with the magnitude of its stride.
 func innermost(d layout.Layout) layout.Mode {
 	if len(d) == 0 {
 		return layout.Mode{Size: 1}

@@ -195,7 +195,7 @@ func (g *generator) foldColumns(r reduction) string {
 }
 
 // multiply writes a strip kernel. For each k it loads a row of the panel, and
-// adds its product with each row's element of a to sums that stay in registers.
+// adds its product with each row's element of a to accumulators that stay in registers.
 func (g *generator) multiply(rows, vectors int) string {
 	const (
 		panelsLeft gpr = iota

@@ -5,7 +5,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -28,7 +27,7 @@ func leftOperand(m plan.Matrix, scales *plan.Matrix) operand {
 func rightOperand(m plan.Matrix, scales *plan.Matrix) operand {
 	o := leftOperand(m, scales)
 	for x := &o; x != nil; x = x.scales {
-		x.Rows, x.Cols = x.Cols, x.Rows
+		x.View = x.Transpose()
 	}
 	return o
 }
@@ -45,14 +44,13 @@ func (o operand) wide() bool {
 	return codegen.Wide(o.View, o.Batch...) || o.scales != nil && o.scales.wide()
 }
 
-// bind returns the parameters that the operand's struct needs, their values, and the braced list that builds it.
-func (o operand) bind(name string) (params string, args []kernel.Arg, init string) {
-	params, args = fmt.Sprintf("const %s* %s, ", codegen.Type(o.Buffer.DType), name), []kernel.Arg{kernel.At(o.Buffer, 0)}
-	if o.scales == nil {
-		return params, args, "{" + name + "}"
+// bind adds the parameters that the operand's struct needs to sig, and returns the braced list that builds it.
+func (o operand) bind(sig *codegen.Signature, name string) string {
+	values := []string{sig.Add(codegen.In(name, o.Buffer))}
+	if o.scales != nil {
+		values = append(values, o.scales.bind(sig, name+"_scales"))
 	}
-	scaleParams, scaleArgs, scaleInit := o.scales.bind(name + "_scales")
-	return params + scaleParams, append(args, scaleArgs...), "{" + name + ", " + scaleInit + "}"
+	return codegen.Braces(values...)
 }
 
 // spread estimates the sectors that a warp touches if it reads along d.
@@ -71,10 +69,10 @@ func spread(d layout.Layout, size int) int {
 // define writes the operand's struct for sm80/gemm_tiles.cuh.
 func (o operand) define(name string, extent, k int, wide bool) string {
 	size := o.Buffer.DType.Size()
-	deep := spread(o.Cols, size) <= spread(o.Rows, size)
+	kMajor := spread(o.Cols, size) <= spread(o.Rows, size)
 	along, length := o.View, k
-	if !deep {
-		along.Rows, along.Cols, length = o.Cols, o.Rows, extent
+	if !kMajor {
+		along, length = o.Transpose(), extent
 	}
 	run := codegen.Pow2Factor(length, codegen.Run(along, codegen.VectorBytes/tileType(o.Buffer.DType).Size(), o.Batch...))
 	scales := ""
@@ -85,13 +83,13 @@ func (o operand) define(name string, extent, k int, wide bool) string {
   using Element = %s;
   using Index = %s;
   static constexpr Index kExtent = %d;
-  static constexpr bool kDeep = %t, kScaled = %t;
+  static constexpr bool kKMajor = %t, kScaled = %t;
   static constexpr int kRun = %d;
   const Element* base;
   static FG_INLINE Index batch(Index i) { return Index(%d) + %s; }
   static FG_INLINE Index outer(Index i) { return %s; }
   static FG_INLINE Index depth(Index i) { return %s; }
 %s};
-`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, deep, o.scales != nil, run,
+`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, kMajor, o.scales != nil, run,
 		o.Offset, codegen.Offset(o.Batch, "i"), codegen.Offset(o.Rows, "i"), codegen.Offset(o.Cols, "i"), scales)
 }

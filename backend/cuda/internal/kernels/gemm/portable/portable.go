@@ -4,7 +4,6 @@ package portable
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -17,14 +16,13 @@ import (
 // Recipe gives the launches that run p, which are named after name, an identifier.
 func Recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	if min(p.Batch, p.M, p.N, p.K) < 1 {
-		return kernel.Recipe{}, fmt.Errorf("product %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
+		return kernel.Recipe{}, fmt.Errorf("GEMM %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
 	}
-	reduces := func(s plan.Store) bool { return s.Kind != plan.Each && s.Kind != plan.AbsMax }
-	if rows, _ := p.Epilogue.Reduces(); rows || slices.ContainsFunc(p.Epilogue.Stores, reduces) {
-		return kernel.Recipe{}, fmt.Errorf("product %s has a reduction in its epilogue", name)
+	if rows, cols := p.Epilogue.Reduces(); rows || cols || p.Epilogue.Has(plan.PerRow) {
+		return kernel.Recipe{}, fmt.Errorf("GEMM %s has a reduction in its epilogue", name)
 	}
 	if p.Swap() != 0 {
-		return kernel.Recipe{}, fmt.Errorf("product %s swaps columns in its epilogue, which only the Hopper GEMM does", name)
+		return kernel.Recipe{}, fmt.Errorf("GEMM %s swaps columns in its epilogue, which only the Hopper GEMM does", name)
 	}
 	s := &codegen.Sequence{GPU: gpu}
 	t := chooseTiling(p, gpu)
@@ -38,19 +36,19 @@ func Recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	return s.Recipe()
 }
 
-// splitEpilogue returns an epilogue that leaves each range's sums in scratch
+// splitEpilogue returns an epilogue that leaves each range's accumulators in scratch
 // memory, and a loop that adds them in order and then does p's own epilogue.
 func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, finish *plan.Loop) {
 	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
-	sums := s.Scratch(p.Epilogue.Compute, splits*n)
+	parts := s.Scratch(p.Epilogue.Compute, splits*n)
 	partial = &plan.Loop{
-		Rows: rows, Cols: p.N, Compute: sums.DType,
-		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(sums, rows, p.N)}},
+		Rows: rows, Cols: p.N, Compute: parts.DType,
+		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(parts, rows, p.N)}},
 	}
 
 	// Each element of the result becomes a row, with a column for each range.
-	finish = &plan.Loop{Rows: n, Cols: splits, Compute: sums.DType}
-	ranges := finish.Add(plan.Instr{Kind: plan.Load, View: plan.Dense(sums, splits, n).Transpose()})
+	finish = &plan.Loop{Rows: n, Cols: splits, Compute: parts.DType}
+	ranges := finish.Add(plan.Instr{Kind: plan.Load, View: plan.Dense(parts, splits, n).Transpose()})
 	finish.Inline(p.Epilogue.Flatten().Transpose(), finish.Add(plan.Instr{Kind: plan.RowSum, Args: []int{ranges}}))
 	return partial, finish
 }
@@ -58,7 +56,7 @@ func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, fini
 func multiply(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, name string) {
 	body, err := codegen.New(epilogue)
 	if err != nil {
-		s.Fail(fmt.Errorf("product %s: %w", name, err))
+		s.Fail(fmt.Errorf("GEMM %s: %w", name, err))
 		return
 	}
 	second := p.B
@@ -72,16 +70,15 @@ func multiply(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, 
 	}
 
 	element, across := codegen.Type(tileType(p.A.Buffer.DType)), loop.Across(epilogue)
-	var text, params, inits strings.Builder
-	var args []kernel.Arg
+	var text strings.Builder
+	var sig codegen.Signature
+	var args []string
 	for i, o := range operands {
 		kind := []string{"A", "B", "B2"}[i]
 		text.WriteString(o.define(kind, []int{p.M, p.N, p.N}[i], p.K, wide))
-		declarations, values, init := o.bind(strings.ToLower(kind))
-		params.WriteString(declarations)
-		inits.WriteString(kind + init + ", ")
-		args = append(args, values...)
+		args = append(args, kind+o.bind(&sig, strings.ToLower(kind)))
 	}
+	args = append(args, "Epilogue"+body.Bind(&sig, 0))
 	fmt.Fprintf(&text, `struct P {
   using Index = %s;
   static constexpr Index kBatch = %d, kRows = %d, kCols = %d, kK = %d, kSplits = %d, kSplitDepth = %d;
@@ -95,9 +92,7 @@ func multiply(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, 
 
 	s.Add(codegen.Kernel{
 		Name: name, Header: "sm80/gemm.cuh", Definitions: text.String(),
-		Params:     params.String() + body.Params(),
-		Args:       append(args, body.Args()...),
-		Statements: "product<P>(" + inits.String() + "Epilogue" + body.Init() + ");",
-		Blocks:     t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
+		Signature: sig, Statements: codegen.Call("portable_gemm<P>", args...),
+		Blocks: t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
 	})
 }

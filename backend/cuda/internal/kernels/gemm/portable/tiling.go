@@ -8,15 +8,15 @@ import (
 )
 
 const (
-	blockThreads = 256 // kProductThreads
+	blockThreads = 256 // kGemmThreads
 	minTile      = 32
 	maxTile      = 128
-	// sumBytes bounds a block's sums: they take 64 registers a thread, and then
+	// accumulatorLimit bounds the bytes of a block's accumulators: they take 64 registers a thread, and then
 	// pass through shared memory, of which every card has 99 KiB.
-	sumBytes = 64 << 10
+	accumulatorLimit = 64 << 10
 )
 
-// tiling says how a product is shared among blocks.
+// tiling says how a GEMM is shared among blocks.
 type tiling struct {
 	m, n, depth        int
 	splits, splitDepth int // K is cut into splits ranges, all but the last of splitDepth
@@ -34,35 +34,37 @@ func (t tiling) tiles(p *plan.GEMM) int {
 	return p.Batch * codegen.CeilDiv(p.M, t.m) * codegen.CeilDiv(p.N, t.n)
 }
 
-// products is 2 for a dual GEMM, else 1.
-func products(p *plan.GEMM) int {
+// gemms is 2 for a dual GEMM, else 1.
+func gemms(p *plan.GEMM) int {
 	if p.B2 != nil {
 		return 2
 	}
 	return 1
 }
 
-func (t tiling) sums(p *plan.GEMM) int { return products(p) * t.m * t.n * p.Epilogue.Compute.Size() }
+func (t tiling) accumulatorBytes(p *plan.GEMM) int {
+	return gemms(p) * t.m * t.n * p.Epilogue.Compute.Size()
+}
 
 // resident asks for two blocks on a multiprocessor where 128 registers are plenty.
 func (t tiling) resident(p *plan.GEMM) int {
-	if t.sums(p) < sumBytes {
+	if t.accumulatorBytes(p) < accumulatorLimit {
 		return 2
 	}
 	return 1
 }
 
-// sharedBytes bounds the size of ProductStorage, however its tiles are turned.
+// sharedBytes bounds the size of GemmStorage, whichever way its tiles lie.
 func (t tiling) sharedBytes(p *plan.GEMM) int {
 	const padding, unusedTile = 16, 8
 	tile := func(outer int) int {
 		return outer*t.depth*tileType(p.A.Buffer.DType).Size() + max(outer, t.depth)*padding
 	}
-	stage := tile(t.m) + products(p)*tile(t.n) + tile(unusedTile)
-	return max(2*stage, t.sums(p)+products(p)*t.m*padding)
+	stage := tile(t.m) + gemms(p)*tile(t.n) + tile(unusedTile)
+	return max(2*stage, t.accumulatorBytes(p)+gemms(p)*t.m*padding)
 }
 
-// chooseTiling takes the largest tile that fits the product and still occupies
+// chooseTiling takes the largest tile that fits the GEMM and still occupies
 // the card. Where K is long it prefers to split that, which keeps the tile's reuse.
 func chooseTiling(p *plan.GEMM, gpu arch.Arch) tiling {
 	side := func(extent int) int { return min(max(codegen.CeilPow2(extent), minTile), maxTile) }
@@ -72,10 +74,10 @@ func chooseTiling(p *plan.GEMM, gpu arch.Arch) tiling {
 	}
 	steps := codegen.CeilDiv(p.K, t.depth)
 	mostSplits := 1
-	if p.B2 == nil { // the gate needs whole sums of both products
+	if p.B2 == nil { // the gate needs all of K for both B and B2
 		mostSplits = max(steps/int(gpu.GEMM.PortableSplitSteps), 1)
 	}
-	for t.sums(p) > sumBytes || (t.tiles(p)*mostSplits < gpu.SMs && max(t.m, t.n) > minTile) {
+	for t.accumulatorBytes(p) > accumulatorLimit || (t.tiles(p)*mostSplits < gpu.SMs && max(t.m, t.n) > minTile) {
 		if t.m > t.n {
 			t.m /= 2
 		} else {

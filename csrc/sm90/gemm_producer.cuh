@@ -4,8 +4,8 @@
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
-// A square is 64 rows or columns of an operand, 128 bytes deep along K.
-constexpr int kSquare = 64, kSquareBytes = kSquare * kPanelRowBytes;
+// An operand's TMA box is 64 rows or columns of it, 128 bytes deep along K.
+constexpr int kBoxRows = 64, kBoxBytes = kBoxRows * kPanelRowBytes;
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a - 1) / b + 1; }
@@ -18,7 +18,7 @@ template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
   }
 }
 
-struct Place {
+struct Coord {
   u32 batch, row, col;
 };
 
@@ -28,7 +28,7 @@ struct Staged {
   u32 batch_step;              // 0 if all batch entries share it
   u32 row_period, col_period;  // 0 unless the result repeats it
 
-  FG_INLINE Place source_of(Place p) const {
+  FG_INLINE Coord source_of(Coord p) const {
     return {p.batch * batch_step, row_period ? p.row % row_period : p.row, col_period ? p.col % col_period : p.col};
   }
 };
@@ -40,60 +40,60 @@ template <int kLoads, int kStores> struct GemmOperands {
   const u8* scales[3];
 };
 
-// A stage is a list of squares: those of A, of B, then of B2. A square is one TMA
-// box, or two if it holds float32 and does not run along K. Consecutive squares of
-// one box form a SwizzledTile or a ByteTile, so one wgmma can span B and B2.
-template <class Cfg> struct Feed {
+// A stage is a list of boxes: those of A, of B, then of B2. One of float32 that
+// is not K-major takes two copies. Consecutive boxes that take
+// one form a SwizzledTile or a ByteTile, so one wgmma can span B and B2.
+template <class Cfg> struct Producer {
   static constexpr int kDepth = kPanelRowBytes / sizeof(typename Cfg::TA);  // of a step, along K
-  static constexpr int kSquaresA = Cfg::kTileM / kSquare, kSquaresB = Cfg::kTileN / kSquare;
-  static constexpr int kStageBytes = (kSquaresA + kSquaresB * Cfg::kProducts) * kSquareBytes;
+  static constexpr int kBoxesA = Cfg::kTileM / kBoxRows, kBoxesB = Cfg::kTileN / kBoxRows;
+  static constexpr int kStageBytes = (kBoxesA + kBoxesB * Cfg::kGemms) * kBoxBytes;
   static constexpr int kSteps = ceil_div(Cfg::kK, kDepth * Cfg::kSplitK);
   static constexpr int kReaders = Cfg::kClusterM * Cfg::kClusterN;  // blocks that a load may serve
   static constexpr int kCluster = kReaders * Cfg::kSplitK;
 
-  // A unit is the tiles that a cluster works on at once.
-  static constexpr u32 kUnitsM = ceil_div(Cfg::kM, Cfg::kTileM * Cfg::kClusterM);
-  static constexpr u32 kUnitsN = ceil_div(Cfg::kN, Cfg::kTileN * Cfg::kClusterN);
-  static constexpr u32 kUnits = kUnitsM * kUnitsN * Cfg::kBatch;
+  // A work tile is the tiles that a cluster works on at once.
+  static constexpr u32 kWorkTilesM = ceil_div(Cfg::kM, Cfg::kTileM * Cfg::kClusterM);
+  static constexpr u32 kWorkTilesN = ceil_div(Cfg::kN, Cfg::kTileN * Cfg::kClusterN);
+  static constexpr u32 kWorkTiles = kWorkTilesM * kWorkTilesN * Cfg::kBatch;
   static constexpr u32 kClusters = Cfg::kBlocks / kCluster;
 
   using At = Cursor<Cfg::kStages>;
 
-  // Products that share a launch each have a range of its blocks, in whole clusters.
+  // GEMMs that share a launch each have a range of its blocks, in whole clusters.
   static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
   static FG_INLINE u32 rank() { return blockIdx.x % kReaders; }
   static FG_INLINE u32 part() { return blockIdx.x % Cfg::kSplitK; }
 
-  // Units are visited a strip of kStrip rows at a time, column by column, so that
-  // the strip of A stays in L2 while B streams past. Every other strip runs
+  // Work tiles are visited in rasterization groups of kRasterGroup rows, column by column, so
+  // that the group's part of A stays in L2 while B streams past. Every other group runs
   // backwards, and so starts on the columns of B that were read last.
-  static FG_INLINE Place tile_of(u32 unit) {
-    const u32 batch = unit / (kUnitsM * kUnitsN), in_batch = unit % (kUnitsM * kUnitsN);
-    const u32 strip = in_batch / (Cfg::kStrip * kUnitsN), in_strip = in_batch % (Cfg::kStrip * kUnitsN);
-    constexpr u32 kLastHeight = (kUnitsM - 1) % Cfg::kStrip + 1;
-    const bool last = strip == (kUnitsM - 1) / Cfg::kStrip;
-    const u32 across = last ? in_strip / kLastHeight : in_strip / Cfg::kStrip;
-    const u32 m = strip * Cfg::kStrip + (last ? in_strip % kLastHeight : in_strip % Cfg::kStrip);
-    const u32 n = strip % 2 ? kUnitsN - 1 - across : across;
+  static FG_INLINE Coord tile_of(u32 work) {
+    const u32 batch = work / (kWorkTilesM * kWorkTilesN), in_batch = work % (kWorkTilesM * kWorkTilesN);
+    const u32 group = in_batch / (Cfg::kRasterGroup * kWorkTilesN), in_group = in_batch % (Cfg::kRasterGroup * kWorkTilesN);
+    constexpr u32 kLastHeight = (kWorkTilesM - 1) % Cfg::kRasterGroup + 1;
+    const bool last = group == (kWorkTilesM - 1) / Cfg::kRasterGroup;
+    const u32 across = last ? in_group / kLastHeight : in_group / Cfg::kRasterGroup;
+    const u32 m = group * Cfg::kRasterGroup + (last ? in_group % kLastHeight : in_group % Cfg::kRasterGroup);
+    const u32 n = group % 2 ? kWorkTilesN - 1 - across : across;
     return {batch, (m * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
             (n * Cfg::kClusterN + rank() / Cfg::kClusterM) * Cfg::kTileN};
   }
 
-  // boxes_of gives the place and the coordinates of each box of the square at (mn, k).
-  template <Major kMajor, class Visit> static FG_INLINE void boxes_of(u32 mn, u32 k, Visit visit) {
+  // copies_of gives the place and the coordinates of each copy that loads the box at (mn, k).
+  template <Major kMajor, class Visit> static FG_INLINE void copies_of(u32 mn, u32 k, Visit visit) {
     if constexpr (kMajor == Major::kK) {
       visit(0, k, mn);
     } else {
 #pragma unroll
-      for (int first = 0; first < kSquare; first += kDepth) visit(first * kPanelRowBytes, mn + first, k);
+      for (int first = 0; first < kBoxRows; first += kDepth) visit(first * kPanelRowBytes, mn + first, k);
     }
   }
 
-  // load_square loads square i of an operand. If the cluster shares the operand,
-  // its blocks load alternate squares for each other.
+  // load_box loads box i of an operand. If the cluster shares the operand,
+  // its blocks load alternate boxes for each other.
   template <Major kMajor, bool kShared, Eviction kEviction>
-  static FG_INLINE void load_square(u32 to, const TensorMap& map, Barrier& full, int i, u32 mn, u32 k, u32 batch) {
-    boxes_of<kMajor>(mn, k, [&](u32 offset, u32 inner, u32 outer) {
+  static FG_INLINE void load_box(u32 to, const TensorMap& map, Barrier& full, int i, u32 mn, u32 k, u32 batch) {
+    copies_of<kMajor>(mn, k, [&](u32 offset, u32 inner, u32 outer) {
       if constexpr (!kShared) {
         tma_load<kEviction>(to + offset, map, full, inner, outer, batch);
       } else if (i % kReaders == rank()) {
@@ -102,30 +102,30 @@ template <class Cfg> struct Feed {
     });
   }
 
-  template <class Operands> static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Place tile, u32 k) {
+  template <class Operands> static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
 #pragma unroll
-    for (int i = 0; i < kSquaresA; ++i, to += kSquareBytes) {
-      load_square<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kSquare, k,
-                                                                        tile.batch * Cfg::kBatchStepA);
+    for (int i = 0; i < kBoxesA; ++i, to += kBoxBytes) {
+      load_box<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kBoxRows, k,
+                                                                     tile.batch * Cfg::kBatchStepA);
     }
 #pragma unroll
-    for (int i = 0; i < kSquaresB * Cfg::kProducts; ++i, to += kSquareBytes) {
-      const bool second = i >= kSquaresB;
-      load_square<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(
-          to, second ? in.b2 : in.b, full, i, tile.col + i % kSquaresB * kSquare, k,
+    for (int i = 0; i < kBoxesB * Cfg::kGemms; ++i, to += kBoxBytes) {
+      const bool second = i >= kBoxesB;
+      load_box<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(
+          to, second ? in.b2 : in.b, full, i, tile.col + i % kBoxesB * kBoxRows, k,
           tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
     }
   }
 
-  // warm_weights starts B, which is mostly weights that no recent kernel has
+  // prefetch_weights starts B, which is mostly weights that no recent kernel has
   // touched, on its way into L2. Unlike a load it may run ahead of the prior grid.
-  template <class Operands> static FG_INLINE void warm_weights(const Operands& in) {
-    const Place tile = tile_of(cluster());
-    constexpr int kSquares = kSquaresB * Cfg::kProducts;
-    for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kWarmSteps * kSquares; i += kUnitsM * Cfg::kClusterM) {
-      const bool second = i % kSquares >= kSquaresB;
-      const u32 n = tile.col + i % kSquaresB * kSquare, k = (part() * kSteps + i / kSquares) * kDepth;
-      boxes_of<Cfg::kMajorB>(n, k, [&](u32, u32 inner, u32 outer) {
+  template <class Operands> static FG_INLINE void prefetch_weights(const Operands& in) {
+    const Coord tile = tile_of(cluster());
+    constexpr int kBoxes = kBoxesB * Cfg::kGemms;
+    for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kPrefetchSteps * kBoxes; i += kWorkTilesM * Cfg::kClusterM) {
+      const bool second = i % kBoxes >= kBoxesB;
+      const u32 n = tile.col + i % kBoxesB * kBoxRows, k = (part() * kSteps + i / kBoxes) * kDepth;
+      copies_of<Cfg::kMajorB>(n, k, [&](u32, u32 inner, u32 outer) {
         tma_prefetch(second ? in.b2 : in.b, inner, outer, tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
       });
     }
@@ -134,17 +134,17 @@ template <class Cfg> struct Feed {
   template <class Operands> static FG_INLINE void prefetch_maps(const Operands& in) {
     prefetch_map(in.a);
     prefetch_map(in.b);
-    if constexpr (Cfg::kProducts > 1) prefetch_map(in.b2);
+    if constexpr (Cfg::kGemms > 1) prefetch_map(in.b2);
   }
 
   // produce feeds shared.stages through shared.ring. after_tile may pass stages of its own through the ring.
   template <class Shared, class Operands, class AfterStep, class AfterTile>
   static FG_INLINE void produce(Shared& shared, const Operands& in, AfterStep after_step, AfterTile after_tile) {
-    if constexpr (Cfg::kWarmSteps > 0) warm_weights(in);
+    if constexpr (Cfg::kPrefetchSteps > 0) prefetch_weights(in);
     wait_for_prior_grid();
     At at;
-    for (u32 unit = cluster(); unit < kUnits; unit += kClusters) {
-      const Place tile = tile_of(unit);
+    for (u32 work = cluster(); work < kWorkTiles; work += kClusters) {
+      const Coord tile = tile_of(work);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, at.advance()) {
         Barrier& full = shared.ring.acquire(at, kStageBytes);
