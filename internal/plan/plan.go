@@ -55,6 +55,8 @@ type Step struct {
 	Kernel
 	// Declined lists the larger steps that the target would not run in this one's place.
 	Declined []Refusal
+	// Unfused says why the step is not part of each step that it might have joined, such as its producers.
+	Unfused []string
 }
 
 // Kernel is how a target runs a step. A back end builds exactly this.

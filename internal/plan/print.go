@@ -75,6 +75,9 @@ func (p *Plan) String() string {
 		for _, r := range s.Declined {
 			fmt.Fprintf(&b, "  declined: %s: %s\n", r.Name, r.Reason)
 		}
+		for _, reason := range s.Unfused {
+			fmt.Fprintf(&b, "  not fused with %s\n", reason)
+		}
 	}
 	for _, q := range p.Preparations {
 		fmt.Fprintf(&b, "when its inputs have changed, first this %v", q)
