@@ -45,9 +45,6 @@ func (l *Loop) Reduces() (rows, cols bool) {
 	return slices.ContainsFunc(l.Instrs, Instr.Reduces), l.Has(ColumnSum)
 }
 
-// Measures reports whether the loop has an AbsMax store.
-func (l *Loop) Measures() bool { return l.Has(AbsMax) }
-
 // Views lists the views of the stores, and then those of the instructions.
 func (l *Loop) Views() []*View {
 	var views []*View
@@ -120,12 +117,4 @@ func (l *Loop) Stages() []int {
 		}
 	}
 	return stages
-}
-
-// PerRow reports, for each instruction, whether its value is the same along a row.
-func (l *Loop) PerRow() (fixed []bool) {
-	for _, axes := range l.Varies() {
-		fixed = append(fixed, axes&ByCol == 0)
-	}
-	return fixed
 }

@@ -25,19 +25,19 @@ func randomLoop(r *rand.Rand, has features) *plan.Loop {
 		plantest.View(f64, 2, plantest.Modes(2, 4, 3, 40), plantest.Modes(2, 16, 4, 1)),
 	}
 	perRow := b.Load(b.ColumnVector(f64))
-	x := b.Dropout(b.Op(graph.Add, perRow, b.Index(plan.Dense(nil, rows, cols))))
+	x := b.Dropout(b.Apply(graph.Add, perRow, b.Index(plan.Dense(nil, rows, cols))))
 	for range 1 + r.IntN(6) {
 		y := b.Load(views[r.IntN(len(views))])
-		b.Op(graph.Sin, y)
-		x = b.Op([]graph.Op{graph.Add, graph.Mul, graph.Max}[r.IntN(3)], b.Op(graph.Tanh, x), y)
+		b.Apply(graph.Sin, y)
+		x = b.Apply([]graph.Op{graph.Add, graph.Mul, graph.Max}[r.IntN(3)], b.Apply(graph.Tanh, x), y)
 		if has.reductions {
 			perRow = b.Reduce([]plan.Kind{plan.RowSum, plan.RowMax}[r.IntN(2)], []int{x, y}[r.IntN(2)])
-			x = b.Op(graph.Sub, x, perRow)
+			x = b.Apply(graph.Sub, x, perRow)
 		}
 	}
 	b.Store(plan.Each, b.Strided(f64, 1, rows), x)
 	if has.perRow {
-		b.Store(plan.PerRow, b.ColumnVector(f64), b.Op(graph.Neg, perRow))
+		b.Store(plan.PerRow, b.ColumnVector(f64), b.Apply(graph.Neg, perRow))
 	}
 	if has.columnSums {
 		b.Store(plan.ColumnSum, b.RowVector(f64), x)
@@ -154,7 +154,7 @@ func TestSplitPerRowUpdatesLast(t *testing.T) {
 		b := plantest.Loop(rows, cols, f64)
 		state := b.ColumnVector(f64)
 		old := b.Load(state)
-		b.Store(plan.PerRow, state, b.Op(graph.Neg, old))
+		b.Store(plan.PerRow, state, b.Apply(graph.Neg, old))
 		l := b.Store(plan.Each, b.Matrix(f64), old)
 		var steps []plan.Work
 		for _, part := range l.SplitPerRow() {
@@ -169,14 +169,14 @@ func TestSplitPerRowUpdatesLast(t *testing.T) {
 func TestInlineRunsAnEpilogueOnRowSums(t *testing.T) {
 	const k = 5
 	e := plantest.Loop(rows, cols, f64)
-	x := e.Dropout(e.Op(graph.Add, e.Accumulator(), e.Load(e.RowVector(f64))))
+	x := e.Dropout(e.Apply(graph.Add, e.Accumulator(), e.Load(e.RowVector(f64))))
 	e.Store(plan.AbsMax, plantest.View(graph.F32, 0, nil, nil), x)
 	left, right := plantest.Dense(f64, rows, k), plantest.Dense(f64, cols, k)
 	gemm := plantest.GEMM(plan.Matrix{View: left}, plan.Matrix{View: right.Transpose()}, e.Store(plan.Each, e.Strided(f64, 1, rows), x))
 
 	b := plantest.Loop(rows*cols, k, f64)
 	left.Rows, right.Rows = plantest.Modes(rows, k, cols, 0), plantest.Modes(rows, 0, cols, k)
-	b.Inline(gemm.Epilogue.Flatten().Transpose(), b.Reduce(plan.RowSum, b.Op(graph.Mul, b.Load(left), b.Load(right))))
+	b.Inline(gemm.Epilogue.Flatten().Transpose(), b.Reduce(plan.RowSum, b.Apply(graph.Mul, b.Load(left), b.Load(right))))
 	sameResults(t, gemm, &b.Loop)
 }
 
@@ -189,12 +189,12 @@ func TestUnflattenRefusesToCutAMode(t *testing.T) {
 
 func TestAnalyses(t *testing.T) {
 	b := plantest.Loop(rows, cols, f64)
-	one := b.Op(graph.Add, b.Const(1), b.Load(plantest.View(f64, 0, nil, nil)))
+	one := b.Apply(graph.Add, b.Const(1), b.Load(plantest.View(f64, 0, nil, nil)))
 	draw := b.Add(plan.Instr{Kind: plan.Uniform})
-	x := b.Op(graph.Mul, b.Accumulator(), one)
+	x := b.Apply(graph.Mul, b.Accumulator(), one)
 	bias := b.Load(b.RowVector(f64))
 	most, total := b.Reduce(plan.RowMax, x), b.Reduce(plan.RowSum, bias)
-	second := b.Reduce(plan.RowSum, b.Op(graph.Sub, x, most))
+	second := b.Reduce(plan.RowSum, b.Apply(graph.Sub, x, most))
 	l := b.Store(plan.PerRow, b.ColumnVector(f64), second)
 
 	varies, scalars, stages, accumulated := l.Varies(), l.Scalars(), l.Stages(), l.DependsOn(plan.Instr.IsAccumulator)

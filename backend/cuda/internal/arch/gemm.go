@@ -1,7 +1,8 @@
 package arch
 
 // GEMMCost holds the fitted constants of the GEMM cost model. Times are in an SM's cycles, and
-// only their ratios matter. Every field is an exported float64, so that they can be refitted by reflection.
+// only their ratios matter. Every field is an exported float64, so that they can be refitted by
+// reflection. Those tagged fit:"-" are thresholds, not terms of an estimate, and a fit leaves them alone.
 type GEMMCost struct {
 	// Fixed costs.
 	LaunchCycles  float64
@@ -12,13 +13,13 @@ type GEMMCost struct {
 	// Memory.
 	L2BytesPerCycle        float64 // to all SMs together; as if neighbours' reads of the same lines were merged
 	ClusterL2BytesPerCycle float64 // the same for blocks in clusters, whose reads are not
-	L2ResidentFraction     float64 // data up to this part of L2 is taken to be there, where the previous kernel left it
+	L2ResidentFraction     float64 `fit:"-"` // data up to this part of L2 is taken to be there, where the previous kernel left it
 	StoreBytesPerCycle     float64 // out of each SM, when all store at once
 	SaturatingSMs          float64 // with fewer at work, too few reads are in flight to reach the DRAM's rate
 	ScatterFactor          float64 // the slowdown of a stream that takes one line from each of many rows
 	ExposedFraction        float64 // of the shorter of two overlapped activities, the part that is not hidden
 	// In at most BurstSteps steps, an operand that BurstReaders blocks read costs half, as if it were multicast.
-	BurstSteps, BurstReaders float64
+	BurstSteps, BurstReaders float64 `fit:"-"`
 
 	// The issue slots that one element of an epilogue takes for each thing that is done to it.
 	SimpleOpSlots  float64 // add, subtract, multiply, negate or abs
@@ -56,12 +57,12 @@ type GEMMCost struct {
 	LibraryTF32MNMajorCycles                                                        float64 // its slower start, unless both are
 
 	// Sizes that shape a configuration.
-	RasterGroupBytes float64 // of A that stay in L2 while B streams past; each half of the cache keeps its own copy
-	StreamBytes      float64 // of a streamed B that a block has in flight; with more, memory runs slower
-	PrefetchBytes    float64 // the largest B that is prefetched into L2 ahead of the prior kernel's end
+	RasterGroupBytes float64 `fit:"-"` // of A that stay in L2 while B streams past; each half of the cache keeps its own copy
+	StreamBytes      float64 `fit:"-"` // of a streamed B that a block has in flight; with more, memory runs slower
+	PrefetchBytes    float64 `fit:"-"` // the largest B that is prefetched into L2 ahead of the prior kernel's end
 
 	// PortableSplitSteps is the fewest steps along K that are worth a block of the portable GEMM.
-	PortableSplitSteps float64
+	PortableSplitSteps float64 `fit:"-"`
 }
 
 // h100GEMM is fitted to an H100 SXM.

@@ -13,9 +13,9 @@ const (
 	pointerBytes = 8
 )
 
-// JoinTwins makes one launch of kernels that differ only in their arguments, which
+// FuseHorizontally makes one launch of kernels that differ only in their arguments, which
 // are pointers. The launches so far must not depend on each other.
-func (s *Sequence) JoinTwins() {
+func (s *Sequence) FuseHorizontally() {
 	var groups [][]Kernel
 	for _, k := range s.kernels {
 		i := slices.IndexFunc(groups, func(group []Kernel) bool {

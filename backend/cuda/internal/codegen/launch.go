@@ -23,7 +23,7 @@ type Kernel struct {
 	Statements  string
 
 	Blocks, Threads int
-	Resident        int // blocks that must fit one multiprocessor, which caps registers; 0 for no cap
+	Resident        int // blocks that must fit one SM, which caps registers; 0 for no cap
 	SharedBytes     int
 	Cluster         int // blocks; 0 for none
 	// SkeletonWaits is set if the skeleton waits for the prior grid itself, after a prologue.

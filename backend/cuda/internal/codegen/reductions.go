@@ -21,9 +21,6 @@ import (
 //	void store_row(const Results&, Index row) const;              // the PerRow stores
 //	void store_sum(int k, Index row, Index col, Real sum) const;  // of Results::column_term[k]
 
-// Reductions lists the instructions that reduce a row.
-func Reductions(l *plan.Loop) []int { return l.Reductions() }
-
 // finiteOperand gives x if instruction i is the largest finite magnitude in a row of x. Its terms are then
 // NaN where they would be 0, and the fold skips those, which saves an instruction an element.
 func (w *writer) finiteOperand(i int) (x int, ok bool) {

@@ -12,9 +12,6 @@ import (
 // Accumulators holds a rectangle of A·B, and of A·B2 in a dual GEMM.
 type Accumulators [2]simd.Operand
 
-// Sums is Accumulators.
-type Sums = Accumulators
-
 // Hint has the next multiplication prefetch what an epilogue reads and writes for r.
 func (p *Program) Hint(w *work.Worker, r tile.Rect) {
 	for _, v := range p.streams {

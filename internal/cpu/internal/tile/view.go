@@ -37,12 +37,6 @@ func NewView(env *work.Env, set *simd.Set, v plan.View) *View {
 	return out
 }
 
-// Transposed swaps the rows and columns of v.
-func Transposed(v plan.View) plan.View {
-	v.Rows, v.Cols = v.Cols, v.Rows
-	return v
-}
-
 // Origin is the address of element (0, 0).
 func (v *View) Origin() unsafe.Pointer { return unsafe.Add(v.At, v.offset) }
 

@@ -33,33 +33,6 @@ func JoinedCandidates(j *plan.Joined, gpu arch.Arch) ([]kernel.Candidate, error)
 	return []kernel.Candidate{{Cycles: cycles, Recipe: func(string) (kernel.Recipe, error) { return recipe("joined_gemm", members...), nil }}}, nil
 }
 
-// Joins reports whether JoinedRecipe can run j, and is expected to beat a launch for each product.
-func Joins(j *plan.Joined, gpu arch.Arch) bool {
-	problems, err := analyzeJoined(j, gpu)
-	if err != nil {
-		return false
-	}
-	apart := 0.0
-	for _, p := range problems {
-		apart += min(p.cycles(p.best()), p.libraryCycles())
-	}
-	_, together := bestJoined(problems)
-	return together <= apart
-}
-
-// JoinedRecipe runs j in one launch. Each product gets a share of the SMs, so all
-// move down A at the same pace, and it is read from memory once.
-func JoinedRecipe(j *plan.Joined, gpu arch.Arch) (kernel.Recipe, error) {
-	problems, err := analyzeJoined(j, gpu)
-	if err == nil {
-		if members, _ := bestJoined(problems); members != nil {
-			return recipe("joined_gemm", members...), nil
-		}
-		err = errors.New("no tile suits them all")
-	}
-	return kernel.Recipe{}, fmt.Errorf("the Hopper GEMM cannot join these products: %w", err)
-}
-
 func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
 	if n := len(j.GEMMs); n < 1 || n > maxMembers {
 		return nil, fmt.Errorf("there are %d GEMMs, and a launch holds 1 to %d", n, maxMembers)

@@ -3,17 +3,13 @@ package loop
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-const (
-	// maxThreads leaves each thread of a block 128 registers.
-	maxThreads = 512
-	// shortColumn is the most rows that one block sums alone. A second launch
-	// costs about as long as that takes.
-	shortColumn = 2048
-)
+// maxThreads leaves each thread of a block 128 registers.
+const maxThreads = arch.RegistersPerSM / 128
 
 // blockShape is the Layout of common/reduce.cuh.
 type blockShape struct {
@@ -52,23 +48,23 @@ func registers(l *plan.Loop) float64 {
 	return max(float64(bytes)/4, 1)
 }
 
-// resident is the number of blocks that should share a multiprocessor, for a
+// resident is the number of blocks that should share a SM, for a
 // kernel whose blocks must all run at once and whose threads hold `columns` each.
-func resident(l *plan.Loop, y blockShape, columns int) int {
-	const registerFile, overhead = 65536, 40
+func resident(l *plan.Loop, y blockShape, columns int, gpu arch.Arch) int {
+	const overhead = 40
 	need := overhead + int(registers(l)*float64(columns))
-	return max(min(registerFile/(need*y.threads()), busyThreads/y.threads()), 1)
+	return max(min(arch.RegistersPerSM/(need*y.threads()), gpu.Loop.BusyThreads/y.threads()), 1)
 }
 
 // sumColumns runs a loop with column sums, and neither row reductions nor PerRow stores.
 func sumColumns(s *codegen.Sequence, l *plan.Loop, name string) {
 	width := packWidth(l)
-	y := columnLayout(l, width, s.GPU.SMs)
+	y := columnLayout(l, width, s.GPU)
 	tiles, slabs := codegen.CeilDiv(l.Cols, y.lanes*width), 1
 	k := y.kernel(name)
-	if l.Rows > shortColumn {
-		k.Resident = resident(l, y, width*y.held)
-		slabs = evenSlabs(codegen.CeilDiv(l.Rows, y.groups*y.held), k.Resident*s.GPU.SMs/tiles)
+	if l.Rows > s.GPU.Loop.ShortColumn {
+		k.Resident = resident(l, y, width*y.held, s.GPU)
+		slabs = evenSlabs(codegen.CeilDiv(l.Rows, y.groups*y.held), k.Resident*s.GPU.SMs/tiles, s.GPU)
 	}
 	k.Blocks = tiles * slabs
 	addSlabs(s, k, fmt.Sprintf("sum_columns<%v, %d>", y, slabs), l, width, slabs)
@@ -76,9 +72,9 @@ func sumColumns(s *codegen.Sequence, l *plan.Loop, name string) {
 
 // evenSlabs shares bands of rows among as few slabs as finish as soon as `most`
 // would. It takes more where a thread's sum would grow long enough to drift.
-func evenSlabs(bands, most int) int {
+func evenSlabs(bands, most int, gpu arch.Arch) int {
 	const maxBands = 256
-	return codegen.CeilDiv(bands, codegen.CeilDiv(bands, min(max(most, codegen.CeilDiv(bands, maxBands)), shortColumn)))
+	return codegen.CeilDiv(bands, codegen.CeilDiv(bands, min(max(most, codegen.CeilDiv(bands, maxBands)), gpu.Loop.ShortColumn)))
 }
 
 // addSlabs is add for a kernel that sums columns over slabs of rows. With more
@@ -93,23 +89,23 @@ func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Lo
 	sumColumns(s, finish, k.Name+"_sums")
 }
 
-func columnLayout(l *plan.Loop, width, sms int) blockShape {
+func columnLayout(l *plan.Loop, width int, gpu arch.Arch) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
-	y := blockShape{lanes: min(codegen.CeilPow2(packs), warpSize), held: t.packsInFlight(width, 4), across: Across(l)}
+	y := blockShape{lanes: min(codegen.CeilPow2(packs), arch.WarpSize), held: t.packsInFlight(width, 4, gpu), across: Across(l)}
 	threads := blockThreads
 	switch {
 	case y.across:
 		y.lanes = 1
-	case packs >= busyThreads*sms: // there are columns enough for every thread
+	case packs >= busyThreads(gpu): // there are columns enough for every thread
 		y.lanes = blockThreads
-	case l.Rows <= shortColumn: // only narrow tiles make enough blocks
-		for y.lanes > t.sectorLanes(width) && 4*codegen.CeilDiv(packs, y.lanes) < 3*sms {
+	case l.Rows <= gpu.Loop.ShortColumn: // only narrow tiles make enough blocks
+		for y.lanes > t.sectorLanes(width) && 4*codegen.CeilDiv(packs, y.lanes) < 3*gpu.SMs {
 			y.lanes /= 2
 		}
 		threads = maxThreads
 	}
 	y.groups = min(threads/y.lanes, codegen.CeilPow2(l.Rows))
 	y.held = min(y.held, codegen.CeilDiv(l.Rows, y.groups))
-	y.lanes = max(y.lanes, min(blockThreads/y.groups, codegen.CeilPow2(packs)), warpSize/y.groups)
+	y.lanes = max(y.lanes, min(blockThreads/y.groups, codegen.CeilPow2(packs)), arch.WarpSize/y.groups)
 	return y
 }

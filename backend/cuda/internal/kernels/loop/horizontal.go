@@ -2,6 +2,7 @@ package loop
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -20,7 +21,7 @@ func BatchedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, e
 		for _, l := range h.Loops {
 			Append(s, l, name)
 		}
-		s.JoinTwins()
+		s.FuseHorizontally()
 		return s.Recipe()
 	}), nil
 }
@@ -31,12 +32,12 @@ func CrossedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, e
 	if len(h.Loops) != 2 || h.Loops[0].Pointwise() || h.Loops[1].Pointwise() {
 		return nil, errors.New("it takes two loops that reduce")
 	}
-	p, ok := cross(h.Loops[0], h.Loops[1])
-	if !ok {
-		p, ok = cross(h.Loops[1], h.Loops[0])
-	}
-	if !ok {
-		return nil, errors.New("the loops do not reduce short runs along and down one matrix")
+	p, err := cross(h.Loops[0], h.Loops[1])
+	if err != nil {
+		var reversed error
+		if p, reversed = cross(h.Loops[1], h.Loops[0]); reversed != nil {
+			return nil, fmt.Errorf("with the second loop down the columns, %w; with the first, %w", err, reversed)
+		}
 	}
 	return kernel.Only(func(name string) (kernel.Recipe, error) {
 		s := &codegen.Sequence{GPU: gpu}
@@ -45,25 +46,30 @@ func CrossedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, e
 	}), nil
 }
 
-func cross(along, down *plan.Loop) (patches, bool) {
+// cross adds the work of along to the patches of down.
+func cross(along, down *plan.Loop) (patches, error) {
 	p, ok := patched(down)
-	reducesRows, sumsColumns := along.Reduces()
-	if !ok || p.down == 0 || !reducesRows || sumsColumns || along.Compute != down.Compute || along.Rows*along.Cols != p.Rows*p.Cols {
-		return p, false
+	switch reducesRows, sumsColumns := along.Reduces(); {
+	case !ok || p.down == 0:
+		return p, errors.New("it does not reduce short runs in whole patches")
+	case !reducesRows || sumsColumns:
+		return p, errors.New("the other does not reduce rows alone")
+	case along.Compute != down.Compute || along.Rows*along.Cols != p.Rows*p.Cols:
+		return p, errors.New("the other has another size or compute type")
 	}
 	team := along.Cols / p.width
 	p.across, p.lanes = along.Cols, max(p.lanes, team)
-	if p.Cols%p.across != 0 || p.across != p.width*codegen.Pow2Factor(team, warpSize) || p.lanes*p.span/patchHeight > warpSize {
-		return p, false
+	if p.Cols%p.across != 0 || p.across != p.width*codegen.Pow2Factor(team, arch.WarpSize) || p.lanes*p.span/patchHeight > arch.WarpSize {
+		return p, errors.New("a warp cannot hold the runs of both")
 	}
 	other, ok := along.Flatten().Unflatten(p.Cols, 1)
-	if !ok {
-		return p, false
-	}
-	x, y := trafficOf(p.Loop).largestLoad(), trafficOf(other).largestLoad()
-	if y == nil || x.Buffer != y.Buffer || x.Offset != y.Offset || !slices.Equal(x.Rows, y.Rows) || !slices.Equal(x.Cols, y.Cols) {
-		return p, false
+	if !ok || !sameView(trafficOf(p.Loop).largestLoad(), trafficOf(other).largestLoad()) {
+		return p, errors.New("the other does not read the same matrix")
 	}
 	p.Inline(other)
-	return p, true
+	return p, nil
+}
+
+func sameView(x, y *stream) bool {
+	return y != nil && x.Buffer == y.Buffer && x.Offset == y.Offset && slices.Equal(x.Rows, y.Rows) && slices.Equal(x.Cols, y.Cols)
 }

@@ -13,19 +13,10 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-const (
-	warpSize     = 32
-	blockThreads = 256
-	sectorBytes  = 32 // the unit in which memory is read and written
-	// flightBytes is what each thread should be loading at any time. An H100
-	// needs about 20 KiB in flight on each multiprocessor to reach its bandwidth.
-	flightBytes = 64
-	// busyThreads on each multiprocessor are enough to hide that latency. Smaller
-	// loops give each thread less to do instead.
-	busyThreads = 1024
-	// measuredElements make a block's work long enough to hide the handing in of its maxima.
-	measuredElements = 8192
-)
+const blockThreads = 256
+
+// busyThreads are enough to hide the latency of the card's memory.
+func busyThreads(gpu arch.Arch) int { return gpu.Loop.BusyThreads * gpu.SMs }
 
 // Recipe gives the launches that run l, which are named after name, an identifier.
 func Recipe(l *plan.Loop, name string, gpu arch.Arch) (kernel.Recipe, error) {
@@ -62,11 +53,11 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 }
 
 // gridSize is the size of the grid for some blocks' worth of work. See grid_stride in common/absmax.cuh.
-func gridSize(l *plan.Loop, blocks, threads, sms int) int {
+func gridSize(l *plan.Loop, blocks, threads int, gpu arch.Arch) int {
 	if !l.Has(plan.AbsMax) {
 		return blocks
 	}
-	wanted := max(l.Rows*l.Cols/measuredElements, busyThreads*sms/threads)
+	wanted := max(l.Rows*l.Cols/gpu.Loop.AmaxElements, busyThreads(gpu)/threads)
 	return codegen.CeilDiv(blocks, codegen.CeilDiv(blocks, wanted))
 }
 

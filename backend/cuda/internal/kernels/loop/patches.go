@@ -3,6 +3,7 @@ package loop
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -33,7 +34,7 @@ func patched(l *plan.Loop) (patches, bool) {
 	fits := !l.Has(plan.PerRow)
 	if reducesRows { // taller tiles put more of a transposed result's scales in one sector
 		p.lanes, p.down, p.span = lineLanes/2, len(l.Reductions()), l.Cols
-		fits = p.span == patchHeight*codegen.Pow2Factor(p.span/patchHeight, warpSize/p.lanes)
+		fits = p.span == patchHeight*codegen.Pow2Factor(p.span/patchHeight, arch.WarpSize/p.lanes)
 	}
 	if sumsColumns || !fits {
 		return p, false

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -27,11 +28,11 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 		width = codegen.Pow2Factor(l.Cols, width)
 	}
 	whole := l.Cols / width
-	packs := t.packsInFlight(width, 4)
+	packs := t.packsInFlight(width, 4, s.GPU)
 	if !tiled && !l.Has(plan.AbsMax) { // these threads are light, so twice as many are resident
 		packs = codegen.CeilDiv(packs, 2)
 	}
-	for packs > 1 && whole/packs < 2*busyThreads*s.GPU.SMs {
+	for packs > 1 && whole/packs < 2*busyThreads(s.GPU) {
 		packs /= 2
 	}
 	k := codegen.Kernel{Name: name, Header: "common/pointwise.cuh", Threads: blockThreads}
@@ -45,7 +46,7 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 		k.Blocks = codegen.CeilDiv(whole, blockThreads*packs)
 		skeleton = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsAmax(l))
 	}
-	k.Blocks = gridSize(l, k.Blocks, blockThreads, s.GPU.SMs)
+	k.Blocks = gridSize(l, k.Blocks, blockThreads, s.GPU)
 	add(s, k, skeleton, l, width)
 }
 
@@ -59,7 +60,7 @@ func followsItsAmax(l *plan.Loop) bool {
 func (t traffic) transposition() (tall, wide int, ok bool) {
 	for _, s := range t {
 		k := slices.IndexFunc(s.Cols, func(d layout.Mode) bool { return d.Stride == 1 })
-		if k < 0 || innermost(s.Cols).Stride*s.size() < sectorBytes {
+		if k < 0 || innermost(s.Cols).Stride*s.size() < arch.SectorBytes {
 			continue
 		}
 		if tall, wide = s.Cols[k].Size, s.Cols[k+1:].Len(); min(tall, wide) >= minTile {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -83,7 +84,7 @@ func TestRandomLoops(t *testing.T) { cases(randomLoops(120)).Check(t) }
 func TestBlocksAreWholeWarps(t *testing.T) {
 	for _, recipe := range cases(randomLoops(3000)).Recipes(t, kerneltest.H100) {
 		for _, l := range recipe.Launches {
-			if threads := l.Block[0]; threads == 0 || threads%warpSize != 0 || threads > maxThreads || l.Grid[0] < 1 {
+			if threads := l.Block[0]; threads == 0 || threads%arch.WarpSize != 0 || threads > maxThreads || l.Grid[0] < 1 {
 				t.Fatalf("%d blocks of %d threads:\n%s", l.Grid[0], threads, l.Source)
 			}
 		}

@@ -2,16 +2,16 @@ package loop
 
 import (
 	"fmt"
-	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 const (
-	// A thread spends cozyRegisters on its share of a row if there are threads to
+	// A thread spends easyRegisters on its share of a row if there are threads to
 	// spare, and up to heldRegisters to avoid reading the row twice.
-	cozyRegisters, heldRegisters = 40, 80
+	easyRegisters, heldRegisters = 40, 80
 	// maxHeld bounds the unrolled code, and so the time to compile it.
 	maxHeld = 16
 	// cellBytes is the shared memory that row reductions may take.
@@ -21,7 +21,7 @@ const (
 // reduceRows runs a loop with row reductions.
 func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	width := packWidth(l)
-	y := rowLayout(l, width, s.GPU.SMs)
+	y := rowLayout(l, width, s.GPU)
 	_, sumsColumns := l.Reduces()
 	if sumsColumns && y.lanes*y.held*width < l.Cols {
 		reduce, rest := l.SplitReductions(l.Reductions(), s.Scratch)
@@ -31,23 +31,23 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	}
 	k := y.kernel(name)
 	if !sumsColumns {
-		bands := bandsInFlight(l, y, width, s.GPU.SMs)
-		k.Blocks = gridSize(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU.SMs)
+		bands := bandsInFlight(l, y, width, s.GPU)
+		k.Blocks = gridSize(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU)
 		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, width)
 		return
 	}
-	k.Resident = resident(l, y, width*max(y.held, 2)) // with one pack, it also holds the next row's
-	k.Blocks = evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs)
+	k.Resident = resident(l, y, width*max(y.held, 2), s.GPU) // with one pack, it also holds the next row's
+	k.Blocks = evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs, s.GPU)
 	addSlabs(s, k, fmt.Sprintf("reduce_and_sum<%v>", y), l, width, k.Blocks)
 }
 
 // bandsInFlight is more than 1 for many short rows, such as MXFP8's blocks, where one row gives a thread too little to load.
-func bandsInFlight(l *plan.Loop, y blockShape, width, sms int) int {
-	if y.across || y.lanes > warpSize || y.held > 1 || y.lanes*width < l.Cols {
+func bandsInFlight(l *plan.Loop, y blockShape, width int, gpu arch.Arch) int {
+	if y.across || y.lanes > arch.WarpSize || y.held > 1 || y.lanes*width < l.Cols {
 		return 1
 	}
-	bands := trafficOf(l).packsInFlight(width, 2)
-	for bands > 1 && (l.Rows%(bands*y.groups) != 0 || l.Rows*y.lanes/bands < 2*busyThreads*sms) {
+	bands := trafficOf(l).packsInFlight(width, 2, gpu)
+	for bands > 1 && (l.Rows%(bands*y.groups) != 0 || l.Rows*y.lanes/bands < 2*busyThreads(gpu)) {
 		bands /= 2
 	}
 	return bands
@@ -55,20 +55,20 @@ func bandsInFlight(l *plan.Loop, y blockShape, width, sms int) int {
 
 // rowLayout shares each row among as few threads as keep the memory busy:
 // fewer threads spend less on reducing.
-func rowLayout(l *plan.Loop, width, sms int) blockShape {
+func rowLayout(l *plan.Loop, width int, gpu arch.Arch) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
-	inFlight := min(t.packsInFlight(width, 8), fit(cozyRegisters))
+	inFlight := min(t.packsInFlight(width, 8, gpu), fit(easyRegisters))
 	if _, sumsColumns := l.Reduces(); sumsColumns { // few such blocks are resident in any case
-		inFlight = min(t.packsInFlight(width, 2), fit(heldRegisters))
+		inFlight = min(t.packsInFlight(width, 2, gpu), fit(heldRegisters))
 	}
-	share := min(inFlight, max(l.Rows*packs/(busyThreads*sms), 1))
+	share := min(inFlight, max(l.Rows*packs/busyThreads(gpu), 1))
 
 	y := blockShape{across: Across(l)}
 	if y.across {
-		y.lanes, y.groups = acrossRows(l, codegen.CeilDiv(packs, share), sms)
+		y.lanes, y.groups = acrossRows(l, codegen.CeilDiv(packs, share), gpu)
 	} else {
-		y.lanes, y.groups = alongRows(l, packs, share, sms)
+		y.lanes, y.groups = alongRows(l, packs, share, gpu)
 	}
 	if y.held = codegen.CeilDiv(packs, y.lanes); y.held > fit(heldRegisters) {
 		y.held = inFlight
@@ -76,35 +76,35 @@ func rowLayout(l *plan.Loop, width, sms int) blockShape {
 	return y
 }
 
-func alongRows(l *plan.Loop, packs, share, sms int) (lanes, groups int) {
+func alongRows(l *plan.Loop, packs, share int, gpu arch.Arch) (lanes, groups int) {
 	lanes = max(codegen.CeilDiv(packs, share), min(packs, lineLanes))
-	if lanes <= warpSize {
+	if lanes <= arch.WarpSize {
 		lanes = codegen.CeilPow2(lanes)
 	} else {
-		lanes = min(codegen.CeilDiv(lanes, warpSize)*warpSize, maxThreads)
+		lanes = min(codegen.RoundUp(lanes, arch.WarpSize), maxThreads)
 	}
 	threads := blockThreads / 2
 	if _, sumsColumns := l.Reduces(); sumsColumns { // fewer blocks leave fewer partial sums
 		threads = maxThreads
 	}
 	groups = codegen.CeilPow2(max(threads/lanes, 1)+1) / 2
-	for groups > 1 && groups*lanes > warpSize && l.Rows < 2*groups*sms {
+	for groups > 1 && groups*lanes > arch.WarpSize && l.Rows < 2*groups*gpu.SMs {
 		groups /= 2
 	}
 	return lanes, groups
 }
 
 // acrossRows gives a row at most `wanted` lanes.
-func acrossRows(l *plan.Loop, wanted, sms int) (lanes, groups int) {
+func acrossRows(l *plan.Loop, wanted int, gpu arch.Arch) (lanes, groups int) {
 	threads := maxThreads
-	for threads > warpSize && threads*len(l.Reductions())*l.Compute.Size() > cellBytes {
+	for threads > arch.WarpSize && threads*len(l.Reductions())*l.Compute.Size() > cellBytes {
 		threads /= 2
 	}
-	groups = min(codegen.CeilPow2(l.Rows), warpSize)
+	groups = min(codegen.CeilPow2(l.Rows), arch.WarpSize)
 	lanes = min(codegen.CeilPow2(wanted), threads/groups)
 	// Where there are rows enough, a row that is read once needs no team.
-	readOnce := !slices.ContainsFunc(l.Stores, func(s plan.Store) bool { return s.Kind != plan.PerRow })
-	for readOnce && lanes > 1 && l.Rows*lanes >= 2*busyThreads*sms {
+	readOnce := len(l.StoresOf(plan.PerRow)) == len(l.Stores)
+	for readOnce && lanes > 1 && l.Rows*lanes >= 2*busyThreads(gpu) {
 		lanes /= 2
 	}
 	return lanes, max(groups, min(blockThreads, threads)/lanes)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -17,19 +18,19 @@ type tiling struct {
 	tall   int
 }
 
-func (p patches) tiling(sms int) tiling {
-	transposed, wide := p.transposedBytes(), p.Cols >= warpSize*p.width
+func (p patches) tiling(gpu arch.Arch) tiling {
+	transposed, wide := p.transposedBytes(), p.Cols >= arch.WarpSize*p.width
 	switch {
 	case p.across > 0 && transposed != nil:
-		return tiling{threads: blockThreads, lanes: max(p.lanes, warpSize/2), warps: 1, staged: transposed, tall: warpSize / 2}
+		return tiling{threads: blockThreads, lanes: max(p.lanes, arch.WarpSize/2), warps: 1, staged: transposed, tall: arch.WarpSize / 2}
 	case p.across > 0 && wide:
-		return tiling{threads: blockThreads, lanes: warpSize, warps: 1}
+		return tiling{threads: blockThreads, lanes: arch.WarpSize, warps: 1}
 	case p.down == 0 && transposed != nil && wide && p.registers() <= heldRegisters:
-		y := tiling{threads: maxThreads, lanes: warpSize, warps: 1, staged: transposed, tall: warpSize}
+		y := tiling{threads: maxThreads, lanes: arch.WarpSize, warps: 1, staged: transposed, tall: arch.WarpSize}
 		if p.isUnalignedCast() { // having the whole tile in flight then gains 6% on an H100
 			y.threads = y.lanes * y.tall
 		}
-		if p.Rows >= y.tall*patchHeight && y.tiles(p) >= sms {
+		if p.Rows >= y.tall*patchHeight && y.tiles(p) >= gpu.SMs {
 			return y
 		}
 	}
@@ -58,18 +59,18 @@ func (p patches) transposedBytes() *plan.Store {
 // It then needs so few registers that a block may have all the threads it can.
 func (p patches) isUnalignedCast() bool {
 	reads := slices.DeleteFunc(trafficOf(p.Loop), func(s stream) bool { return s.stored })
-	return len(reads) == 1 && len(p.Draws()) == 0 && p.Cols%sectorBytes != 0
+	return len(reads) == 1 && len(p.Draws()) == 0 && p.Cols%arch.SectorBytes != 0
 }
 
 func (p patches) add(s *codegen.Sequence, name string) {
-	y, spans := p.tiling(s.GPU.SMs), fmt.Sprintf("Spans<%d, %d, %d>", p.down, p.span, p.across)
+	y, spans := p.tiling(s.GPU), fmt.Sprintf("Spans<%d, %d, %d>", p.down, p.span, p.across)
 	k := codegen.Kernel{Name: name, Header: "common/patches.cuh", Threads: y.threads}
 	var skeleton string
 	if y.staged != nil {
 		k.Blocks, k.SharedBytes = y.tiles(p), y.lanes*p.width*y.tall*patchHeight
 		skeleton = fmt.Sprintf("in_staged_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.tall, spans)
 	} else {
-		k.Blocks = gridSize(p.Loop, y.tiles(p), y.threads, s.GPU.SMs)
+		k.Blocks = gridSize(p.Loop, y.tiles(p), y.threads, s.GPU)
 		skeleton = fmt.Sprintf("in_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.warps, spans)
 	}
 	if body, _, ok := bind(s, &k, skeleton, p.Loop); ok {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -78,11 +79,11 @@ func Across(l *plan.Loop) bool {
 	}
 	row, col := innermost(t[0].Rows), innermost(t[0].Cols)
 	close := row.Stride > 0 && row.Stride*t[0].size() <= codegen.VectorBytes
-	return close && (col.Stride != 1 || col.Size*t[0].size() < sectorBytes)
+	return close && (col.Stride != 1 || col.Size*t[0].size() < arch.SectorBytes)
 }
 
 // packsInFlight is how many packs a thread should load at once, at most limit.
-func (t traffic) packsInFlight(width, limit int) int {
+func (t traffic) packsInFlight(width, limit int, gpu arch.Arch) int {
 	bytes := 0
 	for _, s := range t {
 		if !s.stored {
@@ -92,7 +93,7 @@ func (t traffic) packsInFlight(width, limit int) int {
 	if bytes == 0 {
 		return 1
 	}
-	return min(codegen.CeilPow2(codegen.CeilDiv(flightBytes, bytes)), limit)
+	return min(codegen.CeilPow2(codegen.CeilDiv(gpu.Loop.FlightBytes, bytes)), limit)
 }
 
 // sectorLanes is the number of packs that fill a sector of the largest stream.
@@ -100,7 +101,7 @@ func (t traffic) sectorLanes(width int) int {
 	if len(t) == 0 {
 		return 1
 	}
-	return min(sectorBytes/(width*t[0].size()), 8)
+	return min(arch.SectorBytes/(width*t[0].size()), 8)
 }
 
 // largestLoad is nil if no stream is read.

@@ -3,6 +3,7 @@
 package portable
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -13,17 +14,21 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// Candidates gives the one way to run p, or says why there is none.
+func Candidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
+	switch rows, cols := p.Epilogue.Reduces(); {
+	case min(p.Batch, p.M, p.N, p.K) < 1:
+		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty", p.Batch, p.M, p.N, p.K)
+	case rows || cols || p.Epilogue.Has(plan.PerRow):
+		return nil, errors.New("its epilogue cannot hold a reduction")
+	case p.Swap() != 0:
+		return nil, errors.New("its epilogue cannot swap columns")
+	}
+	return kernel.Only(func(name string) (kernel.Recipe, error) { return Recipe(p, name, gpu) }), nil
+}
+
 // Recipe gives the launches that run p, which are named after name, an identifier.
 func Recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
-	if min(p.Batch, p.M, p.N, p.K) < 1 {
-		return kernel.Recipe{}, fmt.Errorf("GEMM %s is empty: batch=%d m=%d n=%d k=%d", name, p.Batch, p.M, p.N, p.K)
-	}
-	if rows, cols := p.Epilogue.Reduces(); rows || cols || p.Epilogue.Has(plan.PerRow) {
-		return kernel.Recipe{}, fmt.Errorf("GEMM %s has a reduction in its epilogue", name)
-	}
-	if p.Swap() != 0 {
-		return kernel.Recipe{}, fmt.Errorf("GEMM %s swaps columns in its epilogue, which only the Hopper GEMM does", name)
-	}
 	s := &codegen.Sequence{GPU: gpu}
 	t := chooseTiling(p, gpu)
 	if t.splits == 1 {

@@ -149,7 +149,7 @@ func TestSplitKRepeatsExactly(t *testing.T) {
 func TestRefusesAReducingEpilogue(t *testing.T) {
 	p := biased(f32, 1, 4, 4, 4, "NN")
 	p.Epilogue.Stores[0].Kind = plan.ColumnSum
-	if _, err := Recipe(p, "test", kerneltest.H100); err == nil || !strings.Contains(err.Error(), "reduction") {
+	if _, err := Candidates(p, kerneltest.H100); err == nil || !strings.Contains(err.Error(), "reduction") {
 		t.Errorf("got %v, want an error about the reduction", err)
 	}
 }

@@ -46,7 +46,7 @@ func (t tiling) accumulatorBytes(p *plan.GEMM) int {
 	return gemms(p) * t.m * t.n * p.Epilogue.Compute.Size()
 }
 
-// resident asks for two blocks on a multiprocessor where 128 registers are plenty.
+// resident asks for two blocks on a SM where 128 registers are plenty.
 func (t tiling) resident(p *plan.GEMM) int {
 	if t.accumulatorBytes(p) < accumulatorLimit {
 		return 2
