@@ -191,3 +191,14 @@ func (s *fuser) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
 	others := slices.DeleteFunc(slices.Clone(from), func(at *fusionGroup) bool { return at == g })
 	return len(others) > 0 && (exhausts(g) || slices.ContainsFunc(others, func(at *fusionGroup) bool { return at.visited == s.epoch }))
 }
+
+// unfused says, once for each, why g is not part of the groups that refused its first node.
+func (g *fusionGroup) unfused() []string {
+	var lines []string
+	for _, r := range g.refusals {
+		if line := r.by.name() + " (" + r.name + "): " + r.reason; !slices.Contains(lines, line) {
+			lines = append(lines, line)
+		}
+	}
+	return lines
+}

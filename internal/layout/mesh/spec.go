@@ -124,14 +124,14 @@ type Mode struct {
 	Axis int // the mesh axis whose coordinate it is, or -1 if each rank has all its values
 }
 
-// Modes factors the positions of a tensor of n elements, outermost first. No digit has size 1.
+// Modes factors the positions of a tensor of n elements, outermost first. No mode has size 1.
 // It ignores ratios: it describes the tensor with each block sorted by rank.
 func (m Mesh) Modes(s Spec, n int) []Mode {
-	var digits []Mode
+	var modes []Mode
 	for _, a := range s.inward() {
-		digits, n = append(digits, Mode{n / s[a].Stride / m[a].Size, -1}, Mode{m[a].Size, a}), s[a].Stride
+		modes, n = append(modes, Mode{n / s[a].Stride / m[a].Size, -1}, Mode{m[a].Size, a}), s[a].Stride
 	}
-	return slices.DeleteFunc(append(digits, Mode{n, -1}), func(d Mode) bool { return d.Size == 1 })
+	return slices.DeleteFunc(append(modes, Mode{n, -1}), func(d Mode) bool { return d.Size == 1 })
 }
 
 // Cut copies a rank's shard out of a whole tensor, whose elements take size bytes each.
@@ -178,11 +178,11 @@ func (m Mesh) Format(s Spec, shape []int) string {
 			}
 		}
 		var parts []string
-		digits := m.Modes(own, shape[i])
-		for k, d := range digits {
+		modes := m.Modes(own, shape[i])
+		for k, d := range modes {
 			if d.Axis >= 0 {
 				parts = append(parts, m[d.Axis].Name+s[d.Axis].Ratio.String())
-			} else if k < len(digits)-1 {
+			} else if k < len(modes)-1 {
 				parts = append(parts, fmt.Sprint(d.Size))
 			}
 		}
