@@ -82,3 +82,31 @@ func recycle(lives []life) {
 		}
 	}
 }
+
+// overlappedSteps is the most steps that the arena lets run beside a collective:
+// about one layer of a backward pass. More would keep every gradient alive twice.
+const overlappedSteps = 16
+
+// prolongCollectives keeps a collective's operand alive until its result is
+// read, so that the steps in between need not wait for its memory.
+func prolongCollectives(p *plan.Plan, lives []life) {
+	for i, s := range p.Steps {
+		c, ok := s.Work.(*plan.Collective)
+		if !ok {
+			continue
+		}
+		last := i
+		for beside := 0; beside < overlappedSteps && last+1 < len(p.Steps); last++ {
+			next := p.Steps[last+1].Work
+			if reads, _ := next.Buffers(); slices.Contains(reads, c.Out) {
+				break
+			}
+			if _, queued := next.(*plan.Collective); !queued {
+				beside++
+			}
+		}
+		for _, b := range []*plan.Buffer{c.In, c.Out} {
+			lives[b.ID].last = max(lives[b.ID].last, last)
+		}
+	}
+}

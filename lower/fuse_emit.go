@@ -10,7 +10,7 @@ import (
 
 func (g *fusionGroup) step() *plan.Step {
 	first := g.nodes[0]
-	s := &plan.Step{Name: g.name(), Work: first.work}
+	s := &plan.Step{Name: g.name(), Work: first.work, Unfused: g.unfused()}
 	switch {
 	case len(g.joined) > 0:
 		s.Name, s.Work = "joined_matmul", g.joinedWith()

@@ -37,7 +37,7 @@ func (c *cutter) gemm(n *graph.Node) {
 	convolution := slices.ContainsFunc(n.In, func(v *graph.Value) bool {
 		return c.exprs.Get(v).kind == plan.Load && c.exprs.Get(v).from.windowed
 	})
-	d, exact := n.Out[0].DType, c.usage.analysis.Product(n)
+	d, exact := n.Out[0].DType, c.usage.analysis.MatMul(n)
 	if !exact {
 		d = c.narrow(d)
 	}

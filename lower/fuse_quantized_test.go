@@ -29,7 +29,7 @@ func inBlocks(name string, rows, cols, axis int) string {
 		`, name, shape, shape.With(axis, shape[axis]/plan.Block), axis)
 }
 
-func products(p *plan.Plan) (all []*plan.GEMM) {
+func gemms(p *plan.Plan) (all []*plan.GEMM) {
 	for _, s := range p.Steps {
 		switch w := s.Work.(type) {
 		case *plan.GEMM:
@@ -43,7 +43,7 @@ func products(p *plan.Plan) (all []*plan.GEMM) {
 
 var xw = current("x", "input() type=f32[16,32]") + current("w", "input() type=f32[32,48]")
 
-func TestQuantizedProducts(t *testing.T) {
+func TestQuantizedGEMMs(t *testing.T) {
 	const casts = "abs_max quantize abs_max quantize "
 	for name, c := range map[string]struct {
 		text, want string
@@ -69,11 +69,11 @@ func TestQuantizedProducts(t *testing.T) {
 			if c.want != "" && stepNames(p) != c.want {
 				t.Errorf("want the steps %q, got %q:\n%v", c.want, stepNames(p), p)
 			}
-			for _, product := range products(p) {
-				a, _ := product.A.Cols.Stride()
-				b, _ := product.B.Rows.Stride()
-				if fp8 := product.A.Buffer.DType.IsFP8(); fp8 != c.fp8 || fp8 && (a != 1 || b != 1 || product.Promote != 64) {
-					t.Errorf("want FP8 to be %v, with K contiguous, got %v", c.fp8, product)
+			for _, gemm := range gemms(p) {
+				a, _ := gemm.A.Cols.Stride()
+				b, _ := gemm.B.Rows.Stride()
+				if fp8 := gemm.A.Buffer.DType.IsFP8(); fp8 != c.fp8 || fp8 && (a != 1 || b != 1 || gemm.Promote != 64) {
+					t.Errorf("want FP8 to be %v, with K contiguous, got %v", c.fp8, gemm)
 				}
 			}
 			if err := withInputs(g).Check(cpu.Open(), p, 1e-4); err != nil {
@@ -89,7 +89,7 @@ func TestRotaryEmbeddingSurvivesInFP8(t *testing.T) {
 		other = slice(reshape(q type=f32[64,2,4])) type=f32[64,2,4] start=(0,1,0) step=(1,-1,1)
 		return sub(q, reshape(other type=f32[16,32])), slice(qv type=f32[16,16] start=(0,32) step=(1,1))`)
 	p := mustLower(t, g, plan.Options{Target: eager{}, Storage: graph.BF16})
-	if all := products(p); !strings.HasSuffix(stepNames(p), "quantize joined_matmul") || all[0].Swap()+all[1].Swap() != 4 || all[0].B.Buffer.DType != graph.E4M3 {
+	if all := gemms(p); !strings.HasSuffix(stepNames(p), "quantize joined_matmul") || all[0].Swap()+all[1].Swap() != 4 || all[0].B.Buffer.DType != graph.E4M3 {
 		t.Errorf("got\n%v", p)
 	}
 }

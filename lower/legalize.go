@@ -27,7 +27,7 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	if err != nil {
 		return nil, err
 	}
-	apart := cutsToMoveUp(g, opts)
+	apart := columnSlices(g, opts)
 	keepsNaN := func(n *graph.Node) bool { return n.Op == graph.AllReduce && n.Comm.Max && n.In[0].DType.IsFloat() }
 	if !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return isReduction(n.Op) || keepsNaN(n) || apart[n] || mayDivideByZero(n) }) {
 		return g, nil

@@ -60,7 +60,7 @@ func TestSteps(t *testing.T) {
 			"y = residual_dropout_bias(x, bias, x) p=0.5 training=true\ndx, db = grad(y, dy, x, b) count=1\nreturn dx, db", "", 0},
 		"cross-entropy and its gradient": {"loss = reduce_sum(mul(log_softmax(x axes=(1)), dy)) axes=(1)\n" +
 			"return loss, grad(loss, fill(type=f32[16,1] value=-1), x count=1)", "", 0},
-		"product with a residual": {
+		"GEMM with a residual": {
 			"return residual_dropout_bias(matmul(x, w), bias, x p=0.5 training=true)", "matmul_residual_dropout_bias", 0},
 		"gate":       {"return dual_gemm_glu(x, w, u, bias, bias act=silu)", "dual_gemm_glu", 0},
 		"concat":     {"return concat(matmul(x, w), matmul(dy, u) axes=(1))", "matmul matmul", 0},

@@ -45,10 +45,10 @@ func TestRandomGraphsMatchTheInterpreter(t *testing.T) {
 		plans     plan.Options
 		tolerance float64
 	}{
-		"f64":            {randgraph.Options{DType: graph.F64, Sizes: sizes}, plan.Options{}, 1e-11},
-		"plain products": {randgraph.Options{DType: graph.F64, Sizes: sizes}, plan.Options{Target: wary{cpu.Open().Target()}}, 1e-11},
-		"f32":            {randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true}, plan.Options{}, 1e-4},
-		"f16":            {randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true}, plan.Options{Storage: graph.F16}, 3e-2},
+		"f64":         {randgraph.Options{DType: graph.F64, Sizes: sizes}, plan.Options{}, 1e-11},
+		"plain GEMMs": {randgraph.Options{DType: graph.F64, Sizes: sizes}, plan.Options{Target: wary{cpu.Open().Target()}}, 1e-11},
+		"f32":         {randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true}, plan.Options{}, 1e-4},
+		"f16":         {randgraph.Options{DType: graph.F32, Sizes: sizes, Smooth: true}, plan.Options{Storage: graph.F16}, 3e-2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			for seed := range *graphs {

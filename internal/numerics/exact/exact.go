@@ -45,8 +45,8 @@ func (a *Analysis) Value(v *graph.Value) bool {
 	return f.need != none || f.whole
 }
 
-// Product reports whether n must multiply in true float32: not in TF32, 16 or 8 bits.
-func (a *Analysis) Product(n *graph.Node) bool { return a.facts.At(n.Out[0]).matmul }
+// MatMul reports whether n must multiply in true float32: not in TF32, 16 or 8 bits.
+func (a *Analysis) MatMul(n *graph.Node) bool { return a.facts.At(n.Out[0]).matmul }
 
 // Analyze takes linear time.
 func Analyze(g *graph.Graph) *Analysis {

@@ -58,7 +58,7 @@ func (s *survey) obstacle(t *site) string {
 	case n.Op == graph.Conv2D || n.Origin == graph.Conv2D || slices.ContainsFunc(t.operands, func(o operand) bool { return o.root.Node.Op == graph.Unfold }):
 		return "convolutions have no FP8 kernel"
 	case t.explicit():
-	case s.exact.Product(n):
+	case s.exact.MatMul(n):
 		return "its result is an angle, or is compared"
 	case n.Op != graph.Attention:
 		if k := n.In[0].Dim(-1); s.Blocks && k%plan.Block != 0 {
@@ -165,7 +165,7 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 		if v == t.operands[1].root { // two passes find the balance
 			time += 2 * pass(2)
 		}
-	} else if i, _ := s.input(v); explicit(v) || s.steady(v) && !s.trained[i] && !s.Recasts {
+	} else if i, _ := s.input(v); explicit(v) || s.invariant(v) && !s.trained[i] && !s.Recasts {
 		return time
 	}
 	if t.node.Op == graph.Attention { // its descale is stored first

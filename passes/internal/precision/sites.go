@@ -132,7 +132,7 @@ func viewed(v *graph.Value) *graph.Value {
 	return v
 }
 
-func (s *survey) steady(v *graph.Value) bool {
+func (s *survey) invariant(v *graph.Value) bool {
 	i, ok := s.input(v)
 	return ok && i < len(s.Invariant) && s.Invariant[i]
 }
@@ -195,7 +195,7 @@ func (s *survey) describe() []string {
 			}
 		}
 		outcome := "keeps bf16: " + t.kept
-		if s.exact.Product(t.node) && t.kept != "" {
+		if s.exact.MatMul(t.node) && t.kept != "" {
 			outcome = "keeps f32: " + t.kept
 		} else if t.kept == "" {
 			outcome = "in " + strings.Join(slices.Compact(formats), " and ")

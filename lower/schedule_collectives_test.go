@@ -7,7 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func TestGradientSumOverlapsTheProductsThatFollow(t *testing.T) {
+func TestGradientSumOverlapsTheGEMMsThatFollow(t *testing.T) {
 	buffer := func(destination plan.StorageClass) *plan.Buffer {
 		return &plan.Buffer{DType: graph.F32, Len: 1024, Class: destination}
 	}
