@@ -196,9 +196,7 @@ func (s *fuser) leadsTo(from []*fusionGroup, g *fusionGroup) bool {
 func (g *fusionGroup) unfused() []string {
 	var lines []string
 	for _, r := range g.refusals {
-		if line := r.by.name() + " (" + r.name + "): " + r.reason; !slices.Contains(lines, line) {
-			lines = append(lines, line)
-		}
+		lines = append(lines, r.by.name()+" ("+r.name+"): "+r.reason)
 	}
-	return lines
+	return unique(lines)
 }

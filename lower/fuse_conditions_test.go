@@ -31,8 +31,8 @@ func TestThePlanSaysWhichConditionFailed(t *testing.T) {
 		"padding":        {text: "return pad(exp(x) type=f32[18,32] start=(1,0) step=(1,1))", with: "elementwise"},
 		"compute type":   {text: "return exp(convert(x type=f64[16,32]))", with: "elementwise"},
 		"run-invariant": {
-			text: current("q", "x") + "return add(q, dy)", with: "quantize",
-			opts: plan.Options{Inputs: append([]plan.Param{{Resident: true, Invariant: true}}, make([]plan.Param, 4)...), Outputs: make([]plan.Param, 1)},
+			text: current("q", "input() type=f32[16,32]") + "return add(q, dy)", with: "quantize",
+			opts: plan.Options{Inputs: []plan.Param{5: {Resident: true, Invariant: true}}, Outputs: make([]plan.Param, 1)},
 		},
 		"registers":        {text: chain(17), with: "elementwise"},
 		"one writer":       {text: "return exp(concat(sin(x), cos(dy) axes=(1)))", with: "elementwise"},
@@ -48,7 +48,7 @@ func TestThePlanSaysWhichConditionFailed(t *testing.T) {
 		"transposed codes": {text: inBlocks("q", 16, 64, 1) + "return q_codes, transpose(q_codes axes=(1,0))", with: "quantize"},
 		"same point":       {text: "y = exp(w)\nreturn y, add(y, transpose(y axes=(1,0)))", with: "elementwise"},
 		"update in place": {
-			text: "return add(w, w), exp(transpose(w axes=(1,0)))", with: "elementwise", opts: plan.Options{InPlace: map[int]int{0: 2}},
+			text: "return u, exp(transpose(w axes=(1,0)))", with: "elementwise", opts: plan.Options{InPlace: map[int]int{0: 2}},
 		},
 		"target's dual GEMM": {text: "return mul(matmul(x, w), matmul(x, u))", with: "matmul", opts: declines},
 		"target's epilogue":  {text: "return exp(matmul(x, w))", with: "matmul", opts: declines},

@@ -25,13 +25,20 @@ func (g *fusionGroup) step() *plan.Step {
 	}
 	for _, p := range nodes {
 		s.Declined = append(s.Declined, p.declined...)
-		for _, name := range p.source.Names {
-			if !slices.Contains(s.Sources, name) {
-				s.Sources = append(s.Sources, name)
-			}
-		}
+		s.Sources = append(s.Sources, p.source.Names...)
 	}
+	s.Sources = unique(s.Sources)
 	return s
+}
+
+// unique keeps the first of each set of equal strings, in place.
+func unique(all []string) []string {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(all, func(s string) bool {
+		repeated := seen[s]
+		seen[s] = true
+		return repeated
+	})
 }
 
 // name says what the group does, by the composite op that it comes from if there is one.
@@ -149,7 +156,7 @@ func (g *fusionGroup) commonRun() int {
 
 func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.Accumulator}) }
 
-// emitWith emits root with sums in the place of First.
+// emitWith emits root with the given instruction in the place of its Accumulator.
 func (e *emitter) emitWith(root *expr, accumulator plan.Instr) int {
 	index := map[*expr]int{}
 	nodes := root.nodes()

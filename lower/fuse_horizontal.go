@@ -16,7 +16,7 @@ func fuseHorizontally(steps []*plan.Step, target plan.Target) []*plan.Step {
 		}
 		n := max(len(loops), 1)
 		if work := (&plan.Horizontal{Loops: loops}); n > 1 && target.CanFuse(work) == nil {
-			fused = append(fused, &plan.Step{Name: steps[0].Name, Sources: sourcesOf(steps[:n]), Work: work})
+			fused = append(fused, combined(steps[:n], work))
 		} else if n > 1 && loops[0].Pointwise() { // no part of a declined run is proposed again, which keeps the time linear
 			fused = append(fused, steps[:n]...)
 		} else {
@@ -74,14 +74,11 @@ func independent(steps []*plan.Step, suits func(*plan.Loop) bool) []*plan.Loop {
 	return loops
 }
 
-func sourcesOf(steps []*plan.Step) (names []string) {
-	seen := map[string]bool{}
+// combined is the step that runs w in place of several, with their sources and their reasons, each once.
+func combined(steps []*plan.Step, w plan.Work) *plan.Step {
+	var sources, unfused []string
 	for _, s := range steps {
-		for _, name := range s.Sources {
-			if !seen[name] {
-				seen[name], names = true, append(names, name)
-			}
-		}
+		sources, unfused = append(sources, s.Sources...), append(unfused, s.Unfused...)
 	}
-	return names
+	return &plan.Step{Name: steps[0].Name, Sources: unique(sources), Unfused: unique(unfused), Work: w}
 }

@@ -40,8 +40,12 @@ func (c *cutter) markPreparations() {
 		}
 	}
 	for _, p := range c.nodes {
-		p.prepares = !everyRun[p] && (p.transposes || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))) && p.at.buffer.Class == plan.Arena &&
-			p.holds.Modes.Len() == p.at.buffer.Len && len(p.after) == 0 && !slices.ContainsFunc(p.reads, varies)
+		casts := p.transposes || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))
+		if !casts || everyRun[p] || slices.ContainsFunc(p.reads, varies) {
+			continue
+		}
+		// A preparation's result becomes an input, so it must be a temporary that no other node writes.
+		p.prepares = p.at.buffer.Class == plan.Arena && p.holds.Modes.Len() == p.at.buffer.Len && len(p.after) == 0
 	}
 }
 

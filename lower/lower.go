@@ -1,6 +1,11 @@
-// Package lower turns a graph into a plan: it groups elementwise work and
-// reductions into loops and product epilogues, turns views into strides, picks
-// storage types, and lays buffers out in one arena. It touches no device.
+// Package lower turns a graph into a plan. It touches no device. Each file is named for its stage:
+//
+//   - legalize leaves only ops that a step can run.
+//   - fuse cuts the graph into fusion nodes, which turns views into layouts and picks storage
+//     types, and merges those into fusion groups: loops, and GEMMs with their epilogues.
+//   - schedule moves a few steps, to free memory sooner and to keep collectives from waiting.
+//   - select has the target choose each step's kernel.
+//   - allocate lays the buffers out in one arena.
 //
 // It serves this module alone, and may change in any release.
 package lower

@@ -17,9 +17,9 @@ func TestGradientSumOverlapsTheGEMMsThatFollow(t *testing.T) {
 	x, dy, dx := buffer(plan.Input), buffer(plan.Arena), buffer(plan.Arena)
 	partDW, partDX, dh := buffer(plan.Arena), buffer(plan.Arena), buffer(plan.Arena)
 	p := &plan.Plan{Steps: []*plan.Step{
-		productStep("dy", dy, x, x), productStep("dx", partDX, dy, x), productStep("dw", partDW, dy, x),
+		gemmStep("dy", dy, x, x), gemmStep("dx", partDX, dy, x), gemmStep("dw", partDW, dy, x),
 		reduce("sum(dw)", buffer(plan.Output), partDW), reduce("sum(dx)", dx, partDX),
-		productStep("dh", dh, dx, x), productStep("out", buffer(plan.Output), dh, x),
+		gemmStep("dh", dh, dx, x), gemmStep("out", buffer(plan.Output), dh, x),
 	}}
 	p.Steps = urgentFirst(p.Steps)
 	allocate(p)

@@ -7,7 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-func productStep(name string, out, a, b *plan.Buffer) *plan.Step {
+func gemmStep(name string, out, a, b *plan.Buffer) *plan.Step {
 	p := &plan.GEMM{Epilogue: plan.Loop{Stores: []plan.Store{{View: plan.View{Buffer: out}}}}}
 	p.A.Buffer, p.B.Buffer = a, b
 	return &plan.Step{Name: name, Work: p}
@@ -30,8 +30,8 @@ func TestWeightGradientRunsBeforeThePeakIfItCan(t *testing.T) {
 		seed := map[bool]*plan.Buffer{false: dy, true: dh}[c.needsPeak]
 		got := ""
 		for _, s := range hoist([]*plan.Step{
-			productStep("h", h, x, x), productStep("dy", dy, h, x), productStep("dh", dh, dy, x),
-			productStep("dw", buffer(plan.Output), h, seed), productStep("dx", buffer(plan.Output), dh, dy),
+			gemmStep("h", h, x, x), gemmStep("dy", dy, h, x), gemmStep("dh", dh, dy, x),
+			gemmStep("dw", buffer(plan.Output), h, seed), gemmStep("dx", buffer(plan.Output), dh, dy),
 		}) {
 			got += s.Name + " "
 		}

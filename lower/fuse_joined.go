@@ -6,7 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// join lets products of one left operand share a step, where the target gains by it.
+// join lets GEMMs of one left operand share a step, where the target gains by it.
 func (s *fuser) join(groups []*fusionGroup, target plan.Target) {
 	hosts := map[*plan.Buffer][]*fusionGroup{}
 	for i, g := range groups {
@@ -20,7 +20,7 @@ func (s *fuser) join(groups []*fusionGroup, target plan.Target) {
 		a := p.reads[0].at
 		candidates := recent(hosts[a.buffer])
 		i := slices.IndexFunc(candidates, func(h *fusionGroup) bool {
-			return h.nodes[0].sharesLeft(p) && !slices.Contains(g.since(h.rank), h) && !slices.Contains(h.since(g.rank), g) && target.CanFuse(h.joinedWith(g)) == nil
+			return h.nodes[0].sharesLeft(p) && !g.dependsOn(h) && !h.dependsOn(g) && target.CanFuse(h.joinedWith(g)) == nil
 		})
 		if i < 0 {
 			hosts[a.buffer] = append(hosts[a.buffer], g)
@@ -34,6 +34,10 @@ func (s *fuser) join(groups []*fusionGroup, target plan.Target) {
 		h.joined, h.needs = append(h.joined, g), append(h.needs, g.needs...)
 		g.guest, g.needs = true, []*fusionGroup{h}
 	}
+}
+
+func (g *fusionGroup) dependsOn(other *fusionGroup) bool {
+	return slices.Contains(g.since(other.rank), other)
 }
 
 // since lists g and all that it needs, down to the given rank.
