@@ -74,8 +74,9 @@ func (v *Value) RoundedTo() DType {
 		return E8M0
 	case n.Op != Overwrite:
 		return n.Op.Rounds()
-	case n.In[0].RoundedTo() == n.In[1].RoundedTo():
-		return n.In[1].RoundedTo()
+	}
+	if rows := v.Node.In[1].RoundedTo(); rows != 0 && rows == v.Node.In[0].RoundedTo() {
+		return rows
 	}
 	return 0
 }

@@ -57,3 +57,26 @@ func TestQuantizationRejectsBadOperands(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryDequantizeDecomposesIntoTheCanonicalOne(t *testing.T) {
+	const x = "x = add(iota(type=f32[2,64] axes=(1)), fill(type=f32[2,64] value=0.3))\nreturn "
+	for name, call := range map[string]string{
+		"one descale": "dequantize(x, const(type=f32[1] data=(3)) format=e4m3)",
+		"rows":        "dequantize(round_e5m2(x), const(type=f32[2,1] data=(3,5)) format=e4m3)",
+		"elements":    "dequantize(x, x format=e5m2)",
+		"blocks":      "dequantize(x, const(type=f32[2,2] data=(1,3,5,9)) format=e4m3 axes=(1))",
+	} {
+		g := mustParse(t, x+call)
+		legal, err := graph.Expand(g, (*graph.Node).CanonicalDequantize)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if !legal.Outputs[0].Node.CanonicalDequantize() || !slices.Equal(mustEval(t, legal)[0], mustEval(t, g)[0]) {
+			t.Errorf("%s: got\n%v", name, legal)
+		}
+	}
+	scalar := mustParse(t, "return dequantize(fill(type=f32[] value=0.3), fill(type=f32[1] value=2) format=e5m2)")
+	if got := mustEval(t, scalar)[0]; !slices.Equal(got, []float64{0.625}) {
+		t.Errorf("a scalar gives %v, want 0.625", got)
+	}
+}
