@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/attention"
-	"github.com/fusegraph/fusegraph/internal/cpu/internal/loop"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -32,7 +31,7 @@ func checkBounds(w plan.Work) error {
 func viewsOf(w plan.Work) (views []plan.View) {
 	switch w := w.(type) {
 	case *plan.Loop:
-		for _, v := range loop.Views(w) {
+		for _, v := range w.Views() {
 			views = append(views, *v)
 		}
 	case *plan.GEMM:

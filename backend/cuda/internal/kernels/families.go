@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -26,7 +27,7 @@ const portableGEMM = "portable_gemm"
 var families = []family{
 	row("wgmma_gemm", gemm.Candidates, beatsLibrary),
 	row(Library, libraryCandidates, nil),
-	row(portableGEMM, portableCandidates, portableBeatsLibrary),
+	row(portableGEMM, portable.Candidates, portableBeatsLibrary),
 	row("joined_gemm", gemm.JoinedCandidates, beatsSeparateGEMMs),
 
 	row("decode_attention", decode.Candidates, nil),

@@ -7,7 +7,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -27,13 +26,6 @@ func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) 
 		Variant: "cublaslt", Cycles: gemm.LibraryCycles(p, gpu),
 		Recipe: func(string) (kernel.Recipe, error) { return kernel.Recipe{Library: p}, nil },
 	}}, nil
-}
-
-func portableCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
-	if p.Swap() != 0 {
-		return nil, errors.New("its epilogue cannot swap columns")
-	}
-	return always(portable.Recipe)(p, gpu)
 }
 
 // beatsLibrary is the verdict on a GEMM with its epilogue. One that the library cannot read is ours

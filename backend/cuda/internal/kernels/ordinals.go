@@ -47,7 +47,7 @@ func (r *rebaser) ordinal(n int) int {
 func (r *rebaser) loop(l plan.Loop) plan.Loop {
 	l.Instrs = slices.Clone(l.Instrs)
 	for i, in := range l.Instrs {
-		if in.Kind == plan.Keep || in.Kind == plan.Uniform {
+		if in.Draws() {
 			l.Instrs[i].Ordinal = r.ordinal(in.Ordinal)
 		}
 	}
