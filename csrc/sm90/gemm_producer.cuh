@@ -40,9 +40,9 @@ template <int kLoads, int kStores> struct GemmOperands {
   const u8* scales[3];
 };
 
-// A stage is a list of boxes: those of A, of B, then of B2. One of float32 that
-// is not K-major takes two copies. Consecutive boxes that take
-// one form a SwizzledTile or a ByteTile, so one wgmma can span B and B2.
+// A stage is a list of boxes: those of A, of B, then of B2. A box takes one TMA copy,
+// or two if it holds float32 and is not K-major. Consecutive boxes of one copy each
+// form a SwizzledTile or a ByteTile, so one wgmma can span B and B2.
 template <class Cfg> struct Producer {
   static constexpr int kDepth = kPanelRowBytes / sizeof(typename Cfg::TA);  // of a step, along K
   static constexpr int kBoxesA = Cfg::kTileM / kBoxRows, kBoxesB = Cfg::kTileN / kBoxRows;

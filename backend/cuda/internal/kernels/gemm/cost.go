@@ -115,11 +115,10 @@ func (p *problem) epilogueCycles(c config) float64 {
 // elementSlots estimates the issue slots that one element of the epilogue takes.
 func (p *problem) elementSlots() float64 {
 	cost, e := &p.gpu.GEMM, p.epilogue
-	n := cost.PhiloxSlots*float64(e.slowDraws()) + cost.LoadWaitSlots*float64(count(e.loads, direct))
+	n := cost.PhiloxSlots*float64(e.slowDraws) + cost.LoadWaitSlots*float64(count(e.loads, direct))
 	n += cost.AmaxSlots * float64(len(e.loop.StoresOf(plan.AbsMax)))
-	same := e.loop.Scalars()
 	for i, in := range e.loop.Instrs {
-		if in.Kind == plan.Apply && !same[i] {
+		if in.Kind == plan.Apply && !e.hoisted[i] {
 			n += p.opSlots(in.Op)
 		}
 	}
@@ -145,7 +144,7 @@ func (p *problem) opSlots(op graph.Op) float64 {
 // transposedEpilogueCycles is epilogueCycles for TF32.
 func (p *problem) transposedEpilogueCycles(c config) float64 {
 	cost, e, elements := &p.gpu.GEMM, p.epilogue, float64(c.tileM*p.tileN(c))
-	slots := cost.TF32ElementSlots + cost.TF32PhiloxSlots*float64(e.slowDraws())/float64(e.width)
+	slots := cost.TF32ElementSlots + cost.TF32PhiloxSlots*float64(e.slowDraws)/float64(e.width)
 	for _, in := range e.loop.Instrs {
 		if in.Kind == plan.Apply {
 			slots += p.opSlots(in.Op)

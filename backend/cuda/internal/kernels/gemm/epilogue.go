@@ -16,7 +16,7 @@ const (
 	chunkRows     = 16 // a warp finishes chunks of 16 × 64
 	chunkBytes    = chunkRows * boxRows * 2
 	chunkElements = chunkRows * boxRows / arch.WarpSize // of one thread
-	maxStaged     = 3                                   // matrices loaded by TMA; each takes 16 registers
+	maxStaged     = 3                                   // matrices loaded by TMA
 	maxAmaxes     = 4                                   // AbsMax stores, so that the members of a joined launch fit in one tally
 )
 
@@ -48,22 +48,23 @@ type epilogue struct {
 	body           *codegen.Body
 	scalarFormulas *codegen.Body // the loop as it was, before anything posed as a load
 	loads, stores  []access
-	width          int // the columns that body computes at once
+	hoisted        []bool // the instructions that are evaluated once for the kernel, unless it is transposed
+	slowDraws      int    // random instructions that draw a Philox block for each pair, or more
+	width          int    // the columns that body computes at once
 	// placeholder is the buffer that masks, swapped accumulators and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	placeholder *plan.Buffer
 }
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
-	if rows, cols := p.Epilogue.Reduces(); rows || cols {
+	if rows, cols := p.Epilogue.Reduces(); rows || cols || p.Epilogue.Has(plan.PerRow) {
 		return nil, errors.New("the epilogue reduces")
 	}
 	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
 		return nil, fmt.Errorf("the epilogue has %d amax stores, and there is room for %d", n, maxAmaxes)
 	}
-	e := &epilogue{loop: &p.Epilogue, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
-	posed := p.Epilogue.Clone()
-	same, transposed := p.Epilogue.Scalars(), inTF32(p)
+	e := &epilogue{loop: &p.Epilogue, hoisted: p.Epilogue.Scalars(), width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
+	posed, transposed := p.Epilogue.Clone(), inTF32(p)
 	if transposed {
 		e.width = packWidth(e.loop)
 	}
@@ -78,7 +79,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			if in.Kind == plan.Load {
 				e.loads = append(e.loads, access{index: i, view: in.View})
 			}
-		case same[i] && in.Kind == plan.Apply:
+		case e.hoisted[i] && in.Kind == plan.Apply:
 			e.loads = append(e.loads, access{index: i, route: scalar})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.View{Buffer: e.placeholder}}
 		case in.Kind == plan.Load:
@@ -92,24 +93,19 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 		if s.Kind == plan.AbsMax {
 			continue
 		}
-		if s.Kind != plan.Each {
-			return nil, errors.New("the epilogue stores one value a row")
-		}
 		store := access{index: i, view: s.View}
 		if d := s.View.Buffer.DType; !transposed && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
 			store = routeMatrix(i, s.View, p.M, chunkRows)
 		}
 		e.stores = append(e.stores, store)
 	}
+	e.slowDraws = len(e.loop.Draws()) - count(e.loads, mask)
 	var err error
 	if e.scalarFormulas, err = codegen.New(&p.Epilogue); err == nil {
 		e.body, err = codegen.New(posed)
 	}
 	return e, err
 }
-
-// slowDraws counts the random instructions that draw a Philox block for each pair, or more.
-func (e *epilogue) slowDraws() int { return len(e.loop.Draws()) - count(e.loads, mask) }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
 	a := access{index: i, view: v}
@@ -160,4 +156,11 @@ func on(all []access, routes ...route) []access {
 	return slices.DeleteFunc(slices.Clone(all), func(a access) bool { return !slices.Contains(routes, a.route) })
 }
 
-func count(all []access, routes ...route) int { return len(on(all, routes...)) }
+func count(all []access, routes ...route) (n int) {
+	for i := range all {
+		if slices.Contains(routes, all[i].route) {
+			n++
+		}
+	}
+	return n
+}

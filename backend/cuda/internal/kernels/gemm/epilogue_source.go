@@ -65,9 +65,9 @@ func sharedOut(_ int, a access) string { return fmt.Sprintf("from_lane(v.r%d, la
 func (e *epilogue) scalars() string {
 	var b strings.Builder
 	b.WriteString("    using Real = Body::Real;\n    Scalars s;\n")
-	for i, same := range e.loop.Scalars() {
+	for i, hoisted := range e.hoisted {
 		switch kind := e.loop.Instrs[i].Kind; {
-		case !same:
+		case !hoisted:
 		case kind == plan.Load:
 			fmt.Fprintf(&b, "    s.r%d = body.load_r%[1]d(0, 0);\n    const Real r%[1]d = s.r%[1]d.get<Real>(0);\n", i)
 		case kind == plan.Apply:

@@ -61,7 +61,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	}
 	pr := &problem{GEMM: p, gpu: gpu, jointScale: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error
-	if pr.a, err = operandOf(p.A, p.A.Rows, p.A.Cols); err != nil {
+	if pr.a, err = operandOf("A", p.A, p.A.Rows, p.A.Cols); err != nil {
 		return nil, err
 	}
 	if inTF32(p) && !pr.a.kMajor {
@@ -69,17 +69,17 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 			return nil, err
 		}
 	}
-	for _, m := range []*plan.Matrix{&p.B, p.B2} {
+	for i, m := range []*plan.Matrix{&p.B, p.B2} {
 		if m == nil {
 			continue
 		}
-		b, err := operandOf(*m, m.Cols, m.Rows)
+		b, err := operandOf([...]string{"B", "B2"}[i], *m, m.Cols, m.Rows)
 		if err != nil {
 			return nil, err
 		}
 		pr.b = append(pr.b, b)
 		if b.kMajor != pr.b[0].kMajor {
-			return nil, errors.New("only one of the two right operands is transposed")
+			return nil, errors.New("only one of B and B2 is transposed")
 		}
 	}
 	if pr.epilogue, err = planEpilogue(p); err != nil {
@@ -93,18 +93,23 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 
 func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }
 
-func operandOf(m plan.Matrix, mn, k layout.Layout) (operand, error) {
+func operandOf(name string, m plan.Matrix, mn, k layout.Layout) (operand, error) {
 	depth := rowBytes / m.Buffer.DType.Size()
 	if t, ok := tile(m.View, k, mn, m.Batch, depth, boxRows); ok {
 		return operand{t, true}, nil
 	}
 	if m.Buffer.DType.IsFP8() {
-		return operand{}, fmt.Errorf("FP8 operands must be contiguous along K on 16-byte boundaries, and %v is not", m)
+		return operand{}, fmt.Errorf("FP8 operands must be contiguous along K on %d-byte boundaries, and %s", arch.TMAAlign, describe(name, m))
 	}
 	if t, ok := tile(m.View, mn, k, m.Batch, depth, depth); ok {
 		return operand{t, false}, nil
 	}
-	return operand{}, fmt.Errorf("TMA needs contiguous rows or columns on 16-byte boundaries, and %v has neither", m)
+	return operand{}, fmt.Errorf("TMA needs contiguous rows or columns on %d-byte boundaries, and %s", arch.TMAAlign, describe(name, m))
+}
+
+// describe names no buffer, since kernels are chosen before buffers are numbered.
+func describe(name string, m plan.Matrix) string {
+	return fmt.Sprintf("%s has the batch (%v), rows (%v) and columns (%v) from element %d", name, m.Batch, m.Rows, m.Cols, m.Offset)
 }
 
 var tmaElems = map[graph.DType]kernel.Elem{

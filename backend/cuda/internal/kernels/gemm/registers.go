@@ -54,11 +54,11 @@ func (c config) consumerRegisters() int {
 func (p *problem) epilogueRegisters(c config) int {
 	e := p.epilogue
 	if c.transposed {
-		return transposedBase + e.packsAtOnce()*e.packRegisters() + e.width*(1+len(e.stores)) + transposedPhilox*min(e.slowDraws(), 2)
+		return transposedBase + e.packsAtOnce()*e.packRegisters() + e.width*(1+len(e.stores)) + transposedPhilox*min(e.slowDraws, 2)
 	}
 	return epilogueBase + chunkRegisters*count(e.loads, staged) + directRegisters*count(e.loads, direct) +
 		sharedRegisters*count(e.loads, vector, mask, swapped) + columnRegisters*count(e.loads, column) +
-		storeRegisters*(len(e.stores)-1) + philoxRegisters*e.slowDraws()
+		storeRegisters*(len(e.stores)-1) + philoxRegisters*e.slowDraws
 }
 
 // promotionRegisters is what it needs beside them while it promotes:

@@ -32,7 +32,7 @@ const chunkAccumulators = 16
 // spare memory, it refuses an A that is larger than B.
 func (p *problem) copyLeft() error {
 	if p.M > p.N {
-		return fmt.Errorf("in TF32 a left operand with more rows than the result has columns must be contiguous along K, and %v is not", p.A)
+		return fmt.Errorf("in TF32, A must be contiguous along K if m=%d is over n=%d", p.M, p.N)
 	}
 	from, batch, stride := p.A.View, p.a.Sizes[2], codegen.RoundUp(p.K, aligned(graph.F32))
 	to := plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.F32, Len: batch * p.M * stride}, batch*p.M, p.K)}
@@ -49,7 +49,7 @@ func (p *problem) copyLeft() error {
 	}
 	to.Batch, to.Rows, _ = to.Rows.Split(p.M)
 	p.copying = copying.Launches
-	p.a, err = operandOf(to, to.Rows, to.Cols)
+	p.a, err = operandOf("the copy of A", to, to.Rows, to.Cols)
 	return err
 }
 

@@ -24,18 +24,17 @@ func Candidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	case p.Swap() != 0:
 		return nil, errors.New("its epilogue cannot swap columns")
 	}
-	return kernel.Only(func(name string) (kernel.Recipe, error) { return Recipe(p, name, gpu) }), nil
+	return kernel.Only(func(name string) (kernel.Recipe, error) { return recipe(p, name, gpu) }), nil
 }
 
-// Recipe gives the launches that run p, which are named after name, an identifier.
-func Recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
+func recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
 	s := &codegen.Sequence{GPU: gpu}
 	t := chooseTiling(p, gpu)
 	if t.splits == 1 {
-		multiply(s, p, &p.Epilogue, t, name)
+		addKernel(s, p, &p.Epilogue, t, name)
 	} else {
 		partial, finish := splitEpilogue(s, p, t.splits)
-		multiply(s, p, partial, t, name)
+		addKernel(s, p, partial, t, name)
 		loop.Append(s, finish, name+"_sums")
 	}
 	return s.Recipe()
@@ -58,7 +57,7 @@ func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, fini
 	return partial, finish
 }
 
-func multiply(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, name string) {
+func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, name string) {
 	body, err := codegen.New(epilogue)
 	if err != nil {
 		s.Fail(fmt.Errorf("GEMM %s: %w", name, err))

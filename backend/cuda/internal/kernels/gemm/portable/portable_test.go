@@ -24,7 +24,7 @@ var modes = plantest.Modes
 func cases(s steps) looptest.Cases[*plan.GEMM] {
 	return looptest.Cases[*plan.GEMM]{
 		Steps:  s,
-		Recipe: func(p *plan.GEMM, gpu arch.Arch) (kernel.Recipe, error) { return Recipe(p, "test", gpu) },
+		Recipe: func(p *plan.GEMM, gpu arch.Arch) (kernel.Recipe, error) { return recipe(p, "test", gpu) },
 	}
 }
 
