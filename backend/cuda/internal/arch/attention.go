@@ -31,14 +31,14 @@ type AttentionCost struct {
 
 	// L2Share is the part of L2 that keys and values in use may fill. Each half of
 	// the cache keeps its own copy, and queries and outputs pass through.
-	L2Share          float64
-	GradRunTiles     float64 // consecutive key tiles that start together, and so share queries in L2
-	GradDiscardBand  float64 // the width of a band below which L2 drops dQ's accumulators once they are read
-	DecodeMaxQueries float64 // beyond these two, the taller tiles of the flash kernels pay
-	DecodeMaxRows    float64 // the queries of all heads that share a KV head
-	DecodeMinKeys    float64 // with several queries and fewer keys, there is nothing to split
-	DecodeMaxSplits  float64 // bounds the combining kernel's serial work
-	DecodeWaves      float64 // blocks for each SM where lengths may differ, so that short sequences make room for long ones
+	L2Share          float64 `fit:"-"`
+	GradRunTiles     float64 `fit:"-"` // consecutive key tiles that start together, and so share queries in L2
+	GradDiscardBand  float64 `fit:"-"` // the width of a band below which L2 drops dQ's accumulators once they are read
+	DecodeMaxQueries float64 `fit:"-"` // beyond these two, the taller tiles of the flash kernels pay
+	DecodeMaxRows    float64 `fit:"-"` // the queries of all heads that share a KV head
+	DecodeMinKeys    float64 `fit:"-"` // with several queries and fewer keys, there is nothing to split
+	DecodeMaxSplits  float64 `fit:"-"` // bounds the combining kernel's serial work
+	DecodeWaves      float64 `fit:"-"` // blocks for each SM where lengths may differ, so that short sequences make room for long ones
 }
 
 var h100Attention = AttentionCost{

@@ -27,17 +27,17 @@ const (
 	finiteMaximum
 )
 
-func scalar() plan.View { return looptest.View(f32, 1, nil, nil) }
+func scalar() plan.View { return plantest.View(f32, 1, nil, nil) }
 
 func quantize(rows, cols int, from, to graph.DType, what outputs) *plan.Loop {
-	b := looptest.Loop(rows, cols, from)
+	b := plantest.Loop(rows, cols, from)
 	return withCast(&b.Loop, b.Load(b.Matrix(from)), to, what)
 }
 
 // withCast adds the cast of x to a loop, by a scale that it loads.
 func withCast(l *plan.Loop, x int, to graph.DType, what outputs) *plan.Loop {
-	b := looptest.Builder{Loop: *l}
-	scaled := b.Op(graph.Mul, x, b.Op(graph.Mul, b.Load(scalar()), b.Const(1024)))
+	b := plantest.Builder{Loop: *l}
+	scaled := b.Apply(graph.Mul, x, b.Apply(graph.Mul, b.Load(scalar()), b.Const(1024)))
 	if what&rowwise != 0 {
 		b.Store(plan.Each, b.Matrix(to), scaled)
 	}
@@ -48,7 +48,7 @@ func withCast(l *plan.Loop, x int, to graph.DType, what outputs) *plan.Loop {
 		b.Store(plan.AbsMax, scalar(), x)
 	}
 	if what&finiteMaximum != 0 {
-		b.Store(plan.AbsMax, scalar(), b.Op(graph.FiniteAbs, x))
+		b.Store(plan.AbsMax, scalar(), b.Apply(graph.FiniteAbs, x))
 	}
 	return &b.Loop
 }
@@ -65,32 +65,32 @@ func fused(l *plan.Loop, what outputs) *plan.Loop {
 
 // blocks is MXFP8 on a grid with one row for each block.
 func blocks(x, codes, scales plan.View) *plan.Loop {
-	b := looptest.Loop(x.Rows.Len(), plan.Block, f32)
+	b := plantest.Loop(x.Rows.Len(), plan.Block, f32)
 	value := b.Load(x)
-	scale := b.Op(graph.CeilE8M0, b.Op(graph.Div, b.Reduce(plan.RowMax, b.Op(graph.FiniteAbs, value)), b.Const(mem.MaxE4M3)))
+	scale := b.Apply(graph.CeilE8M0, b.Apply(graph.Div, b.Reduce(plan.RowMax, b.Apply(graph.FiniteAbs, value)), b.Const(mem.MaxE4M3)))
 	b.Store(plan.PerRow, scales, scale)
-	return b.Store(plan.Each, codes, b.Op(graph.Mul, value, b.Op(graph.Div, b.Const(1), scale)))
+	return b.Store(plan.Each, codes, b.Apply(graph.Mul, value, b.Apply(graph.Div, b.Const(1), scale)))
 }
 
 func blocksAlongRows(rows, cols int, from graph.DType) *plan.Loop {
-	b := looptest.Loop(rows*cols/plan.Block, plan.Block, f32)
+	b := plantest.Loop(rows*cols/plan.Block, plan.Block, f32)
 	return blocks(b.Matrix(from), b.Matrix(e4m3), b.ColumnVector(e8m0))
 }
 
 func blocksDownColumns(rows, cols int, from graph.DType, transposed bool) *plan.Loop {
-	digits, n := looptest.Digits, rows/plan.Block
+	modes, n := plantest.Modes, rows/plan.Block
 	inPlace := func(d graph.DType) plan.View {
-		return looptest.View(d, 0, digits(n, plan.Block*cols, cols, 1), digits(plan.Block, cols))
+		return plantest.View(d, 0, modes(n, plan.Block*cols, cols, 1), modes(plan.Block, cols))
 	}
 	if !transposed {
-		return blocks(inPlace(from), inPlace(e4m3), looptest.View(e8m0, 0, digits(n*cols, 1), nil))
+		return blocks(inPlace(from), inPlace(e4m3), plantest.View(e8m0, 0, modes(n*cols, 1), nil))
 	}
-	return blocks(inPlace(from), looptest.View(e4m3, 0, digits(n, plan.Block, cols, rows), digits(plan.Block, 1)), looptest.View(e8m0, 0, digits(n, 1, cols, n), nil))
+	return blocks(inPlace(from), plantest.View(e4m3, 0, modes(n, plan.Block, cols, rows), modes(plan.Block, 1)), plantest.View(e8m0, 0, modes(n, 1, cols, n), nil))
 }
 
 func dequantize(rows, cols int, from graph.DType) *plan.Loop {
-	b := looptest.Loop(rows*cols/plan.Block, plan.Block, f32)
-	return b.Store(plan.Each, b.Matrix(bf16), b.Op(graph.Mul, b.Load(b.Matrix(from)), b.Load(b.ColumnVector(e8m0))))
+	b := plantest.Loop(rows*cols/plan.Block, plan.Block, f32)
+	return b.Store(plan.Each, b.Matrix(bf16), b.Apply(graph.Mul, b.Load(b.Matrix(from)), b.Load(b.ColumnVector(e8m0))))
 }
 
 // casts has loops in which IEEE 754 fixes every stored bit.
@@ -206,7 +206,7 @@ func TestCastsGiveTheHostsBytes(t *testing.T) {
 // Every bf16 is narrowed with the floats on either side of it, which covers each tie, and every code is widened.
 func TestConversionsOfEveryCode(t *testing.T) {
 	rig := kerneltest.Open(t)
-	b := looptest.Loop(1, 3<<16+3, f32) // the last three are converted one by one
+	b := plantest.Loop(1, 3<<16+3, f32) // the last three are converted one by one
 	in, floats := plantest.Memory{}, b.Matrix(f32)
 	for i, bits := 0, mem.As[uint32](in.Tensor(floats.Buffer).Bytes); i < len(bits); i++ {
 		bits[i] = uint32(i/3*0x3fc1<<16 + i%3 - 1)
@@ -218,7 +218,7 @@ func TestConversionsOfEveryCode(t *testing.T) {
 		}
 		b.Store(plan.Each, b.Matrix(d), b.Load(floats))
 		b.Store(plan.Each, b.Matrix(f32), b.Load(codes))
-		b.Store(plan.Each, b.Matrix(f32), b.Op(d.Rounding(), b.Load(floats)))
+		b.Store(plan.Each, b.Matrix(f32), b.Apply(d.Rounding(), b.Load(floats)))
 	}
 	recipe := cases(loops{"": &b.Loop}).Recipes(t, rig.GPU)[0]
 	sameBytes(t, rig, &b.Loop, recipe, in)

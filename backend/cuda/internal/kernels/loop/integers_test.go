@@ -4,30 +4,30 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // integerOps stores every op that takes integers, and if asked the reductions of a product.
 func integerOps(d graph.DType, reduces bool) *plan.Loop {
-	b := looptest.Loop(300, 24, d)
+	b := plantest.Loop(300, 24, d)
 	x, y := b.Load(b.Matrix(d)), b.Load(b.Matrix(d))
 	if reduces {
-		product := b.Op(graph.Mul, x, y)
+		product := b.Apply(graph.Mul, x, y)
 		b.Store(plan.PerRow, b.ColumnVector(d), b.Reduce(plan.RowMax, product))
 		b.Store(plan.PerRow, b.ColumnVector(d), b.Reduce(plan.RowSum, product))
 		return b.Store(plan.ColumnSum, b.RowVector(d), product)
 	}
 	for _, op := range []graph.Op{graph.Neg, graph.Abs, graph.Sign} {
-		x = b.Op(graph.Sub, x, b.Op(op, y))
+		x = b.Apply(graph.Sub, x, b.Apply(op, y))
 	}
 	for _, op := range []graph.Op{graph.Mul, graph.Div, graph.Max, graph.Min, graph.Lt, graph.Eq} {
-		x = b.Op(graph.Add, x, b.Op(op, x, y))
+		x = b.Apply(graph.Add, x, b.Apply(op, x, y))
 	}
-	b.Store(plan.Each, b.Matrix(graph.F32), b.Op(graph.Pow, y, b.Const(3)))
+	b.Store(plan.Each, b.Matrix(graph.F32), b.Apply(graph.Pow, y, b.Const(3)))
 	b.Store(plan.Each, b.Matrix(graph.Bool), y)
-	return b.Store(plan.Each, b.Matrix(d), b.Op(graph.Select, y, x, b.Const(-7)))
+	return b.Store(plan.Each, b.Matrix(d), b.Apply(graph.Select, y, x, b.Const(-7)))
 }
 
 func TestIntegerLoops(t *testing.T) {

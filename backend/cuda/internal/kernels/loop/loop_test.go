@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 // variants has each skeleton, type and layout once.
@@ -36,7 +37,7 @@ func TestCompiles(t *testing.T) {
 func TestVariants(t *testing.T) { cases(variants()).Check(t) }
 
 func TestShapes(t *testing.T) {
-	huge := looptest.Loop(4, 64, f32)
+	huge := plantest.Loop(4, 64, f32)
 	cases(loops{
 		"ops f16": everyOp(f16), "ops f32": everyOp(f32), "ops f64": everyOp(f64),
 		"extremes bf16": extremes(bf16), "extremes f32": extremes(f32),
@@ -49,8 +50,8 @@ func TestShapes(t *testing.T) {
 		"norm gradient of long rows": layerNormGrad(9, 40_000, f32), "norm gradient of short rows": layerNormGrad(9000, 24, f32),
 		"one-stage norm gradient": rmsNormGrad(1500, 2048, bf16), "norm gradient of one row": rmsNormGrad(1, 100, f64),
 		"short columns": residualGrad(2048, 256, bf16), "one column": residualGrad(100_000, 1, f32), "two rows": residualGrad(2, 600_000, f32),
-		"one prime row": sumOfSquares(plan.PerRow, looptest.View(f32, 0, nil, looptest.Digits(1_000_003, 1))),
-		"channel sums":  sumOfSquares(plan.ColumnSum, looptest.View(f32, 0, looptest.Digits(16, 20*196, 196, 1), looptest.Digits(20, 196))),
+		"one prime row": sumOfSquares(plan.PerRow, plantest.View(f32, 0, nil, plantest.Modes(1_000_003, 1))),
+		"channel sums":  sumOfSquares(plan.ColumnSum, plantest.View(f32, 0, plantest.Modes(16, 20*196, 196, 1), plantest.Modes(20, 196))),
 	}).Check(t)
 }
 
@@ -62,10 +63,10 @@ func TestSumsRepeatExactly(t *testing.T) {
 func TestOffsetsPast32Bits(t *testing.T) {
 	const rows, cols = 131_073, 32_768
 	rig := kerneltest.Open(t)
-	fill, reduce := looptest.Loop(rows, cols, bf16), looptest.Loop(rows, cols, bf16)
+	fill, reduce := plantest.Loop(rows, cols, bf16), plantest.Loop(rows, cols, bf16)
 	big, sums := fill.Matrix(bf16), reduce.ColumnVector(f32)
-	last := fill.Op(graph.Eq, fill.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: looptest.Digits(rows, 1)}}), fill.Const(rows-1))
-	fill.Store(plan.Each, big, fill.Op(graph.Add, last, fill.Const(1)))
+	last := fill.Apply(graph.Eq, fill.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: plantest.Modes(rows, 1)}}), fill.Const(rows-1))
+	fill.Store(plan.Each, big, fill.Apply(graph.Add, last, fill.Const(1)))
 	reduce.Store(plan.PerRow, sums, reduce.Mean(reduce.Load(big)))
 	for _, recipe := range cases(loops{"1": &fill.Loop, "2": &reduce.Loop}).Recipes(t, rig.GPU) {
 		rig.Run(recipe)
@@ -88,7 +89,7 @@ func TestResidualMovesWholeVectors(t *testing.T) {
 
 func TestRefusesWhatIsNoLoop(t *testing.T) {
 	with := func(in plan.Instr) *plan.Loop {
-		b := looptest.Loop(2, 2, f32)
+		b := plantest.Loop(2, 2, f32)
 		b.Const(1)
 		return b.Store(plan.Each, b.Matrix(f32), b.Add(in))
 	}
@@ -96,7 +97,7 @@ func TestRefusesWhatIsNoLoop(t *testing.T) {
 		"no epilogue":       with(plan.Instr{Kind: plan.Accumulator}),
 		`op "matmul"`:       with(plan.Instr{Kind: plan.Apply, Op: "matmul", Args: []int{0, 0}}),
 		"takes 1 operands":  with(plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{0}}),
-		"stores nothing":    &looptest.Loop(2, 2, f32).Loop,
+		"stores nothing":    &plantest.Loop(2, 2, f32).Loop,
 		"more than a grid":  sum(1<<30, 1<<20, f32),
 		"is empty: 0 by 16": sum(0, 16, f32),
 	}) {

@@ -9,10 +9,10 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
@@ -33,7 +33,7 @@ func randomView(r *rand.Rand, d graph.DType, rows, cols []int, broadcast bool) p
 		dims[axis].Stride = stride * pick(r, 1, 1, 1, 1, 1, 1, 1, -1)
 		stride *= sizes[axis] + pick(r, 0, 0, 0, 0, 1, 8)
 	}
-	return looptest.View(d, pick(r, 0, 0, 0, 1, 2, 8), dims[:len(rows)].Coalesce(), dims[len(rows):].Coalesce())
+	return plantest.View(d, pick(r, 0, 0, 0, 1, 2, 8), dims[:len(rows)].Coalesce(), dims[len(rows):].Coalesce())
 }
 
 // randomLoop mixes views, reductions and store modes. Its values are positive, so no sum cancels.
@@ -44,9 +44,9 @@ func randomLoop(r *rand.Rand) *plan.Loop {
 		rows, cols = []int{axis(), axis()}, []int{axis(), axis()}
 	}
 	d := pick(r, bf16, bf16, f16, f32, f64)
-	b := looptest.Loop(graph.Shape(rows).Len(), graph.Shape(cols).Len(), d)
-	load := func() int { return b.Op(graph.Abs, b.Load(randomView(r, d, rows, cols, true))) }
-	x := b.Op(graph.Add, load(), load())
+	b := plantest.Loop(graph.Shape(rows).Len(), graph.Shape(cols).Len(), d)
+	load := func() int { return b.Apply(graph.Abs, b.Load(randomView(r, d, rows, cols, true))) }
+	x := b.Apply(graph.Add, load(), load())
 	if r.IntN(3) == 0 {
 		x = b.Dropout(x)
 	}
@@ -55,7 +55,7 @@ func randomLoop(r *rand.Rand) *plan.Loop {
 		if r.IntN(2) == 0 {
 			b.Store(plan.PerRow, randomView(r, d, rows, nil, false), reduced)
 		}
-		x = b.Op(graph.Add, x, reduced)
+		x = b.Apply(graph.Add, x, reduced)
 	}
 	sums := r.IntN(2) == 0
 	if sums {

@@ -1,3 +1,4 @@
+// Package looptest checks generated kernels against the float64 reference.
 package looptest
 
 import (
