@@ -194,7 +194,7 @@ func (s *fuser) partners(p *fusionNode) []*fusionGroup {
 func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 	x, y := p.gemm, other.gemm
 	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 &&
-		(x.ScaleA == nil) == (y.ScaleA == nil) && (x.ScaleA == nil || p.reads[2].at.equal(other.reads[2].at))
+		(x.A.Scales == nil) == (y.A.Scales == nil) && (x.A.Scales == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 
 // follows reports whether p reads the result of the GEMM w only at the grid point where w computes it.

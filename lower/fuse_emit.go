@@ -80,7 +80,7 @@ func (g *fusionGroup) gemm() *plan.GEMM {
 	p := *g.nodes[0].gemm
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
-		p.B2, p.ScaleB2 = &second.gemm.B, second.gemm.ScaleB
+		p.B2 = &second.gemm.B
 	}
 	return &p
 }

@@ -63,7 +63,7 @@ func (c *cutter) quantizedGEMM(n *graph.Node) bool {
 	p := c.addGEMM(n, left, c.alongK(n.In[1], b.codes, 1))
 	p.gemm.Promote = c.opts.Promote
 	if blocks {
-		p.gemm.ScaleA, p.gemm.ScaleB, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
+		p.gemm.A.Scales, p.gemm.B.Scales, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
 		return true
 	}
 	// One at a time, since two descales multiplied together may overflow. The smaller goes first, which is mostly a weight's.

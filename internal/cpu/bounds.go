@@ -36,10 +36,8 @@ func viewsOf(w plan.Work) (views []plan.View) {
 		}
 	case *plan.GEMM:
 		views = viewsOf(&w.Epilogue)
-		for _, m := range []*plan.Matrix{&w.A, &w.B, w.B2, w.ScaleA, w.ScaleB, w.ScaleB2} {
-			if m != nil {
-				views = append(views, plan.View{Buffer: m.Buffer, Offset: m.Offset, Rows: slices.Concat(m.Batch, m.Rows), Cols: m.Cols})
-			}
+		for _, m := range w.Matrices() {
+			views = append(views, plan.View{Buffer: m.Buffer, Offset: m.Offset, Rows: slices.Concat(m.Batch, m.Rows), Cols: m.Cols})
 		}
 	case *plan.Attention:
 		return attention.Views(w)

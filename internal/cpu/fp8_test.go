@@ -66,20 +66,19 @@ func TestFP8GEMMs(t *testing.T) {
 		size := func() int { return pick(d, 1, 1+d.IntN(8), 1+d.IntN(70)) }
 		p := &plan.GEMM{Batch: pick(d, 1, 1, 3), M: size(), N: size(), K: plan.Block * pick(d, 1, 3, 11, 70), Promote: pick(d, 0, 128)}
 		right, blocks := pick(d, graph.E4M3, graph.E5M2), d.oneIn(2)
-		operand := func(dtype graph.DType, rows, cols, down, across int) (plan.Matrix, *plan.Matrix) {
+		operand := func(dtype graph.DType, rows, cols, down, across int) plan.Matrix {
 			codes := d.matrix(dtype, p.Batch, rows, cols)
-			if !blocks {
-				return codes, nil
+			if blocks {
+				codes.Scales = new(d.matrix(graph.E8M0, p.Batch, rows/down, cols/across))
 			}
-			return codes, new(d.matrix(graph.E8M0, p.Batch, rows/down, cols/across))
+			return codes
 		}
-		p.A, p.ScaleA = operand(pick(d, graph.E4M3, graph.E5M2), p.M, p.K, 1, plan.Block)
-		p.B, p.ScaleB = operand(right, p.K, p.N, plan.Block, 1)
+		p.A = operand(pick(d, graph.E4M3, graph.E5M2), p.M, p.K, 1, plan.Block)
+		p.B = operand(right, p.K, p.N, plan.Block, 1)
 		c := plantest.Loop(p.Batch*p.M, p.N, graph.F32)
 		value := c.Accumulator()
 		if d.oneIn(3) {
-			p.B2 = new(plan.Matrix)
-			*p.B2, p.ScaleB2 = operand(right, p.K, p.N, plan.Block, 1)
+			p.B2 = new(operand(right, p.K, p.N, plan.Block, 1))
 			value = c.Apply(graph.Add, value, c.Accumulator2())
 		}
 		c.Store(plan.Each, d.view(pick(d, graph.F32, graph.F32, graph.E4M3), false, c.Rows, c.Cols), value)

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/layout"
 )
@@ -15,6 +16,8 @@ import (
 type Matrix struct {
 	View
 	Batch layout.Layout
+	// Scales is set for an MXFP8 operand, and multiplies it. It is E8M0, and shaped as the operand with K/Block for K.
+	Scales *Matrix
 }
 
 func (m Matrix) String() string {
@@ -38,9 +41,6 @@ type GEMM struct {
 	// Promote is how many elements of K an FP8 tensor core may sum before its sum
 	// is added to one in true float32: a multiple of Block, or 0 for all of K.
 	Promote int
-	// ScaleA, ScaleB and ScaleB2 are set for MXFP8 operands, and otherwise nil. Each
-	// is E8M0, shaped as its operand with K/Block for K, and multiplies that operand.
-	ScaleA, ScaleB, ScaleB2 *Matrix
 }
 
 const (
@@ -71,23 +71,41 @@ func (p *GEMM) Swap() int {
 	return swap
 }
 
+// Scales returns those of A, B and B2, with nil for an operand that has none or is absent.
+func (p *GEMM) Scales() [3]*Matrix {
+	scales := [3]*Matrix{p.A.Scales, p.B.Scales}
+	if p.B2 != nil {
+		scales[2] = p.B2.Scales
+	}
+	return scales
+}
+
+// Scaled reports whether any operand is MXFP8.
+func (p *GEMM) Scaled() bool { return p.Scales() != [3]*Matrix{} }
+
+// Matrices lists the operands, and then their scales.
+func (p *GEMM) Matrices() []*Matrix {
+	scales := p.Scales()
+	return slices.DeleteFunc(append([]*Matrix{&p.A, &p.B, p.B2}, scales[:]...), func(m *Matrix) bool { return m == nil })
+}
+
 // Buffers implements Work.
 func (p *GEMM) Buffers() (reads, writes []*Buffer) {
 	reads, writes = p.Epilogue.Buffers()
-	reads = append(reads, p.A.Buffer, p.B.Buffer)
-	for _, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
-		if m != nil {
-			reads = append(reads, m.Buffer)
-		}
+	for _, m := range p.Matrices() {
+		reads = append(reads, m.Buffer)
 	}
 	return reads, writes
 }
 
 func (p *GEMM) String() string {
 	text := fmt.Sprintf("product batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
-	for i, m := range []*Matrix{p.B2, p.ScaleA, p.ScaleB, p.ScaleB2} {
+	if p.B2 != nil {
+		text += fmt.Sprint(" B2=", *p.B2)
+	}
+	for i, m := range p.Scales() {
 		if m != nil {
-			text += fmt.Sprintf(" %s=%v", [...]string{"B2", "scaleA", "scaleB", "scaleB2"}[i], *m)
+			text += fmt.Sprintf(" scale%s=%v", [...]string{"A", "B", "B2"}[i], *m)
 		}
 	}
 	if p.A.Buffer.DType.IsFP8() {

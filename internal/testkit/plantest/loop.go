@@ -156,16 +156,16 @@ func addScaled(sum []float64, scale float64, x []float64) {
 
 func (e evaluator) gemm(out Result, p *plan.GEMM) Result {
 	return e.grid(out, &p.Epilogue, func(row int, out Result) {
-		acc := [2][]float64{e.gemmRow(p, p.B, p.ScaleB, row/p.M, row%p.M)}
+		acc := [2][]float64{e.gemmRow(p, p.B, row/p.M, row%p.M)}
 		if p.B2 != nil {
-			acc[1] = e.gemmRow(p, *p.B2, p.ScaleB2, row/p.M, row%p.M)
+			acc[1] = e.gemmRow(p, *p.B2, row/p.M, row%p.M)
 		}
 		e.storeRow(out, &p.Epilogue, row, func(kind plan.Kind, col int) float64 { return acc[kind-plan.Accumulator][col] })
 	})
 }
 
 // gemmRow is one row of p.A·b, with their block scales if they have any.
-func (e evaluator) gemmRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, batch, row int) []float64 {
+func (e evaluator) gemmRow(p *plan.GEMM, b plan.Matrix, batch, row int) []float64 {
 	acc, cols := make([]float64, p.N), make([]int, p.N)
 	for j := range cols {
 		cols[j] = b.Cols.At(j)
@@ -174,7 +174,7 @@ func (e evaluator) gemmRow(p *plan.GEMM, b plan.Matrix, scaleB *plan.Matrix, bat
 	scales := make([]float64, p.N)
 	for k := range p.K {
 		for j := 0; k%plan.Block == 0 && j < p.N; j++ {
-			scales[j] = e.blockScale(p.ScaleA, batch, row, k/plan.Block) * e.blockScale(scaleB, batch, k/plan.Block, j)
+			scales[j] = e.blockScale(p.A.Scales, batch, row, k/plan.Block) * e.blockScale(b.Scales, batch, k/plan.Block, j)
 		}
 		a := e.at(p.A.Buffer, p.A.Batch.At(batch)+p.A.At(row, k))
 		start := b.Batch.At(batch) + b.At(k, 0)

@@ -23,7 +23,7 @@ func keyOf(w plan.Work) (string, bool) {
 		if w.B2 != nil {
 			op = "dual_gemm"
 		}
-		if w.ScaleA != nil || w.ScaleB != nil {
+		if w.Scaled() {
 			op += " blocks"
 		} else if w.A.Buffer.DType.IsFP8() {
 			op += fmt.Sprint(" promote=", w.Promote)

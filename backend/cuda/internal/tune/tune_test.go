@@ -39,7 +39,7 @@ func library(c kernels.Choice) bool { return c.Family == kernels.Library }
 
 func TestKeysTellFP8GEMMsApart(t *testing.T) {
 	blocks, seen := gemmFP8(graph.E4M3, 128), map[string]bool{}
-	blocks.ScaleA = &plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.E8M0}, blocks.M, blocks.K/plan.Block)}
+	blocks.A.Scales = &plan.Matrix{View: plan.Dense(&plan.Buffer{DType: graph.E8M0}, blocks.M, blocks.K/plan.Block)}
 	for _, p := range []*plan.GEMM{
 		gemmFP8(graph.E4M3, 128), gemmFP8(graph.E5M2, 128), gemmFP8(graph.E4M3, 0), gemmFP8(graph.E4M3, 512), blocks,
 	} {

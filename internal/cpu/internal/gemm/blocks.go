@@ -32,15 +32,14 @@ func compileBlocks(env *work.Env, p *plan.GEMM) work.Step {
 		return plan.Matrix{View: plan.Dense(wide, rows, p.K), Batch: layout.Of(batch, rows*p.K)}
 	}
 	q := *p
-	q.ScaleA, q.ScaleB, q.ScaleB2 = nil, nil, nil
-	if p.ScaleA != nil {
-		q.A = expand(p.A, *p.ScaleA, p.M)
+	if p.A.Scales != nil {
+		q.A = expand(p.A, *p.A.Scales, p.M)
 	}
-	if p.ScaleB != nil {
-		q.B = transposed(expand(transposed(p.B), transposed(*p.ScaleB), p.N))
+	if p.B.Scales != nil {
+		q.B = transposed(expand(transposed(p.B), transposed(*p.B.Scales), p.N))
 	}
-	if p.ScaleB2 != nil {
-		q.B2 = new(transposed(expand(transposed(*p.B2), transposed(*p.ScaleB2), p.N)))
+	if p.B2 != nil && p.B2.Scales != nil {
+		q.B2 = new(transposed(expand(transposed(*p.B2), transposed(*p.B2.Scales), p.N)))
 	}
 	return append(steps, Compile(env, &q))
 }

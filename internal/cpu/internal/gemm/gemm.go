@@ -16,7 +16,7 @@ import (
 
 // Compile prepares a GEMM. FP8 operands are accumulated as precisely as any others, whatever p.Promote is.
 func Compile(env *work.Env, p *plan.GEMM) work.Step {
-	if p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil {
+	if p.Scaled() {
 		return compileBlocks(env, p)
 	}
 	if p.Epilogue.Has(plan.AbsMax) {

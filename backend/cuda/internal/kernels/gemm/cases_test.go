@@ -67,7 +67,7 @@ func (s spec) gemm() *plan.GEMM {
 	}
 	if s.blocks {
 		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.transposeA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.transposeB)
-		p.ScaleA, p.ScaleB = &down, &across
+		p.A.Scales, p.B.Scales = &down, &across
 	}
 	if s.sharedB {
 		p.B.Batch = plantest.Modes(p.Batch, 0)
@@ -94,18 +94,18 @@ func (b builder) result(value int)            { b.Store(plan.Each, b.full(b.dtyp
 func (b builder) scaled(x int, c float64) int { return b.mul(x, b.Const(c)) }
 func (b builder) dropout(x int) int           { return b.DropoutAt(len(b.Instrs), x) }
 
-// another is a matrix like m in a buffer of its own.
+// another is a matrix like m in buffers of its own.
 func another(m *plan.Matrix) *plan.Matrix {
 	if m == nil {
 		return nil
 	}
 	other := *m
-	other.Buffer = plantest.Buffer(m.Buffer.DType, m.Buffer.Len)
+	other.Buffer, other.Scales = plantest.Buffer(m.Buffer.DType, m.Buffer.Len), another(m.Scales)
 	return &other
 }
 
 func (b builder) second() int {
-	b.gemm.B2, b.gemm.ScaleB2 = another(&b.gemm.B), another(b.gemm.ScaleB)
+	b.gemm.B2 = another(&b.gemm.B)
 	return b.descaled(b.Accumulator2())
 }
 

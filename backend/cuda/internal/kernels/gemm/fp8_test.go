@@ -183,7 +183,7 @@ func TestHugeBlockScalesKeepZeroAccumulators(t *testing.T) {
 	tr := awkwardTrials(t, awkwardFP8, rig.GPU, 2)[len(awkwardFP8)-1]
 	tr.prepare(t, rig, plantest.Some(2))
 	rig.Fill(tr.A.Buffer, func(int) float64 { return 0 })
-	for _, scales := range []*plan.Matrix{tr.ScaleA, tr.ScaleB} {
+	for _, scales := range []*plan.Matrix{tr.A.Scales, tr.B.Scales} {
 		rig.Fill(scales.Buffer, func(int) float64 { return 0x1p100 })
 	}
 	rig.Run(tr.recipe(tr.configs[0]))

@@ -44,7 +44,7 @@ func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
 		if err != nil {
 			return nil, err
 		}
-		if first := j.GEMMs[0]; p.promote != interval(first) || scaled(g) != scaled(first) {
+		if first := j.GEMMs[0]; p.promote != interval(first) || g.Scaled() != first.Scaled() {
 			return nil, errors.New("the GEMMs are promoted or scaled in different ways")
 		}
 		if p.copying != nil {

@@ -9,7 +9,7 @@ import (
 // none. It is Promote, rounded down until it divides a step or is whole steps.
 func interval(p *plan.GEMM) int {
 	switch {
-	case scaled(p):
+	case p.Scaled():
 		return plan.Block
 	case !p.A.Buffer.DType.IsFP8() || p.Promote <= 0 || p.Promote >= p.K:
 		return 0
@@ -48,7 +48,7 @@ func (p *problem) tiles() []config {
 	switch {
 	case inTF32(p.GEMM):
 		return transposedTiles
-	case scaled(p.GEMM):
+	case p.Scaled():
 		return scaledTiles
 	case p.promote == 0:
 		return tiles

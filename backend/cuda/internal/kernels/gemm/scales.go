@@ -15,8 +15,6 @@ const (
 	scaleStages = 3
 )
 
-func scaled(p *plan.GEMM) bool { return p.ScaleA != nil || p.ScaleB != nil || p.ScaleB2 != nil }
-
 func (c config) scaleBytes() int {
 	if !c.scaled {
 		return 0
@@ -24,16 +22,14 @@ func (c config) scaleBytes() int {
 	return scaleStages * stepBlocks * (c.tileM + c.width) * 4
 }
 
-func (p *problem) scales() []*plan.Matrix { return []*plan.Matrix{p.ScaleA, p.ScaleB, p.ScaleB2} }
-
 // scalesSource defines the members of Cfg that fetch scales.
 func (p *problem) scalesSource() string {
-	if !scaled(p.GEMM) {
+	if !p.Scaled() {
 		return ""
 	}
 	var b strings.Builder
 	blocks := codegen.CeilDiv(p.K, plan.Block)
-	for i, m := range p.scales() {
+	for i, m := range p.Scales() {
 		name := [...]string{"ScaleA", "ScaleB", "ScaleB2"}[i]
 		if m == nil {
 			fmt.Fprintf(&b, "  using %s = NoScales;\n", name)
@@ -59,7 +55,7 @@ func (p *problem) scalesSource() string {
 // bindScales adds the scales' parameters to sig, and returns their braced list.
 func (p *problem) bindScales(sig *codegen.Signature) string {
 	var names []string
-	for _, m := range p.scales() {
+	for _, m := range p.Scales() {
 		name := "nullptr"
 		if m != nil {
 			name = sig.Add(codegen.Param{Type: "const u8*", Name: "scales", Arg: kernel.At(m.Buffer, 0)})

@@ -16,16 +16,16 @@ type operand struct {
 	scales *operand // of MXFP8
 }
 
-func leftOperand(m plan.Matrix, scales *plan.Matrix) operand {
+func leftOperand(m plan.Matrix) operand {
 	o := operand{Matrix: m}
-	if scales != nil {
-		o.scales = &operand{Matrix: *scales}
+	if m.Scales != nil {
+		o.scales = &operand{Matrix: *m.Scales}
 	}
 	return o
 }
 
-func rightOperand(m plan.Matrix, scales *plan.Matrix) operand {
-	o := leftOperand(m, scales)
+func rightOperand(m plan.Matrix) operand {
+	o := leftOperand(m)
 	for x := &o; x != nil; x = x.scales {
 		x.View = x.Transpose()
 	}

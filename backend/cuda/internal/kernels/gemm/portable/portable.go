@@ -63,11 +63,11 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling,
 		s.Fail(fmt.Errorf("GEMM %s: %w", name, err))
 		return
 	}
-	second := p.B
+	second := plan.Matrix{View: p.B.View, Batch: p.B.Batch}
 	if p.B2 != nil {
 		second = *p.B2
 	}
-	operands := []operand{leftOperand(p.A, p.ScaleA), rightOperand(p.B, p.ScaleB), rightOperand(second, p.ScaleB2)}
+	operands := []operand{leftOperand(p.A), rightOperand(p.B), rightOperand(second)}
 	wide := codegen.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)})
 	for _, o := range operands {
 		wide = wide || o.wide()

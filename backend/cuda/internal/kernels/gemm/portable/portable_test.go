@@ -113,9 +113,9 @@ func eightBit(p *plan.GEMM, a, b graph.DType, scales byte) *plan.GEMM {
 		return &m
 	}
 	p.A.Buffer.DType, p.B.Buffer.DType, p.Promote = a, b, plan.DefaultPromote
-	p.ScaleA, p.ScaleB = scale(p.M, blocks), scale(blocks, p.N)
+	p.A.Scales, p.B.Scales = scale(p.M, blocks), scale(blocks, p.N)
 	if p.B2 != nil {
-		p.B2.Buffer.DType, p.ScaleB2 = b, scale(blocks, p.N)
+		p.B2.Buffer.DType, p.B2.Scales = b, scale(blocks, p.N)
 	}
 	amax := plan.Store{Kind: plan.AbsMax, Value: p.Epilogue.Stores[0].Value, View: plan.View{Buffer: plantest.Buffer(f32, 1)}}
 	p.Epilogue.Stores = append(p.Epilogue.Stores, amax)
