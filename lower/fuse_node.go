@@ -95,7 +95,7 @@ func readingOrder(e *expr, n int) layout.Walk {
 	}
 	loads := e.loads()
 	i := slices.IndexFunc(loads, func(l *expr) bool { return n > 1 && l.at.Modes.Distinct() == n })
-	if i < 0 || loads[i].at.Modes[len(loads[i].at.Modes)-1].Stride != 1 {
+	if i < 0 || loads[i].at.Modes.Inner().Stride != 1 {
 		return layout.Walk{}
 	}
 	return loads[i].at.Modes.ByStride()

@@ -78,6 +78,14 @@ func (l Layout) Stride() (stride int, ok bool) {
 	return 0, false
 }
 
+// Inner is the mode that changes fastest. For an index of extent 1 it has that size, and no stride.
+func (l Layout) Inner() Mode {
+	if len(l) == 0 {
+		return Mode{Size: 1}
+	}
+	return l[len(l)-1]
+}
+
 // Fixed reports whether every index has the same offset.
 func (l Layout) Fixed() bool {
 	stride, ok := l.Stride()

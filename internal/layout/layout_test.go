@@ -132,6 +132,9 @@ func TestCoalesceKeepsTheMappingAndIsCanonical(t *testing.T) {
 		if i := d.IntN(len(want)); l.At(i) != want[i] {
 			t.Errorf("%v at %d is %d, want %d", l, i, l.At(i), want[i])
 		}
+		if inner := coalesced.Inner(); !slices.Equal(offsets(0, layout.Layout{inner}), want[:inner.Size]) {
+			t.Errorf("%v begins with no run %v", coalesced, inner)
+		}
 		if coalesced.Fixed() != (slices.Min(want) == slices.Max(want)) {
 			t.Errorf("Fixed is wrong for %v", coalesced)
 		}
