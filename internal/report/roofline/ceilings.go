@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
@@ -74,11 +75,12 @@ func (p probe) rate() (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	best, err := p.fastest(c)
+	step := probed(c.Plan)
+	best, err := p.fastest(c, step)
 	if err != nil {
 		return 0, err
 	}
-	cost := CostOf(c.Plan.Steps...)
+	cost := CostOf(c.Plan.Steps[step])
 	if rates[p] = cost.Operations / best.Seconds(); cost.Operations == 0 {
 		rates[p] = cost.Bytes / best.Seconds()
 	}
@@ -90,6 +92,8 @@ func (p probe) compile() (*engine.Compiled, error) {
 	switch p.Operands {
 	case graph.BF16, graph.F16:
 		s.Storage = p.Operands
+	case graph.E4M3, graph.E5M2: // tensor cores multiply both at one rate
+		s.Storage, s.FP8 = graph.BF16, &passes.FP8{Force: true}
 	case graph.F64:
 		dtype = graph.F64
 	}
@@ -107,8 +111,13 @@ func (p probe) compile() (*engine.Compiled, error) {
 	return engine.Compile(g, s, passes.Signature{Inputs: resident[:len(g.Inputs)], Outputs: resident[:1]}, nil)
 }
 
-// fastest times a few runs on zeros, in the way that a profile times its steps, and closes c.
-func (p probe) fastest(c *engine.Compiled) (best time.Duration, err error) {
+// probed returns the step that is the probe itself: the GEMM, if there is one. In FP8, others cast its operands.
+func probed(p *plan.Plan) int {
+	return max(0, slices.IndexFunc(p.Steps, func(s *plan.Step) bool { return CostOf(s).Operations > 0 }))
+}
+
+// fastest times a step in a few runs on zeros, in the way that a profile does, and closes c.
+func (p probe) fastest(c *engine.Compiled, step int) (best time.Duration, err error) {
 	memory := map[*plan.Buffer]target.Memory{}
 	defer func() {
 		err = errors.Join(err, c.Close())
@@ -131,11 +140,7 @@ func (p probe) fastest(c *engine.Compiled) (best time.Duration, err error) {
 		if err != nil {
 			return 0, err
 		}
-		var total time.Duration
-		for _, l := range laps {
-			total += l
-		}
-		best = min(best, max(total, time.Nanosecond))
+		best = min(best, max(laps[step], time.Nanosecond))
 	}
 	return best, nil
 }

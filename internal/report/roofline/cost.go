@@ -35,12 +35,10 @@ type Cost struct {
 	Arithmetic Arithmetic
 }
 
-// CostOf counts the work of some steps.
-func CostOf(steps ...*plan.Step) Cost {
+// CostOf counts the work of a step.
+func CostOf(step *plan.Step) Cost {
 	t := tally{read: traffic{}, written: traffic{}}
-	for _, s := range steps {
-		t.work(s.Work)
-	}
+	t.work(step.Work)
 	t.Bytes = t.read.bytes() + t.written.bytes()
 	return t.Cost
 }

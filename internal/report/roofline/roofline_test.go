@@ -30,7 +30,7 @@ func TestCostCountsWhatIsTouched(t *testing.T) {
 		product: {4 * (15 + 35 + 21), 2 * 3 * 5 * 7, Arithmetic{Operands: graph.F32}},
 		"x = input() type=f64[4,6]\nreturn reduce_sum(x axes=(1))": {Bytes: 8 * (24 + 4)},
 	} {
-		if got := CostOf(planOf(t, text).Steps...); got != want {
+		if got := CostOf(planOf(t, text).Steps[0]); got != want {
 			t.Errorf("%s\ncosts %+v, want %+v", text, got, want)
 		}
 	}
@@ -73,12 +73,12 @@ func TestMeasureProbesThePlansArithmetic(t *testing.T) {
 	if !(c.Memory > 0) || len(c.Products) != 1 || !(c.Products[Arithmetic{Operands: graph.F32}] > 0) {
 		t.Errorf("got %+v", c)
 	}
-	for _, want := range []Arithmetic{{graph.BF16, false}, {graph.F16, false}, {graph.F32, true}, {graph.F64, false}} {
+	for _, want := range []Arithmetic{{graph.BF16, false}, {graph.F16, false}, {graph.F32, true}, {graph.F64, false}, {graph.E4M3, false}} {
 		compiled, err := probe{cpu.Open(), want, 64}.compile()
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got := CostOf(compiled.Plan.Steps...); len(compiled.Plan.Steps) != 1 || got.Arithmetic != want {
+		if got := CostOf(compiled.Plan.Steps[probed(compiled.Plan)]); len(compiled.Plan.Steps) != 1 && !want.Operands.IsFP8() || got.Arithmetic != want {
 			t.Errorf("the probe for %v is:\n%v", want, compiled.Plan)
 		}
 	}
