@@ -49,7 +49,7 @@ func familyAttention(length, head int, masked bool) func(*optest.Kit) *G.Node {
 	}
 }
 
-func familyDeepProduct(k *optest.Kit) *G.Node {
+func familyDeepGEMM(k *optest.Kit) *G.Node {
 	return must(G.Add(must(G.Mul(k.Data(56, 4104), k.Data(4104, 72))), k.Data(56, 72)))
 }
 
@@ -88,14 +88,14 @@ var families = []family{
 	}},
 	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
 	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
-	{name: "portable product", build: familyGate(70, 45, 50), kernels: []string{"product<"}},
+	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"product<"}},
 	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"product<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
 	}},
-	{name: "Hopper product", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
-	{name: "split product", build: familyDeepProduct, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
+	{name: "Hopper GEMM", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
+	{name: "split GEMM", build: familyDeepGEMM, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
 	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
-	{name: "TF32 product", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
+	{name: "TF32 GEMM", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
 	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
@@ -107,8 +107,8 @@ var families = []family{
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
 	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"sm90/attention_transpose.cuh"}},
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
-	{name: "FP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
-	{name: "MXFP8 product", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
+	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
+	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
 	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh"}},
 	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }

@@ -115,7 +115,7 @@ func TestReportDescribesADeepModel(t *testing.T) {
 			launches++
 		}
 		for _, id := range slices.Concat(s.Reads, s.Writes) {
-			if b := doc.Buffers[id]; i < b.First || i > b.Last || b.Home == "arena" && b.Offset+b.Bytes > doc.ArenaBytes {
+			if b := doc.Buffers[id]; i < b.First || i > b.Last || b.Class == "arena" && b.Offset+b.Bytes > doc.ArenaBytes {
 				t.Fatalf("step %d uses %+v", i, b)
 			}
 		}

@@ -21,9 +21,9 @@ const (
 // the constants, the copies of host parameters, and its own few words.
 type allocation struct {
 	offsets map[*plan.Buffer]int // of every buffer but the resident parameters
-	// overlaps is set if host parameters travel beside the card's work. The large ones are then
+	// pipelined is set if host parameters travel beside the card's work. The large ones are then
 	// streamed, and uploads and downloads list the others. All three hold indices in Plan.Params.
-	overlaps            bool
+	pipelined           bool
 	streamed            map[*plan.Buffer]int
 	uploads, downloads  []int
 	state, faults       int
@@ -57,22 +57,22 @@ func (l *allocation) placeHostParams(params []*plan.Buffer) {
 			l.hostBytes += b.Bytes()
 		}
 	}
-	l.overlaps = l.hostBytes >= overlappedBytes
+	l.pipelined = l.hostBytes >= overlappedBytes
 	for i, b := range params {
-		if !b.Resident && l.overlaps && b.Bytes() >= streamedBytes {
+		if !b.Resident && l.pipelined && b.Bytes() >= streamedBytes {
 			l.offsets[b], l.streamed[b] = l.reserve(b.Bytes()), i
 		}
 	}
-	for _, home := range []plan.StorageClass{plan.Input, plan.InOut, plan.Output} {
+	for _, class := range []plan.StorageClass{plan.Input, plan.InOut, plan.Output} {
 		for i, b := range params {
-			if _, streamed := l.streamed[b]; b.Class != home || b.Resident || streamed {
+			if _, streamed := l.streamed[b]; b.Class != class || b.Resident || streamed {
 				continue
 			}
 			l.offsets[b] = l.reserve(b.Bytes())
-			if home != plan.Output {
+			if class != plan.Output {
 				l.uploads = append(l.uploads, i)
 			}
-			if home != plan.Input {
+			if class != plan.Input {
 				l.downloads = append(l.downloads, i)
 			}
 		}

@@ -48,7 +48,7 @@ func TestDependenciesOrderEveryConflict(t *testing.T) {
 }
 
 // Random steps read and overwrite a few temporaries, some of which share memory.
-// Products go to the library, which cannot overlap its launch as our kernels do.
+// GEMMs go to the library, which cannot overlap its launch as our kernels do.
 func TestBranchesGiveTheResultOfRunningInOrder(t *testing.T) {
 	open(t)
 	const side, places, modulus = 256, 12, 1021

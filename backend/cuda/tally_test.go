@@ -28,14 +28,14 @@ func TestMaximaKeepNothingFromOtherStepsOrRuns(t *testing.T) {
 	}
 	e := d.compile(t)
 	for run := range 20 {
-		peak := func(s int) float32 { return float32(1000 - 10*run - s) }
+		amax := func(s int) float32 { return float32(1000 - 10*run - s) }
 		for s, x := range inputs {
 			clear(x)
-			x[(run*7919+s*104729)%n] = -peak(s)
+			x[(run*7919+s*104729)%n] = -amax(s)
 		}
 		must(t, e.Run(args, philox.State{}))
 		for s, got := range maxima {
-			expect(t, got, func(int) float32 { return peak(s) })
+			expect(t, got, func(int) float32 { return amax(s) })
 		}
 	}
 }

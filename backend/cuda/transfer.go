@@ -21,7 +21,7 @@ type transfers struct {
 	base   driver.Ptr
 
 	// idle is reached when the queued work no longer uses the memory at base, and
-	// handover passes work from one stream to another. Both are 0 unless layout.overlaps.
+	// handover passes work from one stream to another. Both are 0 unless layout.pipelined.
 	idle, handover driver.Event
 	sites          []staging.Site // for each parameter
 
@@ -33,7 +33,7 @@ type transfers struct {
 }
 
 func (t *transfers) open(base driver.Ptr) (err error) {
-	if t.base = base; !t.layout.overlaps {
+	if t.base = base; !t.layout.pipelined {
 		return nil
 	}
 	t.sites, t.pinned = make([]staging.Site, len(t.params)), make([]bool, len(t.params))
@@ -57,7 +57,7 @@ func (t *transfers) markIdle() error {
 func (t *transfers) begin(args []target.Arg) (err error) {
 	card, pool := t.device.card, t.device.staging
 	t.args, t.staged = args, append(t.staged[:0], t.layout.downloads...)
-	if !t.layout.overlaps {
+	if !t.layout.pipelined {
 		return pool.Upload(t.base, t.pieces(t.layout.uploads)...)
 	}
 	for _, i := range t.layout.streamed {
@@ -112,7 +112,7 @@ func (t *transfers) collect() error { return t.device.staging.Download(t.base, t
 
 // end returns once the card is done with the caller's memory, even after a failure.
 func (t *transfers) end() (err error) {
-	if t.layout.overlaps {
+	if t.layout.pipelined {
 		err = t.device.card.Inbound.Synchronize()
 	}
 	if t.sending {

@@ -10,7 +10,7 @@ type Options struct {
 	Storage       graph.DType
 	TF32          bool
 	Deterministic bool
-	Promote       int // for products and attention in FP8
+	Promote       int // for GEMMs and attention in FP8
 	// Inputs and Outputs parallel the graph's.
 	Inputs, Outputs []Param
 	// InPlace maps an output to the input that it overwrites. No output may be
@@ -25,6 +25,6 @@ type Param struct {
 	// Invariant marks a resident input that often stays the same from run to run, so that
 	// it is worth quantizing in one of the plan's Preparations.
 	Invariant bool
-	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of products.
+	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of GEMMs.
 	Exact bool
 }

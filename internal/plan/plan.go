@@ -14,7 +14,7 @@ type Plan struct {
 	Params     []*Buffer // the buffers that the caller supplies on each run
 	Steps      []*Step
 	ArenaBytes int
-	// Preparations quantize steady inputs, and need run only when those have changed. Back
+	// Preparations quantize run-invariant inputs, and need run only when those have changed. Back
 	// ends ignore them. Each of their outputs is the resident input of this plan with its Index.
 	Preparations []*Plan
 }

@@ -85,7 +85,7 @@ func (m *Mesh) specs(n *graph.Node) []string {
 	return specs
 }
 
-// WriteMesh writes a line for each sharded input, output, product and fused node, and for each collective.
+// WriteMesh writes a line for each sharded input, output, matmul and fused node, and for each collective.
 func (s *Subject) WriteMesh(w io.Writer) {
 	m := s.Mesh
 	if m == nil {

@@ -43,7 +43,7 @@ type Buffer struct {
 	Name     string `json:"name"`
 	DType    string `json:"dtype"`
 	Bytes    int    `json:"bytes"`
-	Home     string `json:"home"`
+	Class    string `json:"home"`
 	Resident bool   `json:"resident,omitempty"`
 	Offset   int    `json:"offset"`
 	First    int    `json:"first"`
@@ -68,13 +68,13 @@ type Timing struct {
 	Bound      string  `json:"bound,omitempty"`
 }
 
-var homes = [...]string{plan.Arena: "arena", plan.Constant: "constant", plan.Input: "input", plan.Output: "output", plan.InOut: "updated"}
+var classNames = [...]string{plan.Arena: "arena", plan.Constant: "constant", plan.Input: "input", plan.Output: "output", plan.InOut: "updated"}
 
 func (d *Document) addPlan(p *plan.Plan) {
 	d.ArenaBytes = p.ArenaBytes
 	for _, b := range p.Buffers {
 		d.Buffers = append(d.Buffers, Buffer{
-			Name: b.Name, DType: b.DType.String(), Bytes: b.Bytes(), Home: homes[b.Class], Resident: b.Resident, Offset: b.Offset, First: len(p.Steps),
+			Name: b.Name, DType: b.DType.String(), Bytes: b.Bytes(), Class: classNames[b.Class], Resident: b.Resident, Offset: b.Offset, First: len(p.Steps),
 		})
 	}
 	for i, s := range p.Steps {
@@ -127,7 +127,7 @@ func (d *Document) addProfile(p *plan.Plan, profile *Profile) {
 	ceilings := profile.Ceilings
 	if ceilings != nil {
 		d.Run.BytesPerSecond, d.Run.OperationsPerSecond = ceilings.Memory, map[string]float64{}
-		for arithmetic, rate := range ceilings.Products {
+		for arithmetic, rate := range ceilings.GEMM {
 			d.Run.OperationsPerSecond[arithmetic.String()] = rate
 		}
 	}

@@ -21,13 +21,13 @@ function arenaChart(temporaries) {
 }
 
 function memoryView() {
-  const home = (b) => (b.resident ? "resident " : "") + b.home;
+  const storage = (b) => (b.resident ? "resident " : "") + b.home;
   const temporaries = doc.buffers.filter((b) => b.home === "arena");
-  const homes = table(["Home", "Buffers#", "Memory#", "Share"], groupBy(doc.buffers, home), (all) => {
+  const classes = table(["Storage class", "Buffers#", "Memory#", "Share"], groupBy(doc.buffers, storage), (all) => {
     const size = all[0].home === "arena" ? doc.arenaBytes : sum(all, (b) => b.bytes);
-    return [home(all[0]), count(all.length), bytes(size), bar(size / doc.peakBytes, percent(size / doc.peakBytes))];
+    return [storage(all[0]), count(all.length), bytes(size), bar(size / doc.peakBytes, percent(size / doc.peakBytes))];
   });
-  const largest = table(["Buffer#", "Node", "Type", "Size#", "Home", "Offset#", "Steps#"], [...doc.buffers].sort((a, b) => b.bytes - a.bytes), (b) =>
-    [`b${b.id}`, chips(b.name ? [b.name] : []), b.dtype, bytes(b.bytes), home(b), b.home === "arena" && count(b.offset), `${b.first} to ${b.last}`]);
-  return { root: el("div.page", homes, temporaries.length > 0 && arenaChart(temporaries), el("h2", "Buffers, largest first"), largest) };
+  const largest = table(["Buffer#", "Node", "Type", "Size#", "Storage class", "Offset#", "Steps#"], [...doc.buffers].sort((a, b) => b.bytes - a.bytes), (b) =>
+    [`b${b.id}`, chips(b.name ? [b.name] : []), b.dtype, bytes(b.bytes), storage(b), b.home === "arena" && count(b.offset), `${b.first} to ${b.last}`]);
+  return { root: el("div.page", classes, temporaries.length > 0 && arenaChart(temporaries), el("h2", "Buffers, largest first"), largest) };
 }

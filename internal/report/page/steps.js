@@ -12,9 +12,9 @@ function profileNote() {
   const run = doc.profile;
   if (!run) return "Machine.Profile adds each step's time.";
   if (!run.card) return `The steps took ${duration(run.micros)} in one run.`;
-  const products = Object.entries(run.operationsPerSecond ?? {}).map(([type, x]) => `, ${rate(x, "FLOP")} in ${type}`);
+  const rates = Object.entries(run.operationsPerSecond ?? {}).map(([type, x]) => `, ${rate(x, "FLOP")} in ${type}`);
   return `The steps took ${duration(run.micros)} on ${run.card}, each alone and with a cold L2 cache. ` +
-    `Measured ceilings: ${rate(run.bytesPerSecond, "B")}${products.join("")}.`;
+    `Measured ceilings: ${rate(run.bytesPerSecond, "B")}${rates.join("")}.`;
 }
 
 function timeByName() {

@@ -18,15 +18,15 @@ import (
 
 // Ceilings are the rates that a device reaches on work that suits it best.
 type Ceilings struct {
-	Memory   float64                // bytes a second
-	Products map[Arithmetic]float64 // operations a second
+	Memory float64                // bytes a second
+	GEMM   map[Arithmetic]float64 // operations a second
 }
 
 // Least returns the shortest time that some work can take, and whether memory
 // sets it. Otherwise arithmetic does.
 func (c *Ceilings) Least(cost Cost) (seconds float64, memory bool) {
 	if cost.Operations > 0 {
-		seconds = cost.Operations / c.Products[cost.Arithmetic]
+		seconds = cost.Operations / c.GEMM[cost.Arithmetic]
 	}
 	moving := cost.Bytes / c.Memory
 	return max(seconds, moving), moving >= seconds
@@ -39,21 +39,21 @@ const probeSide = 4096
 func Measure(d target.Device, p *plan.Plan) (*Ceilings, error) { return measure(d, p, probeSide) }
 
 func measure(d target.Device, p *plan.Plan, side int) (_ *Ceilings, err error) {
-	c := &Ceilings{Products: map[Arithmetic]float64{}}
+	c := &Ceilings{GEMM: map[Arithmetic]float64{}}
 	if c.Memory, err = (probe{device: d, side: side}).rate(); err != nil {
 		return nil, fmt.Errorf("measuring the memory bandwidth of %s: %w", d.Name(), err)
 	}
 	for _, s := range p.Steps {
 		if cost := CostOf(s); cost.Operations > 0 {
-			if c.Products[cost.Arithmetic], err = (probe{d, cost.Arithmetic, side}).rate(); err != nil {
-				return nil, fmt.Errorf("measuring the rate of %v products on %s: %w", cost.Arithmetic, d.Name(), err)
+			if c.GEMM[cost.Arithmetic], err = (probe{d, cost.Arithmetic, side}).rate(); err != nil {
+				return nil, fmt.Errorf("measuring the rate of %v GEMMs on %s: %w", cost.Arithmetic, d.Name(), err)
 			}
 		}
 	}
 	return c, nil
 }
 
-// probe is one large plain product or, with no arithmetic, one pass over memory.
+// probe is one large plain GEMM or, with no arithmetic, one pass over memory.
 type probe struct {
 	device target.Device
 	Arithmetic

@@ -10,7 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Arithmetic is the way that a product's operands are multiplied.
+// Arithmetic is the way that a GEMM's operands are multiplied.
 type Arithmetic struct {
 	Operands graph.DType
 	TF32     bool
@@ -31,13 +31,13 @@ func (a Arithmetic) String() string {
 // settle that: for a host op, and for attention with run-time lengths.
 type Cost struct {
 	Bytes      float64 // each element that is read or written, once
-	Operations float64 // multiplications and additions, in products only
+	Operations float64 // multiplications and additions, in GEMMs only
 	Arithmetic Arithmetic
 }
 
 // CostOf counts the work of a step.
 func CostOf(step *plan.Step) Cost {
-	t := tally{read: traffic{}, written: traffic{}}
+	t := counter{read: traffic{}, written: traffic{}}
 	t.work(step.Work)
 	t.Bytes = t.read.bytes() + t.written.bytes()
 	return t.Cost
@@ -55,12 +55,12 @@ func (t traffic) bytes() (n float64) {
 }
 
 // add counts a strided view, in which a stride of 0 repeats elements.
-func (t traffic) add(b *plan.Buffer, digits ...layout.Layout) {
+func (t traffic) add(b *plan.Buffer, modes ...layout.Layout) {
 	if b == nil {
 		return
 	}
 	elements := 1.0
-	for _, d := range slices.Concat(digits...) {
+	for _, d := range slices.Concat(modes...) {
 		if d.Stride != 0 {
 			elements *= float64(d.Size)
 		}
@@ -77,19 +77,19 @@ func (t traffic) whole(buffers ...*plan.Buffer) {
 }
 
 func (t traffic) heads(h plan.Heads, sizes ...int) {
-	digits := make(layout.Layout, len(sizes))
+	modes := make(layout.Layout, len(sizes))
 	for i, size := range sizes {
-		digits[i] = layout.Mode{Size: size, Stride: h.Stride[i]}
+		modes[i] = layout.Mode{Size: size, Stride: h.Stride[i]}
 	}
-	t.add(h.Buffer, digits)
+	t.add(h.Buffer, modes)
 }
 
-type tally struct {
+type counter struct {
 	Cost
 	read, written traffic
 }
 
-func (t *tally) work(work plan.Work) {
+func (t *counter) work(work plan.Work) {
 	switch w := work.(type) {
 	case *plan.Loop:
 		t.loop(w)
@@ -98,10 +98,10 @@ func (t *tally) work(work plan.Work) {
 			t.loop(l)
 		}
 	case *plan.GEMM:
-		t.product(w)
+		t.gemm(w)
 	case *plan.Joined:
 		for _, p := range w.GEMMs {
-			t.product(p)
+			t.gemm(p)
 		}
 	case *plan.Attention:
 		t.attention(w, nil)
@@ -120,7 +120,7 @@ func (t *tally) work(work plan.Work) {
 	}
 }
 
-func (t *tally) loop(l *plan.Loop) {
+func (t *counter) loop(l *plan.Loop) {
 	for _, in := range l.Instrs {
 		if in.Kind == plan.Load {
 			t.read.add(in.View.Buffer, in.View.Rows, in.View.Cols)
@@ -131,7 +131,7 @@ func (t *tally) loop(l *plan.Loop) {
 	}
 }
 
-func (t *tally) product(p *plan.GEMM) {
+func (t *counter) gemm(p *plan.GEMM) {
 	operands := []plan.Matrix{p.A, p.B}
 	if p.B2 != nil {
 		operands = append(operands, *p.B2)
@@ -145,7 +145,7 @@ func (t *tally) product(p *plan.GEMM) {
 }
 
 // attention counts the pairs inside the window. g is nil for the forward step.
-func (t *tally) attention(a *plan.Attention, g *plan.AttentionGrad) {
+func (t *counter) attention(a *plan.Attention, g *plan.AttentionGrad) {
 	if a.Sequences != nil {
 		return
 	}
@@ -159,7 +159,7 @@ func (t *tally) attention(a *plan.Attention, g *plan.AttentionGrad) {
 	t.read.heads(a.V, a.Batch, a.KVHeads, seen, a.ValueDim)
 	t.read.heads(a.Bias, a.Batch, a.Heads, a.Queries, int(pairs)/a.Queries)
 	results, depth := t.written, a.Dim+a.ValueDim
-	if g != nil { // it computes the scores again, and then four products
+	if g != nil { // it computes the scores again, and then four GEMMs
 		results, depth = t.read, 3*a.Dim+2*a.ValueDim
 		t.read.heads(g.DOut, a.Batch, a.Heads, a.Queries, a.ValueDim)
 		t.written.heads(g.DQ, a.Batch, a.Heads, a.Queries, a.Dim)

@@ -23,11 +23,11 @@ func planOf(t *testing.T, text string) *plan.Plan {
 	return c.Plan
 }
 
-const product = "a = input() type=f32[3,5]\nb = input() type=f32[5,7]\nreturn exp(matmul(a, b))"
+const gemm = "a = input() type=f32[3,5]\nb = input() type=f32[5,7]\nreturn exp(matmul(a, b))"
 
 func TestCostCountsWhatIsTouched(t *testing.T) {
 	for text, want := range map[string]Cost{
-		product: {4 * (15 + 35 + 21), 2 * 3 * 5 * 7, Arithmetic{Operands: graph.F32}},
+		gemm: {4 * (15 + 35 + 21), 2 * 3 * 5 * 7, Arithmetic{Operands: graph.F32}},
 		"x = input() type=f64[4,6]\nreturn reduce_sum(x axes=(1))": {Bytes: 8 * (24 + 4)},
 	} {
 		if got := CostOf(planOf(t, text).Steps[0]); got != want {
@@ -56,7 +56,7 @@ func TestCostCountsWhatIsTouched(t *testing.T) {
 
 func TestTheSlowerResourceSetsTheLeastTime(t *testing.T) {
 	single := Arithmetic{Operands: graph.F32}
-	c := Ceilings{Memory: 10, Products: map[Arithmetic]float64{single: 100}}
+	c := Ceilings{Memory: 10, GEMM: map[Arithmetic]float64{single: 100}}
 	if seconds, memory := c.Least(Cost{20, 100, single}); seconds != 2 || !memory {
 		t.Errorf("got %v s, memory %v", seconds, memory)
 	}
@@ -66,11 +66,11 @@ func TestTheSlowerResourceSetsTheLeastTime(t *testing.T) {
 }
 
 func TestMeasureProbesThePlansArithmetic(t *testing.T) {
-	c, err := measure(cpu.Open(), planOf(t, product), 64)
+	c, err := measure(cpu.Open(), planOf(t, gemm), 64)
 	if err != nil {
 		t.Fatal(err)
 	}
-	if !(c.Memory > 0) || len(c.Products) != 1 || !(c.Products[Arithmetic{Operands: graph.F32}] > 0) {
+	if !(c.Memory > 0) || len(c.GEMM) != 1 || !(c.GEMM[Arithmetic{Operands: graph.F32}] > 0) {
 		t.Errorf("got %+v", c)
 	}
 	for _, want := range []Arithmetic{{graph.BF16, false}, {graph.F16, false}, {graph.F32, true}, {graph.F64, false}, {graph.E4M3, false}} {

@@ -159,7 +159,7 @@ func (r *generator) step(x *graph.Value) *graph.Value {
 	case 10:
 		return r.With(graph.ResidualDropoutBias, graph.Attrs{Drop: r.drop()}, x, r.like(x), r.like(x))
 	case 11, 12:
-		return r.product(x)
+		return r.matmul(x)
 	case 13:
 		return r.attention(x)
 	case 14:
@@ -196,7 +196,7 @@ func (r *generator) reduce(x *graph.Value) *graph.Value {
 	return r.Op(graph.Sub, x, r.Broadcast(r.Op(graph.Tanh, y), x.Shape))
 }
 
-func (r *generator) product(x *graph.Value) *graph.Value {
+func (r *generator) matmul(x *graph.Value) *graph.Value {
 	if x.Rank() < 2 {
 		x = r.Reshape(x, 1, x.Len())
 	}

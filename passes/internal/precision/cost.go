@@ -120,7 +120,7 @@ func (s *survey) handicap(t *site) string {
 	case q.Dim(3) < s.Cost.MinHead || q.Dim(3)%s.Cost.RowAlignment != 0 || n.In[2].Dim(3)%s.Cost.RowAlignment != 0:
 		return fmt.Sprintf("FP8 is faster only for head sizes from %d that are multiples of %d", s.Cost.MinHead, s.Cost.RowAlignment)
 	case n.Drop.Random():
-		return "with dropout the random draws set its speed, not the products"
+		return "with dropout the random draws set its speed, not the matmuls"
 	}
 	return ""
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 )
 
-// ErrNoAlgorithm says that the library has no kernel for a product on this card.
-var ErrNoAlgorithm = errors.New("cuBLASLt has no algorithm for this product")
+// ErrNoAlgorithm says that the library has no kernel for a GEMM on this card.
+var ErrNoAlgorithm = errors.New("cuBLASLt has no algorithm for this GEMM")
 
 // Values of the library's enumerations.
 const (
@@ -41,10 +41,10 @@ type algorithm struct {
 	*library
 	desc, a, b, d uintptr
 	choice        [12]uint64 // cublasLtMatmulHeuristicResult_t, which starts with the algorithm
-	one, zero     uint64     // in the type of the sums
+	one, zero     uint64     // in the type of the accumulators
 }
 
-// Matmul is a product that is ready to run.
+// Matmul is a GEMM that is ready to run.
 type Matmul struct {
 	call Call
 	*algorithm
@@ -120,13 +120,13 @@ func (lib *library) choose(p Problem) (*algorithm, error) {
 
 func (lib *library) describe(p Problem) (*algorithm, error) {
 	const one32, one64 = 0x3f800000, 0x3ff0000000000000
-	alg, compute, sums := &algorithm{library: lib, one: one32}, uintptr(compute32F), graph.F32
+	alg, compute, accumulator := &algorithm{library: lib, one: one32}, uintptr(compute32F), graph.F32
 	if p.d.dtype == graph.F64 {
-		alg.one, compute, sums = one64, compute64F, graph.F64
+		alg.one, compute, accumulator = one64, compute64F, graph.F64
 	} else if p.tf32 {
 		compute = computeTF32
 	}
-	if err := call(&api.descCreate, uintptr(unsafe.Pointer(&alg.desc)), compute, dataTypes[sums]); err != nil {
+	if err := call(&api.descCreate, uintptr(unsafe.Pointer(&alg.desc)), compute, dataTypes[accumulator]); err != nil {
 		return nil, err
 	}
 	err := errors.Join(p.a.create(&alg.a, p.batch), p.b.create(&alg.b, p.batch), p.d.create(&alg.d, p.batch))
@@ -147,7 +147,7 @@ func (l matrixLayout) create(out *uintptr, batch int) error {
 	return errors.Join(set(&api.layoutSet, *out, layoutBatchCount, int32(batch)), set(&api.layoutSet, *out, layoutBatchStride, int64(l.batchStride)))
 }
 
-// Queue puts the product on a stream.
+// Queue puts the GEMM on a stream.
 func (m *Matmul) Queue(s driver.Stream, at launch.Addresses) error {
 	d := uintptr(at.Of(m.call.D))
 	return call(&api.matmul, m.handle, m.desc, uintptr(unsafe.Pointer(&m.one)),

@@ -1,4 +1,4 @@
-// Package blas runs plain matrix products with cuBLASLt.
+// Package blas runs plain GEMMs with cuBLASLt.
 package blas
 
 import (
@@ -9,7 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Call is a product in the library's terms, D = op(A)·op(B), all column-major.
+// Call is a GEMM in the library's terms, D = op(A)·op(B), all column-major.
 type Call struct {
 	A, B, D kernel.Pointer
 	Problem
@@ -28,14 +28,14 @@ type matrixLayout struct {
 	rows, cols  int
 	leading     int
 	batchStride int
-	transposed  bool // the product uses its transpose
+	transposed  bool // the GEMM uses its transpose
 	alignment   int  // of every matrix's first element, in bytes
 }
 
 // maxBatch is the grid's limit, beyond which the library has few kernels or none.
 const maxBatch = 65535
 
-// Describe puts p in the library's terms, if it is a plain product whose types
+// Describe puts p in the library's terms, if it is a plain GEMM whose types
 // and layouts the library takes. It needs no GPU.
 func Describe(p *plan.GEMM) (Call, bool) {
 	out, plain := p.Plain()
@@ -49,7 +49,7 @@ func Describe(p *plan.GEMM) (Call, bool) {
 	return columnMajor(p, operand{p.B, p.K, p.N}.flipped(), operand{p.A, p.M, p.K}.flipped(), operand{out, p.M, p.N}.flipped())
 }
 
-// Reads reports whether the library could form p's sums, whatever the epilogue then does with them.
+// Reads reports whether the library could multiply p's operands, whatever the epilogue then does.
 func Reads(p *plan.GEMM) bool {
 	ok := p.Batch <= maxBatch && typesFit(p.A.Buffer.DType, p.Epilogue.Compute, p.Epilogue.Compute)
 	operands := []operand{{p.A, p.M, p.K}, {p.B, p.K, p.N}}
@@ -63,11 +63,11 @@ func Reads(p *plan.GEMM) bool {
 	return ok
 }
 
-func typesFit(in, sums, out graph.DType) bool {
+func typesFit(in, accumulator, out graph.DType) bool {
 	if in == graph.F64 {
-		return sums == graph.F64 && out == graph.F64
+		return accumulator == graph.F64 && out == graph.F64
 	}
-	return in.IsFloat() && in.Size() > 1 && sums == graph.F32 && (out == in || out == graph.F32)
+	return in.IsFloat() && in.Size() > 1 && accumulator == graph.F32 && (out == in || out == graph.F32)
 }
 
 func columnMajor(p *plan.GEMM, a, b, d operand) (Call, bool) {

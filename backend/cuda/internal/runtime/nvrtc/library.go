@@ -13,7 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 )
 
-// The least version that is supported. Earlier ones cannot compile attention, or serialize the wgmma of joined products.
+// The least version that is supported. Earlier ones cannot compile attention, or serialize the wgmma of joined GEMMs.
 const leastMajor, leastMinor = 12, 4
 
 // library is NVRTC itself.

@@ -38,14 +38,14 @@ func Time(card *launch.Card, w plan.Work, choices []kernels.Choice, report Repor
 	launch.Precompile(card.Arch, recipes...)
 	times = make([]time.Duration, len(choices))
 	err = card.Do(func() (err error) {
-		tr, err := newTrack(card, w)
+		bed, err := newTestbed(card, w)
 		if err != nil {
 			return err
 		}
-		defer func() { err = errors.Join(err, tr.close()) }()
+		defer func() { err = errors.Join(err, bed.close()) }()
 		var runners []*runner
 		for i, c := range choices {
-			queue, err := tr.enter(recipes[i])
+			queue, err := bed.load(recipes[i])
 			var wrong *wrongError
 			switch {
 			case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
@@ -56,7 +56,7 @@ func Time(card *launch.Card, w plan.Work, choices []kernels.Choice, report Repor
 				runners = append(runners, &runner{Choice: c, index: i, queue: queue})
 			}
 		}
-		if err := tr.time(runners); err != nil {
+		if err := bed.time(runners); err != nil {
 			return err
 		}
 		for _, r := range runners {
@@ -68,8 +68,8 @@ func Time(card *launch.Card, w plan.Work, choices []kernels.Choice, report Repor
 	return times, err
 }
 
-// track holds random operands for one piece of work, apart from the user's data.
-type track struct {
+// testbed holds random operands for one piece of work, apart from the user's data.
+type testbed struct {
 	card                *launch.Card
 	reads, writes       []*plan.Buffer
 	memory              map[*plan.Buffer]driver.Ptr
@@ -97,8 +97,8 @@ func (e *wrongError) Error() string {
 	return fmt.Sprintf("its result differs from the default's by %.3g", e.difference)
 }
 
-func newTrack(card *launch.Card, w plan.Work) (*track, error) {
-	t := &track{card: card, memory: map[*plan.Buffer]driver.Ptr{}}
+func newTestbed(card *launch.Card, w plan.Work) (*testbed, error) {
+	t := &testbed{card: card, memory: map[*plan.Buffer]driver.Ptr{}}
 	t.state, t.fault = &plan.Buffer{DType: graph.I64, Len: 2}, &plan.Buffer{DType: graph.I64, Len: 2}
 	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.TallyBytes, Data: make([]byte, kernel.TallyBytes)}
 	t.reads, t.writes = w.Buffers()
@@ -118,7 +118,7 @@ func newTrack(card *launch.Card, w plan.Work) (*track, error) {
 	return t, nil
 }
 
-func (t *track) close() error {
+func (t *testbed) close() error {
 	err := t.card.Stream.Synchronize()
 	for _, p := range t.memory {
 		err = errors.Join(err, t.card.Free(p))
@@ -132,7 +132,7 @@ func vector(d graph.DType, n int) graph.Tensor {
 
 // fill gives a buffer the same random values each time. Zeros would run faster
 // than real data, since they draw less power.
-func (t *track) fill(b *plan.Buffer) error {
+func (t *testbed) fill(b *plan.Buffer) error {
 	if b.Data != nil {
 		return t.card.Stream.Upload(t.memory[b], b.Data)
 	}
@@ -148,8 +148,8 @@ func (t *track) fill(b *plan.Buffer) error {
 	return t.card.Stream.Synchronize()
 }
 
-// enter loads a recipe, runs it once and checks its results.
-func (t *track) enter(r kernel.Recipe) (queue func(driver.Stream) error, err error) {
+// load readies a recipe, runs it once and checks its results.
+func (t *testbed) load(r kernel.Recipe) (queue func(driver.Stream) error, err error) {
 	work, err := kernels.Load(t.card, r)
 	if err != nil {
 		return nil, err
@@ -167,7 +167,7 @@ func (t *track) enter(r kernel.Recipe) (queue func(driver.Stream) error, err err
 }
 
 // scratchOf returns scratch memory, which runners share if they need the same amount.
-func (t *track) scratchOf(bytes int) (driver.Ptr, error) {
+func (t *testbed) scratchOf(bytes int) (driver.Ptr, error) {
 	if bytes > 0 && (t.scratch == nil || t.scratch.Len != bytes) {
 		p, err := t.card.Alloc(bytes)
 		if err != nil {
@@ -180,7 +180,7 @@ func (t *track) scratchOf(bytes int) (driver.Ptr, error) {
 }
 
 // resetResults sets results to NaN, so that one left unwritten shows, unless they are operands too.
-func (t *track) resetResults() (err error) {
+func (t *testbed) resetResults() (err error) {
 	for _, b := range t.writes {
 		if slices.Contains(t.reads, b) {
 			err = errors.Join(err, t.fill(b))
@@ -191,7 +191,7 @@ func (t *track) resetResults() (err error) {
 	return err
 }
 
-func (t *track) check() error {
+func (t *testbed) check() error {
 	for i, b := range t.writes {
 		got, err := t.sample(b)
 		if err != nil {
@@ -208,7 +208,7 @@ func (t *track) check() error {
 }
 
 // sample reads evenly spaced windows of a buffer, its two ends included.
-func (t *track) sample(b *plan.Buffer) ([]float64, error) {
+func (t *testbed) sample(b *plan.Buffer) ([]float64, error) {
 	var values []float64
 	window := vector(b.DType, min(b.Len, windowLen))
 	for i := range windows {
@@ -239,7 +239,7 @@ func difference(got, want []float64) float64 {
 }
 
 // time takes the runners in rotation, since the card slows as it warms.
-func (t *track) time(runners []*runner) error {
+func (t *testbed) time(runners []*runner) error {
 	for range rounds {
 		for _, r := range runners {
 			times, err := t.card.Time(t.card.Stream, repeats, func() error { return r.queue(t.card.Stream) })
