@@ -25,7 +25,7 @@ func main() {
 	fp8 := flag.Bool("fp8", false, "train with FP8 operands, though so small a model is faster without")
 	flag.Parse()
 	log.SetFlags(0)
-	opts := []fusegraph.Option{fusegraph.WithDevice(*device)}
+	opts := []fusegraph.Option{fusegraph.WithDevice(*device), fusegraph.WithSeed(1)}
 	switch {
 	case *bf16 && *fp8:
 		log.Fatal("give -bf16 or -fp8, not both")
@@ -46,7 +46,7 @@ func train(out io.Writer, steps int, opts ...fusegraph.Option) (loss float32, er
 	if err != nil {
 		return 0, err
 	}
-	opts = append(opts, fusegraph.WithResident(m.weights...), fusegraph.WithSeed(1))
+	opts = append(opts, fusegraph.WithResident(m.weights...))
 	trainer, err := fusegraph.NewMachine(m.g, opts...)
 	if err != nil {
 		return 0, err
