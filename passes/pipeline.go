@@ -59,6 +59,8 @@ var pipeline = []pass{
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
 	{name: "simplify gradients", rules: cleanup, repeat: true, when: given(graph.Grad, graph.Watch)},
+	// After differentiation, since the op passes its gradient on unscaled.
+	{name: "recognize dequantize", rules: rules.Dequantize, when: func(c *compilation) bool { return rules.MultipliesCodes(c.Graph) }},
 	// After differentiation, so that backward matmuls share the forward ones' casts.
 	{name: "assign FP8", step: assignFP8, when: inFP8},
 	// Before the loss scale, so that a watch sees true gradients.
