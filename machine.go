@@ -62,7 +62,11 @@ func (m *Machine) Download(nodes ...*G.Node) error { return m.get().Download(nod
 
 // Report describes the plan that ran last. Before the first run, it marks as
 // pending what depends on an input that has no value yet.
-func (m *Machine) Report() *Report { return newReport(m.get().Describe()) }
+func (m *Machine) Report() *Report {
+	r := &Report{}
+	m.get().Describe(func(d machine.Description) { r = newReport(d) })
+	return r
+}
 
 // Profile runs the graph once, with the effects of RunAll, and returns a report
 // whose page and JSON hold each step's time. Call RunAll first, to warm up.

@@ -40,9 +40,6 @@ func Explain(g *G.ExprGraph, opts ...Option) (*Report, error) {
 }
 
 func newReport(d machine.Description) *Report {
-	if d.Compiled == nil {
-		return &Report{}
-	}
 	s := report.Of(d.Compiled, d.Target, report.Summary{Device: d.Device, Note: d.Note, Precision: d.Precision})
 	return &Report{Device: s.Device, Launches: s.Launches, HostOps: len(s.Hosts), PeakBytes: s.PeakBytes, counts: d.Counts, subject: s}
 }
@@ -70,9 +67,9 @@ func (r *Report) Count(op string) int {
 	return r.counts[graph.Op(op)] + r.subject.Mesh.Count(graph.Op(op))
 }
 
-// String lists each fusion with its attributes, each near miss with its reason, each
-// choice between FP8 and BF16, and each host op. On a mesh it adds what is sharded,
-// and each collective with its bytes and its cause.
+// String lists each fusion with its attributes, or why the target runs it as separate steps, each near
+// miss with its reason, each choice between FP8 and BF16, how many steps each kernel family runs, and
+// each host op. On a mesh it adds what is sharded, and each collective with its bytes and its cause.
 func (r *Report) String() string {
 	var b strings.Builder
 	s := &r.subject
@@ -81,12 +78,7 @@ func (r *Report) String() string {
 		fmt.Fprintf(&b, " (%s)", s.Note)
 	}
 	b.WriteByte('\n')
-	for _, remark := range s.Remarks {
-		fmt.Fprintln(&b, remark)
-	}
-	for _, choice := range s.FP8 {
-		fmt.Fprintln(&b, "fp8:", choice)
-	}
+	s.WriteChoices(&b)
 	s.WriteMesh(&b)
 	for _, op := range s.Hosts {
 		fmt.Fprintf(&b, "host op: %q at %q\n", op.Name, op.Names)

@@ -48,10 +48,6 @@ func Join(card target.Device, job *launcher.Job, timeout time.Duration) (ranks.L
 	return &link{world, d, job}, nil
 }
 
-func (d *device) Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error) {
-	return Join(d, job, timeout)
-}
-
 func (l *link) Compile(p *plan.Plan, m mesh.Mesh) (target.Executable, error) {
 	return l.device.compile(p, &peers{link: l, mesh: m})
 }

@@ -55,6 +55,3 @@ type Executable interface {
 	Profile(args []Arg, random philox.State) ([]time.Duration, error)
 	Close() error
 }
-
-// Lap is the time of a step.
-type Lap = time.Duration

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"slices"
+	"time"
 
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -130,8 +131,8 @@ func (e *executable) Run(args []target.Arg, random philox.State) error {
 }
 
 // Profile gives the times of this process's first rank, which include its waits for the others.
-func (e *executable) Profile(args []target.Arg, random philox.State) ([]target.Lap, error) {
-	var first []target.Lap
+func (e *executable) Profile(args []target.Arg, random philox.State) ([]time.Duration, error) {
+	var first []time.Duration
 	if err := e.run(args, random, func(m *member) error {
 		laps, err := m.Profile(m.args, random)
 		if m == e.members[0] {

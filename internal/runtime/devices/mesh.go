@@ -94,7 +94,7 @@ func worldOf(device target.Device, size int, job *launcher.Job) *ranks.World {
 		worlds.known[key] = ranks.InProcess(device, size)
 	default:
 		worlds.known[key] = ranks.Launched(device, job.Rank, size, func(timeout time.Duration) (ranks.Link, error) {
-			return device.(gpu.Device).Join(job, timeout)
+			return cuda.Join(device, job, timeout)
 		})
 	}
 	return worlds.known[key]

@@ -223,7 +223,7 @@ func (c *Compiled) Run(bind Binder, random philox.State) error {
 }
 
 // Profile is Run, and times each step.
-func (c *Compiled) Profile(bind Binder, random philox.State) (laps []target.Lap, err error) {
+func (c *Compiled) Profile(bind Binder, random philox.State) (laps []time.Duration, err error) {
 	err = c.call(bind, random, func() (err error) {
 		laps, err = c.executable.Profile(c.args, random)
 		return err

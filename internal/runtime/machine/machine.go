@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	G "gorgonia.org/gorgonia"
 
@@ -15,7 +16,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
-	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
@@ -87,7 +87,7 @@ func Explain(g *G.ExprGraph, c *Config) (Description, error) {
 	if err != nil {
 		return Description{}, failure(err)
 	}
-	return m.Describe(), m.Close()
+	return m.describe(), m.Close()
 }
 
 // open plans g, and loads nothing on the device. A mesh needs its other ranks only if the machine runs.
@@ -154,7 +154,7 @@ func (m *Machine) RunAll() error {
 }
 
 // Profile is RunAll with a stopwatch on each step. On a GPU it first calls before, whose failure is the run's.
-func (m *Machine) Profile(before func(gpu.Device, *plan.Plan) error) (d Description, laps []target.Lap, err error) {
+func (m *Machine) Profile(before func(gpu.Device, *plan.Plan) error) (d Description, laps []time.Duration, err error) {
 	err = m.locked(resident.Using, func() error {
 		err := m.run(func(p *program) (err error) {
 			if card, ok := m.config.Device.(gpu.Device); ok {
@@ -211,19 +211,19 @@ func (m *Machine) Let(n *G.Node, value any) error {
 
 // Description is a plan, and what it was made for.
 type Description struct {
-	*engine.Compiled        // nil for a nil machine
+	*engine.Compiled
 	Target                  plan.Target
 	Device, Note, Precision string
 }
 
-// Describe returns the plan that ran last, or would run first.
-func (m *Machine) Describe() Description {
-	if m == nil {
-		return Description{}
+// Describe calls f with the plan that ran last, or would run first. No run starts
+// meanwhile, since a plan's first may select its kernels again. A nil machine has no plan.
+func (m *Machine) Describe(f func(Description)) {
+	if m != nil {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		f(m.describe())
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.describe()
 }
 
 func (m *Machine) describe() Description {

@@ -6,8 +6,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/fusegraph/fusegraph/internal/dist/launcher"
-	"github.com/fusegraph/fusegraph/internal/dist/ranks"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 )
@@ -35,8 +33,6 @@ type Device interface {
 	// Tune times the candidates for those steps of p that have no tuned choice yet, and later selections, in
 	// any process, take the fastest. If progress is nil it does so only under FUSEGRAPH_TUNE=1. It reports whether it did.
 	Tune(p *plan.Plan, progress io.Writer) (bool, error)
-	// Join connects the card to those of the job's other ranks, which must all call it.
-	Join(job *launcher.Job, timeout time.Duration) (ranks.Link, error)
 	// Synchronize waits for all work queued on the device.
 	Synchronize() error
 }
