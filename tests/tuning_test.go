@@ -2,6 +2,7 @@ package tests
 
 import (
 	"io"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -16,7 +17,10 @@ func TestTuningKeepsValues(t *testing.T) {
 		y := G.Must(G.Tanh(G.Must(G.Mul(n.random(1, 40, 72), n.random(0.1, 72, 56)))))
 		runOnce(t, n.ExprGraph, fusegraph.WithDevice("cpu"))
 		want := floats(t, y.Value())
-		runOnce(t, n.ExprGraph, device, fusegraph.WithPrecision(fusegraph.FP16), fusegraph.WithTuning(io.Discard))
+		m := runOnce(t, n.ExprGraph, device, fusegraph.WithPrecision(fusegraph.FP16), fusegraph.WithTuning(io.Discard))
+		if steps := m.Report().Plan(); strings.Contains(steps, "kernel: wgmma_gemm") != strings.Contains(steps, ", tuned") {
+			t.Errorf("the plan does not record what tuning chose:\n%s", steps)
+		}
 		wantClose(t, "the tuned result", floats(t, y.Value()), want, 5e-3)
 	})
 }
