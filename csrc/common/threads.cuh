@@ -40,15 +40,6 @@ template <int N> FG_INLINE void claim_registers() { asm volatile("setmaxnreg.inc
 FG_INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 FG_INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-FG_INLINE u32 cluster_rank() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-// cluster_sync waits for every thread of the cluster that has not exited.
-FG_INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // in_block maps a shared address to the same place in another block of the cluster.
 FG_INLINE u32 in_block(u32 address, u32 rank) {
   u32 remote;
@@ -66,9 +57,6 @@ FG_INLINE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependent
 // visible to TMA and wgmma. It goes before the barrier that hands them over.
 // It also ends ordinary reads, which an arrival alone would overtake.
 FG_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// fence_async does the same for global memory too.
-FG_INLINE void fence_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 // load_matrices and store_matrices move four 8×8 matrices of 16-bit elements.
 // Lane l gives the address of the 16-byte row l%8 of matrix l/8. Register i

@@ -57,11 +57,6 @@ template <Eviction E = Eviction::kNormal, class... At> FG_INLINE void tma_store(
          "l"(u64(E)))
 }
 
-// tma_add is a store that adds atomically, in the map's element type.
-template <class... At> FG_INLINE void tma_add(const TensorMap& map, u32 from, At... at) {
-  FG_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from))
-}
-
 #undef FG_TMA
 #undef FG_TMA_RANK
 
@@ -71,17 +66,9 @@ FG_INLINE void bulk_load(u32 to, const void* from, u32 bytes, Barrier& full) {
                ::"r"(to), "l"(from), "r"(bytes), "r"(full.address()) : "memory");
 }
 
-FG_INLINE void bulk_add(float* to, u32 from, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               ::"l"(to), "r"(from), "r"(bytes) : "memory");
-}
-
-// commit_stores closes a group of this thread's stores and additions.
+// commit_stores closes a group of this thread's stores.
 FG_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // wait_stores_read returns when all but this thread's latest Pending groups have
 // read their shared memory. It must precede the memory's reuse, and the block's exit.
 template <int Pending> FG_INLINE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
-
-// wait_stores also waits for their writes to global memory.
-template <int Pending> FG_INLINE void wait_stores() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory"); }

@@ -3,7 +3,6 @@ package codegen
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -29,13 +28,6 @@ func (b *Body) PatchStruct(name string, p Patch) string {
 // RunDown is Run for the rows of v.
 func RunDown(v plan.View, limit int) int { return Run(v.Transpose(), limit) }
 
-func lastMode(d layout.Layout) layout.Mode {
-	if len(d) == 0 {
-		return layout.Mode{Size: 1}
-	}
-	return d[len(d)-1]
-}
-
 // columnStore defines how one column of store k is picked from a patch, and written.
 func (w *writer) columnStore(k int, pick, store string) {
 	v, height := w.loop.Stores[k].View, w.patch.Height
@@ -57,7 +49,7 @@ func (w *writer) patchStores() {
 	var statements []string
 	add := func(format string, args ...any) { statements = append(statements, fmt.Sprintf(format, args...)) }
 	for k, s := range w.loop.Stores {
-		v, down, along := s.View, lastMode(s.View.Rows), lastMode(s.View.Cols)
+		v, down, along := s.View, s.View.Rows.Inner(), s.View.Cols.Inner()
 		switch whole := down.Size%w.patch.Height == 0; {
 		case s.Kind != plan.Each:
 		case &w.loop.Stores[k] == w.patch.Staged:

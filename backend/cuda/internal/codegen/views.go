@@ -18,9 +18,9 @@ const VectorBytes = 16
 // Wide reports whether some offset of v, moved by the outer modes, needs 64 bits.
 func Wide(v plan.View, outer ...layout.Mode) bool {
 	reach := max(v.Offset, -v.Offset)
-	for _, dims := range []layout.Layout{outer, v.Rows, v.Cols} {
-		for _, d := range dims {
-			reach += (d.Size - 1) * max(d.Stride, -d.Stride)
+	for _, modes := range []layout.Layout{outer, v.Rows, v.Cols} {
+		for _, m := range modes {
+			reach += (m.Size - 1) * max(m.Stride, -m.Stride)
 		}
 	}
 	return reach > narrowLimit
@@ -75,9 +75,9 @@ func Run(v plan.View, limit int, outer ...layout.Mode) int {
 	if last > 0 {
 		bits |= v.Cols[last].Size
 	}
-	for _, dims := range []layout.Layout{outer, v.Rows, v.Cols[:last]} {
-		for _, d := range dims {
-			bits |= d.Stride
+	for _, modes := range []layout.Layout{outer, v.Rows, v.Cols[:last]} {
+		for _, m := range modes {
+			bits |= m.Stride
 		}
 	}
 	return Pow2Factor(bits, limit)

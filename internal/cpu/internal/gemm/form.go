@@ -89,7 +89,7 @@ const transposeCycles = 0.5
 
 // packCycles estimates the cost of copying an element of v to a row-major tile.
 func packCycles(v plan.View, set *simd.Set) float64 {
-	rows, cols := tile.NewAxis(v.Rows, 1).Inner(), tile.NewAxis(v.Cols, 1).Inner()
+	rows, cols := v.Rows.Coalesce().Inner(), v.Cols.Coalesce().Inner()
 	switch {
 	case v.Buffer.DType != set.DType:
 		return 3

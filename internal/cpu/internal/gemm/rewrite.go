@@ -5,7 +5,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
-	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -24,7 +23,7 @@ func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	}
 	// A matrix that a batch of vectors shares repays packing.
 	unfit := func(m plan.Matrix) bool {
-		return tile.NewAxis(m.Cols, 1).Inner().Stride != 1 || p.Batch >= simd.StripRows && m.Batch.Coalesce().Fixed()
+		return m.Cols.Coalesce().Inner().Stride != 1 || p.Batch >= simd.StripRows && m.Batch.Coalesce().Fixed()
 	}
 	if min(p.M, p.N) > 1 || p.K < set.Lanes || slices.ContainsFunc(matrices, unfit) {
 		return nil, false

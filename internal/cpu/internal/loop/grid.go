@@ -142,11 +142,6 @@ func layoutOf(modes []mode, view int) layout.Layout {
 }
 
 // innerStride is the magnitude of the stride of d's fastest mode.
-func innerStride(d layout.Layout) int {
-	if len(d) == 0 {
-		return 0
-	}
-	return abs(d[len(d)-1].Stride)
-}
+func innerStride(d layout.Layout) int { return abs(d.Inner().Stride) }
 
 func abs(n int) int { return max(n, -n) }

@@ -75,4 +75,4 @@ func matrices(all []access) []access {
 	return slices.DeleteFunc(on(all, direct), func(a access) bool { return a.view.Rows.Fixed() || a.view.Cols.Fixed() })
 }
 
-func contiguous(v plan.View) bool { return v.Cols[len(v.Cols)-1].Stride == 1 }
+func contiguous(v plan.View) bool { return v.Cols.Inner().Stride == 1 }

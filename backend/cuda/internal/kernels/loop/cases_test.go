@@ -104,14 +104,14 @@ func blockGrad(rows, cols int, d graph.DType) *plan.Loop {
 	return b.Store(plan.ColumnSum, b.RowVector(b.Compute), dx)
 }
 
-func sumOfSquares(mode plan.StoreKind, from plan.View) *plan.Loop {
+func sumOfSquares(kind plan.StoreKind, from plan.View) *plan.Loop {
 	d := from.Buffer.DType
 	b := plantest.Loop(from.Rows.Len(), from.Cols.Len(), d)
 	x := b.Load(from)
-	if x = b.Apply(graph.Mul, x, x); mode == plan.PerRow {
-		return b.Store(mode, b.ColumnVector(b.Compute), b.Reduce(plan.RowSum, x))
+	if x = b.Apply(graph.Mul, x, x); kind == plan.PerRow {
+		return b.Store(kind, b.ColumnVector(b.Compute), b.Reduce(plan.RowSum, x))
 	}
-	return b.Store(mode, b.RowVector(b.Compute), x)
+	return b.Store(kind, b.RowVector(b.Compute), x)
 }
 
 // adam updates three buffers in place, and a narrow copy of one.

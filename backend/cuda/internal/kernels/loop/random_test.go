@@ -24,19 +24,19 @@ func randomView(r *rand.Rand, d graph.DType, rows, cols []int, broadcast bool) p
 	if r.IntN(2) == 0 {
 		slices.Sort(order)
 	}
-	dims, stride := make(layout.Layout, len(sizes)), 1
+	modes, stride := make(layout.Layout, len(sizes)), 1
 	for _, axis := range slices.Backward(order) {
-		dims[axis].Size = sizes[axis]
+		modes[axis].Size = sizes[axis]
 		if broadcast && r.IntN(6) == 0 {
 			continue
 		}
-		dims[axis].Stride = stride * pick(r, 1, 1, 1, 1, 1, 1, 1, -1)
+		modes[axis].Stride = stride * pick(r, 1, 1, 1, 1, 1, 1, 1, -1)
 		stride *= sizes[axis] + pick(r, 0, 0, 0, 0, 1, 8)
 	}
-	return plantest.View(d, pick(r, 0, 0, 0, 1, 2, 8), dims[:len(rows)].Coalesce(), dims[len(rows):].Coalesce())
+	return plantest.View(d, pick(r, 0, 0, 0, 1, 2, 8), modes[:len(rows)].Coalesce(), modes[len(rows):].Coalesce())
 }
 
-// randomLoop mixes views, reductions and store modes. Its values are positive, so no sum cancels.
+// randomLoop mixes views, reductions and kinds of store. Its values are positive, so no sum cancels.
 func randomLoop(r *rand.Rand) *plan.Loop {
 	var rows, cols []int
 	for rows == nil || graph.Shape(rows).Len()*graph.Shape(cols).Len() > 200_000 {

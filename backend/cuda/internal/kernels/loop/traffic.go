@@ -48,10 +48,7 @@ func trafficOf(l *plan.Loop) traffic {
 
 // innermost is the last mode of d, with the magnitude of its stride.
 func innermost(d layout.Layout) layout.Mode {
-	if len(d) == 0 {
-		return layout.Mode{Size: 1}
-	}
-	last := d[len(d)-1]
+	last := d.Inner()
 	return layout.Mode{Size: last.Size, Stride: max(last.Stride, -last.Stride)}
 }
 
