@@ -48,8 +48,9 @@ var guarded = []struct {
 	},
 	{
 		[]string{"backend/cuda/internal/runtime"},
-		[]string{"backend/cuda/.", "backend/cuda/internal/runtime", "backend/cuda/internal/tune", "backend/cuda/internal/testkit"},
-		"kernels are chosen and generated without a card or a CUDA library",
+		// The table of families, in kernels itself, has a row for cuBLASLt and loads what was chosen.
+		[]string{"backend/cuda/.", "backend/cuda/internal/kernels/.", "backend/cuda/internal/runtime", "backend/cuda/internal/tune", "backend/cuda/internal/testkit"},
+		"a family generates its kernels without a card or a CUDA library",
 	},
 }
 
