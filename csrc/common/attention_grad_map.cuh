@@ -5,7 +5,7 @@
 #include "common/attention_live.cuh"
 #include "common/threads.cuh"
 
-constexpr int kKeyTile = 128, kMapThreads = 1024;
+constexpr int kKeyTile = 128;
 
 // Query tile t starts at query t·kQueryTile − kShift. The shift lines the band's
 // edge up with the tiles, which saves one of them for each key tile.

@@ -81,6 +81,3 @@ func (b *Builder) Store(kind plan.StoreKind, v plan.View, x int) *plan.Loop {
 	b.Stores = append(b.Stores, plan.Store{Kind: kind, Value: x, View: v})
 	return &b.Loop
 }
-
-// Op is Apply.
-func (b *Builder) Op(op graph.Op, args ...int) int { return b.Apply(op, args...) }

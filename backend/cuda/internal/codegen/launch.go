@@ -18,12 +18,11 @@ type Kernel struct {
 	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits, it includes common/grid.cuh
 	Definitions string
 	Signature   Signature
-	Params      string // with Args, in place of Signature
-	Args        []kernel.Arg
 	Statements  string
 
 	Blocks, Threads int
-	Resident        int // blocks that must fit one SM, which caps registers; 0 for no cap
+	Resident        int  // blocks that must fit one SM, which caps registers; 0 for no cap
+	Unbounded       bool // leaves the launch bounds out
 	SharedBytes     int
 	Cluster         int // blocks; 0 for none
 	// SkeletonWaits is set if the skeleton waits for the prior grid itself, after a prologue.
@@ -37,24 +36,23 @@ func (k Kernel) Launch(gpu arch.Arch) kernel.Launch {
 	const form = `%s#include %q
 
 %s
-extern "C" __global__ void __launch_bounds__(%s) %s(%v) {
+extern "C" __global__ void %s%s(%v) {
   %s
 }
 `
-	bounds := fmt.Sprint(k.Threads)
+	var bounds string
 	if k.Resident > 0 {
-		bounds += fmt.Sprint(", ", k.Resident)
+		bounds = fmt.Sprintf("__launch_bounds__(%d, %d) ", k.Threads, k.Resident)
+	} else if !k.Unbounded {
+		bounds = fmt.Sprintf("__launch_bounds__(%d) ", k.Threads)
 	}
 	if !k.SkeletonWaits {
 		k.Statements = "follow_prior_grid();\n  " + k.Statements
 	}
-	if k.Signature != nil {
-		k.Params, k.Args = k.Signature.String(), k.Signature.Args()
-	}
 	return kernel.Launch{
-		Name: k.Name, Source: fmt.Sprintf(form, Includes, k.Header, k.Definitions, bounds, k.Name, k.Params, k.Statements),
+		Name: k.Name, Source: fmt.Sprintf(form, Includes, k.Header, k.Definitions, bounds, k.Name, k.Signature, k.Statements),
 		Grid: [3]int{k.Blocks, max(k.instances, 1)}, Block: [3]int{k.Threads}, Cluster: k.Cluster,
-		SharedBytes: k.SharedBytes, Dependent: gpu.PDL, Args: k.Args,
+		SharedBytes: k.SharedBytes, Dependent: gpu.PDL, Args: k.Signature.Args(),
 	}
 }
 

@@ -33,13 +33,8 @@ func checkFP8(a *plan.Attention) error {
 	return nil
 }
 
-const widenSource = `#include "common/attention_fp8.cuh"
-struct Size { static constexpr int kBatch = %d, kHeads = %d, kRows = %d, kCols = %d; };
+const widenSource = `struct Size { static constexpr int kBatch = %d, kHeads = %d, kRows = %d, kCols = %d; };
 using Factors = %s;
-
-extern "C" __global__ void attention_widen(const e4m3* from, decltype(Factors::base) descales, %v* to) {
-  widen_operand<Size, %s, %d>(from, Factors{descales}, to);
-}
 `
 
 func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
@@ -48,15 +43,14 @@ func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
 	if descale.Buffer != nil {
 		descales = descale.Pointer()
 	}
-	return kernel.Launch{
-		Name: "attention_widen",
-		Source: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType(),
-			to.Buffer.DType, from.Type(), width),
-		Grid:      [3]int{min(codegen.CeilDiv(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs)},
-		Block:     [3]int{prepareThreads},
-		Dependent: gpu.PDL,
-		Args:      []kernel.Arg{from.Pointer(), descales, to.Pointer()},
+	k := codegen.Kernel{
+		Name: "attention_widen", Header: "common/attention_fp8.cuh",
+		Definitions: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType()),
+		Blocks:      min(codegen.CeilDiv(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs), Threads: prepareThreads, Unbounded: true, SkeletonWaits: true,
 	}
+	k.Statements = codegen.Call(fmt.Sprintf("widen_operand<Size, %s, %d>", from.Type(), width), Bind(&k, from.In("from")),
+		"Factors"+codegen.Braces(Bind(&k, Param("decltype(Factors::base)", "descales", descales))), Bind(&k, to.Out("to")))
+	return k.Launch(gpu)
 }
 
 func widenedRecipe(a *plan.Attention, name string, gpu arch.Arch) (kernel.Recipe, error) {

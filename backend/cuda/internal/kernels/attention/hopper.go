@@ -85,27 +85,18 @@ func (t tiling) sharedBytes(a *plan.Attention) int {
 	return t.stages*(t.stageBytes(a)+2*ringStageBytes) + t.consumers*(panels*consumerRows*panelBytes+ringStageBytes)
 }
 
-const hopperSource = `#include "sm90/attention.cuh"
-%s
-struct Tiling {
+const tilingSource = `struct Tiling {
   static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
   static constexpr int kPromoteTiles = %d, kProducerRegisters = %d, kConsumerRegisters = %d;
   static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
   static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
 };
-
-extern "C" __global__ void __launch_bounds__((1 + Tiling::kConsumers) * kWarpgroupThreads, 1) attention_hopper(
-    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-    const __grid_constant__ TensorMap out_map, Problem::Result* out,
-    %s) {
-  hopper_attention<Problem, Tiling>(q, k, v, {out_map, out}, %s);
-}
 `
 
 func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
 	overHalfAnSM := codegen.RoundUp(gpu.SharedBytes/2+1, 4<<10)
-	producerRegisters, consumerRegisters := t.registerShares(gpu)
+	producerRegisters, consumerRegisters := t.registerShares()
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
 	values, transposed := o.V.ClippedMap(a, stageRows), transposedValues(a)
 	if size := a.V.Buffer.DType.Size(); transposesValues(a) {
@@ -113,20 +104,20 @@ func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 		values.Swizzle = codegen.Pow2Factor(t.keys*size, panelBytes)
 		values.Box[0] = values.Swizzle / size
 	}
-	r := LiveTiles{Rows: t.rows(), Keys: t.keys}.before(a, kernel.Launch{
-		Name: "attention_hopper",
-		Source: fmt.Sprintf(hopperSource, ProblemSource(a), t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
+	k := codegen.Kernel{
+		Name: "attention_hopper", Header: "sm90/attention.cuh",
+		Definitions: ProblemSource(a) + fmt.Sprintf(tilingSource, t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
 			t.promoteTiles, producerRegisters, consumerRegisters, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput,
-			t.blocks, t.section, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
-		Grid:        [3]int{t.blocks},
-		Block:       [3]int{(1 + t.consumers) * arch.WarpgroupThreads},
-		SharedBytes: max(t.sharedBytes(a), overHalfAnSM),
-		Dependent:   true,
-		Args: append([]kernel.Arg{o.Q.Map(consumerRows), o.K.Map(stageRows), values, o.Out.Map(WarpRows), o.Out.Pointer()},
-			OptionalArgs(a)...),
-	})
+			t.blocks, t.section, t.sharedBytes(a)),
+		Blocks: t.blocks, Threads: (1 + t.consumers) * arch.WarpgroupThreads, Resident: 1,
+		SharedBytes: max(t.sharedBytes(a), overHalfAnSM), SkeletonWaits: true,
+	}
+	k.Statements = codegen.Call("hopper_attention<Problem, Tiling>",
+		Bind(&k, MapParam("q", o.Q.Map(consumerRows)), MapParam("k", o.K.Map(stageRows)), MapParam("v", values)),
+		codegen.Braces(Bind(&k, MapParam("out_map", o.Out.Map(WarpRows)), o.Out.Out("out"))), BindOptional(&k, a))
+	r := liveTiles{rows: t.rows(), keys: t.keys}.before(a, k.Launch(gpu))
 	if transposesValues(a) {
-		return r.After(transposed.Buffer, transposeLaunch(a, transposed))
+		return r.After(transposed.Buffer, transposeLaunch(a, transposed, gpu))
 	}
 	return r
 }

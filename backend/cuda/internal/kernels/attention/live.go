@@ -3,6 +3,7 @@ package attention
 import (
 	"fmt"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -16,12 +17,15 @@ func SkipsTiles(a *plan.Attention) bool {
 	return a.Bias.Buffer != nil && keys >= fewestKeys && float64(a.Batch*a.Heads)*float64(a.Queries*keys) >= fewestPairs
 }
 
-// LiveTiles is the size of the tiles in the table of common/attention_live.cuh.
-type LiveTiles struct{ Rows, Keys int }
+// WordBits is the number of tiles in a word of a table. A warp decides each.
+const WordBits = 32
 
-func (t LiveTiles) words(a *plan.Attention) int {
-	bias, words := OperandsOf(a).Bias, codegen.CeilDiv(a.Keys, 32*t.Keys)
-	for axis, n := range []int{a.Batch, a.Heads, codegen.CeilDiv(a.Queries, t.Rows)} {
+// liveTiles is the size of the tiles in the table of common/attention_live.cuh.
+type liveTiles struct{ rows, keys int }
+
+func (t liveTiles) words(a *plan.Attention) int {
+	bias, words := OperandsOf(a).Bias, codegen.CeilDiv(a.Keys, WordBits*t.keys)
+	for axis, n := range []int{a.Batch, a.Heads, codegen.CeilDiv(a.Queries, t.rows)} {
 		if bias.stride(axis) != 0 {
 			words *= n
 		}
@@ -29,31 +33,16 @@ func (t LiveTiles) words(a *plan.Attention) int {
 	return words
 }
 
-// Bytes is the size of the table.
-func (t LiveTiles) Bytes(a *plan.Attention) int { return 4 * t.words(a) }
-
-const liveSource = `#include "common/attention_live.cuh"
-%s
-extern "C" __global__ void __launch_bounds__(1024) attention_live_tiles(const Problem::Real* bias, u32* live) {
-  LiveTiles<Problem, %d, %d>::mark(bias, live);
-}
-`
-
-// Launch writes the table at the start of the step's scratch memory.
-func (t LiveTiles) Launch(a *plan.Attention) kernel.Launch {
-	return kernel.Launch{
-		Name:   "attention_live_tiles",
-		Source: fmt.Sprintf(liveSource, ProblemSource(a), t.Rows, t.Keys),
-		Grid:   [3]int{t.words(a)},
-		Block:  [3]int{1024},
-		Args:   []kernel.Arg{OperandsOf(a).Bias.Pointer(), kernel.Pointer{}},
-	}
-}
-
-// before makes a recipe of the launch, after the table if that is used.
-func (t LiveTiles) before(a *plan.Attention, launch kernel.Launch) kernel.Recipe {
+// before makes a recipe of the launch. If that skips tiles, another first writes the table at the start of scratch memory.
+func (t liveTiles) before(a *plan.Attention, launch kernel.Launch) kernel.Recipe {
 	if !SkipsTiles(a) {
 		return kernel.Recipe{Launches: []kernel.Launch{launch}}
 	}
-	return kernel.Recipe{Launches: []kernel.Launch{t.Launch(a), launch}, Scratch: t.Bytes(a)}
+	k := codegen.Kernel{
+		Name: "attention_live_tiles", Header: "common/attention_live.cuh", Definitions: ProblemSource(a),
+		Blocks: t.words(a), Threads: WordBits * arch.WarpSize,
+	}
+	k.Statements = codegen.Call(fmt.Sprintf("LiveTiles<Problem, %d, %d>::mark", t.rows, t.keys),
+		Bind(&k, OperandsOf(a).Bias.In("bias"), Param("u32*", "live", kernel.Pointer{})))
+	return kernel.Recipe{Launches: []kernel.Launch{Serial(k), launch}, Scratch: 4 * t.words(a)}
 }

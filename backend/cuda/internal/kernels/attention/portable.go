@@ -55,26 +55,17 @@ func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
 	return t
 }
 
-const portableSource = `#include "sm80/attention.cuh"
-%s
-struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };
-
-extern "C" __global__ void __launch_bounds__(32 * Tiling::kWarps) attention_portable(
-    const Problem::Elem* q, const Problem::Elem* k, const Problem::Elem* v, Problem::Elem* out,
-    %s) {
-  PortableAttention<Problem, Tiling>{q, k, v, out, %s}.run();
-}
-`
+const portableTilingSource = "struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };\n"
 
 func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
 	o := OperandsOf(a)
 	items := a.Batch * a.Heads * codegen.CeilDiv(a.Queries, WarpRows*t.warps) * codegen.CeilDiv(a.ValueDim, t.valueCols)
-	return LiveTiles{Rows: WarpRows * t.warps, Keys: t.keys}.before(a, kernel.Launch{
-		Name:        "attention_portable",
-		Source:      fmt.Sprintf(portableSource, ProblemSource(a), t.warps, t.keys, t.valueCols, t.sharedBytes(a), OptionalParams(a), OptionalInit(a)),
-		Grid:        [3]int{min(items, math.MaxInt32)},
-		Block:       [3]int{arch.WarpSize * t.warps},
-		SharedBytes: t.sharedBytes(a),
-		Args:        append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer(), o.Out.Pointer()}, OptionalArgs(a)...),
-	})
+	k := codegen.Kernel{
+		Name: "attention_portable", Header: "sm80/attention.cuh",
+		Definitions: ProblemSource(a) + fmt.Sprintf(portableTilingSource, t.warps, t.keys, t.valueCols, t.sharedBytes(a)),
+		Blocks:      min(items, math.MaxInt32), Threads: arch.WarpSize * t.warps, SharedBytes: t.sharedBytes(a),
+	}
+	k.Statements = fmt.Sprintf("PortableAttention<Problem, Tiling>{%s, %s}.run();",
+		Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v"), o.Out.Out("out")), BindOptional(&k, a))
+	return liveTiles{rows: WarpRows * t.warps, keys: t.keys}.before(a, Serial(k))
 }

@@ -117,15 +117,11 @@ func (o Operand) ClippedMap(a *plan.Attention, boxRows int) kernel.TensorMap {
 }
 
 // ProblemSource declares the struct Problem that the templates of
-// common/attention_problem.cuh take as P. It follows that file's #include, and a
-// must have passed Check.
+// common/attention_problem.cuh take as P. The step must have passed Check.
 func ProblemSource(a *plan.Attention) string {
 	o := OperandsOf(a)
 	var s strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&s, format+"\n", args...) }
-	if a.Score != nil {
-		s.WriteString(codegen.Includes)
-	}
 	line("struct Problem {")
 	line("  using Elem = %v;\n  using Stored = %v;\n  using Result = %v;\n  using Real = %v;", a.Q.Buffer.DType, a.K.Buffer.DType, a.Out.Buffer.DType, a.Compute)
 	line("  static constexpr int kBatch = %d, kHeads = %d, kKVHeads = %d, kGroup = %d;", a.Batch, a.Heads, a.KVHeads, a.Heads/a.KVHeads)

@@ -17,7 +17,7 @@ const (
 )
 
 // registerShares divides an SM's registers among the threads of t's warpgroups, as setmaxnreg does.
-func (t tiling) registerShares(gpu arch.Arch) (producer, consumer int) {
+func (t tiling) registerShares() (producer, consumer int) {
 	const grain, fewest, most = 8, 24, 240
 	warpgroups := 1 + t.consumers
 	total := arch.RegistersPerSM / (warpgroups * arch.WarpgroupThreads) / grain * grain * warpgroups
@@ -36,7 +36,7 @@ func queryRegisters(a *plan.Attention) int {
 }
 
 // spareRegisters is what a consumer has left after its scores, weights and accumulators.
-func (t tiling) spareRegisters(a *plan.Attention, gpu arch.Arch) int {
+func (t tiling) spareRegisters(a *plan.Attention) int {
 	scores, accumulators := fragmentRegisters(t.keys, 4), fragmentRegisters(t.valueCols(a), 4)
 	used := baseRegisters + scores + fragmentRegisters(t.keys, a.Q.Buffer.DType.Size()) + accumulators
 	if t.promoteTiles > 0 && !t.sliced {
@@ -54,6 +54,6 @@ func (t tiling) spareRegisters(a *plan.Attention, gpu arch.Arch) int {
 	if a.Score != nil {
 		used += scoreRegisters + scores*loadsByKey(a.Score)
 	}
-	_, budget := t.registerShares(gpu)
+	_, budget := t.registerShares()
 	return budget - used
 }

@@ -2,7 +2,6 @@ package attention
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -15,20 +14,8 @@ type Repair struct {
 	Function    string // of that file; it names the kernel too
 	Problem     string // the type that Definitions declare
 	Definitions string
-	// Params declares the function's arguments after its Pairs, Names lists them, and Args supplies them.
-	Params, Names string
-	Args          []kernel.Arg
+	Params      []codegen.Param // the function's, after its Pairs
 }
-
-const repairSource = `#include "common/attention_repair.cuh"
-%s
-extern "C" __global__ void __launch_bounds__(%d, 1) attention_%s(
-    const Problem::Elem* q, const Problem::Stored* k, const Problem::Stored* v, %s,
-    %s) {
-  follow_prior_grid();
-  %[3]s(Pairs<%[6]s>{q, k, v, %[7]s}, %[8]s);
-}
-`
 
 // After ends r with the repair, if a's sequences are packed and so share tiles.
 func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
@@ -37,14 +24,13 @@ func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.
 	}
 	o := OperandsOf(a)
 	warps := max(a.Heads*codegen.CeilDiv(a.Queries, WarpRows), a.KVHeads*codegen.CeilDiv(a.Keys, WarpRows))
-	r.Launches = append(r.Launches, kernel.Launch{
-		Name:      "attention_" + c.Function,
-		Source:    fmt.Sprintf(repairSource, c.Definitions, prepareThreads, c.Function, c.Params, OptionalParams(a), c.Problem, OptionalInit(a), c.Names),
-		Grid:      [3]int{codegen.CeilDiv(arch.WarpSize*warps, prepareThreads)},
-		Block:     [3]int{prepareThreads},
-		Dependent: gpu.PDL,
-		Args:      slices.Concat([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, c.Args, OptionalArgs(a)),
-	})
+	k := codegen.Kernel{
+		Name: "attention_" + c.Function, Header: "common/attention_repair.cuh", Definitions: c.Definitions,
+		Blocks: codegen.CeilDiv(arch.WarpSize*warps, prepareThreads), Threads: prepareThreads, Resident: 1,
+	}
+	operands, own := Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v")), Bind(&k, c.Params...)
+	k.Statements = codegen.Call(c.Function, fmt.Sprintf("Pairs<%s>{%s, %s}", c.Problem, operands, BindOptional(&k, a)), own)
+	r.Launches = append(r.Launches, k.Launch(gpu))
 	return r
 }
 
@@ -52,6 +38,6 @@ func (c Repair) After(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.
 func repaired(r kernel.Recipe, a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	return Repair{
 		Function: "repair_output", Problem: "Problem", Definitions: ProblemSource(a),
-		Params: "Problem::Result* out", Names: "out", Args: []kernel.Arg{OperandsOf(a).Out.Pointer()},
+		Params: []codegen.Param{OperandsOf(a).Out.Out("out")},
 	}.After(r, a, gpu)
 }

@@ -73,7 +73,7 @@ func scoreSource(a *plan.Attention) string {
 	}
 	var fields, values strings.Builder
 	for _, p := range captures(a) {
-		fmt.Fprintf(&fields, "    %s %s;\n", p.typ, p.name)
+		fmt.Fprintf(&fields, "    %s %s;\n", p.Type, p.Name)
 	}
 	for i, in := range a.Score.Instrs {
 		fmt.Fprintf(&values, "      [[maybe_unused]] const Real r%d = %s;\n", i, scoreValue(body, i, in, wide))

@@ -76,7 +76,7 @@ func (t tiling) fitted(a *plan.Attention, gpu arch.Arch) (tiling, bool) {
 	if inFP8(a) && a.ValueDim <= shortPV { // and in FP8 before it starts
 		t.earlyScores = 0
 	}
-	spare := t.spareRegisters(a, gpu)
+	spare := t.spareRegisters(a)
 	if spare < 0 || t.sharedBytes(a) > gpu.SharedBytes || t.keys+t.skew() > arch.MaxBoxRows ||
 		a.Dropout.Scale != 0 && t.keys > maxDropoutKeys {
 		return t, false

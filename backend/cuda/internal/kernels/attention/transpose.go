@@ -1,8 +1,6 @@
 package attention
 
 import (
-	"fmt"
-
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -23,22 +21,15 @@ func transposedValues(a *plan.Attention) Operand {
 	return transposed
 }
 
-const transposeSource = `#include "sm90/attention_transpose.cuh"
-%s
-extern "C" __global__ void attention_transpose_values(const Problem::Stored* v, Problem::Stored* transposed, %s) {
-  transpose_values<Problem, %s>(v, Optional<Problem>%s, transposed);
-}
-`
-
-func transposeLaunch(a *plan.Attention, transposed Operand) kernel.Launch {
-	v, d := OperandsOf(a).V, a.V.Buffer.DType
-	warps := a.Batch * a.KVHeads * codegen.CeilDiv(a.Keys, 64/d.Size()) * codegen.CeilDiv(a.ValueDim, 32)
-	return kernel.Launch{
-		Name:      "attention_transpose_values",
-		Source:    fmt.Sprintf(transposeSource, ProblemSource(a), OptionalParams(a), transposed.Type(), OptionalInit(a)),
-		Grid:      [3]int{codegen.CeilDiv(arch.WarpSize*warps, prepareThreads)},
-		Block:     [3]int{prepareThreads},
-		Dependent: true,
-		Args:      append([]kernel.Arg{v.Pointer(), transposed.Pointer()}, OptionalArgs(a)...),
+func transposeLaunch(a *plan.Attention, transposed Operand, gpu arch.Arch) kernel.Launch {
+	const warpKeyBytes, warpCols = 64, 32
+	v := OperandsOf(a).V
+	warps := a.Batch * a.KVHeads * codegen.CeilDiv(a.Keys, warpKeyBytes/v.Buffer.DType.Size()) * codegen.CeilDiv(a.ValueDim, warpCols)
+	k := codegen.Kernel{
+		Name: "attention_transpose_values", Header: "sm90/attention_transpose.cuh", Definitions: ProblemSource(a),
+		Blocks: codegen.CeilDiv(arch.WarpSize*warps, prepareThreads), Threads: prepareThreads, Unbounded: true, SkeletonWaits: true,
 	}
+	from, to := Bind(&k, v.In("v")), Bind(&k, transposed.Out("transposed"))
+	k.Statements = codegen.Call("transpose_values<Problem, "+transposed.Type()+">", from, "Optional<Problem>"+BindOptional(&k, a), to)
+	return k.Launch(gpu)
 }

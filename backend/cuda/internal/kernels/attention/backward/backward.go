@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -90,8 +91,7 @@ const gradSource = `struct Grad : Problem {
   static constexpr bool kDBias = %t;
   static constexpr int kQueryTile = %d, kShift = %d, kQueryTiles = %d, kKeyTiles = %d;
 };
-using Elem = Grad::Elem;
-using Real = Grad::Real;`
+`
 
 // source declares the struct Grad: the forward kernels' Problem, the gradients' strides and the grid.
 func (p problem) source(g grid) string {
@@ -99,21 +99,26 @@ func (p problem) source(g grid) string {
 		p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type(), p.DBias != nil, g.queryTile, g.shift, g.queryTiles(p), p.keyTiles())
 }
 
-// args joins lists of arguments, and ends them with those for attention.OptionalParams.
-func (p problem) args(lists ...[]kernel.Arg) []kernel.Arg {
-	return append(slices.Concat(lists...), attention.OptionalArgs(&p.Attention)...)
-}
-
 // repaired ends a recipe with the repair that packed sequences need.
 func (p problem) repaired(r kernel.Recipe, gpu arch.Arch) kernel.Recipe {
 	return attention.Repair{
 		Function: "repair_gradients", Problem: "Grad", Definitions: p.source(portableGrid),
-		Params: "const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv", Names: "out, dout, dq, dk, dv",
-		Args: []kernel.Arg{p.out.Pointer(), p.dOut.Pointer(), p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer()},
+		Params: append(p.outputs(), p.gradients()...),
 	}.After(r, &p.Attention, gpu)
 }
 
 func (p problem) group() int { return p.Heads / p.KVHeads }
 
+// outputs are the parameters of the forward step's result and its gradient.
+func (p problem) outputs() []codegen.Param {
+	return []codegen.Param{p.out.In("out"), p.dOut.In("dout")}
+}
+
+func (p problem) gradients() []codegen.Param {
+	return []codegen.Param{p.dq.Out("dq"), p.dk.Out("dk"), p.dv.Out("dv")}
+}
+
 // dBias is never followed if the bias gets no gradient.
-func (p problem) dBias() kernel.Pointer { return kernel.Pointer{Buffer: p.DBias} }
+func (p problem) dBias() codegen.Param {
+	return attention.Param("Grad::Real*", "dbias", kernel.Pointer{Buffer: p.DBias})
+}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 )
@@ -37,76 +38,77 @@ func (t tiling) workspace(p problem, memory *scratch) workspace {
 	return w
 }
 
-const tilingSource = `%s
-struct Tiling : Grad {
+const tilingSource = `struct Tiling : Grad {
   static constexpr int kWidth = %d, kValueWidth = %d, kJobHeads = %d, kRun = %d;
   static constexpr u64 kCounters = %d;
   static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t;
-};`
-
-const prepareSource = `#include "sm90/attention_grad_prepare.cuh"
-%s
-
-extern "C" __global__ void __launch_bounds__(kPrepareThreads) attention_grad_prepare(
-    const Elem* out, const Elem* dout, const Real* lse, Elem* dq, Real* dbias, RowStats<Tiling>* stats,
-    Visitors* visitors, u32* counters, ` + mapParams + `) {
-  prepare_rows<Tiling>(out, dout, lse, ` + mapInit + `, dq, dbias, stats, visitors, counters);
-}
+};
 `
 
-const passSource = `#include "sm90/attention_grad.cuh"
-%s
-struct Pass : Tiling {
+const passSource = `struct Pass : Tiling {
   static constexpr bool kDK = %t, kDV = %t, kSwapping = %t;
   static constexpr int kKStages = %d, kVStages = %d, kQStages = %d, kDOutStages = %d, kDSStages = %d, kSharedBytes = %d;
 };
-
-extern "C" __global__ void __launch_bounds__(%d, 1) attention_grad_hopper(
-    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-    const __grid_constant__ TensorMap dout, Elem* dq, Elem* dk, Elem* dv, Real* dbias, const Visitors* visitors, const RowStats<Pass>* stats,
-    u32* next_job, u32* dq_tickets, u32* dkv_tickets, float* dq_accum, float* dkv_accum,
-    ` + mapParams + `, %s) {
-  attention_grad<Pass>({q, k, v, dout, %s, ` + mapInit + `,
-                        dq, dk, dv, dbias, visitors, stats, next_job, dq_tickets, dkv_tickets, dq_accum, dkv_accum});
-}
 `
 
+// hopperStep is what the launches of one step share.
+type hopperStep struct {
+	problem
+	tiling  tiling
+	at      workspace
+	tileMap []codegen.Param
+}
+
 func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
-	const prepareRows, prepareThreads = 64, 256
 	var memory scratch
-	a := &p.Attention
 	tileMap, launches := t.tileMap(p, &memory)
-	at := t.workspace(p, &memory)
-	common := fmt.Sprintf(tilingSource, p.source(t.grid), p.width(), p.valueWidth(), t.jobHeads, t.run, at.counters, p.Deterministic, t.headsInner, t.discard)
-	launches = append(launches, kernel.Launch{
-		Name:      "attention_grad_prepare",
-		Source:    fmt.Sprintf(prepareSource, common),
-		Grid:      [3]int{p.Batch * p.Heads * t.queryTiles(p) * t.queryTile / prepareRows},
-		Block:     [3]int{prepareThreads},
-		Dependent: true,
-		Args: append([]kernel.Arg{
-			p.out.Pointer(), p.dOut.Pointer(), kernel.At(p.LSE, 0), p.dq.Pointer(), p.dBias(), at.stats, at.visitors, at.nextJob,
-		}, tileMap...),
-	})
+	h := hopperStep{p, t, t.workspace(p, &memory), tileMap}
+	launches = append(launches, h.prepareKernel().Launch(gpu))
 	for i, s := range t.passes(p, gpu) {
-		threads := 3 * arch.WarpgroupThreads
-		if s.dK {
-			threads += arch.WarpgroupThreads
-		}
-		launches = append(launches, kernel.Launch{
-			Name: "attention_grad_hopper",
-			Source: fmt.Sprintf(passSource, common, s.dK, s.dV, s.swapping, s.k, s.v, s.q, s.dOut, s.dS, t.sharedBytes(p, s),
-				threads, attention.OptionalParams(a), attention.OptionalInit(a)),
-			Grid:        [3]int{min(t.jobs(p), gpu.SMs)},
-			Block:       [3]int{threads},
-			SharedBytes: t.sharedBytes(p, s),
-			Dependent:   true,
-			Args: p.args([]kernel.Arg{
-				p.q.ClippedMap(a, t.queryTile), p.k.ClippedMap(a, keyTile), p.v.ClippedMap(a, keyTile), p.dOut.ClippedMap(a, t.queryTile),
-				p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), at.visitors, at.stats,
-				kernel.Pointer{Bytes: at.nextJob.Bytes + 4*i}, at.dqTickets, at.dkvTickets, at.dqAccum, at.dkvAccum,
-			}, tileMap),
-		})
+		launches = append(launches, h.passKernel(i, s, gpu).Launch(gpu))
 	}
 	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
+}
+
+func (h hopperStep) definitions() string {
+	t := h.tiling
+	return h.source(t.grid) + fmt.Sprintf(tilingSource, h.width(), h.valueWidth(), t.jobHeads, t.run, h.at.counters, h.Deterministic, t.headsInner, t.discard)
+}
+
+// prepareKernel is FlashAttention's preprocessing.
+func (h hopperStep) prepareKernel() codegen.Kernel {
+	const rows, threads = 64, 256 // kPrepareRows and kPrepareThreads
+	k := codegen.Kernel{
+		Name: "attention_grad_prepare", Header: "sm90/attention_grad_prepare.cuh", Definitions: h.definitions(),
+		Blocks: h.Batch * h.Heads * h.tiling.queryTiles(h.problem) * h.tiling.queryTile / rows, Threads: threads, SkeletonWaits: true,
+	}
+	reads := attention.Bind(&k, append(h.outputs(), codegen.In("lse", h.LSE))...)
+	writes := attention.Bind(&k, h.dq.Out("dq"), h.dBias(), attention.Param("RowStats<Tiling>*", "stats", h.at.stats),
+		attention.Param("Visitors*", "visitors", h.at.visitors), attention.Param("u32*", "counters", h.at.nextJob))
+	k.Statements = codegen.Call("prepare_rows<Tiling>", reads, codegen.Braces(attention.Bind(&k, h.tileMap...)), writes)
+	return k
+}
+
+// passKernel is the main kernel of pass number i, which draws jobs from a counter of its own.
+func (h hopperStep) passKernel(i int, s pass, gpu arch.Arch) codegen.Kernel {
+	t, a, shared := h.tiling, &h.Attention, h.tiling.sharedBytes(h.problem, s)
+	k := codegen.Kernel{
+		Name: "attention_grad_hopper", Header: "sm90/attention_grad.cuh",
+		Definitions: h.definitions() + fmt.Sprintf(passSource, s.dK, s.dV, s.swapping, s.k, s.v, s.q, s.dOut, s.dS, shared),
+		Blocks:      min(t.jobs(h.problem), gpu.SMs), Threads: arch.WarpgroupThreads + keyWarps*arch.WarpSize, Resident: 1,
+		SharedBytes: shared, SkeletonWaits: true,
+	}
+	if s.dK {
+		k.Threads += arch.WarpgroupThreads // for dQ
+	}
+	maps := attention.Bind(&k, attention.MapParam("q", h.q.ClippedMap(a, t.queryTile)), attention.MapParam("k", h.k.ClippedMap(a, keyTile)),
+		attention.MapParam("v", h.v.ClippedMap(a, keyTile)), attention.MapParam("dout", h.dOut.ClippedMap(a, t.queryTile)))
+	pointers := attention.Bind(&k, append(h.gradients(), h.dBias(),
+		attention.Param("const Visitors*", "visitors", h.at.visitors), attention.Param("const RowStats<Pass>*", "stats", h.at.stats),
+		attention.Param("u32*", "next_job", kernel.Pointer{Bytes: h.at.nextJob.Bytes + 4*i}),
+		attention.Param("u32*", "dq_tickets", h.at.dqTickets), attention.Param("u32*", "dkv_tickets", h.at.dkvTickets),
+		attention.Param("float*", "dq_accum", h.at.dqAccum), attention.Param("float*", "dkv_accum", h.at.dkvAccum))...)
+	tileMap := codegen.Braces(attention.Bind(&k, h.tileMap...))
+	k.Statements = codegen.Call("attention_grad<Pass>", codegen.Braces(maps, attention.BindOptional(&k, a), tileMap, pointers))
+	return k
 }

@@ -1,8 +1,7 @@
 package backward
 
 import (
-	"fmt"
-
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
@@ -31,27 +30,17 @@ func (s *scratch) take(bytes int) kernel.Pointer {
 // mapped reports whether the tiles to visit are only known at run time.
 func (p problem) mapped() bool { return p.Sequences != nil || attention.SkipsTiles(&p.Attention) }
 
-// mapParams declares the members of common/attention_grad_map.cuh's TileMap, and mapInit builds it.
-const (
-	mapParams = "u32* map_bits, Span* map_hulls, Span* map_seeing"
-	mapInit   = "{map_bits, map_hulls, map_seeing}"
-)
-
-const mapSource = `#include "common/attention_grad_map.cuh"
-%s
-
-extern "C" __global__ void __launch_bounds__(kMapThreads) attention_grad_map(` + mapParams + `, %s) {
-  fill_map<Grad>(` + mapInit + `, %s);
-}
-`
-
-// tileMap returns the arguments for mapParams, and the launch that fills the map if p needs one.
-func (g grid) tileMap(p problem, memory *scratch) ([]kernel.Arg, []kernel.Launch) {
-	if !p.mapped() {
-		return []kernel.Arg{kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{}}, nil
+// tileMap returns the parameters that are the members of common/attention_grad_map.cuh's
+// TileMap, and the launch that fills the map if p needs one.
+func (g grid) tileMap(p problem, memory *scratch) ([]codegen.Param, []kernel.Launch) {
+	members := func(bits, hulls, seeing kernel.Pointer) []codegen.Param {
+		return []codegen.Param{attention.Param("u32*", "map_bits", bits), attention.Param("Span*", "map_hulls", hulls), attention.Param("Span*", "map_seeing", seeing)}
 	}
-	const threads, spanBytes, mostSharing = 1024, 8, 16
-	rows, words, sharing, spans := p.keyTiles(), codegen.CeilDiv(g.queryTiles(p), 32), 1, 0
+	if !p.mapped() {
+		return members(kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{}), nil
+	}
+	const spanBytes, mostSharing = 8, 16
+	rows, words, sharing, spans := p.keyTiles(), codegen.CeilDiv(g.queryTiles(p), attention.WordBits), 1, 0
 	if p.Sequences != nil || p.Bias.Stride[0] != 0 {
 		rows *= p.Batch
 	}
@@ -63,12 +52,13 @@ func (g grid) tileMap(p problem, memory *scratch) ([]kernel.Arg, []kernel.Launch
 			rows *= p.Heads
 		}
 	}
-	args := []kernel.Arg{memory.take(4 * rows * words), memory.take(spanBytes * spans), memory.take(spanBytes * spans * keyTile)}
-	return args, []kernel.Launch{{
-		Name:   "attention_grad_map",
-		Source: fmt.Sprintf(mapSource, p.source(g), attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
-		Grid:   [3]int{rows, sharing},
-		Block:  [3]int{threads},
-		Args:   p.args(args),
-	}}
+	params := members(memory.take(4*rows*words), memory.take(spanBytes*spans), memory.take(spanBytes*spans*keyTile))
+	k := codegen.Kernel{
+		Name: "attention_grad_map", Header: "common/attention_grad_map.cuh", Definitions: p.source(g),
+		Blocks: rows, Threads: attention.WordBits * arch.WarpSize,
+	}
+	k.Statements = codegen.Call("fill_map<Grad>", codegen.Braces(attention.Bind(&k, params...)), attention.BindOptional(&k, &p.Attention))
+	launch := attention.Serial(k)
+	launch.Grid[1] = sharing
+	return params, []kernel.Launch{launch}
 }

@@ -74,35 +74,25 @@ func portableRecipe(p problem, gpu arch.Arch, dq, dkv sweep) kernel.Recipe {
 	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
 }
 
-const portableSource = `#include "sm80/attention_grad.cuh"
-%s
-struct Sweep {
+const sweepSource = `struct Sweep {
   static constexpr bool kOwnsKeys = %t;
   static constexpr int kWarps = %d, kStreamed = %d, kSlices = %d, kCols = %d, kValueCols = %d, kSharedBytes = %d;
 };
-
-extern "C" __global__ void __launch_bounds__(32 * Sweep::kWarps, 1) %s(
-    const Elem* q, const Elem* k, const Elem* v, const Elem* out, const Elem* dout, Elem* dq, Elem* dk, Elem* dv,
-    Real* dbias, Real* delta, ` + mapParams + `, %s) {
-  PortableAttentionGrad<Grad, Sweep>{q, k, v, out, dout, dq, dk, dv, dbias, delta, ` + mapInit + `, %s}.run();
-}
 `
 
-func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []kernel.Arg) kernel.Launch {
+func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []codegen.Param) kernel.Launch {
 	name, heads, rows := "attention_grad_portable_dq", p.Heads, p.Queries
 	if s.ownsKeys {
 		name, heads, rows = "attention_grad_portable_dkv", p.KVHeads, p.Keys
 	}
-	return kernel.Launch{
-		Name: name,
-		Source: fmt.Sprintf(portableSource, p.source(portableGrid), s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p),
-			name, attention.OptionalParams(&p.Attention), attention.OptionalInit(&p.Attention)),
-		Grid:        [3]int{min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32)},
-		Block:       [3]int{arch.WarpSize * s.warps},
-		SharedBytes: s.sharedBytes(p),
-		Args: p.args([]kernel.Arg{
-			p.q.Pointer(), p.k.Pointer(), p.v.Pointer(), p.out.Pointer(), p.dOut.Pointer(),
-			p.dq.Pointer(), p.dk.Pointer(), p.dv.Pointer(), p.dBias(), delta,
-		}, tileMap),
+	k := codegen.Kernel{
+		Name: name, Header: "sm80/attention_grad.cuh",
+		Definitions: p.source(portableGrid) + fmt.Sprintf(sweepSource, s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p)),
+		Blocks:      min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32),
+		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p),
 	}
+	k.Statements = fmt.Sprintf("PortableAttentionGrad<Grad, Sweep>{%s, %s, %s, %s, {%s}, %s}.run();",
+		attention.Bind(&k, p.q.In("q"), p.k.In("k"), p.v.In("v")), attention.Bind(&k, p.outputs()...), attention.Bind(&k, p.gradients()...),
+		attention.Bind(&k, p.dBias(), attention.Param("Grad::Real*", "delta", delta)), attention.Bind(&k, tileMap...), attention.BindOptional(&k, &p.Attention))
+	return attention.Serial(k)
 }

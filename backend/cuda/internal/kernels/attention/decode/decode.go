@@ -86,32 +86,31 @@ func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	return s
 }
 
+const shapeSource = `struct P : Problem {
+  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
+};
+`
+
 func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {
 	s, rows, partials := &codegen.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries, 0
 	if sh.splits > 1 {
 		partials = rows * sh.splits * (a.ValueDim + 2)
 	}
 	o := attention.OperandsOf(a)
-	results := "decode::Results<P>{out, partials, " + attention.OptionalInit(a) + "}"
-	combine := codegen.Kernel{
-		Name: "decode_combine", Header: "sm80/decode.cuh",
-		Definitions: attention.ProblemSource(a) + fmt.Sprintf(`struct P : Problem {
-  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
-};
-`, sh.warps, sh.stages, sh.splits, sh.sharedBytes),
-		Params:     "P::Result* out, decode::Partial<P>* partials, " + attention.OptionalParams(a),
-		Args:       append([]kernel.Arg{o.Out.Pointer(), kernel.At(s.Scratch(graph.F32, partials), 0)}, attention.OptionalArgs(a)...),
-		Statements: "decode::combine(" + results + ");",
-		Blocks:     rows, Threads: codegen.RoundUp(a.ValueDim, arch.WarpSize),
+	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.sharedBytes)
+	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", kernel.At(s.Scratch(graph.F32, partials), 0))}
+	results := func(k *codegen.Kernel) string {
+		return "decode::Results<P>" + codegen.Braces(attention.Bind(k, outputs...), attention.BindOptional(k, a))
 	}
-	s.Add(codegen.Kernel{
-		Name: "decode_attention", Header: combine.Header, Definitions: combine.Definitions,
-		Params:     "const P::Elem* q, const P::Stored* k, const P::Stored* v, " + combine.Params,
-		Args:       append([]kernel.Arg{o.Q.Pointer(), o.K.Pointer(), o.V.Pointer()}, combine.Args...),
-		Statements: "decode::Block<P>().run(q, k, v, " + results + ");",
-		Blocks:     sh.blocks, Threads: sh.warps * arch.WarpSize, Resident: 1, SharedBytes: sh.sharedBytes,
-	})
+	k := codegen.Kernel{
+		Name: "decode_attention", Header: "sm80/decode.cuh", Definitions: problem,
+		Blocks: sh.blocks, Threads: sh.warps * arch.WarpSize, Resident: 1, SharedBytes: sh.sharedBytes,
+	}
+	k.Statements = codegen.Call("decode::Block<P>().run", attention.Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v")), results(&k))
+	s.Add(k)
 	if sh.splits > 1 {
+		combine := codegen.Kernel{Name: "decode_combine", Header: k.Header, Definitions: problem, Blocks: rows, Threads: codegen.RoundUp(a.ValueDim, arch.WarpSize)}
+		combine.Statements = codegen.Call("decode::combine", results(&combine))
 		s.Add(combine)
 	}
 	return s.Recipe()
