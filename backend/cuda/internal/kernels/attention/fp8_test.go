@@ -52,7 +52,7 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 	}
 }
 
-func TestNoTilingSumsPastThePromotionInterval(t *testing.T) {
+func TestNoTilingAccumulatesPastThePromotionInterval(t *testing.T) {
 	for _, name := range []string{"A1", "A3", "A4", "packed"} {
 		for _, promote := range []int{0, 32, 96, 128, 160, 512} {
 			all := tilings(shape(t, name).FP8(graph.BF16, promote), kerneltest.H100)

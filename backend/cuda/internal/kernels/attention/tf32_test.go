@@ -57,7 +57,7 @@ func TestTF32OnGPU(t *testing.T) {
 	for _, name := range []string{"two-sided", "causal grouped"} {
 		tr := trialOf(name, inTF32(shape(t, name)), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
-			if i%2 == 1 {
+			if rig.GPU.WGMMA && i%2 == 1 {
 				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step, rig.GPU)
 			}
 		}
