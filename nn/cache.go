@@ -172,8 +172,8 @@ const skipped, invalid = -1, -2
 
 // wrap is x modulo the number of slots. The half keeps the quotient clear of whole numbers.
 func (s step) wrap(x *graph.Value) *graph.Value {
-	turns := s.Op(graph.Floor, s.Scalar(graph.Div, s.Scalar(graph.Add, x, 0.5), float64(s.slots)))
-	return s.Op(graph.Sub, x, s.Scalar(graph.Mul, turns, float64(s.slots)))
+	laps := s.Op(graph.Floor, s.Scalar(graph.Div, s.Scalar(graph.Add, x, 0.5), float64(s.slots)))
+	return s.Op(graph.Sub, x, s.Scalar(graph.Mul, laps, float64(s.slots)))
 }
 
 // rows turns slots [batch, n] into rows of a table with so many slots for each entry.

@@ -19,7 +19,7 @@ type RoPEOptions struct {
 	// Interleaved pairs element 2i of a head with 2i+1, as GPT-J does. Otherwise
 	// element i is paired with i + size/2.
 	Interleaved bool
-	// Base makes pair i turn by position·Base^(-2i/size). 0 stands for 10000.
+	// Base makes pair i rotate by position·Base^(-2i/size). 0 stands for 10000.
 	Base float64
 	// Positions, an Int node of shape [length] or [batch, length], gives each row's position.
 	Positions *G.Node
@@ -30,7 +30,7 @@ type RoPEOptions struct {
 	Cos, Sin *G.Node
 }
 
-// RoPE turns the pairs of elements in each head of x by angles that grow with the position.
+// RoPE rotates the pairs of elements in each head of x by angles that grow with the position.
 func RoPE(x *G.Node, opts RoPEOptions) (*G.Node, error) {
 	err := opts.Layout.check()
 	switch {

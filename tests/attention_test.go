@@ -49,7 +49,7 @@ func TestAttentionFeatures(t *testing.T) {
 					}
 					got := results(route.dt, func(t *testing.T, g *G.ExprGraph) G.VM {
 						m := machine(t, g, device, fusegraph.WithPrecision(route.precision), fusegraph.WithSeed(seed))
-						if r := m.Report(); r.Count("attention") != 1 || strings.Contains(r.Plan(), "product") {
+						if r := m.Report(); r.Count("attention") != 1 || strings.Contains(r.Plan(), "gemm batch=") {
 							t.Errorf("the attention is not fused:\n%v%s", r, r.Plan())
 						}
 						return m

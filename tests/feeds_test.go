@@ -133,7 +133,7 @@ func TestSchedulesKeepFloat32(t *testing.T) {
 
 // wideGEMMs counts the GEMMs of a plan that read float32.
 func wideGEMMs(plan string) (n int) {
-	for _, m := range regexp.MustCompile(`product batch=.* A=(b\d+)`).FindAllStringSubmatch(plan, -1) {
+	for _, m := range regexp.MustCompile(`gemm batch=.* A=(b\d+)`).FindAllStringSubmatch(plan, -1) {
 		n += strings.Count(plan, "\n"+m[1]+" f32[")
 	}
 	return n

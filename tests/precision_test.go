@@ -161,7 +161,7 @@ func TestFP8LayerPlanOnHopper(t *testing.T) {
 		r := explain(t, m.ExprGraph, onH100, inFP8, fusegraph.WithScaling(c.scaling), resident)
 		text, steps := r.String(), r.Plan()
 		if r.Launches > c.launches || strings.Count(text, "] in e") != c.matmuls || !strings.Contains(text, "keeps bf16: a query sees at most 256 keys") ||
-			!strings.Contains(steps, "dual_gemm_glu: product") || strings.Count(steps, "matmul_residual_dropout_bias: product") != 2 || !strings.Contains(steps, "promote=128") {
+			!strings.Contains(steps, "dual_gemm_glu: gemm") || strings.Count(steps, "matmul_residual_dropout_bias: gemm") != 2 || !strings.Contains(steps, "promote=128") {
 			t.Errorf("%+v:\n%v%v", c, text, steps)
 		}
 		onCPU := explain(t, m.ExprGraph, fusegraph.WithDevice("cpu"), inFP8, fusegraph.WithScaling(c.scaling), resident)

@@ -108,7 +108,7 @@ func (s *speller) attended(q, k, v *G.Node) *G.Node {
 		s.read, s.reports = append(s.read, weights), append(s.reports, "attention: not fused: the result of")
 		return matrixMul(weights, v)
 	case "multiplied elementwise":
-		s.reports = append(s.reports, "stands between the two products")
+		s.reports = append(s.reports, "stands between the two matmuls")
 		return matrixMul(must(G.HadamardProd(weights, s.weight(1, weights.Shape()...))), v)
 	case "multiplied by a matrix": // which takes the place of V in the fusion
 		weights = matrixMul(weights, s.weight(0.5, weights.Shape()...))

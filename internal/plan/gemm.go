@@ -50,7 +50,7 @@ const (
 	DefaultPromote = 128
 )
 
-// Plain reports whether p only stores A·B, and where. Every target runs plain GEMMs.
+// Plain reports whether p only stores its accumulators, and where. Every target runs plain GEMMs.
 func (p *GEMM) Plain() (Matrix, bool) {
 	e := &p.Epilogue
 	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
@@ -99,7 +99,7 @@ func (p *GEMM) Buffers() (reads, writes []*Buffer) {
 }
 
 func (p *GEMM) String() string {
-	text := fmt.Sprintf("product batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
+	text := fmt.Sprintf("gemm batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
 	if p.B2 != nil {
 		text += fmt.Sprint(" B2=", *p.B2)
 	}

@@ -32,8 +32,8 @@ const (
 	Uniform                  // philox's Uniform for the element number that View gives
 	RowSum                   // the sum of Args[0] over the row, at every column
 	RowMax                   // the maximum of Args[0] over the row, NaN if any is
-	Accumulator              // in an epilogue: the element of A·B
-	Accumulator2             // in an epilogue: the element of A·B2
+	Accumulator              // in an epilogue: the accumulator of the GEMM of A and B
+	Accumulator2             // in an epilogue: that of a dual GEMM, with B2
 )
 
 // Instr computes one value at each point of the grid.
@@ -105,7 +105,7 @@ func (in Instr) String() string {
 	case Uniform:
 		return fmt.Sprintf("uniform #%d %v", in.Ordinal, in.View)
 	}
-	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", Accumulator: "A·B", Accumulator2: "A·B2"}[in.Kind]
+	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", Accumulator: "accumulator", Accumulator2: "accumulator2"}[in.Kind]
 	if in.Swap != 0 {
 		text += fmt.Sprint(" at column ^ ", in.Swap)
 	}

@@ -30,7 +30,7 @@ func (in Instr) renumbered(number func(a int) int) Instr {
 	return in
 }
 
-// Inline appends the work of another loop, in which l's values accumulators stand for A·B and A·B2, unswapped.
+// Inline appends the work of another loop, in which the given values of l stand for its accumulators, unswapped.
 // The other loop has l's grid, or just one column: its Each stores then become PerRow ones.
 func (l *Loop) Inline(other *Loop, accumulators ...int) {
 	numbers := make([]int, len(other.Instrs))

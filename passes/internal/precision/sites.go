@@ -207,7 +207,7 @@ func (s *survey) describe() []string {
 		lines = append(lines, line)
 	}
 	for _, name := range s.unused {
-		lines = append(lines, fmt.Sprintf("opting out %q changes nothing: it is no product, attention or weight of one", name))
+		lines = append(lines, fmt.Sprintf("opting out %q changes nothing: it is no matmul, attention or weight of one", name))
 	}
 	return lines
 }

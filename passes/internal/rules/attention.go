@@ -55,9 +55,9 @@ func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *grap
 	m.Absorb(slices.DeleteFunc(p.nodes, func(n *graph.Node) bool { return n == added })...)
 	switch {
 	case p.obstacle != nil:
-		return m.Decline("%s stands between the two products", match.Describe(p.obstacle))
+		return m.Decline("%s stands between the two matmuls", match.Describe(p.obstacle))
 	case q == nil:
-		return m.Decline("the scores are rearranged between the two products")
+		return m.Decline("the scores are rearranged between the two matmuls")
 	case p.renumbered:
 		return m.Decline("the dropout numbers the weights in another order than the kernel")
 	case p.sink != nil && view.Extent(p.sink)[weights.Rank()-2:].Len() > 1:
@@ -67,7 +67,7 @@ func attention(m *match.Match, weights, v *graph.Value, added *graph.Node) *grap
 	}
 	a, ok := arithmeticOf(m, p, weights.Type)
 	if !ok {
-		return m.Decline("different scores are combined between the two products")
+		return m.Decline("different scores are combined between the two matmuls")
 	}
 	if m.Escapes() {
 		return nil

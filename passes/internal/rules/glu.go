@@ -52,7 +52,7 @@ func affinesOf(v *graph.Value, a affine, depth int) []affine {
 	return found
 }
 
-// operands returns the matrices whose product has the value's elements in order.
+// operands returns the matrices whose matmul has the value's elements in order.
 func (a affine) operands(b *graph.Builder) (x, y *graph.Value, ok bool) {
 	x, y = a.matmul.Node.In[0], a.matmul.Node.In[1]
 	l, ok := a.views.Layout(a.matmul)
@@ -134,7 +134,7 @@ func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	x0, y0, ok0 := gated.operands(b)
 	x1, y1, ok1 := up.operands(b)
 	if !ok0 || !ok1 {
-		return m.Decline("the two sides are not whole rows or columns of products")
+		return m.Decline("the two sides are not whole rows or columns of matmuls")
 	}
 	left, right := same(x0, x1) && y0.Equal(y1.Type), same(y0, y1) && x0.Equal(x1.Type)
 	switch {
@@ -143,13 +143,13 @@ func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	case act.Op != graph.Activate:
 		return nil
 	case !left && !right:
-		return m.Decline("the two products share no operand")
+		return m.Decline("the two matmuls share no operand")
 	case left && right:
-		return m.Decline("the gate and the value are the same product")
+		return m.Decline("the gate and the value are the same matmul")
 	}
 	for _, side := range []affine{gated, up} {
 		if side.obstacle != nil {
-			return m.Decline("%s stands between a product and the gate", match.Describe(side.obstacle))
+			return m.Decline("%s stands between a matmul and the gate", match.Describe(side.obstacle))
 		}
 	}
 	t := graph.Type{DType: x0.DType, Shape: x0.Shape.With(x0.Rank()-1, y0.Dim(-1))}
