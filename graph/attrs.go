@@ -47,12 +47,13 @@ type Window struct{ Left, Right, Offset int }
 // Bounds returns the least and greatest j-i that a window lets through, no
 // looser than a matrix of the given size needs. A nil window lets all through.
 func (w *Window) Bounds(queries, keys int) (lo, hi int) {
+	const widest = math.MaxInt / 2 // wider than any tensor, and safe to add to an offset
 	lo, hi = 1-queries, keys-1
 	if w != nil && w.Left >= 0 {
-		lo = max(lo, w.Offset-w.Left)
+		lo = max(lo, w.Offset-min(w.Left, widest))
 	}
 	if w != nil && w.Right >= 0 {
-		hi = min(hi, w.Offset+w.Right)
+		hi = min(hi, w.Offset+min(w.Right, widest))
 	}
 	return lo, hi
 }

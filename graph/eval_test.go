@@ -35,6 +35,8 @@ func TestMeanings(t *testing.T) {
 		"empty rows": {zeros + attend + "window=(-1,0,-2)\nreturn o", []float64{0, 0, 0, 0.5}},
 		"band": {"return band(type=f64[2,5] value=-Inf window=(1,0,3))",
 			[]float64{-inf, -inf, 0, 0, -inf, -inf, -inf, -inf, 0, 0}},
+		"widest right side": {"return band(type=f64[1,3] value=-Inf window=(1,9223372036854775807,2))", []float64{-inf, 0, 0}},
+		"widest left side":  {"return band(type=f64[3,1] value=-Inf window=(9223372036854775807,1,-2))", []float64{-inf, 0, 0}},
 		"convolution": {image + "return conv2d(x, const(type=f64[1,1,2,2] data=(1,0,0,10)) stencil=(2,2)(2,2)(1,1)(1,1)(0,0))",
 			[]float64{10, 30, 70, 95}},
 		"first maximum": {"x = watch(const(type=f64[2,2] data=(1,5,5,5)))\ny = max_pool(x) stencil=(2,2)(2,2)(1,1)(0,0)(0,0)\n" +

@@ -99,7 +99,7 @@ func (c *caster) heads(n *graph.Node, in []*graph.Value, i int) *graph.Value {
 		if w := n.Window; i == 0 {
 			ends = queries
 		} else if w != nil && w.Right >= 0 && n.Extra&graph.BottomRight == 0 { // no query sees the keys after these
-			ends = c.b.Op(graph.Min, ends, c.b.Scalar(graph.Add, queries, float64(w.Offset+w.Right)))
+			ends = c.b.Op(graph.Min, ends, c.b.Scalar(graph.Add, queries, float64(w.Offset)+float64(w.Right)))
 		}
 		rows := graph.Type{DType: v.DType, Shape: graph.Shape{v.Dim(0), 1, v.Dim(2), 1}}
 		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(c.b.Reshape(ends, v.Dim(0), 1, 1, 1), rows.Shape))
