@@ -88,8 +88,8 @@ var families = []family{
 	}},
 	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
 	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
-	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"product<"}},
-	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"product<"}, build: func(k *optest.Kit) *G.Node {
+	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"portable_gemm<"}},
+	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"portable_gemm<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
 	}},
 	{name: "Hopper GEMM", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
