@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
@@ -153,13 +154,6 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 	for i, v := range g.Inputs {
 		image.Set(v, inputs[i])
 	}
-	lookup := func(old []*Value) []*Value {
-		out := make([]*Value, len(old))
-		for i, v := range old {
-			out[i] = image.Get(v)
-		}
-		return out
-	}
 	names, origin := b.Names, b.origin
 	defer func() { b.Names, b.origin = names, origin }()
 	for _, n := range g.Nodes {
@@ -167,7 +161,7 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 		if n.Names == nil {
 			b.Names = names
 		}
-		in := lookup(n.In)
+		in := lists.Map(n.In, image.Get)
 		var out []*Value
 		if replace != nil {
 			out = replace(n, in)
@@ -182,7 +176,7 @@ func (b *Builder) Inline(g *Graph, inputs []*Value, replace func(n *Node, in []*
 			image.Set(v, out[i])
 		}
 	}
-	return lookup(g.Outputs)
+	return lists.Map(g.Outputs, image.Get)
 }
 
 // InputsLike adds an input for each of g's, with its type and names.

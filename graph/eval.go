@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/layout"
@@ -33,16 +34,9 @@ func Interpret(g *Graph, inputs []Tensor, seed, run uint64) ([]Tensor, error) {
 		}
 		values[v] = wordsOf(t.Convert(interpreted(v.Type).DType))
 	}
-	lookup := func(vs []*Value) [][]float64 {
-		out := make([][]float64, len(vs))
-		for i, v := range vs {
-			out[i] = values[v]
-		}
-		return out
-	}
 	e := &evaluator{philox.State{Seed: seed, Run: run}}
 	for _, n := range g.Nodes {
-		out, err := e.node(n, lookup(n.In))
+		out, err := e.node(n, lists.Map(n.In, func(v *Value) []float64 { return values[v] }))
 		if err != nil {
 			return nil, fmt.Errorf("node %q: %s: %w", n.Names, n.Op, err)
 		}
@@ -50,28 +44,17 @@ func Interpret(g *Graph, inputs []Tensor, seed, run uint64) ([]Tensor, error) {
 			values[v] = out[i]
 		}
 	}
-	outputs := make([]Tensor, len(g.Outputs))
-	for i, v := range g.Outputs {
-		outputs[i] = tensorOf(interpreted(v.Type), values[v])
-	}
-	return outputs, nil
+	return lists.Map(g.Outputs, func(v *Value) Tensor { return tensorOf(interpreted(v.Type), values[v]) }), nil
 }
 
 // Eval is Interpret for inputs and results that float64 holds.
 func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
-	tensors := make([]Tensor, len(inputs))
-	for i, in := range inputs {
-		tensors[i] = Tensor{Type{F64, Shape{len(in)}}, mem.Bytes(in)}
-	}
+	tensors := lists.Map(inputs, func(in []float64) Tensor { return Tensor{Type{F64, Shape{len(in)}}, mem.Bytes(in)} })
 	tensors, err := Interpret(g, tensors, seed, run)
 	if err != nil {
 		return nil, err
 	}
-	outputs := make([][]float64, len(tensors))
-	for i, t := range tensors {
-		outputs[i] = t.Float64s()
-	}
-	return outputs, nil
+	return lists.Map(tensors, Tensor.Float64s), nil
 }
 
 func interpreted(t Type) Type {
@@ -97,7 +80,7 @@ func word(d DType, x float64) float64 {
 
 func wordsOf(t Tensor) []float64 {
 	if t.DType.IsInt() {
-		return tabulate(t.Len(), func(i int) float64 { return intWord(t.Int(i)) })
+		return lists.Tabulate(t.Len(), func(i int) float64 { return intWord(t.Int(i)) })
 	}
 	return t.Float64s()
 }
@@ -134,7 +117,7 @@ func (e *evaluator) node(n *Node, in [][]float64) ([][]float64, error) {
 			}
 		}
 		f := n.Op.onWords(n.Out[0].DType)
-		return [][]float64{tabulate(len(x), func(i int) float64 { return f(x[i], y[i], z[i]) })}, nil
+		return [][]float64{lists.Tabulate(len(x), func(i int) float64 { return f(x[i], y[i], z[i]) })}, nil
 	case d.walk != nil:
 		w := d.walk(n)
 		if w.Identity() {
@@ -149,14 +132,6 @@ func (e *evaluator) node(n *Node, in [][]float64) ([][]float64, error) {
 }
 
 func passThrough(_ *evaluator, _ *Node, in [][]float64) ([][]float64, error) { return in, nil }
-
-func tabulate(n int, at func(i int) float64) []float64 {
-	out := make([]float64, n)
-	for i := range out {
-		out[i] = at(i)
-	}
-	return out
-}
 
 // eachWalked calls f with the position of each element of a view, and its position in the base.
 // It counts indices and composes no layouts, since the interpreter is the judge of code that does.

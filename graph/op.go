@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
@@ -145,13 +146,7 @@ func (t Type) check() error {
 	return nil
 }
 
-func typesOf(values []*Value) []Type {
-	types := make([]Type, len(values))
-	for i, v := range values {
-		types[i] = v.Type
-	}
-	return types
-}
+func typesOf(values []*Value) []Type { return lists.Map(values, func(v *Value) Type { return v.Type }) }
 
 // sameFloat is the shape rule of ops whose operands and result share one type.
 func sameFloat(in []Type, _ *Attrs) ([]Type, error) {

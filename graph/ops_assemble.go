@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
@@ -66,11 +67,9 @@ func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSel
 
 // shardConcat has ranks split each part, and join their shards of the parts.
 func shardConcat(n *Node) *mesh.Rule {
-	axis, sizes := n.Axes[0], make([]int, len(n.In))
-	for i, part := range n.In {
-		sizes[i] = part.Shape[axis]
-	}
-	period, ratio := factor(axisLabel(axis), mesh.GCD(sizes...)), mesh.RatioOf(sizes)
+	axis := n.Axes[0]
+	sizes := lists.Map(n.In, func(part *Value) int { return part.Shape[axis] })
+	period, ratio := factor(axisLabel(axis), layout.GCD(sizes...)), mesh.RatioOf(sizes)
 	var all []factors
 	for _, v := range slices.Concat(n.Out, n.In) {
 		if periods := whole(v.Shape[axis] / period.Size); ratio == "" {

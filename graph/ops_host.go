@@ -1,6 +1,10 @@
 package graph
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+)
 
 // Host runs Attrs.Host.
 const Host Op = "host"
@@ -15,19 +19,10 @@ func init() {
 			return a.Host.Results(), nil
 		},
 		eval: func(_ *evaluator, n *Node, in [][]float64) ([][]float64, error) {
-			operands, results := make([]Tensor, len(in)), make([]Tensor, len(n.Out))
-			for i, v := range n.In {
-				operands[i] = tensorOf(v.Type, in[i])
-			}
-			for i, v := range n.Out {
-				results[i] = NewTensor(v.Type, nil)
-			}
+			operands := lists.Tabulate(len(in), func(i int) Tensor { return tensorOf(n.In[i].Type, in[i]) })
+			results := lists.Map(n.Out, func(v *Value) Tensor { return NewTensor(v.Type, nil) })
 			err := n.Host.Do(operands, results)
-			out := make([][]float64, len(results))
-			for i, t := range results {
-				out[i] = wordsOf(t)
-			}
-			return out, err
+			return lists.Map(results, wordsOf), err
 		},
 		grad: func(b *Builder, n *Node, dy []*Value, need []bool) []*Value { return n.Host.Grad(b, n, dy, need) },
 	}

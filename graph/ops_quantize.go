@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -127,7 +128,7 @@ func broadcasts(from, to Type) bool {
 
 // byLongAxis is byAxis, with no label for an axis of size 1.
 func byLongAxis(v *Value) factors {
-	return byAxis(v, slices.DeleteFunc(count(v.Rank()), func(axis int) bool { return v.Shape[axis] > 1 })...)
+	return byAxis(v, slices.DeleteFunc(lists.Iota(v.Rank()), func(axis int) bool { return v.Shape[axis] > 1 })...)
 }
 
 // blocked splits an axis into blocks and their elements.
@@ -272,7 +273,7 @@ func init() {
 			if len(n.Axes) > 0 {
 				return []*Value{b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), n.Axes...)}
 			}
-			return []*Value{b.Reshape(b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), count(n.In[0].Rank())...), 1)}
+			return []*Value{b.Reshape(b.Reduce(ReduceMax, b.Op(Abs, n.In[0]), lists.Iota(n.In[0].Rank())...), 1)}
 		},
 		shard: func(n *Node) *mesh.Rule {
 			rule := ruleOf(byLongAxis(n.Out[0]), byAxis(n.In[0]))

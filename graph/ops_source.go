@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 )
 
@@ -49,7 +50,7 @@ func source(attrs string, check func(a *Attrs) error, at func(e *evaluator, n *N
 			return []Type{a.Type}, check(a)
 		},
 		eval: func(e *evaluator, n *Node, _ [][]float64) ([][]float64, error) {
-			return [][]float64{tabulate(n.Type.Len(), at(e, n))}, nil
+			return [][]float64{lists.Tabulate(n.Type.Len(), at(e, n))}, nil
 		},
 	}
 }

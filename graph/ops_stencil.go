@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
@@ -53,7 +54,7 @@ func (b *Builder) cropImage(x *Value, size, start [2]int) *Value {
 func (b *Builder) fold(windows *Value, s Stencil, size [2]int) *Value {
 	lead := windows.Rank() - 4
 	if s.Stride == s.Size && s.Dilation == [2]int{1, 1} { // the windows tile the image
-		tiles := b.Transpose(windows, append(count(lead), lead, lead+2, lead+1, lead+3)...)
+		tiles := b.Transpose(windows, append(lists.Iota(lead), lead, lead+2, lead+1, lead+3)...)
 		image := b.Reshape(tiles, slices.Concat(windows.Shape[:lead], Shape{windows.Dim(-4) * s.Size[0], windows.Dim(-3) * s.Size[1]})...)
 		return b.padImage(image, size, [2]int{}, [2]int{1, 1}, 0)
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
@@ -34,9 +35,9 @@ func (b *Builder) Reshape(x *Value, shape ...int) *Value {
 // Transpose permutes the axes of x. With no axes it swaps the last two.
 func (b *Builder) Transpose(x *Value, axes ...int) *Value {
 	if r := x.Rank(); len(axes) == 0 && r >= 2 {
-		axes = append(count(r-2), r-1, r-2)
+		axes = append(lists.Iota(r-2), r-1, r-2)
 	}
-	if slices.Equal(axes, count(x.Rank())) {
+	if slices.Equal(axes, lists.Iota(x.Rank())) {
 		return x
 	}
 	return b.With(Transpose, Attrs{Axes: slices.Clone(axes)}, x)
@@ -66,15 +67,6 @@ func (b *Builder) Slice(x *Value, axis, start, step, size int) *Value {
 	return b.With(Slice, a, x)
 }
 
-// count returns 0, 1, ..., n-1.
-func count(n int) []int {
-	s := make([]int, n)
-	for i := range s {
-		s[i] = i
-	}
-	return s
-}
-
 // checkSlice wants every index that part's axes reach to lie within whole.
 func checkSlice(whole, part Type, a *Attrs) error {
 	r := whole.Rank()
@@ -93,7 +85,7 @@ func checkSlice(whole, part Type, a *Attrs) error {
 
 func repeatedAxes(broadcast *Node) []int {
 	from, to := broadcast.In[0].Shape, broadcast.Out[0].Shape
-	return slices.DeleteFunc(count(len(to)), func(axis int) bool { return from[axis] == to[axis] })
+	return slices.DeleteFunc(lists.Iota(len(to)), func(axis int) bool { return from[axis] == to[axis] })
 }
 
 // periods factors the two sides of a Slice or a Pad. On each axis the part is a
@@ -102,7 +94,7 @@ func periods(n *Node, part, base *Value) (ofPart, ofBase factors) {
 	for axis, size := range base.Shape {
 		period, step := 1, n.Step[axis]
 		if step > 0 && size%step == 0 {
-			period = mesh.GCD(n.Start[axis]/step, size/step, part.Shape[axis])
+			period = layout.GCD(n.Start[axis]/step, size/step, part.Shape[axis])
 		} else {
 			step = 1
 		}
@@ -127,14 +119,10 @@ func init() {
 	defs[Transpose] = &def{
 		class: View, arity: 1, attrs: "axes",
 		infer: func(in []Type, a *Attrs) ([]Type, error) {
-			if !slices.Equal(slices.Sorted(slices.Values(a.Axes)), count(in[0].Rank())) {
+			if !slices.Equal(slices.Sorted(slices.Values(a.Axes)), lists.Iota(in[0].Rank())) {
 				return nil, fmt.Errorf("%v is not a permutation of the axes of %v", a.Axes, in[0])
 			}
-			shape := make(Shape, len(a.Axes))
-			for i, axis := range a.Axes {
-				shape[i] = in[0].Shape[axis]
-			}
-			return []Type{{in[0].DType, shape}}, nil
+			return []Type{{in[0].DType, lists.Map(a.Axes, in[0].Dim)}}, nil
 		},
 		walk: func(n *Node) layout.Walk { return layout.Transpose(n.In[0].Shape, n.Axes) },
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {

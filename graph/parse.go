@@ -8,6 +8,7 @@ import (
 	"strings"
 	"text/scanner"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/textfile"
 )
 
@@ -170,10 +171,7 @@ func list[T int | float64 | literal](p *parser, open, shut rune, item func() T) 
 }
 
 func (p *parser) tensorType() Type {
-	names := make([]string, len(dtypes))
-	for i, d := range dtypes {
-		names[i] = d.name
-	}
+	names := lists.Tabulate(len(dtypes), func(d int) string { return dtypes[d].name })
 	return Type{DType(p.oneOf(names...)), list(p, '[', ']', p.integer)}
 }
 

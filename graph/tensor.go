@@ -1,6 +1,9 @@
 package graph
 
-import "github.com/fusegraph/fusegraph/internal/base/mem"
+import (
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+)
 
 // Tensor is row-major data on the host, in the machine's byte order.
 type Tensor struct {
@@ -101,13 +104,7 @@ func (t Tensor) Convert(to DType) Tensor {
 }
 
 // Float64s returns a copy of the elements.
-func (t Tensor) Float64s() []float64 {
-	out := make([]float64, t.Len())
-	for i := range out {
-		out[i] = t.At(i)
-	}
-	return out
-}
+func (t Tensor) Float64s() []float64 { return lists.Tabulate(t.Len(), t.At) }
 
 func truth(b bool) float64 {
 	if b {

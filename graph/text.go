@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // textVersion follows the word "fusegraph" on the first line of the text form.
@@ -20,14 +22,12 @@ func (g *Graph) String() string {
 	fmt.Fprintf(&b, "fusegraph %d\n", textVersion)
 	number := map[*Value]int{}
 	join := func(values []*Value) string {
-		names := make([]string, len(values))
-		for i, v := range values {
+		return lists.Join(values, ", ", func(v *Value) string {
 			if _, ok := number[v]; !ok {
 				number[v] = len(number)
 			}
-			names[i] = "v" + strconv.Itoa(number[v])
-		}
-		return strings.Join(names, ", ")
+			return "v" + strconv.Itoa(number[v])
+		})
 	}
 	line := func(n *Node) {
 		fmt.Fprintf(&b, "%s = %s(%s)%v", join(n.Out), n.Op, join(n.In), *n.Attrs)

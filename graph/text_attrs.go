@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
@@ -21,11 +22,7 @@ type field struct {
 func formatFloat(x float64) string { return strconv.FormatFloat(x, 'g', -1, 64) }
 
 func tuple[T int | int64 | float64](values []T, format func(T) string) string {
-	parts := make([]string, len(values))
-	for i, v := range values {
-		parts[i] = format(v)
-	}
-	return "(" + strings.Join(parts, ",") + ")"
+	return "(" + lists.Join(values, ",", format) + ")"
 }
 
 func intField(name string, at func(*Attrs) *int) field {
@@ -202,11 +199,7 @@ func (s *Stencil) pairs() []*[2]int {
 }
 
 func formatStencil(a *Attrs) string {
-	var parts []string
-	for _, pair := range a.Stencil.pairs() {
-		parts = append(parts, tuple(pair[:], strconv.Itoa))
-	}
-	return strings.Join(parts, "")
+	return lists.Join(a.Stencil.pairs(), "", func(pair *[2]int) string { return tuple(pair[:], strconv.Itoa) })
 }
 
 func parseStencil(p *parser, a *Attrs) {

@@ -10,8 +10,8 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
 
@@ -121,13 +121,7 @@ func (s Shape) With(axis, size int) Shape {
 	return out
 }
 
-func (s Shape) String() string {
-	parts := make([]string, len(s))
-	for i, d := range s {
-		parts[i] = strconv.Itoa(d)
-	}
-	return "[" + strings.Join(parts, ",") + "]"
-}
+func (s Shape) String() string { return "[" + lists.Join(s, ",", strconv.Itoa) + "]" }
 
 // Type is the element type and shape of a value.
 type Type struct {

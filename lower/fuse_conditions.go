@@ -3,6 +3,7 @@ package lower
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -198,5 +199,5 @@ func (g *fusionGroup) unfused() []string {
 	for _, r := range g.refusals {
 		lines = append(lines, r.by.name()+" ("+r.name+"): "+r.reason)
 	}
-	return unique(lines)
+	return lists.Unique(lines)
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -27,18 +29,8 @@ func (g *fusionGroup) step() *plan.Step {
 		s.Declined = append(s.Declined, p.declined...)
 		s.Sources = append(s.Sources, p.source.Names...)
 	}
-	s.Sources = unique(s.Sources)
+	s.Sources = lists.Unique(s.Sources)
 	return s
-}
-
-// unique keeps the first of each set of equal strings, in place.
-func unique(all []string) []string {
-	seen := map[string]bool{}
-	return slices.DeleteFunc(all, func(s string) bool {
-		repeated := seen[s]
-		seen[s] = true
-		return repeated
-	})
 }
 
 // name says what the group does, by the composite op that it comes from if there is one.
@@ -140,9 +132,7 @@ func (g *fusionGroup) commonRun() int {
 	run := g.len
 	limit := func(a memref) {
 		if len(a.Modes) > 0 {
-			for size := a.Modes[len(a.Modes)-1].Size; size != 0; {
-				run, size = size, run%size
-			}
+			run = layout.GCD(run, a.Modes.Inner().Size)
 		}
 	}
 	for _, p := range g.nodes {

@@ -3,6 +3,7 @@ package lower
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -80,5 +81,5 @@ func combined(steps []*plan.Step, w plan.Work) *plan.Step {
 	for _, s := range steps {
 		sources, unfused = append(sources, s.Sources...), append(unfused, s.Unfused...)
 	}
-	return &plan.Step{Name: steps[0].Name, Sources: unique(sources), Unfused: unique(unfused), Work: w}
+	return &plan.Step{Name: steps[0].Name, Sources: lists.Unique(sources), Unfused: lists.Unique(unfused), Work: w}
 }

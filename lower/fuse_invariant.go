@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -105,24 +106,15 @@ func connected(steps []*plan.Step) [][]*plan.Step {
 		}
 		return b
 	}
-	first := make([]*plan.Buffer, len(steps))
-	for i, s := range steps {
+	first := map[*plan.Step]*plan.Buffer{}
+	for _, s := range steps {
 		buffers := slices.Concat(s.Work.Buffers())
-		first[i] = root(buffers[0])
+		first[s] = root(buffers[0])
 		for _, b := range buffers {
-			if b = root(b); b != first[i] {
-				parent[b] = first[i]
+			if b = root(b); b != first[s] {
+				parent[b] = first[s]
 			}
 		}
 	}
-	var sets [][]*plan.Step
-	index := map[*plan.Buffer]int{}
-	for i, s := range steps {
-		b := root(first[i])
-		if _, ok := index[b]; !ok {
-			index[b], sets = len(sets), append(sets, nil)
-		}
-		sets[index[b]] = append(sets[index[b]], s)
-	}
-	return sets
+	return lists.GroupBy(steps, func(s *plan.Step) *plan.Buffer { return root(first[s]) })
 }

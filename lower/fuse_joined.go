@@ -3,6 +3,7 @@ package lower
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -55,9 +56,6 @@ func (g *fusionGroup) since(rank int) []*fusionGroup {
 }
 
 func (g *fusionGroup) joinedWith(more ...*fusionGroup) *plan.Joined {
-	j := &plan.Joined{}
-	for _, member := range slices.Concat([]*fusionGroup{g}, g.joined, more) {
-		j.GEMMs = append(j.GEMMs, member.gemm())
-	}
-	return j
+	members := slices.Concat([]*fusionGroup{g}, g.joined, more)
+	return &plan.Joined{GEMMs: lists.Map(members, (*fusionGroup).gemm)}
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -74,11 +75,7 @@ func (c *cutter) addWork(w plan.Work, reads []*expr, results ...destination) {
 
 func (c *cutter) host(n *graph.Node) {
 	tensors := func(values []*graph.Value, data [][]byte) []graph.Tensor {
-		out := make([]graph.Tensor, len(values))
-		for i, v := range values {
-			out[i] = graph.Tensor{Type: v.Type, Bytes: data[i]}
-		}
-		return out
+		return lists.Tabulate(len(values), func(i int) graph.Tensor { return graph.Tensor{Type: values[i].Type, Bytes: data[i]} })
 	}
 	work := &plan.Host{Name: n.Host.Name(), Do: func(in, out [][]byte) error {
 		return n.Host.Do(tensors(n.In, in), tensors(n.Out, out))

@@ -9,6 +9,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
@@ -210,11 +211,7 @@ func (s step) write(cache, fresh, first *graph.Value, ring bool) *graph.Value {
 
 func (d decoding) update(b *graph.Builder, in []*graph.Value) []*graph.Value {
 	s := d.step(b, in)
-	var tables []*graph.Value
-	for i, old := range s.old {
-		tables = append(tables, s.write(old, s.fresh[i], s.start, d.ring))
-	}
-	return tables
+	return lists.Tabulate(d.tables, func(i int) *graph.Value { return s.write(s.old[i], s.fresh[i], s.start, d.ring) })
 }
 
 // unrolled returns the last old positions of a ring in order, followed by the new rows.

@@ -9,6 +9,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
@@ -131,10 +132,7 @@ func blockAxis(rank, flattenAxis int, colwise bool) int {
 
 // rotated moves the axes of x from the given one on to the front.
 func rotated(b *graph.Builder, x *graph.Value, from int) *graph.Value {
-	axes := make([]int, x.Rank())
-	for i := range axes {
-		axes[i] = (from + i) % x.Rank()
-	}
+	axes := lists.Tabulate(x.Rank(), func(i int) int { return (from + i) % x.Rank() })
 	return b.Transpose(x, axes...)
 }
 

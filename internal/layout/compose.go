@@ -3,6 +3,8 @@ package layout
 import (
 	"cmp"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // Affine is a layout with an offset. It maps the row-major position of each element of
@@ -81,10 +83,7 @@ func (l Layout) ByStride() Walk {
 	if slices.IsSortedFunc(l, func(x, y Mode) int { return cmp.Compare(y.Stride, x.Stride) }) {
 		return Walk{}
 	}
-	sizes, axes := make([]int, len(l)), make([]int, len(l))
-	for i, m := range l {
-		sizes[i], axes[i] = m.Size, i
-	}
+	sizes, axes := lists.Map(l, func(m Mode) int { return m.Size }), lists.Iota(len(l))
 	slices.SortStableFunc(axes, func(i, j int) int { return cmp.Compare(l[j].Stride, l[i].Stride) })
 	return Transpose(sizes, axes)
 }

@@ -6,7 +6,8 @@ package layout
 import (
 	"fmt"
 	"slices"
-	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // Mode is one factor of an index, with the distance in elements between its
@@ -140,9 +141,16 @@ func (l Layout) String() string {
 	if len(l) == 0 {
 		return "1"
 	}
-	parts := make([]string, len(l))
-	for i, m := range l {
-		parts[i] = fmt.Sprintf("%d:%d", m.Size, m.Stride)
+	return lists.Join(l, " ", func(m Mode) string { return fmt.Sprintf("%d:%d", m.Size, m.Stride) })
+}
+
+// GCD is the greatest common divisor: the longest inner mode that indices of all these extents can share.
+func GCD(numbers ...int) int {
+	divisor := 0
+	for _, n := range numbers {
+		for n != 0 {
+			divisor, n = n, divisor%n
+		}
 	}
-	return strings.Join(parts, " ")
+	return divisor
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
@@ -131,10 +132,4 @@ func (j *Joined) Buffers() (reads, writes []*Buffer) {
 	return reads, writes
 }
 
-func (j *Joined) String() string {
-	text := "joined"
-	for _, p := range j.GEMMs {
-		text += "\n  " + p.String()
-	}
-	return text
-}
+func (j *Joined) String() string { return "joined\n  " + lists.Join(j.GEMMs, "\n  ", (*GEMM).String) }

@@ -2,7 +2,8 @@ package plan
 
 import (
 	"slices"
-	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // Horizontal is two or more loops that run as one step, in any order or at once:
@@ -19,11 +20,7 @@ func (h *Horizontal) Buffers() (reads, writes []*Buffer) {
 }
 
 func (h *Horizontal) String() string {
-	lines := []string{"horizontal"}
-	for _, l := range h.Loops {
-		lines = append(lines, l.String())
-	}
-	return strings.Join(lines, "\n  ")
+	return "horizontal\n  " + lists.Join(h.Loops, "\n  ", (*Loop).String)
 }
 
 // Pointwise reports whether l reduces nothing, and stores every point.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 const (
@@ -78,17 +80,9 @@ func (m Mesh) Group(rank int, axes []int) []int {
 
 // Names joins the names of some axes.
 func (m Mesh) Names(axes []int) string {
-	names := make([]string, len(axes))
-	for i, axis := range axes {
-		names[i] = m[axis].Name
-	}
-	return strings.Join(names, separator)
+	return lists.Join(axes, separator, func(axis int) string { return m[axis].Name })
 }
 
 func (m Mesh) String() string {
-	parts := make([]string, len(m))
-	for i, a := range m {
-		parts[i] = fmt.Sprintf("%s=%d", a.Name, a.Size)
-	}
-	return strings.Join(parts, " ")
+	return lists.Join(m, " ", func(a Axis) string { return fmt.Sprintf("%s=%d", a.Name, a.Size) })
 }

@@ -4,7 +4,9 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"strings"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
 // Stripe says how one mesh axis splits a tensor. Row-major positions fall in
@@ -22,26 +24,11 @@ type Ratio string
 
 // RatioOf returns the ratio of some sizes, or "" if they are all equal or a term is too large.
 func RatioOf(sizes []int) Ratio {
-	unit := GCD(sizes...)
+	unit := layout.GCD(sizes...)
 	if largest := slices.Max(sizes); largest == unit || largest/unit > math.MaxUint8 {
 		return ""
 	}
-	terms := make([]byte, len(sizes))
-	for i, size := range sizes {
-		terms[i] = byte(size / unit)
-	}
-	return Ratio(terms)
-}
-
-// GCD is the greatest common divisor.
-func GCD(numbers ...int) int {
-	divisor := 0
-	for _, n := range numbers {
-		for n != 0 {
-			divisor, n = n, divisor%n
-		}
-	}
-	return divisor
+	return Ratio(lists.Map(sizes, func(size int) byte { return byte(size / unit) }))
 }
 
 // Terms lists the relative sizes. With no ratio there is one part.
@@ -49,11 +36,7 @@ func (r Ratio) Terms() []int {
 	if r == "" {
 		return []int{1}
 	}
-	terms := make([]int, len(r))
-	for i, term := range []byte(r) {
-		terms[i] = int(term)
-	}
-	return terms
+	return lists.Map([]byte(r), func(term byte) int { return int(term) })
 }
 
 // Sum is the sum of the Terms.
@@ -69,9 +52,8 @@ func (r Ratio) String() string {
 	if r == "" {
 		return ""
 	}
-	var terms []string
-	for _, term := range r.Terms() {
-		terms = append(terms, strconv.Itoa(term))
-	}
-	return "[" + strings.Join(terms, ":") + "]"
+	return "[" + lists.Join(r.Terms(), ":", strconv.Itoa) + "]"
 }
+
+// GCD is layout.GCD.
+func GCD(numbers ...int) int { return layout.GCD(numbers...) }

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 )
 
@@ -136,13 +137,9 @@ func (m *Match) Scored(v *graph.Value) bool {
 func (m *Match) names() []string {
 	var names []string
 	for _, n := range slices.Backward(m.inside) {
-		for _, name := range n.Names {
-			if !slices.Contains(names, name) {
-				names = append(names, name)
-			}
-		}
+		names = append(names, n.Names...)
 	}
-	return names
+	return lists.Unique(names)
 }
 
 // escape returns why a node inside the match would outlive it, or "".

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 )
 
@@ -66,11 +67,11 @@ func (s *sweep) run(g *graph.Graph) []*graph.Value {
 	s.oracle.Track(inputs)
 	for _, n := range g.Nodes {
 		if s.of(n).live > 0 {
-			s.copy(n, s.settleAll(n.In))
+			s.copy(n, lists.Map(n.In, s.settle))
 			s.settle(n.Out[0])
 		}
 	}
-	return s.settleAll(g.Outputs)
+	return lists.Map(g.Outputs, s.settle)
 }
 
 // copy replaces n by the same op on other operands.
@@ -95,14 +96,6 @@ func (s *sweep) copy(n *graph.Node, in []*graph.Value) {
 // reads. It must stay as it is, to merge with its equal when that node is expanded.
 func pinned(n *graph.Node) bool { return n.Origin != "" }
 
-func (s *sweep) settleAll(values []*graph.Value) []*graph.Value {
-	out := make([]*graph.Value, len(values))
-	for i, v := range values {
-		out[i] = s.settle(v)
-	}
-	return out
-}
-
 // settle applies the rules to a new value and its operands, and returns what is left.
 func (s *sweep) settle(v *graph.Value) *graph.Value {
 	for v = s.current(v); !s.of(v.Node).settled; v = s.current(v) {
@@ -111,7 +104,7 @@ func (s *sweep) settle(v *graph.Value) *graph.Value {
 			s.b.Fail(fmt.Errorf("the rules made %s depend on itself, which is a bug in fusegraph", Describe(n)))
 		}
 		s.of(n).waiting = true
-		in := s.settleAll(n.In)
+		in := lists.Map(n.In, s.settle)
 		s.of(n).waiting = false
 		if !slices.Equal(in, n.In) {
 			s.copy(n, in)

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
 
@@ -62,10 +63,7 @@ func (c *caster) times(v, factors *graph.Value) *graph.Value {
 func (c *caster) along(old, v, used *graph.Value, axes ...int) fp8.Tensor {
 	switch n := v.Node; {
 	case n.Op == graph.Transpose:
-		before := make([]int, len(axes))
-		for i, axis := range axes {
-			before[i] = n.Axes[axis]
-		}
+		before := lists.Map(axes, func(axis int) int { return n.Axes[axis] })
 		if slices.Sort(before); used != nil {
 			used = c.untranspose(used, n)
 		}

@@ -9,6 +9,7 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/probe"
 )
@@ -20,13 +21,7 @@ func simplify(name string, p match.Pattern, rewrite func(m *match.Match) *graph.
 
 // becomes builds op on the named values.
 func becomes(op graph.Op, names ...string) func(m *match.Match) *graph.Value {
-	return func(m *match.Match) *graph.Value {
-		in := make([]*graph.Value, len(names))
-		for i, name := range names {
-			in[i] = m.Value(name)
-		}
-		return m.B.Op(op, in...)
-	}
+	return func(m *match.Match) *graph.Value { return m.B.Op(op, lists.Map(names, m.Value)...) }
 }
 
 func justX(m *match.Match) *graph.Value { return m.Value("x") }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
@@ -203,15 +204,9 @@ func sumOfPads(m *match.Match) *graph.Value {
 // joinAlong merges patches that agree on every other axis, and on this one
 // coincide, follow one another or interleave.
 func joinAlong(b *graph.Builder, patches []patch, axis int) []patch {
-	var rows [][]patch
-	index := map[string]int{}
-	for _, p := range patches {
-		key := fmt.Sprint(p.shape.With(axis, 0), graph.Shape(p.start).With(axis, 0), p.step)
-		if _, ok := index[key]; !ok {
-			index[key], rows = len(rows), append(rows, nil)
-		}
-		rows[index[key]] = append(rows[index[key]], p)
-	}
+	rows := lists.GroupBy(patches, func(p patch) string {
+		return fmt.Sprint(p.shape.With(axis, 0), graph.Shape(p.start).With(axis, 0), p.step)
+	})
 	var joined []patch
 	for _, row := range rows {
 		slices.SortStableFunc(row, func(p, q patch) int { return cmp.Compare(p.start[axis], q.start[axis]) })

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
@@ -179,18 +180,13 @@ func visitFunction[T *graph.Value | float64](m *match.Match, f *graph.Value, lea
 	results := map[*graph.Value]T{}
 	var visit func(v *graph.Value) T
 	visit = func(v *graph.Value) T {
-		if _, done := results[v]; done {
-			return results[v]
-		}
-		if len(v.Node.In) == 0 || !m.Scored(v) {
+		switch _, done := results[v]; {
+		case done:
+		case len(v.Node.In) == 0 || !m.Scored(v):
 			results[v] = leaf(v)
-			return results[v]
+		default:
+			results[v] = op(v.Node, lists.Map(v.Node.In, visit))
 		}
-		in := make([]T, len(v.Node.In))
-		for i, operand := range v.Node.In {
-			in[i] = visit(operand)
-		}
-		results[v] = op(v.Node, in)
 		return results[v]
 	}
 	return visit(f)

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
@@ -33,7 +34,7 @@ func perHead(b *graph.Builder, v *graph.Value, count int) *graph.Value {
 func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask operand, sink *graph.Value) heads {
 	q, k, v := given.q, given.k, given.v
 	matrices := weights[:len(weights)-2].Len()
-	group := gcd(repeats(k), repeats(v))
+	group := layout.GCD(repeats(k), repeats(v))
 	all := []layout.Layout{matrixModes(q, view.All), matrixModes(k, view.All), matrixModes(v, view.All)}
 	for _, term := range mask.terms {
 		all = append(all, matrixModes(term.value, view.All))
@@ -56,7 +57,7 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 		for i, modes := range all {
 			batch, head, ok := modes.Split(count)
 			if ok && (i == 1 || i == 2) {
-				head, _, ok = head.Split(gcd(group, count))
+				head, _, ok = head.Split(layout.GCD(group, count))
 			}
 			if !ok || len(batch) > 1 || len(head) > 1 {
 				copies++
@@ -65,7 +66,7 @@ func arrangeHeads(b *graph.Builder, weights graph.Shape, given heads, mask opera
 		return copies
 	}
 	count := slices.MinFunc(candidates, func(x, y int) int { return cost(x) - cost(y) })
-	group = gcd(group, count)
+	group = layout.GCD(group, count)
 
 	kv := func(x *graph.Value) *graph.Value {
 		shape := graph.Shape{matrices / count, count / group, x.Dim(-2), x.Dim(-1)}
@@ -88,17 +89,10 @@ func matrixModes(v *graph.Value, through []graph.Op) layout.Layout {
 
 // repeats is the number of times in a row that v holds each of its matrices.
 func repeats(v *graph.Value) int {
-	if modes := matrixModes(v, view.Repetitions); len(modes) > 0 && modes[len(modes)-1].Stride == 0 {
-		return modes[len(modes)-1].Size
+	if inner := matrixModes(v, view.Repetitions).Inner(); inner.Stride == 0 {
+		return inner.Size
 	}
 	return 1
-}
-
-func gcd(a, b int) int {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
 }
 
 // JoinHeads runs attentions that were built in a loop, and are then concatenated, as one.
@@ -125,14 +119,10 @@ func joinHeads(m *match.Match) *graph.Value {
 	// Single heads become the heads of one entry, and whole entries a batch.
 	axis, group := 0, 1
 	if q[0].Dim(1) == 1 {
-		axis, group = 1, gcd(runLength(k), runLength(v))
+		axis, group = 1, layout.GCD(runLength(k), runLength(v))
 	}
 	join := func(values []*graph.Value, step int) *graph.Value {
-		var kept []*graph.Value
-		for run := range slices.Chunk(values, step) {
-			kept = append(kept, run[0])
-		}
-		return b.Concat(axis, kept...)
+		return b.Concat(axis, lists.Tabulate(len(values)/step, func(i int) *graph.Value { return values[i*step] })...)
 	}
 	mask := b.Broadcast(first.In[4], first.In[4].Shape.With(axis, len(parts)))
 	joined := m.Merge(b.With(graph.Attention, *first.Attrs, join(q, 1), join(k, group), join(v, group), first.In[3], mask))
@@ -156,7 +146,7 @@ func runLength(values []*graph.Value) int {
 	n := len(values)
 	for i := 1; i < len(values); i++ {
 		if values[i] != values[i-1] {
-			n = gcd(n, i)
+			n = layout.GCD(n, i)
 		}
 	}
 	return n

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -27,10 +28,7 @@ func unfusedMasks(m *match.Match) *graph.Value {
 	b, x := m.B, m.Value("x")
 	// The axis of the softmax is swapped with the last, as it is for the keys of attention.
 	axis, last := m.Root.Node.Axes[0], x.Rank()-1
-	swap := make([]int, x.Rank())
-	for i := range swap {
-		swap[i] = i
-	}
+	swap := lists.Iota(x.Rank())
 	swap[axis], swap[last] = last, axis
 	transposed := b.Transpose(x, swap...)
 	rows := transposed

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
@@ -20,10 +21,7 @@ var Views = []*match.Rule{
 		return m.B.Reshape(m.Value("x"), m.Root.Shape...)
 	}),
 	simplify("views", match.Op(graph.Transpose, match.Op(graph.Transpose, anyX).As("first")), func(m *match.Match) *graph.Value {
-		axes := make([]int, m.Root.Rank())
-		for i, axis := range m.Root.Node.Axes {
-			axes[i] = m.Value("first").Node.Axes[axis]
-		}
+		axes := lists.Map(m.Root.Node.Axes, func(axis int) int { return m.Value("first").Node.Axes[axis] })
 		return m.B.Transpose(m.Value("x"), axes...)
 	}),
 	simplify("views", match.Op(graph.Broadcast, match.Either(match.Op(graph.Broadcast, anyX), anyX)), func(m *match.Match) *graph.Value {
@@ -115,9 +113,5 @@ func narrowAlike(b *graph.Builder, values ...*graph.Value) []*graph.Value {
 			shape[i] = max(shape[i], size)
 		}
 	}
-	out := make([]*graph.Value, len(values))
-	for i, v := range values {
-		out[i] = view.Narrow(b, v, shape)
-	}
-	return out
+	return lists.Map(values, func(v *graph.Value) *graph.Value { return view.Narrow(b, v, shape) })
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
@@ -68,10 +69,7 @@ func build(b *graph.Builder, base *graph.Value, offset int, modes layout.Layout)
 		v = b.Reshape(v, block[:len(moving)]...)
 	}
 	if !slices.IsSorted(moving) {
-		order := make([]int, len(moving))
-		for i, mode := range slices.Sorted(slices.Values(moving)) {
-			order[i] = slices.Index(moving, mode)
-		}
+		order := lists.Map(slices.Sorted(slices.Values(moving)), func(mode int) int { return slices.Index(moving, mode) })
 		v = b.Transpose(v, order...)
 	}
 	return b.Broadcast(b.Reshape(v, distinct...), sizes)
