@@ -22,9 +22,6 @@ type Input struct {
 	initial []byte
 }
 
-// Bind gives a node a value, and keeps its gradient.
-func Bind(n *G.Node, v G.Value) { bindValue(n, v) }
-
 // Inputs lists the inputs that a machine on g may read, and the graphs that they belong to.
 func Inputs(g *G.ExprGraph) (inputs G.Nodes, graphs []*G.ExprGraph) {
 	graphs = []*G.ExprGraph{g}

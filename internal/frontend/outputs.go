@@ -30,7 +30,6 @@ type Output struct {
 	Name        string
 	Type        graph.Type
 	Accumulates bool // Deliver adds it to the gradient so far
-	Read        bool // a Read wants it
 
 	dtype  tensor.Dtype
 	holder *G.Node     // the node whose Value it becomes, if any
@@ -107,7 +106,7 @@ func (o *Output) Show(data []byte) error {
 		v = gvalue.Wrap(o.dtype, o.shape, data)
 	}
 	if o.holder != nil {
-		bindValue(o.holder, v)
+		Bind(o.holder, v)
 	}
 	for _, into := range o.reads {
 		if err := read(into, v); err != nil {
@@ -123,7 +122,7 @@ func (o *Output) ShowHandle(handle func(tensor.Dtype, []int) G.Value) {
 		return
 	}
 	v := handle(o.dtype, o.shape)
-	bindValue(o.holder, v)
+	Bind(o.holder, v)
 	for _, into := range o.reads {
 		*into = v
 	}
@@ -194,7 +193,7 @@ func (im *importer) addOutputs() {
 			} else {
 				o = valueOf(x)
 			}
-			o.Read, o.reads = true, append(o.reads, into)
+			o.reads = append(o.reads, into)
 		case "letOp":
 			im.assignment(operands(n)[0], im.operand(use{n, 1}))
 		}

@@ -118,8 +118,8 @@ func dualOf(n *G.Node) *dual {
 	return (*dual)(reflect.ValueOf(bound).UnsafePointer())
 }
 
-// bindValue is UnsafeLet without its checks, which allocate.
-func bindValue(n *G.Node, v G.Value) {
+// Bind gives a node a value, and keeps its gradient. It is UnsafeLet without its checks, which allocate.
+func Bind(n *G.Node, v G.Value) {
 	if d := dualOf(n); d != nil {
 		d.value = v
 		return

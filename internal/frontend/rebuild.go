@@ -215,7 +215,7 @@ func (c copier) copy(n *G.Node) *G.Node {
 		fresh := G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.WithOp(n.Op()),
 			G.WithName(*nodeName.of(n)), G.In(c.Graph))
 		if n.Op() == nil {
-			bindValue(fresh, n.Value())
+			Bind(fresh, n.Value())
 		}
 		return fresh
 	}

@@ -3,10 +3,11 @@ package frontend
 import (
 	"fmt"
 	"hash"
-	"hash/fnv"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // saveVariance is an identity that follows a BatchNorm of images on Gorgonia's machines.
@@ -43,8 +44,4 @@ func (*saveVariance) String() string { return "save variance" }
 
 func (op *saveVariance) WriteHash(h hash.Hash) { _, _ = fmt.Fprint(h, op) }
 
-func (op *saveVariance) Hashcode() uint32 {
-	h := fnv.New32a()
-	op.WriteHash(h)
-	return h.Sum32()
-}
+func (op *saveVariance) Hashcode() uint32 { return irop.Hash(op) }

@@ -260,9 +260,12 @@ func (op *Op) WriteHash(h hash.Hash) {
 }
 
 // Hashcode implements gorgonia.Op.
-func (op *Op) Hashcode() uint32 {
+func (op *Op) Hashcode() uint32 { return Hash(op) }
+
+// Hash is how Gorgonia hashes an op.
+func Hash(x interface{ WriteHash(hash.Hash) }) uint32 {
 	h := fnv.New32a()
-	op.WriteHash(h)
+	x.WriteHash(h)
 	return h.Sum32()
 }
 

@@ -174,24 +174,25 @@ type Role struct {
 
 // Load readies the plan on the device, once.
 func (c *Compiled) Load() error {
-	if c.executable == nil {
-		if err := c.tune(); err != nil {
-			return err
-		}
-		start := time.Now()
-		if err := c.kept.load(c, c.build); err != nil {
-			return errors.Join(err, c.Close())
-		}
-		slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
-		if c.ranks == nil { // closing a mesh's takes all its ranks
-			left := &Compiled{executable: c.executable, kept: kept{memory: c.kept.memory, preparations: c.kept.preparations}}
-			c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
-		}
-		c.params = c.Params()
-		c.args, c.sources = make([]target.Arg, len(c.params)), make([]source, len(c.params))
-		for i, b := range c.params {
-			c.sources[i] = c.sourceOf(b)
-		}
+	if c.executable != nil {
+		return nil
+	}
+	if err := c.tune(); err != nil {
+		return err
+	}
+	start := time.Now()
+	if err := c.kept.load(c.Plan, c.settings.Device, c.build); err != nil {
+		return errors.Join(err, c.Close())
+	}
+	slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
+	if c.ranks == nil { // closing a mesh's takes all its ranks
+		left := &Compiled{executable: c.executable, kept: kept{memory: c.kept.memory, preparations: c.kept.preparations}}
+		c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
+	}
+	c.params = c.Params()
+	c.args, c.sources = make([]target.Arg, len(c.params)), make([]source, len(c.params))
+	for i, b := range c.params {
+		c.sources[i] = c.sourceOf(b)
 	}
 	return nil
 }

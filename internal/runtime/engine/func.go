@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"fmt"
 	"log/slog"
 	"slices"
 
@@ -22,28 +21,28 @@ type Func struct {
 // NewFunc returns a Func that compiles g when it is first called.
 func NewFunc(g *graph.Graph, s *Settings) *Func { return &Func{graph: g, settings: s} }
 
-// Call fills outputs from inputs. Both hold row-major elements of the graph's types.
-func (f *Func) Call(inputs, outputs [][]byte, random philox.State) error {
-	if len(inputs) != len(f.graph.Inputs) || len(outputs) != len(f.graph.Outputs) {
-		return fmt.Errorf("want %d inputs and %d outputs, got %d and %d", len(f.graph.Inputs), len(f.graph.Outputs), len(inputs), len(outputs))
-	}
-	value := func(i int) graph.Tensor { return graph.Tensor{Type: f.graph.Inputs[i].Type, Bytes: inputs[i]} }
+// Call takes a tensor for each of the graph's inputs, and returns new ones for its outputs.
+func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
 	c, err := f.plans.Get(struct{}{}, func(c *Compiled) bool {
-		return !slices.ContainsFunc(c.Guards, func(g passes.Guard) bool { return !g.Holds(value(g.Input)) })
+		return !slices.ContainsFunc(c.Guards, func(g passes.Guard) bool { return !g.Holds(in[g.Input]) })
 	}, func() (*Compiled, error) {
 		if len(f.plans.entries) > 0 {
 			slog.Debug("fusegraph: compiling again", "cause", "an operand of a fused node has a value that no plan was made for")
 		}
-		return Compile(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return value(i), true })
+		return Compile(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return in[i], true })
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return c.Run(func(r Role, _ *plan.Buffer) (target.Arg, error) {
+	out := make([]graph.Tensor, len(f.graph.Outputs))
+	for i, v := range f.graph.Outputs {
+		out[i] = graph.NewTensor(v.Type, nil)
+	}
+	return out, c.Run(func(r Role, _ *plan.Buffer) (target.Arg, error) {
 		if r.Output {
-			return target.Arg{Host: outputs[r.Index]}, nil
+			return target.Arg{Host: out[r.Index].Bytes}, nil
 		}
-		return target.Arg{Host: inputs[r.Index]}, nil
+		return target.Arg{Host: in[r.Index].Bytes}, nil
 	}, random)
 }
 

@@ -1,8 +1,8 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
-	"slices"
 	"sync"
 
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -24,9 +24,8 @@ type preparation struct {
 	current    bool
 }
 
-// load compiles the preparations while compile does the plan itself, and allocates what is kept.
-func (k *kept) load(c *Compiled, compile func() error) error {
-	p, device := c.Plan, c.settings.Device
+// load compiles p's preparations while compile does the plan itself, and allocates what is kept.
+func (k *kept) load(p *plan.Plan, device target.Device, compile func() error) error {
 	k.preparations, k.memory = make([]preparation, len(p.Preparations)), map[int]target.Memory{}
 	errs := make([]error, len(p.Preparations))
 	var wg sync.WaitGroup
@@ -38,22 +37,15 @@ func (k *kept) load(c *Compiled, compile func() error) error {
 	}
 	err := compile()
 	wg.Wait()
-	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil }); err == nil && i >= 0 {
-		err = errs[i]
-	}
-	if err != nil {
+	if err := cmp.Or(err, cmp.Or(errs...)); err != nil {
 		return err
 	}
-	return k.allocate(c)
-}
-
-func (k *kept) allocate(c *Compiled) error {
 	for _, p := range k.preparations {
 		for _, b := range p.Params {
 			if b.Class != plan.Output {
 				continue
 			}
-			memory, err := c.settings.Device.Alloc(b.Bytes())
+			memory, err := device.Alloc(b.Bytes())
 			if err != nil {
 				return err
 			}

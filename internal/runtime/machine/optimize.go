@@ -104,16 +104,8 @@ func (k *Kernels) compile(g *graph.Graph, heavy bool) irop.Runner {
 		if k.closed {
 			return nil, failure(errors.New("the optimized graph is closed"))
 		}
-		inputs := make([][]byte, len(in))
-		for i, t := range in {
-			inputs[i] = t.Bytes
-		}
-		out, outputs := make([]graph.Tensor, len(g.Outputs)), make([][]byte, len(g.Outputs))
-		for i, v := range g.Outputs {
-			out[i] = graph.NewTensor(v.Type, nil)
-			outputs[i] = out[i].Bytes
-		}
-		return out, failure(f.Call(inputs, outputs, random))
+		out, err := f.Call(in, random)
+		return out, failure(err)
 	}
 }
 

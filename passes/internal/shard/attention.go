@@ -16,10 +16,6 @@ const (
 
 // attention runs an Attention or its gradient on this rank's queries, and the keys that they can see.
 func (e *emitter) attention(s site, sp split) {
-	if s.rule == nil {
-		e.define(s, sp, e.apply(s, sp, e.operands(s, sp))...)
-		return
-	}
 	w, halo := e.windowOf(s, sp)
 	if !halo {
 		s = withWholeKeys(s)

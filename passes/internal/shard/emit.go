@@ -50,9 +50,9 @@ func (e *emitter) emit() []*graph.Value {
 		case s.Op == graph.Score || s.Op.Class() == graph.Elementwise && slices.ContainsFunc(s.In, func(v *graph.Value) bool { return e.scored[v] }):
 			e.scored[s.Out[0]] = true
 		case e.carry(s, sp), rebuilt(s.Node):
-		case s.Op.Has(graph.Attends):
+		case s.Op.Has(graph.Attends) && s.rule != nil:
 			e.attention(s, sp)
-		case indexes:
+		case indexes && sp.on(rows.Label) != 0:
 			e.lookUp(s, sp, rows)
 		default:
 			e.define(s, sp, e.apply(s, sp, e.operands(s, sp))...)

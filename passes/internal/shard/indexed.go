@@ -22,14 +22,10 @@ func (s site) indexed() (mesh.Factor, bool) {
 	}
 }
 
-// lookUp runs a node that indexes a table. Where ranks split the indexed axis,
-// each takes zeros for the indices that belong to the others, or skips them.
+// lookUp runs a node that indexes a table along an axis that ranks split.
+// Each takes zeros for the indices that belong to the others, or skips them.
 func (e *emitter) lookUp(s site, sp split, rows mesh.Factor) {
 	in, axes := e.operands(s, sp), sp.on(rows.Label).list()
-	if axes == nil {
-		e.define(s, sp, e.apply(s, sp, in)...)
-		return
-	}
 	slices.SortFunc(axes, func(a, b int) int { return sp[b].step - sp[a].step })
 	if s.Op == graph.Overwrite {
 		given := e.Convert(in[2], graph.F64)
