@@ -42,7 +42,7 @@ func fused(group []Kernel) Kernel {
 	}
 	k.Definitions += fmt.Sprintf("\nFG_INLINE void run(%v) {\n  %s\n}\n", k.Signature, k.Statements)
 	picks := make([]string, len(k.Signature))
-	k.Signature, k.instances = nil, len(group)
+	k.Signature, k.BlocksY = nil, len(group)
 	for y, instance := range group {
 		for i, p := range instance.Signature {
 			pick := k.Signature.Add(Param{"void*", p.Name, p.Arg})

@@ -1,10 +1,10 @@
 package codegen
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"math/bits"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
@@ -12,27 +12,28 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Kernel is a call of a skeleton on a one-dimensional grid.
+// Kernel is a call of a skeleton on a grid.
 type Kernel struct {
 	Name        string
-	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits, it includes common/grid.cuh
+	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits or Serial, it includes common/grid.cuh
 	Definitions string
 	Signature   Signature
 	Statements  string
 
 	Blocks, Threads int
+	BlocksY         int  // along the grid's y axis; 0 counts as 1
 	Resident        int  // blocks that must fit one SM, which caps registers; 0 for no cap
 	Unbounded       bool // leaves the launch bounds out
 	SharedBytes     int
 	Cluster         int // blocks; 0 for none
 	// SkeletonWaits is set if the skeleton waits for the prior grid itself, after a prologue.
 	SkeletonWaits bool
-
-	instances int // runs of the same code along the grid's y axis; 0 counts as 1
+	// Serial is set if the kernel never waits for the prior grid, and so must start only after it.
+	Serial bool
 }
 
-// Launch writes the kernel's source.
-func (k Kernel) Launch(gpu arch.Arch) kernel.Launch {
+// launch writes the kernel's source.
+func (k Kernel) launch(gpu arch.Arch) kernel.Launch {
 	const form = `%s#include %q
 
 %s
@@ -46,64 +47,96 @@ extern "C" __global__ void %s%s(%v) {
 	} else if !k.Unbounded {
 		bounds = fmt.Sprintf("__launch_bounds__(%d) ", k.Threads)
 	}
-	if !k.SkeletonWaits {
+	if !k.SkeletonWaits && !k.Serial {
 		k.Statements = "follow_prior_grid();\n  " + k.Statements
 	}
 	return kernel.Launch{
 		Name: k.Name, Source: fmt.Sprintf(form, Includes, k.Header, k.Definitions, bounds, k.Name, k.Signature, k.Statements),
-		Grid: [3]int{k.Blocks, max(k.instances, 1)}, Block: [3]int{k.Threads}, Cluster: k.Cluster,
-		SharedBytes: k.SharedBytes, Dependent: gpu.PDL, Args: k.Signature.Args(),
+		Grid: [3]int{k.Blocks, max(k.BlocksY, 1)}, Block: [3]int{k.Threads}, Cluster: k.Cluster,
+		SharedBytes: k.SharedBytes, Dependent: gpu.PDL && !k.Serial, Args: k.Signature.Args(),
 	}
 }
 
-// Sequence collects the launches of one step. Loops address its scratch memory
-// through placeholder buffers, as they would any other.
+// Sequence collects the launches of one step, and hands out its scratch memory.
 type Sequence struct {
-	GPU arch.Arch
+	GPU  arch.Arch
+	Name string // an identifier, for kernels that have no name of their own
 
 	kernels []Kernel
-	scratch []*plan.Buffer
+	temps   []*plan.Buffer
 	bytes   int
 	err     error
 }
 
-// Scratch reserves n elements of scratch memory.
-func (s *Sequence) Scratch(d graph.DType, n int) *plan.Buffer {
-	b := &plan.Buffer{DType: d, Len: n, Offset: s.bytes}
-	s.scratch = append(s.scratch, b)
-	s.bytes += RoundUp(b.Bytes(), plan.Align)
-	return b
+// Recipe is a kernel.Candidate's Recipe, for the launches that fill adds to a sequence.
+func Recipe(gpu arch.Arch, fill func(*Sequence)) func(name string) (kernel.Recipe, error) {
+	return func(name string) (kernel.Recipe, error) {
+		s := &Sequence{GPU: gpu, Name: name}
+		if fill(s); s.err != nil {
+			return kernel.Recipe{}, s.err
+		}
+		places := map[*plan.Buffer]int{}
+		for _, b := range s.temps {
+			places[b] = s.Reserve(b.Bytes()).Bytes
+		}
+		r := kernel.Recipe{Scratch: s.bytes}
+		for _, k := range s.kernels {
+			l := k.launch(gpu)
+			for i, arg := range l.Args {
+				l.Args[i] = resolve(arg, places)
+			}
+			r.Launches = append(r.Launches, l)
+		}
+		return r, nil
+	}
+}
+
+// Only is the offer of a family that has one way to run a step, and no cost model.
+func Only(gpu arch.Arch, fill func(*Sequence)) []kernel.Candidate {
+	return []kernel.Candidate{{Recipe: Recipe(gpu, fill)}}
 }
 
 // Add appends a launch of k.
-func (s *Sequence) Add(k Kernel) { s.kernels = append(s.kernels, k) }
-
-// Fail makes Recipe return err, unless that is nil or an error came before it.
-func (s *Sequence) Fail(err error) {
-	if s.err == nil {
-		s.err = err
+func (s *Sequence) Add(k Kernel) {
+	if k.Blocks > math.MaxInt32 {
+		s.Fail(fmt.Errorf("kernel %s needs %d blocks, more than a grid holds: use smaller tensors", k.Name, k.Blocks))
 	}
+	s.kernels = append(s.kernels, k)
 }
 
-// Recipe returns the launches, with the placeholder buffers turned into scratch addresses.
-func (s *Sequence) Recipe() (kernel.Recipe, error) {
-	if s.err != nil {
-		return kernel.Recipe{}, s.err
-	}
-	r := kernel.Recipe{Scratch: s.bytes}
-	for _, k := range s.kernels {
-		if k.Blocks > math.MaxInt32 {
-			return kernel.Recipe{}, fmt.Errorf("kernel %s needs %d blocks, more than a grid holds: use smaller tensors", k.Name, k.Blocks)
+// Fail makes the recipe fail with err, unless an error came before it.
+func (s *Sequence) Fail(err error) { s.err = cmp.Or(s.err, err) }
+
+// Reserve sets aside some bytes of scratch memory. The first call gets its start.
+func (s *Sequence) Reserve(bytes int) kernel.Pointer {
+	at := kernel.Pointer{Bytes: s.bytes}
+	s.bytes += RoundUp(bytes, plan.Align)
+	return at
+}
+
+// Scratch puts b, which is no buffer of the plan, in scratch memory, after all that is reserved. Kernels address it as they would any other.
+func (s *Sequence) Scratch(b *plan.Buffer) *plan.Buffer {
+	s.temps = append(s.temps, b)
+	return b
+}
+
+// Temp is a plan.Temp that lies in scratch memory.
+func (s *Sequence) Temp(d graph.DType, n int) *plan.Buffer {
+	return s.Scratch(&plan.Buffer{DType: d, Len: n})
+}
+
+// resolve turns an address in one of those buffers into one in scratch memory.
+func resolve(arg kernel.Arg, places map[*plan.Buffer]int) kernel.Arg {
+	switch arg := arg.(type) {
+	case kernel.Pointer:
+		if offset, ok := places[arg.Buffer]; ok {
+			return kernel.Pointer{Bytes: offset + arg.Bytes}
 		}
-		l := k.Launch(s.GPU)
-		r.Launches = append(r.Launches, l)
-		for i, arg := range l.Args {
-			if p, ok := arg.(kernel.Pointer); ok && slices.Contains(s.scratch, p.Buffer) {
-				l.Args[i] = kernel.Pointer{Bytes: p.Buffer.Offset + p.Bytes}
-			}
-		}
+	case kernel.TensorMap:
+		arg.Base = resolve(arg.Base, places).(kernel.Pointer)
+		return arg
 	}
-	return r, nil
+	return arg
 }
 
 // CeilDiv is a/b, rounded up.

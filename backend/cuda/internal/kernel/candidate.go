@@ -1,5 +1,10 @@
 package kernel
 
+import (
+	"cmp"
+	"slices"
+)
+
 // Candidate is one way in which a kernel family can run a step.
 type Candidate struct {
 	// Variant tells it from the family's other candidates, and is what the tuning file stores. It should
@@ -11,5 +16,12 @@ type Candidate struct {
 	Recipe func(name string) (Recipe, error)
 }
 
-// Only is the offer of a family that has one way to run a step, and no cost model.
-func Only(recipe func(name string) (Recipe, error)) []Candidate { return []Candidate{{Recipe: recipe}} }
+// Rank sorts a family's configurations by their estimates, the fastest first.
+func Rank[T comparable](all []T, estimate func(T) float64) []T {
+	cycles := map[T]float64{}
+	for _, c := range all {
+		cycles[c] = estimate(c)
+	}
+	slices.SortStableFunc(all, func(a, b T) int { return cmp.Compare(cycles[a], cycles[b]) })
+	return all
+}

@@ -3,11 +3,7 @@
 // and their kernels compiled on a machine with no GPU.
 package kernel
 
-import (
-	"slices"
-
-	"github.com/fusegraph/fusegraph/internal/plan"
-)
+import "github.com/fusegraph/fusegraph/internal/plan"
 
 // Recipe runs one step: its launches, in order, on one stream.
 type Recipe struct {
@@ -17,32 +13,6 @@ type Recipe struct {
 	Library *plan.GEMM
 	// Ordinal is what the random ordinals in the launches' code are relative to.
 	Ordinal int
-}
-
-// After starts r with launches that fill standIn, and gives that buffer scratch memory.
-func (r Recipe) After(standIn *plan.Buffer, first ...Launch) Recipe {
-	start := (r.Scratch + plan.Align - 1) / plan.Align * plan.Align
-	place := func(p Pointer) Pointer {
-		if p.Buffer == standIn {
-			return Pointer{Bytes: start + p.Bytes}
-		}
-		return p
-	}
-	r = Recipe{Launches: slices.Concat(first, r.Launches), Scratch: start + standIn.Bytes()}
-	for i := range r.Launches {
-		args := slices.Clone(r.Launches[i].Args)
-		for k, arg := range args {
-			switch arg := arg.(type) {
-			case Pointer:
-				args[k] = place(arg)
-			case TensorMap:
-				arg.Base = place(arg.Base)
-				args[k] = arg
-			}
-		}
-		r.Launches[i].Args = args
-	}
-	return r
 }
 
 // Launch is one kernel launch.

@@ -94,10 +94,8 @@ func CanFuse(w plan.Work, gpu arch.Arch) error {
 func EmulatesFP8(gpu arch.Arch) bool {
 	const side = 1024
 	square := func(d graph.DType) plan.View { return plan.Dense(&plan.Buffer{DType: d, Len: side * side}, side, side) }
-	right := square(graph.E4M3)
-	right.Rows, right.Cols = right.Cols, right.Rows
 	return surveyOf(&plan.GEMM{
-		Batch: 1, M: side, N: side, K: side, A: plan.Matrix{View: square(graph.E4M3)}, B: plan.Matrix{View: right},
+		Batch: 1, M: side, N: side, K: side, A: plan.Matrix{View: square(graph.E4M3)}, B: plan.Matrix{View: square(graph.E4M3).Transpose()},
 		Epilogue: plan.Loop{
 			Rows: side, Cols: side, Compute: graph.F32,
 			Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: square(graph.BF16)}},

@@ -4,6 +4,7 @@ package kernels
 
 import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
@@ -37,13 +38,13 @@ var families = []family{
 	row("wgmma_attention_grad", backward.Candidates, nil),
 	row("portable_attention_grad", backward.PortableCandidates, nil),
 
-	row("loop", always(loop.Recipe), nil),
+	row("loop", always(func(s *codegen.Sequence, l *plan.Loop) { loop.Append(s, l, s.Name) }), nil),
 	row("crossed_loops", loop.CrossedCandidates, nil),
 	row("batched_loops", loop.BatchedCandidates, nil),
 
-	row("gather", always(ownName(indexed.Gather)), nil),
-	row("scatter", always(ownName(indexed.Scatter)), nil),
-	row("overwrite", always(ownName(indexed.Overwrite)), nil),
+	row("gather", always(indexed.Gather), nil),
+	row("scatter", always(indexed.Scatter), nil),
+	row("overwrite", always(indexed.Overwrite), nil),
 }
 
 // family is a row of the table, for work of any kind.
@@ -78,17 +79,9 @@ func row[W plan.Work](name string, offer offer[W], pays verdict[W]) family {
 	}
 }
 
-// generator writes the one recipe of a family that has neither choices nor a cost model.
-type generator[W plan.Work] func(w W, name string, gpu arch.Arch) (kernel.Recipe, error)
-
-// always is the offer of a family that takes all work of its kind.
-func always[W plan.Work](generate generator[W]) offer[W] {
+// always is the offer of a family that takes all work of its kind, and has neither choices nor a cost model.
+func always[W plan.Work](add func(*codegen.Sequence, W)) offer[W] {
 	return func(w W, gpu arch.Arch) ([]kernel.Candidate, error) {
-		return kernel.Only(func(name string) (kernel.Recipe, error) { return generate(w, name, gpu) }), nil
+		return codegen.Only(gpu, func(s *codegen.Sequence) { add(s, w) }), nil
 	}
-}
-
-// ownName adapts a family whose kernels have names of their own.
-func ownName[W plan.Work](generate func(W, arch.Arch) (kernel.Recipe, error)) generator[W] {
-	return func(w W, _ string, gpu arch.Arch) (kernel.Recipe, error) { return generate(w, gpu) }
 }

@@ -182,10 +182,10 @@ func TestWrongChoiceIsRejected(t *testing.T) {
 	p := plantest.DenseMatMul(graph.BF16, 1024, 1024, 4096)
 	short := *p // skips most of the sum, and so is both wrong and fast
 	short.K = 64
-	idle := kernel.Only(func(string) (kernel.Recipe, error) {
+	idle := kernel.Candidate{Recipe: func(string) (kernel.Recipe, error) {
 		return kernel.Recipe{Launches: []kernel.Launch{{Name: "idle", Source: `extern "C" __global__ void idle() {}`}}}, nil
-	})
-	all := []kernels.Choice{timed(t, p, rig.GPU)[0], slices.DeleteFunc(timed(t, &short, rig.GPU), library)[0], {Family: "idle", Candidate: idle[0]}}
+	}}
+	all := []kernels.Choice{timed(t, p, rig.GPU)[0], slices.DeleteFunc(timed(t, &short, rig.GPU), library)[0], {Family: "idle", Candidate: idle}}
 	var j journal
 	times, err := Time(rig.Card, p, all, j.report)
 	if err != nil || times[0] <= 0 || times[1] != 0 || times[2] != 0 || strings.Count(j.String(), "rejected") != 2 {

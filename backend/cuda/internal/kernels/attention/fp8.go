@@ -3,9 +3,7 @@ package attention
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -37,45 +35,37 @@ const widenSource = `struct Size { static constexpr int kBatch = %d, kHeads = %d
 using Factors = %s;
 `
 
-func widenLaunch(from, descale, to Operand, gpu arch.Arch) kernel.Launch {
+// widen adds the launch that writes out an operand's real values in type d, and returns them.
+func widen(s *codegen.Sequence, from, descale Operand, d graph.DType) plan.Heads {
 	const blocksAnSM = 64
-	width, descales := codegen.Pow2Factor(from.aligned()|from.Size[3], 16/to.Buffer.DType.Size()), from.Pointer()
+	to := dense(s, d, from.Size)
+	width, descales := codegen.Pow2Factor(from.aligned()|from.Size[3], 16/d.Size()), from.Pointer()
 	if descale.Buffer != nil {
 		descales = descale.Pointer()
 	}
 	k := codegen.Kernel{
 		Name: "attention_widen", Header: "common/attention_fp8.cuh",
 		Definitions: fmt.Sprintf(widenSource, from.Size[0], from.Size[1], from.Size[2], from.Size[3], descale.descaleType()),
-		Blocks:      min(codegen.CeilDiv(to.Buffer.Len/width, prepareThreads), blocksAnSM*gpu.SMs), Threads: prepareThreads, Unbounded: true, SkeletonWaits: true,
+		Blocks:      min(codegen.CeilDiv(to.Buffer.Len/width, prepareThreads), blocksAnSM*s.GPU.SMs), Threads: prepareThreads, Unbounded: true, SkeletonWaits: true,
 	}
 	k.Statements = codegen.Call(fmt.Sprintf("widen_operand<Size, %s, %d>", from.Type(), width), Bind(&k, from.In("from")),
 		"Factors"+codegen.Braces(Bind(&k, Param("decltype(Factors::base)", "descales", descales))), Bind(&k, to.Out("to")))
-	return k.Launch(gpu)
+	s.Add(k)
+	return to.Heads
 }
 
-func widenedRecipe(a *plan.Attention, name string, gpu arch.Arch) (kernel.Recipe, error) {
-	o, wide := OperandsOf(a), *a
+func addWidened(s *codegen.Sequence, a *plan.Attention) {
+	o, wide, d := OperandsOf(a), *a, a.Out.Buffer.DType
 	wide.FP8 = plan.FP8{}
-	operands := []struct {
-		from, descale Operand
-		to            *plan.Heads
-	}{{o.K, o.DescaleK, &wide.K}, {o.V, o.DescaleV, &wide.V}, {o.Q, o.DescaleQ, &wide.Q}}
-	if !inFP8(a) {
-		operands = operands[:2]
+	if inFP8(a) {
+		wide.Q = widen(s, o.Q, o.DescaleQ, d)
 	}
-	for _, x := range operands {
-		*x.to = dense(a.Out.Buffer.DType, x.from.Size).Heads
+	wide.V, wide.K = widen(s, o.V, o.DescaleV, d), widen(s, o.K, o.DescaleK, d)
+	if ranked, err := rankedTilings(&wide, s.GPU); err == nil {
+		ranked[0].add(s, &wide)
+	} else if t, err := choosePortable(&wide, s.GPU); err == nil {
+		t.add(s, &wide)
+	} else {
+		s.Fail(err)
 	}
-	all, err := Candidates(&wide, gpu)
-	if err != nil {
-		all, err = PortableCandidates(&wide, gpu)
-	}
-	if err != nil {
-		return kernel.Recipe{}, err
-	}
-	r, err := all[0].Recipe(name)
-	for _, x := range operands {
-		r = r.After(x.to.Buffer, widenLaunch(x.from, x.descale, Operand{*x.to, x.from.Size}, gpu))
-	}
-	return r, err
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
@@ -227,7 +228,7 @@ func TestTilingsOnGPU(t *testing.T) {
 		tr := trialOf(c.Name, c.Step(graph.BF16), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
 			if i%7 == 3 {
-				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step, rig.GPU)
+				tr.Recipes[fmt.Sprintf("%+v", choice)] = kerneltest.MustRecipe(rig.GPU, func(s *codegen.Sequence) { choice.add(s, tr.Step) })
 			}
 		}
 		trials = append(trials, tr)

@@ -5,7 +5,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -93,17 +92,18 @@ const tilingSource = `struct Tiling {
 };
 `
 
-func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
+func (t tiling) add(s *codegen.Sequence, a *plan.Attention) {
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
-	overHalfAnSM := codegen.RoundUp(gpu.SharedBytes/2+1, 4<<10)
+	overHalfAnSM := codegen.RoundUp(s.GPU.SharedBytes/2+1, 4<<10)
 	producerRegisters, consumerRegisters := t.registerShares()
 	o, stageRows := OperandsOf(a), t.keys+t.skew()
-	values, transposed := o.V.ClippedMap(a, stageRows), transposedValues(a)
+	values := o.V.ClippedMap(a, stageRows)
 	if size := a.V.Buffer.DType.Size(); transposesValues(a) {
-		values = transposed.Map(codegen.RoundUp(t.valueCols(a), PanelCols))
+		values = transposeValues(s, a).Map(codegen.RoundUp(t.valueCols(a), PanelCols))
 		values.Swizzle = codegen.Pow2Factor(t.keys*size, panelBytes)
 		values.Box[0] = values.Swizzle / size
 	}
+	markLiveTiles(s, a, t.rows(), t.keys)
 	k := codegen.Kernel{
 		Name: "attention_hopper", Header: "sm90/attention.cuh",
 		Definitions: ProblemSource(a) + fmt.Sprintf(tilingSource, t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
@@ -115,9 +115,6 @@ func (t tiling) recipe(a *plan.Attention, gpu arch.Arch) kernel.Recipe {
 	k.Statements = codegen.Call("hopper_attention<Problem, Tiling>",
 		Bind(&k, MapParam("q", o.Q.Map(consumerRows)), MapParam("k", o.K.Map(stageRows)), MapParam("v", values)),
 		codegen.Braces(Bind(&k, MapParam("out_map", o.Out.Map(WarpRows)), o.Out.Out("out"))), BindOptional(&k, a))
-	r := liveTiles{rows: t.rows(), keys: t.keys}.before(a, k.Launch(gpu))
-	if transposesValues(a) {
-		return r.After(transposed.Buffer, transposeLaunch(a, transposed, gpu))
-	}
-	return r
+	s.Add(k)
+	repairOutput(s, a)
 }

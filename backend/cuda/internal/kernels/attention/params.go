@@ -3,7 +3,6 @@ package attention
 import (
 	"fmt"
 
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -43,12 +42,6 @@ func Bind(k *codegen.Kernel, params ...codegen.Param) string {
 // to k, and returns the braced list that builds it.
 func BindOptional(k *codegen.Kernel, a *plan.Attention) string {
 	return codegen.Braces(Bind(k, members(a)...), codegen.Braces(Bind(k, captures(a)...)))
-}
-
-// Serial launches a kernel that never waits for the prior grid, and so must start only after it.
-func Serial(k codegen.Kernel) kernel.Launch {
-	k.SkeletonWaits = true
-	return k.Launch(arch.Arch{Features: arch.Features{PDL: false}})
 }
 
 // members lists Optional's pointers. The first four are always passed: one that a

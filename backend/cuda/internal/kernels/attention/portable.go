@@ -6,7 +6,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -34,7 +33,7 @@ func (t portableTiling) sharedBytes(a *plan.Attention) int {
 
 // choosePortable takes the largest tiles that fit the registers, then shrinks
 // them until two blocks share an SM, or failing that until one fits.
-func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
+func choosePortable(a *plan.Attention, gpu arch.Arch) (portableTiling, error) {
 	t := portableTiling{warps: min(PortableWarps, codegen.CeilDiv(a.Queries, WarpRows)), keys: 32, valueCols: codegen.RoundUp(a.ValueDim, 16)}
 	switch elem := a.Q.Buffer.DType; {
 	case elem == graph.F64:
@@ -52,20 +51,26 @@ func choosePortable(a *plan.Attention, gpu arch.Arch) portableTiling {
 	for t.warps > 1 && t.sharedBytes(a) > gpu.SharedBytes {
 		t.warps--
 	}
-	return t
+	if need := t.sharedBytes(a); need > gpu.SharedBytes {
+		return t, fmt.Errorf("heads of size %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
+			a.Dim, a.Q.Buffer.DType, need, gpu.SharedBytes)
+	}
+	return t, nil
 }
 
 const portableTilingSource = "struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };\n"
 
-func (t portableTiling) recipe(a *plan.Attention) kernel.Recipe {
+func (t portableTiling) add(s *codegen.Sequence, a *plan.Attention) {
+	markLiveTiles(s, a, WarpRows*t.warps, t.keys)
 	o := OperandsOf(a)
 	items := a.Batch * a.Heads * codegen.CeilDiv(a.Queries, WarpRows*t.warps) * codegen.CeilDiv(a.ValueDim, t.valueCols)
 	k := codegen.Kernel{
 		Name: "attention_portable", Header: "sm80/attention.cuh",
 		Definitions: ProblemSource(a) + fmt.Sprintf(portableTilingSource, t.warps, t.keys, t.valueCols, t.sharedBytes(a)),
-		Blocks:      min(items, math.MaxInt32), Threads: arch.WarpSize * t.warps, SharedBytes: t.sharedBytes(a),
+		Blocks:      min(items, math.MaxInt32), Threads: arch.WarpSize * t.warps, SharedBytes: t.sharedBytes(a), Serial: true,
 	}
 	k.Statements = fmt.Sprintf("PortableAttention<Problem, Tiling>{%s, %s}.run();",
 		Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v"), o.Out.Out("out")), BindOptional(&k, a))
-	return liveTiles{rows: WarpRows * t.warps, keys: t.keys}.before(a, Serial(k))
+	s.Add(k)
+	repairOutput(s, a)
 }

@@ -40,10 +40,10 @@ func OperandsOf(a *plan.Attention) Operands {
 	}
 }
 
-// dense is a row-major operand in a buffer that stands for scratch memory.
-func dense(d graph.DType, size [4]int) Operand {
+// dense is a row-major operand in scratch memory.
+func dense(s *codegen.Sequence, d graph.DType, size [4]int) Operand {
 	stride := [4]int{size[1] * size[2] * size[3], size[2] * size[3], size[3], 1}
-	return Operand{plan.Heads{Buffer: &plan.Buffer{DType: d, Len: size[0] * stride[0]}, Stride: stride}, size}
+	return Operand{plan.Heads{Buffer: s.Temp(d, size[0]*stride[0]), Stride: stride}, size}
 }
 
 // stride is 0 on an axis of size 1, where a plan may hold anything.

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -58,7 +59,7 @@ func TestTF32OnGPU(t *testing.T) {
 		tr := trialOf(name, inTF32(shape(t, name)), nil)
 		for i, choice := range tilings(tr.Step, rig.GPU) {
 			if rig.GPU.WGMMA && i%2 == 1 {
-				tr.Recipes[fmt.Sprintf("%+v", choice)] = choice.recipe(tr.Step, rig.GPU)
+				tr.Recipes[fmt.Sprintf("%+v", choice)] = kerneltest.MustRecipe(rig.GPU, func(s *codegen.Sequence) { choice.add(s, tr.Step) })
 			}
 		}
 		trials = append(trials, tr)

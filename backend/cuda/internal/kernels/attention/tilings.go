@@ -2,8 +2,10 @@ package attention
 
 import (
 	"cmp"
+	"errors"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -15,6 +17,18 @@ const (
 
 	minStages, maxStages = 2, 3
 )
+
+// rankedTilings lists the ways in which the Hopper kernel can run a, the fastest first, or says why there is none.
+func rankedTilings(a *plan.Attention, gpu arch.Arch) ([]tiling, error) {
+	if err := checkHopper(a, gpu); err != nil {
+		return nil, err
+	}
+	all := tilings(a, gpu)
+	if len(all) == 0 {
+		return nil, errors.New("no tile fits the registers and shared memory")
+	}
+	return kernel.Rank(all, func(t tiling) float64 { return t.cycles(a, gpu) }), nil
+}
 
 // tilings lists the ways in which the Hopper kernel can run a, which has passed checkHopper.
 func tilings(a *plan.Attention, gpu arch.Arch) []tiling {

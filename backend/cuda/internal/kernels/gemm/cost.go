@@ -1,7 +1,6 @@
 package gemm
 
 import (
-	"cmp"
 	"math"
 	"slices"
 
@@ -12,18 +11,6 @@ import (
 )
 
 // The cost model counts an SM's cycles. arch.GEMMCost holds its constants.
-
-// ranked lists the configurations, fastest first.
-func (p *problem) ranked() []config {
-	cycles, all := map[config]float64{}, p.configs()
-	for _, c := range all {
-		cycles[c] = p.cycles(c)
-	}
-	slices.SortStableFunc(all, func(a, b config) int { return cmp.Compare(cycles[a], cycles[b]) })
-	return all
-}
-
-func (p *problem) best() config { return p.ranked()[0] }
 
 // cycles estimates how long c takes.
 func (p *problem) cycles(c config) float64 {

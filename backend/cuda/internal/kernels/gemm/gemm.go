@@ -4,6 +4,7 @@ package gemm
 
 import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -16,7 +17,7 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if err != nil {
 		return nil, err
 	}
-	configs := p.ranked()
+	configs := kernel.Rank(p.configs(), p.cycles)
 	configs = configs[:min(most, len(configs))]
 	// With fewer stages, blocks that share operands stay closer together.
 	if shallow := configs[0]; shallow.stages > fewestStages {
@@ -27,7 +28,7 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	for i, c := range configs {
 		candidates[i] = kernel.Candidate{
 			Variant: c.String(), Cycles: p.cycles(c),
-			Recipe: func(string) (kernel.Recipe, error) { return p.recipe(c), nil },
+			Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) }),
 		}
 	}
 	return candidates, nil

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
@@ -227,4 +228,10 @@ func TestLargeGEMMs(t *testing.T) {
 		tr.checkRows(t, rig, tr.recipe(tr.best()), want)
 		tr.free(rig)
 	}
+}
+
+func (p *problem) best() config { return kernel.Rank(p.configs(), p.cycles)[0] }
+
+func (p *problem) recipe(c config) kernel.Recipe {
+	return kerneltest.MustRecipe(p.gpu, func(s *codegen.Sequence) { p.add(s, c) })
 }

@@ -30,7 +30,7 @@ func JoinedCandidates(j *plan.Joined, gpu arch.Arch) ([]kernel.Candidate, error)
 	if members == nil {
 		return nil, errors.New("no tile suits all the GEMMs")
 	}
-	return []kernel.Candidate{{Cycles: cycles, Recipe: func(string) (kernel.Recipe, error) { return recipe("joined_gemm", members...), nil }}}, nil
+	return []kernel.Candidate{{Cycles: cycles, Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { addKernel(s, "joined_gemm", members...) })}}, nil
 }
 
 func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {

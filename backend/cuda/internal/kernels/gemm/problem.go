@@ -24,8 +24,8 @@ type problem struct {
 	*plan.GEMM
 	gpu      arch.Arch
 	a        operand
-	b        []operand       // B, and B2 if there is one
-	copying  []kernel.Launch // write a to scratch memory, if it is a copy of A
+	b        []operand  // B, and B2 if there is one
+	copying  *plan.Loop // writes a, if that is a copy of A
 	epilogue *epilogue
 	depth    int // the elements of K in a step
 	promote  int // those between promotions, or 0 if there are none

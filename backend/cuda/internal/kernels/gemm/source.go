@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 )
 
 // member is a GEMM, and how it runs in a launch.
@@ -15,21 +15,22 @@ type member struct {
 	config config
 }
 
-func (p *problem) recipe(c config) kernel.Recipe {
+// add adds the launches that run p in the way c.
+func (p *problem) add(s *codegen.Sequence, c config) {
+	if p.copying != nil {
+		s.Scratch(p.a.Base.Buffer)
+		loop.Append(s, p.copying, "gemm_transpose")
+	}
 	name := "gemm"
 	if len(p.b) == 2 {
 		name = "dual_gemm"
 	}
-	r := recipe(name, member{p, c})
-	if p.copying != nil {
-		return r.After(p.a.Base.Buffer, p.copying...)
-	}
-	return r
+	addKernel(s, name, member{p, c})
 }
 
-// recipe launches members whose configurations have one shape. Each has a namespace and a range of the blocks.
-func recipe(name string, members ...member) kernel.Recipe {
-	shape, gpu := members[0].config, members[0].gpu
+// addKernel launches members whose configurations have one shape. Each has a namespace and a range of the blocks.
+func addKernel(s *codegen.Sequence, name string, members ...member) {
+	shape := members[0].config
 	k := codegen.Kernel{Name: name, Header: "sm90/gemm.cuh", Threads: shape.threads(), Resident: 1, SkeletonWaits: true}
 	skeleton, epilogueSource := "Gemm", (*epilogue).source
 	if shape.transposed {
@@ -42,7 +43,7 @@ func recipe(name string, members ...member) kernel.Recipe {
 	for i, m := range members {
 		k.Blocks += m.blocks(m.config)
 		// With room for two, blocks that start early would crowd onto the first SMs to come free.
-		k.SharedBytes = max(k.SharedBytes, m.sharedBytes(m.config), gpu.SharedBytes/2+barrierBytes)
+		k.SharedBytes = max(k.SharedBytes, m.sharedBytes(m.config), s.GPU.SharedBytes/2+barrierBytes)
 		k.Definitions += fmt.Sprintf("namespace m%d {\n%s%s}\n", i, m.configSource(m.config), epilogueSource(m.epilogue))
 		operands, epilogue := m.bind(&k.Signature, i)
 		call := fmt.Sprintf("return %s<m%d::Cfg, m%[2]d::Epilogue>::run(%s, [&] { return m%[2]d::Epilogue%[4]s; });", skeleton, i, operands, epilogue)
@@ -52,7 +53,7 @@ func recipe(name string, members ...member) kernel.Recipe {
 		calls = append(calls, call)
 	}
 	k.Statements = strings.Join(calls, "\n  ")
-	return kernel.Recipe{Launches: []kernel.Launch{k.Launch(gpu)}}
+	s.Add(k)
 }
 
 // bind adds the parameters of a launch's member number i to sig. It

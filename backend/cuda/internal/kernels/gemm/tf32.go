@@ -6,7 +6,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -30,7 +29,7 @@ const chunkAccumulators = 16
 
 // copyLeft makes p read a K-major copy of A, as a weight's gradient must. To
 // spare memory, it refuses an A that is larger than B.
-func (p *problem) copyLeft() error {
+func (p *problem) copyLeft() (err error) {
 	if p.M > p.N {
 		return fmt.Errorf("in TF32, A must be contiguous along K if m=%d is over n=%d", p.M, p.N)
 	}
@@ -40,15 +39,11 @@ func (p *problem) copyLeft() error {
 	if batch > 1 {
 		from.Rows = layout.Concat(p.A.Batch, from.Rows)
 	}
-	copying, err := loop.Recipe(&plan.Loop{
+	p.copying = &plan.Loop{
 		Rows: batch * p.M, Cols: p.K, Compute: graph.F32,
 		Instrs: []plan.Instr{{Kind: plan.Load, View: from}}, Stores: []plan.Store{{View: to.View}},
-	}, "gemm_transpose", p.gpu)
-	if err != nil {
-		return err
 	}
 	to.Batch, to.Rows, _ = to.Rows.Split(p.M)
-	p.copying = copying.Launches
 	p.a, err = operandOf("the copy of A", to, to.Rows, to.Cols)
 	return err
 }

@@ -22,44 +22,37 @@ const maxHits = 256
 // hotRows bounds the number of rows that get more.
 func hotRows(x *plan.Indexed) int { return min(x.Count/(maxHits+1), x.Size) }
 
-// Gather gives the launch that runs g.
-func Gather(g *plan.Gather, gpu arch.Arch) (kernel.Recipe, error) {
-	return copyRows(&g.Indexed, "gather", gpu)
-}
+// Gather adds the launch that runs g.
+func Gather(s *codegen.Sequence, g *plan.Gather) { copyRows(s, &g.Indexed, "gather") }
 
-// Overwrite gives the launch that runs o.
-func Overwrite(o *plan.Overwrite, gpu arch.Arch) (kernel.Recipe, error) {
-	return copyRows(&o.Indexed, "overwrite", gpu)
-}
+// Overwrite adds the launch that runs o.
+func Overwrite(s *codegen.Sequence, o *plan.Overwrite) { copyRows(s, &o.Indexed, "overwrite") }
 
-func copyRows(x *plan.Indexed, function string, gpu arch.Arch) (kernel.Recipe, error) {
-	s, width := &codegen.Sequence{GPU: gpu}, packWidth(x)
+func copyRows(s *codegen.Sequence, x *plan.Indexed, function string) {
+	width := packWidth(x)
 	call(s, x, function+"_rows", function, width, x.Outer*x.Count*x.Inner/width,
 		codegen.Out("table", x.Table), codegen.Out("selection", x.Selection), codegen.In("indices", x.Indices), fault)
-	return s.Recipe()
 }
 
-// Scatter gives the launches that run x.
-func Scatter(x *plan.Scatter, gpu arch.Arch) (kernel.Recipe, error) {
-	s := &codegen.Sequence{GPU: gpu}
+// Scatter adds the launches that run x.
+func Scatter(s *codegen.Sequence, x *plan.Scatter) {
 	if x.Deterministic {
 		scatterInOrder(s, &x.Indexed)
 	} else {
 		scatterAtomically(s, &x.Indexed)
 	}
-	return s.Recipe()
 }
 
 func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
 	sums, n := x.Table, x.Outer*x.Size*x.Inner
 	if sumType(x) != x.Table.DType {
-		sums = s.Scratch(sumType(x), n)
+		sums = s.Temp(sumType(x), n)
 	}
 	fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
 	slots, indices := hotRows(x), codegen.In("indices", x.Indices)
 	hot := codegen.Param{Type: "HotRows<X>*", Name: "hot", Arg: kernel.At(sums, 0)} // with no slots, nothing reads it
 	if slots > 0 {
-		words := s.Scratch(graph.I64, 1+x.Size+slots*(1+x.Outer*x.Inner))
+		words := s.Temp(graph.I64, 1+x.Size+slots*(1+x.Outer*x.Inner))
 		hot.Arg = kernel.At(words, 0)
 		fill(s, "scatter_clear_hot", words, words.Len, plan.Instr{Kind: plan.Const})
 		call(s, x, "find_hot_rows", "find_hot_rows", 1, x.Count, hot, indices)
@@ -75,7 +68,7 @@ func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
 }
 
 func scatterInOrder(s *codegen.Sequence, x *plan.Indexed) {
-	words, indices, width := s.Scratch(graph.I64, 2*x.Size), codegen.In("indices", x.Indices), packWidth(x)
+	words, indices, width := s.Temp(graph.I64, 2*x.Size), codegen.In("indices", x.Indices), packWidth(x)
 	spans := codegen.Param{Type: "Span*", Name: "spans", Arg: kernel.At(words, 0)}
 	fill(s, "scatter_clear", words, words.Len, plan.Instr{Kind: plan.Const})
 	call(s, x, "find_spans_rows", "find_spans", 1, x.Count, spans, indices, fault)

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
@@ -15,14 +16,22 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
+func recipeOf(w plan.Work, gpu arch.Arch) (kernel.Recipe, error) {
+	return kerneltest.Recipe(gpu, func(s *codegen.Sequence) {
+		switch w := w.(type) {
+		case *plan.Gather:
+			Gather(s, w)
+		case *plan.Scatter:
+			Scatter(s, w)
+		case *plan.Overwrite:
+			Overwrite(s, w)
+		}
+	})
+}
+
 // cases gathers from each table, and scatters to it in both ways.
 func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
-	c := looptest.Cases[plan.Work]{Steps: map[string]plan.Work{}, Recipe: func(w plan.Work, gpu arch.Arch) (kernel.Recipe, error) {
-		if g, ok := w.(*plan.Gather); ok {
-			return Gather(g, gpu)
-		}
-		return Scatter(w.(*plan.Scatter), gpu)
-	}}
+	c := looptest.Cases[plan.Work]{Steps: map[string]plan.Work{}, Recipe: recipeOf}
 	for name, x := range tables {
 		c.Steps["gather "+name] = &plan.Gather{Indexed: x}
 		c.Steps["scatter "+name] = &plan.Scatter{Indexed: x}
@@ -51,7 +60,7 @@ func TestMatchesReference(t *testing.T) {
 // BenchmarkEmbeddingGradient draws tokens by Zipf's law, as text has them.
 func BenchmarkEmbeddingGradient(b *testing.B) {
 	rig, x := kerneltest.Open(b), &plan.Scatter{Indexed: plantest.Indexed(1, 50_000, 16_384, 768, graph.F32, graph.BF16)}
-	recipe, err := Scatter(x, rig.GPU)
+	recipe, err := recipeOf(x, rig.GPU)
 	if err != nil {
 		b.Fatal(err)
 	}
@@ -67,13 +76,13 @@ func BenchmarkEmbeddingGradient(b *testing.B) {
 
 func TestOverwriteLeavesOtherRows(t *testing.T) {
 	o := &plan.Overwrite{Indexed: plantest.Indexed(2, 9, 3, 24, graph.BF16, graph.F32)}
-	recipe, err := Overwrite(o, kerneltest.H100)
+	recipe, err := recipeOf(o, kerneltest.H100)
 	if err != nil {
 		t.Fatal(err)
 	}
 	kerneltest.Compile(t, kerneltest.H100, recipe)
 	rig := kerneltest.Open(t)
-	if recipe, err = Overwrite(o, rig.GPU); err != nil {
+	if recipe, err = recipeOf(o, rig.GPU); err != nil {
 		t.Fatal(err)
 	}
 	for _, middle := range []int64{-1, -2} {
@@ -95,7 +104,7 @@ func TestOverwriteLeavesOtherRows(t *testing.T) {
 
 func TestOrderedScatterRepeatsExactly(t *testing.T) {
 	x := &plan.Scatter{Indexed: plantest.Indexed(1, 7, 5000, 64, graph.F32, graph.F32), Deterministic: true}
-	recipe, err := Scatter(x, kerneltest.Open(t).GPU)
+	recipe, err := recipeOf(x, kerneltest.Open(t).GPU)
 	if err != nil {
 		t.Fatal(err)
 	}

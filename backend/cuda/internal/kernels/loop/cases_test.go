@@ -4,7 +4,9 @@ import (
 	"math"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -18,7 +20,7 @@ type loops = map[string]*plan.Loop
 func cases(steps loops) looptest.Cases[*plan.Loop] {
 	return looptest.Cases[*plan.Loop]{
 		Steps:  steps,
-		Recipe: func(l *plan.Loop, gpu arch.Arch) (kernel.Recipe, error) { return Recipe(l, "test", gpu) },
+		Recipe: recipeOf,
 	}
 }
 
@@ -191,4 +193,8 @@ func generated(first int) *plan.Loop {
 	b.Store(plan.Each, b.Matrix(f32), b.Add(plan.Instr{Kind: plan.Uniform, Ordinal: 5, View: numbers}))
 	b.Store(plan.Each, b.Matrix(bf16), b.Add(plan.Instr{Kind: plan.Keep, Ordinal: 1, Threshold: 1 << 15, View: numbers}))
 	return b.Store(plan.Each, b.Matrix(f32), b.Add(plan.Instr{Kind: plan.Index, View: plan.View{Rows: plantest.Modes(6, -1), Cols: numbers.Cols}}))
+}
+
+func recipeOf(l *plan.Loop, gpu arch.Arch) (kernel.Recipe, error) {
+	return kerneltest.Recipe(gpu, func(s *codegen.Sequence) { Append(s, l, s.Name) })
 }

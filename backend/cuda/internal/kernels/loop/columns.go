@@ -84,7 +84,7 @@ func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Lo
 		add(s, k, skeleton, l, width)
 		return
 	}
-	partial, finish := l.SplitColumnSums(slabs, s.Scratch)
+	partial, finish := l.SplitColumnSums(slabs, s.Temp)
 	add(s, k, skeleton, partial, width)
 	sumColumns(s, finish, k.Name+"_sums")
 }

@@ -125,7 +125,7 @@ func onOneSM(steps loops) looptest.Cases[*plan.Loop] {
 	c := cases(steps)
 	c.Recipe = func(l *plan.Loop, gpu arch.Arch) (kernel.Recipe, error) {
 		gpu.SMs = 1
-		return Recipe(l, "test", gpu)
+		return recipeOf(l, gpu)
 	}
 	return c
 }

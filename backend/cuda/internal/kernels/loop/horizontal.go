@@ -16,13 +16,11 @@ func BatchedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, e
 	if slices.ContainsFunc(h.Loops, func(l *plan.Loop) bool { return !l.Pointwise() }) {
 		return nil, errors.New("only pointwise loops share launches")
 	}
-	return kernel.Only(func(name string) (kernel.Recipe, error) {
-		s := &codegen.Sequence{GPU: gpu}
+	return codegen.Only(gpu, func(s *codegen.Sequence) {
 		for _, l := range h.Loops {
-			Append(s, l, name)
+			Append(s, l, s.Name)
 		}
 		s.FuseHorizontally()
-		return s.Recipe()
 	}), nil
 }
 
@@ -39,11 +37,7 @@ func CrossedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, e
 			return nil, fmt.Errorf("with the second loop down the columns, %w; with the first, %w", err, reversed)
 		}
 	}
-	return kernel.Only(func(name string) (kernel.Recipe, error) {
-		s := &codegen.Sequence{GPU: gpu}
-		p.add(s, name)
-		return s.Recipe()
-	}), nil
+	return codegen.Only(gpu, func(s *codegen.Sequence) { p.add(s, s.Name) }), nil
 }
 
 // cross adds the work of along to the patches of down.

@@ -9,7 +9,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -18,14 +17,7 @@ const blockThreads = 256
 // busyThreads are enough to hide the latency of the card's memory.
 func busyThreads(gpu arch.Arch) int { return gpu.Loop.BusyThreads * gpu.SMs }
 
-// Recipe gives the launches that run l, which are named after name, an identifier.
-func Recipe(l *plan.Loop, name string, gpu arch.Arch) (kernel.Recipe, error) {
-	s := &codegen.Sequence{GPU: gpu}
-	Append(s, l, name)
-	return s.Recipe()
-}
-
-// Append adds the launches that run l to those of a larger step.
+// Append adds the launches that run l, which are named after name, an identifier.
 func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 	if l.Rows == 0 || l.Cols == 0 {
 		s.Fail(fmt.Errorf("loop %s is empty: %d by %d", name, l.Rows, l.Cols))

@@ -101,7 +101,7 @@ func TestRefusesWhatIsNoLoop(t *testing.T) {
 		"more than a grid":  sum(1<<30, 1<<20, f32),
 		"is empty: 0 by 16": sum(0, 16, f32),
 	}) {
-		if _, err := Recipe(l, "test", kerneltest.A100); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := recipeOf(l, kerneltest.A100); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}

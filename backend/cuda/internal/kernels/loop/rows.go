@@ -24,7 +24,7 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	y := rowLayout(l, width, s.GPU)
 	_, sumsColumns := l.Reduces()
 	if sumsColumns && y.lanes*y.held*width < l.Cols {
-		reduce, rest := l.SplitReductions(l.Reductions(), s.Scratch)
+		reduce, rest := l.SplitReductions(l.Reductions(), s.Temp)
 		Append(s, reduce, name+"_rows")
 		Append(s, rest, name)
 		return

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
@@ -34,6 +35,20 @@ func Need(t testing.TB, variable string, err error) {
 		t.Fatalf("%s=1, but: %v", variable, err)
 	}
 	t.Skip(err)
+}
+
+// Recipe gives the launches that fill adds to a sequence.
+func Recipe(gpu arch.Arch, fill func(*codegen.Sequence)) (kernel.Recipe, error) {
+	return codegen.Recipe(gpu, fill)("test")
+}
+
+// MustRecipe is Recipe for work that cannot be refused.
+func MustRecipe(gpu arch.Arch, fill func(*codegen.Sequence)) kernel.Recipe {
+	r, err := Recipe(gpu, fill)
+	if err != nil {
+		panic(err)
+	}
+	return r
 }
 
 // Build compiles the recipes' kernels in parallel, with no GPU, and returns a

@@ -3,10 +3,8 @@
 package backward
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -25,12 +23,9 @@ func Candidates(g *plan.AttentionGrad, gpu arch.Arch) ([]kernel.Candidate, error
 		return nil, err
 	}
 	var all []kernel.Candidate
-	for _, t := range tilings(p, gpu) {
-		all = append(all, kernel.Candidate{Variant: t.name(), Cycles: t.cycles(p, gpu), Recipe: func(string) (kernel.Recipe, error) {
-			return t.recipe(p, gpu), nil
-		}})
+	for _, t := range kernel.Rank(tilings(p, gpu), func(t tiling) float64 { return t.cycles(p, gpu) }) {
+		all = append(all, kernel.Candidate{Variant: t.name(), Cycles: t.cycles(p, gpu), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { t.add(s, p) })})
 	}
-	slices.SortStableFunc(all, func(c, d kernel.Candidate) int { return cmp.Compare(c.Cycles, d.Cycles) })
 	return all, nil
 }
 
@@ -45,7 +40,7 @@ func PortableCandidates(g *plan.AttentionGrad, gpu arch.Arch) ([]kernel.Candidat
 		return nil, fmt.Errorf("heads of size %d and %d in %v need %d bytes of shared memory, and this GPU has %d; use smaller heads or a narrower type",
 			p.Dim, p.ValueDim, p.Q.Buffer.DType, need, gpu.SharedBytes)
 	}
-	return kernel.Only(func(string) (kernel.Recipe, error) { return portableRecipe(p, gpu, dq, dkv), nil }), nil
+	return codegen.Only(gpu, func(s *codegen.Sequence) { addPortable(s, p, dq, dkv) }), nil
 }
 
 func check(g *plan.AttentionGrad) error {
@@ -99,12 +94,9 @@ func (p problem) source(g grid) string {
 		p.dOut.Type(), p.dq.Type(), p.dk.Type(), p.dv.Type(), p.DBias != nil, g.queryTile, g.shift, g.queryTiles(p), p.keyTiles())
 }
 
-// repaired ends a recipe with the repair that packed sequences need.
-func (p problem) repaired(r kernel.Recipe, gpu arch.Arch) kernel.Recipe {
-	return attention.Repair{
-		Function: "repair_gradients", Problem: "Grad", Definitions: p.source(portableGrid),
-		Params: append(p.outputs(), p.gradients()...),
-	}.After(r, &p.Attention, gpu)
+// repair adds the launch that packed sequences need.
+func (p problem) repair(s *codegen.Sequence) {
+	attention.Repair(s, &p.Attention, "repair_gradients", "Grad", p.source(portableGrid), append(p.outputs(), p.gradients()...)...)
 }
 
 func (p problem) group() int { return p.Heads / p.KVHeads }

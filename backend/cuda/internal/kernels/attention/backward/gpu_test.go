@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	at "github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/attentiontest"
@@ -186,7 +187,7 @@ func TestTilingsOnGPU(t *testing.T) {
 			p, gpu := problemOf(tr.Grad), rig.GPU
 			for i, choice := range tilings(p, gpu) {
 				gpu.SMs = []int{5, rig.GPU.SMs, 1}[i%3]
-				tr.Recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = choice.recipe(p, gpu)
+				tr.Recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = kerneltest.MustRecipe(gpu, func(s *codegen.Sequence) { choice.add(s, p) })
 			}
 			trials = append(trials, tr)
 		}

@@ -17,24 +17,24 @@ type workspace struct {
 	stats, visitors, dqAccum, dkvAccum kernel.Pointer
 }
 
-func (t tiling) workspace(p problem, memory *scratch) workspace {
+func (t tiling) workspace(s *codegen.Sequence, p problem) workspace {
 	const word, passes = 4, 2
 	queryTiles, reducedKeyTiles := p.Batch*p.Heads*t.queryTiles(p), 0
 	if t.jobHeads < p.group() {
 		reducedKeyTiles = p.Batch * p.KVHeads * p.keyTiles()
 	}
 	var w workspace
-	w.nextJob = memory.take(passes * word)
-	w.dqTickets = memory.take(queryTiles * word)
-	w.dkvTickets = memory.take(reducedKeyTiles * 2 * keyWarps * word)
-	w.counters = (memory.bytes - w.nextJob.Bytes) / word
-	w.stats = memory.take(queryTiles * t.statsBytes())
-	w.visitors = memory.take(queryTiles * 2 * word)
+	w.nextJob = s.Reserve(passes * word)
+	w.dqTickets = s.Reserve(queryTiles * word)
+	w.dkvTickets = s.Reserve(reducedKeyTiles * 2 * keyWarps * word)
+	w.stats = s.Reserve(queryTiles * t.statsBytes())
+	w.counters = (w.stats.Bytes - w.nextJob.Bytes) / word
+	w.visitors = s.Reserve(queryTiles * 2 * word)
 	if p.keyTiles() == 1 {
 		queryTiles = 0 // no dQ is reduced across blocks
 	}
-	w.dqAccum = memory.take(queryTiles * t.queryTile * p.width() * word)
-	w.dkvAccum = memory.take(reducedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
+	w.dqAccum = s.Reserve(queryTiles * t.queryTile * p.width() * word)
+	w.dkvAccum = s.Reserve(reducedKeyTiles * keyTile * (p.width() + p.valueWidth()) * word)
 	return w
 }
 
@@ -59,15 +59,13 @@ type hopperStep struct {
 	tileMap []codegen.Param
 }
 
-func (t tiling) recipe(p problem, gpu arch.Arch) kernel.Recipe {
-	var memory scratch
-	tileMap, launches := t.tileMap(p, &memory)
-	h := hopperStep{p, t, t.workspace(p, &memory), tileMap}
-	launches = append(launches, h.prepareKernel().Launch(gpu))
-	for i, s := range t.passes(p, gpu) {
-		launches = append(launches, h.passKernel(i, s, gpu).Launch(gpu))
+func (t tiling) add(s *codegen.Sequence, p problem) {
+	h := hopperStep{problem: p, tiling: t, tileMap: t.tileMap(s, p), at: t.workspace(s, p)}
+	s.Add(h.prepareKernel())
+	for i, pass := range t.passes(p, s.GPU) {
+		s.Add(h.passKernel(i, pass, s.GPU))
 	}
-	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
+	p.repair(s)
 }
 
 func (h hopperStep) definitions() string {

@@ -5,7 +5,6 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
-	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 const keyTile = 128
@@ -18,26 +17,17 @@ func (p problem) keyTiles() int { return codegen.CeilDiv(p.Keys, keyTile) }
 
 func (g grid) queryTiles(p problem) int { return codegen.CeilDiv(p.Queries+g.shift, g.queryTile) }
 
-// scratch hands out a step's scratch memory.
-type scratch struct{ bytes int }
-
-func (s *scratch) take(bytes int) kernel.Pointer {
-	at := kernel.Pointer{Bytes: s.bytes}
-	s.bytes += codegen.RoundUp(bytes, plan.Align)
-	return at
-}
-
 // mapped reports whether the tiles to visit are only known at run time.
 func (p problem) mapped() bool { return p.Sequences != nil || attention.SkipsTiles(&p.Attention) }
 
 // tileMap returns the parameters that are the members of common/attention_grad_map.cuh's
-// TileMap, and the launch that fills the map if p needs one.
-func (g grid) tileMap(p problem, memory *scratch) ([]codegen.Param, []kernel.Launch) {
+// TileMap, and adds the launch that fills the map if p needs one.
+func (g grid) tileMap(s *codegen.Sequence, p problem) []codegen.Param {
 	members := func(bits, hulls, seeing kernel.Pointer) []codegen.Param {
 		return []codegen.Param{attention.Param("u32*", "map_bits", bits), attention.Param("Span*", "map_hulls", hulls), attention.Param("Span*", "map_seeing", seeing)}
 	}
 	if !p.mapped() {
-		return members(kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{}), nil
+		return members(kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{})
 	}
 	const spanBytes, mostSharing = 8, 16
 	rows, words, sharing, spans := p.keyTiles(), codegen.CeilDiv(g.queryTiles(p), attention.WordBits), 1, 0
@@ -52,13 +42,12 @@ func (g grid) tileMap(p problem, memory *scratch) ([]codegen.Param, []kernel.Lau
 			rows *= p.Heads
 		}
 	}
-	params := members(memory.take(4*rows*words), memory.take(spanBytes*spans), memory.take(spanBytes*spans*keyTile))
+	params := members(s.Reserve(4*rows*words), s.Reserve(spanBytes*spans), s.Reserve(spanBytes*spans*keyTile))
 	k := codegen.Kernel{
 		Name: "attention_grad_map", Header: "common/attention_grad_map.cuh", Definitions: p.source(g),
-		Blocks: rows, Threads: attention.WordBits * arch.WarpSize,
+		Blocks: rows, BlocksY: sharing, Threads: attention.WordBits * arch.WarpSize, Serial: true,
 	}
 	k.Statements = codegen.Call("fill_map<Grad>", codegen.Braces(attention.Bind(&k, params...)), attention.BindOptional(&k, &p.Attention))
-	launch := attention.Serial(k)
-	launch.Grid[1] = sharing
-	return params, []kernel.Launch{launch}
+	s.Add(k)
+	return params
 }

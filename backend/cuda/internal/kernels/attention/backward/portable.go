@@ -66,12 +66,12 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	return s
 }
 
-func portableRecipe(p problem, gpu arch.Arch, dq, dkv sweep) kernel.Recipe {
-	var memory scratch
-	tileMap, launches := portableGrid.tileMap(p, &memory)
-	delta := memory.take(p.Batch * p.Heads * p.Queries * p.Compute.Size())
-	launches = append(launches, dq.launch(p, delta, tileMap), dkv.launch(p, delta, tileMap))
-	return p.repaired(kernel.Recipe{Launches: launches, Scratch: memory.bytes}, gpu)
+func addPortable(s *codegen.Sequence, p problem, dq, dkv sweep) {
+	tileMap := portableGrid.tileMap(s, p)
+	delta := s.Reserve(p.Batch * p.Heads * p.Queries * p.Compute.Size())
+	s.Add(dq.kernel(p, delta, tileMap))
+	s.Add(dkv.kernel(p, delta, tileMap))
+	p.repair(s)
 }
 
 const sweepSource = `struct Sweep {
@@ -80,7 +80,7 @@ const sweepSource = `struct Sweep {
 };
 `
 
-func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []codegen.Param) kernel.Launch {
+func (s sweep) kernel(p problem, delta kernel.Pointer, tileMap []codegen.Param) codegen.Kernel {
 	name, heads, rows := "attention_grad_portable_dq", p.Heads, p.Queries
 	if s.ownsKeys {
 		name, heads, rows = "attention_grad_portable_dkv", p.KVHeads, p.Keys
@@ -89,10 +89,10 @@ func (s sweep) launch(p problem, delta kernel.Pointer, tileMap []codegen.Param) 
 		Name: name, Header: "sm80/attention_grad.cuh",
 		Definitions: p.source(portableGrid) + fmt.Sprintf(sweepSource, s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p)),
 		Blocks:      min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32),
-		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p),
+		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p), Serial: true,
 	}
 	k.Statements = fmt.Sprintf("PortableAttentionGrad<Grad, Sweep>{%s, %s, %s, %s, {%s}, %s}.run();",
 		attention.Bind(&k, p.q.In("q"), p.k.In("k"), p.v.In("v")), attention.Bind(&k, p.outputs()...), attention.Bind(&k, p.gradients()...),
 		attention.Bind(&k, p.dBias(), attention.Param("Grad::Real*", "delta", delta)), attention.Bind(&k, tileMap...), attention.BindOptional(&k, &p.Attention))
-	return attention.Serial(k)
+	return k
 }

@@ -39,7 +39,7 @@ func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
 	case sh.sharedBytes > gpu.SharedBytes:
 		return nil, fmt.Errorf("it needs %d bytes of shared memory, and this GPU has %d", sh.sharedBytes, gpu.SharedBytes)
 	}
-	return kernel.Only(func(string) (kernel.Recipe, error) { return recipe(a, gpu, sh) }), nil
+	return codegen.Only(gpu, func(s *codegen.Sequence) { sh.add(s, a) }), nil
 }
 
 // groupRows counts the queries of all heads that share a KV head.
@@ -91,14 +91,14 @@ const shapeSource = `struct P : Problem {
 };
 `
 
-func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {
-	s, rows, partials := &codegen.Sequence{GPU: gpu}, a.Batch*a.Heads*a.Queries, 0
+func (sh shape) add(s *codegen.Sequence, a *plan.Attention) {
+	rows, partials := a.Batch*a.Heads*a.Queries, 0
 	if sh.splits > 1 {
 		partials = rows * sh.splits * (a.ValueDim + 2)
 	}
 	o := attention.OperandsOf(a)
 	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.sharedBytes)
-	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", kernel.At(s.Scratch(graph.F32, partials), 0))}
+	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", s.Reserve(partials*graph.F32.Size()))}
 	results := func(k *codegen.Kernel) string {
 		return "decode::Results<P>" + codegen.Braces(attention.Bind(k, outputs...), attention.BindOptional(k, a))
 	}
@@ -113,5 +113,4 @@ func recipe(a *plan.Attention, gpu arch.Arch, sh shape) (kernel.Recipe, error) {
 		combine.Statements = codegen.Call("decode::combine", results(&combine))
 		s.Add(combine)
 	}
-	return s.Recipe()
 }

@@ -24,27 +24,25 @@ func Candidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	case p.Swap() != 0:
 		return nil, errors.New("its epilogue cannot swap columns")
 	}
-	return kernel.Only(func(name string) (kernel.Recipe, error) { return recipe(p, name, gpu) }), nil
+	return codegen.Only(gpu, func(s *codegen.Sequence) { add(s, p) }), nil
 }
 
-func recipe(p *plan.GEMM, name string, gpu arch.Arch) (kernel.Recipe, error) {
-	s := &codegen.Sequence{GPU: gpu}
-	t := chooseTiling(p, gpu)
+func add(s *codegen.Sequence, p *plan.GEMM) {
+	t := chooseTiling(p, s.GPU)
 	if t.splits == 1 {
-		addKernel(s, p, &p.Epilogue, t, name)
-	} else {
-		partial, finish := splitEpilogue(s, p, t.splits)
-		addKernel(s, p, partial, t, name)
-		loop.Append(s, finish, name+"_sums")
+		addKernel(s, p, &p.Epilogue, t)
+		return
 	}
-	return s.Recipe()
+	partial, finish := splitEpilogue(s, p, t.splits)
+	addKernel(s, p, partial, t)
+	loop.Append(s, finish, s.Name+"_sums")
 }
 
 // splitEpilogue returns an epilogue that leaves each range's accumulators in scratch
 // memory, and a loop that adds them in order and then does p's own epilogue.
 func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, finish *plan.Loop) {
 	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
-	parts := s.Scratch(p.Epilogue.Compute, splits*n)
+	parts := s.Temp(p.Epilogue.Compute, splits*n)
 	partial = &plan.Loop{
 		Rows: rows, Cols: p.N, Compute: parts.DType,
 		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(parts, rows, p.N)}},
@@ -57,10 +55,10 @@ func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, fini
 	return partial, finish
 }
 
-func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling, name string) {
+func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling) {
 	body, err := codegen.New(epilogue)
 	if err != nil {
-		s.Fail(fmt.Errorf("GEMM %s: %w", name, err))
+		s.Fail(fmt.Errorf("GEMM %s: %w", s.Name, err))
 		return
 	}
 	second := plan.Matrix{View: p.B.View, Batch: p.B.Batch}
@@ -95,7 +93,7 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling,
 	text.WriteString(body.Struct("Epilogue", codegen.Pow2Factor(p.N, loop.Width(epilogue))))
 
 	s.Add(codegen.Kernel{
-		Name: name, Header: "sm80/gemm.cuh", Definitions: text.String(),
+		Name: s.Name, Header: "sm80/gemm.cuh", Definitions: text.String(),
 		Signature: sig, Statements: codegen.Call("portable_gemm<P>", args...),
 		Blocks: t.tiles(p) * t.splits, Threads: blockThreads, Resident: t.resident(p), SharedBytes: t.sharedBytes(p),
 	})

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/looptest"
@@ -23,8 +24,10 @@ var modes = plantest.Modes
 
 func cases(s steps) looptest.Cases[*plan.GEMM] {
 	return looptest.Cases[*plan.GEMM]{
-		Steps:  s,
-		Recipe: func(p *plan.GEMM, gpu arch.Arch) (kernel.Recipe, error) { return recipe(p, "test", gpu) },
+		Steps: s,
+		Recipe: func(p *plan.GEMM, gpu arch.Arch) (kernel.Recipe, error) {
+			return kerneltest.Recipe(gpu, func(s *codegen.Sequence) { add(s, p) })
+		},
 	}
 }
 
