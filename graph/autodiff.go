@@ -17,6 +17,9 @@ const (
 	Watch Op = "watch"
 )
 
+// Seed is the identity. It marks where a backward pass starts, so that FP16 can scale what follows.
+const Seed Op = "seed"
+
 func init() {
 	defs[Grad] = &def{
 		class: Other, arity: -1, attrs: "count",
@@ -29,9 +32,10 @@ func init() {
 			return in[2*n:], nil
 		},
 	}
-	defs[Watch] = &def{
-		class: Other, arity: 1, infer: sameFloat, eval: passThrough,
-		grad: unary(func(_ *Builder, _ *Node, dy *Value) *Value { return dy }),
+	defs[Watch] = &def{class: Other, arity: 1, infer: sameFloat, eval: passThrough, grad: passGradient}
+	defs[Seed] = &def{
+		class: Composite, arity: 1, infer: sameFloat, grad: passGradient,
+		decompose: func(_ *Builder, n *Node) []*Value { return n.In },
 	}
 }
 
@@ -46,7 +50,7 @@ func Differentiate(g *Graph) (*Graph, error) {
 		}
 		ys, seeds, xs := in[:n.Count], in[n.Count:2*n.Count], in[2*n.Count:]
 		ys = b.exposeScores(ys, xs)
-		adjoint := b.backpropagate(ancestors(ys, func(*Value) bool { return false }), ys, seeds, xs)
+		adjoint := b.backpropagate(Ancestors(ys...), ys, seeds, xs)
 		grads := make([]*Value, len(xs))
 		for i, x := range xs {
 			if grads[i] = adjoint[x]; grads[i] == nil {
@@ -147,7 +151,7 @@ func (b *Builder) gradByDecomposition(n *Node, dy []*Value, need []bool) []*Valu
 			xs = append(xs, x)
 		}
 	}
-	adjoint := b.backpropagate(ancestors(ys, func(v *Value) bool { return slices.Contains(n.In, v) }), ys, seeds, xs)
+	adjoint := b.backpropagate(ancestorsUntil(ys, func(v *Value) bool { return slices.Contains(n.In, v) }), ys, seeds, xs)
 	grads := make([]*Value, len(n.In))
 	for i, x := range n.In {
 		grads[i] = adjoint[x]

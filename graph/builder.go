@@ -39,7 +39,7 @@ func Build(f func(b *Builder) []*Value) (*Graph, error) {
 	return &Graph{b.inputs, b.needed(outputs), outputs}, nil
 }
 
-// needed is ancestors for a whole graph, in one pass over the builder's nodes.
+// needed is Ancestors for a whole graph, in one pass over the builder's nodes.
 func (b *Builder) needed(outputs []*Value) []*Node {
 	live, count, foreign := make([]bool, len(b.nodes)), 0, false
 	mark := func(values []*Value) {
@@ -59,7 +59,7 @@ func (b *Builder) needed(outputs []*Value) []*Node {
 		}
 	}
 	if foreign { // a value from another builder
-		return ancestors(outputs, func(*Value) bool { return false })
+		return Ancestors(outputs...)
 	}
 	nodes := slices.Grow([]*Node(nil), count)
 	for i, n := range b.nodes {

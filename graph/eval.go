@@ -57,6 +57,15 @@ func Eval(g *Graph, inputs [][]float64, seed, run uint64) ([][]float64, error) {
 	return lists.Map(tensors, Tensor.Float64s), nil
 }
 
+// Evaluate returns the elements of v, which depends on no input and draws no random number.
+func Evaluate(v *Value) (Tensor, error) {
+	out, err := Interpret(&Graph{Nodes: Ancestors(v), Outputs: []*Value{v}}, nil, 0, 0)
+	if err != nil {
+		return Tensor{}, err
+	}
+	return out[0].Convert(v.DType), nil
+}
+
 func interpreted(t Type) Type {
 	if t.DType.IsFloat() {
 		t.DType = F64

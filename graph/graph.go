@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/serial"
 )
 
@@ -88,9 +89,26 @@ func verifyNode(n *Node, defined map[*Value]bool) error {
 	return nil
 }
 
-// ancestors returns the nodes that roots depend on, operands first. It does
-// not look behind a value for which stop is true.
-func ancestors(roots []*Value, stop func(*Value) bool) []*Node {
+// Trained reports, for each input, whether g asks for its gradient.
+func (g *Graph) Trained() []bool {
+	wanted := map[*Value]bool{}
+	for _, n := range g.Nodes {
+		if n.Op == Grad {
+			for _, x := range n.In[2*n.Count:] {
+				wanted[x] = true
+			}
+		}
+	}
+	return lists.Map(g.Inputs, func(x *Value) bool { return wanted[x] })
+}
+
+// Ancestors returns the nodes that roots depend on, operands first, without those of inputs.
+func Ancestors(roots ...*Value) []*Node {
+	return ancestorsUntil(roots, func(*Value) bool { return false })
+}
+
+// ancestorsUntil does not look behind a value for which stop is true.
+func ancestorsUntil(roots []*Value, stop func(*Value) bool) []*Node {
 	var nodes []*Node
 	seen := map[*Node]bool{}
 	for todo := slices.Clone(roots); len(todo) > 0; {

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -64,19 +65,16 @@ type def struct {
 // a literal would form an initialization cycle.
 var defs = map[Op]*def{}
 
+// def returns the op's definition, which is empty if there is no such op.
+func (op Op) def() *def { return cmp.Or(defs[op], &undefined) }
+
+var undefined def
+
 // Class returns the op's family, or 0 if there is no such op.
-func (op Op) Class() Class {
-	if d := defs[op]; d != nil {
-		return d.class
-	}
-	return 0
-}
+func (op Op) Class() Class { return op.def().class }
 
 // Has reports whether the op has a trait, or any of several.
-func (op Op) Has(t Trait) bool {
-	d := defs[op]
-	return d != nil && d.traits&t != 0
-}
+func (op Op) Has(t Trait) bool { return op.def().traits&t != 0 }
 
 // give adds a trait to ops that share the function which defined them.
 func (t Trait) give(ops ...Op) {
@@ -175,3 +173,6 @@ func checkAxes(t Type, axes []int, n int) error {
 func unary(f func(b *Builder, n *Node, dy *Value) *Value) func(*Builder, *Node, []*Value, []bool) []*Value {
 	return func(b *Builder, n *Node, dy []*Value, _ []bool) []*Value { return []*Value{f(b, n, dy[0])} }
 }
+
+// passGradient is the gradient of an op that counts as the identity.
+func passGradient(_ *Builder, _ *Node, dy []*Value, _ []bool) []*Value { return dy }

@@ -1,9 +1,12 @@
 package graph
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // Extra is a set of optional features of Attention and AttentionGrad.
@@ -146,7 +149,7 @@ func (b *Builder) Seen(scores Type, a *Attrs, x Extras) *Value {
 
 // scoreNodes returns the nodes through which f depends on its Score, with that first.
 func scoreNodes(f *Value) []*Node {
-	nodes := ancestors([]*Value{f}, func(v *Value) bool { return v.Node.Op != Score && v.Node.Op.Class() != Elementwise })
+	nodes := ancestorsUntil([]*Value{f}, func(v *Value) bool { return v.Node.Op != Score && v.Node.Op.Class() != Elementwise })
 	i := slices.IndexFunc(nodes, func(n *Node) bool { return n.Op == Score })
 	if i < 0 {
 		return nil
@@ -155,16 +158,16 @@ func scoreNodes(f *Value) []*Node {
 	return slices.DeleteFunc(nodes, func(n *Node) bool { return !varies[n.Out[0]] })
 }
 
+// replaced returns values with the image of each that has one.
+func replaced(values []*Value, image map[*Value]*Value) []*Value {
+	return lists.Map(values, func(v *Value) *Value { return cmp.Or(image[v], v) })
+}
+
 // replay rebuilds nodes on the values that image maps their operands to, and adds
 // the results to image. Nodes that expand is true of are decomposed.
 func (b *Builder) replay(nodes []*Node, image map[*Value]*Value, expand func(*Node) bool) {
 	for _, n := range nodes {
-		in := slices.Clone(n.In)
-		for i, v := range in {
-			if image[v] != nil {
-				in[i] = image[v]
-			}
-		}
+		in := replaced(n.In, image)
 		var out []*Value
 		if expand(n) {
 			out = b.Decompose(n, in)
@@ -202,21 +205,15 @@ func (b *Builder) scoreSlope(f *Value) *Value {
 // xs. The gradient of what such a function captures needs the scores themselves,
 // so those attentions are computed again, decomposed.
 func (b *Builder) exposeScores(ys, xs []*Value) []*Value {
-	nodes := ancestors(ys, func(*Value) bool { return false })
+	nodes := Ancestors(ys...)
 	varies, image := dependents(nodes, xs), map[*Value]*Value{}
 	b.replay(nodes, image, func(n *Node) bool { return n.Extra&Scored != 0 && varies[n.Extras().Score] })
-	exposed := slices.Clone(ys)
-	for i, y := range ys {
-		if image[y] != nil {
-			exposed[i] = image[y]
-		}
-	}
 	for _, x := range xs {
 		if image[x] != nil {
 			b.Fail(errors.New("cannot differentiate both by what a score function captures and by a value computed from its attention"))
 		}
 	}
-	return exposed
+	return replaced(ys, image)
 }
 
 func init() {

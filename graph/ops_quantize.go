@@ -57,12 +57,7 @@ const (
 )
 
 // Rounds is the inverse of DType.Rounding. It returns 0 for other ops.
-func (op Op) Rounds() DType {
-	if d := defs[op]; d != nil {
-		return d.rounds
-	}
-	return 0
-}
+func (op Op) Rounds() DType { return op.def().rounds }
 
 // RoundedTo returns the 8-bit type that all of v's elements are known to fit, or 0.
 func (v *Value) RoundedTo() DType {
@@ -73,13 +68,12 @@ func (v *Value) RoundedTo() DType {
 		return n.Format
 	case n.Op == BlockScale:
 		return E8M0
-	case n.Op != Overwrite:
-		return n.Op.Rounds()
+	case n.Op == Overwrite:
+		if rows := n.In[1].RoundedTo(); rows != 0 && rows == n.In[0].RoundedTo() {
+			return rows
+		}
 	}
-	if rows := v.Node.In[1].RoundedTo(); rows != 0 && rows == v.Node.In[0].RoundedTo() {
-		return rows
-	}
-	return 0
+	return v.Node.Op.Rounds()
 }
 
 // CanonicalDequantize reports whether n is a Dequantize of codes that need no rounding, with a descale
@@ -231,12 +225,11 @@ func decomposeBlockScale(b *Builder, n *Node) []*Value {
 }
 
 func init() {
-	through := unary(func(_ *Builder, _ *Node, dy *Value) *Value { return dy })
 	none := func(*Builder, *Node, []*Value, []bool) []*Value { return nil }
 	for i, t := range dtypes {
 		if t.rounding != "" {
 			defineUnary(t.rounding, func(x float64) float64 { return float64(t.decode(t.encode(float32(x)))) }, nil)
-			defs[t.rounding].grad, defs[t.rounding].rounds = through, DType(i)
+			defs[t.rounding].grad, defs[t.rounding].rounds = passGradient, DType(i)
 		}
 	}
 	defineUnary(FiniteAbs, func(x float64) float64 {
@@ -247,7 +240,7 @@ func init() {
 	}, nil)
 
 	defs[Quantize] = &def{
-		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes strict", infer: inferScaled, grad: through, shard: shardScaled,
+		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes strict", infer: inferScaled, grad: passGradient, shard: shardScaled,
 		decompose: func(b *Builder, n *Node) []*Value {
 			x := n.In[0]
 			if n.Strict {
@@ -257,7 +250,7 @@ func init() {
 		},
 	}
 	defs[Dequantize] = &def{
-		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes", infer: inferScaled, grad: through, shard: shardScaled,
+		class: Composite, traits: Quantizes, arity: 2, attrs: "format axes", infer: inferScaled, grad: passGradient, shard: shardScaled,
 		decompose: decomposeDequantize,
 	}
 	defs[AbsMax] = &def{

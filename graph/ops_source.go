@@ -2,7 +2,6 @@ package graph
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -28,8 +27,7 @@ func (b *Builder) Fill(t Type, x float64) *Value { return b.With(Fill, Attrs{Typ
 // Const returns a constant, which keeps t's memory; a Fill if its elements are all one float64.
 func (b *Builder) Const(t Tensor) *Value {
 	v := b.With(Const, Attrs{Type: t.Type, Data: t.Bytes})
-	size := t.DType.Size()
-	if slices.Equal(t.Bytes[size:], t.Bytes[:len(t.Bytes)-size]) && (t.DType != I64 || Truncate[int64](t.At(0)) == t.Int(0)) {
+	if t.IsUniform() && (t.DType != I64 || Truncate[int64](t.At(0)) == t.Int(0)) {
 		return b.Fill(t.Type, t.At(0))
 	}
 	return v

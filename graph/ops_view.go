@@ -43,6 +43,11 @@ func (b *Builder) Transpose(x *Value, axes ...int) *Value {
 	return b.With(Transpose, Attrs{Axes: slices.Clone(axes)}, x)
 }
 
+// Untranspose undoes a Transpose by the given axes.
+func (b *Builder) Untranspose(x *Value, axes []int) *Value {
+	return b.Transpose(x, lists.Tabulate(len(axes), func(axis int) int { return slices.Index(axes, axis) })...)
+}
+
 // Broadcast repeats x to the given shape, first adding leading axes if it has fewer.
 func (b *Builder) Broadcast(x *Value, shape Shape) *Value {
 	if missing := len(shape) - x.Rank(); missing > 0 {
@@ -125,19 +130,10 @@ func init() {
 			return []Type{{in[0].DType, lists.Map(a.Axes, in[0].Dim)}}, nil
 		},
 		walk: func(n *Node) layout.Walk { return layout.Transpose(n.In[0].Shape, n.Axes) },
-		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
-			inverse := make([]int, len(n.Axes))
-			for i, axis := range n.Axes {
-				inverse[axis] = i
-			}
-			return b.Transpose(dy, inverse...)
-		}),
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.Untranspose(dy, n.Axes) }),
 		shard: func(n *Node) *mesh.Rule {
-			in, out := byAxis(n.In[0]), factors{}
-			for _, axis := range n.Axes {
-				out = append(out, in[axis])
-			}
-			return ruleOf(out, in)
+			in := byAxis(n.In[0])
+			return ruleOf(lists.Map(n.Axes, func(axis int) mesh.Factor { return in[axis] }), in)
 		},
 	}
 	defs[Broadcast] = &def{

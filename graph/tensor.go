@@ -1,6 +1,8 @@
 package graph
 
 import (
+	"bytes"
+
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 )
@@ -101,6 +103,12 @@ func (t Tensor) Convert(to DType) Tensor {
 		}
 	}
 	return out
+}
+
+// IsUniform reports whether all elements have the same bits.
+func (t Tensor) IsUniform() bool {
+	size := t.DType.Size()
+	return bytes.Equal(t.Bytes[size:], t.Bytes[:len(t.Bytes)-size])
 }
 
 // Float64s returns a copy of the elements.

@@ -76,6 +76,15 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 	}
 }
 
+// decline notes, for reports, why the target will not run g's GEMM with all that g holds.
+func (g *fusionGroup) decline(reason error) {
+	head, name := g.nodes[0], g.name()
+	if g.second() != nil && head.source.Origin != "" { // the fusion that falls apart, whatever follows it
+		name = string(head.source.Origin)
+	}
+	head.declined = append(head.declined, plan.Refusal{Name: name, Sources: head.source.Names, Reason: reason.Error()})
+}
+
 func (s *fuser) merge(nodes []*fusionNode) []*fusionGroup {
 	s.loadedBy = map[*plan.Buffer][]*fusionGroup{}
 	for _, p := range nodes {

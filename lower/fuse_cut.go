@@ -241,14 +241,6 @@ func (c *cutter) store(v *graph.Value) {
 	c.exprs.Set(v, c.pointwise(v, e, dst).result())
 }
 
-// destinationFor returns v's destination if it has one that suits, and otherwise a new buffer.
-func (c *cutter) destinationFor(v *graph.Value, suits func(memref) bool) destination {
-	if dst, ok := c.destinations[v]; ok && suits(dst.at) {
-		return dst
-	}
-	return c.fresh(v, c.storage(v))
-}
-
 // copyOf returns a load of a new row-major copy of v.
 func (c *cutter) copyOf(v *graph.Value, d graph.DType) *expr {
 	return c.pointwise(v, c.exprs.Get(v), c.fresh(v, d)).result()
@@ -309,7 +301,7 @@ func (c *cutter) reduction(n *graph.Node) {
 			e.kind = plan.RowMax
 		}
 	}
-	p := c.newNode(x, e, c.destinationFor(out, func(memref) bool { return true }))
+	p := c.newNode(x, e, c.destinationFor(out, c.storage(out), func(memref) bool { return true }))
 	p.store, p.cols = kind, x.Dim(1)
 	c.exprs.Set(out, p.result())
 }

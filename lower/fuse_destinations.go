@@ -59,6 +59,14 @@ func (c *cutter) fresh(v *graph.Value, d graph.DType) destination {
 	return destination{at: dense(c.temporary(v, d), v.Len())}
 }
 
+// destinationFor returns v's destination if it has one that suits, and otherwise a new buffer of the type d.
+func (c *cutter) destinationFor(v *graph.Value, d graph.DType, suits func(memref) bool) destination {
+	if dst, ok := c.destinations[v]; ok && suits(dst.at) {
+		return dst
+	}
+	return c.fresh(v, d)
+}
+
 // assemble puts the result of a Concat or Pad at dst, if its parts can be addressed there.
 func (c *cutter) assemble(n *graph.Node, dst destination) bool {
 	out, start := n.Out[0], make([]int, n.Out[0].Rank())

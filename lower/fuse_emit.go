@@ -21,13 +21,11 @@ func (g *fusionGroup) step() *plan.Step {
 	case first.work == nil:
 		s.Work = g.loop()
 	}
-	nodes := g.nodes
-	for _, other := range g.joined {
-		nodes = slices.Concat(nodes, other.nodes)
-	}
-	for _, p := range nodes {
-		s.Declined = append(s.Declined, p.declined...)
-		s.Sources = append(s.Sources, p.source.Names...)
+	for _, member := range g.members() {
+		for _, p := range member.nodes {
+			s.Declined = append(s.Declined, p.declined...)
+			s.Sources = append(s.Sources, p.source.Names...)
+		}
 	}
 	s.Sources = lists.Unique(s.Sources)
 	return s

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -65,10 +66,7 @@ func (e *expr) moved(move func(memref) (memref, bool)) (*expr, bool) {
 	image := map[*expr]*expr{}
 	for _, old := range e.nodes() {
 		n := *old
-		n.args = make([]*expr, len(old.args))
-		for i, a := range old.args {
-			n.args[i] = image[a]
-		}
+		n.args = lists.Map(old.args, func(a *expr) *expr { return image[a] })
 		if old.positional() {
 			var ok bool
 			if n.at, ok = move(old.at); !ok {
@@ -98,29 +96,20 @@ func (e *expr) spread(n int) *expr {
 
 // splits reports whether every memref of e can be split into rows of cols elements.
 func (e *expr) splits(cols int) bool {
-	for _, n := range e.nodes() {
-		if _, ok := n.at.view(cols); n.positional() && !ok {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(e.nodes(), func(n *expr) bool {
+		_, ok := n.at.view(cols)
+		return n.positional() && !ok
+	})
 }
 
 // cost returns the number of nodes in e, and how many different loads read at least the given number of elements.
 func (e *expr) cost(atLeast int) (size, loads int) {
 	var seen []memref
 	all := e.nodes()
-next:
 	for _, n := range all {
-		if n.kind != plan.Load || n.at.Modes.Distinct() < atLeast {
-			continue
+		if n.kind == plan.Load && n.at.Modes.Distinct() >= atLeast && !slices.ContainsFunc(seen, n.at.equal) {
+			seen = append(seen, n.at)
 		}
-		for _, a := range seen {
-			if a.equal(n.at) {
-				continue next
-			}
-		}
-		seen = append(seen, n.at)
 	}
 	return len(all), len(seen)
 }

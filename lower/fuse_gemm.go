@@ -75,7 +75,7 @@ func (l *leftOperand) load(v *graph.Value, d graph.DType, read func() *expr) *ex
 // addGEMM adds the fusion node that multiplies two loads.
 func (c *cutter) addGEMM(n *graph.Node, a, b *expr) *fusionNode {
 	out := n.Out[0]
-	p := c.newNode(out, &expr{kind: plan.Accumulator}, c.destinationFor(out, func(a memref) bool {
+	p := c.newNode(out, &expr{kind: plan.Accumulator}, c.destinationFor(out, c.storage(out), func(a memref) bool {
 		m, _, simple := matrix(a, out.Type)
 		stride, _ := m.Cols.Stride()
 		return simple && stride <= 1

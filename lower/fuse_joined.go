@@ -55,7 +55,9 @@ func (g *fusionGroup) since(rank int) []*fusionGroup {
 	return found
 }
 
+// members lists the groups that run in g's step.
+func (g *fusionGroup) members() []*fusionGroup { return append([]*fusionGroup{g}, g.joined...) }
+
 func (g *fusionGroup) joinedWith(more ...*fusionGroup) *plan.Joined {
-	members := slices.Concat([]*fusionGroup{g}, g.joined, more)
-	return &plan.Joined{GEMMs: lists.Map(members, (*fusionGroup).gemm)}
+	return &plan.Joined{GEMMs: lists.Map(append(g.members(), more...), (*fusionGroup).gemm)}
 }

@@ -1,10 +1,7 @@
 package lower
 
 import (
-	"slices"
-
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -61,55 +58,4 @@ func (c *cutter) held(v *graph.Value) graph.DType {
 		return e.at.buffer.DType
 	}
 	return c.storage(v)
-}
-
-// addWork adds a fusion node that runs w, which writes the results of the current node at the given destinations.
-func (c *cutter) addWork(w plan.Work, reads []*expr, results ...destination) {
-	p := &fusionNode{source: c.node, work: w, reads: reads}
-	for i, dst := range results {
-		p.after = append(p.after, dst.after...)
-		c.exprs.Set(c.node.Out[i], load(&stored{at: dst.at, writers: []*fusionNode{p}}))
-	}
-	c.nodes = append(c.nodes, p)
-}
-
-func (c *cutter) host(n *graph.Node) {
-	tensors := func(values []*graph.Value, data [][]byte) []graph.Tensor {
-		return lists.Tabulate(len(values), func(i int) graph.Tensor { return graph.Tensor{Type: values[i].Type, Bytes: data[i]} })
-	}
-	work := &plan.Host{Name: n.Host.Name(), Do: func(in, out [][]byte) error {
-		return n.Host.Do(tensors(n.In, in), tensors(n.Out, out))
-	}}
-	var reads []*expr
-	for _, v := range n.In {
-		e := c.wholeOperand(v, v.DType)
-		reads, work.In = append(reads, e), append(work.In, e.at.buffer)
-	}
-	var results []destination
-	for _, v := range n.Out {
-		dst := c.fresh(v, v.DType)
-		results, work.Out = append(results, dst), append(work.Out, dst.at.buffer)
-	}
-	c.addWork(work, reads, results...)
-}
-
-// collective adds a fusion node that follows the collective before it, so that no merge can reorder them.
-func (c *cutter) collective(n *graph.Node) {
-	x, out := n.In[0], n.Out[0]
-	d := c.held(x)
-	if isSum(n.Op) {
-		d = c.storage(x)
-	}
-	in := c.wholeOperand(x, d)
-	dst, placed := c.destinations[out]
-	if !placed || !dst.at.whole() || dst.at.buffer.DType != d {
-		dst = c.fresh(out, d)
-	}
-	for _, p := range slices.Backward(c.nodes) {
-		if _, ok := p.work.(*plan.Collective); ok {
-			dst.after = append(slices.Clip(dst.after), p)
-			break
-		}
-	}
-	c.addWork(&plan.Collective{Op: n.Op, Axes: n.Axes, Comm: n.Comm, In: in.at.buffer, Out: dst.at.buffer}, []*expr{in}, dst)
 }

@@ -49,10 +49,7 @@ func castOrder(n *graph.Node, e *expr) (grid, memory layout.Walk) {
 
 func (c *cutter) absMax(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
-	dst, placed := c.destinations[out]
-	if !placed || dst.at.buffer.DType != graph.F32 {
-		dst = c.fresh(out, graph.F32)
-	}
+	dst := c.destinationFor(out, graph.F32, func(a memref) bool { return a.buffer.DType == graph.F32 })
 	e := c.exprs.Get(x)
 	p := c.inOrder(readingOrder(e, x.Len()), x, e, destination{dst.at.repeated(x.Len()), dst.after})
 	p.store, p.holds = plan.AbsMax, dst.at

@@ -12,12 +12,3 @@ func Select(p *plan.Plan, target plan.Target) error {
 	allocate(p)
 	return nil
 }
-
-// decline notes, for reports, why the target will not run g's GEMM with all that g holds.
-func (g *fusionGroup) decline(reason error) {
-	head, name := g.nodes[0], g.name()
-	if g.second() != nil && head.source.Origin != "" { // the fusion that falls apart, whatever follows it
-		name = string(head.source.Origin)
-	}
-	head.declined = append(head.declined, plan.Refusal{Name: name, Sources: head.source.Names, Reason: reason.Error()})
-}

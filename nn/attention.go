@@ -201,7 +201,7 @@ func (a attention) build(b *graph.Builder, q, k, v *graph.Value, in []*graph.Val
 
 // integers flattens a node of counts or positions.
 func integers(b *graph.Builder, what string, v *graph.Value) *graph.Value {
-	if v.DType != graph.I64 && v.DType != graph.I32 {
+	if !v.DType.IsInt() {
 		b.Fail(fmt.Errorf("the %s have type %v; use the dtype Int", what, v.Type))
 	}
 	return b.Convert(b.Reshape(v, v.Len()), graph.I64)

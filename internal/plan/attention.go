@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 )
@@ -137,13 +138,7 @@ type AttentionGrad struct {
 }
 
 func present(all ...*Buffer) []*Buffer {
-	var out []*Buffer
-	for _, b := range all {
-		if b != nil {
-			out = append(out, b)
-		}
-	}
-	return out
+	return slices.DeleteFunc(all, func(b *Buffer) bool { return b == nil })
 }
 
 // Buffers implements Work.

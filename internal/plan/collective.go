@@ -2,7 +2,6 @@ package plan
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 )
@@ -35,12 +34,4 @@ func (c *Collective) Terms() string {
 		text += fmt.Sprint(" shifted by ", c.Comm.Shift)
 	}
 	return text
-}
-
-// Communicates reports whether the plan has a collective.
-func (p *Plan) Communicates() bool {
-	return slices.ContainsFunc(p.Steps, func(s *Step) bool {
-		_, ok := s.Work.(*Collective)
-		return ok
-	})
 }

@@ -124,12 +124,6 @@ func (p *GEMM) String() string {
 type Joined struct{ GEMMs []*GEMM }
 
 // Buffers implements Work.
-func (j *Joined) Buffers() (reads, writes []*Buffer) {
-	for _, p := range j.GEMMs {
-		r, w := p.Buffers()
-		reads, writes = append(reads, r...), append(writes, w...)
-	}
-	return reads, writes
-}
+func (j *Joined) Buffers() (reads, writes []*Buffer) { return buffersOf(j.GEMMs) }
 
 func (j *Joined) String() string { return "joined\n  " + lists.Join(j.GEMMs, "\n  ", (*GEMM).String) }

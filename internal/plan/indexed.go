@@ -75,16 +75,3 @@ func (o *Overwrite) Buffers() (reads, writes []*Buffer) {
 func (o *Overwrite) String() string { return "overwrite " + o.Indexed.String() }
 func (g *Gather) String() string    { return "gather " + g.Indexed.String() }
 func (s *Scatter) String() string   { return "scatter " + s.Indexed.String() }
-
-// Host runs an op that the compiler does not know, on host copies of whole buffers.
-type Host struct {
-	Name    string // may hold any text of the user's
-	In, Out []*Buffer
-	// Do reads in and fills out, which match In and Out. It keeps neither.
-	Do func(in, out [][]byte) error
-}
-
-// Buffers implements Work.
-func (h *Host) Buffers() (reads, writes []*Buffer) { return h.In, h.Out }
-
-func (h *Host) String() string { return fmt.Sprintf("host %q", h.Name) }

@@ -45,6 +45,12 @@ func (l *Loop) Reduces() (rows, cols bool) {
 	return slices.ContainsFunc(l.Instrs, Instr.Reduces), l.Has(ColumnSum)
 }
 
+// Pointwise reports whether l reduces nothing, and stores every point.
+func (l *Loop) Pointwise() bool {
+	rows, _ := l.Reduces()
+	return !rows && !slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Kind != Each })
+}
+
 // Views lists the views of the stores, and then those of the instructions.
 func (l *Loop) Views() []*View {
 	var views []*View

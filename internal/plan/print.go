@@ -2,37 +2,8 @@ package plan
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 )
-
-// Launches is the number of kernels that one run starts.
-func (p *Plan) Launches() int {
-	n := 0
-	for _, s := range p.Steps {
-		n += s.Launches
-	}
-	return n
-}
-
-// PeakBytes is all the memory that a run needs: the arena, constants and parameters.
-func (p *Plan) PeakBytes() int {
-	n := p.ArenaBytes
-	for _, b := range p.Buffers {
-		if b.Class != Arena {
-			n += b.Bytes()
-		}
-	}
-	for _, q := range p.Preparations {
-		n += q.ArenaBytes
-		for _, b := range q.Params {
-			if !slices.ContainsFunc(p.Params, func(own *Buffer) bool { return own.Class == Input && own.Index == b.Index }) {
-				n += b.Bytes()
-			}
-		}
-	}
-	return n
-}
 
 func (b *Buffer) String() string {
 	where := [...]string{Arena: "", Constant: "constant", Input: "input", Output: "output", InOut: "updated input"}[b.Class]

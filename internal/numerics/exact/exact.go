@@ -117,7 +117,7 @@ func (a *Analysis) givesWhole(n *graph.Node) bool {
 	case graph.Iota, graph.Floor, graph.Ceil:
 		return true
 	case graph.Convert:
-		return n.In[0].DType == graph.I64 || n.In[0].DType == graph.I32 || a.facts.At(n.In[0]).whole
+		return n.In[0].DType.IsInt() || a.facts.At(n.In[0]).whole
 	case graph.Gather:
 		return a.facts.At(n.In[0]).whole
 	case graph.Add, graph.Sub, graph.Mul, graph.Neg, graph.Abs, graph.Max, graph.Min, graph.Select,

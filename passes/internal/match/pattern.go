@@ -15,9 +15,9 @@ type Pattern struct {
 	try func(m *Match, v *graph.Value, next func() bool) bool
 }
 
-// Commutes reports whether op's operands can be swapped with no effect on its
+// commutes reports whether op's operands can be swapped with no effect on its
 // value or its gradient. Max and Min cannot: the first operand wins a tie.
-func Commutes(op graph.Op) bool {
+func commutes(op graph.Op) bool {
 	return op == graph.Add || op == graph.Mul || op == graph.Eq || op == graph.Ne
 }
 
@@ -61,7 +61,7 @@ func Op(op graph.Op, operands ...Pattern) Pattern {
 		before := len(m.inside)
 		m.Absorb(n)
 		if tryEach(m, operands, n.In, next) ||
-			Commutes(op) && n.In[0] != n.In[1] && tryEach(m, operands, []*graph.Value{n.In[1], n.In[0]}, next) {
+			commutes(op) && n.In[0] != n.In[1] && tryEach(m, operands, []*graph.Value{n.In[1], n.In[0]}, next) {
 			return true
 		}
 		m.inside = m.inside[:before]

@@ -80,9 +80,7 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 		v = v.Node.In[0]
 	}
 	t := c.recipe(o.root).Current(c.b, v)
-	for _, n := range o.views {
-		t.Codes = c.b.With(n.Op, *n.Attrs, t.Codes)
-	}
+	t.Codes = o.views.Apply(c.b, t.Codes)
 	return t.Dequantize(c.b)
 }
 

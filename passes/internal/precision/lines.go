@@ -65,7 +65,7 @@ func (c *caster) along(old, v, used *graph.Value, axes ...int) fp8.Tensor {
 	case n.Op == graph.Transpose:
 		before := lists.Map(axes, func(axis int) int { return n.Axes[axis] })
 		if slices.Sort(before); used != nil {
-			used = c.untranspose(used, n)
+			used = c.b.Untranspose(used, n.Axes)
 		}
 		return c.view(c.along(old, n.In[0], used, before...), n)
 	case n.Op == graph.Broadcast && used == nil:
@@ -109,15 +109,6 @@ func (c *caster) view(t fp8.Tensor, n *graph.Node) fp8.Tensor {
 	return t
 }
 
-// untranspose undoes on x what the transposition n does.
-func (c *caster) untranspose(x *graph.Value, n *graph.Node) *graph.Value {
-	back := make([]int, len(n.Axes))
-	for i, axis := range n.Axes {
-		back[axis] = i
-	}
-	return c.b.Transpose(x, back...)
-}
-
 // share lets operand i of the backward matmul n be the codes that the forward pass made, if there
 // are any. Their scales now vary along the sum, so they go into the gradient before that is cast. A row
 // then counts by what it adds to the result, and an outlier whose gradient is 0 counts for nothing.
@@ -134,7 +125,7 @@ func (c *caster) share(n *graph.Node, in []*graph.Value, i int) bool {
 // weighted quantizes v times factors, with one scale.
 func (c *caster) weighted(old, v, factors *graph.Value) fp8.Tensor {
 	if n := v.Node; n.Op == graph.Transpose {
-		t := c.weighted(old, n.In[0], c.untranspose(factors, n))
+		t := c.weighted(old, n.In[0], c.b.Untranspose(factors, n.Axes))
 		t.Codes = c.b.Transpose(t.Codes, n.Axes...)
 		return t
 	}

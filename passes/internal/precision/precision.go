@@ -29,10 +29,10 @@ type Pass struct {
 	// Recasts says that those are quantized in every run all the same.
 	Recasts bool
 
-	outputs  int          // the graph's own
-	forward  []int        // the outputs that depend on no gradient
-	trained  map[int]bool // the inputs whose gradients are taken
-	training bool         // whether any gradient is
+	outputs  int    // the graph's own
+	forward  []int  // the outputs that depend on no gradient
+	trained  []bool // the inputs whose gradients are taken
+	training bool   // whether any gradient is
 }
 
 // Result is a graph with its precision assigned.
@@ -45,21 +45,14 @@ type Result struct {
 // Start returns g with more outputs: the values that it differentiates.
 func (p *Pass) Start(g *graph.Graph) *graph.Graph {
 	wider := *g
-	wider.Outputs, p.outputs, p.trained = slices.Clone(g.Outputs), len(g.Outputs), map[int]bool{}
-	backward, wanted := map[*graph.Node]bool{}, map[*graph.Value]bool{}
+	wider.Outputs, p.outputs, p.trained = slices.Clone(g.Outputs), len(g.Outputs), g.Trained()
+	backward := map[*graph.Node]bool{}
 	for _, n := range g.Nodes {
 		backward[n] = n.Op == graph.Grad || slices.ContainsFunc(n.In, func(v *graph.Value) bool { return backward[v.Node] })
-		if n.Op != graph.Grad {
-			continue
+		if n.Op == graph.Grad {
+			wider.Outputs = append(wider.Outputs, n.In[:n.Count]...)
+			p.training = true
 		}
-		wider.Outputs = append(wider.Outputs, n.In[:n.Count]...)
-		for _, x := range n.In[2*n.Count:] {
-			wanted[x] = true
-		}
-	}
-	p.training = len(wanted) > 0
-	for i, x := range g.Inputs {
-		p.trained[i] = wanted[x]
 	}
 	for i, v := range wider.Outputs {
 		if !backward[v.Node] {

@@ -6,7 +6,9 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/numerics/exact"
+	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
 // site is a matmul, dual GEMM or attention that could run in FP8.
@@ -19,7 +21,7 @@ type site struct {
 // operand is a view of a tensor that is quantized as a whole, once for all its users.
 type operand struct {
 	root  *graph.Value
-	views []*graph.Node // from the root outwards
+	views view.Chain
 }
 
 // survey is what is known of a graph's sites.
@@ -39,32 +41,18 @@ func (p *Pass) survey(g *graph.Graph) *survey {
 	for i, v := range g.Inputs {
 		s.inputs[v] = i
 	}
-	for _, i := range p.forward {
-		s.forward[g.Outputs[i]] = true
+	forward := lists.Map(p.forward, func(i int) *graph.Value { return g.Outputs[i] })
+	for _, n := range graph.Ancestors(forward...) {
+		forward = append(append(forward, n.In...), n.Out...)
 	}
-	own := map[*graph.Value]bool{}
-	for _, v := range g.Outputs[:p.outputs] {
-		own[v] = true
+	for _, v := range forward {
+		s.forward[v] = true
 	}
-	var nodes []*graph.Node
-	for _, n := range slices.Backward(g.Nodes) {
-		for _, marks := range []map[*graph.Value]bool{s.forward, own} {
-			if slices.ContainsFunc(n.Out, func(v *graph.Value) bool { return marks[v] }) {
-				for _, v := range slices.Concat(n.In, n.Out) {
-					marks[v] = true
-				}
-			}
-		}
-		if own[n.Out[0]] && n.Out[0].DType == graph.F32 {
-			nodes = append(nodes, n)
-		}
-	}
-	slices.Reverse(nodes)
-	s.findSites(nodes)
+	s.findSites(slices.DeleteFunc(graph.Ancestors(g.Outputs[:p.outputs]...), func(n *graph.Node) bool { return n.Out[0].DType != graph.F32 }))
 	return s
 }
 
-// findSites takes the nodes that run. The gradient of a dual GEMM repeats its two
+// findSites takes the float32 nodes that run. The gradient of a dual GEMM repeats its two
 // matmuls, which become one with it again only if they are quantized alike.
 func (s *survey) findSites(nodes []*graph.Node) {
 	halves := map[[2]*graph.Value]*site{}
@@ -109,7 +97,7 @@ func (s *survey) operand(v *graph.Value) operand {
 	whole := all
 	for n := v.Node; n.Op.Class() == graph.View && n.Op != graph.Unfold; n = all.root.Node {
 		unsliced := all.root == whole.root && n.Op != graph.Slice
-		if all = (operand{n.In[0], append([]*graph.Node{n}, all.views...)}); unsliced {
+		if all = (operand{n.In[0], all.views.After(n)}); unsliced {
 			whole = all
 		}
 	}

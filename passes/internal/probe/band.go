@@ -73,13 +73,11 @@ func (o *Oracle) Band(mask *graph.Value, hides float64) (Band, bool) {
 	switch m.leaf.Node.Op {
 	case graph.Band:
 		found = m.ofBandOp()
-	case graph.Input:
-		// One query's mask is no larger than a key, and moves on with each token that is decoded.
-		if m.queries > 1 {
+	case graph.Input, graph.Const:
+		// One query's input mask is no larger than a key, and moves on with each token that is decoded.
+		if m.queries > 1 || m.leaf.Node.Op == graph.Const {
 			found = o.bands.ask(o, m.leaf, m.String(), m.scan)
 		}
-	case graph.Const:
-		found = o.bands.ask(o, m.leaf, m.String(), m.scan)
 	default:
 		q := question{constant: m.leaf, text: m.String()}
 		if found, ok = o.bands[q]; !ok {

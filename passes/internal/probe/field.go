@@ -100,29 +100,21 @@ const (
 // computed returns the value of an expression of constants, such as a mask that
 // compares positions. Folding leaves those alone, as they repeat their operands.
 func computed(v *graph.Value) (graph.Tensor, bool) {
-	g := &graph.Graph{Outputs: []*graph.Value{v}}
-	visited := 0
-	var visit func(*graph.Value) bool
-	visit = func(v *graph.Value) bool {
+	seen := map[*graph.Node]bool{}
+	var unfit func(*graph.Value) bool
+	unfit = func(v *graph.Value) bool {
 		n := v.Node
-		if slices.Contains(g.Nodes, n) {
-			return true
-		}
-		class := n.Op.Class()
-		pure := class == graph.Elementwise || class == graph.View || slices.Contains([]graph.Op{graph.Const, graph.Fill, graph.Iota, graph.Convert}, n.Op)
-		if visited++; !pure || visited > maxConstantNodes || v.Len() > maxConstantElements ||
-			slices.ContainsFunc(n.In, func(operand *graph.Value) bool { return !visit(operand) }) {
+		if seen[n] {
 			return false
 		}
-		g.Nodes = append(g.Nodes, n)
-		return true
+		seen[n] = true
+		class := n.Op.Class()
+		pure := class == graph.Elementwise || class == graph.View || slices.Contains([]graph.Op{graph.Const, graph.Fill, graph.Iota, graph.Convert}, n.Op)
+		return !pure || len(seen) > maxConstantNodes || v.Len() > maxConstantElements || slices.ContainsFunc(n.In, unfit)
 	}
-	if !visit(v) {
+	if unfit(v) {
 		return graph.Tensor{}, false
 	}
-	out, err := graph.Eval(g, nil, 0, 0)
-	if err != nil {
-		return graph.Tensor{}, false
-	}
-	return graph.NewTensor(v.Type, out[0]), true
+	t, err := graph.Evaluate(v)
+	return t, err == nil
 }

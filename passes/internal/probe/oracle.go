@@ -18,7 +18,7 @@ type Guard struct {
 // Oracle answers questions, each once, and collects the guards.
 type Oracle struct {
 	value   func(input int) (graph.Tensor, bool)
-	trained map[int]bool
+	trained []bool
 	index   map[*graph.Value]int
 	guards  []Guard
 	unbound map[int]bool
@@ -33,20 +33,10 @@ type Oracle struct {
 // gives the inputs that are bound. Those whose gradient g asks for are never read.
 func New(g *graph.Graph, value func(input int) (graph.Tensor, bool)) *Oracle {
 	o := &Oracle{
-		value: value, trained: map[int]bool{}, unbound: map[int]bool{},
+		value: value, trained: g.Trained(), unbound: map[int]bool{},
 		numbers: answers[number]{}, flags: answers[bool]{}, bands: answers[banded]{},
 	}
 	o.Track(g.Inputs)
-	for _, n := range g.Nodes {
-		if n.Op != graph.Grad {
-			continue
-		}
-		for _, x := range n.In[2*n.Count:] {
-			if i, ok := o.index[x]; ok {
-				o.trained[i] = true
-			}
-		}
-	}
 	return o
 }
 

@@ -1,9 +1,9 @@
 package probe
 
 import (
-	"bytes"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
@@ -18,14 +18,7 @@ type Numbers struct {
 
 // Exactly is the set of the given numbers.
 func Exactly(values ...float64) Numbers {
-	return Numbers{fmt.Sprint(values), func(x float64) bool {
-		for _, v := range values {
-			if x == v {
-				return true
-			}
-		}
-		return false
-	}}
+	return Numbers{fmt.Sprint(values), func(x float64) bool { return slices.Contains(values, x) }}
 }
 
 // number holds bits, so that a guard tells 0 from -0.
@@ -55,7 +48,7 @@ func (o *Oracle) Uniform(v *graph.Value, among Numbers) (float64, bool) {
 	}
 	return evaluate(v, maxDepth, func(input *graph.Value) (float64, bool) {
 		n := o.numbers.ask(o, input, among.Name, func(t graph.Tensor) number {
-			if x := t.At(0); among.Contains(x) && uniform(t) {
+			if x := t.At(0); among.Contains(x) && t.IsUniform() {
 				return knownNumber(x)
 			}
 			return number{}
@@ -83,15 +76,10 @@ func evaluate(v *graph.Value, depth int, input func(*graph.Value) (float64, bool
 	return graph.Apply(n.Op, x[0], x[1], x[2]), true
 }
 
-func uniform(t graph.Tensor) bool {
-	size := t.DType.Size()
-	return bytes.Equal(t.Bytes[size:], t.Bytes[:len(t.Bytes)-size])
-}
-
 // AllEqual reports whether v's elements equal one another. Their value may change freely.
 func (o *Oracle) AllEqual(v *graph.Value) bool {
 	f, ok := o.trace(v)
-	return ok && o.flags.ask(o, f.leaf, "uniform", uniform)
+	return ok && o.flags.ask(o, f.leaf, "uniform", graph.Tensor.IsUniform)
 }
 
 // AtLeast reports whether the scalar v is finite and no less than least.

@@ -2,7 +2,6 @@ package rules
 
 import (
 	"math"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
@@ -73,19 +72,9 @@ func fold(m *match.Match) *graph.Value {
 	case max(m.Root.Len(), n.In[0].Len()) > min(max(stored, smallConstant), largeConstant):
 		return nil
 	}
-	out, err := graph.Eval(expression(m.Root), nil, 0, 0)
+	out, err := graph.Evaluate(m.Root)
 	if err != nil {
 		m.B.Fail(err)
 	}
-	return m.B.Const(graph.NewTensor(m.Root.Type, out[0]))
-}
-
-// expression is the graph of v, whose operands are views of constants.
-func expression(v *graph.Value) *graph.Graph {
-	var nodes []*graph.Node
-	for _, operand := range v.Node.In {
-		base, chain := view.Peel(operand, view.All)
-		nodes = append(append(nodes, base.Node), chain...)
-	}
-	return &graph.Graph{Nodes: slices.Concat(nodes, []*graph.Node{v.Node}), Outputs: []*graph.Value{v}}
+	return m.B.Const(out)
 }

@@ -13,6 +13,8 @@ type factor struct {
 	divides bool
 }
 
+func (f factor) constant() bool { return f.value.Node.Op == graph.Fill }
+
 // maxFactors keeps the work for each node constant.
 const maxFactors = 8
 

@@ -31,7 +31,8 @@ const maxMasks = 8
 func termsOf(m *match.Match, addends []addend, hides, vanishes float64) (terms []maskTerm) {
 	for i := 0; i < len(addends); i++ {
 		a := addends[i]
-		constants, variables := partition(a.scales, func(f factor) bool { return f.value.Node.Op == graph.Fill })
+		constants := slices.DeleteFunc(slices.Clone(a.scales), func(f factor) bool { return !f.constant() })
+		variables := slices.DeleteFunc(slices.Clone(a.scales), factor.constant)
 		k := maskTerm{value: scaled(m.B, a.views.Apply(m.B, a.value), constants)}
 		limit := hides * min(magnitude(constants), 1) * (1 - 0x1p-20) // the scale has been rounded
 		if len(variables) == 0 {
@@ -64,17 +65,6 @@ func magnitude(constants []factor) float64 {
 		}
 	}
 	return math.Abs(product)
-}
-
-func partition(factors []factor, first func(factor) bool) (yes, no []factor) {
-	for _, f := range factors {
-		if first(f) {
-			yes = append(yes, f)
-		} else {
-			no = append(no, f)
-		}
-	}
-	return yes, no
 }
 
 // operand is what is left of the masks for the kernel to read.

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -20,10 +21,7 @@ func (p polynomial) has(terms ...monomial) bool {
 }
 
 func (p polynomial) plus(q polynomial, sign float64) polynomial {
-	sum := polynomial{}
-	for t, c := range p {
-		sum[t] = c
-	}
+	sum := maps.Clone(p)
 	for t, c := range q {
 		sum[t] += sign * c
 	}
