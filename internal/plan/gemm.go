@@ -72,6 +72,14 @@ func (p *GEMM) Swap() int {
 	return swap
 }
 
+// Rights lists B, and B2 if there is one.
+func (p *GEMM) Rights() []Matrix {
+	if p.B2 != nil {
+		return []Matrix{p.B, *p.B2}
+	}
+	return []Matrix{p.B}
+}
+
 // Scales returns those of A, B and B2, with nil for an operand that has none or is absent.
 func (p *GEMM) Scales() [3]*Matrix {
 	scales := [3]*Matrix{p.A.Scales, p.B.Scales}

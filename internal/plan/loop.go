@@ -69,6 +69,11 @@ type Store struct {
 	View  View
 }
 
+// Fill is the loop that stores one instruction's value at every point of a view.
+func Fill(rows, cols int, compute graph.DType, value Instr, to View) *Loop {
+	return &Loop{Rows: rows, Cols: cols, Compute: compute, Instrs: []Instr{value}, Stores: []Store{{View: to}}}
+}
+
 // Buffers implements Work.
 func (l *Loop) Buffers() (reads, writes []*Buffer) {
 	for _, in := range l.Instrs {
