@@ -7,6 +7,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // request is the gradients that a machine needs.
@@ -74,14 +75,12 @@ func (im *importer) gradient(d derivative) *graph.Value {
 		return im.Fill(im.value(d.of).Type, 0)
 	}
 	if im.gradients[d] == nil {
-		var ys, seeds, xs []*graph.Value
+		var ys, seeds []*graph.Value
 		for _, n := range d.call.costs {
 			ys, seeds = append(ys, im.value(n)), append(seeds, im.fit(n, im.value(im.back.sums[n].seed)))
 		}
 		targets := im.src.gradients.targets[d.call]
-		for _, n := range targets {
-			xs = append(xs, im.value(n))
-		}
+		xs := lists.Map(targets, im.value)
 		im.at(d.call.costs[0])
 		for i, g := range im.Node(graph.Grad, graph.Attrs{Count: len(ys)}, slices.Concat(ys, seeds, xs)...).Out {
 			im.gradients[derivative{d.call, targets[i]}] = g

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // checkMerges refuses a node that stands for several which the user meant to differ.
@@ -132,9 +134,4 @@ func (h *history) collisionAt(n *G.Node, unused G.Nodes) string {
 	return ""
 }
 
-func names(nodes G.Nodes) (list []string) {
-	for _, n := range nodes {
-		list = append(list, Name(n))
-	}
-	return list
-}
+func names(nodes G.Nodes) []string { return lists.Map(nodes, Name) }

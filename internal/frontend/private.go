@@ -8,6 +8,8 @@ import (
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // This file holds all access to Gorgonia's private fields. The public ways to
@@ -185,11 +187,7 @@ func asInt(v reflect.Value) int {
 }
 
 func listOf[T any](v reflect.Value, read func(reflect.Value) T) []T {
-	out := make([]T, v.Len())
-	for i := range out {
-		out[i] = read(v.Index(i))
-	}
-	return out
+	return lists.Tabulate(v.Len(), func(i int) T { return read(v.Index(i)) })
 }
 
 // copyOp returns an op whose fields, and the tensors in them, are copies of op's.

@@ -10,6 +10,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/frontend/irop"
@@ -166,13 +167,7 @@ func (c copier) all() {
 	}
 }
 
-func (c copier) nodes(old G.Nodes) G.Nodes {
-	fresh := make(G.Nodes, len(old))
-	for i, n := range old {
-		fresh[i] = c.node(n)
-	}
-	return fresh
-}
+func (c copier) nodes(old G.Nodes) G.Nodes { return lists.Map(old, c.node) }
 
 // operands returns the new nodes that n is meant to see.
 func (c copier) operands(n *G.Node) G.Nodes {

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // replayer finds the nodes that Backpropagate made for a node, by asking the
@@ -46,10 +48,7 @@ func (r *replayer) replay(n *G.Node) (shares, made G.Nodes) {
 		return shares, nil
 	}
 	s := scratch{r, G.NewGraph(), map[*G.Node]*G.Node{}, map[*G.Node]*G.Node{}, nil}
-	in := make(G.Nodes, len(operands(n)))
-	for i, x := range operands(n) {
-		in[i] = s.copy(x)
-	}
+	in := lists.Map(operands(n), s.copy)
 	out, grad := s.copy(n), s.copy(n.Deriv())
 	for _, x := range append(G.Nodes{n, n.Deriv()}, operands(n)...) {
 		s.expand(x, rewriteDepth)
@@ -111,10 +110,7 @@ func (s *scratch) find(n *G.Node) *G.Node {
 	if isConstant(n) {
 		return s.constants[n.Name()]
 	}
-	in := make(G.Nodes, len(operands(n)))
-	for i, x := range operands(n) {
-		in[i] = s.find(x)
-	}
+	in := G.Nodes(lists.Map(operands(n), s.find))
 	s.found[n] = nil
 	for _, user := range s.byOperands[keyOf(in)] {
 		if slices.Equal(operands(user), in) && reflect.TypeOf(user.Op()) == reflect.TypeOf(n.Op()) &&

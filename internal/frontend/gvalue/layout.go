@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"unsafe"
 
 	G "gorgonia.org/gorgonia"
@@ -56,10 +57,7 @@ func denseLayout(t *tensor.Dense) (Layout, error) {
 		if len(strides) > 0 {
 			step = strides[0]
 		}
-		strides = make([]int, len(l.shape))
-		for i := range strides {
-			strides[i] = step
-		}
+		strides = slices.Repeat([]int{step}, len(l.shape))
 	}
 	count, last := 1, 0
 	for i := len(l.shape) - 1; i >= 0; i-- {

@@ -7,6 +7,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
@@ -18,12 +19,8 @@ func pullback(b *graph.Builder, f func(*graph.Builder, []*graph.Value) *graph.Va
 	in []*graph.Value, dy *graph.Value, wrt ...int,
 ) []*graph.Value {
 	in = append(slices.Clone(in), dy)
-	types := make([]graph.Type, len(in))
-	for i, v := range in {
-		types[i] = v.Type
-	}
 	g, err := graph.Build(func(b *graph.Builder) []*graph.Value {
-		xs := inputs(b, types)
+		xs := lists.Map(in, func(v *graph.Value) *graph.Value { return b.Input(v.Type) })
 		y := f(b, xs[:len(xs)-1])
 		operands := []*graph.Value{y, b.Reshape(xs[len(xs)-1], y.Shape...)}
 		for _, i := range wrt {
@@ -179,10 +176,7 @@ func (op *Op) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
 	if err != nil {
 		return err
 	}
-	values := make([]G.Value, len(in))
-	for i, n := range in {
-		values[i] = n.Value()
-	}
+	values := lists.Map(in, (*G.Node).Value)
 	op.mu.Lock()
 	if op.backward == nil {
 		op.backward = op.gradientOp()

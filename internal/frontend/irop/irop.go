@@ -17,6 +17,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
@@ -135,7 +136,7 @@ func (op *Op) prepare(in G.Nodes) error {
 
 func (op *Op) graph(body Body, training bool) (*graph.Graph, error) {
 	return graph.Build(func(b *graph.Builder) []*graph.Value {
-		in := inputs(b, op.in)
+		in := lists.Map(op.in, b.Input)
 		if last := len(in) - 1; op.forward >= 0 {
 			in[last] = b.Op(graph.Seed, in[last])
 		}
@@ -145,14 +146,6 @@ func (op *Op) graph(body Body, training bool) (*graph.Graph, error) {
 		}
 		return out
 	})
-}
-
-func inputs(b *graph.Builder, types []graph.Type) []*graph.Value {
-	in := make([]*graph.Value, len(types))
-	for i, t := range types {
-		in[i] = b.Input(t)
-	}
-	return in
 }
 
 // Forward returns the operand whose gradient op computes, if op is one that SymDiff made.

@@ -54,6 +54,3 @@ func (r Ratio) String() string {
 	}
 	return "[" + lists.Join(r.Terms(), ":", strconv.Itoa) + "]"
 }
-
-// GCD is layout.GCD.
-func GCD(numbers ...int) int { return layout.GCD(numbers...) }

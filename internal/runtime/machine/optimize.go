@@ -7,6 +7,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/frontend"
@@ -115,10 +116,7 @@ func (k *Kernels) Close() error {
 	defer k.running.Unlock()
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	var errs []error
-	for _, f := range k.funcs {
-		errs = append(errs, f.Close())
-	}
+	errs := lists.Map(k.funcs, (*engine.Func).Close)
 	k.closed, k.funcs = true, nil
 	return failure(errors.Join(errs...))
 }

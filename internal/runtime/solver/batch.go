@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
@@ -62,11 +63,7 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
 	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
 	if b.compiled == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
-		forms := make([]form, len(b.weights))
-		for i, w := range b.weights {
-			forms[i] = w.form()
-		}
-		if err := errors.Join(b.close(), b.compile(f, forms)); err != nil {
+		if err := errors.Join(b.close(), b.compile(f, lists.Map(b.weights, (*weight).form))); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
@@ -198,10 +199,7 @@ func nameOf(v G.ValueGrad) string {
 
 // close frees the moments and the compiled updates.
 func (s *state) close() error {
-	var errs []error
-	for _, b := range s.batches {
-		errs = append(errs, b.close())
-	}
+	errs := lists.Map(s.batches, (*batch).close)
 	for _, w := range s.weights {
 		errs = append(errs, w.mapping.unmap())
 		for _, m := range w.moments {

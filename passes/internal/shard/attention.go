@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -122,13 +123,10 @@ func (b scoreBuilder) build(v *graph.Value) *graph.Value {
 	}
 	n, keys := v.Node, b.window.keys
 	if b.scored[v] || n.Op == graph.Fill {
-		a, in := *n.Attrs, make([]*graph.Value, len(n.In))
+		a, in := *n.Attrs, lists.Map(n.In, b.build)
 		if len(in) == 0 {
 			a.Type = b.localType(v.Type, b.spec)
 			a.Type.Shape[keyAxis] = keys.size
-		}
-		for i, operand := range n.In {
-			in[i] = b.build(operand)
 		}
 		b.built[v] = b.like(n, a, in...)[0]
 	} else {

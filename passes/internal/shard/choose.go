@@ -8,7 +8,7 @@ import (
 )
 
 // choose splits a node, given its operands' specs and those that are wanted of its results.
-func (l *layout) choose(s site, results []mesh.Spec) (sp split) {
+func (l *propagation) choose(s site, results []mesh.Spec) (sp split) {
 	if s.rule == nil {
 		return sp
 	}
@@ -48,7 +48,7 @@ func (l *layout) choose(s site, results []mesh.Spec) (sp split) {
 }
 
 // agree reports whether every operand has the share on a mesh axis, or can take it without moving.
-func (l *layout) agree(s site, axis int, sh share) bool {
+func (l *propagation) agree(s site, axis int, sh share) bool {
 	for i, v := range s.In {
 		f, needed := l.of(v), sh.stripe(s.in(i))
 		if f.spec[axis] != needed && (f.spec[axis].Stride != 0 || f.fixed) {
@@ -59,7 +59,7 @@ func (l *layout) agree(s site, axis int, sh share) bool {
 }
 
 // ranked lists the operands' offers for a mesh axis that a result can keep, best first.
-func (l *layout) ranked(s site, axis int, offers []share, reduces bool) []share {
+func (l *propagation) ranked(s site, axis int, offers []share, reduces bool) []share {
 	var keepers []int
 	for i, sh := range offers {
 		if sh.step != 0 && !s.reduces(sh.label) {

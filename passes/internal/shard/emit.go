@@ -19,7 +19,7 @@ type localShard struct {
 // ranks, so they have the same collectives in the same order; only offsets differ.
 type emitter struct {
 	mover
-	*layout
+	*propagation
 	shards   map[*graph.Value][]localShard // the first is as it was computed
 	partials map[*graph.Value]partial
 	carried  map[*graph.Value]bool                           // was computed from a partial, so it cannot be rebuilt
@@ -28,16 +28,16 @@ type emitter struct {
 	halos    map[haloKey]*graph.Value
 }
 
-func newEmitter(m mover, l *layout) *emitter {
+func newEmitter(m mover, l *propagation) *emitter {
 	return &emitter{
-		mover: m, layout: l,
+		mover: m, propagation: l,
 		shards: make(map[*graph.Value][]localShard, len(l.Nodes)), partials: map[*graph.Value]partial{},
 		carried: map[*graph.Value]bool{}, scored: map[*graph.Value]bool{}, halos: map[haloKey]*graph.Value{},
 	}
 }
 
 func (e *emitter) emit() []*graph.Value {
-	g := e.layout.Graph
+	g := e.propagation.Graph
 	for _, v := range g.Inputs {
 		e.Names = v.Node.Names
 		spec := e.of(v).spec

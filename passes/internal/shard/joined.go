@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
@@ -72,7 +73,7 @@ func (p *parting) addRules(rules map[*graph.Node]*mesh.Rule) {
 // interleave finds the given weights whose matmul is cut into parts along an axis that a mesh axis splits
 // into runs. It deals each part of those weights out among the ranks instead, so that a gate stays
 // with its value and a head with its keys. It reports whether it changed any.
-func (l *layout) interleave(partings []*parting) (changed bool) {
+func (l *propagation) interleave(partings []*parting) (changed bool) {
 	m := l.opts.Mesh
 	for a := range m {
 		seen := map[*graph.Value]bool{}
@@ -85,7 +86,7 @@ func (l *layout) interleave(partings []*parting) (changed bool) {
 			for i, part := range p.parts {
 				sizes[i] = part.Shape[p.axis]
 			}
-			if mesh.GCD(sizes...)%m[a].Size != 0 {
+			if layout.GCD(sizes...)%m[a].Size != 0 {
 				continue
 			}
 			for _, input := range l.origins(p.value, a, seen) {
@@ -105,7 +106,7 @@ func (l *layout) interleave(partings []*parting) (changed bool) {
 
 // cutsColumns reports whether a parting cuts a matmul's columns, perhaps after its bias, or its right operand.
 // Data is left alone: a rank may have filled only the run of it that the user's spec names.
-func (l *layout) cutsColumns(p *parting, axis int) bool {
+func (l *propagation) cutsColumns(p *parting, axis int) bool {
 	const reach = 4
 	var computed func(v *graph.Value, depth int) bool
 	computed = func(v *graph.Value, depth int) bool {
@@ -121,7 +122,7 @@ func (l *layout) cutsColumns(p *parting, axis int) bool {
 }
 
 // origins lists the inputs from which v has its stripe on a mesh axis, but for those that were seen before.
-func (l *layout) origins(v *graph.Value, axis int, seen map[*graph.Value]bool) (inputs []*graph.Value) {
+func (l *propagation) origins(v *graph.Value, axis int, seen map[*graph.Value]bool) (inputs []*graph.Value) {
 	for todo := []*graph.Value{v}; len(todo) > 0; {
 		v, todo = todo[len(todo)-1], todo[:len(todo)-1]
 		if seen[v] {

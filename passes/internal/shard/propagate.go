@@ -9,7 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
-// maxRounds bounds the backward sweeps, which keeps the time linear. Any layout is right, so stopping early is safe.
+// maxRounds bounds the backward sweeps, which keeps the time linear. Any choice of specs is right, so stopping early is safe.
 const maxRounds = 4
 
 // unsplit, in a wish, says that a mesh axis must not split the value.
@@ -27,11 +27,11 @@ type fact struct {
 	user   *graph.Node // the last one; nil if it is an output
 }
 
-// layout holds the spec of every value, and the split of every node.
+// propagation holds the spec of every value, and the split of every node.
 //
 // A forward sweep splits each node as its operands suggest. A backward sweep
 // splits a value further if all its users want that, so it never causes a gather.
-type layout struct {
+type propagation struct {
 	*graph.Graph
 	opts   Options
 	facts  map[*graph.Value]*fact
@@ -44,7 +44,7 @@ type layout struct {
 	yields [mesh.MaxAxes]int
 }
 
-func (l *layout) of(v *graph.Value) *fact {
+func (l *propagation) of(v *graph.Value) *fact {
 	f := l.facts[v]
 	if f == nil {
 		f = &fact{bulk: v.Len()}
@@ -60,9 +60,9 @@ func rebuilt(n *graph.Node) bool {
 		n.Op.Class() == graph.Source && n.Op != graph.Input
 }
 
-// newLayout gathers all that does not change from sweep to sweep.
-func newLayout(g *graph.Graph, opts Options, partings []*parting) *layout {
-	l := &layout{
+// newPropagation gathers all that does not change from sweep to sweep.
+func newPropagation(g *graph.Graph, opts Options, partings []*parting) *propagation {
+	l := &propagation{
 		Graph: g, opts: opts, splits: make([]split, len(g.Nodes)),
 		facts: make(map[*graph.Value]*fact, len(g.Nodes)), siteOf: make(map[*graph.Node]int, len(g.Nodes)),
 	}
@@ -99,9 +99,9 @@ func newLayout(g *graph.Graph, opts Options, partings []*parting) *layout {
 	return l
 }
 
-func propagate(g *graph.Graph, opts Options) (*layout, error) {
+func propagate(g *graph.Graph, opts Options) (*propagation, error) {
 	partings := findPartings(g)
-	l := newLayout(g, opts, partings)
+	l := newPropagation(g, opts, partings)
 	if l.forward(); l.interleave(partings) {
 		for v, f := range l.facts {
 			if v.Node.Op != graph.Input {
@@ -118,7 +118,7 @@ func propagate(g *graph.Graph, opts Options) (*layout, error) {
 }
 
 // output is the spec in which an output is delivered.
-func (l *layout) output(i int) mesh.Spec {
+func (l *propagation) output(i int) mesh.Spec {
 	if input, ok := l.opts.Like[i]; ok {
 		return l.of(l.Inputs[input]).spec
 	}
@@ -141,7 +141,7 @@ func merged(m mesh.Mesh, spec, more mesh.Spec, shape graph.Shape) mesh.Spec {
 	return spec
 }
 
-func (l *layout) forward() {
+func (l *propagation) forward() {
 	for i, s := range l.sites {
 		if s.Op.Has(graph.Attends) && s.rule != nil && s.only == (share{}) {
 			if sh, ok := s.sharesKVHeads(l.opts.Mesh, l.of(s.In[0]).spec); ok {
@@ -178,7 +178,7 @@ func (f *fact) want(wish mesh.Spec) {
 }
 
 // backward reports whether it split anything further.
-func (l *layout) backward() (changed bool) {
+func (l *propagation) backward() (changed bool) {
 	for _, f := range l.facts {
 		f.wish = mesh.Spec{}
 	}
@@ -203,7 +203,7 @@ func (l *layout) backward() (changed bool) {
 }
 
 // grant splits a node as the users of its results wish, and passes its own wishes on to its operands.
-func (l *layout) grant(s site) (changed bool) {
+func (l *propagation) grant(s site) (changed bool) {
 	m := l.opts.Mesh
 	results := make([]mesh.Spec, len(s.Out))
 	var barred axisSet
@@ -241,7 +241,7 @@ func (l *layout) grant(s site) (changed bool) {
 }
 
 // check returns an error for the first node whose rule refuses the spec of its operand.
-func (l *layout) check() error {
+func (l *propagation) check() error {
 	for i, s := range l.sites {
 		if s.rule == nil || s.rule.Refusal == "" {
 			continue
