@@ -32,7 +32,7 @@ func init() {
 			return in[2*n:], nil
 		},
 	}
-	defs[Watch] = &def{class: Other, arity: 1, infer: sameFloat, eval: passThrough, grad: passGradient}
+	defs[Watch] = &def{class: Other, arity: 1, infer: sameFloat, grad: passGradient}
 	defs[Seed] = &def{
 		class: Composite, arity: 1, infer: sameFloat, grad: passGradient,
 		decompose: func(_ *Builder, n *Node) []*Value { return n.In },

@@ -140,8 +140,6 @@ func (e *evaluator) node(n *Node, in [][]float64) ([][]float64, error) {
 	}
 }
 
-func passThrough(_ *evaluator, _ *Node, in [][]float64) ([][]float64, error) { return in, nil }
-
 // eachWalked calls f with the position of each element of a view, and its position in the base.
 // It counts indices and composes no layouts, since the interpreter is the judge of code that does.
 func eachWalked(w layout.Walk, f func(i, at int)) {

@@ -15,24 +15,33 @@ type life struct {
 
 func (l life) end() int { return l.Offset + (l.Bytes()+plan.Align-1)/plan.Align*plan.Align }
 
-// allocate lists the buffers that p's steps use, and places the temporaries so that
-// two share memory only if no step needs both. It replaces any earlier allocation.
-func allocate(p *plan.Plan) {
-	p.Buffers, p.Params, p.ArenaBytes = nil, nil, 0
+// livesOf numbers the buffers that the steps use in the order of their first use, and lists them by that ID.
+func livesOf(steps []*plan.Step) []life {
 	var lives []life
-	for i, s := range p.Steps {
+	for i, s := range steps {
 		reads, writes := s.Work.Buffers()
 		for _, b := range slices.Concat(reads, writes, []*plan.Buffer{s.Scratch}) {
 			if b == nil {
 				continue
 			}
-			if b.ID >= len(p.Buffers) || p.Buffers[b.ID] != b {
-				b.ID, b.Offset, p.Buffers, lives = len(p.Buffers), 0, append(p.Buffers, b), append(lives, life{b, i, i})
-				if b.Class != plan.Arena && b.Class != plan.Constant {
-					p.Params = append(p.Params, b)
-				}
+			if b.ID >= len(lives) || lives[b.ID].Buffer != b {
+				b.ID, lives = len(lives), append(lives, life{b, i, i})
 			}
 			lives[b.ID].last = i
+		}
+	}
+	return lives
+}
+
+// allocate lists the buffers that p's steps use, and places the temporaries so that
+// two share memory only if no step needs both. It replaces any earlier allocation.
+func allocate(p *plan.Plan) {
+	p.Buffers, p.Params, p.ArenaBytes = nil, nil, 0
+	lives := livesOf(p.Steps)
+	for _, l := range lives {
+		l.Offset, p.Buffers = 0, append(p.Buffers, l.Buffer)
+		if l.Class != plan.Arena && l.Class != plan.Constant {
+			p.Params = append(p.Params, l.Buffer)
 		}
 	}
 	prolongCollectives(p, lives)

@@ -128,9 +128,9 @@ func (o *attentionOperands) describeExtras(n *graph.Node, a *plan.Attention) {
 // a transpose is again only a change of strides.
 func (c *cutter) resultLike(v *graph.Value, like plan.Heads) (destination, plan.Heads) {
 	d := c.narrow(v.DType)
-	if h, ok := c.destinations[v]; ok && h.at.buffer.DType == d {
-		if at, ok := heads(h.at, v.Shape); ok && at.Stride[3] == 1 {
-			return h, at
+	if dst, ok := c.destinations[v]; ok && dst.at.buffer.DType == d {
+		if at, ok := heads(dst.at, v.Shape); ok && at.Stride[3] == 1 {
+			return dst, at
 		}
 	}
 	inward := []int{2, 1, 0}

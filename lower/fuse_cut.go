@@ -70,9 +70,9 @@ func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 func (c *cutter) finish(outputs []*plan.Buffer) {
 	// readers has those of each updated input, among the first `indexed` fusion nodes.
 	readers, indexed := map[*plan.Buffer][]*fusionNode{}, 0
-	for _, kind := range []plan.StorageClass{plan.Output, plan.InOut} { // updates go last: the others read the old values
+	for _, class := range []plan.StorageClass{plan.Output, plan.InOut} { // updates go last: the others read the old values
 		for i, v := range c.g.Outputs {
-			if outputs[i].Class != kind {
+			if outputs[i].Class != class {
 				continue
 			}
 			for _, p := range c.nodes[indexed:] {
@@ -117,9 +117,9 @@ func (c *cutter) temporary(v *graph.Value, d graph.DType) *plan.Buffer {
 	return b
 }
 
-func (c *cutter) parameter(v *graph.Value, kind plan.StorageClass, index int, p plan.Param) *plan.Buffer {
+func (c *cutter) parameter(v *graph.Value, class plan.StorageClass, index int, p plan.Param) *plan.Buffer {
 	b := c.temporary(v, v.DType)
-	b.Class, b.Index, b.Resident = kind, index, p.Resident
+	b.Class, b.Index, b.Resident = class, index, p.Resident
 	if p.Resident {
 		b.DType = cmp.Or(p.DType, c.storage(v))
 	}

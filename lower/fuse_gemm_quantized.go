@@ -22,7 +22,7 @@ func (q quantized) blockScales(shape graph.Shape, k int) (*plan.Matrix, bool) {
 	blocks, within, ok := axes[k].Split(plan.Block)
 	axes[k] = blocks
 	return &plan.Matrix{View: plan.View{Buffer: at.buffer, Offset: at.Offset, Rows: axes[1], Cols: axes[2]}, Batch: axes[0]},
-		ok && within.Fixed() && !slices.ContainsFunc(axes, func(d layout.Layout) bool { return len(d) > 1 })
+		ok && within.Fixed() && !slices.ContainsFunc(axes, func(l layout.Layout) bool { return len(l) > 1 })
 }
 
 // ofAccumulators returns the descales of a batch of matrices of the given shape as they fall on
@@ -126,16 +126,16 @@ func transpositionFor(e *expr, shape graph.Shape, k int) (t transposition, at me
 	col := e.at.Offset % plane
 	at.Offset = e.at.Offset - col + col*t.rows
 	for axis, modes := range axes {
-		for _, d := range modes {
+		for _, m := range modes {
 			switch {
 			case axis == k:
-				d.Stride = 1
-			case d.Stride < 0:
+				m.Stride = 1
+			case m.Stride < 0:
 				return t, at, false
-			case d.Stride%plane != 0:
-				col, d.Stride = col+(d.Size-1)*d.Stride, d.Stride*t.rows
+			case m.Stride%plane != 0:
+				col, m.Stride = col+(m.Size-1)*m.Stride, m.Stride*t.rows
 			}
-			at.Modes = append(at.Modes, d)
+			at.Modes = append(at.Modes, m)
 		}
 	}
 	at.Modes = at.Modes.Coalesce()

@@ -45,21 +45,12 @@ func hoist(steps []*plan.Step) []*plan.Step {
 
 // fullest returns the index of the first step at which most bytes of temporaries are alive.
 func fullest(steps []*plan.Step) int {
-	growth, last := make([]int, len(steps)+1), map[*plan.Buffer]int{}
-	for i, s := range steps {
-		reads, writes := s.Work.Buffers()
-		for _, b := range slices.Concat(reads, writes) {
-			if b.Class != plan.Arena {
-				continue
-			}
-			if _, seen := last[b]; !seen {
-				growth[i] += b.Bytes()
-			}
-			last[b] = i
+	growth := make([]int, len(steps)+1)
+	for _, l := range livesOf(steps) {
+		if l.Class == plan.Arena {
+			growth[l.first] += l.Bytes()
+			growth[l.last+1] -= l.Bytes()
 		}
-	}
-	for b, i := range last {
-		growth[i+1] -= b.Bytes()
 	}
 	at, most, alive := 0, 0, 0
 	for i := range steps {

@@ -99,11 +99,11 @@ type Sequences struct {
 
 // Score is an elementwise function of the scaled scores, such as a soft cap or
 // ALiBi. Its loop has a row for each [batch, head, query] and a column for each
-// key, and neither reductions nor stores. First is the scaled score.
+// key, and neither reductions nor stores. Its Accumulator is the scaled score.
 type Score struct {
 	Loop
 	Value int // the instruction that gives the new score; it may be -Inf
-	Slope int // in the backward step: the one that gives its derivative by First
+	Slope int // in the backward step: the one that gives its derivative by the scaled score
 }
 
 // Dropout zeroes attention weights. It is off if Scale is 0.

@@ -51,79 +51,79 @@ const (
 	DefaultPromote = 128
 )
 
-// Plain reports whether p only stores its accumulators, and where. Every target runs plain GEMMs.
-func (p *GEMM) Plain() (Matrix, bool) {
-	e := &p.Epilogue
-	if p.B2 != nil || p.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
+// Plain reports whether g only stores its accumulators, and where. Every target runs plain GEMMs.
+func (g *GEMM) Plain() (Matrix, bool) {
+	e := &g.Epilogue
+	if g.B2 != nil || g.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
 		return Matrix{}, false
 	}
 	out := Matrix{View: e.Stores[0].View}
 	var ok bool
-	out.Batch, out.Rows, ok = out.Rows.Split(p.M)
+	out.Batch, out.Rows, ok = out.Rows.Split(g.M)
 	return out, ok
 }
 
 // Swap is the largest Instr.Swap in the epilogue.
-func (p *GEMM) Swap() int {
+func (g *GEMM) Swap() int {
 	swap := 0
-	for _, in := range p.Epilogue.Instrs {
+	for _, in := range g.Epilogue.Instrs {
 		swap = max(swap, in.Swap)
 	}
 	return swap
 }
 
 // Rights lists B, and B2 if there is one.
-func (p *GEMM) Rights() []Matrix {
-	if p.B2 != nil {
-		return []Matrix{p.B, *p.B2}
+func (g *GEMM) Rights() []Matrix {
+	if g.B2 != nil {
+		return []Matrix{g.B, *g.B2}
 	}
-	return []Matrix{p.B}
+	return []Matrix{g.B}
 }
 
 // Scales returns those of A, B and B2, with nil for an operand that has none or is absent.
-func (p *GEMM) Scales() [3]*Matrix {
-	scales := [3]*Matrix{p.A.Scales, p.B.Scales}
-	if p.B2 != nil {
-		scales[2] = p.B2.Scales
+func (g *GEMM) Scales() [3]*Matrix {
+	scales := [3]*Matrix{g.A.Scales, g.B.Scales}
+	if g.B2 != nil {
+		scales[2] = g.B2.Scales
 	}
 	return scales
 }
 
 // Scaled reports whether any operand is MXFP8.
-func (p *GEMM) Scaled() bool { return p.Scales() != [3]*Matrix{} }
+func (g *GEMM) Scaled() bool { return g.Scales() != [3]*Matrix{} }
 
 // Matrices lists the operands, and then their scales.
-func (p *GEMM) Matrices() []*Matrix {
-	scales := p.Scales()
-	return slices.DeleteFunc(append([]*Matrix{&p.A, &p.B, p.B2}, scales[:]...), func(m *Matrix) bool { return m == nil })
+func (g *GEMM) Matrices() []*Matrix {
+	scales := g.Scales()
+	return slices.DeleteFunc(append([]*Matrix{&g.A, &g.B, g.B2}, scales[:]...), func(m *Matrix) bool { return m == nil })
 }
 
 // Buffers implements Work.
-func (p *GEMM) Buffers() (reads, writes []*Buffer) {
-	reads, writes = p.Epilogue.Buffers()
-	for _, m := range p.Matrices() {
+func (g *GEMM) Buffers() (reads, writes []*Buffer) {
+	reads, writes = g.Epilogue.Buffers()
+	for _, m := range g.Matrices() {
 		reads = append(reads, m.Buffer)
 	}
 	return reads, writes
 }
 
-func (p *GEMM) String() string {
-	text := fmt.Sprintf("gemm batch=%d m=%d n=%d k=%d A=%v B=%v", p.Batch, p.M, p.N, p.K, p.A, p.B)
-	if p.B2 != nil {
-		text += fmt.Sprint(" B2=", *p.B2)
+func (g *GEMM) String() string {
+	text := fmt.Sprintf("gemm batch=%d m=%d n=%d k=%d A=%v B=%v", g.Batch, g.M, g.N, g.K, g.A, g.B)
+	if g.B2 != nil {
+		text += fmt.Sprint(" B2=", *g.B2)
 	}
-	for i, m := range p.Scales() {
+	for i, m := range g.Scales() {
 		if m != nil {
 			text += fmt.Sprintf(" scale%s=%v", [...]string{"A", "B", "B2"}[i], *m)
 		}
 	}
-	if p.A.Buffer.DType.IsFP8() {
-		text += fmt.Sprint(" promote=", p.Promote)
+	if g.A.Buffer.DType.IsFP8() {
+		text += fmt.Sprint(" promote=", g.Promote)
 	}
-	if out, ok := p.Plain(); ok {
+	if out, ok := g.Plain(); ok {
 		return fmt.Sprintf("%s into %v", text, out)
 	}
-	return fmt.Sprintf("%s\n  then %v", text, &p.Epilogue)
+	return fmt.Sprintf("%s\n  then %v", text, &g.Epilogue)
 }
 
 // Joined is two or more GEMMs of one A, such as the projections to Q, K and

@@ -131,7 +131,7 @@ func (m Mesh) Modes(s Spec, n int) []Mode {
 	for _, a := range s.inward() {
 		modes, n = append(modes, Mode{n / s[a].Stride / m[a].Size, -1}, Mode{m[a].Size, a}), s[a].Stride
 	}
-	return slices.DeleteFunc(append(modes, Mode{n, -1}), func(d Mode) bool { return d.Size == 1 })
+	return slices.DeleteFunc(append(modes, Mode{n, -1}), func(mode Mode) bool { return mode.Size == 1 })
 }
 
 // Cut copies a rank's shard out of a whole tensor, whose elements take size bytes each.
@@ -179,11 +179,11 @@ func (m Mesh) Format(s Spec, shape []int) string {
 		}
 		var parts []string
 		modes := m.Modes(own, shape[i])
-		for k, d := range modes {
-			if d.Axis >= 0 {
-				parts = append(parts, m[d.Axis].Name+s[d.Axis].Ratio.String())
+		for k, mode := range modes {
+			if mode.Axis >= 0 {
+				parts = append(parts, m[mode.Axis].Name+s[mode.Axis].Ratio.String())
 			} else if k < len(modes)-1 {
-				parts = append(parts, fmt.Sprint(d.Size))
+				parts = append(parts, fmt.Sprint(mode.Size))
 			}
 		}
 		if entries[i] = strings.Join(parts, separator); len(parts) == 0 {

@@ -98,11 +98,28 @@ func (m *Match) Settle(n *graph.Node) *graph.Value {
 // Escapes declines if a node inside the match has a user outside. The engine
 // checks that in any case; a rule asks earlier to avoid needless guards.
 func (m *Match) Escapes() bool {
-	reason := m.escape()
-	if reason != "" {
-		m.detail = reason
+	inner := map[*graph.Value]int{}
+	for _, n := range m.inside {
+		for _, v := range n.In {
+			inner[v]++
+		}
 	}
-	return reason != ""
+	for _, n := range m.inside[1:] {
+		v := n.Out[0]
+		if m.Uses(v) <= inner[v] && !pinned(n) {
+			continue
+		}
+		if !pinned(n) {
+			m.sweep.shared = append(m.sweep.shared, v)
+		}
+		if user := m.sweep.user(v, m.inside); user != nil {
+			m.Decline("the result of %s is also used by %s", Describe(n), Describe(user))
+		} else {
+			m.Decline("the result of %s is also read", Describe(n))
+		}
+		return true
+	}
+	return false
 }
 
 // Uses counts the operands and outputs that are v.
@@ -140,30 +157,6 @@ func (m *Match) names() []string {
 		names = append(names, n.Names...)
 	}
 	return lists.Unique(names)
-}
-
-// escape returns why a node inside the match would outlive it, or "".
-func (m *Match) escape() string {
-	inner := map[*graph.Value]int{}
-	for _, n := range m.inside {
-		for _, v := range n.In {
-			inner[v]++
-		}
-	}
-	for _, n := range m.inside[1:] {
-		v := n.Out[0]
-		if m.Uses(v) <= inner[v] && !pinned(n) {
-			continue
-		}
-		if !pinned(n) {
-			m.sweep.shared = append(m.sweep.shared, v)
-		}
-		if user := m.sweep.user(v, m.inside); user != nil {
-			return fmt.Sprintf("the result of %s is also used by %s", Describe(n), Describe(user))
-		}
-		return fmt.Sprintf("the result of %s is also read", Describe(n))
-	}
-	return ""
 }
 
 // Describe names a node for the user.

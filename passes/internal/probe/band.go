@@ -52,7 +52,7 @@ func (o *Oracle) matrices(mask *graph.Value) (m matrices, ok bool) {
 	if !ok || len(axes[1]) > 1 || len(axes[2]) > 1 {
 		return m, false
 	}
-	m.batch = slices.DeleteFunc(slices.Clone(axes[0]), func(d layout.Mode) bool { return d.Stride == 0 })
+	m.batch = slices.DeleteFunc(slices.Clone(axes[0]), func(mode layout.Mode) bool { return mode.Stride == 0 })
 	m.row, _ = axes[1].Stride()
 	m.col, _ = axes[2].Stride()
 	return m, true

@@ -34,10 +34,10 @@ func Build(b *graph.Builder, base *graph.Value, l layout.Affine, shape graph.Sha
 func build(b *graph.Builder, base *graph.Value, offset int, modes layout.Layout) *graph.Value {
 	var moving []int // the modes with a stride, in the order that the base has them
 	sizes, distinct := make(graph.Shape, len(modes)), make(graph.Shape, len(modes))
-	for i, d := range modes {
-		sizes[i], distinct[i] = d.Size, 1
-		if d.Stride != 0 {
-			moving, distinct[i] = append(moving, i), d.Size
+	for i, m := range modes {
+		sizes[i], distinct[i] = m.Size, 1
+		if m.Stride != 0 {
+			moving, distinct[i] = append(moving, i), m.Size
 		}
 	}
 	slices.SortFunc(moving, func(i, j int) int { return cmp.Compare(modes[j].Stride, modes[i].Stride) })
