@@ -44,7 +44,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 			return err
 		}
 		j.printDevice(c.out)
-		subject := report.Of(compiled, j.Target, report.Summary{Device: j.where.Name, Note: j.where.Note, Precision: j.precision()})
+		subject := report.Of(compiled, j.Target, report.Summary{Device: j.where.Name, Note: j.where.Note, Precision: j.precision})
 		subject.WriteChoices(c.out)
 		fmt.Fprintf(c.out, "%d launches, %.1f MiB planned\n", subject.Launches, float64(subject.PeakBytes)/(1<<20))
 		if *showGraph {

@@ -21,6 +21,7 @@ type job struct {
 	console
 	engine.Settings
 	device, arch, inputsFile string
+	precision                string
 	resident                 bool
 	fp8                      passes.FP8
 
@@ -30,20 +31,25 @@ type job struct {
 	inputs []graph.Tensor // those without a value have no type
 }
 
+// precisions gives each value of -precision the name that fusegraph.Precision has for it.
+var precisions = map[string]struct {
+	name    string
+	storage graph.DType
+}{"native": {"Native", 0}, "tf32": {"TF32", 0}, "bf16": {"BF16", graph.BF16}, "fp16": {"FP16", graph.F16}, "fp8": {"FP8", graph.BF16}}
+
 func newJob(flags *flag.FlagSet, c console, device string) *job {
-	j := &job{console: c}
+	j := &job{console: c, precision: "Native"}
 	flags.StringVar(&j.device, "device", device, "auto, cpu, cuda or cuda:N")
 	flags.StringVar(&j.inputsFile, "inputs", "", "a JSON `file` that maps inputs' names to their values")
 	flags.BoolVar(&j.resident, "resident", false, "keep every input and output on the device")
 	flags.BoolVar(&j.Deterministic, "deterministic", false, "use no atomic sums")
 	flags.Func("precision", "a `name`: native (default), tf32, bf16, fp16 or fp8", func(name string) error {
-		name = strings.ToLower(name)
-		storage, ok := map[string]graph.DType{"native": 0, "tf32": 0, "bf16": graph.BF16, "fp16": graph.F16, "fp8": graph.BF16}[name]
-		j.FitRange = true
-		if j.Storage, j.TF32 = storage, name == "tf32"; !ok {
+		p, ok := precisions[strings.ToLower(name)]
+		if !ok {
 			return usageError("want native, tf32, bf16, fp16 or fp8")
 		}
-		if j.FP8 = nil; name == "fp8" {
+		j.precision, j.Storage, j.TF32, j.FitRange = p.name, p.storage, p.name == "TF32", true
+		if j.FP8 = nil; p.name == "FP8" {
 			j.FP8 = &j.fp8
 		}
 		return nil

@@ -87,18 +87,3 @@ func (all reportFiles) write(to *files, subject *report.Subject) error {
 	}
 	return nil
 }
-
-// precision is the name that fusegraph.Precision gives the job's.
-func (j *job) precision() string {
-	switch {
-	case j.FP8 != nil:
-		return "FP8"
-	case j.TF32:
-		return "TF32"
-	case j.Storage == graph.BF16:
-		return "BF16"
-	case j.Storage == graph.F16:
-		return "FP16"
-	}
-	return "Native"
-}

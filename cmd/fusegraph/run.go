@@ -6,9 +6,11 @@ import (
 	"flag"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
@@ -58,10 +60,8 @@ const maxHostBytes = 16 << 30
 
 func (j *job) drawInputs(seed uint64) error {
 	total := 0.0
-	for _, values := range [][]*graph.Value{j.graph.Inputs, j.graph.Outputs} {
-		for _, v := range values {
-			total += float64(v.Len()) * float64(v.DType.Size())
-		}
+	for _, v := range slices.Concat(j.graph.Inputs, j.graph.Outputs) {
+		total += float64(v.Len()) * float64(v.DType.Size())
 	}
 	if total > maxHostBytes {
 		return fmt.Errorf("the inputs and outputs take %.0f GiB, and this command holds at most %d", total/(1<<30), maxHostBytes>>30)
@@ -79,18 +79,13 @@ func (j *job) drawInputs(seed uint64) error {
 }
 
 func (j *job) print(outputs []graph.Tensor, asJSON bool) error {
-	all := []jsonOutput{}
+	if asJSON {
+		return json.NewEncoder(j.out).Encode(lists.Tabulate(len(outputs), func(i int) jsonOutput { return newJSONOutput(nameOf(j.graph.Outputs, i), outputs[i]) }))
+	}
 	for i, t := range outputs {
-		if name := nameOf(j.graph.Outputs, i); asJSON {
-			all = append(all, newJSONOutput(name, t))
-		} else {
-			printSummary(j.out, name, t)
-		}
+		printSummary(j.out, nameOf(j.graph.Outputs, i), t)
 	}
-	if !asJSON {
-		return nil
-	}
-	return json.NewEncoder(j.out).Encode(all)
+	return nil
 }
 
 // compare prints each output's largest error, relative to its largest finite element.

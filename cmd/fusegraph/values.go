@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/textfile"
 )
 
@@ -174,10 +175,7 @@ func formatElement(t graph.Tensor, i int) string {
 
 func printSummary(w io.Writer, name string, t graph.Tensor) {
 	const shown = 6
-	var first []string
-	for i := range min(t.Len(), shown) {
-		first = append(first, formatElement(t, i))
-	}
+	first := lists.Tabulate(min(t.Len(), shown), func(i int) string { return formatElement(t, i) })
 	if t.Len() > shown {
 		least, most, sum := math.Inf(1), math.Inf(-1), 0.0
 		for i := range t.Len() {

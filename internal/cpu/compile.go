@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"unsafe"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/attention"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/gemm"
@@ -33,13 +34,9 @@ func (d *device) Compile(p *plan.Plan) (target.Executable, error) {
 				return nil, fmt.Errorf("cpu: constant b%d has %d bytes, want %d", b.ID, len(b.Data), b.Bytes())
 			}
 			*env.Bind(b) = work.Binding{At: unsafe.Pointer(unsafe.SliceData(b.Data)), Stamp: stamps.Add(1)}
-		case plan.Input, plan.Output, plan.InOut:
 		}
 	}
-	e := &executable{}
-	for _, b := range p.Params {
-		e.params = append(e.params, param{Buffer: b, binding: env.Bind(b), bytes: b.Bytes()})
-	}
+	e := &executable{params: lists.Map(p.Params, func(b *plan.Buffer) param { return param{Buffer: b, binding: env.Bind(b), bytes: b.Bytes()} })}
 	for _, s := range p.Steps {
 		if err := checkBounds(s.Work); err != nil {
 			return nil, fmt.Errorf("cpu: step %s of nodes %q: %w", s.Name, s.Sources, err)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/internal/base/philox"
@@ -29,6 +30,19 @@ type param struct {
 }
 
 func (e *executable) Run(args []target.Arg, random philox.State) error {
+	return e.run(args, random, nil)
+}
+
+func (e *executable) Profile(args []target.Arg, random philox.State) ([]time.Duration, error) {
+	laps := make([]time.Duration, len(e.steps))
+	if err := e.run(args, random, laps); err != nil {
+		return nil, err
+	}
+	return laps, nil
+}
+
+// run times each step too, unless laps is nil.
+func (e *executable) run(args []target.Arg, random philox.State, laps []time.Duration) error {
 	if e.team == nil {
 		return errors.New("cpu: the plan has been closed")
 	}
@@ -46,7 +60,17 @@ func (e *executable) Run(args []target.Arg, random philox.State) error {
 		}
 	}
 	e.team.Begin(random)
-	return e.steps.Run(e.team)
+	if laps == nil {
+		return e.steps.Run(e.team)
+	}
+	for i, s := range e.steps {
+		start := time.Now()
+		if err := s.Run(e.team); err != nil {
+			return err
+		}
+		laps[i] = time.Since(start)
+	}
+	return nil
 }
 
 func (e *executable) release() {

@@ -2,6 +2,7 @@ package report
 
 import (
 	"bufio"
+	"cmp"
 	"fmt"
 	"io"
 	"strconv"
@@ -9,6 +10,7 @@ import (
 	"unicode"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -56,11 +58,7 @@ func (d *Document) cluster(w io.Writer, title string, nodes []Node) {
 
 func (d *Document) style(n Node) (attrs string) {
 	if f := d.fusion(n); f >= 0 {
-		fill, ok := fills[d.Remarks[f].Rule]
-		if !ok {
-			fill = otherFill
-		}
-		attrs = fmt.Sprintf(", fillcolor=%q", fill)
+		attrs = fmt.Sprintf(", fillcolor=%q", cmp.Or(fills[d.Remarks[f].Rule], otherFill))
 	}
 	if n.Output {
 		attrs += ", peripheries=2"
@@ -98,8 +96,7 @@ func (d *Document) notes(w io.Writer) {
 // length of a string, so long lines are cut and the pieces are joined by +.
 func label(lines []string) string {
 	const longest = 160
-	pieces := make([]string, len(lines))
-	for i, line := range lines {
+	return lists.Join(lines, " + ", func(line string) string {
 		var b strings.Builder
 		for k, r := range []rune(line) {
 			if k == longest {
@@ -112,9 +109,8 @@ func label(lines []string) string {
 				b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
 			}
 		}
-		pieces[i] = `"` + dotEscapes.Replace(b.String()) + `\n"`
-	}
-	return strings.Join(pieces, " + ")
+		return `"` + dotEscapes.Replace(b.String()) + `\n"`
+	})
 }
 
 var dotEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;")

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -78,11 +79,7 @@ func (m *Mesh) specs(n *graph.Node) []string {
 	if m == nil || !slices.ContainsFunc(n.Out, func(v *graph.Value) bool { return m.sharding.Values[v].Axes() != nil }) {
 		return nil
 	}
-	specs := make([]string, len(n.Out))
-	for i, v := range n.Out {
-		specs[i] = m.sharding.Mesh.Format(m.sharding.Values[v], v.Shape)
-	}
-	return specs
+	return lists.Map(n.Out, func(v *graph.Value) string { return m.sharding.Mesh.Format(m.sharding.Values[v], v.Shape) })
 }
 
 // WriteMesh writes a line for each sharded input, output, matmul and fused node, and for each collective.

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
@@ -57,9 +58,7 @@ func describe(n *graph.Node, claims map[string][]int) Node {
 	attrs := *n.Attrs
 	attrs.Type, attrs.Data = graph.Type{}, nil // the type is the result's, and constants may be huge
 	node := Node{Op: n.Op, Attrs: strings.TrimSpace(attrs.String()), Names: n.Names}
-	for _, v := range n.Out {
-		node.Types = append(node.Types, v.Type.String())
-	}
+	node.Types = lists.Map(n.Out, func(v *graph.Value) string { return v.Type.String() })
 	if n.Op != graph.Input {
 		for _, name := range n.Names {
 			node.Remarks = append(node.Remarks, claims[name]...)

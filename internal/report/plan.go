@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/report/roofline"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
@@ -94,9 +95,7 @@ func (d *Document) addPlan(p *plan.Plan) {
 			Name: s.Name, Names: s.Sources, Work: s.Work.String(), Reads: use(reads), Writes: use(writes),
 			Launches: s.Launches, Family: s.Family, Variant: s.Variant, Tuned: s.Tuned,
 		}
-		for _, r := range s.Declined {
-			step.Declined = append(step.Declined, Refusal{r.Name, r.Reason})
-		}
+		step.Declined = lists.Map(s.Declined, func(r plan.Refusal) Refusal { return Refusal{r.Name, r.Reason} })
 		d.Steps = append(d.Steps, step)
 	}
 }

@@ -5,8 +5,8 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"strings"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/passes"
 )
@@ -35,9 +35,9 @@ func (r Remark) String() string {
 	return passes.Remark{Kind: r.Kind, Rule: r.Rule, Detail: r.Detail, Names: r.Names}.String()
 }
 
-// splitsOf gives the target's reason for each fusion that it runs as separate steps. Only the user's names tie a
+// remarksOf adds the target's reason to each fusion that it runs as separate steps. Only the user's names tie a
 // fusion to a step, so those of unnamed nodes, which nothing tells apart, take the refusals in order.
-func splitsOf(remarks []passes.Remark, p *plan.Plan) map[int]string {
+func remarksOf(remarks []passes.Remark, p *plan.Plan) []Remark {
 	type fusion struct{ rule, result string }
 	last := func(names []string) string {
 		if len(names) == 0 {
@@ -52,26 +52,18 @@ func splitsOf(remarks []passes.Remark, p *plan.Plan) map[int]string {
 			reasons[f] = append(reasons[f], r.Reason)
 		}
 	}
-	splits := map[int]string{}
-	for i, r := range remarks {
+	return lists.Map(remarks, func(r passes.Remark) Remark {
+		remark := Remark{Kind: r.Kind, Rule: r.Rule, Detail: r.Detail, Names: r.Names}
 		if f := (fusion{r.Rule, last(r.Names)}); r.Kind == passes.Fused && len(reasons[f]) > 0 {
-			splits[i], reasons[f] = reasons[f][0], reasons[f][1:]
+			remark.Split, reasons[f] = reasons[f][0], reasons[f][1:]
 		}
-	}
-	return splits
-}
-
-func (s *Subject) remarks() []Remark {
-	remarks := make([]Remark, len(s.Remarks))
-	for i, r := range s.Remarks {
-		remarks[i] = Remark{r.Kind, r.Rule, r.Detail, r.Names, s.splits[i]}
-	}
-	return remarks
+		return remark
+	})
 }
 
 // WriteChoices writes a line for each remark and each choice of precision, and one that counts the steps of each kernel family.
 func (s *Subject) WriteChoices(w io.Writer) {
-	for _, remark := range s.remarks() {
+	for _, remark := range s.Remarks {
 		fmt.Fprintln(w, remark)
 	}
 	for _, choice := range s.FP8 {
@@ -86,11 +78,8 @@ func (s *Subject) WriteChoices(w io.Writer) {
 			steps[step.Family]++
 		}
 	}
-	var counts []string
-	for _, family := range slices.Sorted(maps.Keys(steps)) {
-		counts = append(counts, fmt.Sprint(steps[family], " ", family))
-	}
-	if counts != nil {
-		fmt.Fprintln(w, "steps by kernel family:", strings.Join(counts, ", "))
+	if len(steps) > 0 {
+		counts := lists.Join(slices.Sorted(maps.Keys(steps)), ", ", func(family string) string { return fmt.Sprint(steps[family], " ", family) })
+		fmt.Fprintln(w, "steps by kernel family:", counts)
 	}
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/fusegraph/fusegraph/internal/report/roofline"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
-	"github.com/fusegraph/fusegraph/passes"
 )
 
 // Version changes when a field of Document is removed or changes its meaning.
@@ -41,12 +40,10 @@ type HostOp struct {
 type Subject struct {
 	Summary
 	Before, After *graph.Graph
-	Remarks       []passes.Remark
+	Remarks       []Remark
 	Plan          *plan.Plan
 	Target        plan.Target
 	Profile       *Profile
-
-	splits map[int]string // by index in Remarks
 }
 
 // Profile is a timed run of the plan.
@@ -65,7 +62,7 @@ func Of(c *engine.Compiled, target plan.Target, s Summary) Subject {
 			s.Hosts = append(s.Hosts, HostOp{host.Name, step.Sources})
 		}
 	}
-	return Subject{Summary: s, Before: c.Source, After: c.Graph, Remarks: c.Remarks, Plan: c.Plan, Target: target, splits: splitsOf(c.Remarks, c.Plan)}
+	return Subject{Summary: s, Before: c.Source, After: c.Graph, Remarks: remarksOf(c.Remarks, c.Plan), Plan: c.Plan, Target: target}
 }
 
 // Document is the JSON form. Its parts refer to each other by their places in its lists.
@@ -84,7 +81,7 @@ type Document struct {
 
 // graphs returns the document without the plan, whose kernels are costly to generate.
 func (s *Subject) graphs() *Document {
-	d := &Document{Version: Version, Summary: s.Summary, Remarks: s.remarks(), Steps: []Step{}, Kernels: []Kernel{}, Buffers: []Buffer{}}
+	d := &Document{Version: Version, Summary: s.Summary, Remarks: append([]Remark{}, s.Remarks...), Steps: []Step{}, Kernels: []Kernel{}, Buffers: []Buffer{}}
 	claims := map[string][]int{}
 	for i, r := range s.Remarks {
 		for _, name := range r.Names {

@@ -56,16 +56,9 @@ func (t traffic) bytes() (n float64) {
 
 // add counts a strided view, in which a stride of 0 repeats elements.
 func (t traffic) add(b *plan.Buffer, modes ...layout.Layout) {
-	if b == nil {
-		return
+	if b != nil {
+		t[b] += float64(slices.Concat(modes...).Distinct())
 	}
-	elements := 1.0
-	for _, d := range slices.Concat(modes...) {
-		if d.Stride != 0 {
-			elements *= float64(d.Size)
-		}
-	}
-	t[b] += elements
 }
 
 func (t traffic) whole(buffers ...*plan.Buffer) {
@@ -77,11 +70,7 @@ func (t traffic) whole(buffers ...*plan.Buffer) {
 }
 
 func (t traffic) heads(h plan.Heads, sizes ...int) {
-	modes := make(layout.Layout, len(sizes))
-	for i, size := range sizes {
-		modes[i] = layout.Mode{Size: size, Stride: h.Stride[i]}
-	}
-	t.add(h.Buffer, modes)
+	t.add(h.Buffer, layout.Strided(sizes, h.Stride[:]))
 }
 
 type counter struct {

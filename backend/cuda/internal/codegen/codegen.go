@@ -20,7 +20,7 @@
 // compute touches no memory. first and second point to kWidth elements of A·B
 // and of A·B2, and may be left out where the loop does not use them. A Load that
 // is the same across the columns has a Pack of one element. Loops with
-// reductions have more members: see reductions.go and amax.go.
+// reductions have more members: see reductions.go and amax.go. So do patches: see patches.go.
 package codegen
 
 import (
@@ -31,6 +31,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -54,12 +55,7 @@ func New(l *plan.Loop) (*Body, error) {
 	}
 	b := &Body{loop: l, accuracy: accuracies(l), contracts: contractible(l), wide: max(l.Rows, l.Cols) > narrowLimit}
 	reads, writes := l.Buffers()
-	b.written = writes
-	for _, buf := range slices.Concat(reads, writes) {
-		if !slices.Contains(b.buffers, buf) {
-			b.buffers = append(b.buffers, buf)
-		}
-	}
+	b.buffers, b.written = lists.Unique(slices.Concat(reads, writes)), writes
 	for _, v := range l.Views() {
 		b.wide = b.wide || Wide(*v)
 	}
@@ -108,10 +104,7 @@ func (b *Body) param(buf *plan.Buffer) Param {
 // Bind adds the parameters that the struct needs to sig, and returns the braced list that builds it, which
 // reads the random state from global memory. The loop's amaxes take the step's tallies from firstTally on.
 func (b *Body) Bind(sig *Signature, firstTally int) string {
-	var values []string
-	for _, buf := range b.buffers {
-		values = append(values, sig.Add(b.param(buf)))
-	}
+	values := lists.Map(b.buffers, func(buf *plan.Buffer) string { return sig.Add(b.param(buf)) })
 	if len(b.loop.Draws()) > 0 {
 		values = append(values, RandomState(sig))
 	}
@@ -126,17 +119,25 @@ func RandomState(sig *Signature) string {
 	return "*" + sig.Add(Param{"const RandomState*", "random", kernel.State{}})
 }
 
-// Struct defines a struct that handles width columns at a time: 1, 2, 4 or 8.
-func (b *Body) Struct(name string, width int) string {
-	return (&writer{Body: b, width: width}).define(name)
+// Shape says how much of the grid a struct evaluates at a time.
+type Shape struct {
+	Width int // columns: 1, 2, 4 or 8
+	// The rest is for common/patches.cuh, which evaluates a pack in each of Height rows at once, and zero for other skeletons.
+	Height int
+	// Down counts the first reductions, which run down the columns. `reduced` holds kWidth values of each.
+	Down int
+	// Staged, if not nil, is a store of the loop that is contiguous down the columns, and that the skeleton makes itself.
+	Staged *plan.Store
 }
 
-func (w *writer) define(name string) string {
+// Struct defines the struct.
+func (b *Body) Struct(name string, shape Shape) string {
+	w := &writer{Body: b, Shape: shape}
 	w.line("struct %s {", name)
 	w.line("  using Real = %s;", Type(w.loop.Compute))
 	w.line("  using Index = %s;", IndexType(w.wide))
 	w.line("  static constexpr Index kRows = %d, kCols = %d;", w.loop.Rows, w.loop.Cols)
-	w.line("  static constexpr int kWidth = %d;", w.width)
+	w.line("  static constexpr int kWidth = %d;", w.Width)
 	for _, buf := range w.buffers {
 		w.line("  %s %s;", w.param(buf).Type, w.pointer(buf))
 	}
@@ -149,7 +150,7 @@ func (w *writer) define(name string) string {
 	w.results()
 	w.compute()
 	w.stores()
-	if w.patch.Height > 0 {
+	if w.Height > 0 {
 		w.patchStores()
 	}
 	w.line("};")
@@ -159,9 +160,8 @@ func (w *writer) define(name string) string {
 // writer writes one struct.
 type writer struct {
 	*Body
-	width int
-	patch Patch // zero for other skeletons
-	text  strings.Builder
+	Shape
+	text strings.Builder
 }
 
 func (w *writer) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }

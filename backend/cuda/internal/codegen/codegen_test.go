@@ -16,7 +16,7 @@ func source(t *testing.T, l *plan.Loop) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return body.Struct("Body", 8)
+	return body.Struct("Body", codegen.Shape{Width: 8})
 }
 
 func TestRunIsContiguousAndAligned(t *testing.T) {

@@ -18,10 +18,9 @@ func (w *writer) results() {
 	for k, s := range w.loop.Stores {
 		switch s.Kind {
 		case plan.Each:
-			w.line("    %s s%d;", pack(s.View, w.width), k)
+			w.line("    %s s%d;", pack(s.View, w.Width), k)
 		case plan.PerRow:
 			w.line("    Real s%d;", k)
-		case plan.ColumnSum, plan.AbsMax:
 		}
 	}
 	if n := len(w.loop.StoresOf(plan.AbsMax)); n > 0 {
@@ -69,11 +68,11 @@ func (w *writer) draws() {
 		v := in.View
 		if in.Kind == plan.Keep {
 			w.line("    const auto d%d = draw_keep<%d, %d>(random, %du, %du, %s);",
-				i, w.lanes(v), Run(v, min(w.width, KeepsPerBlock)), in.Ordinal, in.Threshold, w.at(v))
+				i, w.lanes(v), Run(v, min(w.Width, KeepsPerBlock)), in.Ordinal, in.Threshold, w.at(v))
 		}
 		if in.Kind == plan.Uniform {
 			w.line("    const auto d%d = draw_uniform<%d, %d>(random, %du, %s);",
-				i, w.lanes(v), Run(v, min(w.width, uniformsPerBlock)), in.Ordinal, w.at(v))
+				i, w.lanes(v), Run(v, min(w.Width, uniformsPerBlock)), in.Ordinal, w.at(v))
 		}
 	}
 }
@@ -90,8 +89,7 @@ func (w *writer) varying() []bool {
 		case plan.Accumulator, plan.Accumulator2:
 			varies[i] = true
 		case plan.RowSum, plan.RowMax:
-			varies[i] = slices.Index(w.loop.Reductions(), i) < w.patch.Down
-		case plan.Const:
+			varies[i] = slices.Index(w.loop.Reductions(), i) < w.Down
 		}
 	}
 	return varies

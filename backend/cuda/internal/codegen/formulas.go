@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -80,11 +81,7 @@ func (f formula) apply(need accuracy, args []int) string {
 	case need <= forF16 && f.f16 != "":
 		text = f.f16
 	}
-	operands := make([]any, len(args))
-	for k, a := range args {
-		operands[k] = fmt.Sprint("r", a)
-	}
-	return fmt.Sprintf(text, operands...)
+	return fmt.Sprintf(text, lists.Map(args, func(a int) any { return fmt.Sprint("r", a) })...)
 }
 
 // accuracies gives each instruction the highest accuracy that a use of it needs.

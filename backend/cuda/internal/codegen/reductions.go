@@ -49,7 +49,7 @@ func (w *writer) term(i int) string {
 // reduced is the result of reduction i.
 func (w *writer) reduced(i int) string {
 	at := fmt.Sprint(slices.Index(w.loop.Reductions(), i))
-	if w.patch.Height > 0 {
+	if w.Height > 0 {
 		at += " * kWidth + i"
 	}
 	if _, finite := w.finiteOperand(i); finite {

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -39,11 +40,7 @@ func (s *Signature) Add(p Param) string {
 
 // Args lists the arguments.
 func (s Signature) Args() []kernel.Arg {
-	args := make([]kernel.Arg, len(s))
-	for i, p := range s {
-		args[i] = p.Arg
-	}
-	return args
+	return lists.Map(s, func(p Param) kernel.Arg { return p.Arg })
 }
 
 // String declares the parameters.
@@ -53,11 +50,7 @@ func (s Signature) String() string {
 
 // Join writes a piece of code for each element, which it is given with its index, and joins the pieces.
 func Join[T any](all []T, separator string, code func(int, T) string) string {
-	pieces := make([]string, len(all))
-	for i, x := range all {
-		pieces[i] = code(i, x)
-	}
-	return strings.Join(pieces, separator)
+	return strings.Join(lists.Tabulate(len(all), func(i int) string { return code(i, all[i]) }), separator)
 }
 
 // Call is the statement that calls a function.

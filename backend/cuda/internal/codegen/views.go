@@ -85,11 +85,10 @@ func Run(v plan.View, limit int, outer ...layout.Mode) int {
 
 // step gives the distance between the columns of a pack, if there is just one.
 func (w *writer) step(v plan.View) (stride int, ok bool) {
-	last := len(v.Cols) - 1
-	if last < 0 || w.width == 1 {
+	if w.Width == 1 {
 		return 0, true
 	}
-	return v.Cols[last].Stride, last == 0 || v.Cols[last].Size%w.width == 0
+	return v.Cols.Inner().Stride, len(v.Cols) <= 1 || v.Cols.Inner().Size%w.Width == 0
 }
 
 // lanes is the number of distinct elements of v under a pack.
@@ -97,7 +96,7 @@ func (w *writer) lanes(v plan.View) int {
 	if stride, ok := w.step(v); ok && stride == 0 {
 		return 1
 	}
-	return w.width
+	return w.Width
 }
 
 // offset is the expression for the offset of column col+i.
@@ -119,7 +118,7 @@ func (b *Body) Address(v plan.View) string {
 
 // run is the number of elements of v that one instruction moves.
 func (w *writer) run(v plan.View) int {
-	return Run(v, min(w.width, VectorBytes/v.Buffer.DType.Size()))
+	return Run(v, min(w.Width, VectorBytes/v.Buffer.DType.Size()))
 }
 
 func pack(v plan.View, lanes int) string {
@@ -149,8 +148,8 @@ func (w *writer) stores() {
 		if s.Kind != plan.Each {
 			continue
 		}
-		w.line("  FG_INLINE void store_s%d(const %s& x, Index row, Index col) const {", k, pack(s.View, w.width))
-		w.line("    store_pack<%d, %d>(%s, x, %s);", w.width, w.run(s.View), w.pointer(s.View.Buffer), w.at(s.View))
+		w.line("  FG_INLINE void store_s%d(const %s& x, Index row, Index col) const {", k, pack(s.View, w.Width))
+		w.line("    store_pack<%d, %d>(%s, x, %s);", w.Width, w.run(s.View), w.pointer(s.View.Buffer), w.at(s.View))
 		w.line("  }")
 		calls = append(calls, fmt.Sprintf("store_s%d(out.s%[1]d, row, col); ", k))
 	}

@@ -3,6 +3,7 @@ package kernels
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -15,13 +16,9 @@ func rebased(work plan.Work) (_ plan.Work, first int) {
 	case *plan.Loop:
 		work = new(r.loop(*w))
 	case *plan.GEMM:
-		work = r.gemm(*w)
+		work = r.gemm(w)
 	case *plan.Joined:
-		joined := &plan.Joined{}
-		for _, p := range w.GEMMs {
-			joined.GEMMs = append(joined.GEMMs, r.gemm(*p))
-		}
-		work = joined
+		work = &plan.Joined{GEMMs: lists.Map(w.GEMMs, r.gemm)}
 	case *plan.Attention:
 		work = new(r.attention(*w))
 	case *plan.AttentionGrad:
@@ -54,7 +51,8 @@ func (r *rebaser) loop(l plan.Loop) plan.Loop {
 	return l
 }
 
-func (r *rebaser) gemm(p plan.GEMM) *plan.GEMM {
+func (r *rebaser) gemm(original *plan.GEMM) *plan.GEMM {
+	p := *original
 	p.Epilogue = r.loop(p.Epilogue)
 	return &p
 }

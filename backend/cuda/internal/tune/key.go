@@ -77,7 +77,6 @@ func epilogue(l *plan.Loop) string {
 			words = append(words, string(in.Op))
 		case plan.Keep, plan.Uniform:
 			words = append(words, "random")
-		default:
 		}
 	}
 	for _, s := range l.Stores {

@@ -14,6 +14,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/driver"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/launch"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -46,9 +47,8 @@ func Time(card *launch.Card, w plan.Work, choices []kernels.Choice, report Repor
 		var runners []*runner
 		for i, c := range choices {
 			queue, err := bed.load(recipes[i])
-			var wrong *wrongError
 			switch {
-			case errors.As(err, &wrong) || errors.Is(err, blas.ErrNoAlgorithm):
+			case errors.Is(err, errWrong) || errors.Is(err, blas.ErrNoAlgorithm):
 				report("  %v is rejected: %v", c, err)
 			case err != nil:
 				return fmt.Errorf("%v: %w", c, err)
@@ -91,21 +91,14 @@ func (r *runner) median() time.Duration {
 	return r.times[len(r.times)/2]
 }
 
-type wrongError struct{ difference float64 }
-
-func (e *wrongError) Error() string {
-	return fmt.Sprintf("its result differs from the default's by %.3g", e.difference)
-}
+var errWrong = errors.New("its result differs from the default's")
 
 func newTestbed(card *launch.Card, w plan.Work) (*testbed, error) {
 	t := &testbed{card: card, memory: map[*plan.Buffer]driver.Ptr{}}
 	t.state, t.fault = &plan.Buffer{DType: graph.I64, Len: 2}, &plan.Buffer{DType: graph.I64, Len: 2}
 	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.TallyBytes, Data: make([]byte, kernel.TallyBytes)}
 	t.reads, t.writes = w.Buffers()
-	for _, b := range slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.fault, t.tally}) {
-		if _, ok := t.memory[b]; ok {
-			continue
-		}
+	for _, b := range lists.Unique(slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.fault, t.tally})) {
 		p, err := card.Alloc(b.Bytes())
 		if err == nil {
 			t.memory[b] = p
@@ -201,7 +194,7 @@ func (t *testbed) check() error {
 			t.reference = append(t.reference, got)
 		}
 		if d := difference(got, t.reference[i]); d > tolerance {
-			return &wrongError{d}
+			return fmt.Errorf("%w by %.3g", errWrong, d)
 		}
 	}
 	return nil

@@ -65,24 +65,18 @@ var Shared = sync.OnceValue(func() *Tuner {
 // Stored returns the choice that was fastest for such work on a card of that model, or else the default and false.
 func (t *Tuner) Stored(model string, gpu arch.Arch, w plan.Work, choices []kernels.Choice) (kernels.Choice, bool) {
 	key, ok := keyOn(model, gpu, w)
-	if !ok {
-		return choices[0], false
-	}
+	candidates := tunable(choices)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if c, ok := t.find(key, tunable(choices)); ok {
-		return c, true
+	if i := t.find(key, candidates); ok && i >= 0 {
+		return candidates[i], true
 	}
 	return choices[0], false
 }
 
-// find may miss a stored choice, which need not suit every size in its bucket.
-func (t *Tuner) find(key string, choices []kernels.Choice) (kernels.Choice, bool) {
-	i := slices.IndexFunc(choices, func(c kernels.Choice) bool { return c.Variant == t.store.results[key].Choice })
-	if i < 0 {
-		return kernels.Choice{}, false
-	}
-	return choices[i], true
+// find returns the index of the stored choice, or -1. It may miss one, which need not suit every size in its bucket.
+func (t *Tuner) find(key string, choices []kernels.Choice) int {
+	return slices.IndexFunc(choices, func(c kernels.Choice) bool { return c.Variant == t.store.results[key].Choice })
 }
 
 // tunable lists the choices that have a name to be stored under. There are none if the default lacks one.
@@ -106,7 +100,7 @@ func (t *Tuner) Tune(card *launch.Card, w plan.Work, report Reporter) error {
 	choices = tunable(choices)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if _, known := t.find(key, choices); known || len(choices) < 2 {
+	if t.find(key, choices) >= 0 || len(choices) < 2 {
 		return nil
 	}
 	report("tuning %s", key)

@@ -56,7 +56,7 @@ func newScorer(env *work.Env, step *plan.Step, a *plan.Attention, queries int, s
 	}
 	// A block sees width-1 more keys than each of its queries, so a narrow band wants narrow blocks.
 	seen := max(0, min(a.Keys, a.Hi-a.Lo+1))
-	s.geometry = newLayout(env, step, a, set.Pad(min(queries, max(16, 2*set.Lanes, min(64, seen/128*16)))))
+	s.geometry = newGeometry(env, step, a, set.Pad(min(queries, max(16, 2*set.Lanes, min(64, seen/128*16)))))
 	s.pairs = float64(a.Batch*a.Heads) * float64(set.Pad(a.Queries)) * float64(seen+s.width)
 
 	s.queries, s.bias = s.columns(env, perQuery(a, a.Q, a.Dim)), s.columns(env, perQuery(a, a.Bias, a.Keys))

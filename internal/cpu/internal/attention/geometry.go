@@ -27,78 +27,78 @@ type geometry struct {
 // sequence is the rows of its queries and of its keys.
 type sequence struct{ firstQuery, endQuery, firstKey, endKey int }
 
-func newLayout(env *work.Env, step *plan.Step, a *plan.Attention, width int) geometry {
-	l := geometry{step: step, width: width, blocks: work.Ceil(a.Queries, width)}
+func newGeometry(env *work.Env, step *plan.Step, a *plan.Attention, width int) geometry {
+	g := geometry{step: step, width: width, blocks: work.Ceil(a.Queries, width)}
 	s := a.Sequences
 	if s == nil {
-		l.stretches = l.cut(nil, a, sequence{0, a.Queries, 0, a.Keys})
-		return l
+		g.stretches = g.cut(nil, a, sequence{0, a.Queries, 0, a.Keys})
+		return g
 	}
 	// Each edge of a sequence may cut a stretch in two.
-	if l.blocks++; s.Packed {
-		l.blocks += s.Count
+	if g.blocks++; s.Packed {
+		g.blocks += s.Count
 	}
-	l.stretches, l.queryList, l.keyList = make([]stretch, a.Batch*l.blocks), env.Bind(s.Queries), env.Bind(s.Keys)
-	return l
+	g.stretches, g.queryList, g.keyList = make([]stretch, a.Batch*g.blocks), env.Bind(s.Queries), env.Bind(s.Keys)
+	return g
 }
 
-func (l *geometry) at(entry, i int) stretch {
-	if l.queryList == nil {
-		return l.stretches[i]
+func (g *geometry) at(entry, i int) stretch {
+	if g.queryList == nil {
+		return g.stretches[i]
 	}
-	return l.stretches[entry*l.blocks+i]
+	return g.stretches[entry*g.blocks+i]
 }
 
 // cut appends the stretches of a sequence.
-func (l *geometry) cut(out []stretch, a *plan.Attention, s sequence) []stretch {
+func (g *geometry) cut(out []stretch, a *plan.Attention, s sequence) []stretch {
 	diagonal := s.firstKey - s.firstQuery
 	if a.Sequences != nil && a.Sequences.BottomRight {
 		diagonal = s.endKey - s.endQuery
 	}
 	lo, hi := a.Lo+diagonal, a.Hi+diagonal
-	for first := s.firstQuery; first < s.endQuery; first += l.width {
-		count := min(l.width, s.endQuery-first)
+	for first := s.firstQuery; first < s.endQuery; first += g.width {
+		count := min(g.width, s.endQuery-first)
 		out = append(out, stretch{first, count, max(s.firstKey, first+lo), min(s.endKey, first+count+hi), lo, hi})
 	}
 	return out
 }
 
 // update reads this run's sequences. Queries outside them form sequences with no keys.
-func (l *geometry) update(a *plan.Attention) error {
+func (g *geometry) update(a *plan.Attention) error {
 	s := a.Sequences
 	if s == nil {
 		return nil
 	}
-	queries, err := l.read(l.queryList, s, a.Queries)
+	queries, err := g.read(g.queryList, s, a.Queries)
 	if err != nil {
 		return err
 	}
-	keys, err := l.read(l.keyList, s, a.Keys)
+	keys, err := g.read(g.keyList, s, a.Keys)
 	if err != nil {
 		return err
 	}
-	clear(l.stretches)
+	clear(g.stretches)
 	if s.Packed {
-		out := l.cut(l.stretches[:0], a, sequence{endQuery: int(queries[0])})
+		out := g.cut(g.stretches[:0], a, sequence{endQuery: int(queries[0])})
 		for n := range s.Count {
-			out = l.cut(out, a, sequence{int(queries[n]), int(queries[n+1]), int(keys[n]), int(keys[n+1])})
+			out = g.cut(out, a, sequence{int(queries[n]), int(queries[n+1]), int(keys[n]), int(keys[n+1])})
 		}
-		l.cut(out, a, sequence{firstQuery: int(queries[s.Count]), endQuery: a.Queries})
+		g.cut(out, a, sequence{firstQuery: int(queries[s.Count]), endQuery: a.Queries})
 		return nil
 	}
 	for n := range s.Count {
-		out := l.cut(l.stretches[n*l.blocks:][:0], a, sequence{endQuery: int(queries[n]), endKey: int(keys[n])})
-		l.cut(out, a, sequence{firstQuery: int(queries[n]), endQuery: a.Queries})
+		out := g.cut(g.stretches[n*g.blocks:][:0], a, sequence{endQuery: int(queries[n]), endKey: int(keys[n])})
+		g.cut(out, a, sequence{firstQuery: int(queries[n]), endQuery: a.Queries})
 	}
 	return nil
 }
 
 // read returns lengths or offsets, if they fit the given number of rows.
-func (l *geometry) read(b *work.Binding, s *plan.Sequences, rows int) ([]int64, error) {
+func (g *geometry) read(b *work.Binding, s *plan.Sequences, rows int) ([]int64, error) {
 	list, least := unsafe.Slice((*int64)(b.At), listLength(s)), int64(0)
 	for _, n := range list {
 		if n < least || n > int64(rows) {
-			return nil, &plan.IndexError{Step: l.step, Index: n, Size: rows}
+			return nil, &plan.IndexError{Step: g.step, Index: n, Size: rows}
 		}
 		if s.Packed {
 			least = n

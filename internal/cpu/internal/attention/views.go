@@ -3,6 +3,7 @@ package attention
 import (
 	"unsafe"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -81,9 +82,7 @@ func newKeyed(env *work.Env, set *simd.Set, a *plan.Attention, h, factors plan.H
 }
 
 func multiples(n, stride int) []int {
-	offsets := make([]int, n)
-	tile.Axis{{Size: n, Stride: stride}}.Fill(offsets, 0)
-	return offsets
+	return lists.Tabulate(n, func(i int) int { return i * stride })
 }
 
 // block returns n rows from the given one on.

@@ -3,6 +3,7 @@ package gemm
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
@@ -23,9 +24,7 @@ func newForm(batch, m, n, k int, left plan.Matrix, rights ...plan.Matrix) form {
 	if !slices.ContainsFunc(rights, func(b plan.Matrix) bool { return !b.Batch.Coalesce().Fixed() }) {
 		f.batch, f.m = 1, batch*m
 	}
-	for _, b := range rights {
-		f.rights = append(f.rights, stacked(b, f.batch, k, n))
-	}
+	f.rights = lists.Map(rights, func(b plan.Matrix) plan.View { return stacked(b, f.batch, k, n) })
 	return f
 }
 

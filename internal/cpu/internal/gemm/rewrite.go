@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
 	"github.com/fusegraph/fusegraph/internal/layout"
@@ -16,10 +17,7 @@ import (
 func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	matrices, count := []plan.Matrix{p.A}, p.M
 	if p.N != 1 {
-		matrices, count = nil, p.N
-		for _, b := range rightsOf(p) {
-			matrices = append(matrices, transposed(b))
-		}
+		matrices, count = lists.Map(rightsOf(p), transposed), p.N
 	}
 	// A matrix that a batch of vectors shares repays packing.
 	unfit := func(m plan.Matrix) bool {

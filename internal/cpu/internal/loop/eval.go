@@ -56,7 +56,7 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, acc *Accumulators) {
 		case storeRow:
 			o.view.Store(values[o.x], tile.Rect{Row: r.Row, Col: r.Col / p.TileCols, Rows: r.Rows, Cols: 1})
 		case sumColumns:
-			p.set.ColumnSum(r.Rows, across, p.set.Dense(w.Scratch(o.home), r.Cols), values[o.x])
+			p.set.ColumnSum(r.Rows, across, p.set.Dense(w.Scratch(o.area), r.Cols), values[o.x])
 		case yield:
 			p.set.Copy(r.Rows, across, acc[o.store], values[o.x])
 		}
@@ -80,7 +80,7 @@ func (p *Program) compute(w *work.Worker, o *op, r tile.Rect, across int) (store
 		dst, stored = o.target.Alias(r)
 	}
 	if !stored {
-		dst = simd.Operand{At: w.Scratch(o.home)}
+		dst = simd.Operand{At: w.Scratch(o.area)}
 		if o.axes&plan.ByRow != 0 {
 			dst.Row = vectors * p.set.Bytes()
 		}

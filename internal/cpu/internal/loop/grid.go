@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -80,10 +81,7 @@ func splitWindow(modes []mode) (places, window []mode) {
 
 // commonModes cuts the index wherever any view does.
 func commonModes(views []*plan.View) (modes []mode, ok bool) {
-	rest := make([]layout.Layout, len(views))
-	for n, v := range views {
-		rest[n] = layout.Concat(v.Rows, v.Cols)
-	}
+	rest := lists.Map(views, func(v *plan.View) layout.Layout { return layout.Concat(v.Rows, v.Cols) })
 	for len(rest) > 0 && len(rest[0]) > 0 {
 		d := mode{size: rest[0].Len()}
 		for _, l := range rest {
@@ -134,11 +132,7 @@ func transposes(l *plan.Loop) bool {
 }
 
 func layoutOf(modes []mode, view int) layout.Layout {
-	var out layout.Layout
-	for _, d := range modes {
-		out = append(out, layout.Mode{Size: d.size, Stride: d.strides[view]})
-	}
-	return out.Coalesce()
+	return layout.Layout(lists.Map(modes, func(d mode) layout.Mode { return layout.Mode{Size: d.size, Stride: d.strides[view]} })).Coalesce()
 }
 
 // innerStride is the magnitude of the stride of d's fastest mode.

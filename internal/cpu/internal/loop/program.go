@@ -41,7 +41,7 @@ type op struct {
 	value   int // the one it defines
 	x, y, z int
 	store   int       // its index in the loop's Stores, or in yields
-	home    work.Area // where it is computed, or where columns are summed
+	area    work.Area // where it is computed, or where columns are summed
 
 	kernel simd.Map
 	reduce simd.Move
@@ -83,18 +83,18 @@ func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program 
 	slots, count := p.assignSlots(len(l.Instrs))
 	p.chooseTile(l, width, count[full])
 
-	homes := map[slot]work.Area{}
+	areas := map[slot]work.Area{}
 	for i := range p.ops {
 		o := &p.ops[i]
 		if o.action == sumColumns {
-			o.home, p.zero = env.Reserve(p.bytes(plan.ByCol)), p.set.Constant(0)
+			o.area, p.zero = env.Reserve(p.bytes(plan.ByCol)), p.set.Constant(0)
 			p.sums = append(p.sums, *o)
 		} else if s, ok := slots[o.value]; ok {
-			if _, ok := homes[s]; !ok {
+			if _, ok := areas[s]; !ok {
 				// The gap keeps loads from waiting on stores a multiple of 4 KiB away.
-				homes[s] = env.Reserve(p.bytes(s.axes) + 5*simd.MaxVectorBytes)
+				areas[s] = env.Reserve(p.bytes(s.axes) + 5*simd.MaxVectorBytes)
 			}
-			o.home = homes[s]
+			o.area = areas[s]
 		}
 	}
 	return p

@@ -3,6 +3,7 @@ package loop
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/work"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -37,11 +38,8 @@ func Compile(env *work.Env, l *plan.Loop) work.Step {
 }
 
 // CompileAll prepares loops that run in order.
-func CompileAll(env *work.Env, loops []*plan.Loop) (steps work.Steps) {
-	for _, l := range loops {
-		steps = append(steps, Compile(env, l))
-	}
-	return steps
+func CompileAll(env *work.Env, loops []*plan.Loop) work.Steps {
+	return lists.Map(loops, func(l *plan.Loop) work.Step { return Compile(env, l) })
 }
 
 // compileLongRows prepares a loop whose rows are too long for a tile. It finds
@@ -128,7 +126,7 @@ func (p *pass) Task(w *work.Worker, task int) {
 	group, col := task/p.across, task%p.across*p.TileCols
 	cols := min(p.TileCols, p.cols-col)
 	for i := range p.sums {
-		p.set.Copy(1, p.set.Vectors(cols), p.set.Dense(w.Scratch(p.sums[i].home), cols), p.zero)
+		p.set.Copy(1, p.set.Vectors(cols), p.set.Dense(w.Scratch(p.sums[i].area), cols), p.zero)
 	}
 	end := min(p.rows, (group+1)*p.groupRows)
 	for row := group * p.groupRows; row < end; row += p.TileRows {
@@ -136,6 +134,6 @@ func (p *pass) Task(w *work.Worker, task int) {
 	}
 	for i := range p.sums {
 		sum := &p.sums[i]
-		sum.view.Store(p.set.Dense(w.Scratch(sum.home), cols), tile.Rect{Row: group, Col: col, Rows: 1, Cols: cols})
+		sum.view.Store(p.set.Dense(w.Scratch(sum.area), cols), tile.Rect{Row: group, Col: col, Rows: 1, Cols: cols})
 	}
 }

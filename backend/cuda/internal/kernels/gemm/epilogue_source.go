@@ -14,7 +14,7 @@ func (e *epilogue) source() string {
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
 	early := on(e.loads, vector)
-	b.WriteString(e.body.Struct("Generated", e.width))
+	b.WriteString(e.body.Struct("Generated", codegen.Shape{Width: e.width}))
 	line("struct Epilogue {")
 	line("  using Body = Generated;")
 	line("  using Index = Body::Index;")
@@ -133,7 +133,7 @@ func (e *epilogue) transposedSource() string {
 	swaps := codegen.Join(on(e.loads, swapped), " ", func(_ int, a access) string {
 		return fmt.Sprintf("loaded.r%d = acc.swapped<%d>();", a.index, e.loop.Instrs[a.index].Swap)
 	})
-	return fmt.Sprintf(form, e.body.Struct("Generated", e.width), &prefetch, e.packsAtOnce(), loads, swaps)
+	return fmt.Sprintf(form, e.body.Struct("Generated", codegen.Shape{Width: e.width}), &prefetch, e.packsAtOnce(), loads, swaps)
 }
 
 // bindStaged adds the tensor maps of the staged loads and stores to sig, and returns the braced list of each kind.

@@ -6,6 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -24,14 +25,9 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 		shallow.stages = max(fewestStages, shallow.stages/2)
 		configs = append(configs, shallow)
 	}
-	candidates := make([]kernel.Candidate, len(configs))
-	for i, c := range configs {
-		candidates[i] = kernel.Candidate{
-			Variant: c.String(), Cycles: p.cycles(c),
-			Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) }),
-		}
-	}
-	return candidates, nil
+	return lists.Map(configs, func(c config) kernel.Candidate {
+		return kernel.Candidate{Variant: c.String(), Cycles: p.cycles(c), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) })}
+	}), nil
 }
 
 // LibraryCycles estimates cuBLASLt on g, followed by a separate loop if g is not plain,

@@ -59,7 +59,7 @@ func resident(l *plan.Loop, y blockShape, columns int, gpu arch.Arch) int {
 // sumColumns runs a loop with column sums, and neither row reductions nor PerRow stores.
 func sumColumns(s *codegen.Sequence, l *plan.Loop, name string) {
 	width := packWidth(l)
-	y := columnLayout(l, width, s.GPU)
+	y := columnShape(l, width, s.GPU)
 	tiles, slabs := codegen.CeilDiv(l.Cols, y.lanes*width), 1
 	k := y.kernel(name)
 	if l.Rows > s.GPU.Loop.ShortColumn {
@@ -81,15 +81,15 @@ func evenSlabs(bands, most int, gpu arch.Arch) int {
 // than one slab it also adds the launch that finishes the sums.
 func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, width, slabs int) {
 	if slabs == 1 {
-		add(s, k, skeleton, l, width)
+		add(s, k, skeleton, l, codegen.Shape{Width: width})
 		return
 	}
 	partial, finish := l.SplitColumnSums(slabs, s.Temp)
-	add(s, k, skeleton, partial, width)
+	add(s, k, skeleton, partial, codegen.Shape{Width: width})
 	sumColumns(s, finish, k.Name+"_sums")
 }
 
-func columnLayout(l *plan.Loop, width int, gpu arch.Arch) blockShape {
+func columnShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
 	y := blockShape{lanes: min(codegen.CeilPow2(packs), arch.WarpSize), held: t.packsInFlight(width, 4, gpu), across: Across(l)}
 	threads := blockThreads

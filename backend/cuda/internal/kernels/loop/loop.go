@@ -53,28 +53,18 @@ func gridSize(l *plan.Loop, blocks, threads int, gpu arch.Arch) int {
 	return codegen.CeilDiv(blocks, codegen.CeilDiv(blocks, wanted))
 }
 
-// add appends a launch of k, which calls skeleton on l's code, width columns at a time.
-func add(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, width int) {
-	body, init, ok := bind(s, &k, skeleton, l)
-	if !ok {
-		return
-	}
-	k.Definitions = body.Struct("Body", width)
-	if rest := l.Cols % width; rest > 0 { // only pointwise loops pick such a width
-		k.Definitions += body.Struct("Single", 1)
-		k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, init)
-	}
-	s.Add(k)
-}
-
-// bind makes k call skeleton on the struct Body, which init builds and the caller must define.
-func bind(s *codegen.Sequence, k *codegen.Kernel, skeleton string, l *plan.Loop) (body *codegen.Body, init string, ok bool) {
+// add appends a launch of k, which calls skeleton on l's code.
+func add(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, shape codegen.Shape) {
 	body, err := codegen.New(l)
 	if err != nil {
 		s.Fail(fmt.Errorf("loop %s: %w", k.Name, err))
-		return nil, "", false
+		return
 	}
-	init = body.Bind(&k.Signature, 0)
-	k.Statements = codegen.Call(skeleton, "Body"+init)
-	return body, init, true
+	init := body.Bind(&k.Signature, 0)
+	k.Definitions, k.Statements = body.Struct("Body", shape), codegen.Call(skeleton, "Body"+init)
+	if rest := l.Cols % shape.Width; rest > 0 { // only pointwise loops pick such a width
+		k.Definitions += body.Struct("Single", codegen.Shape{Width: 1})
+		k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, init)
+	}
+	s.Add(k)
 }

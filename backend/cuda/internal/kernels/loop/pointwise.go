@@ -47,7 +47,7 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 		skeleton = fmt.Sprintf("in_order<%d, %d, %t>", blockThreads, packs, followsItsAmax(l))
 	}
 	k.Blocks = gridSize(l, k.Blocks, blockThreads, s.GPU)
-	add(s, k, skeleton, l, width)
+	add(s, k, skeleton, l, codegen.Shape{Width: width})
 }
 
 // followsItsAmax reports whether l is a cast to FP8 that does not find its operand's amax, as a pass before it then has.

@@ -21,7 +21,7 @@ const (
 // reduceRows runs a loop with row reductions.
 func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	width := packWidth(l)
-	y := rowLayout(l, width, s.GPU)
+	y := rowShape(l, width, s.GPU)
 	_, sumsColumns := l.Reduces()
 	if sumsColumns && y.lanes*y.held*width < l.Cols {
 		reduce, rest := l.SplitReductions(l.Reductions(), s.Temp)
@@ -33,7 +33,7 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	if !sumsColumns {
 		bands := bandsInFlight(l, y, width, s.GPU)
 		k.Blocks = gridSize(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU)
-		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, width)
+		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, codegen.Shape{Width: width})
 		return
 	}
 	k.Resident = resident(l, y, width*max(y.held, 2), s.GPU) // with one pack, it also holds the next row's
@@ -53,9 +53,9 @@ func bandsInFlight(l *plan.Loop, y blockShape, width int, gpu arch.Arch) int {
 	return bands
 }
 
-// rowLayout shares each row among as few threads as keep the memory busy:
+// rowShape shares each row among as few threads as keep the memory busy:
 // fewer threads spend less on reducing.
-func rowLayout(l *plan.Loop, width int, gpu arch.Arch) blockShape {
+func rowShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {
 	t, packs := trafficOf(l), l.Cols/width
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
 	inFlight := min(t.packsInFlight(width, 8, gpu), fit(easyRegisters))

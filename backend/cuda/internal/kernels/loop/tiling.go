@@ -73,8 +73,5 @@ func (p patches) add(s *codegen.Sequence, name string) {
 		k.Blocks = gridSize(p.Loop, y.tiles(p), y.threads, s.GPU)
 		skeleton = fmt.Sprintf("in_patches<%d, %d, %d, %s>", y.threads, y.lanes, y.warps, spans)
 	}
-	if body, _, ok := bind(s, &k, skeleton, p.Loop); ok {
-		k.Definitions = body.PatchStruct("Body", codegen.Patch{Width: p.width, Height: patchHeight, Down: p.down, Staged: y.staged})
-		s.Add(k)
-	}
+	add(s, k, skeleton, p.Loop, codegen.Shape{Width: p.width, Height: patchHeight, Down: p.down, Staged: y.staged})
 }

@@ -1,6 +1,10 @@
 package main
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+)
 
 // expr is straight-line vector code in single-assignment form.
 type expr struct {
@@ -65,26 +69,19 @@ func (g *generator) evaluate(e *expr, result value, first vec, inputs ...[]vec) 
 		}
 	}
 	lastUse[result] = len(e.nodes)
-	homes := make([][]vec, len(inputs))
-	for c := range inputs {
-		homes[c] = slices.Clone(inputs[c])
-	}
+	assigned := lists.Map(inputs, slices.Clone)
 	for i := len(inputs[0]); i < len(e.nodes); i++ {
-		for c := range homes {
+		for c := range assigned {
 			var args, dying []vec
 			for _, a := range e.nodes[i].args {
-				if args = append(args, homes[c][a]); lastUse[a] == i && !slices.Contains(dying, homes[c][a]) {
-					dying = append(dying, homes[c][a])
+				if args = append(args, assigned[c][a]); lastUse[a] == i && !slices.Contains(dying, assigned[c][a]) {
+					dying = append(dying, assigned[c][a])
 				}
 			}
-			homes[c] = append(homes[c], g.instruction(e.nodes[i], args, dying, &pool))
+			assigned[c] = append(assigned[c], g.instruction(e.nodes[i], args, dying, &pool))
 		}
 	}
-	results := make([]vec, len(homes))
-	for c := range homes {
-		results[c] = homes[c][result]
-	}
-	return results
+	return lists.Map(assigned, func(registers []vec) vec { return registers[result] })
 }
 
 // instruction writes one node, frees the registers that die in it, and returns its own.

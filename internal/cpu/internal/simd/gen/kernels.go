@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // cursor walks an Operand.
@@ -54,11 +56,7 @@ func (g *generator) eachVector(sizes []int, body func(count int)) {
 var inPairs = []int{2, 1}
 
 func span(first vec, count int) []vec {
-	all := make([]vec, count)
-	for i := range all {
-		all[i] = first + vec(i)
-	}
-	return all
+	return lists.Tabulate(count, func(i int) vec { return first + vec(i) })
 }
 
 // paired lists the kernels that models spend their time in. They take two vectors

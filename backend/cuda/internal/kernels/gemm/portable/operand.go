@@ -10,26 +10,13 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// operand is a matrix whose rows are its outer axis and whose columns are K.
-type operand struct {
-	plan.Matrix
-	scales *operand // of MXFP8
-}
+// The kernel's operands are matrices whose rows are their outer axis and whose columns are K, and so are their scales.
 
-func leftOperand(m plan.Matrix) operand {
-	o := operand{Matrix: m}
-	if m.Scales != nil {
-		o.scales = &operand{Matrix: *m.Scales}
+func transposed(m plan.Matrix) plan.Matrix {
+	if m.View = m.Transpose(); m.Scales != nil {
+		m.Scales = new(transposed(*m.Scales))
 	}
-	return o
-}
-
-func rightOperand(m plan.Matrix) operand {
-	o := leftOperand(m)
-	for x := &o; x != nil; x = x.scales {
-		x.View = x.Transpose()
-	}
-	return o
+	return m
 }
 
 // tileType is the type in which elements are multiplied.
@@ -40,15 +27,15 @@ func tileType(d graph.DType) graph.DType {
 	return d
 }
 
-func (o operand) wide() bool {
-	return codegen.Wide(o.View, o.Batch...) || o.scales != nil && o.scales.wide()
+func isWide(o plan.Matrix) bool {
+	return codegen.Wide(o.View, o.Batch...) || o.Scales != nil && isWide(*o.Scales)
 }
 
-// bind adds the parameters that the operand's struct needs to sig, and returns the braced list that builds it.
-func (o operand) bind(sig *codegen.Signature, name string) string {
+// bindOperand adds the parameters that the operand's struct needs to sig, and returns the braced list that builds it.
+func bindOperand(sig *codegen.Signature, name string, o plan.Matrix) string {
 	values := []string{sig.Add(codegen.In(name, o.Buffer))}
-	if o.scales != nil {
-		values = append(values, o.scales.bind(sig, name+"_scales"))
+	if o.Scales != nil {
+		values = append(values, bindOperand(sig, name+"_scales", *o.Scales))
 	}
 	return codegen.Braces(values...)
 }
@@ -66,8 +53,8 @@ func spread(d layout.Layout, size int) int {
 	return len(sectors) * arch.WarpSize / n
 }
 
-// define writes the operand's struct for sm80/gemm_tiles.cuh.
-func (o operand) define(name string, extent, k int, wide bool) string {
+// operandSource writes the operand's struct for sm80/gemm_tiles.cuh.
+func operandSource(name string, o plan.Matrix, extent, k int, wide bool) string {
 	size := o.Buffer.DType.Size()
 	kMajor := spread(o.Cols, size) <= spread(o.Rows, size)
 	along, length := o.View, k
@@ -76,8 +63,8 @@ func (o operand) define(name string, extent, k int, wide bool) string {
 	}
 	run := codegen.Pow2Factor(length, codegen.Run(along, codegen.VectorBytes/tileType(o.Buffer.DType).Size(), o.Batch...))
 	scales := ""
-	if o.scales != nil {
-		scales = o.scales.define("Scales", extent, codegen.CeilDiv(k, plan.Block), wide) + "  Scales scales;\n"
+	if o.Scales != nil {
+		scales = operandSource("Scales", *o.Scales, extent, codegen.CeilDiv(k, plan.Block), wide) + "  Scales scales;\n"
 	}
 	return fmt.Sprintf(`struct %s {
   using Element = %s;
@@ -90,6 +77,6 @@ func (o operand) define(name string, extent, k int, wide bool) string {
   static FG_INLINE Index outer(Index i) { return %s; }
   static FG_INLINE Index depth(Index i) { return %s; }
 %s};
-`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, kMajor, o.scales != nil, run,
+`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, kMajor, o.Scales != nil, run,
 		o.Offset, codegen.Offset(o.Batch, "i"), codegen.Offset(o.Rows, "i"), codegen.Offset(o.Cols, "i"), scales)
 }

@@ -5,6 +5,7 @@ package portable
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -65,11 +66,8 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling)
 	if p.B2 != nil {
 		second = *p.B2
 	}
-	operands := []operand{leftOperand(p.A), rightOperand(p.B), rightOperand(second)}
-	wide := codegen.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)})
-	for _, o := range operands {
-		wide = wide || o.wide()
-	}
+	operands := []plan.Matrix{p.A, transposed(p.B), transposed(second)}
+	wide := codegen.Wide(plan.View{Offset: max(epilogue.Rows, p.N, p.K)}) || slices.ContainsFunc(operands, isWide)
 
 	element, across := codegen.Type(tileType(p.A.Buffer.DType)), loop.Across(epilogue)
 	var text strings.Builder
@@ -77,8 +75,8 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling)
 	var args []string
 	for i, o := range operands {
 		kind := []string{"A", "B", "B2"}[i]
-		text.WriteString(o.define(kind, []int{p.M, p.N, p.N}[i], p.K, wide))
-		args = append(args, kind+o.bind(&sig, strings.ToLower(kind)))
+		text.WriteString(operandSource(kind, o, []int{p.M, p.N, p.N}[i], p.K, wide))
+		args = append(args, kind+bindOperand(&sig, strings.ToLower(kind), o))
 	}
 	args = append(args, "Epilogue"+body.Bind(&sig, 0))
 	fmt.Fprintf(&text, `struct P {
@@ -90,7 +88,7 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling)
 };
 `, codegen.IndexType(wide), p.Batch, p.M, p.N, p.K, t.splits, t.splitDepth, t.m, t.n, t.depth, t.sharedBytes(p),
 		p.B2 != nil, across, t.core(), element, codegen.Type(epilogue.Compute))
-	text.WriteString(body.Struct("Epilogue", codegen.Pow2Factor(p.N, loop.Width(epilogue))))
+	text.WriteString(body.Struct("Epilogue", codegen.Shape{Width: codegen.Pow2Factor(p.N, loop.Width(epilogue))}))
 
 	s.Add(codegen.Kernel{
 		Name: s.Name, Header: "sm80/gemm.cuh", Definitions: text.String(),
