@@ -31,7 +31,7 @@ template <class Cfg, class Epilogue> struct Gemm {
   // a box of each for each warpgroup, and a stage holds whole chunks.
   static constexpr int kLoads = Epilogue::kLoads, kChunks = Finisher::kChunks, kChunkBoxes = kSharers * kLoads;
   static constexpr int kChunksPerStage = kStageBytes / kBoxBytes / (kLoads > 0 ? kChunkBoxes : 1);
-  // Only warps that finish release those stages, and one that waits its turn would skip them.
+  // Only warps that finish release those stages, and the idle one of a ping-pong pair would skip them.
   static_assert(kLoads == 0 || (!Cfg::kPingPong && (Cfg::kSplitK == 1 || kChunks <= Cfg::kStages)));
   // Held stores need a tile in every warp, and a next tile to hide behind.
   static_assert(Finisher::kHeld == 0 || (Cfg::kSpreadChores && !Cfg::kPingPong && Cfg::kSplitK == 1));
@@ -225,7 +225,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       if (!Cfg::kSpreadChores && finishes) finisher.template do_chores<0, kChores>(mine);
 #pragma unroll 1
       for (int d = 0; finishes && d < Finisher::kDraws; ++d) finisher.draw(d, mine);
-      // Waiting for its turn also keeps a warpgroup from running a lap ahead of the ring.
+      // The ping-pong barrier also keeps a warpgroup from running a lap ahead of the ring.
       if (Cfg::kPingPong && work >= kClusters) named_sync(1 + order, 2 * kWarpgroupThreads);
       Accumulators acc;
       if constexpr (kFirstSteps > 0) {

@@ -128,7 +128,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   }
 
   // store_amaxes is called once by every consumer. One warp speaks for the block,
-  // since atomics on one address take turns.
+  // since atomics on one address are serialized.
   template <int kWarps> FG_INLINE void store_amaxes(u32 (&of_warp)[kAmaxes + 1][kWarps], u32 warp) {
     if constexpr (kAmaxes > 0) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // MXFP8 for sm90/gemm.cuh. Hopper has no instruction for it, so every block of K is
 // promoted, and multiplied on the way by the scales of its row and its column.
 //
-// The producer's three spare warps take turns to fetch a step's scales, in any
+// The producer's three spare warps, in rotation, fetch a step's scales, in any
 // layout, and leave them as floats in a ring of their own. Cfg has a struct for
 // the scales of each operand, with
 //
@@ -87,7 +87,7 @@ template <class Cfg, bool = Cfg::kScaled> struct ScaleRing {
     for (int s = 0; s < kScaleWarps; ++s) ring.full[s].init(32), ring.empty[s].init(128 * Cfg::kConsumers);
   }
 
-  // supply is called by the whole warp whose turn it is.
+  // supply is called by the whole warp that owns the stage.
   FG_INLINE void supply(Cursor<kScaleWarps> at, const u8* const (&bases)[3], Coord tile, u32 block) {
     typename StepScales<Cfg>::Fetched words;
     StepScales<Cfg>::fetch(words, bases, tile, block);

@@ -13,7 +13,7 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 FG_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Eviction is a copy's claim on the L2 cache.
-enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000, kLast = 0x14F0000000000000 };
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
 // FG_TMA emits `head`.Nd`middle`{coordinates}`tail` for the pack `at`. The
 // coordinates are operands 0 to 4, and the other operands follow from 5.

@@ -23,22 +23,22 @@
 #define FG_REGS_256 FG_REGS_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define FG_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define FG_SUMS_16 FG_EIGHT(0)
-#define FG_SUMS_32 FG_SUMS_16, FG_EIGHT(8)
-#define FG_SUMS_48 FG_SUMS_32, FG_EIGHT(16)
-#define FG_SUMS_64 FG_SUMS_48, FG_EIGHT(24)
-#define FG_SUMS_80 FG_SUMS_64, FG_EIGHT(32)
-#define FG_SUMS_96 FG_SUMS_80, FG_EIGHT(40)
-#define FG_SUMS_112 FG_SUMS_96, FG_EIGHT(48)
-#define FG_SUMS_128 FG_SUMS_112, FG_EIGHT(56)
-#define FG_SUMS_144 FG_SUMS_128, FG_EIGHT(64)
-#define FG_SUMS_160 FG_SUMS_144, FG_EIGHT(72)
-#define FG_SUMS_176 FG_SUMS_160, FG_EIGHT(80)
-#define FG_SUMS_192 FG_SUMS_176, FG_EIGHT(88)
-#define FG_SUMS_208 FG_SUMS_192, FG_EIGHT(96)
-#define FG_SUMS_224 FG_SUMS_208, FG_EIGHT(104)
-#define FG_SUMS_240 FG_SUMS_224, FG_EIGHT(112)
-#define FG_SUMS_256 FG_SUMS_240, FG_EIGHT(120)
+#define FG_ACCS_16 FG_EIGHT(0)
+#define FG_ACCS_32 FG_ACCS_16, FG_EIGHT(8)
+#define FG_ACCS_48 FG_ACCS_32, FG_EIGHT(16)
+#define FG_ACCS_64 FG_ACCS_48, FG_EIGHT(24)
+#define FG_ACCS_80 FG_ACCS_64, FG_EIGHT(32)
+#define FG_ACCS_96 FG_ACCS_80, FG_EIGHT(40)
+#define FG_ACCS_112 FG_ACCS_96, FG_EIGHT(48)
+#define FG_ACCS_128 FG_ACCS_112, FG_EIGHT(56)
+#define FG_ACCS_144 FG_ACCS_128, FG_EIGHT(64)
+#define FG_ACCS_160 FG_ACCS_144, FG_EIGHT(72)
+#define FG_ACCS_176 FG_ACCS_160, FG_EIGHT(80)
+#define FG_ACCS_192 FG_ACCS_176, FG_EIGHT(88)
+#define FG_ACCS_208 FG_ACCS_192, FG_EIGHT(96)
+#define FG_ACCS_224 FG_ACCS_208, FG_EIGHT(104)
+#define FG_ACCS_240 FG_ACCS_224, FG_EIGHT(112)
+#define FG_ACCS_256 FG_ACCS_240, FG_EIGHT(120)
 
 #define FG_DESCRIPTOR(name, low, high) ".reg .b64 " name "; mov.b64 " name ", {%" #low ", %" #high "};\n"
 #define FG_MMA(n, kind, add) \
@@ -47,10 +47,10 @@
 
 #define FG_MMA_SS(kind, last, n, i0, i1, i2, i3, i4)                                                             \
   asm volatile("{" FG_DESCRIPTOR("a", i0, i3) FG_DESCRIPTOR("b", i1, i4) FG_MMA(n, kind, i2) "a, b, p, 1, 1" last "; }" \
-               : FG_SUMS_##n : "r"(a), "r"(b), "r"(add), "n"(A::kUpper), "n"(B::kUpper), "n"(A::kTransposed), "n"(B::kTransposed))
+               : FG_ACCS_##n : "r"(a), "r"(b), "r"(add), "n"(A::kUpper), "n"(B::kUpper), "n"(A::kTransposed), "n"(B::kTransposed))
 #define FG_MMA_RS(kind, last, n, i0, i1, i2, i3, i4, i5, i6)                                                           \
   asm volatile("{" FG_DESCRIPTOR("b", i4, i6) FG_MMA(n, kind, i5) "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, b, p, 1, 1" last "; }" \
-               : FG_SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(add), "n"(B::kUpper), "n"(B::kTransposed))
+               : FG_ACCS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(add), "n"(B::kUpper), "n"(B::kTransposed))
 
 // Only the 16-bit instructions end with flags that transpose their operands.
 #define FG_MMA_TYPES(FORM, flags, ...)                                                          \
