@@ -3,6 +3,7 @@ package attention
 import (
 	"unsafe"
 
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/tile"
@@ -67,16 +68,24 @@ type keyed struct {
 	view          *tile.View
 	along, across []int // offsets of a block's keys, and of a key's elements
 	converted     work.Area
-	descale       *descale // or nil
+
+	// In FP8, converted rows are multiplied by their descales, unless that is nil.
+	descales *tile.View
+	factors  work.Area
+	set      *simd.Set
+	mul      simd.Map
 }
 
-func newKeyed(env *work.Env, set *simd.Set, a *plan.Attention, h, factors plan.Heads, dim int) *keyed {
+func newKeyed(env *work.Env, set *simd.Set, a *plan.Attention, h, descales plan.Heads, dim int) *keyed {
 	v := perKey(a, h, dim)
 	k := &keyed{view: tile.NewView(env, set, v), along: multiples(keyBlock, v.Rows[2].Stride*set.Size), across: multiples(dim, set.Size)}
 	if !k.view.Native {
 		row := set.Pad(dim) * set.Size
 		k.along, k.converted = multiples(keyBlock, row), env.Reserve(keyBlock*row)
-		k.descale = newDescale(env, set, perKey(a, factors, 1))
+	}
+	if descales.Buffer != nil {
+		k.descales, k.factors = tile.NewView(env, set, perKey(a, descales, 1)), env.Reserve(keyBlock*set.Bytes())
+		k.set, k.mul = set, set.Map(graph.Mul)
 	}
 	return k
 }
@@ -94,8 +103,10 @@ func (k *keyed) block(w *work.Worker, row, n int) simd.Left {
 	}
 	r := tile.Rect{Row: row, Rows: n, Cols: len(k.across)}
 	k.view.Load(simd.Operand{At: out.At, Row: k.along[1]}, r)
-	if k.descale != nil {
-		k.descale.apply(w, out.At, r)
+	if k.descales != nil {
+		rows, factors := k.set.Dense(out.At, r.Cols), simd.Operand{At: w.Scratch(k.factors), Row: k.set.Bytes()}
+		k.descales.Splat(factors, r)
+		k.mul(n, k.set.Vectors(r.Cols), rows, rows, factors, simd.Operand{})
 	}
 	return out
 }
