@@ -121,15 +121,11 @@ func (t *counter) loop(l *plan.Loop) {
 }
 
 func (t *counter) gemm(p *plan.GEMM) {
-	operands := []plan.Matrix{p.A, p.B}
-	if p.B2 != nil {
-		operands = append(operands, *p.B2)
-	}
-	for _, m := range operands {
+	for _, m := range append(p.Rights(), p.A) {
 		t.read.add(m.Buffer, m.Batch, m.Rows, m.Cols)
 	}
 	t.loop(&p.Epilogue)
-	t.Operations += 2 * float64(len(operands)-1) * float64(p.Batch) * float64(p.M) * float64(p.N) * float64(p.K)
+	t.Operations += 2 * float64(len(p.Rights())) * float64(p.Batch) * float64(p.M) * float64(p.N) * float64(p.K)
 	t.Arithmetic = arithmetic(p.A.Buffer, p.TF32)
 }
 

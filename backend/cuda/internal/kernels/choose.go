@@ -96,10 +96,7 @@ func EmulatesFP8(gpu arch.Arch) bool {
 	square := func(d graph.DType) plan.View { return plan.Dense(&plan.Buffer{DType: d, Len: side * side}, side, side) }
 	return surveyOf(&plan.GEMM{
 		Batch: 1, M: side, N: side, K: side, A: plan.Matrix{View: square(graph.E4M3)}, B: plan.Matrix{View: square(graph.E4M3).Transpose()},
-		Epilogue: plan.Loop{
-			Rows: side, Cols: side, Compute: graph.F32,
-			Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: square(graph.BF16)}},
-		},
+		Epilogue: *plan.Fill(side, side, graph.F32, plan.Instr{Kind: plan.Accumulator}, square(graph.BF16)),
 	}, gpu).chosen.name == portableGEMM
 }
 

@@ -39,18 +39,11 @@ func transposed(m plan.Matrix) plan.Matrix {
 	return m
 }
 
-func rightsOf(p *plan.GEMM) []plan.Matrix {
-	if p.B2 != nil {
-		return []plan.Matrix{p.B, *p.B2}
-	}
-	return []plan.Matrix{p.B}
-}
-
 // orient decides which operand is broadcast and which is packed. The windows of
 // a convolution are dear to pack and free to broadcast, and a narrow result
 // wastes lanes, so the transpose is often the cheaper GEMM.
 func orient(p *plan.GEMM, set *simd.Set) form {
-	f := newForm(p.Batch, p.M, p.N, p.K, p.A, rightsOf(p)...)
+	f := newForm(p.Batch, p.M, p.N, p.K, p.A, p.Rights()...)
 	if p.B2 != nil {
 		return f
 	}

@@ -17,7 +17,7 @@ import (
 func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	matrices, count := []plan.Matrix{p.A}, p.M
 	if p.N != 1 {
-		matrices, count = lists.Map(rightsOf(p), transposed), p.N
+		matrices, count = lists.Map(p.Rights(), transposed), p.N
 	}
 	// A matrix that a batch of vectors shares repays packing.
 	unfit := func(m plan.Matrix) bool {
@@ -35,7 +35,7 @@ func asLoop(p *plan.GEMM, set *simd.Set) (*plan.Loop, bool) {
 	}
 	l := &plan.Loop{Rows: p.Batch * count, Cols: p.K, Compute: set.DType, Instrs: []plan.Instr{spread(p.A, p.M)}}
 	var accumulators []int
-	for _, b := range rightsOf(p) {
+	for _, b := range p.Rights() {
 		terms := l.Apply(graph.Mul, 0, l.Add(spread(transposed(b), p.N)))
 		accumulators = append(accumulators, l.Add(plan.Instr{Kind: plan.RowSum, Args: []int{terms}}))
 	}
@@ -61,7 +61,7 @@ const (
 // them and runs the epilogue. The loop is nil for other GEMMs. Only the shape
 // decides, since the parts change the order of the sums.
 func splitK(env *work.Env, p *plan.GEMM) (split, *plan.Loop) {
-	rights, rows := len(rightsOf(p)), p.Batch*p.M
+	rights, rows := len(p.Rights()), p.Batch*p.M
 	size := rows * p.N
 	parts := min(maxParts, p.K/minPart, maxPartials/size/rights)
 	if parts < 4 {

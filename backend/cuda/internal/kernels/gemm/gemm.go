@@ -44,7 +44,7 @@ func LibraryCycles(g *plan.GEMM, gpu arch.Arch) float64 {
 func Reads(g *plan.GEMM, gpu arch.Arch) bool {
 	plain, e := *g, &g.Epilogue
 	result := plan.Dense(&plan.Buffer{DType: e.Compute, Len: e.Rows * e.Cols}, e.Rows, e.Cols)
-	plain.Epilogue.Instrs, plain.Epilogue.Stores = []plan.Instr{{Kind: plan.Accumulator}}, []plan.Store{{View: result}}
+	plain.Epilogue = *plan.Fill(e.Rows, e.Cols, e.Compute, plan.Instr{Kind: plan.Accumulator}, result)
 	_, err := analyze(&plain, gpu)
 	return err == nil
 }

@@ -69,11 +69,8 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 			return nil, err
 		}
 	}
-	for i, m := range []*plan.Matrix{&p.B, p.B2} {
-		if m == nil {
-			continue
-		}
-		b, err := operandOf([...]string{"B", "B2"}[i], *m, m.Cols, m.Rows)
+	for i, m := range p.Rights() {
+		b, err := operandOf([...]string{"B", "B2"}[i], m, m.Cols, m.Rows)
 		if err != nil {
 			return nil, err
 		}

@@ -39,10 +39,7 @@ func (p *problem) copyLeft() (err error) {
 	if batch > 1 {
 		from.Rows = layout.Concat(p.A.Batch, from.Rows)
 	}
-	p.copying = &plan.Loop{
-		Rows: batch * p.M, Cols: p.K, Compute: graph.F32,
-		Instrs: []plan.Instr{{Kind: plan.Load, View: from}}, Stores: []plan.Store{{View: to.View}},
-	}
+	p.copying = plan.Fill(batch*p.M, p.K, graph.F32, plan.Instr{Kind: plan.Load, View: from}, to.View)
 	to.Batch, to.Rows, _ = to.Rows.Split(p.M)
 	p.a, err = operandOf("the copy of A", to, to.Rows, to.Cols)
 	return err

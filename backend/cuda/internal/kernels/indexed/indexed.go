@@ -78,8 +78,7 @@ func scatterInOrder(s *codegen.Sequence, x *plan.Indexed) {
 
 // fill sets the first n elements of b to a value.
 func fill(s *codegen.Sequence, name string, b *plan.Buffer, n int, value plan.Instr) {
-	l := &plan.Loop{Rows: 1, Cols: n, Compute: graph.F32, Instrs: []plan.Instr{value}, Stores: []plan.Store{{View: plan.Dense(b, 1, n)}}}
-	loop.Append(s, l, name)
+	loop.Append(s, plan.Fill(1, n, graph.F32, value, plan.Dense(b, 1, n)), name)
 }
 
 func sumType(x *plan.Indexed) graph.DType {

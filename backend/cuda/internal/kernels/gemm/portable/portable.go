@@ -44,10 +44,7 @@ func add(s *codegen.Sequence, p *plan.GEMM) {
 func splitEpilogue(s *codegen.Sequence, p *plan.GEMM, splits int) (partial, finish *plan.Loop) {
 	rows, n := splits*p.Batch*p.M, p.Batch*p.M*p.N
 	parts := s.Temp(p.Epilogue.Compute, splits*n)
-	partial = &plan.Loop{
-		Rows: rows, Cols: p.N, Compute: parts.DType,
-		Instrs: []plan.Instr{{Kind: plan.Accumulator}}, Stores: []plan.Store{{View: plan.Dense(parts, rows, p.N)}},
-	}
+	partial = plan.Fill(rows, p.N, parts.DType, plan.Instr{Kind: plan.Accumulator}, plan.Dense(parts, rows, p.N))
 
 	// Each element of the result becomes a row, with a column for each range.
 	finish = &plan.Loop{Rows: n, Cols: splits, Compute: parts.DType}

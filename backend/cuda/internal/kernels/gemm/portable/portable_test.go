@@ -167,6 +167,6 @@ func benchmarks() steps {
 
 func BenchmarkGEMMs(b *testing.B) {
 	cases(benchmarks()).Benchmark(b, "TFLOP/s", func(p *plan.GEMM, seconds float64) float64 {
-		return float64(2*gemms(p)*p.Batch*p.M*p.N*p.K) / seconds / 1e12
+		return float64(2*len(p.Rights())*p.Batch*p.M*p.N*p.K) / seconds / 1e12
 	})
 }

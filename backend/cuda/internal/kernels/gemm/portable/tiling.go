@@ -34,16 +34,8 @@ func (t tiling) tiles(p *plan.GEMM) int {
 	return p.Batch * codegen.CeilDiv(p.M, t.m) * codegen.CeilDiv(p.N, t.n)
 }
 
-// gemms is 2 for a dual GEMM, else 1.
-func gemms(p *plan.GEMM) int {
-	if p.B2 != nil {
-		return 2
-	}
-	return 1
-}
-
 func (t tiling) accumulatorBytes(p *plan.GEMM) int {
-	return gemms(p) * t.m * t.n * p.Epilogue.Compute.Size()
+	return len(p.Rights()) * t.m * t.n * p.Epilogue.Compute.Size()
 }
 
 // resident asks for two blocks on a SM where 128 registers are plenty.
@@ -60,8 +52,8 @@ func (t tiling) sharedBytes(p *plan.GEMM) int {
 	tile := func(outer int) int {
 		return outer*t.depth*tileType(p.A.Buffer.DType).Size() + max(outer, t.depth)*padding
 	}
-	stage := tile(t.m) + gemms(p)*tile(t.n) + tile(unusedTile)
-	return max(2*stage, t.accumulatorBytes(p)+gemms(p)*t.m*padding)
+	stage := tile(t.m) + len(p.Rights())*tile(t.n) + tile(unusedTile)
+	return max(2*stage, t.accumulatorBytes(p)+len(p.Rights())*t.m*padding)
 }
 
 // chooseTiling takes the largest tile that fits the GEMM and still occupies
