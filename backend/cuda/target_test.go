@@ -72,18 +72,20 @@ func sources(t *testing.T, on *planner, p *plan.Plan) (all []string) {
 	return all
 }
 
-func TestSelectingAgainAvoidsWhatTheLibraryRefused(t *testing.T) {
+func TestPlanningAgainAvoidsWhatTheLibraryRefused(t *testing.T) {
 	on := &planner{gpu: kerneltest.H100}
-	p := lowered(t, on, plan.Options{}, `x = matmul(input(type=f32[16,8192]), input(type=f32[8192,16]))
-		return matmul(x, input(type=f32[16,24]))`)
-	params, refused, other := slices.Clone(p.Params), p.Steps[0], p.Steps[1]
+	const text = `x = matmul(input(type=f32[16,8192]), input(type=f32[8192,16]))
+		return matmul(x, input(type=f32[16,24]))`
+	p := lowered(t, on, plan.Options{}, text)
+	refused, other := p.Steps[0], p.Steps[1]
 	if refused.Family != kernels.Library || other.Family != kernels.Library {
 		t.Fatalf("plain float32 GEMMs do not go to the library:\n%v", p)
 	}
 	on.noteRefused(refused.Work.(*plan.GEMM))
-	must(t, lower.Select(p, on))
-	if refused.Family != "portable_gemm" || refused.Scratch == nil || other.Family != kernels.Library || !slices.Equal(p.Params, params) {
-		t.Fatalf("want a split GEMM of ours, the library's, and the same parameters:\n%v", p)
+	p = lowered(t, on, plan.Options{}, text)
+	refused, other = p.Steps[0], p.Steps[1]
+	if refused.Family != "portable_gemm" || refused.Scratch == nil || other.Family != kernels.Library {
+		t.Fatalf("want a split GEMM of ours, and the library's:\n%v", p)
 	}
 	scratch, x := refused.Scratch, other.Work.(*plan.GEMM).A.Buffer
 	if p.Buffers[scratch.ID] != scratch || scratch.Offset+scratch.Bytes() > min(x.Offset, p.ArenaBytes) || x.Offset+x.Bytes() > p.ArenaBytes {

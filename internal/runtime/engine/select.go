@@ -5,11 +5,11 @@ import (
 
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
-	"github.com/fusegraph/fusegraph/lower"
 )
 
 // Planning leaves the device alone, since many plans never run. So what only the device can
-// tell is learnt while a plan loads. The target remembers it, and the kernels are selected again.
+// tell is learnt while a plan loads. The target remembers it, and a new plan is made:
+// the old one stays as it is, since a report may hold it.
 
 // tune times the candidates of the plan's steps, if tuning is on, and selects the fastest.
 func (c *Compiled) tune() error {
@@ -20,7 +20,7 @@ func (c *Compiled) tune() error {
 	if tuned, err := card.Tune(c.Plan, c.settings.Tuning); err != nil || !tuned {
 		return err
 	}
-	return lower.Select(c.Plan, c.settings.Target)
+	return c.plan()
 }
 
 // build makes the executable. A device notes all its refusals in one attempt, so a second is enough.
@@ -29,7 +29,7 @@ func (c *Compiled) build() error {
 	if !errors.Is(err, target.ErrRefused) {
 		return err
 	}
-	if err := lower.Select(c.Plan, c.settings.Target); err != nil {
+	if err := c.plan(); err != nil {
 		return err
 	}
 	return c.buildOnce()

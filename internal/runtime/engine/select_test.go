@@ -68,8 +68,12 @@ func TestLoadBuildsWhatTheDeviceHasLearnt(t *testing.T) {
 		if err != nil || compiled.Plan.Steps[0].Family != "default" {
 			t.Fatalf("planning gave %v, or used the card", err)
 		}
+		first := compiled.Plan
 		if err := errors.Join(compiled.Load(), compiled.Close()); !errors.Is(err, c.err) || !slices.Equal(card.built, c.built) {
 			t.Errorf("got %v after building %q, want %v after %q", err, card.built, c.err, c.built)
+		}
+		if got := first.Steps[0].Family; got != "default" {
+			t.Errorf("loading changed the first plan's kernel to %q", got)
 		}
 	}
 }
