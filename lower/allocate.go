@@ -34,12 +34,11 @@ func livesOf(steps []*plan.Step) []life {
 }
 
 // allocate lists the buffers that p's steps use, and places the temporaries so that
-// two share memory only if no step needs both. It replaces any earlier allocation.
+// two share memory only if no step needs both.
 func allocate(p *plan.Plan) {
-	p.Buffers, p.Params, p.ArenaBytes = nil, nil, 0
 	lives := livesOf(p.Steps)
 	for _, l := range lives {
-		l.Offset, p.Buffers = 0, append(p.Buffers, l.Buffer)
+		p.Buffers = append(p.Buffers, l.Buffer)
 		if l.Class != plan.Arena && l.Class != plan.Constant {
 			p.Params = append(p.Params, l.Buffer)
 		}

@@ -4,8 +4,7 @@
 //   - fuse cuts the graph into fusion nodes, which turns views into layouts and picks storage
 //     types, and merges those into fusion groups: loops, and GEMMs with their epilogues.
 //   - schedule moves a few steps, to free memory sooner and to keep collectives from waiting.
-//   - select has the target choose each step's kernel.
-//   - allocate lays the buffers out in one arena.
+//   - allocate lays the buffers out in one arena, once the target has selected each step's kernel and its scratch.
 //
 // It serves this module alone, and may change in any release.
 package lower
@@ -43,9 +42,10 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	p.Preparations = separate(preparations, p.Steps, len(g.Inputs))
 	for _, q := range append([]*plan.Plan{p}, p.Preparations...) {
 		q.Steps = fuseHorizontally(urgentFirst(hoist(q.Steps)), opts.Target)
-		if err := Select(q, opts.Target); err != nil {
+		if err := opts.Target.Select(q.Steps); err != nil {
 			return nil, err
 		}
+		allocate(q)
 	}
 	return p, nil
 }
