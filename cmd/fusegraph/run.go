@@ -125,7 +125,7 @@ type runner struct {
 	random   philox.State
 }
 
-func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ target.Arg, err error) {
+func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ []byte, _ target.Memory, err error) {
 	p, ok := r.params[role]
 	if !ok {
 		if role.Output {
@@ -141,9 +141,9 @@ func (r *runner) bind(role engine.Role, b *plan.Buffer) (_ target.Arg, err error
 		r.params[role] = p
 	}
 	if b.Resident {
-		return target.Arg{Memory: p.memory}, err
+		return nil, p.memory, err
 	}
-	return target.Arg{Host: p.data.Bytes}, nil
+	return p.data.Bytes, nil, nil
 }
 
 func (r *runner) once() error {

@@ -132,7 +132,7 @@ func (p probe) fastest(c *engine.Compiled, step int) (best time.Duration, err er
 		}
 		memory[b] = m
 	}
-	bind := func(_ engine.Role, b *plan.Buffer) (target.Arg, error) { return target.Arg{Memory: memory[b]}, nil }
+	bind := func(_ engine.Role, b *plan.Buffer) ([]byte, target.Memory, error) { return nil, memory[b], nil }
 	const runs = 8
 	best = math.MaxInt64
 	for range runs {

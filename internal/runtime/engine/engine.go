@@ -215,8 +215,9 @@ func (c *Compiled) sourceOf(b *plan.Buffer) source {
 	return source{role: Role{Index: b.Index}}
 }
 
-// Binder supplies each parameter that a plan uses.
-type Binder func(Role, *plan.Buffer) (target.Arg, error)
+// Binder supplies each parameter that a plan uses: its memory if it is resident, else its bytes on the host.
+// A target.Arg would come back through the stack, which costs a tiny graph a tenth of its run.
+type Binder func(Role, *plan.Buffer) (host []byte, memory target.Memory, err error)
 
 // Run executes the plan.
 func (c *Compiled) Run(bind Binder, random philox.State) error {
@@ -244,7 +245,7 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 	for i, b := range c.params {
 		if s := &c.sources[i]; s.kept != nil {
 			c.args[i].Memory = s.kept
-		} else if c.args[i], err = bind(s.role, b); err != nil {
+		} else if c.args[i].Host, c.args[i].Memory, err = bind(s.role, b); err != nil {
 			return err
 		}
 	}
@@ -263,9 +264,9 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 }
 
 func (c *Compiled) withOwn(bind Binder) Binder {
-	return func(r Role, b *plan.Buffer) (target.Arg, error) {
+	return func(r Role, b *plan.Buffer) ([]byte, target.Memory, error) {
 		if data, ok := c.own[r]; ok {
-			return target.Arg{Host: data}, nil
+			return data, nil, nil
 		}
 		return bind(r, b)
 	}

@@ -87,7 +87,7 @@ func (c *Compiled) runWide(bind Binder, random philox.State) ([]float32, error) 
 	f := c.fitted
 	err := c.planWide()
 	if err == nil {
-		err = f.wide.Run(func(r Role, b *plan.Buffer) (target.Arg, error) {
+		err = f.wide.Run(func(r Role, b *plan.Buffer) ([]byte, target.Memory, error) {
 			if r.Output {
 				r.Index = c.LossScale.Reference.Outputs[r.Index]
 			}

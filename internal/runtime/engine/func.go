@@ -38,11 +38,11 @@ func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, err
 	for i, v := range f.graph.Outputs {
 		out[i] = graph.NewTensor(v.Type, nil)
 	}
-	return out, c.Run(func(r Role, _ *plan.Buffer) (target.Arg, error) {
+	return out, c.Run(func(r Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
 		if r.Output {
-			return target.Arg{Host: out[r.Index].Bytes}, nil
+			return out[r.Index].Bytes, nil, nil
 		}
-		return target.Arg{Host: in[r.Index].Bytes}, nil
+		return in[r.Index].Bytes, nil, nil
 	}, random)
 }
 

@@ -60,9 +60,9 @@ func FuzzWrittenGraphs(f *testing.F) {
 		device := cpu.Open()
 		c := compile(&Settings{Device: device, Target: device.Target()})
 		// A run may fail, as at an index that is out of range.
-		_ = c.Run(func(role Role, _ *plan.Buffer) (target.Arg, error) {
+		_ = c.Run(func(role Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
 			values := map[bool][]*graph.Value{false: g.Inputs, true: g.Outputs}[role.Output]
-			return target.Arg{Host: graph.NewTensor(values[role.Index].Type, []float64{1}).Bytes}, nil
+			return graph.NewTensor(values[role.Index].Type, []float64{1}).Bytes, nil, nil
 		}, philox.State{})
 		if err := c.Close(); err != nil {
 			t.Fatal(err)

@@ -64,7 +64,7 @@ func (k *kept) prepare(bind Binder, versionOf func(input int) uint64) error {
 				p.args[j].Memory = k.memory[b.Index]
 				continue
 			}
-			arg, err := bind(Role{Index: b.Index}, b)
+			host, memory, err := bind(Role{Index: b.Index}, b)
 			if err != nil {
 				return err
 			}
@@ -72,8 +72,8 @@ func (k *kept) prepare(bind Binder, versionOf func(input int) uint64) error {
 			if versionOf != nil {
 				version = versionOf(b.Index)
 			}
-			if arg.Memory != p.args[j].Memory || version != p.versions[j] {
-				p.args[j], p.versions[j], p.current = arg, version, false
+			if memory != p.args[j].Memory || version != p.versions[j] {
+				p.args[j], p.versions[j], p.current = target.Arg{Host: host, Memory: memory}, version, false
 			}
 		}
 		if !p.current {

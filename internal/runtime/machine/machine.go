@@ -217,7 +217,7 @@ type Description struct {
 }
 
 // Describe calls f with the plan that ran last, or would run first. No run starts
-// meanwhile, since a plan's first may select its kernels again. A nil machine has no plan.
+// meanwhile, since its first may replace the plan. A nil machine has no plan.
 func (m *Machine) Describe(f func(Description)) {
 	if m != nil {
 		m.mu.Lock()

@@ -235,29 +235,29 @@ func (p *program) deliver(output int) error {
 	return err
 }
 
-func (p *program) bind(role engine.Role, b *plan.Buffer) (arg target.Arg, err error) {
+func (p *program) bind(role engine.Role, b *plan.Buffer) (host []byte, memory target.Memory, err error) {
 	switch i := role.Index; {
 	case role.Output && b.Resident:
 		on := p.results[i].On
 		if p.stages(i) && !role.Prior {
 			on = p.results[i].Next
 		}
-		if arg.Memory, err = on(p.Device(role), b.DType); err != nil {
+		if memory, err = on(p.Device(role), b.DType); err != nil {
 			err = fmt.Errorf("node %q: %w", p.Outputs[i].Name, err)
 		}
 	case role.Output:
 		p.buffers[i] = p.Outputs[i].Alloc()
-		arg.Host = p.buffers[i]
+		host = p.buffers[i]
 	case p.foreign[p.Inputs[i].Node] != nil:
-		arg.Memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
+		memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
 	case b.Resident:
-		arg.Memory, err = p.residentInput(i, p.Device(role), b)
+		memory, err = p.residentInput(i, p.Device(role), b)
 	default:
 		var data graph.Tensor
 		data, err = p.data(i)
-		arg.Host = data.Bytes
+		host = data.Bytes
 	}
-	return arg, err
+	return host, memory, err
 }
 
 func (p *program) residentInput(i int, device target.Device, b *plan.Buffer) (memory target.Memory, err error) {

@@ -93,11 +93,11 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	return nil
 }
 
-func (b *batch) bind(r engine.Role, _ *plan.Buffer) (target.Arg, error) {
+func (b *batch) bind(r engine.Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
 	if r.Output {
-		return b.outputs[r.Index], nil
+		return b.outputs[r.Index].Host, b.outputs[r.Index].Memory, nil
 	}
-	return b.inputs[r.Index], nil
+	return b.inputs[r.Index].Host, b.inputs[r.Index].Memory, nil
 }
 
 func (b *batch) onHost() bool { return b.device.Name() == "cpu" }

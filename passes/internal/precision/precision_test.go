@@ -56,16 +56,16 @@ func compare(c randgraph.Case, blocks, invariant bool) (casts int, err error) {
 	for run := range 2 {
 		want, err := graph.Eval(compiled.Graph, c.Inputs, random.Seed, random.Run)
 		if err == nil {
-			err = compiled.Run(func(r engine.Role, b *plan.Buffer) (arg target.Arg, err error) {
+			err = compiled.Run(func(r engine.Role, b *plan.Buffer) (host []byte, memory target.Memory, err error) {
 				switch {
 				case r.Output:
 					got[r.Index] = graph.NewTensor(c.Graph.Outputs[r.Index].Type, nil)
-					return target.Arg{Host: got[r.Index].Bytes}, nil
+					return got[r.Index].Bytes, nil, nil
 				case !b.Resident:
-					return target.Arg{Host: tensor(r.Index).Bytes}, nil
+					return tensor(r.Index).Bytes, nil, nil
 				}
-				arg.Memory, err = device.Alloc(b.Bytes())
-				return arg, errors.Join(err, arg.Memory.Upload(tensor(r.Index).Bytes))
+				memory, err = device.Alloc(b.Bytes())
+				return host, memory, errors.Join(err, memory.Upload(tensor(r.Index).Bytes))
 			}, random)
 		}
 		if err != nil {

@@ -104,11 +104,11 @@ func runOnCPU(t *testing.T, c randgraph.Case, opts shard.Options, random philox.
 	for _, v := range c.Graph.Outputs {
 		outputs = append(outputs, graph.NewTensor(v.Type, nil))
 	}
-	check(t, compiled.Run(func(r engine.Role, _ *plan.Buffer) (target.Arg, error) {
+	check(t, compiled.Run(func(r engine.Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
 		if r.Output {
-			return target.Arg{Host: outputs[r.Index].Bytes}, nil
+			return outputs[r.Index].Bytes, nil, nil
 		}
-		return target.Arg{Host: graph.NewTensor(c.Graph.Inputs[r.Index].Type, c.Inputs[r.Index]).Bytes}, nil
+		return graph.NewTensor(c.Graph.Inputs[r.Index].Type, c.Inputs[r.Index]).Bytes, nil, nil
 	}, random))
 	return outputs
 }
