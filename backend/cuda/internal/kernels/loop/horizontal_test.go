@@ -81,6 +81,16 @@ func TestCrossedLoopsNeedOneMatrix(t *testing.T) {
 	}
 }
 
+func TestCrossedLoopsCompileToTwoBlocksAnSM(t *testing.T) {
+	for _, transposed := range []bool{false, true} {
+		along, down := bothBlocks(4096, 8192, bf16, transposed)
+		binary := kerneltest.Build(t, kerneltest.H100, horizontal(t, CrossedCandidates, kerneltest.H100, along, down))[0]
+		if got, most := binary.Registers(), arch.RegistersPerSM/(2*blockThreads); got > most {
+			t.Errorf("transposed %t: a thread takes %d registers, want at most %d", transposed, got, most)
+		}
+	}
+}
+
 func TestCrossedLoopsGiveBothForms(t *testing.T) {
 	for _, c := range []struct {
 		cols       int

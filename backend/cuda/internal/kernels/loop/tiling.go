@@ -65,6 +65,11 @@ func (p patches) isUnalignedCast() bool {
 func (p patches) add(s *codegen.Sequence, name string) {
 	y, spans := p.tiling(s.GPU), fmt.Sprintf("Spans<%d, %d, %d>", p.down, p.span, p.across)
 	k := codegen.Kernel{Name: name, Header: "common/patches.cuh", Threads: y.threads}
+	// Crossed loops of a 16-bit matrix need about all the registers with which two blocks fit an SM.
+	// Left alone, the compiler may take a few more, and one block moves memory much more slowly.
+	if limit := arch.RegistersPerSM / (2 * y.threads); p.down > 0 && p.across > 0 && p.registers() > limit && p.registers() <= limit+limit/4 {
+		k.Resident = 2
+	}
 	var skeleton string
 	if y.staged != nil {
 		k.Blocks, k.SharedBytes = y.tiles(p), y.lanes*p.width*y.tall*patchHeight
