@@ -2,7 +2,6 @@ package codegen
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 )
@@ -16,15 +15,18 @@ const (
 // FuseHorizontally makes one launch of kernels that differ only in their arguments, which
 // are pointers. The launches so far must not depend on each other.
 func (s *Sequence) FuseHorizontally() {
+	type code struct {
+		definitions, statements string
+		blocks, threads         int
+	}
 	var groups [][]Kernel
+	latest := map[code]int{}
 	for _, k := range s.kernels {
-		i := slices.IndexFunc(groups, func(group []Kernel) bool {
-			first, instances := group[0], len(group)+1
-			same := first.Definitions == k.Definitions && first.Statements == k.Statements && first.Blocks == k.Blocks && first.Threads == k.Threads
-			return same && instances <= maxInstances && instances*len(k.Signature)*pointerBytes <= arch.MaxParamBytes
-		})
-		if i < 0 {
+		key := code{k.Definitions, k.Statements, k.Blocks, k.Threads}
+		i, seen := latest[key]
+		if !seen || len(groups[i]) == maxInstances || (len(groups[i])+1)*len(k.Signature)*pointerBytes > arch.MaxParamBytes {
 			i, groups = len(groups), append(groups, nil)
+			latest[key] = i
 		}
 		groups[i] = append(groups[i], k)
 	}
