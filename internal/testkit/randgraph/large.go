@@ -32,7 +32,7 @@ var large = map[string]func(b *graph.Builder, x *graph.Value, n int) *graph.Valu
 	},
 	"identities": func(b *graph.Builder, x *graph.Value, n int) *graph.Value {
 		for range n / 3 {
-			x = b.Transpose(b.Scalar(graph.Add, b.Scalar(graph.Mul, x, 1), 0))
+			x = b.Transpose(b.Scalar(graph.Sub, b.Scalar(graph.Mul, x, 1), 0))
 		}
 		return x
 	},
