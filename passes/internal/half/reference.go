@@ -26,16 +26,10 @@ func (p *Program) NewReference(g *graph.Graph) (r *Reference, err error) {
 	r = &Reference{}
 	r.Graph, err = graph.Build(func(b *graph.Builder) (outputs []*graph.Value) {
 		var watched, multiplied []*graph.Value
-		backward := map[*graph.Value]bool{}
+		backward := afterSeeds(g)
 		all := b.Inline(g, b.InputsLike(g), func(n *graph.Node, in []*graph.Value) []*graph.Value {
-			out, follows := b.Copy(n, in).Out, n.Op == graph.Seed
-			for _, v := range in {
-				follows = follows || backward[v]
-			}
-			for _, v := range out {
-				backward[v] = follows
-			}
-			if n.Op.Has(graph.Multiplies) && !follows && out[0].DType == graph.F32 {
+			out := b.Copy(n, in).Out
+			if n.Op.Has(graph.Multiplies) && !backward[n.Out[0]] && out[0].DType == graph.F32 {
 				multiplied = append(multiplied, behindCopies(in[0]), behindCopies(in[1]), out[0])
 			}
 			if p.watched[n] {
