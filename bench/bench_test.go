@@ -54,7 +54,7 @@ func TestEveryFP8CaseRunsAtATinySize(t *testing.T) {
 		t.Fatal(err)
 	}
 	var out strings.Builder
-	err = run(s, cases, nil, &out)
+	err = run(s, suite{cases: cases}, &out)
 	if text := out.String(); err != nil || strings.Count(text, `"by":"fusegraph","us":`) != 14 || strings.Count(text, `"by":"bf16","us":`) != 4 {
 		t.Errorf("got %v; want 14 times in FP8 and 4 in bf16:\n%s", err, text)
 	}
@@ -88,14 +88,14 @@ func TestRunsBesideTheTapeMachine(t *testing.T) {
 		t.Fatal(err)
 	}
 	var out strings.Builder
-	if err := run(s, tinyCases(tapeMachine), nil, &out); err != nil {
+	if err := run(s, suite{cases: tinyCases(tapeMachine)}, &out); err != nil {
 		t.Error(err)
 	}
 	if text := out.String(); strings.Count(text, `"by":"tape","us":`) != 6 || !strings.Contains(text, "| M | train |") || strings.Contains(text, "| R |") {
 		t.Errorf("want three cases in two modes, each with the TapeMachine's time:\n%s", text)
 	}
-	if pages, err := os.ReadDir(s.profiles); len(pages) != 6 {
-		t.Errorf("got %d profiles and %v, want 6", len(pages), err)
+	if pages, err := os.ReadDir(s.profiles); len(pages) != 12 {
+		t.Errorf("got %d files and %v, want 6 pages and 6 tables", len(pages), err)
 	}
 }
 

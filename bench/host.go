@@ -27,7 +27,7 @@ type hostCase struct {
 
 func hostCases() []hostCase {
 	return []hostCase{
-		{"H1", tensor.Float32, gpt2Loss, size{"batch": 4, "length": 256, "width": 768, "heads": 12, "layers": 12, "vocabulary": 50257, "positions": 1024}},
+		{"H1", tensor.Float32, gpt2Loss, gpt2Size(4, 256)},
 		{"H2", tensor.Float64, convnetLoss, size{"batch": 100, "side": 28, "channels": 32, "hidden": 625}},
 		{"H3", tensor.Float32, perceptronLoss, size{"batch": 256, "width": 1024, "layers": 3}},
 	}

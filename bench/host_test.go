@@ -15,7 +15,7 @@ func TestHostCasesTrainAlikeInEveryPlacement(t *testing.T) {
 		t.Fatal(err)
 	}
 	var out strings.Builder
-	err = run(s, nil, cases, &out)
+	err = run(s, suite{hosted: cases}, &out)
 	if text := out.String(); err != nil || strings.Count(text, `"us":`) != len(cases)*len(placements) || !strings.Contains(text, "| H2 | no option |") {
 		t.Errorf("got %v; want each case in each placement:\n%s", err, text)
 	}

@@ -60,7 +60,7 @@ func parse(args []string) (*settings, error) {
 	f.DurationVar(&s.budget, "time", 0, "for the timed runs of each measurement (default 250ms on a GPU, 2s on the CPU)")
 	f.DurationVar(&s.limit, "limit", 10*time.Minute, "for compiling all peers")
 	f.BoolVar(&s.plans, "plans", false, "print each of fusegraph's plans on standard error")
-	f.StringVar(&s.profiles, "profiles", "", "write a report page with the time of each step, for each of fusegraph's runs, into this `folder`")
+	f.StringVar(&s.profiles, "profiles", "", "write a report page and a text table with the time of each step, for each of fusegraph's runs, into this `folder`")
 	if err := f.Parse(args); err != nil {
 		return nil, err
 	}
@@ -74,14 +74,21 @@ func parse(args []string) (*settings, error) {
 	return s, nil
 }
 
-func (s *settings) suite() ([]benchCase, []hostCase) {
+// suite is the cases of each kind.
+type suite struct {
+	real   []realCase
+	cases  []benchCase
+	hosted []hostCase
+}
+
+func (s *settings) suite() suite {
 	switch {
 	case s.device == "cpu":
-		return cpuCases(), nil
+		return suite{cases: cpuCases()}
 	case s.precision == "fp8":
-		return fp8Cases(), nil
+		return suite{cases: fp8Cases()}
 	}
-	return gpuCases(), hostCases()
+	return suite{realCases(), gpuCases(), hostCases()}
 }
 
 func main() {
@@ -90,8 +97,7 @@ func main() {
 		return
 	}
 	if err == nil {
-		cases, hosted := s.suite()
-		err = run(s, cases, hosted, os.Stdout)
+		err = run(s, s.suite(), os.Stdout)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -114,7 +120,7 @@ func open(s *settings) (*stand, string, error) {
 }
 
 // run fails if one of fusegraph's own measurements does. A peer's failure only shows in the table.
-func run(s *settings, cases []benchCase, hosted []hostCase, out io.Writer) (err error) {
+func run(s *settings, all suite, out io.Writer) (err error) {
 	at, hardware, err := open(s)
 	if err != nil {
 		return err
@@ -128,7 +134,7 @@ func run(s *settings, cases []benchCase, hosted []hostCase, out io.Writer) (err 
 		defer func() { err = errors.Join(err, file.Close()) }()
 		lines = json.NewEncoder(file)
 	}
-	r := &report{cases: cases, precision: at.precision, ceilings: cards[hardware]}
+	r := &report{cases: all.cases, precision: at.precision, ceilings: cards[hardware]}
 	record := func(m measurement, own bool) {
 		err = errors.Join(err, lines.Encode(m))
 		if own && m.Failure != "" {
@@ -139,13 +145,20 @@ func run(s *settings, cases []benchCase, hosted []hostCase, out io.Writer) (err 
 		r.found = append(r.found, m)
 		record(m, m.By == ours)
 	}
-	jobs := measureHere(s, at, cases, found)
-	for _, c := range hosted {
+	for _, c := range all.real {
+		if s.cases.takes(c.name) && s.modes.takes(c.model.mode) {
+			m := at.measureReal(c)
+			r.real += row(m.Case, micros(m), fmt.Sprint(m.PeakBytes>>20), fmt.Sprint(m.Launches), m.Failure)
+			record(m, true)
+		}
+	}
+	jobs := measureHere(s, at, all.cases, found)
+	for _, c := range all.hosted {
 		if s.cases.takes(c.name) && s.modes.takes(train) {
 			r.hosted += at.measureHost(c, func(m measurement) { record(m, true) })
 		}
 	}
-	if len(r.found) == 0 && r.hosted == "" {
+	if len(r.found) == 0 && r.hosted == "" && r.real == "" {
 		return errors.New("-cases and -modes match nothing")
 	}
 	var peersErr error

@@ -1,13 +1,11 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -31,6 +29,10 @@ type measurement struct {
 	PeakBytes int     `json:"peak_bytes,omitempty"`
 	Launches  int     `json:"launches,omitempty"`
 	Failure   string  `json:"failure,omitempty"`
+
+	// Only real models have these.
+	Rounds  []float64 `json:"rounds_us,omitempty"`
+	Results []float64 `json:"results,omitempty"` // the first losses, the first tokens, or a sample of the output
 }
 
 // stand is where contenders run.
@@ -97,19 +99,7 @@ func (s *stand) fill(m *measurement, c benchCase) (err error) {
 	if err := s.timeSteps(m, t, held); err != nil || !own || s.profiles == "" {
 		return err
 	}
-	return writeProfile(machine, filepath.Join(s.profiles, fmt.Sprintf("%s-%s-%s.html", m.Case, m.Mode, m.By)))
-}
-
-func writeProfile(machine *fusegraph.Machine, path string) error {
-	profile, err := machine.Profile()
-	if err != nil {
-		return err
-	}
-	var page bytes.Buffer
-	if err := errors.Join(profile.WriteHTML(&page), os.MkdirAll(filepath.Dir(path), 0o750)); err != nil {
-		return err
-	}
-	return os.WriteFile(path, page.Bytes(), 0o600)
+	return writeProfile(machine, *m, s.profiles, "")
 }
 
 // check compares the first run with float64. The TapeMachine's dropout has a

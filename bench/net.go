@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -17,14 +18,25 @@ type node = *G.Node
 // values in either type. Graphs are built with G.Must: cases are fixed, so a
 // failure is a bug in this program.
 type net struct {
-	graph   *G.ExprGraph
-	dtype   tensor.Dtype
-	stock   bool // it must run at full speed on the TapeMachine, where nn's layers are slow
-	inputs  G.Nodes
-	wrt     G.Nodes // the inputs that get gradients in training
-	others  G.Nodes // results beside the one that a family returns
-	named   map[string]node
-	decoded map[string][]float32 // what the inputs that are codes stand for
+	graph    *G.ExprGraph
+	dtype    tensor.Dtype
+	stock    bool // it must run at full speed on the TapeMachine, where nn's layers are slow
+	inputs   G.Nodes
+	wrt      G.Nodes // the inputs that get gradients in training
+	others   G.Nodes // results beside the one that a family returns
+	named    map[string]node
+	decoded  map[string][]float32 // what the inputs that are codes stand for
+	operands []operand            // the random and the integer inputs, in order
+}
+
+// operand is all that a peer needs to make the same input.
+type operand struct {
+	Name      string  `json:"name"`
+	Shape     []int   `json:"shape,omitempty"`
+	Mean      float64 `json:"mean,omitempty"`
+	Deviation float64 `json:"deviation,omitempty"`
+	Seed      uint64  `json:"seed,omitempty"`
+	Ints      []int   `json:"ints,omitempty"`
 }
 
 func newNet(dtype tensor.Dtype, stock bool) *net {
@@ -33,26 +45,23 @@ func newNet(dtype tensor.Dtype, stock bool) *net {
 
 func (n *net) fill(name string, shape []int, value func(i int) float32) node {
 	data := tensor.New(tensor.Of(n.dtype), tensor.WithShape(shape...))
-	const block = 1 << 16
-	count := tensor.Shape(shape).TotalSize()
-	var set func(from, to int)
 	if n.dtype == tensor.Float64 {
-		set = setter(data.Float64s(), value)
+		setAll(data.Float64s(), value)
 	} else {
-		set = setter(data.Float32s(), value)
+		setAll(data.Float32s(), value)
 	}
-	parallel.For((count+block-1)/block, func(b int) { set(b*block, min((b+1)*block, count)) })
 	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(data))
 	n.inputs, n.named[name] = append(n.inputs, x), x
 	return x
 }
 
-func setter[T float32 | float64](data []T, value func(int) float32) func(from, to int) {
-	return func(from, to int) {
-		for i := from; i < to; i++ {
+func setAll[T float32 | float64](data []T, value func(int) float32) {
+	const block = 1 << 16
+	parallel.For((len(data)+block-1)/block, func(b int) {
+		for i, end := b*block, min((b+1)*block, len(data)); i < end; i++ {
 			data[i] = T(value(i))
 		}
-	}
+	})
 }
 
 func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
@@ -60,9 +69,30 @@ func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
 // random adds an input. Its values are exact in bfloat16, so that every
 // precision starts from the same numbers.
 func (n *net) random(name string, mean, deviation float64, shape ...int) node {
-	seed := n.nextSeed()
-	return n.fill(name, shape, func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) })
+	return n.fill(name, shape, n.draw(name, mean, deviation, shape))
 }
+
+// draw notes an operand, and returns its elements by index.
+func (n *net) draw(name string, mean, deviation float64, shape []int) func(i int) float32 {
+	seed := n.nextSeed()
+	n.operands = append(n.operands, operand{Name: name, Shape: shape, Mean: mean, Deviation: deviation, Seed: seed})
+	return func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) }
+}
+
+// ints adds a vector of integers.
+func (n *net) ints(name string, count int, value func(i int) int) node {
+	data := make([]int, count)
+	for i := range data {
+		data[i] = value(i)
+	}
+	x := G.NewVector(n.graph, tensor.Int, G.WithShape(count), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(tensor.New(tensor.WithBacking(data))))
+	n.inputs, n.named[name] = append(n.inputs, x), x
+	n.operands = append(n.operands, operand{Name: name, Ints: slices.Clone(data)})
+	return x
+}
+
+// token is a fixed pseudo-random number below limit.
+func token(i, limit int) int { return int(math.Abs(bell(uint64(i)))*1e6) % limit }
 
 func (n *net) input(name string, shape ...int) node { return n.random(name, 0, 1, shape...) }
 

@@ -30,6 +30,7 @@ var cards = map[string]ceilings{
 type report struct {
 	cases     []benchCase
 	found     []measurement
+	real      string // the rows of the real models
 	hosted    string // the rows of the cases whose weights stay on the host
 	precision fusegraph.Precision
 	ceilings  ceilings // zero if the card's are unknown
@@ -165,6 +166,12 @@ func (r *report) write(w io.Writer) error {
 	}
 	if r.hosted != "" {
 		costs += hostHeader + r.hosted
+	}
+	if len(r.found) == 0 {
+		times = ""
+	}
+	if r.real != "" {
+		times = header("Case", "fusegraph, µs", "Device memory, MiB", "Launches", "Failure") + r.real + times
 	}
 	_, err := fmt.Fprintln(w, times+costs+failures)
 	return err

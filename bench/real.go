@@ -1,0 +1,207 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"time"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+)
+
+// checkedSteps is how many of the first steps must agree with PyTorch's.
+const checkedSteps = 4
+
+// realCase is a published model, timed by the wall clock over steps that run back to back.
+type realCase struct {
+	name, title string
+	model       *architecture
+	size        size
+	native      bool // it runs in float32, whatever -precision says
+}
+
+func gpt2Size(batch, length int) size {
+	return size{"batch": batch, "length": length, "width": 768, "heads": 12, "layers": 12, "vocabulary": 50257, "positions": 1024}
+}
+
+func bertSize(batch int) size {
+	return size{"batch": batch, "length": 128, "width": 768, "heads": 12, "layers": 12, "vocabulary": 30522, "positions": 512}
+}
+
+func llamaSize(batch int) size {
+	return size{
+		"batch": batch, "position": 512, "positions": 1024, "vocabulary": 128256,
+		"width": 2048, "ffn": 8192, "heads": 32, "kv_heads": 8, "dim": 64, "layers": 16,
+	}
+}
+
+func realCases() []realCase {
+	return []realCase{
+		{"T1", "GPT-2 124M training, 16 × 1024", &gpt2, gpt2Size(16, 1024), false},
+		{"T2", "GPT-2 124M training, 4 × 256", &gpt2, gpt2Size(4, 256), false},
+		{"T3", "GPT-2 124M training, 4 × 256, float32", &gpt2, gpt2Size(4, 256), true},
+		{"T4", "BERT base inference, 64 × 128", &bert, bertSize(64), false},
+		{"T5", "BERT base inference, 1 × 128", &bert, bertSize(1), false},
+		{"T6", "Llama 3.2 1B decoding, batch 1", &llama, llamaSize(1), false},
+		{"T7", "Llama 3.2 1B decoding, batch 32", &llama, llamaSize(32), false},
+	}
+}
+
+// runner is a real model on a machine, with its weights resident.
+type runner struct {
+	*net
+	at      *stand
+	model   *architecture
+	result  node
+	machine *fusegraph.Machine
+	solver  *fusegraph.Solver // nil unless it trains
+	learned []G.ValueGrad
+}
+
+func (s *stand) newRunner(c realCase) (r *runner, err error) {
+	r = &runner{net: newNet(tensor.Float32, false), at: s, model: c.model}
+	r.result = c.model.build(r.net, c.size)
+	precision, resident := s.precision, slices.Clone(r.inputs)
+	if c.native {
+		precision = fusegraph.Native
+	}
+	options := []fusegraph.Option{fusegraph.WithDevice(s.device), fusegraph.WithPrecision(precision), fusegraph.WithOutputs(r.result)}
+	switch {
+	case c.model.mode == train:
+		if _, err := G.Grad(r.result, r.wrt...); err != nil {
+			return nil, err
+		}
+		r.solver, r.learned = fusegraph.NewAdamSolver(G.WithLearnRate(learnRate)), G.NodesToValueGrads(r.wrt)
+	case c.model.decodes:
+		resident = slices.DeleteFunc(resident, func(x node) bool { return x.Dtype() == tensor.Int })
+		options = append(options, fusegraph.EvalMode())
+	default:
+		resident, options = append(resident, r.result), append(options, fusegraph.EvalMode())
+	}
+	r.machine, err = fusegraph.NewMachine(r.graph, append(options, fusegraph.WithResident(resident...))...)
+	return r, err
+}
+
+func (r *runner) close() error {
+	if r.solver == nil {
+		return r.machine.Close()
+	}
+	return errors.Join(r.machine.Close(), r.solver.Close())
+}
+
+// step is what is timed. A loss or the tokens reach the host in it.
+func (r *runner) step() error {
+	if err := r.machine.RunAll(); err != nil || r.solver == nil {
+		return err
+	}
+	return r.solver.Step(r.learned)
+}
+
+// results are the last step's loss, its tokens, or a sample of its output.
+func (r *runner) results() ([]float64, error) {
+	if r.solver == nil && !r.model.decodes {
+		if err := r.machine.Download(r.result); err != nil {
+			return nil, err
+		}
+	}
+	value, err := gvalue.Tensor(r.result.Value())
+	if err != nil {
+		return nil, err
+	}
+	const most = 256
+	picked := make([]float64, min(value.Len(), most))
+	for i := range picked { // the peer picks the same
+		if picked[i] = value.At(i * (value.Len() - 1) / max(len(picked)-1, 1)); math.IsNaN(picked[i]) || math.IsInf(picked[i], 0) {
+			return nil, fmt.Errorf("wrong result: it holds %g", picked[i])
+		}
+	}
+	return picked, nil
+}
+
+// firstSteps runs the steps that are checked, and records their results.
+func (r *runner) firstSteps(m *measurement, start time.Time) error {
+	for i := range checkedSteps {
+		if err := errors.Join(r.step(), r.at.synchronize()); err != nil {
+			return err
+		}
+		if i == 0 {
+			m.FirstS = time.Since(start).Seconds()
+		}
+		results, err := r.results()
+		if err != nil {
+			return err
+		}
+		if i == 0 || r.solver != nil || r.model.decodes {
+			m.Results = append(m.Results, results...)
+		}
+	}
+	if r.solver != nil && !(m.Results[checkedSteps-1] < m.Results[0]) {
+		return fmt.Errorf("training does not lower the loss: %v", m.Results)
+	}
+	return nil
+}
+
+// times gives the microseconds that a step takes, on average, when steps run back to back for the budget.
+func (r *runner) times(step func() error) (float64, error) {
+	const warmups, fewest = 2, 3
+	mean := func(steps int) (seconds float64, err error) {
+		start := time.Now()
+		for i := 0; i < steps && err == nil; i++ {
+			err = step()
+		}
+		err = errors.Join(err, r.at.synchronize())
+		return time.Since(start).Seconds() / float64(steps), err
+	}
+	seconds, err := mean(warmups)
+	if err == nil {
+		seconds, err = mean(max(int(r.at.budget.Seconds()/seconds), fewest))
+	}
+	return seconds * 1e6, err
+}
+
+// profile also times training without the solver, which a machine's profile leaves out.
+func (r *runner) profile(m measurement) error {
+	note := ""
+	if r.solver != nil {
+		alone, err := r.times(r.machine.RunAll)
+		if err != nil {
+			return err
+		}
+		note = fmt.Sprintf("RunAll alone takes %.0f µs, which leaves %.0f for the solver. The first losses are %.4f.\n", alone, m.Micros-alone, m.Results)
+	}
+	return writeProfile(r.machine, m, r.at.profiles, note)
+}
+
+func (s *stand) measureReal(c realCase) measurement {
+	m := measurement{Case: c.name, Mode: c.model.mode, By: ours}
+	if err := s.fillReal(&m, c); err != nil {
+		m.Micros, m.Failure = 0, err.Error()
+	}
+	return m
+}
+
+func (s *stand) fillReal(m *measurement, c realCase) (err error) {
+	held, start := s.memoryInUse(), time.Now()
+	r, err := s.newRunner(c)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, r.close()) }()
+	if err := r.firstSteps(m, start); err != nil {
+		return err
+	}
+	report := r.machine.Report()
+	if m.PeakBytes, m.Launches = s.memoryInUse()-held, report.Launches; s.plans {
+		fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", c.name, m.Mode, report, report.Plan())
+	}
+	if m.Micros, err = r.times(r.step); err != nil || s.profiles == "" {
+		return err
+	}
+	return r.profile(*m)
+}
