@@ -36,6 +36,7 @@ const (
 	Nonlinear                    // activation functions are made of it, or it holds one
 	Compares                     // it tells how its operands are ordered, or their sign
 	Quantizes                    // it casts to or from FP8, or finds the scale for that
+	Fails                        // some values of its operands fail the run
 )
 
 // def is all that there is to know of an op.

@@ -214,4 +214,5 @@ func init() {
 			return ruleOf(table, table, byAxis(n.In[1], n.Axes...), byAxis(n.In[2], 0))
 		},
 	}
+	Fails.give(Gather, Scatter, Overwrite)
 }

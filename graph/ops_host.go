@@ -11,7 +11,7 @@ const Host Op = "host"
 
 func init() {
 	defs[Host] = &def{
-		class: Other, arity: -1, attrs: "host",
+		class: Other, traits: Fails, arity: -1, attrs: "host",
 		infer: func(_ []Type, a *Attrs) ([]Type, error) {
 			if a.Host == nil || len(a.Host.Results()) == 0 {
 				return nil, errors.New("want an op with at least one result")

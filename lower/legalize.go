@@ -24,6 +24,9 @@ func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 	g, err := graph.Expand(g, func(n *graph.Node) bool {
 		return n.Op == graph.AbsMax && len(n.Axes) == 0 || n.Op.Has(graph.Attends) && !n.WideAttention() || n.CanonicalDequantize()
 	})
+	if err == nil {
+		g, err = expandSelections(g)
+	}
 	if err != nil {
 		return nil, err
 	}

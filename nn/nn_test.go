@@ -139,8 +139,20 @@ func TestBadArguments(t *testing.T) {
 	split := func(axis int, sizes ...int) error { _, err := nn.Split(x, axis, sizes...); return err }
 	attend := func(kv *G.Node, opts nn.AttentionOptions) error { return second(nn.Attention(q, kv, kv, opts)) }
 	other := optest.NewKit(G.Float32).Data(6)
+	labels := k.Ints([]float64{1, 2}, 2)
+	loss := func(labels *G.Node, opts nn.CrossEntropyOptions) error {
+		return second(nn.CrossEntropy(x, labels, opts))
+	}
+	top := func(k int) error { _, _, err := nn.TopK(x, k); return err }
 	count := len(k.Graph.AllNodes())
 	wantErrors(t, map[string]error{
+		"2 integer labels": loss(x, nn.CrossEntropyOptions{}),
+		"2 weights":        loss(labels, nn.CrossEntropyOptions{Weights: x}),
+		"label smoothing":  loss(labels, nn.CrossEntropyOptions{Smoothing: 1.5}),
+		"no reduction 3":   loss(labels, nn.CrossEntropyOptions{Reduction: 3}),
+		"7 largest of 6":   top(7),
+		"0 largest":        top(0),
+		"no axis -3":       second(nn.ArgMax(x, -3)),
 		"is nil":           second(nn.GELU(nil)),
 		"floating-point":   second(nn.SiLU(k.Ints([]float64{1, 2}, 2))),
 		"no axis 2":        second(nn.LogSoftMax(x, 2)),

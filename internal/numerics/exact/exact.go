@@ -92,7 +92,8 @@ func (a *Analysis) operandsNeed(n *graph.Node) need {
 		return throughMatMul
 	case n.Op.Has(graph.Compares) && a.toleratesRounding(n):
 		return none
-	case n.Op.Has(graph.Compares), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
+	case n.Op.Has(graph.Compares), n.Op == graph.Floor, n.Op == graph.Ceil, n.Op == graph.Host, n.Op == graph.TopK,
+		n.Op == graph.Convert && !n.Out[0].DType.IsFloat():
 		return toHiddenLayers
 	case a.magnifies(n):
 		return toHiddenLayers

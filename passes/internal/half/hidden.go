@@ -9,7 +9,7 @@ import (
 // saturates reports whether n may give a finite result where its operand i is infinite.
 func saturates(n *graph.Node, i int) bool {
 	switch n.Op {
-	case graph.Tanh, graph.Sigmoid, graph.Erf, graph.Exp, graph.Expm1, graph.Softplus, graph.Rsqrt, graph.Pow:
+	case graph.Tanh, graph.Sigmoid, graph.Erf, graph.Exp, graph.Expm1, graph.Softplus, graph.Rsqrt, graph.Pow, graph.TopK:
 		return true
 	}
 	return n.Op.Has(graph.Compares) || n.Op == graph.Div && i == 1
