@@ -85,6 +85,8 @@ func Random(w plan.Work, seed uint64) Memory {
 	case *plan.Overwrite:
 		m.Fill(w.Table, seed, -1, 1)
 		m.fillDistinct(&w.Indexed, seed)
+	case *plan.Chain:
+		m.fillChain(w, seed)
 	case *plan.Attention:
 		m.fillSequences(w, seed)
 		m.fillDescales(w, seed)
@@ -159,6 +161,8 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 			e.gemm(out, p)
 		}
 		return out, nil
+	case *plan.Chain:
+		return e.chain(w)
 	case *plan.Attention:
 		if err := e.checkSequences(w, w); err != nil {
 			return nil, err

@@ -1,0 +1,22 @@
+package arch
+
+// SkinnyCost shapes the GEMMs of few rows, and ranks their tilings. Times are in an SM's cycles.
+type SkinnyCost struct {
+	MinDepth      int // with less of K there is nothing to stream
+	MaxHeld       int // the most elements of A that every block computes for itself
+	StageBytes    int // of weights, at most
+	InFlightBytes int // of weights, for each block. More only lengthens the queues that the other kernel's loads wait in.
+
+	DRAMBytesPerCycle float64
+	SMBytesPerCycle   float64 // into one SM
+	RowOverheadBytes  float64 // what memory loses on each short run that is read
+	CopyCycles        float64 // to issue one TMA copy
+	ExposedFraction   float64 // of a block's own traffic, the part that memory's time does not hide
+	SplitCycles       float64 // for each block of a cluster
+	TileCycles        float64
+}
+
+var h100Skinny = SkinnyCost{
+	MinDepth: 256, MaxHeld: 8192, StageBytes: 16 << 10, InFlightBytes: 64 << 10,
+	DRAMBytesPerCycle: 2200, SMBytesPerCycle: 32, RowOverheadBytes: 8, CopyCycles: 50, ExposedFraction: 0.15, SplitCycles: 150, TileCycles: 100,
+}
