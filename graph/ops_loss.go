@@ -14,6 +14,8 @@ const (
 	CrossEntropy Op = "cross_entropy"
 	// CrossEntropyGrad takes logits, labels and the gradient of the rows' losses, and gives that of the logits.
 	CrossEntropyGrad Op = "cross_entropy_grad"
+	// CrossEntropyAndGrad has the operands of CrossEntropyGrad, and gives its result and then that of CrossEntropy.
+	CrossEntropyAndGrad Op = "cross_entropy_and_grad"
 )
 
 // CheckLabels is the identity on a vector of I64. It fails the run if one is Count or more, or if Strict and one is negative.
@@ -95,6 +97,16 @@ func init() {
 			return in[:1], err
 		},
 		decompose: decomposeCrossEntropyGrad,
+	}
+	defs[CrossEntropyAndGrad] = &def{
+		class: Composite, traits: Nonlinear, arity: 3, attrs: "value",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			_, err := defs[CrossEntropyGrad].infer(in, a)
+			return []Type{in[0], in[2]}, err
+		},
+		decompose: func(b *Builder, n *Node) []*Value {
+			return []*Value{b.With(CrossEntropyGrad, *n.Attrs, n.In...), b.With(CrossEntropy, *n.Attrs, n.In[:2]...)}
+		},
 	}
 	// It has no sharding rule, so every rank checks all labels, and names the same row.
 	defs[CheckLabels] = &def{

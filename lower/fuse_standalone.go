@@ -10,10 +10,32 @@ import (
 
 // These nodes, like attention, each become a step that nothing merges with.
 
+// standalone lowers the ops that no other file does, and reports whether n is one.
+func (c *cutter) standalone(n *graph.Node) bool {
+	switch n.Op {
+	case graph.Accumulate:
+		c.accumulate(n)
+	case graph.ScatterAdd:
+		c.scatterAdd(n)
+	case graph.CheckLabels:
+		c.checkLabels(n)
+	case graph.CrossEntropy, graph.CrossEntropyGrad, graph.CrossEntropyAndGrad:
+		c.crossEntropy(n)
+	case graph.TopK:
+		c.topK(n)
+	default:
+		return false
+	}
+	return true
+}
+
 // addWork adds a fusion node that runs w, which writes the results of the current node at the given destinations.
 func (c *cutter) addWork(w plan.Work, reads []*expr, results ...destination) {
 	p := &fusionNode{source: c.node, work: w, reads: reads}
 	for i, dst := range results {
+		if dst.at.buffer == nil { // nothing wants it
+			continue
+		}
 		p.after = append(p.after, dst.after...)
 		c.exprs.Set(c.node.Out[i], load(&stored{at: dst.at, writers: []*fusionNode{p}}))
 	}

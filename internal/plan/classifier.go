@@ -18,7 +18,7 @@ type CrossEntropy struct {
 	Labels     View // a column of I64
 	Losses     View // a column; it has no buffer if it is not wanted
 	// Gradient is that of the logits, given the column Upstream, which is that of the losses.
-	// It has the type of Logits, and may lie over them. Neither has a buffer if it is not wanted.
+	// It may lie over them. Neither has a buffer if it is not wanted.
 	Upstream, Gradient View
 }
 

@@ -19,10 +19,11 @@ type Indexed struct {
 // Gather copies the rows of Table that Indices names into Selection.
 type Gather struct{ Indexed }
 
-// Scatter sets Table to zero and adds each row of Selection to the row that
-// Indices names, summing in float32 at least.
+// Scatter adds each row of Selection to the row of Table that Indices names, summing in float32 at least.
 type Scatter struct {
 	Indexed
+	// Adds keeps what Table holds, which is F32 or F64, and touches no other row. Otherwise Table starts from zero.
+	Adds bool
 	// Deterministic forbids atomics whose order changes the result.
 	Deterministic bool
 }
@@ -84,7 +85,10 @@ func (g *Gather) Buffers() (reads, writes []*Buffer) {
 
 // Buffers implements Work.
 func (s *Scatter) Buffers() (reads, writes []*Buffer) {
-	return []*Buffer{s.Selection, s.Indices}, []*Buffer{s.Table}
+	if reads = []*Buffer{s.Selection, s.Indices}; s.Adds {
+		reads = append(reads, s.Table)
+	}
+	return reads, []*Buffer{s.Table}
 }
 
 // Buffers implements Work.
@@ -94,4 +98,10 @@ func (o *Overwrite) Buffers() (reads, writes []*Buffer) {
 
 func (o *Overwrite) String() string { return "overwrite " + o.Indexed.String() }
 func (g *Gather) String() string    { return "gather " + g.Indexed.String() }
-func (s *Scatter) String() string   { return "scatter " + s.Indexed.String() }
+
+func (s *Scatter) String() string {
+	if s.Adds {
+		return "scatter, adding to " + s.Indexed.String()
+	}
+	return "scatter " + s.Indexed.String()
+}

@@ -28,9 +28,11 @@ const (
 
 type fact struct {
 	origin
-	need   need
-	moved  bool // see moves
-	whole  bool // it is computed from ids or positions by arithmetic that keeps whole numbers whole
+	need  need
+	moved bool // see moves
+	whole bool // it is computed from ids or positions by arithmetic that keeps whole numbers whole
+	column
+	sum    bool // it is a running sum, or a term of one
 	matmul bool // it is the result of a matmul that must multiply in float32
 }
 
@@ -42,7 +44,7 @@ type Analysis struct {
 // Value reports whether v must be stored in float32.
 func (a *Analysis) Value(v *graph.Value) bool {
 	f := a.facts.At(v)
-	return f.need != none || f.whole
+	return f.need != none || f.whole || f.loss || f.sum
 }
 
 // MatMul reports whether n must multiply in true float32: not in TF32, 16 or 8 bits.
@@ -56,6 +58,7 @@ func Analyze(g *graph.Graph) *Analysis {
 	}
 	for _, n := range g.Nodes {
 		a.trace(n)
+		a.markSums(n)
 		a.facts.At(n.Out[0]).moved = a.moves(n)
 	}
 	for _, v := range g.Outputs {
