@@ -106,6 +106,15 @@ func (t *counter) work(work plan.Work) {
 	case *plan.Scatter:
 		t.read.whole(w.Indices, w.Selection)
 		t.written.whole(w.Table)
+	case *plan.CheckLabels, *plan.TopK:
+		reads, writes := w.Buffers()
+		t.read.whole(reads...)
+		t.written.whole(writes...)
+	case *plan.CrossEntropy:
+		t.read.add(w.Logits.Buffer, w.Logits.Rows, w.Logits.Cols)
+		if g := w.Gradient; g.Buffer != nil {
+			t.written.add(g.Buffer, g.Rows, g.Cols)
+		}
 	}
 }
 
