@@ -195,16 +195,7 @@ func (e *executable) checkFaults() error {
 		if err := e.clearFaults(); err != nil {
 			return err
 		}
-		fault := &plan.IndexError{Step: step, Index: words[2*i+1]}
-		switch w := step.Work.(type) {
-		case *plan.Gather:
-			fault.Size = w.Size
-		case *plan.Scatter:
-			fault.Size = w.Size
-		case *plan.Overwrite:
-			fault.Size = w.Size
-		}
-		return fault
+		return plan.Fault(step, [2]int64(words[2*i:]))
 	}
 	return nil
 }
