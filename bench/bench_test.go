@@ -34,8 +34,9 @@ func TestEveryFamilyAgreesWithFloat64(t *testing.T) {
 				if precision == fusegraph.BF16 && c.family.check == nil {
 					continue // rounding flips the kinks of a tiny model
 				}
-				if m := at.measure(c, mode, ours); m.Failure != "" || m.Error == 0 || m.Error > limit {
-					t.Errorf("%v: %+v", precision, m)
+				m := at.prepare(c, mode, ours)
+				if race(m); m.Failure != "" || m.Error == 0 || m.Error > limit {
+					t.Errorf("%v: %+v", precision, m.measurement)
 				}
 			}
 		}

@@ -30,6 +30,8 @@ type family struct {
 	bytes func(size) int
 	// plain is the same computation on values, if this one takes codes.
 	plain *family
+	// stock makes it use stock ops alone.
+	stock bool
 }
 
 // bar lists the peers whose fastest a case is compared with. With none it is compared with the card's ceiling alone.
@@ -61,7 +63,7 @@ func smallTransformer() size { return heads(8, 4, 4, 256, 64, 63, 0).withLayers(
 
 func gpuCases() []benchCase {
 	compile, matmuls := bar{"compile"}, bar{"compile", "max-autotune", "xla"}
-	both, flex := bar{"cudnn", "flex"}, bar{"flex"}
+	both, flex, whole := bar{"cudnn", "flex"}, bar{"flex"}, bar{"compile", "max-autotune"}
 	return []benchCase{
 		{"R1", &residual, size{"rows": 16384, "cols": 4096}, bothModes(compile), ""},
 		{"R2", &residual, size{"rows": 8192, "cols": 1024}, bothModes(compile), ""},
@@ -74,8 +76,9 @@ func gpuCases() []benchCase {
 		{"A3", &attention, heads(4, 8, 4, 8192, 256, 1023, 0), bothModes(both), ""},
 		{"A4", &attention, heads(8, 12, 12, 8192, 64, 64, 64), bothModes(flex), ""}, // cuDNN refuses this window
 		{"A5", &attention, heads(2, 32, 8, 8192, 128, -1, 0), bothModes(both), ""},
-		{"B1", &transformer, heads(2, 16, 4, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bothModes(compile), ""},
-		{"B2", &transformer, smallTransformer(), bothModes(compile), ""},
+		{"B1", &transformer, heads(2, 16, 4, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bothModes(whole), ""},
+		{"B2", &transformer, smallTransformer(), bothModes(whole), ""},
+		{"B3", &stockTransformer, heads(2, 16, 16, 4096, 128, 1023, 0).withLayers(2048, 8192, 2), bothModes(whole), ""},
 		{"D1", &decoding, heads(16, 32, 8, 8192, 128, -1, 0), forwardOnly(nil), ""},
 		{"D2", &decoding, heads(1, 32, 8, 8192, 128, -1, 0), forwardOnly(nil), ""},
 		{"N1", &residual, size{"rows": 15000, "cols": 4200}, bothModes(), "R1"},

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"time"
 
 	G "gorgonia.org/gorgonia"
@@ -92,10 +91,6 @@ func (s *stand) train(c hostCase, p placement) (t training, err error) {
 	}
 	t.step, t.run = median(steps[warmups:]), median(runs[warmups:])
 	return t, nil
-}
-
-func median(times []time.Duration) time.Duration {
-	return slices.Sorted(slices.Values(times))[len(times)/2]
 }
 
 // measureHost returns a case's rows of hostHeader's table. Each placement's losses must match the resident ones.

@@ -1,20 +1,19 @@
-// Command bench times fusegraph and its peers in one run, checks every result
-// against float64, and prints a Markdown table. docs/internals/benchmark.md describes it.
+// Command bench times fusegraph and its peers in one run, checks every result,
+// and prints a Markdown table. docs/internals/benchmark.md describes it.
 package main
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"regexp"
 	"runtime"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusegraph/fusegraph"
@@ -41,7 +40,7 @@ func (f *filter) takes(name string) bool { return f.Regexp == nil || f.MatchStri
 type settings struct {
 	cases, modes, peers       filter
 	device, precision, python string
-	jsonPath, profiles        string
+	jsonPath, profiles, cache string
 	jobs                      int
 	budget, limit             time.Duration
 	plans                     bool
@@ -57,8 +56,9 @@ func parse(args []string) (*settings, error) {
 	f.StringVar(&s.python, "python", "python3", "the interpreter that has PyTorch and JAX")
 	f.StringVar(&s.jsonPath, "json", "", "write the JSON lines to this `file` (default standard output)")
 	f.IntVar(&s.jobs, "jobs", runtime.GOMAXPROCS(0), "how many peers compile at once; 1 gives them fair first-result times")
-	f.DurationVar(&s.budget, "time", 0, "for the timed runs of each measurement (default 250ms on a GPU, 2s on the CPU)")
-	f.DurationVar(&s.limit, "limit", 10*time.Minute, "for compiling all peers")
+	f.DurationVar(&s.budget, "time", 0, "for each round of timed runs (default 250ms on a GPU, 2s on the CPU)")
+	f.DurationVar(&s.limit, "limit", 30*time.Minute, "for compiling all peers")
+	f.StringVar(&s.cache, "cache", "", "keep what the peers compile and tune in this `folder`, for later runs (default none, so first results are cold)")
 	f.BoolVar(&s.plans, "plans", false, "print each of fusegraph's plans on standard error")
 	f.StringVar(&s.profiles, "profiles", "", "write a report page and a text table with the time of each step, for each of fusegraph's runs, into this `folder`")
 	if err := f.Parse(args); err != nil {
@@ -119,7 +119,7 @@ func open(s *settings) (*stand, string, error) {
 	return at, at.card.Model(), nil
 }
 
-// run fails if one of fusegraph's own measurements does. A peer's failure only shows in the table.
+// run fails if one of fusegraph's own measurements does, or disagrees with a peer's. A peer's failure only shows in the table.
 func run(s *settings, all suite, out io.Writer) (err error) {
 	at, hardware, err := open(s)
 	if err != nil {
@@ -134,58 +134,80 @@ func run(s *settings, all suite, out io.Writer) (err error) {
 		defer func() { err = errors.Join(err, file.Close()) }()
 		lines = json.NewEncoder(file)
 	}
-	r := &report{cases: all.cases, precision: at.precision, ceilings: cards[hardware]}
+	r := &report{real: all.real, cases: all.cases, precision: at.precision, ceilings: cards[hardware]}
 	record := func(m measurement, own bool) {
+		m.Shortfalls = nil
 		err = errors.Join(err, lines.Encode(m))
 		if own && m.Failure != "" {
 			err = errors.Join(err, fmt.Errorf("%s %s failed", m.Case, m.Mode))
 		}
 	}
-	found := func(m measurement) {
-		r.found = append(r.found, m)
-		record(m, m.By == ours)
-	}
-	for _, c := range all.real {
-		if s.cases.takes(c.name) && s.modes.takes(c.model.mode) {
-			m := at.measureReal(c)
-			r.real += row(m.Case, micros(m), fmt.Sprint(m.PeakBytes>>20), fmt.Sprint(m.Launches), m.Failure)
-			record(m, true)
+	contests := slices.Concat(s.realContests(at, all.real), s.contests(at, all.cases))
+	if slices.ContainsFunc(contests, func(c contest) bool { return len(c.jobs) > 0 }) {
+		if _, err := exec.LookPath(s.python); err != nil {
+			return fmt.Errorf("the peers need Python with PyTorch and JAX; name it with -python, or skip them with -peers none: %w", err)
 		}
 	}
-	jobs := measureHere(s, at, all.cases, found)
+	peers, err := newPython(s, hardware)
+	if err != nil {
+		return err
+	}
+	hold(contests, peers, func(m measurement) {
+		r.found = append(r.found, m)
+		record(m, m.By == ours)
+	})
 	for _, c := range all.hosted {
 		if s.cases.takes(c.name) && s.modes.takes(train) {
 			r.hosted += at.measureHost(c, func(m measurement) { record(m, true) })
 		}
 	}
-	if len(r.found) == 0 && r.hosted == "" && r.real == "" {
+	if err = errors.Join(err, peers.close()); len(r.found) == 0 && r.hosted == "" {
 		return errors.New("-cases and -modes match nothing")
 	}
-	var peersErr error
-	if len(jobs) > 0 {
-		peersErr = runPeers(context.Background(), s.python, strings.Fields(fmt.Sprint("--jobs ", s.jobs, " --limit ", s.limit.Seconds())), jobs, found)
-	}
 	_, printErr := fmt.Fprintf(out, "\n%s, %s\n", hardware, s.precision)
-	return errors.Join(err, peersErr, printErr, r.write(out))
+	return errors.Join(err, printErr, r.write(out))
 }
 
-// measureHere measures what runs in this process, and returns the rest as jobs for Python.
-func measureHere(s *settings, at *stand, cases []benchCase, found func(measurement)) (jobs []job) {
+// contests has one for each case and mode that the flags take.
+func (s *settings) contests(at *stand, cases []benchCase) (all []contest) {
 	for _, c := range cases {
 		for _, mode := range []string{forward, train} {
 			bars, ok := c.bars[mode]
 			if !ok || !s.cases.takes(c.name) || !s.modes.takes(mode) {
 				continue
 			}
-			found(at.measure(c, mode, ours))
-			for _, peer := range slices.DeleteFunc(slices.Concat(bars...), func(p string) bool { return !s.peers.takes(p) }) {
-				if peer == tapeMachine || peer == ownBF16 {
-					found(at.measure(c, mode, peer))
-					continue
+			var one contest
+			for _, by := range append(bar{ours}, s.taken(slices.Concat(bars...))...) {
+				if by == ours || by == tapeMachine || by == ownBF16 {
+					one.here = append(one.here, func() *contender { return at.prepare(c, mode, by) })
+				} else {
+					one.jobs = append(one.jobs, job{Case: c.name, Mode: mode, Peer: by, Family: c.family.name, Size: c.size, Precision: s.precision})
 				}
-				jobs = append(jobs, job{c.name, mode, peer, c.family.name, c.size, s.device, s.precision, runtime.GOMAXPROCS(0), s.budget.Seconds()})
 			}
+			all = append(all, one)
 		}
 	}
-	return jobs
+	return all
+}
+
+func (s *settings) realContests(at *stand, cases []realCase) (all []contest) {
+	for _, c := range cases {
+		if !s.cases.takes(c.name) || !s.modes.takes(c.model.mode) {
+			continue
+		}
+		own, precision := *at, s.precision
+		if c.native {
+			own.precision, precision = fusegraph.Native, "native"
+		}
+		one := contest{here: []func() *contender{func() *contender { return own.prepareReal(c) }}, judge: c.model.judge(own.precision)}
+		for _, by := range s.taken(c.peers) {
+			one.jobs = append(one.jobs, job{Case: c.name, Mode: c.model.mode, Peer: by, Family: c.model.name, Size: c.size, Precision: precision})
+		}
+		all = append(all, one)
+	}
+	return all
+}
+
+func (s *settings) taken(peers bar) bar {
+	return slices.DeleteFunc(slices.Clone(peers), func(p string) bool { return !s.peers.takes(p) })
 }

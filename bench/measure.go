@@ -30,9 +30,14 @@ type measurement struct {
 	Launches  int     `json:"launches,omitempty"`
 	Failure   string  `json:"failure,omitempty"`
 
-	// Only real models have these.
-	Rounds  []float64 `json:"rounds_us,omitempty"`
+	Rounds    []float64 `json:"rounds_us,omitempty"` // Micros is their median
+	Attention string    `json:"attention,omitempty"` // the kernel that a peer chose
+
+	// Only real models have these. A peer's Error is then how far fusegraph's Results are from its own.
+	Title   string    `json:"title,omitempty"`
 	Results []float64 `json:"results,omitempty"` // the first losses, the first tokens, or a sample of the output
+	// Shortfalls has, for each decoded token, a peer's likeliest ones, and by what part of the largest logit each falls short.
+	Shortfalls []map[int]float64 `json:"shortfalls,omitempty"`
 }
 
 // stand is where contenders run.
@@ -55,22 +60,21 @@ func (s *stand) errorLimit(f *family) float64 {
 
 var roundingLimits = map[fusegraph.Precision]float64{fusegraph.Native: 1e-3, fusegraph.TF32: 1e-2, fusegraph.BF16: 5e-2, fusegraph.FP8: 0.25}
 
-// measure runs a case on fusegraph, or on the TapeMachine.
-func (s *stand) measure(c benchCase, mode, by string) measurement {
-	m := measurement{Case: c.name, Mode: mode, By: by}
+// prepare readies a case on fusegraph, or on the TapeMachine.
+func (s *stand) prepare(c benchCase, mode, by string) *contender {
+	one := &contender{measurement: measurement{Case: c.name, Mode: mode, By: by}}
 	at := *s
 	if by == ownBF16 {
 		at.precision, c.family = fusegraph.BF16, cmp.Or(c.family.plain, c.family)
 	}
-	if err := at.fill(&m, c); err != nil {
-		m.Micros, m.Failure = 0, err.Error()
-	}
-	return m
+	one.fail(at.fill(one, c))
+	return one
 }
 
-func (s *stand) fill(m *measurement, c benchCase) (err error) {
+func (s *stand) fill(one *contender, c benchCase) error {
+	m := &one.measurement
 	// On the CPU both machines get the graph that suits the TapeMachine.
-	stock := s.card == nil && c.family.check == nil
+	stock := c.family.stock || s.card == nil && c.family.check == nil
 	t, err := newTrial(c, m.Mode, tensor.Float32, stock)
 	if err != nil {
 		return err
@@ -81,25 +85,25 @@ func (s *stand) fill(m *measurement, c benchCase) (err error) {
 	} else if err := t.onFusegraph(s.device, s.precision); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, t.close()) }()
+	one.release = t.close
 	if err := errors.Join(t.run(), s.synchronize()); err != nil {
 		return err
 	}
 	m.FirstS = time.Since(start).Seconds()
-	machine, own := t.machine.(*fusegraph.Machine)
-	if own {
-		report := machine.Report()
-		if m.Launches = report.Launches; s.plans {
-			fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", c.name, m.Mode, report, report.Plan())
-		}
+	if machine, own := t.machine.(*fusegraph.Machine); own {
+		s.describe(m, machine)
 	}
 	if err := s.check(m, c, t); err != nil {
 		return err
 	}
-	if err := s.timeSteps(m, t, held); err != nil || !own || s.profiles == "" {
-		return err
+	return s.warmUp(one, t, held)
+}
+
+func (s *stand) describe(m *measurement, machine *fusegraph.Machine) {
+	report := machine.Report()
+	if m.Launches = report.Launches; s.plans {
+		fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", m.Case, m.Mode, report, report.Plan())
 	}
-	return writeProfile(machine, *m, s.profiles, "")
 }
 
 // check compares the first run with float64. The TapeMachine's dropout has a
@@ -157,9 +161,10 @@ func (s *stand) firstResults(c benchCase, mode string, dtype tensor.Dtype, preci
 	return t.results()
 }
 
-// timeSteps also requires of a training step that it lowers the loss.
-func (s *stand) timeSteps(m *measurement, t *trial, held int) error {
+// warmUp sets how many runs make a round. It also requires of training that the rounds lower the loss.
+func (s *stand) warmUp(one *contender, t *trial, held int) error {
 	const warmups, fewest, most = 3, 5, 200
+	m := &one.measurement
 	loss := func() (float64, error) {
 		if t.solver == nil || m.By == tapeMachine {
 			return math.NaN(), nil
@@ -184,15 +189,25 @@ func (s *stand) timeSteps(m *measurement, t *trial, held int) error {
 		return err
 	}
 	m.PeakBytes = s.memoryInUse() - held
-	if times, err = s.times(min(max(int(s.budget/(times[0]+100*time.Microsecond)), fewest), most), t.step); err != nil {
+	runs := min(max(int(s.budget/(times[0]+100*time.Microsecond)), fewest), most)
+	one.round = func() (float64, error) {
+		times, err := s.times(runs, t.step)
+		if err != nil {
+			return 0, err
+		}
+		return median(times).Seconds() * 1e6, nil
+	}
+	one.after = func() error {
+		after, err := loss()
+		if err == nil && !math.IsNaN(before) && !(after < before) {
+			return fmt.Errorf("training took the loss from %g to %g", before, after)
+		}
+		if machine, own := t.machine.(*fusegraph.Machine); err == nil && own && s.profiles != "" {
+			return writeProfile(machine, *m, s.profiles, "")
+		}
 		return err
 	}
-	m.Micros = times[len(times)/2].Seconds() * 1e6
-	after, err := loss()
-	if err == nil && !math.IsNaN(before) && !(after < before) {
-		return fmt.Errorf("training took the loss from %g to %g", before, after)
-	}
-	return err
+	return nil
 }
 
 // times gives the durations of n steps, in ascending order.

@@ -10,9 +10,10 @@ import (
 )
 
 var (
-	transformer = family{name: "transformer", build: buildTransformer, work: transformerWork}
-	convnet     = family{name: "convnet", build: buildConvnet}
-	perceptron  = family{name: "perceptron", build: buildPerceptron}
+	transformer      = family{name: "transformer", build: buildTransformer, work: transformerWork}
+	stockTransformer = family{name: "transformer", build: buildTransformer, work: transformerWork, stock: true}
+	convnet          = family{name: "convnet", build: buildConvnet}
+	perceptron       = family{name: "perceptron", build: buildPerceptron}
 )
 
 const normEpsilon = 1e-5

@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"math"
-	"slices"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -18,25 +17,14 @@ type node = *G.Node
 // values in either type. Graphs are built with G.Must: cases are fixed, so a
 // failure is a bug in this program.
 type net struct {
-	graph    *G.ExprGraph
-	dtype    tensor.Dtype
-	stock    bool // it must run at full speed on the TapeMachine, where nn's layers are slow
-	inputs   G.Nodes
-	wrt      G.Nodes // the inputs that get gradients in training
-	others   G.Nodes // results beside the one that a family returns
-	named    map[string]node
-	decoded  map[string][]float32 // what the inputs that are codes stand for
-	operands []operand            // the random and the integer inputs, in order
-}
-
-// operand is all that a peer needs to make the same input.
-type operand struct {
-	Name      string  `json:"name"`
-	Shape     []int   `json:"shape,omitempty"`
-	Mean      float64 `json:"mean,omitempty"`
-	Deviation float64 `json:"deviation,omitempty"`
-	Seed      uint64  `json:"seed,omitempty"`
-	Ints      []int   `json:"ints,omitempty"`
+	graph   *G.ExprGraph
+	dtype   tensor.Dtype
+	stock   bool // it must run at full speed on the TapeMachine, where nn's layers are slow
+	inputs  G.Nodes
+	wrt     G.Nodes // the inputs that get gradients in training
+	others  G.Nodes // results beside the one that a family returns
+	named   map[string]node
+	decoded map[string][]float32 // what the inputs that are codes stand for
 }
 
 func newNet(dtype tensor.Dtype, stock bool) *net {
@@ -69,13 +57,12 @@ func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
 // random adds an input. Its values are exact in bfloat16, so that every
 // precision starts from the same numbers.
 func (n *net) random(name string, mean, deviation float64, shape ...int) node {
-	return n.fill(name, shape, n.draw(name, mean, deviation, shape))
+	return n.fill(name, shape, n.draw(mean, deviation))
 }
 
-// draw notes an operand, and returns its elements by index.
-func (n *net) draw(name string, mean, deviation float64, shape []int) func(i int) float32 {
+// draw returns the next input's elements, by index. peer_operands.py makes the same.
+func (n *net) draw(mean, deviation float64) func(i int) float32 {
 	seed := n.nextSeed()
-	n.operands = append(n.operands, operand{Name: name, Shape: shape, Mean: mean, Deviation: deviation, Seed: seed})
 	return func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) }
 }
 
@@ -87,7 +74,6 @@ func (n *net) ints(name string, count int, value func(i int) int) node {
 	}
 	x := G.NewVector(n.graph, tensor.Int, G.WithShape(count), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(tensor.New(tensor.WithBacking(data))))
 	n.inputs, n.named[name] = append(n.inputs, x), x
-	n.operands = append(n.operands, operand{Name: name, Ints: slices.Clone(data)})
 	return x
 }
 

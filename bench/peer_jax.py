@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import peer_checks as checks
-from peer_job import FLUSH_BYTES, WARMUPS, Job, Prepared, seconds_of
+from peer_job import FLUSH_BYTES, WARMUPS, Findings, Job, Prepared, seconds_of
 
 Arrays = tuple[jax.Array, ...]
 
@@ -103,7 +103,9 @@ def prepare(job: Job) -> Prepared:
     jax.config.update("jax_default_matmul_precision", "highest" if job.precision == "native" else "default")
     if job.device == "cuda" and jax.default_backend() != "gpu":
         raise RuntimeError("JAX finds no GPU")
-    problem = {"gated": gated, "attention": attention}[job.family](job)
+    with job.beside_others():
+        problem = {"gated": gated, "attention": attention}[job.family](job)
+        jax.block_until_ready(problem.inputs)
     function = jax.jit(problem.function)
 
     def run() -> Arrays:
@@ -112,4 +114,5 @@ def prepare(job: Job) -> Prepared:
 
     with job.alone() if job.peer == "xla" else nullcontext():  # XLA tunes its GEMMs as it compiles
         first_s = seconds_of(lambda: jax.block_until_ready(run()))
-    return Prepared(problem.error(run()), first_s, 0, lambda: time_queued(job, run))
+    with job.beside_others():
+        return Prepared(Findings(first_s, problem.error(run())), lambda: time_queued(job, run))

@@ -8,11 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 from torch.nn import functional as f
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from peer_attention import Attend, Sees
 from peer_job import DROPOUT
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,26 @@ def window(size: dict[str, int]) -> Sees:
     return sees
 
 
+def window_mask(size: dict[str, int], device: str) -> Tensor:
+    i = torch.arange(size["length"], device=device)
+    return window(size)(i, i, i[:, None], i)
+
+
 def masked_attention(size: dict[str, int], device: str) -> Attend:
     """PyTorch's own attention, with the window as a dense mask."""
-    i = torch.arange(size.get("length", 0), device=device)
-    mask = window(size)(i, i, i[:, None], i) if len(i) > 0 else None
+    mask = window_mask(size, device) if "length" in size else None
     return lambda q, k, v: f.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=q.shape != k.shape)
+
+
+def reference_attention(size: dict[str, int], device: str) -> Attend:
+    """The same in any type, whichever kernel the timed model is held to."""
+    masked = masked_attention(size, device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+            return masked(q, k, v)
+
+    return attend
 
 
 def rms_norm(x: Tensor, gain: Tensor) -> Tensor:

@@ -1,24 +1,19 @@
 """The peers that run through PyTorch: eager, compiled, max-autotune and FlexAttention."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ParamSpec, TypeVar, cast
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch._inductor.runtime.benchmarking import benchmarker
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import peer_checks as checks
 import peer_models as models
-from peer_job import DROPOUT, FLUSH_BYTES, WARMUPS, Job, Prepared, median_time, seconds_of
+from peer_attention import Attend, fastest_attention, flex, sdpa
+from peer_compile import Recording, compiled, configure, first_seconds, on_card, storage_type
+from peer_job import DROPOUT, LEARN_RATE, WARMUPS, Findings, Job, Prepared, median_time, seconds_of
 
 Tensors = tuple[Tensor, ...]
-P = ParamSpec("P")
-R = TypeVar("R")
 
-LEARN_RATE = 1e-4
 E4M3_MAX = 448.0
 CODE_DEVIATION = 64.0
 GATED_SCALE = 16.0
@@ -28,24 +23,17 @@ GATED_SCALE = 16.0
 class Problem:
     run: Callable[[], Tensors]
     error: Callable[[Tensors], float]
+    attention: str = ""
 
 
 def normal(job: Job, *shape: int, scale: float = 1, mean: float = 0) -> Tensor:
-    dtype = torch.bfloat16 if job.precision in ("bf16", "fp8") else torch.float32
-    return torch.empty(shape, device=job.device, dtype=dtype).normal_(mean, scale)
+    with on_card(job):
+        return torch.empty(shape, device=job.device, dtype=storage_type(job)).normal_(mean, scale)
 
 
 def host(x: Tensor) -> checks.Array:
     array: checks.Array = x.detach().cpu().double().numpy()
     return array
-
-
-def compiled(job: Job, function: Callable[P, R]) -> Callable[P, R]:
-    if job.peer == "eager":
-        return function
-    mode = "max-autotune-no-cudagraphs" if job.peer == "max-autotune" else None  # prepare records the CUDA graph
-    result: Callable[P, R] = torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
-    return result
 
 
 def with_gradients(job: Job, forward: Callable[[], Tensor], inputs: Tensors, dy: Tensor) -> Callable[[], Tensors]:
@@ -104,18 +92,25 @@ def gated_fp8(job: Job) -> Problem:
     return Problem(lambda: (function(x, w, *scales),), error)
 
 
-def flex(job: Job) -> models.Attend:
-    length = job.size["length"]
-    mask = create_block_mask(models.window(job.size), None, None, length, length, device=job.device)
-    torch.cuda.empty_cache()  # the mask was dense for a moment
-    return lambda q, k, v: cast(Tensor, flex_attention(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1]))
+def windowed_flex(job: Job) -> Attend:
+    return flex(job, models.window(job.size), None, job.size["length"])
+
+
+def windowed_attention(job: Job) -> tuple[str, Attend]:
+    s = job.size
+    if job.peer == "eager" or job.family != "transformer":
+        return "", models.masked_attention(s, job.device)
+    mask = torch.where(models.window_mask(s, job.device), 0, -torch.inf).to(storage_type(job))
+    shapes = [(s["batch"], s["length"], s[heads], s["dim"]) for heads in ("heads", "kv_heads", "kv_heads")]
+    ways = sdpa(mask) | {"flex": windowed_flex(job)}
+    return fastest_attention(job, ways, lambda: [normal(job, *shape).transpose(1, 2) for shape in shapes])
 
 
 def attention(job: Job) -> Problem:
     s = job.size
     counts = (s["heads"], s["kv_heads"], s["kv_heads"], s["heads"])
     q, k, v, dy = (normal(job, s["batch"], heads, s["length"], s["dim"]) for heads in counts)
-    function = compiled(job, flex(job) if job.peer == "flex" else models.masked_attention(s, job.device))
+    function = compiled(job, windowed_flex(job) if job.peer == "flex" else models.masked_attention(s, job.device))
 
     def error(out: Tensors) -> float:
         tensors = dict(zip(("q", "k", "v", "dy", "y", "dq", "dk", "dv"), (q, k, v, dy, *out), strict=False))
@@ -128,21 +123,21 @@ def whole_model(job: Job) -> Problem:
     model = {"transformer": models.transformer, "convnet": models.convnet}[job.family](job.size)
     x = normal(job, *model.input)
     weights = [normal(job, *shape, scale=scale, mean=mean) for shape, mean, scale in model.weights]
-    attend = flex(job) if job.peer != "eager" and job.family == "transformer" else models.masked_attention(job.size, job.device)
+    way, attend = windowed_attention(job)
     if job.train:
-        return training(job, model, x, [w.float().requires_grad_() for w in weights], attend)
+        return replace(training(job, model, x, [w.float().requires_grad_() for w in weights], attend), attention=way)
     function = compiled(job, lambda x, weights: model.forward(x, weights, False, attend))
 
     def error(out: Tensors) -> float:
-        plain = models.masked_attention(job.size, job.device)
+        plain = models.reference_attention(job.size, job.device)
         want = model.forward(x[-1:].double(), [w.double() for w in weights], False, plain)
         return checks.relative_error(host(out[0][-1:]), host(want))
 
-    return Problem(lambda: (function(x, weights),), error)
+    return Problem(lambda: (function(x, weights),), error, way)
 
 
-def training(job: Job, model: models.Model, x: Tensor, weights: list[Tensor], attend: models.Attend) -> Problem:
-    def loss(x: Tensor, weights: list[Tensor], drop: bool, attend: models.Attend) -> Tensor:
+def training(job: Job, model: models.Model, x: Tensor, weights: list[Tensor], attend: Attend) -> Problem:
+    def loss(x: Tensor, weights: list[Tensor], drop: bool, attend: Attend) -> Tensor:
         with torch.autocast(job.device, torch.bfloat16, enabled=x.dtype == torch.bfloat16, cache_enabled=False):
             y = model.forward(x, weights, drop, attend)
         return y.to(weights[0].dtype).square().mean()
@@ -165,7 +160,7 @@ def training(job: Job, model: models.Model, x: Tensor, weights: list[Tensor], at
         of the same arithmetic run eagerly without dropout, on a short part of the input.
         """
         part = x[:1, :512] if job.family == "transformer" else x
-        plain = models.masked_attention(job.size | {"length": part.shape[1]} if "length" in job.size else {}, job.device)
+        plain = models.reference_attention(job.size | {"length": part.shape[1]} if "length" in job.size else {}, job.device)
         exact = [w.detach().double().requires_grad_() for w in weights]
         if not float(out[0]) < first_loss[0]:
             raise ValueError(f"the loss went from {first_loss[0]} to {float(out[0])}")
@@ -176,67 +171,26 @@ def training(job: Job, model: models.Model, x: Tensor, weights: list[Tensor], at
     return Problem(run, error)
 
 
-def event_times(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
-    cache = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-    for start, end in pairs:
-        cache.zero_()
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    del cache
-    torch.cuda.empty_cache()
-    return [start.elapsed_time(end) / 1e3 for start, end in pairs]
-
-
-def tune_alone(job: Job) -> Callable[[], float]:
-    """Makes the compiler's own timings take turns with other jobs. The result gives the seconds spent waiting."""
-    measure, waited = benchmarker.benchmark_gpu, [0.0]
-
-    def in_turn(*args: object, **options: object) -> object:
-        start = time.perf_counter()
-        with job.alone():
-            waited[0] += time.perf_counter() - start
-            return measure(*args, **options)
-
-    benchmarker.benchmark_gpu = in_turn
-    return lambda: waited[0]
-
-
 def prepare_on_gpu(job: Job, build: Callable[[Job], Problem]) -> Prepared:
-    """Records a run as a CUDA graph, so that Python's time does not count."""
-    stream, graph, waited = torch.cuda.Stream(), torch.cuda.CUDAGraph(), tune_alone(job)
-    with torch.cuda.stream(stream):
-        problem = build(job)
-        first_s = seconds_of(lambda: (problem.run(), torch.cuda.synchronize())) - waited()
+    problem = build(job)
+    findings = Findings(first_seconds(problem.run), attention=problem.attention)
+    with on_card(job):
         for _ in range(WARMUPS):
             problem.run()
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        with torch.cuda.graph(graph, stream=stream):
-            out = problem.run()
-        peak_bytes = torch.cuda.max_memory_allocated()
-        graph.replay()
-        error = problem.error(out)
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-
-    # A graph does not keep the tensors that it reads alive.
-    def timed(_operands: Problem = problem) -> float:
-        return median_time(job, lambda count: event_times(graph, count))
-
-    return Prepared(error, first_s, peak_bytes, timed)
+        recording = Recording(problem.run)
+        recording.replay()
+        findings.peak_bytes, findings.error = recording.peak_bytes, problem.error(recording.result)
+    return Prepared(findings, lambda: median_time(job, recording.event_times))
 
 
 def prepare(job: Job) -> Prepared:
-    torch.manual_seed(1)
-    torch.set_num_threads(job.threads)
-    torch.set_float32_matmul_precision("high" if job.precision == "tf32" else "highest")
+    configure(job)
     build = {"residual": residual, "gated": gated, "gated_fp8": gated_fp8, "attention": attention}.get(job.family, whole_model)
     if job.device == "cuda":
         return prepare_on_gpu(job, build)
     problem = build(job)
     first_s = seconds_of(problem.run)
     error = problem.error([problem.run() for _ in range(WARMUPS)][-1])
-    return Prepared(error, first_s, 0, lambda: median_time(job, lambda count: [seconds_of(problem.run) for _ in range(count)]))
+    return Prepared(
+        Findings(first_s, error), lambda: median_time(job, lambda count: [seconds_of(problem.run) for _ in range(count)])
+    )

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"os"
 	"slices"
 	"time"
 
@@ -23,6 +22,7 @@ type realCase struct {
 	name, title string
 	model       *architecture
 	size        size
+	peers       bar
 	native      bool // it runs in float32, whatever -precision says
 }
 
@@ -42,14 +42,15 @@ func llamaSize(batch int) size {
 }
 
 func realCases() []realCase {
+	peers := bar{"compile", "max-autotune"}
 	return []realCase{
-		{"T1", "GPT-2 124M training, 16 × 1024", &gpt2, gpt2Size(16, 1024), false},
-		{"T2", "GPT-2 124M training, 4 × 256", &gpt2, gpt2Size(4, 256), false},
-		{"T3", "GPT-2 124M training, 4 × 256, float32", &gpt2, gpt2Size(4, 256), true},
-		{"T4", "BERT base inference, 64 × 128", &bert, bertSize(64), false},
-		{"T5", "BERT base inference, 1 × 128", &bert, bertSize(1), false},
-		{"T6", "Llama 3.2 1B decoding, batch 1", &llama, llamaSize(1), false},
-		{"T7", "Llama 3.2 1B decoding, batch 32", &llama, llamaSize(32), false},
+		{"T1", "GPT-2 124M training, 16 × 1024", &gpt2, gpt2Size(16, 1024), peers, false},
+		{"T2", "GPT-2 124M training, 4 × 256", &gpt2, gpt2Size(4, 256), peers, false},
+		{"T3", "GPT-2 124M training, 4 × 256, float32", &gpt2, gpt2Size(4, 256), peers, true},
+		{"T4", "BERT base inference, 64 × 128", &bert, bertSize(64), peers, false},
+		{"T5", "BERT base inference, 1 × 128", &bert, bertSize(1), peers, false},
+		{"T6", "Llama 3.2 1B decoding, batch 1", &llama, llamaSize(1), peers, false},
+		{"T7", "Llama 3.2 1B decoding, batch 32", &llama, llamaSize(32), peers, false},
 	}
 }
 
@@ -64,28 +65,23 @@ type runner struct {
 	learned []G.ValueGrad
 }
 
-func (s *stand) newRunner(c realCase) (r *runner, err error) {
-	r = &runner{net: newNet(tensor.Float32, false), at: s, model: c.model}
-	r.result = c.model.build(r.net, c.size)
-	precision, resident := s.precision, slices.Clone(r.inputs)
-	if c.native {
-		precision = fusegraph.Native
-	}
-	options := []fusegraph.Option{fusegraph.WithDevice(s.device), fusegraph.WithPrecision(precision), fusegraph.WithOutputs(r.result)}
+func (r *runner) open() (err error) {
+	resident := slices.Clone(r.inputs)
+	options := []fusegraph.Option{fusegraph.WithDevice(r.at.device), fusegraph.WithPrecision(r.at.precision), fusegraph.WithOutputs(r.result)}
 	switch {
-	case c.model.mode == train:
+	case r.model.mode == train:
 		if _, err := G.Grad(r.result, r.wrt...); err != nil {
-			return nil, err
+			return err
 		}
 		r.solver, r.learned = fusegraph.NewAdamSolver(G.WithLearnRate(learnRate)), G.NodesToValueGrads(r.wrt)
-	case c.model.decodes:
+	case r.model.decodes:
 		resident = slices.DeleteFunc(resident, func(x node) bool { return x.Dtype() == tensor.Int })
 		options = append(options, fusegraph.EvalMode())
 	default:
 		resident, options = append(resident, r.result), append(options, fusegraph.EvalMode())
 	}
 	r.machine, err = fusegraph.NewMachine(r.graph, append(options, fusegraph.WithResident(resident...))...)
-	return r, err
+	return err
 }
 
 func (r *runner) close() error {
@@ -95,13 +91,20 @@ func (r *runner) close() error {
 	return errors.Join(r.machine.Close(), r.solver.Close())
 }
 
-// step is what is timed. A loss or the tokens reach the host in it.
+// step is what is timed. A loss or the tokens reach the host in it, and the tokens are the next step's input.
 func (r *runner) step() error {
-	if err := r.machine.RunAll(); err != nil || r.solver == nil {
+	switch err := r.machine.RunAll(); {
+	case err != nil:
 		return err
+	case r.solver != nil:
+		return r.solver.Step(r.learned)
+	case r.model.decodes:
+		copy(intsOf(r.named["tokens"]), intsOf(r.result))
 	}
-	return r.solver.Step(r.learned)
+	return nil
 }
+
+func intsOf(x node) []int { return x.Value().(*tensor.Dense).Ints() }
 
 // results are the last step's loss, its tokens, or a sample of its output.
 func (r *runner) results() ([]float64, error) {
@@ -125,8 +128,14 @@ func (r *runner) results() ([]float64, error) {
 }
 
 // firstSteps runs the steps that are checked, and records their results.
-func (r *runner) firstSteps(m *measurement, start time.Time) error {
+// Decoding starts each from fixed tokens, since a near tie may go either way.
+func (r *runner) firstSteps(m *measurement, s size, start time.Time) error {
+	tokens := intsOf(r.named["tokens"])
+	first := slices.Clone(tokens)
 	for i := range checkedSteps {
+		for k := 0; k < len(tokens) && r.model.decodes; k++ {
+			tokens[k] = (first[k] + i) % s["vocabulary"]
+		}
 		if err := errors.Join(r.step(), r.at.synchronize()); err != nil {
 			return err
 		}
@@ -178,30 +187,62 @@ func (r *runner) profile(m measurement) error {
 	return writeProfile(r.machine, m, r.at.profiles, note)
 }
 
-func (s *stand) measureReal(c realCase) measurement {
-	m := measurement{Case: c.name, Mode: c.model.mode, By: ours}
-	if err := s.fillReal(&m, c); err != nil {
-		m.Micros, m.Failure = 0, err.Error()
-	}
-	return m
+func (s *stand) prepareReal(c realCase) *contender {
+	one := &contender{measurement: measurement{Case: c.name, Title: c.title, Mode: c.model.mode, By: ours}}
+	one.fail(s.fillReal(one, c))
+	return one
 }
 
-func (s *stand) fillReal(m *measurement, c realCase) (err error) {
+func (s *stand) fillReal(one *contender, c realCase) error {
+	r := &runner{net: newNet(tensor.Float32, false), at: s, model: c.model}
+	r.result = c.model.build(r.net, c.size)
 	held, start := s.memoryInUse(), time.Now()
-	r, err := s.newRunner(c)
-	if err != nil {
+	if err := r.open(); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, r.close()) }()
-	if err := r.firstSteps(m, start); err != nil {
+	one.release, one.round = r.close, func() (float64, error) { return r.times(r.step) }
+	if err := r.firstSteps(&one.measurement, c.size, start); err != nil {
 		return err
 	}
-	report := r.machine.Report()
-	if m.PeakBytes, m.Launches = s.memoryInUse()-held, report.Launches; s.plans {
-		fmt.Fprintf(os.Stderr, "%s %s\n%v\n%s\n", c.name, m.Mode, report, report.Plan())
+	one.PeakBytes = s.memoryInUse() - held
+	if s.describe(&one.measurement, r.machine); s.profiles != "" {
+		one.after = func() error { return r.profile(one.measurement) }
 	}
-	if m.Micros, err = r.times(r.step); err != nil || s.profiles == "" {
-		return err
+	return nil
+}
+
+// disagreement is how far fusegraph's results are from a peer's, relative to their size.
+func (a *architecture) disagreement(own, peer measurement) (worst float64) {
+	if len(own.Results) != len(peer.Results)+len(peer.Shortfalls) {
+		return 1
 	}
-	return r.profile(*m)
+	var output comparison
+	for i, got := range own.Results {
+		switch {
+		case a.decodes:
+			shortfall, likely := peer.Shortfalls[i][int(got)]
+			if !likely {
+				return 1
+			}
+			worst = max(worst, shortfall)
+		case a.mode == train:
+			worst = max(worst, math.Abs(got/peer.Results[i]-1))
+		default:
+			output.add(got, peer.Results[i])
+		}
+	}
+	return max(worst, output.relative())
+}
+
+// judge fails fusegraph if it disagrees with a peer by more than rounding explains.
+func (a *architecture) judge(precision fusegraph.Precision) func(own, peer *contender) {
+	limit := roundingLimits[precision]
+	if a.mode == train {
+		limit /= 20 // a loss is a mean over many rows
+	}
+	return func(own, peer *contender) {
+		if peer.Error = a.disagreement(own.measurement, peer.measurement); !(peer.Error <= limit) {
+			own.fail(fmt.Errorf("wrong result: it differs from that of %s by %.2g", peer.By, peer.Error))
+		}
+	}
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/nn"
 )
 
-// architecture is a published model at any size. peer_real_models.py has the same, and takes the operands in the same order.
+// architecture is a published model at any size. peer_real.py has the same, and makes the inputs in the same order.
 type architecture struct {
 	name, mode string
 	// build returns the loss in training, the next tokens in decoding, and otherwise the output.
@@ -93,7 +93,7 @@ func llamaTokens(n *net, s size) node {
 		parts := n.project(n.rmsNorm(x), s["ffn"], s["ffn"])
 		x = G.Must(G.Add(x, G.Must(G.Mul(G.Must(G.HadamardProd(G.Must(nn.SiLU(parts[0])), parts[1])), n.weights(s["ffn"], width)))))
 	}
-	return G.Must(G.Max(G.Must(G.Mul(n.rmsNorm(x), G.Must(G.Transpose(table)))), 1))
+	return G.Must(nn.ArgMax(G.Must(G.Mul(n.rmsNorm(x), G.Must(G.Transpose(table)))), -1))
 }
 
 // attendToPrompt attends through a new cache, in which random keys and values stand for a prompt's.
@@ -104,7 +104,7 @@ func (n *net) attendToPrompt(q, k, v, start node, s size) node {
 	}
 	h := G.Must(cache.Attention(q, k, v, start, nn.AttentionOptions{Layout: nn.BSHD}))
 	for _, table := range cache.Nodes(n.graph) {
-		setAll(table.Value().Data().([]float32), n.draw("cache", 0, 1, table.Shape()))
+		setAll(table.Value().Data().([]float32), n.draw(0, 1))
 		n.inputs = append(n.inputs, table)
 	}
 	return h

@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/fusegraph/fusegraph"
 )
 
 func tinyRealCases() []realCase {
@@ -32,5 +34,47 @@ func TestRealModelsRunAtATinySize(t *testing.T) {
 	if err != nil || !strings.Contains(string(table), "attention") || !strings.Contains(string(table), "for the solver") {
 		t.Errorf("got %v; want the steps and the solver's time:\n%s", err, table)
 	}
-	t.Logf("%s", table)
+}
+
+func TestRealModelsAgreeWithPyTorch(t *testing.T) {
+	python := os.Getenv("FUSEGRAPH_PYTHON")
+	if python == "" {
+		t.Skip("FUSEGRAPH_PYTHON names no interpreter with PyTorch")
+	}
+	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-cases", "T[246]", "-python", python})
+	if err != nil {
+		t.Fatal(err)
+	}
+	cases := tinyRealCases()
+	for i := range cases {
+		cases[i].peers = bar{"eager"}
+	}
+	var out strings.Builder
+	err = run(s, suite{real: cases}, &out)
+	if text := out.String(); err != nil || strings.Count(text, `"by":"eager","us":`) != 3 {
+		t.Errorf("got %v; want three times of PyTorch:\n%s", err, text)
+	}
+}
+
+func TestDisagreementSeesWrongResults(t *testing.T) {
+	likely := measurement{Shortfalls: []map[int]float64{{7: 0, 9: 0.25}, {3: 0}}}
+	for _, c := range []struct {
+		model *architecture
+		own   []float64
+		peer  measurement
+		want  float64
+	}{
+		{&gpt2, []float64{8, 5}, measurement{Results: []float64{8, 4}}, 0.25},
+		{&gpt2, []float64{8, 4}, measurement{Results: []float64{8}}, 1},
+		{&bert, []float64{3, 6.5}, measurement{Results: []float64{3, 4}}, 0.5},
+		{&llama, []float64{7, 3}, likely, 0},
+		{&llama, []float64{9, 3}, likely, 0.25},
+		{&llama, []float64{7, 7}, likely, 1},
+	} {
+		own := &contender{measurement: measurement{Results: c.own}}
+		peer := &contender{measurement: c.peer}
+		if c.model.judge(fusegraph.BF16)(own, peer); peer.Error != c.want || (own.Failure != "") != (c.want > 0) {
+			t.Errorf("%s, %v: got %g and the failure %q, want %g", c.model.name, c.own, peer.Error, own.Failure, c.want)
+		}
+	}
 }

@@ -30,7 +30,7 @@ var cards = map[string]ceilings{
 type report struct {
 	cases     []benchCase
 	found     []measurement
-	real      string // the rows of the real models
+	real      []realCase
 	hosted    string // the rows of the cases whose weights stay on the host
 	precision fusegraph.Precision
 	ceilings  ceilings // zero if the card's are unknown
@@ -87,11 +87,9 @@ func micros(m measurement) string {
 	return fmt.Sprintf("%.0f", m.Micros)
 }
 
-// against gives the cells that compare m with some peers: their times, the
-// speed-up over the fastest, and the errors.
-func (r *report) against(m measurement, b bar) []string {
+// fastest lists the times of some peers on m's case, and finds the least. That is zero if none has one.
+func (r *report) fastest(m measurement, b bar) (list string, best measurement) {
 	var times []string
-	var best measurement
 	for _, peer := range b {
 		p, ok := r.find(m.Case, m.Mode, peer)
 		if ok {
@@ -101,11 +99,33 @@ func (r *report) against(m measurement, b bar) []string {
 			best = p
 		}
 	}
-	cells := []string{cmp.Or(strings.Join(times, ", "), "-"), "-", fmt.Sprintf("%.1e", m.Error)}
+	if list = cmp.Or(strings.Join(times, ", "), "-"); best.Attention != "" {
+		list += " (" + best.Attention + ")"
+	}
+	return list, best
+}
+
+// realRow compares a real model with its fastest peer.
+func (r *report) realRow(c realCase, m measurement) string {
+	list, best := r.fastest(m, c.peers)
+	ratio, difference := "-", "-"
+	if best.Micros > 0 && m.Micros > 0 {
+		ratio, difference = fmt.Sprintf("%.2f", speedUp(m, best)), fmt.Sprintf("%.1e", best.Error)
+	}
+	return row(c.name, c.title, micros(m), list, ratio, difference, count(m.PeakBytes>>20)+" / "+count(best.PeakBytes>>20), count(m.Launches))
+}
+
+var realHeader = header("Case", "Model", "fusegraph, µs", "Peers, µs", "Speed-up", "Difference of results", "Device memory, MiB, ours / peer's", "Launches")
+
+// against gives the cells that compare m with some peers: their times, the
+// speed-up over the fastest, and the errors.
+func (r *report) against(m measurement, b bar) []string {
+	list, best := r.fastest(m, b)
+	cells := []string{list, "-", fmt.Sprintf("%.1e", m.Error)}
 	if best.Micros == 0 || m.Micros == 0 {
 		return cells
 	}
-	cells[1] = fmt.Sprintf("%.2f", best.Micros/m.Micros)
+	cells[1] = fmt.Sprintf("%.2f", speedUp(m, best))
 	if best.Error > 0 {
 		cells[2] += fmt.Sprintf(" / %.1e", best.Error)
 		if best.By != ownBF16 && m.Error > errorFactor*best.Error {
@@ -136,18 +156,21 @@ func header(titles ...string) string {
 	return "\n" + row(titles...) + row(slices.Repeat([]string{"---"}, len(titles))...)
 }
 
-// write prints the times, then the costs of the whole models, then the failures.
+// write prints the real models, then the other times, then the costs of the whole models, then the failures.
 func (r *report) write(w io.Writer) error {
-	times := header("Case", "Mode", "fusegraph, µs", "Peers, µs", "Speed-up", "Error, ours / peer's", "Share of ceiling")
-	costs, failures := "", ""
+	var models, times, costs, failures string
 	for _, m := range r.found {
-		c := r.cases[slices.IndexFunc(r.cases, func(c benchCase) bool { return c.name == m.Case })]
 		if m.Failure != "" {
 			failures += fmt.Sprintf("\n- %s %s, %s: %s", m.Case, m.Mode, m.By, m.Failure)
 		}
 		if m.By != ours {
 			continue
 		}
+		if i := slices.IndexFunc(r.real, func(c realCase) bool { return c.name == m.Case }); i >= 0 {
+			models += r.realRow(r.real[i], m)
+			continue
+		}
+		c := r.cases[slices.IndexFunc(r.cases, func(c benchCase) bool { return c.name == m.Case })]
 		line := func(cells []string) {
 			times += row(slices.Concat([]string{c.name, m.Mode, micros(m)}, cells, []string{r.share(c, m)})...)
 		}
@@ -161,30 +184,31 @@ func (r *report) write(w io.Writer) error {
 			costs += r.costs(m)
 		}
 	}
-	if costs != "" {
-		costs = header("Case", "Mode", "By", "First result, s", "Device memory, MiB", "Launches") + costs
-	}
-	if r.hosted != "" {
-		costs += hostHeader + r.hosted
-	}
-	if len(r.found) == 0 {
-		times = ""
-	}
-	if r.real != "" {
-		times = header("Case", "fusegraph, µs", "Device memory, MiB", "Launches", "Failure") + r.real + times
-	}
-	_, err := fmt.Fprintln(w, times+costs+failures)
+	_, err := fmt.Fprintln(w, table(realHeader, models)+table(timesHeader, times)+table(costsHeader, costs)+table(hostHeader, r.hosted)+failures)
 	return err
+}
+
+var (
+	timesHeader = header("Case", "Mode", "fusegraph, µs", "Peers, µs", "Speed-up", "Error, ours / peer's", "Share of ceiling")
+	costsHeader = header("Case", "Mode", "By", "First result, s", "Device memory, MiB", "Launches")
+)
+
+func table(head, rows string) string {
+	if rows == "" {
+		return ""
+	}
+	return head + rows
+}
+
+func count(n int) string {
+	if n <= 0 {
+		return "-"
+	}
+	return fmt.Sprint(n)
 }
 
 // costs has a row for each contender on m's case.
 func (r *report) costs(m measurement) (rows string) {
-	count := func(n int) string {
-		if n <= 0 {
-			return "-"
-		}
-		return fmt.Sprint(n)
-	}
 	for _, p := range r.found {
 		if p.Case == m.Case && p.Mode == m.Mode && p.Failure == "" {
 			rows += row(p.Case, p.Mode, p.By, fmt.Sprintf("%.2f", p.FirstS), count(p.PeakBytes>>20), count(p.Launches))

@@ -1,0 +1,244 @@
+"""The models of real_models.go in PyTorch, timed by the wall clock as real.go times them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as f
+
+from peer_attention import Attend, fastest_attention, flex, sdpa
+from peer_compile import Recording, compiled, configure, first_seconds, on_card, storage_type, synchronize
+from peer_job import LEARN_RATE, Findings, Job, Prepared, seconds_of
+from peer_models import rms_norm
+from peer_operands import Operands
+
+CHECKED_STEPS = 4
+SAMPLES = 256
+RIVALS = 16  # how many of the largest logits a decoded token is looked for among
+WARMUPS, FEWEST = 2, 3
+ROPE_BASE = 500000
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Model:
+    attention: str
+    step: Callable[[], Tensor]
+    # check runs the first steps through replay, and notes their results. It gets those of the steps that have run.
+    check: Callable[[Findings, list[Tensor], Callable[[], Tensor]], None]
+    waits: bool = False  # the host needs each step's result before the next
+
+
+def layer_norm(x: Tensor, weights: Pair, epsilon: float) -> Tensor:
+    return f.layer_norm(x, x.shape[-1:], *weights, epsilon)
+
+
+def by_head(qkv: Tensor, heads: int) -> list[Tensor]:
+    return [x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv.chunk(3, -1)]
+
+
+def self_attend(x: Tensor, qkv: Pair, out: Pair, heads: int, attend: Attend) -> Tensor:
+    return f.linear(attend(*by_head(f.linear(x, *qkv), heads)).transpose(1, 2).flatten(2), *out)
+
+
+def fastest_self_attention(job: Job, ways: dict[str, Attend]) -> tuple[str, Attend]:
+    s = job.size
+    shape = s["batch"], s["length"], 3 * s["width"]
+    return fastest_attention(job, ways, lambda: by_head(torch.randn(shape, device=job.device, dtype=storage_type(job)), s["heads"]))
+
+
+def text(n: Operands, s: dict[str, int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The table of tokens, their ids, and the table of positions."""
+    table = n.embedding(s["vocabulary"], s["width"])
+    ids = n.ints(n.tokens(0, s["batch"] * s["length"], s["vocabulary"])).view(s["batch"], -1)
+    positions = n.embedding(s["positions"], s["width"])
+    n.ints(torch.arange(s["length"]))  # a slice of the table does without them
+    return table, ids, positions
+
+
+def gpt2(job: Job) -> Model:
+    s, n = job.size, Operands(job.device, torch.float32)
+    width, length = s["width"], s["length"]
+    way, attend = fastest_self_attention(job, sdpa(causal=True) | {"flex": flex(job, lambda b, h, q, k: k <= q, None, length)})
+    with on_card(job):
+        table, ids, positions = text(n, s)
+        layers = [
+            (
+                n.norm(width),
+                n.dense(width, 3 * width),
+                n.dense(width, width),
+                n.norm(width),
+                n.dense(width, 4 * width),
+                n.dense(4 * width, width),
+            )
+            for _ in range(s["layers"])
+        ]
+        last_norm, labels = n.norm(width), n.tokens(1, ids.numel(), s["vocabulary"])
+
+    def loss() -> Tensor:
+        x = f.embedding(ids, table) + positions[:length]
+        for norm1, qkv, out, norm2, up, down in layers:
+            x = x + self_attend(layer_norm(x, norm1, 1e-5), qkv, out, s["heads"], attend)
+            x = x + f.linear(f.gelu(f.linear(layer_norm(x, norm2, 1e-5), *up), approximate="tanh"), *down)
+        return f.cross_entropy(f.linear(layer_norm(x, last_norm, 1e-5), table).flatten(0, 1), labels)
+
+    function = compiled(job, loss)
+    adam = torch.optim.Adam([w.requires_grad_() for w in n.learned], LEARN_RATE, fused=True, capturable=job.device == "cuda")
+
+    def step() -> Tensor:
+        adam.zero_grad()
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
+            cost = function()
+        torch.autograd.backward(cost)
+        adam.step()
+        return cost.detach()
+
+    def check(findings: Findings, earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
+        findings.results = [float(x) for x in earlier] + [float(replay()) for _ in range(CHECKED_STEPS - len(earlier))]
+
+    return Model(way, step, check)
+
+
+def bert(job: Job) -> Model:
+    s, n = job.size, Operands(job.device, storage_type(job))
+    width, length, place = s["width"], s["length"], torch.arange(s["length"], device=job.device)
+    with on_card(job):
+        table, ids, positions = text(n, s)
+        type_table, types = n.embedding(2, width), n.ints(2 * place // length).repeat(s["batch"], 1)
+        lengths = n.ints(length - n.tokens(1, s["batch"], length // 4 + 1))
+        first_norm = n.norm(width)
+        layers = [
+            (
+                n.dense(width, 3 * width),
+                n.dense(width, width),
+                n.norm(width),
+                n.dense(width, 4 * width),
+                n.dense(4 * width, width),
+                n.norm(width),
+            )
+            for _ in range(s["layers"])
+        ]
+        mask = torch.where(place < lengths.view(-1, 1, 1, 1), 0, -torch.inf).to(n.dtype)
+    way, attend = fastest_self_attention(
+        job, sdpa(mask) | {"flex": flex(job, lambda b, h, q, k: k < lengths[b], s["batch"], length)}
+    )
+
+    def states() -> Tensor:
+        x = layer_norm(f.embedding(ids, table) + positions[:length] + f.embedding(types, type_table), first_norm, 1e-12)
+        for qkv, out, norm1, up, down, norm2 in layers:
+            x = layer_norm(x + self_attend(x, qkv, out, s["heads"], attend), norm1, 1e-12)
+            x = layer_norm(x + f.linear(f.gelu(f.linear(x, *up)), *down), norm2, 1e-12)
+        return x
+
+    def check(findings: Findings, _earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
+        y = replay().flatten()
+        count = min(len(y), SAMPLES)
+        findings.results = y[torch.arange(count) * (len(y) - 1) // (count - 1)].tolist()
+
+    return Model(way, compiled(job, states), check)
+
+
+def packed(attend: Attend) -> Attend:
+    """Makes the heads that share keys into queries of one head, which is exact for one position."""
+    return lambda q, k, v: attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v).reshape(q.shape)
+
+
+def llama(job: Job) -> Model:
+    """Attention is given the number of keys as a constant, so that it needs no mask and reads no unused part of the cache."""
+    s, n = job.size, Operands(job.device, storage_type(job))
+    batch, width, dim, keys = s["batch"], s["width"], s["dim"], s["position"] + 1
+    parts = [s["heads"] * dim, s["kv_heads"] * dim, s["kv_heads"] * dim]
+
+    def cache() -> Tensor:
+        return n.random(0, 1, batch, s["positions"], s["kv_heads"], dim).transpose(1, 2).contiguous()
+
+    with on_card(job):
+        table, first_ids = n.embedding(s["vocabulary"], width), n.ints(n.tokens(1, batch, s["vocabulary"]))
+        ids, position = first_ids.clone(), n.ints(torch.tensor([s["position"]]))
+        layers = [
+            (
+                n.gain(width),
+                n.weights(width, sum(parts)),
+                cache(),
+                cache(),
+                n.weights(parts[0], width),
+                n.gain(width),
+                n.weights(width, 2 * s["ffn"]),
+                n.weights(s["ffn"], width),
+            )
+            for _ in range(s["layers"])
+        ]
+        last_gain = n.gain(width)
+        angles = torch.arange(s["positions"]).double()[:, None] * ROPE_BASE ** (-torch.arange(0, dim, 2).double() / dim)
+        cosines, sines = (x.to(job.device, torch.float32) for x in (angles.cos(), angles.sin()))
+    ways = sdpa() | {f"{way} packed": packed(attend) for way, attend in sdpa().items()} | {"flex": flex(job)}
+    query = torch.randn(batch, s["heads"], 1, dim, device=job.device, dtype=n.dtype)
+    way, attend = fastest_attention(job, ways, lambda: [query, *(x[:, :, :keys] for x in layers[0][2:4])])
+    on_host = torch.empty(batch, dtype=torch.long, pin_memory=job.device == "cuda")
+
+    def rotate(x: Tensor) -> Tensor:
+        (low, high), cos, sin = x.float().chunk(2, -1), cosines[position], sines[position]
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+    def logits() -> Tensor:
+        x = f.embedding(ids, table)
+        for gain1, qkv, all_keys, all_values, out, gain2, up, down in layers:
+            q, k, v = (t.unflatten(-1, (-1, 1, dim)) for t in f.linear(rms_norm(x, gain1), qkv).split(parts, -1))
+            all_keys[:, :, position], all_values[:, :, position] = rotate(k), v
+            x = x + f.linear(attend(rotate(q), all_keys[:, :, :keys], all_values[:, :, :keys]).flatten(1), out)
+            h = rms_norm(x, gain2)
+            # With one row the matmuls become reductions, and two of equal size fuse with their gate.
+            gate, value = (f.linear(h, w) for w in up.chunk(2)) if batch == 1 else f.linear(h, up).chunk(2, -1)
+            x = x + f.linear(f.silu(gate) * value, down)
+        return f.linear(rms_norm(x, last_gain), table)
+
+    function = compiled(job, logits, coordinate_descent=True)
+
+    def step() -> Tensor:
+        y = function()
+        torch.argmax(y, -1, out=ids)  # the eager kernel spreads a row over the card, and a compiled one does not
+        on_host.copy_(ids, non_blocking=True)
+        return y
+
+    def check(findings: Findings, _earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
+        for i in range(CHECKED_STEPS):
+            ids.copy_((first_ids + i) % s["vocabulary"])
+            values, tokens = replay().float().topk(RIVALS)
+            findings.shortfalls += [
+                dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), (1 - values / values[:, :1]).tolist(), strict=True)
+            ]
+
+    return Model(way, step, check, waits=True)
+
+
+MODELS = {"gpt2": gpt2, "bert": bert, "llama": llama}
+
+
+def wall_seconds(job: Job, step: Callable[[], Tensor], waits: bool) -> float:
+    """The mean time of steps that run back to back for the budget."""
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            step()
+            if waits and job.device == "cuda":
+                torch.cuda.current_stream().synchronize()
+        synchronize()
+
+    steps = max(int(job.budget_s * WARMUPS / seconds_of(lambda: run(WARMUPS))), FEWEST)
+    return seconds_of(lambda: run(steps)) / steps
+
+
+def prepare(job: Job) -> Prepared:
+    configure(job)
+    model, earlier = MODELS[job.family](job), list[Tensor]()
+    findings, replay = Findings(first_seconds(lambda: earlier.append(model.step())), attention=model.attention), model.step
+    if not job.train:
+        earlier.clear()  # a large result would count as the peer's memory
+    with on_card(job):
+        if job.device == "cuda":
+            recording = Recording(model.step)
+            findings.peak_bytes, replay = recording.peak_bytes, recording.replay
+        model.check(findings, earlier, replay)
+    return Prepared(findings, lambda: wall_seconds(job, replay, model.waits))
