@@ -131,3 +131,23 @@ func (l Layout) interval(start, size int) (Layout, bool) {
 	}
 	return append(Layout{{size / inner, l[0].Stride}}, l[1:]...), start%inner == 0 && size%inner == 0
 }
+
+// Pitched returns the Affine of the same elements once the memory's rows of `width`
+// elements have been moved to lie `pitch` apart. It fails if a's steps cross rows unevenly.
+func (a Affine) Pitched(width, pitch int) (Affine, bool) {
+	first := a.Offset % width
+	out, last := Affine{Offset: a.Offset/width*pitch + first}, first
+	for _, m := range a.Modes {
+		if m.Stride%width == 0 {
+			out.Modes = append(out.Modes, Mode{m.Size, m.Stride / width * pitch})
+			continue
+		}
+		if perRow := width / m.Stride; perRow > 0 && width%m.Stride == 0 && m.Size%perRow == 0 {
+			out.Modes, m.Size = append(out.Modes, Mode{m.Size / perRow, pitch}), perRow
+		}
+		reach := (m.Size - 1) * m.Stride
+		out.Modes, first, last = append(out.Modes, m), first+min(reach, 0), last+max(reach, 0)
+	}
+	out.Modes = out.Modes.Coalesce()
+	return out, first >= 0 && last < width
+}
