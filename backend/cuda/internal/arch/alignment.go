@@ -1,0 +1,16 @@
+package arch
+
+import "github.com/fusegraph/fusegraph/internal/plan"
+
+// LineBytes is the size of a line of the L1 and L2 caches.
+const LineBytes = 128
+
+// Alignment is what TMA and vector accesses want of a matrix. Only TMA takes
+// rows of any length at full speed, so without it no operand is worth copying.
+func (a Arch) Alignment() plan.Alignment {
+	alignment := plan.Alignment{Bytes: TMAAlign, LineBytes: LineBytes, MinWidth: 17}
+	if a.WGMMA {
+		alignment.CopyMultiplies, alignment.CopyReuse = 1<<25, 64
+	}
+	return alignment
+}
