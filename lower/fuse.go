@@ -202,7 +202,7 @@ func (s *fuser) partners(p *fusionNode) []*fusionGroup {
 // sharesLeft reports whether two GEMMs have the same left operand, and right ones of one type.
 func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 	x, y := p.gemm, other.gemm
-	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 &&
+	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 && x.Exact == y.Exact &&
 		(x.A.Scales == nil) == (y.A.Scales == nil) && (x.A.Scales == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 

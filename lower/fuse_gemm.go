@@ -55,7 +55,8 @@ func (c *cutter) gemm(n *graph.Node) {
 			operands[i] = read()
 		}
 	}
-	c.addGEMM(n, operands[0], operands[1]).gemm.TF32 = c.opts.TF32 && d == graph.F32 && !exact
+	g := c.addGEMM(n, operands[0], operands[1]).gemm
+	g.TF32, g.Exact = c.opts.TF32 && d == graph.F32 && !exact, exact
 }
 
 // leftOperand is the first operand of the last GEMM. If the next has the same,

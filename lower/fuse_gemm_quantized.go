@@ -66,17 +66,28 @@ func (c *cutter) quantizedGEMM(n *graph.Node) bool {
 		p.gemm.A.Scales, p.gemm.B.Scales, p.reads = scaleA, scaleB, append(p.reads, a.descale, b.descale)
 		return true
 	}
-	// One at a time, since two descales multiplied together may overflow. The smaller goes first, which is mostly a weight's.
-	descales := []*expr{ofCols, ofRows}
-	if ofRows != nil && ofCols != nil && a.perTensor() && b.perTensor() {
-		descales = []*expr{{kind: plan.Apply, op: graph.Min, args: descales}, {kind: plan.Apply, op: graph.Max, args: descales}}
-	}
-	for _, descale := range descales {
+	for _, descale := range inSafeOrder(ofRows, ofCols, b.perTensor()) {
 		if descale != nil {
 			p.value, p.reads = &expr{kind: plan.Apply, op: graph.Mul, args: []*expr{p.value, descale}}, append(p.reads, descale.loads()...)
 		}
 	}
 	return true
+}
+
+// inSafeOrder returns factors whose product is that of two descales, either of which may be nil. One at a time, they
+// overflow only if the result does, since what shrinks it comes first. Each varies with the row or the column, never both.
+func inSafeOrder(ofRows, ofCols *expr, colsAlike bool) []*expr {
+	with := func(op graph.Op, other *expr) *expr {
+		return &expr{kind: plan.Apply, op: op, args: []*expr{ofRows, other}}
+	}
+	switch one := (&expr{kind: plan.Const, value: 1}); {
+	case ofRows == nil || ofCols == nil:
+		return []*expr{ofCols, ofRows}
+	case colsAlike:
+		return []*expr{with(graph.Min, ofCols), with(graph.Max, ofCols)}
+	default:
+		return []*expr{with(graph.Min, one), ofCols, with(graph.Max, one)}
+	}
 }
 
 // alongK returns a load of the codes of v, in which the axis k of the batch of matrices is contiguous.

@@ -39,6 +39,7 @@ type GEMM struct {
 	// It may load other buffers, and store several results, of any type.
 	Epilogue Loop
 	TF32     bool // F32 operands may be rounded to TF32
+	Exact    bool // the result feeds ids, angles or comparisons, so every sum is rounded to nearest, as no tensor core's is
 	// Promote is how many elements of K an FP8 tensor core may sum before its sum
 	// is added to one in true float32: a multiple of Block, or 0 for all of K.
 	Promote int
