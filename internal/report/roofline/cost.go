@@ -92,6 +92,10 @@ func (t *counter) work(work plan.Work) {
 		for _, p := range w.GEMMs {
 			t.gemm(p)
 		}
+	case *plan.Chain:
+		for _, part := range w.Parts() {
+			t.work(part)
+		}
 	case *plan.Attention:
 		t.attention(w, nil)
 	case *plan.AttentionGrad:
