@@ -111,9 +111,7 @@ func (c *Compiled) ownOutput(i int) {
 	c.own[Role{Output: true, Index: i}] = mem.Alloc(v.Len() * v.DType.Size())
 }
 
-func mayFail(n *graph.Node) bool {
-	return n.Op == graph.Gather || n.Op == graph.Scatter || n.Op == graph.Overwrite || n.Op == graph.Host
-}
+func mayFail(n *graph.Node) bool { return n.Op.Has(graph.Fails) }
 
 func (c *Compiled) plan() (err error) {
 	start := time.Now()
