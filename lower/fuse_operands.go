@@ -1,6 +1,8 @@
 package lower
 
 import (
+	"slices"
+
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -10,10 +12,18 @@ type conversion struct {
 	to   graph.DType
 }
 
+// maxHeldFill is the most equal integers, such as the lengths of whole sequences, that a plan holds to save the launch that would store them.
+const maxHeldFill = 4096
+
 // operand returns a load of v with the element type d and a memref that suits.
 // A row-major memref must suit.
 func (c *cutter) operand(v *graph.Value, d graph.DType, suits func(e *expr) bool) *expr {
 	e := c.exprs.Get(v)
+	if e.kind == plan.Const && d.IsInt() && v.Len() <= maxHeldFill {
+		b := c.temporary(v, d)
+		b.Class, b.Data = plan.Constant, graph.NewTensor(graph.Type{DType: d, Shape: v.Shape}, slices.Repeat([]float64{e.value}, b.Len)).Bytes
+		return load(&stored{at: dense(b, b.Len)})
+	}
 	if e.kind == plan.Load && suits(e) {
 		if e.at.buffer.DType == d {
 			return e
