@@ -1,29 +1,38 @@
-"""Draws each case's speed-up over its fastest peer as SVG, from the benchmark's JSON lines.
+"""Draws each real model's speed-up over its fastest peer as SVG, from the benchmark's JSON lines.
 
-Usage: python3 bench/chart.py results.jsonl > docs/img/speedup.svg
+Usage: python3 bench/chart.py results.jsonl 'an H200' > docs/img/speedup.svg
 """
 
 import json
 import math
+import statistics
 import sys
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-COLOURS = {"forward": "#2563a8", "train": "#e08a1e"}
-LEGEND = {"forward": "forward", "train": "forward and backward, or a training step"}
-LEFT, TOP, HEIGHT, GROUP, BAR = 44, 56, 220, 62, 26
+WIN, LOSS = "#2563a8", "#c2492f"
+LEFT, TOP, WIDTH, RIGHT, ROW, BAR = 250, 62, 380, 170, 30, 20
 
 
-def speedups(lines: list[str]) -> dict[str, dict[str, float]]:
-    times: dict[tuple[str, str], dict[str, float]] = {}
-    for row in (json.loads(line) for line in lines if line.startswith("{")):
-        if row.get("us") and not row.get("failure"):
-            times.setdefault((row["case"], row["mode"]), {})[row["by"]] = row["us"]
-    found: dict[str, dict[str, float]] = {}
-    for (case, mode), by in times.items():
-        ours = by.pop("fusegraph", None)
-        if ours and by:
-            found.setdefault(case, {})[mode] = min(by.values()) / ours
+@dataclass(frozen=True)
+class Result:
+    title: str
+    ours: list[float]  # the microseconds of a step, by round
+    peers: list[float]
+
+    @property
+    def speedup(self) -> float:
+        return statistics.median(peer / own for own, peer in zip(self.ours, self.peers, strict=True))
+
+
+def results(lines: list[str]) -> list[Result]:
+    rows = [row for row in (json.loads(line) for line in lines if line.startswith("{")) if row.get("us")]
+    found = []
+    for own in (row for row in rows if row.get("title")):
+        peers = [row for row in rows if row["case"] == own["case"] and not row.get("title")]
+        if peers:
+            found.append(Result(own["title"], own["rounds_us"], min(peers, key=lambda row: row["us"])["rounds_us"]))
     return found
 
 
@@ -31,31 +40,40 @@ def text(x: float, y: float, words: str, anchor: str = "middle", size: int = 12)
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" font-size="{size}">{escape(words)}</text>'
 
 
-def draw(cases: dict[str, dict[str, float]]) -> str:
-    most = math.ceil(2 * max(ratio for modes in cases.values() for ratio in modes.values()) + 0.2) / 2
-    width = LEFT + GROUP * len(cases) + 12
+def milliseconds(rounds: list[float]) -> str:
+    return f"{statistics.median(rounds) / 1e3:#.3g}".rstrip(".")
 
-    def level(ratio: float) -> float:
-        return TOP + HEIGHT * (1 - ratio / most)
 
-    parts = [text(LEFT, 20, "Speed-up over the fastest peer", "start", 15)]
-    for i, (mode, colour) in enumerate(COLOURS.items()):
-        parts.append(f'<rect x="{LEFT + 90 * i}" y="30" width="11" height="11" fill="{colour}"/>')
-        parts.append(text(LEFT + 90 * i + 16, 40, LEGEND[mode], "start"))
+def draw(found: list[Result], card: str) -> str:
+    most = math.ceil(2 * max(1, *(r.speedup for r in found)) + 0.4) / 2
+    bottom, right = TOP + ROW * len(found), LEFT + WIDTH + RIGHT
+
+    def reach(ratio: float) -> float:
+        return LEFT + WIDTH * ratio / most
+
+    parts = [
+        text(12, 22, f"Speed-up over the fastest torch.compile, on {card}", "start", 15),
+        text(12, 41, "By the wall clock, with resident weights, in BF16 unless stated", "start"),
+        text(right - 12, TOP - 4, "ms a step, ours / PyTorch", "end"),
+    ]
     for half in range(int(2 * most) + 1):
-        y = level(half / 2)
-        parts.append(f'<path d="M{LEFT} {y:.0f}H{width - 12}" stroke="{"#222" if half == 2 else "#ddd"}"/>')
-        parts.append(text(LEFT - 6, y + 4, f"{half / 2:g}\N{MULTIPLICATION SIGN}", "end"))
-    for i, (case, modes) in enumerate(cases.items()):
-        middle = LEFT + GROUP * (i + 0.5)
-        parts.append(text(middle, TOP + HEIGHT + 17, case))
-        for j, (mode, ratio) in enumerate(modes.items()):
-            x, y = middle + BAR * (j - len(modes) / 2), level(ratio)
-            parts.append(f'<rect x="{x:.0f}" y="{y:.0f}" width="{BAR - 1}" height="{level(0) - y:.0f}" fill="{COLOURS[mode]}"/>')
-            parts.append(text(x + BAR / 2, y - 4, f"{ratio:.2f}", size=10))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {TOP + HEIGHT + 28}" font-family="sans-serif">'
+        parts.append(f'<path d="M{reach(half / 2):.0f} {TOP}V{bottom}" stroke="#ddd"/>')
+        parts.append(text(reach(half / 2), bottom + 16, f"{half / 2:g}\N{MULTIPLICATION SIGN}"))
+    for i, r in enumerate(found):
+        middle, end, colour = TOP + ROW * (i + 0.5), reach(r.speedup), WIN if r.speedup >= 1 else LOSS
+        parts.append(f'<rect x="{LEFT}" y="{middle - BAR / 2:.0f}" width="{end - LEFT:.0f}" height="{BAR}" fill="{colour}"/>')
+        parts.append(text(LEFT - 8, middle + 4, r.title, "end"))
+        parts.append(text(max(end, reach(1)) + 5, middle + 4, f"{r.speedup:.2f}", "start"))
+        parts.append(text(right - 12, middle + 4, f"{milliseconds(r.ours)} / {milliseconds(r.peers)}", "end"))
+    parts.append(f'<path d="M{reach(1):.0f} {TOP}V{bottom}" stroke="#222"/>')
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right} {bottom + 28}" font-family="sans-serif">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>"])
 
 
 if __name__ == "__main__":
-    print(draw(speedups(Path(sys.argv[1]).read_text().splitlines())))
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    compared = results(Path(sys.argv[1]).read_text().splitlines())
+    if not compared:
+        sys.exit(f"{sys.argv[1]} has no real model with a peer's time")
+    print(draw(compared, sys.argv[2]))
