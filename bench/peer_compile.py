@@ -65,7 +65,7 @@ def compiled(job: Job, function: Callable[P, R], coordinate_descent: bool = Fals
 
 def first_seconds(run: Callable[[], object]) -> float:
     waits.clear()
-    return seconds_of(lambda: (run(), synchronize())) - sum(waits)
+    return seconds_of(run) + seconds_of(synchronize) - sum(waits)
 
 
 class Recording(Generic[R]):
