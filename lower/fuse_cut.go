@@ -56,6 +56,7 @@ func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 		}
 	}
 	c.findDestinations(outputs)
+	c.passDestinations()
 	for _, n := range g.Nodes {
 		if c.node = n; !c.lower(n) {
 			return nil, fmt.Errorf("node %q: %s cannot be lowered", n.Names, n.Op)
@@ -168,7 +169,7 @@ func (c *cutter) lower(n *graph.Node) bool {
 	case n.Op == graph.Host:
 		c.host(n)
 	default:
-		return false
+		return c.standalone(n)
 	}
 	return true
 }
