@@ -74,7 +74,7 @@ func (s *stand) prepare(c benchCase, mode, by string) *contender {
 func (s *stand) fill(one *contender, c benchCase) error {
 	m := &one.measurement
 	// On the CPU both machines get the graph that suits the TapeMachine.
-	stock := c.family.stock || s.card == nil && c.family.check == nil
+	stock := s.card == nil && c.family.check == nil
 	t, err := newTrial(c, m.Mode, tensor.Float32, stock)
 	if err != nil {
 		return err

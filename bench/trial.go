@@ -27,7 +27,7 @@ type trial struct {
 }
 
 func newTrial(c benchCase, mode string, dtype tensor.Dtype, stock bool) (*trial, error) {
-	t := &trial{net: newNet(dtype, stock), trains: mode == train, whole: c.family.check == nil}
+	t := &trial{net: newNet(dtype, stock || c.family.stock), trains: mode == train, whole: c.family.check == nil}
 	t.result, t.evaluates = c.family.build(t.net, c.size), t.whole && !t.trains
 	var err error
 	switch {
