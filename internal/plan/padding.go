@@ -1,11 +1,35 @@
 package plan
 
-import "github.com/fusegraph/fusegraph/graph"
+import (
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+)
 
 // Padding says that a buffer is rows of Width elements, which start Pitch elements apart. What lies
 // between them is arbitrary, NaN included: any step may read or write it, and no result may depend on it.
 // The zero Padding is none.
 type Padding struct{ Width, Pitch int }
+
+// Padded is the length of a buffer that holds n elements in this way.
+func (p Padding) Padded(n int) int {
+	if p.Pitch == 0 {
+		return n
+	}
+	return n / p.Width * p.Pitch
+}
+
+// Pad returns dense elements of the type d with padding put in.
+func (p Padding) Pad(dense []byte, d graph.DType) []byte {
+	if p.Pitch == 0 {
+		return dense
+	}
+	width, pitch := p.Width*d.Size(), p.Pitch*d.Size()
+	padded := mem.Alloc(len(dense) / width * pitch)
+	for row := range len(dense) / width {
+		copy(padded[row*pitch:], dense[row*width:][:width])
+	}
+	return padded
+}
 
 // Strided is work, other than a loop or a GEMM, that takes padded buffers for some of its operands.
 type Strided interface {
@@ -42,3 +66,9 @@ func (a Alignment) Padding(width int, d graph.DType) Padding {
 func (a Alignment) Governs(d graph.DType) bool {
 	return a.Bytes > 0 && (d == graph.F32 || d == graph.BF16 || d == graph.F16 || d.IsFP8())
 }
+
+// StridedViews implements Strided.
+func (c *CrossEntropy) StridedViews() []*View { return []*View{&c.Logits, &c.Gradient} }
+
+// StridedViews implements Strided.
+func (t *TopK) StridedViews() []*View { return []*View{&t.In} }
