@@ -1,8 +1,11 @@
 package plan
 
 import (
+	"slices"
+
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/layout"
 )
 
 // Padding says that a buffer is rows of Width elements, which start Pitch elements apart. What lies
@@ -29,6 +32,24 @@ func (p Padding) Pad(dense []byte, d graph.DType) []byte {
 		copy(padded[row*pitch:], dense[row*width:][:width])
 	}
 	return padded
+}
+
+// Elements is the length of b without its padding.
+func (b *Buffer) Elements() int {
+	if b.Pitch == 0 {
+		return b.Len
+	}
+	return b.Len / b.Pitch * b.Width
+}
+
+// Slack is the number of elements of padding that follow each row of v, if those rows are contiguous. It is otherwise 0.
+func (v View) Slack() int {
+	b := v.Buffer
+	if b == nil || b.Pitch == 0 || len(v.Cols) != 1 || v.Cols[0].Stride != 1 || v.Offset%b.Pitch+v.Cols[0].Size != b.Width ||
+		slices.ContainsFunc(v.Rows, func(m layout.Mode) bool { return m.Stride%b.Pitch != 0 }) {
+		return 0
+	}
+	return b.Pitch - b.Width
 }
 
 // Strided is work, other than a loop or a GEMM, that takes padded buffers for some of its operands.

@@ -73,6 +73,7 @@ type Buffer struct {
 	Data     []byte // Constant
 	Index    int    // parameters: its place among the graph's outputs if it is an Output, else among its inputs
 	Resident bool   // parameters: passed as device memory, not as host memory
+	Padding         // Len includes it
 }
 
 // Bytes is the size of the buffer.
@@ -107,7 +108,7 @@ type Refusal struct {
 	Reason  string
 }
 
-// Work is a *Loop, *Horizontal, *GEMM, *Joined, *Attention, *AttentionGrad, *Gather,
+// Work is a *Loop, *Horizontal, *GEMM, *Joined, *Chain, *Attention, *AttentionGrad, *Gather,
 // *Scatter, *Overwrite, *Collective or *Host.
 type Work interface {
 	// Buffers lists what the work reads and what it writes.

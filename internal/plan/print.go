@@ -13,6 +13,9 @@ func (b *Buffer) String() string {
 	case b.Resident:
 		where = "resident " + where
 	}
+	if b.Pitch > 0 {
+		where += fmt.Sprintf(", rows of %d padded to %d,", b.Width, b.Pitch)
+	}
 	return fmt.Sprintf("b%d %v[%d] %s %q", b.ID, b.DType, b.Len, where, b.Name)
 }
 

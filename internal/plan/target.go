@@ -3,7 +3,7 @@ package plan
 // Target is what the compiler must know of a device. It needs no such device to be present.
 type Target interface {
 	Traits() Traits
-	// CanFuse returns nil if w should run as one step, and otherwise the reason. w is a Joined, a Horizontal,
+	// CanFuse returns nil if w should run as one step, and otherwise the reason. w is a Joined, a Chain, a Horizontal,
 	// or a GEMM that is not Plain. What the target declines, lowering gives it as smaller steps.
 	CanFuse(w Work) error
 	// Select fills in each step's Kernel, or says why the target cannot run one. The steps' work is final,
@@ -15,6 +15,10 @@ type Target interface {
 type Traits struct {
 	// Joins says that a Joined is worth proposing.
 	Joins bool
+	// Chains says the same of a Chain.
+	Chains bool
+	// Alignment is what lowering pads the rows of matrices to.
+	Alignment Alignment
 	// FP8 is nil for a target that has no costs of its own. That is given the
 	// choices of precision that suit a reference card, so that their accuracy can be judged on it.
 	FP8 *FP8Cost
