@@ -19,7 +19,7 @@ import (
 //	f32* amax_at(int k) const;
 
 // maxAmaxes is the number of common/absmax.cuh's Tally that a step has.
-const maxAmaxes = kernel.TallyBytes / 8
+const maxAmaxes = kernel.AmaxTallyBytes / 8
 
 // skipsNaN reports whether s finds a finite maximum. Its magnitudes are then NaN where
 // they would be 0, and its comparisons skip those, which takes an epilogue fewer instructions.

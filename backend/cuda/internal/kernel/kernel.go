@@ -79,8 +79,8 @@ type Fault struct{}
 // launch combine their results. They are zero before a launch, which must leave them so.
 type Tally struct{}
 
-// TallyBytes holds 32 of common/absmax.cuh's Tally.
-const TallyBytes = 256
+// TallyBytes holds 32 of common/absmax.cuh's Tally in its first AmaxTallyBytes, and then counters of 32 bits.
+const TallyBytes, AmaxTallyBytes = 4096, 256
 
 func (Pointer) arg()   {}
 func (TensorMap) arg() {}
