@@ -90,5 +90,4 @@ def fastest_attention(job: Job, ways: dict[str, Attend], operands: Callable[[], 
         times: dict[str, float] = json.loads(path.read_text())
     way = min(times, key=times.__getitem__)
     for_the_process.enter_context(sdpa_kernel(backend_of(way)))
-    torch.compiler.config.cache_key_tag = way  # the backend is no part of a traced graph
     return way, ways[way]

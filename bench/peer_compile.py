@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Generic, ParamSpec, TypeVar
 
 import torch
+from torch._inductor import config as inductor
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from peer_job import FLUSH_BYTES, Job, seconds_of
@@ -32,6 +33,8 @@ def configure(job: Job) -> None:
     torch.set_float32_matmul_precision("high" if job.precision == "tf32" else "highest")
     if job.device != "cuda":
         return
+    # A cached graph that bundles its kernels forgets what coordinate descent found for them.
+    inductor.bundle_triton_into_fx_graph_cache = False
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be recorded
     measure = benchmarker.benchmark_gpu
 
