@@ -72,7 +72,7 @@ func (n *net) ints(name string, count int, value func(i int) int) node {
 	for i := range data {
 		data[i] = value(i)
 	}
-	x := G.NewVector(n.graph, tensor.Int, G.WithShape(count), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(tensor.New(tensor.WithBacking(data))))
+	x := G.NewVector(n.graph, tensor.Int, G.WithShape(count), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(tensor.New(tensor.WithShape(count), tensor.WithBacking(data))))
 	n.inputs, n.named[name] = append(n.inputs, x), x
 	return x
 }

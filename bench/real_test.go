@@ -11,9 +11,9 @@ import (
 
 func tinyRealCases() []realCase {
 	cases := realCases()
-	for i := range cases {
+	for i, c := range cases {
 		cases[i].size = size{
-			"batch": 2, "length": 8, "position": 5, "positions": 12, "vocabulary": 51,
+			"batch": min(c.size["batch"], 2), "length": 8, "position": 5, "positions": 12, "vocabulary": 51,
 			"width": 32, "ffn": 48, "heads": 2, "kv_heads": 1, "dim": 16, "layers": 2,
 		}
 	}
@@ -21,14 +21,14 @@ func tinyRealCases() []realCase {
 }
 
 func TestRealModelsRunAtATinySize(t *testing.T) {
-	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-peers", "none", "-cases", "T[246]", "-profiles", t.TempDir()})
+	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-peers", "none", "-cases", "T[24-7]", "-profiles", t.TempDir()})
 	if err != nil {
 		t.Fatal(err)
 	}
 	var out strings.Builder
 	err = run(s, suite{real: tinyRealCases()}, &out)
-	if text := out.String(); err != nil || strings.Count(text, `"us":`) != 3 || !strings.Contains(text, "| T6 |") {
-		t.Errorf("got %v; want three times:\n%s", err, text)
+	if text := out.String(); err != nil || strings.Count(text, `"us":`) != 5 || !strings.Contains(text, "| T6 |") {
+		t.Errorf("got %v; want five times:\n%s", err, text)
 	}
 	table, err := os.ReadFile(filepath.Join(s.profiles, "T2-train-fusegraph.txt"))
 	if err != nil || !strings.Contains(string(table), "attention") || !strings.Contains(string(table), "for the solver") {
@@ -41,7 +41,7 @@ func TestRealModelsAgreeWithPyTorch(t *testing.T) {
 	if python == "" {
 		t.Skip("FUSEGRAPH_PYTHON names no interpreter with PyTorch")
 	}
-	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-cases", "T[246]", "-python", python})
+	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-cases", "T[24-7]", "-python", python})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -51,8 +51,8 @@ func TestRealModelsAgreeWithPyTorch(t *testing.T) {
 	}
 	var out strings.Builder
 	err = run(s, suite{real: cases}, &out)
-	if text := out.String(); err != nil || strings.Count(text, `"by":"eager","us":`) != 3 {
-		t.Errorf("got %v; want three times of PyTorch:\n%s", err, text)
+	if text := out.String(); err != nil || strings.Count(text, `"by":"eager","us":`) != 5 {
+		t.Errorf("got %v; want five times of PyTorch:\n%s", err, text)
 	}
 }
 
