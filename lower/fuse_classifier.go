@@ -1,7 +1,10 @@
 package lower
 
 import (
+	"slices"
+
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -67,11 +70,21 @@ func (c *cutter) crossEntropy(n *graph.Node) {
 
 func (c *cutter) topK(n *graph.Node) {
 	x := n.In[0]
-	in, view := c.linesOf(x, c.numbers(x), x.Dim(1))
-	results := []destination{1: c.destinationFor(n.Out[1], graph.I64, memref.whole)}
-	if values := n.Out[0]; c.usage.of(values).users > 0 {
-		results[0] = c.destinationFor(values, c.storage(values), memref.whole)
+	w := &plan.TopK{Rows: x.Dim(0), Cols: x.Dim(1), K: n.Count}
+	var in *expr
+	in, w.In = c.linesOf(x, c.numbers(x), w.Cols)
+	results := make([]destination, len(n.Out))
+	for i, view := range []*plan.View{&w.Values, &w.Columns} {
+		v := n.Out[i]
+		if view == &w.Values && c.usage.of(v).users == 0 {
+			continue
+		}
+		dst, placed := c.destinations[v]
+		if !placed || !slices.Equal(dst.at.Modes, layout.Dense(v.Len())) {
+			dst = destination{at: dense(c.temporary(v, c.storage(v)), v.Len())}
+		}
+		results[i] = dst
+		*view, _ = dst.at.view(w.K)
 	}
-	w := &plan.TopK{Rows: x.Dim(0), Cols: x.Dim(1), K: n.Count, In: view, Values: results[0].at.buffer, Columns: results[1].at.buffer}
 	c.addWork(w, []*expr{in}, results...)
 }

@@ -34,7 +34,8 @@ func (c *cutter) passDestinations() {
 // private reports whether v has one user, and shares its memory with no other value.
 func (c *cutter) private(v *graph.Value) bool {
 	v = reshaped(v)
-	return c.usage.of(v).users == 1 && v.Node.Op.Class() != graph.View && v.Node.Op != graph.Overwrite
+	owners := []graph.Op{graph.Input, graph.MatMul, graph.Scatter, graph.ScatterAdd, graph.Accumulate}
+	return c.usage.of(v).users == 1 && (v.Node.Op.Class() == graph.Elementwise || slices.Contains(owners, v.Node.Op))
 }
 
 // overwritable reports whether n, whose first result has no destination, may write it over e, the load of its first operand.

@@ -86,7 +86,7 @@ template <class X> FG_INLINE void find_hot_rows(HotRows<X>* hot, const i64* indi
   hot->hits[index].slot = slot + 1;
 }
 
-// scatter_add adds to a zeroed table, in no fixed order. kWidth is 1, so that
+// scatter_add adds to the table, in no fixed order. kWidth is 1, so that
 // the atomics of a warp fall in the same cache lines.
 template <class X, class Selection>
 FG_INLINE void scatter_add(typename X::Real* sums, HotRows<X>* hot, const Selection* selection, const i64* indices, i64* fault) {
@@ -134,8 +134,8 @@ template <class X> FG_INLINE void find_spans(Span* spans, const i64* indices, i6
 
 // scatter_in_order gives each warp 32 packs of one row of the table, counting
 // over all outer entries. The warp scans that row's span, 32 indices at a time,
-// and adds the matches in order.
-template <class X, class Table, class Selection>
+// and adds the matches in order. If kAdds they go on top of the table's row.
+template <class X, bool kAdds = false, class Table, class Selection>
 FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const i64* indices, const Span* spans) {
   using Index = typename X::Index;
   constexpr Index kColumns = X::kOuter * X::kInner, kWarps = (kColumns / X::kWidth + 31) / 32;
@@ -143,8 +143,10 @@ FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const 
   if (row >= X::kSize) return;
   const Index column = (warp % kWarps * 32 + lane_id()) * X::kWidth, outer = column / X::kInner, inner = column % X::kInner;
   const Span span = spans[row];
+  if (kAdds && span.end == 0) return;
+  Table* own = table + (outer * X::kSize + row) * X::kInner + inner;
   CompensatedSum<typename X::Real> sums[X::kWidth];
-  typename X::Real x[X::kWidth];
+  typename X::Real x[X::kWidth] = {};
   for (Index start = X::kCount - span.from_end; start < span.end; start += 32) {
     u32 matches = __ballot_sync(~0u, start + lane_id() < span.end && indices[start + lane_id()] == i64(row));
     for (; matches != 0 && column < kColumns; matches &= matches - 1) {
@@ -153,7 +155,11 @@ FG_INLINE void scatter_in_order(Table* table, const Selection* selection, const 
       for (int i = 0; i < X::kWidth; ++i) sums[i].add(x[i]);
     }
   }
+  if (column >= kColumns) return;
+  if constexpr (kAdds) load_reals<X>(x, own);
 #pragma unroll
-  for (int i = 0; i < X::kWidth; ++i) x[i] = sums[i].sum;
-  if (column < kColumns) store_reals<X>(table + (outer * X::kSize + row) * X::kInner + inner, x);
+  for (int i = 0; i < X::kWidth; ++i) x[i] = kAdds ? x[i] + sums[i].sum : sums[i].sum;
+  store_reals<X>(own, x);
 }
+
+template <class X, class... Args> FG_INLINE void add_in_order(Args... args) { scatter_in_order<X, true>(args...); }

@@ -43,6 +43,8 @@ func viewsOf(w plan.Work) (views []plan.View) {
 		return attention.Views(w)
 	case *plan.AttentionGrad:
 		return attention.GradViews(w)
+	case *plan.TopK:
+		return []plan.View{w.In, w.Values, w.Columns}
 	case *plan.Overwrite:
 		return indexedViews(w.Indexed)
 	case *plan.Gather:

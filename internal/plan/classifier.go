@@ -26,8 +26,8 @@ type CrossEntropy struct {
 type TopK struct {
 	Rows, Cols, K int
 	In            View
-	Values        *Buffer // nil if they are not wanted
-	Columns       *Buffer // of I64
+	// These are row-major, from their offsets on. Values has no buffer if they are not wanted.
+	Values, Columns View
 }
 
 // Buffers implements Work.
@@ -40,7 +40,7 @@ func (c *CrossEntropy) Buffers() (reads, writes []*Buffer) {
 
 // Buffers implements Work.
 func (t *TopK) Buffers() (reads, writes []*Buffer) {
-	return []*Buffer{t.In.Buffer}, present(t.Values, t.Columns)
+	return []*Buffer{t.In.Buffer}, present(t.Values.Buffer, t.Columns.Buffer)
 }
 
 func (c *CheckLabels) String() string {
@@ -59,9 +59,9 @@ func (c *CrossEntropy) String() string {
 }
 
 func (t *TopK) String() string {
-	text := fmt.Sprintf("top %d of %dx%d %v columns=b%d", t.K, t.Rows, t.Cols, t.In, t.Columns.ID)
-	if t.Values != nil {
-		text += fmt.Sprintf(" values=b%d", t.Values.ID)
+	text := fmt.Sprintf("top %d of %dx%d %v columns=%v", t.K, t.Rows, t.Cols, t.In, t.Columns)
+	if t.Values.Buffer != nil {
+		text += fmt.Sprint(" values=", t.Values)
 	}
 	return text
 }

@@ -22,6 +22,16 @@ type Traits struct {
 	// FP8 is nil for a target that has no costs of its own. That is given the
 	// choices of precision that suit a reference card, so that their accuracy can be judged on it.
 	FP8 *FP8Cost
+	// Block is the least part of a classifier's logits that is worth computing on its own. If it is zero they stay whole.
+	Block RowBlock
+}
+
+// RowBlock sizes the blocks of rows into which a matrix is cut.
+type RowBlock struct {
+	// Rows of 16-bit elements give a matmul the work to hide its pass over a float32 sum of weight gradients.
+	Rows int
+	// Bytes give a block's steps the work to hide their launches.
+	Bytes int
 }
 
 // FP8Cost is what decides where FP8 pays on a card, running this compiler's kernels.

@@ -37,7 +37,9 @@ func (e evaluator) gather(g *plan.Gather) (Result, error) {
 func (e evaluator) scatter(s *plan.Scatter) (Result, error) {
 	sums := make([]Element, s.Table.Len)
 	for i := range sums {
-		sums[i].Index = i
+		if sums[i].Index = i; s.Adds {
+			sums[i].Value = e.at(s.Table, i)
+		}
 	}
 	err := e.pairs(s, &s.Indexed, func(selected, table int) { sums[table].Value += e.at(s.Selection, selected) })
 	if err != nil {

@@ -179,6 +179,12 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 		return e.scatter(w)
 	case *plan.Overwrite:
 		return e.overwrite(w)
+	case *plan.CheckLabels:
+		return e.checkLabels(w)
+	case *plan.CrossEntropy:
+		return e.crossEntropy(w), nil
+	case *plan.TopK:
+		return e.topK(w), nil
 	}
 	return nil, fmt.Errorf("plantest: no reference for %v", w)
 }

@@ -1,4 +1,4 @@
-// Package indexed runs plan.Gather, plan.Scatter and plan.Overwrite.
+// Package indexed runs the steps that take or give indices.
 package indexed
 
 import (

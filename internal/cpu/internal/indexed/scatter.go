@@ -16,6 +16,7 @@ const levels, fanIn = 4, 128
 // that belong to it in the order of the selection, so no two write one element.
 type scatter struct {
 	pair
+	adds                 bool
 	height, down, across int
 	add                  simd.Map
 	zero                 simd.Operand
@@ -27,7 +28,7 @@ type scatter struct {
 
 // CompileScatter prepares a step whose work is s.
 func CompileScatter(env *work.Env, step *plan.Step, s *plan.Scatter) work.Step {
-	p := &scatter{pair: newPair(env, step, s.Indexed), order: make([]int, s.Count)}
+	p := &scatter{pair: newPair(env, step, s.Indexed), adds: s.Adds, order: make([]int, s.Count)}
 	rowBytes := p.set.Pad(p.width) * p.set.Size
 	p.height = min(s.Size, work.Ceil(32<<10, rowBytes))
 	p.down, p.across = work.Ceil(s.Size, p.height), work.Ceil(s.Inner, p.width)
@@ -68,6 +69,9 @@ func (s *scatter) Task(w *work.Worker, task int) {
 	rows, vectors := min(s.height, s.Size-first), s.set.Vectors(cols)
 	var sums [levels]simd.Operand
 	terms, used := s.order[s.starts[block]:s.starts[block+1]], 0
+	if s.adds && len(terms) == 0 {
+		return
+	}
 	for reach := 1; used == 0 || used < levels && reach <= len(terms); used, reach = used+1, reach*fanIn {
 		sums[used] = s.set.Dense(w.Scratch(s.sums[used]), cols)
 		s.set.Copy(rows, vectors, sums[used], s.zero)
@@ -89,5 +93,16 @@ func (s *scatter) Task(w *work.Worker, task int) {
 	for _, level := range sums[1:used] {
 		s.add(rows, vectors, sums[0], sums[0], level, simd.Operand{})
 	}
-	s.table.Store(sums[0], tile.Rect{Row: outer*s.Size + first, Col: col, Rows: rows, Cols: cols})
+	if !s.adds {
+		s.table.Store(sums[0], tile.Rect{Row: outer*s.Size + first, Col: col, Rows: rows, Cols: cols})
+		return
+	}
+	for row, n := range hits {
+		if at, sum := (tile.Rect{Row: outer*s.Size + first + row, Col: col, Rows: 1, Cols: cols}), sums[0].Down(row); n > 0 {
+			old := s.set.Dense(w.Scratch(s.row), cols) // not in place, which would read into another task's rows
+			s.table.Load(old, at)
+			s.add(1, vectors, sum, sum, old, simd.Operand{})
+			s.table.Store(sum, at)
+		}
+	}
 }

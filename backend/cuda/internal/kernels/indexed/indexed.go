@@ -37,18 +37,20 @@ func copyRows(s *codegen.Sequence, x *plan.Indexed, function string) {
 // Scatter adds the launches that run x.
 func Scatter(s *codegen.Sequence, x *plan.Scatter) {
 	if x.Deterministic {
-		scatterInOrder(s, &x.Indexed)
+		scatterInOrder(s, &x.Indexed, x.Adds)
 	} else {
-		scatterAtomically(s, &x.Indexed)
+		scatterAtomically(s, &x.Indexed, x.Adds)
 	}
 }
 
-func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
+func scatterAtomically(s *codegen.Sequence, x *plan.Indexed, adds bool) {
 	sums, n := x.Table, x.Outer*x.Size*x.Inner
 	if sumType(x) != x.Table.DType {
 		sums = s.Temp(sumType(x), n)
 	}
-	fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
+	if !adds {
+		fill(s, "scatter_clear", sums, n, plan.Instr{Kind: plan.Const})
+	}
 	slots, indices := hotRows(x), codegen.In("indices", x.Indices)
 	hot := codegen.Param{Type: "HotRows<X>*", Name: "hot", Arg: kernel.At(sums, 0)} // with no slots, nothing reads it
 	if slots > 0 {
@@ -67,12 +69,16 @@ func scatterAtomically(s *codegen.Sequence, x *plan.Indexed) {
 	}
 }
 
-func scatterInOrder(s *codegen.Sequence, x *plan.Indexed) {
+func scatterInOrder(s *codegen.Sequence, x *plan.Indexed, adds bool) {
 	words, indices, width := s.Temp(graph.I64, 2*x.Size), codegen.In("indices", x.Indices), packWidth(x)
 	spans := codegen.Param{Type: "Span*", Name: "spans", Arg: kernel.At(words, 0)}
 	fill(s, "scatter_clear", words, words.Len, plan.Instr{Kind: plan.Const})
 	call(s, x, "find_spans_rows", "find_spans", 1, x.Count, spans, indices, fault)
-	call(s, x, "scatter_in_order_rows", "scatter_in_order", width, x.Size*codegen.RoundUp(x.Outer*x.Inner/width, arch.WarpSize),
+	function := "scatter_in_order"
+	if adds {
+		function = "add_in_order"
+	}
+	call(s, x, function+"_rows", function, width, x.Size*codegen.RoundUp(x.Outer*x.Inner/width, arch.WarpSize),
 		codegen.Out("table", x.Table), codegen.In("selection", x.Selection), indices, spans)
 }
 

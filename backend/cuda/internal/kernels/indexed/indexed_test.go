@@ -36,6 +36,10 @@ func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
 		c.Steps["gather "+name] = &plan.Gather{Indexed: x}
 		c.Steps["scatter "+name] = &plan.Scatter{Indexed: x}
 		c.Steps["ordered scatter "+name] = &plan.Scatter{Indexed: x, Deterministic: true}
+		if x.Table.DType.Size() >= graph.F32.Size() {
+			c.Steps["add "+name] = &plan.Scatter{Indexed: x, Adds: true}
+			c.Steps["ordered add "+name] = &plan.Scatter{Indexed: x, Adds: true, Deterministic: true}
+		}
 	}
 	return c
 }
