@@ -38,6 +38,7 @@ type Arch struct {
 	Loop      LoopCost
 	Portable  PortableCost
 	FP8       plan.FP8Cost
+	Block     plan.RowBlock
 }
 
 // Features are the instructions that kernels may use beyond those of sm_80.
@@ -82,6 +83,7 @@ var h100 = Arch{
 	Attention: h100Attention,
 	Loop:      h100Loop,
 	Portable:  PortableCost{ShallowK: 64, ShortK: 256, LaunchMultiplies: 1 << 23},
+	Block:     plan.RowBlock{Rows: 4096, Bytes: 128 << 20},
 	FP8: plan.FP8Cost{
 		Card: "H100", GEMM16: 760e6, GEMM8: 1250e6, GEMMInBlocks: 480e6, Attention16: 680e6, Attention8: 790e6,
 		Bandwidth: 2.8e6, Launch: 2.5, RowAlignment: TMAAlign, MinHead: 128, MinQueries: 128, MinKeys: 512,

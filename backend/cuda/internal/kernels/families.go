@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/backward"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/classifier"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
@@ -45,6 +46,10 @@ var families = []family{
 	row("gather", always(indexed.Gather), nil),
 	row("scatter", always(indexed.Scatter), nil),
 	row("overwrite", always(indexed.Overwrite), nil),
+
+	row("check_labels", always(classifier.CheckLabels), nil),
+	row("cross_entropy", classifier.CrossEntropyCandidates, nil),
+	row("top_k", always(classifier.TopK), nil),
 }
 
 // family is a row of the table, for work of any kind.
