@@ -54,6 +54,8 @@ func Fault(step *Step, words [2]int64) *IndexError {
 		e.Size = w.Size
 	case *Overwrite:
 		e.Size = w.Size
+	case *Chain:
+		e.Size = w.Overwrites[0].Size
 	case *CheckLabels:
 		e.Size, e.Row = w.Size, int(words[0]-1)
 	}
