@@ -34,7 +34,9 @@ type Arch struct {
 	Rates
 	// The constants that each cost model was fitted with.
 	GEMM      GEMMCost
+	Skinny    SkinnyCost
 	Attention AttentionCost
+	Decode    DecodeCost
 	Loop      LoopCost
 	Portable  PortableCost
 	FP8       plan.FP8Cost
@@ -80,7 +82,9 @@ var h100 = Arch{
 	Limits:    Limits{MaxCluster: 8, SaturatingBytes: 32 << 20, LibraryWorkspaceBytes: 32 << 20},
 	Rates:     Rates{FlopsPerCycle: 4096, DRAMBytesPerCycle: 1750, BusBytesPerSecond: 46e9},
 	GEMM:      h100GEMM,
+	Skinny:    h100Skinny,
 	Attention: h100Attention,
+	Decode:    h100Decode,
 	Loop:      h100Loop,
 	Portable:  PortableCost{ShallowK: 64, ShortK: 256, LaunchMultiplies: 1 << 23},
 	Block:     plan.RowBlock{Rows: 4096, Bytes: 128 << 20},
