@@ -34,8 +34,10 @@ type measurement struct {
 	Attention string    `json:"attention,omitempty"` // the kernel that a peer chose
 
 	// Only real models have these. A peer's Error is then how far fusegraph's Results are from its own.
-	Title   string    `json:"title,omitempty"`
-	Results []float64 `json:"results,omitempty"` // the first losses, the first tokens, or a sample of the output
+	Title string `json:"title,omitempty"`
+	// ReservedBytes is what a peer's allocator holds of the card. Its PeakBytes count only live tensors.
+	ReservedBytes int       `json:"reserved_bytes,omitempty"`
+	Results       []float64 `json:"results,omitempty"` // the first losses, the first tokens, or a sample of the output
 	// Shortfalls has, for each decoded token, a peer's likeliest ones, and by what part of the largest logit each falls short.
 	Shortfalls []map[int]float64 `json:"shortfalls,omitempty"`
 }

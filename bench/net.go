@@ -7,6 +7,7 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/parallel"
 )
@@ -31,23 +32,32 @@ func newNet(dtype tensor.Dtype, stock bool) *net {
 	return &net{graph: G.NewGraph(), dtype: dtype, stock: stock, named: map[string]node{}, decoded: map[string][]float32{}}
 }
 
-func (n *net) fill(name string, shape []int, value func(i int) float32) node {
-	data := tensor.New(tensor.Of(n.dtype), tensor.WithShape(shape...))
+// source writes a run of an input's elements, from the given index on.
+type source func(first int, run []float32)
+
+// setAll fills data on all cores.
+func (write source) setAll(data []float32) {
+	const block = 1 << 16
+	parallel.For((len(data)+block-1)/block, func(b int) { write(b*block, data[b*block:min((b+1)*block, len(data))]) })
+}
+
+func (n *net) add(name string, shape []int, values source) node {
+	data := make([]float32, tensor.Shape(shape).TotalSize())
+	values.setAll(data)
+	backing := tensor.WithBacking(data)
 	if n.dtype == tensor.Float64 {
-		setAll(data.Float64s(), value)
-	} else {
-		setAll(data.Float32s(), value)
+		backing = tensor.WithBacking(lists.Map(data, func(x float32) float64 { return float64(x) }))
 	}
-	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(data))
+	value := tensor.New(tensor.WithShape(shape...), backing)
+	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(value))
 	n.inputs, n.named[name] = append(n.inputs, x), x
 	return x
 }
 
-func setAll[T float32 | float64](data []T, value func(int) float32) {
-	const block = 1 << 16
-	parallel.For((len(data)+block-1)/block, func(b int) {
-		for i, end := b*block, min((b+1)*block, len(data)); i < end; i++ {
-			data[i] = T(value(i))
+func (n *net) fill(name string, shape []int, value func(i int) float32) node {
+	return n.add(name, shape, func(first int, run []float32) {
+		for i := range run {
+			run[i] = value(first + i)
 		}
 	})
 }
@@ -57,13 +67,20 @@ func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
 // random adds an input. Its values are exact in bfloat16, so that every
 // precision starts from the same numbers.
 func (n *net) random(name string, mean, deviation float64, shape ...int) node {
-	return n.fill(name, shape, n.draw(mean, deviation))
+	return n.add(name, shape, n.draw(mean, deviation))
 }
 
-// draw returns the next input's elements, by index. peer_operands.py makes the same.
-func (n *net) draw(mean, deviation float64) func(i int) float32 {
+// draw returns the next input's elements. peer_operands.py makes the same.
+func (n *net) draw(mean, deviation float64) source {
 	seed := n.nextSeed()
-	return func(i int) float32 { return mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i))))) }
+	return func(first int, run []float32) { drawRun(run, seed+uint64(first), mean, deviation) }
+}
+
+// drawRun is no closure, since Go inlines no calls into a closure whose maker is inlined.
+func drawRun(run []float32, seed uint64, mean, deviation float64) {
+	for i := range run {
+		run[i] = mem.FromBF16(mem.ToBF16(float32(mean + deviation*bell(seed+uint64(i)))))
+	}
 }
 
 // ints adds a vector of integers.
@@ -109,10 +126,10 @@ func (n *net) values(name string) []float32 {
 
 // bell hashes its argument to a nearly normal number, the sum of four uniform ones.
 func bell(x uint64) float64 {
-	for _, odd := range [...]uint64{0x9e3779b97f4a7c15, 0xd6e8feb86659fd93, 0xd6e8feb86659fd93} {
-		x *= odd
-		x ^= x >> 32
-	}
+	x *= 0x9e3779b97f4a7c15
+	x = (x ^ x>>32) * 0xd6e8feb86659fd93
+	x = (x ^ x>>32) * 0xd6e8feb86659fd93
+	x ^= x >> 32
 	const lanes = 0x0000ffff0000ffff
 	pairs := x&lanes + x>>16&lanes
 	return (float64(uint32(pairs+pairs>>32)) - 2*0xffff) * (math.Sqrt(3) / 0x10000)

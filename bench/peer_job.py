@@ -74,6 +74,7 @@ class Findings:
     first_s: float  # from the first call to its result
     error: float = 0  # relative to float64
     peak_bytes: int = 0
+    reserved_bytes: int = 0
     attention: str = ""
     results: list[float] = field(default_factory=list)
     shortfalls: list[dict[int, float]] = field(default_factory=list)

@@ -241,4 +241,6 @@ def prepare(job: Job) -> Prepared:
             recording = Recording(model.step)
             findings.peak_bytes, replay = recording.peak_bytes, recording.replay
         model.check(findings, earlier, replay)
+    if job.device == "cuda":
+        findings.reserved_bytes = torch.cuda.memory_reserved()
     return Prepared(findings, lambda: wall_seconds(job, replay, model.waits))

@@ -104,7 +104,7 @@ func (n *net) attendToPrompt(q, k, v, start node, s size) node {
 	}
 	h := G.Must(cache.Attention(q, k, v, start, nn.AttentionOptions{Layout: nn.BSHD}))
 	for _, table := range cache.Nodes(n.graph) {
-		setAll(table.Value().Data().([]float32), n.draw(0, 1))
+		n.draw(0, 1).setAll(table.Value().Data().([]float32))
 		n.inputs = append(n.inputs, table)
 	}
 	return h

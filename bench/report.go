@@ -112,10 +112,11 @@ func (r *report) realRow(c realCase, m measurement) string {
 	if best.Micros > 0 && m.Micros > 0 {
 		ratio, difference = fmt.Sprintf("%.2f", speedUp(m, best)), fmt.Sprintf("%.1e", best.Error)
 	}
-	return row(c.name, c.title, micros(m), list, ratio, difference, count(m.PeakBytes>>20)+" / "+count(best.PeakBytes>>20), count(m.Launches))
+	memory := count(m.PeakBytes>>20) + " / " + count(best.ReservedBytes>>20) + " / " + count(best.PeakBytes>>20)
+	return row(c.name, c.title, micros(m), list, ratio, difference, memory, count(m.Launches))
 }
 
-var realHeader = header("Case", "Model", "fusegraph, µs", "Peers, µs", "Speed-up", "Difference of results", "Device memory, MiB, ours / peer's", "Launches")
+var realHeader = header("Case", "Model", "fusegraph, µs", "Peers, µs", "Speed-up", "Difference of results", "Device memory, MiB, ours / peer's / its tensors alone", "Launches")
 
 // against gives the cells that compare m with some peers: their times, the
 // speed-up over the fastest, and the errors.
