@@ -33,7 +33,8 @@ func (d *device) Compile(p *plan.Plan) (target.Executable, error) {
 			if len(b.Data) != b.Bytes() {
 				return nil, fmt.Errorf("cpu: constant b%d has %d bytes, want %d", b.ID, len(b.Data), b.Bytes())
 			}
-			*env.Bind(b) = work.Binding{At: unsafe.Pointer(unsafe.SliceData(b.Data)), Stamp: stamps.Add(1)}
+			id := stamps.Add(1)
+			*env.Bind(b) = work.Binding{At: unsafe.Pointer(unsafe.SliceData(b.Data)), Stamp: id, ID: id}
 		}
 	}
 	e := &executable{params: lists.Map(p.Params, func(b *plan.Buffer) param { return param{Buffer: b, binding: env.Bind(b), bytes: b.Bytes()} })}

@@ -114,16 +114,16 @@ func (e *executable) noteMemories(args []target.Arg) {
 
 // bind points the parameter at its data, and reports whether that has the right size.
 func (p *param) bind(host []byte) bool {
-	data, stamp := host, uint64(0)
+	data, stamp, id := host, uint64(0), uint64(0)
 	if p.Resident {
 		if p.memory == nil {
 			return false
 		}
-		if data = p.memory.data; p.stable {
+		if data, id = p.memory.data, p.memory.id; p.stable {
 			stamp = p.memory.stamp
 		}
 	}
-	*p.binding = work.Binding{At: unsafe.Pointer(unsafe.SliceData(data)), Stamp: stamp}
+	*p.binding = work.Binding{At: unsafe.Pointer(unsafe.SliceData(data)), Stamp: stamp, ID: id}
 	return len(data) == p.bytes
 }
 

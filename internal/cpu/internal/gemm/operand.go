@@ -1,6 +1,7 @@
 package gemm
 
 import (
+	"fmt"
 	"unsafe"
 
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
@@ -84,9 +85,9 @@ type right struct {
 
 	// The whole operand, packed, if tasks share it. The panels of a block lie end
 	// to end: at a stride of all of k they would compete for the same cache sets.
-	whole          *work.Binding
-	kept           bool // no other step uses its memory
-	panels, cycles int  // panels in a batch entry; the cost of packing all
+	whole          *unsafe.Pointer
+	kept           *work.Derived // nil if it is a temporary
+	panels, cycles int           // panels in a batch entry; the cost of packing all
 }
 
 func newRight(env *work.Env, set *simd.Set, f form, v plan.View, b *blocking) *right {
@@ -100,19 +101,23 @@ func newRight(env *work.Env, set *simd.Set, f form, v plan.View, b *blocking) *r
 	}
 	elements := b.batch * r.panels * b.k * r.panel
 	r.cycles = work.Cycles(float64(elements) * packCycles(v, set))
-	if r.kept = keeps(v, float64(elements)); r.kept {
-		r.whole = env.Bind(env.Keep(set.DType, elements))
+	if keeps(v, float64(elements)) {
+		name := fmt.Sprintln(v.Buffer.DType, v.Offset, v.Rows, v.Cols, set.DType, set.Lanes, r.panel, b.batch, b.k, b.n, b.depth, b.parts, b.partDepth)
+		r.kept = env.Derive(name, elements*set.Size)
+		r.whole = &r.kept.At
 	} else {
-		r.whole = env.Bind(env.Temp(set.DType, elements))
+		r.whole = &env.Bind(env.Temp(set.DType, elements)).At
 	}
 	return r
 }
 
 // prepare packs the whole operand, unless tasks do that or it has not changed.
 func (r *right) prepare(t *work.Team) {
-	if r.whole != nil && (!r.kept || r.view.Stamp == 0 || r.view.Stamp != r.whole.Stamp) {
-		t.Do(r, r.batch*r.parts*work.Ceil(r.partDepth, r.depth)*r.across, r.cycles)
-		r.whole.Stamp = r.view.Stamp
+	pack := func() { t.Do(r, r.batch*r.parts*work.Ceil(r.partDepth, r.depth)*r.across, r.cycles) }
+	if r.kept != nil {
+		r.kept.Update(r.view.Binding, pack)
+	} else if r.whole != nil {
+		pack()
 	}
 }
 
@@ -131,7 +136,7 @@ func (r *right) Task(_ *work.Worker, task int) {
 func (r *right) packed(entry int, block tile.Rect) simd.Operand {
 	row := r.set.PanelBytes()
 	offset := ((entry*r.k+block.Row)*r.panels + block.Col/r.panel*block.Rows) * row
-	return simd.Operand{At: unsafe.Add(r.whole.At, offset), Row: row, Step: block.Rows * row}
+	return simd.Operand{At: unsafe.Add(*r.whole, offset), Row: row, Step: block.Rows * row}
 }
 
 // packRows is how many contiguous rows go to all panels before the next are

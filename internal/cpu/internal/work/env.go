@@ -34,6 +34,8 @@ type Binding struct {
 	// Stamp identifies the contents of a constant or of resident memory: while it
 	// stays the same, so do they. It is 0 where nothing is known.
 	Stamp uint64
+	// ID identifies that constant or memory itself.
+	ID uint64
 }
 
 // Area is a part of every worker's scratch memory.
@@ -45,9 +47,9 @@ type Env struct {
 	ISA     simd.ISA
 	Threads int // how many to expect; it may decide how work is cut, but never a result
 
-	bindings            map[*plan.Buffer]*Binding
-	scratch, temp, kept extent
-	values              int
+	bindings        map[*plan.Buffer]*Binding
+	scratch, temp   extent
+	values, derived int
 }
 
 // extent hands out consecutive ranges of bytes.
@@ -98,20 +100,14 @@ func (e *Env) Temp(dtype graph.DType, n int) *plan.Buffer {
 	return e.temp.buffer(dtype, n)
 }
 
-// Keep returns a buffer whose contents last from run to run.
-func (e *Env) Keep(dtype graph.DType, n int) *plan.Buffer { return e.kept.buffer(dtype, n) }
+// Bytes is the most that temporaries and Derived forms take.
+func (e *Env) Bytes() int { return e.temp.most + e.derived }
 
-// Bytes is what Finish will allocate for buffers.
-func (e *Env) Bytes() int { return e.temp.most + e.kept.most }
-
-// Finish allocates the buffers of Temp and Keep, and returns the team that runs the steps.
+// Finish allocates the buffers of Temp, and returns the team that runs the steps.
 func (e *Env) Finish() *Team {
-	base := Alloc(e.Bytes())
+	base := Alloc(e.temp.most)
 	for _, b := range e.temp.buffers {
 		e.Bind(b).At = unsafe.Add(base, b.Offset)
-	}
-	for _, b := range e.kept.buffers {
-		e.Bind(b).At = unsafe.Add(base, e.temp.most+b.Offset)
 	}
 	return newTeam(e.scratch.most, e.values)
 }
