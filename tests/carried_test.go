@@ -89,6 +89,38 @@ func TestAResultThatIsFedBackKeepsFloat32(t *testing.T) {
 			check(t, m.Download())
 			check(t, G.Let(a, n.value(floats(t, next.Value()), 8)))
 		}
-		wantAll(t, "the state", floats(t, a.Value()), math.Pow(0.9998, 500), 3e-4) // only the first run has rounded
+		wantAll(t, "the state", floats(t, a.Value()), math.Pow(0.9998, 500), 1e-4)
+	})
+}
+
+// The first run rounds nothing either. That holds for a large state too, where it goes through the host.
+func TestAStateKeepsFloat32BeforeItIsFirstFedBack(t *testing.T) {
+	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
+		small, large := n.input(list{1000.25}, 8, 8), n.input(list{1000.25}, 1<<15)
+		next := must(G.Add(small, must(G.Mul(n.input(list{0.125}, 8, 8), n.input(list{0.125}, 8, 8)))))
+		later := must(G.Add(large, n.constant(0.125)))
+		m := open(G.Nodes{small, next, large})
+		for run := range 3 {
+			check(t, m.RunAll())
+			for state, result := range map[*G.Node]*G.Node{small: next, large: later} {
+				wantAll(t, "the state", floats(t, result.Value()), 1000.375+0.125*float64(run), 0)
+				check(t, G.Let(state, result.Value()))
+			}
+		}
+	})
+}
+
+// The matmul rounds its own operand, and the first run the state too. Later ones must not lose their small steps.
+func TestAStateThatFeedsAMatMulKeepsItsSmallSteps(t *testing.T) {
+	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
+		a := n.input(list{1}, 8, 8)
+		next := must(G.Add(a, must(G.Mul(a, n.input(list{0x1p-14}, 8, 8)))))
+		m := open(G.Nodes{a, next})
+		for range 200 {
+			check(t, m.RunAll())
+			check(t, m.Download())
+			check(t, G.Let(a, next.Value()))
+		}
+		wantAll(t, "the state", floats(t, a.Value()), math.Pow(1+0x1p-11, 200), 2e-3)
 	})
 }
