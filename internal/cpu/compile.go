@@ -72,6 +72,10 @@ func compileStep(env *work.Env, s *plan.Step) (work.Step, error) {
 		return indexed.CompileScatter(env, s, w), nil
 	case *plan.Overwrite:
 		return indexed.CompileOverwrite(env, s, w), nil
+	case *plan.CheckLabels:
+		return indexed.CompileCheckLabels(env, s, w), nil
+	case *plan.TopK:
+		return indexed.CompileTopK(env, w), nil
 	case *plan.Host:
 		return &hostStep{w, newHostBuffers(env, w.In), newHostBuffers(env, w.Out)}, nil
 	}
