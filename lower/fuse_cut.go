@@ -63,6 +63,9 @@ func cut(g *graph.Graph, opts plan.Options) ([]*fusionNode, error) {
 		}
 	}
 	c.finish(outputs)
+	if err := c.pad(outputs); err != nil {
+		return nil, err
+	}
 	c.markPreparations()
 	return c.nodes, nil
 }

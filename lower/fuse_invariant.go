@@ -8,7 +8,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// markPreparations finds the fusion nodes that do nothing but quantize run-invariant inputs. Other
+// markPreparations finds the fusion nodes that do nothing but quantize or align run-invariant inputs. Other
 // work on those stays in every run, since an input is no constant.
 func (c *cutter) markPreparations() {
 	// On a mesh no input is run-invariant, and not even a constant's cast may be a preparation.
@@ -24,8 +24,8 @@ func (c *cutter) markPreparations() {
 			!slices.ContainsFunc(n.In, func(v *graph.Value) bool { return !invariant[v.Node] })
 	}
 	varies := func(e *expr) bool {
-		if b := e.at.buffer; len(e.from.writers) == 0 {
-			return b.Class != plan.Input || !c.opts.Inputs[b.Index].Invariant
+		if len(e.from.writers) == 0 {
+			return !c.isInvariant(e.at.buffer)
 		}
 		return slices.ContainsFunc(e.from.writers, func(w *fusionNode) bool { return !w.prepares })
 	}
@@ -41,13 +41,17 @@ func (c *cutter) markPreparations() {
 		}
 	}
 	for _, p := range c.nodes {
-		casts := p.transposes || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))
+		casts := p.transposes || p.aligns || invariant[p.source] && (quantizes(p.source) || invertsScales(p.source))
 		if !casts || everyRun[p] || slices.ContainsFunc(p.reads, varies) {
 			continue
 		}
 		// A preparation's result becomes an input, so it must be a temporary that no other node writes.
-		p.prepares = p.at.buffer.Class == plan.Arena && p.holds.Modes.Len() == p.at.buffer.Len && len(p.after) == 0
+		p.prepares = p.at.buffer.Class == plan.Arena && p.holds.Modes.Len() == p.at.buffer.Elements() && len(p.after) == 0
 	}
+}
+
+func (c *cutter) isInvariant(b *plan.Buffer) bool {
+	return b.Class == plan.Input && c.opts.Inputs[b.Index].Invariant
 }
 
 func quantizes(n *graph.Node) bool {

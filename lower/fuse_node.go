@@ -34,6 +34,7 @@ type fusionNode struct {
 	converts  bool       // the store changes the value's type, so users must load it
 	// transposes marks a copy of FP8 codes in another order. Only a pointwise loop stores those well.
 	transposes bool
+	aligns     bool // it copies an operand of a GEMM into aligned rows
 	prepares   bool // it runs only when the run-invariant inputs that it reads have changed
 }
 

@@ -100,6 +100,72 @@ template <int N, int kRun, class T, class At> FG_INLINE void store_pack(T* base,
   }
 }
 
+// load_ragged is load_pack where a row's last pack, which is not `whole`, has only kRest elements. The others are arbitrary.
+template <int N, int kRun, int kRest, class T, class At> FG_INLINE Pack<T, N> load_ragged(const T* base, bool whole, At at) {
+  if constexpr (kRun == 1) {  // with no branch, behind which packing would wait for the loads
+    return load_pack<N, 1>(base, [=](int i) { return i < kRest || whole ? at(i) : at(0); });
+  } else {
+    if (whole) return load_pack<N, kRun>(base, at);
+    return load_pack<N, 1>(base, [=](int i) { return at(i < kRest ? i : 0); });
+  }
+}
+
+// store_first stores the kRest elements that a ragged pack has.
+template <int kRest, int N, class T, class At> FG_INLINE void store_first(T* base, const Pack<T, N>& pack, At at) {
+#pragma unroll
+  for (int i = 0; i < kRest; ++i) base[at(i)] = pack.raw(i);
+}
+
+// store_shifted stores a pack of 8 or 16 bytes that is contiguous but starts anywhere. Where the next lane holds the pack after
+// it, the end of this one and the start of that go out as one aligned vector. What no vector covers goes element by element.
+template <int N, class T> FG_INLINE void store_shifted(T* to, const Pack<T, N>& pack) {
+  constexpr u32 kBytes = sizeof pack, kWords = kBytes / 4;
+  const u32 active = __activemask(), lane = threadIdx.x % 32;
+  const u64 address = reinterpret_cast<u64>(to);
+  const bool leads = (__shfl_down_sync(active, address, 1) == address + kBytes) & (active >> lane >> 1);
+  const bool follows = __ballot_sync(active, leads) << 1 >> lane & 1;
+  const u32 head = -u32(address) % kBytes;  // the bytes before the boundary
+  u32 words[2 * kWords];
+  memcpy(words, &pack, kBytes);
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) words[kWords + w] = __shfl_down_sync(active, words[w], 1);
+#pragma unroll
+  for (int by = kWords / 2; by > 0; by /= 2) {  // registers cannot be indexed by head
+#pragma unroll
+    for (int w = 0; w < kWords + by; ++w) words[w] = head / 4 & by ? words[w + by] : words[w];
+  }
+  if constexpr (sizeof(T) < 4) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[w] = __funnelshift_r(words[w], words[w + 1], head * 8);
+  }
+  typename Bits<kBytes>::Type bits;
+  memcpy(&bits, words, kBytes);
+  const bool covered = leads || head == 0;
+  if (covered) *reinterpret_cast<decltype(bits)*>(to + head / sizeof(T)) = bits;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (!(i * sizeof(T) < head ? follows : covered)) to[i] = pack.raw(i);
+  }
+}
+
+// unaligned_keep_bits has bit i set where dropout keeps element first + i, for i below 8. Those span two Philox blocks.
+template <class Index> FG_INLINE u32 unaligned_keep_bits(const RandomState& random, u32 ordinal, u32 threshold, Index first) {
+  const uint4 low = philox(random, ordinal, first / 8), high = philox(random, ordinal, first / 8 + 1);
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) bits |= u32(keeps(low, i, threshold)) << i | u32(keeps(high, i, threshold)) << (8 + i);
+  return bits >> u32(first % 8) & 0xff;
+}
+
+// draw_unaligned_keep is draw_keep for N consecutive elements that start anywhere.
+template <int N, class At> FG_INLINE Pack<f32, N> draw_unaligned_keep(const RandomState& random, u32 ordinal, u32 threshold, At at) {
+  const u32 bits = unaligned_keep_bits(random, ordinal, threshold, at(0));
+  Pack<f32, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.element[i] = bits >> i & 1 ? 1.0f : 0.0f;
+  return pack;
+}
+
 // draw_keep gives 1 where dropout keeps an element and 0 elsewhere, from one Philox block a run.
 template <int N, int kRun, class At>
 FG_INLINE Pack<f32, N> draw_keep(const RandomState& random, u32 ordinal, u32 threshold, At at) {

@@ -1,28 +1,28 @@
-// Loops with no reduction, flattened to one row. Body is generated.
+// Loops with no reduction. Body is generated.
 #pragma once
 #include "common/absmax.cuh"
 #include "common/grid.cuh"
 
 template <class Index> struct Site {
-  Index col;
+  Index row, col;
   bool inside;
 };
 
 // visit evaluates kPacks packs, with all their loads in flight at once. A site
-// outside the loop reads column 0 instead, which keeps the loads free of branches.
+// outside the loop reads the first pack instead, which keeps the loads free of branches.
 template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body& body, Amaxes<Body>& amaxes, SiteOf site_of) {
   typename Body::Loaded in[kPacks];
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     const auto site = site_of(p);
-    in[p] = body.load(0, site.inside ? site.col : 0);
+    in[p] = body.load(site.inside ? site.row : 0, site.inside ? site.col : 0);
   }
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     const auto site = site_of(p);
-    const auto out = body.compute(in[p], 0, site.col);
+    const auto out = body.compute(in[p], site.row, site.col);
     if (!site.inside) continue;
-    body.store(out, 0, site.col);
+    body.store(out, site.row, site.col);
     amaxes.add(out);
   }
 }
@@ -31,24 +31,18 @@ template <int kPacks, class Body, class SiteOf> FG_INLINE void visit(const Body&
 // with the last block's, which a pass just before it has left in the L2 cache.
 template <int kThreads, int kPacks, bool kBackwards, class Body> FG_INLINE void in_order(const Body& body) {
   using Index = typename Body::Index;
-  constexpr Index kWhole = Body::kCols / Body::kWidth, kBlocks = (kWhole + kThreads * kPacks - 1) / (kThreads * kPacks);
+  constexpr Index kAcross = (Body::kCols + Body::kWidth - 1) / Body::kWidth, kAll = Body::kRows * kAcross;
+  constexpr Index kBlocks = (kAll + kThreads * kPacks - 1) / (kThreads * kPacks);
   grid_stride<kBlocks>(body, [&](Index block, Amaxes<Body>& amaxes) {
     visit<kPacks>(body, amaxes, [=](int p) {
       const Index pack = ((kBackwards ? kBlocks - 1 - block : block) * kPacks + p) * kThreads + threadIdx.x;
-      return Site<Index>{pack * Body::kWidth, kWhole % (kThreads * kPacks) == 0 || pack < kWhole};
+      const Index row = Body::kRows > 1 ? pack / kAcross : 0;
+      return Site<Index>{row, (pack - row * kAcross) * Body::kWidth, kAll % (kThreads * kPacks) == 0 || pack < kAll};
     });
   });
 }
 
-// leftover evaluates the last kCount columns, which make no whole pack, one by one.
-template <int kCount, class Body> FG_INLINE void leftover(const Body& body) {
-  using Index = typename Body::Index;
-  static_assert(Body::kAmaxes == 0);
-  Amaxes<Body> none;
-  if (blockIdx.x == 0) visit<1>(body, none, [](int) { return Site<Index>{Body::kCols - kCount + threadIdx.x, threadIdx.x < kCount}; });
-}
-
-// in_tiles serves a transposition. The index is (outer, tall, wide), where some
+// in_tiles serves a transposition, flattened to one row. The index is (outer, tall, wide), where some
 // views are contiguous along `wide` and others along `tall`. A warp covers a patch
 // kLanes packs wide, so that it uses whole 32-byte sectors of both kinds of
 // view, and a block covers kWarps patches across, so that it uses whole cache lines.
@@ -63,7 +57,7 @@ FG_INLINE void in_tiles(const Body& body) {
     const Index top = band % kTilesTall * kStep * kPacks + warp / kWarps * (32 / kLanes) + lane / kLanes;
     visit<kPacks>(body, amaxes, [=](int p) {
       const Index tall = top + p * kStep;
-      return Site<Index>{(band / kTilesTall * Index(kTall) + tall) * Index(kWide) + wide, tall < kTall && wide < kWide};
+      return Site<Index>{0, (band / kTilesTall * Index(kTall) + tall) * Index(kWide) + wide, tall < kTall && wide < kWide};
     });
   });
 }

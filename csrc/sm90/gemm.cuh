@@ -268,7 +268,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) prefetch_map(*in.loads[k].map);
 #pragma unroll
-      for (int k = 0; k < Epilogue::kStores; ++k) prefetch_map(*in.stores[k]);
+      for (int k = 0; k < Epilogue::kStores; ++k) if (!Epilogue::stores_unaligned(k)) prefetch_map(*in.stores[k]);
       shared.ring.init(4 * kSharers * Tiles::kReaders);
       shared.partial.init();
       shared.scales.init();

@@ -16,6 +16,7 @@
 #pragma once
 #include "common/absmax.cuh"
 #include "sm90/gemm_producer.cuh"
+#include "sm90/gemm_unaligned.cuh"
 #include "common/pack.cuh"
 
 constexpr int kChunkRows = 16, kChunkCols = kPanelCols, kChunkBytes = kChunkRows * kPanelRowBytes;
@@ -180,7 +181,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   static constexpr bool kRaggedN = Cfg::kN % (Cfg::kTileN * Cfg::kClusterN) != 0;
   static FG_INLINE bool inside(Coord p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
   static FG_INLINE Index row_of(Coord p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
-  static FG_INLINE Index col_of(Coord p) { return kRaggedN ? min(p.col, Cfg::kN - 2u) : p.col; }
+  static FG_INLINE Index col_of(Coord p) { return kRaggedN ? min(p.col, (Cfg::kN - 1u) / 2 * 2) : p.col; }
 
   FG_INLINE void store_results(int c, Coord first, const typename Body::Results (&results)[kPairs]) {
 #pragma unroll
@@ -226,8 +227,9 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     }
     fence_async_shared();
     __syncwarp();
-    if (elect_one()) {
-      tma_store<Cfg::kEvictionStores>(*maps[k], slot.base, chunk.col, chunk.row, chunk.batch);
+    if (Epilogue::stores_unaligned(k)) copy_out<Cfg>(epilogue, k, slot, chunk);
+    if (elect_one()) {  // even an empty group is committed, since slots are counted by groups
+      if (!Epilogue::stores_unaligned(k)) tma_store<Cfg::kEvictionStores>(*maps[k], slot.base, chunk.col, chunk.row, chunk.batch);
       commit_stores();
     }
   }

@@ -25,6 +25,10 @@ type Param struct {
 	// Invariant marks a resident input that often stays the same from run to run, so that
 	// it is worth quantizing in one of the plan's Preparations.
 	Invariant bool
+	// Paddable marks a resident input that is supplied with whatever Padding lowering gives its buffer.
+	Paddable bool
+	// Padding is that of a resident output, which only loops and GEMMs may then write.
+	Padding Padding
 	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of GEMMs.
 	Exact bool
 }

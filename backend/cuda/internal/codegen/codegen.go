@@ -2,8 +2,8 @@
 // few consecutive columns of one row. Hand-written skeletons in csrc take the
 // struct as a template argument, and decide which thread visits which columns.
 //
-// The struct looks like this, where col is a multiple of kWidth and
-// col+kWidth is at most Cols:
+// The struct looks like this, where col is a multiple of kWidth below Cols. If kWidth does not divide Cols, a row's last pack
+// is ragged: its further columns touch no memory but padding, and are neutral in row reductions and amaxes.
 //
 //	struct Body {
 //	  using Real = f32;   // Loop.Compute

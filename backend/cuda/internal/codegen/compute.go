@@ -67,8 +67,7 @@ func (w *writer) draws() {
 	for i, in := range w.loop.Instrs {
 		v := in.View
 		if in.Kind == plan.Keep {
-			w.line("    const auto d%d = draw_keep<%d, %d>(random, %du, %du, %s);",
-				i, w.lanes(v), Run(v, min(w.Width, KeepsPerBlock)), in.Ordinal, in.Threshold, w.at(v))
+			w.line("    const auto d%d = %s(random, %du, %du, %s);", i, w.keeps(v), in.Ordinal, in.Threshold, w.at(v))
 		}
 		if in.Kind == plan.Uniform {
 			w.line("    const auto d%d = draw_uniform<%d, %d>(random, %du, %s);",
@@ -174,11 +173,11 @@ func (w *writer) collect() {
 		case plan.ColumnSum:
 			w.line("      out.column_term[%d][i] = %s;", slices.Index(w.loop.StoresOf(plan.ColumnSum), k), value)
 		case plan.AbsMax:
-			w.line("      out.amax[%d] = i ? larger(%[1]d, out.amax[%[1]d], %[2]s) : %[2]s;", slices.Index(w.loop.StoresOf(plan.AbsMax), k), w.magnitude(s))
+			w.line("      out.amax[%d] = i ? larger(%[1]d, out.amax[%[1]d], %[2]s) : %[2]s;", slices.Index(w.loop.StoresOf(plan.AbsMax), k), w.masked(w.magnitude(s), "0.0f"))
 		}
 	}
 	for k, i := range w.loop.Reductions() {
-		w.line("      out.row_term[%d][i] = %s;", k, w.term(i))
+		w.line("      out.row_term[%d][i] = %s;", k, w.maskedTerm(i))
 	}
 }
 

@@ -92,6 +92,9 @@ func (w *writer) reducedStores() {
 	}
 	w.line("  }")
 	w.line("  FG_INLINE void store_sum(int k, Index row, Index col, Real sum) const {")
+	if w.rest() > 0 {
+		w.line("    if (col >= kCols) return;")
+	}
 	for k, index := range w.loop.StoresOf(plan.ColumnSum) {
 		s := w.loop.Stores[index]
 		w.line("    if (k == %d) %s", k, assign(s, Offset(s.View.Rows, "row")+" + "+Offset(s.View.Cols, "col"), "sum"))

@@ -121,6 +121,15 @@ func (w *writer) run(v plan.View) int {
 	return Run(v, min(w.Width, VectorBytes/v.Buffer.DType.Size()))
 }
 
+// keeps names the function of common/pack.cuh that draws a pack of the dropout mask v.
+func (w *writer) keeps(v plan.View) string {
+	run := Run(v, min(w.Width, KeepsPerBlock))
+	if stride, ok := w.step(v); ok && stride == 1 && w.Width > 2*run {
+		return fmt.Sprintf("draw_unaligned_keep<%d>", w.Width)
+	}
+	return fmt.Sprintf("draw_keep<%d, %d>", w.lanes(v), run)
+}
+
 func pack(v plan.View, lanes int) string {
 	return fmt.Sprintf("Pack<%s, %d>", Type(v.Buffer.DType), lanes)
 }
@@ -133,7 +142,11 @@ func (w *writer) loads() {
 		}
 		v, lanes := in.View, w.lanes(in.View)
 		w.line("  FG_INLINE %s load_r%d(Index row, Index col) const {", pack(v, lanes), i)
-		w.line("    return load_pack<%d, %d>(%s, %s);", lanes, w.run(v), w.pointer(v.Buffer), w.at(v))
+		if lanes > 1 && w.overhangs(v) {
+			w.line("    return load_ragged<%d, %d, %d>(%s, %s, %s);", lanes, w.run(v), w.rest(), w.pointer(v.Buffer), w.whole(), w.at(v))
+		} else {
+			w.line("    return load_pack<%d, %d>(%s, %s);", lanes, w.run(v), w.pointer(v.Buffer), w.at(v))
+		}
 		w.line("  }")
 		members = append(members, fmt.Sprintf("%s r%d; ", pack(v, lanes), i))
 		calls = append(calls, fmt.Sprintf("load_r%d(row, col)", i))
@@ -149,7 +162,19 @@ func (w *writer) stores() {
 			continue
 		}
 		w.line("  FG_INLINE void store_s%d(const %s& x, Index row, Index col) const {", k, pack(s.View, w.Width))
-		w.line("    store_pack<%d, %d>(%s, x, %s);", w.Width, w.run(s.View), w.pointer(s.View.Buffer), w.at(s.View))
+		v := s.View
+		if w.overhangs(v) {
+			w.line("    if (!(%s)) return store_first<%d>(%s, x, %s);", w.whole(), w.rest(), w.pointer(v.Buffer), w.at(v))
+		}
+		if shifts(v, w.Width) {
+			if _, contiguous := w.step(v); !contiguous {
+				row := v.Cols.Inner().Size
+				w.line("    if (col %% Index(%d) > %d) return store_pack<%d, 1>(%s, x, %s);", row, row-w.Width, w.Width, w.pointer(v.Buffer), w.at(v))
+			}
+			w.line("    store_shifted(%s, x);", w.Address(v))
+		} else {
+			w.line("    store_pack<%d, %d>(%s, x, %s);", w.Width, w.run(v), w.pointer(v.Buffer), w.at(v))
+		}
 		w.line("  }")
 		calls = append(calls, fmt.Sprintf("store_s%d(out.s%[1]d, row, col); ", k))
 	}

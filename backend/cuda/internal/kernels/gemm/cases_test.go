@@ -185,6 +185,11 @@ var tails = map[string]func(b builder){
 		b.result(y)
 		b.result(b.dropout(y))
 	},
+	"transposed_dropout": func(b builder) {
+		b.result(b.dropout(b.first()))
+		mask := &b.Instrs[b.Draws()[0]].View
+		*mask = plan.Dense(nil, b.Cols, b.Rows).Transpose()
+	},
 	"geglu":           func(b builder) { b.result(b.geglu()) },
 	"geglu_quantized": func(b builder) { b.quantize(b.geglu(), graph.E4M3) },
 	"geglu_amax": func(b builder) {

@@ -189,7 +189,7 @@ func (p *problem) libraryCycles() float64 {
 	efficiency, slowStart := p.libraryEfficiency()
 	mainloop := size * elements * float64(p.K) / (p.gpu.FlopsPerCycle * efficiency * float64(p.gpu.SMs))
 	mainloop = max(mainloop, cost.LibraryStepCycles*min(float64(codegen.CeilDiv(p.K, p.depth)), cost.LibrarySplitSteps))
-	cycles := cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+size*elements))
+	cycles := cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+size*elements))/p.libraryAlignment()
 	if _, plain := p.Plain(); plain {
 		return cycles
 	}

@@ -35,11 +35,13 @@ const (
 
 // access is a load, a mask or a store.
 type access struct {
-	index   int // in Loop.Instrs, or in Loop.Stores
-	route   route
-	view    plan.View
-	tiled   tiled // if staged
-	repeats bool  // tiled is a table that the result repeats
+	index int // in Loop.Instrs, or in Loop.Stores
+	route route
+	view  plan.View
+	tiled tiled // if staged
+	// unaligned marks a staged store that the warp itself copies out of shared memory.
+	unaligned bool
+	repeats   bool // tiled is a table that the result repeats
 }
 
 // epilogue is the plan for a GEMM's epilogue: see csrc/sm90/gemm_epilogue.cuh.
@@ -84,7 +86,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.View{Buffer: e.placeholder}}
 		case in.Kind == plan.Load:
 			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
-		case in.Kind == plan.Keep && codegen.Run(in.View, codegen.KeepsPerBlock) == codegen.KeepsPerBlock:
+		case in.Kind == plan.Keep && (wholeBlocks(in.View) || slices.Equal(in.View.Cols, layout.Dense(p.N))):
 			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
 			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.placeholder
 		}
@@ -94,8 +96,11 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			continue
 		}
 		store := access{index: i, view: s.View}
-		if d := s.View.Buffer.DType; !transposed && d.Size() <= 2 && p.N%aligned(d) == 0 { // TMA writes whole pieces of 16 bytes, even past the last column
+		if !transposed && s.View.Buffer.DType.Size() <= 2 && endsAligned(s.View) {
 			store = routeMatrix(i, s.View, p.M, chunkRows)
+		}
+		if !transposed && store.route == direct && isUnalignedMatrix(s.View) {
+			store.route, store.unaligned = staged, true
 		}
 		e.stores = append(e.stores, store)
 	}
@@ -105,6 +110,11 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 		e.body, err = codegen.New(posed)
 	}
 	return e, err
+}
+
+// wholeBlocks reports whether every eight columns of a dropout mask are one Philox block.
+func wholeBlocks(v plan.View) bool {
+	return codegen.Run(v, codegen.KeepsPerBlock) == codegen.KeepsPerBlock
 }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {

@@ -47,6 +47,7 @@ func (e *epilogue) source() string {
 	line("  static FG_INLINE bool stores_bytes(int k) { return %sfalse; }", codegen.Join(on(e.stores, staged), "", func(k int, a access) string {
 		return fmt.Sprintf("k == %d ? %t : ", k, a.view.Buffer.DType.IsFP8())
 	}))
+	b.WriteString(e.unalignedStores())
 	line("  FG_INLINE void store_direct(const Body::Results& out, Index row, Index col) const { %s }",
 		codegen.Join(on(e.stores, direct), " ", func(_ int, a access) string {
 			return fmt.Sprintf("body.store_s%d(out.s%[1]d, row, col);", a.index)
@@ -81,6 +82,10 @@ func (e *epilogue) scalars() string {
 
 func (e *epilogue) draw(k int, a access) string {
 	in := e.loop.Instrs[a.index]
+	if !wholeBlocks(a.view) {
+		return fmt.Sprintf("    if (k == %d) return unaligned_keep_bits(random, %du, %du, Index(%d) + %s + col);\n",
+			k, in.Ordinal, in.Threshold, a.view.Offset, codegen.Offset(a.view.Rows, "row"))
+	}
 	return fmt.Sprintf("    if (k == %d) return kept_bits(philox(random, %du, (Index(%d) + %s + %s) / %d), %du);\n",
 		k, in.Ordinal, a.view.Offset, codegen.Offset(a.view.Rows, "row"), codegen.Offset(a.view.Cols, "col"), codegen.KeepsPerBlock, in.Threshold)
 }
@@ -145,7 +150,12 @@ func (e *epilogue) bindStaged(sig *codegen.Signature) (loads, stores string) {
 		}
 		return fmt.Sprintf("{&%s, %d, %d, %d}", a.tiled.bind(sig, "load"), a.tiled.batchStep, rows, cols)
 	})
-	stores = codegen.Join(on(e.stores, staged), ", ", func(_ int, a access) string { return "&" + a.tiled.bind(sig, "store") })
+	stores = codegen.Join(on(e.stores, staged), ", ", func(_ int, a access) string {
+		if a.unaligned {
+			return "nullptr"
+		}
+		return "&" + a.tiled.bind(sig, "store")
+	})
 	return codegen.Braces(loads), codegen.Braces(stores)
 }
 

@@ -128,7 +128,6 @@ func TestDualGEMMNeverSplitsK(t *testing.T) {
 func TestRefusalsNameTheirCause(t *testing.T) {
 	for want, spoil := range map[string]func(p *plan.GEMM){
 		"bf16 or f16":        func(p *plan.GEMM) { p.A.Buffer.DType = graph.F32 },
-		"is odd":             func(p *plan.GEMM) { p.N-- },
 		"empty or too large": func(p *plan.GEMM) { p.K = 0 },
 		"16-byte":            func(p *plan.GEMM) { p.B.Offset = 4 },
 		"contiguous":         func(p *plan.GEMM) { p.A.Rows = layout.Layout{{Size: 8, Stride: 64}, {Size: 8, Stride: 512}} },

@@ -41,6 +41,7 @@ var awkward = []spec{
 	{m: 128, n: 192, k: 136, tail: "rope_interleaved"},
 	{m: 390, n: 392, k: 400, tail: "dropout_twice"},
 	{m: 390, n: 392, k: 400, tail: "gate_gradient"},
+	{m: 70, n: 72, k: 40, tail: "transposed_dropout"},
 	{m: 1, n: 2, k: 1, tail: "residual"},
 	{m: 16, n: 1000, k: 1100, tail: "geglu"},
 	{m: 200, n: 208, k: 300, tail: "amax_twice"},

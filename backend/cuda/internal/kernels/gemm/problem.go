@@ -56,8 +56,6 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
 		p.Batch > maxExtent/codegen.CeilDiv(p.M, boxRows)/codegen.CeilDiv(p.N, boxRows):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
-	case p.N%2 != 0 && !inTF32(p):
-		return nil, fmt.Errorf("threads finish columns in pairs, and n=%d is odd", p.N)
 	}
 	pr := &problem{GEMM: p, gpu: gpu, jointScale: 1, depth: rowBytes / p.A.Buffer.DType.Size(), promote: interval(p)}
 	var err error

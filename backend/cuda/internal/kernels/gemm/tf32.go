@@ -57,9 +57,9 @@ func (c config) transposeBytes() int {
 // packWidth is the number of columns that a thread finishes at once: 16 bytes, or a whole Philox block.
 func packWidth(l *plan.Loop) int {
 	if slices.ContainsFunc(l.Instrs, func(in plan.Instr) bool { return in.Kind == plan.Keep }) {
-		return codegen.Pow2Factor(l.Cols, codegen.KeepsPerBlock)
+		return codegen.RaggedWidth(l, codegen.KeepsPerBlock)
 	}
-	return codegen.Pow2Factor(l.Cols, codegen.VectorBytes/4)
+	return codegen.RaggedWidth(l, codegen.VectorBytes/4)
 }
 
 // matrices are the accesses that have an element of their own in each row and column.

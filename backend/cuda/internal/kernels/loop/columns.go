@@ -28,8 +28,8 @@ func (y blockShape) kernel(name string) codegen.Kernel {
 	return codegen.Kernel{Name: name, Header: "common/reduce.cuh", Threads: y.threads()}
 }
 
-// packWidth is the width of a loop whose rows must be whole packs.
-func packWidth(l *plan.Loop) int { return codegen.Pow2Factor(l.Cols, Width(l)) }
+// packWidth is Width, for rows that hold at least one whole pack. Their last may be ragged.
+func packWidth(l *plan.Loop) int { return min(Width(l), codegen.CeilPow2(l.Cols+1)/2) }
 
 // registers estimates what a thread keeps for each column that it holds.
 // Streams are widened and often live through a reduction; other loads stay packed.
@@ -90,7 +90,7 @@ func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Lo
 }
 
 func columnShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {
-	t, packs := trafficOf(l), l.Cols/width
+	t, packs := trafficOf(l), codegen.CeilDiv(l.Cols, width)
 	y := blockShape{lanes: min(codegen.CeilPow2(packs), arch.WarpSize), held: t.packsInFlight(width, 4, gpu), across: Across(l)}
 	threads := blockThreads
 	switch {

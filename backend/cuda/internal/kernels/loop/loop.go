@@ -62,9 +62,5 @@ func add(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Loop, s
 	}
 	init := body.Bind(&k.Signature, 0)
 	k.Definitions, k.Statements = body.Struct("Body", shape), codegen.Call(skeleton, "Body"+init)
-	if rest := l.Cols % shape.Width; rest > 0 { // only pointwise loops pick such a width
-		k.Definitions += body.Struct("Single", codegen.Shape{Width: 1})
-		k.Statements += fmt.Sprintf("\n  leftover<%d>(Single%s);", rest, init)
-	}
 	s.Add(k)
 }

@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -20,14 +21,14 @@ const (
 
 // pointwise runs a loop of one row with no reductions.
 func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
-	t, width := trafficOf(l), min(Width(l), codegen.CeilPow2(l.Cols+1)/2)
+	t, width := trafficOf(l), packWidth(l)
 	tall, wide, tiled := t.transposition()
 	if tiled {
 		width = codegen.Pow2Factor(wide, width)
-	} else if l.Has(plan.AbsMax) { // which leaves no columns over
-		width = codegen.Pow2Factor(l.Cols, width)
+	} else if rows, ok := inAlignedRows(l); ok && cmp.Or(packWidth(rows)-width, trafficOf(rows).alignedBytes()-t.alignedBytes()) >= 0 {
+		l, width = rows, packWidth(rows)
 	}
-	whole := l.Cols / width
+	whole := l.Rows * codegen.CeilDiv(l.Cols, width)
 	packs := t.packsInFlight(width, 4, s.GPU)
 	if !tiled && !l.Has(plan.AbsMax) { // these threads are light, so twice as many are resident
 		packs = codegen.CeilDiv(packs, 2)
@@ -48,6 +49,20 @@ func pointwise(s *codegen.Sequence, l *plan.Loop, name string) {
 	}
 	k.Blocks = gridSize(l, k.Blocks, blockThreads, s.GPU)
 	add(s, k, skeleton, l, codegen.Shape{Width: width})
+}
+
+// inAlignedRows cuts a loop of one row into the rows of its largest stream that leaves gaps to align them, so that packs start with those.
+func inAlignedRows(l *plan.Loop) (*plan.Loop, bool) {
+	for _, s := range trafficOf(l) {
+		row, unit := s.Cols.Inner(), codegen.VectorBytes/s.size()
+		if row.Stride != 1 || row.Size == l.Cols || row.Size < 2*unit || row.Size%unit == 0 {
+			continue
+		}
+		if outer := s.Cols[:len(s.Cols)-1]; codegen.Run(plan.View{Offset: s.Offset, Rows: outer, Cols: layout.Layout{row}}, unit) == unit {
+			return l.Unflatten(row.Size, 1)
+		}
+	}
+	return nil, false
 }
 
 // followsItsAmax reports whether l is a cast to FP8 that does not find its operand's amax, as a pass before it then has.

@@ -56,7 +56,7 @@ func bandsInFlight(l *plan.Loop, y blockShape, width int, gpu arch.Arch) int {
 // rowShape shares each row among as few threads as keep the memory busy:
 // fewer threads spend less on reducing.
 func rowShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {
-	t, packs := trafficOf(l), l.Cols/width
+	t, packs := trafficOf(l), codegen.CeilDiv(l.Cols, width)
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
 	inFlight := min(t.packsInFlight(width, 8, gpu), fit(easyRegisters))
 	if _, sumsColumns := l.Reduces(); sumsColumns { // few such blocks are resident in any case

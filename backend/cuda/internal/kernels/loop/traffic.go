@@ -54,17 +54,18 @@ func innermost(d layout.Layout) layout.Mode {
 
 // Width is the number of columns that a thread of l should handle at once.
 func Width(l *plan.Loop) int {
-	limit, longest := 2*codegen.VectorBytes/l.Compute.Size(), 1
-	for _, s := range trafficOf(l) {
-		limit = min(limit, codegen.VectorBytes/s.size())
-		run := codegen.Run(s.View, codegen.VectorBytes)
-		longest = max(longest, run)
+	t, limit, longest := trafficOf(l), 2*codegen.VectorBytes/l.Compute.Size(), 1
+	for _, s := range t {
+		limit, longest = min(limit, codegen.VectorBytes/s.size()), max(longest, codegen.Run(s.View, codegen.VectorBytes))
+	}
+	width := min(limit, longest)
+	for _, s := range slices.Concat(t, t) { // a later stream may leave an earlier one too narrow to shift
 		// The cache merges the pieces of a narrow load, but not those of a store.
 		if s.stored && innermost(s.Cols).Stride == 1 {
-			limit = min(limit, run)
+			width = codegen.StoreWidth(s.View, width)
 		}
 	}
-	return min(limit, longest)
+	return width
 }
 
 // Across reports whether neighbouring threads should take neighbouring rows of
@@ -99,6 +100,16 @@ func (t traffic) sectorLanes(width int) int {
 		return 1
 	}
 	return min(arch.SectorBytes/(width*t[0].size()), 8)
+}
+
+// alignedBytes is the size of an element of each stream whose packs are aligned vectors.
+func (t traffic) alignedBytes() (bytes int) {
+	for _, s := range t {
+		if codegen.Run(s.View, codegen.VectorBytes)*s.size() >= codegen.VectorBytes {
+			bytes += s.size()
+		}
+	}
+	return bytes
 }
 
 // largestLoad is nil if no stream is read.

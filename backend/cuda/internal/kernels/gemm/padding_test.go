@@ -1,0 +1,74 @@
+package gemm
+
+import (
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
+)
+
+// oddWidths end in half a pair of columns.
+var oddWidths = []spec{
+	{m: 270, n: 263, k: 77, tail: "dropout"},
+	{batch: 2, m: 131, n: 129, k: 70, tail: "wide", transposeA: true, transposeB: true},
+	{m: 200, n: 201, k: 300, tail: "amax_twice"},
+	{m: 150, n: 333, k: 129, tail: "swiglu", f16: true},
+	{m: 140, n: 135, k: 75, tail: "dropout", tf32: true},
+}
+
+func TestOddWidthsWriteOnlyTheirColumns(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	checkWhole(t, rig, awkwardTrials(t, oddWidths, rig.GPU, 1))
+}
+
+// paddedTrial is s with an epilogue whose matrices own their padding.
+func paddedTrial(t *testing.T, s spec) trial {
+	g := s.gemm()
+	plantest.Padded(&g.Epilogue, kerneltest.H100.Alignment())
+	p, err := analyze(g, kerneltest.H100)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return trial{s, p, []config{p.best()}}
+}
+
+func TestOnlyPaddingLetsTMAStoreOddRows(t *testing.T) {
+	s := oddWidths[0]
+	if e := newTrial(t, s, kerneltest.H100).epilogue; !e.stores[0].unaligned {
+		t.Error("TMA would write beyond the rows of a view that does not own what follows them")
+	}
+	if e := paddedTrial(t, s).epilogue; count(e.stores, staged) != 1 || e.stores[0].unaligned || count(e.loads, staged) != 1 || count(e.loads, mask) != 1 {
+		t.Errorf("want the result and the residual by TMA and the mask drawn early, got %+v and %+v", e.loads, e.stores)
+	}
+}
+
+func TestPaddingReachesNoResult(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	for _, s := range []spec{oddWidths[0], oddWidths[2], oddWidths[4]} {
+		tr := paddedTrial(t, s)
+		in, want := tr.prepare(t, rig, plantest.All)
+		for _, m := range []plan.Matrix{tr.A, tr.B} {
+			m.Buffer.Padding = plan.Padding{Width: m.Cols.Len(), Pitch: m.Rows.Inner().Stride}
+		}
+		for b, data := range in.PoisonPadding() {
+			rig.Upload(b, data)
+		}
+		rig.Run(tr.recipe(tr.configs[0]))
+		for b := range want {
+			if e := want.BufferError(b, rig.Read(b).Bytes); !(e <= tr.tolerance(b)) {
+				t.Errorf("%v: a %v result is off by %.3g", s, b.DType, e)
+			}
+		}
+	}
+}
+
+func TestOddWidthsCompile(t *testing.T) {
+	var recipes []kernel.Recipe
+	for _, s := range []spec{oddWidths[0], oddWidths[4]} {
+		tr := newTrial(t, s, kerneltest.H100)
+		recipes = append(recipes, tr.recipe(tr.best()))
+	}
+	kerneltest.Compile(t, kerneltest.H100, recipes...)
+}

@@ -1,0 +1,125 @@
+package cuda
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
+	"github.com/fusegraph/fusegraph/lower"
+)
+
+// sizes are those of a model that has each in every role of a GEMM: a norm, a feed-forward block if
+// hidden is not 0, and a head with a softmax if vocabulary is not, with all their gradients.
+type sizes struct{ rows, width, hidden, vocabulary int }
+
+func (s sizes) String() string {
+	return fmt.Sprintf("%dx%dx%dx%d", s.rows, s.width, s.hidden, s.vocabulary)
+}
+
+func (s sizes) graph(t testing.TB) *graph.Graph {
+	text, weights := `fusegraph 1
+		x = input() type=f32[R,D]
+		first = tanh(x)
+		`, []string{"x"}
+	if s.hidden > 0 {
+		text, weights = text+`gain = input() type=f32[1,D]
+			up = input() type=f32[D,F]
+			b1 = input() type=f32[1,F]
+			down = input() type=f32[F,D]
+			b2 = input() type=f32[1,D]
+			scale = rsqrt(reduce_sum(mul(first, first) axes=(1)))
+			normed = mul(mul(first, broadcast(scale type=f32[R,D])), broadcast(gain type=f32[R,D]))
+			h = tanh(add(matmul(normed, up), broadcast(b1 type=f32[R,F])))
+			y = residual_dropout_bias(matmul(h, down), broadcast(b2 type=f32[R,D]), first p=0.1 training=true)
+			`, append(weights, "gain", "up", "b1", "down", "b2")
+	} else {
+		text += "y = neg(first)\n"
+	}
+	if s.vocabulary > 0 {
+		text, weights = text+`head = input() type=f32[D,V]
+			z = log_softmax(matmul(y, head) axes=(1))
+			loss = reduce_sum(mul(z, fill(type=f32[R,V] value=MEAN)) axes=(1))
+			`, append(weights, "head")
+	} else {
+		text += "loss = reduce_sum(mul(y, y) axes=(1))\n"
+	}
+	gradients := "d_" + strings.Join(weights, ", d_")
+	text += fmt.Sprintf("%s = grad(loss, fill(type=f32[R,1] value=1), %s) count=1\nreturn loss, %[1]s", gradients, strings.Join(weights, ", "))
+	n := func(size int) string { return fmt.Sprint(size) }
+	g, err := graph.Parse(strings.NewReplacer(
+		"MEAN", fmt.Sprint(1/float64(max(s.vocabulary, 1))), "R", n(s.rows), "D", n(s.width), "F", n(s.hidden), "V", n(s.vocabulary)).Replace(text))
+	must(t, err)
+	g, err = graph.Differentiate(g)
+	must(t, err)
+	return g
+}
+
+var precisions = map[string]plan.Options{"bf16": {Storage: graph.BF16}, "f16": {Storage: graph.F16}, "tf32": {TF32: true}, "native": {}}
+
+func planned(t testing.TB, g *graph.Graph, opts plan.Options, on plan.Target, passed plan.Param) *plan.Plan {
+	t.Helper()
+	opts.Target, opts.Inputs, opts.Outputs = on, slices.Repeat([]plan.Param{passed}, len(g.Inputs)), slices.Repeat([]plan.Param{passed}, len(g.Outputs))
+	p, err := lower.Lower(g, opts)
+	must(t, err)
+	return p
+}
+
+// gemmKernels lists the family of each GEMM.
+func gemmKernels(p *plan.Plan) (families []string) {
+	for _, s := range p.Steps {
+		if _, ok := s.Work.(*plan.GEMM); ok {
+			families = append(families, s.Family)
+		}
+	}
+	return families
+}
+
+func TestOddSizesTakeTheKernelsOfAlignedOnes(t *testing.T) {
+	hopper, err := Target("sm_90a")
+	must(t, err)
+	aligned := sizes{8192, 1024, 4096, 32768}
+	for name, opts := range precisions {
+		want := gemmKernels(planned(t, aligned.graph(t), opts, hopper, plan.Param{Resident: true}))
+		for _, less := range []int{1, 2, 4, 7} {
+			r, d, f, v := aligned.rows, aligned.width, aligned.hidden, aligned.vocabulary
+			for _, s := range []sizes{{r - less, d, f, v}, {r, d - less, f, v}, {r, d, f - less, v}, {r, d, f, v - less}, {r - less, d - less, f - less, v - less}} {
+				p := planned(t, s.graph(t), opts, hopper, plan.Param{Resident: true, Invariant: true})
+				if got := gemmKernels(p); !slices.EqualFunc(got, want, func(g, w string) bool { return g == w || g == "wgmma_gemm" }) {
+					t.Fatalf("%s %v: got %v, want %v as for %v, in\n%v", name, s, got, want, aligned, p)
+				}
+			}
+		}
+	}
+}
+
+// copying is a target that copies the operands of the smallest GEMMs too.
+type copying struct{ plan.Target }
+
+func (c copying) Traits() plan.Traits {
+	traits := c.Target.Traits()
+	traits.Alignment.CopyMultiplies = 1
+	return traits
+}
+
+func TestOddSizesMatchTheInterpreter(t *testing.T) {
+	device, g := open(t), sizes{131, 77, 203, 301}.graph(t)
+	c := randgraph.Case{Graph: g}
+	for k, v := range g.Inputs {
+		c.Inputs = append(c.Inputs, lists.Tabulate(v.Len(), func(i int) float64 { return kerneltest.Normal(uint64(k), i) / math.Sqrt(float64(v.Dim(0))) }))
+	}
+	for name, tolerance := range map[string]float64{"bf16": 3e-2, "tf32": 3e-3} {
+		t.Run(name, func(t *testing.T) {
+			p := planned(t, g, precisions[name], copying{device.Target()}, plan.Param{})
+			if err := c.Check(device, p, tolerance); err != nil {
+				t.Errorf("%v in\n%v", err, p)
+			}
+		})
+	}
+}
