@@ -44,10 +44,14 @@ func (c *cutter) gemm(n *graph.Node) {
 	var operands [2]*expr
 	for i, v := range n.In {
 		read := func() *expr {
-			return c.operand(v, d, func(e *expr) bool {
+			e := c.operand(v, d, func(e *expr) bool {
 				_, ok, simple := matrix(e.at, v.Type)
 				return simple || ok && convolution
 			})
+			if old := c.exprs.Get(v); old.kind == plan.Load && old.at.buffer.DType == d {
+				c.exprs.Set(v, e) // if that is a copy, the transpose that a weight's gradient reads needs no other
+			}
+			return e
 		}
 		if i == 0 && !convolution {
 			operands[i] = c.left.load(v, d, read)
