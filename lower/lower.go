@@ -23,6 +23,9 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 			len(opts.Inputs), len(opts.Outputs), len(g.Inputs), len(g.Outputs))
 	}
 	g, err := legalize(g, opts)
+	if err == nil {
+		g, err = widenHeads(g, opts)
+	}
 	if err != nil {
 		return nil, err
 	}
