@@ -50,7 +50,7 @@ func (w *writer) patchStores() {
 				eachRow, along.Size, w.pointer(v.Buffer), v.Offset, Offset(v.Rows, "(row + h)"), Offset(v.Cols, "col"), k)
 		case whole && RunDown(v, w.Height) > 1:
 			w.columnStore(k, fmt.Sprint("column_s", k), fmt.Sprint("store_column_s", k))
-			add("#pragma unroll\n    %sstore_column_s%d(column_s%[2]d(out, i), row, col + i);", eachColumn, k)
+			add("#pragma unroll\n    %sif (%s) store_column_s%d(column_s%[3]d(out, i), row, col + i);", eachColumn, w.masked("true", "false"), k)
 		default:
 			add("#pragma unroll\n    %sstore_s%d(out[h].s%[2]d, row + h, col);", eachRow, k)
 		}

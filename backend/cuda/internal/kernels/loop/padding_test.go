@@ -79,3 +79,19 @@ func TestRaggedLoopsCompile(t *testing.T) {
 	some := loops{"solver": all["solver"], "shifted": all["softmax into dense rows"], "sums": all["sums beside dense rows"], "maxima": all["maxima"], "draws": all["residual"]}
 	kerneltest.Compile(t, kerneltest.A100, cases(some).Recipes(t, kerneltest.A100)...)
 }
+
+func TestRaggedPatches(t *testing.T) {
+	steps := loops{
+		"direct": padded(quantize(72, 203, bf16, e4m3, rowwise|colwise|maximum)),
+		"staged": padded(quantize(280, 333, bf16, e5m2, rowwise|colwise|maximum)),
+	}
+	for name, l := range steps {
+		if p, ok := patched(l); !ok || p.width != 8 {
+			t.Fatalf("%s: want patches of 8 columns, got %d", name, p.width)
+		}
+	}
+	for name, l := range steps {
+		rig := kerneltest.Open(t)
+		looptest.Check(t, rig, l, onOneSM(loops{name: l}).Recipes(t, rig.GPU)[0], plantest.Random(l, 1).PoisonPadding(), plantest.All)
+	}
+}

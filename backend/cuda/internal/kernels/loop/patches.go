@@ -44,7 +44,10 @@ func patched(l *plan.Loop) (patches, bool) {
 	}
 	t := trafficOf(p.Loop)
 	main := t.largestLoad()
-	p.width = min(codegen.Run(main.View, codegen.VectorBytes/main.size()), codegen.Pow2Factor(p.Cols, 2*codegen.VectorBytes/l.Compute.Size()))
+	p.width = min(codegen.Run(main.View, codegen.VectorBytes/main.size()), 2*codegen.VectorBytes/l.Compute.Size())
+	if reducesRows || main.Slack() == 0 { // only padded rows may end in a ragged patch
+		p.width = codegen.Pow2Factor(p.Cols, p.width)
+	}
 	transposed := slices.ContainsFunc(t, func(s stream) bool {
 		return s.stored && codegen.RunDown(s.View, codegen.VectorBytes/s.size()) >= patchHeight
 	})
