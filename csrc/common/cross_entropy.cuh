@@ -1,6 +1,6 @@
 // The loss of a classifier, and its gradient. A block takes one row of logits, and passes over it twice: for its
 // largest element and its sum of exponentials, and then to write dy·(softmax - target), perhaps over the logits.
-// The first kKept packs of the row wait for the second pass in shared memory, and the others in L2.
+// The first kKept packs of the row are all asked for at once, and stay in shared memory. The others come twice, the second time from L2.
 //
 // X is generated: it gives the type Real, the row's length kCols, the strides between rows, kSmoothing, kThreads,
 // kKept, and kWidth, the elements of a pack, on which every row is aligned.
@@ -8,6 +8,7 @@
 #include "common/elementwise.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
+#include "common/threads.cuh"
 
 // check_labels reports the first label that is kSize or more, or below kLeast. The fault's
 // first word only falls, and whoever sees it change writes the second again, so the two agree in the end.
@@ -92,14 +93,30 @@ template <class X, class T> struct RowOfLogits {
     store_pack<N, N>(at, pack, [](int) { return 0; });
   }
 
+  // keep copies this thread's packs to shared memory. No other thread reads them, so that takes no barrier.
+  static FG_INLINE void keep(const T* row) {
+    static_assert(X::kKept == 0 || sizeof(T) * kWidth == 16);
+    T* kept = shared_storage<Shared>().kept;
+#pragma unroll 4
+    for (u32 col = threadIdx.x * kWidth; col < X::kKept * kWidth; col += kThreads * kWidth) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(kept + col)), "l"(row + col) : "memory");
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+  static FG_INLINE Pack<T, kWidth> fetch(const T* row, u32 col) {
+    const bool is_kept = X::kKept == kPacks || X::kKept > 0 && col < X::kKept * kWidth;
+    return is_kept ? load<kWidth>(shared_storage<Shared>().kept + col) : load<kWidth>(row + col);
+  }
+
   // pass calls use(packs, col) on all that this thread has of the row: several packs, kThreads apart, or an odd
-  // element. fetch(col) gives a pack. A thread meets the same columns in every pass.
-  template <class Fetch, class Use> static FG_INLINE void pass(const T* row, Fetch fetch, Use use) {
+  // element. A thread meets the same columns in every pass.
+  template <class Use> static FG_INLINE void pass(const T* row, Use use) {
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < kInRounds; first += kRound) {
       Pack<T, kWidth> packs[kInFlight];
 #pragma unroll
-      for (int h = 0; h < kInFlight; ++h) packs[h] = fetch((first + h * kThreads) * kWidth);
+      for (int h = 0; h < kInFlight; ++h) packs[h] = fetch(row, (first + h * kThreads) * kWidth);
       use(packs, first * kWidth);
     }
     Pack<T, kWidth> last[slots(kLastPacks)][1];
@@ -108,7 +125,7 @@ template <class X, class T> struct RowOfLogits {
     const u32 odd_column = kPacks * kWidth + threadIdx.x;
 #pragma unroll
     for (int h = 0; h < kLastPacks; ++h) {
-      if (column(h) < kPacks * kWidth) last[h][0] = fetch(column(h));
+      if (column(h) < kPacks * kWidth) last[h][0] = fetch(row, column(h));
     }
     if (odd_column < X::kCols) odd[0] = load<1>(row + odd_column);
 #pragma unroll
@@ -122,13 +139,8 @@ template <class X, class T> struct RowOfLogits {
   static FG_INLINE RowSums<T, Real> sum(const T* row) {
     Shared& shared = shared_storage<Shared>();
     RowSums<T, Real> sums;
-    pass(row, [=](u32 col) { return load<kWidth>(row + col); }, [&]<int N, int W>(const Pack<T, W> (&packs)[N], u32 col) {
-      sums.add(packs);
-#pragma unroll
-      for (int h = 0; h < N; ++h, col += kThreads * W) {
-        if (col < X::kKept * kWidth) store(shared.kept + col, packs[h]);
-      }
-    });
+    if constexpr (X::kKept > 0) keep(row);
+    pass(row, [&](const auto& packs, u32) { sums.add(packs); });
     const auto add = [](Real a, Real b) { return a + b; };
     sums.shift_to(across_block<kThreads>(sums.shift, shared.cells[0], [](Real a, Real b) { return fmax(a, b); }));
     // The sum is at least 1 unless the row is -Inf throughout.
@@ -139,10 +151,8 @@ template <class X, class T> struct RowOfLogits {
 
   // write is the second pass.
   template <class G> static FG_INLINE void write(const T* row, G* gradient, const RowSums<T, Real>& sums, u32 label, Real dy) {
-    const T* kept = shared_storage<Shared>().kept;
     const Real scale = dy / sums.exponentials, off_label = dy * Real(X::kSmoothing / X::kCols), on_label = dy * Real(1 - X::kSmoothing);
-    const auto fetch = [=](u32 col) { return col < X::kKept * kWidth ? load<kWidth>(kept + col) : load<kWidth>(row + col); };
-    pass(row, fetch, [&]<int N, int W>(const Pack<T, W> (&packs)[N], u32 col) {
+    pass(row, [&]<int N, int W>(const Pack<T, W> (&packs)[N], u32 col) {
 #pragma unroll
       for (int h = 0; h < N; ++h, col += kThreads * W) {
         Real dx[W];

@@ -69,7 +69,7 @@ func top(d graph.DType, rows, cols, stride, k int) *plan.TopK {
 var (
 	losses = cases{Recipe: recipeOf, Steps: map[string]plan.Work{
 		"padded":               loss(graph.BF16, 9, 20011, 20016, nil),
-		"beyond shared memory": loss(graph.F32, 9, 40003, 40004, func(c *plan.CrossEntropy) { c.Smoothing = 0.1 }),
+		"beyond shared memory": loss(graph.F32, 9, 70003, 70004, func(c *plan.CrossEntropy) { c.Smoothing = 0.1 }),
 		"unaligned, beside":    loss(graph.F16, 9, 4099, 4099, func(c *plan.CrossEntropy) { c.Gradient = matrix(graph.F32, 9, 4099, 4100) }),
 		"f64, no losses":       loss(graph.F64, 9, 5000, 5000, func(c *plan.CrossEntropy) { c.Losses, c.Smoothing = plan.View{}, 1 }),
 		"no gradient":          loss(graph.BF16, 9, 8192, 8192, forwardOnly),
@@ -159,17 +159,15 @@ func TestTheFirstBadLabelIsReported(t *testing.T) {
 
 func BenchmarkCrossEntropy(b *testing.B) {
 	for _, c := range []*plan.CrossEntropy{loss(graph.BF16, 4096, 50257, 50304, nil), loss(graph.F32, 1024, 50257, 50304, nil), loss(graph.BF16, 1024, 128256, 128256, nil)} {
-		for _, y := range []rowShape{{512, 2, 4, true}, {512, 2, 4, false}, {1024, 1, 4, true}, {1024, 1, 4, false}, {256, 2, 8, true}, {1024, 2, 2, true}} {
-			b.Run(fmt.Sprint(c.Logits.Buffer.DType, c.Cols, y), func(b *testing.B) {
-				rig := kerneltest.Open(b)
-				rig.Fill(c.Labels.Buffer, func(row int) float64 { return float64(row) })
-				rig.Random(c.Upstream.Buffer, 1, 1)
-				rig.Do(func() error { return rig.Card.Stream.Fill(rig.Address(c.Logits.Buffer), 0x3c, c.Logits.Buffer.Bytes()) })
-				took := rig.Time(kerneltest.MustRecipe(rig.GPU, func(s *codegen.Sequence) { y.add(s, c) }))
-				b.ReportMetric(float64(took), "ns/op")
-				b.ReportMetric(2*float64(c.Logits.Buffer.Bytes())/float64(took), "GB/s")
-			})
-		}
+		b.Run(fmt.Sprint(c.Logits.Buffer.DType, c.Cols), func(b *testing.B) {
+			rig := kerneltest.Open(b)
+			rig.Fill(c.Labels.Buffer, func(row int) float64 { return float64(row) })
+			rig.Random(c.Upstream.Buffer, 1, 1)
+			rig.Do(func() error { return rig.Card.Stream.Fill(rig.Address(c.Logits.Buffer), 0x3c, c.Logits.Buffer.Bytes()) })
+			took := rig.Time(kerneltest.MustRecipe(rig.GPU, func(s *codegen.Sequence) { crossEntropy(s, c) }))
+			b.ReportMetric(float64(took), "ns/op")
+			b.ReportMetric(2*float64(c.Logits.Buffer.Bytes())/float64(took), "GB/s")
+		})
 	}
 }
 

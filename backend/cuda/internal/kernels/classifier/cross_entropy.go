@@ -19,6 +19,9 @@ const (
 	minClasses = 4096
 	// cellBytes is enough shared memory for a row's reductions.
 	cellBytes = 1 << 10
+	// An SM runs smThreads of the loss, each with inFlight packs at once. A block has
+	// few enough that a row takes minRounds of those, but at least minRowThreads.
+	smThreads, inFlight, minRounds, minRowThreads = 1024, 2, 4, 128
 )
 
 // CheckLabels adds the launch that runs c.
@@ -35,36 +38,38 @@ func CheckLabels(s *codegen.Sequence, c *plan.CheckLabels) {
 	})
 }
 
-// rowShape says how a block passes over its row.
-type rowShape struct {
-	threads, resident int // blocks on an SM, so that one loads while another stores
-	inFlight          int // packs for each thread
-	keeps             bool
-}
-
 // CrossEntropyCandidates offers to run c, if its rows are long.
 func CrossEntropyCandidates(c *plan.CrossEntropy, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if c.Cols < minClasses || c.Cols > math.MaxInt32 {
 		return nil, fmt.Errorf("its rows have %d classes, and the kernel takes %d to %d", c.Cols, minClasses, math.MaxInt32)
 	}
-	y := rowShape{threads: 512, resident: 2, inFlight: 4, keeps: true}
-	for y.threads > 128 && y.threads*y.inFlight*codegen.VectorBytes*2 > c.Cols*c.Logits.Buffer.DType.Size() {
-		y.threads, y.resident = y.threads/2, y.resident*2
-	}
-	return codegen.Only(gpu, func(s *codegen.Sequence) { y.add(s, c) }), nil
+	return codegen.Only(gpu, func(s *codegen.Sequence) { crossEntropy(s, c) }), nil
 }
 
-func (y rowShape) add(s *codegen.Sequence, c *plan.CrossEntropy) {
-	d, width, kept := c.Logits.Buffer.DType, packWidth(c.Logits, c.Gradient), 0
-	if c.Gradient.Buffer != nil && y.keeps {
-		kept = min(c.Cols/width, (s.GPU.SharedBytes/y.resident-2*cellBytes)/(width*d.Size()))
+// rowThreads is the size of a block. Several on an SM let one load while another stores, but it gains more to hold a row whole.
+func rowThreads(c *plan.CrossEntropy, gpu arch.Arch) int {
+	rowBytes, threads := c.Cols*c.Logits.Buffer.DType.Size(), smThreads/2
+	if c.Gradient.Buffer != nil && c.Logits.Buffer.DType != graph.F64 && rowBytes > gpu.SharedBytes/2 {
+		return smThreads
+	}
+	for threads > minRowThreads && threads*inFlight*codegen.VectorBytes*minRounds > rowBytes {
+		threads /= 2
+	}
+	return threads
+}
+
+func crossEntropy(s *codegen.Sequence, c *plan.CrossEntropy) {
+	d, width, threads, kept := c.Logits.Buffer.DType, packWidth(c.Logits, c.Gradient), rowThreads(c, s.GPU), 0
+	resident := smThreads / threads
+	if c.Gradient.Buffer != nil && width*d.Size() == codegen.VectorBytes {
+		kept = min(c.Cols/width, (s.GPU.SharedBytes/resident-2*cellBytes)/codegen.VectorBytes)
 	}
 	k := codegen.Kernel{
 		Name: s.Name, Header: "common/cross_entropy.cuh",
-		Blocks: c.Rows, Threads: y.threads, Resident: y.resident, SharedBytes: kept*width*d.Size() + cellBytes,
+		Blocks: c.Rows, Threads: threads, Resident: resident, SharedBytes: kept*width*d.Size() + cellBytes,
 	}
 	if d == graph.F64 { // its exponentials need more registers
-		k.Resident = 0
+		k.Resident = 1
 	}
 	k.Definitions = fmt.Sprintf(`struct X {
   using Real = %s;
@@ -74,7 +79,7 @@ func (y rowShape) add(s *codegen.Sequence, c *plan.CrossEntropy) {
   static constexpr f64 kSmoothing = %x;
 };
 `, realOf(d), c.Cols, kept, stride(c.Logits), stride(c.Labels), stride(c.Losses), stride(c.Upstream), stride(c.Gradient),
-		width, y.threads, y.inFlight, c.Smoothing)
+		width, threads, inFlight, c.Smoothing)
 	upstream := "nullptr"
 	if c.Upstream.Buffer != nil {
 		upstream = pointer(&k, "upstream", c.Upstream)
