@@ -66,6 +66,14 @@ func familyLookup(k *optest.Kit) *G.Node {
 	return must(G.ByIndices(k.Var(50, 40), k.Ints(list{3, 49, 3, 0, 17, 3, 49}, 7), 0))
 }
 
+func familyClassifier(k *optest.Kit) *G.Node {
+	table := k.Var(4101, 8)
+	logits := must(G.Mul(must(G.ByIndices(table, k.Ints(list{3, 4100, 3}, 3), 0)), must(G.Transpose(table))))
+	largest, _, err := nn.TopK(logits, 5)
+	accepted(err)
+	return must(G.Add(largest, must(nn.CrossEntropy(logits, k.Ints(list{4100, -1, 0}, 3), nn.CrossEntropyOptions{Smoothing: 0.1}))))
+}
+
 func familyDecoding(fp8 bool) func(*optest.Kit) *G.Node {
 	return func(k *optest.Kit) *G.Node {
 		cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: 2, KVHeads: 2, HeadSize: 64, Length: 1500, FP8: fp8})
@@ -88,6 +96,7 @@ var families = []family{
 	}},
 	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
 	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
+	{name: "classifier", build: familyClassifier, more: ordered, kernels: []string{"check_labels<", "cross_entropy<", "list_largest<", "add_in_order<"}},
 	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"portable_gemm<"}},
 	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"portable_gemm<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
