@@ -52,6 +52,7 @@ var pipeline = []pass{
 	{name: "fuse residuals", rules: rules.Residual, when: given(graph.Dropout)},
 	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), when: given(graph.Dropout)},
 	{name: "fuse matmuls", rules: slices.Concat(rules.Attention, rules.GivenMasks, rules.GLU)},
+	{name: "fuse losses", rules: rules.CrossEntropy, when: given(graph.Gather, graph.Eq)},
 	{name: "level unfused masks", rules: rules.UnfusedMasks, when: left(graph.Softmax)},
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
