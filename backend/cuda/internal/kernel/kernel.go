@@ -9,7 +9,7 @@ import "github.com/fusegraph/fusegraph/internal/plan"
 type Recipe struct {
 	Launches []Launch
 	Scratch  int // bytes, aligned to plan.Align, with arbitrary contents
-	// Library, if set, is a plain GEMM that cuBLASLt runs in place of launches.
+	// Library, if set, is a GEMM that cuBLASLt runs in place of launches.
 	Library *plan.GEMM
 	// Ordinal is what the random ordinals in the launches' code are relative to.
 	Ordinal int

@@ -18,6 +18,7 @@ type spec struct {
 	batch, m, n, k     int
 	transposes, offset int
 	sharedB, tf32      bool
+	adds               bool // to a buffer of its own if offset is 1, and otherwise in place
 }
 
 func (s spec) gemm() *plan.GEMM {
@@ -28,6 +29,14 @@ func (s spec) gemm() *plan.GEMM {
 	if p.TF32 = s.tf32; s.sharedB {
 		p.B.Batch = plantest.Modes(s.batch, 0)
 	}
+	if e := &p.Epilogue; s.adds {
+		addend := e.Stores[0].View
+		if s.offset == 1 {
+			addend.Buffer = plantest.Buffer(s.out, addend.Buffer.Len)
+		}
+		e.Instrs = append(e.Instrs, plan.Instr{Kind: plan.Load, View: addend}, plan.Instr{Kind: plan.Apply, Op: graph.Add, Args: []int{1, 0}})
+		e.Stores[0].Value = 2
+	}
 	return p
 }
 
@@ -36,6 +45,7 @@ func specs() []spec {
 	for _, s := range []spec{
 		{in: graph.F32, out: graph.F32}, {in: graph.F32, out: graph.F32, tf32: true}, {in: graph.F64, out: graph.F64},
 		{in: graph.BF16, out: graph.BF16}, {in: graph.BF16, out: graph.F32}, {in: graph.F16, out: graph.F16}, {in: graph.F16, out: graph.F32},
+		{in: graph.BF16, out: graph.F32, adds: true}, {in: graph.F64, out: graph.F64, adds: true},
 	} {
 		for i, size := range [][4]int{{1, 64, 48, 32}, {3, 17, 9, 33}, {2, 1, 24, 40}, {1, 24, 1, 7}, {1, 5, 6, 1}, {1, 8, 8, 8192}} {
 			for s.transposes = range 8 {
@@ -81,6 +91,10 @@ func TestGEMMs(t *testing.T) {
 			rig, p := kerneltest.Open(t), s.gemm()
 			out := p.Epilogue.Stores[0].View
 			a, b := rig.Random(p.A.Buffer, 1, 1), rig.Random(p.B.Buffer, 2, 1)
+			addend := func(int) float64 { return 0 }
+			if v, _, adds := p.Added(); adds {
+				addend = rig.Random(v.Buffer, 3, 1).At
+			}
 			c, _ := Describe(p)
 			rig.Do(func() error {
 				m, err := Prepare(rig.Card, c)
@@ -93,7 +107,7 @@ func TestGEMMs(t *testing.T) {
 			var got, want []float64
 			for row := range s.batch * s.m {
 				for col := range s.n {
-					sum := 0.0
+					sum := addend(out.At(row, col))
 					for k := range s.k {
 						sum += a.At(p.A.Batch.At(row/s.m)+p.A.At(row%s.m, k)) * b.At(p.B.Batch.At(row/s.m)+p.B.At(k, col))
 					}

@@ -150,7 +150,11 @@ func (l matrixLayout) create(out *uintptr, batch int) error {
 // Queue puts the GEMM on a stream.
 func (m *Matmul) Queue(s driver.Stream, at launch.Addresses) error {
 	d := uintptr(at.Of(m.call.D))
+	c, beta := d, &m.zero
+	if m.call.C.Buffer != nil {
+		c, beta = uintptr(at.Of(m.call.C)), &m.one
+	}
 	return call(&api.matmul, m.handle, m.desc, uintptr(unsafe.Pointer(&m.one)),
-		uintptr(at.Of(m.call.A)), m.a, uintptr(at.Of(m.call.B)), m.b, uintptr(unsafe.Pointer(&m.zero)), d, m.d, d, m.d,
+		uintptr(at.Of(m.call.A)), m.a, uintptr(at.Of(m.call.B)), m.b, uintptr(unsafe.Pointer(beta)), c, m.d, d, m.d,
 		uintptr(unsafe.Pointer(&m.choice)), uintptr(m.workspace), uintptr(m.workspaceBytes), uintptr(s))
 }

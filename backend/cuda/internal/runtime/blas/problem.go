@@ -1,4 +1,4 @@
-// Package blas runs plain GEMMs with cuBLASLt.
+// Package blas runs plain GEMMs with cuBLASLt, and those that add to a sum.
 package blas
 
 import (
@@ -9,9 +9,10 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Call is a GEMM in the library's terms, D = op(A)·op(B), all column-major.
+// Call is a GEMM in the library's terms, D = op(A)·op(B) + C, all column-major.
 type Call struct {
 	A, B, D kernel.Pointer
+	C       kernel.Pointer // laid out as D; it has no buffer if nothing is added
 	Problem
 }
 
@@ -35,11 +36,24 @@ type matrixLayout struct {
 // maxBatch is the grid's limit, beyond which the library has few kernels or none.
 const maxBatch = 65535
 
-// Describe puts p in the library's terms, if it is a plain GEMM whose types
-// and layouts the library takes. It needs no GPU.
+// Describe puts p in the library's terms, if it is a plain or an adding GEMM whose
+// types and layouts the library takes. It needs no GPU.
 func Describe(p *plan.GEMM) (Call, bool) {
-	out, plain := p.Plain()
-	if !plain || p.Batch > maxBatch || !typesFit(p.A.Buffer.DType, p.Epilogue.Compute, out.Buffer.DType) {
+	if out, plain := p.Plain(); plain {
+		return describeInto(p, out)
+	}
+	addend, out, adds := p.Added()
+	if !adds {
+		return Call{}, false
+	}
+	call, ok := describeInto(p, out)
+	bits := addend.Offset*addend.Buffer.DType.Size() | call.d.alignment
+	call.C, call.d.alignment = kernel.At(addend.Buffer, addend.Offset), bits&-bits
+	return call, ok
+}
+
+func describeInto(p *plan.GEMM, out plan.Matrix) (Call, bool) {
+	if p.Batch > maxBatch || !typesFit(p.A.Buffer.DType, p.Epilogue.Compute, out.Buffer.DType) {
 		return Call{}, false
 	}
 	if call, ok := columnMajor(p, operand{p.A, p.M, p.K}, operand{p.B, p.K, p.N}, operand{out, p.M, p.N}); ok {
@@ -74,7 +88,7 @@ func columnMajor(p *plan.GEMM, a, b, d operand) (Call, bool) {
 	la, okA := a.eitherWay()
 	lb, okB := b.eitherWay()
 	ld, okD := d.stored()
-	return Call{a.start(), b.start(), d.start(), Problem{p.Batch, la, lb, ld, p.TF32 && la.dtype == graph.F32}}, okA && okB && okD
+	return Call{A: a.start(), B: b.start(), D: d.start(), Problem: Problem{p.Batch, la, lb, ld, p.TF32 && la.dtype == graph.F32}}, okA && okB && okD
 }
 
 type operand struct {
