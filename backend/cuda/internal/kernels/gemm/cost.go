@@ -193,6 +193,9 @@ func (p *problem) libraryCycles() float64 {
 	if _, plain := p.Plain(); plain {
 		return cycles
 	}
+	if _, _, adds := p.Added(); adds {
+		return cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+p.epilogue.bytes()))
+	}
 	return cycles + float64(len(p.b)-1)*cost.LibraryCycles + cost.LaunchCycles + p.memoryCycles(size*elements+p.epilogue.bytes())
 }
 
