@@ -267,7 +267,7 @@ func (p *program) residentInput(i int, device target.Device, b *plan.Buffer) (me
 	if b.Class == plan.InOut {
 		memory, err = p.forUpdate(i, device, b.DType)
 	} else {
-		memory, err = p.held[i].On(device, b.DType)
+		memory, err = p.held[i].On(device, b)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("input %q: %w", p.Inputs[i].Name, err)

@@ -102,7 +102,7 @@ func (m *Machine) Upload(nodes ...*G.Node) error {
 		}
 		for _, b := range p.Params() {
 			if err == nil && b.Class == plan.Input && b.Index == i {
-				_, err = p.held[i].Tensor.On(p.Device(engine.Role{Index: i}), b.DType)
+				_, err = p.held[i].Tensor.On(p.Device(engine.Role{Index: i}), b.DType, b.Padding)
 			}
 		}
 		return err

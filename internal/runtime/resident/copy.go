@@ -14,22 +14,26 @@ import (
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/parallel"
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // Copy is a value's elements on one device, in one storage type.
 type Copy struct {
-	Device target.Device
-	DType  graph.DType
-	Memory target.Memory
+	Device  target.Device
+	DType   graph.DType
+	Padding plan.Padding // a padded copy is derived from a tensor, and is never the only current one
+	Memory  target.Memory
 }
 
 func newCopy(device target.Device, d graph.DType, n int) (Copy, error) {
 	memory, err := ranks.Alloc(device, d, n)
-	return Copy{device, d, memory}, err
+	return Copy{Device: device, DType: d, Memory: memory}, err
 }
 
-func (c Copy) upload(t graph.Tensor) error { return c.Memory.Upload(convert(t, c.DType).Bytes) }
+func (c Copy) upload(t graph.Tensor) error {
+	return c.Memory.Upload(c.Padding.Pad(convert(t, c.DType).Bytes, c.DType))
+}
 
 func (c Copy) download(t graph.Type) (graph.Tensor, error) {
 	stored := graph.NewTensor(graph.Type{DType: c.DType, Shape: t.Shape}, nil)

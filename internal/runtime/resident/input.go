@@ -6,9 +6,9 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 )
 
@@ -65,14 +65,14 @@ func (in *Input) Follow(source *frontend.Input) error {
 	return err
 }
 
-// On returns the Tensor's current contents on a device, in a storage type.
-func (in *Input) On(device target.Device, d graph.DType) (target.Memory, error) {
-	if version := in.Tensor.Version(); version != in.version || in.served.DType != d || in.served.Device != device {
-		memory, err := in.Tensor.On(device, d)
+// On returns the Tensor's current contents on a device, as b holds them.
+func (in *Input) On(device target.Device, b *plan.Buffer) (target.Memory, error) {
+	if version := in.Tensor.Version(); version != in.version || in.served.DType != b.DType || in.served.Padding != b.Padding || in.served.Device != device {
+		memory, err := in.Tensor.On(device, b.DType, b.Padding)
 		if err != nil {
 			return nil, err
 		}
-		in.served, in.version = Copy{device, d, memory}, version
+		in.served, in.version = Copy{device, b.DType, b.Padding, memory}, version
 	}
 	return in.served.Memory, nil
 }

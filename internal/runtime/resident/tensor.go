@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
 )
 
@@ -132,26 +133,27 @@ func (t *Tensor) refill(c *tracked) error {
 	return err
 }
 
-func (t *Tensor) on(device target.Device, d graph.DType) (*tracked, error) {
-	i := slices.IndexFunc(t.copies, func(c *tracked) bool { return c.Device == device && c.DType == d })
+func (t *Tensor) on(device target.Device, d graph.DType, padding plan.Padding) (*tracked, error) {
+	i := slices.IndexFunc(t.copies, func(c *tracked) bool { return c.Device == device && c.DType == d && c.Padding == padding })
 	if i < 0 {
-		c, err := newCopy(device, d, t.typ.Len())
+		c, err := newCopy(device, d, padding.Padded(t.typ.Len()))
 		if err != nil {
 			return nil, err
 		}
+		c.Padding = padding
 		i, t.copies = len(t.copies), append(t.copies, &tracked{Copy: c})
 	}
 	return t.copies[i], t.refill(t.copies[i])
 }
 
-// On returns the current contents on a device, in a storage type.
-func (t *Tensor) On(device target.Device, d graph.DType) (target.Memory, error) {
+// On returns the current contents on a device, in a storage type and with a padding.
+func (t *Tensor) On(device target.Device, d graph.DType, padding plan.Padding) (target.Memory, error) {
 	err := t.lock()
 	defer t.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
-	c, err := t.on(device, d)
+	c, err := t.on(device, d, padding)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +182,7 @@ func (t *Tensor) Send() error {
 	return err
 }
 
-// ForUpdate appends to copies every one on a device, first that of type d, which is current.
+// ForUpdate appends to copies every one on a device, first the dense one of type d, which is current.
 // The caller, who has claimed the memory for writing, changes the first and any others, and calls Updated.
 func (t *Tensor) ForUpdate(device target.Device, d graph.DType, copies []Copy) ([]Copy, error) {
 	err := t.lock()
@@ -192,7 +194,7 @@ func (t *Tensor) ForUpdate(device target.Device, d graph.DType, copies []Copy) (
 	if t.master == nil || t.refilled() {
 		t.outdate()
 	}
-	first, err := t.on(device, d)
+	first, err := t.on(device, d, plan.Padding{})
 	if err != nil {
 		return nil, err
 	}

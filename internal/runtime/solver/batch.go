@@ -25,19 +25,19 @@ type batch struct {
 	weights         []*weight
 	formula         formula
 	forms           []form
+	derived         [][]plan.Param   // for each weight, the narrow or padded copies to refresh
 	compiled        *engine.Compiled // nil unless it is loaded
 	wide            [numVarying]float64
 	single          [numVarying]float32
 	inputs, outputs []target.Arg // of the step under way
 }
 
-// form is all that the code for one weight depends on.
+// form is all that the code for one weight depends on, but for its derived copies.
 type form struct {
 	len    int
 	scalar bool
 	dtype  graph.DType
-	grad   graph.DType    // 0 if the host updates it
-	narrow [4]graph.DType // the 16-bit and 8-bit copies to refresh
+	grad   graph.DType // 0 if the host updates it
 }
 
 func (w *weight) form() form {
@@ -45,10 +45,22 @@ func (w *weight) form() form {
 	if w.mapping.value != nil {
 		f.grad = f.dtype
 	}
-	for i := 1; i < len(w.copies); i++ {
-		f.narrow[i-1] = w.copies[i].DType
-	}
 	return f
+}
+
+// derived lists the copies on w's device other than the master.
+func (w *weight) derived() []resident.Copy { return w.copies[min(1, len(w.copies)):] }
+
+func paramOf(c resident.Copy) plan.Param {
+	return plan.Param{Resident: true, DType: c.DType, Padding: c.Padding}
+}
+
+// suits reports whether the code was compiled for weights like the present ones.
+func (b *batch) suits() bool {
+	return slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) &&
+		slices.EqualFunc(b.weights, b.derived, func(w *weight, params []plan.Param) bool {
+			return slices.EqualFunc(w.derived(), params, func(c resident.Copy, p plan.Param) bool { return paramOf(c) == p })
+		})
 }
 
 // prepare compiles and allocates, so that run needs nothing that could run out.
@@ -62,8 +74,8 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	}
 	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
 	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
-	if b.compiled == nil || f != b.formula || !slices.EqualFunc(b.weights, b.forms, func(w *weight, f form) bool { return w.form() == f }) {
-		if err := errors.Join(b.close(), b.compile(f, lists.Map(b.weights, (*weight).form))); err != nil {
+	if b.compiled == nil || f != b.formula || !b.suits() {
+		if err := errors.Join(b.close(), b.compile(f)); err != nil {
 			return err
 		}
 	}
@@ -85,8 +97,8 @@ func (b *batch) prepare(s method.Settings, step int) error {
 			}
 			inputs = append(inputs, target.Arg{Memory: memory})
 		}
-		for i := 1; i < len(w.copies); i++ {
-			outputs = append(outputs, target.Arg{Memory: w.copies[i].Memory})
+		for _, c := range w.derived() {
+			outputs = append(outputs, target.Arg{Memory: c.Memory})
 		}
 	}
 	b.inputs, b.outputs = inputs, outputs
@@ -117,7 +129,9 @@ func (b *batch) await() error {
 	return nil
 }
 
-func (b *batch) compile(s formula, forms []form) error {
+func (b *batch) compile(s formula) error {
+	forms := lists.Map(b.weights, (*weight).form)
+	derived := lists.Map(b.weights, func(w *weight) []plan.Param { return lists.Map(w.derived(), paramOf) })
 	sig := passes.Signature{Update: map[int]int{}}
 	g, err := graph.Build(func(builder *graph.Builder) (outputs []*graph.Value) {
 		input := func(d graph.DType, n int, stored graph.DType) *graph.Value {
@@ -129,7 +143,7 @@ func (b *batch) compile(s formula, forms []form) error {
 		for _, d := range []graph.DType{graph.F64, graph.F32} {
 			numbers[d] = input(d, numVarying, 0)
 		}
-		for _, f := range forms {
+		for k, f := range forms {
 			first, stored := len(sig.Inputs), graph.DType(0)
 			if f.grad != 0 {
 				stored = f.dtype
@@ -144,10 +158,8 @@ func (b *batch) compile(s formula, forms []form) error {
 			for i, m := range moments {
 				updates[first+2+i] = m
 			}
-			for _, d := range f.narrow {
-				if d != 0 {
-					outputs, sig.Outputs = append(outputs, w), append(sig.Outputs, plan.Param{Resident: true, DType: d})
-				}
+			for _, p := range derived[k] {
+				outputs, sig.Outputs = append(outputs, w), append(sig.Outputs, p)
 			}
 		}
 		for _, over := range slices.Sorted(maps.Keys(updates)) {
@@ -165,7 +177,7 @@ func (b *batch) compile(s formula, forms []form) error {
 		err = c.Load()
 	}
 	if err == nil {
-		b.compiled, b.formula, b.forms = c, s, forms
+		b.compiled, b.formula, b.forms, b.derived = c, s, forms, derived
 	}
 	return err
 }
