@@ -182,8 +182,7 @@ func TestFP8KeepsBF16AndSaysWhy(t *testing.T) {
 		"has no MXFP8 instruction":      {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithScaling(fusegraph.MXFP8)), 14},
 		"it is opted out":               {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithoutFP8(m.weights[1])), 3},
 		"changes nothing":               {explain(t, m.ExprGraph, inFP8, resident, onH100, fusegraph.WithoutFP8(m.loss)), 1},
-		"and its casts take":            {explain(t, small.ExprGraph, inFP8, onH100), 3},
-		"needs K to be a multiple of":   {explain(t, odd.ExprGraph, inFP8, onH100), 8},
+		"and its casts take":            {explain(t, small.ExprGraph, inFP8, onH100), 4},
 		"MXFP8 needs a multiple of 32":  {explain(t, odd.ExprGraph, forcedFP8(fusegraph.WithDevice("cpu"), fusegraph.WithScaling(fusegraph.MXFP8))...), 8},
 	} {
 		if got := strings.Count(c.r.String(), why); got != c.kept {

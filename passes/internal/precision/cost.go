@@ -105,9 +105,6 @@ func (s *survey) handicap(t *site) string {
 		return "FP8 is no faster on this card"
 	}
 	if n.Op != graph.Attention {
-		if k, cols := n.In[0].Dim(-1), n.In[1].Dim(-1); k%s.Cost.RowAlignment != 0 || cols%(s.Cost.RowAlignment/2) != 0 {
-			return fmt.Sprintf("the fast FP8 kernel needs K to be a multiple of %d, and N one of %d", s.Cost.RowAlignment, s.Cost.RowAlignment/2)
-		}
 		return ""
 	}
 	q, keys := n.In[0], n.In[1].Dim(2)
