@@ -47,9 +47,15 @@ func (c *cutter) pad(outputs []*plan.Buffer) error {
 			continue
 		}
 		for i, at := range p.matrices() {
-			if m, _ := storedMatrixOf(*at, p.matrixType(i)); m.width() >= a.MinWidth && !m.aligned(a, i == resultMatrix) {
-				d.spread(at.buffer, m.width())
+			m, _ := storedMatrixOf(*at, p.matrixType(i))
+			if m.width() < a.MinWidth || m.aligned(a, i == resultMatrix) {
+				continue
 			}
+			// Equal parts of a row, such as a gate and its value, are best padded one by one.
+			if m.length >= a.MinWidth && m.width()%m.length == 0 && a.Padding(m.length, at.buffer.DType).Pitch > 0 {
+				d.spread(at.buffer, m.length)
+			}
+			d.spread(at.buffer, m.width())
 		}
 	}
 	c.copyUnaligned(a)
@@ -135,7 +141,7 @@ func (d *padder) spread(b *plan.Buffer, width int) {
 }
 
 func (d *padder) mayPad(b *plan.Buffer) bool {
-	return b.Class == plan.Arena || b.Class == plan.Constant || b.Class == plan.Input && d.inputs[b.Index].Paddable
+	return b.Class == plan.Arena || b.Class == plan.Constant || b.Class == plan.Input && d.inputs[b.Index].Invariant
 }
 
 // layOut pads b and moves all its memrefs, if every use allows that.
@@ -206,7 +212,7 @@ func (p *fusionNode) isSimpleGEMM() bool {
 			return false
 		}
 	}
-	return !p.gemm.Scaled() && !p.reads[0].from.windowed && !p.reads[1].from.windowed
+	return !p.reads[0].from.windowed && !p.reads[1].from.windowed
 }
 
 func isUnaligned(p *fusionNode, a plan.Alignment) bool {

@@ -54,7 +54,9 @@ func TestPadding(t *testing.T) {
 		"a temporary is padded where it lies": {"return matmul(tanh(matmul(x, transpose(u axes=(1,0)))), u)", "matmul matmul", false, 1},
 		"a weight and its transpose share a copy": {
 			"return matmul(matmul(x, w), transpose(w axes=(1,0)))", "pad matmul matmul", false, 2},
-		"a run-invariant weight is copied beforehand": {"return matmul(x, w)", "matmul", true, 1},
+		"a run-invariant weight is supplied with padding": {"return matmul(x, w)", "matmul", true, 1},
+		"equal parts of a row are padded one by one": {
+			"y = tanh(concat(w, sin(w) axes=(1)))\nreturn matmul(x, slice(y type=f32[12,9] start=(0,9) step=(1,1))), sin(matmul(x, slice(y type=f32[12,9] start=(0,0) step=(1,1))))", "elementwise elementwise matmul matmul", false, 2},
 		"padding spreads through loops": {
 			"y = softmax(matmul(x, transpose(u axes=(1,0))) axes=(1))\nreturn matmul(y, u)", "matmul softmax matmul", false, 2},
 		"a buffer that is read across its rows stays dense, and is copied": {
@@ -67,7 +69,7 @@ func TestPadding(t *testing.T) {
 				Target: aligning{cpu.Open().Target()}, Inputs: []plan.Param{param, param, param}, Outputs: make([]plan.Param, len(g.Outputs)),
 			})
 			padded := slices.DeleteFunc(slices.Clone(p.Buffers), func(b *plan.Buffer) bool { return !isPadded(b) })
-			if stepNames(p) != c.want || len(padded) != c.padded || c.invariant != (len(p.Preparations) == 1) {
+			if stepNames(p) != c.want || len(padded) != c.padded || len(p.Preparations) > 0 {
 				t.Fatalf("want steps %q and %d padded buffers, got\n%v", c.want, c.padded, p)
 			}
 			if c.invariant {
@@ -77,5 +79,17 @@ func TestPadding(t *testing.T) {
 				t.Error(err)
 			}
 		})
+	}
+}
+
+func TestUnalignedSliceOfAnInvariantIsCopiedBeforehand(t *testing.T) {
+	g := mustParse(t, `x = input() type=f32[7,12]
+		w = input() type=f32[12,20]
+		return matmul(x, slice(w type=f32[12,9] start=(0,9) step=(1,1)))`)
+	p := mustLower(t, g, plan.Options{
+		Target: aligning{cpu.Open().Target()}, Inputs: []plan.Param{{}, {Resident: true, Invariant: true}}, Outputs: make([]plan.Param, 1),
+	})
+	if stepNames(p) != "matmul" || len(p.Preparations) != 1 {
+		t.Errorf("want one matmul and one preparation, got\n%v", p)
 	}
 }

@@ -23,10 +23,8 @@ type Param struct {
 	Resident bool
 	DType    graph.DType // of a resident one; 0 leaves that to lowering
 	// Invariant marks a resident input that often stays the same from run to run, so that
-	// it is worth quantizing in one of the plan's Preparations.
+	// it is worth quantizing in one of the plan's Preparations. It is supplied with whatever Padding lowering gives its buffer.
 	Invariant bool
-	// Paddable marks a resident input that is supplied with whatever Padding lowering gives its buffer.
-	Paddable bool
 	// Padding is that of a resident output, which only loops and GEMMs may then write.
 	Padding Padding
 	// Exact keeps it in its own type, with all that lies between an exact input and an exact output, short of GEMMs.
