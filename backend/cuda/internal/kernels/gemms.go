@@ -16,7 +16,8 @@ import (
 var errLibraryIsFaster = errors.New("cuBLASLt and a separate loop should be faster")
 
 func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
-	if _, plain := p.Plain(); !plain {
+	_, plain := p.Plain()
+	if _, _, adds := p.Added(); !plain && !adds {
 		return nil, errors.New("it takes no epilogue")
 	}
 	if _, ok := blas.Describe(p); !ok {
