@@ -36,8 +36,9 @@ func For(n int, do func(i int)) {
 	}
 	l.work()
 	open.CompareAndSwap(l, nil)
-	crew.Poll(func() bool { return l.done.Load() == l.n })
-	<-l.finished
+	if done := func() bool { return l.done.Load() == l.n }; !spin(done) && !crew.Poll(done) {
+		<-l.finished
+	}
 }
 
 func (l *loop) work() {

@@ -24,6 +24,17 @@ func (c *Crew) Muster() {
 	}
 }
 
+// spin waits for as long as a helper's last task may take, and keeps its thread. A goroutine
+// that is locked to that, as one that drives a GPU is, may need milliseconds to get it back.
+func spin(ready func() bool) bool {
+	for start := time.Now(); time.Since(start) < Patience/8; {
+		if ready() {
+			return true
+		}
+	}
+	return false
+}
+
 // Poll waits a short while for ready, letting other goroutines run meanwhile.
 func (c *Crew) Poll(ready func() bool) bool {
 	for start := time.Now(); time.Since(start) < Patience; runtime.Gosched() {
