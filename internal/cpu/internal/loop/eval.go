@@ -39,6 +39,7 @@ func (p *Program) Finish(w *work.Worker, r tile.Rect, acc *Accumulators) {
 func (p *Program) eval(w *work.Worker, r tile.Rect, acc *Accumulators) {
 	values, across := w.Values, p.set.Vectors(r.Cols)
 	var stored *tile.View // a store that is done, because its value was computed in place
+	ahead := r.Col + p.TileCols
 	for i := range p.ops {
 		switch o := &p.ops[i]; o.action {
 		case constant:
@@ -46,6 +47,10 @@ func (p *Program) eval(w *work.Worker, r tile.Rect, acc *Accumulators) {
 		case first, second:
 			values[o.value] = acc[o.action-first]
 		case apply, load, generate, reduceRow:
+			if p.prefetched != nil && o.action == apply && o.axes&plan.ByCol != 0 && ahead < r.Col+2*p.TileCols {
+				p.prefetch(ahead)
+				ahead += p.prefetchCols
+			}
 			if p.compute(w, o, r, across) {
 				stored = o.target
 			}

@@ -62,6 +62,9 @@ type Program struct {
 	sums    []op         // those that sum columns
 	streams []*tile.View // the views whose rows are contiguous and distinct
 	zero    simd.Operand
+
+	prefetched   []*tile.View
+	prefetchCols int
 }
 
 // NewProgram compiles l for rectangles at most width columns wide. If l reduces
@@ -82,6 +85,7 @@ func NewProgram(env *work.Env, l *plan.Loop, width int, yields ...int) *Program 
 	env.NeedValues(len(l.Instrs) + 1)
 	slots, count := p.assignSlots(len(l.Instrs))
 	p.chooseTile(l, width, count[full])
+	p.planPrefetches(l)
 
 	areas := map[slot]work.Area{}
 	for i := range p.ops {

@@ -3,3 +3,6 @@
 package simd
 
 func native() []ISA { return nil }
+
+// Prefetch is only a hint.
+func Prefetch(uintptr, int) {}
