@@ -109,12 +109,17 @@ func TestEditsOfAResidentGradientReachTheSolver(t *testing.T) {
 		check(t, m.RunAll())
 		grad, err := d.w.Grad()
 		check(t, err)
-		if text := fmt.Sprint(grad); !strings.Contains(text, "NaN") {
-			t.Errorf("the placeholder prints as %s", text)
+		if name := fmt.Sprintf("%T", grad); !strings.Contains(name, "Download") {
+			t.Errorf("the gradient is a %s", name)
 		}
+		wantAll(t, "the gradient", floats(t, grad), 1, 0)
 		G.ZeroValue(grad)
 		d.train(t, m, 1)
 		wantAll(t, "w after a zeroed sum", floats(t, d.w.Value()), -4, 0)
+		wantAll(t, "the gradient after a step", floats(t, grad), 0, 0)
+		check(t, grad.(tensor.Tensor).Memset(float32(2)))
+		d.train(t, m, 1)
+		wantAll(t, "w after a sum that the program began", floats(t, d.w.Value()), -7, 0)
 	}, fusegraph.BindDualValues())
 
 	eachTrained(t, func(t *testing.T, d descent, m *fusegraph.Machine) {

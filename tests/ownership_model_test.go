@@ -188,6 +188,12 @@ func (w *world) read(l *learnable, v G.Value) {
 	}
 }
 
+func (w *world) readGradient(l *learnable) {
+	for i := 0; l.grad != nil && i < len(l.grad); i++ {
+		w.expect(fmt.Sprint("element ", i, " of the gradient of ", l.Name()), gradient(w.T, l.Node)[i], l.grad[i])
+	}
+}
+
 func (w *world) write(l *learnable, v G.Value) {
 	i, x := w.IntN(4), w.IntN(3)
 	w.must(v.(tensor.Tensor).SetAt(float32(x), i/2, i%2))
@@ -234,7 +240,7 @@ func (w *world) act() {
 	p := w.programs[w.IntN(len(w.programs))]
 	m, l := p.machines[w.IntN(len(p.machines))], p.weights[w.IntN(2)]
 	resident := slices.Contains(m.resident, l.Node)
-	names := []string{"run", "run", "run", "step", "step", "step one", "fail", "read", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
+	names := []string{"run", "run", "run", "step", "step", "step one", "fail", "read", "gradient", "gradient", "edit gradient", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
 	name := names[w.IntN(len(names))]
 	w.history = append(w.history, fmt.Sprint(name, " ", slices.Index(w.programs, p), slices.Index(p.machines, m), " ", l.Name()))
 	switch name {
@@ -250,6 +256,19 @@ func (w *world) act() {
 		p.ids[1] = 1
 	case "read":
 		w.read(l, l.Value())
+	case "gradient":
+		w.readGradient(l)
+	case "edit gradient":
+		if l.grad != nil {
+			grad, err := l.Grad()
+			w.must(err)
+			if i, x := w.IntN(5), w.IntN(3); i == len(l.grad) {
+				grad.(tensor.Tensor).Zero()
+				*l.grad = matrix{}
+			} else {
+				grad.Data().([]float32)[i], l.grad[i] = float32(x), float64(x)
+			}
+		}
 	case "encode":
 		var saved bytes.Buffer
 		restored := new(tensor.Dense)
@@ -273,9 +292,7 @@ func (w *world) act() {
 			w.must(m.Download(l.Node))
 			w.read(l, l.Value().(*tensor.Dense))
 			w.write(l, l.Value())
-			for i := 0; l.grad != nil && i < len(l.grad); i++ {
-				w.expect("a gradient", gradient(w.T, l.Node)[i], l.grad[i])
-			}
+			w.readGradient(l)
 		}
 	case "open":
 		w.open(p)

@@ -175,17 +175,19 @@ func (d downloading) Step(model []G.ValueGrad) error {
 }
 
 func TestStockSolverOnResidentLearnables(t *testing.T) {
-	want, _ := stockTraining(t, G.NewAdamSolver(), 5)
+	want, weights := stockTraining(t, G.NewAdamSolver(), 5)
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		m := newRegression(t)
-		vm := machine(t, m.ExprGraph, device, fusegraph.BindDualValues(), fusegraph.WithResident(m.weights...))
-		wantClose(t, "losses with a Download", train(t, vm, downloading{G.NewAdamSolver(), vm}, m.loss, m.weights, 5), want, 1e-12)
-		check(t, vm.RunAll())
-		before := m.values(t)
-		if G.NewAdamSolver().Step(G.NodesToValueGrads(m.weights)) == nil {
-			t.Error("without a Download, the step was not refused")
+		for _, more := range [][]fusegraph.Option{nil, {fusegraph.BindDualValues()}} {
+			for _, downloads := range []bool{false, true} {
+				m, solver := newRegression(t), G.Solver(G.NewAdamSolver())
+				vm := machine(t, m.ExprGraph, append(more, device, fusegraph.WithResident(m.weights...))...)
+				if downloads {
+					solver = downloading{solver, vm}
+				}
+				wantClose(t, "losses", train(t, vm, solver, m.loss, m.weights, 5), want, 1e-12)
+				wantClose(t, "weights", m.values(t), weights, 1e-12)
+			}
 		}
-		wantClose(t, "weights after the refusal", m.values(t), before, 0)
 	})
 }
 

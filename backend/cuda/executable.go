@@ -56,10 +56,7 @@ func (e *executable) run(args []target.Arg, random philox.State, play player) er
 		if err := errors.Join(e.playAll(r, random, play), e.transfers.markIdle()); err != nil {
 			return err
 		}
-		if err := e.checkFaults(); err != nil {
-			return err
-		}
-		return e.transfers.collect()
+		return e.conclude()
 	})
 }
 
@@ -120,7 +117,7 @@ func (e *executable) playAll(r *recording, random philox.State, play player) err
 		if err := play(r, i); err != nil {
 			return errors.Join(err, e.drain(r, i+1))
 		}
-		if err := e.transfers.send(s.outputs); err != nil {
+		if err := e.transfers.send(i, s.outputs); err != nil {
 			return e.peers.desert(err)
 		}
 	}
@@ -184,10 +181,14 @@ func (e *executable) checkFaults() error {
 	if len(e.checked) == 0 {
 		return nil
 	}
-	words := make([]int64, 2*len(e.checked))
-	if err := e.device.staging.Download(e.base, staging.Piece{Offset: e.layout.faults, Data: mem.Bytes(words)}); err != nil {
+	faults := e.faultWords()
+	if err := e.device.staging.Download(e.base, faults); err != nil {
 		return err
 	}
+	return e.firstFault(mem.As[int64](faults.Data))
+}
+
+func (e *executable) firstFault(words []int64) error {
 	for i, step := range e.checked {
 		if words[2*i] == 0 {
 			continue

@@ -52,10 +52,13 @@ func (e *executable) running() (steps []*plan.Step) {
 // pipeline gives each segment its traffic, and cuts segments so that the bus and the kernels
 // work at once. A mesh's are left whole: a rank waits for each of its graphs.
 func (e *executable) pipeline() {
-	if len(e.layout.streamed) == 0 {
+	e.transfers.decisive, e.transfers.streamsOut = lastSegment, e.layout.streamsOut()
+	steps := e.running()
+	decisive := e.decisive(steps)
+	if len(e.layout.streamed) == 0 && decisive == nil {
 		return
 	}
-	of, limit := e.layout.trafficOf(e.running()), max(overlappedBytes, e.layout.hostBytes/mostStages)
+	of, limit := e.layout.trafficOf(steps), max(overlappedBytes, e.layout.hostBytes/mostStages)
 	worthCut := func(params []int) bool {
 		bytes := 0
 		for _, i := range params {
@@ -73,10 +76,15 @@ func (e *executable) pipeline() {
 				stages, s = append(stages, s), new(segment)
 			}
 			s.tasks = append(s.tasks, t)
-			s.add(own)
+			if s.add(own); decisive != nil && t.step == decisive {
+				e.transfers.decisive = len(stages)
+				stages, s = append(stages, s), new(segment)
+			}
 		}
 		s.host = whole.host
-		s.add(of[s.host])
+		if s.add(of[s.host]); decisive != nil && s.host == decisive {
+			e.transfers.decisive = len(stages)
+		}
 		stages = append(stages, s)
 	}
 	e.segments = stages

@@ -24,16 +24,33 @@ type transfers struct {
 	// handover passes work from one stream to another. Both are 0 unless layout.pipelined.
 	idle, handover driver.Event
 	sites          []staging.Site // for each parameter
+	// decided is reached at the end of the decisive segment. It is 0 if that is the last.
+	decided    driver.Event
+	decisive   int
+	streamsOut bool
+	marks      []driver.Event // for the arrivals
 
 	// These hold for the run under way.
-	args    []target.Arg
-	pinned  []bool
-	staged  []int // the outputs that wait for the end of the run
-	sending bool  // the card is writing to host memory
+	args     []target.Arg
+	pinned   []bool
+	staged   []int // the outputs that wait for the end of the run
+	sending  bool  // the card is writing to host memory
+	arrivals []arrival
 }
 
+// arrival says how much of a streamed output is on the host once its mark is reached.
+type arrival struct{ param, bytes int }
+
+// A Receiver gets an output in parts. The last is all that it has left to do when the bus is done, but each costs a copy and an event.
+const leastPart, mostPart, partsPerRun = 1 << 20, 8 << 20, 16
+
 func (t *transfers) open(base driver.Ptr) (err error) {
-	if t.base = base; !t.layout.pipelined {
+	if t.base = base; t.decisive != lastSegment {
+		if t.decided, err = driver.NewEvent(false); err != nil {
+			return err
+		}
+	}
+	if !t.layout.pipelined {
 		return nil
 	}
 	t.sites, t.pinned = make([]staging.Site, len(t.params)), make([]bool, len(t.params))
@@ -88,9 +105,14 @@ func (t *transfers) receive(inputs []int) error {
 	return cmp.Or(t.device.staging.UploadBeside(t.base, t.pieces(staged)...), card.Stream.Await(card.Inbound, t.handover))
 }
 
-// send has the card copy streamed outputs out once its work so far is done.
-func (t *transfers) send(outputs []int) (err error) {
+// send follows a segment. It has the card copy streamed outputs out once its work so far is done.
+func (t *transfers) send(segment int, outputs []int) (err error) {
 	card, waits := t.device.card, false
+	if segment == t.decisive {
+		if err := card.Stream.Record(t.decided); err != nil {
+			return err
+		}
+	}
 	for _, i := range outputs {
 		if !t.pinned[i] {
 			t.staged = append(t.staged, i)
@@ -100,15 +122,64 @@ func (t *transfers) send(outputs []int) (err error) {
 			err = card.Outbound.Await(card.Stream, t.handover)
 			waits, t.sending = true, true
 		}
-		if err = cmp.Or(err, card.Outbound.Download(t.args[i].Host, t.base.Add(t.offset(i)))); err != nil {
+		if err = cmp.Or(err, t.download(i)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// collect fetches the outputs that send has not.
-func (t *transfers) collect() error { return t.device.staging.Download(t.base, t.pieces(t.staged)...) }
+// download queues the copy of a pinned output.
+func (t *transfers) download(param int) error {
+	stream, data, from := t.device.card.Outbound, t.args[param].Host, t.base.Add(t.offset(param))
+	if t.args[param].Receiver == nil {
+		return stream.Download(data, from)
+	}
+	part := min(max(t.layout.hostBytes/(2*partsPerRun)/leastPart, 1)*leastPart, mostPart) // half of those bytes are inputs
+	for at := 0; at < len(data); at += part {
+		if len(t.marks) == len(t.arrivals) {
+			mark, err := driver.NewEvent(false)
+			if err != nil {
+				return err
+			}
+			t.marks = append(t.marks, mark)
+		}
+		end := min(at+part, len(data))
+		if err := cmp.Or(stream.Download(data[at:end], from.Add(at)), stream.Record(t.marks[len(t.arrivals)])); err != nil {
+			return err
+		}
+		t.arrivals = append(t.arrivals, arrival{param, end})
+	}
+	return nil
+}
+
+// handOver shows outputs to their Receivers as they arrive.
+func (t *transfers) handOver() error {
+	if len(t.arrivals) == 0 {
+		return nil
+	}
+	if err := t.device.card.Inbound.Synchronize(); err != nil { // a Receiver may write to an input's memory
+		return err
+	}
+	for k, a := range t.arrivals {
+		if err := t.marks[k].Synchronize(); err != nil {
+			return err
+		}
+		t.args[a.param].Receiver.Receive(t.args[a.param].Host[:a.bytes])
+	}
+	return nil
+}
+
+// fetchDecided downloads what the segments up to the decisive one have written.
+func (t *transfers) fetchDecided(pieces ...staging.Piece) error {
+	if t.decided == 0 {
+		return t.device.staging.Download(t.base, pieces...)
+	}
+	if err := t.decided.Synchronize(); err != nil {
+		return err
+	}
+	return t.device.staging.DownloadBeside(t.base, pieces...)
+}
 
 // end returns once the card is done with the caller's memory, even after a failure.
 func (t *transfers) end() (err error) {
@@ -118,7 +189,7 @@ func (t *transfers) end() (err error) {
 	if t.sending {
 		err = errors.Join(err, t.device.card.Outbound.Synchronize())
 	}
-	t.args, t.sending = nil, false
+	t.args, t.sending, t.arrivals = nil, false, t.arrivals[:0]
 	return err
 }
 
@@ -138,7 +209,7 @@ func (t *transfers) close() (err error) {
 	for i := range t.sites {
 		err = errors.Join(err, t.device.staging.Release(&t.sites[i]))
 	}
-	for _, event := range []driver.Event{t.idle, t.handover} {
+	for _, event := range append([]driver.Event{t.idle, t.handover, t.decided}, t.marks...) {
 		if event != 0 {
 			err = errors.Join(err, event.Destroy())
 		}

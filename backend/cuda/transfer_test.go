@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/target"
@@ -124,4 +125,65 @@ func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
 		}
 	}
 	must(t, mapped.Free())
+}
+
+type copier struct{ seen []byte }
+
+func (c *copier) Receive(arrived []byte) { c.seen = append(c.seen, arrived[len(c.seen):]...) }
+
+// lookups reads a table twice at one index, with many steps between and after, which double a large output.
+func lookups(output func(*draft) *plan.Buffer) *draft {
+	var d draft
+	table, index, picked := d.Buffer(plan.Input, graph.F32, 4), d.Buffer(plan.Input, graph.I64, 1), d.Buffer(plan.Output, graph.F32, 1)
+	out := output(&d)
+	for _, into := range []*plan.Buffer{picked, d.Buffer(plan.Arena, graph.F32, 1)} {
+		d.Step(&plan.Gather{Indexed: plan.Indexed{Outer: 1, Size: 4, Count: 1, Inner: 1, Table: table, Selection: into, Indices: index}})
+		for range fewestLeft {
+			d.add(out, out, out)
+		}
+	}
+	return &d
+}
+
+func TestARunIsDecidedByItsFirstChecks(t *testing.T) {
+	const n = 3*leastPart/4 + 5
+	for name, resident := range map[string]bool{"resident": true, "streamed": false} {
+		t.Run(name, func(t *testing.T) {
+			e := lookups(func(d *draft) *plan.Buffer {
+				b := d.Buffer(plan.InOut, graph.F32, n)
+				b.Resident = resident
+				return b
+			}).compile(t)
+			if x := e.(*executable); x.transfers.decisive != 0 || len(x.segments[0].tasks) != 1 {
+				t.Fatalf("segment %d is decisive, and the first has %d tasks", x.transfers.decisive, len(x.segments[0].tasks))
+			}
+			values, picked, early := make([]float32, n), make([]float32, 1), false
+			for run, index := range []int64{0, 1, 4, 2, -1, 3, 3} {
+				copy(values, ramp(n, float32(run)))
+				receiver := new(copier)
+				out := target.Arg{Host: mem.Bytes(values), Receiver: receiver}
+				if resident {
+					out = upload(t, values)
+				}
+				err := e.Run([]target.Arg{host([]float32{5, 6, 7, 8}), {Host: mem.Bytes([]int64{index})}, host(picked), out}, philox.State{})
+				if fault, failed := errors.AsType[*plan.IndexError](err); index < 0 || index > 3 {
+					if !failed || fault.Index != index || receiver.seen != nil {
+						t.Fatalf("index %d gives %v, and %d bytes were received", index, err, len(receiver.seen))
+					}
+					continue
+				}
+				if must(t, err); resident {
+					values = download(t, out, n)
+				}
+				x := ramp(n, float32(run))
+				expect(t, picked, func(int) float32 { return 5 + float32(index) })
+				expect(t, values, func(i int) float32 { return x[i] * (1 << (2 * fewestLeft)) })
+				expect(t, mem.As[float32](receiver.seen), func(i int) float32 { return values[i] })
+				early = len(receiver.seen) == 4*n
+			}
+			if early == resident {
+				t.Errorf("the whole output was received early: %v", early)
+			}
+		})
+	}
 }

@@ -2,7 +2,6 @@ package frontend
 
 import (
 	"fmt"
-	"reflect"
 	"runtime"
 	"slices"
 	"sync"
@@ -11,13 +10,16 @@ import (
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/target"
 )
 
 // gradientState is what the machines on a graph know of one input's gradient.
 type gradientState struct {
 	accumulators atomic.Int32 // the open machines that add to it
 	replaced     atomic.Bool  // it is from a machine that does not, so it starts no sum
+	arriving     arriving     // belongs to the run that has the graph
 }
 
 func (s *shared) gradientOf(n *G.Node) *gradientState {
@@ -68,16 +70,53 @@ func (o *Output) Aside() bool {
 	return !o.Accumulates && o.gradient.accumulators.Load() > 0 && dualOf(o.Node) != nil && !o.gradient.replaced.Load()
 }
 
+// arriving adds a gradient to its sum while the rest of it is on its way.
+type arriving struct {
+	dtype tensor.Dtype
+	sum   []byte
+	added int
+}
+
+// Receive implements target.Receiver.
+func (a *arriving) Receive(arrived []byte) {
+	if gvalue.AddBytes(a.dtype, a.sum[a.added:len(arrived)], arrived[a.added:]) {
+		a.added = len(arrived)
+	}
+}
+
+// Receiver returns who can start on the output of the run that is about to begin, or nil. Deliver does the rest.
+func (o *Output) Receiver() target.Receiver {
+	sum, dense := o.Sum().(*tensor.Dense)
+	if !dense || sum.Dtype() != o.dtype {
+		return nil
+	}
+	l, err := gvalue.LayoutOf(sum)
+	if err != nil || len(l.Packed()) != o.Type.Len()*o.Type.DType.Size() {
+		return nil
+	}
+	o.gradient.arriving = arriving{dtype: o.dtype, sum: l.Packed()}
+	return &o.gradient.arriving
+}
+
 // deliverGradient makes Grad return data. Without a buffer of the input's own,
 // Grad returns the value of the Deriv node, which is already in place.
 func (o *Output) deliverGradient(data []byte) error {
-	sum := o.Sum()
-	if keeper := KeeperOf(sum); keeper != nil {
-		kept, err := keeper.Fetch()
+	sum, begun := o.Sum(), o.gradient.arriving
+	if o.gradient.arriving = (arriving{}); begun.added > 0 {
+		begun.Receive(data)
+		return nil
+	}
+	if _, withheld := sum.(gvalue.Handle); withheld {
+		kept, err := gvalue.Bytes(sum)
 		if err != nil {
 			return err
 		}
 		o.BindGradient(clone(kept))
+		sum = Gradient(o.Node)
+	}
+	if sum == nil && o.Accumulates { // a sum starts from +0
+		o.gradient.replaced.Store(false)
+		o.BindGradient(mem.Alloc(len(data)))
 		sum = Gradient(o.Node)
 	}
 	_, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense)
@@ -85,8 +124,8 @@ func (o *Output) deliverGradient(data []byte) error {
 	case sum != nil:
 		return gvalue.Add(sum, data)
 	case o.Aside():
-	case dualOf(o.Node) != nil || o.Accumulates || o.private || dense && len(o.shape) == 0:
-		o.gradient.replaced.Store(!o.Accumulates)
+	case dualOf(o.Node) != nil || o.private || dense && len(o.shape) == 0:
+		o.gradient.replaced.Store(true)
 		o.BindGradient(data)
 		o.latest = nil // it may be the input's now
 	}
@@ -115,59 +154,13 @@ func (o *Output) Unbind() {
 	}
 }
 
-// Keeper has a gradient that is not on the host.
-type Keeper interface {
-	Fetch() ([]byte, error)
-	Clear()
-}
-
-// keeping is the engine of a withheld gradient, by which the node keeps its Keeper alive.
-type keeping struct {
-	tensor.StdEng
-	keeper Keeper
-}
-
-// The name of this type is what a stock solver's error shows.
-type gradientIsResidentUseADeviceSolverOrDownloadIt float32
-
-var withheld = tensor.Dtype{Type: reflect.TypeFor[gradientIsResidentUseADeviceSolverOrDownloadIt]()}
-
-// Withhold stands in for Deliver when a gradient stays on the device. It gives the
-// input a gradient that makes stock solvers fail, where they would train nothing.
-// They panic on any such gradient for a scalar, so that is an error.
-func (o *Output) Withhold(k Keeper) error {
-	if _, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense); !dense {
+// Withhold stands in for Deliver when a gradient stays on the device. It makes a handle the input's own gradient.
+func (o *Output) Withhold(handle func(tensor.Dtype, []int) G.Value) error {
+	v, dense := gvalue.Behind(o.Node.Value()).(*tensor.Dense)
+	if !dense {
 		return fmt.Errorf("input %q is a scalar with a gradient, and cannot be resident: leave it out of WithResident", o.Name)
 	}
 	o.gradient.replaced.Store(!o.Accumulates)
-	placeholder, keeper := placeholderOf(Gradient(o.Node))
-	if keeper != k {
-		placeholder = gvalue.Dense(withheld, []int{2}, make([]byte, 8))
-		tensor.WithEngine(keeping{keeper: k})(placeholder)
-		bindGradient(o.Node, placeholder)
-	}
-	arm(placeholder)
+	bindGradient(o.Node, handle(o.dtype, v.Shape()))
 	return nil
-}
-
-// arm fills a placeholder with NaN, which does not print like a gradient, and shows when the program zeroes it.
-func arm(placeholder *tensor.Dense) { copy(placeholder.Raw, "\xff\xff\xff\xff\xff\xff\xff\xff") }
-
-func placeholderOf(grad G.Value) (*tensor.Dense, Keeper) {
-	if t, ok := grad.(*tensor.Dense); ok && t != nil {
-		k, _ := t.Engine().(keeping)
-		return t, k.keeper
-	}
-	return nil, nil
-}
-
-// KeeperOf returns who has the gradient that grad was withheld for, or nil.
-// If the program has zeroed grad, it first clears that gradient.
-func KeeperOf(grad G.Value) Keeper {
-	placeholder, k := placeholderOf(grad)
-	if k != nil && placeholder.Raw[0] == 0 {
-		k.Clear()
-		arm(placeholder)
-	}
-	return k
 }

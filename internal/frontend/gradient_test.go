@@ -155,34 +155,6 @@ func TestAnotherMachineLeavesAccumulatedGradientsAlone(t *testing.T) {
 	optest.Same(t, "afterwards", optest.Grad(t, w), []float64{1, 2}, 0)
 }
 
-// zeros keeps a gradient of so many bytes.
-type zeros int
-
-func (n zeros) Fetch() ([]byte, error) { return make([]byte, n), nil }
-
-func (zeros) Clear() {}
-
-func TestStockSolversRefuseAWithheldGradient(t *testing.T) {
-	for name, newSolver := range stockSolvers {
-		for _, warm := range []bool{false, true} {
-			k := optest.NewKit(G.Float64)
-			w := k.Var(2)
-			grad(t, sumOf(must(G.Square(w))), w)
-			m, solver := interpret(t, k.Graph, frontend.Options{Accumulate: true}), newSolver()
-			if warm {
-				optest.Run(t, m)
-				optest.Must(t, solver.Step(G.NodesToValueGrads(k.Variables)))
-			}
-			before := optest.Floats(t, w.Value())
-			optest.Must(t, m.Program.Outputs[0].Withhold(zeros(16)))
-			wantError(t, solver.Step(G.NodesToValueGrads(k.Variables)), "UseADeviceSolver")
-			optest.Same(t, name+": weights", optest.Floats(t, w.Value()), before, 0)
-			optest.Run(t, m)
-			optest.Same(t, name+": the next gradient", optest.Grad(t, w), []float64{2 * before[0], 2 * before[1]}, 0)
-		}
-	}
-}
-
 func TestDropoutGradientUsesTheMask(t *testing.T) {
 	for name, dropout := range map[string]func(*G.Node, float64) (*G.Node, error){"stock": G.Dropout, "nn": nn.Dropout} {
 		t.Run(name, func(t *testing.T) {

@@ -41,13 +41,21 @@ type Memory interface {
 type Arg struct {
 	Host   []byte
 	Memory Memory
+	// Receiver, if set for a host output, may be shown it while the rest of the run goes on.
+	Receiver Receiver
+}
+
+// Receiver starts on an output early. It is called only once nothing but the device itself can fail the run.
+type Receiver interface {
+	// Receive gets the leading elements that have arrived: more of them on each call.
+	Receive(arrived []byte)
 }
 
 // Executable is a compiled plan. It serves one goroutine at a time.
 type Executable interface {
 	// Run executes the plan with one Arg for each of its Params; they may differ
-	// from run to run. It returns once host inputs are read and host outputs are
-	// written. A plan with only resident outputs and no indices to check may
+	// from run to run. It returns once host inputs are read, indices are checked
+	// and host outputs are written. Steps that write only resident outputs may
 	// still be running then. A run that fails may have written its outputs.
 	// Host memory that is passed again and again is the quickest to copy.
 	Run(args []Arg, random philox.State) error

@@ -87,6 +87,14 @@ func (l Layout) Bytes() []byte {
 	return out
 }
 
+// Packed returns the elements' own memory if they lie in row-major order, or else nil.
+func (l Layout) Packed() []byte {
+	if l.strides != nil {
+		return nil
+	}
+	return l.raw
+}
+
 // First is the memory of the first element.
 func (l Layout) First() []byte { return l.raw[:l.elem] }
 

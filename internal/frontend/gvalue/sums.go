@@ -19,15 +19,23 @@ func Add(dst G.Value, data []byte) error {
 	if err != nil {
 		return err
 	}
-	switch dt := dst.Dtype(); {
-	case len(sum) == len(data) && dt == tensor.Float32:
-		add(sum, data, gonum.Implementation{}.Saxpy)
-	case len(sum) == len(data) && dt == tensor.Float64:
-		add(sum, data, gonum.Implementation{}.Daxpy)
-	default:
-		return fmt.Errorf("cannot add %d bytes to a %v value of shape %v", len(data), dt, dst.Shape())
+	if len(sum) != len(data) || !AddBytes(dst.Dtype(), sum, data) {
+		return fmt.Errorf("cannot add %d bytes to a %v value of shape %v", len(data), dst.Dtype(), dst.Shape())
 	}
 	return Store(dst, sum)
+}
+
+// AddBytes adds data to as many bytes of sum, and reports whether dt is a type that it can add.
+func AddBytes(dt tensor.Dtype, sum, data []byte) bool {
+	switch dt {
+	case tensor.Float32:
+		add(sum, data, gonum.Implementation{}.Saxpy)
+	case tensor.Float64:
+		add(sum, data, gonum.Implementation{}.Daxpy)
+	default:
+		return false
+	}
+	return true
 }
 
 func add[T float32 | float64](sum, data []byte, axpy func(n int, a T, x []T, xStep int, y []T, yStep int)) {

@@ -21,6 +21,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/runtime/checks"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/lower"
 	"github.com/fusegraph/fusegraph/passes"
@@ -59,6 +61,8 @@ type Compiled struct {
 	Fallible bool
 	// Version changes whenever a run-invariant input, as it was last bound, may have. Nil means that none does.
 	Version func(input int) uint64
+	// Receiver, if set, says who may start on a host output before the run ends. It may return nil.
+	Receiver func(output int) target.Receiver
 
 	settings   *Settings
 	own        map[Role][]byte // the host parameters that are not the caller's
@@ -111,11 +115,9 @@ func (c *Compiled) ownOutput(i int) {
 	c.own[Role{Output: true, Index: i}] = mem.Alloc(v.Len() * v.DType.Size())
 }
 
-func mayFail(n *graph.Node) bool { return n.Op.Has(graph.Fails) }
-
 func (c *Compiled) plan() (err error) {
 	start := time.Now()
-	c.Fallible = len(c.own) > 0 || slices.ContainsFunc(c.Program.Nodes, mayFail)
+	c.Fallible = len(c.own) > 0 || slices.ContainsFunc(c.Program.Nodes, checks.MayFail)
 	if c.Sharding == nil {
 		c.Plan, err = c.lower(c.Program, c.Signature)
 	} else {
@@ -184,7 +186,7 @@ func (c *Compiled) Load() error {
 	}
 	slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
 	if c.ranks == nil { // closing a mesh's takes all its ranks
-		left := &Compiled{executable: c.executable, kept: kept{memory: c.kept.memory, preparations: c.kept.preparations}}
+		left := &Compiled{executable: c.executable, kept: c.kept}
 		c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
 	}
 	c.params = c.Params()
@@ -195,9 +197,9 @@ func (c *Compiled) Load() error {
 	return nil
 }
 
-// source is where a parameter comes from: the plan's own memory, or else the Binder.
+// source is where a parameter comes from: a preparation, or else the Binder.
 type source struct {
-	kept target.Memory
+	kept *resident.Derived
 	role Role
 }
 
@@ -205,8 +207,8 @@ func (c *Compiled) sourceOf(b *plan.Buffer) source {
 	switch inputs := len(c.Program.Inputs); {
 	case b.Class == plan.Output:
 		return source{role: Role{Output: true, Index: b.Index}}
-	case c.kept.memory[b.Index] != nil:
-		return source{kept: c.kept.memory[b.Index]}
+	case c.kept.results[b.Index] != nil:
+		return source{kept: c.kept.results[b.Index]}
 	case b.Index >= inputs:
 		return source{role: Role{Output: true, Index: c.Signature.Add[b.Index-inputs], Prior: b.Class == plan.Input}}
 	}
@@ -239,16 +241,18 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 	if len(c.own) > 0 {
 		bind = c.withOwn(bind)
 	}
-	var err error
+	err := c.kept.prepare(bind, c.Version)
+	if err != nil {
+		return err
+	}
 	for i, b := range c.params {
 		if s := &c.sources[i]; s.kept != nil {
-			c.args[i].Memory = s.kept
+			c.args[i].Memory = s.kept.Memory()
 		} else if c.args[i].Host, c.args[i].Memory, err = bind(s.role, b); err != nil {
 			return err
+		} else if s.role.Output && !b.Resident && c.Receiver != nil && len(c.own) == 0 { // own outputs may yet fail the run
+			c.args[i].Receiver = c.Receiver(s.role.Index)
 		}
-	}
-	if err := c.kept.prepare(bind, c.Version); err != nil {
-		return err
 	}
 	if c.fitted == nil {
 		err = execute()

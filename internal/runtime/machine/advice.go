@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/internal/frontend"
@@ -93,7 +94,10 @@ func (a *adviser) survey(p *program) (all, weights int, trained bool) {
 	}
 	for i, in := range p.Inputs {
 		dense, ok := in.Value().(*tensor.Dense)
-		if !ok || p.held[i] != nil || in.Node == nil || dense == nil {
+		if !ok || in.Node == nil || dense == nil {
+			continue
+		}
+		if p.held[i] != nil && !hasHostGradient(in.Node) {
 			continue
 		}
 		now := glance(dense.Raw)
@@ -106,4 +110,13 @@ func (a *adviser) survey(p *program) (all, weights int, trained bool) {
 		}
 	}
 	return all, weights, trained
+}
+
+func hasHostGradient(n *G.Node) bool {
+	if n.Deriv() == nil {
+		return false
+	}
+	grad, _ := n.Grad()
+	_, dense := grad.(*tensor.Dense)
+	return dense
 }

@@ -185,7 +185,7 @@ func (m *Machine) run(execute func(*program) error) error {
 	if err := m.compareInputs(p); err != nil {
 		return err
 	}
-	if err := p.run(execute); err != nil {
+	if err := p.run(func(p *program) error { return m.atomically(p, execute) }); err != nil {
 		return err
 	}
 	m.source.Ran(p.Program)

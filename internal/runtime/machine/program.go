@@ -41,6 +41,7 @@ type program struct {
 
 	updates     map[int]int             // from an output to the resident input that it replaces in place
 	updated     map[int][]resident.Copy // by that input: where the run under way does so
+	undo        *undoLog
 	mayFeedBack []feedback
 	verdicts    []verdict // one for each guard
 	buffers     [][]byte  // the host outputs of the run under way
@@ -65,6 +66,11 @@ func (m *Machine) choose() (*program, error) {
 		out := m.current.Outputs[i]
 		if k.Result = k.shared; out.Aside() {
 			k.Result = k.aside
+		}
+		if k.shared.Observe(out.Node) {
+			if err := resident.Refresh(out.Node.Value()); err != nil {
+				return nil, err
+			}
 		}
 		if sum := out.Sum(); sum != nil && k.Resume(sum) {
 			adding, key.adding = append(adding, k), key.adding+" "+strconv.Itoa(i)
@@ -142,7 +148,11 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 		return nil, err
 	}
 	p.Version = func(i int) uint64 { return p.held[i].Tensor.Version() }
+	p.Receiver = func(i int) target.Receiver { return p.Outputs[i].Receiver() }
 	p.verdicts = make([]verdict, len(p.Guards))
+	if p.undo, err = newUndoLog(p); err != nil {
+		return nil, err
+	}
 	return p, nil
 }
 
@@ -220,7 +230,7 @@ func (p *program) deliver(output int) error {
 	if k != nil {
 		k.Commit(p.stages(output))
 		if out.ShowHandle(k.Handle); k.Result == k.shared {
-			return out.Withhold(k.Result)
+			return k.deliverGradient(out)
 		}
 		return nil
 	}

@@ -24,6 +24,7 @@ type valueIsOnTheDeviceCallDownloadFirst struct {
 	result *Result
 	dtype  tensor.Dtype
 	shape  tensor.Shape
+	shown  *tensor.Dense // its header on the Result's host memory, under the Result's lock
 }
 
 // handle is the value of a node whose elements may be on a device. Any use of them fetches them.
@@ -56,7 +57,7 @@ func OnHost(v G.Value) G.Value {
 	case !ok:
 		return v
 	case h.result != nil:
-		return h.result.fetched()
+		return h.result.fetched(h)
 	}
 	return nil
 }
@@ -73,7 +74,7 @@ func (h *handle) Fetch() (dense *tensor.Dense, err error) {
 // try calls f with the current elements. No step runs meanwhile.
 func (h *handle) try(u use, f func(*tensor.Dense) error) error {
 	if h.result != nil {
-		dense, err := h.result.dense(u)
+		dense, err := h.result.dense(h, u)
 		if err != nil {
 			return fmt.Errorf("fusegraph: fetching a value from its device: %w", err)
 		}
@@ -158,8 +159,15 @@ func (h *handle) String() string             { return get(h, reading, (*tensor.D
 func (h *handle) Transpose() error           { return h.try(writing, (*tensor.Dense).Transpose) }
 func (h *handle) GobEncode() ([]byte, error) { return getOrFail(h, reading, (*tensor.Dense).GobEncode) }
 
-func (h *handle) UT()   { get(h, writing, func(d *tensor.Dense) bool { d.UT(); return true }) }
-func (h *handle) Zero() { get(h, writing, func(d *tensor.Dense) bool { d.Zero(); return true }) }
+func (h *handle) UT() { get(h, writing, func(d *tensor.Dense) bool { d.UT(); return true }) }
+
+func (h *handle) Zero() {
+	if r := Withheld(h); r != nil {
+		r.clear()
+		return
+	}
+	get(h, writing, func(d *tensor.Dense) bool { d.Zero(); return true })
+}
 
 func (h *handle) Format(s fmt.State, verb rune) {
 	get(h, reading, func(d *tensor.Dense) bool { d.Format(s, verb); return true })

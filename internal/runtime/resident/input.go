@@ -40,7 +40,7 @@ type Input struct {
 // Follow makes Tensor that of the value which is bound now.
 func (in *Input) Follow(source *frontend.Input) error {
 	if t := in.Tensor; t != nil && in.header != nil && in.header == in.followed && in.at == t.span && in.loans == t.loans.Load() {
-		if !t.isAhead() || in.covered && t.untouched() {
+		if !t.Ahead() || in.covered && t.untouched() {
 			return nil
 		}
 	}
@@ -56,8 +56,8 @@ func (in *Input) Follow(source *frontend.Input) error {
 		}
 	}
 	// If the user has just given or refilled this tensor, what they wrote to it counts.
-	if t := in.Tensor; given || t.isAhead() && (!in.covered || !t.untouched()) {
-		if err = errors.Join(err, Refresh(source.Value())); t.isAhead() {
+	if t := in.Tensor; given || t.Ahead() && (!in.covered || !t.untouched()) {
+		if err = errors.Join(err, Refresh(source.Value())); t.Ahead() {
 			cover(in.Node)
 		}
 	}

@@ -25,16 +25,18 @@ type Result struct {
 	mu sync.Mutex
 	// spare takes the results of a run that may fail, while copy holds a value.
 	copy, spare Copy
+	inSpare     bool // Next has handed that out
 	ran         bool
-	stepped     bool // a solver has used it
+	stepped     bool // one of our solvers has used it
+	consumer    consumer
+	sums        bool // runs add to it
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
 	filled bool
 	// host, if set, is the value too. It is the only place that has it if behind is set.
-	host   []byte
-	behind bool
-	handle *handle
-	shown  *tensor.Dense // the handle's header on host
+	host    []byte
+	behind  bool
+	handles []*handle // one for each shape that nodes see it in
 	// lasts is set if nodes refer to it, so that the value must outlive its memory.
 	lasts bool
 }
@@ -71,8 +73,10 @@ func Gradient(n *G.Node) *Result {
 
 // Withheld returns the Result that a node's gradient stands in for, or nil if the gradient is on the host.
 func Withheld(grad G.Value) *Result {
-	r, _ := frontend.KeeperOf(grad).(*Result)
-	return r
+	if h, ok := grad.(*handle); ok && h.result != nil && h.result.shared {
+		return h.result
+	}
+	return nil
 }
 
 // Resume makes grad, which its node has now, the value, and reports whether it is other than zero.
@@ -81,17 +85,25 @@ func (r *Result) Resume(grad G.Value) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if withheld {
+		if r.behind && gvalue.Cleared(r.host) {
+			r.set(false)
+		}
 		return r.filled
 	}
 	t, err := gvalue.Tensor(grad)
-	r.set(err == nil && t.DType == r.typ.DType && t.Len() == r.typ.Len() && slices.ContainsFunc(t.Bytes, func(b byte) bool { return b != 0 }))
+	r.set(err == nil && t.DType == r.typ.DType && t.Len() == r.typ.Len() && !gvalue.Cleared(t.Bytes))
 	if r.filled {
 		r.host, r.behind = t.Bytes, true
 	}
 	return r.filled
 }
 
-func (r *Result) set(filled bool) { r.filled, r.host, r.behind, r.shown = filled, nil, false, nil }
+func (r *Result) set(filled bool) {
+	r.filled, r.host, r.behind = filled, nil, false
+	for _, h := range r.handles {
+		h.shown = nil
+	}
+}
 
 // On returns memory on a device, in a storage type, that holds the value unless that is zero.
 func (r *Result) On(device target.Device, d graph.DType) (target.Memory, error) {
@@ -135,7 +147,8 @@ func (r *Result) ForUpdate(device target.Device, d graph.DType) (target.Memory, 
 func (r *Result) Next(device target.Device, d graph.DType) (_ target.Memory, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if err := r.moveTo(device, d); err != nil || !r.filled {
+	r.inSpare = r.filled
+	if err := r.moveTo(device, d); err != nil || !r.inSpare {
 		return r.copy.Memory, err
 	}
 	if r.spare.Memory == nil {
@@ -147,25 +160,31 @@ func (r *Result) Next(device target.Device, d graph.DType) (_ target.Memory, err
 	return r.spare.Memory, err
 }
 
+// Sums says whether the value that a run has just written is a sum of gradients.
+func (r *Result) Sums(sums bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sums = sums
+}
+
 // Commit records that a run has written the value, and whether it did so where Next said.
 func (r *Result) Commit(staged bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if staged && r.filled {
+	if staged && r.inSpare {
 		r.copy, r.spare = r.spare, r.copy
 	}
 	r.set(true)
 	r.ran = true
 }
 
-// Clear makes the value zero. It implements frontend.Keeper.
-func (r *Result) Clear() {
+func (r *Result) clear() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.set(false)
 }
 
-// Stepped is Clear for a solver.
+// Stepped makes the value zero, for a solver that has used it.
 func (r *Result) Stepped() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -207,7 +226,7 @@ func (r *Result) Current() (Copy, error) {
 	return r.copy, r.moveTo(r.copy.Device, r.copy.DType)
 }
 
-// Fetch returns the value on the host: the same memory until the value changes. It implements frontend.Keeper.
+// Fetch returns the value on the host: the same memory until the value changes.
 func (r *Result) Fetch() ([]byte, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -227,7 +246,10 @@ func (r *Result) fetch() error {
 		return errors.New("its machine was closed, and could not bring it home")
 	default:
 		t, err := r.copy.download(r.typ)
-		r.host = t.Bytes
+		if r.host = t.Bytes; err == nil && r.sums { // its first term was stored, not added to +0, which would have turned -0 into that
+			r.host = graph.NewTensor(r.typ, nil).Bytes
+			gvalue.AddBytes(gvalue.Dtype(r.typ.DType), r.host, t.Bytes)
+		}
 		return err
 	}
 	return nil
@@ -235,43 +257,47 @@ func (r *Result) fetch() error {
 
 // Handle returns a tensor that always has the Result's latest value.
 func (r *Result) Handle(dtype tensor.Dtype, shape []int) G.Value {
-	if r.handle == nil { // only runs write it, and those of one graph take turns
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.handle, r.lasts = &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: shape}, true
+	for _, h := range r.handles { // only runs add one, and those of one graph take turns
+		if slices.Equal(h.shape, shape) {
+			return h
+		}
 	}
-	return r.handle
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	h := &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: slices.Clone(shape)}
+	r.handles, r.lasts = append(r.handles, h), true
+	return h
 }
 
-// Shows reports whether v is the Result's handle.
+// Shows reports whether v is one of the Result's handles.
 func (r *Result) Shows(v G.Value) bool {
 	h, ok := v.(*handle)
 	return ok && h.result == r
 }
 
-func (r *Result) dense(u use) (*tensor.Dense, error) {
+func (r *Result) dense(h *handle, u use) (*tensor.Dense, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := r.fetch(); err != nil {
 		return nil, err
 	}
-	if u == writing && r.shared && r.filled { // a solver must see the change
-		r.behind = true
+	if u == writing && r.shared { // a solver must see the change
+		r.filled, r.behind = true, true
 	}
-	if r.shown == nil {
-		r.shown = gvalue.Dense(r.handle.dtype, r.handle.shape, r.host)
-		r.handle.Tensor = r.shown
+	if h.shown == nil {
+		h.shown = gvalue.Dense(h.dtype, h.shape, r.host)
+		h.Tensor = h.shown
 	}
-	return r.shown, nil
+	return h.shown, nil
 }
 
-func (r *Result) fetched() G.Value {
+func (r *Result) fetched(h *handle) G.Value {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.shown == nil {
+	if h.shown == nil {
 		return nil
 	}
-	return r.shown
+	return h.shown
 }
 
 // evict moves the value to the host.

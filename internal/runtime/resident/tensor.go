@@ -61,7 +61,8 @@ func (t *Tensor) lock() (err error) {
 // Version changes whenever the contents may have.
 func (t *Tensor) Version() uint64 { return t.version.Load() }
 
-func (t *Tensor) isAhead() bool { return t.hasMaster.Load() }
+// Ahead reports whether only a device has the current contents.
+func (t *Tensor) Ahead() bool { return t.hasMaster.Load() }
 
 func (t *Tensor) setMaster(c *tracked) {
 	switch {
@@ -231,4 +232,24 @@ func (t *Tensor) Updated(copies []Copy) {
 	if leaves {
 		rebind(t.span, cover)
 	}
+}
+
+// Amend edits the truth, after a run that was updating it in place has failed.
+func (t *Tensor) Amend(edit func(graph.Tensor)) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.outdate()
+	if t.master == nil {
+		data := t.host.Bytes()
+		edit(graph.Tensor{Type: t.typ, Bytes: data})
+		t.host.Store(data)
+		return nil
+	}
+	t.master.current = true
+	contents, err := t.master.download(t.typ)
+	if err != nil {
+		return err
+	}
+	edit(contents)
+	return t.master.upload(contents)
 }

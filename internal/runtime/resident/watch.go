@@ -71,7 +71,7 @@ func coverIfAway(n *G.Node) {
 
 // isAway reports whether some of a span is current only on a device. The caller has the table's lock.
 func isAway(s gvalue.Span) bool {
-	return ahead.Load() > 0 && slices.ContainsFunc(within(s), (*Tensor).isAhead)
+	return ahead.Load() > 0 && slices.ContainsFunc(within(s), (*Tensor).Ahead)
 }
 
 // rebind calls f for the nodes that clients last saw with some of a span, which the caller has claimed for writing.

@@ -38,10 +38,11 @@ type form struct {
 	scalar bool
 	dtype  graph.DType
 	grad   graph.DType // 0 if the host updates it
+	clears bool
 }
 
 func (w *weight) form() form {
-	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType}
+	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType, clears: w.clears}
 	if w.mapping.value != nil {
 		f.grad = f.dtype
 	}
@@ -155,6 +156,9 @@ func (b *batch) compile(s formula) error {
 			}
 			w, moments = rule{builder, s, numbers[f.dtype], f.scalar}.update(w, grad, moments)
 			updates[first] = w
+			if f.clears {
+				updates[first+1] = builder.Fill(grad.Type, 0)
+			}
 			for i, m := range moments {
 				updates[first+2+i] = m
 			}

@@ -52,7 +52,7 @@ func TestAStepThatRunsOutOfMemoryChangesNothing(t *testing.T) {
 	optest.Must(t, err)
 	optest.Must(t, memory.Upload(graph.NewTensor(typ, []float64{1, 2}).Bytes))
 	gradient.Commit(false)
-	optest.Must(t, m.Program.Outputs[1].Withhold(gradient))
+	optest.Must(t, m.Program.Outputs[1].Withhold(gradient.Handle))
 
 	adam := New(method.Adam, []G.SolverOpt{G.WithLearnRate(0.5)})
 	failures := 0

@@ -52,6 +52,7 @@ func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
 	if err := share(weights, s.client.Trainer(), momentsOf(settings.Method)); err != nil {
 		return err
 	}
+	markClearing(weights)
 	s.group(weights)
 	for _, b := range s.batches {
 		if err := b.prepare(settings, s.steps+1); err != nil {
@@ -208,4 +209,20 @@ func (s *state) close() error {
 	}
 	*s = state{}
 	return errors.Join(errs...)
+}
+
+// fewestCleared is the bytes from which a pass of its own over a gradient costs more than finding out that it needs none.
+const fewestCleared = 64 << 10
+
+// markClearing finds the large gradients in host memory that no other update reads or writes.
+func markClearing(weights []*weight) {
+	for _, w := range weights {
+		if w.result != nil || w.wave > 0 || len(w.diff) < fewestCleared {
+			continue
+		}
+		own := gvalue.SpanOf(w.hostGrad)
+		w.clears = !slices.ContainsFunc(weights, func(other *weight) bool {
+			return own.Overlaps(other.span) || other != w && own.Overlaps(gvalue.SpanOf(other.hostGrad))
+		})
+	}
 }

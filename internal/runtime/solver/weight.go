@@ -40,6 +40,7 @@ type operands struct {
 	grad   resident.Copy
 	// On the host.
 	data, diff []byte
+	clears     bool // the update zeroes diff in the pass that reads it
 }
 
 func (w *weight) forget() { w.operands = operands{copies: w.copies[:0]} }
@@ -68,8 +69,8 @@ func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {
 		w.tensor = resident.Find(w.value)
 	}
 	// A gradient that was downloaded, as for a checkpoint, goes back to where the moments are.
-	if w.tensor != nil && w.result == nil && isNode && w.last != nil {
-		if r := resident.Gradient(node); r != nil && r.Device() == w.last {
+	if w.tensor != nil && w.result == nil && isNode {
+		if r := resident.Gradient(node); r != nil && (r.Offered() || w.last != nil && r.Device() == w.last) {
 			w.result = r
 			r.Resume(grad)
 		}
@@ -128,7 +129,10 @@ func (w *weight) finish() (err error) {
 	if w.hostGrad == nil {
 		return err
 	}
-	diff, unreadable := gvalue.Bytes(w.hostGrad)
-	gvalue.Clear(diff)
+	diff, unreadable := w.diff, error(nil)
+	if !w.clears {
+		diff, unreadable = gvalue.Bytes(w.hostGrad)
+		gvalue.Clear(diff)
+	}
 	return errors.Join(err, unreadable, gvalue.Store(w.hostGrad, diff), resident.Refresh(w.hostGrad))
 }

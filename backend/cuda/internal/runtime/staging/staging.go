@@ -70,8 +70,16 @@ func (p *Pool) upload(stream driver.Stream, base driver.Ptr, pieces []Piece) err
 
 // Download waits for the work queued so far, and fills pieces, which ascend and do not overlap.
 func (p *Pool) Download(base driver.Ptr, pieces ...Piece) error {
+	return p.download(p.card.Stream, base, pieces)
+}
+
+// DownloadBeside is Download that does not wait for the card's work, which must be done with that memory.
+func (p *Pool) DownloadBeside(base driver.Ptr, pieces ...Piece) error {
+	return p.download(p.card.Inbound, base, pieces) // Outbound may hold copies that wait for later work
+}
+
+func (p *Pool) download(stream driver.Stream, base driver.Ptr, pieces []Piece) error {
 	return p.eachChunk(pieces, func(s *slot, chunk Piece) error {
-		stream := p.card.Stream
 		if err := errors.Join(stream.Download(chunk.Data, base.Add(chunk.Offset)), stream.Record(s.done), s.done.Synchronize()); err != nil {
 			return err
 		}
