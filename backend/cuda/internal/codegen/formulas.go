@@ -49,7 +49,7 @@ var formulas = map[graph.Op]formula{
 	graph.Tanh:     {exact: "tanh(%s)", f16: "fast::tanh(%s)", bf16: "fast::coarse_tanh(%s)"},
 	graph.Sigmoid:  {exact: "op::sigmoid(%s)", f16: "fast::sigmoid(%s)"},
 	graph.Softplus: {exact: "op::softplus(%s)"},
-	graph.Erf:      {exact: "erf(%s)"},
+	graph.Erf:      {exact: "erf(%s)", f16: "fast::tanh(fast::atanh_of_erf(%s))", bf16: "fast::coarse_tanh(fast::atanh_of_erf(%s))"},
 	graph.Add:      {exact: "%s + %s", integer: "wrapping::add(%s, %s)"},
 	graph.Sub:      {exact: "%s - %s", integer: "wrapping::sub(%s, %s)"},
 	graph.Mul:      {exact: "%s * %s", integer: "wrapping::mul(%s, %s)"},

@@ -164,7 +164,7 @@ func extremes(d graph.DType) *plan.Loop {
 	b := plantest.Loop(9, 40, d)
 	x := b.Load(b.Matrix(d))
 	positive := b.Apply(graph.Gt, x, b.Const(0.9))
-	for _, op := range []graph.Op{graph.Tanh, graph.Sigmoid, graph.Softplus} {
+	for _, op := range []graph.Op{graph.Tanh, graph.Sigmoid, graph.Softplus, graph.Erf} {
 		b.Store(plan.Each, b.Matrix(d), b.Apply(op, b.Apply(graph.Mul, x, b.Const(1000))))
 		b.Store(plan.Each, b.Matrix(d), b.Apply(op, b.Apply(graph.Mul, x, b.Const(1e-3))))
 		b.Store(plan.Each, b.Matrix(d), b.Apply(op, b.Apply(graph.Select, positive, b.Const(math.Inf(1)), b.Const(math.Inf(-1)))))
