@@ -27,19 +27,21 @@ type fusionGroup struct {
 	rank       int            // while joining: no less than that of any group that it needs
 	visited    int
 	joined     []*fusionGroup // other GEMMs that run in this one's step
-	guest      bool           // it runs in the step of the group that it needs
+	sum        *operandSum
+	guest      bool // it runs in the step of the group that it needs
 }
 
 type fuser struct {
 	loadedBy map[*plan.Buffer][]*fusionGroup
 	ambition map[*fusionNode]ambition
+	reducing map[*fusionNode]bool // GEMMs whose epilogues may reduce rows
 	epoch    int
 }
 
 // fuse merges fusion nodes into groups, and orders those. GEMMs first take all
 // they can; where the target declines the outcome, they try again with less.
 func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
-	s := &fuser{ambition: map[*fusionNode]ambition{}}
+	s := &fuser{ambition: map[*fusionNode]ambition{}, reducing: map[*fusionNode]bool{}}
 	for _, p := range nodes {
 		for _, e := range p.reads {
 			for _, w := range e.from.writers {
@@ -47,7 +49,7 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 			}
 		}
 	}
-	for {
+	for proposed := !target.Traits().Joins; ; {
 		groups, settled := s.merge(nodes), true
 		for _, g := range groups {
 			if len(g.nodes) == 1 || g.nodes[0].gemm == nil {
@@ -61,14 +63,22 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 			if reason == nil {
 				continue
 			}
+			if settled = false; s.reducing[g.nodes[0]] {
+				delete(s.reducing, g.nodes[0])
+				continue
+			}
 			g.decline(reason)
-			settled, s.ambition[g.nodes[0]] = false, plain
+			s.ambition[g.nodes[0]] = plain
 			if gemm.B2 != nil {
 				s.ambition[g.nodes[0]] = withEpilogue
 			}
 		}
+		if settled && !proposed {
+			proposed, settled = true, !s.proposeNorms(groups)
+		}
 		if settled && target.Traits().Joins {
-			s.join(groups, target)
+			s.sumOperands(groups, target)
+			s.join(s.order(nodes), target)
 		}
 		if settled {
 			return s.order(nodes)
@@ -110,7 +120,8 @@ func (s *fuser) groupFor(p *fusionNode, needs []*fusionGroup) *fusionGroup {
 	return &fusionGroup{fuser: s, len: p.len, refusals: refusals}
 }
 
-// order puts each group where its first fusion node stood, or after what it needs.
+// order puts each group where its first fusion node stood, or where a later one did if it needs what is not ready
+// before that. To pull those ahead instead would put off all that stands beside them, and keep its operands alive.
 func (s *fuser) order(nodes []*fusionNode) []*fusionGroup {
 	var order []*fusionGroup
 	var visit func(g *fusionGroup)
@@ -127,9 +138,10 @@ func (s *fuser) order(nodes []*fusionNode) []*fusionGroup {
 			order = append(order, g)
 		}
 	}
+	unready := func(g *fusionGroup) bool { return g.visited != s.epoch && !g.nodes[0].lazy }
 	for _, p := range nodes {
-		if !p.lazy {
-			visit(p.group)
+		if g := p.group; !p.lazy && (p == g.nodes[len(g.nodes)-1] || !slices.ContainsFunc(g.needs, unready)) {
+			visit(g)
 		}
 	}
 	return order

@@ -45,7 +45,7 @@ var conditions = []condition{
 	{"conversion", merger.noConversion, "the operand is converted as it is stored"},
 	{"global reduction", merger.noGlobalReduction, "the operand is complete only when every row has been read"},
 	{"GEMM operand", merger.noGEMMOperand, "a GEMM reads its operands from memory"},
-	{"epilogue", merger.fitsEpilogue, "a GEMM's epilogue has one point for each accumulator, and reduces no rows or columns"},
+	{"epilogue", merger.fitsEpilogue, "a GEMM's epilogue has one point for each accumulator, and reduces only for a norm where that is faster"},
 	{"two GEMMs", merger.atMostTwoGEMMs, "that kernel has two GEMMs already"},
 	{"grid", merger.sameGrid, "their grids differ"},
 	{"rows", merger.splitsIntoRows, "a layout does not split into the grid's rows"},
@@ -114,6 +114,9 @@ func (m merger) noGEMMOperand() bool {
 }
 
 func (m merger) fitsEpilogue() bool {
+	if m.g.reducing[m.first()] && (m.perRow() || m.p.len == m.g.len && m.p.store == plan.PerRow) {
+		return true
+	}
 	return m.first().gemm == nil || m.p.len == m.g.len && (m.p.store == plan.Each || m.p.store == plan.AbsMax)
 }
 

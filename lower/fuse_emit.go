@@ -26,6 +26,9 @@ func (g *fusionGroup) step() *plan.Step {
 			s.Declined = append(s.Declined, p.declined...)
 			s.Sources = append(s.Sources, p.source.Names...)
 		}
+		if member.sum != nil {
+			s.Sources = append(s.Sources, member.sum.node.source.Names...)
+		}
 	}
 	s.Sources = lists.Unique(s.Sources)
 	return s
@@ -71,6 +74,9 @@ func (g *fusionGroup) gemm() *plan.GEMM {
 	p.Epilogue = *g.loop()
 	if second := g.second(); second != nil {
 		p.B2 = &second.gemm.B
+	}
+	if g.sum != nil {
+		p.Sum = &g.sum.OperandSum
 	}
 	return &p
 }

@@ -74,12 +74,16 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
       if constexpr (j < kHeld) {
         if (holding) store_held(j);
       } else {
-#pragma unroll
-        for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
+        fetch_vectors(first);
 #pragma unroll
         for (int i = 0; i < 2 * kBands; ++i) columns[i] = epilogue.columns(row_of(pair_of(chunk_of(first, i / 2 * kAcross), i % 2)));
       }
     });
+  }
+
+  FG_INLINE void fetch_vectors(Coord first) {
+#pragma unroll
+    for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
   }
 
   // draw must be called for each d below kDraws, in order. Thread t of a quad draws
@@ -101,9 +105,31 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   // finish completes chunk c. staged[k][f] is fragment f of the chunk's part of staged load k.
   template <int kAcc>
   FG_INLINE void finish(int c, Coord first, const float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4]) {
+    typename Body::Results results[kPairs];
+    compute(c, first, acc, staged, [&](int n, Coord at, const typename Body::Results& out) {
+      results[n] = out;
+      if (inside(at)) amaxes.add(out);
+      if constexpr (Epilogue::kNorms) {
+        if (c % kAcross == 0 && n < 2 && at.col == 0 && inside(at)) epilogue.body.store_row(out, row_of(at));
+      }
+    });
+    store_results(c, first, results);  // last, since a store would hold up the loads after it
+  }
+
+  // With a norm, find_operand first replaces each chunk by the norm's operand, and the caller then sets the moments of the thread's rows.
+  template <int kAcc> FG_INLINE void find_operand(int c, Coord first, float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4]) {
+    compute(c, first, acc, staged, [&](int n, Coord, const typename Body::Results& out) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) acc[c / kAcross][2 * (c % kAcross * kPairs + n) + i] = out.s0.element[i];
+    });
+  }
+  float moments[2 * kBands][2] = {};
+
+  // compute calls use(n, place, results) on each of this thread's pairs in chunk c.
+  template <int kAcc, class Use>
+  FG_INLINE void compute(int c, Coord first, const float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4], Use use) {
     const Coord chunk = chunk_of(first, c);
     const float* band = acc[c / kAcross];
-    typename Body::Results results[kPairs];
 #pragma unroll
     for (int f = 0; f < 4; ++f) {
       u32 kept[kMasks + 1];
@@ -120,12 +146,12 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
         for (int k = 0; k < kMasks; ++k) bits[k] = kept[k] >> 8 * i;
         const Index row = row_of(pair_of(chunk, n)), col = col_of(pair_of(chunk, n));
-        results[n] = epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, columns[c / kAcross * 2 + i % 2], bits, band, at),
-                                           row, col, band + at, band + at + (Cfg::kGemms - 1) * kAcc / 2);
-        if (inside(pair_of(chunk, n))) amaxes.add(results[n]);
+        const int own_row = c / kAcross * 2 + i % 2;
+        use(n, pair_of(chunk, n),
+            epilogue.body.compute(epilogue.gather(row, col, pairs, scalars, mine, columns[own_row], bits, band, at), row, col, band + at,
+                                  band + at + (Cfg::kGemms - 1) * kAcc / 2, moments[own_row]));
       }
     }
-    store_results(c, first, results);  // last, since a store would hold up the loads after it
   }
 
   // store_amaxes is called once by every consumer. One warp speaks for the block,

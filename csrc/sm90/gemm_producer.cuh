@@ -33,11 +33,22 @@ struct Staged {
   }
 };
 
+// Summed is the operand that is also summed along K: see sm90/gemm_sum.cuh.
+enum class Summed { kNone, kA, kB };
+
+// Workspace is where the blocks that share a tile meet, and where an operand's sum goes. What a kernel does not use is null.
+struct Workspace {
+  u32* counters;  // zero before the launch, and left so: one for each block, and then those of the sum
+  float *partials, *partial_sums;
+  void* sum;
+};
+
 template <int kLoads, int kStores> struct GemmOperands {
   const TensorMap &a, &b, &b2;
   Staged loads[kLoads + 1];
   const TensorMap* stores[kStores + 1];
   const u8* scales[3];
+  Workspace workspace;
 };
 
 // A stage is a list of boxes: those of A, of B, then of B2. A box takes one TMA copy,
@@ -47,7 +58,9 @@ template <class Cfg> struct Producer {
   static constexpr int kDepth = kPanelRowBytes / sizeof(typename Cfg::TA);  // of a step, along K
   static constexpr int kBoxesA = Cfg::kTileM / kBoxRows, kBoxesB = Cfg::kTileN / kBoxRows;
   static constexpr int kStageBytes = (kBoxesA + kBoxesB * Cfg::kGemms) * kBoxBytes;
-  static constexpr int kSteps = ceil_div(Cfg::kK, kDepth * Cfg::kSplitK);
+  static constexpr bool kStreams = Cfg::kStreamParts > 0;  // see sm90/gemm_stream.cuh
+  static constexpr int kSteps = kStreams ? Cfg::kStreamSteps : ceil_div(Cfg::kK, kDepth * Cfg::kSplitK);
+  static constexpr u32 kParts = kStreams ? Cfg::kStreamParts + (Cfg::kHelpers > 0) : Cfg::kSplitK;  // of K
   static constexpr int kReaders = Cfg::kClusterM * Cfg::kClusterN;  // blocks that a load may serve
   static constexpr int kCluster = kReaders * Cfg::kSplitK;
 
@@ -62,7 +75,19 @@ template <class Cfg> struct Producer {
   // GEMMs that share a launch each have a range of its blocks, in whole clusters.
   static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
   static FG_INLINE u32 rank() { return blockIdx.x % kReaders; }
-  static FG_INLINE u32 part() { return blockIdx.x % Cfg::kSplitK; }
+  static FG_INLINE bool helps() { return Cfg::kHelpers > 0 && int(cluster()) < Cfg::kHelpers; }
+
+  // A block takes the same part of K in every work_stride()-th work tile.
+  static FG_INLINE u32 first_work() {
+    if constexpr (kStreams) return helps() ? cluster() : (cluster() - Cfg::kHelpers) / Cfg::kStreamParts;
+    return cluster();
+  }
+  static FG_INLINE u32 work_stride() { return helps() ? Cfg::kHelpers : kClusters; }
+  static FG_INLINE u32 part() {
+    if constexpr (kStreams) return helps() ? Cfg::kStreamParts : (cluster() - Cfg::kHelpers) % Cfg::kStreamParts;
+    return blockIdx.x % Cfg::kSplitK;
+  }
+  static FG_INLINE int steps() { return helps() ? ceil_div(Cfg::kK, kDepth) - Cfg::kStreamParts * kSteps : kSteps; }
 
   // Work tiles are visited in rasterization groups of kRasterGroup rows, column by column, so
   // that the group's part of A stays in L2 while B streams past. Every other group runs
@@ -120,7 +145,7 @@ template <class Cfg> struct Producer {
   // prefetch_weights starts B, which is mostly weights that no recent kernel has
   // touched, on its way into L2. Unlike a load it may run ahead of the prior grid.
   template <class Operands> static FG_INLINE void prefetch_weights(const Operands& in) {
-    const Coord tile = tile_of(cluster());
+    const Coord tile = tile_of(first_work());
     constexpr int kBoxes = kBoxesB * Cfg::kGemms;
     for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kPrefetchSteps * kBoxes; i += kWorkTilesM * Cfg::kClusterM) {
       const bool second = i % kBoxes >= kBoxesB;
@@ -143,10 +168,10 @@ template <class Cfg> struct Producer {
     if constexpr (Cfg::kPrefetchSteps > 0) prefetch_weights(in);
     wait_for_prior_grid();
     At at;
-    for (u32 work = cluster(); work < kWorkTiles; work += kClusters) {
+    for (u32 work = first_work(); work < kWorkTiles; work += work_stride()) {
       const Coord tile = tile_of(work);
 #pragma unroll 1
-      for (int step = 0; step < kSteps; ++step, at.advance()) {
+      for (int step = 0; step < steps(); ++step, at.advance()) {
         Barrier& full = shared.ring.acquire(at, kStageBytes);
         load_stage(shared_address(shared.stages[at.stage]), in, full, tile, (part() * kSteps + step) * kDepth);
         after_step(tile, step);

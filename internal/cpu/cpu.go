@@ -35,6 +35,8 @@ func (planner) CanFuse(w plan.Work) error {
 	switch p, isGEMM := w.(*plan.GEMM); {
 	case !isGEMM:
 		return errors.New("the CPU has no launches to save")
+	case p.Sum != nil:
+		return errors.New("the CPU's GEMMs sum no operand")
 	case p.Swap() != 0:
 		return errors.New("the CPU's epilogues cannot swap columns")
 	}

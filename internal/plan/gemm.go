@@ -43,6 +43,31 @@ type GEMM struct {
 	// Promote is how many elements of K an FP8 tensor core may sum before its sum
 	// is added to one in true float32: a multiple of Block, or 0 for all of K.
 	Promote int
+	// Sum, if not nil, is a further result. Batch is then 1, and there is no B2.
+	Sum *OperandSum
+}
+
+// OperandSum is the sum of a GEMM's operand along K. In the GEMM that gives a weight's gradient, it is the bias's.
+type OperandSum struct {
+	OfA bool // it sums each row of A, and not each column of B
+	// Buffer takes the sums, one after another from Offset on.
+	Buffer *Buffer
+	Offset int
+}
+
+// SumLen is the number of sums in g.Sum.
+func (g *GEMM) SumLen() int {
+	if g.Sum.OfA {
+		return g.M
+	}
+	return g.N
+}
+
+// WithoutSum is a copy of g that sums no operand.
+func (g *GEMM) WithoutSum() *GEMM {
+	rest := *g
+	rest.Sum = nil
+	return &rest
 }
 
 const (
@@ -55,7 +80,7 @@ const (
 // Plain reports whether g only stores its accumulators, and where. Every target runs plain GEMMs.
 func (g *GEMM) Plain() (Matrix, bool) {
 	e := &g.Epilogue
-	if g.B2 != nil || g.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
+	if g.B2 != nil || g.Sum != nil || g.Swap() != 0 || len(e.Instrs) != 1 || len(e.Stores) != 1 || e.Has(AbsMax) {
 		return Matrix{}, false
 	}
 	out := Matrix{View: e.Stores[0].View}
@@ -105,6 +130,9 @@ func (g *GEMM) Buffers() (reads, writes []*Buffer) {
 	for _, m := range g.Matrices() {
 		reads = append(reads, m.Buffer)
 	}
+	if g.Sum != nil {
+		writes = append(writes, g.Sum.Buffer)
+	}
 	return reads, writes
 }
 
@@ -121,7 +149,10 @@ func (g *GEMM) String() string {
 	if g.A.Buffer.DType.IsFP8() {
 		text += fmt.Sprint(" promote=", g.Promote)
 	}
-	if out, ok := g.Plain(); ok {
+	if s := g.Sum; s != nil {
+		text += fmt.Sprintf(" sum%s=%s", map[bool]string{true: "A", false: "B"}[s.OfA], place(s.Buffer, s.Offset))
+	}
+	if out, ok := g.WithoutSum().Plain(); ok {
 		return fmt.Sprintf("%s into %v", text, out)
 	}
 	return fmt.Sprintf("%s\n  then %v", text, &g.Epilogue)

@@ -155,6 +155,19 @@ func addScaled(sum []float64, scale float64, x []float64) {
 }
 
 func (e evaluator) gemm(out Result, p *plan.GEMM) Result {
+	if s := p.Sum; s != nil {
+		operand := p.B.View
+		if s.OfA {
+			operand = p.A.Transpose()
+		}
+		to := plan.Dense(s.Buffer, 1, p.SumLen())
+		to.Offset = s.Offset
+		sums := plan.Fill(p.K, p.SumLen(), p.Epilogue.Compute, plan.Instr{Kind: plan.Load, View: operand}, to)
+		sums.Stores[0].Kind = plan.ColumnSum
+		for b, elements := range e.loop(sums) {
+			out[b] = append(out[b], elements...)
+		}
+	}
 	return e.grid(out, &p.Epilogue, func(row int, out Result) {
 		acc := [2][]float64{e.gemmRow(p, p.B, row/p.M, row%p.M)}
 		if p.B2 != nil {

@@ -10,6 +10,13 @@ type GEMMCost struct {
 	SplitKCycles  float64 // to exchange partial accumulators
 	TileCycles    float64 // to start a tile's main loop
 
+	// Stream-K. To send a tile's accumulators through L2, or to read them, takes as long as StreamKSteps of its steps.
+	StreamKCycles, StreamKSteps float64
+	// NormCycles is how long the blocks that share a row take to exchange its statistics.
+	NormCycles float64
+	// SumStepCycles is how long a spare warp takes to sum its strip of a stage.
+	SumStepCycles float64
+
 	// Memory.
 	L2BytesPerCycle        float64 // to all SMs together; as if neighbours' reads of the same lines were merged
 	ClusterL2BytesPerCycle float64 // the same for blocks in clusters, whose reads are not
@@ -35,6 +42,8 @@ type GEMMCost struct {
 	SwapSlots      float64 // an accumulator of another column
 	// ChunkCycles is the latency of each chunk of an epilogue.
 	ChunkCycles float64
+	// SlotLoadCycles is how long a ping-pong warp waits for a chunk that it loads from L2.
+	SlotLoadCycles float64
 
 	// FP8.
 	PromoteCycles       float64 // from the last wgmma before a promotion to the first after it
@@ -50,6 +59,8 @@ type GEMMCost struct {
 	// cuBLASLt.
 	LibraryCycles     float64 // the least that one of its kernels takes
 	LibraryEfficiency float64 // of Rates.FlopsPerCycle
+	// LibrarySplitEfficiency takes its place where the tiles of a long K are too few to fill the card.
+	LibrarySplitEfficiency float64
 	// With few tiles it takes LibraryStepCycles for each step along K, up to LibrarySplitSteps, where splitting K pays.
 	LibraryStepCycles, LibrarySplitSteps float64
 	// In TF32 its efficiency depends on whether both operands are K-major, one is, or neither.
@@ -69,17 +80,19 @@ type GEMMCost struct {
 var h100GEMM = GEMMCost{
 	LaunchCycles: 3200, ClusterCycles: 200, SplitKCycles: 700, TileCycles: 300,
 
+	StreamKCycles: 2500, StreamKSteps: 3, NormCycles: 3000, SumStepCycles: 400,
+
 	L2BytesPerCycle: 7200, ClusterL2BytesPerCycle: 4750, L2ResidentFraction: 1.0 / 3, StoreBytesPerCycle: 27,
 	SaturatingSMs: 80, ScatterFactor: 1.04, ExposedFraction: 0.04, BurstSteps: 32, BurstReaders: 16,
 
 	SimpleOpSlots: 0.8, FiniteAbsSlots: 2, OtherOpSlots: 4, AmaxSlots: 1, PhiloxSlots: 40,
-	DirectSlots: 4, LoadWaitSlots: 20, StagedSlots: 1, VectorSlots: 1, MaskSlots: 2, SwapSlots: 0.5, ChunkCycles: 120,
+	DirectSlots: 4, LoadWaitSlots: 20, StagedSlots: 1, VectorSlots: 1, MaskSlots: 2, SwapSlots: 0.5, ChunkCycles: 120, SlotLoadCycles: 1000,
 
 	PromoteCycles: 100, ScaledPromoteFactor: 3.8,
 
 	TF32ChunkCycles: 150, TF32LoadCycles: 400, TF32ElementSlots: 2, TF32PhiloxSlots: 80, TF32ScatterCycles: 1,
 
-	LibraryCycles: 5400, LibraryEfficiency: 0.91, LibraryStepCycles: 100, LibrarySplitSteps: 32,
+	LibraryCycles: 5400, LibraryEfficiency: 0.91, LibrarySplitEfficiency: 0.78, LibraryStepCycles: 100, LibrarySplitSteps: 32,
 	LibraryTF32Efficiency: 0.95, LibraryTF32MixedEfficiency: 0.87, LibraryTF32MNMajorEfficiency: 0.56, LibraryTF32MNMajorCycles: 6000,
 
 	RasterGroupBytes: 16 << 20, StreamBytes: 96 << 10, PrefetchBytes: 4 << 20,

@@ -77,7 +77,9 @@ type Fault struct{}
 
 // Tally points to TallyBytes of the step's own, through which the blocks of a
 // launch combine their results. They are zero before a launch, which must leave them so.
-type Tally struct{}
+type Tally struct {
+	Awaited bool // blocks wait there for one another, so no other such kernel may run beside this one
+}
 
 // TallyBytes holds 32 of common/absmax.cuh's Tally in its first AmaxTallyBytes, and then counters of 32 bits.
 const TallyBytes, AmaxTallyBytes = 4096, 256

@@ -32,6 +32,9 @@ func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) 
 // beatsLibrary is the verdict on a GEMM with its epilogue. One that the library cannot read is ours
 // anyway, as a convolution is. A swap of columns is weighed all the same, since a loop may do it for less.
 func beatsLibrary(p *plan.GEMM, cycles float64, gpu arch.Arch) error {
+	if cycles > gemm.SeparateNormCycles(p, gpu) {
+		return errors.New("the norm should be faster as a loop of its own")
+	}
 	if (blas.Reads(p) || p.Swap() != 0) && cycles > gemm.LibraryCycles(p, gpu) {
 		return errLibraryIsFaster
 	}

@@ -23,6 +23,9 @@ func keyOf(w plan.Work) (string, bool) {
 		if w.B2 != nil {
 			op = "dual_gemm"
 		}
+		if w.Sum != nil {
+			op += " summing"
+		}
 		if w.Scaled() {
 			op += " blocks"
 		} else if w.A.Buffer.DType.IsFP8() {

@@ -20,8 +20,9 @@ type spec struct {
 	tail                   string // a key of tails
 	fp8                    string // the formats of A and B by their exponent bits, such as "54"; B then runs along K
 	promote                int
-	blocks                 bool // MXFP8
-	lines                  bool // FP8 with a descale for each row and each column
+	blocks                 bool   // MXFP8
+	sum                    string // "A" or "B", if that operand is also summed along K
+	lines                  bool   // FP8 with a descale for each row and each column
 }
 
 func (s spec) String() string {
@@ -39,6 +40,9 @@ func (s spec) String() string {
 	}
 	if s.lines {
 		text += "-lines"
+	}
+	if s.sum != "" {
+		text += "-sum" + s.sum
 	}
 	return text
 }
@@ -74,6 +78,10 @@ func (s spec) gemm() *plan.GEMM {
 	}
 	tails[s.tail](b)
 	p.Epilogue = b.Loop
+	if s.sum != "" {
+		p.Sum = &plan.OperandSum{OfA: s.sum == "A", Offset: 3}
+		p.Sum.Buffer = plantest.Buffer(p.Epilogue.Stores[0].View.Buffer.DType, p.SumLen()+5)
+	}
 	return p
 }
 
@@ -152,6 +160,20 @@ func (b builder) gelu(x int, withSlope bool) (y, slope int) {
 	return b.mul(x, gate), slope
 }
 
+// norm stores a layer norm or an RMS norm of x, and if saving also what its gradient needs.
+func (b builder) norm(x int, centres, saving bool) {
+	centred := x
+	if centres {
+		centred = b.Apply(graph.Sub, x, b.Mean(x))
+	}
+	factor := b.Apply(graph.Rsqrt, b.add(b.Mean(b.mul(centred, centred)), b.Const(1e-5)))
+	b.result(b.add(b.mul(b.mul(centred, factor), b.bias(b.dtype)), b.bias(b.dtype)))
+	if saving {
+		b.result(x)
+		b.Store(plan.PerRow, b.ColumnVector(graph.F32), factor)
+	}
+}
+
 // rope rotates columns that are swap apart. Its tables have the given type, or
 // else the GEMM's, and serve two sequences.
 func rope(swap int, dtype graph.DType) func(builder) {
@@ -190,6 +212,25 @@ var tails = map[string]func(b builder){
 		mask := &b.Instrs[b.Draws()[0]].View
 		*mask = plan.Dense(nil, b.Cols, b.Rows).Transpose()
 	},
+	"bias": func(b builder) { b.result(b.add(b.first(), b.bias(b.dtype))) },
+	"gelu_saving": func(b builder) {
+		x := b.first()
+		y, _ := b.gelu(b.add(x, b.bias(b.dtype)), false)
+		b.result(x)
+		b.result(y)
+	},
+	"gelu_gradient": func(b builder) {
+		_, slope := b.gelu(b.add(b.Load(b.full(b.dtype)), b.bias(b.dtype)), true)
+		b.result(b.mul(b.first(), slope))
+	},
+	"layer_norm": func(b builder) {
+		b.norm(b.add(b.add(b.first(), b.bias(b.dtype)), b.Load(b.full(b.dtype))), true, false)
+	},
+	// The mean is so large that a variance from plain sums of squares would be wrong.
+	"layer_norm_saving": func(b builder) {
+		b.norm(b.add(b.dropout(b.add(b.first(), b.Load(b.full(b.dtype)))), b.Const(300)), true, true)
+	},
+	"rms_norm_saving": func(b builder) { b.norm(b.add(b.first(), b.Load(b.full(b.dtype))), false, true) },
 	"geglu":           func(b builder) { b.result(b.geglu()) },
 	"geglu_quantized": func(b builder) { b.quantize(b.geglu(), graph.E4M3) },
 	"geglu_amax": func(b builder) {

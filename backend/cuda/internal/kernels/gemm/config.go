@@ -1,6 +1,7 @@
 package gemm
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -22,19 +23,22 @@ type config struct {
 	tileM, width       int // width counts the columns of both B and B2 in a dual GEMM
 	clusterM, clusterN int // blocks that share B, and blocks that share A
 	splitK             int // blocks that sum parts of K for one tile
+	stream             streamK
 	rasterGroup        int // clusters' rows of tiles that are swept across N together
 	stages             int
 	storeSlots         int  // chunks of shared memory that a warp stores through
+	loadSlots          int  // chunks that a ping-pong warp loads ahead
 	heldStores         int  // chunks that wait in registers until the next tile has started
 	slice              int  // columns of an FP8 tile that are promoted at once, or 0: see csrc/sm90/gemm_promote.cuh
 	scaled             bool // MXFP8
+	sums               bool // the producer's spare warps sum an operand
 	transposed         bool // TF32: warpgroups divide a tile's columns, not its rows
 }
 
 // String is the variant's name. Tuning files store it, so its words are fixed.
 func (c config) String() string {
-	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d", c.tileM, c.width,
-		[...]string{oneConsumer: "alone", cooperative: "together", pingPong: "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages)
+	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d%v", c.tileM, c.width,
+		[...]string{oneConsumer: "alone", cooperative: "together", pingPong: "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages, c.stream)
 }
 
 // tiles lists the shapes worth trying.
@@ -88,7 +92,7 @@ func (c config) accumulators() int {
 }
 
 func (c config) threads() int {
-	if c.movesRegisters() || c.scaled {
+	if c.movesRegisters() || c.scaled || c.sums {
 		return arch.WarpgroupThreads * (c.consumers() + 1)
 	}
 	return arch.WarpgroupThreads*c.consumers() + arch.WarpSize
@@ -99,7 +103,11 @@ func (c config) stageBoxes() int { return (c.tileM + c.width) / boxRows }
 func (c config) stageBytes() int { return (c.tileM + c.width) * rowBytes }
 
 func (p *problem) tileN(c config) int { return c.width / len(p.b) }
-func (p *problem) steps(c config) int { return codegen.CeilDiv(p.K, p.depth*c.splitK) }
+
+// steps is the most that a block takes along K for one tile.
+func (p *problem) steps(c config) int {
+	return cmp.Or(c.stream.steps, codegen.CeilDiv(p.K, p.depth*c.splitK))
+}
 
 // chunks is the number of chunks of a tile that one warp finishes.
 func (p *problem) chunks(c config) int { return c.accumulators() / chunkElements / len(p.b) }
@@ -109,24 +117,34 @@ func (p *problem) workTiles(c config) int {
 	return p.Batch * codegen.CeilDiv(p.M, c.tileM*c.clusterM) * codegen.CeilDiv(p.N, p.tileN(c)*c.clusterN)
 }
 
+// mostClusters is the number that run at once.
+func (p *problem) mostClusters(c config) int {
+	return p.gpu.SMs / c.cluster() / p.normParts(c) * p.normParts(c)
+}
+
 // waves is the most tiles that one block computes.
 func (p *problem) waves(c config) int {
-	return codegen.CeilDiv(p.workTiles(c), p.gpu.SMs/c.cluster())
+	return codegen.CeilDiv(p.workTiles(c), p.mostClusters(c))
 }
 
 func (p *problem) blocks(c config) int {
-	return min(p.workTiles(c), p.gpu.SMs/c.cluster()) * c.cluster()
+	if c.streams() {
+		return (c.stream.helpers + c.stream.parts*p.workTiles(c)) * c.cluster()
+	}
+	return min(p.workTiles(c), p.mostClusters(c)) * c.cluster()
 }
 
 func (p *problem) sharedBytes(c config) int {
 	partials := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
-	return c.stages*c.stageBytes() + partials + c.scaleBytes() + c.transposeBytes() + warpgroupWarps*c.consumers()*c.storeSlots*chunkBytes + barrierBytes
+	slots := c.storeSlots + c.loadSlots*count(p.epilogue.loads, staged)
+	return c.stages*c.stageBytes() + partials + c.scaleBytes() + c.transposeBytes() + warpgroupWarps*c.consumers()*slots*chunkBytes + barrierBytes
 }
 
 // configs lists the configurations that can run p without spilling.
 func (p *problem) configs() []config {
 	var all []config
-	for _, c := range p.shapes() {
+	shapes := p.shapes()
+	for _, c := range append(shapes, p.streamed(shapes)...) {
 		if fitted, ok := p.fit(c); ok {
 			all = append(all, fitted)
 		}
@@ -140,6 +158,7 @@ func (p *problem) shapes() []config {
 	for _, c := range p.tiles() {
 		for _, cluster := range clusters {
 			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK
+			c.sums = p.Sum != nil
 			all = append(all, c)
 		}
 	}
@@ -151,7 +170,7 @@ func (p *problem) shapes() []config {
 func (p *problem) holdsEpilogue(c config) bool {
 	boxes, registers := p.chunkBoxes(c), c.accumulators()+max(p.epilogueRegisters(c), p.promotionRegisters(c))
 	return c.width%(max(boxRows, 2*p.Swap())*len(p.b)) == 0 && registers <= c.consumerRegisters() &&
-		boxes <= c.stageBoxes() && (boxes == 0 || c.schedule != pingPong)
+		boxes <= c.stageBoxes()
 }
 
 // fillsCluster reports whether p has work for every block of c's clusters.
@@ -179,7 +198,12 @@ func (p *problem) ringSteps(c config) int {
 }
 
 // chunkBoxes is how much of a stage the epilogue's loads take for one chunk.
-func (p *problem) chunkBoxes(c config) int { return c.consumers() * count(p.epilogue.loads, staged) }
+func (p *problem) chunkBoxes(c config) int {
+	if c.schedule == pingPong { // see csrc/sm90/gemm_loads.cuh
+		return 0
+	}
+	return c.consumers() * count(p.epilogue.loads, staged)
+}
 
 // spreadsChores reports whether the epilogue's chores run between the first steps
 // of a tile. Otherwise they run before it, in time that would be spent waiting.
@@ -206,20 +230,26 @@ func (p *problem) scattersReads(c config) bool {
 // Four stages come first, since with fewer the tensor
 // cores wait for L2; then the epilogue's slots; then further stages.
 func (p *problem) fit(c config) (config, bool) {
-	if !p.holdsEpilogue(c) || !p.fillsCluster(c) {
+	if !p.holdsEpilogue(c) || !p.fillsCluster(c) || !p.holdsNorm(c) || !p.holdsSum(c) {
 		return c, false
 	}
 	rows := codegen.CeilDiv(p.M, c.tileM*c.clusterM)
 	cached := int(p.gpu.GEMM.RasterGroupBytes) / (c.tileM * p.K * p.A.Buffer.DType.Size())
 	groups := codegen.CeilDiv(rows, max(minRasterGroup, min(maxRasterGroup, cached))/c.clusterM)
-	c.rasterGroup = codegen.CeilDiv(rows, groups)
+	if c.rasterGroup = codegen.CeilDiv(rows, groups); p.epilogue.norms {
+		c.rasterGroup = 1
+	}
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
 	if p.onlyStreams(c) {
 		useful = min(useful, int(p.gpu.GEMM.StreamBytes)/(c.width*rowBytes))
 	}
-	c.stages, c.storeSlots = min(2, useful), min(1, stores)
+	loads := 0
+	if c.schedule == pingPong && count(p.epilogue.loads, staged) > 0 {
+		loads = p.chunks(c)
+	}
+	c.stages, c.storeSlots, c.loadSlots = min(2, useful), min(1, stores), min(1, loads)
 	grow := func(n *int, limit int) {
 		for *n < limit {
 			if *n++; p.sharedBytes(c) > p.gpu.SharedBytes {
@@ -229,8 +259,10 @@ func (p *problem) fit(c config) (config, bool) {
 		}
 	}
 	grow(&c.stages, min(4, useful))
+	grow(&c.loadSlots, min(2, loads))
 	grow(&c.storeSlots, min(2, stores))
 	grow(&c.stages, min(5, useful))
+	grow(&c.loadSlots, min(4, loads))
 	grow(&c.storeSlots, min(4, stores))
 	grow(&c.stages, useful)
 	if p.spreadsChores(c) && stores > 0 {

@@ -25,6 +25,9 @@ func (p *problem) cycles(c config) float64 {
 	if c.splitK > 1 {
 		start += cost.SplitKCycles
 	}
+	if c.streams() {
+		busy = mainloop + p.exchangeCycles(c) + epilogue/float64(min(c.stream.parts, p.chunks(c)))
+	}
 	memory := p.memoryCycles(p.operandBytes() + p.epilogue.bytes()*p.jointScale)
 	if p.scattersReads(c) {
 		memory *= cost.ScatterFactor
@@ -67,7 +70,11 @@ func (p *problem) stepCycles(c config) float64 {
 		speed = cost.ClusterL2BytesPerCycle
 	}
 	fromL2 := float64((min(c.tileM, p.M)/sharersA+c.width/sharersB)*rowBytes*p.blocks(c)) * p.jointScale
-	return p.overlapped(max(p.mmaCycles(c.tileM*c.width), p.promotionCycles(c)), fromL2/speed)
+	least := max(p.mmaCycles(c.tileM*c.width), p.promotionCycles(c))
+	if c.sums {
+		least = max(least, cost.SumStepCycles)
+	}
+	return p.overlapped(least, fromL2/speed)
 }
 
 // promotionCycles is the least time that a step's promotions leave it.
@@ -95,6 +102,12 @@ func (p *problem) epilogueCycles(c config) float64 {
 	}
 	chunks := p.chunks(c)
 	issue := float64(chunks) * (chunkElements*p.elementSlots()*sharers + p.gpu.GEMM.ChunkCycles)
+	if c.loadSlots > 0 {
+		issue = max(issue, float64(codegen.CeilDiv(chunks, c.loadSlots)-1)*p.gpu.GEMM.SlotLoadCycles)
+	}
+	if p.normParts(c) > 1 {
+		issue += p.gpu.GEMM.NormCycles
+	}
 	waiting := count(p.epilogue.stores, staged)*chunks - c.storeSlots - c.heldStores
 	return max(issue, float64(waiting*warpgroupWarps*chunkBytes)*sharers/p.gpu.GEMM.StoreBytesPerCycle)
 }
@@ -104,8 +117,9 @@ func (p *problem) elementSlots() float64 {
 	cost, e := &p.gpu.GEMM, p.epilogue
 	n := cost.PhiloxSlots*float64(e.slowDraws) + cost.LoadWaitSlots*float64(count(e.loads, direct))
 	n += cost.AmaxSlots * float64(len(e.loop.StoresOf(plan.AbsMax)))
+	varies := e.loop.Varies()
 	for i, in := range e.loop.Instrs {
-		if in.Kind == plan.Apply && !e.hoisted[i] {
+		if in.Kind == plan.Apply && !e.hoisted[i] && (!e.norms || varies[i]&plan.ByCol != 0) {
 			n += p.opSlots(in.Op)
 		}
 	}
@@ -190,7 +204,10 @@ func (p *problem) libraryCycles() float64 {
 	mainloop := size * elements * float64(p.K) / (p.gpu.FlopsPerCycle * efficiency * float64(p.gpu.SMs))
 	mainloop = max(mainloop, cost.LibraryStepCycles*min(float64(codegen.CeilDiv(p.K, p.depth)), cost.LibrarySplitSteps))
 	cycles := cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+size*elements))/p.libraryAlignment()
-	if _, plain := p.Plain(); plain {
+	if p.Sum != nil {
+		cycles += cost.LaunchCycles + p.memoryCycles(size*float64(p.K)*float64(p.SumLen()))
+	}
+	if _, plain := p.WithoutSum().Plain(); plain {
 		return cycles
 	}
 	if _, _, adds := p.Added(); adds {
@@ -203,6 +220,8 @@ func (p *problem) libraryCycles() float64 {
 func (p *problem) libraryEfficiency() (efficiency, slowStart float64) {
 	cost := &p.gpu.GEMM
 	switch kMajorA, kMajorB := p.copying == nil, p.b[0].kMajor; {
+	case !inTF32(p.GEMM) && p.wantsStreamK():
+		return cost.LibrarySplitEfficiency, 0
 	case !inTF32(p.GEMM):
 		return cost.LibraryEfficiency, 0
 	case kMajorA && kMajorB:

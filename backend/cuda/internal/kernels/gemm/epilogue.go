@@ -51,6 +51,7 @@ type epilogue struct {
 	scalarFormulas *codegen.Body // the loop as it was, before anything posed as a load
 	loads, stores  []access
 	hoisted        []bool // the instructions that are evaluated once for the kernel, unless it is transposed
+	norms          bool   // loop is evaluated in two passes
 	slowDraws      int    // random instructions that draw a Philox block for each pair, or more
 	width          int    // the columns that body computes at once
 	// placeholder is the buffer that masks, swapped accumulators and computed scalars pose as loads from, so
@@ -59,23 +60,31 @@ type epilogue struct {
 }
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
-	if rows, cols := p.Epilogue.Reduces(); rows || cols || p.Epilogue.Has(plan.PerRow) {
+	norms, cols := p.Epilogue.Reduces()
+	if cols || !norms && p.Epilogue.Has(plan.PerRow) {
 		return nil, errors.New("the epilogue reduces")
 	}
 	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
 		return nil, fmt.Errorf("the epilogue has %d amax stores, and there is room for %d", n, maxAmaxes)
 	}
-	e := &epilogue{loop: &p.Epilogue, hoisted: p.Epilogue.Scalars(), width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
-	posed, transposed := p.Epilogue.Clone(), inTF32(p)
+	e := &epilogue{loop: &p.Epilogue, norms: norms, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
+	var err error
+	if norms {
+		if e.loop, err = inTwoPasses(p, e.placeholder); err != nil {
+			return nil, err
+		}
+	}
+	e.hoisted = e.loop.Scalars()
+	posed, transposed := e.loop.Clone(), inTF32(p)
 	if transposed {
 		e.width = packWidth(e.loop)
 	}
-	for i, in := range p.Epilogue.Instrs {
+	for i, in := range e.loop.Instrs {
 		switch {
 		case in.Swap != 0:
 			e.loads = append(e.loads, access{index: i, route: swapped})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.placeholder, posed.Rows, posed.Cols)}
-		case in.Kind == plan.Accumulator2 && p.B2 == nil:
+		case in.Kind == plan.Accumulator2 && p.B2 == nil && !norms:
 			return nil, errors.New("the epilogue uses A·B2, and there is no B2")
 		case transposed: // its threads finish neighbouring columns, so they need no other route
 			if in.Kind == plan.Load {
@@ -91,8 +100,8 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.placeholder
 		}
 	}
-	for i, s := range p.Epilogue.Stores {
-		if s.Kind == plan.AbsMax {
+	for i, s := range e.loop.Stores {
+		if s.Kind != plan.Each || s.View.Buffer == e.placeholder {
 			continue
 		}
 		store := access{index: i, view: s.View}
@@ -105,8 +114,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 		e.stores = append(e.stores, store)
 	}
 	e.slowDraws = len(e.loop.Draws()) - count(e.loads, mask)
-	var err error
-	if e.scalarFormulas, err = codegen.New(&p.Epilogue); err == nil {
+	if e.scalarFormulas, err = codegen.New(e.loop); err == nil {
 		e.body, err = codegen.New(posed)
 	}
 	return e, err

@@ -20,6 +20,7 @@ func (e *epilogue) source() string {
 	line("  using Index = Body::Index;")
 	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d;",
 		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
+	line("  static constexpr bool kNorms = %t;", e.norms)
 	line("  Body body;")
 	line("  RandomState random;")
 	line("  struct Scalars { %s };", codegen.Join(on(e.loads, scalar), " ", loadedMember))
@@ -142,11 +143,14 @@ func (e *epilogue) transposedSource() string {
 }
 
 // bindStaged adds the tensor maps of the staged loads and stores to sig, and returns the braced list of each kind.
-func (e *epilogue) bindStaged(sig *codegen.Signature) (loads, stores string) {
+func (e *epilogue) bindStaged(sig *codegen.Signature, c config) (loads, stores string) {
 	loads = codegen.Join(on(e.loads, staged), ", ", func(_ int, a access) string {
 		rows, cols := 0, 0
 		if a.repeats {
 			rows, cols = a.tiled.Sizes[1], a.tiled.Sizes[0]
+		}
+		if c.loadSlots > 0 {
+			a.tiled.Box = []int{boxRows, chunkRows, 1}
 		}
 		return fmt.Sprintf("{&%s, %d, %d, %d}", a.tiled.bind(sig, "load"), a.tiled.batchStep, rows, cols)
 	})
@@ -164,7 +168,7 @@ func (e *epilogue) bind(sig *codegen.Signature, firstTally int) string {
 	members := []string{e.body.Bind(sig, firstTally)}
 	for i, p := range *sig {
 		if at, ok := p.Arg.(kernel.Pointer); ok && at.Buffer == e.placeholder { // which has no address, and needs none
-			(*sig)[i].Arg = kernel.At(e.loop.Stores[0].View.Buffer, 0)
+			(*sig)[i].Arg = kernel.At(e.loop.Stores[len(e.loop.Stores)-1].View.Buffer, 0)
 		}
 	}
 	if count(e.loads, mask) > 0 {

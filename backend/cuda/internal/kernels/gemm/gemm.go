@@ -42,7 +42,7 @@ func LibraryCycles(g *plan.GEMM, gpu arch.Arch) float64 {
 
 // Reads reports whether g would have candidates if its epilogue only stored the accumulators.
 func Reads(g *plan.GEMM, gpu arch.Arch) bool {
-	plain, e := *g, &g.Epilogue
+	plain, e := *g.WithoutSum(), &g.Epilogue
 	result := plan.Dense(&plan.Buffer{DType: e.Compute, Len: e.Rows * e.Cols}, e.Rows, e.Cols)
 	plain.Epilogue = *plan.Fill(e.Rows, e.Cols, e.Compute, plan.Instr{Kind: plan.Accumulator}, result)
 	_, err := analyze(&plain, gpu)

@@ -40,7 +40,7 @@ func TestVariantNamesAreFixed(t *testing.T) {
 
 // A constant that reached nothing could not be refitted.
 func TestEveryCostConstantCounts(t *testing.T) {
-	specs := slices.Concat(workloads, workloadsTF32(), workloadsFP8, awkward, awkwardTF32(), awkwardFP8)
+	specs := slices.Concat(workloads, workloadsTF32(), workloadsFP8, awkward, awkwardTF32(), awkwardFP8, []spec{divided[0].spec, normalized[0].spec, {m: 512, n: 512, k: 9000, tail: "wide"}})
 	outcome := func(s spec, gpu arch.Arch) string {
 		p := newTrial(t, s, gpu).problem
 		text := fmt.Sprint(p.libraryCycles(), p.configSource(p.best()))

@@ -47,11 +47,17 @@ func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
 		if first := j.GEMMs[0]; p.promote != interval(first) || g.Scaled() != first.Scaled() {
 			return nil, errors.New("the GEMMs are promoted or scaled in different ways")
 		}
+		if (p.Sum == nil) != (j.GEMMs[0].Sum == nil) {
+			return nil, errors.New("only some of the GEMMs sum an operand")
+		}
+		if p.epilogue.norms {
+			return nil, errors.New("a GEMM with a norm takes a launch of its own")
+		}
 		if p.copying != nil {
 			return nil, errors.New("the left operand must first be transposed")
 		}
 		e := p.epilogue
-		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxAmaxes+6)
+		paramBytes += mapBytes*(1+len(p.b)+count(e.loads, staged)+count(e.stores, staged)) + 8*(len(e.loads)+len(e.stores)+maxAmaxes+7)
 		problems = append(problems, p)
 	}
 	if paramBytes > arch.MaxParamBytes {

@@ -80,6 +80,9 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	if pr.epilogue, err = planEpilogue(p); err != nil {
 		return nil, err
 	}
+	if err := pr.checkSum(); err != nil {
+		return nil, err
+	}
 	if len(pr.configs()) == 0 {
 		return nil, errors.New("no tile has room for the epilogue")
 	}

@@ -35,7 +35,7 @@ func (c config) producerRegisters() int {
 	switch {
 	case c.scaled: // its spare warps fetch the scales
 		return 72
-	case c.transposed:
+	case c.transposed, c.sums:
 		return 40
 	}
 	return 24

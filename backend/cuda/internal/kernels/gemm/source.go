@@ -45,7 +45,7 @@ func addKernel(s *codegen.Sequence, name string, members ...member) {
 		// With room for two, blocks that start early would crowd onto the first SMs to come free.
 		k.SharedBytes = max(k.SharedBytes, m.sharedBytes(m.config), s.GPU.SharedBytes/2+barrierBytes)
 		k.Definitions += fmt.Sprintf("namespace m%d {\n%s%s}\n", i, m.configSource(m.config), epilogueSource(m.epilogue))
-		operands, epilogue := m.bind(&k.Signature, i)
+		operands, epilogue := m.bind(&k.Signature, i, m.bindWorkspace(s, &k.Signature))
 		call := fmt.Sprintf("return %s<m%d::Cfg, m%[2]d::Epilogue>::run(%s, [&] { return m%[2]d::Epilogue%[4]s; });", skeleton, i, operands, epilogue)
 		if i < len(members)-1 {
 			call = fmt.Sprintf("if (blockIdx.x < %d) %s", k.Blocks, call)
@@ -58,15 +58,15 @@ func addKernel(s *codegen.Sequence, name string, members ...member) {
 
 // bind adds the parameters of a launch's member number i to sig. It
 // returns the braced lists that build its GemmOperands and its Epilogue.
-func (m member) bind(sig *codegen.Signature, i int) (operands, epilogue string) {
+func (m member) bind(sig *codegen.Signature, i int, workspace ...string) (operands, epilogue string) {
 	a, b := m.a.bind(sig, "a"), m.right(0).bind(sig, "b")
 	b2 := b
 	if len(m.b) == 2 {
 		b2 = m.right(1).bind(sig, "b2")
 	}
-	loads, stores := m.epilogue.bindStaged(sig)
+	loads, stores := m.epilogue.bindStaged(sig, m.config)
 	epilogue = m.epilogue.bind(sig, i*maxAmaxes)
-	return codegen.Braces(a, b, b2, loads, stores, m.bindScales(sig)), epilogue
+	return codegen.Braces(append([]string{a, b, b2, loads, stores, m.bindScales(sig)}, workspace...)...), epilogue
 }
 
 func (t tiled) bind(sig *codegen.Signature, name string) string {
@@ -106,9 +106,12 @@ func (p *problem) configSource(c config) string {
 	line("int kBatchStepA = %d, kBatchStepB = %d, kBatchStepB2 = %d", p.a.batchStep, p.b[0].batchStep, p.b[len(p.b)-1].batchStep)
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
 	line("int kFirstBlock = %d, kBlocks = %d, kRasterGroup = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.rasterGroup, c.splitK)
+	line("int kStreamParts = %d, kStreamSteps = %d, kHelpers = %d", c.stream.parts, c.stream.steps, c.stream.helpers)
+	b.WriteString(p.sumSource())
 	line("int kConsumers = %d, kProducerRegisters = %d, kConsumerRegisters = %d", c.consumers(), c.producerRegisters(), c.consumerRegisters())
 	line("bool kPingPong = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
-	line("int kStages = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d", c.stages, c.storeSlots, c.heldStores, p.sharedBytes(c))
+	line("int kStages = %d, kLoadSlots = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d",
+		c.stages, c.loadSlots, c.storeSlots, c.heldStores, p.sharedBytes(c))
 	line("int kPromote = %d, kSlice = %d", p.promote, c.slice)
 	line("bool kScaled = %t, kSpreadChores = %t", c.scaled, p.spreadsChores(c))
 	weights, epilogue := p.prefetchSteps(c)

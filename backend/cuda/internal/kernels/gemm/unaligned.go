@@ -41,7 +41,7 @@ func (e *epilogue) unalignedStores() string {
 func (p *problem) libraryAlignment() float64 {
 	unit := aligned(p.A.Buffer.DType)
 	ragged := func(o operand) bool { return o.Sizes[0]%unit != 0 }
-	out, plain := p.Plain()
+	out, plain := p.WithoutSum().Plain()
 	if p.N%unit != 0 || ragged(p.a) || slices.ContainsFunc(p.b, ragged) || plain && contiguous(out.View) && codegen.Run(out.View, unit) < unit {
 		return unalignedLibrarySpeed
 	}

@@ -22,6 +22,8 @@ func Candidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty", p.Batch, p.M, p.N, p.K)
 	case rows || cols || p.Epilogue.Has(plan.PerRow):
 		return nil, errors.New("its epilogue cannot hold a reduction")
+	case p.Sum != nil:
+		return nil, errors.New("it sums no operand")
 	case p.Swap() != 0:
 		return nil, errors.New("its epilogue cannot swap columns")
 	}

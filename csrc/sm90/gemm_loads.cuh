@@ -1,0 +1,55 @@
+// The matrices that a ping-pong epilogue reads. They cannot follow a tile through the
+// ring, which by then carries the other warpgroup's operands, so each warp has TMA
+// bring its own chunks into slots of its own, Cfg::kLoadSlots chunks ahead of their use.
+#pragma once
+#include "sm90/gemm_epilogue.cuh"
+
+template <class Cfg, class Finisher, int kLoads> struct WarpLoads {
+  static constexpr int kChunks = Finisher::kChunks, kSlots = Cfg::kLoadSlots;
+  static constexpr int kSlotBytes = kLoads * kChunkBytes, kBytes = kSlots * kSlotBytes;
+  using Barriers = Barrier[kSlots > 0 ? kChunks : 1];  // one for each chunk, so all have the same phase
+
+  const Staged* loads;
+  u32 slots;
+  Barriers& full;
+
+  static FG_INLINE void init(Barriers& full) {
+    if (lane_id() < kChunks) full[lane_id()].init(1);
+  }
+
+  // One thread calls start. It fills the slots for the tile where this warp starts at `first`, and brings its other chunks into L2.
+  FG_INLINE void start(Coord first) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (c < kSlots) {
+        load(c, first);
+        continue;
+      }
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) {
+        const Coord p = loads[k].source_of(Finisher::chunk_of(first, c));
+        if (!loads[k].row_period) tma_prefetch(*loads[k].map, p.col, p.row, p.batch);  // a table is there already
+      }
+    }
+  }
+
+  // take reads chunk c, and passes its slot on. parity is that of the tiles which the warp has finished.
+  FG_INLINE void take(int c, Coord first, u32 parity, u32 (&staged)[kLoads + 1][4][4]) const {
+    full[c].wait(parity);
+    const SwizzledTile<kChunkRows> slot{slots + c % kSlots * kSlotBytes};
+#pragma unroll
+    for (int i = 0; i < 4 * kLoads; ++i) load_matrices(staged[i / 4][i % 4], slot.fragment(0, i * 16));
+    fence_async_shared();  // orders those reads before the load that overwrites the slot
+    __syncwarp();
+    if (c + kSlots < kChunks && elect_one()) load(c + kSlots, first);
+  }
+
+  FG_INLINE void load(int c, Coord first) const {
+    full[c].arrive_expecting(kSlotBytes);
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      const Coord p = loads[k].source_of(Finisher::chunk_of(first, c));
+      tma_load<Cfg::kEvictionLoads>(slots + c % kSlots * kSlotBytes + k * kChunkBytes, *loads[k].map, full[c], p.col, p.row, p.batch);
+    }
+  }
+};
