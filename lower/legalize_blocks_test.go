@@ -1,6 +1,9 @@
 package lower_test
 
 import (
+	"fmt"
+	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -137,5 +140,49 @@ func TestEmbeddingGradientTouchesOnlyItsRows(t *testing.T) {
 				t.Errorf("want the steps %q, got\n%v", c.want, p)
 			}
 		})
+	}
+}
+
+// randomHead is a few ops on the logits x, each of earlier results. w0 and on are as wide as those, n0 and on are columns, and s0 and on scalars.
+func randomHead(r *rand.Rand) string {
+	counts, text := map[byte]int{'w': 2, 'n': 1, 's': 1}, `w0 = tanh(x)
+		w1 = log_softmax(x axes=(1))
+		n0 = reshape(cross_entropy(x, labels)) type=f64[18,1]
+		s0 = reduce_sum(n0) axes=(0)`
+	forms := []string{
+		"w mul($w, targets)", "w sin(add($w, $w))", "w softmax($w) axes=(1)", "w mul($w, broadcast(sin($n) type=f64[18,37]))",
+		"w sub($w, broadcast($s type=f64[18,37]))", "w reshape(softmax(reshape($w type=f64[3,6,37]) axes=(2))) type=f64[18,37]",
+		"w add($w, broadcast(reduce_sum($w axes=(0)) type=f64[18,37]))", "w matmul(tanh(matmul($w, table)), w)", "w add($w, tied)",
+		"n reduce_sum($w) axes=(1)", "n reduce_max(add($w, targets)) axes=(1)", "n mul(cos($n), broadcast($s type=f64[18,1]))", "n sub($n, $n)",
+		"n reshape(cross_entropy($w, ids value=0.2)) type=f64[18,1]", "n reshape(transpose(reshape($n type=f64[3,6]) axes=(1,0))) type=f64[18,1]",
+		"s sin(reduce_sum($n axes=(0)))", "s reduce_sum(sin(reduce_sum($w axes=(0)))) axes=(1)", "s reduce_sum(sin(matmul(transpose(h axes=(1,0)), $w))) axes=(0,1)",
+		"s reshape(reduce_sum(sin(reduce_sum(reshape($w type=f64[3,6,37]) axes=(0,2))) axes=(1))) type=f64[1,1]",
+	}
+	for range 2 + r.IntN(6) {
+		form := forms[r.IntN(len(forms))]
+		text += fmt.Sprintf("\n%c%d = %s", form[0], counts[form[0]], os.Expand(form[2:], func(kind string) string {
+			return fmt.Sprint(kind, max(r.IntN(counts[kind[0]]), r.IntN(counts[kind[0]])))
+		}))
+		counts[form[0]]++
+	}
+	return text + fmt.Sprintf("\ny = reshape(add(s%d, reduce_sum(mul(w%d, broadcast(n%d type=f64[18,37])) axes=(0,1)))) type=f64[1]", counts['s']-1, counts['w']-1, counts['n']-1)
+}
+
+func TestBlocksKeepTheValuesOfRandomHeads(t *testing.T) {
+	const programs = 50
+	cut := 0
+	for seed := range uint64(programs) {
+		text := randomHead(rand.New(rand.NewPCG(seed, 0))) + train + ", grad(y, one, table count=1)"
+		k := classifierCase(t, text)
+		p := mustLower(t, k.Graph, plan.Options{Target: small{cpu.Open().Target()}})
+		if err := k.Check(cpu.Open(), p, 1e-9); err != nil {
+			t.Fatalf("%v\n%s", err, text)
+		}
+		if countSteps(p, makesLogits) >= 4 {
+			cut++
+		}
+	}
+	if cut < programs/2 {
+		t.Errorf("only %d of %d programs were cut into blocks", cut, programs)
 	}
 }

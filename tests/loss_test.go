@@ -249,3 +249,46 @@ func TestIndicesThatLeaveTheirRowsKeepTheirMeaning(t *testing.T) {
 		}
 	})
 }
+
+func TestBlocksOfLogitsWithOtherOptions(t *testing.T) {
+	const rows, classes, width = 1056, 4128, 32
+	wantLoss, wantGrad := newHead(tensor.Float64, rows, classes, width, true).reference(t)
+	for name, c := range map[string]struct {
+		options   []fusegraph.Option
+		tolerance float64
+	}{
+		"FP16":            {[]fusegraph.Option{fusegraph.WithPrecision(fusegraph.FP16)}, 4e-3},
+		"FP8":             {[]fusegraph.Option{fusegraph.WithPrecision(fusegraph.FP8), fusegraph.ForceFP8()}, 0.2},
+		"a mesh":          {[]fusegraph.Option{twoRanks}, 1e-5},
+		"watched for NaN": {[]fusegraph.Option{fusegraph.WithNaNWatch()}, 1e-5},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHead(tensor.Float32, rows, classes, width, true)
+			loss := h.train(t, "ByIndices")
+			if c.options = append(c.options, onCPU, fusegraph.WithOutputs(loss)); name == "a mesh" {
+				c.options = append(c.options, fusegraph.WithSharding(h.table, "x"))
+			}
+			runOnce(t, h.ExprGraph, c.options...)
+			wantClose(t, "loss", floats(t, loss.Value()), list{wantLoss}, c.tolerance/10)
+			wantClose(t, "gradient", gradient(t, h.table), wantGrad, c.tolerance)
+		})
+	}
+}
+
+func TestASumOfGradientsGrowsInPlaceAndSurvivesABadLabel(t *testing.T) {
+	const rows, classes, width = 600, 4100, 8
+	_, want := newHead(tensor.Float64, rows, classes, width, true).reference(t)
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		h := newHead(tensor.Float32, rows, classes, width, true)
+		loss := h.train(t, "nn")
+		m := machine(t, h.ExprGraph, device, fusegraph.WithOutputs(loss), fusegraph.WithResident(h.table), fusegraph.BindDualValues(h.table))
+		check(t, m.RunAll())
+		good := h.labels[rows-1]
+		h.labels[rows-1] = classes
+		wantError(t, m.RunAll(), "row 599")
+		h.labels[rows-1] = good
+		check(t, m.RunAll())
+		check(t, m.Download())
+		wantClose(t, "gradient", gradient(t, h.table), lists.Map(want, func(x float64) float64 { return 2 * x }), 1e-5)
+	})
+}
