@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // The loss of a classifier, whose logits are [rows, classes] and whose labels are one I64 for each row.
@@ -75,6 +76,12 @@ func inferLosses(in []Type, a *Attrs) (Type, error) {
 	return Type{logits.DType, labels.Shape}, nil
 }
 
+// byWholeRows is the sharding rule of an op whose operands and result are matrices and vectors with the same rows.
+func byWholeRows(n *Node) *mesh.Rule {
+	rows := func(v *Value) factors { return byAxis(v, 1) }
+	return ruleOf(rows(n.Out[0]), lists.Map(n.In, rows)...)
+}
+
 func init() {
 	defs[CrossEntropy] = &def{
 		class: Composite, traits: Nonlinear, arity: 2, attrs: "value",
@@ -82,7 +89,7 @@ func init() {
 			losses, err := inferLosses(in, a)
 			return []Type{losses}, err
 		},
-		decompose: decomposeCrossEntropy,
+		decompose: decomposeCrossEntropy, shard: byWholeRows,
 		grad: unary(func(b *Builder, n *Node, dy *Value) *Value {
 			return b.With(CrossEntropyGrad, *n.Attrs, n.In[0], n.In[1], dy)
 		}),
@@ -96,7 +103,7 @@ func init() {
 			}
 			return in[:1], err
 		},
-		decompose: decomposeCrossEntropyGrad,
+		decompose: decomposeCrossEntropyGrad, shard: byWholeRows,
 	}
 	defs[CrossEntropyAndGrad] = &def{
 		class: Composite, traits: Nonlinear, arity: 3, attrs: "value",

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -61,4 +62,24 @@ func TestClassifierOnAMesh(t *testing.T) {
 	wantClose(t, "by classes", run(func(_, w *G.Node) []fusegraph.Option {
 		return []fusegraph.Option{twoRanks, fusegraph.WithSharding(w, "", "x")}
 	}), want, 1e-12)
+}
+
+func TestRanksNeverGatherLogits(t *testing.T) {
+	const rows, classes = 64, 8192
+	for _, byRows := range []bool{true, false} {
+		n := newNet(tensor.Float32)
+		x, w := n.unbound("x", rows, 16), n.unbound("w", 16, classes)
+		loss := must(nn.CrossEntropy(must(G.Mul(x, w)), n.ints(make([]int, rows)...), nn.CrossEntropyOptions{}))
+		_, err := G.Grad(loss, w)
+		check(t, err)
+		sharding := fusegraph.WithSharding(w, "", "x")
+		if byRows {
+			sharding = fusegraph.WithSharding(x, "x")
+		}
+		r, err := fusegraph.Explain(n.ExprGraph, twoRanks, sharding, fusegraph.WithResident(x, w), fusegraph.WithTarget("sm_90a"), fusegraph.WithOutputs(loss))
+		check(t, err)
+		if r.Count("all_gather") > 0 || strings.Contains(r.Plan(), "kernel: cross_entropy") != byRows {
+			t.Errorf("want no gather, and the loss's kernel if ranks have whole rows (%t); got\n%s", byRows, r.Plan())
+		}
+	}
 }

@@ -42,14 +42,14 @@ type Collective struct {
 
 // Partition returns one rank's part of g, which must be free of Grad nodes.
 func Partition(g *graph.Graph, opts Options) (*Result, error) {
-	g, image, err := expand(g)
+	l, image, err := layOut(g, opts, func(*graph.Node) bool { return false })
+	if err == nil && l.gathersLogits() {
+		l, image, err = layOut(g, opts, isLoss)
+	}
 	if err != nil {
 		return nil, err
 	}
-	l, err := propagate(g, opts)
-	if err != nil {
-		return nil, err
-	}
+	g = l.Graph
 	r := &Result{Mesh: opts.Mesh, Values: make(map[*graph.Value]mesh.Spec, len(image))}
 	for original, v := range image {
 		r.Values[original] = l.of(v).spec
@@ -66,10 +66,33 @@ func Partition(g *graph.Graph, opts Options) (*Result, error) {
 	return r, err
 }
 
-// expand decomposes the composites that have no sharding rule of their own, as
-// lowering would. It also maps each value of g to the one that stands for it.
-func expand(g *graph.Graph) (*graph.Graph, map[*graph.Value]*graph.Value, error) {
-	expands := func(n *graph.Node) bool { return n.Op.Class() == graph.Composite && n.Sharding() == nil }
+// layOut finds the spec of every value, once expand has had its way.
+func layOut(g *graph.Graph, opts Options, also func(*graph.Node) bool) (*propagation, map[*graph.Value]*graph.Value, error) {
+	g, image, err := expand(g, also)
+	if err != nil {
+		return nil, nil, err
+	}
+	l, err := propagate(g, opts)
+	return l, image, err
+}
+
+func isLoss(n *graph.Node) bool { return n.Op == graph.CrossEntropy || n.Op == graph.CrossEntropyGrad }
+
+// gathersLogits reports whether ranks split the classes of a loss. Its rule wants whole
+// rows, where its decomposition exchanges only a few numbers for each.
+func (l *propagation) gathersLogits() bool {
+	for i, s := range l.sites {
+		if isLoss(s.Node) && !refines(l.splits[i].spec(s.in(0)), l.of(s.In[0]).spec) {
+			return true
+		}
+	}
+	return false
+}
+
+// expand decomposes the composites that have no sharding rule of their own, as lowering would,
+// and also some others. It maps each value of g to the one that stands for it.
+func expand(g *graph.Graph, also func(*graph.Node) bool) (*graph.Graph, map[*graph.Value]*graph.Value, error) {
+	expands := func(n *graph.Node) bool { return n.Op.Class() == graph.Composite && (n.Sharding() == nil || also(n)) }
 	image := map[*graph.Value]*graph.Value{}
 	for _, v := range g.Inputs {
 		image[v] = v
