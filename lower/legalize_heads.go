@@ -8,65 +8,104 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
+// headAxis is the axis of attention's operands that runs along a head.
+const headAxis = 3
+
 // widenHeads adds columns of zeros to the heads of attention, where their rows would otherwise be unaligned. Those
 // change no score, and give only further columns of the results, which are cut off.
 func widenHeads(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
-	a := opts.Target.Traits().Alignment
-	if !slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return headUnit(n, a, opts.Storage) > 0 }) {
+	units, projections := map[*graph.Node]int{}, map[*graph.Node]gaps{}
+	for _, n := range g.Nodes {
+		unit := headUnit(n, opts)
+		if unit == 0 {
+			continue
+		}
+		units[n] = unit
+		for _, i := range headOperands(n) {
+			heads := headGaps(n.In[i], unit)
+			if matmul := projection(n.In[i], heads); matmul != nil {
+				projections[matmul] = heads.on(matmul.Out[0].Rank() - 1)
+			}
+		}
+	}
+	if len(units) == 0 {
 		return g, nil
 	}
-	uncut := map[*graph.Value]*graph.Value{} // the backward step reads the forward one's result as it was
+	uncut := map[*graph.Value]widened{}
 	return graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
-		unit := headUnit(n, a, opts.Storage)
-		if unit == 0 {
-			return nil
+		w := widener{b, uncut}
+		if unit, ok := units[n]; ok {
+			return w.attend(n, slices.Clone(in), unit)
 		}
-		in, operands, results := slices.Clone(in), []int{0, 1, 2}, 1
-		if n.Op == graph.AttentionGrad {
-			operands, results = append(operands, dOutOperand), 3
-			if wide := uncut[in[outOperand]]; wide != nil {
-				in[outOperand] = wide
-			}
-			in[outOperand] = withZeros(b, in[outOperand], unit)
+		if columns, ok := projections[n]; ok {
+			return []*graph.Value{w.cut(b.Op(graph.MatMul, in[0], w.widen(in[1], columns)), columns)}
 		}
-		for _, i := range operands {
-			in[i] = withZeros(b, in[i], unit)
+		if out := w.follow(n, in); out != nil {
+			return []*graph.Value{out}
 		}
-		out := slices.Clone(b.Node(n.Op, *n.Attrs, in...).Out)
-		for i, wide := range out[:results] {
-			out[i] = b.Slice(wide, 3, 0, 1, n.Out[i].Dim(3))
-			uncut[out[i]] = wide
-		}
-		return out
+		return nil
 	})
 }
 
+func (w widener) attend(n *graph.Node, in []*graph.Value, unit int) []*graph.Value {
+	for _, i := range headOperands(n) {
+		in[i] = w.widen(in[i], headGaps(in[i], unit))
+	}
+	out, results := slices.Clone(w.Node(n.Op, *n.Attrs, in...).Out), 1
+	if n.Op == graph.AttentionGrad {
+		results = 3
+	}
+	for i := range results {
+		out[i] = w.cut(out[i], headGaps(n.Out[i], unit))
+	}
+	return out
+}
+
+func headOperands(n *graph.Node) []int {
+	if n.Op == graph.AttentionGrad {
+		return []int{0, 1, 2, outOperand, dOutOperand}
+	}
+	return []int{0, 1, 2}
+}
+
+func headGaps(v *graph.Value, unit int) gaps {
+	size := v.Dim(headAxis)
+	return gaps{headAxis, size, (size + unit - 1) / unit * unit}
+}
+
+// projection returns the matmul whose columns are the heads v, after views and a bias, if its weights are the cheaper to widen.
+func projection(v *graph.Value, heads gaps) *graph.Node {
+	for heads.size != heads.wide && v.Rank() > 0 && v.Dim(-1)%heads.size == 0 {
+		n, last := v.Node, v.Rank()-1
+		switch {
+		case n.Op == graph.MatMul && n.In[1].Len() < v.Len() && !slices.ContainsFunc(n.In, isQuantized):
+			return n
+		case n.Op == graph.Add && repeatsBeside(n.In[0], last):
+			v = n.In[1]
+		case n.Op == graph.Add && repeatsBeside(n.In[1], last), n.Op == graph.Reshape,
+			n.Op == graph.Transpose && n.Axes[last] == last, n.Op == graph.Slice && takesWholeRuns(n, heads.on(last)):
+			v = n.In[0]
+		default:
+			return nil
+		}
+	}
+	return nil
+}
+
 // headUnit is the number of columns to whose multiples n's heads are worth widening, or 0 if they are not.
-func headUnit(n *graph.Node, a plan.Alignment, storage graph.DType) int {
-	if !n.Op.Has(graph.Attends) || n.In[0].DType != graph.F32 || a.CopyMultiplies == 0 {
+func headUnit(n *graph.Node, opts plan.Options) int {
+	if !n.Op.Has(graph.Attends) || n.In[0].DType != graph.F32 {
 		return 0
 	}
-	q, k, v, unit := n.In[0], n.In[1], n.In[2], a.Bytes/cmp.Or(storage, graph.F32).Size()
-	aligned := q.Dim(3)%unit == 0 && v.Dim(3)%unit == 0
+	a := opts.Target.Traits().Alignment
+	if a.CopyMultiplies == 0 {
+		return 0
+	}
+	q, k, v, unit := n.In[0], n.In[1], n.In[2], a.Bytes/cmp.Or(opts.Storage, graph.F32).Size()
+	aligned := q.Dim(headAxis)%unit == 0 && v.Dim(headAxis)%unit == 0
 	reused := min(q.Dim(2)*q.Dim(1)/k.Dim(1), k.Dim(2)) >= a.CopyReuse && q.Len()*k.Dim(2) >= a.CopyMultiplies
 	if aligned || !reused || slices.ContainsFunc(n.In[:3], isQuantized) {
 		return 0
 	}
 	return unit
-}
-
-// isQuantized reports whether v is a view of FP8 codes, with or without their descales.
-func isQuantized(v *graph.Value) bool {
-	for v.Node.Op.Class() == graph.View {
-		v = v.Node.In[0]
-	}
-	return v.Node.Op == graph.Dequantize || v.RoundedTo() != 0
-}
-
-func withZeros(b *graph.Builder, x *graph.Value, unit int) *graph.Value {
-	lacking := (unit - x.Dim(3)%unit) % unit
-	if lacking == 0 {
-		return x
-	}
-	return b.Concat(3, x, b.Fill(graph.Type{DType: x.DType, Shape: append(slices.Clone(x.Shape[:3]), lacking)}, 0))
 }
