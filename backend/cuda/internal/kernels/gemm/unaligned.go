@@ -40,9 +40,14 @@ func (e *epilogue) unalignedStores() string {
 // slow kernels for a matrix whose lines start or end off TMA's boundaries.
 func (p *problem) libraryAlignment() float64 {
 	unit := aligned(p.A.Buffer.DType)
-	ragged := func(o operand) bool { return o.Sizes[0]%unit != 0 }
+	ragged := func(m plan.Matrix) bool {
+		if contiguous(m.View) {
+			return m.Cols.Len()%unit != 0
+		}
+		return m.Rows.Len()%unit != 0
+	}
 	out, plain := p.WithoutSum().Plain()
-	if p.N%unit != 0 || ragged(p.a) || slices.ContainsFunc(p.b, ragged) || plain && contiguous(out.View) && codegen.Run(out.View, unit) < unit {
+	if p.N%unit != 0 || ragged(p.A) || slices.ContainsFunc(p.Rights(), ragged) || plain && contiguous(out.View) && codegen.Run(out.View, unit) < unit {
 		return unalignedLibrarySpeed
 	}
 	return 1
