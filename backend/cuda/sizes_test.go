@@ -10,7 +10,11 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/target"
+	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 	"github.com/fusegraph/fusegraph/internal/testkit/randgraph"
 	"github.com/fusegraph/fusegraph/lower"
 )
@@ -63,9 +67,9 @@ func (s sizes) graph(t testing.TB) *graph.Graph {
 
 var precisions = map[string]plan.Options{"bf16": {Storage: graph.BF16}, "f16": {Storage: graph.F16}, "tf32": {TF32: true}, "native": {}}
 
-func planned(t testing.TB, g *graph.Graph, opts plan.Options, on plan.Target, passed plan.Param) *plan.Plan {
+func planned(t testing.TB, g *graph.Graph, opts plan.Options, on plan.Target, inputs plan.Param) *plan.Plan {
 	t.Helper()
-	opts.Target, opts.Inputs, opts.Outputs = on, slices.Repeat([]plan.Param{passed}, len(g.Inputs)), slices.Repeat([]plan.Param{passed}, len(g.Outputs))
+	opts.Target, opts.Inputs, opts.Outputs = on, slices.Repeat([]plan.Param{inputs}, len(g.Inputs)), make([]plan.Param, len(g.Outputs))
 	p, err := lower.Lower(g, opts)
 	must(t, err)
 	return p
@@ -108,16 +112,62 @@ func (c copying) Traits() plan.Traits {
 	return traits
 }
 
-func TestOddSizesMatchTheInterpreter(t *testing.T) {
-	device, g := open(t), sizes{131, 77, 203, 301}.graph(t)
-	c := randgraph.Case{Graph: g}
-	for k, v := range g.Inputs {
-		c.Inputs = append(c.Inputs, lists.Tabulate(v.Len(), func(i int) float64 { return kerneltest.Normal(uint64(k), i) / math.Sqrt(float64(v.Dim(0))) }))
+// poisoned is a device whose plans find NaN in their arena, and in the padding of resident inputs. It takes those from the host.
+type poisoned struct {
+	target.Device
+	t *testing.T
+}
+
+type poisonedRun struct {
+	*executable
+	t *testing.T
+}
+
+func (d poisoned) Compile(p *plan.Plan) (target.Executable, error) {
+	e, err := d.Device.Compile(p)
+	if err != nil {
+		return nil, err
 	}
-	for name, tolerance := range map[string]float64{"bf16": 3e-2, "tf32": 3e-3} {
+	return poisonedRun{e.(*executable), d.t}, nil
+}
+
+func (e poisonedRun) Run(args []target.Arg, random philox.State) error {
+	for i, b := range e.plan.Params {
+		if !b.Resident {
+			continue
+		}
+		values := lists.Map(mem.As[float32](args[i].Host), func(x float32) float64 { return float64(x) })
+		dense := graph.NewTensor(graph.Type{DType: b.DType, Shape: graph.Shape{len(values)}}, values)
+		memory, err := e.device.Alloc(b.Bytes())
+		must(e.t, err)
+		e.t.Cleanup(func() { must(e.t, memory.Free()) })
+		must(e.t, memory.Upload(plantest.Memory{b: b.Pad(dense.Bytes, b.DType)}.PoisonPadding()[b]))
+		args[i] = target.Arg{Memory: memory}
+	}
+	card := e.device.card
+	must(e.t, card.Do(func() error { return card.Stream.Fill(e.base, 0xff, e.plan.ArenaBytes) }))
+	return e.executable.Run(args, random)
+}
+
+func TestOddSizesMatchTheInterpreter(t *testing.T) {
+	training, decoding := sizes{517, 197, 395, 301}, sizes{5, 517, 1031, 1001}
+	for name, run := range map[string]struct {
+		sizes
+		precision string
+		resident  bool
+		tolerance float64
+	}{
+		"bf16": {training, "bf16", true, 3e-2}, "native": {training, "native", true, 2e-5},
+		"tf32 from the host": {sizes{131, 77, 203, 301}, "tf32", false, 3e-3}, "few rows": {decoding, "bf16", true, 3e-2},
+	} {
 		t.Run(name, func(t *testing.T) {
-			p := planned(t, g, precisions[name], copying{device.Target()}, plan.Param{})
-			if err := c.Check(device, p, tolerance); err != nil {
+			device, g := open(t), run.graph(t)
+			c := randgraph.Case{Graph: g}
+			for k, v := range g.Inputs {
+				c.Inputs = append(c.Inputs, lists.Tabulate(v.Len(), func(i int) float64 { return kerneltest.Normal(uint64(k), i) / math.Sqrt(float64(v.Dim(0))) }))
+			}
+			p := planned(t, g, precisions[run.precision], copying{device.Target()}, plan.Param{Resident: run.resident, Invariant: run.resident})
+			if err := c.Check(poisoned{device, t}, p, run.tolerance); err != nil {
 				t.Errorf("%v in\n%v", err, p)
 			}
 		})
