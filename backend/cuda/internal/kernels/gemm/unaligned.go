@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -39,6 +40,9 @@ func (e *epilogue) unalignedStores() string {
 // libraryAlignment is the part of its usual speed that cuBLASLt keeps on p. It has only
 // slow kernels for a matrix whose lines start or end off TMA's boundaries.
 func (p *problem) libraryAlignment() float64 {
+	if p.A.Buffer.DType == graph.F32 && !p.TF32 { // its FMA kernels take any
+		return 1
+	}
 	unit := aligned(p.A.Buffer.DType)
 	ragged := func(m plan.Matrix) bool {
 		if contiguous(m.View) {
