@@ -37,7 +37,7 @@ func cutLogits(g *graph.Graph, opts plan.Options) (_ *graph.Graph, err error) {
 		if x.Len()*size <= least.Bytes {
 			continue
 		}
-		if l := findLogits(g, at); l != nil {
+		if l := findLogits(g, at); l != nil && l.blockRows(least, size) < l.rows {
 			g, err = l.cut(g, l.blockRows(least, size), made)
 		}
 	}
@@ -180,14 +180,28 @@ func (k *block) of(v *graph.Value) *graph.Value {
 	switch foreign := r == outside || !k.isWide(v) && k.stage[n] < k.pass; {
 	case n.Op == graph.Fill:
 		return k.Fill(part, n.Value)
-	case foreign && (r != outside || v.Len() != k.rows*k.cols || n.Op.Class() != graph.Elementwise || quantizes(n)):
+	case foreign && (r != outside || !k.keepsRows(n)):
 		return k.slice(k.Reshape(k.image.Get(v), k.rows, part.Dim(1)), 0)
 	}
-	// An elementwise op on others' wide values, such as a mask, is computed by blocks too.
 	for i, out := range k.compute(n) {
 		k.known[n.Out[i]] = out
 	}
 	return k.known[v]
+}
+
+// keepsRows reports whether a node that does not depend on the logits works on values of their size, a row
+// at a time, as the sum of a row's targets does. It is computed by blocks too, and so in the loss's own loop.
+func (l *logits) keepsRows(n *graph.Node) bool {
+	isMatrix := func(v *graph.Value) bool { return v.Len() == l.rows*l.cols && v.Dim(-1) == l.cols }
+	switch out := n.Out[0]; {
+	case n.Op.Class() == graph.Elementwise:
+		return out.Len() == l.rows*l.cols && !quantizes(n)
+	case n.Op == graph.Broadcast:
+		return isMatrix(out) && n.In[0].Len() == l.rows && n.In[0].Dim(-1) == 1
+	case isReduction(n.Op):
+		return isMatrix(n.In[0]) && out.Len() == l.rows && out.Dim(-1) == 1
+	}
+	return n.Op == graph.Reshape
 }
 
 func (k *block) slice(v *graph.Value, axis int) *graph.Value {

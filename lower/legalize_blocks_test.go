@@ -89,6 +89,18 @@ func TestLogitsAreNeverWhole(t *testing.T) {
 	}
 }
 
+func TestSoftTargetsTakeOneLoopForEachBlock(t *testing.T) {
+	k := classifierCase(t, "y = reshape(reduce_sum(mul(targets, log_softmax(x axes=(1))) axes=(0,1))) type=f64[1]\nreturn y, grad(y, one, w count=1)")
+	p := mustLower(t, k.Graph, plan.Options{Target: small{cpu.Open().Target()}})
+	loops := countSteps(p, func(s *plan.Step) bool {
+		l, ok := s.Work.(*plan.Loop)
+		return ok && l.Cols == classes
+	})
+	if loops != countSteps(p, makesLogits) {
+		t.Errorf("got\n%v", p)
+	}
+}
+
 // withLossKernel is a target that has a step for the loss.
 type withLossKernel struct{ plan.Target }
 
@@ -153,7 +165,7 @@ func randomHead(r *rand.Rand) string {
 		"w mul($w, targets)", "w sin(add($w, $w))", "w softmax($w) axes=(1)", "w mul($w, broadcast(sin($n) type=f64[18,37]))",
 		"w sub($w, broadcast($s type=f64[18,37]))", "w reshape(softmax(reshape($w type=f64[3,6,37]) axes=(2))) type=f64[18,37]",
 		"w add($w, broadcast(reduce_sum($w axes=(0)) type=f64[18,37]))", "w matmul(tanh(matmul($w, table)), w)", "w add($w, tied)",
-		"n reduce_sum($w) axes=(1)", "n reduce_max(add($w, targets)) axes=(1)", "n mul(cos($n), broadcast($s type=f64[18,1]))", "n sub($n, $n)",
+		"n reduce_sum($w) axes=(1)", "n reduce_max(add($w, targets)) axes=(1)", "n mul(cos($n), broadcast($s type=f64[18,1]))", "n sub($n, $n)", "n mul($n, reduce_sum(sin(targets) axes=(1)))",
 		"n reshape(cross_entropy($w, ids value=0.2)) type=f64[18,1]", "n reshape(transpose(reshape($n type=f64[3,6]) axes=(1,0))) type=f64[18,1]",
 		"s sin(reduce_sum($n axes=(0)))", "s reduce_sum(sin(reduce_sum($w axes=(0)))) axes=(1)", "s reduce_sum(sin(matmul(transpose(h axes=(1,0)), $w))) axes=(0,1)",
 		"s reshape(reduce_sum(sin(reduce_sum(reshape($w type=f64[3,6,37]) axes=(0,2))) axes=(1))) type=f64[1,1]",
