@@ -112,7 +112,7 @@ func beside(tasks []footprint) [][]int {
 			after[i], chain = append(after[i], sharers(tasks[:i], f)...), append(chain, i)
 		}
 	}
-	return after
+	return straightened(after, tasks)
 }
 
 // sharers lists enough of the tasks that compute for f to follow all those whose memory it overlaps.

@@ -3,11 +3,15 @@ package cuda
 import (
 	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // window is the most tasks between two barriers, which keeps the analysis linear.
 const window = 64
+
+// A graph with no branches starts sooner than any other, by the time of fewBranches tasks that touch at most tinyBytes.
+const fewBranches, tinyBytes = 3, 64 << 10
 
 // span is a stretch of memory: a whole parameter, or bytes of the executable's own.
 type span struct {
@@ -20,7 +24,7 @@ func (s span) meets(other span) bool {
 }
 
 // solitary is written by tasks that must not run beside each other: cuBLASLt's
-// share a workspace, and the blocks of an attention kernel may wait for one another.
+// share a workspace, and the blocks of an attention kernel or of some GEMMs may wait for one another.
 var solitary = span{from: -1, to: 0}
 
 // footprint is the memory that a task touches.
@@ -28,6 +32,7 @@ type footprint struct {
 	reads, writes []span
 	barrier       bool // it runs after all earlier tasks, and before all later ones
 	collective    bool
+	tiny          bool // it takes hardly longer than its launch
 }
 
 func (e *executable) footprint(t *task) footprint {
@@ -53,7 +58,7 @@ func (e *executable) footprint(t *task) footprint {
 	if t.scratch.to > t.scratch.from {
 		f.writes = append(f.writes, t.scratch)
 	}
-	alone := t.recipe.Library != nil
+	alone := t.recipe.Library != nil || takes(t.recipe, kernel.Tally{Awaited: true})
 	switch t.step.Work.(type) {
 	case *plan.Attention, *plan.AttentionGrad:
 		alone = true
@@ -65,6 +70,7 @@ func (e *executable) footprint(t *task) footprint {
 	}
 	// Running a step that fills the card beside others would only cost its launch the overlap with the one before.
 	f.barrier = !f.collective && bytes >= e.device.card.Arch.SaturatingBytes
+	f.tiny = !f.collective && bytes <= tinyBytes
 	return f
 }
 
@@ -100,4 +106,18 @@ func dependencies(tasks []footprint) [][]int {
 		ancestors[i-first] = reached
 	}
 	return after
+}
+
+// straightened puts all tasks in one line, unless their branches gain more than that does.
+func straightened(after [][]int, tasks []footprint) [][]int {
+	line, branches := make([][]int, len(tasks)), 0
+	for i := 1; i < len(tasks); i++ {
+		if line[i] = []int{i - 1}; slices.Contains(after[i], i-1) {
+			continue
+		}
+		if branches++; branches > fewBranches || !tasks[i].tiny {
+			return after
+		}
+	}
+	return line
 }

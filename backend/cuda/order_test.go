@@ -28,6 +28,22 @@ func TestDependenciesAreFewest(t *testing.T) {
 	}
 }
 
+func TestAFewTinyTasksMakeNoBranch(t *testing.T) {
+	tiny := footprint{tiny: true}
+	for _, c := range []struct {
+		tasks []footprint
+		want  [][]int
+	}{
+		{[]footprint{{}, tiny, tiny, {barrier: true}}, [][]int{nil, {0}, {1}, {2}}},
+		{[]footprint{tiny, {}, {barrier: true}}, [][]int{nil, nil, {1, 0}}},
+		{[]footprint{tiny, tiny, tiny, tiny, tiny}, make([][]int, 5)},
+	} {
+		if got := beside(c.tasks); !reflect.DeepEqual(got, c.want) {
+			t.Errorf("got %v, want %v", got, c.want)
+		}
+	}
+}
+
 func TestDependenciesOrderEveryConflict(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	somewhere := func() []span {
