@@ -211,7 +211,7 @@ func (p *problem) libraryCycles() float64 {
 		return cycles
 	}
 	if _, _, adds := p.Added(); adds {
-		return cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+p.epilogue.bytes()))
+		return cost.LibraryCycles + slowStart + p.overlapped(mainloop, p.memoryCycles(p.operandBytes()+p.epilogue.bytes()))/p.libraryAlignment()
 	}
 	return cycles + float64(len(p.b)-1)*cost.LibraryCycles + cost.LaunchCycles + p.memoryCycles(size*elements+p.epilogue.bytes())
 }
