@@ -56,6 +56,13 @@ type GEMMCost struct {
 	TF32PhiloxSlots   float64 // for each pack
 	TF32ScatterCycles float64 // for an element that takes a sector of its own
 
+	// Float32 as BF16x6.
+	BF16x6StepCycles    float64 // that the tensor cores lose in each step, beside BF16x6SplitCycles
+	BF16x6SplitCycles   float64 // for each row of A that a step splits
+	BF16x6PartialCycles float64 // to send or to add 64 accumulators of each thread
+	// With fewer multiply-adds than this for each SM, cuBLASLt splits K so finely that it is more accurate, and it is about as fast.
+	BF16x6LeastWork float64 `fit:"-"`
+
 	// cuBLASLt.
 	LibraryCycles     float64 // the least that one of its kernels takes
 	LibraryEfficiency float64 // of Rates.FlopsPerCycle
@@ -66,6 +73,8 @@ type GEMMCost struct {
 	// In TF32 its efficiency depends on whether both operands are K-major, one is, or neither.
 	LibraryTF32Efficiency, LibraryTF32MixedEfficiency, LibraryTF32MNMajorEfficiency float64
 	LibraryTF32MNMajorCycles                                                        float64 // its slower start, unless both are
+	// In float32 it has FMAs alone, and its last wave leaves SMs idle for LibraryF32Cycles.
+	LibraryF32Efficiency, LibraryF32Cycles float64
 
 	// Sizes that shape a configuration.
 	RasterGroupBytes float64 `fit:"-"` // of A that stay in L2 while B streams past; each half of the cache keeps its own copy
@@ -92,8 +101,11 @@ var h100GEMM = GEMMCost{
 
 	TF32ChunkCycles: 150, TF32LoadCycles: 400, TF32ElementSlots: 2, TF32PhiloxSlots: 80, TF32ScatterCycles: 1,
 
+	BF16x6StepCycles: 200, BF16x6SplitCycles: 3, BF16x6PartialCycles: 2400, BF16x6LeastWork: 1e6,
+
 	LibraryCycles: 5400, LibraryEfficiency: 0.91, LibrarySplitEfficiency: 0.78, LibraryStepCycles: 100, LibrarySplitSteps: 32,
 	LibraryTF32Efficiency: 0.95, LibraryTF32MixedEfficiency: 0.87, LibraryTF32MNMajorEfficiency: 0.56, LibraryTF32MNMajorCycles: 6000,
+	LibraryF32Efficiency: 0.1, LibraryF32Cycles: 6800,
 
 	RasterGroupBytes: 16 << 20, StreamBytes: 96 << 10, PrefetchBytes: 4 << 20,
 

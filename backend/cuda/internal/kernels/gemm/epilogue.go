@@ -75,7 +75,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 		}
 	}
 	e.hoisted = e.loop.Scalars()
-	posed, transposed := e.loop.Clone(), inTF32(p)
+	posed, transposed := e.loop.Clone(), p.A.Buffer.DType == graph.F32
 	if transposed {
 		e.width = packWidth(e.loop)
 	}
