@@ -3,6 +3,7 @@ package gemm
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
@@ -54,6 +55,7 @@ type epilogue struct {
 	norms          bool   // loop is evaluated in two passes
 	slowDraws      int    // random instructions that draw a Philox block for each pair, or more
 	width          int    // the columns that body computes at once
+	adds           bool   // its store adds to a running sum, which it then need not load
 	// placeholder is the buffer that masks, swapped accumulators and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	placeholder *plan.Buffer
@@ -67,7 +69,7 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
 		return nil, fmt.Errorf("the epilogue has %d amax stores, and there is room for %d", n, maxAmaxes)
 	}
-	e := &epilogue{loop: &p.Epilogue, norms: norms, width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
+	e := &epilogue{loop: &p.Epilogue, norms: norms, adds: addsInPlace(p), width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
 	var err error
 	if norms {
 		if e.loop, err = inTwoPasses(p, e.placeholder); err != nil {
@@ -93,6 +95,8 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 		case e.hoisted[i] && in.Kind == plan.Apply:
 			e.loads = append(e.loads, access{index: i, route: scalar})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.View{Buffer: e.placeholder}}
+		case in.Kind == plan.Load && e.adds:
+			posed.Instrs[i] = plan.Instr{Kind: plan.Const, Value: math.Copysign(0, -1)}
 		case in.Kind == plan.Load:
 			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
 		case in.Kind == plan.Keep && (wholeBlocks(in.View) || slices.Equal(in.View.Cols, layout.Dense(p.N))):
@@ -123,6 +127,13 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 // wholeBlocks reports whether every eight columns of a dropout mask are one Philox block.
 func wholeBlocks(v plan.View) bool {
 	return codegen.Run(v, codegen.KeepsPerBlock) == codegen.KeepsPerBlock
+}
+
+// addsInPlace reports whether L2 can do p's epilogue. Each element gets one addition, so results repeat
+// exactly. It flushes subnormal sums to zero, which only operands of 16 bits or fewer can afford.
+func addsInPlace(p *plan.GEMM) bool {
+	addend, out, ok := p.WithoutSum().Added()
+	return ok && addend.Buffer == out.Buffer && addend.Offset == out.Offset && p.A.Buffer.DType.Size() <= 2 && p.N%2 == 0 && codegen.Run(addend, 2) == 2
 }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {
