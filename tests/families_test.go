@@ -58,6 +58,14 @@ func familyManyTiles(k *optest.Kit) *G.Node {
 	return must(G.Add(must(G.Mul(k.Data(9000, 72), k.Data(72, 1032))), k.Data(9000, 1032)))
 }
 
+// familyRidingSums has a norm and a bias's gradient in its GEMMs, and rows enough for stream-K.
+func familyRidingSums(k *optest.Kit) *G.Node {
+	const rows, width = 8200, 504
+	x := must(G.Tanh(must(G.Mul(k.Data(rows, 8), k.Data(8, width)))))
+	h := must(nn.LayerNorm(must(G.Add(x, must(G.Mul(x, k.Data(width, width))))), k.Var(width), k.Var(width), 1e-5))
+	return must(G.Mul(must(G.BroadcastAdd(must(G.Mul(h, k.Var(width, width))), k.Var(1, width), nil, []byte{0})), k.Var(width, 8)))
+}
+
 func familyInference(k *optest.Kit) *G.Node {
 	return must(nn.Attention(k.Data(1, 2, 300, 128), k.Data(1, 1, 300, 128), k.Data(1, 1, 300, 128), nn.AttentionOptions{MaskType: nn.Causal}))
 }
@@ -104,6 +112,7 @@ var families = []family{
 	{name: "Hopper GEMM", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
 	{name: "split GEMM", build: familyDeepGEMM, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
 	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
+	{name: "riding sums", build: familyRidingSums, precision: fusegraph.BF16, kernels: []string{"kNorms = true", "Summed::kB", "kStreamParts = 8"}},
 	{name: "TF32 GEMM", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
 	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},

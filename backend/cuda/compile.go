@@ -175,7 +175,7 @@ func (e *executable) prepare(t *task) (err error) {
 		t.fault = faultBytes * len(e.checked)
 		e.checked = append(e.checked, t.step)
 	}
-	if takes(t.recipe, kernel.Tally{}) {
+	if takes(t.recipe, kernel.Tally{}) || takes(t.recipe, kernel.Tally{Awaited: true}) {
 		t.tally = e.layout.tallyBytes
 		e.layout.tallyBytes += kernel.TallyBytes
 	}
