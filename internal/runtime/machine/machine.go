@@ -31,7 +31,9 @@ type Machine struct {
 	renewed  G.Nodes              // outputs that it has taken over from other machines
 	fused    map[*G.Node]bool     // those that it could not
 
-	adviser adviser
+	adviser   adviser
+	runs      int  // that have succeeded
+	ownSolver bool // one of ours has used a resident gradient of its graph
 
 	client   *resident.Client
 	resident map[*G.Node]bool
@@ -175,6 +177,9 @@ func (m *Machine) Profile(before func(gpu.Device, *plan.Plan) error) (d Descript
 func (m *Machine) run(execute func(*program) error) error {
 	defer clear(m.fetched)
 	m.adviser.start()
+	if err := m.noteConsumers(); err != nil {
+		return err
+	}
 	p, err := m.choose()
 	if err != nil {
 		return err
@@ -186,6 +191,9 @@ func (m *Machine) run(execute func(*program) error) error {
 		return err
 	}
 	if err := p.run(func(p *program) error { return m.atomically(p, execute) }); err != nil {
+		return err
+	}
+	if err := m.offerGradients(p); err != nil {
 		return err
 	}
 	m.source.Ran(p.Program)

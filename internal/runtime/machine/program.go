@@ -67,11 +67,6 @@ func (m *Machine) choose() (*program, error) {
 		if k.Result = k.shared; out.Aside() {
 			k.Result = k.aside
 		}
-		if k.shared.Observe(out.Node) {
-			if err := resident.Refresh(out.Node.Value()); err != nil {
-				return nil, err
-			}
-		}
 		if sum := out.Sum(); sum != nil && k.Resume(sum) {
 			adding, key.adding = append(adding, k), key.adding+" "+strconv.Itoa(i)
 		}
@@ -230,7 +225,8 @@ func (p *program) deliver(output int) error {
 	if k != nil {
 		k.Commit(p.stages(output))
 		if out.ShowHandle(k.Handle); k.Result == k.shared {
-			return k.deliverGradient(out)
+			k.Sums(out.Accumulates)
+			return out.Withhold(k.Handle)
 		}
 		return nil
 	}

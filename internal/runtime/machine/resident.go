@@ -152,12 +152,3 @@ func (k *kept) download(out *frontend.Output, asked bool) error {
 	}
 	return out.Show(data)
 }
-
-// deliverGradient leaves a gradient on the device, unless one of Gorgonia's solvers may be about to use it.
-func (k *kept) deliverGradient(out *frontend.Output) error {
-	k.Sums(out.Accumulates)
-	if err := out.Withhold(k.Handle); err != nil || !k.WantedOnHost() {
-		return err
-	}
-	return errors.Join(k.download(out, true), resident.Refresh(out.Node.Value())) // such a solver changes the weight, and does not say so
-}

@@ -7,54 +7,47 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
-// consumer says who uses up a resident gradient. Gorgonia's solvers assert that it is a *tensor.Dense, so they would panic
-// on a handle, and no code of ours runs between their Grad and that assertion. So the first gradient comes to the
-// host. If the program has zeroed it by the next run, as those solvers do, all later ones come there too.
-type consumer uint8
+// Consumer says who uses up a resident gradient. Gorgonia's solvers assert that it is a *tensor.Dense, so they would panic
+// on a handle, and no code of ours runs between their Grad and that assertion. So gradients come to the host until it is known.
+type Consumer uint8
 
 const (
-	unknown consumer = iota // before the first run
-	offered                 // after it
-	onHost
-	onDevice
+	Unknown Consumer = iota
+	Host             // the program has zeroed it there, as Gorgonia's solvers do
+	Solver           // one of ours
 )
 
 // Observe comes before a run. It reports whether code on the host has used up n's gradient, and so may have changed n.
 func (r *Result) Observe(n *G.Node) (usedUp bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.stepped {
-		r.consumer = onDevice
-	}
-	if r.consumer != offered && r.consumer != onHost {
+	if !r.offered {
 		return false
 	}
 	grad, _ := n.Grad() // n has a Deriv
-	if dense, ok := grad.(*tensor.Dense); ok {
-		usedUp = gvalue.Cleared(dense.Raw)
-	}
-	if usedUp {
-		r.consumer = onHost
+	if dense, ok := grad.(*tensor.Dense); ok && gvalue.Cleared(dense.Raw) {
+		r.consumer, usedUp = Host, true
 	}
 	return usedUp
 }
 
-// WantedOnHost follows a successful run, and reports whether that must bring the gradient to the host.
-func (r *Result) WantedOnHost() bool {
+// Consumer returns who has used the gradient up last.
+func (r *Result) Consumer() Consumer {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch r.consumer {
-	case unknown:
-		r.consumer = offered
-	case offered:
-		r.consumer = onDevice
-	}
-	return r.consumer != onDevice
+	return r.consumer
 }
 
-// Offered reports whether the gradient is on the host only in case a solver wants it there.
+// Offer records that the gradient has come to the host, though nobody has asked for it.
+func (r *Result) Offer() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.offered = true
+}
+
+// Offered reports whether that has happened since the last run or step.
 func (r *Result) Offered() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.consumer == offered || r.consumer == onHost
+	return r.offered
 }

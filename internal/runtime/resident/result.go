@@ -27,8 +27,8 @@ type Result struct {
 	copy, spare Copy
 	inSpare     bool // Next has handed that out
 	ran         bool
-	stepped     bool // one of our solvers has used it
-	consumer    consumer
+	consumer    Consumer
+	offered     bool
 	sums        bool // runs add to it
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
@@ -175,7 +175,7 @@ func (r *Result) Commit(staged bool) {
 		r.copy, r.spare = r.spare, r.copy
 	}
 	r.set(true)
-	r.ran = true
+	r.ran, r.offered = true, false
 }
 
 func (r *Result) clear() {
@@ -189,17 +189,10 @@ func (r *Result) Stepped() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.set(false)
-	r.stepped = true
+	r.consumer, r.offered = Solver, false
 }
 
-func (r *Result) wasStepped() bool {
-	if r == nil {
-		return false
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.stepped
-}
+func (r *Result) wasStepped() bool { return r != nil && r.Consumer() == Solver }
 
 // Device is where the last run left the value, or nil.
 func (r *Result) Device() target.Device {
