@@ -86,24 +86,33 @@ template <class X> FG_INLINE void find_hot_rows(HotRows<X>* hot, const i64* indi
   hot->hits[index].slot = slot + 1;
 }
 
-// scatter_add adds to the table, in no fixed order. kWidth is 1, so that
-// the atomics of a warp fall in the same cache lines.
+template <class Real, int N> FG_INLINE void add_atomically(Real* to, const Real (&x)[N]) {
+  if constexpr (N == 1) {
+    atomicAdd(to, x[0]);
+  } else {
+    static_assert(N == 4 && kSame<Real, f32>);
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+  }
+}
+
+// scatter_add adds to the table, in no fixed order.
 template <class X, class Selection>
 FG_INLINE void scatter_add(typename X::Real* sums, HotRows<X>* hot, const Selection* selection, const i64* indices, i64* fault) {
   using Real = typename X::Real;
   each_selected<X>(indices, fault, [=](auto selected, auto target) {
-    const Real x = cast<Real>(selection[selected]);
+    Real x[X::kWidth];
+    load_reals<X>(x, selection + selected);
     const auto row = target / X::kInner;
     const u32 slot = X::kHotRows > 0 ? hot->hits[row % X::kSize].slot : 0;
-    if (slot == 0) {
-      atomicAdd(sums + target, x);
-      return;
-    }
-    f64* cell = &hot->sums[slot - 1][row / X::kSize * X::kInner + target % X::kInner];
-    if constexpr (kSame<Real, f64>) {  // nothing is wider, so the slot takes what the table's sum loses
-      atomicAdd(cell, rounding_error(atomicAdd(sums + target, x), x));
-    } else {
-      atomicAdd(cell, f64(x));
+    if (slot == 0) return add_atomically(sums + target, x);
+    f64* cells = &hot->sums[slot - 1][row / X::kSize * X::kInner + target % X::kInner];
+#pragma unroll
+    for (int i = 0; i < X::kWidth; ++i) {
+      if constexpr (kSame<Real, f64>) {  // nothing is wider, so the slot takes what the table's sum loses
+        atomicAdd(cells + i, rounding_error(atomicAdd(sums + target + i, x[i]), x[i]));
+      } else {
+        atomicAdd(cells + i, f64(x[i]));
+      }
     }
   });
 }

@@ -48,6 +48,8 @@ type Features struct {
 	Path  string // what users know the kernels that use them by
 	WGMMA bool   // warpgroup MMA, with the TMA and clusters that feed it, and FP8 operands
 	PDL   bool   // programmatic dependent launch
+	// VectorAtomics add up to four float32s in one instruction.
+	VectorAtomics bool
 }
 
 // Limits are a card's sizes.
@@ -109,7 +111,7 @@ var typical = map[string]card{
 }
 
 // features holds the architectures that have any.
-var features = map[string]Features{"sm_90a": {Path: "Hopper", WGMMA: true, PDL: true}}
+var features = map[string]Features{"sm_90a": {Path: "Hopper", WGMMA: true, PDL: true, VectorAtomics: true}}
 
 // Named describes a typical card of an architecture.
 func Named(name string) (Arch, error) {

@@ -59,7 +59,11 @@ func scatterAtomically(s *codegen.Sequence, x *plan.Indexed, adds bool) {
 		fill(s, "scatter_clear_hot", words, words.Len, plan.Instr{Kind: plan.Const})
 		call(s, x, "find_hot_rows", "find_hot_rows", 1, x.Count, hot, indices)
 	}
-	call(s, x, "scatter_add_rows", "scatter_add", 1, x.Outer*x.Count*x.Inner,
+	width := 1 // so that the atomics of a warp fall in the same cache lines
+	if four := codegen.VectorBytes / graph.F32.Size(); s.GPU.VectorAtomics && sums.DType == graph.F32 && x.Inner%four == 0 {
+		width = four
+	}
+	call(s, x, "scatter_add_rows", "scatter_add", width, x.Outer*x.Count*x.Inner/width,
 		codegen.Out("sums", sums), hot, codegen.In("selection", x.Selection), indices, fault)
 	if slots > 0 {
 		call(s, x, "add_hot_rows", "add_hot_rows", 1, slots*x.Outer*x.Inner, codegen.Out("sums", sums), hot)

@@ -47,6 +47,8 @@ func cases(tables map[string]plan.Indexed) looptest.Cases[plan.Work] {
 func TestCompiles(t *testing.T) {
 	c := cases(map[string]plan.Indexed{"narrow": plantest.Indexed(2, 50, 700, 24, graph.BF16, graph.F32), "wide": plantest.Indexed(1, 1<<20, 900, 4096, graph.F64, graph.F64)})
 	kerneltest.Compile(t, kerneltest.A100, c.Recipes(t, kerneltest.A100)...)
+	vectors, _ := recipeOf(c.Steps["scatter narrow"], kerneltest.H100)
+	kerneltest.Compile(t, kerneltest.H100, vectors)
 }
 
 func TestMatchesReference(t *testing.T) {
