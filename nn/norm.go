@@ -14,7 +14,7 @@ import (
 // element for each of that axis, as in (D) or (1, D), or is nil.
 func RMSNorm(x, gain *G.Node, eps float64) (*G.Node, error) {
 	return norm("nn.RMSNorm", x, gain, nil, eps, func(b *graph.Builder, x *graph.Value, axes ...int) (_, _ *graph.Value) {
-		return nil, irop.Mean(b, b.Op(graph.Mul, x, x), axes...)
+		return nil, b.Mean(b.Op(graph.Mul, x, x), axes...)
 	})
 }
 

@@ -57,6 +57,8 @@ var pipeline = []pass{
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
 	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
+	// Only for the sake of their gradients, so they are parts again as soon as those are taken.
+	{name: "recognize norms", rules: rules.Norms, when: given(graph.Grad)},
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
 	{name: "simplify gradients", rules: cleanup, repeat: true, when: given(graph.Grad, graph.Watch)},
@@ -177,8 +179,29 @@ func count(c *compilation) error {
 
 func differentiate(c *compilation) error {
 	g, err := graph.Differentiate(c.Graph)
+	if err == nil {
+		g, err = dissolveNorms(g)
+	}
 	c.set(g)
 	return err
+}
+
+// dissolveNorms leaves no trace of the norms, so that later rules are free to rewrite their parts.
+func dissolveNorms(g *graph.Graph) (*graph.Graph, error) {
+	isNorm := func(op graph.Op) bool { return op == graph.Standardize || op == graph.RMSNormalize }
+	if !has(g, graph.Standardize, graph.RMSNormalize) {
+		return g, nil
+	}
+	g, err := graph.Expand(g, func(n *graph.Node) bool { return !isNorm(n.Op) })
+	if err != nil {
+		return nil, err
+	}
+	for _, n := range g.Nodes {
+		if isNorm(n.Origin) {
+			n.Origin = ""
+		}
+	}
+	return g, nil
 }
 
 // CheckRules returns an error, which lists the known rules, if a name is not one of them.

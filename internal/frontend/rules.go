@@ -54,7 +54,7 @@ var rules = map[string]rule{
 	"im2colOp":            im2col,
 	"maxPoolOp":           maxPool,
 	"avgPoolOp":           averagePool,
-	"globalAveragePoolOp": func(c call) *graph.Value { return irop.Mean(c.Builder, c.in[0], 2, 3) },
+	"globalAveragePoolOp": func(c call) *graph.Value { return c.Mean(c.in[0], 2, 3) },
 	"upsampleOp":          upsample,
 	"ctcLossOp":           ctcLoss,
 	"yoloOp":              yolo,

@@ -7,7 +7,6 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 func (a attrs) pair(first, second string) [2]int { return [2]int{a.int(first), a.int(second)} }
@@ -81,7 +80,7 @@ func maxPool(c call) *graph.Value {
 
 // averagePool counts padding as zeros.
 func averagePool(c call) *graph.Value {
-	mean := irop.Mean(c.Builder, c.Windows(c.in[0], poolStencil(c.op), 0), 4, 5)
+	mean := c.Mean(c.Windows(c.in[0], poolStencil(c.op), 0), 4, 5)
 	return c.Reshape(mean, mean.Shape[:4]...)
 }
 
