@@ -37,25 +37,44 @@ template <class X, bool kSkips = false, class F> FG_INLINE void each_selected(co
   if (in_table<X>(index, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
 }
 
-template <class X, class To, class From> FG_INLINE void copy_pack(To* to, const From* from) {
+template <class X, class To, class From> FG_INLINE void store_as(To* to, const Pack<From, X::kWidth>& pack) {
   if constexpr (kSame<To, From>) {  // a conversion would round large integers
-    const auto first = [](int) { return 0; };
-    store_pack<X::kWidth, X::kWidth>(to, load_pack<X::kWidth, X::kWidth>(from, first), first);
+    store_pack<X::kWidth, X::kWidth>(to, pack, [](int) { return 0; });
   } else {
     typename X::Real x[X::kWidth];
-    load_reals<X>(x, from);
+#pragma unroll
+    for (int i = 0; i < X::kWidth; ++i) x[i] = pack.template get<typename X::Real>(i);
     store_reals<X>(to, x);
   }
 }
 
+// gather gives each thread 16 bytes: one pack, or several narrow ones with all their loads in flight at once.
 template <class X, class Table, class Selection>
 FG_INLINE void gather(const Table* table, Selection* selection, const i64* indices, i64* fault) {
-  each_selected<X>(indices, fault, [=](auto selected, auto source) { copy_pack<X>(selection + selected, table + source); });
+  using Index = typename X::Index;
+  constexpr int kPacks = 16 / X::kWidth / (sizeof(Table) > sizeof(Selection) ? sizeof(Table) : sizeof(Selection));
+  constexpr Index kAll = X::kOuter * X::kCount * X::kInner;
+  const auto at = [](int p) { return ((Index(blockIdx.x) * kPacks + p) * blockDim.x + threadIdx.x) * X::kWidth; };
+  i64 index[kPacks];
+  Pack<Table, X::kWidth> packs[kPacks];
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) index[p] = indices[at(p) / X::kInner % X::kCount];
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    const Index source = (at(p) / X::kInner / X::kCount * X::kSize + Index(index[p])) * X::kInner + at(p) % X::kInner;
+    if (at(p) < kAll && u64(index[p]) < X::kSize) packs[p] = load_pack<X::kWidth, X::kWidth>(table + source, [](int) { return 0; });
+  }
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    if (at(p) < kAll && in_table<X>(index[p], fault)) store_as<X>(selection + at(p), packs[p]);
+  }
 }
 
 template <class X, class Table, class Selection>
 FG_INLINE void overwrite(Table* table, const Selection* selection, const i64* indices, i64* fault) {
-  each_selected<X, true>(indices, fault, [=](auto selected, auto target) { copy_pack<X>(table + target, selection + selected); });
+  each_selected<X, true>(indices, fault, [=](auto selected, auto target) {
+    store_as<X>(table + target, load_pack<X::kWidth, X::kWidth>(selection + selected, [](int) { return 0; }));
+  });
 }
 
 // Atomic sums drift as they grow. So a row that more than kMaxHits indices name is hot: it gets

@@ -23,14 +23,18 @@ const maxHits = 256
 func hotRows(x *plan.Indexed) int { return min(x.Count/(maxHits+1), x.Size) }
 
 // Gather adds the launch that runs g.
-func Gather(s *codegen.Sequence, g *plan.Gather) { copyRows(s, &g.Indexed, "gather") }
+func Gather(s *codegen.Sequence, g *plan.Gather) {
+	copyRows(s, &g.Indexed, "gather", vectorWidth(&g.Indexed))
+}
 
 // Overwrite adds the launch that runs o.
-func Overwrite(s *codegen.Sequence, o *plan.Overwrite) { copyRows(s, &o.Indexed, "overwrite") }
+func Overwrite(s *codegen.Sequence, o *plan.Overwrite) {
+	copyRows(s, &o.Indexed, "overwrite", packWidth(&o.Indexed))
+}
 
-func copyRows(s *codegen.Sequence, x *plan.Indexed, function string) {
-	width := packWidth(x)
-	call(s, x, function+"_rows", function, width, x.Outer*x.Count*x.Inner/width,
+// copyRows gives each thread `each` elements.
+func copyRows(s *codegen.Sequence, x *plan.Indexed, function string, each int) {
+	call(s, x, function+"_rows", function, packWidth(x), codegen.CeilDiv(x.Outer*x.Count*x.Inner, each),
 		codegen.Out("table", x.Table), codegen.Out("selection", x.Selection), codegen.In("indices", x.Indices), fault)
 }
 
@@ -99,7 +103,11 @@ func sumType(x *plan.Indexed) graph.DType {
 }
 
 func packWidth(x *plan.Indexed) int {
-	return codegen.Pow2Factor(x.Inner, codegen.VectorBytes/max(x.Table.DType.Size(), x.Selection.DType.Size()))
+	return codegen.Pow2Factor(x.Inner, vectorWidth(x))
+}
+
+func vectorWidth(x *plan.Indexed) int {
+	return codegen.VectorBytes / max(x.Table.DType.Size(), x.Selection.DType.Size())
 }
 
 // call adds a kernel of at least the given number of threads, which passes its parameters to a function of common/indexed.cuh.
