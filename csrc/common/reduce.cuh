@@ -18,14 +18,14 @@ template <class Real> FG_INLINE Real fold(Fold how, Real a, Real b) {
 }
 
 // Team is kCount threads of a block, kStride apart, that reduce a value together.
-// Either number is a power of two, or a multiple of 32.
+// Either number is a power of two, or a multiple of 32; with such a stride, kCount may be any.
 template <int kCount, int kStride, int kThreads> struct Team {
   static constexpr int kInWarp = kStride >= 32 ? 1 : least(kCount, 32 / kStride);
   static constexpr int kParts = kCount / kInWarp;
   static constexpr int kCells = kParts > 1 ? kThreads / kInWarp : 1;  // of shared memory, for each value
 
   static FG_INLINE u32 rank() { return threadIdx.x / kStride % kCount; }
-  static FG_INLINE u32 cell(u32 part) { return (threadIdx.x / (kStride * kCount) * kParts + part) * kStride + threadIdx.x % kStride; }
+  static FG_INLINE u32 cell(u32 part, u32 thread = threadIdx.x) { return (thread / (kStride * kCount) * kParts + part) * kStride + thread % kStride; }
 
   // A reduction is post, then meet, then collect; several may share one meeting.
   template <class Real> static FG_INLINE void post(Fold how, Real& x, Real* cells) {
@@ -36,11 +36,11 @@ template <int kCount, int kStride, int kThreads> struct Team {
   static FG_INLINE void meet() {
     if constexpr (kParts > 1) __syncthreads();
   }
-  template <class Real> static FG_INLINE void collect(Fold how, Real& x, const Real* cells) {
+  template <class Real> static FG_INLINE void collect(Fold how, Real& x, const Real* cells, u32 thread = threadIdx.x) {
     if constexpr (kParts > 1) {
-      x = cells[cell(0)];
+      x = cells[cell(0, thread)];
 #pragma unroll
-      for (int part = 1; part < kParts; ++part) x = fold(how, x, cells[cell(part)]);
+      for (int part = 1; part < kParts; ++part) x = fold(how, x, cells[cell(part, thread)]);
     }
   }
 };
@@ -53,6 +53,7 @@ template <int Lanes, int Groups, int Held, bool kAcross> struct Layout {
   using Row = Team<kLanes, kAcross ? kGroups : 1, kThreads>;
   using Column = Team<kGroups, kAcross ? 1 : kLanes, kThreads>;
   static FG_INLINE u32 lane() { return Row::rank(); }
+  static FG_INLINE u32 first_thread_of(u32 lane) { return kAcross ? lane * kGroups : lane; }
   static FG_INLINE u32 group() { return Column::rank(); }
 };
 
@@ -75,17 +76,18 @@ template <class Body, class L> struct ColumnSums {
   // store adds up the block's groups, and stores the sums as those of one slab of rows.
   FG_INLINE void store(const Body& body, Index slab, Index col) {
     using Column = typename L::Column;
-    __shared__ Real cells[Body::kWidth][Column::kCells];
+    __shared__ Real cells[Body::kWidth][Column::kCells + 32 / Body::kWidth];  // padded, so that neighbouring columns lie in different banks
 #pragma unroll
     for (int k = 0; k < Body::kColumnSums; ++k) {
 #pragma unroll
       for (int i = 0; i < Body::kWidth; ++i) Column::post(Fold::kSum, sum[k][i], cells[i]);
       Column::meet();
-      if constexpr (Column::kParts > 1) {  // the groups share out the pack's columns
-        for (u32 i = L::group(); i < Body::kWidth && col < Body::kCols; i += L::kGroups) {
+      if constexpr (Column::kParts > 1) {  // neighbouring threads store neighbouring columns
+        const Index first = col - L::lane() * Body::kWidth;
+        for (u32 j = threadIdx.x; j < L::kLanes * Body::kWidth && first + j < Body::kCols; j += L::kThreads) {
           Real total;
-          Column::collect(Fold::kSum, total, cells[i]);
-          body.store_sum(k, slab, col + i, total);
+          Column::collect(Fold::kSum, total, cells[j % Body::kWidth], L::first_thread_of(j / Body::kWidth));
+          body.store_sum(k, slab, first + j, total);
         }
       } else if (L::group() == 0 && col < Body::kCols) {
 #pragma unroll
