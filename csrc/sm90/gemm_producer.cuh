@@ -128,11 +128,20 @@ template <class Cfg> struct Producer {
   }
 
   template <class Operands> static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
+    load_left(to, in, full, tile, k);
+    load_right(to, in, full, tile, k);
+  }
+
+  template <class Operands> static FG_INLINE void load_left(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
 #pragma unroll
     for (int i = 0; i < kBoxesA; ++i, to += kBoxBytes) {
       load_box<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kBoxRows, k,
                                                                      tile.batch * Cfg::kBatchStepA);
     }
+  }
+
+  template <class Operands> static FG_INLINE void load_right(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
+    to += kBoxesA * kBoxBytes;
 #pragma unroll
     for (int i = 0; i < kBoxesB * Cfg::kGemms; ++i, to += kBoxBytes) {
       const bool second = i >= kBoxesB;
@@ -147,7 +156,7 @@ template <class Cfg> struct Producer {
   template <class Operands> static FG_INLINE void prefetch_weights(const Operands& in) {
     const Coord tile = tile_of(first_work());
     constexpr int kBoxes = kBoxesB * Cfg::kGemms;
-    for (u32 i = tile.row / Cfg::kTileM; i < Cfg::kPrefetchSteps * kBoxes; i += kWorkTilesM * Cfg::kClusterM) {
+    for (u32 i = Cfg::kEarlySteps * kBoxes + tile.row / Cfg::kTileM; i < Cfg::kPrefetchSteps * kBoxes; i += kWorkTilesM * Cfg::kClusterM) {
       const bool second = i % kBoxes >= kBoxesB;
       const u32 n = tile.col + i % kBoxesB * kBoxRows, k = (part() * kSteps + i / kBoxes) * kDepth;
       copies_of<Cfg::kMajorB>(n, k, [&](u32, u32 inner, u32 outer) {
@@ -165,13 +174,26 @@ template <class Cfg> struct Producer {
   // produce feeds shared.stages through shared.ring. after_tile may pass stages of its own through the ring.
   template <class Shared, class Operands, class AfterStep, class AfterTile>
   static FG_INLINE void produce(Shared& shared, const Operands& in, AfterStep after_step, AfterTile after_tile) {
-    if constexpr (Cfg::kPrefetchSteps > 0) prefetch_weights(in);
+    // Weights that no kernel of the plan writes can fill their part of the ring ahead of the prior grid.
+    At early;
+#pragma unroll 1
+    for (int step = 0; step < Cfg::kEarlySteps; ++step, early.advance()) {
+      Barrier& full = shared.ring.acquire(early, kStageBytes);
+      load_right(shared_address(shared.stages[step]), in, full, tile_of(first_work()), (part() * kSteps + step) * kDepth);
+    }
+    if constexpr (Cfg::kPrefetchSteps > Cfg::kEarlySteps) prefetch_weights(in);
     wait_for_prior_grid();
     At at;
     for (u32 work = first_work(); work < kWorkTiles; work += work_stride()) {
       const Coord tile = tile_of(work);
+      int step = 0;
 #pragma unroll 1
-      for (int step = 0; step < steps(); ++step, at.advance()) {
+      for (; work == first_work() && step < Cfg::kEarlySteps; ++step, at.advance()) {
+        load_left(shared_address(shared.stages[step]), in, shared.ring.full[step], tile, (part() * kSteps + step) * kDepth);
+        after_step(tile, step);
+      }
+#pragma unroll 1
+      for (; step < steps(); ++step, at.advance()) {
         Barrier& full = shared.ring.acquire(at, kStageBytes);
         load_stage(shared_address(shared.stages[at.stage]), in, full, tile, (part() * kSteps + step) * kDepth);
         after_step(tile, step);

@@ -73,6 +73,9 @@ func (s spec) gemm() *plan.GEMM {
 		down, across := b.matrix(graph.E8M0, s.m, s.k/plan.Block, s.transposeA), b.matrix(graph.E8M0, s.k/plan.Block, s.n, !s.transposeB)
 		p.A.Scales, p.B.Scales = &down, &across
 	}
+	if s.m%2 == 0 { // about half are weights, which are loaded early
+		p.B.Buffer.Class = plan.Input
+	}
 	if s.sharedB {
 		p.B.Batch = plantest.Modes(p.Batch, 0)
 	}
@@ -109,6 +112,7 @@ func another(m *plan.Matrix) *plan.Matrix {
 	}
 	other := *m
 	other.Buffer, other.Scales = plantest.Buffer(m.Buffer.DType, m.Buffer.Len), another(m.Scales)
+	other.Buffer.Class = m.Buffer.Class
 	return &other
 }
 

@@ -72,6 +72,8 @@ const (
 	barrierBytes  = 1024
 	maxStages     = 8
 	maxHeldStores = 4
+	// maxEarlyStages lets a block with one small tile hold most of its weights before it may start.
+	maxEarlyStages = 13
 	// A rasterization group is between these numbers of tiles tall.
 	minRasterGroup, maxRasterGroup = 8, 16
 )
@@ -212,6 +214,12 @@ func (p *problem) spreadsChores(c config) bool {
 	return c.schedule != pingPong && p.waves(c) > 1 && count(p.epilogue.loads, mask) == 0 && (p.promote == 0 || p.promote >= p.depth)
 }
 
+// isTall reports whether B is so narrow that all of it stays in L2. The tiles of a row then do best side by side.
+func (p *problem) isTall(c config) bool {
+	const mostAcross = 6
+	return p.waves(c) > 1 && p.N <= mostAcross*p.tileN(c) && float64(p.rightBytes())*p.jointScale <= p.gpu.GEMM.RasterGroupBytes/2
+}
+
 // streamsB reports whether B is read just once, and is too large for L2.
 func (p *problem) streamsB(c config) bool {
 	return p.M <= c.tileM*c.clusterM && float64(p.rightBytes())*p.jointScale > float64(p.gpu.L2Bytes)
@@ -236,12 +244,15 @@ func (p *problem) fit(c config) (config, bool) {
 	rows := codegen.CeilDiv(p.M, c.tileM*c.clusterM)
 	cached := int(p.gpu.GEMM.RasterGroupBytes) / (c.tileM * p.K * p.A.Buffer.DType.Size())
 	groups := codegen.CeilDiv(rows, max(minRasterGroup, min(maxRasterGroup, cached))/c.clusterM)
-	if c.rasterGroup = codegen.CeilDiv(rows, groups); p.epilogue.norms {
+	if c.rasterGroup = codegen.CeilDiv(rows, groups); p.epilogue.norms || p.isTall(c) {
 		c.rasterGroup = 1
 	}
 
 	stores := count(p.epilogue.stores, staged) * p.chunks(c)
 	useful := min(maxStages, p.ringSteps(c)*p.waves(c))
+	if p.waves(c) == 1 && p.loadsEarly(c) {
+		useful = min(maxEarlyStages, p.ringSteps(c))
+	}
 	if p.onlyStreams(c) {
 		useful = min(useful, int(p.gpu.GEMM.StreamBytes)/(c.width*rowBytes))
 	}

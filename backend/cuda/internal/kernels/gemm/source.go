@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // member is a GEMM, and how it runs in a launch.
@@ -96,6 +97,19 @@ func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
 	return weights, epilogue
 }
 
+// loadsEarly reports whether the ring is filled with B before the prior kernel ends, which needs a B that no step writes.
+func (p *problem) loadsEarly(c config) bool {
+	written := func(m plan.Matrix) bool { return m.Buffer.Class != plan.Input && m.Buffer.Class != plan.Constant }
+	return !c.streams() && !slices.ContainsFunc(p.Rights(), written)
+}
+
+func (p *problem) earlySteps(c config) int {
+	if !p.loadsEarly(c) {
+		return 0
+	}
+	return min(c.stages, p.steps(c))
+}
+
 // configSource defines the struct Cfg.
 func (p *problem) configSource(c config) string {
 	var b strings.Builder
@@ -115,7 +129,7 @@ func (p *problem) configSource(c config) string {
 	line("int kPromote = %d, kSlice = %d", p.promote, c.slice)
 	line("bool kScaled = %t, kSpreadChores = %t", c.scaled, p.spreadsChores(c))
 	weights, epilogue := p.prefetchSteps(c)
-	line("int kPrefetchSteps = %d, kPrefetchEpilogueSteps = %d", weights, epilogue)
+	line("int kEarlySteps = %d, kPrefetchSteps = %d, kPrefetchEpilogueSteps = %d", p.earlySteps(c), weights, epilogue)
 	resultBytes := 2 * p.Batch * p.M * p.N
 	tables := slices.ContainsFunc(p.epilogue.loads, func(a access) bool { return a.route == staged && a.view.Buffer.Bytes() < resultBytes })
 	line("Eviction kEvictionB = %s", eviction(p.streamsB(c)))
