@@ -275,3 +275,32 @@ func TestFP8MaximaAcrossAMeshSkipWhatIsNotFinite(t *testing.T) {
 	runOnce(t, n.ExprGraph, onCPU, fusegraph.WithMeshAxis("dp", 2), fusegraph.WithSharding(x, "dp", ""))
 	wantExactly(t, "the codes", q.Data.Value(), 112, -224, 32, 448, math.NaN(), 448, 0, 0)
 }
+
+func TestFP8AttentionKeepsItsAccuracyBesideAnOutlierThatItDoesNotSee(t *testing.T) {
+	const length, heads, head, left, place = 256, 2, 64, 40, 130
+	const perRow = heads * head
+	build := func(n *net) (y *G.Node, qkv G.Nodes) {
+		for range 3 {
+			qkv = append(qkv, n.random(1, 1, length, heads, head))
+		}
+		return must(nn.Attention(qkv[0], qkv[1], qkv[2], nn.AttentionOptions{Layout: nn.BSHD, MaskType: nn.Causal, Window: &nn.Window{Left: left}})), qkv
+	}
+	blind := func(i int) bool { return i%perRow < head && (i/perRow < place || i/perRow > place+left) }
+	want := elementsWhere(inFloat64(t, func(n *net) *G.Node { y, _ := build(n); return y }), blind)
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(tensor.Float32)
+		y, qkv := build(n)
+		m := runOnce(t, n.ExprGraph, forcedFP8(device)...)
+		for i, name := range []string{"key", "value"} {
+			x, clean := qkv[1+i], floats(t, qkv[1+i].Value())
+			for _, outlier := range []float64{300, -1e4, 1e6, 1e30} {
+				n.overwritten(t, x, clean, outlier, func(i int) bool { return i == place*perRow+5 })
+				check(t, m.RunAll())
+				if e := distance(elementsWhere(floats(t, y.Value()), blind), want); !(e > 0.02 && e < 0.06) {
+					t.Errorf("beside a %s of %g the rows are off by %.2g", name, outlier, e)
+				}
+			}
+			check(t, G.Let(x, n.value(clean, x.Shape()...)))
+		}
+	})
+}

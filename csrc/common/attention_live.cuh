@@ -3,6 +3,7 @@
 // -Inf throughout. Axes over which the bias is broadcast have one entry.
 #pragma once
 #include "common/attention_operands.cuh"
+#include "common/grid.cuh"
 
 template <class P, int Rows, int Keys> struct LiveTiles {
   using Bias = typename P::Bias;

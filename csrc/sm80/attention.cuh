@@ -9,7 +9,19 @@
 #include "common/attention_softmax.cuh"
 #include "sm80/attention_gemm.cuh"
 
-template <class P, class T> struct PortableAttention {
+// PlainOperand is Q, K or V in the type that is multiplied.
+template <class P, class S, int Width> struct PlainOperand {
+  const typename P::Elem* base;
+
+  // fetch starts the block's copy of a tile, with zeros for the rows from `end` on.
+  template <int Threads, class Tile> FG_INLINE void fetch(Tile& tile, Rows from, int end, int col) const {
+    tile.template fetch<S, Width, Threads>(base + S::at(from.batch, from.head, from.query) + col, end - from.query, Width - col);
+  }
+};
+
+template <class P, class T, class Q = PlainOperand<P, typename P::Q, P::kDim>, class K = PlainOperand<P, typename P::K, P::kDim>,
+          class V = PlainOperand<P, typename P::V, P::kValueDim>>
+struct PortableAttention {
   using Elem = typename P::Elem;
   using Real = typename P::Real;
   static constexpr int kThreads = 32 * T::kWarps, kRows = 16 * T::kWarps, N = T::kKeys;
@@ -23,14 +35,20 @@ template <class P, class T> struct PortableAttention {
   };
   static_assert(sizeof(Shared) == T::kSharedBytes);
 
-  const Elem *q, *k, *v;
+  Q q;
+  K k;
+  V v;
   Elem* out;
   Optional<P> optional;
 
-  FG_INLINE void run() const {
+  FG_INLINE void run() const { run([](u64) { return true; }); }
+
+  // This run takes only the heads that are wanted, by their number over the batch.
+  template <class Wanted> FG_INLINE void run(Wanted wanted) const {
     if (blockIdx.x == 0 && threadIdx.x < 32) check_sequences(optional);
     for (u64 item = blockIdx.x; item < kItems; item += gridDim.x) {
       const u64 tile = item / kSlices, head = tile / kRowTiles;
+      if (!wanted(head)) continue;
       // Under a causal band the last queries have the most work, so they start first.
       const int query = (kRowTiles - 1 - int(tile % kRowTiles)) * kRows;
       attend({int(head / P::kHeads), int(head % P::kHeads), query}, int(item % kSlices) * T::kValueCols);
@@ -44,9 +62,7 @@ template <class P, class T> struct PortableAttention {
     const Rows rows{block.batch, block.head, block.query + row};
     const Span seen = keys_of_rows(optional, block.batch, block.query, kRows), seen_by_warp = keys_of_rows(optional, rows.batch, rows.query, 16);
     const Walk<P, kRows, N, 1> walk{block.batch, block.head, block.query, seen};
-    const auto fetch_keys = [&](int key) {
-      shared.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(block.batch, kv_head, key), P::kKeys - key, P::kDim);
-    };
+    const auto fetch_keys = [&](int key) { k.template fetch<kThreads>(shared.keys, {block.batch, kv_head, key}, P::kKeys, 0); };
     Softmax<P> softmax(optional);
     Mask<P> mask;
     mask.locate(optional, rows);
@@ -54,8 +70,7 @@ template <class P, class T> struct PortableAttention {
 
     const int first = walk.from(optional, walk.start());
     if (first < seen.end) {
-      shared.queries.template fetch<typename P::Q, P::kDim, kThreads>(q + P::Q::at(block.batch, block.head, block.query),
-                                                                      P::kQueries - block.query, P::kDim);
+      q.template fetch<kThreads>(shared.queries, block, P::kQueries, 0);
       fetch_keys(first);
     }
     for (int key = first, next; key < seen.end; key = next) {
@@ -63,8 +78,7 @@ template <class P, class T> struct PortableAttention {
       const bool visible = rows.query < P::kQueries && key < seen_by_warp.end && key + N > seen_by_warp.first;
       Real scores[N / 2];
       await_fetches();
-      shared.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(block.batch, kv_head, key) + col,
-                                                                          real - key, P::kValueDim - col);
+      v.template fetch<kThreads>(shared.values, {block.batch, kv_head, key}, real, col);
       if (visible) gemm_nt<P>(scores, shared.queries, row, shared.keys);
       await_fetches();
       if (next < seen.end) fetch_keys(next);

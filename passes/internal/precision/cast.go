@@ -48,9 +48,9 @@ func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 			in[i] = c.blocks(old, in[i], summedAxis(old, i))
 		case reusable(old):
 		case t.node.Op == graph.Attention:
-			in[i] = c.heads(n, in, i)
+			in[i] = c.heads(old, in[i], i).Dequantize(c.b)
 		case c.byLines(t, i, old) || c.has(in[i], summedAxis(old, i)):
-			in[i] = c.along(old, in[i], nil, summedAxis(old, i)).Dequantize(c.b)
+			in[i] = c.along(old, in[i], summedAxis(old, i)).Dequantize(c.b)
 		default:
 			in[i] = c.perTensor(c.operand(old), in[i])
 		}
@@ -84,23 +84,14 @@ func (c *caster) perTensor(o operand, v *graph.Value) *graph.Value {
 	return t.Dequantize(c.b)
 }
 
-// heads returns operand i of an attention or of its gradient, as its codes give it. Each query has a
-// scale, and so have the keys and the values of each head of each batch entry. Padding becomes zeros.
-func (c *caster) heads(n *graph.Node, in []*graph.Value, i int) *graph.Value {
-	v, axes := in[i], []int{2, 3}
-	if i == 0 {
-		axes = axes[1:]
+// heads returns operand i of an attention or of its gradient, as its codes give it. Each row has a scale, so that none
+// costs another its accuracy. Those of keys and values are powers of two, which a kernel can trade for one a head without rounding again.
+func (c *caster) heads(old, v *graph.Value, i int) fp8.Tensor {
+	switch n := v.Node; {
+	case i == 0:
+		return c.along(old, v, v.Rank()-1)
+	case n.Op == graph.Transpose && n.Axes[v.Rank()-1] == v.Rank()-1, n.Op == graph.Broadcast && n.In[0].Dim(-1) == v.Dim(-1):
+		return c.view(c.heads(old, n.In[0], i), n)
 	}
-	var used *graph.Value
-	if x := (&graph.Node{Attrs: n.Attrs, In: in}).Extras(); x.Queries != nil {
-		queries, ends := c.b.Convert(x.Queries, v.DType), c.b.Convert(x.Keys, v.DType)
-		if w := n.Window; i == 0 {
-			ends = queries
-		} else if w != nil && w.Right >= 0 && n.Extra&graph.BottomRight == 0 { // no query sees the keys after these
-			ends = c.b.Op(graph.Min, ends, c.b.Scalar(graph.Add, queries, float64(w.Offset)+float64(w.Right)))
-		}
-		rows := graph.Type{DType: v.DType, Shape: graph.Shape{v.Dim(0), 1, v.Dim(2), 1}}
-		used = c.b.Op(graph.Lt, c.b.Iota(rows, 2), c.b.Broadcast(c.b.Reshape(ends, v.Dim(0), 1, 1, 1), rows.Shape))
-	}
-	return c.along(n.In[i], v, used, axes...).Dequantize(c.b)
+	return fp8.QuantizeRows(c.b, v)
 }

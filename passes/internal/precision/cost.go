@@ -69,9 +69,9 @@ func (s *survey) obstacle(t *site) string {
 	case slices.ContainsFunc(t.operands, func(o operand) bool { return explicit(o.root) }):
 		return "some of its operands are quantized already, and are read as they are"
 	case n.Extra&graph.Packed != 0:
-		return "packed sequences would share the scales of their keys and values"
+		return "packed sequences would share a head's scale in the kernel"
 	case masked(n):
-		return "keys that its mask hides would count in the scales; give lengths instead"
+		return "keys that its mask hides would count in a head's scale in the kernel; give lengths instead"
 	}
 	return ""
 }
@@ -132,7 +132,8 @@ func (s *survey) gain(t *site) float64 {
 	} else if n.Op == graph.Attention {
 		q, v := n.In[0], n.In[2]
 		work, wide, narrow = 2*float64(q.Dim(0)*q.Dim(1)*(q.Dim(3)+v.Dim(3)))*visiblePairs(n.Window, q.Dim(2), v.Dim(2)), s.Cost.Attention16, s.Cost.Attention8
-		extra = s.Cost.Launch + 2*float64(v.Len())/s.Cost.Bandwidth // to transpose V
+		// The kernel has a launch that shifts K and V to one scale a head, one that transposes V, and one for heads that span too much.
+		extra = 3*s.Cost.Launch + 2*float64(n.In[1].Len()+2*v.Len())/s.Cost.Bandwidth
 	}
 	read, written := 0.0, 2*float64(n.Out[0].Len())
 	for i, o := range t.operands {
@@ -165,9 +166,10 @@ func (s *survey) castTime(v *graph.Value, t *site) float64 {
 	} else if i, _ := s.input(v); explicit(v) || s.invariant(v) && !s.trained[i] && !s.Recasts {
 		return time
 	}
-	if t.node.Op == graph.Attention { // its descale is stored first
-		time += s.Cost.Launch
-	} else if s.training { // a transposed copy
+	if t.node.Op == graph.Attention {
+		return time + pass(3)
+	}
+	if s.training { // a transposed copy
 		time += pass(1) - s.Cost.Launch
 	}
 	// A gradient that a loop or an epilogue computes gets its maximum on the way, and rows and blocks need no pass for theirs.

@@ -1,10 +1,7 @@
 package precision
 
 import (
-	"slices"
-
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
 
@@ -46,7 +43,7 @@ func (s *survey) mixesRows(t *site) bool {
 func (c *caster) balance(n *graph.Node, in []*graph.Value) {
 	last := in[1].Rank() - 1
 	for i, v := range in { // for the backward matmuls
-		c.along(n.In[i], v, nil, last)
+		c.along(n.In[i], v, last)
 	}
 	r := fp8.Recipe{Format: graph.E4M3, RoundDown: true}
 	level := c.times(in[1], r.CurrentScale(c.b, in[1], last-1))
@@ -58,26 +55,18 @@ func (c *caster) times(v, factors *graph.Value) *graph.Value {
 	return c.b.Op(graph.Mul, v, c.b.Broadcast(factors, v.Shape))
 }
 
-// along quantizes v so that only elements that differ in the given axes share a scale. If used is
-// not nil, v counts as 0 wherever that is. The cast is of the tensor behind any transposition or broadcast.
-func (c *caster) along(old, v, used *graph.Value, axes ...int) fp8.Tensor {
-	switch n := v.Node; {
-	case n.Op == graph.Transpose:
-		before := lists.Map(axes, func(axis int) int { return n.Axes[axis] })
-		if slices.Sort(before); used != nil {
-			used = c.b.Untranspose(used, n.Axes)
-		}
-		return c.view(c.along(old, n.In[0], used, before...), n)
-	case n.Op == graph.Broadcast && used == nil:
-		return c.view(c.along(old, n.In[0], nil, axes...), n)
-	case used != nil:
-		v = c.b.Op(graph.Select, c.b.Broadcast(used, v.Shape), v, c.b.Fill(v.Type, 0))
+// along quantizes v with a scale for each line along an axis. The cast is of the tensor behind any transposition or broadcast.
+func (c *caster) along(old, v *graph.Value, axis int) fp8.Tensor {
+	switch n := v.Node; n.Op {
+	case graph.Transpose:
+		return c.view(c.along(old, n.In[0], n.Axes[axis]), n)
+	case graph.Broadcast:
+		return c.view(c.along(old, n.In[0], axis), n)
+	default:
+		t := c.recipe(old).Along(c.b, v, axis)
+		c.lined[lines{v, axis}] = t
+		return t
 	}
-	t := c.recipe(old).Along(c.b, v, axes...)
-	if len(axes) == 1 {
-		c.lined[lines{v, axes[0]}] = t
-	}
-	return t
 }
 
 // known returns what along has made of v for one axis, if anything.

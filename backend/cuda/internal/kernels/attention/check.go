@@ -99,8 +99,8 @@ func checkHopper(a *plan.Attention, gpu arch.Arch) error {
 	switch {
 	case stored.IsFP8() && !inFP8(a):
 		return fmt.Errorf("the keys and values are in FP8, but the queries in %v", a.Q.Buffer.DType)
-	case o.DescaleK.stride(2) != 0 || o.DescaleV.stride(2) != 0:
-		return errors.New("the keys or the values of a head do not share a descale")
+	case (o.DescaleK.stride(2) != 0 || o.DescaleV.stride(2) != 0) && !alignsRows(a):
+		return errors.New("the keys or the values of a head do not share a descale, and cannot be shifted to one")
 	case stored == graph.F32 && !a.TF32:
 		return errors.New("float32 operands may not be rounded to TF32")
 	case stored == graph.F32 && a.LSE != nil:

@@ -93,6 +93,10 @@ const tilingSource = `struct Tiling {
 `
 
 func (t tiling) add(s *codegen.Sequence, a *plan.Attention) {
+	if alignsRows(a) {
+		t.addAligned(s, a)
+		return
+	}
 	// Blocks that start early are packed two to an SM if they fit, while other SMs stay idle.
 	overHalfAnSM := codegen.RoundUp(s.GPU.SharedBytes/2+1, 4<<10)
 	producerRegisters, consumerRegisters := t.registerShares()

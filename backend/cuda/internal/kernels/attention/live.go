@@ -33,7 +33,7 @@ func markLiveTiles(s *codegen.Sequence, a *plan.Attention, rows, keys int) {
 	}
 	k := codegen.Kernel{
 		Name: "attention_live_tiles", Header: "common/attention_live.cuh", Definitions: ProblemSource(a),
-		Blocks: words, Threads: WordBits * arch.WarpSize, Serial: true,
+		Blocks: words, Threads: WordBits * arch.WarpSize,
 	}
 	k.Statements = codegen.Call(fmt.Sprintf("LiveTiles<Problem, %d, %d>::mark", rows, keys), Bind(&k, bias.In("bias"), Param("u32*", "live", s.Reserve(4*words))))
 	s.Add(k)

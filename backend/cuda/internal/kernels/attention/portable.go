@@ -60,15 +60,19 @@ func choosePortable(a *plan.Attention, gpu arch.Arch) (portableTiling, error) {
 
 const portableTilingSource = "struct Tiling { static constexpr int kWarps = %d, kKeys = %d, kValueCols = %d, kSharedBytes = %d; };\n"
 
-func (t portableTiling) add(s *codegen.Sequence, a *plan.Attention) {
-	markLiveTiles(s, a, WarpRows*t.warps, t.keys)
-	o := OperandsOf(a)
+// kernel has a block for each item, and lacks its parameters and statements.
+func (t portableTiling) kernel(a *plan.Attention) codegen.Kernel {
 	items := a.Batch * a.Heads * codegen.CeilDiv(a.Queries, WarpRows*t.warps) * codegen.CeilDiv(a.ValueDim, t.valueCols)
-	k := codegen.Kernel{
+	return codegen.Kernel{
 		Name: "attention_portable", Header: "sm80/attention.cuh",
 		Definitions: ProblemSource(a) + fmt.Sprintf(portableTilingSource, t.warps, t.keys, t.valueCols, t.sharedBytes(a)),
-		Blocks:      min(items, math.MaxInt32), Threads: arch.WarpSize * t.warps, SharedBytes: t.sharedBytes(a), Serial: true,
+		Blocks:      min(items, math.MaxInt32), Threads: arch.WarpSize * t.warps, SharedBytes: t.sharedBytes(a),
 	}
+}
+
+func (t portableTiling) add(s *codegen.Sequence, a *plan.Attention) {
+	markLiveTiles(s, a, WarpRows*t.warps, t.keys)
+	o, k := OperandsOf(a), t.kernel(a)
 	k.Statements = fmt.Sprintf("PortableAttention<Problem, Tiling>{%s, %s}.run();",
 		Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v"), o.Out.Out("out")), BindOptional(&k, a))
 	s.Add(k)

@@ -45,7 +45,7 @@ func (g grid) tileMap(s *codegen.Sequence, p problem) []codegen.Param {
 	params := members(s.Reserve(4*rows*words), s.Reserve(spanBytes*spans), s.Reserve(spanBytes*spans*keyTile))
 	k := codegen.Kernel{
 		Name: "attention_grad_map", Header: "common/attention_grad_map.cuh", Definitions: p.source(g),
-		Blocks: rows, BlocksY: sharing, Threads: attention.WordBits * arch.WarpSize, Serial: true,
+		Blocks: rows, BlocksY: sharing, Threads: attention.WordBits * arch.WarpSize,
 	}
 	k.Statements = codegen.Call("fill_map<Grad>", codegen.Braces(attention.Bind(&k, params...)), attention.BindOptional(&k, &p.Attention))
 	s.Add(k)

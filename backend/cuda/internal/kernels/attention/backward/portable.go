@@ -89,7 +89,7 @@ func (s sweep) kernel(p problem, delta kernel.Pointer, tileMap []codegen.Param) 
 		Name: name, Header: "sm80/attention_grad.cuh",
 		Definitions: p.source(portableGrid) + fmt.Sprintf(sweepSource, s.ownsKeys, s.warps, s.streamed, s.slices, s.cols, s.valueCols, s.sharedBytes(p)),
 		Blocks:      min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32),
-		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p), Serial: true,
+		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p),
 	}
 	k.Statements = fmt.Sprintf("PortableAttentionGrad<Grad, Sweep>{%s, %s, %s, %s, {%s}, %s}.run();",
 		attention.Bind(&k, p.q.In("q"), p.k.In("k"), p.v.In("v")), attention.Bind(&k, p.outputs()...), attention.Bind(&k, p.gradients()...),
