@@ -21,6 +21,23 @@ template <class Real, int Count> FG_INLINE void scale_rows(Real (&values)[Count]
   for (int i = 0; i < Count; ++i) values[i] *= by[half_of(i)];
 }
 
+// store_fragment writes a warp's accumulator from column `first` on, into an operand of Height × Width with the strides S.
+template <class S, int Height, int Width, class T, class Real, int Count> FG_INLINE void store_fragment(T* base, Rows rows, int first, const Real (&acc)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    const int row = rows.mine(half_of(i)), col = first + first_column() + column_of(i);
+    if (row >= Height || col >= Width) continue;
+    T* const to = base + S::at(rows.batch, rows.head, row) + col;
+    const Two<T> pair{cast<T>(acc[i]), cast<T>(acc[i + 1])};
+    if constexpr (S::kAligned >= 2 && Width % 2 == 0) {
+      *reinterpret_cast<Two<T>*>(to) = pair;
+    } else {
+      to[0] = pair.first;
+      if (col + 1 < Width) to[1] = pair.second;
+    }
+  }
+}
+
 // exponential is in the base that is cheapest for its type: e for f64, and 2 for f32.
 FG_INLINE f64 exponential(f64 x) { return exp(x); }
 FG_INLINE f32 exponential(f32 x) {

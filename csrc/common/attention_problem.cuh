@@ -47,6 +47,12 @@ template <class P> FG_INLINE Span keys_seen_by(int query, int count) {
   return {max(query + P::kLo, 0), min(min(query + count, P::kQueries) + P::kHi, P::kKeys)};
 }
 
+// Weights are normalized only after the last key. In float32 they are kHeadroom times their size until then,
+// so that values near the largest float overflow no sooner than in the unfused graph.
+__host__ __device__ constexpr int bits_of(int n) { return n == 0 ? 0 : 1 + bits_of(n / 2); }
+template <class P> constexpr int kHeadroomBits = kSame<typename P::Elem, f32> ? bits_of(P::kKeys) : 0;
+template <class P> constexpr f32 kHeadroom = 1.f / (1 << kHeadroomBits<P>);
+
 // row_number counts rows over [batch, head, query], as the LSE does.
 template <class P> FG_INLINE i64 row_number(int batch, int head, int query) {
   return (i64(batch) * P::kHeads + head) * P::kQueries + query;

@@ -12,7 +12,9 @@ template <class P> class Softmax {
   static constexpr bool kNarrow = sizeof(typename P::Elem) <= 2 || P::kTF32, kIsFP8 = kFP8<typename P::Elem>;
   // Weights up to 64 suit f16. In FP8 all are 2^kMaxOffset times larger, and must stay below 448.
   static constexpr Real kRescaleThreshold = kIsFP8 ? 0.8 : kNarrow ? 6 : 0;
-  static constexpr int kMaxOffset = kIsFP8 ? 8 : 0;
+  // In TF32 they are smaller, by kHeadroom and by that threshold.
+  static constexpr int kMaxOffset = kIsFP8 ? 8 : P::kTF32 ? -kHeadroomBits<P> - 6 : 0;
+  static constexpr Real kWeightScale = kIsFP8 ? 256 : P::kTF32 ? kHeadroom<P> / 64 : 1;
   // Folding the row max into the scale's multiply-add rounds row_max·rate. Below this
   // size that costs less than the rounding of a 16-bit or TF32 weight.
   static constexpr Real kFoldLimit = 256;
@@ -124,7 +126,7 @@ template <class P> class Softmax {
       for (int i = 0; i < Count; ++i) scores[i] -= origin(half_of(i));
       shift[0] = shift[1] = 0;
     }
-    if constexpr (kIsFP8) shift[0] += kMaxOffset, shift[1] += kMaxOffset;
+    if constexpr (kMaxOffset != 0) shift[0] += kMaxOffset, shift[1] += kMaxOffset;
   }
 
   // update_row_max_fp8 is update_row_max and fold for FP8. With so low a threshold some warp of a
@@ -232,7 +234,7 @@ template <class P> class Softmax {
       Real sum = row_sum[half], base = origin(half) * unit(half), factor = P::kDropout ? P::kKeptScale : 1;
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if constexpr (kIsFP8) sum /= 1 << kMaxOffset, factor *= optional.descale_v.of(rows.batch, rows.head / P::kGroup) / (1 << kMaxOffset);
+      if constexpr (kMaxOffset != 0) sum /= kWeightScale, factor *= optional.descale_v.of(rows.batch, rows.head / P::kGroup) / kWeightScale;
       if constexpr (P::kSinks) {
         const Real sink = optional.sinks[rows.head];
         if (sum == 0 || sink > base) {

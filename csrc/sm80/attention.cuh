@@ -27,6 +27,7 @@ struct PortableAttention {
   static constexpr int kThreads = 32 * T::kWarps, kRows = 16 * T::kWarps, N = T::kKeys;
   static constexpr int kSlices = tiles_of(P::kValueDim, T::kValueCols), kRowTiles = tiles_of(P::kQueries, kRows);
   static constexpr u64 kItems = u64(P::kBatch) * P::kHeads * kRowTiles * kSlices;
+  static constexpr Real kShrink = P::kTF32 ? 1 : kHeadroom<P>;  // in TF32 the softmax sees to it
 
   struct Shared {
     PaddedTile<Elem, kRows, padded_to(P::kDim, 16), true> queries;
@@ -85,29 +86,14 @@ struct PortableAttention {
       if (!visible) continue;
       const Modifiers<P, N> modifiers(optional, rows, key);
       if (softmax.template step<0>(scores, modifiers, mask, key, key == first, [] {})) scale_rows(acc_o, softmax.rescale);
+      if constexpr (kShrink != 1) scale_rows(scores, {kShrink, kShrink});
       gemm_rs<P>(acc_o, scores, shared.values);
     }
 
     Real normalizer[2];
     softmax.finish(normalizer, rows);  // every slice stores the same LSE
     clear_masked_rows<P>(acc_o, normalizer);
-    scale_rows(acc_o, normalizer);
-    store(acc_o, rows, col + first_column());
-  }
-
-  FG_INLINE void store(const Real (&acc_o)[T::kValueCols / 2], Rows rows, int first) const {
-#pragma unroll
-    for (int i = 0; i < T::kValueCols / 2; i += 2) {
-      const int query = rows.mine(half_of(i)), col = first + column_of(i);
-      if (query >= P::kQueries || col >= P::kValueDim) continue;
-      Elem* to = out + P::Out::at(rows.batch, rows.head, query) + col;
-      const Two<Elem> pair{cast<Elem>(acc_o[i]), cast<Elem>(acc_o[i + 1])};
-      if constexpr (P::Out::kAligned >= 2 && P::kValueDim % 2 == 0) {
-        *reinterpret_cast<Two<Elem>*>(to) = pair;
-      } else {
-        to[0] = pair.first;
-        if (col + 1 < P::kValueDim) to[1] = pair.second;
-      }
-    }
+    scale_rows(acc_o, {normalizer[0] / kShrink, normalizer[1] / kShrink});
+    store_fragment<typename P::Out, P::kQueries, P::kValueDim>(out, rows, col, acc_o);
   }
 };

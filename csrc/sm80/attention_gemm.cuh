@@ -5,6 +5,7 @@
 // Float32 keeps its accuracy by splitting each operand into two TF32 numbers and
 // taking three of the four products. The tensor core truncates as it sums, so
 // the two small products have their own sum, and no sum runs past one tile.
+// An infinite operand makes that sum NaN, and the large product alone then stands.
 #pragma once
 #include "common/attention_problem.cuh"
 #include "sm80/attention_tile.cuh"
@@ -22,24 +23,21 @@ template <bool TF32> struct Terms<f32, TF32> {
   Terms() = default;
   FG_INLINE Terms(f32 first, f32 second) { split(0, first), split(1, second); }
 
-  static FG_INLINE void add(f32* d, f32* small, const Terms& upper, const Terms& lower, const Terms& b) {
+  template <bool kSwapped = false> static FG_INLINE void add(f32* d, f32* small, const Terms& upper, const Terms& lower, const Terms& b) {
     if constexpr (!TF32) {
-      mma(small, upper.low, lower.low, b.high);
+      if constexpr (!kSwapped) mma(small, upper.low, lower.low, b.high);
       mma(small, upper.high, lower.high, b.low);
+      if constexpr (kSwapped) mma(small, upper.low, lower.low, b.high);
     }
     mma(d, upper.high, lower.high, b.high);
   }
 
  private:
   FG_INLINE void split(int i, f32 x) {
-    if constexpr (TF32) {
-      // The tensor core drops the low bits. Growing x by half a unit of TF32, on
-      // average, makes that a rounding, at half the cost of cvt.rna.
-      high[i] = __float_as_uint(x * 1.00035f);
-    } else {
-      high[i] = (__float_as_uint(x) + 0x1000) & 0xffffe000;  // may lose a NaN, which low then keeps
-      low[i] = __float_as_uint(x - __uint_as_float(high[i]));
-    }
+    // The tensor core drops the low bits. Growing x by half a unit of TF32, on average, makes
+    // that a rounding, at half the cost of cvt.rna. Towards zero, the product never overflows.
+    high[i] = __float_as_uint(__fmul_rz(x, 1.00035f));
+    if constexpr (!TF32) low[i] = __float_as_uint(x - __uint_as_float(high[i] &= 0xffffe000));
   }
 
   static FG_INLINE void mma(f32* d, const u32* upper, const u32* lower, const u32* b) {
@@ -55,7 +53,7 @@ template <bool TF32> struct Terms<f64, TF32> {
   Terms() = default;
   FG_INLINE Terms(f64 first, f64 second) : value{first, second} {}
 
-  static FG_INLINE void add(f64* d, f64*, const Terms& upper, const Terms& lower, const Terms& b) {
+  template <bool = false> static FG_INLINE void add(f64* d, f64*, const Terms& upper, const Terms& lower, const Terms& b) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) mma(d, upper.value[i], b.value[i]), mma(d + 2, lower.value[i], b.value[i]);
   }
@@ -66,8 +64,12 @@ template <bool TF32> struct Terms<f64, TF32> {
   }
 };
 
-// gemm_nt sets d to rows [row, row+16) of a, times the transpose of b.
-template <class P, class Real, int Count, class A, class B>
+// total joins the two sums of a split product.
+FG_INLINE f32 total(f32 large, f32 small) { return fabs(large) < infinity<f32>() ? large + small : large; }
+
+// gemm_nt sets d to rows [row, row+16) of a, times the transpose of b. With
+// kSwapped it sums in the order of b·aᵀ, and so gives the same bits.
+template <class P, bool kSwapped = false, class Real, int Count, class A, class B>
 FG_INLINE void gemm_nt(Real (&d)[Count], const A& a, int row, const B& b) {
   using T = typename P::Elem;
   const int lane = lane_id();
@@ -96,11 +98,11 @@ FG_INLINE void gemm_nt(Real (&d)[Count], const A& a, int row, const B& b) {
       };
       const Part upper = terms(a.at[row + lane / 4]), lower = terms(a.at[row + lane / 4 + 8]);
 #pragma unroll
-      for (int n = 0; n < 2 * Count; n += 8) Part::add(d + n / 2, small + n / 2, upper, lower, terms(b.at[n + lane / 4]));
+      for (int n = 0; n < 2 * Count; n += 8) Part::template add<kSwapped>(d + n / 2, small + n / 2, upper, lower, terms(b.at[n + lane / 4]));
     }
     if constexpr (kSame<T, f32> && !P::kTF32) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) d[i] += small[i];
+      for (int i = 0; i < Count; ++i) d[i] = total(d[i], small[i]);
     }
   }
 }
@@ -139,7 +141,7 @@ FG_INLINE void gemm_rs(Real (&d)[Count], const Real (&a)[Depth], const B& b) {
       }
       if constexpr (kSplit) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) d[n / 2 + i] += large[i] + small[i];
+        for (int i = 0; i < 4; ++i) d[n / 2 + i] += total(large[i], small[i]);
       }
     }
   }

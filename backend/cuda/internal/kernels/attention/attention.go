@@ -9,12 +9,19 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Candidates offers the tilings of the Hopper kernel that are worth timing, the fastest first.
 func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
 	const mostTimed = 10
+	if err := Check(a); err != nil {
+		return nil, err
+	}
+	if a.K.Buffer.DType == graph.F32 && !a.TF32 {
+		return splitCandidates(a, gpu)
+	}
 	ranked, err := rankedTilings(a, gpu)
 	if err != nil {
 		return nil, err

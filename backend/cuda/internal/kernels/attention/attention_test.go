@@ -118,7 +118,8 @@ func TestHopperKernelSaysWhyItRefuses(t *testing.T) {
 		"16-byte boundaries":   shape(t, "unaligned").Step(graph.BF16),
 		"the queries in bf16":  full.FP8Cache(graph.BF16),
 		"share a descale":      byKey,
-		"may not be rounded":   full.Step(graph.F32),
+		"wider than 128":       shape(t, "capped").Step(graph.F32),
+		"mostly empty":         shape(t, "decoding").Step(graph.F32),
 		"this kernel's LSE":    withLSE,
 	} {
 		if _, err := Candidates(a, kerneltest.H100); err == nil || !strings.Contains(err.Error(), want) {

@@ -44,7 +44,7 @@ func TestFP8StepsAreWidenedWhereTheyMustBe(t *testing.T) {
 		{byKey, kerneltest.H100, "widen widen widen hopper"},
 		{withManyDescales(shape(t, "causal grouped")), kerneltest.H100, "transpose_values hopper"},
 		{shape(t, "full").FP8Cache(graph.BF16), kerneltest.H100, "widen widen hopper"},
-		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen portable"},
+		{shape(t, "full").FP8Cache(graph.F32), kerneltest.H100, "widen widen split"},
 	} {
 		if got := at.LaunchNames(families.MustRecipe(t, c.step, c.gpu)); got != c.want {
 			t.Errorf("%v on %s: got the launches %q, want %q", c.step, c.gpu.Name, got, c.want)

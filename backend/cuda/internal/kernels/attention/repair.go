@@ -21,7 +21,7 @@ func Repair(s *codegen.Sequence, a *plan.Attention, function, problem, definitio
 		Blocks: codegen.CeilDiv(arch.WarpSize*warps, prepareThreads), Threads: prepareThreads, Resident: 1,
 	}
 	operands, own := Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v")), Bind(&k, params...)
-	k.Statements = codegen.Call(function, fmt.Sprintf("Pairs<%s>{%s, %s}", problem, operands, BindOptional(&k, a)), own)
+	k.Statements = codegen.Call(function, fmt.Sprintf("Pairs<%s>{%s, %s, 0}", problem, operands, BindOptional(&k, a)), own)
 	s.Add(k)
 }
 

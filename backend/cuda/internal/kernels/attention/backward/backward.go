@@ -10,6 +10,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -19,6 +20,9 @@ func Candidates(g *plan.AttentionGrad, gpu arch.Arch) ([]kernel.Candidate, error
 		return nil, err
 	}
 	p := problemOf(g)
+	if p.Q.Buffer.DType == graph.F32 {
+		return splitCandidates(p, gpu)
+	}
 	if err := p.checkHopper(gpu); err != nil {
 		return nil, err
 	}

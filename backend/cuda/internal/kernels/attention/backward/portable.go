@@ -66,11 +66,27 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 	return s
 }
 
+// sweepTensors is the GradTensors of common/attention_grad_sweep.cuh.
+type sweepTensors struct {
+	problem
+	tileMap []codegen.Param
+	delta   kernel.Pointer
+}
+
+// sweepTensors reserves the scratch memory of sweeps, and adds the launch that fills their map if p needs one.
+func (p problem) sweepTensors(s *codegen.Sequence, g grid) sweepTensors {
+	return sweepTensors{p, g.tileMap(s, p), s.Reserve(p.Batch * p.Heads * p.Queries * p.Compute.Size())}
+}
+
+func (t sweepTensors) bind(k *codegen.Kernel) string {
+	return codegen.Braces(attention.Bind(k, t.q.In("q"), t.k.In("k"), t.v.In("v")), attention.Bind(k, t.outputs()...), attention.Bind(k, t.gradients()...),
+		attention.Bind(k, t.dBias(), attention.Param("Grad::Real*", "delta", t.delta)), codegen.Braces(attention.Bind(k, t.tileMap...)), attention.BindOptional(k, &t.Attention))
+}
+
 func addPortable(s *codegen.Sequence, p problem, dq, dkv sweep) {
-	tileMap := portableGrid.tileMap(s, p)
-	delta := s.Reserve(p.Batch * p.Heads * p.Queries * p.Compute.Size())
-	s.Add(dq.kernel(p, delta, tileMap))
-	s.Add(dkv.kernel(p, delta, tileMap))
+	tensors := p.sweepTensors(s, portableGrid)
+	s.Add(dq.kernel(p, tensors))
+	s.Add(dkv.kernel(p, tensors))
 	p.repair(s)
 }
 
@@ -80,7 +96,7 @@ const sweepSource = `struct Sweep {
 };
 `
 
-func (s sweep) kernel(p problem, delta kernel.Pointer, tileMap []codegen.Param) codegen.Kernel {
+func (s sweep) kernel(p problem, tensors sweepTensors) codegen.Kernel {
 	name, heads, rows := "attention_grad_portable_dq", p.Heads, p.Queries
 	if s.ownsKeys {
 		name, heads, rows = "attention_grad_portable_dkv", p.KVHeads, p.Keys
@@ -91,8 +107,6 @@ func (s sweep) kernel(p problem, delta kernel.Pointer, tileMap []codegen.Param) 
 		Blocks:      min(p.Batch*heads*codegen.CeilDiv(rows, attention.WarpRows*s.warps)*s.slices, math.MaxInt32),
 		Threads:     arch.WarpSize * s.warps, Resident: 1, SharedBytes: s.sharedBytes(p),
 	}
-	k.Statements = fmt.Sprintf("PortableAttentionGrad<Grad, Sweep>{%s, %s, %s, %s, {%s}, %s}.run();",
-		attention.Bind(&k, p.q.In("q"), p.k.In("k"), p.v.In("v")), attention.Bind(&k, p.outputs()...), attention.Bind(&k, p.gradients()...),
-		attention.Bind(&k, p.dBias(), attention.Param("Grad::Real*", "delta", delta)), attention.Bind(&k, tileMap...), attention.BindOptional(&k, &p.Attention))
+	k.Statements = fmt.Sprintf("PortableAttentionGrad<Grad, Sweep>{%s}.run();", tensors.bind(&k))
 	return k
 }
