@@ -145,18 +145,18 @@ func (p *backward) visit(b *block, queries bool, acc *keyAccumulators) {
 			p.choose(n, b.vectors, grads, weights, grads, p.zero)
 		}
 
-		if queries {
-			b.multiply(dq, b.vectors, transposed(keys), grads, true)
-		}
 		if acc != nil {
 			left := simd.Left{At: used.At, Rows: p.along[:n], Depth: p.across[:b.count]}
 			b.multiply(acc.dv.Down(j-acc.first), set.Vectors(p.ValueDim), left, dOutRows, true)
 			left.At = grads.At
 			b.multiply(acc.dk.Down(j-acc.first), set.Vectors(p.Dim), left, qRows, true)
 		}
+		if queries { // scaled first, as in the unfused graph, so that the sum overflows no sooner
+			b.apply(p.mul, n, grads, grads, scale)
+			b.multiply(dq, b.vectors, transposed(keys), grads, true)
+		}
 	}
 	if queries {
-		b.apply(p.mul, p.Dim, dq, dq, scale)
 		p.dq.Store(dq, b.own(0, p.Dim))
 	}
 }

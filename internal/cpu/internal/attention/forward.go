@@ -2,6 +2,7 @@ package attention
 
 import (
 	"math"
+	"math/bits"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu/internal/simd"
@@ -17,10 +18,13 @@ type forward struct {
 	// do, so that they fill lanes and read the cache once.
 	shared int
 
-	out, sinks  *tile.View
-	rounding    *weightRounding // or nil
-	larger      simd.Map
-	one, lowest simd.Operand
+	out, sinks *tile.View
+	rounding   *weightRounding // or nil
+	larger     simd.Map
+	lowest     simd.Operand
+	// Weights are normalized only after the last key. Until then they are shrunk by a power of two, so that
+	// values near the largest float overflow no sooner than in the unfused graph.
+	shrink, grow simd.Operand
 
 	acc, rowMax, rescale, rowSum work.Area
 }
@@ -36,7 +40,9 @@ func Compile(env *work.Env, step *plan.Step, a *plan.Attention) work.Step {
 	f.scorer = newScorer(env, step, a, f.shared*a.Queries)
 	f.out, f.sinks = f.columns(env, perQuery(a, a.Out, a.ValueDim)), f.columns(env, sinksOf(a))
 	f.rounding = newWeightRounding(f.set, a)
-	f.larger, f.one, f.lowest = f.set.Map(graph.Max), f.set.Constant(1), f.set.Constant(-math.MaxFloat32)
+	f.larger, f.lowest = f.set.Map(graph.Max), f.set.Constant(-math.MaxFloat32)
+	headroom := math.Ldexp(1, bits.Len(uint(a.Keys)))
+	f.shrink, f.grow = f.set.Constant(1/headroom), f.set.Constant(headroom)
 	if a.Compute == graph.F64 {
 		f.lowest = f.set.Constant(-math.MaxFloat64)
 	}
@@ -91,6 +97,7 @@ func (f *forward) Task(w *work.Worker, task int) {
 		if f.keep != nil {
 			b.apply(f.mul, n, weights, weights, b.dropout(j, n))
 		}
+		b.apply(f.mul, n, weights, weights, f.shrink)
 		b.multiply(acc, b.vectors, transposed(f.values.block(w, b.keyBase+j, n)), weights, started)
 		started = true
 	}
@@ -98,7 +105,7 @@ func (f *forward) Task(w *work.Worker, task int) {
 		set.Copy(f.ValueDim, b.vectors, acc, f.zero)
 	}
 
-	b.apply(f.div, 1, rescale, f.one, rowSum)
+	b.apply(f.div, 1, rescale, f.grow, rowSum)
 	f.choose(1, b.vectors, rescale, rowSum, rescale, f.zero)
 	b.apply(f.mul, f.ValueDim, acc, acc, rescale)
 	f.out.Store(acc, b.own(0, f.ValueDim))
