@@ -138,6 +138,35 @@ func TestFP8WeightGradientIgnoresRowsWithNoGradient(t *testing.T) {
 	})
 }
 
+func TestFP8GradientsKeepTheirAccuracyBesideAnotherSamplesOutlier(t *testing.T) {
+	const samples, side = 2, 64
+	rows := func(x *G.Node) *G.Node { return must(G.Reshape(x, tensor.Shape{samples * side, side})) }
+	transpose := func(x *G.Node) *G.Node { return must(G.Transpose(x)) }
+	for name, matmul := range map[string]func(n *net, x *G.Node) *G.Node{
+		"left": func(n *net, x *G.Node) *G.Node { return must(G.Mul(rows(x), n.random(0.1, side, side))) },
+		"right": func(n *net, x *G.Node) *G.Node {
+			return transpose(must(G.Mul(n.random(0.1, side, side), transpose(rows(x)))))
+		},
+		"batched": func(_ *net, x *G.Node) *G.Node { return rows(must(G.BatchedMatMul(must(G.Tanh(x)), x))) },
+	} {
+		firstSample := func(t *testing.T, dt tensor.Dtype, outlier float64, opts ...fusegraph.Option) list {
+			n := newNet(dt)
+			x, dy := n.random(1, samples, side, side), n.random(1, samples*side, side)
+			n.overwritten(t, dy, floats(t, dy.Value()), outlier, func(i int) bool { return i == side*side+5 })
+			_, err := G.Backpropagate(G.Nodes{matmul(n, x)}, G.Nodes{dy}, G.Nodes{x})
+			check(t, err)
+			runOnce(t, n.ExprGraph, opts...)
+			return gradient(t, x)[:side*side]
+		}
+		want := firstSample(t, tensor.Float64, 0, onCPU)
+		eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+			if e := distance(firstSample(t, tensor.Float32, 1e20, forcedFP8(device)...), want); !(e > 0.02 && e < 0.08) {
+				t.Errorf("%s: the gradient is off by %.2g", name, e)
+			}
+		})
+	}
+}
+
 func TestFP8AttentionIsolatesSequences(t *testing.T) {
 	const length, heads, head = 200, 2, 64
 	const perRow, perEntry = heads * head, length * heads * head

@@ -15,7 +15,21 @@ type lines struct {
 // an outlier harms no other. Any input may be a batch of samples, except one that is learned
 // and meets an activation. That is cast in every step, and its one maximum is quicker to find.
 func (s *survey) byLines(t *site, i int, v *graph.Value) bool {
-	return !s.backward(t) && (i == 0 || !s.learned(v) || isMatrixInput(t.node.In[0]))
+	if s.backward(t) {
+		return !s.forward[viewed(v)] && !sumsSamples(t, i)
+	}
+	return i == 0 || !s.learned(v) || isMatrixInput(t.node.In[0])
+}
+
+// sumsSamples reports whether a matmul sums the rows of its operand i against an activation,
+// as a weight's gradient does. Every row then reaches every result, and one scale will do.
+func sumsSamples(t *site, i int) bool {
+	v := t.node.In[min(i, 1)]
+	return v.Rank() == 2 && transposed(v) == (i == 0) && !isMatrixInput(t.node.In[1-min(i, 1)])
+}
+
+func transposed(v *graph.Value) bool {
+	return v.Node.Op == graph.Transpose && v.Node.Axes[v.Rank()-1] != v.Rank()-1
 }
 
 func isMatrixInput(v *graph.Value) bool {
@@ -34,8 +48,7 @@ func (s *survey) mixesRows(t *site) bool {
 		return false
 	}
 	left, right := t.node.In[0], t.node.In[1]
-	transposed := right.Node.Op == graph.Transpose && right.Node.Axes[right.Rank()-1] != right.Rank()-1
-	return !transposed && !s.learned(left) && !isMatrixInput(right)
+	return !transposed(right) && !s.learned(left) && !isMatrixInput(right)
 }
 
 // balance moves a power of two from each column of a matmul's left operand to that row of the right
@@ -101,22 +114,31 @@ func (c *caster) view(t fp8.Tensor, n *graph.Node) fp8.Tensor {
 // share lets operand i of the backward matmul n be the codes that the forward pass made, if there
 // are any. Their scales now vary along the sum, so they go into the gradient before that is cast. A row
 // then counts by what it adds to the result, and an outlier whose gradient is 0 counts for nothing.
-func (c *caster) share(n *graph.Node, in []*graph.Value, i int) bool {
+func (c *caster) share(site *site, n *graph.Node, in []*graph.Value, i int) bool {
 	t, ok := c.known(in[i], summedAxis(in[i], 1-i))
 	if !ok || reusable(n.In[1-i]) {
 		return false
 	}
-	gradient := c.weighted(n.In[1-i], in[1-i], c.b.Transpose(t.Descale))
+	var axes []int
+	if c.byLines(site, 1-i, n.In[1-i]) {
+		axes = []int{summedAxis(in[1-i], 1-i)}
+	}
+	gradient := c.weighted(n.In[1-i], in[1-i], c.b.Transpose(t.Descale), axes)
 	in[i], in[1-i] = t.Codes, gradient.Dequantize(c.b)
 	return true
 }
 
-// weighted quantizes v times factors, with one scale.
-func (c *caster) weighted(old, v, factors *graph.Value) fp8.Tensor {
-	if n := v.Node; n.Op == graph.Transpose {
-		t := c.weighted(old, n.In[0], c.b.Untranspose(factors, n.Axes))
+// weighted quantizes v times factors, with a scale for each line along an axis if axes holds one, and otherwise with one.
+func (c *caster) weighted(old, v, factors *graph.Value, axes []int) fp8.Tensor {
+	switch n := v.Node; {
+	case n.Op == graph.Transpose && axes != nil:
+		return c.view(c.weighted(old, n.In[0], c.b.Untranspose(factors, n.Axes), []int{n.Axes[axes[0]]}), n)
+	case n.Op == graph.Transpose:
+		t := c.weighted(old, n.In[0], c.b.Untranspose(factors, n.Axes), nil)
 		t.Codes = c.b.Transpose(t.Codes, n.Axes...)
 		return t
+	case axes != nil:
+		return c.recipe(old).Along(c.b, c.times(v, factors), axes...)
 	}
 	return c.recipe(old).Current(c.b, c.times(v, factors))
 }
