@@ -10,7 +10,7 @@
 template <class P> struct GradTensors {
   const typename P::Elem *q, *k, *v, *out, *dout;
   typename P::Elem *dq, *dk, *dv;
-  typename P::Real *dbias, *delta;  // delta is laid out as the LSE
+  typename P::Real *dbias, *stats;  // what a first sweep finds of each query, in the order of the LSE
   TileMap<P> map;
   Optional<P> optional;
 };
@@ -72,31 +72,16 @@ template <class P, bool kOwnsKeys, int kRows, int N> struct GradSweep {
     return at;
   }
 
-  // Stats holds the numbers of each query that a thread's scores belong to.
-  struct Stats {
-    static constexpr int kCount = kOwnsKeys ? N / 4 : 2;
-    Real lse[kCount], delta[kCount];  // a query that sees nothing has an LSE of +Inf here, and so weights of 0
-
-    static FG_INLINE constexpr int of_score(int i) { return kOwnsKeys ? i / 4 * 2 + i % 2 : half_of(i); }
+  // Scored is what the two GEMMs of one query and one key come to.
+  struct Scored {
+    Real score, slope;  // what enters the softmax, and its derivative by the scaled score
+    Real of_weight;     // the weight's gradient
+    bool seen, dropped;
+    i64 place;  // in the bias's gradient
   };
 
-  // stats_of is for the queries from `first` on: the warp's own, or a tile's.
-  FG_INLINE Stats stats_of(int head, int first) const {
-    Stats stats;
-#pragma unroll
-    for (int i = 0; i < Stats::kCount; ++i) {
-      const int query = first + (kOwnsKeys ? first_column() + i / 2 * 8 + i % 2 : lane_id() / 4 + 8 * i);
-      const i64 number = row_number<P>(batch, head, min(query, P::kQueries - 1));
-      const Real lse = g.optional.lse[number];
-      stats.lse[i] = lse == -infinity<Real>() ? infinity<Real>() : lse, stats.delta[i] = g.delta[number];
-    }
-    return stats;
-  }
-
-  // differentiate turns Q·Kᵀ into the weights that dropout keeps, and dOut·Vᵀ into dS, for the warp's
-  // 16 rows from `row` on. meets is met_by_one of a thread's two. It stores the bias's gradient unless dbias is null.
-  FG_INLINE void differentiate(Real (&weights)[N / 2], Real (&grads)[N / 2], const Stats& stats, const Span (&meets)[2], Real* dbias,
-                               int row, Streamed at) const {
+  // each_score calls f(i, Scored) for the warp's 16 rows from `row` on, given Q·Kᵀ and dOut·Vᵀ. meets is met_by_one of a thread's two.
+  template <class F> FG_INLINE void each_score(const Real (&qk)[N / 2], const Real (&dp)[N / 2], const Span (&meets)[2], int row, Streamed at, F f) const {
     const Optional<P>& optional = g.optional;
     const Real scale = score_scale<P>(optional.scale);
     const i64 head_row = row_number<P>(batch, at.head, 0);
@@ -115,24 +100,41 @@ template <class P, bool kOwnsKeys, int kRows, int N> struct GradSweep {
       const bool seen = column_of(i) >= meets[half_of(i)].first - first_other && column_of(i) < meets[half_of(i)].end - first_other;
       const Real bias = P::kBias && seen ? __ldg(optional.bias + P::Bias::at(batch, at.head, query, key)) : 0;
       // The score is rounded as the forward pass rounded it, or a huge one would miss the LSE by far.
-      Real score = fma(weights[i], scale, bias), slope = 1;
+      Scored s{fma(qk[i], scale, bias), 1, dp[i], seen, false, number * P::kKeys + key};
       if constexpr (P::kScore) {
-        const auto scored = optional.score(weights[i] * scale, number, key);
-        score = scored.value + bias, slope = scored.slope;
+        const auto scored = optional.score(qk[i] * scale, number, key);
+        s.score = scored.value + bias, s.slope = scored.slope;
       }
-      const Real weight = exponential((score - stats.lse[stats.of_score(i)]) * (kSame<Real, f32> ? kLog2E : 1));
-      weights[i] = seen ? weight : 0;
-      bool dropped = false;
       if constexpr (P::kDropout) {
-        dropped = !((kOwnsKeys ? kept[0] >> i : kept[half_of(i)] >> (i / 4 * 2 + i % 2)) & 1);
-        grads[i] = dropped ? 0 : P::kKeptScale * grads[i];
+        s.dropped = !((kOwnsKeys ? kept[0] >> i : kept[half_of(i)] >> (i / 4 * 2 + i % 2)) & 1);
+        s.of_weight = s.dropped ? 0 : P::kKeptScale * dp[i];
       }
-      grads[i] = weights[i] * (grads[i] - stats.delta[stats.of_score(i)]);
-      if (P::kSequences && !seen) grads[i] = 0;  // a zero weight may have met another sequence's NaN
-      if (P::kDBias && dbias && seen) dbias[number * P::kKeys + key] = grads[i];
-      if (P::kScore && weights[i] != 0) grads[i] *= slope;  // a hidden score's slope may be anything
-      if (dropped) weights[i] = 0;
+      f(i, s);
     }
+  }
+
+  // A thread's scores belong to kStats queries. Those of a tile, or of the warp's own rows, start at `first`.
+  static constexpr int kStats = kOwnsKeys ? N / 4 : 2;
+  static FG_INLINE constexpr int stats_of_score(int i) { return kOwnsKeys ? i / 4 * 2 + i % 2 : half_of(i); }
+  FG_INLINE i64 number_of_stats(int n, int head, int first) const {
+    return row_number<P>(batch, head, min(first + (kOwnsKeys ? first_column() + n / 2 * 8 + n % 2 : int(lane_id()) / 4 + 8 * n), P::kQueries - 1));
+  }
+
+  // differentiate turns Q·Kᵀ into the weights that dropout keeps, and dOut·Vᵀ into dS. stats(n) gives a query's
+  // weight(score) and centered(gradient of the weight). It stores the bias's gradient unless dbias is null.
+  template <class Stats>
+  FG_INLINE void differentiate(Real (&weights)[N / 2], Real (&grads)[N / 2], Stats stats, const Span (&meets)[2], Real* dbias, int row, Streamed at) const {
+    each_score(weights, grads, meets, row, at, [&](int i, const Scored& s) {
+      const auto query = stats(stats_of_score(i));
+      const Real weight = query.weight(s.score);
+      weights[i] = s.seen ? weight : 0;
+      grads[i] = weights[i] * query.centered(s.of_weight);
+      // A zero weight may have met another sequence's NaN, or the infinite gradient of the last query.
+      if ((P::kSequences || kSame<typename P::Elem, f32>) && !s.seen) grads[i] = 0;
+      if (P::kDBias && dbias && s.seen) dbias[s.place] = grads[i];
+      if (P::kScore && weights[i] != 0) grads[i] *= s.slope;  // a hidden score's slope may be anything
+      if (s.dropped) weights[i] = 0;
+    });
   }
 
   // store scales a gradient of the warp's rows in place, and writes it from column `col` on.
@@ -144,8 +146,8 @@ template <class P, bool kOwnsKeys, int kRows, int N> struct GradSweep {
   }
 };
 
-// find_delta computes and stores delta for one query of each four lanes.
-template <class P> FG_INLINE void find_delta(const GradTensors<P>& g, int batch, int head, int query) {
+// find_delta gives delta for one query of each four lanes.
+template <class P> FG_INLINE typename P::Real find_delta(const GradTensors<P>& g, int batch, int head, int query) {
   using Real = typename P::Real;
   const int row = min(query, P::kQueries - 1);
   const auto *x = g.out + P::Out::at(batch, head, row), *dx = g.dout + P::DOut::at(batch, head, row);
@@ -153,6 +155,5 @@ template <class P> FG_INLINE void find_delta(const GradTensors<P>& g, int batch,
 #pragma unroll 16
   for (int i = threadIdx.x % 4; i < P::kValueDim; i += 4) sum += cast<Real>(x[i]) * cast<Real>(dx[i]);
   sum += __shfl_xor_sync(kAllLanes, sum, 1);
-  sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  if (threadIdx.x % 4 == 0 && query == row) g.delta[row_number<P>(batch, head, row)] = sum;
+  return sum + __shfl_xor_sync(kAllLanes, sum, 2);
 }

@@ -50,7 +50,23 @@ template <class P, class T> struct PortableAttentionGrad {
   };
   static_assert(sizeof(Shared) == T::kSharedBytes);
 
+  // Stats holds one query's numbers. If it sees nothing its LSE is +Inf here, and so its weights are 0.
+  struct Stats {
+    Real lse, delta;
+    FG_INLINE Real weight(Real score) const { return exponential((score - lse) * (kSame<Real, f32> ? kLog2E : 1)); }
+    FG_INLINE Real centered(Real of_weight) const { return of_weight - delta; }
+  };
+
   GradTensors<P> g;
+
+  FG_INLINE void load(Stats (&stats)[Sweep::kStats], const Sweep& sweep, int head, int first) const {
+#pragma unroll
+    for (int n = 0; n < Sweep::kStats; ++n) {
+      const i64 number = sweep.number_of_stats(n, head, first);
+      const Real lse = g.optional.lse[number];
+      stats[n] = {lse == -infinity<Real>() ? infinity<Real>() : lse, g.stats[number]};
+    }
+  }
 
   FG_INLINE void run() const {
     for (u64 item = blockIdx.x; item < kItems; item += gridDim.x) {
@@ -80,11 +96,15 @@ template <class P, class T> struct PortableAttentionGrad {
       shared.owned.fetch_values(g, batch, sweep.first_head, sweep.first_row);
       fetch_next();
     }
-    typename Sweep::Stats stats;
+    Stats stats[Sweep::kStats];
     if constexpr (!kOwnsKeys) {  // every slice stores the same
-      find_delta(g, batch, sweep.owned_head, upper), find_delta(g, batch, sweep.owned_head, upper + 8);
+#pragma unroll
+      for (int query = 0; query < 16; query += 8) {
+        const Real delta = find_delta(g, batch, sweep.owned_head, upper + query);
+        if (threadIdx.x % 4 == 0 && upper + query < P::kQueries) g.stats[row_number<P>(batch, sweep.owned_head, upper + query)] = delta;
+      }
       __syncthreads();
-      stats = sweep.stats_of(sweep.owned_head, row);
+      load(stats, sweep, sweep.owned_head, row);
     }
     while (!sweep.done(next)) {
       const Streamed at = next;
@@ -98,8 +118,8 @@ template <class P, class T> struct PortableAttentionGrad {
       if constexpr (!kOwnsKeys) fetch_next();
       if (visible) {
         gemm_nt<P, kOwnsKeys>(weights, shared.owned.scoring, warp_row, shared.streamed.scoring);
-        if constexpr (kOwnsKeys) stats = sweep.stats_of(at.head, at.row);
-        sweep.differentiate(weights, grads, stats, meets, own_dbias, row, at);
+        if constexpr (kOwnsKeys) load(stats, sweep, at.head, at.row);
+        sweep.differentiate(weights, grads, [&](int n) { return stats[n]; }, meets, own_dbias, row, at);
         if constexpr (kScalesFirst) scale_rows(grads, {scale, scale});
         if constexpr (kOwnsKeys) gemm_rs<P>(acc_dv, weights, Columns(shared.streamed.values, value_col));
       }

@@ -16,6 +16,12 @@ template <class S, int Cols> struct SplitSource {
   const f32* head;
   int end;
   FG_INLINE SplitSource(const f32* base, int batch, int head, int end) : head(base + S::at(batch, head, 0)), end(end) {}
+
+  // four reads the columns from `col` on, of which the first exists.
+  static FG_INLINE float4 four(const f32* at, int col) {
+    if constexpr (S::kAligned >= 4 && Cols % 4 == 0) return __ldcg(reinterpret_cast<const float4*>(at));
+    return {at[0], col + 1 < Cols ? at[1] : 0, col + 2 < Cols ? at[2] : 0, col + 3 < Cols ? at[3] : 0};
+  }
 };
 
 // TermTile holds the terms of 64 rows.
@@ -39,7 +45,7 @@ template <int Cols> struct alignas(1024) TermTile {
 #pragma unroll
       for (int i = 0; i < kHeld * kPasses; ++i) {
         const int across = (panel + i / kPasses) * kPanelCols, down = i % kPasses * 8;
-        if (down < left && across + col < Cols) x[i / kPasses][i % kPasses] = __ldcg(reinterpret_cast<const float4*>(mine + down * S::kRow + across));
+        if (down < left && across + col < Cols) x[i / kPasses][i % kPasses] = from.four(mine + down * S::kRow + across, across + col);
       }
       if (panel == 0) await_room();
 #pragma unroll

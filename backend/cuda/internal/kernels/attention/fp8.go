@@ -63,7 +63,7 @@ func addWidened(s *codegen.Sequence, a *plan.Attention) {
 	wide.V, wide.K = widen(s, o.V, o.DescaleV, d), widen(s, o.K, o.DescaleK, d)
 	if ranked, err := rankedTilings(&wide, s.GPU); err == nil {
 		ranked[0].add(s, &wide)
-	} else if o := OperandsOf(&wide); CheckSplit(&wide, s.GPU, o.Q, o.K, o.V) == nil {
+	} else if CheckSplit(&wide, s.GPU) == nil {
 		SplitTilings(&wide, s.GPU, wide.Queries, false)[0].add(s, &wide)
 	} else if t, err := choosePortable(&wide, s.GPU); err == nil {
 		t.add(s, &wide)

@@ -25,8 +25,8 @@ type SplitTiling struct {
 	backward  bool
 }
 
-// CheckSplit reports why those kernels cannot run a with the given operands, or its gradient.
-func CheckSplit(a *plan.Attention, gpu arch.Arch, operands ...Operand) error {
+// CheckSplit reports why those kernels cannot run a, or its gradient.
+func CheckSplit(a *plan.Attention, gpu arch.Arch) error {
 	switch {
 	case a.K.Buffer.DType != graph.F32 || a.TF32:
 		return errors.New("the operands are not float32 to be multiplied in full")
@@ -35,14 +35,14 @@ func CheckSplit(a *plan.Attention, gpu arch.Arch, operands ...Operand) error {
 	case min(a.Queries, a.Keys) <= WarpRows:
 		return fmt.Errorf("%d queries and %d keys would leave its tiles mostly empty", a.Queries, a.Keys)
 	}
-	return CheckWGMMA(a, gpu, operands...)
+	return CheckWGMMA(a, gpu)
 }
 
 // SplitTilings lists the tilings that fit, the fastest first. rows is the length of the side that blocks share out.
 // A second consumer fills the tensor cores during the first one's softmax, unless SMs would then stay idle.
 func SplitTilings(a *plan.Attention, gpu arch.Arch, rows int, backward bool) []SplitTiling {
 	order := []int{2, 1}
-	if rows <= SplitRows || a.Batch*a.Heads*codegen.CeilDiv(rows, SplitRows) <= gpu.SMs/2 {
+	if rows <= SplitRows || a.Batch*a.Heads*codegen.CeilDiv(rows, SplitRows) <= gpu.SMs*3/2 {
 		order = []int{1, 2}
 	}
 	var all []SplitTiling
@@ -108,8 +108,7 @@ func (t SplitTiling) add(s *codegen.Sequence, a *plan.Attention) {
 
 // splitCandidates offers the forward kernel.
 func splitCandidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
-	o := OperandsOf(a)
-	if err := CheckSplit(a, gpu, o.Q, o.K, o.V); err != nil {
+	if err := CheckSplit(a, gpu); err != nil {
 		return nil, err
 	}
 	var all []kernel.Candidate

@@ -70,21 +70,21 @@ func chooseSweep(p problem, gpu arch.Arch, ownsKeys bool) sweep {
 type sweepTensors struct {
 	problem
 	tileMap []codegen.Param
-	delta   kernel.Pointer
+	stats   kernel.Pointer
 }
 
 // sweepTensors reserves the scratch memory of sweeps, and adds the launch that fills their map if p needs one.
-func (p problem) sweepTensors(s *codegen.Sequence, g grid) sweepTensors {
-	return sweepTensors{p, g.tileMap(s, p), s.Reserve(p.Batch * p.Heads * p.Queries * p.Compute.Size())}
+func (p problem) sweepTensors(s *codegen.Sequence, g grid, statsAQuery int) sweepTensors {
+	return sweepTensors{p, g.tileMap(s, p), s.Reserve(p.Batch * p.Heads * p.Queries * statsAQuery * p.Compute.Size())}
 }
 
 func (t sweepTensors) bind(k *codegen.Kernel) string {
 	return codegen.Braces(attention.Bind(k, t.q.In("q"), t.k.In("k"), t.v.In("v")), attention.Bind(k, t.outputs()...), attention.Bind(k, t.gradients()...),
-		attention.Bind(k, t.dBias(), attention.Param("Grad::Real*", "delta", t.delta)), codegen.Braces(attention.Bind(k, t.tileMap...)), attention.BindOptional(k, &t.Attention))
+		attention.Bind(k, t.dBias(), attention.Param("Grad::Real*", "stats", t.stats)), codegen.Braces(attention.Bind(k, t.tileMap...)), attention.BindOptional(k, &t.Attention))
 }
 
 func addPortable(s *codegen.Sequence, p problem, dq, dkv sweep) {
-	tensors := p.sweepTensors(s, portableGrid)
+	tensors := p.sweepTensors(s, portableGrid, 1)
 	s.Add(dq.kernel(p, tensors))
 	s.Add(dkv.kernel(p, tensors))
 	p.repair(s)

@@ -7,11 +7,9 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
 )
 
-const splitHeader = "sm90/attention_split_grad.cuh"
-
 // splitCandidates offers the Hopper kernel for float32.
 func splitCandidates(p problem, gpu arch.Arch) ([]kernel.Candidate, error) {
-	if err := attention.CheckSplit(&p.Attention, gpu, p.q, p.k, p.v, p.dOut); err != nil {
+	if err := attention.CheckSplit(&p.Attention, gpu); err != nil {
 		return nil, err
 	}
 	var all []kernel.Candidate
@@ -22,23 +20,19 @@ func splitCandidates(p problem, gpu arch.Arch) ([]kernel.Candidate, error) {
 }
 
 func addSplit(s *codegen.Sequence, p problem, t attention.SplitTiling) {
-	const threadsAQuery = 4
+	const statsAQuery = 4
 	g := grid{queryTile: t.Rows()}
-	tensors := p.sweepTensors(s, g)
-
-	prepare := codegen.Kernel{
-		Name: "attention_grad_delta", Header: splitHeader, Definitions: p.source(g),
-		Blocks: p.Batch * p.Heads * codegen.CeilDiv(p.Queries, attention.SplitRows), Threads: threadsAQuery * attention.SplitRows,
+	tensors := p.sweepTensors(s, g, statsAQuery)
+	launch := func(name, function string, blocks int) {
+		k := t.Kernel(&p.Attention, s.GPU, p.Batch*blocks)
+		k.Name, k.Header, k.Definitions = name, "sm90/attention_split_grad.cuh", p.source(g)+k.Definitions
+		k.Statements = codegen.Call(function+"<Grad, Tiling>", tensors.bind(&k))
+		s.Add(k)
 	}
-	prepare.Statements = codegen.Call("prepare_split<Grad>", tensors.bind(&prepare))
-	s.Add(prepare)
-
-	owningKeys := p.KVHeads * codegen.CeilDiv(p.Keys, t.Rows())
+	owningQueries, owningKeys := p.Heads*codegen.CeilDiv(p.Queries, t.Rows()), p.KVHeads*codegen.CeilDiv(p.Keys, t.Rows())
 	if !t.Joint(&p.Attention) {
 		owningKeys *= 2
 	}
-	k := t.Kernel(&p.Attention, s.GPU, p.Batch*(owningKeys+p.Heads*codegen.CeilDiv(p.Queries, t.Rows())))
-	k.Name, k.Header, k.Definitions = "attention_grad_split", splitHeader, p.source(g)+k.Definitions
-	k.Statements = codegen.Call("split_attention_grad<Grad, Tiling>", tensors.bind(&k))
-	s.Add(k)
+	launch("attention_grad_stats", "find_query_stats", owningQueries)
+	launch("attention_grad_split", "split_attention_grad", owningKeys+owningQueries)
 }
