@@ -11,6 +11,13 @@ FG_INLINE void follow_prior_grid() {
 #endif
 }
 
+// lead_next_grid lets the next kernel start even before the prior one has ended.
+FG_INLINE void lead_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  allow_next_grid();
+#endif
+}
+
 template <class T> FG_INLINE constexpr T least(T a, T b) { return a < b ? a : b; }
 
 // slots is the length of an array of n elements: C++ has no empty arrays.

@@ -2,11 +2,11 @@
 //
 // The queries of all heads that share a KV head are the 16 rows of one GEMM,
 // so each key is read once. The keys that they see are cut, at run time, into
-// kSplits equal ranges, one a block. Tiles pass through a ring of kStages, and
-// each warp takes 16 keys of a tile and keeps a softmax of its own. Warps are
-// merged at the end of the block, and ranges by a second kernel.
+// kSplits equal ranges, one a block. Each warp takes 16 keys of every tile, through
+// a ring of kStages of its own, and keeps its own softmax. Warps are
+// merged at the end of the block, and ranges as sm80/decode_combine.cuh says.
 //
-// P is the generated Problem, with kWarps, kStages, kSplits and kSharedBytes added.
+// P is the generated Problem, with kWarps, kStages, kSplits, kCombine, kPrefetchKeys and kSharedBytes added.
 #pragma once
 #include "common/grid.cuh"
 #include "sm80/attention_gemm.cuh"
@@ -17,6 +17,16 @@ namespace decode {
 
 constexpr int kRows = 16, kWarpKeys = 16;
 
+// RepeatedTile serves as a PaddedTile of kRows rows, of which it holds the first kHeld.
+template <class T, int kHeld, int Cols> struct RepeatedTile {
+  static constexpr int kCols = Cols;
+  struct {
+    PaddedTile<T, kHeld, Cols, true> held;
+    FG_INLINE auto& operator[](u32 row) { return held.at[row % kHeld]; }
+    FG_INLINE const auto& operator[](u32 row) const { return held.at[row % kHeld]; }
+  } at;
+};
+
 template <class P> struct Block {
   using Elem = typename P::Elem;
   using Stored = typename P::Stored;
@@ -24,19 +34,21 @@ template <class P> struct Block {
   static constexpr int kQueryParts = kIsFP8 ? kParts<typename P::Result> : 1;
   static constexpr int kThreads = 32 * P::kWarps, kTile = kWarpKeys * P::kWarps;
   static constexpr int kGroupRows = P::kHeads / P::kKVHeads * P::kQueries, kRowTiles = tiles_of(kGroupRows, kRows);
+  static constexpr int kQueryRows = kIsFP8 || kGroupRows > kRows / 2 ? kRows : kRows / 2;
   static constexpr int kDim = padded_to(P::kDim, kIsFP8 ? 32 : 16), kValueDim = padded_to(P::kValueDim, kIsFP8 ? 32 : 16);
-  template <int N> using Keys = PaddedTile<Stored, N, kDim, !kIsFP8>;
-  template <int N> using Values = PaddedTile<Stored, N, kValueDim, false>;
+  using Keys = PaddedTile<Stored, kWarpKeys, kDim, !kIsFP8>;
+  using Values = PaddedTile<Stored, kWarpKeys, kValueDim, false>;
 
   struct Shared {
-    PaddedTile<Either<kIsFP8, bf16, Elem>, kRows, kDim, true> queries[kQueryParts];
+    Either<kIsFP8, PaddedTile<bf16, kRows, kDim, true>, RepeatedTile<Elem, kQueryRows, kDim>> queries[kQueryParts];
     union {
       struct {
-        Keys<kTile> keys;
-        Values<kTile> values;
-      } ring[P::kStages];
+        Keys keys;
+        Values values;
+      } ring[P::kWarps][P::kStages];
       Partial<P> parts[kRows][P::kWarps];
     };
+    [[no_unique_address]] Inbox<P, least(kRows, kGroupRows)> inbox;
   };
   static_assert(sizeof(Shared) <= P::kSharedBytes, "the launch gives too little shared memory");
 
@@ -44,7 +56,7 @@ template <class P> struct Block {
   struct Row {
     u64 number;
     const f32* bias;
-    Span seen;
+    int first, count;  // the keys that it sees
     f32 row_max, row_sum;
   };
 
@@ -55,17 +67,39 @@ template <class P> struct Block {
   };
 
   Shared& shared = shared_storage<Shared>();
-  // Neighbouring blocks take neighbouring KV heads, which often share memory pages.
-  const int top = blockIdx.x % kRowTiles * kRows, kv_head = blockIdx.x / kRowTiles % P::kKVHeads;
-  const int split = blockIdx.x / (kRowTiles * P::kKVHeads) % P::kSplits, batch = blockIdx.x / (kRowTiles * P::kKVHeads * P::kSplits);
+  // Neighbouring blocks take neighbouring KV heads, which often share memory pages, unless they form a cluster.
+  static constexpr u32 kEntryGroups = kRowTiles * P::kKVHeads, kSplitStride = P::kCombine == Combine::kCluster ? 1 : kEntryGroups;
+  const u32 in_entry = blockIdx.x / (P::kCombine == Combine::kCluster ? P::kSplits : 1) % kEntryGroups;
+  const int top = in_entry % kRowTiles * kRows, kv_head = in_entry / kRowTiles;
+  const int split = blockIdx.x / kSplitStride % P::kSplits, batch = blockIdx.x / (kEntryGroups * P::kSplits);
   const int rows = min(kGroupRows - top, kRows), warp = threadIdx.x / 32;
   const u64 first_row = (u64(batch) * P::kKVHeads + kv_head) * kGroupRows + top;
   Row mine[2];
   f32 acc_o[kValueDim / 2] = {};
 
+  static FG_INLINE void copy_async(void* to, const void* from, bool inside) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0) : "memory");
+  }
+  static FG_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+  template <int kPending> static FG_INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
+
+  static constexpr int kQueryVector = 16 / sizeof(Elem);
+  static constexpr bool kCopiesQueries = !kIsFP8 && P::Q::kAligned >= kQueryVector && P::kDim % kQueryVector == 0;
+
+  FG_INLINE void copy_queries(const Elem* q) {
+    constexpr u32 kAcross = kDim / kQueryVector, kCount = kQueryRows * kAcross;
+#pragma unroll
+    for (u32 first = 0; first < kCount; first += kThreads) {
+      const u32 i = first + threadIdx.x % kThreads, row = i / kAcross, col = i % kAcross * kQueryVector;
+      const Elem* from = q + P::Q::at(batch, kv_head * P::kGroup + (top + row) / P::kQueries, (top + row) % P::kQueries) + col;
+      if (i < kCount) copy_async(&shared.queries[0].at[row][col], from, row < rows && col < P::kDim);
+    }
+    commit_copies();
+  }
+
   FG_INLINE void load_queries(const Elem* q, const Optional<P>& optional) {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < kRows * kDim; i += kThreads) {
+#pragma unroll 8
+    for (int i = threadIdx.x; i < kQueryRows * kDim; i += kThreads) {
       const int row = i / kDim, col = i % kDim, head = (first_row + row) / P::kQueries % P::kHeads;
       const int query = (top + row) % P::kQueries;
       const Elem element = row < rows && col < P::kDim ? q[P::Q::at(batch, head, query) + col] : Elem{};
@@ -81,7 +115,7 @@ template <class P> struct Block {
 
   // A key past the end takes the last one's, since its own may be NaN.
   FG_INLINE Descales load_descales(const Optional<P>& optional, int key, int end) const {
-    key = max(min(key + warp * kWarpKeys + int(lane_id() % 16), end - 1), 0);
+    key = max(min(key + int(lane_id() % 16), end - 1), 0);
     return {optional.descale_k.load(batch, kv_head, key), optional.descale_v.load(batch, kv_head, key)};
   }
 
@@ -94,14 +128,31 @@ template <class P> struct Block {
     }
   }
 
+  // fetch_tile has the warp copy so many rows of Width elements with the strides S, and fills the rest with zeros.
+  template <class S, int Width, class Tile> static FG_INLINE void fetch_tile(Tile& to, const Stored* from, int count) {
+    constexpr u32 kStep = S::kAligned >= Tile::kVector && Width % Tile::kVector == 0 ? Tile::kVector : 1, kAcross = Tile::kCols / kStep;
+#pragma unroll kStep > 1 ? 32 : 8
+    for (u32 first = 0; first < kWarpKeys * kAcross; first += 32) {
+      // Written so that where kAcross divides 32, the copies' addresses differ by constants.
+      const u32 i = first % kAcross + lane_id(), row = first / kAcross + i / kAcross, col = i % kAcross * kStep;
+      const Stored* source = from + first / kAcross * i64(S::kRow) + (i / kAcross * i64(S::kRow) + col);
+      const bool inside = int(row) < count && col < Width;
+      if constexpr (kStep > 1) {
+        copy_async(&to.at[row][col], source, inside);
+      } else {
+        to.at[row][col] = inside ? *source : Stored{};
+      }
+    }
+  }
+
   // fetch commits a group of copies even past the end, so that waits can count groups.
   FG_INLINE void fetch(const Stored* k, const Stored* v, int stage, int key, int end) {
     if (key < end) {
-      auto& to = shared.ring[stage];
-      to.keys.template fetch<typename P::K, P::kDim, kThreads>(k + P::K::at(batch, kv_head, key), end - key, P::kDim);
-      to.values.template fetch<typename P::V, P::kValueDim, kThreads>(v + P::V::at(batch, kv_head, key), end - key, P::kValueDim);
+      auto& to = shared.ring[warp][stage];
+      fetch_tile<typename P::K, P::kDim>(to.keys, k + P::K::at(batch, kv_head, key), end - key);
+      fetch_tile<typename P::V, P::kValueDim>(to.values, v + P::V::at(batch, kv_head, key), end - key);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   // Element i of a thread's fragment is in its row i/2%2, and in this column.
@@ -121,13 +172,13 @@ template <class P> struct Block {
   }
 
   // attend adds the warp's keys of a stage, the first of which is `key`.
-  FG_INLINE void attend(const Optional<P>& optional, f32 scale, Descales descales, int stage, int key, int end) {
+  FG_INLINE void attend(const Optional<P>& optional, f32 scale, Descales descales, int stage, int key) {
     constexpr int kHalves = kGroupRows > 8 ? 2 : 1;  // the lower rows are often all padding
     const auto column = [=](int i) { return min(key + column_at(i), P::kKeys - 1); };
     f32 bias[8], scores[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) bias[i] = P::kBias ? mine[i / 2 % 2].bias[column(i) * P::Bias::kCol] : 0;
-    const auto& keys = reinterpret_cast<Keys<kWarpKeys>*>(&shared.ring[stage].keys)[warp];
+    const auto& keys = shared.ring[warp][stage].keys;
     if constexpr (kIsFP8) {
       gemm_qk_fp8(scores, shared.queries, keys);
       descale(scores, cast<f32>(descales.key));
@@ -140,7 +191,7 @@ template <class P> struct Block {
       f32 value = scores[i] * scale;
       if constexpr (P::kScore) value = optional.score(value, row.number, column(i)).value;
       if constexpr (P::kBias) value += bias[i];
-      scores[i] = key + column_at(i) >= row.seen.first && key + column_at(i) < min(row.seen.end, end) ? value : -infinity<f32>();
+      scores[i] = u32(key + column_at(i) - row.first) < u32(row.count) ? value : -infinity<f32>();
     }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) update_row_max(half, scores);
@@ -150,7 +201,7 @@ template <class P> struct Block {
       scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.row_max) : 0;
       row.row_sum += scores[i];
     }
-    const auto& values = reinterpret_cast<Values<kWarpKeys>*>(&shared.ring[stage].values)[warp];
+    const auto& values = shared.ring[warp][stage].values;
     if constexpr (kIsFP8) {
       descale(scores, cast<f32>(descales.value));
       gemm_pv_fp8<kQueryParts>(acc_o, scores, values);
@@ -182,38 +233,72 @@ template <class P> struct Block {
         results.template finish<P::kWarps>(shared.parts[row], first_row + row, col);
       } else {
         const Merged all = merge<P::kWarps>(shared.parts[row], col, -infinity<f32>());
-        Partial<P>& to = results.partials[(first_row + row) * P::kSplits + split];
-        if (col == 0) to.row_max = all.row_max, to.row_sum = all.row_sum;
-        to.acc_o[col] = all.acc_o;
+        if constexpr (P::kCombine == Combine::kCluster) {
+          shared.inbox.send(all, row, col, split);
+        } else {
+          results.keep(all, first_row + row, col, split);
+        }
       }
+    }
+    if constexpr (P::kCombine == Combine::kCluster) {
+      shared.inbox.template finish<kThreads>(results, first_row, rows, split);
+    } else if constexpr (P::kCombine == Combine::kLastBlock) {
+      results.template finish_if_last<kThreads>(batch * kEntryGroups + in_entry, first_row, rows);
+    }
+  }
+
+  FG_INLINE Span range_of(Span all) const {
+    const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys), first = all.first + split * each;
+    return {first, min(first + each, all.end)};
+  }
+
+  // prefetch starts the block's first keys and values on their way into L2. It runs before the prior grid has ended, so
+  // the length may be stale or arbitrary, which only wastes the hint. Its load leaves nothing in L1 for the real one to find.
+  FG_INLINE void prefetch(const Stored* k, const Stored* v, const Optional<P>& optional) const {
+    const int length = min(reinterpret_cast<const volatile u64*>(optional.key_bounds)[batch], u64(P::kKeys));
+    const Span range = range_of({max(length - P::kQueries + P::kLo, 0), length});
+    const auto lines = [](const Stored* row, int size) {
+      for (int col = 0; col < size; col += 64 / sizeof(Stored)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + col));
+    };
+    for (int key = range.first + threadIdx.x; key < min(range.end, range.first + P::kPrefetchKeys); key += kThreads) {
+      lines(k + P::K::at(batch, kv_head, key), P::kDim);
+      lines(v + P::V::at(batch, kv_head, key), P::kValueDim);
     }
   }
 
   // run is the first kernel.
   FG_INLINE void run(const Elem* q, const Stored* k, const Stored* v, const Results<P>& results) {
     const Optional<P>& optional = results.optional;
-    const Span all = keys_of_rows(optional, batch, 0, P::kQueries);
-    const int each = padded_to(tiles_of(max(all.end - all.first, 0), P::kSplits), kWarpKeys);
-    const int first = all.first + split * each, end = min(first + each, all.end);
-    Descales descales = load_descales(optional, first, end);
-#pragma unroll 1
-    for (int stage = 0; stage < P::kStages - 1; ++stage) fetch(k, v, stage, first + stage * kTile, end);
-    load_queries(q, optional);
-    if (blockIdx.x == 0 && warp == 0) check_sequences(optional);
-    const f32 scale = score_scale<P>(optional.scale);
+    lead_next_grid();
+    if constexpr (P::kPrefetchKeys > 0) prefetch(k, v, optional);
+    if constexpr (P::kCombine == Combine::kCluster) shared.inbox.open(rows, split);
+    follow_prior_grid();
+    if constexpr (kCopiesQueries) copy_queries(q);
+    const Span range = range_of(keys_of_rows(optional, batch, 0, P::kQueries));
+    const int first = range.first + warp * kWarpKeys, end = range.end;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = min(int(lane_id()) / 4 + 8 * half, rows - 1), query = (top + row) % P::kQueries;
-      const f32* bias = optional.bias + P::Bias::at(batch, (first_row + row) / P::kQueries % P::kHeads, query);
-      mine[half] = {first_row + row, bias, visible_keys(optional, batch, query), -infinity<f32>(), 0};
+      const int row = min(int(lane_id()) / 4 + 8 * half, rows - 1);
+      const f32* bias = optional.bias + P::Bias::at(batch, (first_row + row) / P::kQueries % P::kHeads, (top + row) % P::kQueries);
+      const Span seen = visible_keys(optional, batch, (top + row) % P::kQueries);
+      mine[half] = {first_row + row, bias, seen.first, max(min(seen.end, end) - seen.first, 0), -infinity<f32>(), 0};
     }
+    const f32 scale = score_scale<P>(optional.scale);
+    Descales descales = load_descales(optional, first, end);
 #pragma unroll 1
-    for (int key = first, stage = 0; key < end; key += kTile, stage = (stage + 1) % P::kStages) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(P::kStages - 2) : "memory");
-      __syncthreads();  // this stage has arrived, and every warp has left the one before
-      const Descales next = load_descales(optional, key + kTile, end);  // first, or they would queue behind the tile
-      fetch(k, v, (stage + P::kStages - 1) % P::kStages, key + (P::kStages - 1) * kTile, end);
-      attend(optional, scale, descales, stage, key + warp * kWarpKeys, end);
+    for (int stage = 0; stage < P::kStages; ++stage) fetch(k, v, stage, first + stage * kTile, end);
+    if constexpr (!kCopiesQueries) load_queries(q, optional);
+    if (blockIdx.x == 0 && warp == 0) check_sequences(optional);
+    await_copies<P::kStages>();
+    __syncthreads();
+#pragma unroll 1
+    for (int key = first, stage = 0; key < end; key += kTile, stage = stage + 1 < P::kStages ? stage + 1 : 0) {
+      const Descales next = load_descales(optional, key + kTile, end);
+      await_copies<P::kStages - 1>();
+      __syncwarp();
+      attend(optional, scale, descales, stage, key);
+      __syncwarp();
+      fetch(k, v, stage, key + P::kStages * kTile, end);
       descales = next;
     }
     __syncthreads();

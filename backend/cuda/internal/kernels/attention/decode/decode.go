@@ -17,6 +17,7 @@ import (
 const (
 	blockRows, warpKeys  = attention.WarpRows, 16
 	minStages, maxStages = 2, 3
+	counterBytes         = 4
 )
 
 // Candidates offers the split-KV kernel where a has too few queries for the flash kernels.
@@ -46,22 +47,36 @@ func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
 func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
 
 // shape says how the work is shared out.
-type shape struct{ warps, stages, sharedBytes, splits, blocks int }
+type shape struct {
+	warps, stages, sharedBytes, splits, blocks int
+	combine                                    combine
+	prefetchKeys                               int // for each block
+}
+
+// combine is a value of csrc/sm80/decode_combine.cuh's Combine.
+type combine string
+
+const (
+	unsplit     combine = "kNone"
+	inCluster   combine = "kCluster"
+	byLastBlock combine = "kLastBlock"
+	byKernel    combine = "kKernel"
+)
 
 func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	// line is the size of a row of a PaddedTile, at most.
 	line := func(dim int) int {
 		return (codegen.RoundUp(dim, 16) + attention.TilePadding) * a.K.Buffer.DType.Size()
 	}
-	query, warps := line(a.Dim), attention.PortableWarps
+	queries, warps := min(codegen.RoundUp(groupRows(a), blockRows/2), blockRows)*line(a.Dim), attention.PortableWarps
 	if a.K.Buffer.DType.IsFP8() { // widening takes more warps, and a query has up to three parts of bf16
 		line = func(dim int) int { return codegen.RoundUp(dim, 32) + 16 }
-		query, warps = 3*2*line(a.Dim), 2*warps
+		queries, warps = blockRows*3*2*line(a.Dim), 2*warps
 	}
 	seen := max(min(a.Keys, a.Hi-a.Lo+a.Queries), 1)
 	s := shape{warps: min(codegen.CeilPow2(codegen.CeilDiv(seen, warpKeys)), warps), stages: maxStages}
 	for {
-		s.sharedBytes = blockRows*query + s.warps*max(s.stages*warpKeys*(line(a.Dim)+line(a.ValueDim)), blockRows*4*(a.ValueDim+2))
+		s.sharedBytes = queries + s.warps*max(s.stages*warpKeys*(line(a.Dim)+line(a.ValueDim)), blockRows*4*(a.ValueDim+2))
 		if s.sharedBytes <= gpu.SharedBytes || s.stages == minStages {
 			break
 		}
@@ -82,33 +97,67 @@ func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	if tiles > 2*s.stages {
 		s.splits = max(min(slots/groups, tiles/(s.stages-1), int(gpu.Attention.DecodeMaxSplits)), 1)
 	}
+	cost := gpu.Decode
+	if groups >= gpu.SMs && tiles <= cost.ShortTiles {
+		s.splits = 1
+	}
 	s.blocks = groups * s.splits
+	partialBytes, rows := (a.ValueDim+2)*graph.F32.Size(), min(groupRows(a), blockRows)
+	const barrierBytes, paddingBytes = 16, 16
+	inbox := codegen.RoundUp(rows, s.splits)*partialBytes + barrierBytes + paddingBytes
+	switch {
+	case s.splits == 1:
+		s.combine = unsplit
+	case s.splits <= gpu.MaxCluster && s.blocks <= gpu.SMs*3/4 && s.sharedBytes+inbox <= gpu.SharedBytes: // clusters cannot use every SM
+		s.combine, s.sharedBytes = inCluster, s.sharedBytes+inbox
+	case groups <= kernel.TallyBytes/counterBytes && rows*s.splits*partialBytes <= cost.LastBlockBytes:
+		s.combine = byLastBlock
+	default:
+		s.combine = byKernel
+	}
+	if a.Sequences != nil && gpu.PDL {
+		s.prefetchKeys = cost.PrefetchBytes / (s.blocks * (a.Dim + a.ValueDim) * a.K.Buffer.DType.Size())
+	}
 	return s
 }
 
+// resident caps the registers where heads are so small that two blocks fit the shared memory beside a GEMM's.
+func (s shape) resident(a *plan.Attention) int {
+	const smallHead, blocks = 64, 5
+	if max(a.Dim, a.ValueDim) > smallHead || a.K.Buffer.DType.Size() != 2 || a.Score != nil || s.combine == byLastBlock {
+		return 1
+	}
+	return blocks
+}
+
 const shapeSource = `struct P : Problem {
-  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
+  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kPrefetchKeys = %d, kSharedBytes = %d;
+  static constexpr auto kCombine = decode::Combine::%s;
 };
 `
 
 func (sh shape) add(s *codegen.Sequence, a *plan.Attention) {
 	rows, partials := a.Batch*a.Heads*a.Queries, 0
-	if sh.splits > 1 {
+	if sh.combine == byLastBlock || sh.combine == byKernel {
 		partials = rows * sh.splits * (a.ValueDim + 2)
 	}
 	o := attention.OperandsOf(a)
-	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.sharedBytes)
-	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", s.Reserve(partials*graph.F32.Size()))}
+	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.prefetchKeys, sh.sharedBytes, sh.combine)
+	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", s.Reserve(partials*graph.F32.Size())),
+		{Type: "u32*", Name: "tally", Arg: kernel.Tally{}}}
 	results := func(k *codegen.Kernel) string {
 		return "decode::Results<P>" + codegen.Braces(attention.Bind(k, outputs...), attention.BindOptional(k, a))
 	}
 	k := codegen.Kernel{
 		Name: "decode_attention", Header: "sm80/decode.cuh", Definitions: problem,
-		Blocks: sh.blocks, Threads: sh.warps * arch.WarpSize, Resident: 1, SharedBytes: sh.sharedBytes,
+		Blocks: sh.blocks, Threads: sh.warps * arch.WarpSize, Resident: sh.resident(a), SharedBytes: sh.sharedBytes, SkeletonWaits: true,
+	}
+	if sh.combine == inCluster {
+		k.Cluster = sh.splits
 	}
 	k.Statements = codegen.Call("decode::Block<P>().run", attention.Bind(&k, o.Q.In("q"), o.K.In("k"), o.V.In("v")), results(&k))
 	s.Add(k)
-	if sh.splits > 1 {
+	if sh.combine == byKernel {
 		combine := codegen.Kernel{Name: "decode_combine", Header: k.Header, Definitions: problem, Blocks: rows, Threads: codegen.RoundUp(a.ValueDim, arch.WarpSize)}
 		combine.Statements = codegen.Call("decode::combine", results(&combine))
 		s.Add(combine)
