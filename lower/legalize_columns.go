@@ -8,7 +8,7 @@ import (
 )
 
 // columnSlices finds the slices that cut a matmul's columns into parts, of which
-// some then go through elementwise ops, as Q and K do for a rotary embedding.
+// some then go through elementwise ops, as Q and K do for a rotary embedding, or into a cache.
 // As matmuls of their own the parts can each have an epilogue, and join makes
 // them one step again.
 func columnSlices(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
@@ -22,7 +22,7 @@ func columnSlices(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
 	for _, n := range slices.Backward(g.Nodes) {
 		for _, v := range n.In {
 			users[v] = append(users[v], n)
-			computes[v] = computes[v] || n.Op.Class() == graph.Elementwise || n.Op.Class() == graph.View && computes[n.Out[0]]
+			computes[v] = computes[v] || n.Op.Class() == graph.Elementwise || n.Op == graph.Overwrite || n.Op.Class() == graph.View && computes[n.Out[0]]
 		}
 	}
 	cuts := map[*graph.Node]bool{}

@@ -41,7 +41,7 @@ var _ gpu.Target = (*planner)(nil)
 func (t *planner) Traits() plan.Traits {
 	fp8 := t.gpu.FP8
 	fp8.Emulated = kernels.EmulatesFP8(t.gpu)
-	return plan.Traits{Joins: true, Alignment: t.gpu.Alignment(), FP8: &fp8, Block: t.gpu.Block}
+	return plan.Traits{Joins: true, Chains: t.gpu.WGMMA, Alignment: t.gpu.Alignment(), FP8: &fp8, Block: t.gpu.Block}
 }
 
 func (t *planner) CanFuse(w plan.Work) error { return kernels.CanFuse(w, t.gpu) }

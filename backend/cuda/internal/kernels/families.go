@@ -12,6 +12,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/classifier"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/skinny"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -27,6 +28,9 @@ const portableGEMM = "portable_gemm"
 // both that one and a later one have an estimate, and the later one's is less. The last
 // family for each kind of work is the most general, so its refusal is the one that a user gets.
 var families = []family{
+	row("skinny_gemm", skinny.Candidates, nil),
+	row("joined_skinny_gemm", skinny.JoinedCandidates, nil),
+	row("chained_gemm", skinny.ChainCandidates, nil),
 	row("wgmma_gemm", gemm.Candidates, beatsLibrary),
 	row(Library, libraryCandidates, nil),
 	row(portableGEMM, portable.Candidates, portableBeatsLibrary),

@@ -1,0 +1,230 @@
+// GEMMs whose A has so few rows that reading B, the weights, is all the cost.
+//
+// A block takes at most half an SM, and lets the next kernel start at once. So that kernel's
+// block fills its ring with weights while this one works, and memory is busy between the two.
+//
+// The columns of all the launch's GEMMs are cut into units, and a tile is kTileUnits of those.
+// A unit is one TMA box wide, or two where the epilogue pairs distant columns. The kSplitK
+// blocks of a cluster share a tile, each with a part of K. One warp feeds B through the ring,
+// another feeds A, and kWarps multiply: B is the MMA's tall operand, and 8 rows of A its narrow one.
+//
+// Cfg, the Prologue's body and the Members, one for each GEMM, are generated.
+#pragma once
+#include "sm80/mma.cuh"
+#include "sm90/skinny_epilogue.cuh"
+#include "sm90/skinny_prologue.cuh"
+#include "sm90/tma.cuh"
+
+namespace skinny {
+
+// swizzled is where TMA puts a byte of a box whose rows have kRowBytes.
+template <int kRowBytes> FG_INLINE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & kRowBytes - 16); }
+
+template <class Cfg> struct Block {
+  using Elem = typename Cfg::Elem;
+  using At = Cursor<Cfg::kStages>;
+  static constexpr int kPanel = 64, kPanelBytes = 128;  // of a row that runs along K
+  static constexpr int kBoxBytes = Cfg::kBoxCols * Cfg::kDepth * 2, kBytesB = Cfg::kTileCols * Cfg::kDepth * 2;
+  static constexpr int kSteps = Cfg::kSteps, kRowTiles = (Cfg::kM + 7) / 8;
+  // A warp multiplies kFragments × 16 columns, by every kSlices-th 32 elements of K.
+  static constexpr int kFragments = Cfg::kTileCols / 16 / Cfg::kGroups, kMultipliers = Cfg::kGroups * Cfg::kSlices;
+  static constexpr bool kHoldsA = Cfg::kSource == Source::kHeld;
+  static constexpr bool kWhole = Cfg::kTiles == Cfg::kClusters && kSteps == Cfg::kStages && kRowTiles <= 2;
+  // A held row covers all steps, and its padding puts neighbours in different banks.
+  static constexpr int kHeldCols = Cfg::kSplitK * kSteps * Cfg::kDepth, kHeldRowBytes = 2 * kHeldCols + 16;
+
+  struct Shared {
+    u8 b[Cfg::kStages][kBytesB];
+    u8 a[kHoldsA ? Cfg::kM * kHeldRowBytes : Cfg::kStages * Cfg::kStageBytesA];
+    Partials<Cfg> partials;
+    f32 cells[kMaxReductions][kWarps];
+    u32 drawn;
+    Ring<Cfg::kStages> ring;
+    Barrier full_a[Cfg::kStages];
+  };
+  static_assert(Cfg::kFolded || Cfg::kDepth == kPanel);
+  static_assert(sizeof(Shared) <= Cfg::kSharedBytes, "the launch gives too little shared memory");
+
+  Shared& shared = shared_storage<Shared>();
+  const u32 warp = warp_id(), cluster = blockIdx.x / Cfg::kSplitK, first_k = blockIdx.x % Cfg::kSplitK * kSteps * Cfg::kDepth;
+  // The grid has a block for every SM, or the next kernel's would land two to an idle one.
+  const u32 tiles = cluster < Cfg::kClusters ? (Cfg::kTiles - 1 - cluster) / Cfg::kClusters + 1 : 0;
+
+  FG_INLINE u32 first_unit(u32 tile) const { return (tile * Cfg::kClusters + cluster) * Cfg::kTileUnits; }
+
+  // With kFolded, a map's third axis counts panels, so that one copy brings several.
+  template <Eviction kEviction> static FG_INLINE void load_along_k(u32 to, const TensorMap& map, Barrier& full, u32 row, u32 k) {
+    if constexpr (Cfg::kFolded) {
+      tma_load<kEviction>(to, map, full, 0, row, k / kPanel);
+    } else {
+      tma_load<kEviction>(to, map, full, k, row, 0);
+    }
+  }
+
+  // feed_b has a lane for each box of a stage.
+  template <class... Members> FG_INLINE void feed_b(const Members&... members) {
+    constexpr u32 kBoxes = Cfg::kTileCols / Cfg::kBoxCols;
+    const u32 box = min(lane_id(), kBoxes - 1);
+    if constexpr (!Cfg::kEarly) wait_for_prior_grid();
+    const u32 in_flight = Cfg::kInFlight;
+    At at, landed;
+    for (u32 tile = 0; tile < tiles; ++tile) {
+      const u32 unit = min(first_unit(tile) + box / Cfg::kHalves, Cfg::kUnits - 1), half = box % Cfg::kHalves;
+      const TensorMap* map;
+      u32 col;
+      ((members.has(unit) ? (map = members.map(half), col = members.column(unit, half)) : 0), ...);
+#pragma unroll 1
+      for (u32 step = 0; step < kSteps; ++step, at.advance()) {
+        if (in_flight < Cfg::kStages && tile * kSteps + step >= in_flight) shared.ring.wait_full(landed), landed.advance();
+        if (lane_id() == 0) shared.ring.acquire(at, kBytesB);
+        __syncwarp();
+        if (lane_id() < kBoxes) {
+          const u32 to = shared_address(shared.b[at.stage]) + box * kBoxBytes, k = first_k + step * Cfg::kDepth;
+          if constexpr (Cfg::kKMajor) {
+            load_along_k<Eviction::kFirst>(to, *map, shared.ring.full[at.stage], col, k);
+          } else {
+            tma_load<Eviction::kFirst>(to, *map, shared.ring.full[at.stage], col, k, 0);
+          }
+        }
+      }
+    }
+  }
+
+  FG_INLINE void feed_a(const TensorMap& map, Handover* handover) {
+    prefetch_map(map);
+    wait_for_prior_grid();
+    if constexpr (Cfg::kSource == Source::kShared) handover->await(Cfg::kM);
+    At at;
+#pragma unroll 1
+    for (u32 step = 0; step < tiles * kSteps; ++step, at.advance()) {
+      Barrier& full = shared.full_a[at.stage];
+      shared.ring.wait_empty(at);
+      full.arrive_expecting(Cfg::kM * Cfg::kDepth * 2);
+      const u32 to = shared_address(shared.a) + at.stage * Cfg::kStageBytesA, k = first_k + step % kSteps * Cfg::kDepth;
+      load_along_k<Eviction::kNormal>(to, map, full, 0, k);
+    }
+    if constexpr (Cfg::kSource == Source::kShared) handover->leave();
+  }
+
+  // The offsets in a stage of this lane's row for load_matrices: of 16 columns by 16 along K, and of 8 rows by 32.
+  static FG_INLINE u32 offset_b(u32 col, u32 k) {
+    const u32 lane = lane_id();
+    if constexpr (Cfg::kKMajor) {
+      col += lane % 16, k += lane / 16 * 8;
+      return col / Cfg::kBoxCols * kBoxBytes + swizzled<kPanelBytes>((k / kPanel * Cfg::kBoxCols + col % Cfg::kBoxCols) * kPanelBytes + k % kPanel * 2);
+    } else {
+      col += lane / 8 % 2 * 8, k += lane / 16 * 8 + lane % 8;
+      return col / Cfg::kBoxCols * kBoxBytes + swizzled<2 * Cfg::kBoxCols>((k * Cfg::kBoxCols + col % Cfg::kBoxCols) * 2);
+    }
+  }
+  static FG_INLINE u32 offset_a(u32 row, u32 k) {
+    const u32 own = min(lane_id() % 8, Cfg::kM - 1 - row), along = lane_id() / 8 * 8;
+    if constexpr (kHoldsA) return (row + own) * kHeldRowBytes + 2 * (k + along);
+    return row * kPanelBytes + swizzled<kPanelBytes>((k / kPanel * Cfg::kM + own) * kPanelBytes + (k % kPanel + along) * 2);
+  }
+
+  // With few rows, the two halves of a chunk have sums of their own, so that their MMAs overlap.
+  static constexpr int kChains = kRowTiles == 1 ? 2 : 1;
+  using Accumulators = f32[kChains][kFragments][kRowTiles][4];
+
+  FG_INLINE void multiply_stage(Accumulators& acc, u32 a, u32 b) const {
+    const u32 first_col = warp % Cfg::kGroups * kFragments * 16;
+#pragma unroll
+    for (int chunk = 0; chunk < Cfg::kDepth / 32 / Cfg::kSlices; ++chunk) {
+      const u32 k = (chunk * Cfg::kSlices + warp / Cfg::kGroups) * 32;
+      u32 weights[kFragments][2][4];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) load_matrices<!Cfg::kKMajor>(weights[f][h], b + offset_b(first_col + 16 * f, k + 16 * h));
+      }
+#pragma unroll
+      for (int t = 0; t < kRowTiles; ++t) {
+        u32 rows[4];
+        load_matrices(rows, a + offset_a(8 * t, k));
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) {
+#pragma unroll
+          for (int h = 0; h < 2; ++h) add_16bit<Elem>(acc[h % kChains][f][t], weights[f][h], rows[2 * h], rows[2 * h + 1]);
+        }
+      }
+    }
+  }
+
+  FG_INLINE u32 address_a(u32 step, u32 stage) const {
+    return shared_address(shared.a) + (kHoldsA ? 2 * (first_k + step * Cfg::kDepth) : stage * Cfg::kStageBytesA);
+  }
+
+  // multiply_tile runs one tile's steps, after which so many more remain.
+  FG_INLINE void multiply_tile(Accumulators& acc, At& at, u32 later_steps) {
+#pragma unroll kRowTiles > 4 ? 1 : 2
+    for (u32 step = 0; step < kSteps; ++step, at.advance()) {
+      shared.ring.wait_full(at);
+      if constexpr (!kHoldsA) shared.full_a[at.stage].wait(at.lap);
+      multiply_stage(acc, address_a(step, at.stage), shared_address(shared.b[at.stage]));
+      if (kSteps - step + later_steps > Cfg::kStages) {  // the stage is filled again
+        fence_async_shared();
+        __syncwarp();
+        if (lane_id() == 0) shared.ring.release(at);
+      }
+    }
+  }
+
+  // multiply_whole is multiply_tile where the ring holds everything. With no wait between them, the steps overlap.
+  FG_INLINE void multiply_whole(Accumulators& acc) {
+    if (lane_id() < kSteps) {
+      shared.ring.full[lane_id()].wait(0);
+      if constexpr (!kHoldsA) shared.full_a[lane_id()].wait(0);
+    }
+    __syncwarp();
+#pragma unroll
+    for (u32 step = 0; step < kSteps; ++step) multiply_stage(acc, address_a(step, step), shared_address(shared.b[step]));
+  }
+
+  template <class Prologue, class... Members> FG_INLINE void consume(const Prologue& prologue, Handover* handover, Members&... members) {
+    if constexpr (Cfg::kSource == Source::kHeld) {
+      hold_rows<kHeldCols, kHeldRowBytes>(prologue, shared.a, shared.cells);
+    } else if constexpr (Cfg::kSource == Source::kShared) {
+      share_rows(prologue, handover, shared.cells, shared.drawn);
+    } else {
+      wait_for_prior_grid();
+    }
+    At at;
+    for (u32 tile = 0; tile < tiles; ++tile) {
+      const Finisher<Cfg> finisher{shared.partials, first_unit(tile)};
+      finisher.load_ahead(members...);
+      Accumulators acc = {};
+      if constexpr (kWhole) {
+        if (warp < kMultipliers) multiply_whole(acc);
+      } else {
+        if (warp < kMultipliers) multiply_tile(acc, at, (tiles - 1 - tile) * kSteps);
+      }
+#pragma unroll
+      for (int i = 0; i < (kChains - 1) * kFragments * 4; ++i) acc[0][i / 4][0][i % 4] += acc[kChains - 1][i / 4][0][i % 4];
+      shared.partials.exchange(acc[0], warp, tile);
+      finisher.finish(members...);
+      if (tile + 1 < tiles) shared.partials.release();
+    }
+  }
+
+  template <class Prologue, class... Members>
+  FG_INLINE void run(const TensorMap* a, Handover* handover, const Prologue& prologue, Members... members) {
+    allow_next_grid();
+    if (threadIdx.x == 0) {
+      shared.ring.init(kMultipliers);
+      for (Barrier& full : shared.full_a) full.init(1);
+      shared.partials.init();
+    }
+    if (threadIdx.x == kThreads) (members.prefetch_maps(), ...);
+    publish_barriers<Cfg::kSplitK>();
+    if (warp < kWarps) {
+      consume(prologue, handover, members...);
+    } else if (warp == kWarps) {
+      feed_b(members...);
+    } else if constexpr (!kHoldsA) {
+      if (lane_id() == 0) feed_a(*a, handover);
+    }
+  }
+};
+
+}  // namespace skinny
