@@ -176,14 +176,11 @@ template <class Cfg, class Epilogue> struct Gemm {
 
   // promote_within_steps adds the other steps, where each has one promotion or more.
   static FG_INLINE void promote_within_steps(Shared& shared, At& at, Cursor<kScaleWarps>& scales_at, Accumulators& acc, u32 first_band) {
-#pragma unroll 1
-    for (int s = kFirstSteps; s < kSteps; ++s, at.advance()) {
+    shared.scales.each_step(scales_at, kSteps - kFirstSteps, [&] { shared.ring.wait_full(at); }, [&](auto scales_of) {
       const u32 stage = shared_address(shared.stages[at.stage]);
-      shared.ring.wait_full(at);
-      shared.scales.use_next(scales_at, [&](const auto& scales) {
-        promote_step<Cfg>(acc, {stage + first_band * kBoxBytes}, {stage + kBoxesA * kBoxBytes}, scales, [&] { Tiles::release(shared.ring, at); });
-      });
-    }
+      promote_step<Cfg>(acc, {stage + first_band * kBoxBytes}, {stage + kBoxesA * kBoxBytes}, scales_of, [&] { Tiles::release(shared.ring, at); });
+      at.advance();
+    });
   }
 
   // promote_across_steps adds them where a part lasts several steps, and so spans the tile.

@@ -11,9 +11,9 @@
 constexpr int kBlock = 32;  // of K: what one instruction sums, and what one MXFP8 scale covers
 
 // promote_step adds the product of a warpgroup's boxes at a and b to its accumulators, and
-// calls release once it has read them.
-template <class Cfg, int kBands, int kAcc, class Scales, class Release>
-FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, ByteTile<kBoxRows> b, const Scales& scales, Release release) {
+// calls release once it has read them. scales_of(block) adds the part that starts at that block of the step.
+template <class Cfg, int kBands, int kAcc, class ScalesOf, class Release>
+FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, ByteTile<kBoxRows> b, ScalesOf scales_of, Release release) {
   constexpr int kSlices = 2 * kAcc / Cfg::kSlice, kPasses = kPanelRowBytes / Cfg::kPromote * kBands * kSlices;
   unrolled<0, kPasses>([&]<int pass>() {
     constexpr int kCol = pass % kSlices * Cfg::kSlice, kBand = pass / kSlices % kBands, kFirst = pass / kSlices / kBands * Cfg::kPromote;
@@ -24,10 +24,11 @@ FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, By
       wgmma<typename Cfg::TA, typename Cfg::TB>(part, a.k_major(kBand * kBoxRows, k), b.k_major(kCol, k), k > kFirst);
     }
     wgmma_commit();
+    const auto scales = scales_of(kFirst / kBlock);
     wgmma_wait<0>(part);
     if constexpr (pass + 1 == kPasses) release();
     float* slice = acc[kBand] + kCol / 2;
-    scales.add(slice, part, kFirst / kBlock);
+    scales.add(slice, part);
 #pragma unroll
     for (int i = 0; i < Cfg::kSlice / 2; ++i) pin(slice[i]);  // or the next part would need registers of its own
   });
@@ -35,7 +36,7 @@ FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, By
 
 // Unscaled adds parts as they are.
 struct Unscaled {
-  template <int N> FG_INLINE void add(float* acc, const float (&part)[N], int = 0) const {
+  template <int N> FG_INLINE void add(float* acc, const float (&part)[N]) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) acc[i] += part[i];
   }
