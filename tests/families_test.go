@@ -90,6 +90,15 @@ func familyDecoding(fp8 bool) func(*optest.Kit) *G.Node {
 	}
 }
 
+// familyChains has a feed-forward block on few rows, whose norm each block computes, and on more.
+func familyChains(k *optest.Kit) *G.Node {
+	block := func(rows int) *G.Node {
+		x := must(nn.RMSNorm(k.Data(rows, 256), k.Data(256), 1e-5))
+		return must(G.Mul(must(G.Tanh(must(G.Mul(x, k.Data(256, 2056))))), k.Data(2056, 72)))
+	}
+	return must(G.Concat(0, block(2), block(19)))
+}
+
 var ordered = []fusegraph.Option{fusegraph.WithDeterministic()}
 
 func forced(s fusegraph.Scaling) []fusegraph.Option {
@@ -114,6 +123,7 @@ var families = []family{
 	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
 	{name: "riding sums", build: familyRidingSums, precision: fusegraph.BF16, kernels: []string{"kNorms = true", "Summed::kB", "kStreamParts = 8"}},
 	{name: "TF32 GEMM", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
+	{name: "float32 GEMM", build: familyGate(520, 392, 680), kernels: []string{"GemmBF16x6<", " dual_gemm_bf16x6(", "partials"}},
 	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
 	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
@@ -124,7 +134,8 @@ var families = []family{
 	{name: "ordered wide attention", build: familyAttention(136, 256, false), precision: fusegraph.BF16, more: ordered, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}},
 	{name: "masked attention", build: familyAttention(2050, 32, true), precision: fusegraph.BF16, kernels: []string{" attention_live_tiles(", " attention_grad_map("}},
 	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"sm90/attention_transpose.cuh"}},
-	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention(", " decode_combine("}},
+	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention("}},
+	{name: "chained GEMMs", build: familyChains, precision: fusegraph.BF16, kernels: []string{"Source::kHeld", "Source::kShared", "Source::kMemory"}},
 	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
 	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh"}},

@@ -57,8 +57,7 @@ type GEMMCost struct {
 	TF32ScatterCycles float64 // for an element that takes a sector of its own
 
 	// Float32 as BF16x6.
-	BF16x6StepCycles    float64 // that the tensor cores lose in each step, beside BF16x6SplitCycles
-	BF16x6SplitCycles   float64 // for each row of A that a step splits
+	BF16x6BytesPerCycle float64 // through shared memory, which sets the pace
 	BF16x6PartialCycles float64 // to send or to add 64 accumulators of each thread
 	// With fewer multiply-adds than this for each SM, cuBLASLt splits K so finely that it is more accurate, and it is about as fast.
 	BF16x6LeastWork float64 `fit:"-"`
@@ -101,7 +100,7 @@ var h100GEMM = GEMMCost{
 
 	TF32ChunkCycles: 150, TF32LoadCycles: 400, TF32ElementSlots: 2, TF32PhiloxSlots: 80, TF32ScatterCycles: 1,
 
-	BF16x6StepCycles: 200, BF16x6SplitCycles: 3, BF16x6PartialCycles: 2400, BF16x6LeastWork: 1e6,
+	BF16x6BytesPerCycle: 86, BF16x6PartialCycles: 2400, BF16x6LeastWork: 1e6,
 
 	LibraryCycles: 5400, LibraryEfficiency: 0.91, LibrarySplitEfficiency: 0.78, LibraryStepCycles: 100, LibrarySplitSteps: 32,
 	LibraryTF32Efficiency: 0.95, LibraryTF32MixedEfficiency: 0.87, LibraryTF32MNMajorEfficiency: 0.56, LibraryTF32MNMajorCycles: 6000,

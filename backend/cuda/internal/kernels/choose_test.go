@@ -37,7 +37,8 @@ func TestStepsGoToTheirFamilies(t *testing.T) {
 		work           plan.Work
 		hopper, ampere string
 	}{
-		{plantest.DenseMatMul(graph.F32, 512, 512, 512), Library, Library},
+		{plantest.DenseMatMul(graph.F32, 256, 256, 256), Library, Library},
+		{plantest.DenseMatMul(graph.F32, 1024, 768, 768), "wgmma_gemm", Library},
 		{plantest.DenseMatMul(graph.BF16, 8192, 2048, 1024, graph.Tanh), "wgmma_gemm", portableGEMM},
 		{heads.Step(graph.BF16), "wgmma_attention", "portable_attention"},
 		{heads.Step(graph.F32), "portable_attention", "portable_attention"},
@@ -65,7 +66,8 @@ func TestCanFuseGivesTheFamiliesReasons(t *testing.T) {
 		work   plan.Work
 		reason string
 	}{
-		{"large float32", h100, plantest.DenseMatMul(graph.F32, 4096, 4096, 4096, graph.Tanh), "portable_gemm: cuBLASLt and a separate loop"},
+		{"large float32", h100, plantest.DenseMatMul(graph.F32, 4096, 4096, 4096, graph.Tanh), "<nil>"},
+		{"large float32 on Ampere", a100, plantest.DenseMatMul(graph.F32, 4096, 4096, 4096, graph.Tanh), "portable_gemm: cuBLASLt and a separate loop"},
 		{"tiny float32", h100, plantest.DenseMatMul(graph.F32, 8, 32, 128, graph.Tanh), "<nil>"},
 		{"convolution", h100, windows, "<nil>"},
 		{"bf16 on Hopper", h100, large, "<nil>"},

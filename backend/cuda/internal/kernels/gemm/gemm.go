@@ -1,5 +1,5 @@
-// Package gemm runs 16-bit, FP8 and TF32 GEMMs, with their epilogues, on Hopper's wgmma and TMA.
-// The kernels are csrc/sm90/gemm.cuh and sm90/gemm_tf32.cuh; docs/internals/kernels/gemm.md describes them.
+// Package gemm runs 16-bit, FP8, TF32 and float32 GEMMs, with their epilogues, on Hopper's wgmma and TMA.
+// The kernels are csrc/sm90/gemm.cuh, sm90/gemm_tf32.cuh and sm90/gemm_bf16x6.cuh; docs/internals/kernels/gemm.md describes them.
 package gemm
 
 import (
@@ -14,6 +14,9 @@ import (
 // model ranks first, or else says why there is none. Those of a dual GEMM never split K.
 func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	const most, fewestStages = 12, 3
+	if inBF16x6(g) {
+		return emulatedCandidates(g, gpu)
+	}
 	p, err := analyze(g, gpu)
 	if err != nil {
 		return nil, err
@@ -31,9 +34,9 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 }
 
 // LibraryCycles estimates cuBLASLt on g, followed by a separate loop if g is not plain,
-// for comparison with g's candidates. It is 0 if there are none.
+// for comparison with g's candidates. It is 0 if the kernels cannot read g.
 func LibraryCycles(g *plan.GEMM, gpu arch.Arch) float64 {
-	p, err := analyze(g, gpu)
+	p, err := newProblem(g, gpu)
 	if err != nil {
 		return 0
 	}

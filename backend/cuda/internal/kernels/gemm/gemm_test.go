@@ -8,8 +8,10 @@ import (
 	"testing"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -49,6 +51,11 @@ func TestEveryCostConstantCounts(t *testing.T) {
 		}
 		return text
 	}
+	native := func(gpu arch.Arch) string {
+		g := spec{m: 512, n: 512, k: 1024, tail: "plain"}.native()
+		all, _ := Candidates(g, gpu)
+		return fmt.Sprint(LibraryCycles(g, gpu), lists.Map(all, func(c kernel.Candidate) float64 { return c.Cycles }))
+	}
 	before := make([]string, len(specs))
 	for i, s := range specs {
 		before[i] = outcome(s, kerneltest.H100)
@@ -57,6 +64,7 @@ func TestEveryCostConstantCounts(t *testing.T) {
 		gpu, counts := kerneltest.H100, strings.HasPrefix(field.Name, "Portable")
 		value := reflect.ValueOf(&gpu.GEMM).Elem().FieldByIndex(field.Index)
 		value.SetFloat(value.Float() * 4)
+		counts = counts || native(gpu) != native(kerneltest.H100)
 		for i := 0; i < len(specs) && !counts; i++ {
 			counts = outcome(specs[i], gpu) != before[i]
 		}
@@ -127,7 +135,7 @@ func TestDualGEMMNeverSplitsK(t *testing.T) {
 
 func TestRefusalsNameTheirCause(t *testing.T) {
 	for want, spoil := range map[string]func(p *plan.GEMM){
-		"bf16 or f16":        func(p *plan.GEMM) { p.A.Buffer.DType = graph.F32 },
+		"bf16 or f16":        func(p *plan.GEMM) { p.A.Buffer.DType = graph.F64 },
 		"empty or too large": func(p *plan.GEMM) { p.K = 0 },
 		"16-byte":            func(p *plan.GEMM) { p.B.Offset = 4 },
 		"contiguous":         func(p *plan.GEMM) { p.A.Rows = layout.Layout{{Size: 8, Stride: 64}, {Size: 8, Stride: 512}} },

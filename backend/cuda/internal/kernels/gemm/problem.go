@@ -47,12 +47,28 @@ type tiled struct {
 	batchStep int // 0 if all batch entries are the same matrix, else 1
 }
 
+// analyze is for the kernels that take a config.
 func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
+	pr, err := newProblem(p, gpu)
+	switch {
+	case err != nil:
+		return nil, err
+	case inBF16x6(p):
+		return nil, errors.New("float32 that is not rounded to TF32 takes a launch of its own")
+	case len(pr.configs()) == 0:
+		return nil, errNoTile
+	}
+	return pr, nil
+}
+
+var errNoTile = errors.New("no tile has room for the epilogue")
+
+func newProblem(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	switch dtype := p.A.Buffer.DType; {
 	case !gpu.WGMMA:
 		return nil, errors.New("the GPU has no wgmma")
-	case !sixteenBit(dtype) && !dtype.IsFP8() && !inTF32(p) || p.Epilogue.Compute != graph.F32:
-		return nil, fmt.Errorf("operands must be TF32, FP8, bf16 or f16 with f32 accumulators, not %v with %v", dtype, p.Epilogue.Compute)
+	case !sixteenBit(dtype) && !dtype.IsFP8() && dtype != graph.F32 || p.Epilogue.Compute != graph.F32:
+		return nil, fmt.Errorf("operands must be f32, FP8, bf16 or f16 with f32 accumulators, not %v with %v", dtype, p.Epilogue.Compute)
 	case min(p.Batch, p.M, p.N, p.K) < 1 || max(p.M, p.N, p.K) > maxExtent ||
 		p.Batch > maxExtent/codegen.CeilDiv(p.M, boxRows)/codegen.CeilDiv(p.N, boxRows):
 		return nil, fmt.Errorf("batch=%d m=%d n=%d k=%d is empty or too large", p.Batch, p.M, p.N, p.K)
@@ -80,13 +96,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	if pr.epilogue, err = planEpilogue(p); err != nil {
 		return nil, err
 	}
-	if err := pr.checkSum(); err != nil {
-		return nil, err
-	}
-	if len(pr.configs()) == 0 {
-		return nil, errors.New("no tile has room for the epilogue")
-	}
-	return pr, nil
+	return pr, pr.checkSum()
 }
 
 func sixteenBit(d graph.DType) bool { return d == graph.BF16 || d == graph.F16 }

@@ -56,12 +56,12 @@ func TestEveryTF32TileCompiles(t *testing.T) {
 
 func TestTF32TakesOnlyWhatAllowsIt(t *testing.T) {
 	s := spec{m: 4096, n: 4096, k: 4096, tail: "geglu", tf32: true}
-	exact := s.gemm()
-	exact.TF32 = false
 	if !beatsLibrary(s.gemm(), kerneltest.H100) {
 		t.Error("a dual GEMM in TF32 is left to the library")
 	}
-	wantRefusal(t, exact, kerneltest.H100, "not f32")
+	if all, err := Candidates(s.native(), kerneltest.H100); err != nil || !strings.HasPrefix(all[0].Variant, "bf16x6") {
+		t.Errorf("without TF32 it gets %v, %v", all, err)
+	}
 	s.transposeA, s.m = true, 2*s.n
 	wantRefusal(t, s.gemm(), kerneltest.H100, "along K")
 }

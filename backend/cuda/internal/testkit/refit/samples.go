@@ -42,6 +42,9 @@ func gemms() (all []sample) {
 		}
 		add("bf16", plantest.DenseMatMul(graph.BF16, m, n, k))
 		add("bf16 residual", withResidual(plantest.DenseMatMul(graph.BF16, m, n, k), graph.BF16))
+		if min(m, n) >= 512 { // smaller ones stay on FMAs
+			add("f32", plantest.DenseMatMul(graph.F32, m, n, k))
+		}
 		tf32 := withResidual(plantest.DenseMatMul(graph.F32, m, n, k), graph.F32)
 		tf32.TF32 = true
 		add("tf32 residual", tf32)
