@@ -31,7 +31,7 @@ func (c config) parts() int { return max(c.splitK, c.stream.parts+min(c.stream.h
 
 // streamed gives those of the shapes that would leave SMs idle, with K divided among all.
 func (p *problem) streamed(shapes []config) []config {
-	if len(p.b) > 1 || !sixteenBit(p.A.Buffer.DType) {
+	if len(p.b) > 1 || !sixteenBit(p.A.Buffer.DType) || p.M <= boxRows { // half of a cooperative tile would be idle
 		return nil
 	}
 	var all []config

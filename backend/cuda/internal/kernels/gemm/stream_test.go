@@ -72,6 +72,15 @@ func TestStreamKRepeatsExactly(t *testing.T) {
 	}
 }
 
+func TestFewRowsTakeNoStreamK(t *testing.T) {
+	for m, want := range map[int]bool{64: false, 65: true} {
+		tr := newTrial(t, spec{m: m, n: 4096, k: 14336, tail: "plain"}, kerneltest.H100)
+		if got := slices.ContainsFunc(tr.problem.configs(), config.streams); got != want {
+			t.Errorf("stream-K is offered to %d rows: %t", m, got)
+		}
+	}
+}
+
 func TestStreamKCoversKAndFitsTheCard(t *testing.T) {
 	tr := newTrial(t, spec{m: 64, n: 64, k: 64, tail: "plain"}, kerneltest.H100)
 	for _, steps := range []int{1, 5, 6, 12, 13, 47, 256, 785} {
