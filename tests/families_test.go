@@ -125,7 +125,8 @@ var families = []family{
 	{name: "TF32 GEMM", build: familyGate(264, 136, 200), precision: fusegraph.TF32, kernels: []string{"GemmTF32<", " dual_gemm(", " gemm_transpose("}},
 	{name: "float32 GEMM", build: familyGate(520, 392, 680), kernels: []string{"GemmBF16x6<", " dual_gemm_bf16x6(", "partials"}},
 	{name: "many TF32 tiles", build: familyManyTiles, precision: fusegraph.TF32, kernels: []string{"GemmTF32<"}},
-	{name: "portable attention", build: familyAttention(75, 20, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
+	{name: "float32 attention", build: familyAttention(75, 20, false), kernels: []string{"sm90/attention_split.cuh", "sm90/attention_split_grad.cuh"}},
+	{name: "portable attention", build: familyAttention(75, 132, false), kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
 	{name: "portable 16-bit attention", build: familyAttention(75, 20, true), precision: fusegraph.BF16, kernels: []string{"sm80/attention.cuh", "sm80/attention_grad.cuh"}},
 	{name: "Hopper attention", build: familyAttention(200, 64, false), precision: fusegraph.BF16, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}},
 	{name: "many heads", precision: fusegraph.BF16, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}, build: func(k *optest.Kit) *G.Node {
@@ -138,7 +139,7 @@ var families = []family{
 	{name: "chained GEMMs", build: familyChains, precision: fusegraph.BF16, kernels: []string{"Source::kHeld", "Source::kShared", "Source::kMemory"}},
 	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
-	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh"}},
+	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh", "sm90/attention_align.cuh"}},
 	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }
 
