@@ -119,6 +119,9 @@ var families = []family{
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
 	}},
 	{name: "Hopper GEMM", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
+	{name: "odd widths", build: familyGate(521, 261, 333), precision: fusegraph.BF16, kernels: []string{" dual_gemm(", "load_ragged<"}},
+	{name: "odd heads", build: familyAttention(600, 50, false), precision: fusegraph.BF16, kernels: []string{"sm90/attention.cuh", "sm90/attention_grad.cuh"}},
+	{name: "odd FP8 widths", build: familyGate(521, 261, 333), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", " dual_gemm("}},
 	{name: "split GEMM", build: familyDeepGEMM, precision: fusegraph.BF16, kernels: []string{"kSplitK = 4"}},
 	{name: "many tiles", build: familyManyTiles, precision: fusegraph.BF16, kernels: []string{" gemm("}},
 	{name: "riding sums", build: familyRidingSums, precision: fusegraph.BF16, kernels: []string{"kNorms = true", "Summed::kB", "kStreamParts = 8"}},
