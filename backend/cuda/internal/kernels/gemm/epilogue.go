@@ -83,6 +83,8 @@ func planEpilogue(p *plan.GEMM) (*epilogue, error) {
 	}
 	for i, in := range e.loop.Instrs {
 		switch {
+		case in.Swap&(in.Swap-1) != 0:
+			return nil, fmt.Errorf("the epilogue pairs columns %d apart, which is no power of two", in.Swap)
 		case in.Swap != 0:
 			e.loads = append(e.loads, access{index: i, route: swapped})
 			posed.Instrs[i] = plan.Instr{Kind: plan.Load, View: plan.Dense(e.placeholder, posed.Rows, posed.Cols)}
