@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
@@ -75,14 +77,22 @@ func planned(t testing.TB, g *graph.Graph, opts plan.Options, on plan.Target, in
 	return p
 }
 
-// gemmKernels lists the family of each GEMM.
-func gemmKernels(p *plan.Plan) (families []string) {
+// gemmKernels counts the GEMMs of each family. Those of cuBLASLt whose lines are not whole vectors count apart.
+func gemmKernels(p *plan.Plan) map[string]int {
+	counts := map[string]int{}
 	for _, s := range p.Steps {
-		if _, ok := s.Work.(*plan.GEMM); ok {
-			families = append(families, s.Family)
+		g, ok := s.Work.(*plan.GEMM)
+		if !ok {
+			continue
+		}
+		size := g.A.Buffer.DType.Size()
+		if s.Family == kernels.Library && (size == 2 || g.TF32) && gemm.LineFactor(g)*size < 16 {
+			counts["unaligned "+s.Family]++
+		} else {
+			counts[s.Family]++
 		}
 	}
-	return families
+	return counts
 }
 
 func TestOddSizesTakeTheKernelsOfAlignedOnes(t *testing.T) {
@@ -94,12 +104,24 @@ func TestOddSizesTakeTheKernelsOfAlignedOnes(t *testing.T) {
 		for _, less := range []int{1, 2, 4, 7} {
 			r, d, f, v := aligned.rows, aligned.width, aligned.hidden, aligned.vocabulary
 			for _, s := range []sizes{{r - less, d, f, v}, {r, d - less, f, v}, {r, d, f - less, v}, {r, d, f, v - less}, {r - less, d - less, f - less, v - less}} {
-				p := planned(t, s.graph(t), opts, hopper, plan.Param{Resident: true, Invariant: true})
-				if got := gemmKernels(p); !slices.EqualFunc(got, want, func(g, w string) bool { return g == w || g == "wgmma_gemm" }) {
-					t.Fatalf("%s %v: got %v, want %v as for %v, in\n%v", name, s, got, want, aligned, p)
+				got := gemmKernels(planned(t, s.graph(t), opts, hopper, plan.Param{Resident: true, Invariant: true}))
+				for family, n := range got {
+					// Our own kernel may take over from the library.
+					if n > want[family] && (want[family] == 0 || family == kernels.Library) {
+						t.Errorf("%s %v: got the kernels %v, want %v as for %v", name, s, got, want, aligned)
+					}
 				}
 			}
 		}
+	}
+}
+
+func TestOddWidthsAvoidTheLibraryBeforeHopper(t *testing.T) {
+	ampere, err := Target("sm_80")
+	must(t, err)
+	p := planned(t, sizes{2048, 1023, 4095, 8191}.graph(t), precisions["bf16"], ampere, plan.Param{Resident: true, Invariant: true})
+	if got := gemmKernels(p); len(got) != 1 || got["portable_gemm"] == 0 {
+		t.Errorf("want only portable GEMMs, got %v", got)
 	}
 }
 

@@ -7,6 +7,7 @@
 //   static constexpr Index kExtent;  // of the outer axis
 //   static constexpr bool kKMajor;   // neighbours in memory differ in depth
 //   static constexpr int kRun;       // that many neighbours make one aligned load
+//   static constexpr int kRest;      // if not 0, the last run along K has so many, and then padding
 //   const Element* base;
 //   static Index batch(Index), outer(Index), depth(Index);  // offsets, which add up
 //   static constexpr bool kScaled;   // MXFP8: Scales is then such a struct too, with a depth of K/32
@@ -41,6 +42,7 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
   const T* base;
   Index start[kKMajor ? kPacks : 1];  // the batch and outer offsets, which never change
   Pack<T, kRun> held[kPacks];
+  bool ragged;  // those packs end in padding
   static constexpr int kPackScales = kKMajor ? 1 : kRun;
   const e8m0* scales;
   Index scales_start[kKMajor ? kPacks : kRun];
@@ -71,6 +73,7 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
 
   // fetch reads the tile at depth `first`, with zeros from `end` on.
   FG_INLINE void fetch(Index first, Index end) {
+    ragged = Operand::kRest > 0 && first + depth(0) + kRun > end;
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       const Index k = first + depth(p), offset = start[kKMajor ? p : 0] + Operand::depth(k);
@@ -85,19 +88,29 @@ template <class Operand, int kOuter, int kDepth> struct Fetcher {
     }
   }
 
+  // without_padding is not part of fetch, which would then wait for its loads.
+  FG_INLINE Pack<T, kRun> without_padding(int p) const {
+    if constexpr (Operand::kRest == 0) return held[p];
+    Pack<T, kRun> pack;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) pack.set_raw(i, i < Operand::kRest || !ragged ? held[p].raw(i) : T{});
+    return pack;
+  }
+
   FG_INLINE auto expanded(int p) const {
+    const Pack<T, kRun> pack = without_padding(p);
     if constexpr (kFP8<T>) {
       float values[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        values[i] = held[p].template get<float>(i);
+        values[i] = pack.template get<float>(i);
         if constexpr (Operand::kScaled) values[i] *= cast<float>(held_scales[p][i % kPackScales]);
       }
       Pack<bf16, kRun> wide;
       wide.set(values);
       return wide;
     } else {
-      return held[p];
+      return pack;
     }
   }
 

@@ -5,6 +5,9 @@ import "github.com/fusegraph/fusegraph/internal/plan"
 // LineBytes is the size of a line of the L1 and L2 caches.
 const LineBytes = 128
 
+// UnalignedLibrarySpeed is the part of its speed that cuBLASLt keeps on Hopper's tensor cores where TMA cannot serve it.
+const UnalignedLibrarySpeed = 0.15
+
 // Alignment is what TMA and vector accesses want of a matrix. Only TMA takes
 // rows of any length at full speed, so without it no operand is worth copying.
 func (a Arch) Alignment() plan.Alignment {

@@ -7,6 +7,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -23,10 +24,18 @@ func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) 
 	if _, ok := blas.Describe(p); !ok {
 		return nil, errors.New("it does not take these types or layouts")
 	}
+	if tooOddForLibrary(p, gpu) {
+		return nil, errors.New("it reads lines of odd length an element at a time")
+	}
 	return []kernel.Candidate{{
 		Variant: "cublaslt", Cycles: gemm.LibraryCycles(p, gpu),
 		Recipe: func(string) (kernel.Recipe, error) { return kernel.Recipe{Library: p}, nil },
 	}}, nil
+}
+
+// tooOddForLibrary reports whether the portable kernel outruns cuBLASLt on p, because only it makes use of padding. On Hopper the cost model decides.
+func tooOddForLibrary(p *plan.GEMM, gpu arch.Arch) bool {
+	return !gpu.WGMMA && p.A.Buffer.DType.Size() == 2 && gemm.LineFactor(p) == 1 && portable.ReadsVectors(p)
 }
 
 // beatsLibrary is the verdict on a GEMM with its epilogue. One that the library cannot read is ours
@@ -49,7 +58,7 @@ func portableBeatsLibrary(p *plan.GEMM, _ float64, gpu arch.Arch) error {
 	switch {
 	case p.A.Buffer.DType.IsFP8() && gemm.Reads(p, gpu):
 		return errors.New("no epilogue is worth giving up the FP8 tensor cores")
-	case blas.Reads(p) && !small:
+	case blas.Reads(p) && !small && !tooOddForLibrary(p, gpu):
 		return errLibraryIsFaster
 	}
 	return nil

@@ -135,7 +135,7 @@ func wholeBlocks(v plan.View) bool {
 // exactly. It flushes subnormal sums to zero, which only operands of 16 bits or fewer can afford.
 func addsInPlace(p *plan.GEMM) bool {
 	addend, out, ok := p.WithoutSum().Added()
-	return ok && addend.Buffer == out.Buffer && addend.Offset == out.Offset && p.A.Buffer.DType.Size() <= 2 && p.N%2 == 0 && codegen.Run(addend, 2) == 2
+	return ok && addend.Buffer == out.Buffer && addend.Offset == out.Offset && p.A.Buffer.DType.Size() <= 2 && len(addend.Cols) == 1 && contiguous(addend)
 }
 
 func (e *epilogue) routeLoad(i int, v plan.View, m int) access {

@@ -52,7 +52,7 @@ func (e *epilogue) source() string {
 	line("  FG_INLINE void store_direct(const Body::Results& out, Index row, Index col) const { %s }",
 		codegen.Join(on(e.stores, direct), " ", func(_ int, a access) string {
 			if e.adds {
-				return fmt.Sprintf("atomicAdd(reinterpret_cast<float2*>(body.%s), float2{out.s0.raw(0), out.s0.raw(1)});", e.body.Address(a.view))
+				return e.addPair(a.view)
 			}
 			return fmt.Sprintf("body.store_s%d(out.s%[1]d, row, col);", a.index)
 		}))

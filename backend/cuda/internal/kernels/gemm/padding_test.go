@@ -5,6 +5,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
@@ -62,6 +63,26 @@ func TestPaddingReachesNoResult(t *testing.T) {
 			}
 		}
 	}
+}
+
+// addingTrial adds to a running sum in float32, whose rows are odd.
+func addingTrial(t *testing.T) trial {
+	s := spec{m: 150, n: 263, k: 77, tail: "accumulators"}
+	g := s.gemm()
+	e := plantest.Loop(s.m, s.n, graph.F32)
+	sum := e.Matrix(graph.F32)
+	g.Epilogue = *e.Store(plan.Each, sum, e.Apply(graph.Add, e.Load(sum), e.Accumulator()))
+	p, err := analyze(g, kerneltest.H100)
+	if err != nil || !p.epilogue.adds {
+		t.Fatalf("want L2 to add, got the error %v", err)
+	}
+	return trial{s, p, []config{p.best()}}
+}
+
+func TestOddRowsAreAddedInPlace(t *testing.T) {
+	tr := addingTrial(t)
+	kerneltest.Compile(t, kerneltest.H100, tr.recipe(tr.best()))
+	checkWhole(t, kerneltest.OpenHopper(t), []trial{tr})
 }
 
 func TestOddWidthsCompile(t *testing.T) {

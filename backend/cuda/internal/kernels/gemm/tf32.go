@@ -28,9 +28,9 @@ var transposedTiles = []config{
 const chunkAccumulators = 16
 
 // copyLeft makes p read a K-major copy of A, as a weight's gradient must. To
-// spare memory, it refuses an A that is larger than B.
+// spare memory, it refuses an A that is larger than B, unless cuBLASLt would be slow on it.
 func (p *problem) copyLeft() (err error) {
-	if p.M > p.N {
+	if p.M > p.N && LineFactor(p.GEMM) == aligned(graph.F32) {
 		return fmt.Errorf("in TF32, A must be contiguous along K if m=%d is over n=%d", p.M, p.N)
 	}
 	from, batch, stride := p.A.View, p.a.Sizes[2], codegen.RoundUp(p.K, aligned(graph.F32))

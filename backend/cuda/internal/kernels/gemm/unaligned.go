@@ -2,8 +2,8 @@ package gemm
 
 import (
 	"fmt"
-	"slices"
 
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -37,24 +37,38 @@ func (e *epilogue) unalignedStores() string {
 `, which, where)
 }
 
-// libraryAlignment is the part of its usual speed that cuBLASLt keeps on p. It has only
-// slow kernels for a matrix whose lines start or end off TMA's boundaries.
-func (p *problem) libraryAlignment() float64 {
-	if p.A.Buffer.DType == graph.F32 && !p.TF32 { // its FMA kernels take any
-		return 1
+// addPair is the statement that has L2 add a thread's two columns to the running sum v.
+func (e *epilogue) addPair(v plan.View) string {
+	at := e.body.Address(v)
+	if e.loop.Cols%2 == 0 && codegen.Run(v, 2) == 2 {
+		return fmt.Sprintf("atomicAdd(reinterpret_cast<float2*>(body.%s), float2{out.s0.raw(0), out.s0.raw(1)});", at)
 	}
-	unit := aligned(p.A.Buffer.DType)
-	ragged := func(m plan.Matrix) bool {
-		if contiguous(m.View) {
-			return m.Cols.Len()%unit != 0
-		}
-		return m.Rows.Len()%unit != 0
-	}
-	out, plain := p.WithoutSum().Plain()
-	if p.N%unit != 0 || ragged(p.A) || slices.ContainsFunc(p.Rights(), ragged) || plain && contiguous(out.View) && codegen.Run(out.View, unit) < unit {
-		return unalignedLibrarySpeed
-	}
-	return 1
+	return fmt.Sprintf("atomicAdd(body.%s, out.s0.raw(0)); if (col + 1 < Body::kCols) atomicAdd(body.%[1]s + 1, out.s0.raw(1));", at)
 }
 
-const unalignedLibrarySpeed = 0.25
+// LineFactor is the largest power of two, up to 16 bytes' worth, that divides the lengths of the contiguous lines of p's
+// matrices. cuBLASLt moves no more elements at a time, however the lines are padded.
+func LineFactor(p *plan.GEMM) int {
+	bits := p.N
+	for _, m := range append(p.Rights(), p.A) {
+		if contiguous(m.View) {
+			bits |= m.Cols.Len()
+		} else {
+			bits |= m.Rows.Len()
+		}
+	}
+	factor := codegen.Pow2Factor(bits, aligned(p.A.Buffer.DType))
+	if out, plain := p.WithoutSum().Plain(); plain && contiguous(out.View) {
+		return codegen.Run(out.View, factor)
+	}
+	return factor
+}
+
+// libraryAlignment is the part of its usual speed that cuBLASLt keeps on p. Its fast tensor-core kernels need whole vectors.
+func (p *problem) libraryAlignment() float64 {
+	d := p.A.Buffer.DType
+	if d == graph.F32 && !p.TF32 || LineFactor(p.GEMM) == aligned(d) {
+		return 1
+	}
+	return arch.UnalignedLibrarySpeed
+}

@@ -2,6 +2,7 @@ package portable
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -53,16 +54,35 @@ func spread(d layout.Layout, size int) int {
 	return len(sectors) * arch.WarpSize / n
 }
 
+// reading says along which axis o is read, and how many elements at a time. A line's last run may reach into its padding.
+func reading(o plan.Matrix) (kMajor bool, run int) {
+	size, along := o.Buffer.DType.Size(), o.View
+	if kMajor = spread(o.Cols, size) <= spread(o.Rows, size); !kMajor {
+		along = o.Transpose()
+	}
+	length, run := along.Cols.Len(), codegen.Run(along, codegen.VectorBytes/tileType(o.Buffer.DType).Size(), o.Batch...)
+	if along.Rows = layout.Concat(o.Batch, along.Rows); codegen.RoundUp(length, run)-length > along.Slack() {
+		run = codegen.Pow2Factor(length, run)
+	}
+	return kMajor, run
+}
+
+// ReadsVectors reports whether the kernel reads all of p's operands 16 bytes at a time.
+func ReadsVectors(p *plan.GEMM) bool {
+	narrow := func(o plan.Matrix) bool {
+		_, run := reading(o)
+		return run*o.Buffer.DType.Size() < codegen.VectorBytes
+	}
+	return !narrow(p.A) && !slices.ContainsFunc(p.Rights(), func(b plan.Matrix) bool { return narrow(transposed(b)) })
+}
+
 // operandSource writes the operand's struct for sm80/gemm_tiles.cuh.
 func operandSource(name string, o plan.Matrix, extent, k int, wide bool) string {
-	size := o.Buffer.DType.Size()
-	kMajor := spread(o.Cols, size) <= spread(o.Rows, size)
-	along, length := o.View, k
-	if !kMajor {
-		along, length = o.Transpose(), extent
+	kMajor, run := reading(o)
+	rest, scales := 0, ""
+	if kMajor {
+		rest = k % run
 	}
-	run := codegen.Pow2Factor(length, codegen.Run(along, codegen.VectorBytes/tileType(o.Buffer.DType).Size(), o.Batch...))
-	scales := ""
 	if o.Scales != nil {
 		scales = operandSource("Scales", *o.Scales, extent, codegen.CeilDiv(k, plan.Block), wide) + "  Scales scales;\n"
 	}
@@ -71,12 +91,12 @@ func operandSource(name string, o plan.Matrix, extent, k int, wide bool) string 
   using Index = %s;
   static constexpr Index kExtent = %d;
   static constexpr bool kKMajor = %t, kScaled = %t;
-  static constexpr int kRun = %d;
+  static constexpr int kRun = %d, kRest = %d;
   const Element* base;
   static FG_INLINE Index batch(Index i) { return Index(%d) + %s; }
   static FG_INLINE Index outer(Index i) { return %s; }
   static FG_INLINE Index depth(Index i) { return %s; }
 %s};
-`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, kMajor, o.Scales != nil, run,
+`, name, codegen.Type(o.Buffer.DType), codegen.IndexType(wide), extent, kMajor, o.Scales != nil, run, rest,
 		o.Offset, codegen.Offset(o.Batch, "i"), codegen.Offset(o.Rows, "i"), codegen.Offset(o.Cols, "i"), scales)
 }

@@ -87,7 +87,7 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling)
 };
 `, codegen.IndexType(wide), p.Batch, p.M, p.N, p.K, t.splits, t.splitDepth, t.m, t.n, t.depth, t.sharedBytes(p),
 		p.B2 != nil, across, t.core(), element, codegen.Type(epilogue.Compute))
-	text.WriteString(body.Struct("Epilogue", codegen.Shape{Width: codegen.Pow2Factor(p.N, loop.Width(epilogue))}))
+	text.WriteString(body.Struct("Epilogue", codegen.Shape{Width: codegen.RaggedWidth(epilogue, loop.Width(epilogue))}))
 
 	s.Add(codegen.Kernel{
 		Name: s.Name, Header: "sm80/gemm.cuh", Definitions: text.String(),
