@@ -86,7 +86,20 @@ func addSlabs(s *codegen.Sequence, k codegen.Kernel, skeleton string, l *plan.Lo
 	}
 	partial, finish := l.SplitColumnSums(slabs, s.Temp)
 	add(s, k, skeleton, partial, codegen.Shape{Width: width})
-	sumColumns(s, finish, k.Name+"_sums")
+	finishSums(s, finish, k.Name+"_sums")
+}
+
+// finishSums adds up partial sums. With few columns that is all latency, so each
+// thread takes one column, has all its loads in flight at once, and shuffles little.
+func finishSums(s *codegen.Sequence, l *plan.Loop, name string) {
+	const mostHeld = 8
+	y := blockShape{lanes: arch.SectorBytes / l.Compute.Size(), groups: arch.WarpSize}
+	k := y.kernel(name)
+	if k.Blocks, y.held = codegen.CeilDiv(l.Cols, y.lanes), codegen.CeilDiv(l.Rows, y.groups); k.Blocks > 2*s.GPU.SMs || y.held > mostHeld {
+		sumColumns(s, l, name)
+		return
+	}
+	add(s, k, fmt.Sprintf("sum_columns<%v, 1>", y), l, codegen.Shape{Width: 1})
 }
 
 func columnShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {

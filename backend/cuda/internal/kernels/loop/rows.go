@@ -14,6 +14,8 @@ const (
 	easyRegisters, heldRegisters = 40, 80
 	// maxHeld bounds the unrolled code, and so the time to compile it.
 	maxHeld = 16
+	// maxAlone is the most packs that a thread takes so that its warp may have a whole row.
+	maxAlone = 4
 	// cellBytes is the shared memory that row reductions may take.
 	cellBytes = 24 << 10
 )
@@ -59,10 +61,15 @@ func rowShape(l *plan.Loop, width int, gpu arch.Arch) blockShape {
 	t, packs := trafficOf(l), codegen.CeilDiv(l.Cols, width)
 	fit := func(budget float64) int { return min(max(int(budget/(registers(l)*float64(width))), 1), maxHeld) }
 	inFlight := min(t.packsInFlight(width, 8, gpu), fit(easyRegisters))
-	if _, sumsColumns := l.Reduces(); sumsColumns { // few such blocks are resident in any case
+	_, sumsColumns := l.Reduces()
+	if sumsColumns { // few such blocks are resident in any case
 		inFlight = min(t.packsInFlight(width, 2, gpu), fit(heldRegisters))
 	}
 	share := min(inFlight, max(l.Rows*packs/busyThreads(gpu), 1))
+	// A warp that has a row to itself meets no other, which is worth more registers.
+	if alone := codegen.CeilDiv(packs, arch.WarpSize); !sumsColumns && alone <= min(fit(heldRegisters), maxAlone) && l.Rows*arch.WarpSize >= busyThreads(gpu) {
+		share = max(share, alone)
+	}
 
 	y := blockShape{across: Across(l)}
 	if y.across {
@@ -83,11 +90,10 @@ func alongRows(l *plan.Loop, packs, share int, gpu arch.Arch) (lanes, groups int
 	} else {
 		lanes = min(codegen.RoundUp(lanes, arch.WarpSize), maxThreads)
 	}
-	threads := blockThreads / 2
+	groups = codegen.CeilPow2(max(blockThreads/2/lanes, 1)+1) / 2
 	if _, sumsColumns := l.Reduces(); sumsColumns { // fewer blocks leave fewer partial sums
-		threads = maxThreads
+		groups = maxThreads / lanes
 	}
-	groups = codegen.CeilPow2(max(threads/lanes, 1)+1) / 2
 	for groups > 1 && groups*lanes > arch.WarpSize && l.Rows < 2*groups*gpu.SMs {
 		groups /= 2
 	}
