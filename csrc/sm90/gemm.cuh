@@ -39,6 +39,7 @@ template <class Cfg, class Epilogue> struct Gemm {
   static constexpr bool kOwnLoads = Cfg::kLoadSlots > 0;
   static constexpr int kLoads = kOwnLoads ? 0 : Epilogue::kLoads, kChunks = Finisher::kChunks, kChunkBoxes = kSharers * kLoads;
   static constexpr int kChunksPerStage = kStageBytes / kBoxBytes / (kLoads > 0 ? kChunkBoxes : 1);
+  static constexpr bool kPassesLate = Cfg::kLoadSlots > 1 && Epilogue::kStores > 0 && !Epilogue::kNorms;  // which saves a fence
   static constexpr int kWarpBytes = Finisher::kSlotsBytes + OwnLoads::kBytes;
   // Only warps that finish release those stages, and the idle one of a ping-pong pair would skip them.
   static_assert(kLoads == 0 || (!Cfg::kPingPong && (Cfg::kSplitK == 1 || kChunks <= Cfg::kStages)));
@@ -203,7 +204,8 @@ template <class Cfg, class Epilogue> struct Gemm {
   template <class Use> static FG_INLINE void read_chunks(Shared& shared, At& at, const OwnLoads& own, u32 parity, Coord mine, u32 warp, Use use) {
     unrolled<0, kChunks>([&]<int c>() {
       u32 staged[Epilogue::kLoads + 1][4][4];
-      if constexpr (kOwnLoads) own.take(c, mine, parity, staged);
+      if constexpr (kOwnLoads) own.take(c, parity, staged);
+      if constexpr (kOwnLoads && !kPassesLate) own.template pass_on<false>(c, mine);
       if constexpr (kLoads > 0) {
         if (c % kChunksPerStage == 0) shared.ring.wait_full(at);
         const u32 first = c % kChunksPerStage * kChunkBoxes + warp / 4 * kLoads;
@@ -218,6 +220,7 @@ template <class Cfg, class Epilogue> struct Gemm {
         }
       }
       use(c, staged);
+      if constexpr (kPassesLate) own.template pass_on<true>(c, mine);
     });
   }
 

@@ -33,14 +33,20 @@ template <class Cfg, class Finisher, int kLoads> struct WarpLoads {
     }
   }
 
-  // take reads chunk c, and passes its slot on. parity is that of the tiles which the warp has finished.
-  FG_INLINE void take(int c, Coord first, u32 parity, u32 (&staged)[kLoads + 1][4][4]) const {
+  // take reads chunk c. parity is that of the tiles which the warp has finished.
+  FG_INLINE void take(int c, u32 parity, u32 (&staged)[kLoads + 1][4][4]) const {
     full[c].wait(parity);
     const SwizzledTile<kChunkRows> slot{slots + c % kSlots * kSlotBytes};
 #pragma unroll
     for (int i = 0; i < 4 * kLoads; ++i) load_matrices(staged[i / 4][i % 4], slot.fragment(0, i * 16));
-    fence_async_shared();  // orders those reads before the load that overwrites the slot
-    __syncwarp();
+  }
+
+  // pass_on gives the slot of chunk c to a later one. A fence must order the reads before that load, unless a staged store's has.
+  template <bool kFenced> FG_INLINE void pass_on(int c, Coord first) const {
+    if constexpr (!kFenced) {
+      fence_async_shared();
+      __syncwarp();
+    }
     if (c + kSlots < kChunks && elect_one()) load(c + kSlots, first);
   }
 

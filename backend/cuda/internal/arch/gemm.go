@@ -44,6 +44,8 @@ type GEMMCost struct {
 	ChunkCycles float64
 	// SlotLoadCycles is how long a ping-pong warp waits for a chunk that it loads from L2.
 	SlotLoadCycles float64
+	// SlotLoadFactor slows such an epilogue, whose every access to shared memory queues behind the other warpgroup's wgmma.
+	SlotLoadFactor float64
 
 	// FP8.
 	PromoteCycles       float64 // from the last wgmma before a promotion to the first after it
@@ -94,7 +96,8 @@ var h100GEMM = GEMMCost{
 	SaturatingSMs: 80, ScatterFactor: 1.04, ExposedFraction: 0.04, BurstSteps: 32, BurstReaders: 16,
 
 	SimpleOpSlots: 0.8, FiniteAbsSlots: 2, OtherOpSlots: 4, AmaxSlots: 1, PhiloxSlots: 40,
-	DirectSlots: 4, LoadWaitSlots: 20, StagedSlots: 1, VectorSlots: 1, MaskSlots: 2, SwapSlots: 0.5, ChunkCycles: 120, SlotLoadCycles: 1000,
+	DirectSlots: 4, LoadWaitSlots: 20, StagedSlots: 1, VectorSlots: 1, MaskSlots: 2, SwapSlots: 0.5, ChunkCycles: 120,
+	SlotLoadCycles: 1000, SlotLoadFactor: 3,
 
 	PromoteCycles: 100, ScaledPromoteFactor: 3.8,
 

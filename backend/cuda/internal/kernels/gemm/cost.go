@@ -103,7 +103,7 @@ func (p *problem) epilogueCycles(c config) float64 {
 	chunks := p.chunks(c)
 	issue := float64(chunks) * (chunkElements*p.elementSlots()*sharers + p.gpu.GEMM.ChunkCycles)
 	if c.loadSlots > 0 {
-		issue = max(issue, float64(codegen.CeilDiv(chunks, c.loadSlots)-1)*p.gpu.GEMM.SlotLoadCycles)
+		issue = p.gpu.GEMM.SlotLoadFactor * max(issue, float64(codegen.CeilDiv(chunks, c.loadSlots)-1)*p.gpu.GEMM.SlotLoadCycles)
 	}
 	if p.normParts(c) > 1 {
 		issue += p.gpu.GEMM.NormCycles

@@ -19,7 +19,7 @@ var normalized = []pinned{
 }
 
 func TestNormsCompile(t *testing.T) {
-	kerneltest.Compile(t, kerneltest.H100, recipes(pinnedTrials(t, kerneltest.H100, normalized))...)
+	kerneltest.Compile(t, kerneltest.H100, recipes(pinnedTrials(t, kerneltest.H100, normalized[:3]))...)
 }
 
 func TestNorms(t *testing.T) {

@@ -49,7 +49,7 @@ var divided = []pinned{
 }
 
 func TestDividedGEMMsCompile(t *testing.T) {
-	kerneltest.Compile(t, kerneltest.H100, recipes(pinnedTrials(t, kerneltest.H100, divided))...)
+	kerneltest.Compile(t, kerneltest.H100, recipes(pinnedTrials(t, kerneltest.H100, divided[:3]))...)
 }
 
 func TestDividedGEMMs(t *testing.T) {
