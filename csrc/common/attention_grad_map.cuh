@@ -22,14 +22,14 @@ template <class P> struct TileMap {
   static constexpr int kBatch = P::kSequences || P::Bias::kBatch != 0 ? P::kBatch : 1, kHeads = P::kSkipsTiles && P::Bias::kHead != 0 ? P::kHeads : 1;
   static constexpr int kWords = tiles_of(P::kQueryTiles, 32);
 
-  u32* bits;     // [batch, head, key tile, word]: a bit for each query tile that is visited
-  Span* hulls;   // with sequences, [batch, key tile]: the query tiles that see any of its keys
-  Span* seeing;  // with sequences, [batch, key], to a whole tile: the queries that see the key
+  TileBits* bits;  // [batch, head, key tile, word]: the live query tiles are visited
+  Span* hulls;     // with sequences, [batch, key tile]: the query tiles that see any of its keys
+  Span* seeing;    // with sequences, [batch, key], to a whole tile: the queries that see the key
 
-  FG_INLINE u32* row(int batch, int head, int key_tile) const {
+  FG_INLINE TileBits* row(int batch, int head, int key_tile) const {
     return bits + ((i64(kBatch > 1 ? batch : 0) * kHeads + (kHeads > 1 ? head : 0)) * P::kKeyTiles + key_tile) * kWords;
   }
-  FG_INLINE bool visits(int batch, int head, int key_tile, u32 tile) const { return row(batch, head, key_tile)[tile / 32] >> tile % 32 & 1; }
+  FG_INLINE bool visits(int batch, int head, int key_tile, u32 tile) const { return row(batch, head, key_tile)[tile / 32].live >> tile % 32 & 1; }
   FG_INLINE Span& queries_of(int batch, int key) const { return seeing[i64(batch) * P::kKeyTiles * kKeyTile + key]; }
 
   // hull bounds the query tiles that a key tile visits. The whole warp calls it.
@@ -57,10 +57,9 @@ template <class P> FG_INLINE Span queries_in_sequence(const Optional<P>& optiona
 }
 
 // fill_map takes a row of the map for each x of the grid. The blocks along y
-// share its words, and each warp decides one bit.
+// share its bytes.
 template <class P> FG_INLINE void fill_map(const TileMap<P>& map, const Optional<P>& optional) {
   __shared__ Span seen;
-  __shared__ u32 found[32];
   const int key_tile = blockIdx.x % P::kKeyTiles, head = blockIdx.x / P::kKeyTiles % map.kHeads, batch = blockIdx.x / P::kKeyTiles / map.kHeads;
   if (blockIdx.x + blockIdx.y == 0 && threadIdx.x < 32) check_sequences(optional);
   if (threadIdx.x == 0) seen = P::kSequences ? Span{P::kQueries, 0} : queries_seeing<P>(key_tile * kKeyTile, kKeyTile);
@@ -76,20 +75,13 @@ template <class P> FG_INLINE void fill_map(const TileMap<P>& map, const Optional
   const Span hull = tiles_holding<P>(seen);
   if (records && threadIdx.x == 0) map.hulls[i64(batch) * P::kKeyTiles + key_tile] = hull;
 
-  for (int word = blockIdx.y; word < map.kWords; word += gridDim.y) {
-    u32 bits = 0;
-    if (32 * word < hull.end && 32 * word + 32 > hull.first) {
-      const int warp = threadIdx.x / 32, tile = 32 * word + warp;
-      bool visited = tile >= hull.first && tile < hull.end;
-      if constexpr (P::kSkipsTiles) {
-        using Live = LiveTiles<P, P::kQueryTile, kKeyTile>;
-        visited = visited && Live::any_visible(optional.bias + P::Bias::at(batch, head, 0), max(first_query<P>(tile), 0), key_tile * kKeyTile);
-      }
-      found[warp] = visited;
-      __syncthreads();
-      bits = __ballot_sync(kAllLanes, found[lane_id()]);
-      __syncthreads();
+  for (u32 byte = blockIdx.y; byte < map.kWords * kBytesAWord; byte += gridDim.y) {
+    const int tile = tile_of_warp(byte);
+    TileBits own{tile >= hull.first && tile < hull.end, true};
+    if constexpr (P::kSkipsTiles) {
+      using Live = LiveTiles<P, P::kQueryTile, kKeyTile>;
+      if (own.live) own = Live::classify(optional.bias + P::Bias::at(batch, head, 0), max(first_query<P>(tile), 0), key_tile * kKeyTile);
     }
-    if (threadIdx.x == 0) map.row(batch, head, key_tile)[word] = bits;
+    store_byte(map.row(batch, head, key_tile), byte, own);
   }
 }

@@ -1,54 +1,77 @@
-// Skipping the tiles that a bias hides. A launch before the attention writes a
-// bit for each tile of Rows queries by Keys keys, set unless the tile's bias is
-// -Inf throughout. Axes over which the bias is broadcast have one entry.
+// Skipping the tiles that a bias hides, and the bias where it is zero. A launch before the attention writes two
+// bits for each tile of Rows queries by Keys keys. Axes over which the bias is broadcast have one entry.
 #pragma once
 #include "common/attention_operands.cuh"
 #include "common/grid.cuh"
 
+// TileBits has a bit for each of 32 tiles, or for one.
+struct alignas(8) TileBits {
+  u32 live;    // the tile's bias is not -Inf throughout
+  u32 biased;  // nor zero throughout
+};
+
+// A block of 32 warps decides a byte of each. Few blocks could not keep the memory busy.
+constexpr u32 kWarpsATile = 4, kTilesAByte = 8, kBytesAWord = 4;
+
+// store_byte has the block write byte number `byte` of a row of words, from what each warp has found of its tile.
+FG_INLINE void store_byte(TileBits* words, u32 byte, TileBits own) {
+  __shared__ TileBits found[kTilesAByte][kWarpsATile];
+  found[threadIdx.x / 32 / kWarpsATile][threadIdx.x / 32 % kWarpsATile] = own;
+  __syncthreads();
+  TileBits tile{};
+#pragma unroll
+  for (const TileBits& part : found[lane_id() % kTilesAByte]) tile.live |= part.live, tile.biased |= part.biased;
+  tile = {__ballot_sync(kAllLanes, tile.live), __ballot_sync(kAllLanes, tile.biased)};
+  if (TileBits& word = words[byte / kBytesAWord]; threadIdx.x == 0) {
+    reinterpret_cast<u8*>(&word.live)[byte % kBytesAWord] = tile.live, reinterpret_cast<u8*>(&word.biased)[byte % kBytesAWord] = tile.biased;
+  }
+  __syncthreads();
+}
+
+FG_INLINE int tile_of_warp(u32 byte) { return byte * kTilesAByte + threadIdx.x / 32 / kWarpsATile; }
+
 template <class P, int Rows, int Keys> struct LiveTiles {
+  static_assert(Rows % kWarpsATile == 0);
   using Bias = typename P::Bias;
+  using Real = typename P::Real;
   static constexpr u32 kHeads = Bias::kHead ? P::kHeads : 1, kRowTiles = Bias::kRow ? tiles_of(P::kQueries, Rows) : 1;
   static constexpr u32 kWords = tiles_of(P::kKeys, 32 * Keys);
 
   // word holds the bits of the tiles of keys from 32·index on.
-  static FG_INLINE u32 word(const u32* live, int batch, int head, int query, int index) {
+  static FG_INLINE const TileBits& word(const u32* live, int batch, int head, int query, int index) {
     const u32 plane = (Bias::kBatch ? batch : 0) * kHeads + (Bias::kHead ? head : 0);
-    return live[(plane * kRowTiles + (Bias::kRow ? query / Rows : 0)) * kWords + index];
+    return reinterpret_cast<const TileBits*>(live)[(plane * kRowTiles + (Bias::kRow ? query / Rows : 0)) * kWords + index];
   }
 
-  // mark is the launch: a block for each word, and a warp for each bit.
-  static FG_INLINE void mark(const typename P::Real* bias, u32* live) {
-    __shared__ bool found[32];
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, plane = blockIdx.x / kWords / kRowTiles;
-    const int query = blockIdx.x / kWords % kRowTiles * Rows, key = (blockIdx.x % kWords * 32 + warp) * Keys;
-    const bool any = key < P::kKeys && any_visible(bias + Bias::at(plane / kHeads, plane % kHeads, 0), query, key);
-    if (lane == 0) found[warp] = any;
-    __syncthreads();
-    const u32 bits = __ballot_sync(kAllLanes, found[lane]);
-    if (threadIdx.x == 0) live[blockIdx.x] = bits;
+  // mark is the launch, with a block for each byte.
+  static FG_INLINE void mark(const Real* bias, u32* live) {
+    const u32 row = blockIdx.x / (kWords * kBytesAWord), byte = blockIdx.x % (kWords * kBytesAWord), plane = row / kRowTiles;
+    const int query = row % kRowTiles * Rows, key = tile_of_warp(byte) * Keys;
+    const TileBits own = key < P::kKeys ? classify(bias + Bias::at(plane / kHeads, plane % kHeads, 0), query, key) : TileBits{};
+    store_byte(reinterpret_cast<TileBits*>(live) + row * kWords, byte, own);
   }
 
-  // The first row alone settles most tiles that are live, so those cost little to mark.
-  static FG_INLINE bool any_visible(const typename P::Real* plane, int query, int key) {
-    constexpr int kRowsAtOnce = 8;
-    const int last_key = min(key + Keys, P::kKeys) - 1, last_row = min(query + Rows, P::kQueries) - 1;
-    const auto visible = [&](int row) {
-      bool any = false;
+  // classify has a warp read its share of a tile's rows. One row settles most tiles of a true bias, so those cost little.
+  static FG_INLINE TileBits classify(const Real* plane, int query, int key) {
+    constexpr int kRowsAtOnce = 8, kShare = Rows / kWarpsATile;
+    query += threadIdx.x / 32 % kWarpsATile * kShare;
+    const int last_key = min(key + Keys, P::kKeys) - 1, last_row = min(query + kShare, P::kQueries) - 1;
+    bool live = false, biased = false;
+    const auto read = [&](int row) {
 #pragma unroll
       for (int col = 0; col < Keys; col += 32) {
-        any |= plane[Bias::at(0, 0, min(row, last_row), min(key + col + int(threadIdx.x % 32), last_key))] != -infinity<typename P::Real>();
+        const Real x = plane[Bias::at(0, 0, min(row, last_row), min(key + col + int(lane_id()), last_key))];
+        live |= x != -infinity<Real>(), biased |= x != 0;
       }
-      return any;
     };
-    if (__any_sync(kAllLanes, visible(query))) return true;
+    const auto settled = [&] { return (live = __any_sync(kAllLanes, live)) & (biased = __any_sync(kAllLanes, biased)); };
+    read(query);
 #pragma unroll 1
-    for (int row = query + 1; Bias::kRow && row <= last_row; row += kRowsAtOnce) {
-      bool any = false;
+    for (int row = query + 1; !settled() && Bias::kRow && row <= last_row; row += kRowsAtOnce) {
 #pragma unroll
-      for (int i = 0; i < kRowsAtOnce; ++i) any |= visible(row + i);
-      if (__any_sync(kAllLanes, any)) return true;
+      for (int i = 0; i < kRowsAtOnce; ++i) read(row + i);
     }
-    return false;
+    return {live, biased};
   }
 };
 
@@ -69,11 +92,18 @@ template <class P, int Rows, int Keys, int Heads> struct Walk {
       for (u32 tile = u32(key) / Keys; int(tile * Keys) < keys.end; tile = (tile | 31) + 1) {
         u32 bits = 0;
 #pragma unroll
-        for (int h = 0; h < (P::Bias::kHead ? Heads : 1); ++h) bits |= Live::word(o.live, batch, head + h, query, tile / 32);
+        for (int h = 0; h < (P::Bias::kHead ? Heads : 1); ++h) bits |= Live::word(o.live, batch, head + h, query, tile / 32).live;
         if (bits >>= tile % 32) return (tile + __ffs(bits) - 1) * Keys;
       }
       return keys.end;
     }
     return key;
+  }
+
+  // biased reports whether the tile at `key`, which may lie past the last, needs its bias.
+  FG_INLINE bool biased(const Optional<P>& o, int of_head, int key) const {
+    if constexpr (!P::kSkipsTiles) return true;
+    const u32 tile = min(u32(key), P::kKeys - 1) / Keys;
+    return __any_sync(kAllLanes, LiveTiles<P, Rows, Keys>::word(o.live, batch, of_head, query, tile / 32).biased >> tile % 32 & 1);
   }
 };

@@ -7,15 +7,15 @@
 // scores, so a kernel fetches them while it waits for those.
 template <class P, int N> struct Modifiers {
   using Real = typename P::Real;
-  Real bias[N / 2];
+  Real bias[N / 2] = {};
   u32 kept[2];
 
-  // key is a multiple of 8.
-  FG_INLINE Modifiers(const Optional<P>& from, Rows rows, int key) {
+  // key is a multiple of 8. Unless biased is set, the tile's bias is known to be zero.
+  FG_INLINE Modifiers(const Optional<P>& from, Rows rows, int key, bool biased) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = min(rows.mine(half), P::kQueries - 1);
-      if constexpr (P::kBias) load_bias(from.bias + P::Bias::at(rows.batch, rows.head, query), half, key + first_column());
+      if (P::kBias && biased) load_bias(from.bias + P::Bias::at(rows.batch, rows.head, query), half, key + first_column());
       if constexpr (P::kDropout) kept[half] = kept_in_row<P, N>(*from.random, row_number<P>(rows.batch, rows.head, query), key);
     }
   }

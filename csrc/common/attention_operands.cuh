@@ -72,7 +72,8 @@ template <class P> FG_INLINE Span keys_of_rows(const Optional<P>& o, int batch, 
   if constexpr (!P::kSequences) return keys_seen_by<P>(query, count);
   const int last = min(query + count, real_queries(o, batch)) - 1;
   if (last < query) return {0, 0};
-  return {visible_keys(o, batch, query).first, visible_keys(o, batch, last).end};
+  constexpr bool kFromZero = !P::kPacked && !P::kBottomRight && P::kLo <= 1 - P::kQueries;  // so the first load waits for no length
+  return {kFromZero ? 0 : visible_keys(o, batch, query).first, visible_keys(o, batch, last).end};
 }
 
 // check_sequences reports the first length or offset that does not fit in the

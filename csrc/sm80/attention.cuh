@@ -84,7 +84,7 @@ struct PortableAttention {
       await_fetches();
       if (next < seen.end) fetch_keys(next);
       if (!visible) continue;
-      const Modifiers<P, N> modifiers(optional, rows, key);
+      const Modifiers<P, N> modifiers(optional, rows, key, walk.biased(optional, rows.head, key));
       if (softmax.template step<0>(scores, modifiers, mask, key, key == first, [] {})) scale_rows(acc_o, softmax.rescale);
       if constexpr (kShrink != 1) scale_rows(scores, {kShrink, kShrink});
       gemm_rs<P>(acc_o, scores, shared.values);

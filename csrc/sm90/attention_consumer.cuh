@@ -152,7 +152,7 @@ template <class P, class T> class Consumer {
   // loop with no tests for tiles that the whole warpgroup sees, other than an item's last.
   FG_INLINE bool next_is_unmasked() const {
     if constexpr (!kIsFP8 || P::kSequences || P::kSkipsTiles) return false;
-    const int query = item.query + schedule.query_of(index);
+    const int query = schedule.first_query(item, index);
     return next_key >= query + kConsumerRows - 1 + P::kLo && next_key + N < min(query + P::kHi + 2, item.keys.end);
   }
 
@@ -161,7 +161,7 @@ template <class P, class T> class Consumer {
   FG_INLINE void start_item() {
     item = schedule.next(optional);
     key = item.first_tile(optional);
-    mask.locate(optional, {item.batch, item.head + schedule.head_of(index), item.query + schedule.query_of(index) + 16 * int(warp)});
+    mask.locate(optional, {item.batch, item.head + schedule.head_of(index), schedule.first_query(item, index) + 16 * int(warp)});
     softmax.restart(mask.rows);
   }
 
@@ -286,7 +286,7 @@ template <class P, class T> class Consumer {
   // weights can overlap the remaining exponentials.
   template <PV kPV, Masking kMasking = Masking::kOn> FG_INLINE bool softmax_step(bool first) {
     constexpr bool kInFlight = kPV == PV::kInFlight;
-    const Modifiers<P, N> modifiers(optional, mask.rows, key + skew());
+    const Modifiers<P, N> modifiers(optional, mask.rows, key + skew(), item.biased(optional, mask.rows.head, key));
     next_key = item.from(optional, key + N);
     wgmma_wait<kInFlight>(scores);
     release(shared.key_ring, key_at);

@@ -61,13 +61,15 @@ template <class C> struct GradLoader {
     }
   }
 
-  // Every job comes from the counter, the first too, so that an ordered reduction
-  // never waits for a block that is not running. The whole warp takes part, which
+  // Where tickets go by rank, a block's first job too comes from the counter, so that an ordered
+  // reduction never waits for a block that is not running. The whole warp takes part, which
   // lets the compiler keep its state in uniform registers.
   FG_INLINE void draw_jobs() {
-    for (Cursor<2> at;; at.advance()) {
+    bool draws = C::kDeterministic;
+    for (Cursor<2> at;; at.advance(), draws = true) {
       s.job_ring.wait_empty(at);
-      const Job job = job_at<C>(__shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(args.next_job, 1) : 0, 0));
+      const u32 dealt = C::kDeterministic ? 0 : gridDim.x;
+      const Job job = job_at<C>(draws ? dealt + __shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(args.next_job, 1) : 0, 0) : blockIdx.x);
       if (elect_one()) s.jobs[at.stage] = job, s.job_ring.full[at.stage].arrive();
       if (job.batch < 0) return;
       run(job);

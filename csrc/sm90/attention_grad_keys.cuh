@@ -23,6 +23,10 @@ template <class C> struct KeyOwner {
   // A GEMM cannot wait for the next step if that step's dOut needs the buffer
   // of this Q, or its random numbers or score function the operand's registers.
   static constexpr bool kDefers = !C::kSwapping && !C::kDropout && !C::kScore;
+  // In tall tiles the fence after dS is stored falls under that GEMM too. Short ones would keep dQ waiting.
+  static constexpr bool kLateDS = kDefers && C::kDK && kQueryTile > 64;
+  // dV is stored during a job's last GEMM, into dK.
+  static constexpr bool kStoresUnderGEMM = kDefers && C::kDK && C::kDV && C::kJobHeads == C::kGroup && Registers<C>::kNarrow;
   static constexpr bool kStartsFromBias = C::kBias && !C::kScore;
   // A score function's slopes wait in dS's place in shared memory until dS needs them.
   static constexpr bool kSlopes = C::kScore && C::kDK;
@@ -52,6 +56,20 @@ template <class C> struct KeyOwner {
 
   static FG_INLINE float4 four_stats(const float* stats, int i) { return reinterpret_cast<const float4*>(stats + 2 * i)[lane_id() % 4]; }
   static FG_INLINE float stat_of(float4 four, int i) { return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x); }
+
+  // Stats is one of a tile's RowStats. While GEMMs keep shared memory busy a load takes
+  // long, so as many as the registers hold are read before the wait for the scores.
+  struct Stats {
+    static constexpr int kEarly = Registers<C>::kEarlyStats / 4;
+    const float* all;
+    float4 early[slots(kEarly)];
+
+    FG_INLINE explicit Stats(const float* all) : all(all) {
+#pragma unroll
+      for (int j = 0; j < kEarly; ++j) early[j] = four_stats(all, 8 * j);
+    }
+    FG_INLINE float of_score(int i) const { return stat_of(i / 8 < kEarly ? early[i / 8] : four_stats(all, i / 8 * 8), i); }
+  };
 
   FG_INLINE void draw_dropout(const Job& job, const QueryWalk<C>& walk) {
     const i64 row = row_number<C>(job.batch, job.head + walk.member, first_query<C>(walk.tile));
@@ -154,11 +172,11 @@ template <class C> struct KeyOwner {
   }
 
   // exponentiate turns scores into weights. One that dropout drops gets a minus sign.
-  FG_INLINE void exponentiate(const Job& job, const QueryWalk<C>& walk, const RowStats<C>& stats) {
+  FG_INLINE void exponentiate(const Job& job, const QueryWalk<C>& walk, const Stats& minus_lses) {
     if constexpr (C::kScore) apply_function(place_of(job, walk));
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      const float minus_lse = stat_of(four_stats(stats.minus_lse, i / 8 * 8), i);
+      const float minus_lse = minus_lses.of_score(i);
       if constexpr (C::kScore) scores[i] = minus_lse == -infinity<float>() ? 0 : exponential(scores[i] + minus_lse);
       else scores[i] = exponential(scores[i] * (unit() * kLog2E) + minus_lse);
     }
@@ -203,12 +221,12 @@ template <class C> struct KeyOwner {
   }
 
   // differentiate turns the gradient of the weights into that of the scores.
-  FG_INLINE void differentiate(const Place& place, const RowStats<C>& stats) {
+  FG_INLINE void differentiate(const Place& place, const Stats& deltas) {
     u32 slopes[4];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float2 pair = unpack2<Elem>(operand[i / 8][i / 2 % 4]);
-      const float weight = i % 2 ? pair.y : pair.x, delta = stat_of(four_stats(stats.delta, i / 8 * 8), i);
+      const float weight = i % 2 ? pair.y : pair.x, delta = deltas.of_score(i);
       const float factor = !C::kDropout ? scores[i] - delta : weight > 0 ? C::kKeptScale * scores[i] - delta : delta;
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p mul.f32 %0, %1, %2; }" : "+f"(scores[i]) : "f"(weight), "f"(factor), "r"(always()));
       if (C::kDBias && place.holds(i)) {
@@ -238,6 +256,10 @@ template <class C> struct KeyOwner {
     replace_operand();
 #pragma unroll
     for (int j = 0; j < kQueryTile / 16; ++j) store_matrices(ds_address(j), operand[j]);
+    if constexpr (!kLateDS) publish_ds();
+  }
+
+  FG_INLINE void publish_ds() {
     fence_async_shared();
     __syncwarp();
     if (elect_one()) s.ds_ring.full[ds_at.stage].arrive();
@@ -258,27 +280,33 @@ template <class C> struct KeyOwner {
     else wgmma_wait<0>(dv, scores), release_stage(s.dout_ring, dout_at);
   }
 
-  FG_INLINE void drain() {
+  template <class F> FG_INLINE void drain(F meanwhile) {
     await_deferred();
     wgmma_begin(operand);
     start_deferred();
+    if constexpr (kLateDS) publish_ds();
+    meanwhile();
     finish_deferred();
   }
 
   // step works on one query tile.
   template <Before kBefore> FG_INLINE void step(const Job& job, const QueryWalk<C>& walk) {
     constexpr bool kDeferred = kBefore == Before::kDeferred;
-    if constexpr (kStartsFromBias) start_from_bias(place_of(job, walk)), pin(scores);
+    const bool biased = kStartsFromBias && walk.biased();
+    if (biased) start_from_bias(place_of(job, walk));
+    if constexpr (kStartsFromBias) pin(scores);
     Cursor<C::kQStages> at = q_at;
     if constexpr (kDeferred && C::kDK) at.advance();
     s.q_ring.wait_full(at);
     if constexpr (kDeferred) await_deferred(), pin(operand);
     wgmma_begin();
-    gemm_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], kStartsFromBias);
+    gemm_scores<C::kWidth>(s.k[k_at.stage], s.q[at.stage], biased);
     if constexpr (kDeferred) start_deferred();
     if constexpr (C::kDropout) draw_dropout(job, walk);
+    const Stats minus_lses(s.stats[at.stage].minus_lse);
+    if constexpr (kDeferred && kLateDS) publish_ds();
     wgmma_wait<kDeferred>(scores);
-    exponentiate(job, walk, s.stats[at.stage]);
+    exponentiate(job, walk, minus_lses);
     if constexpr (!C::kDK) fence_async_shared(), release_by_lanes(s.q_ring, q_at);  // the stats were just read
     if constexpr (kDeferred) pin(scores), finish_deferred();
     if constexpr (C::kDK) {
@@ -299,9 +327,10 @@ template <class C> struct KeyOwner {
     wgmma_begin(operand);
     gemm_scores<C::kValueWidth>(s.v(v_at.stage), s.dout(dout_at.stage));
     if constexpr (kEarlyDV) accumulate(dv, s.dout(dout_at.stage));
+    const Stats deltas(stats.delta);
     wgmma_wait<kEarlyDV>(scores);
     if constexpr (!C::kDV) release_stage(s.dout_ring, dout_at);
-    differentiate(place, stats);
+    differentiate(place, deltas);
     if constexpr (C::kSequences) mask_by_sequence(job, walk);  // a zero weight may have met another sequence's NaN
     pin(scores);
     s.ds_ring.wait_empty(ds_at);  // a loop, which keeps the arithmetic ahead of the wait for dV
@@ -331,6 +360,7 @@ template <class C> struct KeyOwner {
   }
 
   FG_INLINE void run(const Job& job) {
+    const auto write_dv = [&] { write_out<typename C::DV, C::kValueDim, Gradient::kDV>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f); };
 #pragma unroll
     for (float& x : dk) x = 0;
 #pragma unroll
@@ -344,16 +374,18 @@ template <class C> struct KeyOwner {
       }
       s.k_ring.wait_full(k_at);
       if constexpr (!kDefers) {
-        for (; !walk.done(); walk.advance()) step<Before::kDrained>(job, walk), drain();
+        for (; !walk.done(); walk.advance()) step<Before::kDrained>(job, walk), drain([] {});
       } else {
         step<Before::kDrained>(job, walk);
         for (walk.advance(); !walk.done(); walk.advance()) step<Before::kDeferred>(job, walk);
       }
       release_stage(s.k_ring, k_at);
       if constexpr (C::kDK) release_stage(s.v_ring, v_at);
-      if constexpr (kDefers) drain();
+      if constexpr (kDefers) drain([&] { if constexpr (kStoresUnderGEMM) write_dv(); });
+    } else if constexpr (kStoresUnderGEMM) {
+      write_dv();
     }
-    if constexpr (C::kDV) write_out<typename C::DV, C::kValueDim, Gradient::kDV>(job, args.dv, dv, C::kDropout ? C::kKeptScale : 1.f);
+    if constexpr (C::kDV && !kStoresUnderGEMM) write_dv();
     if constexpr (C::kDK) write_out<typename C::DK, C::kDim, Gradient::kDK>(job, args.dk, dk, scale);
   }
 };

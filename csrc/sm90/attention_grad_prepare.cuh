@@ -38,8 +38,9 @@ FG_INLINE void prepare_rows(const Elem* out, const Elem* dout, const float* lse,
   for (u64 i = u64(blockIdx.x) * kPrepareThreads + threadIdx.x; i < C::kCounters; i += u64(gridDim.x) * kPrepareThreads) counters[i] = 0;
 
   constexpr u32 kBlocks = C::kQueryTiles * C::kQueryTile / kPrepareRows;
-  const int head = blockIdx.x % C::kHeads, batch = blockIdx.x / C::kHeads / kBlocks;
-  const u32 row = blockIdx.x / C::kHeads % kBlocks * kPrepareRows + threadIdx.x / 4;
+  const u32 block = gridDim.x - 1 - blockIdx.x;  // what the main kernel needs first is then still in L2
+  const int head = block % C::kHeads, batch = block / C::kHeads / kBlocks;
+  const u32 row = block / C::kHeads % kBlocks * kPrepareRows + threadIdx.x / 4;
   const int query = row - C::kShift, first_col = threadIdx.x % 4 * 8;
   const u32 number = (batch * C::kHeads + head) * C::kQueryTiles + row / C::kQueryTile;
   const Span keys = keys_seen_by<C>(query, 1);

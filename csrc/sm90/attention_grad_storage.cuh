@@ -12,7 +12,10 @@ constexpr int kTicketStages = 3;
 // about 32 beside those that its GEMMs use, and a score function more.
 template <class C> struct Registers {
   static constexpr int kInGEMMs = (C::kDK * C::kWidth + C::kDV * C::kValueWidth) / 2 + C::kQueryTile * 3 / 4;
-  static constexpr int kKeys = !C::kDK ? 232 : kInGEMMs > 160 || C::kScore ? 208 : 192;
+  // Narrow heads leave room for some of a tile's RowStats, unless a feature takes it.
+  static constexpr bool kNarrow = C::kWidth + C::kValueWidth <= 128 && !C::kBias && !C::kScore && !C::kDropout;
+  static constexpr int kEarlyStats = !kNarrow ? 0 : C::kSequences ? 8 : 16;
+  static constexpr int kKeys = !C::kDK ? 232 : kInGEMMs + kEarlyStats > 160 || C::kScore ? 208 : 192;
   static constexpr int kLoader = kKeys >= 208 ? 24 : 32;
   static constexpr int kQueries = 512 - 2 * kKeys - kLoader;
 };

@@ -10,7 +10,7 @@ template <class P, class T> FG_INLINE void load_queries(HopperShared<P, T>& shar
     const auto item = schedule.next(optional);
 #pragma unroll 1
     for (int consumer = 0; consumer < T::kConsumers; ++consumer) {
-      const int query = item.query + schedule.query_of(consumer), head = item.head + schedule.head_of(consumer);
+      const int query = schedule.first_query(item, consumer), head = item.head + schedule.head_of(consumer);
       const typename Shared::RowTile tile{shared_address(shared.rows[consumer])};
       if constexpr (!T::kQueriesInRegisters) {
         // The buffer comes free only one step before it is needed.

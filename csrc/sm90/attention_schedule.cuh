@@ -4,7 +4,8 @@
 // the same tiles of keys. T::kPackedHeads of them take the same queries of heads
 // that share a KV head, which wastes no keys; the others take the queries that
 // follow. Under T::kSkewed a stage holds extra keys, and each warpgroup reads
-// the part that lies under its own queries.
+// the part that lies under its own queries. A head's first item lacks T::kShortfall
+// queries, so that its last, which under a causal band has the most keys, is full.
 #pragma once
 #include "common/attention_live.cuh"
 
@@ -25,6 +26,11 @@ template <class P, class T> class Schedule {
     }
   };
 
+  // first_query gives a consumer's, or one past the last if the item leaves it none.
+  static FG_INLINE int first_query(const Item& item, u32 consumer) {
+    return T::kShortfall > 0 && item.query == 0 && query_of(consumer) >= kRows - T::kShortfall ? P::kQueries : item.query + query_of(consumer);
+  }
+
   static FG_INLINE int head_of(u32 consumer) { return consumer % T::kPackedHeads; }
   static FG_INLINE int query_of(u32 consumer) { return consumer / T::kPackedHeads * kConsumerRows; }
 
@@ -36,8 +42,9 @@ template <class P, class T> class Schedule {
   FG_INLINE Item next(const Optional<P>& o) {
     const u32 i = index(), section = i / (T::kSection * kRowTiles), tile = i / T::kSection % kRowTiles;
     const u32 bundle = section * T::kSection + i % T::kSection;
-    const int batch = bundle / kBundles, query = ((kSections - section) % 2 ? kRowTiles - 1 - tile : tile) * kRows;
-    Span keys = keys_of_rows(o, batch, query, kRows - kSkew);
+    const int batch = bundle / kBundles, start = ((kSections - section) % 2 ? kRowTiles - 1 - tile : tile) * kRows - T::kShortfall;
+    const int query = T::kShortfall > 0 ? max(start, 0) : start;
+    Span keys = keys_of_rows(o, batch, query, start - query + kRows - kSkew);
     if constexpr (T::kSkewed) keys.first = max(query + P::kLo, -kSkew);
     ++round;
     return {{batch, int(bundle % kBundles * T::kPackedHeads), query, keys}};

@@ -58,7 +58,7 @@ template <class P, class T> struct SplitAttention {
       }
       f32 scores[kSplitScores] = {};
       start_nt<false>(scores, queries, shared.scoring[at.stage]);
-      const Modifiers<P, N> modifiers(optional, rows, key);
+      const Modifiers<P, N> modifiers(optional, rows, key, walk.biased(optional, rows.head, key));
       wgmma_wait<0>(scores);
       shared.scoring_ring.release_by_warp(at);
       spoiled.check(scores), unscale(scores);

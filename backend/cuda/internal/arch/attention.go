@@ -13,7 +13,7 @@ type AttentionCost struct {
 	SlicedPVShare     float64 // of the PV GEMM, which a sliced softmax waits for
 	SoftmaxShare      float64 // of the softmax's time, in which no other warpgroup's can issue
 	SoftmaxPerStep    float64
-	Contention        float64 // the share of the shorter of the GEMMs and the softmax that the longer does not hide
+	Contention        float64 // the share of the shorter of the GEMMs and the softmax that the longer does not hide, unless four warpgroups take turns
 	ChainPVShare      float64 // of the PV GEMM, which lies on a warpgroup's own chain of work
 	ChainPerStep      float64
 	LoadBytesPerCycle float64 // of keys and values, into one SM
@@ -26,6 +26,7 @@ type AttentionCost struct {
 	GradPerStep      float64 // the softmax and the waits that the GEMMs do not hide
 	GradPerJob       float64 // filling the pipeline, and storing dK and dV
 	GradPerReduction float64 // reducing dK and dV across jobs
+	GradDrainSteps   float64 // the first loads and the last dQ, which nothing hides
 
 	// The rest are thresholds: they shape a kernel, and are no terms of an estimate.
 
@@ -34,6 +35,8 @@ type AttentionCost struct {
 	L2Share          float64 `fit:"-"`
 	GradRunTiles     float64 `fit:"-"` // consecutive key tiles that start together, and so share queries in L2
 	GradDiscardBand  float64 `fit:"-"` // the width of a band below which L2 drops dQ's accumulators once they are read
+	GradL2Share      float64 `fit:"-"` // the part of L2 that a section's queries and their gradients may fill
+	GradMinSection   float64 `fit:"-"` // with fewer heads, too many of each one's jobs would run at once
 	DecodeMaxQueries float64 `fit:"-"` // beyond these two, the taller tiles of the flash kernels pay
 	DecodeMaxRows    float64 `fit:"-"` // the queries of all heads that share a KV head
 	DecodeMinKeys    float64 `fit:"-"` // with several queries and fewer keys, there is nothing to split
@@ -63,10 +66,13 @@ var h100Attention = AttentionCost{
 	GradPerStep:      700,
 	GradPerJob:       3000,
 	GradPerReduction: 9000,
+	GradDrainSteps:   1.5,
 
 	L2Share:          0.32,
 	GradRunTiles:     32,
 	GradDiscardBand:  512,
+	GradL2Share:      0.55,
+	GradMinSection:   32,
 	DecodeMaxQueries: 16,
 	DecodeMaxRows:    64,
 	DecodeMinKeys:    256,

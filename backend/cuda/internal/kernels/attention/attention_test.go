@@ -93,7 +93,7 @@ func TestLayoutsThatTMACannotReadArePortable(t *testing.T) {
 // Tuning files store the names.
 func TestCandidatesAreRankedAndNamed(t *testing.T) {
 	all, err := Candidates(shape(t, "two-sided").Step(graph.BF16), kerneltest.H100)
-	names, form := map[string]bool{}, regexp.MustCompile(`^keys\d+-consumers[123](-skewed)?$`)
+	names, form := map[string]bool{}, regexp.MustCompile(`^keys\d+-consumers[1-4](-skewed)?$`)
 	for i, c := range all {
 		if names[c.Variant] || !form.MatchString(c.Variant) || c.Cycles <= 0 || i > 0 && c.Cycles < all[i-1].Cycles {
 			t.Errorf("candidate %d, %q of %g cycles, is repeated, misnamed or out of order", i, c.Variant, c.Cycles)

@@ -18,7 +18,11 @@ func (t tiling) cycles(a *plan.Attention, gpu arch.Arch) float64 {
 	tensor, scalar := consumers*(qk+pv+c.IssueCycles), consumers*(c.SoftmaxShare*softmax+c.SoftmaxPerStep)
 	chain := qk + c.ChainPVShare*pv + softmax + c.ChainPerStep
 	loads := float64(t.stageBytes(a)) / c.LoadBytesPerCycle
-	step := max(max(tensor, scalar)+c.Contention*min(tensor, scalar), chain, loads)
+	busy := max(tensor, scalar)
+	if t.consumers < maxConsumers {
+		busy += c.Contention * min(tensor, scalar)
+	}
+	step := max(busy, chain, loads)
 
 	perItem := c.PerItem
 	if !t.stagedOutput {

@@ -137,6 +137,10 @@ func TestHiddenTilesAreSkippedOnGPU(t *testing.T) {
 				if row, key := i/keys, i%keys; key >= gapFirst && key < gapEnd || row/200%3 == 1 || kerneltest.Normal(3, i) < 2.9 && key != row*37%keys {
 					bias.Set(i, math.Inf(-1))
 				}
+				// Other tiles have a bias of zero, but for one element that counts.
+				if row, key := i/keys, i%keys; key < 500 && row/200%3 != 1 {
+					bias.Set(i, map[bool]float64{true: 6}[key == 250+row%7 && row%50 == 49])
+				}
 			}
 		})
 		tr.Unread = func(m plantest.Memory) {
@@ -220,6 +224,7 @@ func TestTilingsOnGPU(t *testing.T) {
 	var trials []at.Trial
 	for _, c := range []plantest.Attention{
 		{Name: "ungrouped", Batch: 2, Heads: 3, Queries: 777, Dim: 64, Left: 100, Right: 37, LSE: true},
+		{Name: "causal", Batch: 1, Heads: 3, Queries: 590, Dim: 64, Left: plantest.Open, LSE: true},
 		{Name: "groups of 12", Batch: 1, Heads: 12, KVHeads: 1, Queries: 500, Dim: 128, Left: plantest.Open},
 		{Name: "groups of 2", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 333, Dim: 256, ValueDim: 232, Left: 200},
 		{Name: "packed", Batch: 1, Heads: 2, Queries: 1500, Dim: 128, Left: 300, Sequences: 5, BottomRight: true},

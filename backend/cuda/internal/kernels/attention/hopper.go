@@ -30,8 +30,9 @@ type tiling struct {
 	promoteTiles int  // tiles that FP8 tensor cores accumulate on their own; 0 for all
 	sliced       bool // the PV GEMM borrows the scores' registers
 
-	blocks  int
-	section int // bundles of packed heads whose keys stay in L2 together
+	shortfall int // queries that a head's first item lacks
+	blocks    int
+	section   int // bundles of packed heads whose keys stay in L2 together
 }
 
 // name gives the choices from which the rest of t follows.
@@ -85,7 +86,7 @@ func (t tiling) sharedBytes(a *plan.Attention) int {
 }
 
 const tilingSource = `struct Tiling {
-  static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d;
+  static constexpr int kConsumers = %d, kPackedHeads = %d, kKeys = %d, kStages = %d, kEarlyScores = %d, kShortfall = %d;
   static constexpr int kPromoteTiles = %d, kProducerRegisters = %d, kConsumerRegisters = %d;
   static constexpr bool kSliced = %t, kSkewed = %t, kQueriesInRegisters = %t, kStagedOutput = %t;
   static constexpr u32 kBlocks = %d, kSection = %d, kSharedBytes = %d;
@@ -110,7 +111,7 @@ func (t tiling) add(s *codegen.Sequence, a *plan.Attention) {
 	markLiveTiles(s, a, t.rows(), t.keys)
 	k := codegen.Kernel{
 		Name: "attention_hopper", Header: "sm90/attention.cuh",
-		Definitions: ProblemSource(a) + fmt.Sprintf(tilingSource, t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores,
+		Definitions: ProblemSource(a) + fmt.Sprintf(tilingSource, t.consumers, t.packedHeads, t.keys, t.stages, t.earlyScores, t.shortfall,
 			t.promoteTiles, producerRegisters, consumerRegisters, t.sliced, t.skewed, t.queriesInRegisters, t.stagedOutput,
 			t.blocks, t.section, t.sharedBytes(a)),
 		Blocks: t.blocks, Threads: (1 + t.consumers) * arch.WarpgroupThreads, Resident: 1,

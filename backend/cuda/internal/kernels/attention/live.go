@@ -16,8 +16,14 @@ func SkipsTiles(a *plan.Attention) bool {
 	return a.Bias.Buffer != nil && keys >= fewestKeys && float64(a.Batch*a.Heads)*float64(a.Queries*keys) >= fewestPairs
 }
 
-// WordBits is the number of tiles in a word of a table. A warp decides each.
-const WordBits = 32
+const (
+	// WordBits is the number of tiles in a word of a table.
+	WordBits = 32
+	// WordBytes is the size of such a word, a TileBits.
+	WordBytes = 8
+	// BlocksAWord blocks of MarkThreads threads decide a word.
+	BlocksAWord, MarkThreads = 4, 32 * arch.WarpSize
+)
 
 // markLiveTiles adds the launch that writes the table of common/attention_live.cuh, for tiles of rows queries
 // by keys keys, if a skips any. Kernels find the table at the start of scratch memory, so nothing else is reserved.
@@ -33,8 +39,8 @@ func markLiveTiles(s *codegen.Sequence, a *plan.Attention, rows, keys int) {
 	}
 	k := codegen.Kernel{
 		Name: "attention_live_tiles", Header: "common/attention_live.cuh", Definitions: ProblemSource(a),
-		Blocks: words, Threads: WordBits * arch.WarpSize,
+		Blocks: BlocksAWord * words, Threads: MarkThreads,
 	}
-	k.Statements = codegen.Call(fmt.Sprintf("LiveTiles<Problem, %d, %d>::mark", rows, keys), Bind(&k, bias.In("bias"), Param("u32*", "live", s.Reserve(4*words))))
+	k.Statements = codegen.Call(fmt.Sprintf("LiveTiles<Problem, %d, %d>::mark", rows, keys), Bind(&k, bias.In("bias"), Param("u32*", "live", s.Reserve(WordBytes*words))))
 	s.Add(k)
 }

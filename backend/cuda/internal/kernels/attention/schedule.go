@@ -14,8 +14,8 @@ func (t tiling) items(a *plan.Attention) int {
 	return t.bundles(a) * codegen.CeilDiv(a.Queries, t.rows())
 }
 
-// scheduled sets the number of blocks, and the size of a section. The largest that
-// fits in L2 balances best. But under a narrow band all items cost the same and
+// scheduled sets the number of blocks, and the size of a section. Large ones that fit in
+// L2 balance best. But under a narrow band all items cost the same and
 // memory is the limit, which serves neighbouring queries of one head fastest.
 func (t tiling) scheduled(a *plan.Attention, gpu arch.Arch) tiling {
 	t.blocks = min(gpu.SMs, t.items(a))
@@ -23,13 +23,26 @@ func (t tiling) scheduled(a *plan.Attention, gpu arch.Arch) tiling {
 	sharers := a.Heads / a.KVHeads / t.packedHeads
 	room := int(gpu.Attention.L2Share * float64(gpu.L2Bytes))
 	t.section = min(max(room/max(bytes, 1), 1)*sharers, t.bundles(a))
-	if a.Hi-a.Lo <= 2*t.rows() {
+	causal := a.Lo <= 1-a.Queries && a.Hi < a.Keys-1
+	if a.Hi-a.Lo <= 2*t.rows() && !causal {
 		t.section = sharers
 	}
 	for t.bundles(a)%t.section != 0 {
 		t.section--
 	}
-	return t
+	if !causal || a.Sequences != nil || t.skewed || SkipsTiles(a) {
+		return t
+	}
+
+	t.shortfall = codegen.RoundUp(a.Queries, t.rows()) - codegen.RoundUp(a.Queries, consumerRows)
+	// In few rounds the balance also hangs on where sections end.
+	best, steps := t, t.mostSteps(a, 1)
+	for least := t.section / 2; t.section > least; t.section-- {
+		if t.bundles(a)%t.section == 0 && t.mostSteps(a, 1) < steps {
+			best, steps = t, t.mostSteps(a, 1)
+		}
+	}
+	return best
 }
 
 // tilesAt is the number of tiles of keys in the item that starts at a query.
@@ -38,6 +51,7 @@ func (t tiling) tilesAt(a *plan.Attention, query int) int {
 	if a.Sequences != nil && a.Sequences.BottomRight {
 		return codegen.CeilDiv(max(min(a.Hi-a.Lo+t.rows(), a.Keys), 1), t.keys)
 	}
+	query -= t.shortfall
 	first := max(query+a.Lo, -t.skew()) &^ (max(16/a.Q.Buffer.DType.Size(), 8) - 1)
 	end := min(min(query+t.rows()-t.skew(), a.Queries)+a.Hi, a.Keys)
 	return max(codegen.CeilDiv(end-first, t.keys), 1)

@@ -13,7 +13,7 @@ const (
 	minTileKeys    = 32
 	maxTileKeys    = 160 // wider tiles fit, but run no faster
 	maxDropoutKeys = 128 // a thread keeps a row's mask in one word
-	maxConsumers   = 3
+	maxConsumers   = 4
 
 	minStages, maxStages = 2, 3
 )
@@ -65,13 +65,18 @@ func (t tiling) widths(a *plan.Attention) []tiling {
 // blockShapes lists the ways to share a block among its warpgroups.
 func blockShapes(a *plan.Attention) []tiling {
 	var all []tiling
-	for consumers := 1; consumers <= maxConsumers; consumers++ {
+	most := maxConsumers
+	if a.Q.Buffer.DType.Size() != 2 || a.Bias.Buffer != nil || a.Score != nil || a.Dropout.Scale != 0 {
+		most-- // these need more registers than so many would have
+	}
+	for consumers := 1; consumers <= most; consumers++ {
 		t := tiling{consumers: consumers, packedHeads: 1}
 		if a.Heads/a.KVHeads%consumers == 0 {
 			t.packedHeads = consumers
 		}
 		all = append(all, t)
-		if t.packedHeads < consumers && a.Sequences == nil && !SkipsTiles(a) && !transposesValues(a) {
+		// Memory bounds a narrow band, so a fourth warpgroup gains nothing under skew.
+		if t.packedHeads < consumers && consumers < maxConsumers && a.Sequences == nil && !SkipsTiles(a) && !transposesValues(a) {
 			t.skewed = true
 			all = append(all, t)
 		}
@@ -84,7 +89,7 @@ func blockShapes(a *plan.Attention) []tiling {
 func (t tiling) fitted(a *plan.Attention, gpu arch.Arch) (tiling, bool) {
 	const shortPV = 128 // the most columns of values whose GEMM ends during the softmax
 	t.stages, t.earlyScores = minStages, t.keys/2
-	if t.consumers == 2 && a.ValueDim <= shortPV { // the PV GEMM is then done halfway through the softmax
+	if t.consumers%2 == 0 && a.ValueDim <= shortPV { // the PV GEMM is then done halfway through the softmax
 		t.earlyScores /= 2
 	}
 	if inFP8(a) && a.ValueDim <= shortPV { // and in FP8 before it starts

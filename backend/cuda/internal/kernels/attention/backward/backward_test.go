@@ -113,6 +113,22 @@ func TestTilingSuitsTheShape(t *testing.T) {
 	}
 }
 
+func TestShortSequencesRunInSections(t *testing.T) {
+	order := func(batch, length int) tiling {
+		p := problemOf(plantest.Attention{Batch: batch, Heads: 10, Queries: length, Dim: 64, Left: plantest.Open}.Grad(graph.BF16))
+		return tilings(p, kerneltest.H100)[0]
+	}
+	if got := order(20, 900); got.run != 1 || got.section >= 200 || got.ascending {
+		t.Errorf("many short sequences get %+v", got)
+	}
+	if got := order(20, 9000); got.run == 1 || got.section != 200 {
+		t.Errorf("long sequences get %+v", got)
+	}
+	if got := order(2, 500); !got.ascending {
+		t.Errorf("one wave of jobs gets %+v", got)
+	}
+}
+
 func TestBadStepsAreRefused(t *testing.T) {
 	for want, spoil := range map[string]func(*plan.AttentionGrad){
 		"LSE":         func(g *plan.AttentionGrad) { g.LSE = nil },

@@ -27,5 +27,5 @@ func (t tiling) cycles(p problem, gpu arch.Arch) float64 {
 		job := fixed + step*float64(t.jobHeads*t.steps(p, tile))
 		total, longest = total+job, max(longest, job)
 	}
-	return max(longest, total/float64(p.keyTiles())*float64(codegen.CeilDiv(t.jobs(p), gpu.SMs)))
+	return c.GradDrainSteps*step + max(longest, total/float64(p.keyTiles())*float64(codegen.CeilDiv(t.jobs(p), gpu.SMs)))
 }

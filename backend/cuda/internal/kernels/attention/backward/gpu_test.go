@@ -144,7 +144,7 @@ func extraTrials(t *testing.T, gpu arch.Arch) []at.Trial {
 	return trials
 }
 
-// The bias hides a checkerboard of tiles, and all tiles of some queries and of some keys.
+// The bias hides a checkerboard of tiles, and all tiles of some queries and of some keys. On the last keys it is zero, but for a few elements.
 func TestHiddenTilesOnGPU(t *testing.T) {
 	rig := kerneltest.Open(t)
 	var trials []at.Trial
@@ -163,6 +163,8 @@ func TestHiddenTilesOnGPU(t *testing.T) {
 				head, query, key := n/g.Keys/g.Queries, n/g.Keys%g.Queries, n%g.Keys
 				if (query/200+key/300+head)%3 != 0 || query/300 == 2 || key/300 == 1 {
 					bias.Set(n, math.Inf(-1))
+				} else if key >= 600 && (query%290 != 150 || key%250 != 200) {
+					bias.Set(n, 0)
 				}
 			}
 		}
@@ -178,6 +180,7 @@ func TestTilingsOnGPU(t *testing.T) {
 	var trials []at.Trial
 	for _, c := range []plantest.Attention{
 		{Name: "narrow heads", Batch: 2, Heads: 2, KVHeads: 1, Queries: 2400, Dim: 64, Left: 300, Right: 37},
+		{Name: "short", Batch: 5, Heads: 9, Queries: 300, Dim: 64, Left: plantest.Open},
 		{Name: "groups of 4", Batch: 1, Heads: 8, KVHeads: 2, Queries: 900, Dim: 128, Left: plantest.Open},
 		{Name: "two passes", Batch: 1, Heads: 4, KVHeads: 2, Queries: 600, Keys: 533, Dim: 256, ValueDim: 232, Left: 200},
 	} {
@@ -187,6 +190,7 @@ func TestTilingsOnGPU(t *testing.T) {
 			p, gpu := problemOf(tr.Grad), rig.GPU
 			for i, choice := range tilings(p, gpu) {
 				gpu.SMs = []int{5, rig.GPU.SMs, 1}[i%3]
+				choice.section = min(choice.section, 7) // so that the last is short
 				tr.Recipes[fmt.Sprintf("%+v on %d SMs", choice, gpu.SMs)] = kerneltest.MustRecipe(gpu, func(s *codegen.Sequence) { choice.add(s, p) })
 			}
 			trials = append(trials, tr)

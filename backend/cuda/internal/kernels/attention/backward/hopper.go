@@ -39,9 +39,9 @@ func (t tiling) workspace(s *codegen.Sequence, p problem) workspace {
 }
 
 const tilingSource = `struct Tiling : Grad {
-  static constexpr int kWidth = %d, kValueWidth = %d, kJobHeads = %d, kRun = %d;
+  static constexpr int kWidth = %d, kValueWidth = %d, kJobHeads = %d, kRun = %d, kSection = %d;
   static constexpr u64 kCounters = %d;
-  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t;
+  static constexpr bool kDeterministic = %t, kHeadsInner = %t, kDiscard = %t, kAscending = %t;
 };
 `
 
@@ -70,7 +70,7 @@ func (t tiling) add(s *codegen.Sequence, p problem) {
 
 func (h hopperStep) definitions() string {
 	t := h.tiling
-	return h.source(t.grid) + fmt.Sprintf(tilingSource, h.width(), h.valueWidth(), t.jobHeads, t.run, h.at.counters, h.Deterministic, t.headsInner, t.discard)
+	return h.source(t.grid) + fmt.Sprintf(tilingSource, h.width(), h.valueWidth(), t.jobHeads, t.run, t.section, h.at.counters, h.Deterministic, t.headsInner, t.discard, t.ascending)
 }
 
 // prepareKernel is FlashAttention's preprocessing.

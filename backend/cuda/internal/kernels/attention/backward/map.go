@@ -1,7 +1,6 @@
 package backward
 
 import (
-	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention"
@@ -24,7 +23,7 @@ func (p problem) mapped() bool { return p.Sequences != nil || attention.SkipsTil
 // TileMap, and adds the launch that fills the map if p needs one.
 func (g grid) tileMap(s *codegen.Sequence, p problem) []codegen.Param {
 	members := func(bits, hulls, seeing kernel.Pointer) []codegen.Param {
-		return []codegen.Param{attention.Param("u32*", "map_bits", bits), attention.Param("Span*", "map_hulls", hulls), attention.Param("Span*", "map_seeing", seeing)}
+		return []codegen.Param{attention.Param("TileBits*", "map_bits", bits), attention.Param("Span*", "map_hulls", hulls), attention.Param("Span*", "map_seeing", seeing)}
 	}
 	if !p.mapped() {
 		return members(kernel.Pointer{}, kernel.Pointer{}, kernel.Pointer{})
@@ -38,14 +37,14 @@ func (g grid) tileMap(s *codegen.Sequence, p problem) []codegen.Param {
 		spans = rows
 	}
 	if attention.SkipsTiles(&p.Attention) {
-		if sharing = min(words, mostSharing); p.Bias.Stride[1] != 0 {
+		if sharing = min(attention.BlocksAWord*words, mostSharing); p.Bias.Stride[1] != 0 {
 			rows *= p.Heads
 		}
 	}
-	params := members(s.Reserve(4*rows*words), s.Reserve(spanBytes*spans), s.Reserve(spanBytes*spans*keyTile))
+	params := members(s.Reserve(attention.WordBytes*rows*words), s.Reserve(spanBytes*spans), s.Reserve(spanBytes*spans*keyTile))
 	k := codegen.Kernel{
 		Name: "attention_grad_map", Header: "common/attention_grad_map.cuh", Definitions: p.source(g),
-		Blocks: rows, BlocksY: sharing, Threads: attention.WordBits * arch.WarpSize,
+		Blocks: rows, BlocksY: sharing, Threads: attention.MarkThreads,
 	}
 	k.Statements = codegen.Call("fill_map<Grad>", codegen.Braces(attention.Bind(&k, params...)), attention.BindOptional(&k, &p.Attention))
 	s.Add(k)

@@ -23,6 +23,8 @@ type tiling struct {
 	grid
 	jobHeads   int  // query heads whose dK and dV one job accumulates in registers
 	run        int  // consecutive key tiles that start together
+	section    int  // sets of jobHeads heads whose jobs all start before the next section's
+	ascending  bool // a job starts at its first query tile
 	headsInner bool // a job takes all its heads at one query tile before the next
 	discard    bool // L2 drops the accumulators of dQ once they are collected
 }
@@ -32,12 +34,22 @@ func (t tiling) name() string {
 	return fmt.Sprintf("queries%d-shift%d-heads%d", t.queryTile, t.shift, t.jobHeads)
 }
 
-// tilingOf fills in the choices that only affect the L2 cache.
-func tilingOf(p problem, c arch.AttentionCost, g grid, jobHeads int) tiling {
+// tilingOf fills in the order of the work.
+func tilingOf(p problem, gpu arch.Arch, g grid, jobHeads int) tiling {
+	c := gpu.Attention
+	t := tiling{grid: g, jobHeads: jobHeads, run: min(int(c.GradRunTiles), p.keyTiles()), section: p.Batch * p.Heads / jobHeads}
 	// Where most jobs start at the last query, they stay in step only with the heads
 	// innermost. In a window that would multiply the distance between neighbouring jobs.
-	toTheEnd := -p.Lo >= p.Queries*3/4 && !p.mapped()
-	return tiling{grid: g, jobHeads: jobHeads, run: min(int(c.GradRunTiles), p.keyTiles()), headsInner: toTheEnd, discard: p.Hi-p.Lo < int(c.GradDiscardBand)}
+	t.headsInner = -p.Lo >= p.Queries*3/4 && !p.mapped()
+	t.ascending = t.headsInner && !p.Deterministic && t.jobs(p) <= gpu.SMs
+	t.discard = p.Hi-p.Lo < int(c.GradDiscardBand)
+
+	// Where L2 holds Q, dOut and dQ of many heads, a head's jobs start one after another, and so do not queue for the same dQ.
+	bytes := jobHeads * p.Queries * (2*(p.width()+p.valueWidth()) + 4*p.width())
+	if held := int(c.GradL2Share * float64(gpu.L2Bytes) / float64(bytes)); held >= int(c.GradMinSection) {
+		t.run, t.section, t.discard = 1, min(held, t.section), true
+	}
+	return t
 }
 
 func (p problem) width() int { return codegen.RoundUp(p.Dim, attention.PanelCols) }
@@ -81,7 +93,7 @@ func tilings(p problem, gpu arch.Arch) []tiling {
 		for _, shift := range shifts {
 			for heads := p.group(); heads > 0; heads-- {
 				if p.group()%heads == 0 {
-					all = append(all, tilingOf(p, gpu.Attention, grid{height, shift}, heads))
+					all = append(all, tilingOf(p, gpu, grid{height, shift}, heads))
 				}
 			}
 		}
