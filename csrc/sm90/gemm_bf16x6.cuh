@@ -10,6 +10,18 @@
 #include "sm90/gemm_ranges.cuh"
 #include "sm90/gemm_tf32_epilogue.cuh"
 
+// LargestTerm watches high terms. While those of both operands are below 2^61, a part of 32 products is sure to be finite.
+struct LargestTerm {
+  u32 pair = 0;
+
+  FG_INLINE void add(const u32 (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(pairs[i]));
+  }
+
+  FG_INLINE bool risky() const { return (pair & 0x7fff7fff) + (0x8000 - (127 + 61 << 7)) * 0x10001 & 0x80008000; }
+};
+
 template <class Cfg, class Epilogue> struct GemmBF16x6 {
   using Tiles = Producer<Cfg>;
   using Schedule = StepRanges<Cfg>;
@@ -28,6 +40,7 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
     typename Finisher::Chunks chunks;
     Ring<Cfg::kStages> ring;
     Ring<Cfg::kTermStages> term_ring;
+    u32 risky[Cfg::kTermStages];  // a byte from each warp that splits A
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
 
@@ -71,6 +84,7 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
     constexpr int kSquares = Cfg::kTileM / kDepth, kAtOnce = kBands == 1 ? kSquares : 1;
     const u32 thread = threadIdx.x % kWarpgroupThreads, along = thread % 4 * 8, line = kKMajorA ? thread / 4 : thread / 4 ^ (thread & 4);
     const u32 from = shared_address(shared.stages[at.floats.stage]), to = shared_address(shared.terms[at.terms.stage]);
+    LargestTerm largest;
     shared.ring.wait_full(at.floats);
     unrolled<0, kSquares / kAtOnce>([&]<int round>() {
       u32 terms[kAtOnce][kTerms][4];
@@ -83,6 +97,7 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
                      : "memory");
         split_pair(terms[i / 2], i % 2 * 2, x.x, x.y);
         split_pair(terms[i / 2], i % 2 * 2 + 1, x.z, x.w);
+        if (i % 2) largest.add(terms[i / 2][kHigh]);
       }
       if constexpr (round == 0) pin(terms), shared.term_ring.wait_empty(at.terms);
 #pragma unroll
@@ -95,6 +110,8 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
                      ::"r"(place + i % kTerms * kTermBytes), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
       }
     });
+    const bool risky = __any_sync(~0u, largest.risky());
+    if (lane_id() == 0) reinterpret_cast<u8*>(&shared.risky[at.terms.stage])[thread / 32] = risky;
     fence_async_shared();
     shared.term_ring.full[at.terms.stage].arrive();
   }
@@ -114,20 +131,24 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
 
   // A consumer has two columns of its box, kApart apart, of which this is the first. They are dealt so that no bank is read twice.
   static constexpr int kApart = kKMajorB ? 8 : 1;
-  static FG_INLINE u32 column_in_box(u32 warp) {
-    const u32 g = lane_id() / 4;
+  static FG_INLINE u32 column_in_box(u32 warp, u32 lane) {
+    const u32 g = lane / 4;
     return warp % 4 * 16 + (kKMajorB ? g % 4 * 2 + g / 4 : 2 * g);
   }
 
   using Fragments = u32[kHalves][kTerms][4];
 
-  static FG_INLINE void split_right(Fragments& to, u32 box, u32 col) {
+  // opaque keeps the compiler from deriving anything from x ahead of time, since a consumer has few registers to spare.
+  static FG_INLINE u32 opaque(u32 x) { return pin(x), x; }
+
+  // split_right is given the address of this thread's first float. The swizzle makes the others' differ from it by XOR.
+  static FG_INLINE void split_right(Fragments& to, u32 first) {
     float2 x[2 * kHalves][2];
 #pragma unroll
     for (int i = 0; i < 4 * kHalves; ++i) {
-      const u32 k = lane_id() % 4 * 2, eight = i / 2 * 8;
-      const u32 from = kKMajorB ? float_at<true>(box, col, k + eight) + i % 2 * kApart * kPanelRowBytes
-                                : float_at<false>(box, col, k + i % 2) + eight * kPanelRowBytes;
+      const u32 eight = i / 2 * 8;
+      const u32 from = kKMajorB ? (first ^ eight * sizeof(f32)) + i % 2 * kApart * kPanelRowBytes
+                                : (first ^ i % 2 * 16) + (eight + i % 2) * kPanelRowBytes;
       asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(x[i / 2][i % 2].x), "=f"(x[i / 2][i % 2].y) : "r"(from) : "memory");
     }
 #pragma unroll
@@ -156,17 +177,10 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
 
   static FG_INLINE bool finite(float x) { return fabsf(x) < infinity<float>(); }
 
-  // surely_finite may also be false for a part that is merely huge.
-  static FG_INLINE bool surely_finite(const float (&part)[kAcc]) {
-    float sums[4] = {part[0], part[1], part[2], part[3]};
-#pragma unroll
-    for (int i = 4; i < kAcc; ++i) sums[i % 4] += part[i];
-    return finite(sums[0] + sums[1] + (sums[2] + sums[3]));
-  }
-
   // add_with_repair adds the finite elements of a part, and for the others multiplies the step's floats
   // themselves. So an accumulator depends on no row or column but its own, even in its last bit.
-  static FG_INLINE void add_with_repair(float (&acc)[kAcc], const float (&part)[kAcc], u32 stage, u32 box, u32 col) {
+  static FG_INLINE void add_with_repair(float (&acc)[kAcc], const float (&part)[kAcc], u32 stage, u32 box, u32 warp) {
+    const u32 lane = opaque(threadIdx.x) % 32, col = column_in_box(warp, lane);
     u64 spoiled = 0;
 #pragma unroll
     for (int i = 0; i < kAcc; ++i) {
@@ -182,36 +196,43 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
       return x;
     };
 #pragma unroll 1
-    for (u32 k = 0; spoiled && k < kDepth; ++k) {
-      const float b[2] = {load(float_at<kKMajorB>(box, col, k)), load(float_at<kKMajorB>(box, col + kApart, k))};
-#pragma unroll
-      for (int i = 0; i < kAcc; ++i) {
-        if (spoiled >> i & 1) acc[i] = fmaf(load(float_at<kKMajorA>(stage, i / 4 * 8 + lane_id() % 4 * 2 + i % 2, k)), b[i / 2 % 2], acc[i]);
+    for (; spoiled; spoiled &= spoiled - 1) {
+      const int which = __ffsll(spoiled) - 1, row = which / 4 * 8 + lane % 4 * 2 + which % 2;
+      float sum = 0;
+#pragma unroll 4
+      for (u32 k = 0; k < kDepth; ++k) {
+        sum = fmaf(load(float_at<kKMajorA>(stage, row, k)), load(float_at<kKMajorB>(box, col + which / 2 % 2 * kApart, k)), sum);
       }
+#pragma unroll
+      for (int i = 0; i < kAcc; ++i) acc[i] += i == which ? sum : -0.0f;  // registers cannot be indexed
     }
     fence_async_shared();
   }
 
-  static FG_INLINE void multiply_step(Shared& shared, At at, float (&acc)[kBands][kAcc], u32 warp) {
-    const u32 stage = shared_address(shared.stages[at.floats.stage]), group = warp / 4, col = column_in_box(warp);
+  static FG_INLINE void multiply_step(Shared& shared, At at, float (&acc)[kBands][kAcc], u32 warp, u32 first) {
+    const u32 stage = shared_address(shared.stages[at.floats.stage]), group = warp / 4;
     shared.ring.wait_full(at.floats);
     unrolled<0, kBands>([&]<int band>() {
       const u32 box = stage + (Tiles::kBoxesA + group * kBands + band) * kBoxBytes;
       Fragments right;
       float part[kAcc];
-      split_right(right, box, col);
+      split_right(right, opaque(box + first));
       pin(right);
       if constexpr (band == 0) shared.term_ring.wait_full(at.terms);
+      LargestTerm largest;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) largest.add(right[half][kHigh]);
+      const bool risky = __any_sync(~0u, largest.risky() | shared.risky[at.terms.stage]);
       named_sync(kTurnBarriers + group, 2 * kWarpgroupThreads);
       start_products(part, right, shared_address(shared.terms[at.terms.stage]));
       named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroupThreads);
       wgmma_wait<0>(part);
       if (band == kBands - 1 && lane_id() == 0) shared.term_ring.release(at.terms);
-      if (__all_sync(~0u, surely_finite(part))) {
+      if (!risky) {
 #pragma unroll
         for (int i = 0; i < kAcc; ++i) acc[band][i] = fmaf(part[i], kPartScale, acc[band][i]);
       } else {
-        add_with_repair(acc[band], part, stage, box, col);
+        add_with_repair(acc[band], part, stage, box, warp);
         __syncwarp();
       }
       pin(acc[band]);
@@ -220,7 +241,7 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
   }
 
   static FG_INLINE void consume(Shared& shared, const Workspace& space, const Epilogue& epilogue) {
-    const u32 warp = warp_id();
+    const u32 warp = warp_id(), first = opaque(float_at<kKMajorB>(0, column_in_box(warp, lane_id()), lane_id() % 4 * 2));
     Finisher finisher(epilogue, shared.chunks);
     At at;
     Segment s;
@@ -230,10 +251,11 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
       float acc[kBands][kAcc] = {};
 #pragma unroll 1
       for (u32 step = s.first; step < s.end; ++step, at.advance()) {
-        multiply_step(shared, at, acc, warp);
+        multiply_step(shared, at, acc, warp, first);
         finisher.prefetch(tile, Tiles::kSteps - 1 - step);
       }
-      if (Schedule::combine(s, acc, space, kRangesBarrier)) finisher.template finish<kApart>(tile, acc, warp / 4 * kBands * kBoxRows + column_in_box(warp));
+      if (!Schedule::combine(s, acc, space, kRangesBarrier)) continue;
+      finisher.template finish<kApart>(tile, acc, warp / 4 * kBands * kBoxRows + column_in_box(warp, opaque(threadIdx.x) % 32));
     }
     if (warp / 4 == 0) named_sync(kTurnBarriers, 2 * kWarpgroupThreads);
     finisher.store_amaxes();

@@ -22,7 +22,7 @@ const (
 	minEmulatedK, minEmulatedSide = 128, 128
 )
 
-var emulatedTiles = []config{{tileM: 128, width: 128}, {tileM: 64, width: 128}}
+var emulatedTiles = []config{{tileM: 128, width: 256}, {tileM: 128, width: 128}, {tileM: 64, width: 128}}
 
 // emulated is a float32 GEMM that the kernel can run.
 type emulated struct{ *problem }

@@ -78,8 +78,8 @@ func fewSMs(gpu arch.Arch) arch.Arch {
 func awkwardNative(t testing.TB, gpu arch.Arch) []nativeTrial {
 	as := func(way string, s spec) nativeTrial { return newNativeTrial(t, s, fewSMs(gpu)).as(t, way) }
 	return []nativeTrial{
-		as("128x128-ranges", spec{m: 601, n: 713, k: 135, tail: "plain", transposeA: true, transposeB: true}),
-		as("128x128-parts1", spec{batch: 2, m: 260, n: 201, k: 200, tail: "geglu_saving"}),
+		as("128x256-ranges", spec{m: 601, n: 777, k: 135, tail: "plain", transposeA: true, transposeB: true}),
+		as("128x256-parts1", spec{batch: 2, m: 260, n: 201, k: 200, tail: "geglu_saving"}),
 		as("128x128-ranges", spec{batch: 3, m: 130, n: 264, k: 300, tail: "dropout", transposeB: true, sharedB: true}),
 		as("128x128-parts2", spec{m: 128, n: 136, k: 529, tail: "swiglu", transposeA: true}),
 		as("64x128-ranges", spec{m: 130, n: 256, k: 260, tail: "rope"}),
@@ -114,6 +114,14 @@ func TestBF16x6LeavesToFMAsWhatTheyDoBetter(t *testing.T) {
 func TestAwkwardBF16x6GEMMs(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
 	checkNative(t, rig, awkwardNative(t, rig.GPU))
+}
+
+// Other work may hold some SMs. Here the grid has three times as many blocks as there are.
+func TestBF16x6NeedsNoResidentGrid(t *testing.T) {
+	rig := kerneltest.OpenHopper(t)
+	gpu := fewSMs(rig.GPU)
+	gpu.SMs = 3*rig.GPU.SMs + 1
+	checkNative(t, rig, []nativeTrial{newNativeTrial(t, spec{m: 256, n: 256, k: 32 * gpu.SMs, tail: "plain"}, gpu).as(t, "64x128-ranges")})
 }
 
 func checkNative(t *testing.T, rig *kerneltest.Rig, trials []nativeTrial) {
@@ -273,7 +281,7 @@ func TestBF16x6KeepsSpecialValues(t *testing.T) {
 	}
 	constant := func(x float64) func(int, int) float64 { return func(int, int) float64 { return x } }
 	plain := newNativeTrial(t, spec{m: size, n: size, k: size, tail: "plain"}, fewSMs(rig.GPU))
-	for _, tr := range []nativeTrial{plain.as(t, "128x128-parts1"), plain.as(t, "64x128-ranges")} {
+	for _, tr := range []nativeTrial{plain.as(t, "128x256-parts2"), plain.as(t, "128x128-parts1"), plain.as(t, "64x128-ranges")} {
 		for name, in := range map[string]operands{
 			"picked rows": {oneHot(1), anyFloat}, "picked columns": {anyFloat, oneHot(-1)}, "doubled": {anyFloat, oneHot(2)},
 			"integers": {integers(1, 200), integers(2, 200)}, "large by small integers": {integers(1, 80000), integers(2, 0.5)},
