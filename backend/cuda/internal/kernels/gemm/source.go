@@ -84,11 +84,14 @@ func (m member) right(i int) tiled {
 // rightBytes is the size of one batch entry of B and B2.
 func (p *problem) rightBytes() int { return p.B.Buffer.DType.Size() * p.K * p.N * len(p.b) }
 
+// shortWaves is the most that a GEMM may have for its start to matter.
+const shortWaves = 2
+
 // prefetchSteps gives the steps of B that are prefetched into L2 ahead of the prior kernel's
 // end, and the last steps of a tile over which the epilogue's matrices are.
 func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
-	const mostWeights, mostEpilogue, mostWaves = 16, 32, 2
-	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= mostWaves {
+	const mostWeights, mostEpilogue = 16, 32
+	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= shortWaves {
 		weights = min(p.steps(c), mostWeights)
 	}
 	if p.steps(c) > c.stages {
@@ -98,9 +101,10 @@ func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
 }
 
 // loadsEarly reports whether the ring is filled with B before the prior kernel ends, which needs a B that no step writes.
+// A long GEMM has nothing to gain by it.
 func (p *problem) loadsEarly(c config) bool {
 	written := func(m plan.Matrix) bool { return m.Buffer.Class != plan.Input && m.Buffer.Class != plan.Constant }
-	return !c.streams() && !slices.ContainsFunc(p.Rights(), written)
+	return p.waves(c) <= shortWaves && !p.onlyStreams(c) && !c.streams() && !slices.ContainsFunc(p.Rights(), written)
 }
 
 func (p *problem) earlySteps(c config) int {
