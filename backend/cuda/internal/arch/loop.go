@@ -11,7 +11,12 @@ type LoopCost struct {
 	AmaxElements int
 	// ShortColumn is the most rows that one block sums alone. A second launch costs about as long as that takes.
 	ShortColumn int
+	// Rows that are read several times gain by one block to an SM, if those blocks' rows fill such a share of L2.
+	LeastRereadShare, MostRereadShare float64
 }
 
 // h100Loop is measured on an H100 SXM.
-var h100Loop = LoopCost{FlightBytes: 64, BusyThreads: 1024, AmaxElements: 8192, ShortColumn: 2048}
+var h100Loop = LoopCost{
+	LeastRereadShare: 0.25, MostRereadShare: 0.7,
+	FlightBytes: 64, BusyThreads: 1024, AmaxElements: 8192, ShortColumn: 2048,
+}

@@ -35,6 +35,7 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 	if !sumsColumns {
 		bands := bandsInFlight(l, y, width, s.GPU)
 		k.Blocks = gridSize(l, codegen.CeilDiv(l.Rows, bands*y.groups), y.threads(), s.GPU)
+		k.SharedBytes = exclusiveBytes(l, y, width, s.GPU)
 		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, codegen.Shape{Width: width})
 		return
 	}
