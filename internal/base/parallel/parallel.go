@@ -32,7 +32,7 @@ func For(n int, do func(i int)) {
 	open.Store(l)
 	for range int64(min(n, runtime.GOMAXPROCS(0))) - 1 - helpers.Load() {
 		helpers.Add(1)
-		go help()
+		Go(help)
 	}
 	l.work()
 	open.CompareAndSwap(l, nil)

@@ -4,7 +4,9 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 )
 
 func TestLoopsThatMeetEachVisitEveryNumberOnce(t *testing.T) {
@@ -34,6 +36,27 @@ func TestRangesCoverEveryElementOnce(t *testing.T) {
 		})
 		if !slices.Equal(visits, slices.Repeat([]byte{1}, n)) {
 			t.Errorf("some of %d elements were not visited once", n)
+		}
+	}
+}
+
+// Each waits for all the others, so none may be left behind one that is running.
+func TestGoStartsEveryHelper(t *testing.T) {
+	for _, n := range []int{1, 7, 2 * cap(waiting)} {
+		var started sync.WaitGroup
+		var passed atomic.Int64
+		started.Add(n)
+		for range n {
+			Go(func() {
+				started.Done()
+				started.Wait()
+				passed.Add(1)
+			})
+		}
+		for deadline := time.Now().Add(time.Minute); passed.Load() < int64(n); time.Sleep(time.Millisecond) {
+			if time.Now().After(deadline) {
+				t.Fatalf("%d of %d helpers have run", passed.Load(), n)
+			}
 		}
 	}
 }

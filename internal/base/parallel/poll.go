@@ -17,7 +17,7 @@ type Crew struct{ _ byte } // so that each has an address of its own
 var latest atomic.Pointer[Crew]
 
 // Muster says that c has work. Other crews' idle helpers then leave, and their threads, which are
-// awake, take up c's goroutines. A thread that polls would never get to those.
+// awake, take up c's helpers. A thread that polls would never get to those.
 func (c *Crew) Muster() {
 	if latest.Load() != c {
 		latest.Store(c)

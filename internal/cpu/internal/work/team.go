@@ -141,7 +141,7 @@ func (t *Team) share(job Job, tasks int, workers []*Worker) {
 		if !w.active.Load() {
 			w.active.Store(true)
 			t.helpers.Add(1)
-			go w.serve()
+			parallel.Go(w.serve)
 		}
 	}
 	if !t.drain(t.first, 0) {
