@@ -42,7 +42,7 @@ type transfers struct {
 type arrival struct{ param, bytes int }
 
 // A Receiver gets an output in parts. The last is all that it has left to do when the bus is done, but each costs a copy and an event.
-const leastPart, mostPart, partsPerRun = 1 << 20, 8 << 20, 16
+const leastPart, mostPart, partsPerRun = 2 << 20, 8 << 20, 16
 
 func (t *transfers) open(base driver.Ptr) (err error) {
 	if t.base = base; t.decisive != lastSegment {
@@ -153,11 +153,8 @@ func (t *transfers) download(param int) error {
 	return nil
 }
 
-// handOver shows outputs to their Receivers as they arrive.
-func (t *transfers) handOver() error {
-	if len(t.arrivals) == 0 {
-		return nil
-	}
+// handOver shows streamed outputs to their Receivers as they arrive, and fetches the others.
+func (t *transfers) handOver(others []staging.Piece) error {
 	if err := t.device.card.Inbound.Synchronize(); err != nil { // a Receiver may write to an input's memory
 		return err
 	}
@@ -167,11 +164,14 @@ func (t *transfers) handOver() error {
 		}
 		t.args[a.param].Receiver.Receive(t.args[a.param].Host[:a.bytes])
 	}
-	return nil
+	return t.device.staging.Download(t.base, others...)
 }
 
 // fetchDecided downloads what the segments up to the decisive one have written.
 func (t *transfers) fetchDecided(pieces ...staging.Piece) error {
+	if len(pieces) == 0 {
+		return nil
+	}
 	if t.decided == 0 {
 		return t.device.staging.Download(t.base, pieces...)
 	}

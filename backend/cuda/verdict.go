@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/staging"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -57,36 +58,59 @@ func (l *allocation) streamsOut() bool {
 
 // check is what a step finds out about its indices. Steps with equal checks fail together, as a lookup and its gradient do.
 type check struct {
-	indices   *plan.Buffer
-	sequences plan.Sequences
-	bounds    [2]int
-	step      *plan.Step // for a check that is like no other
+	indices [2]contents
+	bounds  [2]int
+	kind    checkKind
+	step    *plan.Step // for a check that is like no other
+}
+
+type checkKind uint8
+
+const (
+	rowNumbers checkKind = iota
+	lengths
+	offsets
+)
+
+// contents names what a buffer holds throughout a run. Equal constants may have a buffer each.
+type contents struct {
+	buffer   *plan.Buffer
+	constant string
 }
 
 func checkOf(step *plan.Step) check {
-	lookup := func(x plan.Indexed) check { return check{indices: x.Indices, bounds: [2]int{x.Size}} }
-	attention := func(a *plan.Attention) check {
-		return check{sequences: *a.Sequences, bounds: [2]int{a.Queries, a.Keys}}
+	of := func(kind checkKind, bounds [2]int, indices ...*plan.Buffer) check {
+		c := check{kind: kind, bounds: bounds}
+		for i, b := range indices {
+			switch b.Class {
+			case plan.InOut: // it may change between two checks
+				return check{step: step}
+			case plan.Constant:
+				c.indices[i].constant = string(b.Data)
+			default:
+				c.indices[i].buffer = b
+			}
+		}
+		return c
 	}
-	var c check
+	attention := func(a *plan.Attention) check {
+		kind := lengths
+		if a.Sequences.Packed {
+			kind = offsets
+		}
+		return of(kind, [2]int{a.Queries, a.Keys}, a.Sequences.Queries, a.Sequences.Keys)
+	}
 	switch w := step.Work.(type) {
 	case *plan.Gather:
-		c = lookup(w.Indexed)
+		return of(rowNumbers, [2]int{w.Size}, w.Indices)
 	case *plan.Scatter:
-		c = lookup(w.Indexed)
+		return of(rowNumbers, [2]int{w.Size}, w.Indices)
 	case *plan.Attention:
-		c = attention(w)
+		return attention(w)
 	case *plan.AttentionGrad:
-		c = attention(&w.Attention)
-	default:
-		c.step = step
+		return attention(&w.Attention)
 	}
-	for _, b := range [...]*plan.Buffer{c.indices, c.sequences.Queries, c.sequences.Keys} {
-		if b != nil && b.Class == plan.InOut { // it may change between two checks
-			c.step = step
-		}
-	}
-	return c
+	return check{step: step}
 }
 
 // faultWords is a place for the fault words on the host.
@@ -94,29 +118,41 @@ func (e *executable) faultWords() staging.Piece {
 	return staging.Piece{Offset: e.layout.faults, Data: mem.Alloc(faultBytes * len(e.checked))}
 }
 
-// conclude waits for a queued run's checks and host outputs. The fault words lie behind the small outputs, so one copy brings both.
+// mostBesideFaults is the bytes of outputs that are worth copying once more on the host, to spare a wait.
+const mostBesideFaults = 16 << 10
+
+// conclude waits for a queued run's checks and host outputs.
 func (e *executable) conclude() error {
 	t := &e.transfers
-	if len(e.checked) == 0 && len(t.staged) == 0 {
-		return t.handOver()
-	}
-	faults, outputs := e.faultWords(), t.pieces(t.staged)
-	if !t.streamsOut {
-		if err := t.fetchDecided(append(outputs, faults)...); err != nil {
-			return err
-		}
-		return e.firstFault(mem.As[int64](faults.Data))
-	}
+	outputs := t.pieces(t.staged)
 	if len(e.checked) > 0 {
-		if err := t.fetchDecided(faults); err != nil {
-			return err
+		if !t.streamsOut && (len(outputs) == 0 || e.layout.faults-outputs[0].Offset <= mostBesideFaults) {
+			return e.fetchWithFaults(outputs)
 		}
-		if err := e.firstFault(mem.As[int64](faults.Data)); err != nil {
+		if err := e.fetchWithFaults(nil); err != nil {
 			return err
 		}
 	}
-	if err := t.handOver(); err != nil {
+	if t.streamsOut {
+		return t.handOver(outputs)
+	}
+	return t.fetchDecided(outputs...)
+}
+
+// fetchWithFaults brings the fault words, and in the same copy the outputs that lie just before them. A fault leaves those unwritten.
+func (e *executable) fetchWithFaults(outputs []staging.Piece) error {
+	held := lists.Map(outputs, func(p staging.Piece) staging.Piece {
+		return staging.Piece{Offset: p.Offset, Data: make([]byte, len(p.Data))}
+	})
+	faults := e.faultWords()
+	if err := e.transfers.fetchDecided(append(held, faults)...); err != nil {
 		return err
 	}
-	return e.device.staging.Download(e.base, outputs...)
+	if err := e.firstFault(mem.As[int64](faults.Data)); err != nil {
+		return err
+	}
+	for i, p := range outputs {
+		copy(p.Data, held[i].Data)
+	}
+	return nil
 }
