@@ -2,6 +2,7 @@ package tests
 
 import (
 	"fmt"
+	"runtime"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -68,6 +69,32 @@ func TestLargeWeightsOnTheHostAreTheTruth(t *testing.T) {
 			})
 		}
 	})
+}
+
+// The card and the cores each update a part of so large a weight. Its moments must follow
+// wherever it goes: to other memory, onto the card as a whole, and back.
+func TestAWeightThatIsDividedKeepsItsMoments(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
+	const length = 300_001
+	trained := func(t *testing.T, device fusegraph.Option, solver G.Solver) list {
+		n := newNet(tensor.Float32)
+		w := n.random(1, length)
+		differentiate(t, must(G.Sum(must(G.Sin(w)))), w)
+		for _, resident := range []G.Nodes{nil, nil, {w}, nil} {
+			check(t, G.Let(w, n.value(floats(t, w.Value()), length)))
+			m := machine(t, n.ExprGraph, device, fusegraph.BindDualValues(), fusegraph.WithResident(resident...))
+			for range 3 {
+				check(t, m.RunAll())
+				check(t, solver.Step(G.NodesToValueGrads(G.Nodes{w})))
+			}
+			check(t, m.Close())
+		}
+		return floats(t, w.Value())
+	}
+	needGPU(t)
+	solver := fusegraph.NewMomentum(G.WithLearnRate(0.05))
+	defer solver.Close()
+	wantClose(t, "the weight", trained(t, fusegraph.WithDevice("cuda"), solver), trained(t, fusegraph.WithDevice("cpu"), G.NewMomentum(G.WithLearnRate(0.05))), 1e-5)
 }
 
 // A run may take over a gradient's memory only once a solver has used that up.

@@ -18,7 +18,7 @@ type memory struct {
 	address  atomic.Uint64 // 0 once freed
 	bytes    int
 	borrowed bool
-	host     []byte // what it maps, if it is the host's
+	host     []byte // what it has pinned, if it is the host's
 }
 
 var errFreed = errors.New("the device memory was freed")
@@ -77,8 +77,8 @@ func (d *device) Borrow(address uint64, bytes int) (gpu.Memory, error) {
 	return m, nil
 }
 
-func (d *device) Map(data []byte) (mapped target.Memory, err error) {
-	if len(data) == 0 || uintptr(unsafe.Pointer(&data[0]))%plan.Align != 0 {
+func (d *device) Map(data []byte, bytes int) (mapped target.Memory, err error) {
+	if bytes <= 0 || bytes > len(data) || uintptr(unsafe.Pointer(&data[0]))%plan.Align != 0 {
 		return nil, nil
 	}
 	err = d.card.Do(func() error {
@@ -89,7 +89,7 @@ func (d *device) Map(data []byte) (mapped target.Memory, err error) {
 		if err != nil {
 			return errors.Join(err, d.staging.Unpin(data))
 		}
-		m := &memory{device: d, bytes: len(data), host: data}
+		m := &memory{device: d, bytes: bytes, host: data}
 		m.address.Store(uint64(address))
 		mapped = m
 		return nil

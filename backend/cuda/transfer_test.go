@@ -111,7 +111,7 @@ func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
 	total := d.Resident(plan.InOut, n)
 	d.add(total, total, total)
 	e, values := d.compile(t), make([]float32, n)
-	mapped, err := open(t).Map(host(values).Host)
+	mapped, err := open(t).Map(host(values).Host, 4*len(values))
 	must(t, err)
 	for run := range 2 {
 		x := ramp(n, float32(run))
@@ -120,7 +120,7 @@ func TestKernelsWorkOnMappedHostMemory(t *testing.T) {
 		expect(t, values, func(i int) float32 { return 2 * x[i] })
 	}
 	for name, part := range map[string][]float32{"unaligned": make([]float32, n)[1:], "overlapping": values[plan.Align:]} {
-		if m, err := open(t).Map(host(part).Host); m != nil || err != nil {
+		if m, err := open(t).Map(host(part).Host, 4*len(part)); m != nil || err != nil {
 			t.Errorf("%s memory gives %v and %v", name, m, err)
 		}
 	}
@@ -143,6 +143,21 @@ func lookups(output func(*draft) *plan.Buffer) *draft {
 		}
 	}
 	return &d
+}
+
+func TestEqualConstantsMakeOneCheck(t *testing.T) {
+	keys := &plan.Buffer{Class: plan.Input}
+	attention := func(length int64, keys *plan.Buffer) check {
+		queries := &plan.Buffer{Class: plan.Constant, Data: mem.Bytes([]int64{length})}
+		return checkOf(&plan.Step{Work: &plan.Attention{Queries: 8, Keys: 8, Sequences: &plan.Sequences{Count: 1, Queries: queries, Keys: keys}}})
+	}
+	first, updated := attention(8, keys), &plan.Buffer{Class: plan.InOut}
+	if first != attention(8, keys) {
+		t.Error("two layers with the same lengths differ")
+	}
+	if once := attention(8, updated); first == attention(9, keys) || first == attention(8, &plan.Buffer{Class: plan.Input}) || once == attention(8, updated) {
+		t.Error("layers whose lengths may differ make one check")
+	}
 }
 
 func TestARunIsDecidedByItsFirstChecks(t *testing.T) {

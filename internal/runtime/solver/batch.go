@@ -42,7 +42,7 @@ type form struct {
 }
 
 func (w *weight) form() form {
-	f := form{len: ranks.ShardLen(w.device, w.typ.Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType, clears: w.clears}
+	f := form{len: ranks.ShardLen(w.device, w.part().Len()), scalar: w.typ.Rank() == 0, dtype: w.typ.DType, grad: w.grad.DType, clears: w.clears}
 	if w.mapping.value != nil {
 		f.grad = f.dtype
 	}
@@ -88,9 +88,6 @@ func (b *batch) prepare(s method.Settings, step int) error {
 			value.Memory, grad.Memory = w.copies[0].Memory, w.grad.Memory
 		}
 		inputs = append(inputs, value, grad)
-		for len(w.moments) < momentsOf(s.Method) {
-			w.moments = append(w.moments, resident.NewResult(w.typ))
-		}
 		for _, moment := range w.moments {
 			memory, err := moment.ForUpdate(b.device, w.typ.DType)
 			if err != nil {

@@ -49,10 +49,10 @@ func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
 		settings.Rate, settings.Clip = next.rate, 0
 	}
 	s.order(weights)
+	markClearing(weights)
 	if err := share(weights, s.client.Trainer(), momentsOf(settings.Method)); err != nil {
 		return err
 	}
-	markClearing(weights)
 	s.group(weights)
 	for _, b := range s.batches {
 		if err := b.prepare(settings, s.steps+1); err != nil {
@@ -101,7 +101,9 @@ func (s *state) apply(wave []*batch, settings method.Settings, locate func(int) 
 	}
 	for _, b := range wave {
 		for _, w := range b.weights {
-			err = errors.Join(err, w.finish())
+			if w.value != nil { // else it is the rest of another
+				err = errors.Join(err, w.finish())
+			}
 		}
 	}
 	return err
@@ -166,15 +168,21 @@ func (s *state) group(weights []*weight) {
 		b.weights = b.weights[:0]
 	}
 	for _, w := range weights {
-		at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.wave > w.wave || b.wave == w.wave && b.device == w.device })
-		if at < 0 {
-			at = len(s.batches)
+		if s.enter(w); w.rest != nil {
+			s.enter(w.rest)
 		}
-		if at == len(s.batches) || s.batches[at].wave > w.wave {
-			s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave})
-		}
-		s.batches[at].weights = append(s.batches[at].weights, w)
 	}
+}
+
+func (s *state) enter(w *weight) {
+	at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.wave > w.wave || b.wave == w.wave && b.device == w.device })
+	if at < 0 {
+		at = len(s.batches)
+	}
+	if at == len(s.batches) || s.batches[at].wave > w.wave {
+		s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave})
+	}
+	s.batches[at].weights = append(s.batches[at].weights, w)
 }
 
 // findWaves orders learnables that share memory, so that each update sees those listed before it, as in Gorgonia.
@@ -203,8 +211,8 @@ func (s *state) close() error {
 	errs := lists.Map(s.batches, (*batch).close)
 	for _, w := range s.weights {
 		errs = append(errs, w.mapping.unmap())
-		for _, m := range w.moments {
-			errs = append(errs, m.Release())
+		for ; w != nil; w = w.rest {
+			errs = append(errs, lists.Map(w.moments, (*resident.Result).Release)...)
 		}
 	}
 	*s = state{}

@@ -25,6 +25,8 @@ type weight struct {
 	span gvalue.Span // as of finding that
 
 	mapping mapping
+	// rest stands for the elements that the cores update, if a card updates those before them. It has their moments.
+	rest *weight
 
 	operands
 }
@@ -43,7 +45,19 @@ type operands struct {
 	clears     bool // the update zeroes diff in the pass that reads it
 }
 
-func (w *weight) forget() { w.operands = operands{copies: w.copies[:0]} }
+func (w *weight) forget() {
+	if w.operands = (operands{copies: w.copies[:0]}); w.rest != nil {
+		w.rest.forget()
+	}
+}
+
+// part is what w's own batch updates.
+func (w *weight) part() graph.Type {
+	if w.rest == nil {
+		return w.typ
+	}
+	return graph.Type{DType: w.typ.DType, Shape: graph.Shape{w.typ.Len() - w.rest.typ.Len()}}
+}
 
 // locate finds a learnable's value and gradient, on a device if both are there and that is allowed.
 func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {

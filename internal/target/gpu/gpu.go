@@ -27,9 +27,9 @@ type Device interface {
 	Time(runs int, f func() error) ([]time.Duration, error)
 	// Borrow presents device memory that the caller owns. Free only forgets it.
 	Borrow(address uint64, bytes int) (Memory, error)
-	// Map presents host memory as the card's own, so that kernels read and write it across the bus.
+	// Map presents the first bytes of some host memory as the card's own, so that kernels read and write it across the bus.
 	// The host sees their writes after Synchronize. The result is nil for memory that cannot be mapped.
-	Map(data []byte) (target.Memory, error)
+	Map(data []byte, bytes int) (target.Memory, error)
 	// Tune times the candidates for those steps of p that have no tuned choice yet, and later selections, in
 	// any process, take the fastest. If progress is nil it does so only under FUSEGRAPH_TUNE=1. It reports whether it did.
 	Tune(p *plan.Plan, progress io.Writer) (bool, error)
