@@ -7,12 +7,15 @@ from typing import Generic, ParamSpec, TypeVar
 
 import torch
 from torch._inductor import config as inductor
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from peer_job import FLUSH_BYTES, Job, seconds_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+HEAD_START_CYCLES = 4_000_000  # 2 ms, in which the host queues several runs
 
 waits: list[float] = []  # the seconds of each wait for another job's tuning
 
@@ -36,15 +39,25 @@ def configure(job: Job) -> None:
     # A cached graph that bundles its kernels forgets what coordinate descent found for them.
     inductor.bundle_triton_into_fx_graph_cache = False
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be recorded
-    measure = benchmarker.benchmark_gpu
+    measure, new_events = benchmarker.benchmark_gpu, benchmarker.get_event_pairs
 
-    def in_turn(*args: object, **options: object) -> object:
+    def in_turn(run: Callable[[], object], *args: object, **options: object) -> object:
+        run()  # a first call may take seconds to load a library or a kernel, which no other job should wait for
+        torch.cuda.synchronize()
         start = time.perf_counter()
         with job.alone():
             waits.append(time.perf_counter() - start)
-            return measure(*args, **options)
+            return measure(run, *args, **options)
 
-    benchmarker.benchmark_gpu = in_turn
+    def after_head_start(count: int) -> object:
+        """The tuner calls it before each timed loop. On a busy host it would otherwise time the launches, not the kernel."""
+        pairs = new_events(count)
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        return pairs
+
+    benchmarker.benchmark_gpu, benchmarker.get_event_pairs = in_turn, after_head_start
+    if job.peer == "max-autotune":
+        AsyncCompile.wait_pool_ready()  # until then candidates compile in threads, which hold up a tuner's launches
 
 
 @contextmanager
@@ -56,12 +69,14 @@ def on_card(job: Job) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def compiled(job: Job, function: Callable[P, R], coordinate_descent: bool = False) -> Callable[P, R]:
+def compiled(job: Job, function: Callable[P, R], decodes: bool = False) -> Callable[P, R]:
     """The max-autotune mode always has coordinate descent. Neither mode records a CUDA graph, since Recording does."""
     if job.peer == "eager":
         return function
     tunes = job.peer == "max-autotune"
-    options = {"max_autotune": tunes, "coordinate_descent_tuning": tunes or coordinate_descent}
+    options: dict[str, str | int | bool] = {"max_autotune": tunes, "coordinate_descent_tuning": tunes or decodes}
+    if decodes:
+        options["realize_reads_threshold"] = 1  # or each block of a matmul of one row computes the norm and the gate again
     result: Callable[P, R] = torch.compile(function, options=options, fullgraph=True, dynamic=False)
     return result
 

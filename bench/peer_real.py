@@ -149,10 +149,11 @@ def llama(job: Job) -> Model:
     """Attention is given the number of keys as a constant, so that it needs no mask and reads no unused part of the cache."""
     s, n = job.size, Operands(job.device, storage_type(job))
     batch, width, dim, keys = s["batch"], s["width"], s["dim"], s["position"] + 1
-    parts = [s["heads"] * dim, s["kv_heads"] * dim, s["kv_heads"] * dim]
+    heads, kv_heads = s["heads"], s["kv_heads"]
 
-    def cache() -> Tensor:
-        return n.random(0, 1, batch, s["positions"], s["kv_heads"], dim).transpose(1, 2).contiguous()
+    def new_cache() -> Tensor:
+        """The heads of keys and then those of values, so that one kernel writes both."""
+        return torch.cat([n.random(0, 1, batch, s["positions"], kv_heads, dim).transpose(1, 2) for _ in range(2)], 1).contiguous()
 
     with on_card(job):
         table, first_ids = n.embedding(s["vocabulary"], width), n.ints(n.tokens(1, batch, s["vocabulary"]))
@@ -160,10 +161,9 @@ def llama(job: Job) -> Model:
         layers = [
             (
                 n.gain(width),
-                n.weights(width, sum(parts)),
-                cache(),
-                cache(),
-                n.weights(parts[0], width),
+                n.weights(width, (heads + 2 * kv_heads) * dim),
+                new_cache(),
+                n.weights(heads * dim, width),
                 n.gain(width),
                 n.weights(width, 2 * s["ffn"]),
                 n.weights(s["ffn"], width),
@@ -172,40 +172,48 @@ def llama(job: Job) -> Model:
         ]
         last_gain = n.gain(width)
         angles = torch.arange(s["positions"]).double()[:, None] * ROPE_BASE ** (-torch.arange(0, dim, 2).double() / dim)
+        is_key = torch.arange(2 * kv_heads, device=job.device).view(-1, 1, 1) < kv_heads
         cosines, sines = (x.to(job.device, torch.float32) for x in (angles.cos(), angles.sin()))
     ways = sdpa() | {f"{way} packed": packed(attend) for way, attend in sdpa().items()} | {"flex": flex(job)}
-    query = torch.randn(batch, s["heads"], 1, dim, device=job.device, dtype=n.dtype)
-    way, attend = fastest_attention(job, ways, lambda: [query, *(x[:, :, :keys] for x in layers[0][2:4])])
+    query = torch.randn(batch, heads, 1, dim, device=job.device, dtype=n.dtype)
+    way, attend = fastest_attention(job, ways, lambda: [query, *layers[0][2][:, :, :keys].chunk(2, 1)])
     on_host = torch.empty(batch, dtype=torch.long, pin_memory=job.device == "cuda")
 
-    def rotate(x: Tensor) -> Tensor:
-        (low, high), cos, sin = x.float().chunk(2, -1), cosines[position], sines[position]
+    def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        low, high = x.float().chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
-    def logits() -> Tensor:
-        x = f.embedding(ids, table)
-        for gain1, qkv, all_keys, all_values, out, gain2, up, down in layers:
-            q, k, v = (t.unflatten(-1, (-1, 1, dim)) for t in f.linear(rms_norm(x, gain1), qkv).split(parts, -1))
-            all_keys[:, :, position], all_values[:, :, position] = rotate(k), v
-            x = x + f.linear(attend(rotate(q), all_keys[:, :, :keys], all_values[:, :, :keys]).flatten(1), out)
+    def decode() -> Tensor:
+        """Leaves the next tokens in ids, and returns the logits."""
+        x, angle = f.embedding(ids, table), (cosines[position], sines[position])
+        for gain1, qkv, cache, out, gain2, up, down in layers:
+            q, kv = f.linear(rms_norm(x, gain1), qkv).unflatten(-1, (-1, 1, dim)).split([heads, 2 * kv_heads], 1)
+            cache[:, :, position] = torch.where(is_key, rotate(kv, *angle), kv)
+            x = x + f.linear(attend(rotate(q, *angle), *cache[:, :, :keys].chunk(2, 1)).flatten(1), out)
             h = rms_norm(x, gain2)
             # With one row the matmuls become reductions, and two of equal size fuse with their gate.
             gate, value = (f.linear(h, w) for w in up.chunk(2)) if batch == 1 else f.linear(h, up).chunk(2, -1)
             x = x + f.linear(f.silu(gate) * value, down)
-        return f.linear(rms_norm(x, last_gain), table)
+        logits = f.linear(rms_norm(x, last_gain), table)
+        # Inductor spreads a row's amax and amin over the card, but not its argmax.
+        wide, tokens = logits.float(), torch.arange(len(table), dtype=torch.int32, device=job.device)
+        ids.copy_(torch.where(wide == wide.amax(-1, keepdim=True), tokens, len(table) - 1).amin(-1))
+        return logits
 
-    function = compiled(job, logits, coordinate_descent=True)
+    function = compiled(job, decode, decodes=True)
 
     def step() -> Tensor:
         y = function()
-        torch.argmax(y, -1, out=ids)  # the eager kernel spreads a row over the card, and a compiled one does not
         on_host.copy_(ids, non_blocking=True)
         return y
 
     def check(findings: Findings, _earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
         for i in range(CHECKED_STEPS):
             ids.copy_((first_ids + i) % s["vocabulary"])
-            values, tokens = replay().float().topk(RIVALS)
+            logits = replay().float()
+            values, tokens = logits.topk(RIVALS)
+            if not torch.equal(logits.gather(1, ids[:, None]), values[:, :1]):
+                raise ValueError("a decoded token is not the likeliest")
             findings.shortfalls += [
                 dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), (1 - values / values[:, :1]).tolist(), strict=True)
             ]
