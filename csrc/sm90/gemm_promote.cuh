@@ -24,11 +24,10 @@ FG_INLINE void promote_step(float (&acc)[kBands][kAcc], ByteTile<kBoxRows> a, By
       wgmma<typename Cfg::TA, typename Cfg::TB>(part, a.k_major(kBand * kBoxRows, k), b.k_major(kCol, k), k > kFirst);
     }
     wgmma_commit();
-    const auto scales = scales_of(kFirst / kBlock);
     wgmma_wait<0>(part);
     if constexpr (pass + 1 == kPasses) release();
     float* slice = acc[kBand] + kCol / 2;
-    scales.add(slice, part);
+    scales_of(kFirst / kBlock).add(slice, part);
 #pragma unroll
     for (int i = 0; i < Cfg::kSlice / 2; ++i) pin(slice[i]);  // or the next part would need registers of its own
   });
