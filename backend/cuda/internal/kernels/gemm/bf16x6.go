@@ -19,7 +19,7 @@ const (
 	bf16Terms, bf16Products, termStages = 3, 6, 2
 
 	// With a shorter K, or a narrower result, whose sums cuBLASLt adds as trees, FMAs may be more accurate.
-	minEmulatedK, minEmulatedSide = 128, 128
+	minEmulatedK, minEmulatedSide = 128, 32
 )
 
 var emulatedTiles = []config{{tileM: 128, width: 256}, {tileM: 128, width: 128}, {tileM: 64, width: 128}}

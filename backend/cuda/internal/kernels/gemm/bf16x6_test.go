@@ -216,7 +216,7 @@ var distributions = map[string]operands{
 
 func TestBF16x6IsAsAccurateAsTheLibrary(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	for _, size := range [][3]int{{1536, 1024, 128}, {640, 512, 512}, {128, 2048, 2048}, {128, 128, 65536}} {
+	for _, size := range [][3]int{{1536, 1024, 128}, {640, 512, 512}, {32, 1024, 4096}, {64, 2048, 1024}, {128, 128, 65536}} {
 		tr := newNativeTrial(t, spec{m: size[0], n: size[1], k: size[2], tail: "plain"}, rig.GPU)
 		for name, in := range distributions {
 			a, b, ours, library := tr.multiply(rig, in)
