@@ -103,7 +103,7 @@ var h100GEMM = GEMMCost{
 
 	TF32ChunkCycles: 150, TF32LoadCycles: 400, TF32ElementSlots: 2, TF32PhiloxSlots: 80, TF32ScatterCycles: 1,
 
-	BF16x6BytesPerCycle: 86, BF16x6PartialCycles: 2400, BF16x6LeastWork: 1e6,
+	BF16x6BytesPerCycle: 86, BF16x6PartialCycles: 3600, BF16x6LeastWork: 1e6,
 
 	LibraryCycles: 5400, LibraryEfficiency: 0.91, LibrarySplitEfficiency: 0.78, LibraryStepCycles: 100, LibrarySplitSteps: 32,
 	LibraryTF32Efficiency: 0.95, LibraryTF32MixedEfficiency: 0.87, LibraryTF32MNMajorEfficiency: 0.56, LibraryTF32MNMajorCycles: 6000,
