@@ -57,7 +57,8 @@ var workloadsFP8 = func() []spec {
 }()
 
 func TestFP8KernelsCompile(t *testing.T) {
-	trials := append(awkwardTrials(t, awkwardFP8, kerneltest.H100, 1), newTrial(t, workloadsFP8[0], kerneltest.H100))
+	scaled := newTrial(t, spec{m: 4096, n: 4096, k: 4096, tail: "plain", fp8: "44", blocks: true}, kerneltest.H100)
+	trials := append(awkwardTrials(t, awkwardFP8, kerneltest.H100, 1), scaled, newTrial(t, workloadsFP8[0], kerneltest.H100))
 	binaries := kerneltest.Compile(t, kerneltest.H100, recipes(trials)...)
 	sass := kerneltest.SASS(t, binaries[len(binaries)-1])
 	if !strings.Contains(sass, "QGMMA") || !strings.Contains(sass, "UTMASTG") {
