@@ -15,7 +15,7 @@ import (
 // Kernel is a call of a skeleton on a grid.
 type Kernel struct {
 	Name        string
-	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits or Serial, it includes common/grid.cuh
+	Header      string // the file of csrc that holds the skeleton; unless SkeletonWaits, it includes common/grid.cuh
 	Definitions string
 	Signature   Signature
 	Statements  string
@@ -28,8 +28,6 @@ type Kernel struct {
 	Cluster         int // blocks; 0 for none
 	// SkeletonWaits is set if the skeleton waits for the prior grid itself, after a prologue.
 	SkeletonWaits bool
-	// Serial is set if the kernel never waits for the prior grid, and so must start only after it.
-	Serial bool
 }
 
 // launch writes the kernel's source.
@@ -47,13 +45,13 @@ extern "C" __global__ void %s%s(%v) {
 	} else if !k.Unbounded {
 		bounds = fmt.Sprintf("__launch_bounds__(%d) ", k.Threads)
 	}
-	if !k.SkeletonWaits && !k.Serial {
+	if !k.SkeletonWaits {
 		k.Statements = "follow_prior_grid();\n  " + k.Statements
 	}
 	return kernel.Launch{
 		Name: k.Name, Source: fmt.Sprintf(form, Includes, k.Header, k.Definitions, bounds, k.Name, k.Signature, k.Statements),
 		Grid: [3]int{k.Blocks, max(k.BlocksY, 1)}, Block: [3]int{k.Threads}, Cluster: k.Cluster,
-		SharedBytes: k.SharedBytes, Dependent: gpu.PDL && !k.Serial, Args: k.Signature.Args(),
+		SharedBytes: k.SharedBytes, Dependent: gpu.PDL, Args: k.Signature.Args(),
 	}
 }
 
