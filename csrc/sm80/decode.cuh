@@ -6,7 +6,8 @@
 // a ring of kStages of its own, and keeps its own softmax. Warps are
 // merged at the end of the block, and ranges as sm80/decode_combine.cuh says.
 //
-// P is the generated Problem, with kWarps, kStages, kSplits, kCombine, kPrefetchKeys and kSharedBytes added.
+// P is the generated Problem, with kWarps, kStages, kSplits, kCombine and kSharedBytes added, and
+// for the prefetch kEarlyBlocks, kPrefetchKeys and kPrefetchCycles.
 #pragma once
 #include "common/grid.cuh"
 #include "sm80/attention_gemm.cuh"
@@ -200,6 +201,7 @@ template <class P> struct Block {
       Row& row = mine[i / 2 % 2];
       scores[i] = i / 2 % 2 < kHalves ? weight<P>(scores[i], row.row_max) : 0;
       row.row_sum += scores[i];
+      scores[i] *= kHeadroom<P>;
     }
     const auto& values = shared.ring[warp][stage].values;
     if constexpr (kIsFP8) {
@@ -254,15 +256,18 @@ template <class P> struct Block {
 
   // prefetch starts the block's first keys and values on their way into L2. It runs before the prior grid has ended, so
   // the length may be stale or arbitrary, which only wastes the hint. Its load leaves nothing in L1 for the real one to find.
+  // It goes no faster than memory, since a queue would hold up the prior kernel's loads.
   FG_INLINE void prefetch(const Stored* k, const Stored* v, const Optional<P>& optional) const {
     const int length = min(reinterpret_cast<const volatile u64*>(optional.key_bounds)[batch], u64(P::kKeys));
     const Span range = range_of({max(length - P::kQueries + P::kLo, 0), length});
-    const auto lines = [](const Stored* row, int size) {
-      for (int col = 0; col < size; col += 64 / sizeof(Stored)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + col));
-    };
-    for (int key = range.first + threadIdx.x; key < min(range.end, range.first + P::kPrefetchKeys); key += kThreads) {
-      lines(k + P::K::at(batch, kv_head, key), P::kDim);
-      lines(v + P::V::at(batch, kv_head, key), P::kValueDim);
+    constexpr u32 kPiece = 64 / sizeof(Stored), kOfKey = tiles_of(P::kDim, kPiece), kOfBoth = kOfKey + tiles_of(P::kValueDim, kPiece);
+    const int pieces = min(range.end - range.first, P::kPrefetchKeys) * int(kOfBoth);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < pieces; i += kThreads) {
+      const u32 key = range.first + i / kOfBoth, piece = i % kOfBoth, since = clock();
+      const Stored* at = piece < kOfKey ? k + P::K::at(batch, kv_head, key) + piece * kPiece : v + P::V::at(batch, kv_head, key) + (piece - kOfKey) * kPiece;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+      while (i + kThreads < pieces && u32(clock()) - since < P::kPrefetchCycles) __nanosleep(50);
     }
   }
 
@@ -270,7 +275,9 @@ template <class P> struct Block {
   FG_INLINE void run(const Elem* q, const Stored* k, const Stored* v, const Results<P>& results) {
     const Optional<P>& optional = results.optional;
     lead_next_grid();
-    if constexpr (P::kPrefetchKeys > 0) prefetch(k, v, optional);
+    if constexpr (P::kPrefetchKeys > 0) {
+      if (blockIdx.x < P::kEarlyBlocks) prefetch(k, v, optional);
+    }
     if constexpr (P::kCombine == Combine::kCluster) shared.inbox.open(rows, split);
     follow_prior_grid();
     if constexpr (kCopiesQueries) copy_queries(q);

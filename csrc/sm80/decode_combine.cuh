@@ -66,7 +66,7 @@ template <class P> struct Results {
 #pragma unroll
     for (int i = 0; i < kCols; ++i) {
       const Merged& all = merged[i];
-      const f32 mean = all.row_sum == 0 ? 0 : all.acc_o / all.row_sum;
+      const f32 mean = all.row_sum == 0 ? 0 : all.acc_o / all.row_sum / kHeadroom<P>;
       out[P::Out::at(row / P::kQueries / P::kHeads, head, row % P::kQueries) + col + i] = cast<typename P::Result>(mean);
     }
     if (P::kLSE && col == 0) optional.lse[row] = origin(merged[0].row_max) + logf(merged[0].row_sum);

@@ -6,8 +6,10 @@ type DecodeCost struct {
 	ShortTiles int
 	// LastBlockBytes is the most partial results that one block merges faster than a launch would.
 	LastBlockBytes int
-	// PrefetchBytes of a cache are asked into L2 while the prior kernel runs.
-	PrefetchBytes int
+	// PrefetchBytes of a cache are asked into L2 while the prior kernel runs, at this rate.
+	PrefetchBytes, PrefetchBytesPerCycle int
+	// SequenceBytes of those at most go to each sequence, since that kernel is shorter for fewer.
+	SequenceBytes int
 }
 
-var h100Decode = DecodeCost{ShortTiles: 16, LastBlockBytes: 64 << 10, PrefetchBytes: 8 << 20}
+var h100Decode = DecodeCost{ShortTiles: 16, LastBlockBytes: 64 << 10, PrefetchBytes: 24 << 20, PrefetchBytesPerCycle: 1600, SequenceBytes: 2 << 20}

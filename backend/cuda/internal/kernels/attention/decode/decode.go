@@ -18,6 +18,7 @@ const (
 	blockRows, warpKeys  = attention.WarpRows, 16
 	minStages, maxStages = 2, 3
 	counterBytes         = 4
+	pieceBytes           = 64 // of one prefetch
 )
 
 // Candidates offers the split-KV kernel where a has too few queries for the flash kernels.
@@ -50,7 +51,9 @@ func groupRows(a *plan.Attention) int { return a.Heads / a.KVHeads * a.Queries }
 type shape struct {
 	warps, stages, sharedBytes, splits, blocks int
 	combine                                    combine
+	earlyBlocks                                int // those that fit beside the prior kernel
 	prefetchKeys                               int // for each block
+	prefetchCycles                             int // that memory takes over one piece for every thread
 }
 
 // combine is a value of csrc/sm80/decode_combine.cuh's Combine.
@@ -91,17 +94,22 @@ func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 	if a.Sequences != nil && a.Batch > 1 {
 		slots *= int(gpu.Attention.DecodeWaves)
 	}
-	// A range is worth a block if it fills the ring, and a split is worth a launch if it saves several tiles.
+	// A range is worth a block if it fills the ring, and a split is worth merging if it saves several tiles.
 	groups, tiles := a.Batch*a.KVHeads*codegen.CeilDiv(groupRows(a), blockRows), codegen.CeilDiv(seen, s.warps*warpKeys)
 	s.splits = 1
 	if tiles > 2*s.stages {
 		s.splits = max(min(slots/groups, tiles/(s.stages-1), int(gpu.Attention.DecodeMaxSplits)), 1)
 	}
-	cost := gpu.Decode
-	if groups >= gpu.SMs && tiles <= cost.ShortTiles {
+	if groups >= gpu.SMs && tiles <= gpu.Decode.ShortTiles {
 		s.splits = 1
 	}
 	s.blocks = groups * s.splits
+	s.chooseCombine(a, gpu)
+	s.choosePrefetch(a, gpu)
+	return s
+}
+
+func (s *shape) chooseCombine(a *plan.Attention, gpu arch.Arch) {
 	partialBytes, rows := (a.ValueDim+2)*graph.F32.Size(), min(groupRows(a), blockRows)
 	const barrierBytes, paddingBytes = 16, 16
 	inbox := codegen.RoundUp(rows, s.splits)*partialBytes + barrierBytes + paddingBytes
@@ -110,15 +118,20 @@ func shapeOf(a *plan.Attention, gpu arch.Arch) shape {
 		s.combine = unsplit
 	case s.splits <= gpu.MaxCluster && s.blocks <= gpu.SMs*3/4 && s.sharedBytes+inbox <= gpu.SharedBytes: // clusters cannot use every SM
 		s.combine, s.sharedBytes = inCluster, s.sharedBytes+inbox
-	case groups <= kernel.TallyBytes/counterBytes && rows*s.splits*partialBytes <= cost.LastBlockBytes:
+	case s.blocks/s.splits <= kernel.TallyBytes/counterBytes && rows*s.splits*partialBytes <= gpu.Decode.LastBlockBytes:
 		s.combine = byLastBlock
 	default:
 		s.combine = byKernel
 	}
-	if a.Sequences != nil && gpu.PDL {
-		s.prefetchKeys = cost.PrefetchBytes / (s.blocks * (a.Dim + a.ValueDim) * a.K.Buffer.DType.Size())
+}
+
+// choosePrefetch is for a cache, which a GEMM writes just before. An FP8 one follows short kernels.
+func (s *shape) choosePrefetch(a *plan.Attention, gpu arch.Arch) {
+	if cost := gpu.Decode; a.Sequences != nil && gpu.PDL && !a.K.Buffer.DType.IsFP8() {
+		s.earlyBlocks = min(s.blocks, gpu.SMs*max(gpu.SharedBytes/2/s.sharedBytes, 1))
+		s.prefetchKeys = min(cost.PrefetchBytes, a.Batch*cost.SequenceBytes) / (s.earlyBlocks * (a.Dim + a.ValueDim) * a.K.Buffer.DType.Size())
+		s.prefetchCycles = s.earlyBlocks * s.warps * arch.WarpSize * pieceBytes / cost.PrefetchBytesPerCycle
 	}
-	return s
 }
 
 // resident caps the registers where heads are so small that two blocks fit the shared memory beside a GEMM's.
@@ -131,7 +144,8 @@ func (s shape) resident(a *plan.Attention) int {
 }
 
 const shapeSource = `struct P : Problem {
-  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kPrefetchKeys = %d, kSharedBytes = %d;
+  static constexpr int kWarps = %d, kStages = %d, kSplits = %d, kSharedBytes = %d;
+  static constexpr int kEarlyBlocks = %d, kPrefetchKeys = %d, kPrefetchCycles = %d;
   static constexpr auto kCombine = decode::Combine::%s;
 };
 `
@@ -142,7 +156,8 @@ func (sh shape) add(s *codegen.Sequence, a *plan.Attention) {
 		partials = rows * sh.splits * (a.ValueDim + 2)
 	}
 	o := attention.OperandsOf(a)
-	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.prefetchKeys, sh.sharedBytes, sh.combine)
+	problem := attention.ProblemSource(a) + fmt.Sprintf(shapeSource, sh.warps, sh.stages, sh.splits, sh.sharedBytes,
+		sh.earlyBlocks, sh.prefetchKeys, sh.prefetchCycles, sh.combine)
 	outputs := []codegen.Param{o.Out.Out("out"), attention.Param("decode::Partial<P>*", "partials", s.Reserve(partials*graph.F32.Size())),
 		{Type: "u32*", Name: "tally", Arg: kernel.Tally{}}}
 	results := func(k *codegen.Kernel) string {
