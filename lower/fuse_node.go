@@ -109,10 +109,10 @@ func (c *cutter) denseInOrder(order layout.Walk, v *graph.Value, d graph.DType) 
 	return dst
 }
 
-// swapOf returns d if a reads p's GEMM with each column exchanged for the column XOR d, and otherwise 0.
+// swapOf returns d if a reads p's GEMM with each column exchanged as for a plan.Instr's Swap of d, and otherwise 0.
 func (p *fusionNode) swapOf(a memref) int {
 	d := a.Offset - p.at.Offset
-	if p.gemm == nil || d <= 0 || d&(d-1) != 0 || p.cols%(2*d) != 0 {
+	if p.gemm == nil || d <= 0 || p.cols%(2*d) != 0 {
 		return 0
 	}
 	outer, _, ok := p.at.Modes.Split(2 * d) // a GEMM's rows are contiguous

@@ -27,7 +27,7 @@ func TestDecodingTakesFiveLaunchesALayer(t *testing.T) {
 		return n, r.Plan()
 	}
 	for _, d := range []optest.Decoder{
-		{Style: optest.Llama, Width: 576, Hidden: 1536, Heads: 9, KVHeads: 3, HeadSize: 64, Length: 2048},
+		{Style: optest.Llama, Width: 576, Hidden: 1536, Heads: 6, KVHeads: 3, HeadSize: 96, Length: 2048},
 		{Style: optest.Gemma, Width: 640, Hidden: 2048, Heads: 4, KVHeads: 1, HeadSize: 256, Length: 512},
 		{Style: optest.GPT2, Width: 768, Hidden: 3072, Heads: 12, KVHeads: 12, HeadSize: 64, Length: 1024},
 	} {
@@ -44,7 +44,7 @@ func TestDecodingTakesFiveLaunchesALayer(t *testing.T) {
 // smallDecoders reach each way of computing a norm, and each layout of the weights.
 func smallDecoders() map[string]optest.Decoder {
 	all := map[string]optest.Decoder{
-		"Llama": {Style: optest.Llama, Batch: 1, Heads: 4, KVHeads: 2, HeadSize: 64, Joined: true},
+		"Llama": {Style: optest.Llama, Batch: 1, Heads: 4, KVHeads: 2, HeadSize: 96, Joined: true},
 		"Gemma": {Style: optest.Gemma, Batch: 3, Heads: 2, KVHeads: 1, HeadSize: 256, Transposed: true},
 		"GPT-2": {Style: optest.GPT2, Batch: 11, Heads: 4, KVHeads: 4, HeadSize: 64, Joined: true},
 	}

@@ -1,6 +1,6 @@
 // GEMMs whose A has so few rows that reading B, the weights, is all the cost.
 //
-// A block takes at most half an SM, and lets the next kernel start at once. So that kernel's
+// A block takes half an SM, and lets the next kernel start at once. So that kernel's
 // block fills its ring with weights while this one works, and memory is busy between the two.
 //
 // The columns of all the launch's GEMMs are cut into units, and a tile is kTileUnits of those.
@@ -61,32 +61,54 @@ template <class Cfg> struct Block {
     }
   }
 
-  // feed_b has a lane for each box of a stage.
+  // Box is a lane's part of a stage of B.
+  struct Box {
+    const TensorMap* map;
+    u32 col, k;
+
+    FG_INLINE void load(u32 to, Barrier& full) const {
+      if constexpr (Cfg::kKMajor) {
+        load_along_k<Eviction::kFirst>(to, *map, full, col, k);
+      } else {
+        tma_load<Eviction::kFirst>(to, *map, full, col, k, 0);
+      }
+    }
+
+    FG_INLINE void prefetch() const {
+      if constexpr (!Cfg::kKMajor) {
+        tma_prefetch(*map, col, k, 0);
+      } else if constexpr (Cfg::kFolded) {
+        tma_prefetch(*map, 0, col, k / kPanel);
+      } else {
+        tma_prefetch(*map, k, col, 0);
+      }
+    }
+  };
+
+  // feed_b has a lane for each box of a stage. It counts steps through all the block's tiles. It keeps
+  // at most kInFlight on their way. With kPrefetches, it asks those that the ring cannot hold into L2.
   template <class... Members> FG_INLINE void feed_b(const Members&... members) {
     constexpr u32 kBoxes = Cfg::kTileCols / Cfg::kBoxCols;
-    const u32 box = min(lane_id(), kBoxes - 1);
+    const u32 own = min(lane_id(), kBoxes - 1), half = own % Cfg::kHalves, steps = tiles * kSteps;
+    const auto box_of = [&](u32 step) {
+      const u32 unit = min(first_unit(step / kSteps) + own / Cfg::kHalves, Cfg::kUnits - 1);
+      Box box{nullptr, 0, first_k + step % kSteps * Cfg::kDepth};
+      ((members.has(unit) ? (box.map = members.map(half), box.col = members.column(unit, half)) : 0), ...);
+      return box;
+    };
     if constexpr (!Cfg::kEarly) wait_for_prior_grid();
-    const u32 in_flight = Cfg::kInFlight;
     At at, landed;
-    for (u32 tile = 0; tile < tiles; ++tile) {
-      const u32 unit = min(first_unit(tile) + box / Cfg::kHalves, Cfg::kUnits - 1), half = box % Cfg::kHalves;
-      const TensorMap* map;
-      u32 col;
-      ((members.has(unit) ? (map = members.map(half), col = members.column(unit, half)) : 0), ...);
 #pragma unroll 1
-      for (u32 step = 0; step < kSteps; ++step, at.advance()) {
-        if (in_flight < Cfg::kStages && tile * kSteps + step >= in_flight) shared.ring.wait_full(landed), landed.advance();
-        if (lane_id() == 0) shared.ring.acquire(at, kBytesB);
-        __syncwarp();
-        if (lane_id() < kBoxes) {
-          const u32 to = shared_address(shared.b[at.stage]) + box * kBoxBytes, k = first_k + step * Cfg::kDepth;
-          if constexpr (Cfg::kKMajor) {
-            load_along_k<Eviction::kFirst>(to, *map, shared.ring.full[at.stage], col, k);
-          } else {
-            tma_load<Eviction::kFirst>(to, *map, shared.ring.full[at.stage], col, k, 0);
-          }
-        }
+    for (u32 step = 0; step < steps; ++step, at.advance()) {
+      const Box box = box_of(step);
+      if (Cfg::kInFlight < Cfg::kStages && step >= Cfg::kInFlight) shared.ring.wait_full(landed), landed.advance();
+      if (Cfg::kPrefetches && step == Cfg::kStages && lane_id() < kBoxes) {
+#pragma unroll 1
+        for (u32 later = step; later < steps; ++later) box_of(later).prefetch();
       }
+      if (lane_id() == 0) shared.ring.acquire(at, kBytesB);
+      __syncwarp();
+      if (lane_id() < kBoxes) box.load(shared_address(shared.b[at.stage]) + own * kBoxBytes, shared.ring.full[at.stage]);
     }
   }
 

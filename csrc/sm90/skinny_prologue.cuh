@@ -27,7 +27,7 @@ struct NoPrologue {};
 
 // Rows evaluates kAtOnce rows, with whole warps for each.
 template <class Body, int kAtOnce> struct Rows {
-  static constexpr u32 kLanes = kThreads / kAtOnce, kPacks = (Body::kCols / Body::kWidth + kLanes - 1) / kLanes;
+  static constexpr u32 kLanes = kThreads / kAtOnce, kPacks = (Body::kCols + kLanes * Body::kWidth - 1) / (kLanes * Body::kWidth);
   const Body& body;
   const u32 row;
   typename Body::Loaded loaded[kPacks];
@@ -93,12 +93,16 @@ template <int kCols, int kRowBytes, class Body> FG_INLINE void hold_rows(const B
   const bool real = threadIdx.x / kLanes < Body::kRows;
   Rows<Body, kAtOnce> rows{body, real ? threadIdx.x / kLanes : 0};
   uint4* packs = reinterpret_cast<uint4*>(held + rows.row * kRowBytes);
-  for (u32 i = Body::kCols / 8 + threadIdx.x % kLanes; i < kCols / 8; i += kLanes) packs[i] = {};
+  for (u32 i = (Body::kCols + 7) / 8 + threadIdx.x % kLanes; i < kCols / 8; i += kLanes) packs[i] = {};
   rows.load_around_wait();
   rows.evaluate(cells, [&](const auto& out, u32 col) {
     if (!real) return;
-    const auto& words = body.left(out).word;
-    packs[col / 8] = {words[0], words[1], words[2], words[3]};
+    const auto word = [&](int w) {  // a ragged pack's further columns are arbitrary
+      constexpr int kRest = Body::kCols % 8;
+      const u32 bits = body.left(out).word[w];
+      return kRest == 0 || 2 * w + 1 < kRest || col + 8 <= Body::kCols ? bits : 2 * w < kRest ? bits & 0xffff : 0;
+    };
+    packs[col / 8] = {word(0), word(1), word(2), word(3)};
     if (blockIdx.x == 0) body.store_others(out, rows.row, col);
   });
   meet();

@@ -45,8 +45,8 @@ type Instr struct {
 	View      View
 	Ordinal   int    // Keep, Uniform
 	Threshold uint32 // Keep
-	// Swap, for an Accumulator, takes the element at the column XOR Swap, which is how a
-	// rotary embedding pairs columns. It is 0, or a power of two whose double divides N.
+	// Swap, for an Accumulator, exchanges each run of so many columns with its neighbour, which is
+	// how a rotary embedding pairs them. It is 0, or its double divides N.
 	Swap int
 }
 
@@ -112,7 +112,7 @@ func (in Instr) String() string {
 	}
 	text := [...]string{Apply: string(in.Op), RowSum: "row sum", RowMax: "row max", Accumulator: "accumulator", Accumulator2: "accumulator2"}[in.Kind]
 	if in.Swap != 0 {
-		text += fmt.Sprint(" at column ^ ", in.Swap)
+		text += fmt.Sprint(" swapped by ", in.Swap)
 	}
 	for _, a := range in.Args {
 		text += fmt.Sprintf(" r%d", a)

@@ -45,7 +45,7 @@ func (e evaluator) values(l *plan.Loop, row int, cols []int, accumulator operand
 					v[j] = reduce(in.Kind, values[in.Args[0]])
 				}
 			case plan.Accumulator, plan.Accumulator2:
-				v[j] = accumulator(in.Kind, col^in.Swap)
+				v[j] = accumulator(in.Kind, swapped(col, in.Swap))
 			}
 		}
 		values[n] = v
@@ -203,4 +203,12 @@ func (e evaluator) blockScale(m *plan.Matrix, batch, row, col int) float64 {
 		return 1
 	}
 	return e.at(m.Buffer, m.Batch.At(batch)+m.At(row, col))
+}
+
+// swapped is the column that plan.Instr's Swap pairs with col.
+func swapped(col, swap int) int {
+	if swap == 0 {
+		return col
+	}
+	return (col/swap^1)*swap + col%swap
 }

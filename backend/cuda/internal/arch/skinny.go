@@ -2,12 +2,14 @@ package arch
 
 // SkinnyCost shapes the GEMMs of few rows, and ranks their tilings. Times are in an SM's cycles.
 type SkinnyCost struct {
-	MinDepth       int // with less of K there is nothing to stream
-	MaxLoneRows    int // beyond it, wgmma is faster for a GEMM that saves no launch
-	MaxNarrowBytes int // that each block reads, where half of the SMs have none
-	MaxHeld        int // the most elements of A that every block computes for itself
-	StageBytes     int // of weights, at most
-	InFlightBytes  int // of weights, for each block. More only lengthens the queues that the other kernel's loads wait in.
+	MinDepth        int // with less of K there is nothing to stream
+	MaxLoneRows     int // beyond it, wgmma is faster for a GEMM that saves no launch
+	MaxNarrowBytes  int // that each block reads, where half of the SMs have none
+	MaxHeld         int // the most elements of A that every block computes for itself
+	MaxCopied       int // the same, where it only loads them
+	StageBytes      int // of weights, at most
+	InFlightBytes   int // of weights, for each block of a long stream. Memory runs slower with more.
+	PrefetchedBytes int // weights up to this size are asked into L2 whole
 
 	DRAMBytesPerCycle float64
 	SMBytesPerCycle   float64 // into one SM
@@ -19,6 +21,7 @@ type SkinnyCost struct {
 }
 
 var h100Skinny = SkinnyCost{
-	MinDepth: 256, MaxLoneRows: 32, MaxNarrowBytes: 256 << 10, MaxHeld: 8192, StageBytes: 16 << 10, InFlightBytes: 64 << 10,
+	MinDepth: 256, MaxLoneRows: 32, MaxNarrowBytes: 256 << 10, MaxHeld: 8192, MaxCopied: 4096,
+	StageBytes: 16 << 10, InFlightBytes: 64 << 10, PrefetchedBytes: 16 << 20,
 	DRAMBytesPerCycle: 2200, SMBytesPerCycle: 32, RowOverheadBytes: 8, CopyCycles: 50, ExposedFraction: 0.15, SplitCycles: 150, TileCycles: 100,
 }

@@ -78,7 +78,7 @@ func (p *problem) fixedBytes(c config) int {
 func (p *problem) sharedBytes() int {
 	const reserved, grain = 1 << 10, 128 // for each block, by the system
 	half := (p.gpu.SharedBytes - reserved) / 2
-	if p.prologue != nil {
+	if p.prologue != nil && !p.prologue.copies {
 		return half - grain
 	}
 	return half + grain
@@ -89,6 +89,19 @@ func (p *problem) room(c config) int {
 }
 
 func (p *problem) stages(c config) int { return min(p.room(c), p.waves(c)*p.steps(c), maxStages) }
+
+// inFlight is the most stages that are on their way at once. Only a long stream gains by a limit.
+func (p *problem) inFlight(c config) int {
+	if p.waves(c) == 1 {
+		return p.stages(c)
+	}
+	return codegen.CeilDiv(p.gpu.Skinny.InFlightBytes, c.stageBytesB())
+}
+
+// prefetches says that the weights are so small that all can wait in L2. Prefetching a stream would only slow it.
+func (p *problem) prefetches(c config) bool {
+	return p.tiles(c)*c.tileCols()*p.k*elemBytes <= p.gpu.Skinny.PrefetchedBytes
+}
 
 // width is the number of results that a thread finishes at a time.
 func (p *problem) width(c config) int {
@@ -105,6 +118,10 @@ func (p *problem) width(c config) int {
 
 func (p *problem) configs() (all []config) {
 	for _, boxCols := range []int{panel, 32, 16, 8} {
+		// A pair of columns lies in one box, or at the same place in two.
+		if slices.ContainsFunc(p.members, func(m *member) bool { return m.swap%boxCols != 0 && boxCols%m.swap != 0 }) {
+			continue
+		}
 		c := config{boxCols: boxCols, halves: 1}
 		if p.dual || slices.ContainsFunc(p.members, func(m *member) bool { return m.swap >= boxCols }) {
 			c.halves = 2

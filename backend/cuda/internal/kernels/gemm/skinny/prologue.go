@@ -17,24 +17,25 @@ const maxPrologueInstrs, maxLoadedRegisters = 96, 64
 
 // prologue is the loop that computes A.
 type prologue struct {
-	loop *plan.Loop // with a row for each of A's
-	body *codegen.Body
-	left int  // the store of A
-	held bool // every block computes all rows. Otherwise they pass through memory.
-	kept bool // A is stored
+	loop   *plan.Loop // with a row for each of A's
+	body   *codegen.Body
+	left   int  // the store of A
+	held   bool // every block computes all rows. Otherwise they pass through memory.
+	kept   bool // A is stored
+	copies bool // it stands for no work of the step's
 }
 
 func newPrologue(c *plan.Chain, gpu arch.Arch) (*prologue, error) {
 	g, loop, fits := c.GEMMs[0], c.Prologue, true
-	if loop.Pointwise() && loop.Rows*loop.Cols == g.M*g.K {
+	if loop.Pointwise() && loop.Rows != g.M && loop.Rows*loop.Cols == g.M*g.K {
 		loop, fits = loop.Flatten().Unflatten(g.K, 1)
 	}
 	p := &prologue{loop: loop, left: slices.IndexFunc(loop.Stores, func(s plan.Store) bool {
 		return s.Kind == plan.Each && s.View.Buffer == g.A.Buffer && sameElements(s.View, g.A.View, g.M, g.K)
 	})}
 	switch {
-	case !fits || loop.Rows != g.M || loop.Cols != g.K || p.left < 0 || g.K%packWidth != 0:
-		return nil, errors.New("the prologue's rows are not those of A, in whole packs")
+	case !fits || loop.Rows != g.M || loop.Cols != g.K || p.left < 0 || g.K < packWidth:
+		return nil, errors.New("the prologue's rows are not those of A, or are shorter than a pack")
 	case loop.Compute != graph.F32 || len(loop.Draws()) > 0 || len(loop.StoresOf(plan.Each))+len(loop.StoresOf(plan.PerRow)) < len(loop.Stores):
 		return nil, errors.New("its prologues compute in f32, draw no random numbers, and reduce only rows")
 	case len(loop.Instrs) > maxPrologueInstrs || len(loop.Reductions()) > maxReductions || p.registers(threads) > maxLoadedRegisters:
@@ -46,6 +47,22 @@ func newPrologue(c *plan.Chain, gpu arch.Arch) (*prologue, error) {
 	var err error
 	p.body, err = codegen.New(loop)
 	return p, err
+}
+
+// newCopy returns a prologue that only loads A, which for so few elements is faster than TMA, or nil.
+func newCopy(g *plan.GEMM, gpu arch.Arch) *prologue {
+	if g.M*g.K > gpu.Skinny.MaxCopied {
+		return nil
+	}
+	p, err := newPrologue(&plan.Chain{
+		Prologue: plan.Fill(g.M, g.K, graph.F32, plan.Instr{Kind: plan.Load, View: g.A.View}, g.A.View),
+		GEMMs:    []*plan.GEMM{g}, Private: []*plan.Buffer{g.A.Buffer},
+	}, gpu)
+	if err != nil || !p.held {
+		return nil
+	}
+	p.copies = true
+	return p
 }
 
 func sameElements(a, b plan.View, rows, cols int) bool {

@@ -51,10 +51,11 @@ func ChainCandidates(chain *plan.Chain, gpu arch.Arch) ([]kernel.Candidate, erro
 	}
 	configs := kernel.Rank(p.configs(), p.cycles)
 	if len(configs) == 0 {
-		return nil, errors.New("no tile fits half an SM")
+		return nil, errors.New("no tile holds its pairs of columns and fits half an SM")
 	}
 	c := configs[0]
-	if 2*p.clusters(c)*c.splitK < gpu.SMs && p.steps(c)*(c.stageBytesB()+p.stageBytesA(c)) > gpu.Skinny.MaxNarrowBytes {
+	narrow := 2*p.clusters(c)*c.splitK < gpu.SMs && p.steps(c)*(c.stageBytesB()+p.stageBytesA(c)) > gpu.Skinny.MaxNarrowBytes
+	if narrow && !slices.ContainsFunc(p.members, func(m *member) bool { return m.swap != 0 }) { // keys are narrow until they are joined
 		return nil, errors.New("the weights are too narrow to spread over the card")
 	}
 	return p.offer(c), nil
@@ -115,6 +116,8 @@ func analyze(c *plan.Chain, gpu arch.Arch) (*problem, error) {
 	var err error
 	if c.Prologue != nil {
 		p.prologue, err = newPrologue(c, gpu)
+	} else {
+		p.prologue = newCopy(first, gpu)
 	}
 	return p, err
 }

@@ -36,6 +36,8 @@ var specs = []spec{
 	{m: 5, k: 4096, gemms: "1000 glu", norm: "cast", kMajor: true, tiling: [3]int{16, 1, 2}},
 	{m: 2, k: 328, gemms: "9000 residual", norm: "rms", tiling: [3]int{16, 1, 2}},
 	{m: 9, k: 512, gemms: "20001 plain", kMajor: true, tiling: [3]int{64, 1, 1}},
+	{m: 4, k: 512, gemms: "384 swap 48, 96 swap 48 cached, 96 plain cached", norm: "rms"},
+	{m: 3, k: 520, gemms: "96 residual", late: true},
 	{m: 7, k: 1000, gemms: "96 residual", tiling: [3]int{16, 1, 2}},
 	{m: 1, k: 8192, gemms: "256 residual", tiling: [3]int{64, 1, 2}},
 }

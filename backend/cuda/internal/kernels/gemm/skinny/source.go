@@ -14,7 +14,7 @@ import (
 const configSource = `struct Cfg {
   using Elem = %s;
   static constexpr auto kSource = skinny::Source::%s;
-  static constexpr bool kKMajor = %t, kFolded = %t, kEarly = %t, kDual = %t;
+  static constexpr bool kKMajor = %t, kFolded = %t, kEarly = %t, kDual = %t, kPrefetches = %t;
   static constexpr u32 kM = %d, kK = %d, kUnits = %d, kTiles = %d, kClusters = %d, kSplitK = %d;
   static constexpr u32 kBoxCols = %d, kHalves = %d, kTileUnits = %d, kTileCols = %d, kGroups = %d, kSlices = %d, kWidth = %d;
   static constexpr u32 kDepth = %d, kSteps = %d, kStages = %d, kInFlight = %d, kStageBytesA = %d, kSharedBytes = %d;
@@ -41,10 +41,10 @@ func (p *problem) kernel(name string, c config) codegen.Kernel {
 			source, handover = "kShared", k.Signature.Add(codegen.Param{Type: "skinny::Handover*", Name: "handover", Arg: kernel.Tally{}})
 		}
 	}
-	k.Definitions += fmt.Sprintf(configSource, codegen.Type(p.a.Buffer.DType), source, p.kMajor, p.folded(), p.early, p.dual,
+	k.Definitions += fmt.Sprintf(configSource, codegen.Type(p.a.Buffer.DType), source, p.kMajor, p.folded(), p.early, p.dual, p.prefetches(c),
 		p.m, p.k, p.units(c), p.tiles(c), p.clusters(c), c.splitK,
 		c.boxCols, c.halves, c.tileUnits, c.tileCols(), c.groups(), c.slices(), p.width(c),
-		c.depth, p.steps(c), p.stages(c), codegen.CeilDiv(p.gpu.Skinny.InFlightBytes, c.stageBytesB()), p.stageBytesA(c), k.SharedBytes)
+		c.depth, p.steps(c), p.stages(c), p.inFlight(c), p.stageBytesA(c), k.SharedBytes)
 	args, units := []string{a, handover, prologue}, 0
 	for n, m := range p.members {
 		k.Definitions += m.source(n, units, c, p.width(c))
@@ -91,6 +91,5 @@ func (p *problem) weights(b plan.Matrix, c config) kernel.TensorMap {
 		m.WideLines = true
 		return m
 	}
-	m := boxes(b.View, c.depth, c.boxCols)
-	return m
+	return boxes(b.View, c.depth, c.boxCols)
 }
