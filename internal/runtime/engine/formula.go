@@ -35,7 +35,7 @@ func of(operation string, operands ...formula) (f formula) {
 func formulasOf(p *plan.Plan) map[*plan.Buffer]formula {
 	formulas := map[*plan.Buffer]formula{}
 	for _, b := range p.Buffers {
-		f := of(fmt.Sprintln(b.DType, b.Len, b.Data))
+		f := of(fmt.Sprintln(b.DType, b.Len, string(b.Data)))
 		if b.Class == plan.Input {
 			f.params = []int{slices.Index(p.Params, b)}
 		}
