@@ -17,6 +17,6 @@ type LoopCost struct {
 
 // h100Loop is measured on an H100 SXM.
 var h100Loop = LoopCost{
-	LeastRereadShare: 0.25, MostRereadShare: 0.7,
+	LeastRereadShare: 0.45, MostRereadShare: 0.7,
 	FlightBytes: 64, BusyThreads: 1024, AmaxElements: 8192, ShortColumn: 2048,
 }
