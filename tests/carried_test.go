@@ -23,11 +23,18 @@ func eachNarrowPrecision(t *testing.T, f func(t *testing.T, n *net, open func(re
 	})
 }
 
+// settle takes a step that changes nothing, after which sums of gradients stay on the device.
+func settle(t *testing.T, m *fusegraph.Machine, weights ...*G.Node) {
+	check(t, m.RunAll())
+	check(t, fusegraph.NewVanillaSolver(G.WithLearnRate(0)).Step(G.NodesToValueGrads(weights)))
+}
+
 func TestSumsOfGradientsKeepFloat32(t *testing.T) {
 	eachNarrowPrecision(t, func(t *testing.T, n *net, open func(G.Nodes, ...fusegraph.Option) *fusegraph.Machine) {
 		w := n.input(list{0.1}, 8, 8)
 		differentiate(t, must(G.Sum(must(G.Mul(n.input(list{0.125}, 8, 8), w)))), w)
 		m := open(G.Nodes{w}, fusegraph.BindDualValues())
+		settle(t, m, w)
 		for range 2101 {
 			check(t, m.RunAll())
 		}

@@ -145,6 +145,7 @@ func TestBadLengthsAddNothingToAResidentSum(t *testing.T) {
 		y := must(nn.Attention(x, x, x, nn.AttentionOptions{MaskType: nn.Padding, KeyLengths: lengths}))
 		differentiate(t, must(G.Add(must(G.Sum(w)), must(G.Sum(y)))), w, x)
 		m := machine(t, k.Graph, device, fusegraph.WithResident(w, x), fusegraph.BindDualValues())
+		settle(t, m, w, x)
 		for _, length := range []int{2, 1, 3, 2} {
 			lengths.Value().(*tensor.Dense).Ints()[0] = length
 			if err := m.RunAll(); (err != nil) != (length == 3) {
