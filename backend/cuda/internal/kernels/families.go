@@ -28,8 +28,8 @@ const portableGEMM = "portable_gemm"
 // both that one and a later one have an estimate, and the later one's is less. The last
 // family for each kind of work is the most general, so its refusal is the one that a user gets.
 var families = []family{
-	row("skinny_gemm", skinny.Candidates, nil),
-	row("joined_skinny_gemm", skinny.JoinedCandidates, nil),
+	row("skinny_gemm", skinny.Candidates, nil).only(skinny.HasFewRows),
+	row("joined_skinny_gemm", skinny.JoinedCandidates, nil).only(skinny.HasFewRows),
 	row("chained_gemm", skinny.ChainCandidates, nil),
 	row("wgmma_gemm", gemm.Candidates, beatsLibrary),
 	row(Library, libraryCandidates, nil),
@@ -86,6 +86,13 @@ func row[W plan.Work](name string, offer offer[W], pays verdict[W]) family {
 			return pays(w.(W), cycles, gpu)
 		},
 	}
+}
+
+// only narrows f's kind of work, so that a user gets no refusal from a family that was never in question.
+func (f family) only(kind func(plan.Work) bool) family {
+	takes := f.takes
+	f.takes = func(w plan.Work) bool { return takes(w) && kind(w) }
+	return f
 }
 
 // always is the offer of a family that takes all work of its kind, and has neither choices nor a cost model.

@@ -30,6 +30,15 @@ const (
 	maxExtent  = 1 << 28 // keeps the numbers of columns and units, overhang included, in 31 bits
 )
 
+// HasFewRows reports whether w is a GEMM, or a Joined, whose A is short enough.
+func HasFewRows(w plan.Work) bool {
+	if j, joined := w.(*plan.Joined); joined {
+		w = j.GEMMs[0]
+	}
+	g, isGEMM := w.(*plan.GEMM)
+	return isGEMM && g.M <= maxRows
+}
+
 // Candidates is ChainCandidates for one GEMM.
 func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if g.M > gpu.Skinny.MaxLoneRows && g.B2 == nil && g.Swap() == 0 {
