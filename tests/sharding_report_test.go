@@ -70,8 +70,8 @@ func TestCollectivesOfALayer(t *testing.T) {
 func TestMaximaOfEachScaling(t *testing.T) {
 	d := b1
 	d.layers = 1
-	// A layer casts 5 gradients, each for two matmuls. The rows of its activations lie on one rank.
-	for scaling, want := range map[fusegraph.Scaling]int{fusegraph.CurrentScaling: 10, fusegraph.MXFP8: 0} {
+	// A layer casts 5 gradients, with one scale each for a weight's gradient. Every other scale is of a row, which lies on one rank.
+	for scaling, want := range map[fusegraph.Scaling]int{fusegraph.CurrentScaling: 5, fusegraph.MXFP8: 0} {
 		r := explainOnMesh(t, d, true, layout{dp: 2}, fusegraph.FP8, fusegraph.WithScaling(scaling))
 		if got := strings.Count(r.String(), "takes the maximum"); got != want {
 			t.Errorf("%v: got %d all-reduces of maxima, want %d:\n%v", scaling, got, want, r)
