@@ -93,11 +93,12 @@ func TestDelayedScalingNeitherSaturatesNorFlushes(t *testing.T) {
 func TestGradientsAreCastToE5M2(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		s := newScaledIdentity(1)
-		dy := s.input(list{57344, 1.1171875, 0x1p-14, 5}, 2, 32)
+		const unit = 448 // the weight's scale goes into the gradient, whose own is a power of two
+		dy := s.input(list{128 * unit, 1.1171875 * unit, 0x1p-22 * unit, 5 * unit}, 2, 32)
 		_, err := G.Backpropagate(G.Nodes{s.y}, G.Nodes{dy}, G.Nodes{s.x})
 		check(t, err)
 		runOnce(t, s.ExprGraph, forcedFP8(device)...)
-		for i, want := range (list{57344, 1, 0x1p-14, 5}) {
+		for i, want := range (list{128 * unit, unit, 0x1p-22 * unit, 5 * unit}) {
 			wantClose(t, "dx", gradient(t, s.x)[i:i+1], list{want}, 1e-6)
 		}
 	})
@@ -126,8 +127,10 @@ func TestQuantizedWeightsFollowTheirTensor(t *testing.T) {
 		sees("before Upload", 96)
 		check(t, trainer.Upload(s.w))
 		sees("after Upload", 160)
+		slope := gradient(t, s.w)[0]
+		wantClose(t, "the gradient", list{slope}, list{2}, 0x1p-3) // E5M2 has 2 fraction bits
 		check(t, fusegraph.NewVanillaSolver(G.WithLearnRate(0.5)).Step(G.NodesToValueGrads(G.Nodes{s.w})))
-		sees("after a step", 128)
+		sees("after a step", 32*(5-slope/2))
 	})
 }
 
