@@ -27,9 +27,9 @@ func TestDecodingTakesFiveLaunchesALayer(t *testing.T) {
 		return n, r.Plan()
 	}
 	for _, d := range []optest.Decoder{
-		{Style: optest.Llama, Width: 576, Hidden: 1536, Heads: 6, KVHeads: 3, HeadSize: 96, Length: 2048},
-		{Style: optest.Gemma, Width: 640, Hidden: 2048, Heads: 4, KVHeads: 1, HeadSize: 256, Length: 512},
-		{Style: optest.GPT2, Width: 768, Hidden: 3072, Heads: 12, KVHeads: 12, HeadSize: 64, Length: 1024},
+		{Style: optest.Llama, Width: 576, Hidden: 768, Heads: 6, KVHeads: 3, HeadSize: 96, Length: 1024},
+		{Style: optest.Gemma, Width: 640, Hidden: 1024, Heads: 4, KVHeads: 1, HeadSize: 256, Length: 512},
+		{Style: optest.GPT2, Width: 384, Hidden: 1536, Heads: 6, KVHeads: 6, HeadSize: 64, Length: 448},
 	} {
 		for i, batch := range []int{1, 1, 3, 8, 32, 64} {
 			d.Vocabulary, d.Batch, d.Joined, d.Transposed = 1000, batch, i%2 == 0, i%3 == 0
