@@ -46,6 +46,9 @@ func TestPlanRecordsTheStoredVariant(t *testing.T) {
 		{h100, `q = input() type=f32[2,4,700,64]
 			return attention(q, q, q, fill(type=f32[] value=0.1), fill(type=f32[2,4,700,700]))`,
 			plan.Kernel{Family: "wgmma_attention", Variant: "keys80-consumers2", Tuned: true, Launches: 1}},
+		// Stored with 8 stages; and one that is ranked too low to be timed.
+		{h100, fmt.Sprintf(gemm, 128), plan.Kernel{Family: "wgmma_gemm", Variant: "64x64-alone-cluster1x1x1-stages13", Tuned: true, Launches: 1}},
+		{h100, fmt.Sprintf(gemm, 256), plan.Kernel{Family: "wgmma_gemm", Variant: "128x256-together-cluster1x1x1-stages4", Tuned: true, Launches: 1}},
 		{h100, fmt.Sprintf(gemm, 2048), plan.Kernel{}}, // it holds a variant that is not on offer
 		{"NVIDIA H200", fmt.Sprintf(gemm, 1000), plan.Kernel{}},
 	} {

@@ -12,6 +12,8 @@ type Candidate struct {
 	Variant string
 	// Cycles estimates its time from the step and the arch.Arch alone. It is 0 if the family has no cost model.
 	Cycles float64
+	// Untimed marks one that is not worth the tuner's time. It is still offered, since a tuning file may name it.
+	Untimed bool
 	// Recipe generates the launches. Kernels that have no name of their own take name, an identifier.
 	Recipe func(name string) (Recipe, error)
 }

@@ -64,7 +64,7 @@ type family struct {
 	pays  verdict[plan.Work]
 }
 
-// offer lists the ways to run some work that are worth timing, the best first, or says why there is none.
+// offer lists the ways to run some work, the best first, or says why there is none.
 type offer[W plan.Work] func(W, arch.Arch) ([]kernel.Candidate, error)
 
 // verdict says why a fusion, which takes the given cycles, would be faster as separate steps.

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -74,9 +75,21 @@ func (t *Tuner) Stored(model string, gpu arch.Arch, w plan.Work, choices []kerne
 	return choices[0], false
 }
 
-// find returns the index of the stored choice, or -1. It may miss one, which need not suit every size in its bucket.
+// stages is the depth of a pipeline in a variant's name. What fits depends on the size and on the release.
+var stages = regexp.MustCompile(`-stages\d+`)
+
+// find returns the index of the stored choice, or else of the same at another depth, or -1.
+// It may miss one, which need not suit every size in its bucket.
 func (t *Tuner) find(key string, choices []kernels.Choice) int {
-	return slices.IndexFunc(choices, func(c kernels.Choice) bool { return c.Variant == t.store.results[key].Choice })
+	stored, ok := t.store.results[key]
+	if !ok {
+		return -1
+	}
+	if i := slices.IndexFunc(choices, func(c kernels.Choice) bool { return c.Variant == stored.Choice }); i >= 0 {
+		return i
+	}
+	tiling := stages.ReplaceAllString(stored.Choice, "")
+	return slices.IndexFunc(choices, func(c kernels.Choice) bool { return stages.ReplaceAllString(c.Variant, "") == tiling })
 }
 
 // tunable lists the choices that have a name to be stored under. There are none if the default lacks one.
@@ -85,6 +98,11 @@ func tunable(choices []kernels.Choice) []kernels.Choice {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(choices), func(c kernels.Choice) bool { return c.Variant == "" })
+}
+
+// worthTiming lists the choices that the tuner times.
+func worthTiming(choices []kernels.Choice) []kernels.Choice {
+	return slices.DeleteFunc(tunable(choices), func(c kernels.Choice) bool { return c.Untimed })
 }
 
 // Tune finds and stores the fastest way to run w, unless that is known already.
@@ -97,10 +115,10 @@ func (t *Tuner) Tune(card *launch.Card, w plan.Work, report Reporter) error {
 	if err != nil {
 		return err
 	}
-	choices = tunable(choices)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.find(key, choices) >= 0 || len(choices) < 2 {
+	known := t.find(key, tunable(choices)) >= 0
+	if choices = worthTiming(choices); known || len(choices) < 2 {
 		return nil
 	}
 	report("tuning %s", key)

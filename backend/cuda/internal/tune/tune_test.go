@@ -32,7 +32,7 @@ func timed(t *testing.T, w plan.Work, gpu arch.Arch) []kernels.Choice {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return tunable(all)
+	return worthTiming(all)
 }
 
 func library(c kernels.Choice) bool { return c.Family == kernels.Library }

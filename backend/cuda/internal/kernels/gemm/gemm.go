@@ -10,10 +10,10 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Candidates lists the ways to run g that are worth timing, starting with the one that the cost
+// Candidates lists the ways to run g, starting with the one that the cost
 // model ranks first, or else says why there is none. Those of a dual GEMM never split K.
 func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
-	const most, fewestStages = 12, 3
+	const mostTimed, fewestStages = 12, 3
 	if inBF16x6(g) {
 		return emulatedCandidates(g, gpu)
 	}
@@ -22,15 +22,19 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 		return nil, err
 	}
 	configs := kernel.Rank(p.configs(), p.cycles)
-	configs = configs[:min(most, len(configs))]
+	candidate := func(c config) kernel.Candidate {
+		return kernel.Candidate{Variant: c.String(), Cycles: p.cycles(c), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) })}
+	}
+	all := lists.Map(configs, candidate)
+	for i := range all {
+		all[i].Untimed = i >= mostTimed
+	}
 	// With fewer stages, blocks that share operands stay closer together.
 	if shallow := configs[0]; shallow.stages > fewestStages {
 		shallow.stages = max(fewestStages, shallow.stages/2)
-		configs = append(configs, shallow)
+		all = append(all, candidate(shallow))
 	}
-	return lists.Map(configs, func(c config) kernel.Candidate {
-		return kernel.Candidate{Variant: c.String(), Cycles: p.cycles(c), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) })}
-	}), nil
+	return all, nil
 }
 
 // LibraryCycles estimates cuBLASLt on g, followed by a separate loop if g is not plain,

@@ -102,11 +102,11 @@ func measure(only *regexp.Regexp) ([]byte, error) {
 	return json.MarshalIndent(times, "", "\t")
 }
 
-// estimated lists the candidates that have an estimate.
+// estimated lists the candidates that have an estimate, and are worth timing.
 func estimated(s sample, gpu arch.Arch) (choices []kernels.Choice) {
 	all, _ := kernels.Choices(s.work, gpu) // a sample that the card cannot run has none
 	for _, c := range all {
-		if c.Cycles > 0 {
+		if c.Cycles > 0 && !c.Untimed {
 			choices = append(choices, c)
 		}
 	}
