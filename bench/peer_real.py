@@ -145,6 +145,13 @@ def packed(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v).reshape(q.shape)
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    """Each row's argmax, as the amax of keys that order as the logits do: Inductor spreads only an amax over the card."""
+    bits = logits.float().view(torch.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() * (1 << 32) - torch.arange(logits.shape[-1], device=logits.device)
+    return -keys.amax(-1) & 0x7FFFFFFF
+
+
 def llama(job: Job) -> Model:
     """Attention is given the number of keys as a constant, so that it needs no mask and reads no unused part of the cache."""
     s, n = job.size, Operands(job.device, storage_type(job))
@@ -195,9 +202,7 @@ def llama(job: Job) -> Model:
             gate, value = (f.linear(h, w) for w in up.chunk(2)) if batch == 1 else f.linear(h, up).chunk(2, -1)
             x = x + f.linear(f.silu(gate) * value, down)
         logits = f.linear(rms_norm(x, last_gain), table)
-        # Inductor spreads a row's amax and amin over the card, but not its argmax.
-        wide, tokens = logits.float(), torch.arange(len(table), dtype=torch.int32, device=job.device)
-        ids.copy_(torch.where(wide == wide.amax(-1, keepdim=True), tokens, len(table) - 1).amin(-1))
+        ids.copy_(likeliest(logits))
         return logits
 
     function = compiled(job, decode, decodes=True)
