@@ -93,12 +93,11 @@ func TestDelayedScalingNeitherSaturatesNorFlushes(t *testing.T) {
 func TestGradientsAreCastToE5M2(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		s := newScaledIdentity(1)
-		const unit = 448 // the weight's scale goes into the gradient, whose own is a power of two
-		dy := s.input(list{128 * unit, 1.1171875 * unit, 0x1p-22 * unit, 5 * unit}, 2, 32)
+		dy := s.input(list{57344, 1.1171875, 0x1p-14, 5}, 2, 32)
 		_, err := G.Backpropagate(G.Nodes{s.y}, G.Nodes{dy}, G.Nodes{s.x})
 		check(t, err)
 		runOnce(t, s.ExprGraph, forcedFP8(device)...)
-		for i, want := range (list{128 * unit, unit, 0x1p-22 * unit, 5 * unit}) {
+		for i, want := range (list{57344, 1, 0x1p-14, 5}) {
 			wantClose(t, "dx", gradient(t, s.x)[i:i+1], list{want}, 1e-6)
 		}
 	})

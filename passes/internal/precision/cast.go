@@ -27,10 +27,8 @@ func (t *site) rewritten() bool { return t != nil && t.kept == "" && !t.explicit
 // summedAxis is the axis of v, which is operand i of a matmul, that the matmul sums over.
 func summedAxis(v *graph.Value, i int) int { return v.Rank() - 1 - min(i, 1) }
 
-// recipe scales a gradient by a power of two. E5M2 has range to spare, and an exact scale would
-// put multiples of E4M3 codes midway between two of its own, where the last bit decides.
 func (c *caster) recipe(old *graph.Value) fp8.Recipe {
-	return fp8.Recipe{Format: c.format(old), Strict: true, RoundDown: c.format(old) == graph.E5M2}
+	return fp8.Recipe{Format: c.format(old), Strict: true}
 }
 
 func (c *caster) replace(n *graph.Node, in []*graph.Value) []*graph.Value {

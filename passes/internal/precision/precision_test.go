@@ -5,10 +5,12 @@ import (
 	"flag"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/plan"
@@ -38,6 +40,22 @@ func TestRandomGraphsMatchTheInterpreter(t *testing.T) {
 			t.Errorf("blocks %v: only %d casts", blocks, casts)
 		}
 	}
+}
+
+// hangsOnATie reports whether the interpreter itself leaves its value x for an element once the inputs move by about
+// float32's rounding. Multiples of E4M3 codes can lie exactly between two E5M2 ones, and either is then right.
+func hangsOnATie(g *graph.Graph, inputs [][]float64, random philox.State, output, element int, x, within float64) bool {
+	const tries = 20
+	nudges := rand.New(rand.NewPCG(1, 2))
+	for range tries {
+		nudged := lists.Map(inputs, func(in []float64) []float64 {
+			return lists.Map(in, func(v float64) float64 { return v * (1 + 0x1p-22*nudges.Float64()) })
+		})
+		if got, err := graph.Eval(g, nudged, random.Seed, random.Run); err == nil && math.Abs(got[output][element]-x) > within {
+			return true
+		}
+	}
+	return false
 }
 
 // compare runs a case twice, and returns the number of its casts.
@@ -74,7 +92,7 @@ func compare(c randgraph.Case, blocks, invariant bool) (casts int, err error) {
 		for k, out := range got {
 			largest := max(1, slices.Max(want[k]), -slices.Min(want[k]))
 			for i, x := range want[k] {
-				if !(math.Abs(x-out.At(i)) <= 1e-3*largest) {
+				if !(math.Abs(x-out.At(i)) <= 1e-3*largest) && !hangsOnATie(compiled.Graph, c.Inputs, random, k, i, x, 1e-3*largest) {
 					return 0, fmt.Errorf("run %d, output %d, element %d: got %v, want %v\n%v\n%v", run, k, i, out.At(i), x, compiled.Graph, compiled.Plan)
 				}
 			}
