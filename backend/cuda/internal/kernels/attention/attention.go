@@ -13,7 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// Candidates offers the tilings of the Hopper kernel that are worth timing, the fastest first.
+// Candidates offers the tilings of the Hopper kernel, the fastest first.
 func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
 	const mostTimed = 10
 	if err := Check(a); err != nil {
@@ -27,8 +27,10 @@ func Candidates(a *plan.Attention, gpu arch.Arch) ([]kernel.Candidate, error) {
 		return nil, err
 	}
 	var all []kernel.Candidate
-	for _, t := range ranked[:min(len(ranked), mostTimed)] {
-		all = append(all, kernel.Candidate{Variant: t.name(), Cycles: t.cycles(a, gpu), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { t.add(s, a) })})
+	for i, t := range ranked {
+		all = append(all, kernel.Candidate{
+			Variant: t.name(), Cycles: t.cycles(a, gpu), Untimed: i >= mostTimed, Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { t.add(s, a) }),
+		})
 	}
 	if SkipsTiles(a) || transposesValues(a) { // a step that needs scratch memory is not tuned
 		all[0].Variant = ""
