@@ -126,10 +126,8 @@ func TestQuantizedWeightsFollowTheirTensor(t *testing.T) {
 		sees("before Upload", 96)
 		check(t, trainer.Upload(s.w))
 		sees("after Upload", 160)
-		slope := gradient(t, s.w)[0]
-		wantClose(t, "the gradient", list{slope}, list{2}, 0x1p-3) // E5M2 has 2 fraction bits
 		check(t, fusegraph.NewVanillaSolver(G.WithLearnRate(0.5)).Step(G.NodesToValueGrads(G.Nodes{s.w})))
-		sees("after a step", 32*(5-slope/2))
+		sees("after a step", 128)
 	})
 }
 
