@@ -105,7 +105,7 @@ func (o *attentionOperands) describeExtras(n *graph.Node, a *plan.Attention) {
 		a.Sequences = s
 		a.Lo, a.Hi = n.Window.Bounds(reach, reach)
 	}
-	if x.Sinks != nil && n.Op == graph.Attention {
+	if x.Sinks != nil {
 		a.Sinks = o.whole(x.Sinks)
 	}
 	if x.Score == nil {

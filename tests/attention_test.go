@@ -23,6 +23,7 @@ var attentionRoutes = []struct {
 	tolerance float64
 }{
 	{"float64", G.Float64, fusegraph.Native, optest.AttentionSize{Heads: 4, KVHeads: 2, Queries: 19, Keys: 37, Head: 5, Unit: 3}, 1e-12},
+	{"float32", G.Float32, fusegraph.Native, optest.AttentionSize{Heads: 2, KVHeads: 1, Queries: 136, Keys: 200, Head: 64, Unit: 23}, 1e-5},
 	{"BF16", G.Float32, fusegraph.BF16, optest.AttentionSize{Heads: 2, KVHeads: 1, Queries: 136, Keys: 200, Head: 64, Unit: 23}, 1e-2},
 }
 

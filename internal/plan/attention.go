@@ -46,7 +46,7 @@ type Attention struct {
 	Score   *Score // nil leaves the scores as they are
 	// Sinks, if set, has one element a head, of type Compute. Its exponential joins
 	// the sum of each row, and so the LSE, as a key whose value is 0 would. The
-	// backward step needs only that LSE, and leaves Sinks nil.
+	// backward step has it too, since a kernel may find the sums again.
 	Sinks *Buffer
 
 	Out Heads   // the type of Q, or BF16 or F16 if that is E4M3
