@@ -2,7 +2,6 @@ package machine
 
 import (
 	"errors"
-	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
@@ -23,10 +22,8 @@ func (m *Machine) noteConsumers() error {
 				return err
 			}
 		}
+		m.ownSolver = m.ownSolver || k.shared.Consumer() == resident.Solver
 	}
-	m.ownSolver = m.ownSolver || slices.ContainsFunc(m.current.results, func(k *kept) bool {
-		return k != nil && k.shared != nil && k.shared.Consumer() == resident.Solver
-	})
 	return nil
 }
 

@@ -228,9 +228,8 @@ func markClearing(weights []*weight) {
 		if w.result != nil || w.wave > 0 || len(w.diff) < fewestCleared {
 			continue
 		}
-		own := gvalue.SpanOf(w.hostGrad)
 		w.clears = !slices.ContainsFunc(weights, func(other *weight) bool {
-			return own.Overlaps(other.span) || other != w && own.Overlaps(gvalue.SpanOf(other.hostGrad))
+			return w.gradSpan.Overlaps(other.span) || other != w && w.gradSpan.Overlaps(other.gradSpan)
 		})
 	}
 }

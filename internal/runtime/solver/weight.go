@@ -35,6 +35,7 @@ type weight struct {
 type operands struct {
 	device          target.Device
 	value, hostGrad G.Value          // the second is nil if the gradient is withheld
+	gradSpan        gvalue.Span      // of hostGrad
 	result          *resident.Result // the gradient, if a device has it
 	// On a device: the weight, its copies with the master first, and the gradient.
 	tensor *resident.Tensor
@@ -75,7 +76,7 @@ func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {
 		return errors.Join(errors.New("it has no gradient: call gorgonia.Grad on it, and run the machine first"), err)
 	}
 	if w.result = resident.Withheld(grad); w.result == nil {
-		if w.hostGrad = grad; grad.Dtype() != w.value.Dtype() || max(grad.Size(), 1) != w.typ.Len() {
+		if w.hostGrad, w.gradSpan = grad, gvalue.SpanOf(grad); grad.Dtype() != w.value.Dtype() || max(grad.Size(), 1) != w.typ.Len() {
 			return fmt.Errorf("its gradient is %v of shape %v, not %v; run the machine first", grad.Dtype(), grad.Shape(), w.typ)
 		}
 	}
