@@ -76,6 +76,10 @@ type Buffer struct {
 	Padding         // Len includes it
 }
 
+// Unwritten reports whether no step writes b, so that a kernel may read it before the prior one has ended. What
+// writes an input, be it a copy from the host or a solver, has ended before the plan's first step starts.
+func (b *Buffer) Unwritten() bool { return b.Class == Input || b.Class == Constant }
+
 // Bytes is the size of the buffer.
 func (b *Buffer) Bytes() int { return b.Len * b.DType.Size() }
 

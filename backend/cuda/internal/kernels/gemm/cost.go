@@ -220,7 +220,7 @@ func (p *problem) libraryCycles() float64 {
 func (p *problem) libraryEfficiency() (efficiency, slowStart float64) {
 	cost := &p.gpu.GEMM
 	switch kMajorA, kMajorB := p.copying == nil, p.b[0].kMajor; {
-	case p.A.Buffer.DType == graph.F32 && !p.TF32:
+	case inBF16x6(p.GEMM):
 		return cost.LibraryF32Efficiency, cost.LibraryF32Cycles
 	case !inTF32(p.GEMM) && p.wantsStreamK():
 		return cost.LibrarySplitEfficiency, 0

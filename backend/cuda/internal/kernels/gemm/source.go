@@ -103,7 +103,7 @@ func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
 // loadsEarly reports whether the ring is filled with B before the prior kernel ends, which needs a B that no step writes.
 // A long GEMM has nothing to gain by it.
 func (p *problem) loadsEarly(c config) bool {
-	written := func(m plan.Matrix) bool { return m.Buffer.Class != plan.Input && m.Buffer.Class != plan.Constant }
+	written := func(m plan.Matrix) bool { return !m.Buffer.Unwritten() }
 	return p.waves(c) <= shortWaves && !p.onlyStreams(c) && !c.streams() && !slices.ContainsFunc(p.Rights(), written)
 }
 

@@ -5,7 +5,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
@@ -66,8 +65,7 @@ func LineFactor(p *plan.GEMM) int {
 
 // libraryAlignment is the part of its usual speed that cuBLASLt keeps on p. Its fast tensor-core kernels need whole vectors.
 func (p *problem) libraryAlignment() float64 {
-	d := p.A.Buffer.DType
-	if d == graph.F32 && !p.TF32 || LineFactor(p.GEMM) == aligned(d) {
+	if inBF16x6(p.GEMM) || LineFactor(p.GEMM) == aligned(p.A.Buffer.DType) {
 		return 1
 	}
 	return arch.UnalignedLibrarySpeed

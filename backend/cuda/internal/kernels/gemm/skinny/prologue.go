@@ -91,7 +91,7 @@ func (p *prologue) source() string {
 	var early, late, stores strings.Builder
 	for i, in := range p.loop.Instrs {
 		if to := &late; in.Kind == plan.Load {
-			if unwritten(in.View.Buffer) {
+			if in.View.Buffer.Unwritten() {
 				to = &early
 			}
 			fmt.Fprintf(to, "in.r%d = load_r%[1]d(row, col); ", i)

@@ -113,7 +113,7 @@ func analyze(c *plan.Chain, gpu arch.Arch) (*problem, error) {
 			if !tiles(p.oriented(b)) {
 				return nil, errors.New("the weights are not all contiguous and aligned in the same direction")
 			}
-			p.early = p.early && unwritten(b.Buffer)
+			p.early = p.early && b.Buffer.Unwritten()
 		}
 	}
 	if slices.ContainsFunc(c.Overwrites, func(o *plan.Overwrite) bool { return !p.writes(o) }) {
@@ -130,10 +130,6 @@ func analyze(c *plan.Chain, gpu arch.Arch) (*problem, error) {
 	}
 	return p, err
 }
-
-// unwritten reports whether b may be read before the prior kernel has ended. What writes
-// an input, be it a copy from the host or a solver, has ended before the plan's first step starts.
-func unwritten(b *plan.Buffer) bool { return b.Class == plan.Input || b.Class == plan.Constant }
 
 // oriented is the view of some weights whose columns are contiguous.
 func (p *problem) oriented(b plan.Matrix) plan.View {
