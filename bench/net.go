@@ -22,6 +22,7 @@ type net struct {
 	dtype   tensor.Dtype
 	stock   bool // it must run at full speed on the TapeMachine, where nn's layers are slow
 	inputs  G.Nodes
+	loose   int     // how many unattached tensors it has made
 	wrt     G.Nodes // the inputs that get gradients in training
 	others  G.Nodes // results beside the one that a family returns
 	named   map[string]node
@@ -41,14 +42,25 @@ func (write source) setAll(data []float32) {
 	parallel.For((len(data)+block-1)/block, func(b int) { write(b*block, data[b*block:min((b+1)*block, len(data))]) })
 }
 
-func (n *net) add(name string, shape []int, values source) node {
+func (n *net) tensorOf(shape []int, values source) *tensor.Dense {
 	data := make([]float32, tensor.Shape(shape).TotalSize())
 	values.setAll(data)
 	backing := tensor.WithBacking(data)
 	if n.dtype == tensor.Float64 {
 		backing = tensor.WithBacking(lists.Map(data, func(x float32) float64 { return float64(x) }))
 	}
-	value := tensor.New(tensor.WithShape(shape...), backing)
+	return tensor.New(tensor.WithShape(shape...), backing)
+}
+
+// unattached makes a random tensor that is no node's value.
+func (n *net) unattached(mean, deviation float64, shape ...int) *tensor.Dense {
+	values := n.draw(mean, deviation)
+	n.loose++
+	return n.tensorOf(shape, values)
+}
+
+func (n *net) add(name string, shape []int, values source) node {
+	value := n.tensorOf(shape, values)
 	x := G.NewTensor(n.graph, n.dtype, len(shape), G.WithShape(shape...), G.WithName(fmt.Sprint(name, len(n.inputs))), G.WithValue(value))
 	n.inputs, n.named[name] = append(n.inputs, x), x
 	return x
@@ -62,7 +74,7 @@ func (n *net) fill(name string, shape []int, value func(i int) float32) node {
 	})
 }
 
-func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+1) << 40 }
+func (n *net) nextSeed() uint64 { return uint64(len(n.inputs)+n.loose+1) << 40 }
 
 // random adds an input. Its values are exact in bfloat16, so that every
 // precision starts from the same numbers.

@@ -17,13 +17,16 @@ import (
 // checkedSteps is how many of the first steps must agree with PyTorch's.
 const checkedSteps = 4
 
+// maskSeed lets the peer draw the same dropout masks for those steps.
+const maskSeed = 0
+
 // realCase is a published model, timed by the wall clock over steps that run back to back.
 type realCase struct {
 	name, title string
 	model       *architecture
 	size        size
 	peers       bar
-	native      bool // it runs in float32, whatever -precision says
+	native      bool // it runs in its own type, whatever -precision says
 }
 
 func gpt2Size(batch, length int) size {
@@ -43,6 +46,9 @@ func llamaSize(batch int) size {
 
 func realCases() []realCase {
 	peers := bar{"compile", "max-autotune"}
+	resnet50 := size{"batch": 128, "side": 224, "channels": 64, "blocks1": 3, "blocks2": 4, "blocks3": 6, "blocks4": 3, "classes": 1000}
+	digits := size{"batch": 100, "side": 28, "channels": 32, "hidden": 625, "classes": 10}
+	words := size{"batch": 64, "length": 35, "width": 650, "layers": 2, "vocabulary": 10000}
 	return []realCase{
 		{"T1", "GPT-2 124M training, 16 × 1024", &gpt2, gpt2Size(16, 1024), peers, false},
 		{"T2", "GPT-2 124M training, 4 × 256", &gpt2, gpt2Size(4, 256), peers, false},
@@ -51,6 +57,11 @@ func realCases() []realCase {
 		{"T5", "BERT base inference, 1 × 128", &bert, bertSize(1), peers, false},
 		{"T6", "Llama 3.2 1B decoding, batch 1", &llama, llamaSize(1), peers, false},
 		{"T7", "Llama 3.2 1B decoding, batch 32", &llama, llamaSize(32), peers, false},
+		{"V1", "ResNet-50 training, 128 × 224²", &resnetTraining, resnet50, peers, false},
+		{"V2", "ResNet-50 inference, 128 × 224²", &resnetInference, resnet50, peers, false},
+		{"V3", "MNIST convnet training, batch 100, float64", &mnist, digits, peers, true},
+		{"L1", "LSTM training, 64 × 35", &lstm, words, peers, false},
+		{"L2", "LSTM training, 64 × 35, float32", &lstm, words, peers, true},
 	}
 }
 
@@ -67,7 +78,7 @@ type runner struct {
 
 func (r *runner) open() (err error) {
 	resident := slices.Clone(r.inputs)
-	options := []fusegraph.Option{fusegraph.WithDevice(r.at.device), fusegraph.WithPrecision(r.at.precision), fusegraph.WithOutputs(r.result)}
+	options := []fusegraph.Option{fusegraph.WithDevice(r.at.device), fusegraph.WithPrecision(r.at.precision), fusegraph.WithOutputs(r.result), fusegraph.WithSeed(maskSeed)}
 	switch {
 	case r.model.mode == train:
 		if _, err := G.Grad(r.result, r.wrt...); err != nil {
@@ -130,10 +141,13 @@ func (r *runner) results() ([]float64, error) {
 // firstSteps runs the steps that are checked, and records their results.
 // Decoding starts each from fixed tokens, since a near tie may go either way.
 func (r *runner) firstSteps(m *measurement, s size, start time.Time) error {
-	tokens := intsOf(r.named["tokens"])
+	var tokens []int
+	if r.model.decodes {
+		tokens = intsOf(r.named["tokens"])
+	}
 	first := slices.Clone(tokens)
 	for i := range checkedSteps {
-		for k := 0; k < len(tokens) && r.model.decodes; k++ {
+		for k := range tokens {
 			tokens[k] = (first[k] + i) % s["vocabulary"]
 		}
 		if err := errors.Join(r.step(), r.at.synchronize()); err != nil {
@@ -150,7 +164,7 @@ func (r *runner) firstSteps(m *measurement, s size, start time.Time) error {
 			m.Results = append(m.Results, results...)
 		}
 	}
-	if r.solver != nil && !(m.Results[checkedSteps-1] < m.Results[0]) {
+	if r.solver != nil && !r.model.drops && !(m.Results[checkedSteps-1] < m.Results[0]) {
 		return fmt.Errorf("training does not lower the loss: %v", m.Results)
 	}
 	return nil
@@ -194,7 +208,11 @@ func (s *stand) prepareReal(c realCase) *contender {
 }
 
 func (s *stand) fillReal(one *contender, c realCase) error {
-	r := &runner{net: newNet(tensor.Float32, false), at: s, model: c.model}
+	dtype := tensor.Float32
+	if c.model.double {
+		dtype = tensor.Float64
+	}
+	r := &runner{net: newNet(dtype, false), at: s, model: c.model}
 	r.result = c.model.build(r.net, c.size)
 	held, start := s.memoryInUse(), time.Now()
 	if err := r.open(); err != nil {

@@ -13,6 +13,8 @@ type architecture struct {
 	// build returns the loss in training, the next tokens in decoding, and otherwise the output.
 	build   func(*net, size) node
 	decodes bool
+	double  bool // it is in float64
+	drops   bool // it has dropout, so a step may raise the loss
 }
 
 var (

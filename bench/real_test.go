@@ -15,20 +15,21 @@ func tinyRealCases() []realCase {
 		cases[i].size = size{
 			"batch": min(c.size["batch"], 2), "length": 8, "position": 5, "positions": 12, "vocabulary": 51,
 			"width": 32, "ffn": 48, "heads": 2, "kv_heads": 1, "dim": 16, "layers": 2,
+			"side": 40, "channels": 2, "blocks1": 2, "blocks2": 1, "blocks3": 1, "blocks4": 1, "hidden": 12, "classes": 5,
 		}
 	}
 	return cases
 }
 
 func TestRealModelsRunAtATinySize(t *testing.T) {
-	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-peers", "none", "-cases", "T[24-7]", "-profiles", t.TempDir()})
+	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-peers", "none", "-cases", "T[24-7]|V|L1", "-profiles", t.TempDir()})
 	if err != nil {
 		t.Fatal(err)
 	}
 	var out strings.Builder
 	err = run(s, suite{real: tinyRealCases()}, &out)
-	if text := out.String(); err != nil || strings.Count(text, `"us":`) != 5 || !strings.Contains(text, "| T6 |") {
-		t.Errorf("got %v; want five times:\n%s", err, text)
+	if text := out.String(); err != nil || strings.Count(text, `"us":`) != 9 || !strings.Contains(text, "| T6 |") {
+		t.Errorf("got %v; want nine times:\n%s", err, text)
 	}
 	table, err := os.ReadFile(filepath.Join(s.profiles, "T2-train-fusegraph.txt"))
 	if err != nil || !strings.Contains(string(table), "attention") || !strings.Contains(string(table), "for the solver") {
