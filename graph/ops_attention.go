@@ -158,6 +158,10 @@ func (b *Builder) attentionGrad(n *Node, dy []*Value, need []bool) []*Value {
 		a.Extra |= MaskGrad
 	}
 	g := b.Node(AttentionGrad, a, operands...).Out
+	if n.In[1].Dim(2) == 1 {
+		// One key's score has a gradient of two equal terms. They cancel here, but a kernel takes one from the rounded result.
+		g = b.decomposeAttentionGrad(g[0].Node)
+	}
 	grads := make([]*Value, len(n.In))
 	copy(grads, g[:3])
 	// times multiplies a result, which is 0 in padding, by an operand, which may be NaN there.

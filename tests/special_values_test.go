@@ -132,6 +132,19 @@ func TestAWhollyMaskedSequenceKeepsItsScores(t *testing.T) {
 	})
 }
 
+func TestTheScoreOfASingleKeyHasNoGradient(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float32)
+		q, k, v := n.random(1, 4, 2, 5, 8), n.random(1, 4, 2, 1, 8), n.random(1, 4, 2, 1, 8)
+		y := must(nn.Attention(q, k, v, nn.AttentionOptions{Dropout: 0.3}))
+		_, err := G.Grad(must(G.Sum(must(G.HadamardProd(y, n.random(1, 4, 2, 5, 8))))), q, k, v)
+		check(t, err)
+		runOnce(t, n.ExprGraph, device, fusegraph.WithPrecision(fusegraph.BF16))
+		wantClose(t, "q's gradient", gradient(t, q), make(list, 4*2*5*8), 0)
+		wantClose(t, "k's gradient", gradient(t, k), make(list, 4*2*8), 0)
+	})
+}
+
 func TestAStrongFillIsAWindowBeforeOrAfterTheScale(t *testing.T) {
 	for fill, window := range map[float64]bool{-1e8: true, -9e7: false} {
 		for _, first := range []bool{false, true} {
