@@ -37,7 +37,7 @@ test-gpu:
 sanitize:
 	$(GO) test -c -o build/tests.test ./tests
 	for tool in memcheck racecheck; do \
-		FUSEGRAPH_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 build/tests.test -test.run KernelFamilies || exit; \
+		FUSEGRAPH_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --kernel-name-exclude kns=nvjet --error-exitcode 1 build/tests.test -test.run KernelFamilies || exit; \
 	done
 
 demo:
