@@ -51,6 +51,20 @@ func TestScatteredSumsKeepInfinities(t *testing.T) {
 	})
 }
 
+func TestScatteredSumsKeepSubnormals(t *testing.T) {
+	const tiny, hits = 0x1p-140, 20
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float32)
+		table := n.input(list{1}, 1, 8)
+		rows := must(G.ByIndices(table, inputOf(n.ExprGraph, make([]int, hits), hits), 0))
+		terms := n.input(list{tiny, 1, -tiny, 0, 1, 1, 1, tiny, 0, 1, -tiny, 0, 1, 1, 1, 0}, hits, 8)
+		_, err := G.Grad(must(G.Sum(must(G.HadamardProd(rows, terms)))), table)
+		check(t, err)
+		runOnce(t, n.ExprGraph, device)
+		wantSameBits(t, "the gradient", gradient(t, table), list{hits / 2 * tiny, hits, -hits * tiny, 0, hits, hits, hits, hits / 2 * tiny})
+	})
+}
+
 func TestLongSumsDoNotDrift(t *testing.T) {
 	const long, prime = 1 << 20, 2_000_003
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {

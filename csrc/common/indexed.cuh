@@ -2,6 +2,7 @@
 // [kOuter, kCount, kInner]. X is generated: it gives those extents, the types
 // Index and Real, kMaxHits and kHotRows, and kWidth, a power of two that divides kInner.
 #pragma once
+#include "common/atomics.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "common/sums.cuh"
@@ -103,15 +104,6 @@ template <class X> FG_INLINE void find_hot_rows(HotRows<X>* hot, const i64* indi
   const u64 slot = atomicAdd(&hot->taken, 1ull);
   hot->row[slot] = index;
   hot->hits[index].slot = slot + 1;
-}
-
-template <class Real, int N> FG_INLINE void add_atomically(Real* to, const Real (&x)[N]) {
-  if constexpr (N == 1) {
-    atomicAdd(to, x[0]);
-  } else {
-    static_assert(N == 4 && kSame<Real, f32>);
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
-  }
 }
 
 // scatter_add adds to the table, in no fixed order.

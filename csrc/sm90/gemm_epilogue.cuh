@@ -15,6 +15,7 @@
 // a tile's first steps or between them.
 #pragma once
 #include "common/absmax.cuh"
+#include "common/atomics.cuh"
 #include "sm90/gemm_producer.cuh"
 #include "sm90/gemm_unaligned.cuh"
 #include "common/pack.cuh"

@@ -132,7 +132,7 @@ func wholeBlocks(v plan.View) bool {
 }
 
 // addsInPlace reports whether L2 can do p's epilogue. Each element gets one addition, so results repeat
-// exactly. It flushes subnormal sums to zero, which only operands of 16 bits or fewer can afford.
+// exactly. The epilogue of wider operands loads whole packs instead.
 func addsInPlace(p *plan.GEMM) bool {
 	addend, out, ok := p.WithoutSum().Added()
 	return ok && addend.Buffer == out.Buffer && addend.Offset == out.Offset && p.A.Buffer.DType.Size() <= 2 && len(addend.Cols) == 1 && contiguous(addend)

@@ -85,6 +85,29 @@ func TestOddRowsAreAddedInPlace(t *testing.T) {
 	checkWhole(t, kerneltest.OpenHopper(t), []trial{tr})
 }
 
+func TestSumsInPlaceKeepSubnormals(t *testing.T) {
+	rig, tr := kerneltest.OpenHopper(t), addingTrial(t)
+	in := plantest.Memory{}
+	reads, _ := tr.Buffers()
+	for i, b := range reads {
+		scale := 0x1p-65
+		if b.DType == graph.F32 {
+			scale = 0x1p-127
+		}
+		in[b] = rig.Random(b, uint64(i), scale).Bytes
+	}
+	want, err := plantest.Eval(tr.GEMM, in, rig.State, plantest.All)
+	if err != nil {
+		t.Fatal(err)
+	}
+	rig.Run(tr.recipe(tr.best()))
+	for b := range want {
+		if e := want.BufferError(b, rig.Read(b).Bytes); !(e <= tr.tolerance(b)) {
+			t.Errorf("the sum is off by %.3g", e)
+		}
+	}
+}
+
 func TestOddWidthsCompile(t *testing.T) {
 	var recipes []kernel.Recipe
 	for _, s := range []spec{oddWidths[0], oddWidths[4]} {

@@ -1,0 +1,37 @@
+// Atomic additions to global memory that keep subnormal numbers, which the hardware's flush to zero in float32.
+#pragma once
+#include "common/types.cuh"
+
+// From this size on, an addend gives no subnormal sum, and a subnormal that it meets is lost in rounding anyway.
+constexpr f32 kLeastPlainAddend = 0x1p-101f;
+
+FG_INLINE void add_atomically(f64* to, f64 x) { atomicAdd(to, x); }
+
+FG_INLINE void add_atomically(f32* to, f32 x) {
+  if (!(fabsf(x) < kLeastPlainAddend)) {
+    atomicAdd(to, x);
+  } else if (x != 0) {
+    u32 expected, found = 0;
+    do {
+      expected = found;
+      found = atomicCAS(reinterpret_cast<u32*>(to), expected, __float_as_uint(__uint_as_float(expected) + x));
+    } while (found != expected);
+  }
+}
+
+// Several floats must be aligned to their total size, and need Hopper.
+template <class Real, int N> FG_INLINE void add_atomically(Real* to, const Real (&x)[N]) {
+  if constexpr (N > 1) {
+    static_assert((N == 2 || N == 4) && kSame<Real, f32>);
+    if (!(fminf(fminf(fabsf(x[0]), fabsf(x[1])), fminf(fabsf(x[N - 2]), fabsf(x[N - 1]))) < kLeastPlainAddend)) {
+      if constexpr (N == 2) {
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1]) : "memory");
+      } else {
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+      }
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) add_atomically(to + i, x[i]);
+}
