@@ -56,10 +56,10 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 				continue
 			}
 			gemm := g.gemm()
-			if _, isPlain := gemm.Plain(); isPlain {
+			if _, isPlain := gemm.Plain(); isPlain && g.nodes[0].conv == nil {
 				continue
 			}
-			reason := target.CanFuse(gemm)
+			reason := target.CanFuse(g.product())
 			if reason == nil {
 				continue
 			}
@@ -214,7 +214,7 @@ func (s *fuser) partners(p *fusionNode) []*fusionGroup {
 // sharesLeft reports whether two GEMMs have the same left operand, and right ones of one type.
 func (p *fusionNode) sharesLeft(other *fusionNode) bool {
 	x, y := p.gemm, other.gemm
-	return p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 && x.Exact == y.Exact &&
+	return p.conv == nil && other.conv == nil && p.reads[0].at.equal(other.reads[0].at) && x.M == y.M && x.K == y.K && x.B.Buffer.DType == y.B.Buffer.DType && x.TF32 == y.TF32 && x.Exact == y.Exact &&
 		(x.A.Scales == nil) == (y.A.Scales == nil) && (x.A.Scales == nil || p.reads[2].at.equal(other.reads[2].at))
 }
 

@@ -161,6 +161,8 @@ func (c *cutter) lower(n *graph.Node) bool {
 		c.exprs.Set(out, load(s))
 	case n.Op == graph.MatMul:
 		c.gemm(n)
+	case isChannelsLastConv(n):
+		c.conv(n)
 	case n.Op == graph.Attention:
 		c.attention(n)
 	case n.Op == graph.AttentionGrad:

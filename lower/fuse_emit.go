@@ -17,7 +17,7 @@ func (g *fusionGroup) step() *plan.Step {
 	case len(g.joined) > 0:
 		s.Name, s.Work = "joined_matmul", g.joinedWith()
 	case first.gemm != nil:
-		s.Work = g.gemm()
+		s.Work = g.product()
 	case first.work == nil:
 		s.Work = g.loop()
 	}
@@ -49,10 +49,10 @@ func (g *fusionGroup) name() string {
 	switch {
 	case first.work != nil && origin == graph.Div:
 		return plan.CheckDivisor
-	case first.work != nil:
+	case first.work != nil, first.conv != nil:
 		return string(first.source.Op)
-	case first.gemm != nil && first.source.Origin == graph.Conv2D:
-		return string(graph.Conv2D)
+	case first.gemm != nil && first.source.Origin.Convolves():
+		return string(first.source.Origin)
 	case first.gemm != nil && origin == "":
 		return "matmul"
 	case first.gemm != nil && origin != graph.DualGemmGLU:
@@ -67,6 +67,16 @@ func (g *fusionGroup) name() string {
 		return string(graph.AbsMax)
 	}
 	return "elementwise"
+}
+
+// product is the work of a group that a GEMM or a convolution heads.
+func (g *fusionGroup) product() plan.Work {
+	if g.nodes[0].conv == nil {
+		return g.gemm()
+	}
+	conv := *g.nodes[0].conv
+	conv.GEMM = *g.gemm()
+	return &conv
 }
 
 func (g *fusionGroup) gemm() *plan.GEMM {

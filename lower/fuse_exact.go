@@ -31,7 +31,7 @@ func (c *cutter) keepExact() {
 	for _, n := range slices.Backward(c.g.Nodes) {
 		v, class := n.Out[0], n.Op.Class()
 		onTheWay := after.Get(v) || class == graph.View || class == graph.Collective
-		if before.Get(v) && (onTheWay || n.Op == graph.MatMul || n.Op == graph.Scatter) {
+		if before.Get(v) && (onTheWay || n.Op == graph.MatMul || n.Op.Convolves() || n.Op == graph.Scatter) {
 			c.usage.of(v).exact = true
 			for _, x := range n.In {
 				before.Set(x, before.Get(x) || onTheWay && n.Op != graph.AbsMax)

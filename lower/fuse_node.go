@@ -30,6 +30,7 @@ type fusionNode struct {
 	len       int        // of the grid
 	cols      int        // of the grid, if it matters
 	gemm      *plan.GEMM // without its epilogue; value is then its Accumulator, with any descales
+	conv      *plan.Conv // if the GEMM is its implicit one
 	reordered bool       // the grid has a GEMM's order
 	converts  bool       // the store changes the value's type, so users must load it
 	// transposes marks a copy of FP8 codes in another order. Only a pointwise loop stores those well.
@@ -112,7 +113,7 @@ func (c *cutter) denseInOrder(order layout.Walk, v *graph.Value, d graph.DType) 
 // swapOf returns d if a reads p's GEMM with each column exchanged as for a plan.Instr's Swap of d, and otherwise 0.
 func (p *fusionNode) swapOf(a memref) int {
 	d := a.Offset - p.at.Offset
-	if p.gemm == nil || d <= 0 || p.cols%(2*d) != 0 {
+	if p.gemm == nil || p.conv != nil || d <= 0 || p.cols%(2*d) != 0 {
 		return 0
 	}
 	outer, _, ok := p.at.Modes.Split(2 * d) // a GEMM's rows are contiguous

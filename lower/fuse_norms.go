@@ -15,7 +15,7 @@ func (s *fuser) proposeNorms(groups []*fusionGroup) bool {
 			continue
 		}
 		for _, host := range g.needs {
-			if head := host.nodes[0]; head.gemm != nil && host.second() == nil && host.len == g.len && host.cols == g.cols {
+			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.second() == nil && host.len == g.len && host.cols == g.cols {
 				s.reducing[head] = true
 			}
 		}

@@ -60,7 +60,7 @@ func (c *cutter) pad(outputs []*plan.Buffer) error {
 	}
 	c.copyUnaligned(a)
 	for _, p := range c.nodes {
-		if p.gemm != nil {
+		if p.gemm != nil && p.conv == nil {
 			p.gemm.A.View, p.gemm.A.Batch = p.matrixView(0)
 			p.gemm.B.View, p.gemm.B.Batch = p.matrixView(1)
 		}
@@ -207,6 +207,9 @@ func (p *fusionNode) matrixView(i int) (plan.View, layout.Layout) {
 
 // isSimpleGEMM reports whether p's matrices are all of the kind that a BLAS reads, and none is a convolution's image.
 func (p *fusionNode) isSimpleGEMM() bool {
+	if p.conv != nil {
+		return false
+	}
 	for i, at := range p.matrices() {
 		if _, ok := storedMatrixOf(*at, p.matrixType(i)); !ok {
 			return false
@@ -216,7 +219,7 @@ func (p *fusionNode) isSimpleGEMM() bool {
 }
 
 func isUnaligned(p *fusionNode, a plan.Alignment) bool {
-	if p.gemm == nil {
+	if p.gemm == nil || p.conv != nil {
 		return false
 	}
 	for i, at := range p.matrices() {

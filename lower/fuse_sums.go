@@ -11,7 +11,7 @@ import (
 func (s *fuser) sumOperands(groups []*fusionGroup, target plan.Target) {
 	hosts := map[*plan.Buffer][]*fusionGroup{}
 	for _, g := range groups {
-		if m := g.nodes[0].gemm; m != nil && m.Batch == 1 && g.second() == nil {
+		if m := g.nodes[0].gemm; m != nil && g.nodes[0].conv == nil && m.Batch == 1 && g.second() == nil {
 			hosts[m.A.Buffer], hosts[m.B.Buffer] = append(hosts[m.A.Buffer], g), append(hosts[m.B.Buffer], g)
 		}
 	}

@@ -3,7 +3,7 @@ package plan
 // Target is what the compiler must know of a device. It needs no such device to be present.
 type Target interface {
 	Traits() Traits
-	// CanFuse returns nil if w should run as one step, and otherwise the reason. w is a Joined, a Chain, a Horizontal,
+	// CanFuse returns nil if w should run as one step, and otherwise the reason. w is a Joined, a Chain, a Conv, a Horizontal,
 	// or a GEMM that is not Plain. What the target declines, lowering gives it as smaller steps.
 	CanFuse(w Work) error
 	// Select fills in each step's Kernel, or says why the target cannot run one. The steps' work is final,

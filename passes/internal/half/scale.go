@@ -182,7 +182,7 @@ func (s *scaler) linear(n *graph.Node, in []*graph.Value) (first, end int) {
 		end = len(in)
 	case graph.Select:
 		first, end = 1, 3
-	case graph.Mul, graph.MatMul, graph.Conv2D:
+	case graph.Mul, graph.MatMul, graph.Conv2D, graph.Conv2DImageGrad, graph.Conv2DFilterGrad:
 		// Where both are scaled, as in the gradient of a gradient, the later pass keeps its scale.
 		if s.isScaled(in[1]) && (!s.isScaled(in[0]) || s.flowOf[in[1]] > s.flowOf[in[0]]) {
 			first = 1

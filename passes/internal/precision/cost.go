@@ -55,7 +55,7 @@ func (t *site) explicit() bool {
 func (s *survey) obstacle(t *site) string {
 	n := t.node
 	switch {
-	case n.Op == graph.Conv2D || n.Origin == graph.Conv2D || slices.ContainsFunc(t.operands, func(o operand) bool { return o.root.Node.Op == graph.Unfold }):
+	case n.Op.Convolves() || n.Origin.Convolves() || slices.ContainsFunc(t.operands, func(o operand) bool { return o.root.Node.Op == graph.Unfold }):
 		return "convolutions have no FP8 kernel"
 	case t.explicit():
 	case s.exact.MatMul(n):
