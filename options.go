@@ -140,8 +140,8 @@ func WithOutputs(nodes ...*G.Node) Option {
 // WithResident keeps these nodes' values on the device. An input is uploaded on
 // the first run, after Let of a different tensor, and on [Machine.Upload]. While
 // a node's value is only on the device, Value gives a tensor.Tensor that fetches it
-// when it is used. So does Grad for a resident input, unless the first step is yet
-// to come or Gorgonia's solvers take the steps. A learnable scalar stays on the host.
+// when it is used. So does Grad for a resident input that a [Solver] has moved. Until
+// then the gradient comes to the host, where Gorgonia's solvers need it. A learnable scalar stays on the host.
 func WithResident(nodes ...*G.Node) Option {
 	return nodeSetting("WithResident", machineCalls, nodes, func(c *config) {
 		c.Resident = append(c.Resident, nodes...)

@@ -28,6 +28,7 @@ type (
 		want    matrix
 		// unannounced is set after a write that a run need not see before an Upload.
 		unannounced bool
+		moved       bool // by a solver of ours
 	}
 	// learnable is a node, with its header on a block.
 	learnable struct {
@@ -45,6 +46,7 @@ type (
 		ids      []int
 		machines []*opened
 		solver   *fusegraph.Solver
+		moved    bool // it has taken a step
 	}
 	opened struct {
 		*fusegraph.Machine
@@ -107,10 +109,10 @@ func (w *world) newProgram() *trainee {
 	return p
 }
 
-func (w *world) open(p *trainee) {
+func (w *world) open(p *trainee, resident ...*G.Node) {
 	m := &opened{accumulates: w.IntN(2) == 0}
 	for _, n := range (G.Nodes{p.weights[0].Node, p.weights[1].Node, p.x, p.loss}) {
-		if w.IntN(3) > 0 {
+		if w.IntN(3) > 0 || slices.Contains(resident, n) {
 			m.resident = append(m.resident, n)
 		}
 	}
@@ -159,7 +161,7 @@ func (w *world) run(p *trainee, m *opened) {
 	}
 }
 
-func (w *world) step(p *trainee, weights ...*learnable) {
+func (w *world) step(p *trainee, solver G.Solver, weights ...*learnable) {
 	var model []G.ValueGrad
 	for _, l := range weights {
 		if model = append(model, l.Node); l.unannounced {
@@ -171,13 +173,31 @@ func (w *world) step(p *trainee, weights ...*learnable) {
 		wantError(w.T, p.solver.Step(model), "no gradient")
 		return
 	}
-	w.must(p.solver.Step(model))
+	w.must(solver.Step(model))
 	for _, l := range weights {
 		for i, g := range l.grad {
 			l.want[l.at(i)] -= g
 		}
-		*l.grad = matrix{}
+		if *l.grad = (matrix{}); solver == p.solver {
+			l.moved, p.moved = true, true
+		}
 	}
+}
+
+// stockStep runs, and then steps with one of Gorgonia's solvers. Only after a step of ours may that need a Download.
+func (w *world) stockStep(p *trainee, m *opened, l *learnable) {
+	if l.transposed { // package tensor would pair the wrong elements
+		return
+	}
+	if l.moved || p.moved {
+		w.open(p, l.Node)
+		m = p.machines[len(p.machines)-1]
+	}
+	if w.run(p, m); l.moved || p.moved {
+		w.must(m.Download(l.Node))
+	}
+	w.step(p, []G.Solver{G.NewVanillaSolver(G.WithLearnRate(1)), G.NewMomentum(G.WithLearnRate(1))}[w.IntN(2)], l)
+	w.must(m.Let(l.Node, l.Value())) // for the machines that have it resident, if m has not
 }
 
 func (w *world) read(l *learnable, v G.Value) {
@@ -223,7 +243,7 @@ func (w *world) race(p *trainee, m *opened) {
 	defer wg.Wait()
 	for range 12 {
 		w.run(p, m)
-		w.step(p, p.weights[:]...)
+		w.step(p, p.solver, p.weights[:]...)
 		losses = append(losses, p.lossAt(ones))
 	}
 	wg.Wait()
@@ -240,16 +260,18 @@ func (w *world) act() {
 	p := w.programs[w.IntN(len(w.programs))]
 	m, l := p.machines[w.IntN(len(p.machines))], p.weights[w.IntN(2)]
 	resident := slices.Contains(m.resident, l.Node)
-	names := []string{"run", "run", "run", "step", "step", "step one", "fail", "read", "gradient", "gradient", "edit gradient", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
+	names := []string{"run", "run", "run", "step", "step", "step one", "stock step", "stock step", "fail", "read", "gradient", "gradient", "edit gradient", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
 	name := names[w.IntN(len(names))]
 	w.history = append(w.history, fmt.Sprint(name, " ", slices.Index(w.programs, p), slices.Index(p.machines, m), " ", l.Name()))
 	switch name {
 	case "run":
 		w.run(p, m)
 	case "step":
-		w.step(p, p.weights[:]...)
+		w.step(p, p.solver, p.weights[:]...)
 	case "step one":
-		w.step(p, l)
+		w.step(p, p.solver, l)
+	case "stock step":
+		w.stockStep(p, m, l)
 	case "fail":
 		p.ids[1] = 7
 		wantError(w.T, m.RunAll(), "index 7")

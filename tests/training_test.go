@@ -191,37 +191,12 @@ func TestStockSolverOnResidentLearnables(t *testing.T) {
 	})
 }
 
-// No step comes before the sum is whole, nor before a run that only shows the first loss.
-func TestStockSolversTakeResidentGradientsAfterSeveralRuns(t *testing.T) {
-	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		for runs, options := range map[int][]fusegraph.Option{2: {device}, 40: {device, fusegraph.BindDualValues()}} {
-			for _, solver := range []func(...G.SolverOpt) G.Solver{
-				func(o ...G.SolverOpt) G.Solver { return G.NewVanillaSolver(o...) }, func(o ...G.SolverOpt) G.Solver { return G.NewAdamSolver(o...) },
-			} {
-				var trained [2]list
-				for i := range trained {
-					m, s := newRegression(t), solver(G.WithLearnRate(1e-3))
-					vm := machine(t, m.ExprGraph, append(options, fusegraph.WithResident(m.weights[:i*len(m.weights)]...))...)
-					for range 3 {
-						for range runs {
-							check(t, vm.RunAll())
-						}
-						check(t, s.Step(G.NodesToValueGrads(m.weights)))
-					}
-					trained[i] = m.values(t)
-				}
-				wantClose(t, "the weights", trained[1], trained[0], 1e-12)
-			}
-		}
-	})
-}
-
 // A weight that the solver is not given must not keep coming to the host.
 func TestFrozenWeightsKeepTheirGradientsOnTheDevice(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		m := newRegression(t)
 		vm := machine(t, m.ExprGraph, device, fusegraph.BindDualValues(), fusegraph.WithResident(m.weights...))
-		train(t, vm, fusegraph.NewVanillaSolver(), m.loss, m.weights[1:], 2)
+		train(t, vm, fusegraph.NewVanillaSolver(), m.loss, m.weights[1:], 10)
 		grad, err := m.weights[0].Grad()
 		if _, dense := grad.(*tensor.Dense); err != nil || dense {
 			t.Errorf("the gradient is a %T, with the error %v", grad, err)

@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"hash/maphash"
 	"log/slog"
+	"slices"
 	"time"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/runtime/solver"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
@@ -77,8 +79,12 @@ func (a *adviser) finish(p *program, device target.Device) {
 		slog.Warn(fmt.Sprintf("fusegraph: %.0f%% of the time goes by between runs, while the weights change on the host. "+
 			"Replace Gorgonia's solver by its namesake, such as gorgonia.NewAdamSolver by fusegraph.NewAdamSolver", 100*float64(a.solving.lost)/float64(a.solving.total)))
 	case a.moving.note(moving > 0, moving, took):
-		slog.Warn(fmt.Sprintf("fusegraph: each run moves %.0f MB of weights and gradients over the bus, which is most of its time. "+
-			"Add fusegraph.WithResident(weights...) to NewMachine, and train with one of fusegraph's solvers", float64(weights)/1e6))
+		remedy := "Add fusegraph.WithResident(weights...) to NewMachine, and train with one of fusegraph's solvers"
+		if i := slices.IndexFunc(p.held, func(in *resident.Input) bool { return in != nil && hasHostGradient(in.Node) }); i >= 0 {
+			remedy = fmt.Sprintf("A resident weight, such as %q, stays on the card only once one of fusegraph's solvers has stepped it: "+
+				"use one, or leave the weight out of gorgonia.Grad", p.Inputs[i].Name)
+		}
+		slog.Warn(fmt.Sprintf("fusegraph: each run moves %.0f MB of weights and gradients over the bus, which is most of its time. %s", float64(weights)/1e6, remedy))
 	default:
 		a.ended, a.ownSteps = time.Now(), steps
 		return

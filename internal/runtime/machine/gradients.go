@@ -3,12 +3,26 @@ package machine
 import (
 	"errors"
 
+	"gorgonia.org/tensor"
+
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 )
 
-// patience is how many runs may replace a gradient that nobody has used, before it seems that nobody will.
-const patience = 2
+// Gorgonia's solvers assert that a weight and its gradient are each a *tensor.Dense, and no code of ours
+// runs before that. So while a resident weight is on the host, every run brings its gradient there too.
+
+// A gradient that no solver has ever used stays on the device all the same, once it is plain that none will.
+const (
+	idleSteps   = 8 // of our solvers, which have all left it out: the weight is frozen
+	idleRepeats = 2 // runs on the same inputs as the run before, all of them resident
+)
+
+// idleness is the evidence for that.
+type idleness struct {
+	steps, repeats int
+	inputs         []contents // of the last run
+}
 
 // noteConsumers learns from what has become of the last run's resident gradients.
 func (m *Machine) noteConsumers() error {
@@ -16,34 +30,65 @@ func (m *Machine) noteConsumers() error {
 		if k == nil || k.shared == nil {
 			continue
 		}
-		n := m.current.Outputs[i].Node
-		if k.shared.Observe(n) {
+		if n := m.current.Outputs[i].Node; k.shared.Observe(n) {
 			if err := resident.Refresh(n.Value()); err != nil {
 				return err
 			}
 		}
-		m.ownSolver = m.ownSolver || k.shared.Consumer() == resident.Solver
+		if m.idle.steps < idleSteps {
+			steps, _ := k.shared.Consumers()
+			m.idle.steps = max(m.idle.steps, steps)
+		}
 	}
 	return nil
 }
 
-// wantedOnHost reports whether one of Gorgonia's solvers may be about to use a gradient.
-// A sum may grow for any number of runs before the first step.
-func (m *Machine) wantedOnHost(out *frontend.Output, k *kept) bool {
-	if consumer := k.Consumer(); consumer != resident.Unknown {
-		return consumer == resident.Host
+// noteInputs reports whether p's inputs are all resident, and as they were at the last call.
+func (e *idleness) noteInputs(p *program) bool {
+	same := len(e.inputs) == len(p.held)
+	if !same {
+		e.inputs = make([]contents, len(p.held))
 	}
-	return !m.ownSolver && (m.runs < patience || out.Accumulates && !m.config.Source.Eval)
+	for i, held := range p.held {
+		switch {
+		case held == nil && p.Inputs[i].Node != nil:
+			return false
+		case held != nil && held.Tensor != nil:
+			now := contents{held.Tensor, held.Tensor.Version()}
+			same, e.inputs[i] = same && now == e.inputs[i], now
+		}
+	}
+	return same
+}
+
+// wantedOnHost reports whether one of Gorgonia's solvers may be about to use a gradient.
+func (m *Machine) wantedOnHost(out *frontend.Output, k *kept) bool {
+	if _, home := out.Node.Value().(*tensor.Dense); !home {
+		return false
+	}
+	if steps, host := k.Consumers(); steps > 0 || host {
+		return true
+	}
+	grows := out.Accumulates && !m.config.Source.Eval
+	return m.idle.steps < idleSteps && (m.idle.repeats < idleRepeats || grows)
 }
 
 // offerGradients follows a successful run.
 func (m *Machine) offerGradients(p *program) (err error) {
+	if m.idle.repeats < idleRepeats && m.idle.inputs != nil && m.idle.noteInputs(p) {
+		m.idle.repeats++
+	}
+	offered := false
 	for i, k := range p.results {
 		if out := p.Outputs[i]; k != nil && k.Result == k.shared && m.wantedOnHost(out, k) {
-			k.Offer()
+			offered = true
 			err = errors.Join(err, k.download(out, true), resident.Refresh(out.Node.Value())) // such a solver changes the weight, and does not say so
 		}
 	}
-	m.runs++
+	if offered {
+		m.idle.noteInputs(p)
+	} else {
+		m.idle.inputs = nil
+	}
 	return err
 }

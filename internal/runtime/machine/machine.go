@@ -31,9 +31,8 @@ type Machine struct {
 	renewed  G.Nodes              // outputs that it has taken over from other machines
 	fused    map[*G.Node]bool     // those that it could not
 
-	adviser   adviser
-	runs      int  // that have succeeded
-	ownSolver bool // one of ours has used a resident gradient of its graph
+	adviser adviser
+	idle    idleness
 
 	client   *resident.Client
 	resident map[*G.Node]bool

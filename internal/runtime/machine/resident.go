@@ -137,6 +137,7 @@ func (k *kept) download(out *frontend.Output, asked bool) error {
 			return err
 		}
 		out.BindGradient(data)
+		k.shared.Offer()
 		defer out.Unbind()
 	}
 	r := k.Result

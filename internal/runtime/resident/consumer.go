@@ -7,17 +7,8 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
-// Consumer says who uses up a resident gradient. Gorgonia's solvers assert that it is a *tensor.Dense, so they would panic
-// on a handle, and no code of ours runs between their Grad and that assertion. So gradients come to the host until it is known.
-type Consumer uint8
-
-const (
-	Unknown Consumer = iota
-	Host             // the program has zeroed it there, as Gorgonia's solvers do
-	Solver           // one of ours
-)
-
-// Observe comes before a run. It reports whether code on the host has used up n's gradient, and so may have changed n.
+// Observe comes before a run. It reports whether code on the host has zeroed n's
+// gradient, as Gorgonia's solvers do, and so may have changed n.
 func (r *Result) Observe(n *G.Node) (usedUp bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -26,19 +17,27 @@ func (r *Result) Observe(n *G.Node) (usedUp bool) {
 	}
 	grad, _ := n.Grad() // n has a Deriv
 	if dense, ok := grad.(*tensor.Dense); ok && gvalue.Cleared(dense.Raw) {
-		r.consumer, usedUp = Host, true
+		r.usedOnHost, usedUp = true, true
 	}
 	return usedUp
 }
 
-// Consumer returns who has used the gradient up last.
-func (r *Result) Consumer() Consumer {
+// Consumers returns how many steps our solvers have taken with the gradient, and whether code on the host has ever used it up.
+func (r *Result) Consumers() (steps int, host bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.consumer
+	return r.steps, r.usedOnHost
 }
 
-// Offer records that the gradient has come to the host, though nobody has asked for it.
+func (r *Result) wasStepped() bool {
+	if r == nil {
+		return false
+	}
+	steps, _ := r.Consumers()
+	return steps > 0
+}
+
+// Offer records that the gradient has come to the host.
 func (r *Result) Offer() {
 	r.mu.Lock()
 	defer r.mu.Unlock()

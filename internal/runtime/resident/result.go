@@ -27,7 +27,8 @@ type Result struct {
 	copy, spare Copy
 	inSpare     bool // Next has handed that out
 	ran         bool
-	consumer    Consumer
+	steps       int  // that our solvers have taken with it
+	usedOnHost  bool // as Gorgonia's solvers do
 	offered     bool
 	sums        bool // runs add to it
 	// filled is false before the first run and after a solver's step. The value is
@@ -189,10 +190,8 @@ func (r *Result) Stepped() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.set(false)
-	r.consumer, r.offered = Solver, false
+	r.steps, r.offered = r.steps+1, false
 }
-
-func (r *Result) wasStepped() bool { return r != nil && r.Consumer() == Solver }
 
 // Device is where the last run left the value, or nil.
 func (r *Result) Device() target.Device {
