@@ -6,7 +6,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/plan"
-	"github.com/fusegraph/fusegraph/internal/report/roofline"
+	"github.com/fusegraph/fusegraph/internal/plan/cost"
 	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
@@ -131,11 +131,11 @@ func (d *Document) addProfile(p *plan.Plan, profile *Profile) {
 		}
 	}
 	for i, lap := range profile.Laps {
-		cost := roofline.CostOf(p.Steps[i])
-		t := &Timing{Steps: 1, Micros: float64(lap) / float64(time.Microsecond), Bytes: cost.Bytes, Operations: cost.Operations}
-		if ceilings != nil && cost.Bytes > 0 && lap > 0 {
-			least, memory := ceilings.Least(cost)
-			if t.Share, t.Bound = least/lap.Seconds(), cost.Arithmetic.String(); memory {
+		work := cost.Of(p.Steps[i])
+		t := &Timing{Steps: 1, Micros: float64(lap) / float64(time.Microsecond), Bytes: work.Bytes, Operations: work.Operations}
+		if ceilings != nil && work.Bytes > 0 && lap > 0 {
+			least, memory := ceilings.Least(work)
+			if t.Share, t.Bound = least/lap.Seconds(), work.Arithmetic.String(); memory {
 				t.Bound = "memory"
 			}
 		}

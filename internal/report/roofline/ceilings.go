@@ -1,3 +1,5 @@
+// Package roofline bounds a step's time from below, by the work that it must
+// do and the rates that its device can reach.
 package roofline
 
 import (
@@ -11,6 +13,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/plan"
+	"github.com/fusegraph/fusegraph/internal/plan/cost"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/target"
 	"github.com/fusegraph/fusegraph/passes"
@@ -18,17 +21,17 @@ import (
 
 // Ceilings are the rates that a device reaches on work that suits it best.
 type Ceilings struct {
-	Memory float64                // bytes a second
-	GEMM   map[Arithmetic]float64 // operations a second
+	Memory float64                     // bytes a second
+	GEMM   map[cost.Arithmetic]float64 // operations a second
 }
 
 // Least returns the shortest time that some work can take, and whether memory
 // sets it. Otherwise arithmetic does.
-func (c *Ceilings) Least(cost Cost) (seconds float64, memory bool) {
-	if cost.Operations > 0 {
-		seconds = cost.Operations / c.GEMM[cost.Arithmetic]
+func (c *Ceilings) Least(work cost.Cost) (seconds float64, memory bool) {
+	if work.Operations > 0 {
+		seconds = work.Operations / c.GEMM[work.Arithmetic]
 	}
-	moving := cost.Bytes / c.Memory
+	moving := work.Bytes / c.Memory
 	return max(seconds, moving), moving >= seconds
 }
 
@@ -39,14 +42,14 @@ const probeSide = 4096
 func Measure(d target.Device, p *plan.Plan) (*Ceilings, error) { return measure(d, p, probeSide) }
 
 func measure(d target.Device, p *plan.Plan, side int) (_ *Ceilings, err error) {
-	c := &Ceilings{GEMM: map[Arithmetic]float64{}}
+	c := &Ceilings{GEMM: map[cost.Arithmetic]float64{}}
 	if c.Memory, err = (probe{device: d, side: side}).rate(); err != nil {
 		return nil, fmt.Errorf("measuring the memory bandwidth of %s: %w", d.Name(), err)
 	}
 	for _, s := range p.Steps {
-		if cost := CostOf(s); cost.Operations > 0 {
-			if c.GEMM[cost.Arithmetic], err = (probe{d, cost.Arithmetic, side}).rate(); err != nil {
-				return nil, fmt.Errorf("measuring the rate of %v GEMMs on %s: %w", cost.Arithmetic, d.Name(), err)
+		if work := cost.Of(s); work.Operations > 0 {
+			if c.GEMM[work.Arithmetic], err = (probe{d, work.Arithmetic, side}).rate(); err != nil {
+				return nil, fmt.Errorf("measuring the rate of %v GEMMs on %s: %w", work.Arithmetic, d.Name(), err)
 			}
 		}
 	}
@@ -56,7 +59,7 @@ func measure(d target.Device, p *plan.Plan, side int) (_ *Ceilings, err error) {
 // probe is one large plain GEMM or, with no arithmetic, one pass over memory.
 type probe struct {
 	device target.Device
-	Arithmetic
+	cost.Arithmetic
 	side int
 }
 
@@ -80,9 +83,9 @@ func (p probe) rate() (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	cost := CostOf(c.Plan.Steps[step])
-	if rates[p] = cost.Operations / best.Seconds(); cost.Operations == 0 {
-		rates[p] = cost.Bytes / best.Seconds()
+	work := cost.Of(c.Plan.Steps[step])
+	if rates[p] = work.Operations / best.Seconds(); work.Operations == 0 {
+		rates[p] = work.Bytes / best.Seconds()
 	}
 	return rates[p], nil
 }
@@ -113,7 +116,7 @@ func (p probe) compile() (*engine.Compiled, error) {
 
 // probed returns the step that is the probe itself: the GEMM, if there is one. In FP8, others cast its operands.
 func probed(p *plan.Plan) int {
-	return max(0, slices.IndexFunc(p.Steps, func(s *plan.Step) bool { return CostOf(s).Operations > 0 }))
+	return max(0, slices.IndexFunc(p.Steps, func(s *plan.Step) bool { return cost.Of(s).Operations > 0 }))
 }
 
 // fastest times a step in a few runs on zeros, in the way that a profile does, and closes c.

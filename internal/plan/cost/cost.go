@@ -1,6 +1,5 @@
-// Package roofline bounds a step's time from below, by the work that it must
-// do and the rates that its device can reach.
-package roofline
+// Package cost counts the bytes that a step moves and the arithmetic that it does.
+package cost
 
 import (
 	"slices"
@@ -35,8 +34,8 @@ type Cost struct {
 	Arithmetic Arithmetic
 }
 
-// CostOf counts the work of a step.
-func CostOf(step *plan.Step) Cost {
+// Of counts the work of a step.
+func Of(step *plan.Step) Cost {
 	t := counter{read: traffic{}, written: traffic{}}
 	t.work(step.Work)
 	t.Bytes = t.read.bytes() + t.written.bytes()
