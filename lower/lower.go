@@ -3,7 +3,7 @@
 //   - legalize leaves only ops that a step can run.
 //   - fuse cuts the graph into fusion nodes, which turns views into layouts and picks storage
 //     types, and merges those into fusion groups: loops, and GEMMs with their epilogues.
-//   - schedule moves a few steps, to free memory sooner and to keep collectives from waiting.
+//   - schedule moves a few steps, to free memory sooner and to keep collectives from waiting. Under a memory limit it repeats steps.
 //   - allocate lays the buffers out in one arena, once the target has selected each step's kernel and its scratch.
 //
 // It serves this module alone, and may change in any release.
@@ -50,5 +50,5 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		}
 		allocate(q)
 	}
-	return p, nil
+	return fit(p, opts.MemoryLimit, opts.Target.Traits().FlopsPerByte)
 }

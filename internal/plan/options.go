@@ -1,6 +1,10 @@
 package plan
 
-import "github.com/fusegraph/fusegraph/graph"
+import (
+	"fmt"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
 
 // Options says how a graph is to be planned.
 type Options struct {
@@ -11,11 +15,20 @@ type Options struct {
 	TF32          bool
 	Deterministic bool
 	Promote       int // for GEMMs and attention in FP8
+	// MemoryLimit, unless 0, bounds the plan's PeakBytes. Lowering gives a *MemoryError if it cannot.
+	MemoryLimit int
 	// Inputs and Outputs parallel the graph's.
 	Inputs, Outputs []Param
 	// InPlace maps an output to the input that it overwrites. No output may be
 	// just a view of such an input.
 	InPlace map[int]int
+}
+
+// MemoryError says that a graph cannot be planned in Limit bytes, and can in Least.
+type MemoryError struct{ Limit, Least int }
+
+func (e *MemoryError) Error() string {
+	return fmt.Sprintf("the memory limit of %d bytes cannot be met: the least that can is %d (%.1f MiB)", e.Limit, e.Least, float64(e.Least)/(1<<20))
 }
 
 // Param says how an input or output is passed. In host memory it has its own type.

@@ -24,6 +24,8 @@ type Traits struct {
 	FP8 *FP8Cost
 	// Block is the least part of a classifier's logits that is worth computing on its own. If it is zero they stay whole.
 	Block RowBlock
+	// FlopsPerByte is the arithmetic of a GEMM that takes as long as moving a byte.
+	FlopsPerByte float64
 }
 
 // RowBlock sizes the blocks of rows into which a matrix is cut.
