@@ -34,13 +34,17 @@ type planner struct {
 	model   string      // the card's product name
 	tuner   *tune.Tuner // nil without a card
 	refused sync.Map    // the set of each blas.Problem for which the library has no algorithm
+
+	surveyed    sync.Once
+	emulatesFP8 bool
 }
 
 var _ gpu.Target = (*planner)(nil)
 
 func (t *planner) Traits() plan.Traits {
+	t.surveyed.Do(func() { t.emulatesFP8 = kernels.EmulatesFP8(t.gpu) })
 	fp8 := t.gpu.FP8
-	fp8.Emulated = kernels.EmulatesFP8(t.gpu)
+	fp8.Emulated = t.emulatesFP8
 	return plan.Traits{Joins: true, Chains: t.gpu.WGMMA, Alignment: t.gpu.Alignment(), FP8: &fp8, Block: t.gpu.Block}
 }
 

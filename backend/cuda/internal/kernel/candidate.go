@@ -3,6 +3,8 @@ package kernel
 import (
 	"cmp"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 // Candidate is one way in which a kernel family can run a step.
@@ -20,10 +22,8 @@ type Candidate struct {
 
 // Rank sorts a family's configurations by their estimates, the fastest first.
 func Rank[T comparable](all []T, estimate func(T) float64) []T {
-	cycles := map[T]float64{}
-	for _, c := range all {
-		cycles[c] = estimate(c)
-	}
-	slices.SortStableFunc(all, func(a, b T) int { return cmp.Compare(cycles[a], cycles[b]) })
+	cycles, order := lists.Map(all, estimate), lists.Tabulate(len(all), func(i int) int { return i })
+	slices.SortStableFunc(order, func(i, j int) int { return cmp.Compare(cycles[i], cycles[j]) })
+	copy(all, lists.Map(order, func(i int) T { return all[i] }))
 	return all
 }

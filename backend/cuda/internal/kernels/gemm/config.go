@@ -2,7 +2,8 @@ package gemm
 
 import (
 	"cmp"
-	"fmt"
+	"slices"
+	"strconv"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -37,8 +38,9 @@ type config struct {
 
 // String is the variant's name. Tuning files store it, so its words are fixed.
 func (c config) String() string {
-	return fmt.Sprintf("%dx%d-%s-cluster%dx%dx%d-stages%d%v", c.tileM, c.width,
-		[...]string{oneConsumer: "alone", cooperative: "together", pingPong: "turns"}[c.schedule], c.clusterM, c.clusterN, c.splitK, c.stages, c.stream)
+	n := strconv.Itoa // since each survey of a GEMM names all its configurations
+	return n(c.tileM) + "x" + n(c.width) + [...]string{oneConsumer: "-alone", cooperative: "-together", pingPong: "-turns"}[c.schedule] +
+		"-cluster" + n(c.clusterM) + "x" + n(c.clusterN) + "x" + n(c.splitK) + "-stages" + n(c.stages) + c.stream.String()
 }
 
 // tiles lists the shapes worth trying.
@@ -144,9 +146,10 @@ func (p *problem) sharedBytes(c config) int {
 
 // configs lists the configurations that can run p without spilling.
 func (p *problem) configs() []config {
-	var all []config
 	shapes := p.shapes()
-	for _, c := range append(shapes, p.streamed(shapes)...) {
+	shapes = append(shapes, p.streamed(shapes)...)
+	all := shapes[:0]
+	for _, c := range shapes {
 		if fitted, ok := p.fit(c); ok {
 			all = append(all, fitted)
 		}
@@ -154,9 +157,17 @@ func (p *problem) configs() []config {
 	return all
 }
 
+// hasConfig reports whether configs would list any.
+func (p *problem) hasConfig() bool {
+	return slices.ContainsFunc(p.shapes(), func(c config) bool {
+		_, ok := p.fit(c)
+		return ok
+	})
+}
+
 // shapes is every tile that suits p's promotion, in every cluster.
 func (p *problem) shapes() []config {
-	var all []config
+	all := make([]config, 0, (len(tiles)+1)*len(clusters))
 	for _, c := range p.tiles() {
 		for _, cluster := range clusters {
 			c.clusterM, c.clusterN, c.splitK = cluster.clusterM, cluster.clusterN, cluster.splitK

@@ -101,7 +101,7 @@ func (p *problem) epilogueCycles(c config) float64 {
 		sharers = 2
 	}
 	chunks := p.chunks(c)
-	issue := float64(chunks) * (chunkElements*p.elementSlots()*sharers + p.gpu.GEMM.ChunkCycles)
+	issue := float64(chunks) * (chunkElements*p.slots*sharers + p.gpu.GEMM.ChunkCycles)
 	if c.loadSlots > 0 {
 		issue = p.gpu.GEMM.SlotLoadFactor * max(issue, float64(codegen.CeilDiv(chunks, c.loadSlots)-1)*p.gpu.GEMM.SlotLoadCycles)
 	}
@@ -186,8 +186,12 @@ func (p *problem) operandBytes() float64 {
 // bytes is the size of the matrices that the epilogue reads and writes.
 func (e *epilogue) bytes() float64 {
 	total := 0.0
-	for _, a := range on(slices.Concat(e.loads, e.stores), direct, staged) {
-		total += float64(a.view.Buffer.DType.Size()) * min(float64(a.view.Buffer.Len), float64(e.loop.Rows)*float64(e.loop.Cols))
+	for _, accesses := range [...][]access{e.loads, e.stores} {
+		for i := range accesses {
+			if a := &accesses[i]; a.route == direct || a.route == staged {
+				total += float64(a.view.Buffer.DType.Size()) * min(float64(a.view.Buffer.Len), float64(e.loop.Rows)*float64(e.loop.Cols))
+			}
+		}
 	}
 	return total
 }

@@ -23,7 +23,9 @@ func Candidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) {
 	}
 	configs := kernel.Rank(p.configs(), p.cycles)
 	candidate := func(c config) kernel.Candidate {
-		return kernel.Candidate{Variant: c.String(), Cycles: p.cycles(c), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, c) })}
+		return kernel.Candidate{Variant: c.String(), Cycles: p.cycles(c), Recipe: func(name string) (kernel.Recipe, error) {
+			return codegen.Recipe(p.gpu, func(s *codegen.Sequence) { p.add(s, c) })(name) // only now, since it copies the Arch
+		}}
 	}
 	all := lists.Map(configs, candidate)
 	for i := range all {

@@ -27,8 +27,9 @@ type problem struct {
 	b        []operand  // B, and B2 if there is one
 	copying  *plan.Loop // writes a, if that is a copy of A
 	epilogue *epilogue
-	depth    int // the elements of K in a step
-	promote  int // those between promotions, or 0 if there are none
+	slots    float64 // what elementSlots gives
+	depth    int     // the elements of K in a step
+	promote  int     // those between promotions, or 0 if there are none
 	// A member of a joined launch has gpu.SMs of the card's SMs, starting at
 	// firstBlock, and all members together move jointScale times its data.
 	firstBlock int
@@ -55,7 +56,7 @@ func analyze(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 		return nil, err
 	case inBF16x6(p):
 		return nil, errors.New("float32 that is not rounded to TF32 takes a launch of its own")
-	case len(pr.configs()) == 0:
+	case !pr.hasConfig():
 		return nil, errNoTile
 	}
 	return pr, nil
@@ -96,6 +97,7 @@ func newProblem(p *plan.GEMM, gpu arch.Arch) (*problem, error) {
 	if pr.epilogue, err = planEpilogue(p); err != nil {
 		return nil, err
 	}
+	pr.slots = pr.elementSlots()
 	return pr, pr.checkSum()
 }
 
