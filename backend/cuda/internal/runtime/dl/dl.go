@@ -14,6 +14,8 @@ type Spec struct {
 	Files   []string // acceptable file names, best first
 	Needs   string   // a glob for files beside it that it loads by name alone, or ""
 	Install string   // how to get it
+	// System is set for a library that no Python package holds, so that the search starts no interpreter.
+	System bool
 	// Accept, if set, says why a library will not do, in words that follow its path. The search then goes on.
 	Accept func(*Library) error
 }
@@ -37,7 +39,7 @@ func Open(spec Spec) (*Library, error) {
 	}
 	var refusals []string
 	refused := map[uintptr]bool{}
-	for path := range candidates(spec.Files) {
+	for path := range candidates(spec) {
 		handle, err := open(path)
 		if err != nil && filepath.IsAbs(path) {
 			refusals = append(refusals, err.Error())

@@ -52,3 +52,14 @@ func TestSearchKnowsEachKindOfInstall(t *testing.T) {
 		}
 	}
 }
+
+func TestTheSearchForASystemLibraryStartsNoPython(t *testing.T) {
+	defer func(f func() []string) { pythonRoots = f }(pythonRoots)
+	for _, system := range []bool{true, false} {
+		started := false
+		pythonRoots = func() []string { started = true; return nil }
+		if _, err := Open(Spec{Files: []string{"libexample.so.1"}, System: system}); err == nil || started == system {
+			t.Errorf("System is %t: got %v, and Python started: %t", system, err, started)
+		}
+	}
+}

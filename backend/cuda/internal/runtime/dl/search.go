@@ -24,20 +24,20 @@ var layouts = []string{
 // searchOrder yields roots in groups, most deliberate first. The root "" stands
 // for the system's loader. That offers one file of each name, so its usual folders
 // are listed too. Python is only started if nothing else has the library.
-func searchOrder(yield func(roots []string) bool) {
+func (s Spec) searchOrder(yield func(roots []string) bool) {
 	_ = yield(fromEnv(pathVariable)) &&
 		yield([]string{""}) &&
 		yield(fromEnv("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV")) &&
 		yield(systemRoots()) &&
-		yield(pythonRoots())
+		!s.System && yield(pythonRoots())
 }
 
 // candidates yields the paths worth opening, best first.
-func candidates(files []string) iter.Seq[string] {
+func candidates(s Spec) iter.Seq[string] {
 	return func(yield func(string) bool) {
-		for roots := range searchOrder {
+		for roots := range s.searchOrder {
 			for _, root := range roots {
-				for _, file := range files {
+				for _, file := range s.Files {
 					for _, path := range under(root, file) {
 						if !yield(path) {
 							return
