@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"strings"
 
 	G "gorgonia.org/gorgonia"
@@ -46,6 +47,7 @@ func newReport(d machine.Description) *Report {
 
 // recount replaces the figures of a whole graph's plan, and its counts of fused ops, by those of plans for parts of it.
 func (r *Report) recount(parts []*engine.Compiled) {
+	r.counts = maps.Clone(r.counts)
 	r.Launches, r.PeakBytes, r.subject.Plan = 0, 0, nil
 	for _, c := range parts {
 		r.Launches, r.PeakBytes = r.Launches+c.Plan.Launches(), r.PeakBytes+c.Plan.PeakBytes()

@@ -138,6 +138,17 @@ func (p *param) mismatch(host []byte) error {
 	return fmt.Errorf("parameter %q: %w", p.Name, p.memory.holds(p.bytes))
 }
 
+// Detach implements target.Detacher.
+func (e *executable) Detach() error {
+	for i := range e.params {
+		p := &e.params[i]
+		*p.binding, p.memory = work.Binding{}, nil
+	}
+	e.leases = nil
+	e.team.Forget()
+	return nil
+}
+
 func (e *executable) Close() error {
 	if e.team != nil {
 		e.team.Close()

@@ -55,6 +55,7 @@ type Profile struct {
 
 // Of describes a compilation. It fills in the summary's figures.
 func Of(c *engine.Compiled, target plan.Target, s Summary) Subject {
+	c = c.Named()
 	s.Launches, s.PeakBytes, s.FP8 = c.Plan.Launches(), c.Plan.PeakBytes(), c.Choices
 	s.Mesh = meshOf(c.Sharding, c.Plan)
 	for _, step := range c.Plan.Steps {

@@ -63,3 +63,15 @@ type Executable interface {
 	Profile(args []Arg, random philox.State) ([]time.Duration, error)
 	Close() error
 }
+
+// Detacher is an Executable that can pass from one user to another.
+type Detacher interface {
+	// Detach lets go of all memory that runs have been given.
+	Detach() error
+}
+
+// Recaller is an Executable that works on copies of its host inputs.
+type Recaller interface {
+	// Recall fetches one of Plan.Params, a host input, as the last run saw it.
+	Recall(param int, dst []byte) error
+}

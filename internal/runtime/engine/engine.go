@@ -74,6 +74,11 @@ type Compiled struct {
 	args       []target.Arg
 	kept       kept
 	cleanup    runtime.Cleanup // frees what Load made, if the plan is dropped
+
+	// These are set by Obtain.
+	key    key              // under which to publish the plan
+	shared *shared          // the cache's entry for it
+	given  passes.Signature // before the passes
 }
 
 // Compile plans g. value gives an input's current value, if it has one.
@@ -184,9 +189,12 @@ func (c *Compiled) Load() error {
 	if err := c.kept.load(c.Plan, c.settings.Device, c.build); err != nil {
 		return errors.Join(err, c.Close())
 	}
+	if err := c.publish(); err != nil {
+		return errors.Join(err, c.Close())
+	}
 	slog.Debug("fusegraph: loaded a plan", "device", c.settings.Device.Name(), "took", time.Since(start))
 	if c.ranks == nil { // closing a mesh's takes all its ranks
-		left := &Compiled{executable: c.executable, kept: c.kept}
+		left := &Compiled{Plan: c.Plan, executable: c.executable, kept: c.kept, shared: c.shared}
 		c.cleanup = runtime.AddCleanup(c, func(left *Compiled) { go left.abandon() }, left)
 	}
 	c.params = c.Params()
@@ -260,7 +268,7 @@ func (c *Compiled) call(bind Binder, random philox.State, execute func() error) 
 		err = c.fit(bind, random, execute)
 	}
 	if err != nil || c.Watches == nil {
-		return err
+		return c.rename(err)
 	}
 	return c.Watches.Check(mem.As[float32](c.own[Role{Output: true, Index: c.Watches.Output}]))
 }
@@ -280,7 +288,7 @@ func (c *Compiled) abandon() {
 	}
 }
 
-// Close frees what Load made.
+// Close frees what Load made, or leaves it in the process's cache.
 func (c *Compiled) Close() error {
 	c.cleanup.Stop()
 	c.cleanup = runtime.Cleanup{}
@@ -289,5 +297,5 @@ func (c *Compiled) Close() error {
 		return err
 	}
 	defer func() { c.executable = nil }()
-	return errors.Join(err, c.executable.Close())
+	return errors.Join(err, c.retire())
 }

@@ -29,7 +29,7 @@ func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, err
 		if len(f.plans.entries) > 0 {
 			slog.Debug("fusegraph: compiling again", "cause", "an operand of a fused node has a value that no plan was made for")
 		}
-		return Compile(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return in[i], true })
+		return Obtain(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return in[i], true })
 	})
 	if err != nil {
 		return nil, err

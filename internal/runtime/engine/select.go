@@ -20,11 +20,14 @@ func (c *Compiled) tune() error {
 	if tuned, err := card.Tune(c.Plan, c.settings.Tuning); err != nil || !tuned {
 		return err
 	}
-	return c.plan()
+	return errors.Join(ForgetPlans(), c.plan()) // they may hold choices that are no longer the best
 }
 
 // build makes the executable. A device notes all its refusals in one attempt, so a second is enough.
 func (c *Compiled) build() error {
+	if c.executable = c.reclaim(); c.executable != nil {
+		return nil
+	}
 	err := c.buildOnce()
 	if !errors.Is(err, target.ErrRefused) {
 		return err

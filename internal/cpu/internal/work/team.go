@@ -177,6 +177,13 @@ func (t *Team) serve(w *Worker, index int) {
 	}
 }
 
+// Forget clears what the workers still know of the last run's memory.
+func (t *Team) Forget() {
+	for _, w := range *t.workers.Load() {
+		clear(w.Values)
+	}
+}
+
 // Close returns once no helper is left.
 func (t *Team) Close() {
 	t.closed.Store(true)
