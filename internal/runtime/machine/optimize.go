@@ -52,7 +52,7 @@ func optimize(m *Machine) (*Optimized, error) {
 	host := cpu.Open()
 	k := &Kernels{heavy: m.config.Settings, light: engine.Settings{Device: host, Target: host.Target(), Without: m.config.Without}}
 	opts := frontend.RebuildOptions{Random: m.config.Random, Compile: k.compile}
-	for _, r := range m.current.Remarks {
+	for _, r := range m.current.Named().Remarks {
 		if r.Kind != passes.Declined {
 			opts.Fusions = append(opts.Fusions, frontend.Fusion{Op: r.Rule, Names: r.Names})
 		}
