@@ -40,6 +40,7 @@ type Settings struct {
 	FP8                *passes.FP8 // nil unless matmuls are to run in FP8
 	Promote            int         // as in plan.GEMM, but 0 is the default and NoPromotion is none
 	Deterministic      bool
+	MemoryLimit        int // in bytes, or 0
 	Without            []string
 	Verbatim           bool // apply no rewrite rule
 	WatchNaN, WatchInf bool
@@ -144,7 +145,7 @@ func (c *Compiled) lower(g *graph.Graph, sig passes.Signature) (*plan.Plan, erro
 	}
 	s := c.settings
 	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Promote: s.promote(), Deterministic: s.Deterministic, InPlace: map[int]int{}}
-	sig = sig.For(g)
+	sig, opts.MemoryLimit = sig.For(g), s.MemoryLimit
 	opts.Inputs, opts.Outputs = sig.Inputs, sig.Outputs
 	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
