@@ -9,6 +9,7 @@ import torch
 from torch._inductor import config as inductor
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
 from peer_job import FLUSH_BYTES, Job, seconds_of
 
@@ -34,8 +35,11 @@ def configure(job: Job) -> None:
     torch.manual_seed(1)
     torch.set_num_threads(job.threads)
     torch.set_float32_matmul_precision("high" if job.precision == "tf32" else "highest")
+    torch.backends.cudnn.allow_tf32 = job.precision != "native"
     if job.device != "cuda":
         return
+    # Or only Inductor's workers use PyTorch's ptxas, and this process compiles each of their kernels again under another key.
+    _set_triton_ptxas_path()
     # A cached graph that bundles its kernels forgets what coordinate descent found for them.
     inductor.bundle_triton_into_fx_graph_cache = False
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be recorded

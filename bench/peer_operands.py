@@ -1,4 +1,4 @@
-"""The inputs of net.go, bit for bit. Each has a seed that follows from how many came before it."""
+"""The inputs of net.go and the dropout masks of fusegraph, bit for bit. An input has a seed that follows from how many came before it."""
 
 import math
 
@@ -16,6 +16,17 @@ def bell(x: Tensor) -> Tensor:
         x ^= (x >> 32) & 0xFFFFFFFF
     total = (x & 0xFFFF) + ((x >> 16) & 0xFFFF) + ((x >> 32) & 0xFFFF) + ((x >> 48) & 0xFFFF)
     return (total.double() - 2 * 0xFFFF) * (math.sqrt(3) / 0x10000)
+
+
+def dropout_keeps(x: Tensor, rate: float, run: int, ordinal: int) -> Tensor:
+    """The mask that internal/base/philox draws under the seed 0."""
+    block = torch.arange((x.numel() + 7) // 8, device=x.device)
+    words = [torch.full_like(block, run), torch.full_like(block, ordinal), block, torch.zeros_like(block)]
+    for i in range(10):
+        a, b = 0xD2511F53 * words[0], 0xCD9E8D57 * words[2]
+        words = [w & 0xFFFFFFFF for w in ((b >> 32) ^ words[1] ^ (i * 0x9E3779B9), b, (a >> 32) ^ words[3] ^ (i * 0xBB67AE85), a)]
+    draws = torch.stack([(w >> shift) & 0xFFFF for w in words for shift in (0, 16)], 1)
+    return draws.flatten()[: x.numel()].view(x.shape) >= round(rate * 0x10000)
 
 
 class Operands:

@@ -1,7 +1,6 @@
-"""The models of real_models.go in PyTorch, timed by the wall clock as real.go times them."""
+"""The models of real_models.go in PyTorch. Every real model is timed here by the wall clock as real.go times them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,26 +8,16 @@ from torch.nn import functional as f
 
 from peer_attention import Attend, fastest_attention, flex, sdpa
 from peer_compile import Recording, compiled, configure, first_seconds, on_card, storage_type, synchronize
-from peer_job import LEARN_RATE, Findings, Job, Prepared, seconds_of
+from peer_job import Findings, Job, Prepared, seconds_of
 from peer_models import rms_norm
 from peer_operands import Operands
+from peer_recurrent import lstm
+from peer_step import CHECKED_STEPS, Model, Pair, note_losses, note_samples, training_step
+from peer_vision import mnist, resnet
 
-CHECKED_STEPS = 4
-SAMPLES = 256
 RIVALS = 16  # how many of the largest logits a decoded token is looked for among
 WARMUPS, FEWEST = 2, 3
 ROPE_BASE = 500000
-
-Pair = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Model:
-    attention: str
-    step: Callable[[], Tensor]
-    # check runs the first steps through replay, and notes their results. It gets those of the steps that have run.
-    check: Callable[[Findings, list[Tensor], Callable[[], Tensor]], None]
-    waits: bool = False  # the host needs each step's result before the next
 
 
 def layer_norm(x: Tensor, weights: Pair, epsilon: float) -> Tensor:
@@ -84,21 +73,7 @@ def gpt2(job: Job) -> Model:
             x = x + f.linear(f.gelu(f.linear(layer_norm(x, norm2, 1e-5), *up), approximate="tanh"), *down)
         return f.cross_entropy(f.linear(layer_norm(x, last_norm, 1e-5), table).flatten(0, 1), labels)
 
-    function = compiled(job, loss)
-    adam = torch.optim.Adam([w.requires_grad_() for w in n.learned], LEARN_RATE, fused=True, capturable=job.device == "cuda")
-
-    def step() -> Tensor:
-        adam.zero_grad()
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16", cache_enabled=False):
-            cost = function()
-        torch.autograd.backward(cost)
-        adam.step()
-        return cost.detach()
-
-    def check(findings: Findings, earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
-        findings.results = [float(x) for x in earlier] + [float(replay()) for _ in range(CHECKED_STEPS - len(earlier))]
-
-    return Model(way, step, check)
+    return Model(training_step(job, compiled(job, loss), n.learned), note_losses, way)
 
 
 def bert(job: Job) -> Model:
@@ -132,12 +107,7 @@ def bert(job: Job) -> Model:
             x = layer_norm(x + f.linear(f.gelu(f.linear(x, *up)), *down), norm2, 1e-12)
         return x
 
-    def check(findings: Findings, _earlier: list[Tensor], replay: Callable[[], Tensor]) -> None:
-        y = replay().flatten()
-        count = min(len(y), SAMPLES)
-        findings.results = y[torch.arange(count) * (len(y) - 1) // (count - 1)].tolist()
-
-    return Model(way, compiled(job, states), check)
+    return Model(compiled(job, states), note_samples, way)
 
 
 def packed(attend: Attend) -> Attend:
@@ -223,10 +193,10 @@ def llama(job: Job) -> Model:
                 dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), (1 - values / values[:, :1]).tolist(), strict=True)
             ]
 
-    return Model(way, step, check, waits=True)
+    return Model(step, check, way, waits=True)
 
 
-MODELS = {"gpt2": gpt2, "bert": bert, "llama": llama}
+MODELS = {"gpt2": gpt2, "bert": bert, "llama": llama, "resnet": resnet, "mnist": mnist, "lstm": lstm}
 
 
 def wall_seconds(job: Job, step: Callable[[], Tensor], waits: bool) -> float:

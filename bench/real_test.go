@@ -42,7 +42,7 @@ func TestRealModelsAgreeWithPyTorch(t *testing.T) {
 	if python == "" {
 		t.Skip("FUSEGRAPH_PYTHON names no interpreter with PyTorch")
 	}
-	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-cases", "T[24-7]", "-python", python})
+	s, err := parse([]string{"-device", "cpu", "-time", "1ms", "-cases", "T[24-7]|V|L1", "-python", python})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -52,8 +52,8 @@ func TestRealModelsAgreeWithPyTorch(t *testing.T) {
 	}
 	var out strings.Builder
 	err = run(s, suite{real: cases}, &out)
-	if text := out.String(); err != nil || strings.Count(text, `"by":"eager","us":`) != 5 {
-		t.Errorf("got %v; want five times of PyTorch:\n%s", err, text)
+	if text := out.String(); err != nil || strings.Count(text, `"by":"eager","us":`) != 9 {
+		t.Errorf("got %v; want nine times of PyTorch:\n%s", err, text)
 	}
 }
 
