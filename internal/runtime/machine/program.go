@@ -135,7 +135,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	}
 	p.findUpdates(&sig, m.config.Storage == graph.F16)
 	m.config.markSharded(p, &sig)
-	p.Compiled, err = engine.Compile(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
+	p.Compiled, err = engine.Obtain(imported.Graph, &m.config.Settings, sig, func(i int) (graph.Tensor, bool) {
 		data, err := p.data(i)
 		return data, err == nil
 	})
