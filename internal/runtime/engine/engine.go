@@ -66,6 +66,7 @@ type Compiled struct {
 	Receiver func(output int) target.Receiver
 
 	settings   *Settings
+	room       int             // the memory limit that a short card has set, or 0
 	own        map[Role][]byte // the host parameters that are not the caller's
 	fitted     *fitted         // nil without a loss scale
 	ranks      *ranks.Program  // nil without a mesh
@@ -145,7 +146,7 @@ func (c *Compiled) lower(g *graph.Graph, sig passes.Signature) (*plan.Plan, erro
 	}
 	s := c.settings
 	opts := plan.Options{Target: s.Target, Storage: s.Storage, TF32: s.TF32, Promote: s.promote(), Deterministic: s.Deterministic, InPlace: map[int]int{}}
-	sig, opts.MemoryLimit = sig.For(g), s.MemoryLimit
+	sig, opts.MemoryLimit = sig.For(g), cmp.Or(s.MemoryLimit, c.room)
 	opts.Inputs, opts.Outputs = sig.Inputs, sig.Outputs
 	maps.Copy(opts.InPlace, sig.Update)
 	for i, output := range sig.Add {
@@ -184,6 +185,9 @@ func (c *Compiled) Load() error {
 		return nil
 	}
 	if err := c.tune(); err != nil {
+		return err
+	}
+	if err := c.fitCard(); err != nil {
 		return err
 	}
 	start := time.Now()

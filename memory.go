@@ -1,0 +1,15 @@
+package fusegraph
+
+import "fmt"
+
+// WithMemoryLimit keeps the memory that a run plans, Report.PeakBytes, within the given bytes on each device. Activations
+// that do not fit are computed again when they are needed, which changes no result. A solver's state is not counted.
+// A limit that cannot be met is an error that gives the least that can. The default is a single card's free memory.
+func WithMemoryLimit(bytes int) Option {
+	return Option{"WithMemoryLimit", machineCalls, func(c *config) error {
+		if c.MemoryLimit = bytes; bytes <= 0 {
+			return fmt.Errorf("want a positive number of bytes, got %d", bytes)
+		}
+		return nil
+	}}
+}

@@ -1,0 +1,80 @@
+package tests
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"testing"
+
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/backend/cuda"
+)
+
+// leastMemory returns the limit that the error for an impossible one names.
+func leastMemory(t *testing.T, m *transformer, opts ...fusegraph.Option) int {
+	t.Helper()
+	_, err := fusegraph.Explain(m.ExprGraph, append(opts, fusegraph.WithMemoryLimit(1))...)
+	found := regexp.MustCompile(`the least that can is (\d+)`).FindStringSubmatch(fmt.Sprint(err))
+	if found == nil {
+		t.Fatalf("want the least limit, got %v", err)
+	}
+	least, err := strconv.Atoi(found[1])
+	check(t, err)
+	return least
+}
+
+func TestAMemoryLimitChangesNoResult(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		d := hopper
+		d.layers = 3
+		opts := []fusegraph.Option{device, fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithDeterministic()}
+		whole, limited := newTransformer(tensor.Float32, d, true), newTransformer(tensor.Float32, d, true)
+		r, err := fusegraph.Explain(whole.ExprGraph, opts...)
+		check(t, err)
+		least := leastMemory(t, limited, opts...)
+		if least >= r.PeakBytes {
+			t.Fatalf("the least limit is %d, and the plan takes %d with none", least, r.PeakBytes)
+		}
+		got := limited.results(t, false, append(opts, fusegraph.WithMemoryLimit((least+r.PeakBytes)/2))...)
+		wantClose(t, "the output and the gradients", slices.Concat(got...), slices.Concat(whole.results(t, false, opts...)...), 0)
+	})
+}
+
+func TestTrainingFitsANearlyFullGPU(t *testing.T) {
+	needGPU(t)
+	if !*exhaust {
+		t.Skip("it takes all of the GPU's memory; pass -exhaust")
+	}
+	d := dims{batch: 64, length: 1024, heads: 2, kvHeads: 2, head: 64, ffn: 512, window: -1, layers: 12}
+	opts := []fusegraph.Option{fusegraph.WithDevice("cuda"), fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithDeterministic()}
+	m := newTransformer(tensor.Float32, d, true)
+	whole, err := fusegraph.Explain(m.ExprGraph, opts...)
+	check(t, err)
+	var want []list
+	t.Run("with room", func(t *testing.T) { want = newTransformer(tensor.Float32, d, true).results(t, false, opts...) })
+
+	card, err := cuda.Open(0)
+	check(t, err)
+	free, err := card.MemoryFree()
+	check(t, err)
+	taken, err := card.Alloc(free - whole.PeakBytes*2/3)
+	check(t, err)
+	defer func() { check(t, taken.Free()) }()
+	wantClose(t, "the output and the gradients", slices.Concat(m.results(t, false, opts...)...), slices.Concat(want...), 0)
+}
+
+func TestHalfTheActivationsCostFewLaunches(t *testing.T) {
+	m := newTransformer(tensor.Float32, dims{batch: 8, length: 1024, heads: 2, kvHeads: 2, head: 64, ffn: 384, window: -1, layers: 8}, true)
+	opts := []fusegraph.Option{fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithResident(m.weights...)}
+	whole, err := fusegraph.Explain(m.ExprGraph, opts...)
+	check(t, err)
+	limit := whole.PeakBytes - documentOf(t, whole).ArenaBytes/2
+	r, err := fusegraph.Explain(m.ExprGraph, append(opts, fusegraph.WithMemoryLimit(limit))...)
+	check(t, err)
+	if r.PeakBytes > limit || r.Launches > whole.Launches*5/4 {
+		t.Errorf("%d launches in %d bytes, for a limit of %d; with none there are %d", r.Launches, r.PeakBytes, limit, whole.Launches)
+	}
+}
