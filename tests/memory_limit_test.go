@@ -11,6 +11,7 @@ import (
 
 	"github.com/fusegraph/fusegraph"
 	"github.com/fusegraph/fusegraph/backend/cuda"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 // leastMemory returns the limit that the error for an impossible one names.
@@ -58,7 +59,7 @@ func TestTrainingFitsANearlyFullGPU(t *testing.T) {
 
 	card, err := cuda.Open(0)
 	check(t, err)
-	free, err := card.MemoryFree()
+	free, err := card.(gpu.Device).MemoryFree()
 	check(t, err)
 	taken, err := card.Alloc(free - whole.PeakBytes*2/3)
 	check(t, err)

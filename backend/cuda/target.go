@@ -45,7 +45,10 @@ func (t *planner) Traits() plan.Traits {
 	t.surveyed.Do(func() { t.emulatesFP8 = kernels.EmulatesFP8(t.gpu) })
 	fp8 := t.gpu.FP8
 	fp8.Emulated = t.emulatesFP8
-	return plan.Traits{Joins: true, Chains: t.gpu.WGMMA, Alignment: t.gpu.Alignment(), FP8: &fp8, Block: t.gpu.Block}
+	return plan.Traits{
+		Joins: true, Chains: t.gpu.WGMMA, Alignment: t.gpu.Alignment(), FP8: &fp8, Block: t.gpu.Block,
+		FlopsPerByte: t.gpu.FlopsPerCycle * float64(t.gpu.SMs) / t.gpu.DRAMBytesPerCycle,
+	}
 }
 
 func (t *planner) CanFuse(w plan.Work) error { return kernels.CanFuse(w, t.gpu) }
