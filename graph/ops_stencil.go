@@ -2,6 +2,7 @@ package graph
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 
@@ -10,9 +11,18 @@ import (
 	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
-// MaxPool takes the maximum of each window that Attrs.Stencil cuts from [..., H, W], ignoring
-// padding. The first of several equal maxima gets the gradient.
-const MaxPool Op = "max_pool"
+const (
+	// MaxPool takes the maximum of each window that Attrs.Stencil cuts from [..., H, W], ignoring
+	// padding. The first of several equal maxima gets the gradient.
+	MaxPool Op = "max_pool"
+	// MaxPoolGrad takes a MaxPool's operand, and the gradient of its result.
+	MaxPoolGrad Op = "max_pool_grad"
+	// FirstMax gives the elementwise maximum of its operands, and the label in Attrs.Part of the first that equals it.
+	FirstMax Op = "first_max"
+)
+
+// NoLabel is FirstMax's label of a NaN.
+const NoLabel = 4096
 
 // Windows pads x with fill as the stencil says, and unfolds it.
 func (b *Builder) Windows(x *Value, s Stencil, fill float64) *Value {
@@ -99,12 +109,42 @@ func init() {
 			w := b.Windows(n.In[0], n.Stencil, math.Inf(-1))
 			return []*Value{b.Reshape(b.Reduce(ReduceMax, w, w.Rank()-2, w.Rank()-1), n.Out[0].Shape...)}
 		},
-		grad: unary((*Builder).maxPoolGrad),
+		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(MaxPoolGrad, *n.Attrs, n.In[0], dy) }),
+	}
+	defs[MaxPoolGrad] = &def{
+		class: Composite, traits: Nonlinear, arity: 2, attrs: "stencil",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			pooled, err := defs[MaxPool].infer(in, a)
+			if err == nil && !pooled[0].Equal(in[1]) {
+				err = fmt.Errorf("want a gradient of type %v, got %v", pooled[0], in[1])
+			}
+			return in[:1], err
+		},
+		decompose: func(b *Builder, n *Node) []*Value { return []*Value{b.maxPoolGrad(n.In[0], n.In[1], n.Stencil)} },
+	}
+	defs[FirstMax] = &def{
+		class: Composite, traits: Nonlinear, arity: -1, attrs: "part",
+		infer: func(in []Type, a *Attrs) ([]Type, error) {
+			out, err := sameFloat(in, a)
+			if err == nil && len(a.Part) != len(in) {
+				err = fmt.Errorf("want a label for each of %d operands, got %v", len(in), a.Part)
+			}
+			return slices.Repeat(out, 2), err
+		},
+		decompose: func(b *Builder, n *Node) []*Value {
+			largest, label := n.In[0], b.Fill(n.In[0].Type, NoLabel)
+			for _, x := range n.In[1:] {
+				largest = b.Op(Max, largest, x)
+			}
+			for i, x := range slices.Backward(n.In) {
+				label = b.Op(Select, b.Op(Eq, x, largest), b.Fill(x.Type, float64(n.Part[i])), label)
+			}
+			return []*Value{largest, label}
+		},
 	}
 }
 
-func (b *Builder) maxPoolGrad(n *Node, dy *Value) *Value {
-	x, s := n.In[0], n.Stencil
+func (b *Builder) maxPoolGrad(x, dy *Value, s Stencil) *Value {
 	w := b.Windows(x, s, math.Inf(-1))
 	r := w.Rank()
 	each := func(v *Value) *Value {
@@ -113,7 +153,7 @@ func (b *Builder) maxPoolGrad(n *Node, dy *Value) *Value {
 	taps := Type{x.DType, Shape{s.Size[0] * s.Size[1]}}
 	// Earlier taps rank higher, and all rank above 0.
 	rank := b.Broadcast(b.Reshape(b.Op(Sub, b.Fill(taps, float64(taps.Len())), b.Iota(taps, 0)), s.Size[:]...), w.Shape)
-	winner := b.spread(ReduceMax, b.where(b.Op(Eq, w, each(n.Out[0])), rank), r-2, r-1)
+	winner := b.spread(ReduceMax, b.where(b.Op(Eq, w, each(b.With(MaxPool, Attrs{Stencil: s}, x))), rank), r-2, r-1)
 	padded := w.Node.In[0]
 	grad := b.fold(b.where(b.Op(Eq, rank, winner), each(dy)), s, [2]int{padded.Dim(-2), padded.Dim(-1)})
 	return b.cropImage(grad, x.Rank()-2, [2]int{x.Dim(-2), x.Dim(-1)}, s.Before)

@@ -35,13 +35,14 @@ type fuser struct {
 	loadedBy map[*plan.Buffer][]*fusionGroup
 	ambition map[*fusionNode]ambition
 	reducing map[*fusionNode]bool // GEMMs whose epilogues may reduce rows
+	unsummed map[*fusionNode]bool // convolutions whose epilogues may not reduce columns
 	epoch    int
 }
 
 // fuse merges fusion nodes into groups, and orders those. GEMMs first take all
 // they can; where the target declines the outcome, they try again with less.
 func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
-	s := &fuser{ambition: map[*fusionNode]ambition{}, reducing: map[*fusionNode]bool{}}
+	s := &fuser{ambition: map[*fusionNode]ambition{}, reducing: map[*fusionNode]bool{}, unsummed: map[*fusionNode]bool{}}
 	for _, p := range nodes {
 		for _, e := range p.reads {
 			for _, w := range e.from.writers {
@@ -67,7 +68,10 @@ func fuse(nodes []*fusionNode, target plan.Target) []*fusionGroup {
 				delete(s.reducing, g.nodes[0])
 				continue
 			}
-			g.decline(reason)
+			if g.decline(reason); slices.ContainsFunc(g.nodes, (*fusionNode).byChannels) {
+				s.unsummed[g.nodes[0]] = true
+				continue
+			}
 			s.ambition[g.nodes[0]] = plain
 			if gemm.B2 != nil {
 				s.ambition[g.nodes[0]] = withEpilogue

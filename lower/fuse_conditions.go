@@ -46,6 +46,7 @@ var conditions = []condition{
 	{"global reduction", merger.noGlobalReduction, "the operand is complete only when every row has been read"},
 	{"GEMM operand", merger.noGEMMOperand, "a GEMM reads its operands from memory"},
 	{"epilogue", merger.fitsEpilogue, "a GEMM's epilogue has one point for each accumulator, and reduces only for a norm where that is faster"},
+	{"statistics", merger.statisticsAccepted, "only a convolution's epilogue reduces columns, where the target accepts that; else a batch norm is faster in a loop"},
 	{"two GEMMs", merger.atMostTwoGEMMs, "that kernel has two GEMMs already"},
 	{"grid", merger.sameGrid, "their grids differ"},
 	{"rows", merger.splitsIntoRows, "a layout does not split into the grid's rows"},
@@ -106,7 +107,7 @@ func (m merger) noConversion() bool {
 }
 
 func (m merger) noGlobalReduction() bool {
-	return m.eachOperand(func(_ *expr, w *fusionNode) bool { return w.store != plan.ColumnSum && w.store != plan.AbsMax })
+	return m.eachOperand(func(_ *expr, w *fusionNode) bool { return !w.store.ReducesColumns() && w.store != plan.AbsMax })
 }
 
 func (m merger) noGEMMOperand() bool {
@@ -117,7 +118,11 @@ func (m merger) fitsEpilogue() bool {
 	if m.g.reducing[m.first()] && (m.perRow() || m.p.len == m.g.len && m.p.store == plan.PerRow) {
 		return true
 	}
-	return m.first().gemm == nil || m.p.len == m.g.len && (m.p.store == plan.Each || m.p.store == plan.AbsMax)
+	return m.first().gemm == nil || m.p.len == m.g.len && (m.p.store == plan.Each || m.p.store == plan.AbsMax || m.first().conv != nil && m.p.store.ReducesColumns())
+}
+
+func (m merger) statisticsAccepted() bool {
+	return m.first().gemm == nil || !m.p.byChannels() || m.first().conv != nil && !m.g.unsummed[m.first()]
 }
 
 func (m merger) atMostTwoGEMMs() bool { return m.p.gemm == nil || m.g.second() == nil }

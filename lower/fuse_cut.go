@@ -148,6 +148,10 @@ func (c *cutter) lower(n *graph.Node) bool {
 		c.collective(n)
 	case isReduction(n.Op):
 		c.reduction(n)
+	case n.Op == graph.Moments:
+		c.moments(n)
+	case n.Op == graph.FirstMax:
+		c.firstMax(n)
 	case n.Op == graph.Convert:
 		p := c.newNode(n.In[0], c.exprs.Get(n.In[0]), c.fresh(out, out.DType))
 		p.converts = true
@@ -229,7 +233,7 @@ func (c *cutter) settle(v *graph.Value, e *expr) {
 	}
 	u := c.usage.of(v)
 	size, loads := e.cost(v.Len())
-	if e.kind != plan.Const && u.store || size > maxInlined || u.users > 1 && (loads > 1 || size > maxRecomputed) {
+	if e.kind != plan.Const && u.store || size > maxInlined || u.users > 1 && !u.ofMoments && (loads > 1 || size > maxRecomputed) {
 		c.store(v)
 	}
 }
@@ -269,7 +273,7 @@ func (c *cutter) place(v *graph.Value, dst destination) []*fusionNode {
 func (c *cutter) view(n *graph.Node) {
 	x := n.In[0]
 	isScale := x.Len() == 1 && (n.Origin == graph.Quantize || n.Origin == graph.Dequantize) // not worth a launch
-	if n.Op == graph.Broadcast && !isScale && !cheapToRepeat(n, c.exprs.Get(x)) || n.Op == graph.Unfold && c.exprs.Get(x).kind != plan.Const {
+	if n.Op == graph.Broadcast && !isScale && !c.usage.of(x).ofMoments && !cheapToRepeat(n, c.exprs.Get(x)) || n.Op == graph.Unfold && c.exprs.Get(x).kind != plan.Const {
 		c.store(x)
 	}
 	e, ok := c.exprs.Get(x).compose(n.Walk())
@@ -301,6 +305,9 @@ func cheapToRepeat(n *graph.Node, e *expr) bool {
 func (c *cutter) reduction(n *graph.Node) {
 	x, out := n.In[0], n.Out[0]
 	e, kind := c.alongRows(x), plan.ColumnSum
+	if n.Origin == graph.Moments {
+		markNormalized(e)
+	}
 	if n.Axes[0] == 1 {
 		e, kind = &expr{kind: plan.RowSum, args: []*expr{e}}, plan.PerRow
 		if n.Op == graph.ReduceMax {

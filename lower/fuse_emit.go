@@ -124,7 +124,7 @@ func (g *fusionGroup) loop() *plan.Loop {
 		}
 		view := plan.View{Buffer: p.at.buffer, Offset: p.at.Offset}
 		switch kind {
-		case plan.Each:
+		case plan.Each, plan.ColumnMoments:
 			view, _ = p.at.view(cols)
 		case plan.PerRow:
 			view.Rows = p.at.Modes

@@ -30,6 +30,9 @@ type stored struct {
 	writers []*fusionNode // none for an input or a constant
 	// windowed marks the image of a convolution, which GEMMs read in place whatever the strides.
 	windowed bool
+	// normalized marks the operand of a batch norm, which every loop of its backward pass loads in any case.
+	normalized bool
+	normalizes bool // it holds the moments of columns
 }
 
 func load(s *stored) *expr { return &expr{kind: plan.Load, at: s.at, from: s} }
@@ -103,11 +106,12 @@ func (e *expr) splits(cols int) bool {
 }
 
 // cost returns the number of nodes in e, and how many different loads read at least the given number of elements.
+// Those of a batch norm's operand are free.
 func (e *expr) cost(atLeast int) (size, loads int) {
 	var seen []memref
 	all := e.nodes()
 	for _, n := range all {
-		if n.kind == plan.Load && n.at.Modes.Distinct() >= atLeast && !slices.ContainsFunc(seen, n.at.equal) {
+		if n.kind == plan.Load && !n.from.normalized && n.at.Modes.Distinct() >= atLeast && !slices.ContainsFunc(seen, n.at.equal) {
 			seen = append(seen, n.at)
 		}
 	}

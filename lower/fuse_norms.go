@@ -23,4 +23,4 @@ func (s *fuser) proposeNorms(groups []*fusionGroup) bool {
 	return len(s.reducing) > 0
 }
 
-func sumsColumns(p *fusionNode) bool { return p.store == plan.ColumnSum }
+func sumsColumns(p *fusionNode) bool { return p.store.ReducesColumns() }

@@ -19,7 +19,9 @@ type usage struct {
 	// rounded counts the users that round it to format. If all do, it can be kept that way.
 	rounded int
 	format  graph.DType
-	known   bool // the other fields have their starting values
+	// ofMoments marks a function of the moments of columns, element by element. A loop computes that once for each of its columns.
+	ofMoments bool
+	known     bool // the other fields have their starting values
 }
 
 type usages struct {
@@ -53,6 +55,11 @@ func survey(g *graph.Graph) *usages {
 	var statistic serial.Map[*graph.Value, bool]
 	for _, n := range g.Nodes {
 		derived := n.Op == graph.Reshape || isElementwise(n) || n.Op.Class() == graph.Collective
+		if n.Op == graph.Moments || (n.Op == graph.Reshape || isElementwise(n)) && slices.ContainsFunc(n.In, func(v *graph.Value) bool { return us.At(v).ofMoments }) {
+			for _, v := range n.Out {
+				us.of(v).ofMoments, us.of(v).exact = true, true
+			}
+		}
 		for _, v := range n.In {
 			derived = derived && (statistic.Get(v) || v.Node.Op == graph.Fill)
 		}
@@ -85,10 +92,10 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 		u.roundedBy(result.rounded, result.format)
 		u.users += result.users - 1
 		u.store = u.store || result.store || n.Op == graph.Unfold
-		// A block's scale is beyond the range of F16.
-		u.exact = u.exact || result.exact && n.Out[0].Len() > 1 || n.Origin == graph.Quantize
+		// A block's scale is beyond the range of F16, and the error of a norm's factor would spread over a whole channel.
+		u.exact = u.exact || result.exact && n.Out[0].Len() > 1 || n.Origin == graph.Quantize || n.Op == graph.Broadcast && n.Origin == graph.BatchNorm && n.In[0].Node.Op.Class() == graph.Elementwise
 		u.sensitive = u.sensitive || result.sensitive
-	case isElementwise(n) || isReduction(n.Op) || n.Op == graph.Concat || n.Op == graph.Pad:
+	case isElementwise(n) || isReduction(n.Op) || n.Op == graph.FirstMax || n.Op == graph.Concat || n.Op == graph.Pad:
 		u.sensitive = u.sensitive || result.sensitive
 		// Two kernels may round one formula differently, so equality is only
 		// meaningful, as between a value and its maximum, for what was computed once.

@@ -19,16 +19,15 @@ const (
 )
 
 // legalize leaves only ops that a step can run: attention, AbsMax of a whole tensor, the canonical
-// Dequantize, losses that have a kernel, sums in place, primitives, and reductions of a matrix's rows or sums of its columns.
+// Dequantize, losses that have a kernel, sums in place, what legalizeImages leaves, primitives, and reductions of a matrix's rows or sums of its columns.
 func legalize(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
-	g, err := legalizeConvs(g, opts)
-	if err != nil {
-		return nil, err
-	}
-	g, err = graph.Expand(g, func(n *graph.Node) bool {
-		return isChannelsLastConv(n) || n.Op == graph.AbsMax && len(n.Axes) == 0 || n.Op.Has(graph.Attends) && !n.WideAttention() || n.CanonicalDequantize() ||
+	g, legal, err := legalizeImages(g, opts, func(n *graph.Node) bool {
+		return n.Op == graph.AbsMax && len(n.Axes) == 0 || n.Op.Has(graph.Attends) && !n.WideAttention() || n.CanonicalDequantize() ||
 			isLoss(n) && n.Op != graph.CrossEntropyAndGrad && hasLossKernel(n, opts.Target)
 	})
+	if err == nil {
+		g, err = graph.Expand(g, legal)
+	}
 	if err == nil {
 		g, err = cutLogits(g, opts)
 	}

@@ -89,9 +89,16 @@ func batchNorm(c call) *graph.Value {
 	x := byChannel(c.Builder, c.in[0])
 	mean, variance := c.Reshape(c.in[1], 1, x.Dim(1), 1), c.Reshape(c.in[2], 1, x.Dim(1), 1)
 	if c.env.Training {
-		mean, variance = irop.Moments(c.Builder, x, 0, 2)
+		mean, variance = channelMoments(c.Builder, x)
 	}
-	return c.Reshape(irop.Standardize(c.Builder, x, mean, variance, c.op.float("epsilon")), c.in[0].Shape...)
+	y := c.With(graph.BatchNorm, graph.Attrs{Value: c.op.float("epsilon")}, x, mean, variance, c.Fill(mean.Type, 1), c.Fill(mean.Type, 0))
+	return c.Reshape(y, c.in[0].Shape...)
+}
+
+// channelMoments takes what byChannel returns.
+func channelMoments(b *graph.Builder, x *graph.Value) (mean, variance *graph.Value) {
+	both := b.Node(graph.Moments, graph.Attrs{Axes: []int{0, 2}}, x).Out
+	return both[0], both[1]
 }
 
 // statistics returns a BatchNorm's running mean and variance.
@@ -127,7 +134,7 @@ func (im *importer) updateStatistics(n *G.Node, in []*graph.Value) {
 		o := &Output{Kind: StateOutput, Name: "statistics of " + Name(n), state: state}
 		im.output(o, im.Op(graph.Add, batch, im.Scalar(graph.Mul, old, 1-momentum)))
 	}
-	mean, variance := irop.Moments(im.Builder, x, 0, 2)
+	mean, variance := channelMoments(im.Builder, x)
 	runningMean, runningVariance := op.Stats()
 	count := float64(x.Len() / x.Dim(1))
 	update(runningMean, in[1], mean, momentum)

@@ -57,7 +57,10 @@ const (
 	Each      StoreKind = iota // every point, at View.At(row, col)
 	PerRow                     // a value that is the same along its row, once, at View.At(row, 0)
 	ColumnSum                  // the sum over all rows, at View.At(0, col)
-	AbsMax                     // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
+	// ColumnMoments stores the mean over all rows at View.At(0, col), and the biased variance at View.At(1, col). A large
+	// mean does not cancel the variance. Only a target that runs a Conv gets one.
+	ColumnMoments
+	AbsMax // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
 )
 
 // Store writes an instruction's value, rounded to the buffer's type. A Bool is
@@ -94,7 +97,7 @@ func (l *Loop) String() string {
 		fmt.Fprintf(&b, "\n    r%d = %v", i, in)
 	}
 	for _, s := range l.Stores {
-		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum ", "abs max "}[s.Kind], s.Value)
+		fmt.Fprintf(&b, "\n    %v = %sr%d", s.View, [...]string{"", "per row ", "column sum ", "column moments ", "abs max "}[s.Kind], s.Value)
 	}
 	return b.String()
 }

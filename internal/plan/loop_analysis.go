@@ -24,6 +24,9 @@ func indices[T any](all []T, wanted func(T) bool) []int {
 	return found
 }
 
+// ReducesColumns reports whether a store of this kind takes in a whole column.
+func (k StoreKind) ReducesColumns() bool { return k == ColumnSum || k == ColumnMoments }
+
 // Reductions lists the instructions that reduce a row.
 func (l *Loop) Reductions() []int { return indices(l.Instrs, Instr.Reduces) }
 
@@ -40,9 +43,9 @@ func (l *Loop) Has(kind StoreKind) bool {
 	return slices.ContainsFunc(l.Stores, func(s Store) bool { return s.Kind == kind })
 }
 
-// Reduces reports whether the loop has any row reduction, and any column sum.
+// Reduces reports whether the loop has any row reduction, and any store that reduces columns.
 func (l *Loop) Reduces() (rows, cols bool) {
-	return slices.ContainsFunc(l.Instrs, Instr.Reduces), l.Has(ColumnSum)
+	return slices.ContainsFunc(l.Instrs, Instr.Reduces), l.Has(ColumnSum) || l.Has(ColumnMoments)
 }
 
 // Pointwise reports whether l reduces nothing, and stores every point.

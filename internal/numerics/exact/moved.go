@@ -22,7 +22,7 @@ func (a *Analysis) moves(n *graph.Node) bool {
 		}
 	}
 	switch n.Op {
-	case graph.Concat, graph.Pad, graph.Gather, graph.Select, graph.Max, graph.Min, graph.ReduceMax:
+	case graph.Concat, graph.Pad, graph.Gather, graph.Select, graph.Max, graph.Min, graph.ReduceMax, graph.FirstMax:
 		return moved > 0
 	case graph.Add, graph.Sub:
 		return moved == 1

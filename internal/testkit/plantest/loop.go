@@ -80,7 +80,7 @@ func (e evaluator) storeRow(out Result, l *plan.Loop, row int, accumulator opera
 			out.add(s.View.Buffer, s.View.At(row, 0), values[s.Value][0])
 		case plan.AbsMax:
 			out.add(s.View.Buffer, s.View.Offset, absMax(values[s.Value]))
-		case plan.ColumnSum:
+		case plan.ColumnSum, plan.ColumnMoments:
 		}
 	}
 }
@@ -129,6 +129,9 @@ func (e evaluator) loop(l *plan.Loop) Result {
 				out.add(s.View.Buffer, s.View.At(0, cols[j]), sum)
 			}
 		}
+		if s.Kind == plan.ColumnMoments {
+			e.columnMoments(out, l, s, cols)
+		}
 	}
 	return out
 }
@@ -146,6 +149,20 @@ func (e evaluator) columnSums(l *plan.Loop, value int, cols []int) []float64 {
 		addScaled(sums, 1, part)
 	}
 	return sums
+}
+
+func (e evaluator) columnMoments(out Result, l *plan.Loop, s plan.Store, cols []int) {
+	rows, means, variances := float64(l.Rows), make([]float64, len(cols)), make([]float64, len(cols))
+	addScaled(means, 1/rows, e.columnSums(l, s.Value, cols))
+	for row := range l.Rows {
+		for j, x := range e.values(l, row, cols, nil)[s.Value] {
+			variances[j] += (x - means[j]) * (x - means[j]) / rows
+		}
+	}
+	for j, col := range cols {
+		out.add(s.View.Buffer, s.View.At(0, col), means[j])
+		out.add(s.View.Buffer, s.View.At(1, col), variances[j])
+	}
 }
 
 func addScaled(sum []float64, scale float64, x []float64) {

@@ -190,6 +190,8 @@ func (s *scaler) linear(n *graph.Node, in []*graph.Value) (first, end int) {
 		end = first + 1
 	case graph.AttentionGrad:
 		first, end = dOut, dOut+1
+	case graph.MaxPoolGrad:
+		first, end = 1, 2
 	case graph.CrossEntropyGrad:
 		first, end = 2, 3
 	case graph.Neg, graph.Div, graph.ReduceSum, graph.Gather, graph.Scatter, graph.Dropout:

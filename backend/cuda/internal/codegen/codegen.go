@@ -122,6 +122,8 @@ func RandomState(sig *Signature) string {
 // Shape says how much of the grid a struct evaluates at a time.
 type Shape struct {
 	Width int // columns: 1, 2, 4 or 8
+	// Descends adds load_row(Loaded&, row, col), which loads again only what differs from row to row.
+	Descends bool
 	// The rest is for common/patches.cuh, which evaluates a pack in each of Height rows at once, and zero for other skeletons.
 	Height int
 	// Down counts the first reductions, which run down the columns. `reduced` holds kWidth values of each.

@@ -135,7 +135,7 @@ func pack(v plan.View, lanes int) string {
 }
 
 func (w *writer) loads() {
-	var members, calls []string
+	var members, calls, again []string
 	for i, in := range w.loop.Instrs {
 		if in.Kind != plan.Load {
 			continue
@@ -150,9 +150,15 @@ func (w *writer) loads() {
 		w.line("  }")
 		members = append(members, fmt.Sprintf("%s r%d; ", pack(v, lanes), i))
 		calls = append(calls, fmt.Sprintf("load_r%d(row, col)", i))
+		if !v.Rows.Coalesce().Fixed() {
+			again = append(again, fmt.Sprintf("in.r%d = load_r%[1]d(row, col); ", i))
+		}
 	}
 	w.line("  struct Loaded { %s};", strings.Join(members, ""))
 	w.line("  FG_INLINE Loaded load(Index row, Index col) const { return {%s}; }", strings.Join(calls, ", "))
+	if w.Descends {
+		w.line("  FG_INLINE void load_row(Loaded& in, Index row, Index col) const { %s}", strings.Join(again, ""))
+	}
 }
 
 func (w *writer) stores() {

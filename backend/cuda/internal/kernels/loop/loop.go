@@ -1,5 +1,5 @@
-// Package loop runs a plan.Loop at memory speed. It picks one of four
-// skeletons, for pointwise work, transpositions, column sums and row reductions,
+// Package loop runs a plan.Loop at memory speed. It picks one of five
+// skeletons, for pointwise work, transpositions, column sums, work by channels and row reductions,
 // and lays threads out so that the largest views are read and written in whole sectors.
 package loop
 
@@ -31,14 +31,22 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 		p.add(s, name)
 		return
 	}
-	if reducesRows, _ := l.Reduces(); reducesRows {
+	switch reducesRows, _ := l.Reduces(); {
+	case reducesRows && l.Has(plan.ColumnMoments):
+		reduce, rest := l.SplitReductions(l.Reductions(), s.Temp)
+		Append(s, reduce, name+"_rows")
+		l = rest
+	case reducesRows:
 		reduceRows(s, l, name)
 		return
 	}
 	for _, part := range l.SplitPerRow() {
-		if part.Has(plan.ColumnSum) {
+		switch {
+		case part.Has(plan.ColumnMoments):
+			byChannels(s, part, name)
+		case part.Has(plan.ColumnSum):
 			sumColumns(s, part, name)
-		} else {
+		default:
 			pointwise(s, part.Flatten(), name)
 		}
 	}
