@@ -32,7 +32,7 @@ var libraryPath string
 const install = "Install an NVIDIA driver of version 525 or later (in a container, pass the GPU in, as with docker run --gpus all)"
 
 var load = sync.OnceValue(func() error {
-	lib, err := dl.Open(dl.Spec{Title: "the NVIDIA driver", Files: []string{"libcuda.so.1"}, Install: install, Accept: bind})
+	lib, err := dl.Open(dl.Spec{Title: "the NVIDIA driver", Files: []string{"libcuda.so.1"}, Install: install, System: true, Accept: bind})
 	if err == nil {
 		libraryPath = lib.Path
 	}
