@@ -49,6 +49,7 @@ var pipeline = []pass{
 	{name: "canonicalize", rules: canonical, repeat: true},
 	// Before the fusions, which want each of these as one node with one operand.
 	{name: "recognize", rules: slices.Concat(canonical, rules.Activations, rules.Softmax)},
+	{name: "fuse batch norms", rules: slices.Concat(canonical, rules.BatchNorms), when: given(graph.BatchNorm)},
 	{name: "fuse residuals", rules: rules.Residual, when: given(graph.Dropout)},
 	{name: "drop idle dropouts", rules: slices.Concat(canonical, rules.IdleDropout), when: given(graph.Dropout)},
 	{name: "fuse matmuls", rules: slices.Concat(rules.Attention, rules.GivenMasks, rules.GLU)},
