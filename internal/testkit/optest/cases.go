@@ -10,7 +10,7 @@ import (
 // Cases returns the whole table.
 func Cases() []Case {
 	return slices.Concat(unaryCases(), binaryCases(), matmulCases(), reductionCases(), shapeCases(),
-		layerCases(), imageCases(), lossCases(), nnCases(), classifierCases(), userCases())
+		layerCases(), imageCases(), lossCases(), nnCases(), classifierCases(), linearCases(), userCases())
 }
 
 type (
