@@ -26,7 +26,7 @@ var layers = [][]string{
 	{"passes", "lower", "internal/frontend", "internal/dist"},
 	{"backend/cuda", "internal/cpu", "nn"},
 	{"internal/runtime"},
-	{"internal/report"},
+	{"internal/report", "safetensors"},
 	{"."},
 	{"internal/testkit"},
 	{"backend/cuda/internal/testkit"},
@@ -43,7 +43,7 @@ var guarded = []struct {
 	{testkits, testkits, "a test kit is no part of the product"},
 	{
 		[]string{"gorgonia.org/gorgonia", "gorgonia.org/tensor"},
-		[]string{".", "nn", "internal/frontend", "internal/runtime/machine", "internal/runtime/resident", "internal/runtime/solver", "internal/testkit", "bench", "examples"},
+		[]string{".", "nn", "safetensors", "internal/frontend", "internal/runtime/machine", "internal/runtime/resident", "internal/runtime/solver", "internal/testkit", "bench", "examples"},
 		"the compiler and the back ends know only the IR",
 	},
 	{

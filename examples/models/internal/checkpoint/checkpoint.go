@@ -15,6 +15,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/examples/models/internal/settings"
+	"github.com/fusegraph/fusegraph/safetensors"
 )
 
 // Checkpoint is a model whose weights are read when they are first asked for.
@@ -24,7 +25,7 @@ type Checkpoint struct {
 	Type string
 	// Reports, if set, gets the report of each machine that is built from the model.
 	Reports io.Writer
-	entries map[string]entry
+	entries map[string]safetensors.Entry
 	loaded  map[string]*tensor.Dense
 }
 
@@ -35,7 +36,7 @@ func Open(name string, progress io.Writer) (*Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{source: s, entries: map[string]entry{}, loaded: map[string]*tensor.Dense{}}
+	c := &Checkpoint{source: s, entries: map[string]safetensors.Entry{}, loaded: map[string]*tensor.Dense{}}
 	config, err := c.Settings("config.json")
 	if err != nil {
 		return nil, err
@@ -55,9 +56,9 @@ func (c *Checkpoint) AddWeights(folder string) error {
 		if err != nil {
 			return err
 		}
-		entries, err := readEntries(local)
+		entries, err := safetensors.List(local)
 		if err != nil {
-			return fmt.Errorf("%s: %w", local, err)
+			return err
 		}
 		for name, e := range entries {
 			c.entries[path.Join(folder, name)] = e
@@ -83,7 +84,7 @@ func (c *Checkpoint) weightFiles(folder string) ([]string, error) {
 
 // Rename gives each tensor the name that change returns for it.
 func (c *Checkpoint) Rename(change func(string) string) {
-	renamed := map[string]entry{}
+	renamed := map[string]safetensors.Entry{}
 	for _, name := range slices.Sorted(maps.Keys(c.entries)) {
 		renamed[change(name)] = c.entries[name]
 	}
@@ -134,10 +135,10 @@ func (c *Checkpoint) Check(name string, shape []int) error {
 	switch {
 	case !ok:
 		return c.Invalid("config.json", fmt.Sprintf("it implies a tensor %q, which the safetensors files beside it lack", name))
-	case !slices.Equal(e.shape, shape):
-		return fmt.Errorf("%s: tensor %q has the shape %v, but config.json implies %v", e.path, name, e.shape, shape)
-	case widen[e.dtype] == nil:
-		return fmt.Errorf("%s: tensor %q is %v; want F32, F16 or BF16", e.path, name, e.dtype)
+	case !slices.Equal(e.Shape, shape):
+		return fmt.Errorf("%s: tensor %q has the shape %v, but config.json implies %v", e.File, name, e.Shape, shape)
+	case e.Type == safetensors.E4M3 || e.Type == safetensors.E5M2 || !e.Type.IsFloat(): // FP8 would need its scales
+		return fmt.Errorf("%s: tensor %q is %v; want F32, F16 or BF16", e.File, name, e.Type)
 	}
 	return nil
 }
@@ -148,21 +149,21 @@ func (c *Checkpoint) Load(names []string) ([]*tensor.Dense, error) {
 	defer m.finish()
 	for _, name := range names {
 		if c.loaded[name] == nil {
-			m.total += c.entries[name].bytes
+			m.total += c.entries[name].Bytes
 		}
 	}
 	out := make([]*tensor.Dense, len(names))
 	for i, name := range names {
 		if e := c.entries[name]; c.loaded[name] == nil {
-			data, err := e.read()
-			if err == nil && slices.ContainsFunc(data, func(x float32) bool { return !(math.Abs(float64(x)) <= math.MaxFloat32) }) {
-				err = errors.New("it holds NaN or an infinity")
-			}
+			weights, err := e.Read(tensor.Float32)
 			if err != nil {
-				return nil, fmt.Errorf("%s: tensor %q: %w", e.path, name, err)
+				return nil, err
 			}
-			c.loaded[name] = tensor.New(tensor.WithShape(e.shape...), tensor.WithBacking(data))
-			m.add(e.bytes)
+			if slices.ContainsFunc(weights.Float32s(), func(x float32) bool { return !(math.Abs(float64(x)) <= math.MaxFloat32) }) {
+				return nil, fmt.Errorf("%s: tensor %q holds NaN or an infinity", e.File, name)
+			}
+			c.loaded[name] = weights
+			m.add(e.Bytes)
 		}
 		out[i] = c.loaded[name]
 	}

@@ -1,10 +1,8 @@
 package checkpoint
 
 import (
-	"bytes"
 	"encoding/binary"
 	"slices"
-	"testing"
 )
 
 // sample holds 1.5 and -2 in each element type.
@@ -13,16 +11,4 @@ func sample() []byte {
 		`"bf16":{"dtype":"BF16","shape":[2],"data_offsets":[12,16]}}`
 	data := []byte{0, 0, 0xc0, 0x3f, 0, 0, 0, 0xc0, 0, 0x3e, 0, 0xc0, 0xc0, 0x3f, 0, 0xc0}
 	return slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), []byte(header), data)
-}
-
-func FuzzHeader(f *testing.F) {
-	f.Add(sample())
-	f.Fuzz(func(t *testing.T, file []byte) {
-		entries, _ := parseHeader("fuzz", bytes.NewReader(file), int64(len(file)))
-		for name, e := range entries {
-			if e.offset < 8 || e.bytes < 0 || e.offset+e.bytes > int64(len(file)) {
-				t.Errorf("tensor %q lies outside the file: %+v", name, e)
-			}
-		}
-	})
 }
