@@ -91,7 +91,7 @@ func (t *counter) work(work plan.Work) {
 		for _, p := range w.GEMMs {
 			t.gemm(p)
 		}
-	case *plan.Chain:
+	case interface{ Parts() []plan.Work }:
 		for _, part := range w.Parts() {
 			t.work(part)
 		}

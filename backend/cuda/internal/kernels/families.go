@@ -11,6 +11,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/attention/decode"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/classifier"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/cell"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/portable"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm/skinny"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/indexed"
@@ -31,6 +32,7 @@ var families = []family{
 	row("skinny_gemm", skinny.Candidates, nil).only(skinny.HasFewRows),
 	row("joined_skinny_gemm", skinny.JoinedCandidates, nil).only(skinny.HasFewRows),
 	row("chained_gemm", skinny.ChainCandidates, nil),
+	row("cell", cell.Candidates, nil),
 	row("wgmma_gemm", gemm.Candidates, beatsLibrary),
 	row(Library, libraryCandidates, nil),
 	row(portableGEMM, portable.Candidates, portableBeatsLibrary),

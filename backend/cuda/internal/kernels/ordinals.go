@@ -19,6 +19,10 @@ func rebased(work plan.Work) (_ plan.Work, first int) {
 		work = r.gemm(w)
 	case *plan.Joined:
 		work = &plan.Joined{GEMMs: lists.Map(w.GEMMs, r.gemm)}
+	case *plan.Cell:
+		cell := *w
+		cell.GEMM, cell.Loops = r.gemm(w.GEMM), lists.Map(w.Loops, func(l *plan.Loop) *plan.Loop { return new(r.loop(*l)) })
+		work = &cell
 	case *plan.Attention:
 		work = new(r.attention(*w))
 	case *plan.AttentionGrad:
