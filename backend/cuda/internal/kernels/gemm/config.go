@@ -33,6 +33,8 @@ type config struct {
 	slice              int  // columns of an FP8 tile that are promoted at once, or 0: see csrc/sm90/gemm_promote.cuh
 	scaled             bool // MXFP8
 	sums               bool // the producer's spare warps sum an operand
+	roomy              bool // consumers take the producer's registers even for a small tile
+	vectorBytes        int  // of shared memory, for the epilogue's row vectors
 	transposed         bool // TF32: warpgroups divide a tile's columns, not its rows
 }
 
@@ -141,7 +143,7 @@ func (p *problem) blocks(c config) int {
 func (p *problem) sharedBytes(c config) int {
 	partials := c.tileM * c.width * 4 / c.splitK * (c.splitK - 1)
 	slots := c.storeSlots + c.loadSlots*count(p.epilogue.loads, staged)
-	return c.stages*c.stageBytes() + partials + c.scaleBytes() + c.transposeBytes() + warpgroupWarps*c.consumers()*slots*chunkBytes + barrierBytes
+	return c.stages*c.stageBytes() + partials + c.vectorBytes + c.scaleBytes() + c.transposeBytes() + warpgroupWarps*c.consumers()*slots*chunkBytes + barrierBytes
 }
 
 // configs lists the configurations that can run p without spilling.
