@@ -54,6 +54,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     ScaleRing<Cfg> scales;
     typename OwnLoads::Barriers loaded[4 * Cfg::kConsumers];
     u32 amaxes[Finisher::kAmaxes + 1][4 * Cfg::kConsumers];
+    typename Finisher::KeptVectors vectors;
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
 
@@ -74,7 +75,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) {
         const Coord p = in.loads[k].source_of(corner_of(tile, i));
-        if (!in.loads[k].row_period) tma_prefetch(*in.loads[k].map, p.col, p.row, p.batch);  // a table is there already
+        if (!in.loads[k].row_period) ResultRows<Cfg>::prefetch(*in.loads[k].map, p);  // a table is there already
       }
     }
   }
@@ -90,7 +91,7 @@ template <class Cfg, class Epilogue> struct Gemm {
 #pragma unroll
         for (int k = 0; k < kLoads; ++k, to += kBoxBytes) {
           const Coord p = in.loads[k].source_of(corner_of(tile, c * kSharers + i));
-          tma_load<Cfg::kEvictionLoads>(to, *in.loads[k].map, full, p.col, p.row, p.batch);
+          ResultRows<Cfg>::load(to, *in.loads[k].map, full, p);
         }
       }
     }
@@ -230,7 +231,7 @@ template <class Cfg, class Epilogue> struct Gemm {
     constexpr u32 kTilesAtOnce = Cfg::kPingPong ? 2 : 1;
     const bool finishes = Partial::finishes(warp, Tiles::part()) && !Tiles::helps();
     const u32 slots = shared_address(shared.slots) + warp * kWarpBytes;
-    Finisher finisher(epilogue, in.stores, slots);
+    Finisher finisher(epilogue, in.stores, slots, shared.vectors);
     const OwnLoads own{in.loads, slots + Finisher::kSlotsBytes, shared.loaded[warp]};
     At at;
     at.advance(order * kSteps);
@@ -292,7 +293,7 @@ template <class Cfg, class Epilogue> struct Gemm {
       }
     }
     finisher.store_amaxes(shared.amaxes, warp);
-    finisher.drain();
+    finisher.drain(shared.stages[0], in.workspace, warp);
   }
 
   // make_epilogue may read global memory, so it runs after the prior grid.

@@ -16,7 +16,7 @@
 #pragma once
 #include "common/absmax.cuh"
 #include "common/atomics.cuh"
-#include "sm90/gemm_producer.cuh"
+#include "sm90/gemm_column_sums.cuh"
 #include "sm90/gemm_unaligned.cuh"
 #include "common/pack.cuh"
 
@@ -54,6 +54,7 @@ FG_INLINE u32 kept_bits(uint4 block, u32 threshold) {
 template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   using Body = typename Epilogue::Body;
   using Index = typename Body::Index;
+  using Sums = ColumnSums<Cfg, Epilogue>;
   static constexpr int kLoads = Epilogue::kLoads, kStores = Epilogue::kStores, kMasks = Epilogue::kMasks;
   static constexpr int kPairs = 16;  // of one thread in one chunk
 
@@ -66,8 +67,19 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   static constexpr int kHeld = Cfg::kHeldStores, kChores = kHeld + 1;
   static constexpr int kDraws = kMasks > 0 ? 2 * kChunks : 0;
 
-  FG_INLINE WarpEpilogue(const Epilogue& epilogue, const TensorMap* const* maps, u32 slots)
-      : epilogue(epilogue), maps(maps), slots(slots), scalars(epilogue.scalars()) {}
+  // A block whose tiles all have the same columns may keep their row vectors in shared memory.
+  struct alignas(16) KeptPair { typename Epilogue::Vectors vectors; };
+  using KeptVectors = KeptPair[Epilogue::kKeepsVectors ? Cfg::kTileN / 2 : 1];
+
+  // Every consumer constructs one.
+  FG_INLINE WarpEpilogue(const Epilogue& epilogue, const TensorMap* const* maps, u32 slots, KeptVectors& kept_vectors)
+      : epilogue(epilogue), maps(maps), slots(slots), scalars(epilogue.scalars()), kept_vectors(kept_vectors) {
+    if constexpr (Epilogue::kKeepsVectors) {
+      const u32 first = Producer<Cfg>::tile_of(Producer<Cfg>::first_work()).col;
+      if (threadIdx.x < Cfg::kTileN / 2) kept_vectors[threadIdx.x].vectors = epilogue.vectors(col_of({0, 0, first + 2 * threadIdx.x}));
+      named_sync(Sums::kBarrier, Cfg::kConsumers * kWarpgroupThreads);
+    }
+  }
 
   // do_chores does some of the work for the tile where this warp starts at `first`.
   template <int kFrom, int kTo> FG_INLINE void do_chores(Coord first) {
@@ -83,6 +95,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   }
 
   FG_INLINE void fetch_vectors(Coord first) {
+    if constexpr (Epilogue::kKeepsVectors) return;
 #pragma unroll
     for (int c = 0; c < kAcross; ++c) vectors[c] = epilogue.vectors(col_of({0, 0, first.col + c * kChunkCols + 2 * lane_id()}));
   }
@@ -107,14 +120,17 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   template <int kAcc>
   FG_INLINE void finish(int c, Coord first, const float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4]) {
     typename Body::Results results[kPairs];
+    typename Sums::Terms terms;
     compute(c, first, acc, staged, [&](int n, Coord at, const typename Body::Results& out) {
       results[n] = out;
       if (inside(at)) amaxes.add(out);
+      Sums::collect(terms, n, out, !kRaggedM || at.row < Cfg::kM);
       if constexpr (Epilogue::kNorms) {
         if (c % kAcross == 0 && n < 2 && at.col == 0 && inside(at)) epilogue.body.store_row(out, row_of(at));
       }
     });
     store_results(c, first, results);  // last, since a store would hold up the loads after it
+    column_sums.add(c % kAcross, terms);
   }
 
   // With a norm, find_operand first replaces each chunk by the norm's operand, and the caller then sets the moments of the thread's rows.
@@ -140,7 +156,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int n = 4 * f + i, at = 2 * (c % kAcross * kPairs + n);
-        if (i % 2 == 0) mine = Epilogue::vectors_from(vectors[c % kAcross], n * 2 + lane_id() % 4);
+        if (i % 2 == 0) mine = vectors_at(c % kAcross, n * 2 + lane_id() % 4);
         u32 pairs[kLoads + 1], bits[kMasks + 1];
 #pragma unroll
         for (int k = 0; k < kLoads; ++k) pairs[k] = staged[k][f][i];
@@ -168,10 +184,11 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     }
   }
 
-  // drain stores what is held, and keeps shared memory alive until TMA has read it.
-  FG_INLINE void drain() {
+  // drain stores what is held and the column sums, and keeps shared memory alive until TMA has read it.
+  FG_INLINE void drain(u8* stage, const Workspace& space, u32 warp) {
 #pragma unroll
     for (int j = 0; j < kHeld; ++j) store_held(j);
+    column_sums.store(epilogue, space, stage, warp);
     if (kStores > 0 && elect_one()) wait_stores_read<0>();
   }
 
@@ -184,7 +201,9 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const TensorMap* const* maps;  // of the staged stores
   const u32 slots;
   const typename Epilogue::Scalars scalars;
+  const KeptVectors& kept_vectors;
   Amaxes<Body> amaxes;
+  Sums column_sums;
   u32 next_slot = 0;
   // These start with a value, though it is never used. A loop-carried variable with
   // none has one definition in PTX, and ptxas 13.0 then confuses its old value with
@@ -198,6 +217,11 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 
   static constexpr int kPrompt = kChunks * kStores - kHeld;  // stores that are not held
 
+  FG_INLINE typename Epilogue::Vectors vectors_at(int across, u32 pair) const {
+    if constexpr (Epilogue::kKeepsVectors) return KeptPair(kept_vectors[across * kChunkCols / 2 + pair]).vectors;
+    return Epilogue::vectors_from(vectors[across], pair);
+  }
+
   // pair_of is where this thread's pair i lies.
   static FG_INLINE Coord pair_of(Coord chunk, u32 i) {
     return {chunk.batch, chunk.row + lane_id() / 4 + i % 2 * 8, chunk.col + lane_id() % 4 * 2 + i / 2 * 8};
@@ -207,7 +231,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   static constexpr bool kRaggedM = Cfg::kM % (Cfg::kTileM * Cfg::kClusterM) != 0;
   static constexpr bool kRaggedN = Cfg::kN % (Cfg::kTileN * Cfg::kClusterN) != 0;
   static FG_INLINE bool inside(Coord p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
-  static FG_INLINE Index row_of(Coord p) { return Index(p.batch) * Cfg::kM + (kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
+  static FG_INLINE Index row_of(Coord p) { return ResultRows<Cfg>::template index<Index>(p.batch, kRaggedM ? min(p.row, Cfg::kM - 1u) : p.row); }
   static FG_INLINE Index col_of(Coord p) { return kRaggedN ? min(p.col, (Cfg::kN - 1u) / 2 * 2) : p.col; }
 
   FG_INLINE void store_results(int c, Coord first, const typename Body::Results (&results)[kPairs]) {
@@ -223,7 +247,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
 #pragma unroll
     for (int n = 0; n < kPairs; ++n) {
       const Coord p = pair_of(chunk_of(first, c), n);
-      if (inside(p)) epilogue.store_direct(results[n], Index(p.batch) * Cfg::kM + p.row, p.col);
+      if (inside(p)) epilogue.store_direct(results[n], ResultRows<Cfg>::template index<Index>(p.batch, p.row), p.col);
     }
   }
 
@@ -256,7 +280,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     __syncwarp();
     if (Epilogue::stores_unaligned(k)) copy_out<Cfg>(epilogue, k, slot, chunk);
     if (elect_one()) {  // even an empty group is committed, since slots are counted by groups
-      if (!Epilogue::stores_unaligned(k)) tma_store<Cfg::kEvictionStores>(*maps[k], slot.base, chunk.col, chunk.row, chunk.batch);
+      if (!Epilogue::stores_unaligned(k)) ResultRows<Cfg>::store(*maps[k], slot.base, chunk);
       commit_stores();
     }
   }

@@ -28,7 +28,7 @@ template <class Cfg, class Finisher, int kLoads> struct WarpLoads {
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) {
         const Coord p = loads[k].source_of(Finisher::chunk_of(first, c));
-        if (!loads[k].row_period) tma_prefetch(*loads[k].map, p.col, p.row, p.batch);  // a table is there already
+        if (!loads[k].row_period) ResultRows<Cfg>::prefetch(*loads[k].map, p);  // a table is there already
       }
     }
   }
@@ -55,7 +55,7 @@ template <class Cfg, class Finisher, int kLoads> struct WarpLoads {
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
       const Coord p = loads[k].source_of(Finisher::chunk_of(first, c));
-      tma_load<Cfg::kEvictionLoads>(slots + c % kSlots * kSlotBytes + k * kChunkBytes, *loads[k].map, full[c], p.col, p.row, p.batch);
+      ResultRows<Cfg>::load(slots + c % kSlots * kSlotBytes + k * kChunkBytes, *loads[k].map, full[c], p);
     }
   }
 };

@@ -1,7 +1,7 @@
 // The producer of the Hopper GEMMs: which tiles a block takes, and the ring of
 // stages through which one thread feeds their operands by TMA.
 #pragma once
-#include "sm90/tma.cuh"
+#include "sm90/gemm_conv.cuh"
 #include "sm90/wgmma.cuh"
 
 // An operand's TMA box is 64 rows or columns of it, 128 bytes deep along K.
@@ -17,10 +17,6 @@ template <int kFrom, int kTo, class F> FG_INLINE void unrolled(F f) {
     unrolled<kFrom + 1, kTo>(f);
   }
 }
-
-struct Coord {
-  u32 batch, row, col;
-};
 
 // Staged is a matrix that the epilogue reads.
 struct Staged {
@@ -71,6 +67,7 @@ template <class Cfg> struct Producer {
   static constexpr u32 kClusters = Cfg::kBlocks / kCluster;
 
   using At = Cursor<Cfg::kStages>;
+  using Conv = typename Cfg::Conv;
 
   // GEMMs that share a launch each have a range of its blocks, in whole clusters.
   static FG_INLINE u32 cluster() { return (blockIdx.x - Cfg::kFirstBlock) / kCluster; }
@@ -91,7 +88,7 @@ template <class Cfg> struct Producer {
 
   // Work tiles are visited in rasterization groups of kRasterGroup rows, column by column, so
   // that the group's part of A stays in L2 while B streams past. Every other group runs
-  // backwards, and so starts on the columns of B that were read last.
+  // backwards, and so starts on the columns of B that were read last. Blocks that sum columns must keep to theirs.
   static FG_INLINE Coord tile_of(u32 work) {
     const u32 batch = work / (kWorkTilesM * kWorkTilesN), in_batch = work % (kWorkTilesM * kWorkTilesN);
     const u32 group = in_batch / (Cfg::kRasterGroup * kWorkTilesN), in_group = in_batch % (Cfg::kRasterGroup * kWorkTilesN);
@@ -99,7 +96,7 @@ template <class Cfg> struct Producer {
     const bool last = group == (kWorkTilesM - 1) / Cfg::kRasterGroup;
     const u32 across = last ? in_group / kLastHeight : in_group / Cfg::kRasterGroup;
     const u32 m = group * Cfg::kRasterGroup + (last ? in_group % kLastHeight : in_group % Cfg::kRasterGroup);
-    const u32 n = group % 2 ? kWorkTilesN - 1 - across : across;
+    const u32 n = group % 2 && Conv::kSumParts == 0 ? kWorkTilesN - 1 - across : across;
     return {batch, (m * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
             (n * Cfg::kClusterN + rank() / Cfg::kClusterM) * Cfg::kTileN};
   }
@@ -127,16 +124,42 @@ template <class Cfg> struct Producer {
     });
   }
 
+  // load_windows loads copy i of an operand that is windows.
+  template <bool kShared> static FG_INLINE void load_windows(u32 to, const TensorMap& map, Barrier& full, u32 i, u32 window, u32 col) {
+    if constexpr (!kShared) {
+      im2col_load(to, map, full, Windows<Conv>::corner(window), Windows<Conv>::tap(col));
+    } else if (i % kReaders == rank()) {
+      im2col_multicast(to, map, full, (1 << kReaders) - 1, Windows<Conv>::corner(window), Windows<Conv>::tap(col));
+    }
+  }
+
+  // RightDepth is where the map of B or B2 has some depth of a tile.
+  struct RightDepth {
+    u32 k, batch;
+  };
+  static FG_INLINE RightDepth right_depth(Coord tile, u32 k, bool second) {
+    if constexpr (Conv::kWindowed == Windowed::kA) {
+      const Tap tap = Windows<Conv>::place(k);
+      return {tap.channel, Windows<Conv>::filter_tap(tap)};
+    }
+    return {k + tile.batch * Conv::kSliceDepth, tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB)};
+  }
+
   template <class Operands> static FG_INLINE void load_stage(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
     load_left(to, in, full, tile, k);
     load_right(to, in, full, tile, k);
   }
 
   template <class Operands> static FG_INLINE void load_left(u32 to, const Operands& in, Barrier& full, Coord tile, u32 k) {
+    if constexpr (Conv::kWindowed == Windowed::kA) {  // one copy takes the block's whole share
+      const u32 first = Cfg::kClusterN > 1 ? rank() * (Cfg::kTileM / Cfg::kClusterN) : 0;
+      load_windows<(Cfg::kClusterN > 1)>(to + first * kPanelRowBytes, in.a, full, rank(), tile.row + first, k);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kBoxesA; ++i, to += kBoxBytes) {
-      load_box<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kBoxRows, k,
-                                                                     tile.batch * Cfg::kBatchStepA);
+      for (int i = 0; i < kBoxesA; ++i, to += kBoxBytes) {
+        load_box<Cfg::kMajorA, (Cfg::kClusterN > 1), Eviction::kNormal>(to, in.a, full, i, tile.row + i * kBoxRows,
+                                                                       k + tile.batch * Conv::kSliceDepth, tile.batch * Cfg::kBatchStepA);
+      }
     }
   }
 
@@ -145,9 +168,13 @@ template <class Cfg> struct Producer {
 #pragma unroll
     for (int i = 0; i < kBoxesB * Cfg::kGemms; ++i, to += kBoxBytes) {
       const bool second = i >= kBoxesB;
-      load_box<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(
-          to, second ? in.b2 : in.b, full, i, tile.col + i % kBoxesB * kBoxRows, k,
-          tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
+      const u32 n = tile.col + i % kBoxesB * kBoxRows;
+      const RightDepth depth = right_depth(tile, k, second);
+      if constexpr (Conv::kWindowed == Windowed::kB) {
+        copies_of<Major::kMN>(n, depth.k, [&](u32 offset, u32 col, u32 window) { load_windows<(Cfg::kClusterM > 1)>(to + offset, in.b, full, i, window, col); });
+      } else {
+        load_box<Cfg::kMajorB, (Cfg::kClusterM > 1), Cfg::kEvictionB>(to, second ? in.b2 : in.b, full, i, n, depth.k, depth.batch);
+      }
     }
   }
 
@@ -158,9 +185,9 @@ template <class Cfg> struct Producer {
     constexpr int kBoxes = kBoxesB * Cfg::kGemms;
     for (u32 i = Cfg::kEarlySteps * kBoxes + tile.row / Cfg::kTileM; i < Cfg::kPrefetchSteps * kBoxes; i += kWorkTilesM * Cfg::kClusterM) {
       const bool second = i % kBoxes >= kBoxesB;
-      const u32 n = tile.col + i % kBoxesB * kBoxRows, k = (part() * kSteps + i / kBoxes) * kDepth;
-      copies_of<Cfg::kMajorB>(n, k, [&](u32, u32 inner, u32 outer) {
-        tma_prefetch(second ? in.b2 : in.b, inner, outer, tile.batch * (second ? Cfg::kBatchStepB2 : Cfg::kBatchStepB));
+      const RightDepth depth = right_depth(tile, (part() * kSteps + i / kBoxes) * kDepth, second);
+      copies_of<Cfg::kMajorB>(tile.col + i % kBoxesB * kBoxRows, depth.k, [&](u32, u32 inner, u32 outer) {
+        tma_prefetch(second ? in.b2 : in.b, inner, outer, depth.batch);
       });
     }
   }

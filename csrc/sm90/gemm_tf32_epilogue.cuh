@@ -83,7 +83,7 @@ template <class Cfg, class Epilogue> class TransposingEpilogue {
   static constexpr bool kRaggedM = Cfg::kM % (Cfg::kTileM * Cfg::kClusterM) != 0;
   static constexpr bool kRaggedN = Cfg::kN % (Cfg::kTileN * Cfg::kClusterN) != 0;
   static FG_INLINE bool inside(Coord p) { return (!kRaggedM || p.row < Cfg::kM) && (!kRaggedN || p.col < Cfg::kN); }
-  static FG_INLINE Index row_of(Coord p) { return Index(p.batch) * Cfg::kM + p.row; }
+  static FG_INLINE Index row_of(Coord p) { return ResultRows<Cfg>::template index<Index>(p.batch, p.row); }
 
   static FG_INLINE Coord pack_of(Coord chunk, u32 n) {
     return {chunk.batch, chunk.row + threadIdx.x / kAcross + n * (kThreads / kAcross), chunk.col + threadIdx.x % kAcross * kWidth};

@@ -27,6 +27,15 @@ type Conv struct {
 	GEMM GEMM
 }
 
+// Positions is OH and OW.
+func (c *Conv) Positions() (n [2]int) {
+	for i, size := range [2]int{c.Height, c.Width} {
+		s := c.Stencil
+		n[i] = (size+s.Before[i]+s.After[i]-(s.Size[i]-1)*s.Dilation[i]-1)/s.Stride[i] + 1
+	}
+	return n
+}
+
 // Buffers implements Work.
 func (c *Conv) Buffers() (reads, writes []*Buffer) { return c.GEMM.Buffers() }
 

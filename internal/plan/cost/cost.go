@@ -87,6 +87,8 @@ func (t *counter) work(work plan.Work) {
 		}
 	case *plan.GEMM:
 		t.gemm(w)
+	case *plan.Conv:
+		t.conv(w)
 	case *plan.Joined:
 		for _, p := range w.GEMMs {
 			t.gemm(p)
@@ -139,6 +141,15 @@ func (t *counter) gemm(p *plan.GEMM) {
 	t.loop(&p.Epilogue)
 	t.Operations += 2 * float64(len(p.Rights())) * float64(p.Batch) * float64(p.M) * float64(p.N) * float64(p.K)
 	t.Arithmetic = arithmetic(p.A.Buffer, p.TF32)
+}
+
+// conv counts each window's taps, which are fewer than a strided gradient's M × K.
+func (t *counter) conv(c *plan.Conv) {
+	g, positions := &c.GEMM, c.Positions()
+	t.read.whole(g.A.Buffer, g.B.Buffer)
+	t.loop(&g.Epilogue)
+	t.Operations += 2 * float64(c.Images*positions[0]*positions[1]) * float64(c.Filters) * float64(c.Stencil.Size[0]*c.Stencil.Size[1]*c.Channels)
+	t.Arithmetic = arithmetic(g.A.Buffer, g.TF32)
 }
 
 // attention counts the pairs inside the window. g is nil for the forward step.

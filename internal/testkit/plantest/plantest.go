@@ -155,6 +155,8 @@ func Eval(w plan.Work, m Memory, random philox.State, sample Sample) (Result, er
 		return e.loop(w), nil
 	case *plan.GEMM:
 		return e.gemm(Result{}, w), nil
+	case *plan.Conv:
+		return e.conv(w), nil
 	case *plan.Joined:
 		out := Result{}
 		for _, p := range w.GEMMs {

@@ -23,6 +23,9 @@ const (
 	TMAAlign        = 16      // bytes: addresses and strides are multiples of it
 	TMASwizzleBytes = 128     // the widest row of a swizzled box
 	TMAMaxStride    = 1 << 39 // elements
+	Im2ColMaxStride = 8       // pixels between the windows of an im2col box
+	Im2ColMaxCorner = 128     // between an image's corner and that of its windows' box
+	Im2ColMaxTap    = 255     // between a window's corner and a tap
 	MaxBoxRows      = 256     // the longest side of a TMA box
 )
 

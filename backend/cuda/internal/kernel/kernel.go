@@ -42,7 +42,7 @@ type Pointer struct {
 // At points to an element of a buffer.
 func At(b *plan.Buffer, element int) Pointer { return Pointer{b, element * b.DType.Size()} }
 
-// TensorMap is a tiled TMA descriptor, passed by value as a __grid_constant__
+// TensorMap is a TMA descriptor, passed by value as a __grid_constant__
 // parameter. Axes run innermost first, and reads out of range give zeros.
 type TensorMap struct {
 	Base    Pointer
@@ -53,7 +53,13 @@ type TensorMap struct {
 	Swizzle int   // 0, 32, 64 or 128 bytes
 	// WideLines makes L2 fetch 256 bytes around what it misses, rather than 128.
 	WideLines bool
+	// Im2Col, if not nil, takes the axes as channels, x, y and images. Box is then channels and pixels.
+	Im2Col *Im2Col
 }
+
+// Im2Col gives the pixels that a box runs through, along x and along y. They lie Step apart,
+// from Lower up to the image's last pixel plus Upper.
+type Im2Col struct{ Lower, Upper, Step [2]int }
 
 // Elem is a tensor map's element type. Its values are the driver's.
 type Elem uint32

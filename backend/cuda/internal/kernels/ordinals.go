@@ -17,6 +17,10 @@ func rebased(work plan.Work) (_ plan.Work, first int) {
 		work = new(r.loop(*w))
 	case *plan.GEMM:
 		work = r.gemm(w)
+	case *plan.Conv:
+		conv := *w
+		conv.GEMM = *r.gemm(&w.GEMM)
+		work = &conv
 	case *plan.Joined:
 		work = &plan.Joined{GEMMs: lists.Map(w.GEMMs, r.gemm)}
 	case *plan.Cell:

@@ -35,6 +35,9 @@ func keyOf(w plan.Work) (string, bool) {
 		}
 		return fmt.Sprintf("%s %s by %s batch=%d m<=%d n=%d k=%d then %s",
 			op, viewKey(w.A.View), viewKey(w.B.View), w.Batch, bucket(w.M), w.N, w.K, epilogue(&w.Epilogue)), true
+	case *plan.Conv:
+		return fmt.Sprintf("conv %v %v tf32=%t images=%dx%dx%dx%d filters=%d %v then %s",
+			w.Pass, w.GEMM.A.Buffer.DType, w.GEMM.TF32, w.Images, w.Height, w.Width, w.Channels, w.Filters, w.Stencil, epilogue(&w.GEMM.Epilogue)), true
 	case *plan.Attention:
 		return fmt.Sprintf("attention %v batch=%d heads=%d/%d queries<=%d keys<=%d dim=%d/%d band=[%d,%d] bias=%t dropout=%t",
 			w.Q.Buffer.DType, w.Batch, w.Heads, w.KVHeads, bucket(w.Queries), bucket(w.Keys), w.Dim, w.ValueDim,

@@ -52,9 +52,12 @@ func emulatedCandidates(g *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error)
 	if err != nil {
 		return nil, err
 	}
-	ways := kernel.Rank(p.emulations(), p.cycles)
+	ways, name := kernel.Rank(p.emulations(), p.cycles), "gemm_bf16x6"
+	if len(p.b) == 2 {
+		name = "dual_" + name
+	}
 	return lists.Map(ways[:min(most, len(ways))], func(e emulation) kernel.Candidate {
-		return kernel.Candidate{Variant: e.String(), Cycles: p.cycles(e), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, e) })}
+		return kernel.Candidate{Variant: e.String(), Cycles: p.cycles(e), Recipe: codegen.Recipe(gpu, func(s *codegen.Sequence) { p.add(s, e, name) })}
 	}), nil
 }
 
@@ -116,14 +119,11 @@ func (p emulated) cycles(e emulation) float64 {
 	return cost.LaunchCycles + p.overlapped(busy, p.memoryCycles(p.operandBytes()+p.epilogue.bytes()))
 }
 
-func (p emulated) add(s *codegen.Sequence, e emulation) {
+func (p emulated) add(s *codegen.Sequence, e emulation, name string) {
 	k := codegen.Kernel{
-		Name: "gemm_bf16x6", Header: "sm90/gemm_bf16x6.cuh", Resident: 1, SkeletonWaits: true,
+		Name: name, Header: "sm90/gemm_bf16x6.cuh", Resident: 1, SkeletonWaits: true,
 		Blocks: e.blocks, Threads: (e.consumers() + 1) * arch.WarpgroupThreads, SharedBytes: p.sharedBytes(e.config),
 		Definitions: p.configSource(e) + p.epilogue.transposedSource(),
-	}
-	if len(p.b) == 2 {
-		k.Name = "dual_" + k.Name
 	}
 	operands, epilogue := member{p.problem, e.config}.bind(&k.Signature, 0, p.bindRanges(s, &k.Signature, e.config, e.division))
 	k.Statements = fmt.Sprintf("GemmBF16x6<Cfg, Epilogue>::run(%s, [&] { return Epilogue%s; });", operands, epilogue)

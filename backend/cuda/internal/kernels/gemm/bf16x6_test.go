@@ -49,7 +49,7 @@ func newNativeTrial(t testing.TB, s spec, gpu arch.Arch) nativeTrial {
 func (tr nativeTrial) String() string { return fmt.Sprint(tr.spec, " as ", tr.way) }
 
 func (tr nativeTrial) recipe() kernel.Recipe {
-	return kerneltest.MustRecipe(tr.p.gpu, func(s *codegen.Sequence) { tr.p.add(s, tr.way) })
+	return kerneltest.MustRecipe(tr.p.gpu, func(s *codegen.Sequence) { tr.p.add(s, tr.way, "gemm_bf16x6") })
 }
 
 func (tr nativeTrial) result() *plan.Buffer { return tr.Epilogue.Stores[0].View.Buffer }

@@ -59,17 +59,26 @@ type epilogue struct {
 	// placeholder is the buffer that masks, swapped accumulators and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	placeholder *plan.Buffer
+	// In a convolution, columnStores reduce summedRows rows, and phase may pick the rows of this GEMM.
+	columnStores []plan.Store
+	columnValues *codegen.Body // see column_values.go
+	summedRows   int
+	phase        *phase
 }
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
-	norms, cols := p.Epilogue.Reduces()
-	if cols || !norms && p.Epilogue.Has(plan.PerRow) {
+	if norms, cols := p.Epilogue.Reduces(); cols || !norms && p.Epilogue.Has(plan.PerRow) {
 		return nil, errors.New("the epilogue reduces")
 	}
+	return routeEpilogue(p, &plan.Buffer{DType: graph.F32})
+}
+
+func routeEpilogue(p *plan.GEMM, placeholder *plan.Buffer) (*epilogue, error) {
+	norms, _ := p.Epilogue.Reduces()
 	if n := len(p.Epilogue.StoresOf(plan.AbsMax)); n > maxAmaxes {
 		return nil, fmt.Errorf("the epilogue has %d amax stores, and there is room for %d", n, maxAmaxes)
 	}
-	e := &epilogue{loop: &p.Epilogue, norms: norms, adds: addsInPlace(p), width: 2, placeholder: &plan.Buffer{DType: graph.F32}}
+	e := &epilogue{loop: &p.Epilogue, norms: norms, adds: addsInPlace(p), width: 2, placeholder: placeholder}
 	var err error
 	if norms {
 		if e.loop, err = inTwoPasses(p, e.placeholder); err != nil {

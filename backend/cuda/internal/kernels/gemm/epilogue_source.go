@@ -14,21 +14,23 @@ func (e *epilogue) source() string {
 	var b strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
 	early := on(e.loads, vector)
-	b.WriteString(e.body.Struct("Generated", codegen.Shape{Width: e.width}))
+	columnValues, vectors := e.vectorsSource()
+	b.WriteString(e.body.Struct("Generated", codegen.Shape{Width: e.width}) + columnValues)
 	line("struct Epilogue {")
 	line("  using Body = Generated;")
 	line("  using Index = Body::Index;")
 	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d;",
 		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
-	line("  static constexpr bool kNorms = %t;", e.norms)
+	line("  static constexpr bool kNorms = %t, kKeepsVectors = %t;", e.norms, e.keepsVectors())
+	if e.columnValues != nil {
+		line("  ColumnValues column_values;")
+	}
 	line("  Body body;")
 	line("  RandomState random;")
 	line("  struct Scalars { %s };", codegen.Join(on(e.loads, scalar), " ", loadedMember))
 	line("  FG_INLINE Scalars scalars() const {\n%s  }", e.scalars())
 	line("  struct Vectors { %s };", codegen.Join(early, " ", loadedMember))
-	line("  FG_INLINE Vectors vectors(Index col) const { return {%s}; }", codegen.Join(early, ", ", func(_ int, a access) string {
-		return fmt.Sprintf("body.load_r%d(0, col)", a.index)
-	}))
+	line("  FG_INLINE Vectors vectors(Index col) const { %s }", vectors)
 	line("  static FG_INLINE Vectors vectors_from(const Vectors& v, u32 lane) { return {%s}; }", codegen.Join(early, ", ", sharedOut))
 	line("  struct Columns { %s };", codegen.Join(on(e.loads, column), " ", loadedMember))
 	line("  FG_INLINE Columns columns(Index row) const { return {%s}; }", codegen.Join(on(e.loads, column), ", ", func(_ int, a access) string {
@@ -48,7 +50,7 @@ func (e *epilogue) source() string {
 	line("  static FG_INLINE bool stores_bytes(int k) { return %sfalse; }", codegen.Join(on(e.stores, staged), "", func(k int, a access) string {
 		return fmt.Sprintf("k == %d ? %t : ", k, a.view.Buffer.DType.IsFP8())
 	}))
-	b.WriteString(e.unalignedStores())
+	b.WriteString(e.unalignedStores() + e.columnSumsSource())
 	line("  FG_INLINE void store_direct(const Body::Results& out, Index row, Index col) const { %s }",
 		codegen.Join(on(e.stores, direct), " ", func(_ int, a access) string {
 			if e.adds {
@@ -155,20 +157,24 @@ func (e *epilogue) bindStaged(sig *codegen.Signature, c config) (loads, stores s
 		if c.loadSlots > 0 {
 			a.tiled.Box = []int{boxRows, chunkRows, 1}
 		}
-		return fmt.Sprintf("{&%s, %d, %d, %d}", a.tiled.bind(sig, "load"), a.tiled.batchStep, rows, cols)
+		return fmt.Sprintf("{&%s, %d, %d, %d}", e.phase.rowsOf(a.tiled).bind(sig, "load"), a.tiled.batchStep, rows, cols)
 	})
 	stores = codegen.Join(on(e.stores, staged), ", ", func(_ int, a access) string {
 		if a.unaligned {
 			return "nullptr"
 		}
-		return "&" + a.tiled.bind(sig, "store")
+		return "&" + e.phase.rowsOf(a.tiled).bind(sig, "store")
 	})
 	return codegen.Braces(loads), codegen.Braces(stores)
 }
 
 // bind adds the other parameters, and returns the braced list that builds an Epilogue.
 func (e *epilogue) bind(sig *codegen.Signature, firstTally int) string {
-	members := []string{e.body.Bind(sig, firstTally)}
+	var members []string
+	if e.columnValues != nil {
+		members = append(members, e.columnValues.Bind(sig, firstTally))
+	}
+	members = append(members, e.body.Bind(sig, firstTally))
 	for i, p := range *sig {
 		if at, ok := p.Arg.(kernel.Pointer); ok && at.Buffer == e.placeholder { // which has no address, and needs none
 			(*sig)[i].Arg = kernel.At(e.loop.Stores[len(e.loop.Stores)-1].View.Buffer, 0)

@@ -34,6 +34,7 @@ type problem struct {
 	// firstBlock, and all members together move jointScale times its data.
 	firstBlock int
 	jointScale float64
+	conv       *implicit // nil unless it is a pass of a convolution
 }
 
 // operand is A, B or B2.

@@ -27,7 +27,7 @@ const (
 // registers. The producer is then a whole warpgroup, which can give its own up.
 func (c config) movesRegisters() bool {
 	const evenAccumulators = 64
-	return c.consumers() == 2 && c.accumulators()+c.slice/2 > evenAccumulators
+	return c.consumers() == 2 && (c.roomy || c.accumulators()+c.slice/2 > evenAccumulators)
 }
 
 // producerRegisters is what a producer keeps when it gives registers up.
@@ -58,7 +58,7 @@ func (p *problem) epilogueRegisters(c config) int {
 	}
 	return epilogueBase + chunkRegisters*count(e.loads, staged) + directRegisters*count(e.loads, direct) +
 		sharedRegisters*count(e.loads, vector, mask, swapped) + columnRegisters*count(e.loads, column) +
-		storeRegisters*(len(e.stores)-1) + philoxRegisters*e.slowDraws
+		storeRegisters*(len(e.stores)-1) + (chunkRegisters+2*c.width/boxRows)*e.columnSums() + philoxRegisters*e.slowDraws
 }
 
 // promotionRegisters is what it needs beside them while it promotes:

@@ -18,13 +18,17 @@ type member struct {
 
 // add adds the launches that run p in the way c.
 func (p *problem) add(s *codegen.Sequence, c config) {
-	if p.copying != nil {
-		s.Scratch(p.a.Base.Buffer)
-		loop.Append(s, p.copying, "gemm_transpose")
-	}
 	name := "gemm"
 	if len(p.b) == 2 {
 		name = "dual_gemm"
+	}
+	p.launch(s, name, c)
+}
+
+func (p *problem) launch(s *codegen.Sequence, name string, c config) {
+	if p.copying != nil {
+		s.Scratch(p.a.Base.Buffer)
+		loop.Append(s, p.copying, "gemm_transpose")
 	}
 	addKernel(s, name, member{p, c})
 }
@@ -60,7 +64,8 @@ func addKernel(s *codegen.Sequence, name string, members ...member) {
 // bind adds the parameters of a launch's member number i to sig. It
 // returns the braced lists that build its GemmOperands and its Epilogue.
 func (m member) bind(sig *codegen.Signature, i int, workspace ...string) (operands, epilogue string) {
-	a, b := m.a.bind(sig, "a"), m.right(0).bind(sig, "b")
+	left, right := m.maps()
+	a, b := left.bind(sig, "a"), right.bind(sig, "b")
 	b2 := b
 	if len(m.b) == 2 {
 		b2 = m.right(1).bind(sig, "b2")
@@ -91,7 +96,7 @@ const shortWaves = 2
 // end, and the last steps of a tile over which the epilogue's matrices are.
 func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
 	const mostWeights, mostEpilogue = 16, 32
-	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= shortWaves {
+	if p.rightBytes() <= int(p.gpu.GEMM.PrefetchBytes) && p.waves(c) <= shortWaves && !p.windowsRight() {
 		weights = min(p.steps(c), mostWeights)
 	}
 	if p.steps(c) > c.stages {
@@ -104,7 +109,7 @@ func (p *problem) prefetchSteps(c config) (weights, epilogue int) {
 // A long GEMM has nothing to gain by it.
 func (p *problem) loadsEarly(c config) bool {
 	written := func(m plan.Matrix) bool { return !m.Buffer.Unwritten() }
-	return p.waves(c) <= shortWaves && !p.onlyStreams(c) && !c.streams() && !slices.ContainsFunc(p.Rights(), written)
+	return p.waves(c) <= shortWaves && !p.onlyStreams(c) && !c.streams() && !p.windowsRight() && !slices.ContainsFunc(p.Rights(), written)
 }
 
 func (p *problem) earlySteps(c config) int {
@@ -125,7 +130,7 @@ func (p *problem) configSource(c config) string {
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
 	line("int kFirstBlock = %d, kBlocks = %d, kRasterGroup = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.rasterGroup, c.splitK)
 	line("int kStreamParts = %d, kStreamSteps = %d, kHelpers = %d", c.stream.parts, c.stream.steps, c.stream.helpers)
-	b.WriteString(p.sumSource())
+	b.WriteString(p.sumSource() + p.convSource())
 	line("int kConsumers = %d, kProducerRegisters = %d, kConsumerRegisters = %d", c.consumers(), c.producerRegisters(), c.consumerRegisters())
 	line("bool kPingPong = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
 	line("int kStages = %d, kLoadSlots = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d",

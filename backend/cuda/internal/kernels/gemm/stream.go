@@ -99,8 +99,14 @@ func (p *problem) counters(c config) int {
 // bindWorkspace adds the parameters of a Workspace to sig, and returns its braced list.
 func (m member) bindWorkspace(s *codegen.Sequence, sig *codegen.Signature) string {
 	c, counters, partials, partialSums, sum := m.config, "nullptr", "nullptr", "nullptr", "nullptr"
-	if m.counters(c) > 0 {
-		counters = fmt.Sprint(sig.Add(codegen.Param{Type: "u32*", Name: "counters", Arg: kernel.Tally{Awaited: true}}), " + ", kernel.AmaxTallyBytes/4)
+	if m.epilogue.columnSums() > 0 {
+		if m.conv.firstSumPart == 0 {
+			s.Scratch(m.conv.partialSums)
+		}
+		partialSums = sig.Add(codegen.Out("partial_sums", m.conv.partialSums))
+	}
+	if awaited := m.counters(c) > 0; awaited || m.epilogue.columnSums() > 0 {
+		counters = fmt.Sprint(sig.Add(codegen.Param{Type: "u32*", Name: "counters", Arg: kernel.Tally{Awaited: awaited}}), " + ", kernel.AmaxTallyBytes/4)
 	}
 	if c.streams() {
 		partials = sig.Add(codegen.Out("partials", s.Temp(graph.F32, m.workTiles(c)*c.cluster()*(c.parts()-1)*c.tileM*c.width)))

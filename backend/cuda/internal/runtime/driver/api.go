@@ -22,7 +22,7 @@ var api struct {
 	streamCreate, streamSynchronize, streamWaitEvent                    dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
 	moduleLoad, moduleGetFunction, funcSetAttribute, launch, encodeTile dl.Func
-	captureInfo, setCaptureTail                                         dl.Func
+	encodeIm2Col, captureInfo, setCaptureTail                           dl.Func
 	beginCapture, endCapture, graphDestroy, graphInstantiate            dl.Func
 	graphLaunch, graphExecUpdate, graphExecDestroy                      dl.Func
 }
@@ -76,6 +76,7 @@ func bind(lib *dl.Library) error {
 		"cuFuncSetAttribute":                &api.funcSetAttribute,
 		"cuLaunchKernelEx":                  &api.launch,
 		"cuTensorMapEncodeTiled":            &api.encodeTile,
+		"cuTensorMapEncodeIm2col":           &api.encodeIm2Col,
 		"cuStreamBeginCapture_v2":           &api.beginCapture,
 		"cuStreamGetCaptureInfo_v2":         &api.captureInfo,
 		"cuStreamUpdateCaptureDependencies": &api.setCaptureTail,

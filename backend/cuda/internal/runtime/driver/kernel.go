@@ -95,19 +95,31 @@ type Tiling struct {
 	Swizzle int // 0, 32, 64 or 128 bytes
 	// WideLines makes L2 fetch 256 bytes around what it misses, rather than 128.
 	WideLines bool
+	// Im2Col, if not nil, takes the axes as channels, x, y and images. Box is then channels and pixels.
+	Im2Col *Im2Col
 }
+
+// Im2Col is the corners of a bounding box, and the steps through it, along x and along y.
+type Im2Col struct{ Lower, Upper, Step [2]int }
 
 // Encode makes the descriptor.
 func (t Tiling) Encode() (*TensorMap, error) {
 	const maxRank, alignment, l2Lines128, l2Lines256 = 5, 64, 2, 3
 	rank := len(t.Sizes)
-	if rank < 1 || rank > maxRank || len(t.Box) != rank || len(t.Strides) != rank-1 {
-		return nil, fmt.Errorf("tensor map %+v: want 1 to %d sizes, as many box extents and one stride fewer", t, maxRank)
+	extents := rank
+	if t.Im2Col != nil {
+		extents = 2
+	}
+	if rank < 1 || rank > maxRank || len(t.Box) != extents || len(t.Strides) != rank-1 {
+		return nil, fmt.Errorf("tensor map %+v: want 1 to %d sizes, one stride fewer and %d box extents", t, maxRank, extents)
 	}
 	var sizes, strides [maxRank]uint64
 	var box, steps [maxRank]uint32
 	for i := range rank {
-		sizes[i], box[i], steps[i] = uint64(t.Sizes[i]), uint32(t.Box[i]), 1
+		sizes[i], steps[i] = uint64(t.Sizes[i]), 1
+	}
+	for i, extent := range t.Box {
+		box[i] = uint32(extent)
 	}
 	for i, stride := range t.Strides {
 		strides[i] = uint64(stride)
@@ -119,9 +131,21 @@ func (t Tiling) Encode() (*TensorMap, error) {
 	if t.WideLines {
 		lines = l2Lines256
 	}
-	if err := call(&api.encodeTile, uintptr(unsafe.Pointer(out)), uintptr(t.Elem), uintptr(rank), uintptr(t.Base),
-		uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&box)),
-		uintptr(unsafe.Pointer(&steps)), 0, uintptr(swizzle), lines, 0); err != nil {
+	var err error
+	if t.Im2Col == nil {
+		err = call(&api.encodeTile, uintptr(unsafe.Pointer(out)), uintptr(t.Elem), uintptr(rank), uintptr(t.Base),
+			uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&box)),
+			uintptr(unsafe.Pointer(&steps)), 0, uintptr(swizzle), lines, 0)
+	} else {
+		var lower, upper [2]int32
+		for i := range 2 {
+			lower[i], upper[i], steps[1+i] = int32(t.Im2Col.Lower[i]), int32(t.Im2Col.Upper[i]), uint32(t.Im2Col.Step[i])
+		}
+		err = call(&api.encodeIm2Col, uintptr(unsafe.Pointer(out)), uintptr(t.Elem), uintptr(rank), uintptr(t.Base),
+			uintptr(unsafe.Pointer(&sizes)), uintptr(unsafe.Pointer(&strides)), uintptr(unsafe.Pointer(&lower)), uintptr(unsafe.Pointer(&upper)),
+			uintptr(box[0]), uintptr(box[1]), uintptr(unsafe.Pointer(&steps)), 0, uintptr(swizzle), lines, 0)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("tensor map %+v: %w", t, err)
 	}
 	return out, nil

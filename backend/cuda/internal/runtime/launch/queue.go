@@ -61,7 +61,7 @@ func (a Addresses) arguments(args []kernel.Arg) ([]unsafe.Pointer, error) {
 		case kernel.TensorMap:
 			encoded, err := driver.Tiling{
 				Base: a.Of(arg.Base), Elem: uint32(arg.Elem), Sizes: arg.Sizes, Strides: arg.Strides, Box: arg.Box, Swizzle: arg.Swizzle,
-				WideLines: arg.WideLines,
+				WideLines: arg.WideLines, Im2Col: (*driver.Im2Col)(arg.Im2Col),
 			}.Encode()
 			if err != nil {
 				return nil, fmt.Errorf("argument %d: %w", i, err)
