@@ -31,6 +31,7 @@ type cutter struct {
 	transposes   map[transposition]*stored
 	updates      map[*graph.Value]*graph.Value // the input that a value ends up in
 	left         leftOperand
+	stepWeights  serial.Map[*graph.Value, *expr] // see recurrentWeights
 	nodes        []*fusionNode
 	node         *graph.Node // the one being lowered
 }
