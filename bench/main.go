@@ -44,6 +44,7 @@ type settings struct {
 	jobs                      int
 	budget, limit             time.Duration
 	plans                     bool
+	activations               float64
 }
 
 func parse(args []string) (*settings, error) {
@@ -59,6 +60,7 @@ func parse(args []string) (*settings, error) {
 	f.DurationVar(&s.budget, "time", 0, "for each round of timed runs (default 250ms on a GPU, 2s on the CPU)")
 	f.DurationVar(&s.limit, "limit", 30*time.Minute, "for compiling all peers")
 	f.StringVar(&s.cache, "cache", "", "keep what the peers compile and tune in this `folder`, for later runs (default none, so first results are cold)")
+	f.Float64Var(&s.activations, "activations", 1, "train the real models in this `share` of the memory that their temporaries would take")
 	f.BoolVar(&s.plans, "plans", false, "print each of fusegraph's plans on standard error")
 	f.StringVar(&s.profiles, "profiles", "", "write a report page and a text table with the time of each step, for each of fusegraph's runs, into this `folder`")
 	if err := f.Parse(args); err != nil {
@@ -68,7 +70,7 @@ func parse(args []string) (*settings, error) {
 		s.precision, s.budget = cmp.Or(s.precision, "native"), cmp.Or(s.budget, 2*time.Second)
 	}
 	s.precision, s.budget = cmp.Or(s.precision, "bf16"), cmp.Or(s.budget, 250*time.Millisecond)
-	if _, ok := precisions[s.precision]; !ok || f.NArg() > 0 || s.jobs < 1 || (s.device != "cpu" && s.device != "cuda") {
+	if _, ok := precisions[s.precision]; !ok || f.NArg() > 0 || s.jobs < 1 || !(s.activations > 0 && s.activations <= 1) || (s.device != "cpu" && s.device != "cuda") {
 		return nil, fmt.Errorf("cannot use the arguments %q: -h lists what each flag takes", args)
 	}
 	return s, nil
@@ -107,7 +109,7 @@ func main() {
 
 // open returns the place to measure at, and its description.
 func open(s *settings) (*stand, string, error) {
-	at := &stand{device: s.device, precision: precisions[s.precision], budget: s.budget, plans: s.plans, profiles: s.profiles}
+	at := &stand{device: s.device, precision: precisions[s.precision], budget: s.budget, plans: s.plans, profiles: s.profiles, saving: 1 - s.activations}
 	if s.device == "cpu" {
 		return at, fmt.Sprintf("%d CPU threads", runtime.GOMAXPROCS(0)), nil
 	}

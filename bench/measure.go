@@ -50,6 +50,7 @@ type stand struct {
 	budget    time.Duration // for the timed runs of one measurement
 	plans     bool          // print them
 	profiles  string        // the folder for their pages, if any
+	saving    float64       // the share of their temporaries that real models must train without
 }
 
 // errorLimit is beyond what rounding explains, whatever a peer's error is.

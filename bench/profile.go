@@ -15,18 +15,24 @@ import (
 	document "github.com/fusegraph/fusegraph/internal/report"
 )
 
+func documentOf(r *fusegraph.Report) (*document.Document, error) {
+	var encoded bytes.Buffer
+	d := &document.Document{}
+	return d, errors.Join(r.WriteJSON(&encoded), json.Unmarshal(encoded.Bytes(), d))
+}
+
 // writeProfile writes a machine's profile into a folder, as a page and as a text table that ends with the note.
 func writeProfile(machine *fusegraph.Machine, m measurement, folder, note string) error {
 	profile, err := machine.Profile()
 	if err != nil {
 		return err
 	}
-	var page, encoded bytes.Buffer
-	var d document.Document
-	if err := errors.Join(profile.WriteHTML(&page), profile.WriteJSON(&encoded), json.Unmarshal(encoded.Bytes(), &d), os.MkdirAll(folder, 0o750)); err != nil {
+	var page bytes.Buffer
+	d, err := documentOf(profile)
+	if err := errors.Join(err, profile.WriteHTML(&page), os.MkdirAll(folder, 0o750)); err != nil {
 		return err
 	}
-	text := stepTable(&d) + fmt.Sprintf("\n%s %s: %s µs, %d launches, %d MiB planned, %d MiB more in use on the device.\n",
+	text := stepTable(d) + fmt.Sprintf("\n%s %s: %s µs, %d launches, %d MiB planned, %d MiB more in use on the device.\n",
 		m.Case, m.Mode, micros(m), d.Launches, d.PeakBytes>>20, m.PeakBytes>>20) + note
 	path := filepath.Join(folder, fmt.Sprintf("%s-%s-%s", m.Case, m.Mode, m.By))
 	return errors.Join(os.WriteFile(path+".html", page.Bytes(), 0o600), os.WriteFile(path+".txt", []byte(text), 0o600))

@@ -91,8 +91,26 @@ func (r *runner) open() (err error) {
 	default:
 		resident, options = append(resident, r.result), append(options, fusegraph.EvalMode())
 	}
-	r.machine, err = fusegraph.NewMachine(r.graph, append(options, fusegraph.WithResident(resident...))...)
+	options = append(options, fusegraph.WithResident(resident...))
+	if r.solver != nil && r.at.saving > 0 {
+		limit, err := r.memoryLimit(options)
+		if err != nil {
+			return err
+		}
+		options = append(options, fusegraph.WithMemoryLimit(limit))
+	}
+	r.machine, err = fusegraph.NewMachine(r.graph, options...)
 	return err
+}
+
+// memoryLimit is what the model would plan, less the share of its temporaries that is to be saved.
+func (r *runner) memoryLimit(options []fusegraph.Option) (int, error) {
+	unlimited, err := fusegraph.Explain(r.graph, options...)
+	if err != nil {
+		return 0, err
+	}
+	doc, err := documentOf(unlimited)
+	return unlimited.PeakBytes - int(r.at.saving*float64(doc.ArenaBytes)), err
 }
 
 func (r *runner) close() error {

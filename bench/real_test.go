@@ -37,6 +37,20 @@ func TestRealModelsRunAtATinySize(t *testing.T) {
 	}
 }
 
+func TestFewerActivationsTakeMoreStepsToTheSameLosses(t *testing.T) {
+	c := tinyRealCases()[0]
+	c.size["layers"], c.size["length"], c.size["positions"] = 4, 32, 32
+	var found [2]measurement
+	for i, saving := range []float64{0, 0.25} {
+		one := (&stand{device: "cpu", saving: saving}).prepareReal(c)
+		one.close()
+		found[i] = one.measurement
+	}
+	if whole, less := found[0], found[1]; less.Failure != "" || less.Launches <= whole.Launches || gpt2.disagreement(whole, less) > 1e-6 {
+		t.Errorf("got %+v, and with no limit %+v", less, whole)
+	}
+}
+
 func TestRealModelsAgreeWithPyTorch(t *testing.T) {
 	python := os.Getenv("FUSEGRAPH_PYTHON")
 	if python == "" {
