@@ -17,15 +17,22 @@ import (
 // is UTF-8, or UTF-16 with a byte order mark. Any line endings, blank lines and
 // // comments are accepted. Errors give the line and column.
 func Parse(text string) (*Graph, error) {
+	g, _, err := ParseIdentified(text)
+	return g, err
+}
+
+// ParseIdentified is Parse, and also gives the first identifier of each node that has one.
+func ParseIdentified(text string) (*Graph, map[*Node]string, error) {
 	if len(text) > MaxText {
-		return nil, fmt.Errorf("the text is longer than %d MiB; pass large tensors as inputs, not as constants", MaxText>>20)
+		return nil, nil, fmt.Errorf("the text is longer than %d MiB; pass large tensors as inputs, not as constants", MaxText>>20)
 	}
 	text, err := textfile.Decode(text)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return Build(func(b *Builder) []*Value {
-		p := &parser{b: b, values: map[string]*Value{}}
+	identifiers := map[*Node]string{}
+	g, err := Build(func(b *Builder) []*Value {
+		p := &parser{b: b, values: map[string]*Value{}, identifiers: identifiers}
 		p.Init(strings.NewReader(text))
 		p.Mode = scanner.ScanIdents | scanner.ScanFloats | scanner.ScanStrings | scanner.ScanComments | scanner.SkipComments
 		p.Whitespace &^= 1 << '\n'
@@ -33,6 +40,7 @@ func Parse(text string) (*Graph, error) {
 		p.next()
 		return p.file()
 	})
+	return g, identifiers, err
 }
 
 // MaxText is the length in bytes of the longest text that Parse reads.
@@ -43,11 +51,12 @@ const maxNesting = 200
 
 type parser struct {
 	scanner.Scanner
-	token  rune
-	depth  int
-	b      *Builder
-	values map[string]*Value
-	value  literal // the last attribute of that name
+	token       rune
+	depth       int
+	b           *Builder
+	values      map[string]*Value
+	identifiers map[*Node]string
+	value       literal // the last attribute of that name
 }
 
 func (p *parser) failAt(at scanner.Position, msg string) {
@@ -215,6 +224,9 @@ func (p *parser) definition() {
 			p.failAt(at, name+" is defined twice")
 		}
 		p.values[name] = n.Out[i]
+		if p.identifiers[n] == "" {
+			p.identifiers[n] = name
+		}
 	}
 }
 

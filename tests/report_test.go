@@ -70,7 +70,7 @@ func output(t *testing.T, stdin, program string, args ...string) string {
 }
 
 // browsed returns the markup that a view of the page has once its scripts have run.
-func browsed(t *testing.T, r *fusegraph.Report, view string) string {
+func browsed(t *testing.T, r interface{ WriteHTML(io.Writer) error }, view string) string {
 	t.Helper()
 	dir := t.TempDir()
 	page := filepath.Join(dir, "report.html")

@@ -38,7 +38,7 @@ func explain(flags *flag.FlagSet, c console) func([]string) error {
 		if err := reports.check(&j.files); err != nil {
 			return err
 		}
-		reports.nameNodes(j.graph)
+		reports.nameNodes(j.graph, j.identifiers)
 		compiled, err := j.compile()
 		if err != nil {
 			return err

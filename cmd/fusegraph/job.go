@@ -25,10 +25,11 @@ type job struct {
 	resident                 bool
 	fp8                      passes.FP8
 
-	files  files
-	where  devices.Choice
-	graph  *graph.Graph
-	inputs []graph.Tensor // those without a value have no type
+	files       files
+	where       devices.Choice
+	graph       *graph.Graph
+	identifiers map[*graph.Node]string // in the text
+	inputs      []graph.Tensor         // those without a value have no type
 }
 
 // precisions gives each value of -precision the name that fusegraph.Precision has for it.
@@ -96,7 +97,7 @@ func (j *job) load(path string) error {
 	if err != nil {
 		return err
 	}
-	if j.graph, err = graph.Parse(text); err != nil {
+	if j.graph, j.identifiers, err = graph.ParseIdentified(text); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	j.inputs = make([]graph.Tensor, len(j.graph.Inputs))

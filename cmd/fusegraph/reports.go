@@ -60,14 +60,14 @@ func (all reportFiles) check(to *files) error {
 	return nil
 }
 
-// nameNodes names the nodes that the text left unnamed, since a report finds a fusion's region by names.
-func (all reportFiles) nameNodes(g *graph.Graph) {
+// nameNodes names the nodes that the text left unnamed, by their identifiers, since a report finds a fusion's region by names.
+func (all reportFiles) nameNodes(g *graph.Graph, identifiers map[*graph.Node]string) {
 	if !slices.ContainsFunc(all, reportFile.wanted) {
 		return
 	}
 	for i, n := range g.Nodes {
 		if len(n.Names) == 0 {
-			n.Names = []string{fmt.Sprintf("%s #%d", n.Op, i)}
+			n.Names = []string{cmp.Or(identifiers[n], fmt.Sprintf("%s #%d", n.Op, i))}
 		}
 	}
 }

@@ -8,7 +8,7 @@ import (
 )
 
 func TestExplainWritesReports(t *testing.T) {
-	for form, want := range map[string]string{"html": "<!doctype html>", "json": `"precision": "BF16"`, "dot": `"matmul #0\n", fillcolor=`} {
+	for form, want := range map[string]string{"html": "<!doctype html>", "json": `"precision": "BF16"`, "dot": `"z\n", fillcolor=`} {
 		path := filepath.Join(t.TempDir(), "report")
 		expect(t, "", "explain testdata/gate.fg -target sm_90a -precision bf16 -"+form+" "+path, 0, "dual_gemm_glu: fused")
 		if text, err := os.ReadFile(path); err != nil || !strings.Contains(string(text), want) {

@@ -12,14 +12,19 @@ import (
 //go:embed page
 var files embed.FS
 
-// WriteHTML writes one page that loads nothing else. The document goes in as
-// JSON, and the scripts put its strings in text nodes only. Besides, the page's
-// policy lets no script or style apply but its own.
+// WriteHTML writes the page of the Document.
 func (s *Subject) WriteHTML(w io.Writer) error {
 	d, err := s.document()
 	if err != nil {
 		return err
 	}
+	return d.WriteHTML(w)
+}
+
+// WriteHTML writes one page that loads nothing else. The document goes in as
+// JSON, and the scripts put its strings in text nodes only. Besides, the page's
+// policy lets no script or style apply but its own.
+func (d *Document) WriteHTML(w io.Writer) error {
 	page, err := template.ParseFS(files, "page/page.html")
 	if err != nil {
 		return err

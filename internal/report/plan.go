@@ -24,6 +24,7 @@ type Step struct {
 	Variant  string    `json:"variant,omitempty"`
 	Tuned    bool      `json:"tuned,omitempty"`
 	Declined []Refusal `json:"declined,omitempty"`
+	Gradient *Gradient `json:"gradient,omitempty"`
 	Timing   *Timing   `json:"timing,omitempty"`
 }
 

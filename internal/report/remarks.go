@@ -39,12 +39,6 @@ func (r Remark) String() string {
 // fusion to a step, so those of unnamed nodes, which nothing tells apart, take the refusals in order.
 func remarksOf(remarks []passes.Remark, p *plan.Plan) []Remark {
 	type fusion struct{ rule, result string }
-	last := func(names []string) string {
-		if len(names) == 0 {
-			return ""
-		}
-		return names[len(names)-1]
-	}
 	reasons := map[fusion][]string{}
 	for _, step := range p.Steps {
 		for _, r := range step.Declined {
@@ -59,6 +53,14 @@ func remarksOf(remarks []passes.Remark, p *plan.Plan) []Remark {
 		}
 		return remark
 	})
+}
+
+// last is the name of the node that gives the result, if there is any.
+func last(names []string) string {
+	if len(names) == 0 {
+		return ""
+	}
+	return names[len(names)-1]
 }
 
 // WriteChoices writes a line for each remark and each choice of precision, and one that counts the steps of each kernel family.

@@ -83,13 +83,10 @@ type Document struct {
 // graphs returns the document without the plan, whose kernels are costly to generate.
 func (s *Subject) graphs() *Document {
 	d := &Document{Version: Version, Summary: s.Summary, Remarks: append([]Remark{}, s.Remarks...), Steps: []Step{}, Kernels: []Kernel{}, Buffers: []Buffer{}}
-	claims := map[string][]int{}
-	for i, r := range s.Remarks {
-		for _, name := range r.Names {
-			claims[name] = append(claims[name], i)
-		}
-	}
-	d.Before, d.After = nodesOf(s.Before, claims, nil), nodesOf(s.After, claims, s.Mesh)
+	d.Before, d.After = nodesOf(s.Before, nil), nodesOf(s.After, s.Mesh)
+	reused := reusedNames(s.Before)
+	cover(d.Before, d.Remarks, reused)
+	cover(d.After, d.Remarks, reused)
 	d.closeRegions()
 	return d
 }
@@ -100,6 +97,9 @@ func (s *Subject) document() (*Document, error) {
 		return d, nil
 	}
 	d.addPlan(s.Plan)
+	if s.Before != nil && s.After != nil {
+		d.markGradients(s.Before, s.After, s.Plan)
+	}
 	if s.Profile != nil {
 		d.addProfile(s.Plan, s.Profile)
 	}

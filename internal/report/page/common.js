@@ -30,6 +30,19 @@ function button(classes, action, ...children) {
   return b;
 }
 
+// Lets the keyboard reach and press an element that is no button.
+function pressable(e, action) {
+  e.setAttribute("role", "button");
+  e.setAttribute("tabindex", 0);
+  e.addEventListener("click", action);
+  e.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    action();
+  });
+  return e;
+}
+
 function searchBox(hint, action) {
   const box = Object.assign(el("input"), { type: "search", placeholder: hint, ariaLabel: hint });
   box.addEventListener("input", () => action(box.value.toLowerCase()));
@@ -38,6 +51,9 @@ function searchBox(hint, action) {
 
 const mentions = (query, ...texts) => texts.flat().some((text) => text && visible(text).toLowerCase().includes(query));
 const chips = (names = []) => names.map((name) => el("code.name", visible(name)));
+const isGenerated = (name) => /#\d+$/.test(name);
+// The user's own names come first, and within each kind those nearest the result.
+const byRelevance = (names = []) => [false, true].flatMap((kind) => names.filter((name) => isGenerated(name) === kind).reverse());
 const count = (n) => n.toLocaleString("en");
 const percent = (x) => (100 * x).toFixed(x < 0.1 ? 1 : 0) + "%";
 
@@ -92,4 +108,11 @@ const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 
 for (const list of [doc.remarks, doc.before, doc.after, doc.steps, doc.kernels, doc.buffers]) {
   list.forEach((item, id) => (item.id = id));
+}
+
+// A buffer goes by the user's names for the step that first writes it, unless it has one of its own.
+for (const step of doc.steps) for (const i of step.writes ?? []) doc.buffers[i].writer ??= step;
+for (const b of doc.buffers) {
+  const given = isGenerated(b.name) ? byRelevance(b.writer?.names).filter((name) => !isGenerated(name)) : [];
+  b.names = [...given.slice(0, 2), b.name].filter(Boolean);
 }

@@ -43,9 +43,21 @@ class Pane {
     this.sheet.style.height = nodes.length * ROW + "px";
     this.port = el("div.port", this.sheet);
     this.port.tabIndex = 0;
+    this.port.ariaLabel = `${title}: the arrow keys pick a node`;
+    this.port.addEventListener("keydown", (event) => this.move(event));
     this.port.addEventListener("scroll", () => this.draw());
     new ResizeObserver(() => this.draw()).observe(this.port);
     this.root = el("section.pane", el("h2", title, el("span.dim", ` ${count(nodes.length)} nodes`)), this.port);
+  }
+
+  // Rows come and go as the pane scrolls, so it keeps the focus itself, as a list box does.
+  move(event) {
+    const page = Math.floor(this.port.clientHeight / ROW);
+    const by = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity }[event.key];
+    if (by === undefined || this.nodes.length === 0) return;
+    event.preventDefault();
+    const [from] = this.marked;
+    this.onPick(this, this.nodes[Math.min(Math.max((from?.id ?? -1) + by, 0), this.nodes.length - 1)]);
   }
 
   // Marks the nodes that pass a test, and brings one of them into view.
@@ -84,7 +96,7 @@ class Pane {
     const row = el("div.row",
       el("span.id", String(node.id)),
       el("span.op", el("b", node.op), node.in && el("span.dim", `(${node.in.join(", ")})`), node.output && el("span.tag", "output")),
-      el("span.label", visible(node.names?.at(-1) ?? "")),
+      el("span.label", visible(byRelevance(node.names)[0] ?? "")),
       el("span.dim.type", node.types[0]));
     if (fusion) row.classList.add(hue(fusion));
     row.classList.toggle("missed", !remarks.every(isFusion));
@@ -97,6 +109,16 @@ class Pane {
 
 // A dropout's ordinal is all that tells one layer's fusion from the next.
 const gist = (remark) => remark.split ?? (isFusion(remark) ? remark.detail?.replace(/ ?ordinal=\d+/, "") : remark.detail);
+
+const stepsOf = (names = []) => doc.steps.filter((s) => s.names?.some((name) => names.includes(name)));
+
+// What runs in place of a fusion that did not happen.
+function costOf(remark) {
+  const steps = isFusion(remark) && !isSplit(remark) ? [] : stepsOf(remark.names);
+  if (steps.length === 0) return "";
+  const written = sum([...new Set(steps.flatMap((s) => s.writes ?? []))], (i) => doc.buffers[i].bytes);
+  return `Its nodes are in ${count(steps.length)} of the steps, which write ${bytes(written)}` + (doc.profile ? ` and take ${duration(sum(steps, timeOf))}.` : ".");
+}
 
 // Equal remarks, as a model's layers give, share a card that steps through them.
 function remarkCard(group, show) {
@@ -140,14 +162,13 @@ function graphView() {
     ? el("span", `${r.rule}: matched, but runs as separate steps: ${visible(r.split)} `)
     : el("span", `${r.rule}: ${r.kind}`, r.detail && (isFusion(r) ? " " : ": ") + visible(r.detail), " ");
 
-  function showSteps(names = []) {
-    const steps = doc.steps.filter((s) => s.names?.some((name) => names.includes(name)));
-    return line("Steps", steps.slice(0, 40).map((s) => button("link", () => show("Steps", s), `${s.id} ${s.name}`)));
+  function showSteps(names) {
+    return line("Steps", stepsOf(names).slice(0, 40).map((s) => button("link", () => show("Steps", s), `${s.id} ${titleOf(s)}`)));
   }
 
   function showRemark(remark) {
     for (const pane of panes) pane.mark((n) => n.remarks?.includes(remark.id));
-    details.replaceChildren(el("div", el("div", el("b", explain(remark))), line("Nodes", chips(remark.names)), showSteps(remark.names)));
+    details.replaceChildren(el("div", el("div", el("b", explain(remark))), line("Cost", costOf(remark)), line("Nodes", chips(remark.names)), showSteps(remark.names)));
   }
 
   function pick(pane, node, how) {

@@ -8,6 +8,8 @@ const tabs = new Map([
   doc.kernels.length > 0 && ["CUDA", kernelsView],
 ].filter(Boolean).map(([name, build]) => [name, { build, button: button("tab", () => show(name), name) }]));
 
+let current;
+
 function show(name, item) {
   const chosen = tabs.get(name) ?? tabs.get("Graph");
   if (!chosen.view) {
@@ -18,7 +20,8 @@ function show(name, item) {
     tab.button.ariaCurrent = String(tab === chosen);
     tab.view?.root.classList.toggle("away", tab !== chosen);
   }
-  if (item) chosen.view.focus(item);
+  if (item) chosen.view.focus(item, current);
+  current = tabs.has(name) ? name : "Graph";
   if (name) location.hash = name;
 }
 

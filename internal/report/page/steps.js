@@ -2,6 +2,13 @@
 
 const timeOf = (step) => step.timing?.micros ?? 0;
 
+function titleOf({ name, gradient }) {
+  if (!gradient) return name;
+  return (gradient.of ? `gradient of ${gradient.of}` : "gradient") + (gradient.for ? `, for ${visible(gradient.for.join(", "))}` : "");
+}
+
+const buffersOf = (step) => [...(step.reads ?? []), ...(step.writes ?? [])].map((i) => doc.buffers[i]);
+
 function achieved(timing) {
   if (!timing?.bytes || !timing.micros) return "";
   const seconds = timing.micros / 1e6;
@@ -18,17 +25,19 @@ function profileNote() {
 }
 
 function timeByName() {
-  const groups = groupBy(doc.steps, (s) => s.name).sort((a, b) => sum(b, timeOf) - sum(a, timeOf));
+  const kindOf = (step) => step.name + (step.gradient ? ", backward" : "");
+  const groups = groupBy(doc.steps, kindOf).sort((a, b) => sum(b, timeOf) - sum(a, timeOf));
   return table(["Kind of step", "Steps#", "Time#", "Share of the run"], groups, (steps) => {
     const share = sum(steps, timeOf) / (doc.profile.micros || 1);
-    return [steps[0].name, count(steps.length), duration(sum(steps, timeOf)), bar(share, percent(share))];
+    return [kindOf(steps[0]), count(steps.length), duration(sum(steps, timeOf)), bar(share, percent(share))];
   });
 }
 
 function stepSummary(step, open) {
-  const names = step.names ?? [];
-  const fold = el("details", el("summary", el("b", step.name), " ", chips(names.slice(-2)), names.length > 2 && el("span.dim", ` and ${names.length - 2} more`)));
-  const buffers = (ids = []) => ids.map((i) => el("code.name", `b${i} ${visible(doc.buffers[i].name)}`));
+  const names = byRelevance(step.names);
+  const fold = el("details", el("summary", el("b", titleOf(step)), " ", step.gradient && el("span.dim", step.name + " "),
+    chips(names.slice(0, 2)), names.length > 2 && el("span.dim", ` and ${names.length - 2} more`)));
+  const buffers = (ids = []) => ids.map((i) => el("code.name", `b${i} ${visible(doc.buffers[i].names[0] ?? "")}`));
   fold.addEventListener("toggle", () => fold.append(
     el("div", el("span.key", "Nodes"), chips(names)), el("div", el("span.key", "Reads"), buffers(step.reads)),
     el("div", el("span.key", "Writes"), buffers(step.writes)),
@@ -59,18 +68,20 @@ function stepsView() {
   const list = el("div");
   const fill = (steps, open) => list.replaceChildren(table(columns.map((c) => c[0]), steps, (s) => columns.map((c) => c[1](s, open))));
   const slowest = Object.assign(el("input"), { type: "checkbox" });
-  const search = searchBox("Filter by step or node name", refill);
+  const search = searchBox("Filter by step, node, buffer or weight", refill);
   function refill() {
-    const steps = doc.steps.filter((s) => mentions(search.value.toLowerCase(), s.name, s.names));
+    const steps = doc.steps.filter((s) => mentions(search.value.toLowerCase(), s.name, titleOf(s), s.names, buffersOf(s).flatMap((b) => [`b${b.id}`, b.name])));
     fill(slowest.checked ? steps.sort((a, b) => timeOf(b) - timeOf(a)) : steps, false);
   }
   slowest.addEventListener("change", refill);
   refill();
   return {
     root: el("div.page", el("p", profileNote()), run && timeByName(), el("div.tools", search, run && el("label", slowest, " Slowest first")), list),
-    focus(step) {
+    focus(step, from) {
+      search.value = "";
       fill([step], true);
-      list.append(el("div.more", button("link", refill, "Show all steps")));
+      list.append(el("div.more", button("link", () => show(from), `Back to ${from}`), button("link", refill, "Show all steps")));
+      list.querySelector("summary").focus();
       list.scrollIntoView({ block: "nearest" });
     },
   };

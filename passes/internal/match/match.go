@@ -115,7 +115,7 @@ func (m *Match) Escapes() bool {
 		if user := m.sweep.user(v, m.inside); user != nil {
 			m.Decline("the result of %s is also used by %s", Describe(n), Describe(user))
 		} else {
-			m.Decline("the result of %s is also read", Describe(n))
+			m.Decline("the result of %s is also read; to fuse, do not Read it or make it an output", Describe(n))
 		}
 		return true
 	}

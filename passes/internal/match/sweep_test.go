@@ -40,7 +40,7 @@ func TestSweep(t *testing.T) {
 		{name: "escape", in: "return sin(exp(x)), cos(exp(x))", want: "return sin(exp(x)), cos(exp(x))",
 			remark: "the result of exp is also used by cos", rules: []*Rule{sinOfExp}},
 		{name: "escape through a merge", in: "return exp(neg(x)), sin(exp(x))", want: "return exp(x), sin(exp(x))",
-			remark: "the result of exp is also read", rules: []*Rule{dropNeg, sinOfExp}},
+			remark: "the result of exp is also read; to fuse, do not Read it or make it an output", rules: []*Rule{dropNeg, sinOfExp}},
 		{name: "shared", in: "return sin(exp(x)), exp(x)", want: "e = exp(x)\nreturn abs(x), e", rules: []*Rule{&shared}},
 		{name: "a dropped draft is no user", in: "return sin(exp(x))", want: "return abs(x)",
 			rules: []*Rule{{Match: Op(graph.Sin, x), Rewrite: func(m *Match) *graph.Value { unary(graph.Cos)(m); return nil }}, sinOfExp}},
