@@ -49,6 +49,12 @@ func (m *Machine) Reset() {}
 // The next run sees a resident tensor as it is now, even if it was bound already.
 func (m *Machine) Let(n *G.Node, value any) error { return m.get().Let(n, value) }
 
+// Set binds the input a to the value that b has now. As on the TapeMachine, they then share one tensor.
+func (m *Machine) Set(a, b *G.Node) error { return m.get().Set(a, b) }
+
+// UnbindAll takes their values from all nodes but the inputs, as the LispMachine's does.
+func (m *Machine) UnbindAll() { m.get().UnbindAll() }
+
 // Upload sends to the device what you have written to the tensors of resident inputs,
 // or of all of them if there are no nodes. Elements that you have not written keep
 // what a [Solver] has made of them.

@@ -151,14 +151,20 @@ func TestAPredictionFollowsTheMachineThatRanLast(t *testing.T) {
 	})
 }
 
-func TestAValueInsideAFusionIsTakenAwayAndNotLeftStale(t *testing.T) {
+func TestAValueInsideAFusionIsNotLeftStale(t *testing.T) {
 	n := newNet(tensor.Float32)
-	x := n.random(1, 4, 8)
-	gate := must(G.Mul(x, n.random(1, 8, 8)))
+	x := n.input(list{1}, 4, 8)
+	gate := must(G.Mul(x, n.input(list{1}, 8, 8)))
 	must(G.HadamardProd(must(G.Rectify(gate)), must(G.Mul(x, n.random(1, 8, 8)))))
 	runOnce(t, n.ExprGraph, onCPU, fusegraph.WithOutputs(gate))
-	if r := runOnce(t, n.ExprGraph, onCPU).Report(); gate.Value() != nil || r.Count("dual_gemm_glu") != 1 {
-		t.Errorf("the gate is %v after\n%v", gate.Value(), r)
+	m := machine(t, n.ExprGraph, onCPU)
+	for run, v := range (list{2, 3, 4}) {
+		check(t, G.Let(x, n.value(list{v}, 4, 8)))
+		check(t, m.RunAll())
+		if _, plain := gate.Value().(*tensor.Dense); plain != (run > 0) || m.Report().Count("dual_gemm_glu") != 1 {
+			t.Errorf("in run %d the gate is a %T after\n%v", run, gate.Value(), m.Report())
+		}
+		wantAll(t, "the gate", floats(t, gate.Value()), 8*v, 0)
 	}
 }
 

@@ -19,6 +19,16 @@ type request struct {
 // gradientRequest finds the gradients of the learned inputs, and those that results and other gradients are built on.
 func (s *Source) gradientRequest() (r request, err error) {
 	r.targets = map[*backprop]G.Nodes{}
+	var hidden G.Nodes
+	for _, a := range s.asked {
+		if a.Gradient {
+			hidden = append(hidden, a.Node)
+		}
+	}
+	if s.implicit != nil {
+		r.calls, r.targets[s.implicit] = []*backprop{s.implicit}, slices.Concat(s.learned, hidden)
+		return r, nil
+	}
 	asked := map[derivative]bool{}
 	ask := func(d derivative) (needs G.Nodes) {
 		if r.targets[d.call] == nil {
@@ -33,7 +43,7 @@ func (s *Source) gradientRequest() (r request, err error) {
 		return needs
 	}
 	roots := s.results()
-	for _, n := range s.learned {
+	for _, n := range slices.Concat(s.learned, hidden) {
 		if s.back.derived(n) {
 			roots = append(roots, ask(s.back.own(n))...)
 		} else {
@@ -57,6 +67,9 @@ func (s *Source) gradientRequest() (r request, err error) {
 // results lists the nodes whose values leave the machine.
 func (s *Source) results() G.Nodes {
 	nodes := slices.Clone(s.wanted)
+	for _, a := range s.asked {
+		nodes = append(nodes, a.Node)
+	}
 	for _, n := range s.nodes {
 		if isStatement(n) {
 			nodes = append(nodes, operands(n)...)
@@ -68,7 +81,7 @@ func (s *Source) results() G.Nodes {
 // gradient returns a derivative, in the type of its node's value. One Grad node
 // gives all of a call's gradients, which leaves the forward graph free to fuse.
 func (im *importer) gradient(d derivative) *graph.Value {
-	if d == im.back.own(d.of) && !im.back.derived(d.of) {
+	if im.src.implicit == nil && d == im.back.own(d.of) && !im.back.derived(d.of) {
 		return im.Op(graph.Seed, im.fit(d.of, im.value(d.of.Deriv())))
 	}
 	if len(d.call.costs) == 0 { // they are all integers
@@ -77,7 +90,7 @@ func (im *importer) gradient(d derivative) *graph.Value {
 	if im.gradients[d] == nil {
 		var ys, seeds []*graph.Value
 		for _, n := range d.call.costs {
-			ys, seeds = append(ys, im.value(n)), append(seeds, im.fit(n, im.value(im.back.sums[n].seed)))
+			ys, seeds = append(ys, im.value(n)), append(seeds, im.seed(n))
 		}
 		targets := im.src.gradients.targets[d.call]
 		xs := lists.Map(targets, im.value)

@@ -31,22 +31,41 @@ func (s *shared) gradientOf(n *G.Node) *gradientState {
 	return s.gradients[n.ID()]
 }
 
-// claimGradients counts this machine among those that add to each gradient, until it is closed or collected.
+// claims are the gradients that one machine adds to.
+type claims struct {
+	sync.Mutex
+	held    []*gradientState
+	watched bool
+}
+
+func (c *claims) release() {
+	c.Lock()
+	defer c.Unlock()
+	for _, g := range c.held {
+		g.accumulators.Add(-1)
+	}
+	c.held = nil
+}
+
 func (s *Source) claimGradients() {
-	var claimed []*gradientState
+	s.claims = &claims{}
 	for _, n := range s.learned {
 		if s.accumulates(n) {
-			g := s.shared.gradientOf(n)
-			g.accumulators.Add(1)
-			claimed = append(claimed, g)
+			s.claim(n)
 		}
 	}
-	s.unclaim = sync.OnceFunc(func() {
-		for _, g := range claimed {
-			g.accumulators.Add(-1)
-		}
-	})
-	runtime.AddCleanup(s, func(unclaim func()) { unclaim() }, s.unclaim)
+}
+
+// claim counts this machine among those that add to n's gradient, until it is closed or collected.
+func (s *Source) claim(n *G.Node) {
+	c, g := s.claims, s.shared.gradientOf(n)
+	c.Lock()
+	defer c.Unlock()
+	g.accumulators.Add(1)
+	if c.held = append(c.held, g); !c.watched {
+		c.watched = true
+		runtime.AddCleanup(s, (*claims).release, c)
+	}
 }
 
 // Gradient returns the input's own gradient, or nil if Grad gives the value of its Deriv.

@@ -25,6 +25,9 @@ type hostOp struct {
 	origins []*hostOp    // for each operand, the host op that makes it, or nil
 	opaque  G.Value
 	exposed bool // a native op reads the result, so it must not be opaque
+	// last has the results of the last run. An op with a twin takes that one's, since a Do may have effects or draw random numbers.
+	last [][]byte
+	twin *hostOp
 }
 
 func (im *importer) host(n *G.Node, in []*graph.Value) *graph.Value {
@@ -40,6 +43,10 @@ func (im *importer) host(n *G.Node, in []*graph.Value) *graph.Value {
 			h.written, h.results = append(h.written, i), append(h.results, v.Type)
 		}
 	}
+	if im.replayed != nil && im.replayed.hosts[n] != nil {
+		h.twin = im.replayed.hosts[n].Host.(*hostOp)
+	}
+	h.last = make([][]byte, len(h.results))
 	// An op's gradient may read what its Do left in the op, so it waits for that.
 	if im.after != nil {
 		in = append(slices.Clone(in), im.after)
@@ -66,6 +73,13 @@ func (h *hostOp) Name() string          { return Name(h.node) }
 func (h *hostOp) Results() []graph.Type { return h.results }
 
 func (h *hostOp) Do(in, out []graph.Tensor) error {
+	if t := h.twin; t != nil && (t.last[0] != nil || t.opaque != nil) {
+		for i, data := range t.last {
+			copy(out[i].Bytes, data)
+		}
+		h.opaque = t.opaque
+		return nil
+	}
 	if err := h.do(in, out[0], out[1:]); err != nil {
 		return fmt.Errorf("host op %q: %w", h.Name(), err)
 	}
@@ -96,6 +110,7 @@ func (h *hostOp) do(in []graph.Tensor, out graph.Tensor, written []graph.Tensor)
 			return err
 		}
 		copy(written[i].Bytes, data)
+		h.last[1+i] = data
 	}
 	h.opaque = nil
 	t, err := gvalue.Tensor(v)
@@ -111,6 +126,7 @@ func (h *hostOp) do(in []graph.Tensor, out graph.Tensor, written []graph.Tensor)
 		return fmt.Errorf("its Type and InferShape promise %v, but Do returned %v", out.Type, t.Type)
 	default:
 		copy(out.Bytes, t.Bytes)
+		h.last[0] = t.Bytes
 	}
 	return nil
 }
@@ -152,6 +168,9 @@ func (h *hostOp) Grad(b *graph.Builder, n *graph.Node, dy []*graph.Value, need [
 	grads := make([]*graph.Value, len(n.In))
 	if isLeaf(h.node) {
 		return grads
+	}
+	if _, ok := h.node.Op().(G.ADOp); ok && h.src.implicit != nil && kindOf(h.node) == "" && typed(h.node) && dy[0] != nil {
+		return doDiff(b, h.node, n, dy[0], need)
 	}
 	d, err := differentiateHost(h.node, need)
 	if slices.ContainsFunc(dy[1:], func(v *graph.Value) bool { return v != nil }) {

@@ -23,6 +23,8 @@ type importer struct {
 	outputs []*graph.Value
 	after   *graph.Value // if set, host ops run after it is computed
 	env     func(*G.Node) irop.Env
+	// replayed, if set, is the import whose last run this one repeats. Nothing is then updated, and no host op runs again.
+	replayed *Origin
 
 	values    map[*G.Node]*graph.Value // nil while a node is being translated
 	watched   map[*G.Node]bool
@@ -41,19 +43,26 @@ func newImporter(b *graph.Builder, s *Source) *importer {
 }
 
 // Import translates the graph, in the state that State last returned.
-func (s *Source) Import() (p *Program, err error) {
+func (s *Source) Import() (*Program, error) { return s.importFor(nil) }
+
+// importFor gives the outputs of a run, or with an origin only what is asked for.
+func (s *Source) importFor(replayed *Origin) (p *Program, err error) {
 	defer contain(&err, "importing the graph")
-	p = &Program{}
+	p = &Program{Origin: &Origin{Source: *s}}
+	if s = &p.Origin.Source; len(s.asked) > 0 {
+		if s.gradients, err = s.gradientRequest(); err != nil {
+			return nil, err
+		}
+	}
 	p.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
 		im := newImporter(b, s)
-		im.back, im.program, im.placeholders = s.back, p, s.placeholders
+		im.back, im.program, im.placeholders, im.replayed, p.Origin.hosts = s.back, p, s.placeholders, replayed, im.hosts
 		for _, targets := range s.gradients.targets {
 			for _, n := range targets {
 				im.watched[n] = true
 			}
 		}
 		im.addOutputs()
-		p.computed = im.values
 		return im.outputs
 	})
 	if err != nil {
@@ -117,10 +126,11 @@ func (im *importer) translateOp(n *G.Node) *graph.Value {
 		}
 		return im.host(n, in)
 	}
-	if im.program != nil && kindOf(n) == "BatchNormOp" {
+	updates := im.program != nil && im.replayed == nil
+	if updates && kindOf(n) == "BatchNormOp" {
 		im.updateStatistics(n, in)
 	}
-	if op := updater(n); op != nil && im.program != nil {
+	if op := updater(n); op != nil && updates {
 		im.updateOperands(n, op, in)
 	}
 	return im.apply(n, in)

@@ -17,7 +17,8 @@ type Input struct {
 	Name string
 	Type graph.Type
 
-	state G.Value
+	state  G.Value
+	seedOf *G.Node // the cost whose gradient stands in for state, once it has one
 	// initial, if set, stands in for a state that is still all zeros.
 	initial []byte
 }
@@ -39,10 +40,18 @@ func Inputs(g *G.ExprGraph) (inputs G.Nodes, graphs []*G.ExprGraph) {
 
 // Value returns what is bound to the input now, or nil. For a handle that is the user's tensor, which may not be current.
 func (in *Input) Value() G.Value {
-	if in.Node == nil {
-		return in.state
+	switch {
+	case in.Node != nil:
+		return gvalue.Behind(in.Node.Value())
+	case in.seedOf != nil && Gradient(in.seedOf) != nil:
+		return Gradient(in.seedOf)
 	}
-	return gvalue.Behind(in.Node.Value())
+	return in.state
+}
+
+// Same reports whether the inputs of two imports stand for one value.
+func (in *Input) Same(other *Input) bool {
+	return in.Node == other.Node && in.seedOf == other.seedOf && (in.state == other.state || in.seedOf != nil)
 }
 
 // Layout checks the input's value, and says where its elements lie without reading them.

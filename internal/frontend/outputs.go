@@ -18,7 +18,7 @@ type OutputKind uint8
 
 const (
 	ValueOutput    OutputKind = iota // the node's value
-	GradientOutput                   // the gradient of an input
+	GradientOutput                   // the node's gradient
 	StateOutput                      // an op's new state, or the value that a Set assigns; it has no Node
 	UpdateOutput                     // the new contents of an input, such as a KV cache, that an op overwrites
 )
@@ -85,6 +85,9 @@ func (o *Output) Deliver(data []byte) (err error) {
 	return nil
 }
 
+// Value returns a result as the node would give it.
+func (o *Output) Value(data []byte) G.Value { return gvalue.Wrap(o.dtype, o.shape, data) }
+
 // Overwritten calls f with each value that Deliver changes in place.
 func (o *Output) Overwritten(f func(G.Value)) {
 	for _, into := range o.reads {
@@ -103,7 +106,7 @@ func (o *Output) Show(data []byte) error {
 	if o.host != nil && o.host.opaque != nil {
 		v = o.host.opaque
 	} else {
-		v = gvalue.Wrap(o.dtype, o.shape, data)
+		v = o.Value(data)
 	}
 	if o.holder != nil {
 		Bind(o.holder, v)
@@ -163,9 +166,6 @@ func (im *importer) output(o *Output, v *graph.Value) *Output {
 
 func (im *importer) addOutputs() {
 	holders := map[*G.Node]*Output{}
-	for _, n := range im.src.learned {
-		im.gradientOutput(n, holders)
-	}
 	valueOf := func(n *G.Node) *Output {
 		if holders[n] == nil {
 			o := &Output{Kind: ValueOutput, Node: n, Name: Name(n)}
@@ -173,11 +173,24 @@ func (im *importer) addOutputs() {
 			if !isLeaf(n) {
 				o.holder = n
 			}
-			holders[n] = im.output(o, im.value(n))
+			if holders[n] = im.output(o, im.value(n)); im.src.boxed[n] {
+				o.shape = im.src.ShapeOf(n)
+			}
 		}
 		return holders[n]
 	}
-	for _, n := range slices.Concat(im.src.wanted, im.src.renewed) {
+	if im.replayed == nil {
+		im.addPromised(holders, valueOf)
+	}
+	im.addAsked(valueOf) // last, so that the others have the same places in every plan
+}
+
+// addPromised adds the outputs that a run delivers unasked.
+func (im *importer) addPromised(holders map[*G.Node]*Output, valueOf func(*G.Node) *Output) {
+	for _, n := range im.src.learned {
+		im.gradientOutput(n, holders)
+	}
+	for _, n := range im.src.wanted {
 		valueOf(n)
 	}
 	for _, n := range im.src.nodes {
@@ -200,11 +213,16 @@ func (im *importer) addOutputs() {
 	}
 }
 
+// gradientOutput makes the output the value of n's Deriv too, unless holders is nil or has that node.
 func (im *importer) gradientOutput(n *G.Node, holders map[*G.Node]*Output) {
 	d := n.Deriv()
 	o := &Output{Kind: GradientOutput, Node: n, Name: Name(n), Accumulates: im.src.accumulates(n), gradient: im.src.shared.gradientOf(n)}
 	o.dtype, _ = gvalue.NodeDtype(n)
-	im.output(o, im.gradient(im.back.own(n)))
+	im.output(o, im.gradient(im.src.own(n)))
+	if d == nil || holders == nil {
+		o.private = true
+		return
+	}
 	another := func(x *G.Node) bool { return x != n && isVariable(x) }
 	holds := !isLeaf(d) && sameSize(d, n) && holders[d] == nil && im.back.clashes[d] == nil
 	o.private = !holds || slices.ContainsFunc(d.DerivOf(), another)

@@ -25,6 +25,11 @@ type Options struct {
 	// AccumulateOnly, or all of them if that is empty.
 	Accumulate     bool
 	AccumulateOnly []*G.Node
+	// Differentiate gives every input the gradient of the graph's roots, as the LispMachine does, unless Grad has been called.
+	// With ManualSeeds that starts from the gradients that the roots have.
+	Differentiate, ManualSeeds bool
+	// Trace gives every node of the forward pass a value, and Anticipate those that programs most often read.
+	Trace, Anticipate bool
 }
 
 // Source is a Gorgonia graph as one machine sees it: the nodes that it had when
@@ -37,11 +42,13 @@ type Source struct {
 	wanted    G.Nodes // op nodes that get a value
 	learned   G.Nodes // inputs that get a gradient
 	gradients request
+	implicit  *backprop // the backward pass, if the graph has none of its own
 	shared    *shared
-	unclaim   func()
+	claims    *claims
 	settings
-	id      uint64
-	renewed G.Nodes // op nodes that get a value because another machine has given them one
+	id    uint64
+	asked []Ask
+	boxed map[*G.Node]bool
 
 	placeholders placeholders
 	// repairs has, for a use that Gorgonia has given another value than was meant, the op that restores it.
@@ -54,7 +61,7 @@ type Program struct {
 	Inputs  []*Input  // one for each of Graph.Inputs
 	Outputs []*Output // one for each of Graph.Outputs
 
-	computed map[*G.Node]*graph.Value
+	Origin *Origin
 }
 
 // Open reads g's structure. It changes nothing in g.
@@ -100,6 +107,12 @@ func Open(g *G.ExprGraph, opts Options) (s *Source, err error) {
 	}
 	h.repairNorms(s.repairs)
 	s.placeholders = findPlaceholders(s.nodes, func(*G.Node) bool { return false })
+	if opts.Differentiate && len(s.back.sums) == 0 {
+		if err := s.differentiateRoots(roots); err != nil {
+			return nil, err
+		}
+	}
+	s.findBoxed()
 	s.findOutputs(all, roots)
 	s.watch(all, opts.Eval)
 	if s.gradients, err = s.gradientRequest(); err != nil {
@@ -118,7 +131,7 @@ func (s *Source) Has(n *G.Node) bool { return s.member[n] }
 
 // Close tells other machines on the graph that this one is gone.
 func (s *Source) Close() {
-	s.unclaim()
+	s.claims.release()
 	s.learned = nil
 }
 
@@ -172,6 +185,14 @@ func (s *Source) findOutputs(all, roots G.Nodes) {
 			s.wanted = append(s.wanted, n)
 		}
 	}
+	if s.opts.Anticipate {
+		s.wanted = append(s.wanted, s.anticipated(slices.DeleteFunc(slices.Clone(s.wanted), func(n *G.Node) bool { return !n.IsScalar() }))...)
+	}
+	for i := 0; s.opts.Trace && i < len(s.nodes); i++ {
+		if n := s.nodes[i]; s.isComputed(n) && s.IsForward(Ask{Node: n}) {
+			s.wanted = append(s.wanted, n)
+		}
+	}
 	for _, n := range all {
 		d := n.Deriv()
 		if isVariable(n) && s.Has(d) && (s.Has(n) || !isLeaf(d)) {
@@ -182,6 +203,9 @@ func (s *Source) findOutputs(all, roots G.Nodes) {
 
 func (s *Source) accumulates(n *G.Node) bool {
 	only := s.opts.AccumulateOnly
+	if s.implicit != nil && n.Op() != nil { // the LispMachine clears these in its forward pass
+		return false
+	}
 	return s.opts.Accumulate && (len(only) == 0 || slices.Contains(only, n))
 }
 

@@ -152,7 +152,7 @@ func (s *settings) env(n *G.Node) irop.Env {
 type shared struct {
 	sync.Mutex
 	gradients map[int64]*gradientState
-	delivered map[int64]bool // the nodes that one of our machines has given a value
+	asked     map[int64]bool // the nodes whose handles the program has read
 	lastRun   atomic.Uint64  // the id of the Source that ran last
 	training  map[int64]bool // the mode that a host op was last put in
 }
@@ -161,7 +161,7 @@ var sharedByGraph sync.Map // from weak.Pointer[G.ExprGraph] to *shared
 
 func sharedBy(g *G.ExprGraph) *shared {
 	key := weak.Make(g)
-	s, known := sharedByGraph.LoadOrStore(key, &shared{gradients: map[int64]*gradientState{}, delivered: map[int64]bool{}, training: map[int64]bool{}})
+	s, known := sharedByGraph.LoadOrStore(key, &shared{gradients: map[int64]*gradientState{}, training: map[int64]bool{}})
 	if !known {
 		runtime.AddCleanup(g, func(key weak.Pointer[G.ExprGraph]) { sharedByGraph.Delete(key) }, key)
 	}

@@ -109,7 +109,7 @@ func (a *adviser) survey(p *program) (all, weights int, trained bool) {
 		now := glance(dense.Raw)
 		last, seen := a.glances[in]
 		a.glances[in], all = now, all+len(dense.Raw)
-		if learned := in.Node.Deriv() != nil; learned {
+		if in.Node.Deriv() != nil || frontend.Gradient(in.Node) != nil {
 			weights, trained = weights+2*len(dense.Raw), trained || seen && now != last
 		} else if now == last {
 			weights += len(dense.Raw)
@@ -119,7 +119,7 @@ func (a *adviser) survey(p *program) (all, weights int, trained bool) {
 }
 
 func hasHostGradient(n *G.Node) bool {
-	if n.Deriv() == nil {
+	if n.Deriv() == nil && frontend.Gradient(n) == nil {
 		return false
 	}
 	grad, _ := n.Grad()

@@ -31,6 +31,9 @@ type Config struct {
 	Seeded     bool // by the user
 	Shardings  []Sharding
 	Timeout    time.Duration // of a mesh; 0 for the default
+	Log        Log
+	// KeepsRuns makes a handle keep the value of its own run, as a tensor would, and not follow its node.
+	KeepsRuns bool
 
 	deviceNote string // why the device is not the one that a user might expect
 	foreign    map[*G.Node]*foreign

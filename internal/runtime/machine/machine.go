@@ -13,6 +13,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
@@ -21,6 +22,7 @@ import (
 
 // Machine is a graph and its plans. A nil one is closed.
 type Machine struct {
+	failed   error
 	mu       sync.Mutex
 	config   *Config
 	source   *frontend.Source // nil once closed
@@ -28,8 +30,15 @@ type Machine struct {
 	current  *program             // the one that ran last, or would run first
 	compared map[*G.Node]contents // the inputs that the ranks of its mesh have found equal
 	fedBack  []feedback           // those that the program was seen to make
-	renewed  G.Nodes              // outputs that it has taken over from other machines
-	fused    map[*G.Node]bool     // those that it could not
+
+	// The program has asked for these. Runs deliver the merged from their own plans and those apart from a second; the rest are new.
+	merged, apart, expected []frontend.Ask
+	recorder                *recorder
+	last                    *record        // of the last run, unless that delivered everything
+	deferred                []frontend.Ask // what runs deliver to no one
+	cleared                 bool           // those nodes, of what other machines had left them
+	logged                  *program       // the plan that the log has shown last
+	watched                 []frontend.Ask
 
 	adviser adviser
 	idle    idleness
@@ -82,6 +91,9 @@ func New(g *G.ExprGraph, c *Config) (*Machine, error) {
 	return m, nil
 }
 
+// Failed returns a machine that has no plan, and answers every call but Close with err.
+func Failed(err error) *Machine { return &Machine{failed: err} }
+
 // Explain describes the machine that New would make.
 func Explain(g *G.ExprGraph, c *Config) (Description, error) {
 	m, err := open(g, c, false)
@@ -102,7 +114,7 @@ func open(g *G.ExprGraph, c *Config, runs bool) (*Machine, error) {
 	}
 	m := &Machine{
 		config: c, client: resident.NewClient(g), resident: map[*G.Node]bool{}, inputs: map[*G.Node]*resident.Input{},
-		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, fused: map[*G.Node]bool{},
+		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, recorder: &recorder{settings: &c.Settings},
 	}
 	m.client.Lock(resident.Using)
 	defer m.client.Unlock()
@@ -114,6 +126,10 @@ func open(g *G.ExprGraph, c *Config, runs bool) (*Machine, error) {
 	}
 	if err = c.checkNodes(m.source); err == nil {
 		m.enrol()
+		if c.Log.Watched != nil {
+			m.watched = c.Log.Watched(m.source)
+		}
+		m.expected = append(m.source.Expected(), m.watched...)
 		key := planKey{state: m.source.State()}
 		m.current, err = m.programs.Get(key, nil, func() (*program, error) { return m.compile(key, nil) })
 	}
@@ -136,6 +152,9 @@ func (m *Machine) locked(access resident.Access, f func() error) error {
 	if m == nil {
 		return failure(errClosed)
 	}
+	if m.failed != nil {
+		return m.failed
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.source == nil {
@@ -149,9 +168,13 @@ func (m *Machine) locked(access resident.Access, f func() error) error {
 
 // RunAll runs the graph once.
 func (m *Machine) RunAll() error {
-	return m.locked(resident.Using, func() error {
+	err := m.locked(resident.Using, func() error {
 		return m.run(func(p *program) error { return p.Run(p.bind, m.config.Random) })
 	})
+	if err == nil {
+		m.logRun()
+	}
+	return err
 }
 
 // Profile is RunAll with a stopwatch on each step. On a GPU it first calls before, whose failure is the run's.
@@ -179,23 +202,24 @@ func (m *Machine) run(execute func(*program) error) error {
 	if err := m.noteConsumers(); err != nil {
 		return err
 	}
+	if err := m.learn(); err != nil {
+		return err
+	}
 	p, err := m.choose()
 	if err != nil {
 		return err
 	}
 	m.current = p
-	p = m.renew(p)
-	m.current = p
 	if err := m.compareInputs(p); err != nil {
 		return err
 	}
-	if err := p.run(func(p *program) error { return m.atomically(p, execute) }); err != nil {
+	if err := p.run(func(p *program) error { return m.recorded(p, execute) }); err != nil {
 		return err
 	}
+	m.cover(p)
 	if err := m.offerGradients(p); err != nil {
 		return err
 	}
-	m.source.Ran(p.Program)
 	m.adviser.finish(p, m.config.Device)
 	m.config.Random.Run++
 	return nil
@@ -216,6 +240,40 @@ func (m *Machine) Let(n *G.Node, value any) error {
 	return m.locked(resident.Using, func() error { return resident.Given(n) })
 }
 
+// Set binds a to the value that b has now.
+func (m *Machine) Set(a, b *G.Node) error {
+	var value G.Value
+	err := m.locked(resident.Using, func() (err error) {
+		switch {
+		case a == nil || b == nil || !m.source.Has(a) || !m.source.Has(b):
+			return errors.New("cannot Set: want two nodes of the machine's graph")
+		case a.Op() != nil:
+			return fmt.Errorf("cannot Set %q: it is computed, and only inputs can be bound", frontend.Name(a))
+		case b.Value() == nil:
+			return fmt.Errorf("cannot Set %q: %q has no value yet", frontend.Name(a), frontend.Name(b))
+		}
+		value, err = resident.Plain(b.Value())
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return m.Let(a, gvalue.Behind(value))
+}
+
+// UnbindAll takes their values from the computed nodes, even after Close.
+func (m *Machine) UnbindAll() {
+	if m == nil || m.failed != nil {
+		return
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.client.Lock(resident.Using)
+	defer m.client.Unlock()
+	m.last = nil
+	m.current.Origin.Unbind()
+}
+
 // Description is a plan, and what it was made for.
 type Description struct {
 	*engine.Compiled
@@ -226,7 +284,7 @@ type Description struct {
 // Describe calls f with the plan that ran last, or would run first. No run starts
 // meanwhile, since its first may replace the plan. A nil machine has no plan.
 func (m *Machine) Describe(f func(Description)) {
-	if m != nil {
+	if m != nil && m.failed == nil {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		f(m.describe())
@@ -241,6 +299,7 @@ func (m *Machine) describe() Description {
 // Close brings resident values home, and frees the machine's memory.
 func (m *Machine) Close() error {
 	err := m.locked(resident.Bringing, func() error {
+		m.last.settle()
 		errs := []error{m.client.Close()}
 		for i, out := range m.current.Outputs {
 			if k := m.current.results[i]; k != nil {
@@ -249,7 +308,7 @@ func (m *Machine) Close() error {
 		}
 		return errors.Join(append(errs, m.free())...)
 	})
-	if errors.Is(err, errClosed) {
+	if errors.Is(err, errClosed) || m.failed != nil {
 		return nil
 	}
 	return err
@@ -262,6 +321,6 @@ func (m *Machine) free() error {
 		errs = append(errs, m.config.World.Release())
 	}
 	m.source.Close()
-	m.source, m.inputs, m.results = nil, nil, nil
+	m.source, m.inputs, m.results, m.last = nil, nil, nil, nil
 	return errors.Join(errs...)
 }

@@ -22,8 +22,8 @@ import (
 type planKey struct {
 	state frontend.State
 	// adding lists the resident gradients that hold a sum which the run must add to.
-	adding           string
-	fedBack, renewed int // how many of the machine's it knows
+	adding  string
+	fedBack int // how many of the machine's it knows
 }
 
 // program is one plan of a machine's graph, wired to the graph's nodes.
@@ -41,10 +41,16 @@ type program struct {
 
 	updates     map[int]int             // from an output to the resident input that it replaces in place
 	updated     map[int][]resident.Copy // by that input: where the run under way does so
+	repeatable  bool                    // a second run on the inputs that those leave gives the same
 	undo        *undoLog
 	mayFeedBack []feedback
 	verdicts    []verdict // one for each guard
-	buffers     [][]byte  // the host outputs of the run under way
+	// These are the host inputs and outputs of the run under way. A resident input that it has read is empty.
+	read, buffers [][]byte
+
+	aside         *replay // for the machine's asks that are apart
+	record        *record // of its last run
+	changes, kept []bool  // by input
 }
 
 // verdict is what a guard last said of a resident input, which is not read again until it changes.
@@ -57,7 +63,7 @@ type verdict struct {
 // choose returns the plan for the graph's present state and inputs.
 func (m *Machine) choose() (*program, error) {
 	m.noteFeedback()
-	key := planKey{state: m.source.State(), fedBack: len(m.fedBack), renewed: len(m.renewed)}
+	key := planKey{state: m.source.State(), fedBack: len(m.fedBack)}
 	var adding []*kept
 	for i, k := range m.current.results {
 		if k == nil || k.shared == nil {
@@ -96,8 +102,8 @@ func (p *program) misfit(key planKey) string {
 	switch {
 	case key.state != p.key.state:
 		return "an op's training mode or a slice's bounds changed"
-	case key.renewed != p.key.renewed:
-		return "another machine has given a node a value, which must stay current"
+	case key == p.key && failed < 0:
+		return "the program has read a value that runs did not deliver"
 	case key.fedBack != p.key.fedBack:
 		return "a result was fed back to an input, so both keep float32"
 	case key.adding != p.key.adding || failed < 0:
@@ -112,6 +118,8 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 		return nil, err
 	}
 	p := &program{Program: imported, key: key, trains: !m.config.Source.Eval, foreign: m.config.foreign, fetched: m.fetched, buffers: make([][]byte, len(imported.Outputs))}
+	p.read = make([][]byte, len(p.Inputs))
+	p.findChanges()
 	var sig passes.Signature
 	for _, in := range p.Inputs {
 		held := m.inputs[in.Node]
@@ -120,9 +128,6 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	for i, out := range p.Outputs {
 		r := m.keep(out)
 		p.results, sig.Outputs = append(p.results, r), append(sig.Outputs, plan.Param{Resident: r != nil})
-		if slices.Contains(m.renewed, out.Node) {
-			sig.Outputs[i].DType = out.Type.DType
-		}
 		if slices.Contains(adding, r) {
 			sig.Add = append(sig.Add, i)
 		}
@@ -143,7 +148,9 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 		return nil, err
 	}
 	p.Version = func(i int) uint64 { return p.held[i].Tensor.Version() }
-	p.Receiver = func(i int) target.Receiver { return p.Outputs[i].Receiver() }
+	if len(m.apart) == 0 { // else the second plan may yet fail the run
+		p.Receiver = func(i int) target.Receiver { return p.Outputs[i].Receiver() }
+	}
 	p.verdicts = make([]verdict, len(p.Guards))
 	if p.undo, err = newUndoLog(p); err != nil {
 		return nil, err
@@ -189,6 +196,7 @@ func (p *program) accepts() bool {
 
 func (p *program) run(execute func(*program) error) error {
 	defer clear(p.buffers)
+	defer clear(p.read)
 	// Inputs that the plan does not read must be valid all the same, as in Gorgonia.
 	for i, in := range p.Inputs {
 		if in.Value() == nil && p.foreign[in.Node] == nil {
@@ -203,7 +211,7 @@ func (p *program) run(execute func(*program) error) error {
 	for i := range p.Outputs {
 		err = errors.Join(err, p.deliver(i))
 	}
-	return err
+	return errors.Join(err, p.aside.deliver())
 }
 
 // stages reports whether a run writes a resident output beside its old value. A device pointer stays where it is.
@@ -258,10 +266,11 @@ func (p *program) bind(role engine.Role, b *plan.Buffer) (host []byte, memory ta
 		memory, err = p.foreign[p.Inputs[i].Node].bound(p.Inputs[i])
 	case b.Resident:
 		memory, err = p.residentInput(i, p.Device(role), b)
+		p.read[i] = []byte{}
 	default:
 		var data graph.Tensor
 		data, err = p.data(i)
-		host = data.Bytes
+		host, p.read[i] = data.Bytes, data.Bytes
 	}
 	return host, memory, err
 }

@@ -20,7 +20,7 @@ func (m *Machine) enrol() {
 	}
 	for i := range m.client.Inputs {
 		// Gorgonia gives no way to withhold a scalar's gradient from its solvers, so that stays on the host.
-		if in := &m.client.Inputs[i]; m.resident[in.Node] && (!in.Node.IsScalar() || in.Node.Deriv() == nil) {
+		if in := &m.client.Inputs[i]; m.resident[in.Node] && (!in.Node.IsScalar() || !m.source.Learns(in.Node)) {
 			in.Resident, m.inputs[in.Node] = true, in
 		}
 	}
@@ -71,7 +71,7 @@ func (m *Machine) eachResident(action string, nodes []*G.Node, f func(n *G.Node,
 		}
 		named := len(nodes) > 0
 		if !named {
-			nodes = slices.Concat(m.config.Resident, m.renewed)
+			nodes = m.config.Resident
 		}
 		for _, n := range nodes {
 			if err := f(n, named); err != nil {

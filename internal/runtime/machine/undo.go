@@ -44,7 +44,7 @@ func (m *Machine) atomically(p *program, execute func(*program) error) error {
 	if u == nil || u.forecast.succeeds() {
 		return execute(p)
 	}
-	if err := m.record(p); err != nil {
+	if err := m.save(p); err != nil {
 		return err
 	}
 	// Those that are not ahead still have the truth on the host.
@@ -64,8 +64,8 @@ func (m *Machine) atomically(p *program, execute func(*program) error) error {
 	return failure
 }
 
-// record saves what a run of p would replace.
-func (m *Machine) record(p *program) error {
+// save keeps what a run of p would replace.
+func (m *Machine) save(p *program) error {
 	u := p.undo
 	if u.save == nil {
 		if err := m.planLog(p); err != nil {
@@ -154,6 +154,9 @@ func (p *program) restore(k int, ahead bool) error {
 // Close frees the program's plans.
 func (p *program) Close() error {
 	errs := []error{p.Compiled.Close()}
+	if p.aside != nil {
+		errs = append(errs, p.aside.Close())
+	}
 	if u := p.undo; u != nil {
 		if errs = append(errs, u.forecast.close()); u.save != nil {
 			errs = append(errs, u.save.Close())

@@ -26,7 +26,30 @@ func (p *program) findUpdates(sig *passes.Signature, scalesLoss bool) {
 			p.updates[i], sig.Outputs[i] = input, sig.Inputs[input]
 		}
 	}
-	sig.Update = p.updates
+	sig.Update, p.repeatable = p.updates, onlyOverwrites(p.Program.Graph, p.updates)
+}
+
+// onlyOverwrites reports whether g reads each updated input only after it has replaced some of its rows, as it does a cache.
+func onlyOverwrites(g *graph.Graph, updates map[int]int) bool {
+	if len(updates) == 0 {
+		return true
+	}
+	users := map[*graph.Value][]*graph.Node{}
+	for _, n := range g.Nodes {
+		for _, v := range n.In {
+			users[v] = append(users[v], n)
+		}
+	}
+	for output, input := range updates {
+		v := g.Inputs[input]
+		for len(users[v]) == 1 && len(users[v][0].In) == 1 {
+			v = users[v][0].Out[0]
+		}
+		if len(users[v]) != 1 || users[v][0].Op != graph.Overwrite || users[v][0].In[0] != v || !isCache(g.Outputs[output]) {
+			return false
+		}
+	}
+	return true
 }
 
 // forUpdate returns the memory in which a run overwrites a resident input.

@@ -117,8 +117,8 @@ func (c *Client) survey(a Access) (results bool) {
 		if in.Node != nil {
 			v = in.Node.Value()
 		}
-		h, covered := v.(*handle)
-		if in.covered = covered; covered {
+		h := asHandle(v)
+		if in.covered = h != nil; in.covered {
 			v, results = h.own, results || h.passing() && in.Node != nil
 		}
 		in.header, _ = v.(*tensor.Dense)
@@ -143,12 +143,12 @@ func (c *Client) snapshot() {
 		if in.Node == nil {
 			continue
 		}
-		if h, ok := in.Node.Value().(*handle); ok && h.decoded {
+		if h := asHandle(in.Node.Value()); h != nil && h.decoded {
 			frontend.Bind(in.Node, h.own)
 			coverIfAway(in.Node)
-		} else if ok && h.result != nil {
-			if dense, err := h.Fetch(); err == nil {
-				frontend.Bind(in.Node, dense)
+		} else if h != nil && h.own == nil {
+			if v, err := Plain(in.Node.Value()); err == nil {
+				frontend.Bind(in.Node, v)
 			}
 		}
 	}

@@ -15,7 +15,7 @@ func (r *Result) Observe(n *G.Node) (usedUp bool) {
 	if !r.offered {
 		return false
 	}
-	grad, _ := n.Grad() // n has a Deriv
+	grad, _ := n.Grad() // n has been given one
 	if dense, ok := grad.(*tensor.Dense); ok && gvalue.Cleared(dense.Raw) {
 		r.usedOnHost, usedUp = true, true
 	}

@@ -5,7 +5,7 @@
 //     While a device has the only current copy, the host's holds a mark, which tells
 //     the user's later writes from what they left alone.
 //   - A [Result] is an output or a gradient.
-//   - A node whose value is not on the host is bound to a handle, which fetches it.
+//   - A node whose value is not on the host is bound to a handle, which fetches or computes it.
 //   - A [Client] claims graphs and memory for one call, which makes calls atomic.
 package resident
 
@@ -36,11 +36,11 @@ func (c Copy) upload(t graph.Tensor) error {
 }
 
 func (c Copy) download(t graph.Type) (graph.Tensor, error) {
-	stored := graph.NewTensor(graph.Type{DType: c.DType, Shape: t.Shape}, nil)
-	if err := c.Memory.Download(stored.Bytes); err != nil {
+	stored := mem.Alloc(c.Padding.Padded(t.Len()) * c.DType.Size())
+	if err := c.Memory.Download(stored); err != nil {
 		return graph.Tensor{}, err
 	}
-	return convert(stored, t.DType), nil
+	return convert(graph.Tensor{Type: graph.Type{DType: c.DType, Shape: t.Shape}, Bytes: unpad(stored, c.Padding, c.DType)}, t.DType), nil
 }
 
 // convert changes between float32 and a storage type for it.

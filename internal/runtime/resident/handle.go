@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"sync"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -17,6 +18,12 @@ import (
 type valueIsOnTheDeviceCallDownloadFirst struct {
 	// Tensor supplies the interface's private methods, which package tensor calls only after some public one.
 	tensor.Tensor
+	*backing
+	index int // among the backing's deferred values
+}
+
+// backing is where a handle's elements come from.
+type backing struct {
 	own     *tensor.Dense // the user's, for an input
 	decoded bool          // own was made by decoding a handle that was encoded as an interface
 
@@ -25,6 +32,10 @@ type valueIsOnTheDeviceCallDownloadFirst struct {
 	dtype  tensor.Dtype
 	shape  tensor.Shape
 	shown  *tensor.Dense // its header on the Result's host memory, under the Result's lock
+
+	deferred Deferred
+	slab     []deferredTensor
+	mu       sync.Mutex // for what computing one writes to its handle
 }
 
 // handle is the value of a node whose elements may be on a device. Any use of them fetches them.
@@ -48,13 +59,12 @@ const (
 )
 
 // passing reports whether a machine that finds h bound to an input replaces it by a plain tensor.
-func (h *handle) passing() bool { return h.result != nil || h.decoded }
+func (h *handle) passing() bool { return h.own == nil || h.decoded }
 
 // OnHost returns v, or for a handle the tensor that it has fetched, or else nil.
 func OnHost(v G.Value) G.Value {
-	h, ok := v.(*handle)
-	switch {
-	case !ok:
+	switch h := asHandle(v); {
+	case h == nil:
 		return v
 	case h.result != nil:
 		return h.result.fetched(h)
@@ -73,6 +83,13 @@ func (h *handle) Fetch() (dense *tensor.Dense, err error) {
 
 // try calls f with the current elements. No step runs meanwhile.
 func (h *handle) try(u use, f func(*tensor.Dense) error) error {
+	if h.deferred != nil {
+		dense, err := h.computed()
+		if err != nil {
+			return fmt.Errorf("fusegraph: %w", err)
+		}
+		return f(dense)
+	}
 	if h.result != nil {
 		dense, err := h.result.dense(h, u)
 		if err != nil {
@@ -105,8 +122,35 @@ func get[T any](h *handle, u use, f func(*tensor.Dense) T) (result T) {
 	}
 	lost := tensor.New(tensor.Of(h.Dtype()), tensor.WithShape(h.Shape()...))
 	d, _ := gvalue.DType(h.Dtype())
-	markOf(d).fill(lost.Raw)
+	if markOf(d).fill(lost.Raw); h.deferred != nil {
+		h.show(lost)
+	}
 	return f(lost)
+}
+
+// denseOf returns a tensor on the memory of v, which may be a scalar.
+func denseOf(v G.Value) (*tensor.Dense, error) {
+	if dense, ok := v.(*tensor.Dense); ok {
+		return dense, nil
+	}
+	data, err := gvalue.Bytes(v)
+	return gvalue.Dense(v.Dtype(), nil, data), err
+}
+
+// plainScalar is the inverse.
+func plainScalar(d *tensor.Dense) G.Value { return gvalue.Wrap(d.Dtype(), nil, d.Raw) }
+
+// Plain returns what an input should be bound to in the place of v: for a handle on a result, its present value.
+func Plain(v G.Value) (G.Value, error) {
+	h := asHandle(v)
+	if h == nil || h.own != nil {
+		return v, nil
+	}
+	dense, err := h.Fetch()
+	if _, scalar := v.(*deferredScalar); scalar && err == nil {
+		return plainScalar(dense), nil
+	}
+	return dense, err
 }
 
 func getOrFail[T any](h *handle, u use, f func(*tensor.Dense) (T, error)) (result T, err error) {
@@ -118,12 +162,20 @@ func (h *handle) Shape() tensor.Shape {
 	if h.own != nil {
 		return h.own.Shape()
 	}
+	if h.deferred != nil {
+		_, shape := h.deferred.Type(h.index)
+		return shape
+	}
 	return h.shape
 }
 
 func (h *handle) Dtype() tensor.Dtype {
 	if h.own != nil {
 		return h.own.Dtype()
+	}
+	if h.deferred != nil {
+		dtype, _ := h.deferred.Type(h.index)
+		return dtype
 	}
 	return h.dtype
 }
@@ -174,7 +226,7 @@ func (h *handle) Format(s fmt.State, verb rune) {
 }
 
 func (h *handle) Eq(other any) bool {
-	if o, ok := other.(*handle); ok {
+	if o := asHandle(other); o != nil {
 		other = o.Dense()
 	}
 	return get(h, reading, func(d *tensor.Dense) bool { return d.Eq(other) })
@@ -218,7 +270,7 @@ func (h *handle) ReadNpy(r io.Reader) error {
 
 func (h *handle) GobDecode(data []byte) error {
 	if h.Tensor == nil {
-		h.own, h.decoded = new(tensor.Dense), true
+		h.backing = &backing{own: new(tensor.Dense), decoded: true}
 		h.Tensor = h.own
 	}
 	return h.try(writing, func(d *tensor.Dense) error { return d.GobDecode(data) })

@@ -34,6 +34,7 @@ type Result struct {
 	// filled is false before the first run and after a solver's step. The value is
 	// then zero, whatever the memory holds, which saves clearing and reading it.
 	filled bool
+	spent  bool // the memory still holds what the last step took
 	// host, if set, is the value too. It is the only place that has it if behind is set.
 	host    []byte
 	behind  bool
@@ -115,7 +116,7 @@ func (r *Result) On(device target.Device, d graph.DType) (target.Memory, error) 
 }
 
 func (r *Result) moveTo(device target.Device, d graph.DType) error {
-	if r.copy.Device != device || r.copy.DType != d {
+	if r.spent = false; r.copy.Device != device || r.copy.DType != d {
 		moved, err := newCopy(device, d, r.typ.Len())
 		if err != nil {
 			return err
@@ -190,7 +191,27 @@ func (r *Result) Stepped() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.set(false)
-	r.steps, r.offered = r.steps+1, false
+	r.steps, r.offered, r.spent = r.steps+1, false, true
+}
+
+// Spent returns the gradient that a step has just taken on the device.
+func (r *Result) Spent() (graph.Tensor, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.spent || r.copy.Memory == nil {
+		return graph.Tensor{}, ErrOverwritten
+	}
+	return r.copy.download(r.typ)
+}
+
+// Peek returns the value, and keeps no copy of it on the host.
+func (r *Result) Peek() (graph.Tensor, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	had := r.host
+	defer func() { r.host = had }()
+	err := r.fetch()
+	return graph.Tensor{Type: r.typ, Bytes: r.host}, err
 }
 
 // Device is where the last run left the value, or nil.
@@ -213,6 +234,7 @@ func (r *Result) Current() (Copy, error) {
 	case !r.ran || r.copy.Memory == nil:
 		return Copy{}, errNoValue
 	case !r.filled:
+		r.spent = false
 		return r.copy, r.copy.upload(graph.NewTensor(r.typ, nil))
 	}
 	return r.copy, r.moveTo(r.copy.Device, r.copy.DType)
@@ -256,7 +278,7 @@ func (r *Result) Handle(dtype tensor.Dtype, shape []int) G.Value {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	h := &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), result: r, dtype: dtype, shape: slices.Clone(shape)}
+	h := &handle{Tensor: tensor.New(tensor.Of(dtype), tensor.WithShape(1)), backing: &backing{result: r, dtype: dtype, shape: slices.Clone(shape)}}
 	r.handles, r.lasts = append(r.handles, h), true
 	return h
 }

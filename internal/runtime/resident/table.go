@@ -147,7 +147,7 @@ func (t *Tensor) release() error {
 	for _, c := range t.copies {
 		err = errors.Join(err, c.Memory.Free())
 	}
-	t.copies = nil
+	t.copies, t.past = nil, past{}
 	return err
 }
 

@@ -28,6 +28,7 @@ type Tensor struct {
 	copies []*tracked
 	// master, if set, is ahead of the host, whose memory then holds marks and the user's writes.
 	master *tracked
+	past   past
 	// These may be read without the lock.
 	hasMaster atomic.Bool
 	version   atomic.Uint64
@@ -36,6 +37,9 @@ type Tensor struct {
 type tracked struct {
 	Copy
 	current bool
+	// held is set if it is not current, but still has the version that it was.
+	held bool
+	was  uint64
 }
 
 func (t *Tensor) setAliases(all []*Tensor) { t.aliases.Store(&all) }
@@ -76,9 +80,11 @@ func (t *Tensor) setMaster(c *tracked) {
 }
 
 func (t *Tensor) outdate() {
-	t.version.Add(1)
+	was := t.version.Add(1) - 1
 	for _, c := range t.copies {
-		c.current = false
+		if c.current {
+			c.current, c.held, c.was = false, true, was
+		}
 	}
 }
 
@@ -130,7 +136,7 @@ func (t *Tensor) refill(c *tracked) error {
 	if err == nil {
 		err = c.upload(graph.Tensor{Type: t.typ, Bytes: t.host.Bytes()})
 	}
-	c.current = err == nil
+	c.current, c.held = err == nil, false
 	return err
 }
 
@@ -154,6 +160,7 @@ func (t *Tensor) On(device target.Device, d graph.DType, padding plan.Padding) (
 	if err != nil {
 		return nil, err
 	}
+	t.past.saved = graph.Tensor{}
 	c, err := t.on(device, d, padding)
 	if err != nil {
 		return nil, err
@@ -219,7 +226,8 @@ func (t *Tensor) Updated(copies []Copy) {
 	leaves := t.master == nil
 	t.outdate()
 	for _, c := range t.copies {
-		if c.current = slices.Contains(copies, c.Copy); c.Copy == copies[0] {
+		c.current = slices.Contains(copies, c.Copy)
+		if c.held = c.held && !c.current; c.Copy == copies[0] {
 			t.setMaster(c)
 		}
 	}
@@ -245,7 +253,7 @@ func (t *Tensor) Amend(edit func(graph.Tensor)) error {
 		t.host.Store(data)
 		return nil
 	}
-	t.master.current = true
+	t.master.current, t.master.held = true, false
 	contents, err := t.master.download(t.typ)
 	if err != nil {
 		return err

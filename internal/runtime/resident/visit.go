@@ -25,7 +25,7 @@ func Overwrite(v G.Value, data []byte) error {
 
 func visit(v G.Value, u use, f func(plain G.Value) error) error {
 	if dense, ok := v.(*tensor.Dense); ok {
-		v = &handle{Tensor: dense, own: dense}
+		v = &handle{Tensor: dense, backing: &backing{own: dense}}
 	}
 	if h, ok := v.(*handle); ok {
 		return h.try(u, func(d *tensor.Dense) error { return f(d) })

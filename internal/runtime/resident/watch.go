@@ -99,7 +99,7 @@ func rebind(s gvalue.Span, f func(*G.Node)) {
 
 func cover(n *G.Node) {
 	if dense, ok := n.Value().(*tensor.Dense); ok {
-		frontend.Bind(n, &handle{Tensor: dense, own: dense})
+		frontend.Bind(n, &handle{Tensor: dense, backing: &backing{own: dense}})
 	}
 }
 

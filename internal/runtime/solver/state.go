@@ -27,7 +27,7 @@ type state struct {
 // step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
 func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
-		s.weights = append(s.weights, &weight{})
+		s.weights = append(s.weights, &weight{step: &lastStep{}})
 	}
 	weights, onDevice := s.weights[:len(model)], settings.Method != method.BarzilaiBorwein
 	s.claim(model)
@@ -102,7 +102,7 @@ func (s *state) apply(wave []*batch, settings method.Settings, locate func(int) 
 	for _, b := range wave {
 		for _, w := range b.weights {
 			if w.value != nil { // else it is the rest of another
-				err = errors.Join(err, w.finish())
+				err = errors.Join(err, w.finish(b))
 			}
 		}
 	}

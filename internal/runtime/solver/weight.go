@@ -20,6 +20,7 @@ type weight struct {
 	moments []*resident.Result
 	// last is the device of its last step, if it was resident then.
 	last target.Device
+	step *lastStep // apart, since the weight's Tensor refers to it
 	// wave is one more than that of any earlier learnable with some of its memory, as with tied weights.
 	wave int
 	span gvalue.Span // as of finding that
@@ -41,6 +42,7 @@ type operands struct {
 	tensor *resident.Tensor
 	copies []resident.Copy
 	grad   resident.Copy
+	from   uint64 // the weight's version
 	// On the host.
 	data, diff []byte
 	clears     bool // the update zeroes diff in the pass that reads it
@@ -96,6 +98,9 @@ func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {
 	if w.grad, err = w.result.Current(); err != nil {
 		return err
 	}
+	if w.from, err = w.tensor.BeforeStep(); err != nil {
+		return err
+	}
 	w.device = w.grad.Device
 	w.copies, err = w.tensor.ForUpdate(w.device, w.typ.DType, w.copies)
 	return err
@@ -132,9 +137,10 @@ func (w *weight) locateOnHost() (err error) {
 }
 
 // finish publishes the new weight, and zeroes its gradient as Gorgonia's solvers do.
-func (w *weight) finish() (err error) {
+func (w *weight) finish(b *batch) (err error) {
+	defer w.step.note(w, b)
 	if w.last = w.grad.Device; w.tensor != nil {
-		w.tensor.Updated(w.copies)
+		w.tensor.Stepped(w.copies, w.from, w.step)
 	} else { // the store is a no-op unless the tensor is a view, whose bytes were a copy
 		err = errors.Join(gvalue.Store(w.value, w.data), resident.Refresh(w.value))
 	}

@@ -1,0 +1,50 @@
+package frontend
+
+import (
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+)
+
+// A handle cannot pass a type assertion, and cannot learn of one. So a machine that stands in for Gorgonia's
+// delivers unasked the few small values that programs most often assert the type of.
+const (
+	mostAnticipated       = 8
+	largestAnticipatedLen = 16 << 10
+)
+
+// anticipated lists the terms of a cost, and the predictions that meet a label in it.
+func (s *Source) anticipated(costs G.Nodes) (nodes G.Nodes) {
+	add := func(n *G.Node) {
+		if t, typed := gvalue.NodeType(n); typed && t.Len() <= largestAnticipatedLen && len(nodes) < mostAnticipated {
+			nodes = append(nodes, n)
+		}
+	}
+	walk(costs, func(n *G.Node) G.Nodes {
+		kind, in := kindOf(n), operands(n)
+		if len(nodes) == mostAnticipated || kind != "elemBinOp" && kind != "elemUnaryOp" && kind != "sumOp" {
+			return nil
+		}
+		if n.IsScalar() && !slices.Contains(costs, n) {
+			add(n)
+		}
+		if isBinary(n, "÷") && kindOf(in[0]) == "sumOp" { // a Mean, whose sum the program does not hold
+			return operands(in[0])
+		}
+		label := slices.IndexFunc(in, func(x *G.Node) bool { return x.Op() == nil && !x.IsScalar() && x.Deriv() == nil })
+		if kind != "elemBinOp" || label < 0 {
+			return in
+		}
+		prediction := in[1-label]
+		for isUnary(prediction, "ln") || isUnary(prediction, "neg") {
+			prediction = operands(prediction)[0]
+		}
+		if !isLeaf(prediction) && kindOf(prediction) != "softmaxOp" { // which is inside the fusion of a cross-entropy
+			add(prediction)
+		}
+		return nil
+	})
+	return nodes
+}

@@ -1,0 +1,129 @@
+package machine
+
+import (
+	"hash/crc32"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/parallel"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+)
+
+// An input of at most so many bytes is simply copied, on the host and where a card has it too.
+const smallOnHost, smallOnCard = 32 << 10, 4 << 10
+
+// mostSerial is the bytes that one core copies or sums before others could be of help.
+const mostSerial = 1 << 20
+
+// snapshot is the cheapest way to what one input held in a run, whatever is done to it afterwards. It tries these in turn.
+type snapshot struct {
+	copied []byte
+	// A resident input.
+	contents
+	// The card that ran has it until its next run.
+	onCard bool
+	// The program's own memory serves for as long as it has this checksum. That is taken ever more
+	// rarely while it stays the same; a write that it misses can only make the snapshot fail.
+	data     []byte
+	sum      uint32
+	summed   bool
+	glance   uint64
+	wait, at int // runs until the next checksum, and between the last two
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+func checksum(data []byte) uint32 {
+	if len(data) <= mostSerial {
+		return crc32.Checksum(data, castagnoli)
+	}
+	var sum atomic.Uint32
+	parallel.Bytes(len(data), func(from, to int) { sum.Add(crc32.Update(uint32(from), castagnoli, data[from:to])) })
+	return sum.Load()
+}
+
+// watch follows a large input in host memory, and reports whether the program refills it, so that it must be copied.
+func (s *snapshot) watch(data []byte) (refilled bool) {
+	same, look := unsafe.SliceData(data) == unsafe.SliceData(s.data), glance(data)
+	refilled, s.data, s.glance = same && look != s.glance, data, look
+	switch {
+	case refilled:
+		s.summed, s.wait, s.at = false, 0, 0
+	case same && s.wait > 0:
+		s.wait--
+	default:
+		sum := checksum(data)
+		if s.at = 2*s.at + 1; !same || !s.summed || sum != s.sum {
+			s.at = 0
+		}
+		refilled = same && s.summed && sum != s.sum
+		s.sum, s.summed, s.wait = sum, true, s.at
+	}
+	return refilled
+}
+
+// take follows a run that read data from the host, and reports whether it needs a copy. One that changes is sure to be overwritten.
+func (s *snapshot) take(data []byte, changes, onCard, first bool) (copies bool) {
+	s.contents, s.onCard = contents{}, onCard && len(data) > smallOnCard
+	switch {
+	case s.onCard && first && !changes: // so that a machine which runs once fetches nothing when it closes
+		s.watch(data)
+	case s.onCard:
+		s.data = data
+	case changes || len(data) <= smallOnHost:
+		s.data = data
+		return true
+	default:
+		return s.watch(data)
+	}
+	return false
+}
+
+// get returns the contents. card is nil once it has run again.
+func (s *snapshot) get(in *frontend.Input, card *engine.Compiled, index int) (t graph.Tensor, err error) {
+	switch {
+	case s.copied != nil:
+		return graph.Tensor{Type: in.Type, Bytes: s.copied}, nil
+	case s.tensor != nil:
+		t, err = s.tensor.At(s.version)
+		return graph.Tensor{Type: in.Type, Bytes: t.Bytes}, err
+	case s.onCard && card != nil:
+		t = graph.Tensor{Type: in.Type, Bytes: mem.Alloc(len(s.data))}
+		return t, card.Recall(index, t.Bytes)
+	case s.summed && checksum(s.data) == s.sum:
+		return graph.Tensor{Type: in.Type, Bytes: s.data}, nil
+	}
+	return graph.Tensor{}, resident.ErrOverwritten
+}
+
+// copyAll gives each snapshot that is marked, by a copied that is its data, a copy in buffer, which it returns.
+func copyAll(snapshots []snapshot, buffer []byte) []byte {
+	const alignment = 8
+	size := 0
+	for i := range snapshots {
+		size += (len(snapshots[i].copied) + alignment - 1) / alignment * alignment
+	}
+	if size > len(buffer) || size < len(buffer)/4 {
+		buffer = mem.Alloc(size)
+	}
+	rest := buffer
+	for i := range snapshots {
+		s := &snapshots[i]
+		if s.copied == nil {
+			continue
+		}
+		from, to := s.copied, slices.Clip(rest[:len(s.copied)])
+		if len(from) <= mostSerial {
+			copy(to, from)
+		} else {
+			parallel.Bytes(len(from), func(first, end int) { copy(to[first:end], from[first:end]) })
+		}
+		s.copied, rest = to, rest[(len(to)+alignment-1)/alignment*alignment:]
+	}
+	return buffer
+}

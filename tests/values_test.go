@@ -1,0 +1,321 @@
+package tests
+
+import (
+	"bytes"
+	"encoding/gob"
+	"fmt"
+	"slices"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
+	"github.com/fusegraph/fusegraph/nn"
+)
+
+// twoLayers has a hidden layer, and a cost of two terms.
+type twoLayers struct {
+	*net
+	x, hidden, prediction, penalty, cost *G.Node
+	weights                              G.Nodes
+}
+
+func newTwoLayers(width int) twoLayers {
+	p := twoLayers{net: newNet(tensor.Float64)}
+	p.x, p.weights = p.random(1, 4, width), G.Nodes{p.random(0.1, width, width), p.random(0.1, width, 3)}
+	p.hidden = must(G.Tanh(must(G.Mul(p.x, p.weights[0]))))
+	p.prediction = must(G.Sigmoid(must(G.Mul(p.hidden, p.weights[1]))))
+	p.penalty = must(G.Sum(must(G.Square(p.weights[1]))))
+	p.cost = must(G.Add(must(G.Mean(must(G.Square(must(G.Sub(p.prediction, p.random(1, 4, 3))))))), p.penalty))
+	return p
+}
+
+func (p twoLayers) trained(t *testing.T) twoLayers {
+	differentiate(t, p.cost, p.weights...)
+	return p
+}
+
+func (p twoLayers) insides(t *testing.T) list {
+	return slices.Concat(floats(t, p.hidden.Value()), floats(t, p.prediction.Value()), floats(t, p.penalty.Value()), floats(t, p.hidden.Deriv().Value()))
+}
+
+// The weights are large enough that no machine simply copies them.
+func TestValuesAreThoseOfTheRunWhenFirstReadAfterAStep(t *testing.T) {
+	options := []G.SolverOpt{G.WithLearnRate(0.05), G.WithL2Reg(0.1), G.WithClip(0.02), G.WithBatchSize(2)}
+	solvers := map[string]func() G.Solver{
+		"stock":    func() G.Solver { return G.NewAdamSolver(options...) },
+		"vanilla":  func() G.Solver { return fusegraph.NewVanillaSolver(options...) },
+		"momentum": func() G.Solver { return fusegraph.NewMomentum(options...) },
+		"rmsprop":  func() G.Solver { return fusegraph.NewRMSPropSolver(options...) },
+		"adagrad":  func() G.Solver { return fusegraph.NewAdaGradSolver(options...) },
+		"adam":     func() G.Solver { return fusegraph.NewAdamSolver(options...) },
+		"adamw":    func() G.Solver { return fusegraph.NewAdamW(options...) },
+		"secant":   func() G.Solver { return fusegraph.NewBarzilaiBorweinSolver(options...) },
+	}
+	afterwards := map[string]func(twoLayers, *fusegraph.Machine) error{
+		"nothing":  func(twoLayers, *fusegraph.Machine) error { return nil },
+		"Close":    func(_ twoLayers, m *fusegraph.Machine) error { return m.Close() },
+		"Download": func(_ twoLayers, m *fusegraph.Machine) error { return m.Download() },
+		"a refill": func(p twoLayers, _ *fusegraph.Machine) error { return p.x.Value().(*tensor.Dense).Memset(9.0) },
+	}
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		for name, solver := range solvers {
+			for _, steps := range []int{1, 3} {
+				reference := newTwoLayers(80).trained(t)
+				kept := fusegraph.WithOutputs(reference.hidden, reference.prediction, reference.penalty, reference.hidden.Deriv())
+				train(t, machine(t, reference.ExprGraph, onCPU, kept), solver(), reference.cost, reference.weights, steps)
+				for what, then := range afterwards {
+					p, s := newTwoLayers(80).trained(t), solver()
+					m := machine(t, p.ExprGraph, placed(p.weights...)...)
+					train(t, m, s, p.cost, p.weights, steps)
+					check(t, then(p, m))
+					wantClose(t, fmt.Sprintf("after %d steps of %s and %s", steps, name, what), p.insides(t), reference.insides(t), 1e-10)
+					check(t, s.Step(nil)) // its moments are needed until here
+				}
+			}
+		}
+	})
+}
+
+func TestAValueThatWasReadIsPlainFromTheNextRun(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		stock, p := newTwoLayers(5).trained(t), newTwoLayers(5).trained(t)
+		tape, m := G.NewTapeMachine(stock.ExprGraph, G.TraceExec(), G.BindDualValues(stock.weights...)), machine(t, p.ExprGraph, placed(p.weights...)...)
+		for run := range 3 {
+			train(t, tape, G.NewVanillaSolver(G.WithLearnRate(0.1)), stock.cost, stock.weights, 1)
+			train(t, m, fusegraph.NewVanillaSolver(G.WithLearnRate(0.1)), p.cost, p.weights, 1)
+			_, isTensor := p.hidden.Value().(tensor.Tensor)
+			_, isScalar := p.penalty.Value().(G.Scalar)
+			_, dense := p.hidden.Value().(*tensor.Dense)
+			_, number := p.penalty.Value().(*G.F64)
+			if !isTensor || !isScalar || dense != (run > 0) || number != (run > 0) {
+				t.Errorf("run %d gives a %T and a %T", run, p.hidden.Value(), p.penalty.Value())
+			}
+			if got, want := fmt.Sprintf("%.4f %.4f", p.hidden.Value(), p.penalty.Value()), fmt.Sprintf("%.4f %.4f", stock.hidden.Value(), stock.penalty.Value()); got != want {
+				t.Errorf("got\n%s\nwant\n%s", got, want)
+			}
+			wantClose(t, "the insides", p.insides(t), stock.insides(t), 1e-12)
+		}
+	})
+}
+
+func TestHiddenGradientsAddUpAsOnTheTapeMachine(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for name, bound := range map[string]func(twoLayers) G.Nodes{
+			"named": func(p twoLayers) G.Nodes { return append(G.Nodes{p.hidden}, p.weights...) },
+			"all":   func(twoLayers) G.Nodes { return nil },
+		} {
+			stock, p := newTwoLayers(5).trained(t), newTwoLayers(5).trained(t)
+			tape := G.NewTapeMachine(stock.ExprGraph, G.TraceExec(), G.BindDualValues(append(G.Nodes{stock.hidden}, stock.weights...)...))
+			m := fusegraph.NewTapeMachine(p.ExprGraph, G.BindDualValues(bound(p)...), fusegraph.VMOptions(device))
+			for range 3 {
+				train(t, tape, G.NewAdamSolver(), stock.cost, stock.weights, 1)
+				train(t, m, G.NewAdamSolver(), p.cost, p.weights, 1)
+				runOnce(t, p.SubgraphRoots(p.prediction), device)
+				wantClose(t, name, gradient(t, p.hidden), gradient(t, stock.hidden), 1e-12)
+				if name == "all" {
+					break // the other machine has taken the node's handle
+				}
+			}
+			for range 2 {
+				train(t, tape, G.NewAdamSolver(), stock.cost, stock.weights, 1)
+				train(t, m, G.NewAdamSolver(), p.cost, p.weights, 1)
+				wantClose(t, name, gradient(t, p.hidden), gradient(t, stock.hidden), 1e-12)
+			}
+			check(t, m.Close())
+		}
+	})
+}
+
+func TestValuesRepeatTheRunsDropoutStatisticsAndHostOps(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		var results [2]list
+		for i := range results {
+			n, calls := newNet(tensor.Float64), 0.0
+			x := n.random(1, 2, 3, 2, 2)
+			normed, _, _, op, err := G.BatchNorm(x, n.input(list{1}, 1, 3, 1, 1), n.input(list{0}, 1, 3, 1, 1), 0.5, 1e-5)
+			check(t, err)
+			dropped := must(G.Dropout(normed, 0.5))
+			counted := must(G.ApplyOp(&optest.UserOp{Name: "count", Operands: 1, Forward: func(in ...G.Value) (G.Value, error) {
+				calls++
+				return tensor.Add(in[0], calls)
+			}}, dropped))
+			inner := must(G.Sin(counted))
+			must(G.Sum(inner))
+			m := machine(t, n.ExprGraph, device, fusegraph.WithSeed(1), fusegraph.WithOutputs(G.Nodes{dropped, inner}[:2*i]...))
+			check(t, m.RunAll())
+			check(t, m.RunAll())
+			mean, _ := op.Stats()
+			results[i] = slices.Concat(floats(t, dropped.Value()), floats(t, inner.Value()), floats(t, mean), list{calls})
+		}
+		wantClose(t, "the values", results[0], results[1], 1e-12)
+	})
+}
+
+func TestValuesInsideADecodingStep(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		var results [2]list
+		for i := range results {
+			n := newNet(tensor.Float32)
+			cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: n.dt, Batch: 1, Length: 4, KVHeads: 1, HeadSize: 8})
+			check(t, err)
+			q, position := n.random(1, 1, 1, 1, 8), []int{0}
+			attended := must(cache.Attention(q, q, q, G.NodeFromAny(n.ExprGraph, tensor.New(tensor.WithBacking(position)), G.WithName("start")), nn.AttentionOptions{}))
+			must(G.Sum(attended))
+			m := machine(t, n.ExprGraph, append(placed(cache.Nodes(n.ExprGraph)...), fusegraph.WithOutputs(G.Nodes{attended}[:i]...))...)
+			for position[0] = range 4 {
+				check(t, G.Let(q, n.value(list{float64(position[0]), 0.25}, 1, 1, 1, 8)))
+				if check(t, m.RunAll()); position[0] >= 2 {
+					results[i] = append(results[i], floats(t, attended.Value())...)
+				}
+			}
+		}
+		wantClose(t, "the values", results[0], results[1], 1e-6)
+	})
+}
+
+// Whatever becomes of a large input, a value is that of its run or an error.
+func TestAValueIsNeverComputedFromLaterInputs(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for runs := 1; runs < 7; runs++ {
+			for _, refills := range []bool{false, true} {
+				n := newNet(tensor.Float64)
+				x := n.input(list{0}, 10_000)
+				doubled, data := must(G.Add(x, x)), x.Value().Data().([]float64)
+				must(G.Sum(doubled))
+				m := machine(t, n.ExprGraph, device)
+				for range runs {
+					if refills {
+						data[77]++
+					}
+					check(t, m.RunAll())
+				}
+				want := 2 * data[77]
+				data[77] = -1
+				got, err := doubled.Value().(tensor.Tensor).At(77)
+				if err != nil && (!refills || runs == 1) {
+					wantError(t, err, "overwritten", "gorgonia.Read")
+				} else if got != want {
+					t.Errorf("after %d runs got %v and the error %v, want %v", runs, got, err, want)
+				}
+				check(t, m.RunAll())
+				wantAll(t, "the next run's", doubled.Value().(*tensor.Dense).Float64s()[77:78], -2, 0)
+			}
+		}
+	})
+}
+
+func TestValuesAreKeptFedBackAndEncoded(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(tensor.Float32)
+		state := n.input(list{1}, 2)
+		next := must(G.Add(state, state))
+		must(G.Sin(next))
+		m := fusegraph.NewTapeMachine(n.ExprGraph, fusegraph.VMOptions(device))
+		var kept []G.Value
+		for _, v := range (list{1, 5, 7}) {
+			check(t, m.Let(state, n.value(list{v}, 2)))
+			check(t, m.RunAll())
+			kept = append(kept, next.Value())
+		}
+		check(t, G.Let(state, next.Value()))
+		check(t, m.RunAll())
+		check(t, m.Set(state, next))
+		check(t, m.RunAll())
+		check(t, m.Close())
+		var saved bytes.Buffer
+		var restored []G.Value
+		check(t, gob.NewEncoder(&saved).Encode(append(kept, next.Value())))
+		check(t, gob.NewDecoder(&saved).Decode(&restored))
+		for i, want := range (list{2, 10, 14, 56}) {
+			wantAll(t, fmt.Sprint("value ", i), floats(t, restored[i]), want, 0)
+		}
+	})
+}
+
+func TestGorgoniaTakesOverAGraphWithHandles(t *testing.T) {
+	for name, open := range map[string]func(twoLayers) G.VM{
+		"tape": func(p twoLayers) G.VM {
+			return G.NewTapeMachine(p.trained(t).ExprGraph, G.BindDualValues(p.weights...))
+		},
+		"trace": func(p twoLayers) G.VM { return G.NewTapeMachine(p.trained(t).ExprGraph, G.TraceExec()) },
+		"lisp":  func(p twoLayers) G.VM { return G.NewLispMachine(p.ExprGraph) },
+	} {
+		stock, p := newTwoLayers(5), newTwoLayers(5)
+		m := runOnce(t, p.ExprGraph, onCPU)
+		if check(t, m.Close()); name == "trace" { // which copies a scalar only into one of its own type
+			m.UnbindAll()
+		}
+		check(t, open(stock).RunAll())
+		check(t, open(p).RunAll())
+		wantClose(t, name, gradient(t, p.weights[0]), gradient(t, stock.weights[0]), 1e-12)
+	}
+}
+
+func TestPackageTensorTakesAValueThatIsYetToBeComputed(t *testing.T) {
+	other := func() *tensor.Dense { return newNet(tensor.Float64).value(list{1, -2, 3}, 5, 5) }
+	for i, use := range []func(tensor.Tensor) (tensor.Tensor, error){
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Argmax(x, 1) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Sum(x, 0) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Add(other(), x) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Mul(2.0, x) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Exp(x) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Gt(x, 0.0) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.Dot(x, other()) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return x.(tensor.DenseTensor).MatMul(other()) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return tensor.SoftMax(x, 1) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { return x.Slice(G.S(1)) },
+		func(x tensor.Tensor) (tensor.Tensor, error) { y := other(); return y, tensor.Copy(y, x) },
+	} {
+		n := newNet(tensor.Float64)
+		inner := must(G.Sin(n.random(1, 5, 5)))
+		must(G.Sum(inner))
+		runOnce(t, n.ExprGraph, onCPU)
+		got, err := use(inner.Value().(tensor.Tensor))
+		check(t, err)
+		want, err := use(tensor.Materialize(inner.Value().(tensor.Tensor)).(*tensor.Dense))
+		if check(t, err); !want.Eq(got) {
+			t.Errorf("use %d gives\n%v\nwant\n%v", i, got, want)
+		}
+	}
+}
+
+func TestEveryNodeHasStocksValueAndGoType(t *testing.T) {
+	build := func() *net {
+		n := newNet(tensor.Float64)
+		a, v := n.random(1, 3, 3), n.random(1, 3)
+		dot := must(G.Tensordot([]int{0}, []int{0}, v, must(G.Sin(v))))
+		for _, x := range (G.Nodes{
+			dot, must(G.Neg(dot)), must(G.Mul(v, v)), must(G.Mul(a, v)), must(G.Sum(a)), must(G.Max(a)), must(G.Max(v)), must(G.Mean(a, 0)), must(G.Slice(v, G.S(1))),
+			must(G.Slice(a, G.S(1), G.S(2))), must(G.Sum(a, 0, 1)), must(G.Gt(a, must(G.Cos(a)), true)), must(G.OuterProd(v, v)),
+			must(G.Reshape(must(G.Slice(a, G.S(0, 2))), tensor.Shape{6})), must(G.Tensordot([]int{0, 1}, []int{0, 1}, a, a)), must(G.Norm(v, 0, 2)),
+		}) {
+			must(G.Cube(x))
+		}
+		return n
+	}
+	stock := build()
+	check(t, G.NewTapeMachine(stock.ExprGraph, G.TraceExec()).RunAll())
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := build()
+		m := machine(t, n.ExprGraph, device)
+		for run := range 2 {
+			check(t, m.RunAll())
+			for i, node := range n.AllNodes() {
+				got, want := node.Value(), stock.AllNodes()[i].Value()
+				describe := func(v G.Value) string {
+					if run == 0 {
+						return fmt.Sprintf("%T %v %v", v.Data(), v.Shape(), v.Size())
+					}
+					return fmt.Sprintf("%T %T %v", v, v.Data(), v.Shape())
+				}
+				if describe(got) != describe(want) {
+					t.Errorf("%v is %s, want %s", node, describe(got), describe(want))
+				}
+				wantClose(t, node.Name(), floats(t, got), floats(t, want), 1e-12)
+			}
+		}
+	})
+}
