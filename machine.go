@@ -55,6 +55,9 @@ func (m *Machine) Set(a, b *G.Node) error { return m.get().Set(a, b) }
 // UnbindAll takes their values from all nodes but the inputs, as the LispMachine's does.
 func (m *Machine) UnbindAll() { m.get().UnbindAll() }
 
+// ForceCPU makes later runs take place on the CPU, as the LispMachine's does. WithDevice("cpu") spares the GPU's plan.
+func (m *Machine) ForceCPU() error { return m.get().ForceCPU() }
+
 // Upload sends to the device what you have written to the tensors of resident inputs,
 // or of all of them if there are no nodes. Elements that you have not written keep
 // what a [Solver] has made of them.

@@ -172,6 +172,19 @@ func TestTheLispMachineTrainsWithAMachineForEachStep(t *testing.T) {
 	})
 }
 
+func TestForceCPUMovesTrainingThere(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		d := newDescent(t, nil)
+		m := machine(t, d.ExprGraph, placed(d.w)...)
+		d.train(t, m, 2)
+		check(t, m.ForceCPU())
+		d.train(t, m, 2)
+		if wantAll(t, "w", floats(t, d.w.Value()), -4, 0); m.Report().Device != "cpu" {
+			t.Errorf("the machine runs on %s", m.Report().Device)
+		}
+	})
+}
+
 func TestTheLispMachineStartsFromItsRoots(t *testing.T) {
 	n := newNet(tensor.Float64)
 	x := n.input(list{3}, 2)

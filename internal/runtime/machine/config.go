@@ -42,8 +42,7 @@ type Config struct {
 
 // settle checks the options against each other, and opens the device that they ask for.
 func (c *Config) settle(runs bool) error {
-	err := c.checkMesh()
-	if err != nil {
+	if err := c.checkMesh(); err != nil {
 		return err
 	}
 	if len(c.Foreign) > 0 {
@@ -55,6 +54,10 @@ func (c *Config) settle(runs bool) error {
 	for _, n := range c.WithoutFP8 {
 		c.FP8.Without = append(c.FP8.Without, frontend.Name(n))
 	}
+	return c.chooseDevice(runs)
+}
+
+func (c *Config) chooseDevice(runs bool) (err error) {
 	var chosen devices.Choice
 	if c.Mesh == nil {
 		chosen, err = devices.Choose(c.DeviceName, c.Arch)

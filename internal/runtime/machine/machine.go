@@ -274,6 +274,25 @@ func (m *Machine) UnbindAll() {
 	m.current.Origin.Unbind()
 }
 
+// ForceCPU makes later runs take place on the CPU.
+func (m *Machine) ForceCPU() error {
+	return m.locked(resident.Using, func() error {
+		c := m.config
+		switch _, onCard := c.Device.(gpu.Device); {
+		case !onCard:
+			return nil
+		case c.World != nil || c.foreign != nil:
+			return errors.New("ForceCPU: a machine with a mesh or device pointers cannot leave its card")
+		}
+		m.last.settle()
+		m.client.Train(nil)
+		m.recorder.Lock() // for the settings
+		defer m.recorder.Unlock()
+		c.DeviceName = "cpu"
+		return errors.Join(m.programs.Close(), c.chooseDevice(true))
+	})
+}
+
 // Description is a plan, and what it was made for.
 type Description struct {
 	*engine.Compiled
