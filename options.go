@@ -131,8 +131,8 @@ func WithPrecision(p Precision) Option {
 	}}
 }
 
-// WithOutputs gives these nodes a Value after each run. Without it only Read
-// targets, the cost, the inputs' gradients and unused nodes get one.
+// WithOutputs gives these nodes a plain Value from the first run on, as Read targets, the cost, the inputs'
+// gradients and unused nodes have. Others get a handle, which computes the value when it is first read.
 func WithOutputs(nodes ...*G.Node) Option {
 	return nodeSetting("WithOutputs", everyCall, nodes, func(c *config) { c.Source.Outputs = append(c.Source.Outputs, nodes...) })
 }

@@ -33,6 +33,7 @@ type Machine struct {
 
 	// The program has asked for these. Runs deliver the merged from their own plans and those apart from a second; the rest are new.
 	merged, apart, expected []frontend.Ask
+	records                 int
 	recorder                *recorder
 	last                    *record        // of the last run, unless that delivered everything
 	deferred                []frontend.Ask // what runs deliver to no one

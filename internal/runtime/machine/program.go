@@ -32,6 +32,7 @@ type program struct {
 	*engine.Compiled
 	key     planKey
 	trains  bool
+	learns  bool // it has gradients, in either mode
 	foreign map[*G.Node]*foreign
 	fetched map[*G.Node]graph.Tensor // the machine's
 

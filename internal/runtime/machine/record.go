@@ -21,8 +21,9 @@ import (
 )
 
 const (
-	// mostKept is the bytes of copied inputs up to which a handle that must keep its run's value gets copies of its own.
-	mostKept = 256 << 10
+	// A run takes over the memory for the last one's copied inputs, which fails that one's unread handles,
+	// if it has more than mostKept bytes, or if the machine trains and has run keptInTraining times.
+	mostKept, keptInTraining = 256 << 10, 8
 	// mostSettled is the bytes of inputs that Close fetches from a device for the handles that outlive it.
 	mostSettled = 32 << 20
 	// A program that has read so many handles of one run is walking the graph, and gets up to mostWalked bytes of values at once.
@@ -216,10 +217,11 @@ func (m *Machine) record(p *program) {
 			copy(r.snapshots, p.record.snapshots)
 		}
 	}
-	if last := m.last; last != nil && last != r && len(last.buffer) > mostKept {
+	if last := m.last; last != nil && last != r && (len(last.buffer) > mostKept || p.learns && m.records >= keptInTraining) {
 		r.buffer, last.buffer, last.lost = last.buffer, nil, true
 	}
 	m.last, p.record, r.random, r.lost = r, r, m.config.Random, false
+	m.records++
 	clear(r.values)
 	for i := range r.snapshots {
 		if s := &r.snapshots[i]; p.snapshot(s, i, first) != nil { // the plan does not read it, or the run would have failed
@@ -302,6 +304,7 @@ func (r *record) noteUpdates(p *program) {
 // findChanges marks the inputs that a step or the run itself is sure to overwrite.
 func (p *program) findChanges() {
 	evolves := p.evolving()
+	p.learns = slices.ContainsFunc(p.Outputs, func(o *frontend.Output) bool { return o.Kind == frontend.GradientOutput })
 	p.changes = lists.Map(p.Inputs, func(in *frontend.Input) bool { return in.Node == nil || evolves(in) })
 }
 
