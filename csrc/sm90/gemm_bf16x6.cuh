@@ -209,12 +209,6 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
     fence_async_shared();
   }
 
-  // release_by_warp orders every lane's reads of a stage before the one arrival.
-  template <int kStages> static FG_INLINE void release_by_warp(Ring<kStages>& ring, Cursor<kStages> at) {
-    __syncwarp();
-    if (lane_id() == 0) ring.release(at);
-  }
-
   static FG_INLINE void multiply_step(Shared& shared, At at, float (&acc)[kBands][kAcc], u32 warp, u32 first) {
     const u32 stage = shared_address(shared.stages[at.floats.stage]), group = warp / 4;
     shared.ring.wait_full(at.floats);
@@ -228,21 +222,22 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
       LargestTerm largest;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) largest.add(right[half][kHigh]);
-      const bool risky = __any_sync(~0u, largest.risky() | shared.risky[at.terms.stage]);
+      const bool risky = __any_sync(~0u, largest.risky() | (lane_id() == 0 ? shared.risky[at.terms.stage] : 0));  // the lane that releases it
       named_sync(kTurnBarriers + group, 2 * kWarpgroupThreads);
       start_products(part, right, shared_address(shared.terms[at.terms.stage]));
       named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroupThreads);
       wgmma_wait<0>(part);
-      if constexpr (band == kBands - 1) release_by_warp(shared.term_ring, at.terms);
+      if (band == kBands - 1 && lane_id() == 0) shared.term_ring.release(at.terms);
       if (!risky) {
 #pragma unroll
         for (int i = 0; i < kAcc; ++i) acc[band][i] = fmaf(part[i], kPartScale, acc[band][i]);
       } else {
         add_with_repair(acc[band], part, stage, box, warp);
+        __syncwarp();
       }
       pin(acc[band]);
     });
-    release_by_warp(shared.ring, at.floats);
+    if (lane_id() == 0) shared.ring.release(at.floats);
   }
 
   static FG_INLINE void consume(Shared& shared, const Workspace& space, const Epilogue& epilogue) {
