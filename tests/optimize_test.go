@@ -1,7 +1,6 @@
 package tests
 
 import (
-	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -148,13 +147,12 @@ func TestOptimizedGraphsMatchTheMachine(t *testing.T) {
 	})
 }
 
-func TestOptimizeMakesOneNodeOfEachFusion(t *testing.T) {
+func TestOptimizeReportsEachFusion(t *testing.T) {
 	m := newStockBlock(0.25)
 	o := optimized(t, m.ExprGraph, fusegraph.WithDevice("cpu"))
 	for op, want := range map[string]int{"attention": 1, "dual_gemm_glu": 1, "residual_dropout_bias": 2} {
-		nodes := slices.DeleteFunc(slices.Clone(o.Graph.AllNodes()), func(n *G.Node) bool { return fmt.Sprint(n.Op()) != op })
-		if len(nodes) != want || o.Report.Count(op) != want {
-			t.Errorf("%s: want %d, got %d nodes and the report\n%v", op, want, len(nodes), o.Report)
+		if o.Report.Count(op) != want {
+			t.Errorf("%s: want %d, got the report\n%v", op, want, o.Report)
 		}
 	}
 	if !strings.Contains(o.Report.String(), "window=(2,0)") || o.Node(m.hidden) == nil || o.Node(m.up) != nil {
@@ -241,37 +239,4 @@ func TestOptimizeRefusesBadArguments(t *testing.T) {
 	m := newStockBlock(0)
 	_, err = fusegraph.Optimize(m.ExprGraph, fusegraph.WithResident(m.weights...))
 	wantError(t, err, "WithResident", "Optimize")
-}
-
-// BenchmarkOptimize compares the two routes on one model. Inputs and outputs are
-// in host memory in both; "resident" also keeps the weights on the device.
-func BenchmarkOptimize(b *testing.B) {
-	d := dims{batch: 8, length: 256, heads: 4, kvHeads: 4, head: 64, ffn: 1024, window: 63, layers: 4, dropout: 0.1}
-	for _, device := range []string{"cpu", "cuda"} {
-		for _, mode := range []string{"forward", "forward+backward"} {
-			for _, route := range []string{"Optimize", "NewMachine", "NewMachine-resident"} {
-				b.Run(device+"/"+mode+"/"+route, func(b *testing.B) {
-					opts := []fusegraph.Option{fusegraph.WithDevice(device)}
-					if device == "cuda" {
-						needGPU(b)
-						opts = append(opts, fusegraph.WithPrecision(fusegraph.BF16))
-					}
-					m := newTransformer(G.Float32, d, mode != "forward")
-					var vm G.VM
-					switch route {
-					case "Optimize":
-						vm = G.NewTapeMachine(optimized(b, m.ExprGraph, opts...).Graph)
-					case "NewMachine":
-						vm = machine(b, m.ExprGraph, opts...)
-					default:
-						vm = machine(b, m.ExprGraph, append(opts, fusegraph.WithResident(m.weights...))...)
-					}
-					optest.Run(b, vm) // compiles
-					for b.Loop() {
-						optest.Run(b, vm)
-					}
-				})
-			}
-		}
-	}
 }

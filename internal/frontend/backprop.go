@@ -56,7 +56,7 @@ func (b *backward) findTotals(all G.Nodes) {
 	b.totals, b.clashes = map[*G.Node]derivative{}, map[*G.Node]*G.Node{}
 	flaws := b.flaws(all)
 	for _, n := range all {
-		s, d := b.sums[n], n.Deriv()
+		s, d := b.sums[n], deriv(n)
 		if _, isTotal := b.totals[n]; s == nil || !b.derived(n) || !s.isNew(d) || !sameSize(d, n) || b.made[n] && !isTotal {
 			continue
 		}

@@ -63,7 +63,7 @@ func explainBackward(all G.Nodes) *backward {
 	r := newReplayer(all)
 	offered := map[*G.Node][]share{}
 	for _, n := range slices.Backward(all) {
-		if n.Deriv() == nil {
+		if deriv(n) == nil {
 			continue
 		}
 		s, additions := explainSum(n, offered[n])
@@ -98,7 +98,7 @@ func explainSum(n *G.Node, offered []share) (s *sum, additions G.Nodes) {
 	slices.SortStableFunc(offered, func(a, b share) int { return compareDerivs(a.user, b.user) })
 	byNode := map[*G.Node][]share{}
 	for _, u := range offered {
-		if u.node != nil && u.user.Deriv() != n.Deriv() || compareDerivs(u.user, n) < 0 {
+		if u.node != nil && deriv(u.user) != deriv(n) || compareDerivs(u.user, n) < 0 {
 			byNode[u.node] = append(byNode[u.node], u)
 		}
 	}
@@ -115,7 +115,7 @@ func explainSum(n *G.Node, offered []share) (s *sum, additions G.Nodes) {
 		}
 		return len(found) > 0
 	}
-	chain := n.Deriv()
+	chain := deriv(n)
 	for len(byNode[chain]) == 0 && isBinary(chain, "+") && take(operands(chain)[1]) {
 		additions, chain = append(additions, chain), operands(chain)[0]
 	}
@@ -134,10 +134,10 @@ func explainSum(n *G.Node, offered []share) (s *sum, additions G.Nodes) {
 
 // compareDerivs orders two nodes by when they got their Deriv.
 func compareDerivs(a, b *G.Node) int {
-	if a.Deriv() != b.Deriv() {
-		return cmp.Compare(a.Deriv().ID(), b.Deriv().ID())
+	if deriv(a) != deriv(b) {
+		return cmp.Compare(deriv(a).ID(), deriv(b).ID())
 	}
-	owners := a.Deriv().DerivOf()
+	owners := deriv(a).DerivOf()
 	return cmp.Compare(slices.Index(owners, a), slices.Index(owners, b))
 }
 

@@ -32,6 +32,7 @@ type importer struct {
 
 	placeholders placeholders
 	hosts        map[*G.Node]*graph.Node
+	tuples       map[*G.Node]func(result int) *graph.Value // see picked
 }
 
 func newImporter(b *graph.Builder, s *Source) *importer {
@@ -116,6 +117,9 @@ func (im *importer) translateOp(n *G.Node) *graph.Value {
 		return im.logSumExp(n)
 	}
 	if v := im.convolution(n); v != nil {
+		return v
+	}
+	if v := im.picked(n); v != nil {
 		return v
 	}
 	in := im.operandsOf(n)

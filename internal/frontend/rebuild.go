@@ -26,20 +26,11 @@ type Fusion struct {
 type RebuildOptions struct {
 	Fusions []Fusion
 	Random  philox.State
-	// Compile prepares an op's graph, or its gradient's. A heavy op is a fused one or
-	// has a matmul, so it may repay a trip to a GPU.
-	Compile func(g *graph.Graph, heavy bool) irop.Runner
+	// Place chooses the device for a node, given its forward graph. A heavy one has a fusion or a matmul, so it may repay a trip to a GPU.
+	Place func(forward *graph.Graph, heavy bool) Compiler
 }
 
-// Rebuilt is a Gorgonia graph whose ops run on our kernels.
-type Rebuilt struct {
-	Graph *G.ExprGraph
-	// Nodes maps each of the source's nodes that still has a value of its own.
-	Nodes map[*G.Node]*G.Node
-	Heavy []Subgraph
-}
-
-// Subgraph is what one op computes.
+// Subgraph is what one node computes.
 type Subgraph struct {
 	Graph    *graph.Graph
 	Operands G.Nodes // of the source, one for each of the graph's inputs
@@ -59,21 +50,32 @@ type rebuilder struct {
 	wrapped map[*G.Node]bool
 	// norms has the copies of BatchNorm that a saveVariance follows.
 	norms map[*G.Node]*G.Node
+
+	targets map[*G.Node]bool // those whose gradient is computed
+	parts   map[*G.Node]*part
+	order   []*part // operands first
+	made    []madeRun
 }
 
-// Rebuild makes a new graph with one node for each fusion. Other ops that the
-// importer knows become ours too, which makes them right on Gorgonia's machines.
+// Rebuild makes a new graph with one node for each largest run of ops that the importer knows.
 // The inputs share their values with the source, whose graph does not change.
 func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 	defer contain(&err, "rebuilding the graph")
 	r := &rebuilder{
-		Rebuilt: &Rebuilt{Graph: G.NewGraph(), Nodes: map[*G.Node]*G.Node{}},
+		Rebuilt: &Rebuilt{Graph: G.NewGraph(), copies: map[*G.Node]*G.Node{}, inside: map[*G.Node]place{}, kernels: &kernels{}},
 		src:     s, opts: opts, gradients: map[derivative]*G.Node{}, wrapped: map[*G.Node]bool{},
 		fusions: map[*G.Node]fusion{}, uses: map[*G.Node]int{}, kept: map[*G.Node]bool{}, norms: map[*G.Node]*G.Node{},
+		targets: map[*G.Node]bool{}, parts: map[*G.Node]*part{},
+	}
+	if slices.ContainsFunc(s.nodes, hasSettableSlices) {
+		return nil, errors.New("the graph is optimized already, and Node has given out a Slice inside it, whose bounds would be lost: optimize the original graph")
 	}
 	kept := s.results()
 	for call, targets := range s.gradients.targets {
 		kept = append(append(kept, targets...), call.costs...)
+		for _, n := range targets {
+			r.targets[n] = true
+		}
 	}
 	for _, n := range kept {
 		r.kept[n] = true
@@ -81,10 +83,13 @@ func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 	r.survey()
 	// The builder makes no IR here. It carries errors out of the recursion.
 	_, err = graph.Build(func(b *graph.Builder) []*graph.Value {
-		copier{r, b}.all()
+		c := copier{r, b}
+		c.findRuns()
+		c.all()
+		c.placeRuns()
 		return nil
 	})
-	maps.Copy(r.Nodes, r.norms)
+	maps.Copy(r.copies, r.norms)
 	separateHashes(r.Graph)
 	return r.Rebuilt, err
 }
@@ -152,19 +157,25 @@ func (c copier) all() {
 		if g := c.gradient(s.back.own(n)); c.node(n).Deriv() == nil {
 			G.SetDerivOf(g, c.node(n))
 		}
-		if d := n.Deriv(); (isLeaf(d) || s.back.totals[d] == s.back.own(n) || !s.back.derived(n)) && s.back.clashes[d] == nil {
-			c.node(d)
+		if c.keepsDeriv(n) {
+			c.node(n.Deriv())
 		}
 	}
 	c.nodes(s.wanted)
 	for _, n := range s.nodes {
 		switch kindOf(n) {
 		case "readOp":
-			c.Nodes[n] = G.Read(c.operands(n)[0], attrsOf(n.Op()).readTarget())
+			c.copies[n] = G.Read(c.operands(n)[0], attrsOf(n.Op()).readTarget())
 		case "letOp":
-			c.Nodes[n] = G.Set(c.operands(n)[0], c.operands(n)[1])
+			c.copies[n] = G.Set(c.operands(n)[0], c.operands(n)[1])
 		}
 	}
+}
+
+// keepsDeriv reports whether an input's Deriv stands for its gradient, and so gets a new node.
+func (c copier) keepsDeriv(n *G.Node) bool {
+	d, back := n.Deriv(), c.src.back
+	return (isLeaf(d) || back.totals[d] == back.own(n) || !back.derived(n)) && back.clashes[d] == nil
 }
 
 func (c copier) nodes(old G.Nodes) G.Nodes { return lists.Map(old, c.node) }
@@ -175,37 +186,38 @@ func (c copier) operands(n *G.Node) G.Nodes {
 	for i, x := range in {
 		if op := c.src.repairs[use{n, i}]; op != "" {
 			repair := func(b *graph.Builder, in []*graph.Value, _ irop.Env) *graph.Value { return b.Op(op, in[0]) }
-			in[i] = c.add(n, irop.Func{Name: string(op), Body: repair}, false, G.Nodes{x})
+			in[i] = c.add(n, irop.Func{Name: string(op), Body: repair}, G.Nodes{x})
 		}
 	}
 	return in
 }
 
 func (c copier) node(n *G.Node) *G.Node {
-	if c.Nodes[n] == nil {
+	if c.copies[n] == nil {
 		fresh := c.copy(n)
 		if *nodeName.of(fresh) == "" && fresh.Op() != nil {
 			*nodeName.of(fresh) = *nodeName.of(n)
 		}
-		c.Nodes[n] = fresh
+		c.copies[n] = fresh
 		c.nodes(c.src.placeholders[n]) // they come before the nodes that read what they write
 	}
-	return c.Nodes[n]
+	return c.copies[n]
 }
 
 func (c copier) copy(n *G.Node) *G.Node {
-	switch kind := kindOf(n); {
+	switch p := c.parts[n]; {
 	case c.isBackward(n):
 		return c.shaped(c.gradient(c.src.back.totals[n]), n)
 	case isConstant(n):
 		return c.Graph.AddNode(standIn(n, c.Graph, nil))
-	case c.compiles(n) && kind != "sizeOp" && (kind != "sliceOp" || c.fusions[n].name != ""): // a slice's bounds stay settable
-		return c.compiled(n)
+	case p != nil && p.group != nil:
+		return c.runFor(p).nodeOf(p.index)
+	case p != nil && p.graph != nil:
+		return c.apply(n, p.f, c.place(p.graph, p.heavy, p.inputs), c.nodes(p.inputs))
 	case updater(n) != nil:
 		g, err := c.translate(region{n, G.Nodes{n}, operands(n)}, false, 0)
 		c.check(n, err)
-		c.Heavy = append(c.Heavy, Subgraph{g, operands(n)})
-		return c.add(n, updater(n).Func, true, c.operands(n))
+		return c.apply(n, updater(n).Func, c.place(g, true, operands(n)), c.operands(n))
 	case len(operands(n)) == 0:
 		fresh := G.NewUniqueNode(G.WithShape(n.Shape()...), G.WithType(n.Type()), G.WithOp(n.Op()),
 			G.WithName(*nodeName.of(n)), G.In(c.Graph))
@@ -232,21 +244,22 @@ func (c copier) copy(n *G.Node) *G.Node {
 	return fresh
 }
 
-func (c copier) compiled(n *G.Node) *G.Node {
-	reg := c.grow(n)
-	f, g, err := c.function(reg)
-	c.check(n, err)
-	heavy := c.fusions[n].name != "" || slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool { return n.Op.Has(graph.Multiplies) })
+// place chooses the device for a node with the given operands in the source.
+func (c copier) place(g *graph.Graph, heavy bool, in G.Nodes) Compiler {
 	if heavy {
-		c.Heavy = append(c.Heavy, Subgraph{g, reg.inputs})
+		c.Heavy = append(c.Heavy, Subgraph{g, in})
 	}
-	return c.add(n, f, heavy, c.nodes(reg.inputs))
+	return c.opts.Place(g, heavy)
 }
 
-// add applies an op of our own to new nodes, on behalf of an old one.
-func (c copier) add(at *G.Node, f irop.Func, heavy bool, in G.Nodes) *G.Node {
-	compile := c.opts.Compile
-	f.Compile = func(g *graph.Graph) irop.Runner { return compile(g, heavy) }
+// add applies a light op of our own to new nodes, on behalf of an old one.
+func (c copier) add(at *G.Node, f irop.Func, in G.Nodes) *G.Node {
+	return c.apply(at, f, c.opts.Place(nil, false), in)
+}
+
+func (c copier) apply(at *G.Node, f irop.Func, compiler Compiler, in G.Nodes) *G.Node {
+	kernels := c.kernels
+	f.Compile = func(g *graph.Graph) irop.Runner { return kernels.add(g, compiler) }
 	fresh, err := irop.Apply(c.Graph, f, in...)
 	c.check(at, err)
 	return fresh

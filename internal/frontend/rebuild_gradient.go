@@ -65,7 +65,7 @@ func (c copier) backpropagate(costs, seeds, wrt G.Nodes) (grads G.Nodes) {
 	}
 	for _, n := range slices.Backward(nodes) {
 		if len(terms[n]) > 1 {
-			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "sum of gradients", Body: addAll}, false, terms[n])}
+			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "sum of gradients", Body: addAll}, terms[n])}
 		}
 		if indices := varying(n); len(terms[n]) > 0 && len(indices) > 0 {
 			shares, err := symDiff(n, terms[n][0], indices)
@@ -78,7 +78,7 @@ func (c copier) backpropagate(costs, seeds, wrt G.Nodes) (grads G.Nodes) {
 	}
 	for _, n := range wrt {
 		if len(terms[n]) == 0 {
-			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "zeros", Body: zerosLike}, false, G.Nodes{n})}
+			terms[n] = G.Nodes{c.add(n, irop.Func{Name: "zeros", Body: zerosLike}, G.Nodes{n})}
 		}
 		grads = append(grads, terms[n][0])
 	}
@@ -87,7 +87,10 @@ func (c copier) backpropagate(costs, seeds, wrt G.Nodes) (grads G.Nodes) {
 
 // symDiff builds the shares of some of n's operands in its gradient.
 func symDiff(n, grad *G.Node, indices []int) (G.Nodes, error) {
-	if op, ours := n.Op().(*irop.Op); ours {
+	switch op := n.Op().(type) {
+	case *tupleOp:
+		return op.gradients(indices), nil
+	case *irop.Op:
 		return op.Gradients(operands(n), n, grad, indices)
 	}
 	if isGradientOp(n) {
@@ -120,5 +123,5 @@ func (c copier) shaped(fresh, like *G.Node) *G.Node {
 		}
 		return b.Reshape(in[0], t.Shape...)
 	}
-	return c.add(like, irop.Func{Name: fmt.Sprint("to ", t.Shape), Body: body}, false, G.Nodes{fresh})
+	return c.add(like, irop.Func{Name: fmt.Sprint("to ", t.Shape), Body: body}, G.Nodes{fresh})
 }

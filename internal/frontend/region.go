@@ -12,9 +12,9 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
-// region is a part of the user's graph with one result, which becomes one op.
+// region is a part of the user's graph with one result, which becomes one step of a run.
 //
-// The op holds that part as the user wrote it, and the passes fuse it when it is
+// The step holds that part as the user wrote it, and the passes fuse it when it is
 // compiled. So a region is right wherever its border falls, and a fusion that
 // depends on an operand's value is guarded there as it is in a machine.
 type region struct {
@@ -64,7 +64,7 @@ func (r *rebuilder) grow(root *G.Node) region {
 			_, isRoot := r.fusions[x]
 			isBroadcast := kindOf(x) == "repeatOp" || kindOf(x) == "reshapeOp" && kindOf(n) == "repeatOp"
 			switch all := owned && uses[x] == r.uses[x]; {
-			case isStatic(x):
+			case isStatic(x) || isToken(x):
 				add(x, false)
 			case r.kept[x] || isRoot || r.isBackward(x) || !r.compiles(x):
 			case isView(x) && (fused || isBroadcast) && (all || !member[x]), all && within(x):

@@ -49,8 +49,8 @@ func (r *replayer) replay(n *G.Node) (shares, made G.Nodes) {
 	}
 	s := scratch{r, G.NewGraph(), map[*G.Node]*G.Node{}, map[*G.Node]*G.Node{}, nil}
 	in := lists.Map(operands(n), s.copy)
-	out, grad := s.copy(n), s.copy(n.Deriv())
-	for _, x := range append(G.Nodes{n, n.Deriv()}, operands(n)...) {
+	out, grad := s.copy(n), s.copy(deriv(n))
+	for _, x := range append(G.Nodes{n, deriv(n)}, operands(n)...) {
 		s.expand(x, rewriteDepth)
 	}
 	grads, err := op.SymDiff(in, out, grad)

@@ -65,6 +65,9 @@ func ruleFor(n *G.Node) rule {
 	if op, ok := n.Op().(*irop.Op); ok {
 		return func(c call) *graph.Value { return op.Body(c.Builder, c.in, c.env) }
 	}
+	if kindOf(n) == "" {
+		return runRule(n)
+	}
 	// YOLO's loss walks a list of boxes whose length is part of the data.
 	if kindOf(n) == "yoloOp" && attrsOf(n.Op()).bool("trainMode") {
 		return nil

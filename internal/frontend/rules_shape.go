@@ -52,15 +52,22 @@ func repeat(c call) *graph.Value {
 
 // selection gives the indices that a slice op takes from an axis of the given size.
 func (c call) selection(size int) (start, step, count int) {
-	b := boundsOf(c.node.Op().(slicer))
+	start, step, count, err := boundsOf(c.node.Op().(slicer)).selection(size)
+	if err != nil {
+		c.Fail(err)
+	}
+	return start, step, count
+}
+
+func (b bounds) selection(size int) (start, step, count int, err error) {
 	if b.end <= b.start {
-		return 0, 1, size
+		return 0, 1, size, nil
 	}
 	if b.start < 0 || b.start >= size || b.step < 0 {
-		c.Fail(fmt.Errorf("the slice %d:%d:%d does not fit an axis of size %d", b.start, b.end, b.step, size))
+		return 0, 0, 0, fmt.Errorf("the slice %d:%d:%d does not fit an axis of size %d", b.start, b.end, b.step, size)
 	}
 	step = max(b.step, 1)
-	return b.start, step, (min(b.end, size) - b.start + step - 1) / step
+	return b.start, step, (min(b.end, size) - b.start + step - 1) / step, nil
 }
 
 // dropsLastStep reports whether the tensor package gives a slice one element too few.

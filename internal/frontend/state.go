@@ -95,6 +95,9 @@ func modeOfOp(n *G.Node) (flag func() bool, draws int) {
 	if op, ok := n.Op().(*irop.Op); ok && op.Random > 0 && forwardOf(n) == n {
 		return op.Training, op.Random
 	}
+	if r := runOf(n); r != nil && r.draws > 0 && forwardOf(n) == n {
+		return r.training, r.draws
+	}
 	return nil, 0
 }
 
@@ -132,6 +135,9 @@ func (s *settings) encode() State {
 
 // forwardOf returns the node whose mode and random numbers n uses.
 func forwardOf(n *G.Node) *G.Node {
+	if r := runOf(n); r != nil {
+		return r.node
+	}
 	if op, ok := n.Op().(*irop.Op); ok {
 		if i, isGradient := op.Forward(); isGradient {
 			return forwardOf(operands(n)[i])

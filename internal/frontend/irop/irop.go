@@ -177,9 +177,10 @@ func (op *Op) Do(values ...G.Value) (G.Value, error) {
 	return gvalue.New(out[0]), nil
 }
 
-func (op *Op) run(values []G.Value) ([]graph.Tensor, error) {
-	if len(values) != len(op.in) {
-		return nil, fmt.Errorf("want %d operands, got %d", len(op.in), len(values))
+// Tensors checks an op's operands against their types, and returns their contents.
+func Tensors(values []G.Value, types []graph.Type) ([]graph.Tensor, error) {
+	if len(values) != len(types) {
+		return nil, fmt.Errorf("want %d operands, got %d", len(types), len(values))
 	}
 	in := make([]graph.Tensor, len(values))
 	for i, v := range values {
@@ -187,12 +188,19 @@ func (op *Op) run(values []G.Value) ([]graph.Tensor, error) {
 		if err != nil {
 			return nil, fmt.Errorf("operand %d: %w", i, err)
 		}
-		if t.DType != op.in[i].DType || t.Len() != op.in[i].Len() {
-			return nil, fmt.Errorf("operand %d: want %v, got %v", i, op.in[i], t.Type)
+		if t.DType != types[i].DType || t.Len() != types[i].Len() {
+			return nil, fmt.Errorf("operand %d: want %v, got %v", i, types[i], t.Type)
 		}
-		in[i] = graph.Tensor{Type: op.in[i], Bytes: t.Bytes}
+		in[i] = graph.Tensor{Type: types[i], Bytes: t.Bytes}
 	}
+	return in, nil
+}
 
+func (op *Op) run(values []G.Value) ([]graph.Tensor, error) {
+	in, err := Tensors(values, op.in)
+	if err != nil {
+		return nil, err
+	}
 	op.mu.Lock()
 	defer op.mu.Unlock()
 	body, key := op.Body, runnerKey{training: op.Training() || op.Random == 0}
@@ -227,11 +235,14 @@ func interpret(g *graph.Graph) Runner {
 	}
 }
 
-func (op *Op) resultType() hm.Type {
-	if op.out.Rank() == 0 {
-		return gvalue.Dtype(op.out.DType)
+func (op *Op) resultType() hm.Type { return TypeOf(op.out) }
+
+// TypeOf returns the type of a node that has such a value.
+func TypeOf(t graph.Type) hm.Type {
+	if t.Rank() == 0 {
+		return gvalue.Dtype(t.DType)
 	}
-	return G.TensorType{Dims: op.out.Rank(), Of: gvalue.Dtype(op.out.DType)}
+	return G.TensorType{Dims: t.Rank(), Of: gvalue.Dtype(t.DType)}
 }
 
 // Type implements gorgonia.Op.

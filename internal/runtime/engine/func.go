@@ -16,13 +16,15 @@ type Func struct {
 	graph    *graph.Graph
 	settings *Settings
 	plans    Cache[struct{}, *Compiled]
+	last     *Compiled
+	early    []bool // by input: the last plan's device keeps it, and has it before any host op
 }
 
-// NewFunc returns a Func that compiles g when it is first called.
+// NewFunc returns a Func that compiles g when it is first run.
 func NewFunc(g *graph.Graph, s *Settings) *Func { return &Func{graph: g, settings: s} }
 
-// Call takes a tensor for each of the graph's inputs, and returns new ones for its outputs.
-func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
+// Run takes a tensor for each of the graph's inputs, and fills one for each output.
+func (f *Func) Run(in, out []graph.Tensor, random philox.State) error {
 	c, err := f.plans.Get(struct{}{}, func(c *Compiled) bool {
 		return !slices.ContainsFunc(c.Guards, func(g passes.Guard) bool { return !g.Holds(in[g.Input]) })
 	}, func() (*Compiled, error) {
@@ -31,14 +33,16 @@ func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, err
 		}
 		return Obtain(f.graph, f.settings, passes.Signature{}, func(i int) (graph.Tensor, bool) { return in[i], true })
 	})
+	if err == nil {
+		err = c.Load()
+	}
 	if err != nil {
-		return nil, err
+		return err
 	}
-	out := make([]graph.Tensor, len(f.graph.Outputs))
-	for i, v := range f.graph.Outputs {
-		out[i] = graph.NewTensor(v.Type, nil)
+	if c != f.last {
+		f.last, f.early = c, c.keptEarly()
 	}
-	return out, c.Run(func(r Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
+	return c.Run(func(r Role, _ *plan.Buffer) ([]byte, target.Memory, error) {
 		if r.Output {
 			return out[r.Index].Bytes, nil, nil
 		}
@@ -46,5 +50,28 @@ func (f *Func) Call(in []graph.Tensor, random philox.State) ([]graph.Tensor, err
 	}, random)
 }
 
-// Close frees the Func's plans. A later Call compiles again.
+// keptEarly lists the inputs that c Keeps, even in a run that ends at a host op.
+func (c *Compiled) keptEarly() []bool {
+	kept := make([]bool, len(c.Program.Inputs))
+	for _, s := range c.Plan.Steps {
+		if _, onHost := s.Work.(*plan.Host); onHost {
+			break
+		}
+		reads, _ := s.Work.Buffers()
+		for _, b := range reads {
+			if b.Class == plan.Input && b.Index < len(kept) && !kept[b.Index] {
+				kept[b.Index] = c.Keeps(b.Index)
+			}
+		}
+	}
+	return kept
+}
+
+// Keeps reports whether the device has an input of the last run, which may have ended at a host op or be waiting in one.
+func (f *Func) Keeps(input int) bool { return f.early[input] }
+
+// Recall fetches such an input.
+func (f *Func) Recall(input int, dst []byte) error { return f.last.Recall(input, dst) }
+
+// Close frees the Func's plans. A later Run compiles again.
 func (f *Func) Close() error { return f.plans.Close() }

@@ -2,121 +2,148 @@ package machine
 
 import (
 	"errors"
-	"sync"
+	"log/slog"
+	"math"
 
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/base/lists"
-	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/cpu"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
-	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 	"github.com/fusegraph/fusegraph/passes"
 )
 
-// Optimized is a graph with fused nodes, for Gorgonia's own machines.
+// Optimized is a graph with a node for each run of our ops, for Gorgonia's own machines.
 type Optimized struct {
-	Graph *G.ExprGraph
-	Nodes map[*G.Node]*G.Node // from the old graph's to the new one's
-	// Whole describes a machine for the old graph, and Heavy has the forward plan of each new node that runs on the device.
-	Whole Description
-	Heavy []*engine.Compiled
-	*Kernels
+	Graph   *G.ExprGraph
+	rebuilt *frontend.Rebuilt
+	client  *resident.Client
 }
 
-// Optimize rebuilds g with one node for each fusion.
-func Optimize(g *G.ExprGraph, config *Config) (*Optimized, error) {
+// Summary is what a report says of an optimized graph.
+type Summary struct {
+	Whole Description        // of a machine for the old graph
+	Heavy []*engine.Compiled // the forward plan of each new node that has a fusion or a matmul
+}
+
+// Optimize rebuilds g.
+func Optimize(g *G.ExprGraph, config *Config) (*Optimized, Summary, error) {
+	p := placer{auto: config.DeviceName == "auto"}
 	m, err := open(g, config, false)
 	if err != nil {
-		return nil, failure(err)
+		return nil, Summary{}, failure(err)
 	}
+	p.chosen = config.Settings
 	m.client.Lock(resident.Using)
-	o, err := optimize(m)
+	rebuilt, summary, err := p.rebuild(m)
 	m.client.Unlock()
 	if err = errors.Join(failure(err), m.Close()); err != nil {
-		return nil, err
+		return nil, Summary{}, err
 	}
-	c := resident.NewClient(o.Graph) // so that its nodes follow weights that are trained on a device
-	c.Lock(resident.Using)
-	defer c.Unlock()
-	c.Watch()
-	return o, nil
+	o := &Optimized{rebuilt.Graph, rebuilt, resident.NewClient(rebuilt.Graph)}
+	if card, ok := p.chosen.Device.(gpu.Device); ok && p.usesChosen && !config.Deterministic {
+		o.client.Train(card)
+	}
+	o.client.Lock(resident.Using)
+	defer o.client.Unlock()
+	o.client.Watch() // so that its nodes follow weights that are trained on a device
+	return o, summary, nil
 }
 
-// optimize takes its fusions from the plan of a machine that has not run.
-func optimize(m *Machine) (*Optimized, error) {
-	host := cpu.Open()
-	k := &Kernels{heavy: m.config.Settings, light: engine.Settings{Device: host, Target: host.Target(), Without: m.config.Without}}
-	opts := frontend.RebuildOptions{Random: m.config.Random, Compile: k.compile}
-	for _, r := range m.current.Named().Remarks {
+// rebuild takes its fusions from the plan of a machine that has not run.
+func (p *placer) rebuild(m *Machine) (*frontend.Rebuilt, Summary, error) {
+	s := Summary{Whole: m.describe()}
+	s.Whole.Compiled = s.Whole.Named()
+	opts := frontend.RebuildOptions{Random: m.config.Random, Place: p.place}
+	for _, r := range s.Whole.Remarks {
 		if r.Kind != passes.Declined {
 			opts.Fusions = append(opts.Fusions, frontend.Fusion{Op: r.Rule, Names: r.Names})
 		}
 	}
 	rebuilt, err := m.source.Rebuild(opts)
 	if err != nil {
-		return nil, err
+		return nil, s, err
 	}
-	o := &Optimized{Graph: rebuilt.Graph, Nodes: rebuilt.Nodes, Whole: m.describe(), Kernels: k}
-	for _, p := range rebuilt.Heavy {
-		c, err := engine.Compile(p.Graph, &k.heavy, passes.Signature{}, func(i int) (graph.Tensor, bool) {
-			if n := p.Operands[i]; n.Op() == nil && n.Value() != nil {
+	for _, part := range rebuilt.Heavy {
+		c, err := engine.Compile(part.Graph, p.settings(part.Graph, true), passes.Signature{}, func(i int) (graph.Tensor, bool) {
+			if n := part.Operands[i]; n.Op() == nil && n.Value() != nil {
 				data, err := gvalue.Tensor(n.Value())
-				t := p.Graph.Inputs[i].Type
+				t := part.Graph.Inputs[i].Type
 				return graph.Tensor{Type: t, Bytes: data.Bytes}, err == nil && data.DType == t.DType && data.Len() == t.Len()
 			}
 			return graph.Tensor{}, false
 		})
 		if err != nil {
-			return nil, err
+			return nil, s, err
 		}
-		o.Heavy = append(o.Heavy, c)
+		s.Heavy = append(s.Heavy, c)
 	}
-	return o, nil
+	if rebuilt.Heavy = nil; !p.usesChosen && p.auto && s.Whole.Device != "cpu" {
+		s.Whole.Device, s.Whole.Note = "cpu", "no run has the work to repay a trip to the GPU"
+	}
+	return rebuilt, s, nil
 }
 
-// Kernels owns what an optimized graph's ops have compiled.
-type Kernels struct {
-	heavy, light engine.Settings
-
-	running sync.RWMutex // held for reading while an op runs
-	closed  bool
-	mu      sync.Mutex
-	funcs   []*engine.Func
+// Node returns the node that stands for one of the old graph's, or nil.
+func (o *Optimized) Node(old *G.Node) *G.Node {
+	n, err := o.rebuilt.Node(old)
+	if err != nil {
+		slog.Error("fusegraph: a node of an optimized graph has no value until the next run", "node", frontend.Name(old), "error", err)
+	}
+	return n
 }
 
-func (k *Kernels) compile(g *graph.Graph, heavy bool) irop.Runner {
-	settings := &k.light
-	if heavy {
-		settings = &k.heavy
-	}
-	f := engine.NewFunc(g, settings)
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.funcs = append(k.funcs, f)
+// Close frees what the graph's ops have compiled. None can run afterwards.
+func (o *Optimized) Close() error {
+	o.client.Lock(resident.Bringing)
+	err := o.client.Close()
+	o.client.Unlock()
+	return failure(errors.Join(err, o.rebuilt.Close()))
+}
 
-	return func(in []graph.Tensor, random philox.State) ([]graph.Tensor, error) {
-		k.running.RLock()
-		defer k.running.RUnlock()
-		if k.closed {
-			return nil, failure(errors.New("the optimized graph is closed"))
+// placer chooses the device for each node of an optimized graph.
+type placer struct {
+	chosen     engine.Settings
+	auto       bool // the user has named no device
+	usesChosen bool
+}
+
+func (p *placer) place(forward *graph.Graph, heavy bool) frontend.Compiler {
+	s := p.settings(forward, heavy)
+	return frontend.Compiler{
+		Compile: func(g *graph.Graph) frontend.Runner { return engine.NewFunc(g, s) },
+		Repeats: s.FitRange && s.Storage == graph.F16,
+	}
+}
+
+func (p *placer) settings(forward *graph.Graph, heavy bool) *engine.Settings {
+	s := p.chosen
+	switch {
+	case !heavy:
+		s = engine.Settings{Without: s.Without}
+	case !p.auto || repaysTrip(forward):
+		p.usesChosen = true
+		return &s
+	}
+	s.Device, s.Target = cpu.Open(), cpu.Open().Target()
+	return &s
+}
+
+// repaysTrip reports whether g's matmuls take a CPU longer than a launch, and than sending their operands to a card.
+func repaysTrip(g *graph.Graph) bool {
+	const leastProducts, productsPerElement = 1 << 21, 8
+	var products, elements float64
+	for _, n := range g.Nodes {
+		if n.Op.Has(graph.Multiplies) || n.Op.Has(graph.Attends) { // this is m·n·k for two matrices
+			products += math.Sqrt(float64(n.In[0].Len()) * float64(n.In[1].Len()) * float64(n.Out[0].Len()))
 		}
-		out, err := f.Call(in, random)
-		return out, failure(err)
 	}
-}
-
-// Close frees them. No op can run afterwards.
-func (k *Kernels) Close() error {
-	k.running.Lock()
-	defer k.running.Unlock()
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	errs := lists.Map(k.funcs, (*engine.Func).Close)
-	k.closed, k.funcs = true, nil
-	return failure(errors.Join(errs...))
+	for _, v := range g.Inputs {
+		elements += float64(v.Len())
+	}
+	return products >= max(leastProducts, productsPerElement*elements)
 }

@@ -1,0 +1,296 @@
+package frontend
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/irop"
+)
+
+// Both of Gorgonia's ways to differentiate visit a tuple's picks before the tuple. Each pick
+// leaves its gradient with the tuple, as a seed, so that one backward pass serves them all.
+//
+// A gradient's results are numbered as slots: the tuple's operands, and then its results.
+// For a result that is the share of its uses inside the run.
+
+// seed is the gradient of a result: a node from SymDiff, or a value from DoDiff.
+type seed struct {
+	result int
+	node   *G.Node
+	value  G.Value
+}
+
+// takeSeeds returns the pending seeds by result, and those results.
+func (op *tupleOp) takeSeeds() (seeds []seed, seeded []int) {
+	seeds, op.pending = op.pending, nil
+	slices.SortFunc(seeds, func(a, b seed) int { return cmp.Compare(a.result, b.result) })
+	return seeds, lists.Map(seeds, func(s seed) int { return s.result })
+}
+
+// seedOp gives a pick's share of its tuple's gradient, which is a token too.
+type seedOp struct{ plainOp }
+
+func (*seedOp) Do(...G.Value) (G.Value, error) { return newToken(), nil }
+
+func (*seedOp) DiffWRT(int) []bool { return []bool{false} }
+
+func (*seedOp) SymDiff(G.Nodes, *G.Node, *G.Node) (G.Nodes, error) { return G.Nodes{nil}, nil }
+
+var errElsewhere = errors.New("a node of an optimized graph is differentiated only in that graph")
+
+func (p *pickOp) DiffWRT(operands int) []bool {
+	return slices.Repeat([]bool{p.result.DType.IsFloat()}, operands)
+}
+
+func (p *pickOp) SymDiff(in G.Nodes, _, grad *G.Node) (G.Nodes, error) {
+	if in[0] != p.of.node {
+		return nil, errElsewhere
+	}
+	p.of.run.mu.Lock()
+	defer p.of.run.mu.Unlock()
+	p.of.pending = append(p.of.pending, seed{result: p.index, node: grad})
+	op := &seedOp{plainOp{name: "seed", result: token}}
+	return G.Nodes{op.addNode(in[0].Graph(), op, G.Nodes{grad}), grad}[:len(in)], nil
+}
+
+// DiffWRT implements gorgonia.SDOp. Backpropagate takes each operand to bear on all results, and panics at an op that has no SymDiff.
+func (op *tupleOp) DiffWRT(int) []bool {
+	return lists.Tabulate(len(op.in), func(i int) bool { return !op.frozen[i] && !lacksSymDiff(operands(op.node)[i]) })
+}
+
+// variables lists the operands that can have a gradient.
+func (op *tupleOp) variables() (slots []int) {
+	for i, frozen := range op.frozen {
+		if !frozen {
+			slots = append(slots, i)
+		}
+	}
+	return slots
+}
+
+// SymDiff implements gorgonia.SDOp.
+func (op *tupleOp) SymDiff(in G.Nodes, out, _ *G.Node) (G.Nodes, error) {
+	if out != op.node {
+		return nil, errElsewhere
+	}
+	r := op.run
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	variables := op.variables()
+	back, grads := op.addGradient(variables)
+	// Gorgonia asks for every operand's gradient, and shows only afterwards which it uses. A mask's would cost more than all of attention's others.
+	back.wanted = func() []int {
+		return append(slices.DeleteFunc(slices.Clone(variables), func(i int) bool { return in[i].Deriv() == nil || lacksSymDiff(in[i]) }), op.innerSlots()...)
+	}
+	if op.of == nil {
+		r.backward = back
+		for i := range r.steps {
+			r.linkTotal(i)
+		}
+	}
+	return grads, nil
+}
+
+// gradients is SymDiff for a caller that knows which operands it wants.
+func (op *tupleOp) gradients(wanted []int) G.Nodes {
+	op.run.mu.Lock()
+	defer op.run.mu.Unlock()
+	back, grads := op.addGradient(wanted)
+	back.wanted = func() []int { return wanted }
+	return grads
+}
+
+// addGradient adds the node that takes op's operands, its token and the pending seeds, and picks for some operands.
+func (op *tupleOp) addGradient(picks []int) (back *tupleOp, grads G.Nodes) {
+	seeds, seeded := op.takeSeeds()
+	back = &tupleOp{
+		plainOp: plainOp{name: "gradient of " + op.name, result: token}, run: op.run, of: op, seeded: seeded,
+		out: slices.Concat(op.in, op.out), frozen: slices.Concat(op.frozen, []bool{true}, make([]bool, len(seeds))),
+	}
+	back.body = func(b *graph.Builder, in []*graph.Value, how building) func(int) *graph.Value {
+		grads := map[int]*graph.Value{}
+		return func(slot int) *graph.Value {
+			if grads[slot] == nil {
+				slots := back.wanted()
+				if !slices.Contains(slots, slot) {
+					slots = []int{slot}
+				}
+				for i, g := range back.pullback(b, in, how, slots) {
+					grads[slots[i]] = g
+				}
+			}
+			return grads[slot]
+		}
+	}
+	back.join(op.node.Graph(), slices.Concat(operands(op.node), G.Nodes{op.node}, lists.Map(seeds, func(s seed) *G.Node { return s.node })))
+	grads = make(G.Nodes, len(op.in))
+	for _, i := range picks {
+		grads[i] = back.pick(i, "gradient of "+op.names[i])
+	}
+	if op.of == nil {
+		op.run.expect(back)
+	}
+	return back, grads
+}
+
+// pullback is what a gradient's node means. It follows the tuple alone, even where one operand depends on another.
+func (op *tupleOp) pullback(b *graph.Builder, in []*graph.Value, how building, slots []int) []*graph.Value {
+	in, seeds := slices.Clone(in[:len(op.of.in)]), in[len(op.of.in)+1:]
+	for _, slot := range slots {
+		if slot < len(in) {
+			in[slot] = b.Op(graph.Watch, in[slot])
+		}
+	}
+	return op.of.differentiate(b, in, how, op.seeded, slots, func(func(int) *graph.Value) []*graph.Value { return seeds })
+}
+
+// differentiate builds op and the gradients of some slots. It asks for the seeds once it can show the results.
+func (op *tupleOp) differentiate(b *graph.Builder, in []*graph.Value, how building, seeded, slots []int,
+	seeds func(result func(int) *graph.Value) []*graph.Value,
+) []*graph.Value {
+	how.watches = map[int]*graph.Value{}
+	for _, slot := range slots {
+		if slot >= len(in) {
+			how.watches[slot-len(in)] = nil
+		}
+	}
+	result := op.body(b, in, how)
+	ys := lists.Map(seeded, result)
+	args := slices.Clone(ys)
+	for i, seed := range seeds(result) {
+		args = append(args, b.Reshape(seed, ys[i].Shape...))
+	}
+	for _, slot := range slots {
+		if slot < len(in) {
+			args = append(args, in[slot])
+		} else if watch := how.watches[slot-len(in)]; watch != nil {
+			args = append(args, watch)
+		} else { // no seeded result depends on it
+			args = append(args, b.Op(graph.Watch, b.Fill(op.out[slot-len(in)], 0)))
+		}
+	}
+	return b.Node(graph.Grad, graph.Attrs{Count: len(ys)}, args...).Out
+}
+
+// backward is the Do of a gradient's node.
+func (op *tupleOp) backward(in []graph.Tensor) error {
+	of, slots := op.of, op.wanted()
+	if len(slots) == 0 {
+		return nil
+	}
+	seeds := in[len(of.in)+1:]
+	if of.of == nil {
+		op.run.expect(op)
+	}
+	if op == op.run.backward {
+		op.run.rememberSeeds(op.seeded, seeds)
+	}
+	// The sum of an input's gradients has taken the last one in, so that its memory is free.
+	absorbed := func(slot int) bool { return slot < len(of.in) && isAbsorbed(operands(op.node)[slot]) }
+	grads, err := of.execute(op.seeded, slots, in[:len(of.in)], seeds, absorbed)
+	if err != nil {
+		return err
+	}
+	for i, slot := range slots {
+		if op.values[slot] = gvalue.New(grads[i]); slot >= len(of.in) {
+			err = errors.Join(err, op.run.showTotal(slot-len(of.in), grads[i]))
+		}
+	}
+	return err
+}
+
+// isAbsorbed reports whether n is an input with a gradient buffer of its own, apart from its Deriv's value.
+func isAbsorbed(n *G.Node) bool {
+	sum := Gradient(n)
+	return n.Op() == nil && sum != nil && n.Deriv() != nil && !gvalue.SpanOf(sum).Overlaps(gvalue.SpanOf(n.Deriv().Value()))
+}
+
+// takesGradient reports whether the LispMachine may give a pick a gradient: it counts as a root, or has a user that computes.
+func takesGradient(n *G.Node) bool {
+	users := (*graphUsers.of(n.Graph()))[n]
+	isRoot := len(users) == 0 || len(users) == 1 && isStatement(users[0])
+	return !isDiscrete(n) && (isRoot || slices.ContainsFunc(users, func(x *G.Node) bool { return !isStatement(x) && x != operands(n)[0] }))
+}
+
+// DoDiff implements gorgonia.ADOp.
+func (p *pickOp) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
+	if !takesGradient(out) {
+		return nil
+	}
+	dy, err := out.Grad()
+	if err != nil {
+		return err
+	}
+	p.of.run.mu.Lock()
+	defer p.of.run.mu.Unlock()
+	p.of.pending = append(p.of.pending, seed{result: p.index, value: dy})
+	if len(in) == 1 {
+		return nil
+	}
+	data, err := gvalue.Bytes(dy)
+	return cmp.Or(err, addGradient(in[1], data))
+}
+
+func addGradient(n *G.Node, data []byte) error {
+	sum, err := n.Grad()
+	if err != nil {
+		return err
+	}
+	return gvalue.Add(sum, data)
+}
+
+// DoDiff implements gorgonia.ADOp.
+func (op *tupleOp) DoDiff(_ G.ExecutionContext, nodes G.Nodes, _ *G.Node) error {
+	op.run.mu.Lock()
+	defer op.run.mu.Unlock()
+	if err := op.doDiff(nodes); err != nil {
+		return fmt.Errorf("fusegraph: gradient of %s: %w", op, err)
+	}
+	return nil
+}
+
+func (op *tupleOp) doDiff(nodes G.Nodes) error {
+	pending, seeded := op.takeSeeds()
+	slots := op.lispSlots()
+	if len(seeded) == 0 || len(slots) == 0 {
+		return nil
+	}
+	in, err := irop.Tensors(lists.Map(nodes, (*G.Node).Value), op.in)
+	if err != nil {
+		return err
+	}
+	seeds, err := irop.Tensors(lists.Map(pending, func(s seed) G.Value { return s.value }), op.types(seeded))
+	if err != nil {
+		return err
+	}
+	if op.of == nil {
+		op.run.expect(&tupleOp{seeded: seeded, wanted: op.lispSlots})
+		op.run.rememberSeeds(seeded, seeds)
+	}
+	grads, err := op.execute(seeded, slots, in, seeds, func(int) bool { return true })
+	if err != nil {
+		return err
+	}
+	for i, slot := range slots {
+		if slot < len(in) {
+			err = errors.Join(err, addGradient(nodes[slot], grads[i].Bytes))
+		} else if n := op.run.steps[slot-len(in)].node; dualOf(n) != nil {
+			err = errors.Join(err, addGradient(n, grads[i].Bytes))
+		}
+	}
+	return err
+}
+
+// lispSlots lists the gradients that the LispMachine wants.
+func (op *tupleOp) lispSlots() []int { return append(op.variables(), op.innerSlots()...) }
+
+func (op *tupleOp) types(results []int) []graph.Type {
+	return lists.Map(results, func(i int) graph.Type { return op.out[i] })
+}

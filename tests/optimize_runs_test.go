@@ -1,0 +1,346 @@
+package tests
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/testkit/optest"
+)
+
+// wantRuns counts the nodes of runs and of their gradients.
+func wantRuns(t *testing.T, o *fusegraph.Optimized, forward, backward int) {
+	t.Helper()
+	count := func(prefix string) int {
+		other := func(n *G.Node) bool { return !strings.HasPrefix(fmt.Sprint(n.Op()), prefix) }
+		return len(slices.DeleteFunc(slices.Clone(o.Graph.AllNodes()), other))
+	}
+	if f, b := count("run of"), count("gradient of run of"); f != forward || b != backward {
+		t.Errorf("got %d runs and %d gradients of runs, want %d and %d", f, b, forward, backward)
+	}
+}
+
+// doubling is an op of the user's.
+func doubling(x *G.Node) *G.Node {
+	return must(G.ApplyOp(&optest.UserOp{
+		Name: "doubling", Operands: 1,
+		Forward: func(in ...G.Value) (G.Value, error) { return tensor.Add(in[0], in[0]) },
+		Backward: func(_ G.Nodes, _, grad *G.Node) (G.Nodes, error) {
+			return G.Nodes{doubling(grad)}, nil
+		},
+	}, x))
+}
+
+// stack is two layers with a skip connection. between, if set, follows the first.
+type stack struct {
+	*net
+	hidden, y, loss *G.Node
+	weights         G.Nodes
+}
+
+func newStack(between func(*G.Node) *G.Node) stack {
+	s := stack{net: newNet(G.Float64)}
+	s.weights = G.Nodes{s.random(0.5, 4, 4), s.random(0.5, 4, 4)}
+	s.hidden = must(G.Tanh(must(G.Mul(s.random(1, 3, 4), s.weights[0]))))
+	next := s.hidden
+	if between != nil {
+		next = between(next)
+	}
+	s.y = must(G.Add(must(G.Mul(next, must(G.Sin(s.weights[1])))), s.hidden))
+	s.loss = must(G.Mean(must(G.Square(s.y))))
+	return s
+}
+
+// observe lists the values and gradients of some nodes.
+func observe(t *testing.T, nodes ...*G.Node) (all list) {
+	t.Helper()
+	for _, n := range nodes {
+		all = slices.Concat(all, floats(t, n.Value()), gradient(t, n))
+	}
+	return all
+}
+
+func TestOptimizeMakesOneNodeOfEachRun(t *testing.T) {
+	wantRuns(t, optimized(t, newStockBlock(0.25).differentiate(t).ExprGraph, onCPU), 1, 1)
+	wantRuns(t, optimized(t, newTransformer(G.Float32, tiny, true).ExprGraph, onCPU), 1, 1)
+
+	n := newNet(G.Float64)
+	w := n.random(1, 2, 2)
+	heads := G.Nodes{must(G.Tanh(must(G.Mul(n.random(1, 2, 2), w)))), must(G.Tanh(must(G.Mul(n.unbound("later", 2, 2), w))))}
+	o := optimized(t, n.ExprGraph, onCPU)
+	wantRuns(t, o, 2, 0)
+	check(t, G.NewTapeMachine(o.Graph.SubgraphRoots(o.Node(heads[0]))).RunAll())
+}
+
+func TestAUsersOpSplitsARun(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		s := newStack(doubling)
+		gradsOf(t, s.loss, s.weights...)
+		o := optimized(t, s.ExprGraph, device)
+		wantRuns(t, o, 2, 2)
+		nodes := append(G.Nodes{s.hidden}, s.weights...)
+		fresh := mapped(o, nodes)
+		check(t, G.NewTapeMachine(s.ExprGraph, G.TraceExec()).RunAll())
+		tape := G.NewTapeMachine(o.Graph, G.TraceExec())
+		for range 2 {
+			optest.Run(t, tape)
+			wantClose(t, "on the TapeMachine", observe(t, fresh...), observe(t, nodes...), 1e-12)
+		}
+		runOnce(t, o.Graph, device)
+		wantClose(t, "under NewMachine", observe(t, fresh[1:]...), observe(t, s.weights...), 1e-12)
+
+		again := optimized(t, o.Graph, device)
+		optest.Run(t, G.NewTapeMachine(again.Graph))
+		wantClose(t, "optimized twice", observe(t, mapped(again, fresh[1:])...), observe(t, s.weights...), 1e-12)
+	})
+}
+
+func TestTheBackwardPassReusesTheForwardOne(t *testing.T) {
+	for _, lisp := range []bool{false, true} {
+		s := newStack(nil)
+		if !lisp {
+			gradsOf(t, s.loss, s.weights...)
+		}
+		o := optimized(t, s.ExprGraph, onCPU)
+		if plans := compilations(t, func() {
+			for range 3 {
+				if lisp {
+					check(t, G.NewLispMachine(o.Graph).RunAll())
+				} else {
+					check(t, G.NewTapeMachine(o.Graph).RunAll())
+				}
+			}
+		}); plans != 1 {
+			t.Errorf("with lisp %t, %d plans were made, want one for both passes", lisp, plans)
+		}
+	}
+}
+
+func TestANodeInsideARunHasItsValueAndGradient(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for _, route := range []string{"Grad before", "Grad after", "LispMachine"} {
+			for _, when := range []string{"at once", "after the step", "after Close"} {
+				for _, between := range []func(*G.Node) *G.Node{nil, doubling} {
+					if route == "LispMachine" && between != nil { // the op has no DoDiff
+						continue
+					}
+					t.Run(fmt.Sprint(route, " ", when, " ", between != nil), func(t *testing.T) {
+						checkInnerNodes(t, device, route, when, between)
+					})
+				}
+			}
+		}
+	})
+}
+
+func checkInnerNodes(t *testing.T, device fusegraph.Option, route, when string, between func(*G.Node) *G.Node) {
+	stock, s := newStack(between), newStack(between)
+	gradsOf(t, stock.loss, stock.weights...)
+	if route == "Grad before" {
+		gradsOf(t, s.loss, s.weights...)
+	}
+	G.Read(s.y, new(G.Value))
+	G.Read(s.loss, new(G.Value))
+	o := optimized(t, s.ExprGraph, device)
+	weights := mapped(o, s.weights)
+	if when == "at once" {
+		mapped(o, G.Nodes{s.hidden, s.y})
+	}
+	if route == "Grad after" {
+		gradsOf(t, o.Node(s.loss), weights...)
+	}
+	var vm G.VM = G.NewTapeMachine(o.Graph)
+	reference := G.NewTapeMachine(stock.ExprGraph, G.TraceExec())
+	for range 2 {
+		if route == "LispMachine" {
+			vm = G.NewLispMachine(o.Graph)
+		}
+		optest.Run(t, vm)
+		optest.Run(t, reference)
+		want := observe(t, stock.hidden, stock.y)
+		wantClose(t, "the weights", observe(t, weights...), observe(t, stock.weights...), 1e-12)
+		for _, learned := range []G.Nodes{weights, stock.weights} {
+			check(t, G.NewVanillaSolver(G.WithLearnRate(0.5)).Step(G.NodesToValueGrads(learned)))
+		}
+		if when == "after Close" {
+			check(t, o.Close())
+		}
+		if wantClose(t, "the inner nodes", observe(t, o.Node(s.hidden), o.Node(s.y)), want, 1e-12); when == "after Close" {
+			return
+		}
+	}
+}
+
+func TestANodeInsideARunCanBeBuiltOn(t *testing.T) {
+	results := func(optimize bool) list {
+		s := newStack(nil)
+		g, nodes := s.ExprGraph, append(G.Nodes{s.hidden, s.loss}, s.weights...)
+		if optimize {
+			o := optimized(t, g, onCPU)
+			g, nodes = o.Graph, mapped(o, nodes)
+		}
+		var hidden, grad G.Value
+		G.Read(nodes[0], &hidden)
+		gradsOf(t, must(G.Add(nodes[1], summed(must(G.Cube(nodes[0]))))), nodes[2:]...)
+		G.Read(nodes[0].Deriv(), &grad)
+		vm := G.NewTapeMachine(g, G.TraceExec(), G.BindDualValues(nodes[0], nodes[2], nodes[3]))
+		optest.Run(t, vm)
+		optest.Run(t, vm)
+		return slices.Concat(floats(t, hidden), floats(t, grad), observe(t, nodes[0], nodes[2], nodes[3]))
+	}
+	wantClose(t, "the results", results(true), results(false), 1e-12)
+}
+
+// undifferentiable hides the SymDiff of an op.
+type undifferentiable struct{ G.Op }
+
+func TestAnOpWithoutAGradientMayReadARun(t *testing.T) {
+	var seen, read G.Value
+	s := newStack(nil)
+	G.Read(s.y, &read)
+	must(G.ApplyOp(undifferentiable{&optest.UserOp{Name: "metric", Operands: 1, Forward: func(in ...G.Value) (G.Value, error) {
+		seen = in[0]
+		return in[0], nil
+	}}}, s.y))
+	o := optimized(t, s.ExprGraph, onCPU)
+	gradsOf(t, o.Node(s.loss), mapped(o, s.weights)...)
+	optest.Run(t, G.NewTapeMachine(o.Graph))
+	wantClose(t, "what it read", floats(t, seen), floats(t, read), 0)
+}
+
+func TestASliceInsideARunTakesNewBounds(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float64)
+		x := n.input(list{1, 2, 3, 4, 5, 6, 7, 8}, 4, 2)
+		row := named("row", must(G.Slice(must(G.Square(x)), G.S(0))))
+		cost := summed(must(G.Neg(row)))
+		gradsOf(t, cost, x)
+		o := optimized(t, n.ExprGraph, device)
+		wantRuns(t, o, 1, 1)
+		vm := G.NewTapeMachine(o.Graph)
+		if plans := compilations(t, func() {
+			for i := range 4 {
+				check(t, G.UnsafeLet(o.Node(row), G.S(i)))
+				optest.Run(t, vm)
+				a, b, grad := float64(2*i+1), float64(2*i+2), make(list, 8)
+				grad[2*i], grad[2*i+1] = -2*a, -2*b
+				wantClose(t, "the row", observe(t, o.Node(row)), list{a * a, b * b, -1, -1}, 0)
+				wantClose(t, "the cost and gradient", append(floats(t, o.Node(cost).Value()), gradient(t, o.Node(x))...), append(list{-a*a - b*b}, grad...), 0)
+			}
+		}); plans > 2 {
+			t.Errorf("%d plans were made", plans)
+		}
+		runOnce(t, o.Graph, device)
+		wantAll(t, "the cost under NewMachine", floats(t, o.Node(cost).Value()), -49-64, 0)
+		_, err := fusegraph.Optimize(o.Graph)
+		wantError(t, err, "optimized already")
+		check(t, G.UnsafeLet(o.Node(row), G.S(0, 2)))
+		wantError(t, vm.RunAll(), "row", "2 elements")
+	})
+}
+
+func TestARunThatGetsNoBackwardPassRecovers(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		fail := false
+		s := newStack(func(x *G.Node) *G.Node {
+			y := doubling(x)
+			op := y.Op().(*optest.UserOp)
+			double := op.Forward
+			op.Forward = func(in ...G.Value) (G.Value, error) {
+				if fail {
+					return nil, errors.New("out of luck")
+				}
+				return double(in...)
+			}
+			return y
+		})
+		gradsOf(t, s.loss, s.weights...)
+		o := optimized(t, s.ExprGraph, device)
+		optest.Run(t, G.NewTapeMachine(s.ExprGraph, G.TraceExec()))
+		training, predicting := G.NewTapeMachine(o.Graph), G.NewTapeMachine(o.Graph.SubgraphRoots(o.Node(s.loss)))
+		for predictions := range 5 {
+			for range predictions {
+				optest.Run(t, predicting)
+				wantClose(t, "the loss", floats(t, o.Node(s.loss).Value()), floats(t, s.loss.Value()), 1e-12)
+			}
+			if fail = predictions == 0; fail {
+				wantError(t, training.RunAll(), "out of luck")
+				training.Reset()
+			}
+			fail = false
+			optest.Run(t, training)
+			wantClose(t, "the weights", observe(t, mapped(o, s.weights)...), observe(t, s.weights...), 1e-12)
+		}
+	})
+}
+
+func TestASubgraphReadsWhatLiesOnItsWay(t *testing.T) {
+	s := newStack(nil)
+	var y G.Value
+	G.Read(s.y, &y)
+	o := optimized(t, s.ExprGraph, onCPU)
+	hidden := o.Node(s.hidden)
+	optest.Run(t, G.NewTapeMachine(o.Graph.SubgraphRoots(o.Node(s.loss))))
+	got := slices.Concat(floats(t, y), floats(t, hidden.Value()))
+	optest.Run(t, G.NewTapeMachine(s.ExprGraph, G.TraceExec()))
+	wantClose(t, "the values", got, slices.Concat(floats(t, y), floats(t, s.hidden.Value())), 1e-12)
+}
+
+func TestADroppedGraphLeavesNoRunWaiting(t *testing.T) {
+	before := measure(t, false).Goroutines
+	for range 5 {
+		s := newStack(nil)
+		gradsOf(t, s.loss, s.weights...)
+		o, err := fusegraph.Optimize(s.ExprGraph, onCPU)
+		check(t, err)
+		optest.Run(t, G.NewTapeMachine(o.Graph.SubgraphRoots(o.Node(s.loss))))
+	}
+	runtime.GC()
+	if after := measure(t, false).Goroutines; after > before {
+		t.Errorf("there were %d goroutines, and are %d", before, after)
+	}
+}
+
+func TestAGradientThatIsHeldIsNotOverwritten(t *testing.T) {
+	s := newStack(nil)
+	gradsOf(t, s.loss, s.weights...)
+	o := optimized(t, s.ExprGraph, onCPU)
+	vm, w := G.NewTapeMachine(o.Graph), o.Node(s.weights[0])
+	optest.Run(t, vm)
+	held, want := w.Deriv().Value(), gradient(t, w)
+	check(t, G.Let(w, s.value(list{0.25}, 4, 4)))
+	for range 3 {
+		optest.Run(t, vm)
+	}
+	wantClose(t, "the first gradient", floats(t, held), want, 0)
+}
+
+func TestANodeInsideARunOfLargeWeightsHasItsValue(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		n := newNet(G.Float32)
+		w := n.input(list{1}, 512, 512)
+		hidden := must(G.Mul(n.input(list{0.5}, 1, 512), w))
+		must(G.Square(must(G.Neg(hidden))))
+		o := optimized(t, n.ExprGraph, device)
+		optest.Run(t, G.NewTapeMachine(o.Graph))
+		w.Value().(*tensor.Dense).Zero()
+		wantAll(t, "the hidden layer", floats(t, o.Node(hidden).Value()), 256, 0)
+	})
+}
+
+func TestALookupInALargeTableIsARunOfItsOwn(t *testing.T) {
+	n := newNet(G.Float32)
+	ids := G.NodeFromAny(n.ExprGraph, tensor.New(tensor.WithBacking([]int{1, 3})), G.WithName("ids"))
+	y := summed(must(G.Square(must(G.ByIndices(n.input(list{1, 2, 3}, 1<<18, 1), ids, 0)))))
+	o := optimized(t, n.ExprGraph, onCPU)
+	wantRuns(t, o, 2, 0)
+	optest.Run(t, G.NewTapeMachine(o.Graph))
+	wantAll(t, "the sum", floats(t, o.Node(y).Value()), 5, 0)
+}
