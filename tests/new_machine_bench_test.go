@@ -1,11 +1,15 @@
 package tests
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 )
 
 // smallPerceptron returns the prediction of a 4-layer perceptron.
@@ -38,6 +42,81 @@ func BenchmarkNewMachine(b *testing.B) {
 				if err != nil || vm.RunAll() != nil || vm.Close() != nil {
 					b.Fatal("a call failed: ", err)
 				}
+			}
+		})
+	}
+}
+
+// characterRNN is a recurrent model that builds a graph for each sentence, on weights that the graphs share.
+type characterRNN struct {
+	weights []*tensor.Dense
+	rand    *rand.Rand
+}
+
+const letters, hiddenUnits = 40, 64
+
+func newCharacterRNN() *characterRNN {
+	n, m := newNet(G.Float64), &characterRNN{rand: rand.New(rand.NewPCG(3, 4))}
+	for _, shape := range [][]int{{hiddenUnits, letters}, {hiddenUnits, hiddenUnits}, {hiddenUnits}, {letters, hiddenUnits}, {letters}} {
+		m.weights = append(m.weights, n.random(0.1, shape...).Value().(*tensor.Dense))
+	}
+	return m
+}
+
+// sentence builds the loss for a random sentence of one of 30 lengths.
+func (m *characterRNN) sentence() (loss *G.Node, w G.Nodes) {
+	n := newNet(G.Float64)
+	for i, t := range m.weights {
+		w = append(w, G.NodeFromAny(n.ExprGraph, t, G.WithName(fmt.Sprint("w", i))))
+	}
+	letter := func() *G.Node {
+		oneHot := make(list, letters)
+		oneHot[m.rand.IntN(letters)] = 1
+		return n.input(oneHot, letters)
+	}
+	h, x := n.input(list{0}, hiddenUnits), letter()
+	for range 5 + m.rand.IntN(30) {
+		h = must(G.Tanh(must(G.Add(must(G.Add(must(G.Mul(w[0], x)), must(G.Mul(w[1], h)))), w[2]))))
+		logits := must(G.Add(must(G.Mul(w[3], h)), w[4]))
+		x = letter()
+		term := must(G.Sub(must(G.Log(summed(must(G.Exp(logits))))), summed(must(G.HadamardProd(logits, x)))))
+		if loss != nil {
+			term = must(G.Add(loss, term))
+		}
+		loss = term
+	}
+	return loss, w
+}
+
+// train returns the last loss.
+func (m *characterRNN) train(t testing.TB, sentences int, open func(*G.ExprGraph) G.VM) (last list) {
+	solver := G.NewVanillaSolver(G.WithLearnRate(0.01))
+	for range sentences {
+		loss, weights := m.sentence()
+		vm := open(loss.Graph())
+		check(t, vm.RunAll())
+		last = floats(t, loss.Value())
+		check(t, solver.Step(G.NodesToValueGrads(weights)))
+		check(t, vm.Close())
+	}
+	return last
+}
+
+var lispMachines = []struct {
+	name string
+	open func(*G.ExprGraph) G.VM
+}{
+	{"gorgonia", func(g *G.ExprGraph) G.VM { return G.NewLispMachine(g) }},
+	{"fusegraph", func(g *G.ExprGraph) G.VM { return fusegraph.NewLispMachine(g) }},
+}
+
+// BenchmarkNewGraph trains on 500 sentences, and starts from an empty plan cache.
+func BenchmarkNewGraph(b *testing.B) {
+	for _, machine := range lispMachines {
+		b.Run(machine.name, func(b *testing.B) {
+			for b.Loop() {
+				check(b, engine.ForgetPlans())
+				newCharacterRNN().train(b, 500, machine.open)
 			}
 		})
 	}
