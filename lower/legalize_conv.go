@@ -20,7 +20,7 @@ func legalizeConvs(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 		analysis := exact.Analyze(g)
 		changed = false
 		next, err := graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
-			if !isChannelsLastConv(n) || !isPointwise(n.Stencil) && hasConvKernel(n, analysis.MatMul(n), opts) {
+			if !isChannelsLastConv(n) || hasConvKernel(n, analysis.MatMul(n), opts) {
 				return nil
 			}
 			changed = true
@@ -31,12 +31,6 @@ func legalizeConvs(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
 		}
 	}
 	return g, nil
-}
-
-// isPointwise reports whether a convolution is a matmul of its tensors as they lie.
-func isPointwise(s graph.Stencil) bool {
-	one := [2]int{1, 1}
-	return s == graph.Stencil{Size: one, Stride: one, Dilation: s.Dilation}
 }
 
 func hasConvKernel(n *graph.Node, exact bool, opts plan.Options) bool {

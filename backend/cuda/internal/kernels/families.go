@@ -37,6 +37,7 @@ var families = []family{
 	row(Library, libraryCandidates, nil),
 	row(portableGEMM, portable.Candidates, portableBeatsLibrary),
 	row("joined_gemm", gemm.JoinedCandidates, beatsSeparateGEMMs),
+	row("wgmma_conv", gemm.ConvCandidates, nil),
 
 	row("decode_attention", decode.Candidates, nil),
 	row("wgmma_attention", attention.Candidates, nil),

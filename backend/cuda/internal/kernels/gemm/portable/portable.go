@@ -86,7 +86,7 @@ func addKernel(s *codegen.Sequence, p *plan.GEMM, epilogue *plan.Loop, t tiling)
   using Core = %s<%s, %s, kM, kN, kDepth>;
 };
 `, codegen.IndexType(wide), p.Batch, p.M, p.N, p.K, t.splits, t.splitDepth, t.m, t.n, t.depth, t.sharedBytes(p),
-		p.B2 != nil, across, t.core(), element, codegen.Type(epilogue.Compute))
+		p.B2 != nil, across, t.core, element, codegen.Type(epilogue.Compute))
 	text.WriteString(body.Struct("Epilogue", codegen.Shape{Width: codegen.RaggedWidth(epilogue, loop.Width(epilogue))}))
 
 	s.Add(codegen.Kernel{

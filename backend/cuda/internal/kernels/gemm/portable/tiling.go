@@ -19,15 +19,8 @@ const (
 // tiling says how a GEMM is shared among blocks.
 type tiling struct {
 	m, n, depth        int
-	splits, splitDepth int // K is cut into splits ranges, all but the last of splitDepth
-	tensorCores        bool
-}
-
-func (t tiling) core() string {
-	if t.tensorCores {
-		return "MmaCore"
-	}
-	return "FmaCore"
+	splits, splitDepth int    // K is cut into splits ranges, all but the last of splitDepth
+	core               string // of csrc/sm80/gemm_cores.cuh
 }
 
 func (t tiling) tiles(p *plan.GEMM) int {
@@ -60,9 +53,12 @@ func (t tiling) sharedBytes(p *plan.GEMM) int {
 // the card. Where K is long it prefers to split that, which keeps the tile's reuse.
 func chooseTiling(p *plan.GEMM, gpu arch.Arch) tiling {
 	side := func(extent int) int { return min(max(codegen.CeilPow2(extent), minTile), maxTile) }
-	t := tiling{m: side(p.M), n: side(p.N), depth: 16}
-	if tileType(p.A.Buffer.DType).Size() == 2 && p.Epilogue.Compute == graph.F32 {
-		t.depth, t.tensorCores = 32, true
+	t := tiling{m: side(p.M), n: side(p.N), depth: 16, core: "FmaCore"}
+	switch d := tileType(p.A.Buffer.DType); {
+	case d.Size() == 2 && p.Epilogue.Compute == graph.F32:
+		t.depth, t.core = 32, "MmaCore"
+	case d == graph.F64 && p.Epilogue.Compute == graph.F64:
+		t.core = "Float64Core"
 	}
 	steps := codegen.CeilDiv(p.K, t.depth)
 	mostSplits := 1
