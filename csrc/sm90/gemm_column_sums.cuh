@@ -44,15 +44,15 @@ template <class Cfg, class Epilogue> class ColumnSums {
   FG_INLINE void add(int across, Terms& terms) {
 #pragma unroll
     for (int k = 0; k < kSums; ++k) {
+      unrolled<0, 3>([&]<int round>() {
+        constexpr int kHalf = 8 >> round;
+        const bool upper = lane_id() & 2 * kHalf;
 #pragma unroll
-      for (int half = 8; half >= 2; half /= 2) {
-        const bool upper = lane_id() & 2 * half;
-#pragma unroll
-        for (int i = 0; i < half; ++i) {
-          const float low = terms[k][i], high = terms[k][half + i];
-          terms[k][i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, 2 * half);
+        for (int i = 0; i < kHalf; ++i) {
+          const float low = terms[k][i], high = terms[k][kHalf + i];
+          terms[k][i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, 2 * kHalf);
         }
-      }
+      });
       sums[k][across][0] += terms[k][0], sums[k][across][1] += terms[k][1];
     }
   }
