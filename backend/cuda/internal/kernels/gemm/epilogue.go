@@ -110,7 +110,7 @@ func routeEpilogue(p *plan.GEMM, placeholder *plan.Buffer) (*epilogue, error) {
 			posed.Instrs[i] = plan.Instr{Kind: plan.Const, Value: math.Copysign(0, -1)}
 		case in.Kind == plan.Load:
 			e.loads = append(e.loads, e.routeLoad(i, in.View, p.M))
-		case in.Kind == plan.Keep && (wholeBlocks(in.View) || slices.Equal(in.View.Cols, layout.Dense(p.N))):
+		case in.Kind == plan.Keep && !in.View.Cols.Fixed() && (wholeBlocks(in.View) || slices.Equal(in.View.Cols, layout.Dense(p.N))):
 			e.loads = append(e.loads, access{index: i, route: mask, view: in.View})
 			posed.Instrs[i].Kind, posed.Instrs[i].View.Buffer = plan.Load, e.placeholder
 		}
