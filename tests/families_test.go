@@ -99,6 +99,16 @@ func familyChains(k *optest.Kit) *G.Node {
 	return must(G.Concat(0, block(2), block(19)))
 }
 
+// familyConvnet has a stem, a batch norm whose sums ride in both its neighbours, and a stride.
+func familyConvnet(k *optest.Kit) *G.Node {
+	convolve := func(x *G.Node, filters, stride int) *G.Node {
+		return must(G.Conv2d(x, k.Var(filters, x.Shape()[1], 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{stride, stride}, []int{1, 1}))
+	}
+	y, _, _, _, err := G.BatchNorm(convolve(k.Data(4, 3, 21, 18), 40, 1), k.Var(1, 40, 1, 1), k.Var(1, 40, 1, 1), 0.9, 1e-5)
+	accepted(err)
+	return convolve(y, 24, 2)
+}
+
 var ordered = []fusegraph.Option{fusegraph.WithDeterministic()}
 
 func forced(s fusegraph.Scaling) []fusegraph.Option {
@@ -115,7 +125,8 @@ var families = []family{
 	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
 	{name: "classifier", build: familyClassifier, more: ordered, kernels: []string{"check_labels<", "cross_entropy<", "list_largest<", "add_in_order<"}},
 	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"portable_gemm<"}},
-	{name: "convolution", precision: fusegraph.BF16, kernels: []string{"portable_gemm<"}, build: func(k *optest.Kit) *G.Node {
+	{name: "Hopper convolution", build: familyConvnet, precision: fusegraph.BF16, kernels: []string{"conv_repack<", "kPhased = true", "kKeepsVectors = true", " conv_filter_grad("}},
+	{name: "portable convolution", kernels: []string{"portable_gemm<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
 	}},
 	{name: "Hopper GEMM", build: familyGate(264, 136, 200), precision: fusegraph.BF16, kernels: []string{" gemm(", " dual_gemm(", " joined_gemm("}},
