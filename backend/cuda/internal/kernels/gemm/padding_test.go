@@ -110,7 +110,7 @@ func TestSumsInPlaceKeepSubnormals(t *testing.T) {
 
 func TestOddWidthsCompile(t *testing.T) {
 	var recipes []kernel.Recipe
-	for _, s := range []spec{oddWidths[0], oddWidths[4]} {
+	for _, s := range []spec{oddWidths[0], oddWidths[4], {m: 40, n: 1, k: 8, tail: "dropout"}} {
 		tr := newTrial(t, s, kerneltest.H100)
 		recipes = append(recipes, tr.recipe(tr.best()))
 	}
