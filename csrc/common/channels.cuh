@@ -27,8 +27,15 @@ template <class Body, class L> struct ChannelSums {
 
   static FG_INLINE constexpr bool is_moments(int k) { return L::kMoments >> k & 1; }
 
+  // NVRTC's memcpy would copy only the first row of these arrays.
   FG_INLINE void start(const typename Body::Results& out) {
-    if constexpr (L::kMoments != 0) memcpy(origin, out.column_term, sizeof origin);
+    if constexpr (L::kMoments != 0) {
+#pragma unroll
+      for (int k = 0; k < kSums; ++k) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) origin[k][i] = out.column_term[k][i];
+      }
+    }
   }
 
   FG_INLINE void add(const typename Body::Results& out) {
@@ -109,20 +116,19 @@ template <class L, class Body> FG_INLINE void by_channels(const Body& body) {
   for (int h = 0; h < L::kHeld; ++h) in[h] = body.load(valid(top(slab) + h * L::kGroups), col);
   sums.start(body.compute(in[0], valid(top(slab)), col));
 #pragma unroll 1
-  for (Index band = slab;;) {
+  for (Index band = slab; band < kBands; band += L::kSlabs) {
 #pragma unroll
     for (int h = 0; h < L::kHeld; ++h) {
       const Index row = top(band) + h * L::kGroups;
       const auto out = body.compute(in[h], valid(row), col);
+      // The next band's load is in flight while the rest of this one is computed.
+      if (band + L::kSlabs < kBands) body.load_row(in[h], valid(top(band + L::kSlabs) + h * L::kGroups), col);
       if (row != valid(row)) continue;
       sums.add(out);
       if (!inside) continue;
       body.store(out, row, col);
       amaxes.add(out);
     }
-    if ((band += L::kSlabs) >= kBands) break;
-#pragma unroll
-    for (int h = 0; h < L::kHeld; ++h) body.load_row(in[h], valid(top(band) + h * L::kGroups), col);
   }
   sums.store(body, slab, first_col, group, lane);
   amaxes.store_by_blocks(body);

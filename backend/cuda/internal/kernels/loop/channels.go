@@ -2,6 +2,7 @@ package loop
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -9,19 +10,43 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// byChannels runs a loop with neither row reductions nor PerRow stores.
+const (
+	// minChannelLoads is how many vectors, with an element for each column, slow down a loop that loads them again for every row.
+	minChannelLoads = 3
+	// maxChannels for each thread leave registers for more threads and more rows in flight. On an H200, twice as many are up to 5% slower.
+	maxChannels = 4
+	maxHeldRows = 8
+)
+
+// hasChannels reports whether a loop without row reductions is for common/channels.cuh.
+func hasChannels(l *plan.Loop, gpu arch.Arch) bool {
+	vectors := 0
+	for i, axes := range l.Varies() {
+		if axes == plan.ByCol && l.Instrs[i].Kind == plan.Load {
+			vectors++
+		}
+	}
+	strided := func(s stream) bool { return s.Cols.Inner().Stride != 1 }
+	return l.Has(plan.ColumnMoments) ||
+		vectors >= minChannelLoads && l.Rows > gpu.Loop.ShortColumn && !slices.ContainsFunc(trafficOf(l), strided)
+}
+
+// byChannels runs such a loop, which has no PerRow stores.
 func byChannels(s *codegen.Sequence, l *plan.Loop, name string) {
-	width, gpu := packWidth(l), s.GPU
+	width, gpu := min(packWidth(l), maxChannels), s.GPU
 	packs := codegen.CeilDiv(l.Cols, width)
 	tiles := codegen.CeilDiv(packs, arch.WarpSize)
-	lanes, held := codegen.CeilDiv(packs, tiles), trafficOf(l).packsInFlight(width, 8, gpu)
-	_, reduces := l.Reduces()
+	kept, streamed := channelBytes(l)
+	lanes, held := codegen.CeilDiv(packs, tiles), min(codegen.CeilDiv(gpu.Loop.FlightBytes, max(width*streamed, 1)), maxHeldRows)
 
+	const overhead = 40 // registers
 	k := codegen.Kernel{Name: name, Header: "common/channels.cuh", Threads: blockThreads}
-	k.Resident = min(max(arch.RegistersPerSM/(channelRegisters(l, width, held)*k.Threads), 1), gpu.Loop.BusyThreads/k.Threads)
+	registers := overhead + width*(kept+held*streamed)/4
+	k.Resident = min(max(arch.RegistersPerSM/(registers*k.Threads), 1), gpu.Loop.BusyThreads/k.Threads)
 	slabs := evenSlabs(codegen.CeilDiv(l.Rows, k.Threads/lanes*held), max(k.Resident*gpu.SMs/tiles, 1), gpu)
 	k.Blocks = tiles * slabs
 
+	_, reduces := l.Reduces()
 	partial, total, moments := splitColumns(l, slabs, s.Temp)
 	skeleton := fmt.Sprintf("by_channels<Channels<%d, %d, %d, %d, %d, %t>>", k.Threads, lanes, held, slabs, moments, reduces)
 	add(s, k, skeleton, partial, codegen.Shape{Width: width, Descends: true})
@@ -30,10 +55,9 @@ func byChannels(s *codegen.Sequence, l *plan.Loop, name string) {
 	}
 }
 
-// channelRegisters estimates what a thread needs: for its sums, for what it keeps of its columns, and for the rows that it holds.
-func channelRegisters(l *plan.Loop, width, held int) int {
-	const overhead = 32
-	varies, kept, streamed := l.Varies(), map[int]bool{}, 0
+// channelBytes estimates what a thread holds for each of its columns: throughout, and for each row that it loads.
+func channelBytes(l *plan.Loop) (kept, streamed int) {
+	varies, used := l.Varies(), map[int]bool{}
 	for i, in := range l.Instrs {
 		if varies[i]&plan.ByRow == 0 {
 			continue
@@ -43,12 +67,11 @@ func channelRegisters(l *plan.Loop, width, held int) int {
 		}
 		for _, a := range in.Args {
 			if varies[a] == plan.ByCol {
-				kept[a] = true
+				used[a] = true
 			}
 		}
 	}
-	perColumn := len(kept) + len(l.StoresOf(plan.ColumnSum)) + 3*len(l.StoresOf(plan.ColumnMoments))
-	return overhead + width*(perColumn*l.Compute.Size()+held*streamed)/4
+	return (len(used) + len(l.StoresOf(plan.ColumnSum)) + 3*len(l.StoresOf(plan.ColumnMoments))) * l.Compute.Size(), streamed
 }
 
 // splitColumns returns a copy of l that leaves each slab's sums and moments in temporaries, as common/channels.cuh

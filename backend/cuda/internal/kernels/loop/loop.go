@@ -42,7 +42,7 @@ func Append(s *codegen.Sequence, l *plan.Loop, name string) {
 	}
 	for _, part := range l.SplitPerRow() {
 		switch {
-		case part.Has(plan.ColumnMoments):
+		case hasChannels(part, s.GPU):
 			byChannels(s, part, name)
 		case part.Has(plan.ColumnSum):
 			sumColumns(s, part, name)
