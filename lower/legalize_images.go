@@ -21,15 +21,15 @@ func legalizeImages(g *graph.Graph, opts plan.Options, legal func(*graph.Node) b
 	if g, err = graph.Expand(g, func(n *graph.Node) bool { return legal(n) || isImageOp(n) }); err != nil {
 		return nil, nil, err
 	}
-	pools := newPooler(g)
+	last := wantsChannelsLast(g, opts)
+	pools := newPooler(g, last)
 	g, err = graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
 		if n.Op == graph.BatchNorm {
 			return b.Decompose(n, foldedMean(b, n, in))
 		}
 		return pools.replace(b, n, in)
 	})
-	last := err == nil && wantsChannelsLast(g, opts)
-	if last {
+	if err == nil && last {
 		g, err = putChannelsLast(g)
 	}
 	if err == nil {

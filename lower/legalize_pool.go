@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 )
 
 const (
@@ -16,15 +17,18 @@ const (
 
 // pooler makes elementwise work of small max pools. Where there is a gradient, the forward pass keeps
 // a label of each window's winning tap, and each pixel then gathers from the windows that name it.
-type pooler struct{ trained map[pool]bool }
+type pooler struct {
+	trained      map[pool]bool
+	channelsLast bool
+}
 
 type pool struct {
 	images *graph.Value
 	graph.Stencil
 }
 
-func newPooler(g *graph.Graph) pooler {
-	p := pooler{map[pool]bool{}}
+func newPooler(g *graph.Graph, channelsLast bool) pooler {
+	p := pooler{map[pool]bool{}, channelsLast}
 	for _, n := range g.Nodes {
 		if n.Op == graph.MaxPoolGrad {
 			p.trained[pool{n.In[0], n.Stencil}] = true
@@ -42,7 +46,7 @@ func (p pooler) replace(b *graph.Builder, n *graph.Node, in []*graph.Value) []*g
 	case w.Dilation != [2]int{1, 1} || w.Size[0]*w.Size[1] > maxTaps || w.span(0)*w.span(1) > maxLabel:
 		return b.Decompose(n, in)
 	case n.Op == graph.MaxPoolGrad:
-		return []*graph.Value{w.route(w.firstMax(in[0]).Out[1], in[1], in[0].Shape)}
+		return []*graph.Value{w.route(w.firstMax(in[0]).Out[1], in[1], in[0].Shape, p.channelsLast)}
 	case p.trained[pool{n.In[0], n.Stencil}]:
 		return w.firstMax(in[0]).Out[:1]
 	}
@@ -119,38 +123,84 @@ func (w windows) firstMax(x *graph.Value) *graph.Node {
 	return w.Node(graph.FirstMax, graph.Attrs{Part: labels}, w.taps(x)...)
 }
 
-// route gives each window's dy to its winner, in images of the given shape. It works on
-// cells of stride × stride pixels, all of which lie in the same few windows.
-func (w windows) route(winners, dy *graph.Value, shape graph.Shape) *graph.Value {
-	lead, size := shape[:len(shape)-2], [2]int(shape[len(shape)-2:])
-	var first, last, cells, to [2]int
-	for i := range 2 {
-		first[i], last[i] = w.neighbours(i)
-		cells[i] = (size[i] + w.Stride[i] - 1) / w.Stride[i]
-		to[i] = cells[i] + last[i]
-	}
-	winners, origin := w.extend(winners, first, to, 0)
-	dy, _ = w.extend(dy, first, to, 0)
+// cells cuts images into cells of stride × stride pixels, all of which lie in the same few windows.
+type cells struct {
+	windows
+	lead                graph.Shape
+	count               [2]int // of the cells that any window reaches
+	first, last, origin [2]int // see neighbours and extend
+	winners, dy         *graph.Value
+}
 
-	pixels := slices.Concat(lead, graph.Shape{cells[0], w.Stride[0], cells[1], w.Stride[1]})
-	cell := graph.Type{DType: dy.DType, Shape: graph.Shape{w.Stride[0], 1, w.Stride[1]}}
-	within := w.Broadcast(w.Op(graph.Add, w.Scalar(graph.Mul, w.Iota(cell, 0), float64(w.label(1, 0))), w.Iota(cell, 2)), pixels)
-	var sum *graph.Value
-	for i := first[0]; i <= last[0]; i++ {
-		for j := first[1]; j <= last[1]; j++ {
-			each := func(v *graph.Value) *graph.Value {
-				v = w.slice(v, [2]int{origin[0] + i, origin[1] + j}, [2]int{1, 1}, cells)
-				return w.Broadcast(w.Reshape(v, slices.Concat(lead, graph.Shape{cells[0], 1, cells[1], 1})...), pixels)
+// route gives each window's dy to its winner, in images of the given shape.
+func (w windows) route(winners, dy *graph.Value, shape graph.Shape, channelsLast bool) *graph.Value {
+	c, size := cells{windows: w, lead: shape[:len(shape)-2]}, [2]int(shape[len(shape)-2:])
+	var to [2]int
+	for i := range 2 {
+		c.first[i], c.last[i] = w.neighbours(i)
+		c.count[i] = max(min((size[i]+w.Stride[i]-1)/w.Stride[i], dy.Dim(i-2)-c.first[i]), 1)
+		to[i] = c.count[i] + c.last[i]
+	}
+	c.winners, c.origin = w.extend(winners, c.first, to, 0)
+	c.dy, _ = w.extend(dy, c.first, to, 0)
+	gather := c.byPosition
+	if channelsLast || c.first == c.last {
+		gather = c.atOnce
+	}
+	dx, _ := w.extend(w.Reshape(gather(), slices.Concat(c.lead, graph.Shape{c.count[0] * w.Stride[0], c.count[1] * w.Stride[1]})...), [2]int{}, size, 0)
+	return w.slice(dx, [2]int{}, [2]int{1, 1}, size)
+}
+
+// shape is that of so many pixels of each cell.
+func (c cells) shape(pixels [2]int) graph.Shape {
+	return slices.Concat(c.lead, graph.Shape{c.count[0], pixels[0], c.count[1], pixels[1]})
+}
+
+// sum adds up what pixels win in the windows around their cells. label takes the position of
+// a cell's corner in a window, and gives the labels of the pixels there, or nil if they lie outside.
+func (c cells) sum(shape graph.Shape, label func(row, col int) *graph.Value) *graph.Value {
+	zero := c.Fill(graph.Type{DType: c.dy.DType, Shape: shape}, 0)
+	sum := zero
+	for i := c.first[0]; i <= c.last[0]; i++ {
+		for j := c.first[1]; j <= c.last[1]; j++ {
+			own := label(c.Before[0]-i*c.Stride[0], c.Before[1]-j*c.Stride[1])
+			if own == nil {
+				continue
 			}
-			own := w.Scalar(graph.Add, within, float64(w.label(w.Before[0]-i*w.Stride[0], w.Before[1]-j*w.Stride[1])))
+			each := func(v *graph.Value) *graph.Value {
+				v = c.slice(v, [2]int{c.origin[0] + i, c.origin[1] + j}, [2]int{1, 1}, c.count)
+				return c.Broadcast(c.Reshape(v, c.shape([2]int{1, 1})...), shape)
+			}
 			// An Eq would have its operands, and all that they come from, kept in float32.
-			term := w.Op(graph.Select, w.Op(graph.Sub, each(winners), own), w.Fill(own.Type, 0), each(dy))
-			if sum != nil {
-				term = w.Op(graph.Add, sum, term)
+			term := c.Op(graph.Select, c.Op(graph.Sub, each(c.winners), own), zero, each(c.dy))
+			if sum != zero {
+				term = c.Op(graph.Add, sum, term)
 			}
 			sum = term
 		}
 	}
-	sum = w.Reshape(sum, slices.Concat(lead, graph.Shape{cells[0] * w.Stride[0], cells[1] * w.Stride[1]})...)
-	return w.slice(sum, [2]int{}, [2]int{1, 1}, size)
+	return sum
+}
+
+// atOnce is one expression for all pixels, which its users need not store.
+func (c cells) atOnce() *graph.Value {
+	shape, cell := c.shape(c.Stride), graph.Type{DType: c.dy.DType, Shape: graph.Shape{c.Stride[0], 1, c.Stride[1]}}
+	within := c.Broadcast(c.Op(graph.Add, c.Scalar(graph.Mul, c.Iota(cell, 0), float64(c.label(1, 0))), c.Iota(cell, 2)), shape)
+	return c.sum(shape, func(row, col int) *graph.Value { return c.Scalar(graph.Add, within, float64(c.label(row, col))) })
+}
+
+// byPosition has an expression for each position in a cell, so that no load repeats along the rows of an image.
+func (c cells) byPosition() *graph.Value {
+	t, rows := graph.Type{DType: c.dy.DType, Shape: c.shape([2]int{1, 1})}, make([]*graph.Value, c.Stride[0])
+	for p := range rows {
+		rows[p] = c.Concat(t.Rank()-1, lists.Tabulate(c.Stride[1], func(q int) *graph.Value {
+			return c.sum(t.Shape, func(row, col int) *graph.Value {
+				if row, col = row+p, col+q; min(row, col) < 0 || row >= c.Size[0] || col >= c.Size[1] {
+					return nil
+				}
+				return c.Fill(t, float64(c.label(row, col)))
+			})
+		})...)
+	}
+	return c.Concat(t.Rank()-3, rows...)
 }

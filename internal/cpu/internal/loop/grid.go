@@ -56,10 +56,11 @@ func vectorized(l *plan.Loop, lanes int) *plan.Loop {
 // upsampling and in the gradient of pooling. Unrolling those computes each such
 // value once, and moves it in long runs. The window is nil if there is none.
 func splitWindow(modes []mode) (places, window []mode) {
-	// A view that is the same everywhere says nothing.
+	// A view that is the same everywhere, or in every window, says nothing.
+	distinct := func(n int) int { return layoutOf(modes, n).Distinct() }
 	spreads := func(d mode) (views []int) {
 		for n, stride := range d.strides {
-			if stride == 0 && slices.ContainsFunc(modes, func(other mode) bool { return other.strides[n] != 0 }) {
+			if stride == 0 && distinct(n) > maxUnroll {
 				views = append(views, n)
 			}
 		}
