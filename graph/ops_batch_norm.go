@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 const (
@@ -23,11 +24,11 @@ func (b *Builder) moments(x *Value, axes []int) (mean, variance *Value) {
 	last, outer := x.Rank()-1, axes[:len(axes)-1]
 	if len(outer) == 0 || axes[len(outer)] != last || x.Dim(last) < minMomentsRun {
 		mean = b.Mean(x, axes...)
-		return mean, b.Mean(b.square(b.Op(Sub, x, b.Broadcast(mean, x.Shape))), axes...)
+		return mean, b.Mean(b.square(b.centre(x, mean)), axes...)
 	}
-	means, variances := b.moments(x, []int{last})
-	mean, between := b.moments(means, outer)
-	return mean, b.Op(Add, b.Mean(variances, outer...), between)
+	rows := b.Node(Moments, Attrs{Axes: []int{last}}, x).Out
+	mean = b.Mean(rows[0], outer...)
+	return mean, b.Mean(b.Op(Add, rows[1], b.square(b.centre(rows[0], mean))), outer...)
 }
 
 func (b *Builder) momentsGrad(n *Node, dy []*Value, _ []bool) []*Value {
@@ -85,6 +86,13 @@ func init() {
 			return []*Value{mean, variance}
 		},
 		grad: (*Builder).momentsGrad,
+		shard: func(n *Node) *mesh.Rule {
+			if n.Axes[0] == 0 { // ranks usually split the batch, and the decomposition's sums allow that
+				return nil
+			}
+			each := byAxis(n.Out[0], n.Axes...)
+			return &mesh.Rule{In: []factors{byAxis(n.In[0], n.Axes...)}, Out: []factors{each, each}}
+		},
 	}
 	defs[BatchNorm] = &def{
 		class: Composite, arity: 5, attrs: "value",

@@ -3,6 +3,8 @@ package graph
 import (
 	"fmt"
 	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/layout/mesh"
 )
 
 // Convolutions with Attrs.Stencil, and their gradients. Each is linear in both operands.
@@ -93,6 +95,21 @@ func (o imageOrder) define(forward, filterGrad func(b *Builder, n *Node) *Value)
 		w := Type{x.DType, o.shape(dy.Dim(o.channels), x.Dim(o.channels), a.Stencil.Size)}
 		return w, o.checkGradient(x, w, dy, a.Stencil)
 	}, filterGrad)
+
+	const image, channel, filter mesh.Label = 1, 2, 3
+	images, filters, results := o.factors(image, channel), o.factors(filter, channel), o.factors(image, filter)
+	defs[o.forward].shard = func(n *Node) *mesh.Rule { return ruleOf(results(n.Out[0]), images(n.In[0]), filters(n.In[1])) }
+	defs[o.imageGrad].shard = func(n *Node) *mesh.Rule { return ruleOf(images(n.Out[0]), results(n.In[0]), filters(n.In[1])) }
+	defs[o.filterGrad].shard = func(n *Node) *mesh.Rule { return ruleOf(filters(n.Out[0]), images(n.In[0]), results(n.In[1])) }
+}
+
+// factors labels a tensor's first axis and its channels. The others stay whole.
+func (o imageOrder) factors(outer, channels mesh.Label) func(*Value) factors {
+	return func(v *Value) factors {
+		f := byAxis(v, o.height, o.height+1)
+		f[0].Label, f[o.channels].Label = outer, channels
+		return f
+	}
 }
 
 // spreadAndConvolve finds the images' gradient as a convolution: of dy, spread out by the stride, with the flipped filters.

@@ -75,6 +75,12 @@ func (b *Builder) fold(windows *Value, s Stencil, size [2]int) *Value {
 	return sum
 }
 
+// byImage is the rule of an op that needs all of the last two axes.
+func byImage(n *Node) *mesh.Rule {
+	each := func(v *Value) factors { return byAxis(v, v.Rank()-2, v.Rank()-1) }
+	return ruleOf(each(n.Out[0]), lists.Map(n.In, each)...)
+}
+
 func init() {
 	defs[Unfold] = &def{
 		class: View, arity: 1, attrs: "stencil",
@@ -109,7 +115,8 @@ func init() {
 			w := b.Windows(n.In[0], n.Stencil, math.Inf(-1))
 			return []*Value{b.Reshape(b.Reduce(ReduceMax, w, w.Rank()-2, w.Rank()-1), n.Out[0].Shape...)}
 		},
-		grad: unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(MaxPoolGrad, *n.Attrs, n.In[0], dy) }),
+		grad:  unary(func(b *Builder, n *Node, dy *Value) *Value { return b.With(MaxPoolGrad, *n.Attrs, n.In[0], dy) }),
+		shard: byImage,
 	}
 	defs[MaxPoolGrad] = &def{
 		class: Composite, traits: Nonlinear, arity: 2, attrs: "stencil",
@@ -121,6 +128,7 @@ func init() {
 			return in[:1], err
 		},
 		decompose: func(b *Builder, n *Node) []*Value { return []*Value{b.maxPoolGrad(n.In[0], n.In[1], n.Stencil)} },
+		shard:     byImage,
 	}
 	defs[FirstMax] = &def{
 		class: Composite, traits: Nonlinear, arity: -1, attrs: "part",

@@ -67,7 +67,7 @@ func (l *propagation) ranked(s site, axis int, offers []share, reduces bool) []s
 		}
 	}
 	slices.SortStableFunc(keepers, func(i, j int) int { return l.of(s.In[j]).bulk - l.of(s.In[i]).bulk })
-	if s.Op == graph.MatMul && len(keepers) > 0 && offers[0].step != 0 && offers[1].step != 0 && offers[0] != offers[1] {
+	if (s.Op == graph.MatMul || s.Op.Convolves()) && len(keepers) > 0 && offers[0].step != 0 && offers[1].step != 0 && offers[0] != offers[1] {
 		loser := 1 - keepers[0]
 		if len(keepers) == 2 {
 			if loser = 0; reduces || l.yields[axis] == 2 {

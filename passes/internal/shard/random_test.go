@@ -64,8 +64,13 @@ func randomOptions(t *testing.T, seed uint64, g *graph.Graph) shard.Options {
 
 func TestRandomGraphsUnderRandomSpecs(t *testing.T) {
 	seen := map[graph.Op]int{}
-	for seed := range uint64(200) {
+	for seed := range uint64(240) {
 		c := randomCase(t, seed)
+		if seed >= 200 {
+			var err error
+			c, err = randgraph.Convnet(seed, randgraph.Options{DType: graph.F64, Sizes: []int{2, 3, 4}})
+			check(t, err)
+		}
 		g, err := graph.Differentiate(c.Graph)
 		check(t, err)
 		if seed%2 == 0 {
