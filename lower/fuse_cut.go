@@ -273,6 +273,10 @@ func (c *cutter) place(v *graph.Value, dst destination) []*fusionNode {
 
 func (c *cutter) view(n *graph.Node) {
 	x := n.In[0]
+	if isMaskAcrossChannels(n) {
+		c.storeMask(n)
+		return
+	}
 	isScale := x.Len() == 1 && (n.Origin == graph.Quantize || n.Origin == graph.Dequantize) // not worth a launch
 	if n.Op == graph.Broadcast && !isScale && !c.usage.of(x).ofMoments && !cheapToRepeat(n, c.exprs.Get(x)) || n.Op == graph.Unfold && c.exprs.Get(x).kind != plan.Const {
 		c.store(x)

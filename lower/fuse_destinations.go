@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -84,9 +85,7 @@ func (c *cutter) assemble(n *graph.Node, dst destination) bool {
 		}
 	}
 	if n.Op == graph.Pad {
-		fill := c.newNode(out, &expr{kind: plan.Const, value: n.Value}, dst)
-		fill.lazy = true
-		dst.after = []*fusionNode{fill}
+		dst.after = c.fillPadding(n, dst)
 	}
 	for i, v := range n.In {
 		parts[i].after = dst.after
@@ -94,4 +93,44 @@ func (c *cutter) assemble(n *graph.Node, dst destination) bool {
 	}
 	c.assemblies[n] = assembly{dst, parts}
 	return true
+}
+
+// minSpared elements take about as long to fill as one more loop takes to start.
+const minSpared = 1 << 21
+
+// fillPadding adds the fusion nodes that store a Pad's value: in all of its result, or just in the borders of a large one.
+func (c *cutter) fillPadding(n *graph.Node, dst destination) []*fusionNode {
+	regions := borders(n, dst.at)
+	if regions == nil || n.In[0].Len() < minSpared*len(regions) {
+		regions = []memref{dst.at}
+	}
+	return lists.Map(regions, func(at memref) *fusionNode {
+		region := &graph.Value{Type: graph.Type{DType: n.Type.DType, Shape: graph.Shape{at.Modes.Len()}}}
+		fill := c.newNode(region, &expr{kind: plan.Const, value: n.Value}, destination{at, dst.after})
+		fill.lazy = true
+		return fill
+	})
+}
+
+// borders lists the blocks around the operand of a Pad whose result is at `whole`, or is nil unless they are all of the padding, in whole rows.
+func borders(n *graph.Node, whole memref) (blocks []memref) {
+	inside, outside := n.In[0].Shape, n.Type.Shape
+	if n.In[0].Dim(-1) != n.Type.Dim(-1) || slices.ContainsFunc(n.Step, func(step int) bool { return step != 1 }) {
+		return nil
+	}
+	for axis := range inside {
+		end := n.Start[axis] + inside[axis]
+		for _, part := range [][2]int{{0, n.Start[axis]}, {end, outside[axis] - end}} {
+			if part[1] == 0 {
+				continue
+			}
+			start := slices.Concat(n.Start[:axis], part[:1], make([]int, len(inside)-axis-1))
+			at, ok := whole.compose(layout.Slice(outside, slices.Concat(inside[:axis], part[1:], outside[axis+1:]), start, nil))
+			if !ok {
+				return nil
+			}
+			blocks = append(blocks, at)
+		}
+	}
+	return blocks
 }

@@ -54,3 +54,19 @@ func (c *cutter) firstMax(n *graph.Node) {
 		c.settle(n.Out[0], largest)
 	}
 }
+
+// minStoredMask elements take longer to draw one by one than two more loops take to start.
+const minStoredMask = 1 << 21
+
+// isMaskAcrossChannels reports whether n puts the channels of a large dropout mask last.
+func isMaskAcrossChannels(n *graph.Node) bool {
+	x := n.In[0]
+	return n.Op == graph.Transpose && reshaped(x).Node.Op == graph.Keep && x.Len() >= minStoredMask && n.Axes[x.Rank()-1] != x.Rank()-1
+}
+
+// storeMask draws such a mask in its own order, where one random block serves several neighbours, and transposes its bytes.
+func (c *cutter) storeMask(n *graph.Node) {
+	out := n.Out[0]
+	transposed, _ := c.copyOf(n.In[0], graph.Bool).compose(n.Walk())
+	c.exprs.Set(out, c.newNode(out, transposed, c.fresh(out, graph.Bool)).result())
+}
