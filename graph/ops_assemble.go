@@ -55,7 +55,7 @@ func eachIndexed(table Shape, axis int, indices []float64, f func(inTable, inSel
 	for j, w := range indices {
 		index := wordInt(w)
 		if index < 0 || index >= int64(size) {
-			return fmt.Errorf("index %v is outside [0, %d)", index, size)
+			return fmt.Errorf("row %d: index %v is outside [0, %d)", j, index, size)
 		}
 		for i := range outer * inner {
 			o, k := i/inner, i%inner

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -220,12 +221,25 @@ func TestBlocksOfLogitsOnAGPU(t *testing.T) {
 
 func TestALabelOutOfRangeNamesItsRow(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		for _, name := range []string{"nn", "ByIndices", "ByIndices of sequences, at starts plus labels"} {
+		fails := func(spelling string, bad map[int]int, want string) {
+			t.Helper()
 			h := newHead(tensor.Float32, 6, 5, 2, true)
-			h.labels[4], h.labels[5] = 11, 5
-			m := machine(t, h.ExprGraph, device, fusegraph.WithOutputs(h.train(t, name)))
-			wantError(t, m.RunAll(), "row 4: index 11 is outside [0, 5)")
+			for row, label := range bad {
+				h.labels[row] = label
+			}
+			wantError(t, machine(t, h.ExprGraph, device, fusegraph.WithOutputs(h.train(t, spelling))).RunAll(), want)
 		}
+		for name := range lossSpellings {
+			if !strings.Contains(name, "compared") && !strings.Contains(name, "targets") {
+				fails(name, map[int]int{4: 11, 5: 5}, "row 4: index 11 is outside [0, 5)")
+			}
+			if strings.Contains(name, "plus labels") { // these would reach into another row
+				fails(name, map[int]int{1: 5}, "row 1: index 5 is outside [0, 5)")
+				fails(name, map[int]int{3: -1}, "row 3: index -1 is outside [0, 5)")
+			}
+		}
+		// Flat indices may choose from any row, and are then a plain lookup.
+		fails("ByIndices", map[int]int{0: 7, 4: 11, 5: 5}, "row 4: index 31 is outside [0, 30)")
 	})
 }
 

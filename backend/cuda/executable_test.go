@@ -129,7 +129,7 @@ func TestBadIndexFailsOneRun(t *testing.T) {
 	}})
 	e, y := d.compile(t), []float32{-1, -1}
 	err := e.Run([]target.Arg{host(ramp(4, 10)), host([]int64{1, 9}), host(y)}, philox.State{})
-	if fault, ok := errors.AsType[*plan.IndexError](err); !ok || *fault != (plan.IndexError{Step: d.Steps[0], Index: 9, Size: 4}) {
+	if fault, ok := errors.AsType[*plan.IndexError](err); !ok || *fault != (plan.IndexError{Step: d.Steps[0], Index: 9, Size: 4, Row: 1}) {
 		t.Fatalf("got %v, want index 9 outside a table of 4", err)
 	}
 	expect(t, y, func(int) float32 { return -1 })

@@ -6,23 +6,17 @@
 // kKept, and kWidth, the elements of a pack, on which every row is aligned.
 #pragma once
 #include "common/elementwise.cuh"
+#include "common/fault.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "common/threads.cuh"
 
-// check_labels reports the first label that is kSize or more, or below kLeast. The fault's
-// first word only falls, and whoever sees it change writes the second again, so the two agree in the end.
+// check_labels reports the first label that is kSize or more, or below kLeast.
 template <i64 kCount, i64 kLeast, i64 kSize> FG_INLINE void check_labels(const i64* labels, i64* copy, i64* fault) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= kCount) return;
   const i64 label = copy[row] = labels[row];
-  if (label >= kLeast && label < kSize) return;
-  u64* first = reinterpret_cast<u64*>(fault);
-  atomicCAS(first, 0ull, u64(row + 1));
-  for (u64 named = 0, least; (least = min(atomicMin(first, u64(row + 1)), u64(row + 1))) != named; named = least) {
-    atomicExch(first + 1, u64(labels[least - 1]));
-    __threadfence();
-  }
+  if (label < kLeast || label >= kSize) report_row(labels, row, fault);
 }
 
 // across_block folds a value of each thread, and gives all of them the result.

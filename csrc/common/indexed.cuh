@@ -3,15 +3,15 @@
 // Index and Real, kMaxHits and kHotRows, and kWidth, a power of two that divides kInner.
 #pragma once
 #include "common/atomics.cuh"
+#include "common/fault.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "common/sums.cuh"
 
-// in_table checks an index, and reports a bad one in the step's fault words.
-template <class X> FG_INLINE bool in_table(i64 index, i64* fault) {
+// in_table checks an index, which is that of a row of indices, and reports a bad one.
+template <class X> FG_INLINE bool in_table(i64 index, const i64* indices, u64 row, i64* fault) {
   if (u64(index) < X::kSize) return true;
-  fault[0] = 1;
-  fault[1] = index;
+  report_row(indices, row, fault);
   return false;
 }
 
@@ -35,7 +35,7 @@ template <class X, bool kSkips = false, class F> FG_INLINE void each_selected(co
   if (row >= X::kOuter * X::kCount) return;
   const i64 index = indices[row % X::kCount];
   if (kSkips && index == -1) return;
-  if (in_table<X>(index, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
+  if (in_table<X>(index, indices, row % X::kCount, fault)) f(at, (row / X::kCount * X::kSize + Index(index)) * X::kInner + at % X::kInner);
 }
 
 template <class X, class To, class From> FG_INLINE void store_as(To* to, const Pack<From, X::kWidth>& pack) {
@@ -67,7 +67,7 @@ FG_INLINE void gather(const Table* table, Selection* selection, const i64* indic
   }
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    if (at(p) < kAll && in_table<X>(index[p], fault)) store_as<X>(selection + at(p), packs[p]);
+    if (at(p) < kAll && in_table<X>(index[p], indices, at(p) / X::kInner % X::kCount, fault)) store_as<X>(selection + at(p), packs[p]);
   }
 }
 
@@ -147,7 +147,7 @@ template <class X> FG_INLINE void find_spans(Span* spans, const i64* indices, i6
   const u64 position = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (position >= X::kCount) return;
   const i64 index = indices[position];
-  if (!in_table<X>(index, fault)) return;
+  if (!in_table<X>(index, indices, position, fault)) return;
   atomicMax(&spans[index].from_end, X::kCount - position);
   atomicMax(&spans[index].end, position + 1);
 }

@@ -40,18 +40,18 @@ type IndexError struct {
 	Step  *Step
 	Index int64
 	Size  int
-	Row   int // of a CheckLabels
+	Row   int // the index's place among those of a CheckLabels, a Gather or a Scatter
 }
 
 // Fault returns the error that a kernel reports in two words. The first is not 0,
-// and for a CheckLabels it is the row plus one. The second is the index.
+// and where the error has a Row it is that plus one. The second is the index.
 func Fault(step *Step, words [2]int64) *IndexError {
 	e := &IndexError{Step: step, Index: words[1]}
 	switch w := step.Work.(type) {
 	case *Gather:
-		e.Size = w.Size
+		e.Size, e.Row = w.Size, int(words[0]-1)
 	case *Scatter:
-		e.Size = w.Size
+		e.Size, e.Row = w.Size, int(words[0]-1)
 	case *Overwrite:
 		e.Size = w.Size
 	case *Chain:
@@ -69,7 +69,7 @@ func (e *IndexError) Error() string {
 	switch e.Step.Work.(type) {
 	case *Attention, *AttentionGrad:
 		return fmt.Sprintf("node %q: the sequence length or offset %d is negative, out of order or past the last row", e.Step.Sources, e.Index)
-	case *CheckLabels:
+	case *CheckLabels, *Gather, *Scatter:
 		return fmt.Sprintf("node %q: row %d: index %d is outside [0, %d)", e.Step.Sources, e.Row, e.Index, e.Size)
 	}
 	return fmt.Sprintf("node %q: index %d is outside [0, %d)", e.Step.Sources, e.Index, e.Size)

@@ -14,7 +14,7 @@ func (e evaluator) pairs(w plan.Work, x *plan.Indexed, visit func(selected, tabl
 			continue
 		}
 		if index < 0 || index >= int64(x.Size) {
-			return &plan.IndexError{Step: &plan.Step{Work: w}, Index: index, Size: x.Size}
+			return &plan.IndexError{Step: &plan.Step{Work: w}, Index: index, Size: x.Size, Row: i}
 		}
 		for outer := range x.Outer {
 			for inner := range x.Inner {

@@ -15,16 +15,16 @@ func multiples(step int) probe.Property {
 	return probe.Property{Name: fmt.Sprint("multiples of ", step), Holds: func(i int, x float64) bool { return x == float64(i*step) }}
 }
 
-// inOwnRow is the property of indices into a flat matrix, once step times their position is added,
-// that each lies in the row of its position. Or it lies in none, and so fails the run in any case.
-func inOwnRow(rows, cols, step int) probe.Property {
-	return probe.Property{Name: fmt.Sprint("in own row ", rows, cols, step), Holds: func(row int, x float64) bool {
-		x += float64(row * step)
+// inOwnRow is the property of indices into a flat matrix that each lies in the row of its position.
+// Or it lies in none, and so fails the run in any case.
+func inOwnRow(rows, cols int) probe.Property {
+	return probe.Property{Name: fmt.Sprint("in own row ", rows, cols), Holds: func(row int, x float64) bool {
 		return x >= float64(row*cols) && x < float64((row+1)*cols) || x < 0 || x >= float64(rows*cols)
 	}}
 }
 
 // labelsOfIndices returns the checked columns of indices into a flat matrix, if they take one element of each row.
+// What is added to the rows' starts is taken for labels, so one that would reach into another row fails the run.
 func labelsOfIndices(m *match.Match, indices *graph.Value, cols int) *graph.Value {
 	b, rows := m.B, indices.Len()
 	checked := func(labels *graph.Value) *graph.Value {
@@ -32,12 +32,12 @@ func labelsOfIndices(m *match.Match, indices *graph.Value, cols int) *graph.Valu
 	}
 	if sum, _ := view.Peel(indices, view.Reshapes); sum.Node.Op == graph.Add {
 		for i, labels := range sum.Node.In {
-			if startsRows(m, sum.Node.In[1-i], cols) && m.Inputs.Each(labels, inOwnRow(rows, cols, cols)) {
+			if startsRows(m, sum.Node.In[1-i], cols) {
 				return checked(labels)
 			}
 		}
 	}
-	if rows > 1 && !m.Inputs.Each(indices, inOwnRow(rows, cols, 0)) {
+	if rows > 1 && !m.Inputs.Each(indices, inOwnRow(rows, cols)) {
 		return nil
 	}
 	indices = b.Convert(indices, graph.I64)

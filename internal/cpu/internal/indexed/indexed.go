@@ -37,9 +37,9 @@ func (p *pair) list() []int64 { return unsafe.Slice((*int64)(p.indices.At), p.Co
 
 // check finds the first index that is below least or past the table.
 func (p *pair) check(least int64) error {
-	for _, index := range p.list() {
+	for row, index := range p.list() {
 		if index < least || index >= int64(p.Size) {
-			return &plan.IndexError{Step: p.step, Index: index, Size: p.Size}
+			return &plan.IndexError{Step: p.step, Index: index, Size: p.Size, Row: row}
 		}
 	}
 	return nil
