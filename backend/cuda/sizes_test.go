@@ -9,6 +9,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/gemm"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/testkit/kerneltest"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
@@ -116,12 +117,18 @@ func TestOddSizesTakeTheKernelsOfAlignedOnes(t *testing.T) {
 	}
 }
 
-func TestOddWidthsAvoidTheLibraryBeforeHopper(t *testing.T) {
+func TestOddWidthsAvoidTheLibrarysSlowKernelsBeforeHopper(t *testing.T) {
 	ampere, err := Target("sm_80")
 	must(t, err)
 	p := planned(t, sizes{2048, 1023, 4095, 8191}.graph(t), precisions["bf16"], ampere, plan.Param{Resident: true, Invariant: true})
+	for _, s := range p.Steps {
+		if g, ok := s.Work.(*plan.GEMM); ok && (s.Family != kernels.Library || !blas.Splits(g)) {
+			t.Errorf("want the library to split %v, got %s", g, s.Family)
+		}
+	}
+	p = planned(t, sizes{256, 255, 511, 1023}.graph(t), precisions["bf16"], ampere, plan.Param{Resident: true, Invariant: true})
 	if got := gemmKernels(p); len(got) != 1 || got["portable_gemm"] == 0 {
-		t.Errorf("want only portable GEMMs, got %v", got)
+		t.Errorf("want only portable GEMMs where they are too small to split, got %v", got)
 	}
 }
 

@@ -21,7 +21,8 @@ func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) 
 	if _, _, adds := p.Added(); !plain && !adds {
 		return nil, errors.New("it takes no epilogue")
 	}
-	if _, ok := blas.Describe(p); !ok {
+	call, ok := blas.Describe(p)
+	if !ok {
 		return nil, errors.New("it does not take these types or layouts")
 	}
 	if tooOddForLibrary(p, gpu) {
@@ -29,13 +30,14 @@ func libraryCandidates(p *plan.GEMM, gpu arch.Arch) ([]kernel.Candidate, error) 
 	}
 	return []kernel.Candidate{{
 		Variant: "cublaslt", Cycles: gemm.LibraryCycles(p, gpu),
-		Recipe: func(string) (kernel.Recipe, error) { return kernel.Recipe{Library: p}, nil },
+		Recipe: func(string) (kernel.Recipe, error) { return kernel.Recipe{Library: p, Scratch: call.Scratch()}, nil },
 	}}, nil
 }
 
-// tooOddForLibrary reports whether the portable kernel outruns cuBLASLt on p, because only it makes use of padding. On Hopper the cost model decides.
+// tooOddForLibrary reports whether the portable kernel outruns cuBLASLt on a GEMM too small to split, because only it then makes use of padding.
+// On Hopper the cost model decides.
 func tooOddForLibrary(p *plan.GEMM, gpu arch.Arch) bool {
-	return !gpu.WGMMA && p.A.Buffer.DType.Size() == 2 && gemm.LineFactor(p) == 1 && portable.ReadsVectors(p)
+	return !gpu.WGMMA && p.A.Buffer.DType.Size() == 2 && gemm.LineFactor(p) == 1 && portable.ReadsVectors(p) && !blas.Splits(p)
 }
 
 // beatsLibrary is the verdict on a GEMM with its epilogue. One that the library cannot read is ours

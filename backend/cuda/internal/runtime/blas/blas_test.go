@@ -18,12 +18,17 @@ type spec struct {
 	batch, m, n, k     int
 	transposes, offset int
 	sharedB, tf32      bool
+	padded             bool // the operands, and the result if sharedB
 	adds               bool // to a buffer of its own if offset is 1, and otherwise in place
 }
 
 func (s spec) gemm() *plan.GEMM {
 	matrix := func(d graph.DType, rows, cols, bit int) plan.Matrix {
-		return plantest.Storage{ColumnMajor: s.transposes&bit != 0, Offset: s.offset}.Matrix(d, s.batch, rows, cols)
+		storage := plantest.Storage{ColumnMajor: s.transposes&bit != 0, Offset: s.offset}
+		if s.padded && (bit != 4 || s.sharedB) {
+			storage.Offset, storage.AlignBytes = 0, 8*d.Size()
+		}
+		return storage.Matrix(d, s.batch, rows, cols)
 	}
 	p := plantest.MatMul(matrix(s.in, s.m, s.k, 1), matrix(s.in, s.k, s.n, 2), plantest.Stacked(matrix(s.out, s.m, s.n, 4)))
 	if p.TF32 = s.tf32; s.sharedB {
@@ -54,7 +59,38 @@ func specs() []spec {
 			}
 		}
 	}
+	return append(all, splitSpecs()...)
+}
+
+// splitSpecs are odd on every side, and large enough to split.
+func splitSpecs() []spec {
+	var all []spec
+	for _, s := range []spec{
+		{in: graph.BF16, out: graph.BF16, batch: 1}, {in: graph.F16, out: graph.F32, batch: 2, adds: true},
+		{in: graph.BF16, out: graph.F32, batch: 1, adds: true, offset: 1}, {in: graph.F32, out: graph.F32, batch: 1, tf32: true},
+	} {
+		for s.transposes = range 8 {
+			s.m, s.n, s.k, s.padded, s.sharedB = 19, 13, 32771, true, s.transposes%3 == 0
+			all = append(all, s)
+		}
+	}
 	return all
+}
+
+func TestOddGEMMsHaveABodyOfWholeVectors(t *testing.T) {
+	for _, s := range splitSpecs() {
+		c, _ := Describe(s.gemm())
+		staged, _ := c.staged()
+		parts, multiplies := staged.parts(), 0
+		for _, p := range parts {
+			multiplies += p.d.rows * p.d.cols * p.a.depth()
+		}
+		body := parts[len(parts)-1]
+		whole := func(l matrixLayout) bool { return l.aligned() && l.rows*l.dtype.Size()%vectorBytes == 0 }
+		if multiplies != s.m*s.n*s.k || !whole(body.a) || !whole(body.b) || !whole(body.d) || !Splits(s.gemm()) || s.sharedB != (c.Scratch() == 0) {
+			t.Errorf("%+v: split into %+v", s, parts)
+		}
+	}
 }
 
 func TestDescribeTakesEveryTranspose(t *testing.T) {
@@ -96,12 +132,13 @@ func TestGEMMs(t *testing.T) {
 				addend = rig.Random(v.Buffer, 3, 1).At
 			}
 			c, _ := Describe(p)
+			scratch := rig.Address(plantest.Buffer(graph.Bool, max(c.Scratch(), 1)))
 			rig.Do(func() error {
 				m, err := Prepare(rig.Card, c)
 				if err != nil {
 					return err
 				}
-				return m.Queue(rig.Card.Stream, launch.Addresses{Buffer: rig.Address})
+				return m.Queue(rig.Card.Stream, launch.Addresses{Buffer: rig.Address, Scratch: scratch})
 			})
 			result := rig.Read(out.Buffer)
 			var got, want []float64

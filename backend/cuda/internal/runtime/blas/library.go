@@ -13,6 +13,7 @@ var api struct {
 	version, create, statusString, heuristic, matmul   dl.Func
 	descCreate, descSet, layoutCreate, layoutSet       dl.Func
 	preferenceCreate, preferenceSet, preferenceDestroy dl.Func
+	transformCreate, transform                         dl.Func
 }
 
 var libraryPath string
@@ -43,6 +44,8 @@ func bind(lib *dl.Library) error {
 		"cublasLtMatmulPreferenceCreate":       &api.preferenceCreate,
 		"cublasLtMatmulPreferenceSetAttribute": &api.preferenceSet,
 		"cublasLtMatmulPreferenceDestroy":      &api.preferenceDestroy,
+		"cublasLtMatrixTransformDescCreate":    &api.transformCreate,
+		"cublasLtMatrixTransform":              &api.transform,
 	})
 }
 

@@ -30,6 +30,7 @@ type library struct {
 	workspace      driver.Ptr // serves all GEMMs on the card, which never run side by side
 	workspaceBytes int
 	algorithms     map[Problem]*algorithm
+	movers         map[Problem]*mover // by the batch and d
 }
 
 var (
@@ -46,11 +47,13 @@ type algorithm struct {
 
 // Matmul is a GEMM that is ready to run.
 type Matmul struct {
-	call Call
-	*algorithm
+	call       Call
+	parts      []part
+	algorithms []*algorithm // of each part
+	mover      *mover       // nil unless the parts write to scratch memory
 }
 
-// Prepare chooses the algorithm for a call. It must be called from within card.Do.
+// Prepare chooses the algorithms for a call. It must be called from within card.Do.
 func Prepare(card *launch.Card, c Call) (*Matmul, error) {
 	if err := load(); err != nil {
 		return nil, err
@@ -61,24 +64,40 @@ func Prepare(card *launch.Card, c Call) (*Matmul, error) {
 	if err != nil {
 		return nil, err
 	}
-	alg, known := lib.algorithms[c.Problem]
-	if !known {
-		if alg, err = lib.choose(c.Problem); err != nil && !errors.Is(err, ErrNoAlgorithm) {
+	first, staged := c.staged()
+	m := &Matmul{call: c, parts: first.parts()}
+	for _, p := range m.parts {
+		alg, err := lib.algorithmOf(p.Problem)
+		if err != nil {
 			return nil, err
 		}
-		lib.algorithms[c.Problem] = alg
+		m.algorithms = append(m.algorithms, alg)
+	}
+	if staged {
+		m.mover, err = lib.moverOf(c.batch, first.d, c.d)
+	}
+	return m, err
+}
+
+func (lib *library) algorithmOf(p Problem) (alg *algorithm, err error) {
+	alg, known := lib.algorithms[p]
+	if !known {
+		if alg, err = lib.choose(p); err != nil && !errors.Is(err, ErrNoAlgorithm) {
+			return nil, err
+		}
+		lib.algorithms[p] = alg
 	}
 	if alg == nil {
 		return nil, ErrNoAlgorithm
 	}
-	return &Matmul{c, alg}, nil
+	return alg, nil
 }
 
 func libraryOn(card *launch.Card) (lib *library, err error) {
 	if lib = libraries[card]; lib != nil {
 		return lib, nil
 	}
-	lib = &library{workspaceBytes: card.Arch.LibraryWorkspaceBytes, algorithms: map[Problem]*algorithm{}}
+	lib = &library{workspaceBytes: card.Arch.LibraryWorkspaceBytes, algorithms: map[Problem]*algorithm{}, movers: map[Problem]*mover{}}
 	if lib.workspace, err = card.Alloc(lib.workspaceBytes); err != nil {
 		return nil, err
 	}
@@ -149,12 +168,24 @@ func (l matrixLayout) create(out *uintptr, batch int) error {
 
 // Queue puts the GEMM on a stream.
 func (m *Matmul) Queue(s driver.Stream, at launch.Addresses) error {
-	d := uintptr(at.Of(m.call.D))
+	for i, p := range m.parts {
+		if err := m.algorithms[i].queue(s, at, p); err != nil {
+			return err
+		}
+	}
+	if m.mover == nil {
+		return nil
+	}
+	return m.mover.queue(s, at, m.call)
+}
+
+func (m *algorithm) queue(s driver.Stream, at launch.Addresses, p part) error {
+	d := uintptr(at.Of(p.D))
 	c, beta := d, &m.zero
-	if m.call.C.Buffer != nil {
-		c, beta = uintptr(at.Of(m.call.C)), &m.one
+	if p.adds {
+		c, beta = uintptr(at.Of(p.C)), &m.one
 	}
 	return call(&api.matmul, m.handle, m.desc, uintptr(unsafe.Pointer(&m.one)),
-		uintptr(at.Of(m.call.A)), m.a, uintptr(at.Of(m.call.B)), m.b, uintptr(unsafe.Pointer(beta)), c, m.d, d, m.d,
+		uintptr(at.Of(p.A)), m.a, uintptr(at.Of(p.B)), m.b, uintptr(unsafe.Pointer(beta)), c, m.d, d, m.d,
 		uintptr(unsafe.Pointer(&m.choice)), uintptr(m.workspace), uintptr(m.workspaceBytes), uintptr(s))
 }
