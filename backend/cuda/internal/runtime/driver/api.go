@@ -18,6 +18,7 @@ var api struct {
 	primaryCtxRetain, ctxPush, ctxPop                                   dl.Func
 	memAlloc, memFree, memGetInfo, memGetAddressRange, memHostAlloc     dl.Func
 	memHostRegister, memHostUnregister, memHostGetDevicePointer         dl.Func
+	memPoolCreate, memPoolTrim, memAllocFromPool, memFreeAsync          dl.Func
 	memcpyHtoD, memcpyDtoH, memset                                      dl.Func
 	streamCreate, streamSynchronize, streamWaitEvent                    dl.Func
 	eventCreate, eventDestroy, eventRecord, eventSync, eventElapsed     dl.Func
@@ -54,6 +55,10 @@ func bind(lib *dl.Library) error {
 		"cuCtxPopCurrent_v2":                &api.ctxPop,
 		"cuMemAlloc_v2":                     &api.memAlloc,
 		"cuMemFree_v2":                      &api.memFree,
+		"cuMemPoolCreate":                   &api.memPoolCreate,
+		"cuMemPoolTrimTo":                   &api.memPoolTrim,
+		"cuMemAllocFromPoolAsync":           &api.memAllocFromPool,
+		"cuMemFreeAsync":                    &api.memFreeAsync,
 		"cuMemGetInfo_v2":                   &api.memGetInfo,
 		"cuMemHostAlloc":                    &api.memHostAlloc,
 		"cuMemHostRegister_v2":              &api.memHostRegister,

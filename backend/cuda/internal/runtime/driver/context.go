@@ -20,9 +20,10 @@ type Context struct {
 	handle uintptr
 
 	// capturing keeps the calls that may synchronize the whole context, which
-	// would abort a capture, apart from captures. It also guards recorder.
+	// would abort a capture, apart from captures. It also guards the rest.
 	capturing sync.Mutex
 	recorder  Stream
+	pool      pool
 }
 
 // Count starts the driver, and returns the number of cards that it sees.
@@ -56,7 +57,9 @@ func Open(ordinal int) (*Context, error) {
 		return nil, err
 	}
 	return c, c.Do(func() (err error) {
-		c.recorder, err = streamCreate(nonBlocking)
+		if c.recorder, err = streamCreate(nonBlocking); err == nil {
+			c.pool, err = newPool(device)
+		}
 		return err
 	})
 }

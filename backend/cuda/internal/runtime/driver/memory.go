@@ -33,6 +33,12 @@ func Size(bytes int) string {
 func (c *Context) Alloc(bytes int) (Ptr, error) {
 	c.capturing.Lock()
 	defer c.capturing.Unlock()
+	if c.pool.handle != 0 && wastesPages(bytes) {
+		// The pool grows by many pages at once, so a nearly full card may have room only without it.
+		if p, err := c.pool.alloc(bytes, c.recorder); !hasCode(err, codeOutOfMemory) {
+			return p, err
+		}
+	}
 	p, err := memAlloc(max(bytes, 1))
 	if hasCode(err, codeOutOfMemory) {
 		if free, total, infoErr := MemoryInfo(); infoErr == nil {
@@ -46,6 +52,9 @@ func (c *Context) Alloc(bytes int) (Ptr, error) {
 func (c *Context) Free(p Ptr) error {
 	c.capturing.Lock()
 	defer c.capturing.Unlock()
+	if c.pool.holds[p] {
+		return c.pool.free(p, c.recorder)
+	}
 	return memFree(p)
 }
 
