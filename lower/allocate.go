@@ -35,7 +35,7 @@ func livesOf(steps []*plan.Step) []life {
 
 // allocate lists the buffers that p's steps use, and places the temporaries so that
 // two share memory only if no step needs both.
-func allocate(p *plan.Plan) {
+func allocate(p *plan.Plan, borrows bool) {
 	lives := livesOf(p.Steps)
 	for _, l := range lives {
 		p.Buffers = append(p.Buffers, l.Buffer)
@@ -44,6 +44,9 @@ func allocate(p *plan.Plan) {
 		}
 	}
 	prolongCollectives(p, lives)
+	if borrows {
+		lives = borrow(lives, fullest(p.Steps))
+	}
 	lives = slices.DeleteFunc(lives, func(l life) bool { return l.Class != plan.Arena })
 	if len(lives) <= maxPacked {
 		pack(lives)

@@ -31,3 +31,26 @@ func TestLiveBuffersNeverOverlap(t *testing.T) {
 		}
 	}
 }
+
+func TestTemporariesBorrowOutputsOnlyBeforeThoseAreWritten(t *testing.T) {
+	const layers, unit = 20, minBorrowed / 4
+	var lives []life
+	for i := range layers {
+		lives = append(lives, life{&plan.Buffer{DType: graph.F32, Len: unit + 1}, i, 2*layers - i}, life{&plan.Buffer{DType: graph.F32, Len: 2 * unit}, i, 2*layers - i})
+	}
+	for i := range layers {
+		lives = append(lives, life{&plan.Buffer{DType: graph.F32, Len: 4 * unit, Class: plan.Output, Resident: i > 0}, layers + 1 + i, layers + 1 + i})
+	}
+	borrow(slices.Clone(lives), layers)
+	borrowed := slices.DeleteFunc(slices.Clone(lives), func(l life) bool { return l.Within == nil })
+	for i, a := range borrowed {
+		out := lives[slices.IndexFunc(lives, func(l life) bool { return l.Buffer == a.Within })]
+		overlaps := func(b life) bool { return a.Within == b.Within && a.Offset < b.end() && b.Offset < a.end() }
+		if !out.Resident || out.first <= a.last || a.Offset%plan.Align != 0 || a.Offset+a.Bytes() > out.Bytes() || slices.ContainsFunc(borrowed[:i], overlaps) {
+			t.Errorf("%v, which dies at step %d, lies in %v, which step %d writes", a.Buffer, a.last, out.Buffer, out.first)
+		}
+	}
+	if len(borrowed) < layers {
+		t.Errorf("only %d of %d temporaries borrow", len(borrowed), 2*layers)
+	}
+}

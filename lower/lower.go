@@ -48,7 +48,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		if err := opts.Target.Select(q.Steps); err != nil {
 			return nil, err
 		}
-		allocate(q)
+		allocate(q, opts.Target.Traits().Borrows)
 	}
-	return fit(p, opts.MemoryLimit, opts.Target.Traits().FlopsPerByte)
+	return fit(p, opts.MemoryLimit, opts.Target.Traits())
 }

@@ -22,7 +22,7 @@ func TestGradientSumOverlapsTheGEMMsThatFollow(t *testing.T) {
 		gemmStep("dh", dh, dx, x), gemmStep("out", buffer(plan.Output), dh, x),
 	}}
 	p.Steps = urgentFirst(p.Steps)
-	allocate(p)
+	allocate(p, false)
 	got := ""
 	for _, s := range p.Steps {
 		got += s.Name + " "

@@ -18,18 +18,24 @@ const (
 )
 
 // fit returns p if it needs at most limit bytes, and otherwise a plan that does, by computing some temporaries again.
-func fit(p *plan.Plan, limit int, flopsPerByte float64) (*plan.Plan, error) {
+func fit(p *plan.Plan, limit int, traits plan.Traits) (*plan.Plan, error) {
 	least := p.PeakBytes()
 	if limit == 0 || least <= limit {
 		return p, nil
 	}
-	for budget := float64(p.ArenaBytes) * budgetRatio; ; budget *= budgetRatio {
-		r := newRematerializer(p.Steps, int(budget), flopsPerByte)
+	temporaries := p.ArenaBytes
+	for _, b := range p.Buffers {
+		if b.Within != nil {
+			temporaries += b.Bytes()
+		}
+	}
+	for budget := float64(temporaries) * budgetRatio; ; budget *= budgetRatio {
+		r := newRematerializer(p.Steps, int(budget), traits.FlopsPerByte)
 		if budget < float64(r.widest)*budgetRatio || budget < 1 || !r.run(p.Steps) {
 			return nil, &plan.MemoryError{Limit: limit, Least: least}
 		}
 		q := &plan.Plan{Steps: r.emitted, Preparations: p.Preparations}
-		if allocate(q); q.PeakBytes() <= limit {
+		if allocate(q, traits.Borrows); q.PeakBytes() <= limit {
 			return q, nil
 		}
 		least = min(least, q.PeakBytes())
@@ -199,7 +205,7 @@ func (r *rematerializer) emit(steps []*plan.Step, reads, fresh []*temporary) {
 	}
 	for _, t := range fresh {
 		copied := *t.Buffer
-		copied.Offset = 0
+		copied.Offset, copied.Within = 0, nil
 		t.copy, t.held, r.held, r.bytes = &copied, true, append(r.held, t), r.bytes+t.Bytes()
 	}
 	for _, s := range steps {

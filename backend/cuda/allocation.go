@@ -20,7 +20,7 @@ const (
 // allocation places everything that an executable owns in one allocation: the arena,
 // the constants, the copies of host parameters, and its own few words.
 type allocation struct {
-	offsets map[*plan.Buffer]int // of every buffer but the resident parameters
+	offsets map[*plan.Buffer]int // of every buffer but the resident parameters, and the temporaries in those
 	// pipelined is set if host parameters travel beside the card's work. The large ones are then
 	// streamed, and uploads and downloads list the others. All three hold indices in Plan.Params.
 	pipelined           bool
@@ -37,7 +37,7 @@ func newAllocation(p *plan.Plan) *allocation {
 	l := &allocation{offsets: map[*plan.Buffer]int{}, streamed: map[*plan.Buffer]int{}, arenaBytes: p.ArenaBytes}
 	l.reserve(p.ArenaBytes)
 	for _, b := range p.Buffers {
-		if b.Class == plan.Arena {
+		if b.Class == plan.Arena && b.Within == nil {
 			l.offsets[b] = b.Offset
 		}
 		if b.Class == plan.Constant {

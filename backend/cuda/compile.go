@@ -17,14 +17,13 @@ import (
 
 // task is work that is ready for the card.
 type task struct {
-	step    *plan.Step    // nil for advance
-	recipe  kernel.Recipe // empty for a collective
-	work    launch.Work
-	scratch span
-	fault   int   // an offset in the executable's fault words
-	tally   int   // an offset in its tallies
-	state   int   // an offset in its random states
-	after   []int // the tasks of its segment that it waits for
+	step   *plan.Step    // nil for advance
+	recipe kernel.Recipe // empty for a collective
+	work   launch.Work
+	fault  int   // an offset in the executable's fault words
+	tally  int   // an offset in its tallies
+	state  int   // an offset in its random states
+	after  []int // the tasks of its segment that it waits for
 }
 
 func (t *task) failed(err error) error {
@@ -167,10 +166,6 @@ func (e *executable) prepareLibrary(tasks []*task) (refusal error) {
 }
 
 func (e *executable) prepare(t *task) (err error) {
-	if t.recipe.Scratch > 0 {
-		from := e.layout.offsets[t.step.Scratch]
-		t.scratch = span{from: from, to: from + t.recipe.Scratch}
-	}
 	if takes(t.recipe, kernel.Fault{}) {
 		t.fault = faultBytes * len(e.checked)
 		e.checked = append(e.checked, t.step)

@@ -13,7 +13,7 @@ const window = 64
 // A graph with no branches starts sooner than any other, by the time of fewBranches tasks that touch at most tinyBytes.
 const fewBranches, tinyBytes = 3, 64 << 10
 
-// span is a stretch of memory: a whole parameter, or bytes of the executable's own.
+// span is a stretch of memory: bytes of a resident parameter, or of the executable's own.
 type span struct {
 	param    *plan.Buffer
 	from, to int
@@ -21,6 +21,16 @@ type span struct {
 
 func (s span) meets(other span) bool {
 	return s.param == other.param && s.from < other.to && other.from < s.to
+}
+
+func (e *executable) spanOf(b *plan.Buffer) span {
+	if offset, owned := e.layout.offsets[b]; owned {
+		return span{nil, offset, offset + b.Bytes()}
+	}
+	if b.Within != nil {
+		return span{b.Within, b.Offset, b.Offset + b.Bytes()}
+	}
+	return span{b, 0, b.Bytes()}
 }
 
 // solitary is written by tasks that must not run beside each other: cuBLASLt's
@@ -43,11 +53,7 @@ func (e *executable) footprint(t *task) footprint {
 	spans := func(buffers []*plan.Buffer) (out []span) {
 		seen := map[span]bool{}
 		for _, b := range buffers {
-			s := span{b, 0, b.Bytes()}
-			if offset, owned := e.layout.offsets[b]; owned {
-				s = span{nil, offset, offset + b.Bytes()}
-			}
-			if !seen[s] {
+			if s := e.spanOf(b); !seen[s] {
 				seen[s], out, bytes = true, append(out, s), bytes+b.Bytes()
 			}
 		}
@@ -55,8 +61,8 @@ func (e *executable) footprint(t *task) footprint {
 	}
 	reads, writes := t.step.Work.Buffers()
 	f := footprint{reads: spans(reads), writes: spans(writes)}
-	if t.scratch.to > t.scratch.from {
-		f.writes = append(f.writes, t.scratch)
+	if t.recipe.Scratch > 0 {
+		f.writes = append(f.writes, e.spanOf(t.step.Scratch))
 	}
 	alone := t.recipe.Library != nil || takes(t.recipe, kernel.Tally{Awaited: true})
 	switch t.step.Work.(type) {

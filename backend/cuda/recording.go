@@ -66,7 +66,10 @@ func (e *executable) queue(stream driver.Stream, tasks []*task) (err error) {
 		branches = branches || !slices.Contains(tasks[i].after, i-1)
 	}
 	for i, t := range tasks {
-		at.Scratch, at.Fault, at.State = e.base.Add(t.scratch.from), e.base.Add(e.layout.faults+t.fault), e.base.Add(e.layout.state+t.state)
+		if t.recipe.Scratch > 0 {
+			at.Scratch = e.address(t.step.Scratch)
+		}
+		at.Fault, at.State = e.base.Add(e.layout.faults+t.fault), e.base.Add(e.layout.state+t.state)
 		at.Tally = e.base.Add(e.layout.tallies + t.tally)
 		if branches {
 			tails[i], err = t.queueAfter(stream, at, tails)
@@ -99,6 +102,9 @@ func (t *task) queueAfter(stream driver.Stream, at launch.Addresses, tails [][]d
 func (e *executable) address(b *plan.Buffer) driver.Ptr {
 	if offset, owned := e.layout.offsets[b]; owned {
 		return e.base.Add(offset)
+	}
+	if b.Within != nil {
+		return e.address(b.Within).Add(b.Offset)
 	}
 	return e.resident[slices.Index(e.plan.Params, b)]
 }

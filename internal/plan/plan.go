@@ -55,7 +55,7 @@ func (p *Plan) PeakBytes() int {
 type StorageClass uint8
 
 const (
-	Arena    StorageClass = iota // a temporary, at Buffer.Offset in the plan's arena
+	Arena    StorageClass = iota // a temporary, at Buffer.Offset in the plan's arena or in Buffer.Within
 	Constant                     // holds Buffer.Data for the life of the plan
 	Input                        // a parameter that is only read
 	Output                       // a parameter that every run writes whole
@@ -69,11 +69,12 @@ type Buffer struct {
 	DType    graph.DType
 	Len      int
 	Class    StorageClass
-	Offset   int    // Arena: bytes from the start of the arena
-	Data     []byte // Constant
-	Index    int    // parameters: its place among the graph's outputs if it is an Output, else among its inputs
-	Resident bool   // parameters: passed as device memory, not as host memory
-	Padding         // Len includes it
+	Offset   int     // Arena: bytes from the start of the arena, or of Within
+	Within   *Buffer // Arena: nil, or a resident Output that no step writes until this one is dead
+	Data     []byte  // Constant
+	Index    int     // parameters: its place among the graph's outputs if it is an Output, else among its inputs
+	Resident bool    // parameters: passed as device memory, not as host memory
+	Padding          // Len includes it
 }
 
 // Unwritten reports whether no step writes b, so that a kernel may read it before the prior one has ended. What

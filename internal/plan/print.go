@@ -8,6 +8,8 @@ import (
 func (b *Buffer) String() string {
 	where := [...]string{Arena: "", Constant: "constant", Input: "input", Output: "output", InOut: "updated input"}[b.Class]
 	switch {
+	case b.Within != nil:
+		where = fmt.Sprintf("b%d+%d", b.Within.ID, b.Offset)
 	case b.Class == Arena:
 		where = fmt.Sprint("arena+", b.Offset)
 	case b.Resident:

@@ -17,6 +17,8 @@ type Traits struct {
 	Joins bool
 	// Chains says the same of a Chain.
 	Chains bool
+	// Borrows says that a temporary may lie in an output. See Buffer.Within.
+	Borrows bool
 	// Alignment is what lowering pads the rows of matrices to.
 	Alignment Alignment
 	// FP8 is nil for a target that has no costs of its own. That is given the

@@ -78,6 +78,9 @@ func (d *Document) addPlan(p *plan.Plan) {
 		d.Buffers = append(d.Buffers, Buffer{
 			Name: b.Name, DType: b.DType.String(), Bytes: b.Bytes(), Class: classNames[b.Class], Resident: b.Resident, Offset: b.Offset, First: len(p.Steps),
 		})
+		if b.Within != nil {
+			d.Buffers[b.ID].Class = "borrowed"
+		}
 	}
 	for i, s := range p.Steps {
 		use := func(buffers []*plan.Buffer) (ids []int) {

@@ -12,7 +12,7 @@ function peakOf(temporaries) {
   let alive = 0;
   const totals = change.map((bytes) => (alive += bytes));
   const step = totals.reduce((best, total, i) => (total > totals[best] ? i : best), 0);
-  return { step: doc.steps[step], bytes: totals[step], holds: (b) => b.home !== "arena" || (b.first <= step && step <= b.last) };
+  return { step: doc.steps[step], bytes: totals[step], holds: (b) => !["arena", "borrowed"].includes(b.home) || (b.first <= step && step <= b.last) };
 }
 
 function arenaChart(temporaries, peak) {
@@ -38,11 +38,11 @@ function arenaChart(temporaries, peak) {
 }
 
 function memoryView() {
-  const storage = (b) => (b.resident ? "resident " : "") + b.home;
+  const storage = (b) => (b.home === "borrowed" ? "in an output, before that is written" : (b.resident ? "resident " : "") + b.home);
   const temporaries = doc.buffers.filter((b) => b.home === "arena" && b.first <= b.last);
   const peak = temporaries.length > 0 && peakOf(temporaries);
   const classes = table(["Storage class", "Buffers#", "Memory#", "Share"], groupBy(doc.buffers, storage), (all) => {
-    const size = all[0].home === "arena" ? doc.arenaBytes : sum(all, (b) => b.bytes);
+    const size = { arena: doc.arenaBytes, borrowed: 0 }[all[0].home] ?? sum(all, (b) => b.bytes);
     return [storage(all[0]), count(all.length), bytes(size), bar(size / doc.peakBytes, percent(size / doc.peakBytes))];
   });
   const list = el("div");
