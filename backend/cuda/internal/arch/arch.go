@@ -38,6 +38,7 @@ type Arch struct {
 	// The constants that each cost model was fitted with.
 	GEMM      GEMMCost
 	Skinny    SkinnyCost
+	Cell      CellCost
 	Attention AttentionCost
 	Decode    DecodeCost
 	Loop      LoopCost
@@ -88,6 +89,7 @@ var h100 = Arch{
 	Rates:     Rates{FlopsPerCycle: 4096, DRAMBytesPerCycle: 1750, BusBytesPerSecond: 46e9},
 	GEMM:      h100GEMM,
 	Skinny:    h100Skinny,
+	Cell:      h100Cell,
 	Attention: h100Attention,
 	Decode:    h100Decode,
 	Loop:      h100Loop,

@@ -83,7 +83,7 @@ func (p *problem) add(s *codegen.Sequence, t tiling) {
 		return
 	}
 	k := codegen.Kernel{
-		Name: s.Name, Header: "sm90/cell.cuh", SkeletonWaits: true, Resident: 2,
+		Name: s.Name, Header: "sm90/cell.cuh", SkeletonWaits: true, Resident: p.resident(t),
 		Blocks: p.blocks(t), Threads: threads, SharedBytes: p.sharedBytes(t),
 	}
 	if t.splitK > 1 {

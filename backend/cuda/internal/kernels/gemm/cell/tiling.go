@@ -78,19 +78,18 @@ func (p *problem) bestTiling() (best tiling, found bool) {
 
 func (p *problem) eachTiling(visit func(tiling)) {
 	for rows := mmaRows; rows < 2*max(p.M, mmaRows) && rows <= warps*mmaRows; rows *= 2 {
-		for splitK := 1; splitK <= min(p.gpu.MaxCluster, 4); splitK *= 2 {
-			// Clusters of four do not reach every SM.
-			across := (p.gpu.SMs - splitK/4*12) / splitK / codegen.CeilDiv(p.M, rows)
-			if across == 0 {
+		for i, stranded := range p.gpu.Cell.StrandedSMs {
+			splitK := 1 << i
+			across := (p.gpu.SMs - stranded) / splitK / codegen.CeilDiv(p.M, rows)
+			if across <= 0 || splitK > p.gpu.MaxCluster {
 				continue
 			}
-			// The fewest units that allows, and then the most that fill the same MMAs, and as many again.
-			fewest := codegen.CeilDiv(p.epilogue.Cols, across)
-			cols := codegen.RoundUp(fewest*p.parts(), mmaCols)
-			for _, units := range []int{cols / p.parts(), codegen.RoundUp(cols+1, 2*mmaCols) / p.parts(), codegen.RoundUp(cols+1, 4*mmaCols) / p.parts()} {
+			// The narrowest tile that those allow, and a few wider ones. Each has as many units as its MMAs hold.
+			cols := codegen.RoundUp(codegen.CeilDiv(p.epilogue.Cols, across)*p.parts(), mmaCols)
+			for _, grain := range []int{mmaCols, 2 * mmaCols, 4 * mmaCols} {
 				for rowGroups := 1; rowGroups*mmaRows <= rows; rowGroups *= 2 {
 					for colGroups := 1; rowGroups*colGroups <= warps; colGroups *= 2 {
-						if t := (tiling{rows, units, splitK, rowGroups, colGroups}); p.fits(t) {
+						if t := (tiling{rows, codegen.RoundUp(cols, grain) / p.parts(), splitK, rowGroups, colGroups}); p.fits(t) {
 							visit(t)
 						}
 					}
@@ -105,21 +104,28 @@ func (p *problem) fits(t tiling) bool {
 	return rows <= maxWarpRows && rows*cols <= maxWarpSums && p.chunks(t) <= maxWarpChunks*t.slices() && p.sharedBytes(t) <= p.gpu.SharedBytes
 }
 
+// resident is the number of blocks that an SM holds. With two, the next step's is there before this one's ends.
+func (p *problem) resident(t tiling) int {
+	const reserved = 1 << 10 // for each block, by the system
+	return min((p.gpu.SharedBytes+reserved)/(p.sharedBytes(t)+reserved), 2)
+}
+
 // cycles estimates how long t takes, less what is the same for all.
 func (p *problem) cycles(t tiling) float64 {
-	const bytesPerCycle, sharedPerCycle, splitCycles, hidden = 40.0, 128.0, 700.0, 0.6
-	chunks := codegen.RoundUp(p.chunks(t), t.slices())
-	a, b := float64(min(t.rows, p.M)*p.chunks(t)*chunkBytes), float64(p.weightBytes(t))
-	multiplies := float64(t.rows*p.cols(t)*chunks*chunkBytes/p.A.Buffer.DType.Size()) / (p.gpu.FlopsPerCycle * 0.3)
-	if p.A.Buffer.DType == graph.F32 && !p.TF32 {
-		multiplies = 6*multiplies + (a*float64(t.colGroups)+b*float64(t.rowGroups))/4*6.5/128
+	cost, rate := &p.gpu.Cell, p.gpu.Cell.LoadBytesPerCycle
+	if p.resident(t) == 1 {
+		rate = cost.LateBytesPerCycle
 	}
-	cycles := a/bytesPerCycle + multiplies + (a*float64(t.colGroups-1)+b*float64(t.rowGroups)+float64(2*t.slices()*p.tileBytes(t)))/sharedPerCycle
-	if 2*(p.sharedBytes(t)+1024) <= p.gpu.SharedBytes+1024 {
-		b *= 1 - hidden
+	cycles := float64(min(t.rows, p.M)*p.chunks(t)*chunkBytes*t.colGroups)/cost.LoadBytesPerCycle + float64(p.weightBytes(t))/rate
+	depth := float64(codegen.RoundUp(p.chunks(t), t.slices()) * chunkBytes / p.A.Buffer.DType.Size())
+	multiplies := float64(t.rows*p.cols(t)) * depth
+	if p.A.Buffer.DType == graph.F32 && !p.TF32 {
+		const products = 6
+		multiplies *= products
+		cycles += float64(t.rows*t.colGroups+p.cols(t)*t.rowGroups) * depth / cost.SplitsPerCycle
 	}
 	if t.splitK > 1 {
-		cycles += splitCycles
+		cycles += float64(p.tileBytes(t)) / cost.ExchangeBytesPerCycle
 	}
-	return cycles + b/bytesPerCycle + float64(300*codegen.CeilDiv(min(t.rows/t.splitK, p.M)*t.units/p.width(t), threads))
+	return cycles + multiplies/cost.MultipliesPerCycle + float64(t.slices()*p.tileBytes(t))/cost.SumBytesPerCycle + float64(p.blocks(t))*cost.BlockCycles
 }
