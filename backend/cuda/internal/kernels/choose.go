@@ -52,9 +52,10 @@ func surveyOf(w plan.Work, gpu arch.Arch) survey {
 	return s
 }
 
-// choices is f's offer, for w with its random ordinals rebased.
-func (f family) choices(w plan.Work, gpu arch.Arch) ([]Choice, error) {
-	w, ordinal := rebased(w)
+// choices is f's offer, for w with its random ordinals rebased and its buffers trimmed.
+func (f family) choices(original plan.Work, gpu arch.Arch) ([]Choice, error) {
+	w, ordinal := rebased(original)
+	w, tails := trimmed(w)
 	candidates, err := f.offer(w, gpu)
 	choices := make([]Choice, len(candidates))
 	for i, c := range candidates {
@@ -62,6 +63,7 @@ func (f family) choices(w plan.Work, gpu arch.Arch) ([]Choice, error) {
 		choices[i].Recipe = func(name string) (kernel.Recipe, error) {
 			r, err := c.Recipe(name)
 			r.Ordinal = ordinal
+			tails.restore(&r, original)
 			return r, err
 		}
 	}
