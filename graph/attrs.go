@@ -110,6 +110,9 @@ const (
 	GELUTanh ActKind = "gelu_tanh" // Outer·z·(1 + tanh(Inner·(z + Cubic·z³)))
 	GELUErf  ActKind = "gelu_erf"  // Outer·z·(1 + erf(Inner·z))
 
+	// Logistic is sigmoid(z) as the gate of a DualGemmGLU. Elsewhere that is the op Sigmoid.
+	Logistic ActKind = "sigmoid"
+
 	// As products, the ReLUs give -0 for a negative z, and NaN for -Inf.
 	ReLUProduct     ActKind = "relu_product"      // z·(z >= 0)
 	ReLUFlatProduct ActKind = "relu_flat_product" // z·(z > 0)

@@ -70,6 +70,12 @@ func Differentiate(g *Graph) (*Graph, error) {
 	})
 }
 
+// PassesGradient reports whether a gradient of n's results may give its i-th operand one.
+func (n *Node) PassesGradient(i int) bool {
+	d := n.Op.def()
+	return (d.grad != nil || d.decompose != nil) && n.In[i].DType.IsFloat() && n.Op != StopGradient && (n.Op != Select || i > 0)
+}
+
 // accumulate adds two gradients, either of which may be nil for zero.
 func (b *Builder) accumulate(sum, term *Value) *Value {
 	switch {

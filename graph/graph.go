@@ -40,6 +40,9 @@ type Value struct {
 // Uniform returns the value of every element, if v is the result of a Fill.
 func (v *Value) Uniform() (float64, bool) { return v.Node.Value, v.Node.Op == Fill }
 
+// Compare orders the values of one graph by age. None depends on a younger one.
+func (v *Value) Compare(w *Value) int { return int(v.id - w.id) }
+
 func (v *Value) isZero() bool {
 	x, ok := v.Uniform()
 	return ok && x == 0

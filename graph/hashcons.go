@@ -22,14 +22,14 @@ func (t *consTable) find(op Op, a *Attrs, in []*Value, create func() *Node) *Nod
 		return create()
 	}
 	if len(in) > 0 {
-		newest := slices.MaxFunc(in, func(v, w *Value) int { return int(v.id - w.id) })
+		newest := slices.MaxFunc(in, (*Value).Compare)
 		users := t.byOperand.At(newest.Node)
 		for i, n := range users {
 			if n == nil {
 				users[i] = create()
 				return users[i]
 			}
-			if n.Op == op && slices.Equal(n.In, in) && sameAttrs(n.Attrs, a) {
+			if n.Op == op && slices.Equal(n.In, in) && n.Attrs.Equal(a) {
 				return n
 			}
 		}
@@ -43,8 +43,8 @@ func (t *consTable) find(op Op, a *Attrs, in []*Value, create func() *Node) *Nod
 	return n
 }
 
-// sameAttrs first compares what tells the slices of one tensor apart, which is much cheaper than their text.
-func sameAttrs(a, b *Attrs) bool {
+// Equal reports whether two nodes have the same attributes. It first compares what tells the slices of one tensor apart, which is much cheaper than their text.
+func (a *Attrs) Equal(b *Attrs) bool {
 	return a == b || slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
 }
 

@@ -17,6 +17,9 @@ const (
 	DualGemmGLU Op = "dual_gemm_glu"
 )
 
+// Recurrence is no op, but the Origin of a matmul that is one step of a recurrence. Its second operand is the weights.
+const Recurrence Op = "recurrence"
+
 const dropAttrs = "p ordinal training downgrade"
 
 func (b *Builder) addBias(x, bias *Value) *Value {
@@ -112,11 +115,17 @@ func init() {
 			if err == nil && (!in[2].Equal(in[1]) || !in[3].Equal(out) || !in[4].Equal(out)) {
 				err = fmt.Errorf("want two weights of type %v and two biases of type %v, got %v", in[1], out, in[1:])
 			}
+			if a.Act == Logistic.Standard() {
+				return []Type{out}, err
+			}
 			return []Type{out}, cmp.Or(err, a.Act.check())
 		},
 		decompose: func(b *Builder, n *Node) []*Value {
 			gate := b.addBias(b.Op(MatMul, n.In[0], n.In[1]), n.In[3])
 			up := b.addBias(b.Op(MatMul, n.In[0], n.In[2]), n.In[4])
+			if n.Act.Kind == Logistic {
+				return []*Value{b.Op(Mul, b.Op(Sigmoid, gate), up)}
+			}
 			return []*Value{b.Op(Mul, b.With(Activate, *n.Attrs, gate), up)}
 		},
 	}

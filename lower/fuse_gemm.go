@@ -59,6 +59,9 @@ func (c *cutter) gemm(n *graph.Node) {
 			operands[i] = read()
 		}
 	}
+	if n.Origin == graph.Recurrence {
+		operands[1] = c.recurrentWeights(n.In[1], operands[1])
+	}
 	g := c.addGEMM(n, operands[0], operands[1]).gemm
 	g.TF32, g.Exact = c.opts.TF32 && d == graph.F32 && !exact, exact
 }

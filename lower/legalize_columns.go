@@ -10,7 +10,7 @@ import (
 // columnSlices finds the slices that cut a matmul's columns into parts, of which
 // some then go through elementwise ops, as Q and K do for a rotary embedding, or into a cache.
 // As matmuls of their own the parts can each have an epilogue, and join makes
-// them one step again.
+// them one step again. A step of a recurrence stays whole, to become a Cell.
 func columnSlices(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
 	if opts.Storage == 0 || !opts.Target.Traits().Joins {
 		return nil
@@ -39,7 +39,7 @@ func columnSlices(g *graph.Graph, opts plan.Options) map[*graph.Node]bool {
 			}
 			width += cut.Type.Dim(1)
 		}
-		if matmul.Op == graph.MatMul && v.DType == graph.F32 && computes[v] && width == v.Dim(-1) {
+		if matmul.Op == graph.MatMul && matmul.Origin != graph.Recurrence && v.DType == graph.F32 && computes[v] && width == v.Dim(-1) {
 			for _, cut := range users[v] {
 				cuts[cut] = true
 			}

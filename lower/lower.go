@@ -35,16 +35,23 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	}
 	p := &plan.Plan{}
 	var preparations []*plan.Step
+	recurrent := map[*plan.Step]bool{}
 	for _, group := range fuse(nodes, opts.Target) {
-		if group.nodes[0].prepares {
-			preparations = append(preparations, group.step())
+		first, step := group.nodes[0], group.step()
+		if first.prepares {
+			preparations = append(preparations, step)
 		} else {
-			p.Steps = append(p.Steps, group.step())
+			p.Steps = append(p.Steps, step)
+		}
+		if first.source.Origin == graph.Recurrence {
+			recurrent[step] = true
 		}
 	}
+	p.Steps = fuseCells(p.Steps, recurrent, opts.Target)
 	p.Preparations = separate(preparations, p.Steps, len(g.Inputs))
 	for _, q := range append([]*plan.Plan{p}, p.Preparations...) {
 		q.Steps = fuseHorizontally(fuseChains(urgentFirst(hoist(q.Steps)), opts.Target), opts.Target)
+		q.Steps = shareLaunches(q.Steps, opts.Target)
 		if err := opts.Target.Select(q.Steps); err != nil {
 			return nil, err
 		}

@@ -34,6 +34,7 @@ type compilation struct {
 	source    *graph.Graph
 	oracle    *probe.Oracle
 	precision precision.Pass
+	recurs    bool // the graph has an unrolled recurrence
 }
 
 var (
@@ -58,15 +59,23 @@ var pipeline = []pass{
 	{name: "count", step: count},
 	// Before differentiation too, since a simpler node has a simpler gradient.
 	{name: "simplify", rules: slices.Concat(cleanup, rules.JoinHeads), repeat: true},
+	// Before differentiation, so that the backward pass has the same shape.
+	{name: "hoist from recurrences", step: hoistRecurrences, when: mayRecur},
+	{name: "simplify hoisted work", rules: cleanup, repeat: true, when: recurs},
 	// Only for the sake of their gradients, so they are parts again as soon as those are taken.
 	{name: "recognize norms", rules: rules.Norms, when: given(graph.Grad)},
 	// After the fusions: backward nodes hold on to every intermediate, and would block them.
 	{name: "differentiate", step: differentiate},
 	{name: "simplify gradients", rules: cleanup, repeat: true, when: given(graph.Grad, graph.Watch)},
+	// After the steps' gradients have been put side by side, where their sums can read them.
+	{name: "join sums", step: joinSums, when: recurs},
+	{name: "simplify joined sums", rules: cleanup, repeat: true, when: recurs},
+	{name: "mark steps", step: markSteps, when: recurs},
 	// After differentiation, since the op passes its gradient on unscaled.
 	{name: "recognize dequantize", rules: rules.Dequantize, when: func(c *compilation) bool { return rules.MultipliesCodes(c.Graph) }},
 	// After differentiation, so that backward matmuls share the forward ones' casts.
 	{name: "assign FP8", step: assignFP8, when: inFP8},
+	{name: "open sigmoid gates", step: openSigmoidGates, when: func(c *compilation) bool { return c.opts.FP16 }},
 	// Before the loss scale, so that a watch sees true gradients.
 	{name: "add watches", step: addWatches, when: func(c *compilation) bool { return c.opts.WatchNaN || c.opts.WatchInf }},
 	{name: "scale the loss", step: scaleLoss, when: func(c *compilation) bool { return c.opts.FP16 }},
@@ -205,6 +214,16 @@ func dissolveNorms(g *graph.Graph) (*graph.Graph, error) {
 	return g, nil
 }
 
+// openSigmoidGates lets the loss scale see the matmuls whose overflow a sigmoid would hide. Lowering still pairs them.
+func openSigmoidGates(c *compilation) error {
+	other := func(n *graph.Node) bool { return n.Act.Kind != graph.Logistic }
+	g, err := graph.Expand(c.Graph, other)
+	if err == nil {
+		c.set(g)
+	}
+	return err
+}
+
 // CheckRules returns an error, which lists the known rules, if a name is not one of them.
 func CheckRules(names []string) error {
 	known := ruleNames()
@@ -217,7 +236,7 @@ func CheckRules(names []string) error {
 }
 
 func ruleNames() []string {
-	var names []string
+	names := []string{recurrenceRule}
 	for _, p := range pipeline {
 		for _, rule := range p.rules {
 			names = append(names, rule.Name)

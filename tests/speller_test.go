@@ -205,7 +205,9 @@ func (s *speller) residual(x *G.Node) *G.Node {
 // gated returns act(z) * up.
 func (s *speller) gated(z, up *G.Node) *G.Node {
 	product := func(a, b *G.Node) *G.Node { return s.either("gate", G.HadamardProd, a, b) }
-	switch s.pick("activation", "GELU", "SiLU", "SiLU by division", "Rectify", "strict ReLU") {
+	switch s.pick("activation", "GELU", "SiLU", "SiLU by division", "Rectify", "strict ReLU", "sigmoid") {
+	case "sigmoid":
+		return product(must(G.Sigmoid(z)), up)
 	case "SiLU":
 		return product(product(z, must(G.Sigmoid(z))), up)
 	case "SiLU by division":

@@ -5,7 +5,7 @@ import (
 )
 
 // Horizontal is two or more loops that run as one step, in any order or at once:
-// none touches a buffer that another writes.
+// none touches an element that another writes.
 type Horizontal struct{ Loops []*Loop }
 
 // Buffers implements Work.

@@ -6,6 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/layout"
 	"github.com/fusegraph/fusegraph/passes/internal/match"
+	"github.com/fusegraph/fusegraph/passes/internal/recurrence"
 	"github.com/fusegraph/fusegraph/passes/internal/view"
 )
 
@@ -78,6 +79,14 @@ func (a affine) operands(b *graph.Builder) (x, y *graph.Value, ok bool) {
 	return nil, nil, false
 }
 
+// weights is the operand of the whole matmul that the two sides do not share.
+func (a affine) weights(sharesLeft bool) *graph.Value {
+	if sharesLeft {
+		return a.matmul.Node.In[1]
+	}
+	return a.matmul.Node.In[0]
+}
+
 // transposed is the layout of a batch of matrices with rows and columns swapped.
 func transposed(batch, rows, cols int) layout.Affine {
 	return layout.Join(0, layout.Of(batch, rows*cols), layout.Of(cols, 1), layout.Of(rows, cols))
@@ -138,10 +147,12 @@ func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 	}
 	left, right := same(x0, x1) && y0.Equal(y1.Type), same(y0, y1) && x0.Equal(x1.Type)
 	switch {
-	case act.Op != graph.Activate && (left || right):
-		return m.Decline("the gate is %s, not GELU, SiLU or ReLU", act.Op)
-	case act.Op != graph.Activate:
+	case act.Op != graph.Activate && !left && !right:
 		return nil
+	case act.Op != graph.Activate && m.Uses(gated.weights(left)) >= recurrence.MinSteps: // a recurrence's gates stay in its cell
+		return nil
+	case act.Op == graph.Tanh:
+		return m.Decline("the gate is tanh, not GELU, SiLU, ReLU or sigmoid")
 	case !left && !right:
 		return m.Decline("the two matmuls share no operand")
 	case left && right:
@@ -153,11 +164,15 @@ func dualGemm(m *match.Match, act *graph.Node, gated, up affine) *graph.Value {
 		}
 	}
 	t := graph.Type{DType: x0.DType, Shape: x0.Shape.With(x0.Rank()-1, y0.Dim(-1))}
+	attrs := *act.Attrs
+	if act.Op == graph.Sigmoid {
+		attrs.Act = graph.Logistic.Standard()
+	}
 	bias0, bias1 := gated.bias(b, t), up.bias(b, t)
 	if left {
-		return m.Fuse(b.Node(graph.DualGemmGLU, *act.Attrs, x0, y0, y1, bias0, bias1), "")
+		return m.Fuse(b.Node(graph.DualGemmGLU, attrs, x0, y0, y1, bias0, bias1), "")
 	}
 	// The weights stand on the left, as in W·x.
 	flip := func(v *graph.Value) *graph.Value { return b.Transpose(v) }
-	return flip(m.Fuse(b.Node(graph.DualGemmGLU, *act.Attrs, flip(y0), flip(x0), flip(x1), flip(bias0), flip(bias1)), ""))
+	return flip(m.Fuse(b.Node(graph.DualGemmGLU, attrs, flip(y0), flip(x0), flip(x1), flip(bias0), flip(bias1)), ""))
 }

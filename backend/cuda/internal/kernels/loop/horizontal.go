@@ -11,16 +11,23 @@ import (
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
-// BatchedCandidates runs pointwise loops with one launch for those that differ only in their buffers.
+// BatchedCandidates runs loops with one launch, or one for each of their stages, for those that differ only in their buffers and ordinals.
 func BatchedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if slices.ContainsFunc(h.Loops, func(l *plan.Loop) bool { return !l.Pointwise() }) {
 		return nil, errors.New("only pointwise loops share launches")
 	}
 	return codegen.Only(gpu, func(s *codegen.Sequence) {
-		for _, l := range h.Loops {
+		s.ShareLaunches(len(h.Loops), func(i int) (ordinal int) {
+			l := h.Loops[i].Clone()
+			for n, at := range l.Draws() {
+				if n == 0 {
+					ordinal = l.Instrs[at].Ordinal
+				}
+				l.Instrs[at].Ordinal ^= ordinal
+			}
 			Append(s, l, s.Name)
-		}
-		s.FuseHorizontally()
+			return ordinal
+		})
 	}), nil
 }
 

@@ -1,0 +1,100 @@
+package tests
+
+import (
+	"cmp"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+	"pgregory.net/rapid"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
+)
+
+func TestDifferentialRecurrences(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		eachProgram(t, programKinds{"recurrences": (*speller).recurrences}, func(t *rapid.T, p spelling) {
+			p.accumulate = p.grad && rapid.IntRange(0, 3).Draw(t, "BindDualValues") == 3
+			p.keepSomeResident(t)
+			p.verifyRounded(t, fusegraph.BF16, device, p.verify(t, tensor.Float32, device))
+		})
+	})
+}
+
+// spelled is a recurrent net in training, with the usual choices but for those given.
+func spelled(sizes unrolled, choices map[string]string) spelling {
+	return spelling{
+		write: func(s *speller) *G.Node { return s.recurrent(sizes) }, grad: true,
+		choose: func() func(string, []string) string {
+			return func(topic string, options []string) string { return cmp.Or(choices[topic], options[0]) }
+		},
+		options: func(s *speller) []fusegraph.Option { return []fusegraph.Option{fusegraph.WithResident(s.Inputs()...)} },
+	}
+}
+
+func (p spelling) onHopper(t *testing.T, precision fusegraph.Precision) *fusegraph.Report {
+	t.Helper()
+	s, _ := p.build(t, tensor.Float32)
+	r, err := fusegraph.Explain(s.ExprGraph, append(p.options(s), fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(precision))...)
+	check(t, err)
+	return r
+}
+
+// A step costs a launch forward and one backward for each product that must wait for another, and no kernel of its own.
+func TestAStepOfARecurrenceTakesOneLaunchEachWay(t *testing.T) {
+	const few, more, layers = 6, 12, 2
+	for _, c := range []struct {
+		choices   map[string]string
+		precision fusegraph.Precision
+		products  int
+	}{
+		{nil, fusegraph.BF16, 1},
+		{map[string]string{"gates": "separate", "between layers": "dropout", "time runs": "backward"}, fusegraph.Native, 1},
+		{map[string]string{"input and state": "concatenated", "values are": "columns", "a step's input": "is a slice"}, fusegraph.BF16, 1},
+		{map[string]string{"gates": "separate", "values are": "vectors", "a step's input": "is its own", "the result": "joins the predictions"}, fusegraph.Native, 1},
+		{map[string]string{"cell": "GRU", "input and state": "concatenated"}, fusegraph.TF32, 2},
+		{map[string]string{"cell": "GRU with a late reset", "gates": "separate"}, fusegraph.BF16, 1},
+		{map[string]string{"cell": "plain", "weights": "transposed"}, fusegraph.BF16, 1},
+	} {
+		short, long := spelled(unrolled{few, 20, 52, 30, layers}, c.choices).onHopper(t, c.precision), spelled(unrolled{more, 20, 52, 30, layers}, c.choices).onHopper(t, c.precision)
+		const spare = 2 // for shared launches that fill up
+		if got, want := long.Launches-short.Launches, (more-few)*layers*2*c.products; got > want+spare {
+			t.Errorf("%v: %d more steps take %d more launches, want %d", c.choices, more-few, got, want)
+		}
+		if a, b := len(documentOf(t, short).Kernels), len(documentOf(t, long).Kernels); b > a+spare {
+			t.Errorf("%v: %d steps take %d kernels, and %d take %d", c.choices, few, a, more, b)
+		}
+	}
+}
+
+// ghostNorms is a gated layer as TabNet has them, which normalizes each few rows by their own statistics.
+func ghostNorms(chunks int) spelling {
+	const rows, width = 8, 6
+	p := spelled(unrolled{}, nil)
+	p.write = func(s *speller) *G.Node {
+		s.mixed = true
+		x := s.weight(1, chunks*rows, width)
+		for range 2 {
+			y, gain := s.matMul(x, 2*width), s.weight(1, 1, 2*width)
+			y = must(G.Concat(0, lists.Tabulate(chunks, func(i int) *G.Node {
+				part := must(G.Slice(y, G.S(i*rows, (i+1)*rows)))
+				mean := func(x *G.Node) *G.Node { return reshaped(must(G.Mean(x, 0)), 1, 2*width) }
+				centred := must(G.BroadcastSub(part, mean(part), nil, []byte{0}))
+				scale := must(G.HadamardDiv(gain, must(G.Sqrt(s.plus(mean(must(G.Square(centred))), 0.1)))))
+				return s.dropout(must(G.BroadcastHadamardProd(centred, scale, nil, []byte{0})), 0.25)
+			})...))
+			x = must(G.HadamardProd(lastAxis(y, 0, width), must(G.Sigmoid(lastAxis(y, width, 2*width)))))
+		}
+		return x
+	}
+	return p
+}
+
+func TestSmallLoopsThatAreAlikeShareLaunches(t *testing.T) {
+	few, many := ghostNorms(4).onHopper(t, fusegraph.Native), ghostNorms(16).onHopper(t, fusegraph.Native)
+	if many.Launches > few.Launches+4 {
+		t.Errorf("4 chunks take %d launches, and 16 take %d:\n%s", few.Launches, many.Launches, many.Plan())
+	}
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) { ghostNorms(4).verify(t, tensor.Float32, device) })
+}
