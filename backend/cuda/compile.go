@@ -26,6 +26,9 @@ type task struct {
 	after  []int // the tasks of its segment that it waits for
 }
 
+// awaits reports whether t has the tally that comes first, and is shared.
+func (t *task) awaits() bool { return takes(t.recipe, kernel.Tally{Awaited: true}) }
+
 func (t *task) failed(err error) error {
 	if t.step == nil {
 		return err
@@ -82,6 +85,9 @@ func (e *executable) prepareSteps() error {
 	var recipes []kernel.Recipe
 	for _, t := range tasks {
 		recipes = append(recipes, t.recipe)
+	}
+	if slices.ContainsFunc(tasks, (*task).awaits) {
+		e.layout.tallyBytes = kernel.AwaitedTallyBytes
 	}
 	var compiling sync.WaitGroup
 	defer compiling.Wait()
@@ -170,7 +176,7 @@ func (e *executable) prepare(t *task) (err error) {
 		t.fault = faultBytes * len(e.checked)
 		e.checked = append(e.checked, t.step)
 	}
-	if takes(t.recipe, kernel.Tally{}) || takes(t.recipe, kernel.Tally{Awaited: true}) {
+	if takes(t.recipe, kernel.Tally{}) && !t.awaits() {
 		t.tally = e.layout.tallyBytes
 		e.layout.tallyBytes += kernel.TallyBytes
 	}

@@ -288,8 +288,9 @@ template <class Cfg, class Epilogue> struct Gemm {
       if constexpr (Epilogue::kNorms) {
         using Moments = RowMoments<Cfg, kBands, Epilogue::Body::kReductions == 2>;
         finisher.fetch_vectors(mine);  // again, so that each pass holds only its own
-        Moments::find(in.workspace, mine, warp, turn, work + kTilesAtOnce * kClusters >= kWorkTiles, acc, finisher.moments);
+        const u32 gone = Moments::find(in.workspace, mine, warp, turn, work + kTilesAtOnce * kClusters >= kWorkTiles, acc, finisher.moments);
         unrolled<0, kChunks>([&]<int c>() { finisher.finish(c, mine, acc, {}); });
+        Moments::clear(in.workspace, warp, gone);
       }
     }
     finisher.store_amaxes(shared.amaxes, warp);

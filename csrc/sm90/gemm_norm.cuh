@@ -3,6 +3,10 @@
 // The tiles that span a row go to neighbouring blocks, at the same time. Each warp finds the sum of its part of a row,
 // and the sum of squares about that part's mean. The parts meet in L2, where every block combines them in the same
 // order (Chan et al.), so one exchange is as accurate as two passes. The grid need not be resident all at once.
+//
+// A part is one 64-bit word that carries its own flag, in the sign of the sum of squares, so the exchange needs no fence
+// and takes one trip to L2 and back. A warp's tiles alternate between two mailboxes, and the flag flips with each use of one.
+// No warp can be two tiles ahead of another, since it needs that one's part of each. The last to leave zeroes both.
 #pragma once
 #include "sm90/gemm_epilogue.cuh"
 
@@ -13,31 +17,29 @@ template <class Cfg, int kBands, bool kCentred> struct RowMoments {
   static_assert(Cfg::kClusterN == 1 && Cfg::kRasterGroup == 1 && Tiles::kClusters % kParts == 0 && !Tiles::kStreams);
 
   // find gives each of this thread's rows its sum and centred sum of squares, or else its plain sum of squares alone.
-  // The warp starts at `first`, has had `turn` tiles before, and will have more unless this is the last.
+  // The warp starts at `first`, has had `turn` tiles before, and will have more unless this is the last. The result is for clear.
   template <int kAcc>
-  static FG_INLINE void find(const Workspace& space, Coord first, u32 warp, u32 turn, bool last, const float (&acc)[kBands][kAcc],
-                             float (&moments)[kRows][2]) {
+  static FG_INLINE u32 find(const Workspace& space, Coord first, u32 warp, u32 turn, bool last, const float (&acc)[kBands][kAcc],
+                            float (&moments)[kRows][2]) {
     const u32 part = first.col / Cfg::kTileN;
     float2 own[kRows];
 #pragma unroll
     for (u32 r = 0; r < kRows; ++r) own[r] = of_part(acc[r / 2], r % 2, part);
+    u32 gone = 0;
     if constexpr (kParts > 1) {
-      constexpr u32 kPaddedM = Tiles::kWorkTilesM * Cfg::kClusterM * Cfg::kTileM;
-      float2* const parts = reinterpret_cast<float2*>(space.partials) + (u64(first.batch) * kPaddedM + first.row + lane_id() / 4) * kParts;
-      const auto of_row = [=](u32 r) { return parts + (r / 2 * kBoxRows + r % 2 * 8) * kParts; };
-#pragma unroll
-      for (u32 r = 0; r < kRows; ++r) {
-        if (lane_id() % 4 == r % 4) __stcg(of_row(r) + part, own[r]);
-      }
-      meet(space.counters + (Tiles::cluster() / kParts * Cfg::kClusterM + Tiles::rank()) * 4 * Cfg::kConsumers + warp, turn, last);
-      float2 all[kRows][kHeld];
-#pragma unroll
-      for (u32 i = 0; i < kRows * kHeld; ++i) all[i / kHeld][i % kHeld] = __ldcg(of_row(i / kHeld) + min(held(i % kHeld), kParts - 1));
-#pragma unroll
-      for (u32 r = 0; r < kRows; ++r) own[r] = combined(all[r]);
+      exchange(mailboxes(space, warp) + turn % 2 * kMailbox + lane_id() / 4, part, turn / 2 % 2 ? 0 : kFlag, own);
+      if (last && lane_id() == 0) gone = atomicInc(space.counters + team(warp), kParts - 1);
     }
 #pragma unroll
     for (u32 r = 0; r < kRows; ++r) moments[r][0] = kCentred ? own[r].x : own[r].y, moments[r][1] = own[r].y;
+    return gone;
+  }
+
+  // clear follows the rest of the epilogue, which hides the wait for the number of parts that have gone.
+  static FG_INLINE void clear(const Workspace& space, u32 warp, u32 gone) {
+    if (kParts == 1 || !__any_sync(~0u, gone == kParts - 1)) return;
+#pragma unroll 1
+    for (u32 i = lane_id(); i < 2 * kMailbox; i += 32) __stcg(mailboxes(space, warp) + i, {});
   }
 
  private:
@@ -79,14 +81,45 @@ template <class Cfg, int kBands, bool kCentred> struct RowMoments {
     return {total, across_quad(squares)};
   }
 
-  // Each warp counts once more when it has seen all arrive for their last tile, and the last of those wraps the counter to 0.
-  static FG_INLINE void meet(u32* arrivals, u32 turn, bool last) {
-    __syncwarp();
-    if (lane_id() == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
-    u32 seen;
+  // A mailbox is [part][band][quad], and an element has the words of a quad's two rows.
+  static constexpr u32 kQuads = 8, kMailbox = kParts * kBands * kQuads, kFlag = 1u << 31;
+
+  // A team is the warps that share some rows.
+  static FG_INLINE u32 team(u32 warp) { return (Tiles::cluster() / kParts * Cfg::kClusterM + Tiles::rank()) * 4 * Cfg::kConsumers + warp; }
+  static FG_INLINE ulonglong2* mailboxes(const Workspace& space, u32 warp) {
+    return reinterpret_cast<ulonglong2*>(space.partials) + team(warp) * 2 * kMailbox;
+  }
+
+  static FG_INLINE u64 word(float2 part, u32 flag) { return u64(__float_as_uint(part.y) & ~kFlag | flag) << 32 | __float_as_uint(part.x); }
+  static FG_INLINE float2 part_in(u64 word) { return {__uint_as_float(u32(word)), fabsf(__uint_as_float(u32(word >> 32)))}; }
+
+  // exchange replaces the moments of this part by those of the whole rows.
+  static FG_INLINE void exchange(ulonglong2* of_quad, u32 part, u32 flag, float2 (&own)[kRows]) {
+#pragma unroll
+    for (u32 band = 0; band < kBands; ++band) {
+      if (lane_id() % 4 != band) continue;
+      asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(of_quad + (part * kBands + band) * kQuads),
+                   "l"(word(own[2 * band], flag)), "l"(word(own[2 * band + 1], flag)) : "memory");
+    }
+    u64 words[kRows][kHeld];
+    u32 stale;
     do {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
-    } while (__any_sync(~0u, seen < kParts * (turn + 1)));
-    if (last && lane_id() == 0) asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(arrivals), "r"(kParts * (turn + 2) - 1) : "memory");
+#pragma unroll
+      for (u32 i = 0; i < kBands * kHeld; ++i) {
+        const u32 band = i / kHeld, h = i % kHeld;
+        asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];" : "=l"(words[2 * band][h]), "=l"(words[2 * band + 1][h])
+                     : "l"(of_quad + (min(held(h), kParts - 1) * kBands + band) * kQuads) : "memory");
+      }
+      stale = 0;
+#pragma unroll
+      for (u32 i = 0; i < kRows * kHeld; ++i) stale |= u32(words[i / kHeld][i % kHeld] >> 32) ^ flag;
+    } while (__any_sync(~0u, stale & kFlag));
+#pragma unroll
+    for (u32 r = 0; r < kRows; ++r) {
+      float2 parts[kHeld];
+#pragma unroll
+      for (u32 h = 0; h < kHeld; ++h) parts[h] = part_in(words[r][h]);
+      own[r] = combined(parts);
+    }
   }
 };

@@ -81,14 +81,16 @@ type State struct{}
 // in the second.
 type Fault struct{}
 
-// Tally points to TallyBytes of the step's own, through which the blocks of a
+// Tally points to TallyBytes that no other running step has, through which the blocks of a
 // launch combine their results. They are zero before a launch, which must leave them so.
 type Tally struct {
-	Awaited bool // blocks wait there for one another, so no other such kernel may run beside this one
+	// Awaited is set if blocks wait there for one another, so that no other such kernel may run beside this one.
+	// All such steps share one tally, which so stays in L2, and has AwaitedTallyBytes.
+	Awaited bool
 }
 
 // TallyBytes holds 32 of common/absmax.cuh's Tally in its first AmaxTallyBytes, and then counters of 32 bits.
-const TallyBytes, AmaxTallyBytes = 4096, 256
+const TallyBytes, AmaxTallyBytes, AwaitedTallyBytes = 4096, 256, 576 << 10
 
 func (Pointer) arg()   {}
 func (TensorMap) arg() {}

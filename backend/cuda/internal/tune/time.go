@@ -96,7 +96,7 @@ var errWrong = errors.New("its result differs from the default's")
 func newTestbed(card *launch.Card, w plan.Work) (*testbed, error) {
 	t := &testbed{card: card, memory: map[*plan.Buffer]driver.Ptr{}}
 	t.state, t.fault = &plan.Buffer{DType: graph.I64, Len: 2}, &plan.Buffer{DType: graph.I64, Len: 2}
-	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.TallyBytes, Data: make([]byte, kernel.TallyBytes)}
+	t.tally = &plan.Buffer{DType: graph.Bool, Len: kernel.AwaitedTallyBytes, Data: make([]byte, kernel.AwaitedTallyBytes)}
 	t.reads, t.writes = w.Buffers()
 	for _, b := range lists.Unique(slices.Concat(t.reads, t.writes, []*plan.Buffer{t.state, t.fault, t.tally})) {
 		p, err := card.Alloc(b.Bytes())

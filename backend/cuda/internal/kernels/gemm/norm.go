@@ -2,11 +2,13 @@ package gemm
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernel"
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/plan"
 )
@@ -86,7 +88,22 @@ func (p *problem) normParts(c config) int {
 
 // holdsNorm reports whether c can have all the tiles of a row in work at once.
 func (p *problem) holdsNorm(c config) bool {
-	return !p.epilogue.norms || !c.streams() && c.clusterN == 1 && p.normParts(c) <= min(maxNormParts, p.gpu.SMs/c.cluster())
+	return !p.epilogue.norms || !c.streams() && c.clusterN == 1 && p.normParts(c) <= min(maxNormParts, p.gpu.SMs/c.cluster()) &&
+		kernel.TallyBytes+p.mailboxBytes(c) <= kernel.AwaitedTallyBytes
+}
+
+// mailboxBytes is the room for two words of 64 bits for each row that a block has in work.
+func (p *problem) mailboxBytes(c config) int {
+	rows := c.tileM
+	if c.schedule == pingPong {
+		rows *= 2
+	}
+	return p.blocks(c) * rows * 2 * 8
+}
+
+// bindMailboxes adds a parameter for them to sig. They follow the counters.
+func bindMailboxes(sig *codegen.Signature) string {
+	return fmt.Sprint(sig.Add(codegen.Param{Type: "float*", Name: "mailboxes", Arg: kernel.Tally{Awaited: true}}), " + ", kernel.TallyBytes/4)
 }
 
 // SeparateNormCycles estimates g with the norm of its epilogue in a loop of its own. It is +Inf if g has no norm.

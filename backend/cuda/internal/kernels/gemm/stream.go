@@ -111,8 +111,8 @@ func (m member) bindWorkspace(s *codegen.Sequence, sig *codegen.Signature) strin
 	if c.streams() {
 		partials = sig.Add(codegen.Out("partials", s.Temp(graph.F32, m.workTiles(c)*c.cluster()*(c.parts()-1)*c.tileM*c.width)))
 	}
-	if parts := m.normParts(c); parts > 1 {
-		partials = sig.Add(codegen.Out("partials", s.Temp(graph.F32, 2*parts*m.Batch*codegen.RoundUp(m.M, c.tileM*c.clusterM))))
+	if m.normParts(c) > 1 {
+		partials = bindMailboxes(sig)
 	}
 	if c.sums && c.parts() > 1 {
 		partialSums = sig.Add(codegen.Out("partial_sums", s.Temp(graph.F32, c.parts()*codegen.RoundUp(m.SumLen(), stripCols))))

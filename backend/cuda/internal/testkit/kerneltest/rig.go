@@ -44,7 +44,7 @@ func Open(t testing.TB) *Rig {
 		t: t, memory: map[*plan.Buffer]driver.Ptr{},
 		state: &plan.Buffer{Name: "random state", DType: graph.I64, Len: 2},
 		fault: &plan.Buffer{Name: "fault words", DType: graph.I64, Len: 2},
-		tally: &plan.Buffer{Name: "tally", DType: graph.Bool, Len: kernel.TallyBytes},
+		tally: &plan.Buffer{Name: "tally", DType: graph.Bool, Len: kernel.AwaitedTallyBytes},
 	}
 	t.Cleanup(func() {
 		for b := range r.memory {
@@ -143,7 +143,7 @@ func (r *Rig) with(recipe kernel.Recipe, use func(queue func(driver.Stream) erro
 	words := r.State.For(0)
 	r.Upload(r.state, mem.Bytes(words[:]))
 	r.Upload(r.fault, make([]byte, r.fault.Bytes()))
-	zeros := make([]byte, kernel.TallyBytes)
+	zeros := make([]byte, kernel.AwaitedTallyBytes)
 	r.Upload(r.tally, zeros)
 	at := launch.Addresses{
 		Buffer: r.Address, Scratch: r.Address(scratch), State: r.Address(r.state), Fault: r.Address(r.fault), Tally: r.Address(r.tally),
@@ -160,7 +160,7 @@ func (r *Rig) with(recipe kernel.Recipe, use func(queue func(driver.Stream) erro
 		return r.Card.Stream.Synchronize()
 	})
 	if left := r.Read(r.tally).Bytes; !bytes.Equal(left, zeros) {
-		r.t.Fatalf("the recipe left its tally at %x, not zero", left)
+		r.t.Fatalf("the recipe left its tally at %x, not zero", bytes.Trim(left, "\x00"))
 	}
 	r.CheckGuards()
 	r.Free(scratch)
