@@ -48,8 +48,19 @@ func NewBarzilaiBorweinSolver(opts ...G.SolverOpt) *Solver {
 // Set changes settings between steps. It compiles no kernel again.
 func (s *Solver) Set(opts ...G.SolverOpt) { s.impl.Set(opts) }
 
+// SetGroup gives some learnables options of their own, such as gorgonia.WithRho(0) for no weight decay. They follow
+// the solver's other settings. A later call for a node replaces its options, and for the same nodes compiles nothing.
+func (s *Solver) SetGroup(nodes G.Nodes, opts ...G.SolverOpt) { s.impl.SetGroup(nodes, opts) }
+
+// SetClipNorm makes each step first scale its gradients, of all groups together, to a 2-norm of at most this
+// bound, as PyTorch's clip_grad_norm_ does. If the norm is not finite the step fails. 0 turns clipping off.
+func (s *Solver) SetClipNorm(most float64) { s.impl.SetClipNorm(most) }
+
+// GradNorm returns the norm of the last step's gradients, before clipping. That step must have had a bound, which may be +Inf.
+func (s *Solver) GradNorm() (float64, error) { return s.impl.GradNorm() }
+
 // Step updates the learnables from their gradients, and zeroes those. List the
-// learnables in the same order each time. On a GPU it does not wait. No run,
+// learnables in the same order each time. On a GPU it waits only for a norm. No run,
 // Download or Close on another goroutine sees part of a step, and one that fails changes nothing.
 func (s *Solver) Step(model []G.ValueGrad) error { return s.impl.Step(model) }
 

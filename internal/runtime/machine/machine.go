@@ -41,6 +41,7 @@ type Machine struct {
 	logged                  *program       // the plan that the log has shown last
 	watched                 []frontend.Ask
 
+	scales  map[string]*lossScale // by the adding of a plan's key
 	adviser adviser
 	idle    idleness
 

@@ -152,6 +152,7 @@ func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	if len(m.apart) == 0 { // else the second plan may yet fail the run
 		p.Receiver = func(i int) target.Receiver { return p.Outputs[i].Receiver() }
 	}
+	m.resumeScale(p)
 	p.verdicts = make([]verdict, len(p.Guards))
 	if p.undo, err = newUndoLog(p); err != nil {
 		return nil, err

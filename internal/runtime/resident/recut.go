@@ -36,5 +36,5 @@ func (r *Result) bringHome() error {
 }
 
 func onHostOnly(d graph.DType, data []byte) *Result {
-	return &Result{typ: graph.Type{DType: d, Shape: graph.Shape{len(data) / d.Size()}}, filled: true, host: data, behind: true}
+	return ResultOf(graph.Tensor{Type: graph.Type{DType: d, Shape: graph.Shape{len(data) / d.Size()}}, Bytes: data})
 }

@@ -46,6 +46,11 @@ type Result struct {
 // NewResult returns a Result with one holder.
 func NewResult(typ graph.Type) *Result { return &Result{typ: typ} }
 
+// ResultOf is NewResult for a value that is on the host, whose memory it keeps.
+func ResultOf(t graph.Tensor) *Result {
+	return &Result{typ: t.Type, filled: true, host: t.Bytes, behind: true}
+}
+
 // HoldGradient returns the Result for the gradient of the input n, which all machines share.
 func HoldGradient(n *G.Node, typ graph.Type) *Result {
 	table.Lock()

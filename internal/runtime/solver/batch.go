@@ -18,10 +18,11 @@ import (
 	"github.com/fusegraph/fusegraph/passes"
 )
 
-// batch is the compiled update of the weights of one wave on one device.
+// batch is the compiled update of the weights of one wave and group on one device.
 type batch struct {
 	device          target.Device
 	wave            int
+	group           *group // nil for the solver's own settings
 	weights         []*weight
 	formula         formula
 	forms           []form
@@ -69,12 +70,16 @@ func (b *batch) prepare(s method.Settings, step int) error {
 	if len(b.weights) == 0 {
 		return nil
 	}
+	if scale := s.Scale; b.group != nil {
+		s = b.group.settings
+		s.Scale = scale
+	}
 	b.wide = varying(s, step)
 	for i, x := range b.wide {
 		b.single[i] = float32(x)
 	}
 	// A GPU has arithmetic to spare, and compiles slowly. The CPU is the other way round.
-	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0}
+	f := formula{s.Method, b.onHost() && s.L1 == 0 && s.L2 == 0 && s.Batch <= 1 && s.Clip <= 0 && s.Scale == 0}
 	if b.compiled == nil || f != b.formula || !b.suits() {
 		if err := errors.Join(b.close(), b.compile(f)); err != nil {
 			return err

@@ -1,6 +1,7 @@
 package solver
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -28,6 +29,7 @@ const (
 	perSample // 1 over the batch size
 	clip
 	negClip
+	scale
 	numVarying
 )
 
@@ -40,14 +42,14 @@ func varying(s method.Settings, step int) [numVarying]float64 {
 		correction1: 1 / (1 - math.Pow(s.Beta1, float64(step))),
 		correction2: 1 / (1 - math.Pow(s.Beta2, float64(step))),
 		shrink:      1 - s.Rate*s.WeightDecay,
-		l1:          s.L1, l2: s.L2, perSample: 1 / max(s.Batch, 1), clip: s.Clip, negClip: -s.Clip,
+		l1:          s.L1, l2: s.L2, perSample: 1 / max(s.Batch, 1), clip: s.Clip, negClip: -s.Clip, scale: cmp.Or(s.Scale, 1),
 	}
 }
 
 // formula is all that the code of an update takes from the settings.
 type formula struct {
 	method method.Method
-	// bare leaves out penalties, the batch size and clipping.
+	// bare leaves out penalties, the batch size, scaling and clipping.
 	bare bool
 }
 
@@ -98,6 +100,9 @@ func (r rule) penalty(w *graph.Value) *graph.Value {
 
 // update returns the new weight and the new moments.
 func (r rule) update(w, g *graph.Value, m []*graph.Value) (*graph.Value, []*graph.Value) {
+	if !r.bare {
+		g = r.times(g, scale)
+	}
 	switch r.method {
 	case method.Vanilla, method.BarzilaiBorwein:
 		return r.Op(graph.Add, w, r.times(r.prepared(g, w), negRate)), nil

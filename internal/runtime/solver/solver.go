@@ -11,7 +11,6 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
-	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
 )
 
@@ -20,13 +19,15 @@ type Solver struct {
 	mu       sync.Mutex
 	stock    G.Solver // takes the options; never steps
 	settings method.Settings
+	groups   map[*G.Node]*group
+	clipNorm float64 // 0 for none
 	state    *state
 	err      error
 }
 
 // New returns a solver with Gorgonia's defaults for m.
 func New(m method.Method, opts []G.SolverOpt) *Solver {
-	s := &Solver{stock: stockOf(m), settings: method.Settings{Method: m}, state: &state{}}
+	s := &Solver{stock: stockOf(m), settings: method.Settings{Method: m}, groups: map[*G.Node]*group{}, state: &state{}}
 	s.Set(opts)
 	// Gorgonia's solvers have no Close, so ported programs will not call ours.
 	runtime.AddCleanup(s, func(left *state) { _ = left.close() }, s.state)
@@ -58,17 +59,43 @@ func (s *Solver) Set(opts []G.SolverOpt) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, opt := range opts {
-		if opt == nil {
-			s.err = errors.New("a solver option is nil")
-			return
+	if s.err == nil {
+		s.settings, s.err = configure(s.stock, s.settings.Method, opts)
+	}
+	settled := map[*group]bool{}
+	for _, g := range s.groups {
+		if s.err == nil && !settled[g] {
+			settled[g], s.err = true, s.settle(g)
 		}
-		opt(s.stock)
 	}
-	if own := s.settings.Method; s.err == nil {
-		s.settings, s.err = frontend.SolverSettings(s.stock)
-		s.settings.Method = own
+}
+
+// SetClipNorm bounds the norm of all gradients together. A bad bound fails every later step.
+func (s *Solver) SetClipNorm(most float64) {
+	if s == nil {
+		return
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch s.clipNorm = most; {
+	case s.err != nil:
+	case !(most >= 0):
+		s.err = fmt.Errorf("SetClipNorm: want a positive bound, or 0 for none, got %v", most)
+	case most > 0 && s.settings.Method == method.BarzilaiBorwein:
+		s.err = errors.New("SetClipNorm: Barzilai-Borwein finds its rate from the gradients as they are")
+	}
+}
+
+// GradNorm returns the norm that the last step found.
+func (s *Solver) GradNorm() (float64, error) {
+	if s != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.state.measured {
+			return s.state.norm, nil
+		}
+	}
+	return 0, errors.New("fusegraph: GradNorm: the last step has measured none: call SetClipNorm before it, with +Inf if nothing is to be clipped")
 }
 
 var steps atomic.Uint64
@@ -86,7 +113,7 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 	err := s.err
 	if err == nil {
 		steps.Add(1)
-		err = s.state.step(s.settings, model)
+		err = s.state.step(s.settings, s.groups, s.clipNorm, model)
 	}
 	if err != nil {
 		return fmt.Errorf("fusegraph: %w", err)

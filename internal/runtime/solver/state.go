@@ -3,6 +3,7 @@ package solver
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -16,16 +17,19 @@ import (
 // state is what a solver remembers between steps. Like Gorgonia's solvers it
 // knows weights by their position in the model.
 type state struct {
-	steps   int
-	weights []*weight
-	batches []*batch // by wave
-	secant  secant
-	client  resident.Client
-	model   []G.ValueGrad // of the step under way
+	steps    int
+	weights  []*weight
+	batches  []*batch // by wave
+	secant   secant
+	gauges   []*gauge
+	norm     float64 // of the last step's gradients, if it measured them
+	measured bool
+	client   resident.Client
+	model    []G.ValueGrad // of the step under way
 }
 
 // step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
-func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
+func (s *state) step(settings method.Settings, groups map[*G.Node]*group, clipNorm float64, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
 		s.weights = append(s.weights, &weight{step: &lastStep{}})
 	}
@@ -42,6 +46,8 @@ func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
 		if err := locate(i); err != nil {
 			return err
 		}
+		node, _ := model[i].(*G.Node)
+		weights[i].group = groups[node]
 	}
 	var next secant
 	if !onDevice {
@@ -49,6 +55,16 @@ func (s *state) step(settings method.Settings, model []G.ValueGrad) error {
 		settings.Rate, settings.Clip = next.rate, 0
 	}
 	s.order(weights)
+	if s.measured = false; clipNorm > 0 {
+		norm, err := s.measure(weights)
+		if err != nil {
+			return err
+		}
+		if s.norm, s.measured = norm, true; math.IsNaN(norm) || math.IsInf(norm, 0) {
+			return fmt.Errorf("the norm of the gradients is %v, so no weight was changed", norm)
+		}
+		settings.Scale = min(clipNorm/(norm+normEps), 1)
+	}
 	markClearing(weights)
 	if err := share(weights, s.client.Trainer(), momentsOf(settings.Method)); err != nil {
 		return err
@@ -162,25 +178,28 @@ func (s *state) order(weights []*weight) {
 	}
 }
 
-// group puts each weight in the batch of its wave and device.
+// group puts each weight in the batch of its wave, device and group.
 func (s *state) group(weights []*weight) {
 	for _, b := range s.batches {
 		b.weights = b.weights[:0]
 	}
 	for _, w := range weights {
 		if s.enter(w); w.rest != nil {
+			w.rest.group = w.group
 			s.enter(w.rest)
 		}
 	}
 }
 
 func (s *state) enter(w *weight) {
-	at := slices.IndexFunc(s.batches, func(b *batch) bool { return b.wave > w.wave || b.wave == w.wave && b.device == w.device })
+	at := slices.IndexFunc(s.batches, func(b *batch) bool {
+		return b.wave > w.wave || b.wave == w.wave && b.device == w.device && b.group == w.group
+	})
 	if at < 0 {
 		at = len(s.batches)
 	}
 	if at == len(s.batches) || s.batches[at].wave > w.wave {
-		s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave})
+		s.batches = slices.Insert(s.batches, at, &batch{device: w.device, wave: w.wave, group: w.group})
 	}
 	s.batches[at].weights = append(s.batches[at].weights, w)
 }
@@ -208,7 +227,7 @@ func nameOf(v G.ValueGrad) string {
 
 // close frees the moments and the compiled updates.
 func (s *state) close() error {
-	errs := lists.Map(s.batches, (*batch).close)
+	errs := slices.Concat(lists.Map(s.batches, (*batch).close), lists.Map(s.gauges, (*gauge).close))
 	for _, w := range s.weights {
 		errs = append(errs, w.mapping.unmap())
 		for ; w != nil; w = w.rest {

@@ -65,15 +65,15 @@ func (l *lastStep) before(w float64, i int, g graph.Tensor, m []graph.Tensor) fl
 	clipped := func(x float64) float64 { return min(max(x, n[negClip]), n[clip]) }
 	switch l.formula {
 	case method.Vanilla:
-		change := g.At(i) * n[perSample]
+		change := g.At(i) * n[scale] * n[perSample]
 		if n[l2] != 0 { // what it would be if it was not clipped
-			change = (g.At(i) + n[l2]*w) * n[perSample] / (1 + n[negRate]*n[l2]*n[perSample])
+			change = (g.At(i)*n[scale] + n[l2]*w) * n[perSample] / (1 + n[negRate]*n[l2]*n[perSample])
 		}
 		return w - n[negRate]*clipped(change)
 	case method.Momentum:
 		return w - m[0].At(i)
 	case method.RMSProp, method.AdaGrad:
-		return (w - n[negRate]*clipped(g.At(i))/math.Sqrt(m[0].At(i)+n[eps])) / (1 - n[l2])
+		return (w - n[negRate]*clipped(g.At(i)*n[scale])/math.Sqrt(m[0].At(i)+n[eps])) / (1 - n[l2])
 	default:
 		w -= n[negRate] * m[0].At(i) * n[correction1] / (math.Sqrt(m[1].At(i)*n[correction2]) + n[eps])
 		if l.formula == method.AdamW {

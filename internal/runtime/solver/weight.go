@@ -9,6 +9,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/cpu"
+	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/target"
@@ -18,6 +19,10 @@ import (
 type weight struct {
 	typ     graph.Type
 	moments []*resident.Result
+	group   *group
+	// name is that of its first node. If its moments are restored, the next must have it too.
+	name     string
+	restored bool
 	// last is the device of its last step, if it was resident then.
 	last target.Device
 	step *lastStep // apart, since the weight's Tensor refers to it
@@ -68,6 +73,13 @@ func (w *weight) locate(learnable G.ValueGrad, onDevice bool) error {
 	node, isNode := learnable.(*G.Node)
 	if learnable == nil || isNode && node == nil || learnable.Value() == nil {
 		return errors.New("it has no value")
+	}
+	if isNode && (w.restored || w.name == "") {
+		name := frontend.Name(node)
+		if w.restored && w.name != "" && name != w.name {
+			return fmt.Errorf("the checkpoint has the moments of %q in its place; list the learnables in the same order each time", w.name)
+		}
+		w.name, w.restored = name, false
 	}
 	w.value = gvalue.Behind(learnable.Value())
 	if err := w.checkType(); err != nil {

@@ -42,6 +42,28 @@ func (s *Search) Forget() {
 	clear(s.zero)
 }
 
+// State is what earlier runs have taught the search.
+func (s *Search) State() []float64 {
+	state := []float64{s.scale, s.least}
+	for gauge, zero := range s.zero {
+		if zero {
+			state = append(state, float64(gauge))
+		}
+	}
+	return state
+}
+
+// Resume goes on from a State. One that is not of this program is only a poor start.
+func (s *Search) Resume(state []float64) {
+	if s.Forget(); len(state) < 2 || !(math.Abs(state[0]) <= maxScale) || math.IsNaN(state[1]) {
+		return
+	}
+	s.scale, s.least = state[0], state[1]
+	for gauge := range s.zero {
+		s.zero[gauge] = slices.Contains(state[2:], float64(gauge))
+	}
+}
+
 // finite reports whether a reading is neither infinite nor NaN.
 func finite(reading float32) bool { return reading <= math.MaxFloat32 }
 

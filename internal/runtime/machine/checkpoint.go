@@ -1,0 +1,332 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/mem"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
+	"github.com/fusegraph/fusegraph/internal/dist/ranks"
+	"github.com/fusegraph/fusegraph/internal/frontend"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
+	"github.com/fusegraph/fusegraph/internal/frontend/method"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/runtime/solver"
+)
+
+// Checkpoint is all that training carries from run to run, as whole tensors. An input is under its own name.
+type Checkpoint map[string]graph.Tensor
+
+// These are the other names. They, and what they hold, are a stored format.
+const (
+	checkpointVersion = 1
+	versionName       = "fusegraph/version"
+	randomName        = "fusegraph/random"     // the seed and the run number
+	sumPrefix         = "fusegraph/sum/"       // and an input's name: its gradient so far, unless that is zero
+	scalePrefix       = "fusegraph/loss scale" // and the plan's key
+	solverName        = "fusegraph/solver %d"  // its method and steps; below it are "secant" and "POSITION/MOMENT/NAME"
+)
+
+func integers(values ...int64) graph.Tensor {
+	return graph.Tensor{Type: graph.Type{DType: graph.I64, Shape: graph.Shape{len(values)}}, Bytes: mem.Bytes(values)}
+}
+
+func reals(values []float64) graph.Tensor {
+	return graph.Tensor{Type: graph.Type{DType: graph.F64, Shape: graph.Shape{len(values)}}, Bytes: mem.Bytes(values)}
+}
+
+func (c Checkpoint) integers(name string, n int) ([]int64, error) {
+	if t := c[name]; t.DType == graph.I64 && t.Len() == n {
+		return mem.As[int64](t.Bytes), nil
+	}
+	return nil, fmt.Errorf("it has no %q of %d integers", name, n)
+}
+
+// lossScale is the FP16 scale of the plans that add to the same sums.
+type lossScale struct {
+	plan     *program  // the latest of them, or nil
+	restored []float64 // for the first, if there is none yet
+}
+
+func (m *Machine) resumeScale(p *program) {
+	if p.LossScale == nil || p.LossScale.Search == nil {
+		return
+	}
+	if known := m.scales[p.key.adding]; known != nil && known.plan == nil {
+		p.LossScale.Search.Resume(known.restored)
+	}
+	if m.scales == nil {
+		m.scales = map[string]*lossScale{}
+	}
+	m.scales[p.key.adding] = &lossScale{plan: p}
+}
+
+// carried is an input that training changes.
+type carried struct {
+	*frontend.Input
+	name    string
+	learned bool
+	sum     *frontend.Output // nil unless runs add to its gradient
+}
+
+func (m *Machine) carried() (all []carried) {
+	p, uses := m.current, map[string]int{}
+	evolves := p.evolving()
+	for _, in := range p.Inputs {
+		c := carried{Input: in, name: in.Name, learned: in.Node != nil && m.source.Learns(in.Node)}
+		if !c.learned && !evolves(in) && in.Node != nil || p.foreign[in.Node] != nil {
+			continue
+		}
+		if uses[in.Name]++; uses[in.Name] > 1 {
+			c.name += fmt.Sprintf(" (%d)", uses[in.Name])
+		}
+		if i := slices.IndexFunc(p.Outputs, func(o *frontend.Output) bool { return o.Accumulates && o.Node == in.Node }); i >= 0 {
+			c.sum = p.Outputs[i]
+		}
+		all = append(all, c)
+	}
+	return all
+}
+
+// withSolvers runs f while neither the machine nor the solvers can be called.
+func (m *Machine) withSolvers(action string, access resident.Access, solvers []*solver.Solver, f func([]solver.Held) error) error {
+	var held []solver.Held
+	for i, s := range solvers {
+		if s != nil && slices.Index(solvers, s) < i {
+			return failure(fmt.Errorf("%s: solver %d is listed twice", action, i))
+		}
+		h, err := s.Hold()
+		if err != nil {
+			return failure(fmt.Errorf("%s: solver %d: %w", action, i, err))
+		}
+		defer h.Release()
+		held = append(held, h)
+	}
+	return m.locked(access, func() error {
+		if err := f(held); err != nil {
+			return fmt.Errorf("%s: %w", action, err)
+		}
+		return nil
+	})
+}
+
+// Save gives write a checkpoint. On a mesh all ranks call it, and only the first writes.
+func (m *Machine) Save(solvers []*solver.Solver, write func(Checkpoint) error) error {
+	return m.withSolvers("SaveCheckpoint", resident.Using, solvers, func(held []solver.Held) error {
+		c, err := m.checkpoint(held)
+		world := m.config.World
+		if err == nil && (world == nil || slices.Contains(world.Ranks(), 0)) {
+			err = write(c)
+		}
+		if world == nil {
+			return err
+		}
+		var failed uint64
+		if err != nil {
+			failed = 1
+		}
+		failed, lost := world.Agree(ranks.Fingerprint("checkpoint", m.config.Random), failed)
+		if err == nil && lost == nil && failed != 0 {
+			err = errors.New("rank 0 could not write it")
+		}
+		return errors.Join(err, lost)
+	})
+}
+
+func (m *Machine) checkpoint(solvers []solver.Held) (Checkpoint, error) {
+	c := Checkpoint{versionName: integers(checkpointVersion), randomName: integers(int64(m.config.Random.Seed), int64(m.config.Random.Run))}
+	for _, in := range m.carried() {
+		if err := c.addInput(in); err != nil {
+			return nil, err
+		}
+	}
+	for key, s := range m.scales {
+		if c[scalePrefix+key] = reals(s.restored); s.plan != nil {
+			c[scalePrefix+key] = reals(s.plan.LossScale.Search.State())
+		}
+	}
+	for i, s := range solvers {
+		memory, err := s.Memory()
+		if err != nil {
+			return nil, fmt.Errorf("solver %d: %w", i, err)
+		}
+		name := fmt.Sprintf(solverName, i)
+		if c[name] = integers(int64(memory.Method), int64(memory.Steps)); memory.Secant != nil {
+			c[name+"/secant"] = reals(memory.Secant)
+		}
+		for position, l := range memory.Learnables {
+			for k, t := range l.Moments {
+				c[fmt.Sprintf("%s/%d/%d/%s", name, position, k, l.Name)] = t
+			}
+		}
+	}
+	return c, nil
+}
+
+func (c Checkpoint) addInput(in carried) error {
+	if strings.HasPrefix(in.name, "fusegraph/") {
+		return fmt.Errorf("input %q has a name that checkpoints keep for themselves", in.name)
+	}
+	if err := resident.Home(in.Value()); err != nil {
+		return fmt.Errorf("input %q: %w", in.name, err)
+	}
+	l, err := in.Layout()
+	if err != nil {
+		return err
+	}
+	data := l.Bytes()
+	if !in.learned { // the machine may have claimed it for writing, which the file's writer would wait for
+		data = slices.Clone(data)
+	}
+	if c[in.name] = (graph.Tensor{Type: in.Type, Bytes: data}); in.sum == nil || in.sum.Sum() == nil {
+		return nil
+	}
+	var sum graph.Tensor
+	if r := resident.Withheld(in.sum.Sum()); r != nil {
+		sum, err = r.Peek()
+	} else {
+		sum, err = gvalue.Tensor(in.sum.Sum())
+	}
+	if err == nil && !gvalue.Cleared(sum.Bytes) {
+		c[sumPrefix+in.name] = graph.Tensor{Type: in.Type, Bytes: sum.Bytes}
+	}
+	return err
+}
+
+// Load restores the checkpoint that read returns, and keeps its memory. It changes nothing unless all of it fits.
+func (m *Machine) Load(solvers []*solver.Solver, path string, read func() (Checkpoint, error)) error {
+	return m.withSolvers("LoadCheckpoint", resident.Bringing, solvers, func(held []solver.Held) error {
+		c, err := read()
+		if err != nil {
+			return err
+		}
+		if err := m.restore(c, held); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+		return nil
+	})
+}
+
+func (m *Machine) restore(c Checkpoint, solvers []solver.Held) error {
+	switch version, err := c.integers(versionName, 1); {
+	case err != nil:
+		return errors.New("it is no checkpoint of SaveCheckpoint's; package safetensors loads weights alone")
+	case version[0] != checkpointVersion:
+		return fmt.Errorf("it has version %d, and this release of fusegraph reads %d", version[0], checkpointVersion)
+	}
+	random, err := c.integers(randomName, 2)
+	if err != nil {
+		return err
+	}
+	inputs, memories := m.carried(), make([]solver.Memory, len(solvers))
+	for _, in := range inputs {
+		if err := c.checkInput(in); err != nil {
+			return err
+		}
+	}
+	for i, s := range solvers {
+		if memories[i], err = c.memory(fmt.Sprintf(solverName, i)); err == nil {
+			err = s.Accepts(memories[i])
+		}
+		if err != nil {
+			return fmt.Errorf("solver %d: %w", i, err)
+		}
+	}
+
+	m.config.Random, m.compared = philox.State{Seed: uint64(random[0]), Run: uint64(random[1])}, nil
+	m.restoreScales(c)
+	for _, in := range inputs {
+		err = errors.Join(err, c.restoreInput(in))
+	}
+	for i, s := range solvers {
+		err = errors.Join(err, s.Restore(memories[i]))
+	}
+	return err
+}
+
+func (c Checkpoint) checkInput(in carried) error {
+	if _, saved := c[in.name]; !saved {
+		return fmt.Errorf("it has no tensor %q", in.name)
+	}
+	for _, name := range []string{in.name, sumPrefix + in.name} {
+		if t, saved := c[name]; saved && !t.Type.Equal(in.Type) {
+			return fmt.Errorf("tensor %q is %v, and the graph's is %v", name, t.Type, in.Type)
+		}
+	}
+	if in.Value() == nil {
+		return nil
+	}
+	_, err := in.Layout()
+	return err
+}
+
+func (c Checkpoint) restoreInput(in carried) (err error) {
+	data := c[in.name].Bytes
+	if v := in.Value(); v == nil {
+		err = G.Let(in.Node, gvalue.Wrap(in.Node.Dtype(), in.Type.Shape, data))
+	} else {
+		err = errors.Join(gvalue.Store(v, data), resident.Refresh(v))
+	}
+	switch sum, saved := c[sumPrefix+in.name]; {
+	case err != nil || in.sum == nil:
+	case saved:
+		in.sum.SetSum(sum.Bytes)
+	case in.sum.Sum() != nil:
+		in.sum.SetSum(mem.Alloc(len(data)))
+	}
+	return err
+}
+
+func (m *Machine) restoreScales(c Checkpoint) {
+	for key, s := range m.scales {
+		if s.plan == nil {
+			delete(m.scales, key)
+		} else {
+			s.plan.LossScale.Search.Forget()
+		}
+	}
+	for name, t := range c {
+		key, isScale := strings.CutPrefix(name, scalePrefix)
+		switch {
+		case !isScale || m.scales == nil: // which the first plan of a machine that scales its loss has made
+		case m.scales[key] != nil:
+			m.scales[key].plan.LossScale.Search.Resume(t.Float64s())
+		default:
+			m.scales[key] = &lossScale{restored: t.Float64s()}
+		}
+	}
+}
+
+// memory gathers what was saved of a solver.
+func (c Checkpoint) memory(name string) (m solver.Memory, err error) {
+	head, err := c.integers(name, 2)
+	if err != nil {
+		return m, errors.New("the checkpoint was saved with fewer solvers")
+	}
+	m.Method, m.Steps = method.Method(min(uint64(head[0]), 255)), int(head[1])
+	if secant, saved := c[name+"/secant"]; saved {
+		m.Secant = secant.Float64s()
+	}
+	for _, full := range slices.Sorted(maps.Keys(c)) { // which has each learnable's moments in order
+		below, ours := strings.CutPrefix(full, name+"/")
+		parts := strings.SplitN(below, "/", 3)
+		if !ours || len(parts) < 3 {
+			continue
+		}
+		position, err := strconv.Atoi(parts[0])
+		if err != nil || position < 0 || position >= len(c) {
+			return m, fmt.Errorf("tensor %q has a damaged name", full)
+		}
+		m.Learnables = append(m.Learnables, make([]solver.Learnable, max(0, position+1-len(m.Learnables)))...)
+		l := &m.Learnables[position]
+		l.Name, l.Moments = parts[2], append(l.Moments, c[full])
+	}
+	return m, nil
+}

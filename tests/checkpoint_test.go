@@ -1,0 +1,140 @@
+package tests
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	G "gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/safetensors"
+)
+
+// resumable has dropout, BatchNorm, a scalar weight, a state that Set carries, and sums over two runs.
+type resumable struct {
+	*fusegraph.Machine
+	t       *testing.T
+	loss    *G.Node
+	weights G.Nodes
+	norm    *G.BatchNormOp
+	solver  *fusegraph.Solver
+}
+
+// Different starts give different weights and seeds.
+func newResumable(t *testing.T, start float64, solver *fusegraph.Solver, placed func(...*G.Node) []fusegraph.Option) resumable {
+	n := newNet(tensor.Float32)
+	x, drift := n.random(1, 4, 6), n.input(list{start}, 4, 8)
+	r := resumable{t: t, solver: solver, weights: G.Nodes{
+		named("w", n.random(start, 6, 8)), n.input(list{start}, 1, 2, 1, 1), G.NewScalar(n.ExprGraph, n.dt, G.WithName("gain"), G.WithValue(float32(start))),
+	}}
+	G.Set(drift, must(G.Sin(drift)))
+	h := must(G.Dropout(must(G.Add(must(G.Mul(x, r.weights[0])), drift)), 0.25))
+	h, _, _, op, err := G.BatchNorm(must(G.Reshape(h, tensor.Shape{4, 2, 2, 2})), r.weights[1], n.input(list{0.5}, 1, 2, 1, 1), 0.3, 1e-5)
+	check(t, err)
+	r.norm, r.loss = op, must(G.Mean(must(G.Square(must(G.Sin(must(G.Mul(h, r.weights[2]))))))))
+	differentiate(t, r.loss, r.weights...)
+	r.Machine = machine(t, n.ExprGraph, append(placed(r.weights...), fusegraph.BindDualValues(), fusegraph.WithDeterministic(), fusegraph.WithSeed(uint64(start)))...)
+	t.Cleanup(func() { check(t, solver.Close()) })
+	return r
+}
+
+// runs returns the losses, and then the statistics.
+func (r resumable) runs(from, to int) (seen list) {
+	for run := from; run < to; run++ {
+		check(r.t, r.RunAll())
+		if seen = append(seen, floats(r.t, r.loss.Value())...); run%2 == 1 {
+			check(r.t, r.solver.Step(G.NodesToValueGrads(r.weights)))
+		}
+	}
+	mean, variance := r.norm.Stats()
+	return slices.Concat(seen, floats(r.t, mean), floats(r.t, variance))
+}
+
+func TestAResumedRunRepeatsTheLossesExactly(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		path, rate := filepath.Join(t.TempDir(), "run.ckpt"), G.WithLearnRate(0.05)
+		for _, c := range []struct {
+			open      func(...G.SolverOpt) *fusegraph.Solver
+			precision fusegraph.Precision
+		}{
+			{fusegraph.NewAdamW, fusegraph.Native}, {fusegraph.NewMomentum, fusegraph.BF16},
+			{fusegraph.NewVanillaSolver, fusegraph.FP16}, {fusegraph.NewBarzilaiBorweinSolver, fusegraph.Native},
+		} {
+			open := func(start float64) resumable {
+				return newResumable(t, start, c.open(rate), func(nodes ...*G.Node) []fusegraph.Option {
+					return append(placed(nodes...), fusegraph.WithPrecision(c.precision))
+				})
+			}
+			for _, stop := range []int{0, 4, 5} {
+				whole, saver, resumed := open(1), open(1), open(2)
+				whole.runs(0, stop)
+				saver.runs(0, stop)
+				check(t, saver.SaveCheckpoint(path, saver.solver))
+				want := whole.runs(stop, 10)
+				wantClose(t, "the run that saved", saver.runs(stop, 9)[:9-stop], want[:9-stop], 0)
+				for _, r := range []resumable{resumed, saver} {
+					check(t, r.LoadCheckpoint(path, r.solver))
+					wantClose(t, "the run that loaded", r.runs(stop, 10), want, 0)
+				}
+			}
+		}
+		if files, _ := os.ReadDir(filepath.Dir(path)); len(files) != 1 || files[0].IsDir() {
+			t.Errorf("the folder holds %v", files)
+		}
+	})
+}
+
+func TestACheckpointMovesBetweenDevicesAndMeshes(t *testing.T) {
+	eachLaunch(t, 2, func(t *testing.T, device fusegraph.Option) {
+		path := filepath.Join(os.TempDir(), fmt.Sprint("fusegraph-checkpoint-", os.Getppid())) // the same on all ranks
+		t.Cleanup(func() { _ = os.Remove(path) })
+		onHost := func(...*G.Node) []fusegraph.Option { return []fusegraph.Option{onCPU} }
+		open := func(start float64, placed func(...*G.Node) []fusegraph.Option) resumable {
+			return newResumable(t, start, fusegraph.NewAdamSolver(G.WithLearnRate(0.05)), placed)
+		}
+		whole, last := open(1, onHost), open(3, onHost)
+		sharded := open(2, func(weights ...*G.Node) []fusegraph.Option {
+			return []fusegraph.Option{device, twoRanks, fusegraph.WithResident(weights...), fusegraph.WithSharding(weights[0], "", "x")}
+		})
+		own := filepath.Join(t.TempDir(), "first")
+		whole.runs(0, 3)
+		check(t, errors.Join(whole.SaveCheckpoint(own, whole.solver), sharded.LoadCheckpoint(own, sharded.solver)))
+		wantClose(t, "on the mesh", sharded.runs(3, 7), whole.runs(3, 7), 1e-4)
+		check(t, errors.Join(sharded.SaveCheckpoint(path, sharded.solver), last.LoadCheckpoint(path, last.solver)))
+		wantClose(t, "after the mesh", last.runs(7, 11), whole.runs(7, 11), 1e-4)
+	})
+}
+
+func TestABadCheckpointChangesNothing(t *testing.T) {
+	folder := t.TempDir()
+	in := func(name string) string { return filepath.Join(folder, name) }
+	open := func(start float64) resumable {
+		return newResumable(t, start, fusegraph.NewAdamSolver(), func(nodes ...*G.Node) []fusegraph.Option {
+			return []fusegraph.Option{onCPU, fusegraph.WithResident(nodes...)}
+		})
+	}
+	saver, r, other := open(1), open(2), newDescent(t, nil)
+	saver.runs(0, 2)
+	check(t, errors.Join(saver.SaveCheckpoint(in("good"), saver.solver), saver.SaveCheckpoint(in("bare")), machine(t, other.ExprGraph, onCPU).SaveCheckpoint(in("other"))))
+	data, err := os.ReadFile(in("good"))
+	check(t, errors.Join(err, os.WriteFile(in("cut"), data[:len(data)-1], 0o600), safetensors.Save(in("weights.safetensors"), r.weights...)))
+
+	for name, cause := range map[string]string{"none": "no such file", "cut": "cut off", "bare": "fewer solvers", "other": "no tensor", "weights.safetensors": "no checkpoint"} {
+		wantError(t, r.LoadCheckpoint(in(name), r.solver), name, cause)
+	}
+	wantError(t, r.LoadCheckpoint(in("good"), fusegraph.NewMomentum()), "Adam", "Momentum")
+	wantError(t, r.LoadCheckpoint(in("good"), r.solver, r.solver), "twice")
+	wantError(t, r.SaveCheckpoint(in("good"), nil), "solver 0")
+	wantError(t, r.SaveCheckpoint(in("none/file")), "none/file")
+	wantClose(t, "the losses", r.runs(0, 4), open(2).runs(0, 4), 0)
+
+	check(t, safetensors.Load(in("good"), r.weights[0]))
+	wantClose(t, "a weight that was loaded alone", floats(t, r.weights[0].Value()), floats(t, saver.weights[0].Value()), 0)
+	check(t, r.LoadCheckpoint(in("good"), r.solver))
+	wantError(t, r.solver.Step(G.NodesToValueGrads(r.weights[1:])), `moments of "w"`)
+}
