@@ -37,6 +37,9 @@ type (
 		transposed bool
 		grad       *matrix // nil before the first run
 		summed     bool
+		// product is its part of the loss, which no run delivers unasked.
+		product *G.Node
+		ran     *matrix // what the last run made of that, if it is known
 	}
 	// trainee is a graph whose loss is the sum of (a + b) ⊙ x, with the rows of x in the order of ids.
 	trainee struct {
@@ -104,7 +107,8 @@ func (w *world) newProgram() *trainee {
 	p.x = p.input(list{1}, 2, 2)
 	rows := must(G.ByIndices(p.x, G.NodeFromAny(p.ExprGraph, tensor.New(tensor.WithBacking(p.ids)), G.WithName("ids")), 0))
 	a, b := p.weights[0].Node, p.weights[1].Node
-	p.loss = must(G.Add(must(G.Sum(must(G.HadamardProd(a, rows)))), must(G.Sum(must(G.HadamardProd(b, rows))))))
+	p.weights[0].product, p.weights[1].product = must(G.HadamardProd(a, rows)), must(G.HadamardProd(b, rows))
+	p.loss = must(G.Add(must(G.Sum(p.weights[0].product)), must(G.Sum(p.weights[1].product))))
 	differentiate(w.T, p.loss, a, b)
 	return p
 }
@@ -150,6 +154,12 @@ func (w *world) run(p *trainee, m *opened) {
 	}
 	training := slices.ContainsFunc(p.machines, func(m *opened) bool { return m.accumulates })
 	for _, l := range p.weights {
+		if l.ran = nil; !l.unannounced {
+			l.ran = new(x)
+			for i := range x {
+				l.ran[i] *= l.want[l.at(i)]
+			}
+		}
 		switch {
 		case l.summed && m.accumulates:
 			for i := range x {
@@ -214,6 +224,18 @@ func (w *world) readGradient(l *learnable) {
 	}
 }
 
+// readProduct may find that what the run read is gone, but never another value.
+func (w *world) readProduct(l *learnable) {
+	for i := 0; l.ran != nil && i < len(l.ran); i++ {
+		got, err := l.product.Value().(tensor.Tensor).At(i/2, i%2)
+		if err != nil {
+			wantError(w.T, err, "overwritten")
+			return
+		}
+		w.expect(fmt.Sprint("element ", i, " of the product of ", l.Name()), float64(got.(float32)), l.ran[i])
+	}
+}
+
 func (w *world) write(l *learnable, v G.Value) {
 	i, x := w.IntN(4), w.IntN(3)
 	w.must(v.(tensor.Tensor).SetAt(float32(x), i/2, i%2))
@@ -260,7 +282,7 @@ func (w *world) act() {
 	p := w.programs[w.IntN(len(w.programs))]
 	m, l := p.machines[w.IntN(len(p.machines))], p.weights[w.IntN(2)]
 	resident := slices.Contains(m.resident, l.Node)
-	names := []string{"run", "run", "run", "step", "step", "step one", "stock step", "stock step", "fail", "read", "gradient", "gradient", "edit gradient", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
+	names := []string{"run", "run", "run", "step", "step", "step one", "stock step", "stock step", "fail", "read", "product", "gradient", "gradient", "edit gradient", "encode", "write", "retain", "let", "upload", "download", "open", "close", "race"}
 	name := names[w.IntN(len(names))]
 	w.history = append(w.history, fmt.Sprint(name, " ", slices.Index(w.programs, p), slices.Index(p.machines, m), " ", l.Name()))
 	switch name {
@@ -278,6 +300,8 @@ func (w *world) act() {
 		p.ids[1] = 1
 	case "read":
 		w.read(l, l.Value())
+	case "product":
+		w.readProduct(l)
 	case "gradient":
 		w.readGradient(l)
 	case "edit gradient":
