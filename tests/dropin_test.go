@@ -152,6 +152,23 @@ func TestVMOptsSetTheModeAndTheTypes(t *testing.T) {
 	}
 }
 
+func TestAClassifiersPredictionIsPlainFromTheFirstRun(t *testing.T) {
+	for _, eps := range (list{0, 1e-7}) {
+		n := newNet(tensor.Float32)
+		w := n.random(1, 5, 3)
+		prediction := must(G.SoftMax(must(G.Mul(n.random(1, 4, 5), w))))
+		guarded := prediction
+		if eps > 0 {
+			guarded = must(G.Add(prediction, n.constant(eps)))
+		}
+		differentiate(t, must(G.Neg(must(G.Mean(must(G.HadamardProd(must(G.Log(guarded)), n.input(list{0, 1, 0}, 4, 3))))))), w)
+		check(t, fusegraph.NewTapeMachine(n.ExprGraph).RunAll())
+		if _, plain := prediction.Value().(*tensor.Dense); !plain {
+			t.Errorf("the prediction is a %T", prediction.Value())
+		}
+	}
+}
+
 func TestTheLispMachineTrainsWithAMachineForEachStep(t *testing.T) {
 	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
 		stock, p := newTwoLayers(5), newTwoLayers(5)

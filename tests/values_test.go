@@ -4,13 +4,16 @@ import (
 	"bytes"
 	"encoding/gob"
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph"
+	"github.com/fusegraph/fusegraph/internal/runtime/resident"
 	"github.com/fusegraph/fusegraph/internal/testkit/optest"
 	"github.com/fusegraph/fusegraph/nn"
 )
@@ -76,6 +79,19 @@ func TestValuesAreThoseOfTheRunWhenFirstReadAfterAStep(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+func TestValuesOutliveAMachineThatWasDropped(t *testing.T) {
+	eachPlacement(t, func(t *testing.T, placed func(...*G.Node) []fusegraph.Option) {
+		reference, p := newTwoLayers(80).trained(t), newTwoLayers(80).trained(t)
+		train(t, machine(t, reference.ExprGraph, onCPU), fusegraph.NewVanillaSolver(), reference.cost, reference.weights, 3)
+		train(t, fusegraph.NewTapeMachine(p.ExprGraph, fusegraph.VMOptions(placed(p.weights...)...)), fusegraph.NewVanillaSolver(), p.cost, p.weights, 3)
+		for rounds := 0; rounds < 3 || resident.Find(p.weights[0].Value()) != nil; rounds++ {
+			runtime.GC()
+			time.Sleep(time.Millisecond)
+		}
+		wantClose(t, "the insides", p.insides(t), reference.insides(t), 1e-10)
 	})
 }
 

@@ -37,14 +37,25 @@ func (s *Source) anticipated(costs G.Nodes) (nodes G.Nodes) {
 		if kind != "elemBinOp" || label < 0 {
 			return in
 		}
-		prediction := in[1-label]
-		for isUnary(prediction, "ln") || isUnary(prediction, "neg") {
-			prediction = operands(prediction)[0]
-		}
-		if !isLeaf(prediction) && kindOf(prediction) != "softmaxOp" { // which is inside the fusion of a cross-entropy
+		if prediction := behindLog(in[1-label]); !isLeaf(prediction) {
 			add(prediction)
 		}
 		return nil
 	})
 	return nodes
+}
+
+// behindLog returns p of -log(p + ε), with any of the three left out.
+func behindLog(n *G.Node) *G.Node {
+	for isUnary(n, "neg") {
+		n = operands(n)[0]
+	}
+	if !isUnary(n, "ln") {
+		return n
+	}
+	n = operands(n)[0]
+	if i := slices.IndexFunc(operands(n), isConstant); i >= 0 && isBinary(n, "+") {
+		return operands(n)[1-i]
+	}
+	return n
 }

@@ -88,7 +88,7 @@ func New(g *G.ExprGraph, c *Config) (*Machine, error) {
 	}
 	// Closing a mesh takes all its ranks, and other code may still be using a device pointer.
 	if m.config.World == nil && m.config.foreign == nil {
-		m.client.ReleaseWhenDropped()
+		m.client.ReleaseWhenDropped(m.settleWhenDropped())
 	}
 	return m, nil
 }
@@ -286,7 +286,7 @@ func (m *Machine) ForceCPU() error {
 		case c.World != nil || c.foreign != nil:
 			return errors.New("ForceCPU: a machine with a mesh or device pointers cannot leave its card")
 		}
-		m.last.settle()
+		m.last.settle(true)
 		m.client.Train(nil)
 		m.recorder.Lock() // for the settings
 		defer m.recorder.Unlock()
@@ -320,7 +320,7 @@ func (m *Machine) describe() Description {
 // Close brings resident values home, and frees the machine's memory.
 func (m *Machine) Close() error {
 	err := m.locked(resident.Bringing, func() error {
-		m.last.settle()
+		m.last.settle(true)
 		errs := []error{m.client.Close()}
 		for i, out := range m.current.Outputs {
 			if k := m.current.results[i]; k != nil {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"weak"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -18,6 +19,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
+	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 const (
@@ -35,6 +37,7 @@ const (
 type recorder struct {
 	sync.Mutex
 	settings *engine.Settings
+	latest   *record
 	asked    map[frontend.Ask]bool
 	answers  []answer // that the machine has yet to learn of
 	any      atomic.Bool
@@ -169,7 +172,8 @@ func (r *record) lose() {
 }
 
 // settle comes before a machine frees its memory. It fetches what only a device has, the smallest first, as far as that is cheap.
-func (r *record) settle() {
+// It reads the program's memory only during a call, when no one is writing it.
+func (r *record) settle(inCall bool) {
 	if r == nil {
 		return
 	}
@@ -177,7 +181,7 @@ func (r *record) settle() {
 	defer r.Unlock()
 	var away []int
 	for i := range r.snapshots {
-		if s := &r.snapshots[i]; s.copied == nil && (s.tensor != nil || s.onCard && (!s.summed || checksum(s.data) != s.sum)) {
+		if s := &r.snapshots[i]; s.copied == nil && (s.tensor != nil || s.onCard && (!inCall || !s.summed || checksum(s.data) != s.sum)) {
 			away = append(away, i)
 		}
 	}
@@ -190,13 +194,29 @@ func (r *record) settle() {
 			if t, err := s.get(r.inputs[i], r.card, i); err == nil { // else a handle that needs it will say so
 				s.copied = t.Bytes
 			}
-		} else if s.tensor != nil && s.tensor.Version() == s.version && !s.tensor.Ahead() {
+		} else if inCall && s.tensor != nil && s.tensor.Version() == s.version && !s.tensor.Ahead() {
 			s.data = s.tensor.Host()
 			s.sum, s.summed = checksum(s.data), true
 		}
 		s.contents = contents{}
 	}
 	r.card = nil
+}
+
+// settleWhenDropped returns what does so for a machine that is never closed, or nil if it keeps nothing on a device.
+func (m *Machine) settleWhenDropped() func() {
+	if _, onCard := m.config.Device.(gpu.Device); !onCard && len(m.inputs) == 0 {
+		return nil
+	}
+	shared := weak.Make(m.recorder)
+	return func() {
+		if r := shared.Value(); r != nil {
+			r.Lock()
+			latest := r.latest
+			r.Unlock()
+			latest.settle(false)
+		}
+	}
 }
 
 // record follows a run of p, before its results overwrite any input.
@@ -221,7 +241,7 @@ func (m *Machine) record(p *program) {
 		r.buffer, last.buffer, last.lost = last.buffer, nil, true
 	}
 	m.last, p.record, r.random, r.lost = r, r, m.config.Random, false
-	m.records++
+	m.records, m.recorder.latest = m.records+1, r
 	clear(r.values)
 	for i := range r.snapshots {
 		if s := &r.snapshots[i]; p.snapshot(s, i, first) != nil { // the plan does not read it, or the run would have failed

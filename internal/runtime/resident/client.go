@@ -218,8 +218,9 @@ func (c *Client) Release() error {
 
 // ReleaseWhenDropped arranges for Release once the client is unreachable. That leaves the
 // nodes alone, since their user may be reading them; their handles go on working.
-func (c *Client) ReleaseWhenDropped() {
-	c.cleanup = runtime.AddCleanup(c, func(h *holdings) { go h.abandon() }, c.held)
+// It first calls before, if that is set, which must lead to no node.
+func (c *Client) ReleaseWhenDropped(before func()) {
+	c.cleanup = runtime.AddCleanup(c, func(h *holdings) { go h.abandon(before) }, c.held)
 }
 
 // holdings are what a client has on devices. They lead to no node, since a
@@ -246,7 +247,7 @@ func (h *holdings) releaseResults() (err error) {
 	return err
 }
 
-func (h *holdings) abandon() {
+func (h *holdings) abandon(before func()) {
 	c := &Client{held: h}
 	table.Lock() // which orders this after the client's last call
 	for _, t := range h.tensors {
@@ -255,6 +256,9 @@ func (h *holdings) abandon() {
 	table.Unlock()
 	c.Lock(Using)
 	defer c.Unlock()
+	if before != nil {
+		before()
+	}
 	if err := c.Release(); err != nil {
 		slog.Error("fusegraph: closing a machine that was dropped", "error", err)
 	}
