@@ -94,12 +94,12 @@ var maker = regexp.MustCompile(`(\w+)\.func\d+$`)
 
 func (vm stockVM) apply(kind VM, opt G.VMOpt) (err error) {
 	defer func() {
-		if r := recover(); r != nil {
+		if recover() != nil {
 			name := runtime.FuncForPC(reflect.ValueOf(opt).Pointer()).Name()
 			if found := maker.FindStringSubmatch(name); found != nil {
 				name = found[1]
 			}
-			err = fmt.Errorf("%s: the %s does not take this option: %v", name, kind, r)
+			err = fmt.Errorf("%s: the %s does not take this option, or not with these arguments", name, kind)
 		}
 	}()
 	opt(vm.Addr().Interface().(G.VM))
