@@ -13,7 +13,6 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/frontend"
-	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/plan"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
@@ -31,16 +30,9 @@ type Machine struct {
 	compared map[*G.Node]contents // the inputs that the ranks of its mesh have found equal
 	fedBack  []feedback           // those that the program was seen to make
 
-	// The program has asked for these. Runs deliver the merged from their own plans and those apart from a second; the rest are new.
-	merged, apart, expected []frontend.Ask
-	records                 int
-	recorder                *recorder
-	last                    *record        // of the last run, unless that delivered everything
-	deferred                []frontend.Ask // what runs deliver to no one
-	cleared                 bool           // those nodes, of what other machines had left them
-	logged                  *program       // the plan that the log has shown last
-	watched                 []frontend.Ask
-
+	asking
+	logged  *program // the plan that the log has shown last
+	watched []frontend.Ask
 	scales  map[string]*lossScale // by the adding of a plan's key
 	adviser adviser
 	idle    idleness
@@ -116,7 +108,7 @@ func open(g *G.ExprGraph, c *Config, runs bool) (*Machine, error) {
 	}
 	m := &Machine{
 		config: c, client: resident.NewClient(g), resident: map[*G.Node]bool{}, inputs: map[*G.Node]*resident.Input{},
-		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, recorder: &recorder{settings: &c.Settings},
+		results: map[resultKey]*kept{}, fetched: map[*G.Node]graph.Tensor{}, asking: asking{recorder: &recorder{settings: &c.Settings}},
 	}
 	m.client.Lock(resident.Using)
 	defer m.client.Unlock()
@@ -227,74 +219,6 @@ func (m *Machine) run(execute func(*program) error) error {
 	return nil
 }
 
-// Let binds an input.
-func (m *Machine) Let(n *G.Node, value any) error {
-	err := m.locked(resident.Using, func() error {
-		if n == nil || value == nil || !m.source.Has(n) {
-			return errors.New("cannot Let: want a node of the machine's graph, and a value")
-		}
-		return G.Let(n, value)
-	})
-	if err != nil || !resident.Any() {
-		return err
-	}
-	// The first claim was on the old tensor.
-	return m.locked(resident.Using, func() error { return resident.Given(n) })
-}
-
-// Set binds a to the value that b has now.
-func (m *Machine) Set(a, b *G.Node) error {
-	var value G.Value
-	err := m.locked(resident.Using, func() (err error) {
-		switch {
-		case a == nil || b == nil || !m.source.Has(a) || !m.source.Has(b):
-			return errors.New("cannot Set: want two nodes of the machine's graph")
-		case a.Op() != nil:
-			return fmt.Errorf("cannot Set %q: it is computed, and only inputs can be bound", frontend.Name(a))
-		case b.Value() == nil:
-			return fmt.Errorf("cannot Set %q: %q has no value yet", frontend.Name(a), frontend.Name(b))
-		}
-		value, err = resident.Plain(b.Value())
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return m.Let(a, gvalue.Behind(value))
-}
-
-// UnbindAll takes their values from the computed nodes, even after Close.
-func (m *Machine) UnbindAll() {
-	if m == nil || m.failed != nil {
-		return
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.client.Lock(resident.Using)
-	defer m.client.Unlock()
-	m.last = nil
-	m.current.Origin.Unbind()
-}
-
-// ForceCPU makes later runs take place on the CPU.
-func (m *Machine) ForceCPU() error {
-	return m.locked(resident.Using, func() error {
-		c := m.config
-		switch _, onCard := c.Device.(gpu.Device); {
-		case !onCard:
-			return nil
-		case c.World != nil || c.foreign != nil:
-			return errors.New("ForceCPU: a machine with a mesh or device pointers cannot leave its card")
-		}
-		m.last.settle(true)
-		m.client.Train(nil)
-		m.recorder.Lock() // for the settings
-		defer m.recorder.Unlock()
-		c.DeviceName = "cpu"
-		return errors.Join(m.programs.Close(), c.chooseDevice(true))
-	})
-}
-
 // Description is a plan, and what it was made for.
 type Description struct {
 	*engine.Compiled
@@ -319,8 +243,11 @@ func (m *Machine) describe() Description {
 
 // Close brings resident values home, and frees the machine's memory.
 func (m *Machine) Close() error {
+	if m != nil && m.failed != nil {
+		m = nil
+	}
 	err := m.locked(resident.Bringing, func() error {
-		m.last.settle(true)
+		m.recorder.last.settle(true)
 		errs := []error{m.client.Close()}
 		for i, out := range m.current.Outputs {
 			if k := m.current.results[i]; k != nil {
@@ -329,7 +256,7 @@ func (m *Machine) Close() error {
 		}
 		return errors.Join(append(errs, m.free())...)
 	})
-	if errors.Is(err, errClosed) || m.failed != nil {
+	if errors.Is(err, errClosed) {
 		return nil
 	}
 	return err
@@ -342,6 +269,6 @@ func (m *Machine) free() error {
 		errs = append(errs, m.config.World.Release())
 	}
 	m.source.Close()
-	m.source, m.inputs, m.results, m.last = nil, nil, nil, nil
+	m.source, m.inputs, m.results = nil, nil, nil
 	return errors.Join(errs...)
 }

@@ -7,19 +7,16 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"weak"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/frontend"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/runtime/engine"
 	"github.com/fusegraph/fusegraph/internal/runtime/resident"
-	"github.com/fusegraph/fusegraph/internal/target/gpu"
 )
 
 const (
@@ -37,10 +34,10 @@ const (
 type recorder struct {
 	sync.Mutex
 	settings *engine.Settings
-	latest   *record
+	last     *record // of the last run, unless that delivered everything
 	asked    map[frontend.Ask]bool
-	answers  []answer // that the machine has yet to learn of
-	any      atomic.Bool
+	answers  []answer    // that the machine has yet to learn of
+	pending  atomic.Bool // there are some
 }
 
 type answer struct {
@@ -86,7 +83,7 @@ func (r *record) Compute(i int) (G.Value, error) {
 		r.asked[a] = true
 		r.origin.Note(a)
 		r.answers = append(r.answers, answer{a, r.values[i]})
-		r.any.Store(true)
+		r.pending.Store(true)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("node %q is computed when it is first read, which failed: %w. Read it straight after the run, or give it to gorgonia.Read",
@@ -181,7 +178,7 @@ func (r *record) settle(inCall bool) {
 	defer r.Unlock()
 	var away []int
 	for i := range r.snapshots {
-		if s := &r.snapshots[i]; s.copied == nil && (s.tensor != nil || s.onCard && (!inCall || !s.summed || checksum(s.data) != s.sum)) {
+		if s := &r.snapshots[i]; s.copied == nil && (s.tensor != nil || s.onCard && r.card != nil && (!inCall || !s.summed || checksum(s.data) != s.sum)) {
 			away = append(away, i)
 		}
 	}
@@ -201,135 +198,4 @@ func (r *record) settle(inCall bool) {
 		s.contents = contents{}
 	}
 	r.card = nil
-}
-
-// settleWhenDropped returns what does so for a machine that is never closed, or nil if it keeps nothing on a device.
-func (m *Machine) settleWhenDropped() func() {
-	if _, onCard := m.config.Device.(gpu.Device); !onCard && len(m.inputs) == 0 {
-		return nil
-	}
-	shared := weak.Make(m.recorder)
-	return func() {
-		if r := shared.Value(); r != nil {
-			r.Lock()
-			latest := r.latest
-			r.Unlock()
-			latest.settle(false)
-		}
-	}
-}
-
-// record follows a run of p, before its results overwrite any input.
-func (m *Machine) record(p *program) {
-	if m.deferred == nil && m.config.World == nil && m.config.foreign == nil { // no rank can compute alone, and no one knows what a device pointer held
-		m.deferred = m.source.Undelivered(p.programs()...)
-	}
-	if len(m.deferred) == 0 {
-		m.last = nil
-		return
-	}
-	m.recorder.Lock()
-	defer m.recorder.Unlock()
-	r, first := p.record, p.record == nil
-	if first || m.config.KeepsRuns {
-		r = &record{recorder: m.recorder, origin: p.Origin, inputs: p.Inputs, asks: m.deferred, snapshots: make([]snapshot, len(p.Inputs))}
-		if !first {
-			copy(r.snapshots, p.record.snapshots)
-		}
-	}
-	if last := m.last; last != nil && last != r && (len(last.buffer) > mostKept || p.learns && m.records >= keptInTraining) {
-		r.buffer, last.buffer, last.lost = last.buffer, nil, true
-	}
-	m.last, p.record, r.random, r.lost = r, r, m.config.Random, false
-	m.records, m.recorder.latest = m.records+1, r
-	clear(r.values)
-	for i := range r.snapshots {
-		if s := &r.snapshots[i]; p.snapshot(s, i, first) != nil { // the plan does not read it, or the run would have failed
-			*s = snapshot{}
-		} else if s.onCard {
-			r.card = p.Compiled
-		}
-	}
-	r.buffer = copyAll(r.snapshots, r.buffer)
-}
-
-func (p *program) snapshot(s *snapshot, input int, first bool) error {
-	data := p.read[input]
-	if s.copied = nil; p.held[input] != nil {
-		held := p.held[input]
-		if data == nil {
-			if err := held.Follow(p.Inputs[input]); err != nil {
-				return err
-			}
-		}
-		s.contents = contents{held.Tensor, held.Tensor.Version()}
-		return nil
-	}
-	if data == nil {
-		t, err := p.data(input)
-		if err != nil {
-			return err
-		}
-		data = t.Bytes
-	}
-	if s.take(data, p.changes[input], p.keeps(input), first) {
-		s.copied = data
-	}
-	return nil
-}
-
-// keeps reports whether the card has a host input from one run to the next. A plan with host ops
-// leads to the graph, so a record that the graph leads to would keep it from ever being collected.
-func (p *program) keeps(input int) bool {
-	if p.kept == nil {
-		p.kept = lists.Tabulate(len(p.Inputs), func(i int) bool { return !p.Origin.RunsHostOps() && p.Keeps(i) })
-	}
-	return p.kept[input]
-}
-
-// cover binds a handle to each node that a run of p has delivered nothing to.
-func (m *Machine) cover(p *program) {
-	undisturbed := m.cleared && m.source.RanLast()
-	if m.cleared = true; !undisturbed {
-		m.source.Ran(p.programs()...)
-	}
-	r := m.last
-	if r == nil {
-		return
-	}
-	r.noteUpdates(p)
-	if r.handles == nil {
-		r.handles = resident.Defer(r, len(r.asks), func(i int) bool { return len(r.origin.ShapeOf(r.asks[i].Node)) == 0 })
-	}
-	// The nodes may have the handles of another plan, or the values of one of Gorgonia's machines.
-	if end := len(r.asks) - 1; !undisturbed || r.asks[0].Bound() != r.handles[0] || r.asks[end].Bound() != r.handles[end] {
-		for i, a := range r.asks {
-			a.Bind(r.handles[i])
-		}
-	}
-}
-
-// noteUpdates follows the inputs that p has overwritten in place.
-func (r *record) noteUpdates(p *program) {
-	if !p.repeatable || len(p.updates) == 0 {
-		return
-	}
-	r.Lock()
-	defer r.Unlock()
-	for _, input := range p.updates {
-		r.snapshots[input].version = r.snapshots[input].tensor.Version()
-	}
-}
-
-// findChanges marks the inputs that a step or the run itself is sure to overwrite.
-func (p *program) findChanges() {
-	evolves := p.evolving()
-	p.learns = slices.ContainsFunc(p.Outputs, func(o *frontend.Output) bool { return o.Kind == frontend.GradientOutput })
-	p.changes = lists.Map(p.Inputs, func(in *frontend.Input) bool { return in.Node == nil || evolves(in) })
-}
-
-// operand is an input of a replay: on the host, or else resident.
-type operand struct {
-	data   graph.Tensor
-	tensor *resident.Tensor
 }

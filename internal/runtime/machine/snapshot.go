@@ -74,6 +74,7 @@ func (s *snapshot) take(data []byte, changes, onCard, first bool) (copies bool) 
 	case s.onCard && first && !changes: // so that a machine which runs once fetches nothing when it closes
 		s.watch(data)
 	case s.onCard:
+		s.summed = s.summed && unsafe.SliceData(data) == unsafe.SliceData(s.data) && glance(data) == s.glance
 		s.data = data
 	case changes || len(data) <= smallOnHost:
 		s.data = data
