@@ -11,23 +11,40 @@ import (
 // cellReach is how many steps after a GEMM its loops are looked for, which keeps the time linear.
 const cellReach = 16
 
-// recurrentWeights returns a load of the weights of a recurrence's step that is contiguous along K, so that a
-// block of a Cell reads whole lines. All steps share the copy, if it takes one.
-func (c *cutter) recurrentWeights(w *graph.Value, e *expr) *expr {
+// recurrentWeights returns a load e of the weights of the step n, or else of a copy that all steps share. That
+// is contiguous along K, so that a block of a Cell reads whole lines, and is made only if the target would run such a Cell.
+func (c *cutter) recurrentWeights(n *graph.Node, e *expr) *expr {
+	w, d := n.In[1], e.at.buffer.DType
 	m, _, _ := matrix(e.at, w.Type)
-	if stride, _ := m.Rows.Stride(); stride <= 1 || !c.opts.Target.Traits().Chains || e.at.buffer.DType == graph.F64 {
+	if stride, _ := m.Rows.Stride(); stride <= 1 {
 		return e
 	}
 	if c.stepWeights.Get(w) == nil {
-		order := layout.Transpose(w.Shape, []int{1, 0})
-		c.stepWeights.Set(w, c.inOrder(order, w, e, c.denseInOrder(order, w, e.at.buffer.DType)).result())
+		if c.stepWeights.Set(w, e); c.opts.Target.CanFuse(bareCell(n.Out[0].Dim(0), w.Dim(1), w.Dim(0), d)) == nil {
+			order := layout.Transpose(w.Shape, []int{1, 0})
+			c.stepWeights.Set(w, c.inOrder(order, w, e, c.denseInOrder(order, w, d)).result())
+		}
 	}
-	return c.stepWeights.Get(w)
+	if copied := c.stepWeights.Get(w); copied.at.buffer.DType == d {
+		return copied
+	}
+	return e
+}
+
+// bareCell only multiplies, by weights that are contiguous along K.
+func bareCell(m, n, k int, d graph.DType) *plan.Cell {
+	dense := func(rows, cols int) plan.View {
+		return plan.Dense(&plan.Buffer{DType: d, Len: rows * cols}, rows, cols)
+	}
+	return &plan.Cell{GEMM: &plan.GEMM{
+		Batch: 1, M: m, N: n, K: k, A: plan.Matrix{View: dense(m, k)}, B: plan.Matrix{View: dense(n, k).Transpose()},
+		Epilogue: *plan.Fill(m, n, graph.F32, plan.Instr{Kind: plan.Accumulator}, dense(m, n)),
+	}}
 }
 
 // fuseCells makes a Cell of each GEMM of a recurrence, with the loops that follow it, where the target gains by it.
 func fuseCells(steps []*plan.Step, recurrent map[*plan.Step]bool, target plan.Target) []*plan.Step {
-	if len(recurrent) == 0 || !target.Traits().Chains {
+	if len(recurrent) == 0 {
 		return steps
 	}
 	touches := map[*plan.Buffer]int{}
@@ -57,9 +74,7 @@ func fuseCells(steps []*plan.Step, recurrent map[*plan.Step]bool, target plan.Ta
 		steps[i] = combined(parts, cell)
 		steps[i].Name = "cell"
 	}
-	steps = slices.DeleteFunc(steps, func(s *plan.Step) bool { return s == nil })
-	markFollowers(steps)
-	return steps
+	return slices.DeleteFunc(steps, func(s *plan.Step) bool { return s == nil })
 }
 
 // takeLoops gives a cell those of the next steps that read its results and can run with it. It returns them, and leaves nil in their places.
@@ -84,33 +99,4 @@ func takeLoops(cell *plan.Cell, next []*plan.Step, target plan.Target) (taken []
 		passed = append(passed, s)
 	}
 	return taken
-}
-
-// markFollowers sets each Cell's Follows.
-func markFollowers(steps []*plan.Step) {
-	// after holds, for a buffer, the weights of the latest Cell that its last writer is or depends on.
-	after, version := map[*plan.Buffer]weightsRead{}, map[*plan.Buffer]int{}
-	for i, s := range steps {
-		reads, writes := s.Work.Buffers()
-		var latest weightsRead
-		for _, b := range reads {
-			if after[b].step > latest.step {
-				latest = after[b]
-			}
-		}
-		if cell, isCell := s.Work.(*plan.Cell); isCell {
-			w := cell.GEMM.B.Buffer
-			cell.Follows = slices.ContainsFunc(reads, func(b *plan.Buffer) bool { return after[b].buffer == w && after[b].step > version[w] })
-			latest = weightsRead{w, i + 1}
-		}
-		for _, b := range writes {
-			after[b], version[b] = latest, i+1
-		}
-	}
-}
-
-// weightsRead is a buffer of weights, and the number, from 1, of a step that reads it.
-type weightsRead struct {
-	buffer *plan.Buffer
-	step   int
 }

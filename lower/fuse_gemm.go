@@ -60,7 +60,7 @@ func (c *cutter) gemm(n *graph.Node) {
 		}
 	}
 	if n.Origin == graph.Recurrence {
-		operands[1] = c.recurrentWeights(n.In[1], operands[1])
+		operands[1] = c.recurrentWeights(n, operands[1])
 	}
 	g := c.addGEMM(n, operands[0], operands[1]).gemm
 	g.TF32, g.Exact = c.opts.TF32 && d == graph.F32 && !exact, exact

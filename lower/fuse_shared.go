@@ -11,7 +11,7 @@ import (
 
 const (
 	// A loop of at most maxSharedPoints takes little longer than its launch.
-	maxSharedPoints = 1 << 17
+	maxSharedPoints = 1 << 19
 	// minAlike is how many such loops must be alike before any is moved.
 	minAlike = 3
 	// maxProlonged is the most bytes of temporaries that moving a loop may keep alive for longer.

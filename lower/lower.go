@@ -57,5 +57,8 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 		}
 		allocate(q, opts.Target.Traits().Borrows)
 	}
-	return fit(p, opts.MemoryLimit, opts.Target.Traits())
+	if p, err = fit(p, opts.MemoryLimit, opts.Target.Traits()); err == nil {
+		markFollowers(p.Steps)
+	}
+	return p, err
 }

@@ -2,6 +2,11 @@ package tests
 
 import (
 	"cmp"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -13,13 +18,33 @@ import (
 )
 
 func TestDifferentialRecurrences(t *testing.T) {
-	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
-		eachProgram(t, programKinds{"recurrences": (*speller).recurrences}, func(t *rapid.T, p spelling) {
-			p.accumulate = p.grad && rapid.IntRange(0, 3).Draw(t, "BindDualValues") == 3
-			p.keepSomeResident(t)
-			p.verifyRounded(t, fusegraph.BF16, device, p.verify(t, tensor.Float32, device))
-		})
+	cpu := fusegraph.WithDevice("cpu")
+	eachProgram(t, programKinds{"recurrences": (*speller).recurrences}, func(t *rapid.T, p spelling) {
+		p.accumulate = p.grad && rapid.IntRange(0, 3).Draw(t, "BindDualValues") == 3
+		p.keepSomeResident(t)
+		p.verifyRounded(t, fusegraph.BF16, cpu, p.verify(t, tensor.Float32, cpu))
 	})
+}
+
+var gpuRecurrences = flag.Int("recurrences", 3, "how many random recurrences to run on the GPU, where each takes dozens of kernels")
+
+func TestRandomRecurrencesOnTheGPU(t *testing.T) {
+	needGPU(t)
+	for seed := range uint64(*gpuRecurrences) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			p, gpu := spelled(unrolled{5, 17, 21, 7, 1}, nil), fusegraph.WithDevice("cuda")
+			p.choose = func() func(string, []string) string {
+				r := rand.New(rand.NewPCG(seed, 5))
+				return func(_ string, options []string) string { return options[r.IntN(len(options))] }
+			}
+			if precision := []fusegraph.Precision{fusegraph.Native, fusegraph.BF16, fusegraph.FP16}[seed%3]; precision == fusegraph.Native {
+				p.verify(t, tensor.Float32, gpu)
+			} else {
+				p.verifyRounded(t, precision, gpu, p.interpret(t, nil))
+			}
+		})
+	}
 }
 
 // spelled is a recurrent net in training, with the usual choices but for those given.
@@ -97,4 +122,27 @@ func TestSmallLoopsThatAreAlikeShareLaunches(t *testing.T) {
 		t.Errorf("4 chunks take %d launches, and 16 take %d:\n%s", few.Launches, many.Launches, many.Plan())
 	}
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) { ghostNorms(4).verify(t, tensor.Float32, device) })
+}
+
+func TestLayersThatShareWeightsStayATransformer(t *testing.T) {
+	n := newNet(tensor.Float32)
+	x, q, k, out := n.random(1, 8, 16), n.random(0.3, 16, 16), n.random(0.3, 16, 16), n.random(0.3, 16, 16)
+	for range 5 {
+		weights := must(G.SoftMax(must(G.Mul(must(G.Mul(x, q)), must(G.Transpose(must(G.Mul(x, k))))))))
+		x = must(G.Add(x, must(G.Mul(must(G.Mul(weights, x)), out))))
+	}
+	if r := explainOnHopper(t, n.ExprGraph); r.Count("attention") != 5 || strings.Contains(r.String(), "recurrence") {
+		t.Errorf("want five attentions and no recurrence, got\n%v", r)
+	}
+}
+
+func TestAnOptimizedRecurrenceIsRight(t *testing.T) {
+	p := spelled(unrolled{5, 3, 6, 7, 2}, map[string]string{"gates": "separate", "input and state": "concatenated"})
+	s, _ := p.build(t, tensor.Float64)
+	o := optimized(t, s.ExprGraph, fusegraph.WithDevice("cpu"))
+	vm := G.NewTapeMachine(o.Graph)
+	defer func() { check(t, vm.Close()) }()
+	check(t, vm.RunAll())
+	want := p.interpret(t, nil)
+	wantClose(t, "the gradients", slices.Concat(lists.Map(mapped(o, s.weights), func(w *G.Node) list { return gradient(t, w) })...), want[1], 1e-11)
 }

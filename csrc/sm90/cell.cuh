@@ -9,6 +9,7 @@
 //
 // Cfg and the epilogue are generated.
 #pragma once
+#include "common/absmax.cuh"
 #include "common/bf16x6.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
@@ -107,8 +108,8 @@ template <class Cfg> struct Block {
   static constexpr u32 kDown = Cfg::kRows / Cfg::kRowGroups / 16, kAcross = ceil_div(Cfg::kParts * Cfg::kTileUnits, 8 * Cfg::kColGroups);
   static constexpr u32 kCols = 8 * kAcross * Cfg::kColGroups, kPitch = kCols | 8;  // which spreads a warp's stores over the banks
   static constexpr u32 kOwnRows = Cfg::kRows / Cfg::kSplitK, kRowTiles = ceil_div(Cfg::kM, Cfg::kRows);
-  // So many steps' fragments of A are on their way at once.
-  static constexpr u32 kAhead = least(kSteps, (kSplitsFloats ? 4 : 6) / kDown);
+  // So many steps' fragments of A are on their way at once. A step that splits floats takes longer than a load.
+  static constexpr u32 kAhead = kSplitsFloats ? 1 : least(kSteps, kDown > 1 ? 2u : 6u);
 
   struct Shared {
     union {
@@ -132,7 +133,7 @@ template <class Cfg> struct Block {
   FG_INLINE u32 depth_of(u32 chunk) const { return (rank * kChunks + chunk) * kChunkDepth + lane_id() % 4 * kLaneDepth; }
 
   // Rows and units beyond the last repeat it. Their sums are never used.
-  FG_INLINE const Elem* row_of_a(u32 row) const { return a + i32(min(row, Cfg::kM - 1) * Cfg::kRowStride); }
+  FG_INLINE const Elem* row_of_a(u32 row) const { return a + i64(Cfg::kM % Cfg::kRows ? min(row, Cfg::kM - 1) : row) * Cfg::kRowStride; }
   FG_INLINE const Elem* column_of_b(u32 part, u32 unit) const {
     return b + i32((min(part, Cfg::kParts - 1) * Cfg::kUnits + min(unit, Cfg::kUnits - 1)) * Cfg::kWeightStride);
   }
@@ -167,18 +168,21 @@ template <class Cfg> struct Block {
     const bool ragged = ((Cfg::kSplitK - 1) * kChunks + least((step + 1) * kSlices, kChunks)) * kChunkDepth > Cfg::kK;
 #pragma unroll
     for (u32 i = 0; i < 2 * kDown; ++i) {
-      const Elem* row = row_of_a(first_row + warp_row + 8 * i + lane_id() / 4);
+      const u32 top = first_row + warp_row + lane_id() / 4;
+      const Elem* row = Cfg::kM % Cfg::kRows ? row_of_a(top + 8 * i) : row_of_a(top) + 8 * i * Cfg::kRowStride;
       if (Cfg::kM <= 8 && i > 0) rows[i] = {};
       else if (ragged) rows[i] = read_fragment<Cfg::kK, Cfg::kDepthStride, Cfg::kRun, true>(row, k);
       else rows[i] = read_fragment<Cfg::kK, Cfg::kDepthStride, Cfg::kRun, false>(row, k);
     }
   }
 
-  FG_INLINE void multiply_step(Sums& sums, const Rows& rows, u32 step) const {
+  // multiply_step also starts on the rows of a later step, in the same registers.
+  FG_INLINE void multiply_step(Sums& sums, Rows& rows, u32 step) const {
     if (!has_step(step)) return;
     typename Core::Operand left[2 * kDown];
 #pragma unroll
     for (u32 i = 0; i < 2 * kDown; ++i) left[i] = Core::prepare(rows[i]);
+    if (step + kAhead < kSteps) read_rows(rows, step + kAhead);
 #pragma unroll
     for (u32 j = 0; j < kAcross; ++j) {
       const auto right = Core::prepare(shared.weights[step * kSlices + slice][warp_tile + j][lane_id()]);
@@ -195,12 +199,12 @@ template <class Cfg> struct Block {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
     Sums sums = {};
-#pragma unroll
+#pragma unroll kSplitsFloats ? 1 : kSteps
     for (u32 step = 0; step < kSteps; ++step) {
       multiply_step(sums, rows[step % kAhead], step);
-      if (step + kAhead < kSteps) read_rows(rows[step % kAhead], step + kAhead);
-      if (step + kAhead == kSteps) meanwhile();
+      if (!kSplitsFloats && step + kAhead == kSteps) meanwhile();
     }
+    if constexpr (kSplitsFloats) meanwhile();
     __syncthreads();  // the sums take the place of the weights
 #pragma unroll
     for (u32 i = 0; i < 2 * kDown; ++i) {
@@ -279,6 +283,7 @@ template <class Cfg> struct Block {
     const auto load = [&](u32, u32, u32 row, u32 unit) { epilogue.load_others(in, row, unit); };
     multiply([&] { at_site<kWidth>(threadIdx.x, load); });
     if constexpr (Cfg::kSplitK > 1) exchange();
+    Amaxes<Epilogue> amaxes;
 #pragma unroll 1
     for (u32 pack = threadIdx.x; pack < least(kOwnRows, Cfg::kM) * Cfg::kTileUnits / kWidth; pack += kThreads) {
       if (pack >= kThreads) at_site<kWidth>(pack, load);
@@ -291,9 +296,12 @@ template <class Cfg> struct Block {
         }
         if constexpr (kSplitsFloats) repair(sums, row, unit);
         Epilogue::set_sums(in, sums);
-        epilogue.store(epilogue.compute(in, row, unit), row, unit);
+        const auto out = epilogue.compute(in, row, unit);
+        epilogue.store(out, row, unit);
+        amaxes.add(out);
       });
     }
+    amaxes.store_by_blocks(epilogue);
   }
 };
 

@@ -121,6 +121,9 @@ func (r *rewriter) regrouped(groups [][]*graph.Value, join func(group []*graph.V
 
 // concat stacks new values of one length along a first axis.
 func (r *rewriter) concat(values []*graph.Value, shape graph.Shape) *graph.Value {
+	// Each step's copy has the concatenation's names, so those must be few.
+	defer func(names []string) { r.Names = names }(r.Names)
+	r.Names = r.Names[:min(len(r.Names), 1)]
 	part := shape
 	if len(shape) == 0 {
 		part = graph.Shape{1}

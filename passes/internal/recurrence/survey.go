@@ -29,7 +29,8 @@ type series struct {
 	number int
 	side   int // the operand that all share
 	steps  []*graph.Node
-	needs  set // the series that any step depends on
+	needs  set  // the series that any step depends on
+	direct bool // a step reads another's result through no other product
 }
 
 // recurs reports whether a step depends on another.
@@ -47,6 +48,7 @@ func (s *series) operands() []*graph.Value {
 type fact struct {
 	series *series
 	needs  set  // the series that it depends on, or is a step of
+	latest set  // those of them that reach it through no other product
 	mixed  bool // it depends on a matmul, and so is no weight
 	feeds  bool // a step of a recurrence depends on it
 	// trained has a bit for each backward pass that reaches it. Nodes are merged only if those are
@@ -78,10 +80,17 @@ func survey(g *graph.Graph) *loops {
 		f := l.facts.At(n)
 		for _, v := range n.In {
 			f.needs.include(l.of(v).needs)
+			f.latest.include(l.of(v).latest)
 		}
-		if f.series != nil {
-			f.series.needs.include(f.needs)
-			f.needs.add(f.series.number)
+		reached := f.latest
+		if n.Op.Has(graph.Multiplies) {
+			f.latest = set{}
+		}
+		if s := f.series; s != nil {
+			s.needs.include(f.needs)
+			s.direct = s.direct || reached.has(s.number)
+			f.needs.add(s.number)
+			f.latest.add(s.number)
 		}
 	}
 	for _, n := range slices.Backward(g.Nodes) {
@@ -177,9 +186,12 @@ func (l *loops) sharable(n *graph.Node) (found []shared) {
 	return found
 }
 
+// longest describes the longest recurrence. Beside attention only a direct one
+// counts: a transformer whose layers or tokens share weights has kernels of its own.
 func (l *loops) longest() (found Found) {
+	attends := len(l.series) > 0 && slices.ContainsFunc(l.g.Nodes, func(n *graph.Node) bool { return n.Op.Has(graph.Attends) })
 	for _, s := range l.series {
-		if s.multiplies() && s.recurs() && len(s.steps) > found.Steps {
+		if s.multiplies() && s.recurs() && (s.direct || !attends) && len(s.steps) > found.Steps {
 			found = Found{len(s.steps), s.steps[len(s.steps)-1].Names}
 		}
 	}

@@ -13,8 +13,12 @@ import (
 
 // BatchedCandidates runs loops with one launch, or one for each of their stages, for those that differ only in their buffers and ordinals.
 func BatchedCandidates(h *plan.Horizontal, gpu arch.Arch) ([]kernel.Candidate, error) {
-	if slices.ContainsFunc(h.Loops, func(l *plan.Loop) bool { return !l.Pointwise() }) {
-		return nil, errors.New("only pointwise loops share launches")
+	first := h.Loops[0]
+	idles := func(l *plan.Loop) bool {
+		return l.Rows == first.Rows && l.Cols == first.Cols && len(l.Instrs) == len(first.Instrs) && !l.Has(plan.AbsMax) && l.Rows*l.Cols <= busyThreads(gpu)
+	}
+	if slices.ContainsFunc(h.Loops, func(l *plan.Loop) bool { return !l.Pointwise() && !idles(l) }) {
+		return nil, errors.New("loops that reduce share launches only if they are small and alike")
 	}
 	return codegen.Only(gpu, func(s *codegen.Sequence) {
 		s.ShareLaunches(len(h.Loops), func(i int) (ordinal int) {

@@ -31,12 +31,25 @@ func TestEqualLoopsShareALaunch(t *testing.T) {
 	for range 18 { // more than one launch holds
 		all = append(all, adam(1027))
 	}
-	recipe := horizontal(t, BatchedCandidates, kerneltest.H100, all...)
-	if len(recipe.Launches) != 4 {
-		t.Fatalf("got %d launches, want 4", len(recipe.Launches))
-	}
 	if _, err := BatchedCandidates(&plan.Horizontal{Loops: []*plan.Loop{all[0], softmax(2, 2, f32)}}, kerneltest.H100); err == nil {
-		t.Error("a reduction shares a launch")
+		t.Error("a reduction shares a launch with a loop that is unlike it")
+	}
+	checkBatched(t, 4, all...)
+}
+
+func TestEqualReductionsShareEachOfTheirLaunches(t *testing.T) {
+	var all []*plan.Loop
+	for ordinal := range 3 {
+		b := plantest.Loop(3000, 9, f32) // so many rows are summed in two launches
+		all = append(all, b.Store(plan.ColumnSum, b.RowVector(f32), b.DropoutAt(5+ordinal, b.Load(b.Matrix(f32)))))
+	}
+	checkBatched(t, 2, all...)
+}
+
+func checkBatched(t *testing.T, launches int, all ...*plan.Loop) {
+	recipe := horizontal(t, BatchedCandidates, kerneltest.H100, all...)
+	if len(recipe.Launches) != launches {
+		t.Fatalf("got %d launches, want %d", len(recipe.Launches), launches)
 	}
 	kerneltest.Compile(t, kerneltest.H100, recipe)
 

@@ -16,7 +16,7 @@ import (
 	"github.com/fusegraph/fusegraph/internal/testkit/plantest"
 )
 
-// spec is a cell whose GEMM adds a bias, and whose loop multiplies the tanh of each part by a state, and drops some.
+// spec is a cell whose GEMM adds a bias, and in f16 finds an amax, and whose loop multiplies the tanh of each part by a state, and drops some.
 type spec struct {
 	dtype               graph.DType
 	m, k, parts, units  int
@@ -47,6 +47,9 @@ func (s spec) cell() *plan.Cell {
 	e := plantest.Loop(s.m, n, s.dtype)
 	sums := e.Matrix(graph.F32)
 	e.Store(plan.Each, sums, e.Apply(graph.Add, e.Apply(graph.Mul, e.Accumulator(), e.Const(1/math.Sqrt(float64(s.k)))), e.Load(e.RowVector(s.dtype))))
+	if s.dtype == graph.F16 {
+		e.Store(plan.AbsMax, plan.View{Buffer: plantest.Buffer(graph.F32, 1)}, e.Stores[0].Value)
+	}
 	g := plantest.GEMM(plan.Matrix{View: a}, plan.Matrix{View: lines(n).Transpose()}, &e.Loop)
 	g.TF32 = s.tf32
 

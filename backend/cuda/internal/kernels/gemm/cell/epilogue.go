@@ -11,7 +11,7 @@ import (
 )
 
 // An epilogue within these limits leaves two blocks the registers to share an SM.
-const maxParts, maxInstrs, maxLoads = 8, 192, 24
+const maxParts, maxInstrs, maxLoads, maxAmaxes = 8, 192, 24, 4
 
 // epilogue is all of a cell's loops as one, with a column for each unit.
 type epilogue struct {
@@ -24,7 +24,8 @@ func newEpilogue(c *plan.Cell) (*epilogue, error) {
 	g := c.GEMM
 	loops, units := append([]*plan.Loop{&g.Epilogue}, c.Loops...), g.N
 	for _, l := range loops {
-		if l.Compute != graph.F32 || !l.Pointwise() || l.Has(plan.AbsMax) || l.Rows*l.Cols%g.M != 0 {
+		rows, cols := l.Reduces()
+		if l.Compute != graph.F32 || rows || cols || l.Has(plan.PerRow) || l.Rows*l.Cols%g.M != 0 {
 			return nil, errors.New("its loops are pointwise in f32, over whole rows")
 		}
 		units = layout.GCD(units, l.Rows*l.Cols/g.M)
@@ -51,7 +52,7 @@ func newEpilogue(c *plan.Cell) (*epilogue, error) {
 	switch {
 	case slices.ContainsFunc(e.Stores, func(s plan.Store) bool { return s.View.Overlaps(g.A.View) || s.View.Overlaps(g.B.View) }):
 		return nil, errors.New("a loop overwrites an operand")
-	case len(e.Instrs) > maxInstrs || loads > maxLoads:
+	case len(e.Instrs) > maxInstrs || len(e.StoresOf(plan.AbsMax)) > maxAmaxes || loads > maxLoads:
 		return nil, errors.New("the loops are too large")
 	}
 	e.Stores = slices.DeleteFunc(e.Stores, func(s plan.Store) bool { return slices.Contains(c.Private, s.View.Buffer) })
@@ -118,14 +119,25 @@ func (m *merger) addPart(l *plan.Loop, part int, sums []int) bool {
 		if slices.ContainsFunc(m.earlier.Views(), func(v *plan.View) bool { return v.Overlaps(s.View) }) {
 			return false
 		}
-		m.Stores = append(m.Stores, plan.Store{Value: numbers[s.Value], View: s.View})
+		s.Value = numbers[s.Value]
+		m.store(s)
 	}
 	return true
 }
 
+// store adds s, or has it share the amax of another part.
+func (m *merger) store(s plan.Store) {
+	i := slices.IndexFunc(m.Stores, func(old plan.Store) bool { return s.Kind == plan.AbsMax && old.View.Equal(s.View) })
+	if i < 0 {
+		m.Stores = append(m.Stores, s)
+		return
+	}
+	m.Stores[i].Value = m.Apply(graph.Max, m.Apply(graph.Abs, m.Stores[i].Value), m.Apply(graph.Abs, s.Value))
+}
+
 // load returns the instruction that gives in's value, unless another thread may store that.
 func (m *merger) load(in plan.Instr) (int, bool) {
-	if i := slices.IndexFunc(m.earlier.Stores, func(s plan.Store) bool { return s.View.Equal(in.View) }); i >= 0 {
+	if i := slices.IndexFunc(m.earlier.Stores, func(s plan.Store) bool { return s.Kind == plan.Each && s.View.Equal(in.View) }); i >= 0 {
 		m.continues = true
 		return m.earlier.Stores[i].Value, slices.Contains(elementTypes, in.View.Buffer.DType) // other stores convert
 	}

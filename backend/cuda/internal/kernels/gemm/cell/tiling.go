@@ -6,6 +6,7 @@ import (
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 // Sizes that csrc/sm90/cell.cuh shares.
@@ -16,6 +17,7 @@ const (
 	chunkBytes       = 4 * codegen.VectorBytes // of a row, along K
 	sumBytes         = 4
 	barrierBytes     = 16
+	amaxBytes        = 1 << 10 // of static shared memory, up to where the dynamic part is aligned
 )
 
 // A warp's tile leaves it the registers for its operands.
@@ -101,13 +103,17 @@ func (p *problem) eachTiling(visit func(tiling)) {
 
 func (p *problem) fits(t tiling) bool {
 	rows, cols := t.rows/t.rowGroups, p.cols(t)/t.colGroups
-	return rows <= maxWarpRows && rows*cols <= maxWarpSums && p.chunks(t) <= maxWarpChunks*t.slices() && p.sharedBytes(t) <= p.gpu.SharedBytes
+	return rows <= maxWarpRows && rows*cols <= maxWarpSums && p.chunks(t) <= maxWarpChunks*t.slices() && p.resident(t) > 0
 }
 
 // resident is the number of blocks that an SM holds. With two, the next step's is there before this one's ends.
 func (p *problem) resident(t tiling) int {
 	const reserved = 1 << 10 // for each block, by the system
-	return min((p.gpu.SharedBytes+reserved)/(p.sharedBytes(t)+reserved), 2)
+	bytes := p.sharedBytes(t) + reserved
+	if p.epilogue.Has(plan.AbsMax) {
+		bytes += amaxBytes
+	}
+	return min((p.gpu.SharedBytes+reserved)/bytes, 2)
 }
 
 // cycles estimates how long t takes, less what is the same for all.
