@@ -115,6 +115,9 @@ func (m merger) noGEMMOperand() bool {
 }
 
 func (m merger) fitsEpilogue() bool {
+	if m.first().gemm != nil && !m.eachOperand(func(_ *expr, w *fusionNode) bool { return !w.findsRowMax() }) {
+		return false // that is complete only when the GEMM has ended
+	}
 	if m.g.reducing[m.first()] && (m.perRow() || m.p.len == m.g.len && m.p.store == plan.PerRow) {
 		return true
 	}

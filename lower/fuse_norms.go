@@ -7,7 +7,8 @@ import (
 )
 
 // proposeNorms lets a GEMM take row reductions into its epilogue, if a loop that sums no columns
-// starts with one of its result. It reports whether there is such a GEMM. The target may still decline.
+// starts with one of its result, or if it finds its rows' maxima. It reports whether there is such a GEMM.
+// The target may still decline.
 func (s *fuser) proposeNorms(groups []*fusionGroup) bool {
 	for _, g := range groups {
 		first := g.nodes[0]
@@ -20,6 +21,7 @@ func (s *fuser) proposeNorms(groups []*fusionGroup) bool {
 			}
 		}
 	}
+	s.proposeRowMaxima(groups)
 	return len(s.reducing) > 0
 }
 

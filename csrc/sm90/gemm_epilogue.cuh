@@ -17,6 +17,7 @@
 #include "common/absmax.cuh"
 #include "common/atomics.cuh"
 #include "sm90/gemm_column_sums.cuh"
+#include "sm90/gemm_row_amaxes.cuh"
 #include "sm90/gemm_unaligned.cuh"
 #include "common/pack.cuh"
 
@@ -54,13 +55,14 @@ FG_INLINE u32 kept_bits(uint4 block, u32 threshold) {
 template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   using Body = typename Epilogue::Body;
   using Index = typename Body::Index;
+  using Whole = typename RowAmaxes<Epilogue>::Others;
   using Sums = ColumnSums<Cfg, Epilogue>;
   static constexpr int kLoads = Epilogue::kLoads, kStores = Epilogue::kStores, kMasks = Epilogue::kMasks;
   static constexpr int kPairs = 16;  // of one thread in one chunk
 
  public:
   static constexpr int kAcross = Cfg::kTileN / kChunkCols, kChunks = kBands * kAcross;
-  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes, kAmaxes = Body::kAmaxes;
+  static constexpr int kSlotsBytes = Cfg::kStoreSlots * kChunkBytes, kAmaxes = Whole::kAmaxes;
 
   // All blocks finish a tile at about the same time, faster than L2 takes the
   // results. So the last kHeld stores of a tile wait in registers, as chores.
@@ -121,9 +123,10 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   FG_INLINE void finish(int c, Coord first, const float (&acc)[kBands][kAcc], const u32 (&staged)[kLoads + 1][4][4]) {
     typename Body::Results results[kPairs];
     typename Sums::Terms terms;
+    RowAmaxes<Epilogue> of_rows;
     compute(c, first, acc, staged, [&](int n, Coord at, const typename Body::Results& out) {
       results[n] = out;
-      if (inside(at)) amaxes.add(out);
+      if (inside(at)) amaxes.add(out), of_rows.add(n % 2, out);
       Sums::collect(terms, n, out, !kRaggedM || at.row < Cfg::kM);
       if constexpr (Epilogue::kNorms) {
         if (c % kAcross == 0 && n < 2 && at.col == 0 && inside(at)) epilogue.body.store_row(out, row_of(at));
@@ -131,6 +134,8 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
     });
     store_results(c, first, results);  // last, since a store would hold up the loads after it
     column_sums.add(c % kAcross, terms);
+    const Coord own = pair_of(chunk_of(first, c), lane_id() % 2);
+    of_rows.store(epilogue.body, row_of(own), !kRaggedM || own.row < Cfg::kM);
   }
 
   // With a norm, find_operand first replaces each chunk by the norm's operand, and the caller then sets the moments of the thread's rows.
@@ -180,7 +185,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
       named_sync(3, 32 * kWarps);
 #pragma unroll
       for (int k = 0; k < kAmaxes; ++k) amaxes.amax[k] = __uint_as_float(of_warp[k][lane_id() % kWarps]);
-      if (warp == 0) amaxes.store_by_warps(epilogue.body, Cfg::kBlocks);
+      if (warp == 0) amaxes.store_by_warps({epilogue.body}, Cfg::kBlocks);
     }
   }
 
@@ -202,7 +207,7 @@ template <class Cfg, class Epilogue, int kBands> class WarpEpilogue {
   const u32 slots;
   const typename Epilogue::Scalars scalars;
   const KeptVectors& kept_vectors;
-  Amaxes<Body> amaxes;
+  Amaxes<Whole> amaxes;
   Sums column_sums;
   u32 next_slot = 0;
   // These start with a value, though it is never used. A loop-carried variable with

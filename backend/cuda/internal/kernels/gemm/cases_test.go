@@ -261,6 +261,20 @@ var tails = map[string]func(b builder){
 		b.result(x)
 		b.amax(b.Apply(graph.FiniteAbs, b.Apply(graph.Div, x, b.Apply(graph.Gt, b.bias(b.dtype), b.Const(0)))))
 	},
+	// The second magnitude is larger in a tile's overhang, and the third is infinite in about half the columns.
+	"row_amaxes": func(b builder) {
+		x := b.first()
+		b.result(x)
+		b.rowAmax(x)
+		b.amax(b.mul(x, b.Const(3)))
+		b.rowAmax(b.Apply(graph.Select, x, b.Const(2), b.Const(3)))
+		b.rowAmax(b.Apply(graph.Div, x, b.Apply(graph.Gt, b.bias(b.dtype), b.Const(0))))
+	},
+	"geglu_row_amax": func(b builder) {
+		y := b.geglu()
+		b.result(y)
+		b.rowAmax(y)
+	},
 	"geglu_saving": func(b builder) {
 		g, u := b.first(), b.second()
 		gate, _ := b.gelu(g, false)

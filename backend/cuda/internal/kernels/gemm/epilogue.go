@@ -59,6 +59,8 @@ type epilogue struct {
 	// placeholder is the buffer that masks, swapped accumulators and computed scalars pose as loads from, so
 	// that body takes them as operands. It is never read.
 	placeholder *plan.Buffer
+	// rowAmaxes are where the last of loop's AbsMax stores really go, which have a value for each row.
+	rowAmaxes []plan.View
 	// In a convolution, columnStores reduce summedRows rows, and phase may pick the rows of this GEMM.
 	columnStores []plan.Store
 	columnValues *codegen.Body // see column_values.go
@@ -67,10 +69,15 @@ type epilogue struct {
 }
 
 func planEpilogue(p *plan.GEMM) (*epilogue, error) {
+	p, rowAmaxes := poseRowAmaxes(p)
 	if norms, cols := p.Epilogue.Reduces(); cols || !norms && p.Epilogue.Has(plan.PerRow) {
 		return nil, errors.New("the epilogue reduces")
 	}
-	return routeEpilogue(p, &plan.Buffer{DType: graph.F32})
+	e, err := routeEpilogue(p, &plan.Buffer{DType: graph.F32})
+	if err == nil {
+		e.rowAmaxes = rowAmaxes
+	}
+	return e, err
 }
 
 func routeEpilogue(p *plan.GEMM, placeholder *plan.Buffer) (*epilogue, error) {

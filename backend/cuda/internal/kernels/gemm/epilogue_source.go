@@ -19,8 +19,8 @@ func (e *epilogue) source() string {
 	line("struct Epilogue {")
 	line("  using Body = Generated;")
 	line("  using Index = Body::Index;")
-	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d;",
-		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask))
+	line("  static constexpr int kLoads = %d, kStores = %d, kMasks = %d, kRowAmaxes = %d;",
+		count(e.loads, staged), count(e.stores, staged), count(e.loads, mask), len(e.rowAmaxes))
 	line("  static constexpr bool kNorms = %t, kKeepsVectors = %t;", e.norms, e.keepsVectors())
 	if e.columnValues != nil {
 		line("  ColumnValues column_values;")

@@ -50,8 +50,8 @@ func analyzeJoined(j *plan.Joined, gpu arch.Arch) ([]*problem, error) {
 		if (p.Sum == nil) != (j.GEMMs[0].Sum == nil) {
 			return nil, errors.New("only some of the GEMMs sum an operand")
 		}
-		if p.epilogue.norms {
-			return nil, errors.New("a GEMM with a norm takes a launch of its own")
+		if p.epilogue.norms || p.epilogue.rowAmaxes != nil {
+			return nil, errors.New("a GEMM that reduces rows takes a launch of its own")
 		}
 		if p.copying != nil {
 			return nil, errors.New("the left operand must first be transposed")

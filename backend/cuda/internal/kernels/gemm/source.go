@@ -30,6 +30,7 @@ func (p *problem) launch(s *codegen.Sequence, name string, c config) {
 		s.Scratch(p.a.Base.Buffer)
 		loop.Append(s, p.copying, "gemm_transpose")
 	}
+	p.epilogue.zeroRowAmaxes(s)
 	addKernel(s, name, member{p, c})
 }
 

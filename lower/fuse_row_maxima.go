@@ -1,0 +1,34 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/fusegraph/fusegraph/internal/plan"
+)
+
+// proposeRowMaxima lets a GEMM store the maxima of its rows, where only those keep a cast of its result from being
+// pointwise, and so from also storing transposed codes. That saves a pass over the codes. The target may still decline.
+func (s *fuser) proposeRowMaxima(groups []*fusionGroup) {
+	for _, g := range groups {
+		if !g.nodes[0].transposes || len(g.needs) != 1 {
+			continue
+		}
+		cast := g.needs[0]
+		for _, host := range cast.needs {
+			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.len == cast.len && host.cols == cast.cols && cast.onlyFindsMaximaOf(host) {
+				s.reducing[head] = true
+			}
+		}
+	}
+}
+
+// onlyFindsMaximaOf reports whether g reduces, and only to the row maxima of what the host computes.
+func (g *fusionGroup) onlyFindsMaximaOf(host *fusionGroup) bool {
+	elsewhere := func(e *expr) bool { return len(e.from.writers) != 1 || e.from.writers[0].group != host }
+	other := func(p *fusionNode) bool {
+		return p.store != plan.Each && (!p.findsRowMax() || slices.ContainsFunc(p.reads, elsewhere))
+	}
+	return slices.ContainsFunc(g.nodes, (*fusionNode).findsRowMax) && !slices.ContainsFunc(g.nodes, other)
+}
+
+func (p *fusionNode) findsRowMax() bool { return p.store == plan.PerRow && p.value.kind == plan.RowMax }
