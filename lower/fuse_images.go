@@ -68,5 +68,7 @@ func isMaskAcrossChannels(n *graph.Node) bool {
 func (c *cutter) storeMask(n *graph.Node) {
 	out := n.Out[0]
 	transposed, _ := c.copyOf(n.In[0], graph.Bool).compose(n.Walk())
-	c.exprs.Set(out, c.newNode(out, transposed, c.fresh(out, graph.Bool)).result())
+	p := c.newNode(out, transposed, c.fresh(out, graph.Bool))
+	p.converts = true // or its users would join it, and all become transpositions
+	c.exprs.Set(out, p.result())
 }

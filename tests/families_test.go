@@ -126,6 +126,7 @@ var families = []family{
 	{name: "classifier", build: familyClassifier, more: ordered, kernels: []string{"check_labels<", "cross_entropy<", "list_largest<", "add_in_order<"}},
 	{name: "portable GEMM", build: familyGate(70, 45, 50), kernels: []string{"portable_gemm<"}},
 	{name: "Hopper convolution", build: familyConvnet, precision: fusegraph.BF16, kernels: []string{"conv_repack<", "kPhased = true", "kKeepsVectors = true", " conv_filter_grad("}},
+	{name: "batch norm", build: familyBatchNorm, precision: fusegraph.BF16, kernels: []string{"by_channels<"}},
 	{name: "portable convolution", kernels: []string{"portable_gemm<"}, build: func(k *optest.Kit) *G.Node {
 		return must(G.Conv2d(k.Var(4, 3, 30, 30), k.Var(5, 3, 3, 3), tensor.Shape{3, 3}, []int{1, 1}, []int{1, 1}, []int{1, 1}))
 	}},
