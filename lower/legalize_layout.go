@@ -176,7 +176,7 @@ func (s split) factors(shape graph.Shape, axes []int) (factors graph.Shape, chos
 	return factors, chosen, channels, true
 }
 
-// reduction reduces pixels and images first, as the columns of a matrix, and then whatever is left.
+// reduction reduces images and pixels first, as the columns of a matrix, and then any channels.
 func (l *layouts) reduction(n *graph.Node, x image) []*graph.Value {
 	factors, axes, channels, ok := x.factors(n.In[0].Shape, n.Axes)
 	if !ok || axes == nil {
@@ -184,38 +184,33 @@ func (l *layouts) reduction(n *graph.Node, x image) []*graph.Value {
 	}
 	all := lists.Iota(len(factors))
 	order := slices.Concat(all[:channels[0]], all[channels[1]:], all[channels[0]:channels[1]])
-	last := l.Reshape(x.last, lists.Map(order, func(axis int) int { return factors[axis] })...)
-	kept := slices.Clone(factors)
-	var outer, inner, others []int // axes of last
+	last, kept := l.Reshape(x.last, lists.Map(order, func(axis int) int { return factors[axis] })...), slices.Clone(factors)
+	var rows, cols []int // axes of last
+	var across []int     // places in cols
 	for i, axis := range order {
-		isChannel := axis >= channels[0] && axis < channels[1]
-		switch reduced := slices.Contains(axes, axis); {
-		case reduced && !isChannel:
-			outer, kept[axis] = append(outer, i), 1
+		reduced := slices.Contains(axes, axis)
+		switch {
+		case !reduced:
+			cols = append(cols, i)
 			continue
-		case reduced:
-			inner, kept[axis] = append(inner, i), 1
+		case axis >= channels[0] && axis < channels[1]:
+			across, cols = append(across, len(cols)), append(cols, i)
+		default:
+			rows = append(rows, i)
 		}
-		others = append(others, i)
+		kept[axis] = 1
 	}
-	s, rows := splitAt(kept, channels[0], channels[1]), graph.Shape(lists.Map(outer, last.Dim)).Len()
-	matrix := l.Reshape(l.Transpose(last, slices.Concat(outer, others)...), rows, last.Len()/rows)
+	s, row := splitAt(kept, channels[0], channels[1]), graph.Shape(lists.Map(cols, last.Dim))
+	matrix := l.Reshape(l.Transpose(last, slices.Concat(rows, cols)...), last.Len()/row.Len(), row.Len())
 	switch {
-	case n.Op == graph.Moments && inner == nil:
-		return l.results(n, s, l.With(graph.Moments, graph.Attrs{Axes: []int{0}}, matrix).Node.Out...)
+	case n.Op == graph.Moments && across == nil:
+		return l.results(n, s, l.Node(graph.Moments, graph.Attrs{Axes: []int{0}}, matrix).Out...)
 	case n.Op == graph.Moments:
 		return nil
-	case n.Op == graph.ReduceSum && rows > maxUnrolled:
-		shape := slices.Clone(last.Shape)
-		for _, i := range outer {
-			shape[i] = 1
-		}
-		last = l.Reshape(l.Reduce(n.Op, matrix, 0), shape...)
-	case outer != nil && rows <= maxUnrolled:
-		return l.results(n, s, l.Reduce(n.Op, l.Reshape(unroll(l.Builder, n.Op, l.Transpose(matrix)), lists.Map(others, last.Dim)...),
-			lists.Map(inner, func(i int) int { return slices.Index(others, i) })...))
+	case matrix.Dim(0) <= maxUnrolled:
+		last = unroll(l.Builder, n.Op, l.Transpose(matrix))
 	default:
-		last = l.Reduce(n.Op, last, outer...)
+		last = l.Reduce(n.Op, matrix, 0)
 	}
-	return l.results(n, s, l.Reduce(n.Op, last, inner...))
+	return l.results(n, s, l.Reduce(n.Op, l.Reshape(last, row...), across...))
 }
