@@ -21,18 +21,6 @@ func chain(n int) string {
 	return text + "return " + strings.Join(names, ", ")
 }
 
-// plainConvs is a target that also takes convolutions with no epilogue.
-type plainConvs struct{ plan.Target }
-
-func (t plainConvs) CanFuse(w plan.Work) error {
-	if conv, ok := w.(*plan.Conv); ok {
-		if _, plain := conv.GEMM.Plain(); plain {
-			return nil
-		}
-	}
-	return t.Target.CanFuse(w)
-}
-
 func TestThePlanSaysWhichConditionFailed(t *testing.T) {
 	declines := plan.Options{Target: wary{cpu.Open().Target()}}
 	cases := map[string]struct {
@@ -54,7 +42,7 @@ func TestThePlanSaysWhichConditionFailed(t *testing.T) {
 		"epilogue":         {text: "return softmax(matmul(x, w) axes=(1))", with: "matmul"},
 		"statistics": {
 			text: "y = conv2d(reshape(x type=f32[2,4,8,8]), reshape(dy type=f32[32,4,2,2]) stencil=(2,2)(1,1)(1,1)(0,0)(0,0))\nreturn reduce_sum(y axes=(0,2,3))",
-			with: "conv_nhwc", opts: plan.Options{Target: plainConvs{cpu.Open().Target()}, Inputs: make([]plan.Param, 5), Outputs: make([]plan.Param, 1)},
+			with: "conv_nhwc", opts: plan.Options{Target: convolving{cpu.Open().Target(), isPlainForward}, Inputs: make([]plan.Param, 5), Outputs: make([]plan.Param, 1)},
 		},
 		"two GEMMs": {
 			text: "y = matmul(x, w)\nreturn mul(y, matmul(x, u)), add(y, matmul(x, input(type=f32[32,32])))", with: "matmul",

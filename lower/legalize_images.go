@@ -12,7 +12,7 @@ func isImageOp(n *graph.Node) bool {
 	return n.Op.Convolves() || n.Op == graph.MaxPool || n.Op == graph.MaxPoolGrad || n.Op == graph.Moments || n.Op == graph.BatchNorm
 }
 
-// legalizeImages unrolls pooling, and puts images' channels last if the target's convolutions want that. It leaves
+// legalizeImages unrolls pooling, and puts images' channels last if the target wants that. It leaves
 // composites that are legal, and those for which `stays` then holds; the caller expands any others.
 func legalizeImages(g *graph.Graph, opts plan.Options, legal func(*graph.Node) bool) (_ *graph.Graph, stays func(*graph.Node) bool, err error) {
 	if !slices.ContainsFunc(g.Nodes, isImageOp) {
@@ -21,7 +21,7 @@ func legalizeImages(g *graph.Graph, opts plan.Options, legal func(*graph.Node) b
 	if g, err = graph.Expand(g, func(n *graph.Node) bool { return legal(n) || isImageOp(n) }); err != nil {
 		return nil, nil, err
 	}
-	last := wantsChannelsLast(g, opts)
+	last := opts.Target.Traits().ChannelsLast && has(g, graph.Conv2D, graph.Conv2DImageGrad, graph.Conv2DFilterGrad)
 	pools := newPooler(g, last)
 	g, err = graph.Rewrite(g, func(b *graph.Builder, n *graph.Node, in []*graph.Value) []*graph.Value {
 		if n.Op == graph.BatchNorm {

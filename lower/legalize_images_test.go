@@ -19,11 +19,18 @@ type convolving struct {
 	takes func(*plan.Conv) bool
 }
 
+func (convolving) Traits() plan.Traits { return plan.Traits{ChannelsLast: true} }
+
 func (c convolving) CanFuse(w plan.Work) error {
 	if conv, ok := w.(*plan.Conv); ok && c.takes(conv) {
 		return nil
 	}
 	return c.Target.CanFuse(w)
+}
+
+func isPlainForward(c *plan.Conv) bool {
+	_, plain := c.GEMM.Plain()
+	return plain && c.Pass == plan.Forward
 }
 
 // checkByReference runs each step of p by its float64 meaning, and compares the outputs with the interpreter's.
@@ -62,7 +69,8 @@ func TestRandomConvnetsMatchTheInterpreter(t *testing.T) {
 	host := cpu.Open().Target()
 	targets := []plan.Target{
 		convolving{host, func(*plan.Conv) bool { return true }},
-		convolving{host, func(c *plan.Conv) bool { _, plain := c.GEMM.Plain(); return plain && c.Pass == plan.Forward }},
+		convolving{host, isPlainForward},
+		convolving{host, func(*plan.Conv) bool { return false }},
 	}
 	for seed := range *graphs / 4 {
 		random, err := randgraph.Convnet(seed, randgraph.Options{DType: graph.F64, Sizes: []int{1, 2, 3, 4, 6}})
@@ -77,7 +85,7 @@ func TestRandomConvnetsMatchTheInterpreter(t *testing.T) {
 		if err := random.Check(cpu.Open(), p, 1e-10); err != nil {
 			t.Fatalf("seed %d: %v\n%v\n%v", seed, err, random.Graph, p)
 		}
-		p = mustLower(t, optimized.Graph, plan.Options{Target: targets[seed%2]})
+		p = mustLower(t, optimized.Graph, plan.Options{Target: targets[seed%3]})
 		checkByReference(t, random, p, 1e-10)
 	}
 }

@@ -5,33 +5,10 @@ import (
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
-	"github.com/fusegraph/fusegraph/internal/plan"
 )
 
 var channelsLastOf = map[graph.Op]graph.Op{
 	graph.Conv2D: graph.ConvNHWC, graph.Conv2DImageGrad: graph.ConvNHWCImageGrad, graph.Conv2DFilterGrad: graph.ConvNHWCFilterGrad,
-}
-
-// wantsChannelsLast reports whether the target has a kernel for any of g's convolutions in that order.
-func wantsChannelsLast(g *graph.Graph, opts plan.Options) bool {
-	found := false
-	_, err := graph.Build(func(b *graph.Builder) []*graph.Value {
-		found = slices.ContainsFunc(g.Nodes, func(n *graph.Node) bool {
-			standIn := func(v *graph.Value) *graph.Value { return b.Transpose(b.Input(v.Type), nhwc...) }
-			return channelsLastOf[n.Op] != "" && hasConvKernel(convChannelsLast(b, n, lists.Map(n.In, standIn)).Node, false, opts)
-		})
-		return nil
-	})
-	return found && err == nil
-}
-
-// convChannelsLast returns the result of the convolution n on operands whose channels are last.
-func convChannelsLast(b *graph.Builder, n *graph.Node, in []*graph.Value) *graph.Value {
-	a := *n.Attrs
-	if n.Op == graph.Conv2DImageGrad {
-		a.Type.Shape = lists.Map(nhwc, a.Type.Dim)
-	}
-	return b.With(channelsLastOf[n.Op], a, in...)
 }
 
 var nhwc = []int{0, 2, 3, 1}
@@ -77,8 +54,7 @@ func putChannelsLast(g *graph.Graph) (*graph.Graph, error) {
 
 func (l *layouts) replace(n *graph.Node, in []*graph.Value) []*graph.Value {
 	if channelsLastOf[n.Op] != "" {
-		in = lists.Map(in, func(v *graph.Value) *graph.Value { return l.last(v, splitAt(v.Shape, 1, 2), lists.Map(nhwc, v.Dim)) })
-		return l.results(n, splitAt(n.Out[0].Shape, 1, 2), convChannelsLast(l.Builder, n, in))
+		return l.conv(n, in)
 	}
 	i := slices.IndexFunc(in, func(v *graph.Value) bool { return l.images[v].last != nil })
 	if i < 0 {
@@ -131,6 +107,15 @@ func (l *layouts) results(n *graph.Node, s split, last ...*graph.Value) []*graph
 		}
 		return view
 	})
+}
+
+func (l *layouts) conv(n *graph.Node, in []*graph.Value) []*graph.Value {
+	a := *n.Attrs
+	if n.Op == graph.Conv2DImageGrad {
+		a.Type.Shape = lists.Map(nhwc, a.Type.Dim)
+	}
+	in = lists.Map(in, func(v *graph.Value) *graph.Value { return l.last(v, splitAt(v.Shape, 1, 2), lists.Map(nhwc, v.Dim)) })
+	return l.results(n, splitAt(n.Out[0].Shape, 1, 2), l.With(channelsLastOf[n.Op], a, in...))
 }
 
 // byAxes applies an op that treats each axis on its own.

@@ -59,9 +59,9 @@ func TestAResNetKeepsToItsLaunchBudget(t *testing.T) {
 		trains             bool
 		most               int
 	}{
-		"ResNet-50 training":  {128, 224, 64, []int{3, 4, 6, 3}, true, 430},
-		"ResNet-50 inference": {128, 224, 64, []int{3, 4, 6, 3}, false, 115},
-		"other sizes":         {24, 150, 40, []int{2, 2}, true, 150},
+		"ResNet-50 training":  {128, 224, 64, []int{3, 4, 6, 3}, true, 340},
+		"ResNet-50 inference": {128, 224, 64, []int{3, 4, 6, 3}, false, 70},
+		"other sizes":         {24, 150, 40, []int{2, 2}, true, 120},
 	} {
 		features, weights := resnet(c.batch, c.side, c.width, c.blocks...)
 		options := []fusegraph.Option{fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(fusegraph.BF16), fusegraph.WithResident(weights...)}
@@ -73,7 +73,7 @@ func TestAResNetKeepsToItsLaunchBudget(t *testing.T) {
 		}
 		r, err := fusegraph.Explain(features.Graph(), options...)
 		check(t, err)
-		if t.Log(name, r.Launches); r.Launches > c.most {
+		if r.Launches > c.most {
 			t.Errorf("%s takes %d launches, want at most %d:\n%v", name, r.Launches, c.most, r)
 		}
 	}

@@ -58,7 +58,7 @@ const (
 	PerRow                     // a value that is the same along its row, once, at View.At(row, 0)
 	ColumnSum                  // the sum over all rows, at View.At(0, col)
 	// ColumnMoments stores the mean over all rows at View.At(0, col), and the biased variance at View.At(1, col). A large
-	// mean does not cancel the variance. Only a target that runs a Conv gets one.
+	// mean does not cancel the variance. See Traits.ChannelsLast.
 	ColumnMoments
 	AbsMax // the largest magnitude on the whole grid, NaN if any is, once, as F32 at View.Offset
 )

@@ -19,6 +19,8 @@ type Traits struct {
 	Chains bool
 	// Borrows says that a temporary may lie in an output. See Buffer.Within.
 	Borrows bool
+	// ChannelsLast has images computed in that order, and lets loops hold a ColumnMoments.
+	ChannelsLast bool
 	// Alignment is what lowering pads the rows of matrices to.
 	Alignment Alignment
 	// FP8 is nil for a target that has no costs of its own. That is given the
