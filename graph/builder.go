@@ -96,11 +96,20 @@ func (b *Builder) Fail(err error) {
 // Node applies an op.
 func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
 	b.attrs = a
-	types, err := op.infer(in, &b.attrs)
+	return b.node(op, &b.attrs, in)
+}
+
+func (b *Builder) node(op Op, a *Attrs, in []*Value) *Node {
+	types, err := op.infer(in, a)
 	if err != nil {
 		b.Fail(err)
 	}
-	return b.known.find(op, &b.attrs, in, func() *Node { return b.add(op, b.attrs.kept(), in, len(types), func(i int) Type { return types[i] }) })
+	return b.known.find(op, a, in, func() *Node {
+		if a != &noAttrs {
+			a = a.kept()
+		}
+		return b.add(op, a, in, len(types), func(i int) Type { return types[i] })
+	})
 }
 
 // Copy applies n's op, with its attributes, to other operands.
@@ -141,7 +150,7 @@ func (b *Builder) add(op Op, a *Attrs, in []*Value, results int, typeOf func(int
 func (b *Builder) With(op Op, a Attrs, in ...*Value) *Value { return b.Node(op, a, in...).Out[0] }
 
 // Op applies an op that has no attributes, and returns its first result.
-func (b *Builder) Op(op Op, in ...*Value) *Value { return b.With(op, Attrs{}, in...) }
+func (b *Builder) Op(op Op, in ...*Value) *Value { return b.node(op, &noAttrs, in).Out[0] }
 
 // Inline adds g's nodes, with the given values for its inputs, and returns its
 // outputs. If replace is not nil it sees each node with its operands' new

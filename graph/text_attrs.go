@@ -114,8 +114,11 @@ func (a Attrs) String() string {
 
 // only checks that no attribute is set but the named ones.
 func (a *Attrs) only(names string) error {
-	for _, f := range fields {
-		if f.isSet(a) && !slices.Contains(strings.Fields(names), f.name) {
+	if a == &noAttrs {
+		return nil
+	}
+	for i := range fields {
+		if f := &fields[i]; f.isSet(a) && names != f.name && !slices.Contains(strings.Fields(names), f.name) {
 			return fmt.Errorf("takes no attribute %q", f.name)
 		}
 	}

@@ -1,7 +1,6 @@
 package lower
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
@@ -94,11 +93,11 @@ func (g *fusionGroup) gemm() *plan.GEMM {
 // emitter writes the instructions of one loop, each distinct one once.
 type emitter struct {
 	*plan.Loop
-	known  map[string]int
+	known  map[instrKey]int
 	values map[*fusionNode]int
 }
 
-func newEmitter(l *plan.Loop) *emitter { return &emitter{l, map[string]int{}, map[*fusionNode]int{}} }
+func newEmitter(l *plan.Loop) *emitter { return &emitter{l, map[instrKey]int{}, map[*fusionNode]int{}} }
 
 func (g *fusionGroup) loop() *plan.Loop {
 	cols := g.cols
@@ -160,6 +159,26 @@ func (g *fusionGroup) commonRun() int {
 
 func (e *emitter) emit(root *expr) int { return e.emitWith(root, plan.Instr{Kind: plan.Accumulator}) }
 
+// instrKey is equal for instructions that compute the same.
+type instrKey struct {
+	kind   plan.Kind
+	op     graph.Op
+	args   [3]int
+	buffer *plan.Buffer
+	text   string // of the other fields, where they count
+}
+
+func keyOf(in plan.Instr) instrKey {
+	key := instrKey{kind: in.Kind, buffer: in.View.Buffer}
+	if in.Kind == plan.Apply && len(in.Args) <= len(key.args) {
+		key.op = in.Op
+		copy(key.args[:], in.Args)
+	} else {
+		key.text = in.String()
+	}
+	return key
+}
+
 // emitWith emits root with the given instruction in the place of its Accumulator.
 func (e *emitter) emitWith(root *expr, accumulator plan.Instr) int {
 	index := map[*expr]int{}
@@ -187,7 +206,7 @@ func (e *emitter) emitWith(root *expr, accumulator plan.Instr) int {
 				continue
 			}
 		}
-		key := fmt.Sprintf("%d %p %v", in.Kind, in.View.Buffer, in)
+		key := keyOf(in)
 		if _, ok := e.known[key]; !ok {
 			e.known[key], e.Instrs = len(e.Instrs), append(e.Instrs, in)
 		}

@@ -43,18 +43,22 @@ func (e *expr) positional() bool {
 
 // nodes lists each node of e once, operands first.
 func (e *expr) nodes() []*expr {
-	var all []*expr
-	seen := map[*expr]bool{}
+	const few = 64 // a search of so many is quicker than a map
+	all := make([]*expr, 0, 8)
+	var later map[*expr]bool
 	var visit func(*expr)
 	visit = func(e *expr) {
-		if seen[e] {
+		if slices.Contains(all[:min(len(all), few)], e) || later[e] {
 			return
 		}
-		seen[e] = true
 		for _, a := range e.args {
 			visit(a)
 		}
-		all = append(all, e)
+		if all = append(all, e); len(all) == few {
+			later = map[*expr]bool{}
+		} else if len(all) > few {
+			later[e] = true
+		}
 	}
 	visit(e)
 	return all

@@ -9,7 +9,6 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
-	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
 // Ask is the value or the gradient of a computed node, which runs deliver only to a program that wants it.
@@ -82,7 +81,7 @@ func (o *Origin) Note(a Ask) {
 
 // isComputed reports whether n is a result that the program can have got hold of, and that the IR can hold.
 func (s *Source) isComputed(n *G.Node) bool {
-	_, typed := gvalue.NodeType(n)
+	_, typed := peekType(n)
 	return typed && !isLeaf(n) && (!s.back.made[n] || len(n.DerivOf()) > 0) && s.back.clashes[n] == nil
 }
 

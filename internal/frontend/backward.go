@@ -6,8 +6,6 @@ import (
 	"slices"
 
 	G "gorgonia.org/gorgonia"
-
-	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
 // backward explains the nodes that Backpropagate left in a graph.
@@ -143,13 +141,13 @@ func compareDerivs(a, b *G.Node) int {
 
 // sameSize reports whether a and b are floating-point nodes with as many elements.
 func sameSize(a, b *G.Node) bool {
-	ta, _ := gvalue.NodeType(a)
-	tb, _ := gvalue.NodeType(b)
+	ta, _ := peekType(a)
+	tb, _ := peekType(b)
 	return ta.DType.IsFloat() && ta.DType == tb.DType && ta.Len() == tb.Len()
 }
 
 func isDiscrete(n *G.Node) bool {
-	t, _ := gvalue.NodeType(n)
+	t, _ := peekType(n)
 	return !t.DType.IsFloat()
 }
 

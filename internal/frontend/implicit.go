@@ -22,7 +22,7 @@ func (s *Source) differentiateRoots(roots G.Nodes) error {
 	}
 	s.implicit = &backprop{}
 	for _, n := range s.nodes {
-		switch t, typed := gvalue.NodeType(n); {
+		switch t, typed := peekType(n); {
 		case !typed || !t.DType.IsFloat():
 		case n.Op() == nil && used[n]:
 			s.learned = append(s.learned, n)

@@ -32,6 +32,8 @@ type importer struct {
 
 	placeholders placeholders
 	hosts        map[*G.Node]*graph.Node
+	named        *G.Node // the last that at was given
+	name         []string
 	tuples       map[*G.Node]func(result int) *graph.Value // see picked
 }
 
@@ -57,6 +59,7 @@ func (s *Source) importFor(replayed *Origin) (p *Program, err error) {
 	}
 	p.Graph, err = graph.Build(func(b *graph.Builder) []*graph.Value {
 		im := newImporter(b, s)
+		im.values = make(map[*G.Node]*graph.Value, len(s.nodes))
 		im.back, im.program, im.placeholders, im.replayed, p.Origin.hosts = s.back, p, s.placeholders, replayed, im.hosts
 		for _, targets := range s.gradients.targets {
 			for _, n := range targets {
@@ -73,7 +76,12 @@ func (s *Source) importFor(replayed *Origin) (p *Program, err error) {
 }
 
 // at makes new IR nodes, and errors, carry n's name.
-func (im *importer) at(n *G.Node) { im.Names = []string{Name(n)} }
+func (im *importer) at(n *G.Node) {
+	if n != im.named {
+		im.named, im.name = n, []string{Name(n)}
+	}
+	im.Names = im.name
+}
 
 func (im *importer) fail(n *G.Node, format string, args ...any) {
 	im.at(n)
@@ -142,7 +150,7 @@ func (im *importer) translateOp(n *G.Node) *graph.Value {
 
 // operandsOf returns the values of n's operands, and then those of its op's state.
 func (im *importer) operandsOf(n *G.Node) []*graph.Value {
-	var in []*graph.Value
+	in := make([]*graph.Value, 0, len(operands(n)))
 	for i := range operands(n) {
 		in = append(in, im.operand(use{n, i}))
 	}
@@ -175,12 +183,8 @@ func native(n *G.Node) bool { return typed(n) && ruleFor(n) != nil }
 
 // typed reports whether the IR can hold n's value and its operands.
 func typed(n *G.Node) bool {
-	for _, x := range append(G.Nodes{n}, operands(n)...) {
-		if _, ok := gvalue.NodeType(x); !ok {
-			return false
-		}
-	}
-	return true
+	untyped := func(x *G.Node) bool { _, ok := peekType(x); return !ok }
+	return !untyped(n) && !slices.ContainsFunc(operands(n), untyped)
 }
 
 // apply builds a native node from the given operands.
@@ -188,7 +192,8 @@ func (im *importer) apply(n *G.Node, in []*graph.Value) *graph.Value {
 	for _, v := range in {
 		expose(v)
 	}
-	declared, _ := gvalue.NodeType(n)
+	declared, _ := peekType(n)
+	declared.Shape = slices.Clone(declared.Shape)
 	c := call{Builder: im.Builder, node: n, in: in, declared: declared, env: im.env(n)}
 	if kindOf(n) != "" {
 		c.op = attrsOf(n.Op())
@@ -200,7 +205,7 @@ func (im *importer) apply(n *G.Node, in []*graph.Value) *graph.Value {
 // differ, and then the value is right: Gorgonia does not infer shapes again when
 // a slice's bounds change, and miscounts some strided slices.
 func (im *importer) conform(n *G.Node, v *graph.Value) *graph.Value {
-	declared, _ := gvalue.NodeType(n)
+	declared, _ := peekType(n)
 	im.at(n)
 	if v.Len() == declared.Len() {
 		v = im.Reshape(v, declared.Shape...)

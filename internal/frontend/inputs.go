@@ -26,7 +26,10 @@ type Input struct {
 // Inputs lists the inputs that a machine on g may read, and the graphs that they belong to.
 func Inputs(g *G.ExprGraph) (inputs G.Nodes, graphs []*G.ExprGraph) {
 	graphs = []*G.ExprGraph{g}
-	nodes, _ := closure(g.AllNodes(), map[*G.Node]bool{}) // Open reports what is wrong
+	nodes := g.AllNodes()
+	if slices.ContainsFunc(nodes, func(n *G.Node) bool { return n == nil || n.Graph() != g && !isConstant(n) }) { // a subgraph may lack operands
+		nodes, _ = closure(nodes, map[*G.Node]bool{}) // Open reports what is wrong
+	}
 	for _, n := range nodes {
 		if n.Op() == nil {
 			inputs = append(inputs, n)

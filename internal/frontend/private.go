@@ -2,14 +2,19 @@ package frontend
 
 import (
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
 // This file holds all access to Gorgonia's private fields. The public ways to
@@ -143,13 +148,70 @@ func bindGradient(n *G.Node, grad G.Value) {
 // kindOf is the name of the type of n's op if that is one of Gorgonia's, else "".
 func kindOf(n *G.Node) string {
 	t := reflect.TypeOf(n.Op())
-	if t != nil && t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	if t == nil || t.PkgPath() != gorgoniaPath {
+	if t == nil {
 		return ""
 	}
-	return t.Name()
+	slot := &kinds[uintptr((*[2]unsafe.Pointer)(unsafe.Pointer(&t))[1])/32%uintptr(len(kinds))]
+	if k := slot.Load(); k != nil && k.of == t {
+		return k.name
+	}
+	k := &knownKind{of: t}
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if t.PkgPath() == gorgoniaPath {
+		k.name = t.Name()
+	}
+	slot.Store(k)
+	return k.name
+}
+
+type knownKind struct {
+	of   reflect.Type
+	name string
+}
+
+var (
+	// kinds is a cache by the address of a type. Each new machine asks for a node's kind some thirty times.
+	kinds         [1021]atomic.Pointer[knownKind]
+	binarySymbols memo[int]
+	linAlgNames   memo[G.Op]
+)
+
+// memo keeps strings for the few keys that a process meets.
+type memo[K comparable] struct{ known atomic.Pointer[map[K]string] }
+
+func (m *memo[K]) get(key K, find func() string) string {
+	old := m.known.Load()
+	if old != nil {
+		if s, ok := (*old)[key]; ok {
+			return s
+		}
+	}
+	grown := map[K]string{key: find()}
+	if old != nil {
+		maps.Copy(grown, *old)
+	}
+	m.known.CompareAndSwap(old, &grown) // a loser finds its string again
+	return grown[key]
+}
+
+// binarySymbol is the operator of an elemBinOp. Both of its kinds of operator begin with a number for that.
+func binarySymbol(op G.Op) string {
+	return binarySymbols.get(asInt(reflect.ValueOf(op).Field(0).Elem().Field(0)), func() string {
+		symbol, _, _ := strings.Cut(op.String(), " ")
+		return symbol
+	})
+}
+
+// peekType is gvalue.NodeType without its copy of the shape, which the caller must not keep.
+func peekType(n *G.Node) (graph.Type, bool) {
+	dt, ok := gvalue.NodeDtype(n)
+	if !ok {
+		return graph.Type{}, false
+	}
+	d, ok := gvalue.DType(dt)
+	return graph.Type{DType: d, Shape: graph.Shape(*nodeShape.of(n))}, ok
 }
 
 // attrs reads the fields of one of Gorgonia's ops.

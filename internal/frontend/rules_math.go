@@ -3,9 +3,6 @@ package frontend
 import (
 	"fmt"
 	"slices"
-	"strings"
-
-	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
 )
@@ -19,11 +16,6 @@ var unaryOps = map[string]graph.Op{
 	"abs": graph.Abs, "sign": graph.Sign, "ceil": graph.Ceil, "floor": graph.Floor, "sin": graph.Sin, "cos": graph.Cos,
 	"exp": graph.Exp, "ln": graph.Log, "log2": graph.Log2, "neg": graph.Neg, "sqrt": graph.Sqrt, "invSqrt": graph.Rsqrt,
 	"tanh": graph.Tanh, "sigmoid": graph.Sigmoid, "log1p": graph.Log1p, "expm1": graph.Expm1, "softplus": graph.Softplus,
-}
-
-func binarySymbol(op G.Op) string {
-	symbol, _, _ := strings.Cut(op.String(), " ")
-	return symbol
 }
 
 func binary(c call) *graph.Value { return c.elementwise(binaryOps[binarySymbol(c.node.Op())]) }

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 
 	G "gorgonia.org/gorgonia"
 
@@ -137,7 +138,7 @@ func (s *Source) Close() {
 
 // closure returns roots and all that they depend on, in the order of creation, and adds them to seen.
 func closure(roots G.Nodes, seen map[*G.Node]bool) (G.Nodes, error) {
-	var nodes G.Nodes
+	nodes := make(G.Nodes, 0, len(roots))
 	for todo := slices.Clone(roots); len(todo) > 0; {
 		n := todo[len(todo)-1]
 		todo = todo[:len(todo)-1]
@@ -219,12 +220,17 @@ func Name(n *G.Node) string {
 	case n.Op() == nil:
 		return fmt.Sprintf("unnamed input #%d", n.ID())
 	}
-	return fmt.Sprintf("%s #%d", opName(n), n.ID())
+	return opName(n) + " #" + strconv.FormatInt(n.ID(), 10)
 }
 
 func opName(n *G.Node) string {
-	if kindOf(n) == "elemBinOp" {
+	switch kindOf(n) {
+	case "elemBinOp":
 		return binarySymbol(n.Op())
+	case "elemUnaryOp":
+		return n.Op().String()
+	case "linAlgBinOp":
+		return linAlgNames.get(n.Op(), n.Op().String)
 	}
 	return fmt.Sprint(n.Op())
 }
