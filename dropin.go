@@ -11,6 +11,7 @@ import (
 )
 
 // NewTapeMachine is [NewMachine] with the signature and the options of gorgonia.NewTapeMachine.
+// Without [VMOptions], a graph with too little work for a GPU runs on the CPU.
 // If the graph or an option is refused, RunAll and the other methods return the error.
 func NewTapeMachine(g *G.ExprGraph, opts ...G.VMOpt) *Machine { return dropIn(frontend.Tape, g, opts) }
 
@@ -45,6 +46,9 @@ func dropIn(kind frontend.VM, g *G.ExprGraph, opts []G.VMOpt) *Machine {
 		default:
 			return &Machine{machine.Failed(fmt.Errorf("fusegraph: WithEngine: fused kernels cannot compute through a %T: leave the option out", engine))}
 		}
+	}
+	if len(own) == 1 {
+		own = append(own, setting("", machineCalls, func(c *config) { c.DeviceName, c.BySize = "cpu", true }))
 	}
 	m, err := NewMachine(s.Graph, own...)
 	if err != nil {

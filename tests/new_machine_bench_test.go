@@ -53,9 +53,9 @@ type characterRNN struct {
 	rand    *rand.Rand
 }
 
-const letters, hiddenUnits = 40, 64
+const letters = 40
 
-func newCharacterRNN() *characterRNN {
+func newCharacterRNN(hiddenUnits int) *characterRNN {
 	n, m := newNet(G.Float64), &characterRNN{rand: rand.New(rand.NewPCG(3, 4))}
 	for _, shape := range [][]int{{hiddenUnits, letters}, {hiddenUnits, hiddenUnits}, {hiddenUnits}, {letters, hiddenUnits}, {letters}} {
 		m.weights = append(m.weights, n.random(0.1, shape...).Value().(*tensor.Dense))
@@ -74,7 +74,7 @@ func (m *characterRNN) sentence() (loss *G.Node, w G.Nodes) {
 		oneHot[m.rand.IntN(letters)] = 1
 		return n.input(oneHot, letters)
 	}
-	h, x := n.input(list{0}, hiddenUnits), letter()
+	h, x := n.input(list{0}, m.weights[2].Size()), letter()
 	for range 5 + m.rand.IntN(30) {
 		h = must(G.Tanh(must(G.Add(must(G.Add(must(G.Mul(w[0], x)), must(G.Mul(w[1], h)))), w[2]))))
 		logits := must(G.Add(must(G.Mul(w[3], h)), w[4]))
@@ -116,7 +116,7 @@ func BenchmarkNewGraph(b *testing.B) {
 		b.Run(machine.name, func(b *testing.B) {
 			for b.Loop() {
 				check(b, engine.ForgetPlans())
-				newCharacterRNN().train(b, 500, machine.open)
+				newCharacterRNN(100).train(b, 500, machine.open)
 			}
 		})
 	}

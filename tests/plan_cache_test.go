@@ -180,3 +180,21 @@ func TestMachinesShareAPlanAcrossGoroutines(t *testing.T) {
 	}
 	wg.Wait()
 }
+
+func TestAGraphForEachSentenceTrainsAsOnTheLispMachine(t *testing.T) {
+	want := newCharacterRNN(8).train(t, 12, lispMachines[0].open)
+	wantClose(t, "the last loss", newCharacterRNN(8).train(t, 12, lispMachines[1].open), want, 1e-12)
+}
+
+func TestOnlyEnoughWorkGoesToAGPUUnasked(t *testing.T) {
+	needGPU(t)
+	for width, want := range map[int]string{8: "cpu", 256: "cuda:0"} {
+		y, _ := smallPerceptron(width, width)
+		m := fusegraph.NewTapeMachine(y.Graph())
+		check(t, m.RunAll())
+		if dropIn, o := m.Report().Device, optimized(t, y.Graph()).Report.Device; dropIn != want || o != want {
+			t.Errorf("at width %d the machine is on %s and the optimized graph on %s, want %s", width, dropIn, o, want)
+		}
+		check(t, m.Close())
+	}
+}

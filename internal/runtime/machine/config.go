@@ -22,6 +22,7 @@ type Config struct {
 	engine.Settings
 	Source     frontend.Options
 	DeviceName string // as asked for, and then the device's own
+	BySize     bool   // DeviceName is "cpu" until the graph proves large enough for "auto"
 	Arch       string // to plan for, in the place of a device
 	Precision  string // for reports and errors
 	WithoutFP8 []*G.Node

@@ -3,7 +3,6 @@ package machine
 import (
 	"errors"
 	"log/slog"
-	"math"
 
 	G "gorgonia.org/gorgonia"
 
@@ -83,7 +82,7 @@ func (p *placer) rebuild(m *Machine) (*frontend.Rebuilt, Summary, error) {
 		s.Heavy = append(s.Heavy, c)
 	}
 	if rebuilt.Heavy = nil; !p.usesChosen && p.auto && s.Whole.Device != "cpu" {
-		s.Whole.Device, s.Whole.Note = "cpu", "no run has the work to repay a trip to the GPU"
+		s.Whole.Device, s.Whole.Note = "cpu", tooSmall
 	}
 	return rebuilt, s, nil
 }
@@ -131,19 +130,4 @@ func (p *placer) settings(forward *graph.Graph, heavy bool) *engine.Settings {
 	}
 	s.Device, s.Target = cpu.Open(), cpu.Open().Target()
 	return &s
-}
-
-// repaysTrip reports whether g's matmuls take a CPU longer than a launch, and than sending their operands to a card.
-func repaysTrip(g *graph.Graph) bool {
-	const leastProducts, productsPerElement = 1 << 21, 8
-	var products, elements float64
-	for _, n := range g.Nodes {
-		if n.Op.Has(graph.Multiplies) || n.Op.Has(graph.Attends) { // this is m·n·k for two matrices
-			products += math.Sqrt(float64(n.In[0].Len()) * float64(n.In[1].Len()) * float64(n.Out[0].Len()))
-		}
-	}
-	for _, v := range g.Inputs {
-		elements += float64(v.Len())
-	}
-	return products >= max(leastProducts, productsPerElement*elements)
 }

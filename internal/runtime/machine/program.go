@@ -115,6 +115,9 @@ func (p *program) misfit(key planKey) string {
 
 func (m *Machine) compile(key planKey, adding []*kept) (*program, error) {
 	imported, err := m.source.Import()
+	if err == nil {
+		err = m.config.placeBySize(imported.Graph)
+	}
 	if err != nil {
 		return nil, err
 	}
