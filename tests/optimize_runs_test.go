@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	G "gorgonia.org/gorgonia"
@@ -29,13 +30,13 @@ func wantRuns(t *testing.T, o *fusegraph.Optimized, forward, backward int) {
 
 // doubling is an op of the user's.
 func doubling(x *G.Node) *G.Node {
-	return must(G.ApplyOp(&optest.UserOp{
+	return must(G.ApplyOp(doublingOp{&optest.UserOp{
 		Name: "doubling", Operands: 1,
 		Forward: func(in ...G.Value) (G.Value, error) { return tensor.Add(in[0], in[0]) },
 		Backward: func(_ G.Nodes, _, grad *G.Node) (G.Nodes, error) {
 			return G.Nodes{doubling(grad)}, nil
 		},
-	}, x))
+	}}, x))
 }
 
 // stack is two layers with a skip connection. between, if set, follows the first.
@@ -128,9 +129,6 @@ func TestANodeInsideARunHasItsValueAndGradient(t *testing.T) {
 		for _, route := range []string{"Grad before", "Grad after", "LispMachine"} {
 			for _, when := range []string{"at once", "after the step", "after Close"} {
 				for _, between := range []func(*G.Node) *G.Node{nil, doubling} {
-					if route == "LispMachine" && between != nil { // the op has no DoDiff
-						continue
-					}
 					t.Run(fmt.Sprint(route, " ", when, " ", between != nil), func(t *testing.T) {
 						checkInnerNodes(t, device, route, when, between)
 					})
@@ -251,7 +249,7 @@ func TestARunThatGetsNoBackwardPassRecovers(t *testing.T) {
 		fail := false
 		s := newStack(func(x *G.Node) *G.Node {
 			y := doubling(x)
-			op := y.Op().(*optest.UserOp)
+			op := y.Op().(doublingOp)
 			double := op.Forward
 			op.Forward = func(in ...G.Value) (G.Value, error) {
 				if fail {
@@ -343,4 +341,48 @@ func TestALookupInALargeTableIsARunOfItsOwn(t *testing.T) {
 	wantRuns(t, o, 2, 0)
 	optest.Run(t, G.NewTapeMachine(o.Graph))
 	wantAll(t, "the sum", floats(t, o.Node(y).Value()), 5, 0)
+}
+
+// A user's op holds each clone back until the other has been through the first run.
+func TestClonesOfAnOptimizedGraphKeepTheirOwnResults(t *testing.T) {
+	var meeting *sync.WaitGroup
+	build := func(scale float64) stack {
+		s := newStack(func(x *G.Node) *G.Node {
+			y := doubling(x)
+			op := y.Op().(doublingOp)
+			double := op.Forward
+			op.Forward = func(in ...G.Value) (G.Value, error) {
+				if meeting != nil {
+					meeting.Done()
+					meeting.Wait()
+				}
+				return double(in...)
+			}
+			return y
+		})
+		check(t, G.Let(s.weights[0], s.value(list{scale, 0.25, -scale}, 4, 4)))
+		gradsOf(t, s.loss, s.weights...)
+		return s
+	}
+	s := build(0)
+	o := optimized(t, s.ExprGraph, onCPU)
+	var machines []G.VM
+	var weights, references G.Nodes
+	for _, scale := range []float64{0.5, -0.125} {
+		reference, clone := build(scale), o.Graph.Clone().(*G.ExprGraph)
+		optest.Run(t, G.NewTapeMachine(reference.ExprGraph, G.TraceExec()))
+		w := clone.ByName(s.weights[0].Name())[0]
+		check(t, G.Let(w, reference.weights[0].Value()))
+		machines, weights, references = append(machines, G.NewTapeMachine(clone)), append(weights, w), append(references, reference.weights[0])
+	}
+	for range 3 {
+		meeting = new(sync.WaitGroup)
+		meeting.Add(len(machines))
+		var wg sync.WaitGroup
+		for _, vm := range machines {
+			wg.Go(func() { optest.Run(t, vm) })
+		}
+		wg.Wait()
+		wantClose(t, "the gradients", observe(t, weights...), observe(t, references...), 1e-12)
+	}
 }

@@ -39,44 +39,39 @@ type group struct {
 	run   *run // once it is in the new graph
 }
 
-func (g *group) absorb(other *group) {
-	if other == g {
-		return
-	}
-	for _, p := range other.parts {
-		p.group = g
-	}
-	g.parts, other.parts = append(g.parts, other.parts...), nil
-}
-
 // merge makes one group of two, at the later one's level.
 func merge(a, b *group) {
+	if a == b {
+		return
+	}
 	if len(a.parts) < len(b.parts) {
 		a, b = b, a
 	}
-	a.level = max(a.level, b.level)
-	a.absorb(b)
+	for _, p := range b.parts {
+		p.group = a
+	}
+	a.level, a.parts, b.parts = max(a.level, b.level), append(a.parts, b.parts...), nil
 }
 
 // findRuns divides what the results need into the largest runs that leave no cycle.
 func (c copier) findRuns() {
 	s := c.src
 	for _, n := range s.learned {
-		c.pin(c.gradientNeeds(s.back.own(n)))
+		c.visit(c.gradientNeeds(s.back.own(n)))
 		if d := n.Deriv(); c.keepsDeriv(n) {
-			c.pin(G.Nodes{d})
+			c.visit(G.Nodes{d})
 		}
 	}
-	c.pin(s.results())
+	c.visit(s.results())
 	for _, n := range slices.SortedFunc(maps.Keys(s.placeholders), byID) {
-		c.pin(s.placeholders[n])
+		c.visit(s.placeholders[n])
 	}
 	c.postpone()
 }
 
 func byID(a, b *G.Node) int { return cmp.Compare(a.ID(), b.ID()) }
 
-func (c copier) pin(nodes G.Nodes) {
+func (c copier) visit(nodes G.Nodes) {
 	for _, n := range nodes {
 		c.part(n)
 	}

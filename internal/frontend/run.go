@@ -2,14 +2,11 @@ package frontend
 
 import (
 	"fmt"
-	"hash"
 	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/chewxy/hm"
 	G "gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
@@ -30,10 +27,10 @@ type run struct {
 	everyStep    []int // see smallInside
 	eval         atomic.Bool
 
-	mu       sync.Mutex // also guards the ops of its gradients
-	random   philox.State
-	backward *tupleOp // the gradient that Backpropagate has made, if any
-	moving   bool     // some slice's bounds have been set
+	mu       sync.Mutex   // also guards the ops of its gradients
+	random   philox.State // of the last execution
+	backward *tupleOp     // the gradient that Backpropagate has made, if any
+	moving   bool         // some slice's bounds have been set
 	closed   bool
 	family   []*tupleOp // itself, and its gradients
 	forecast
@@ -69,10 +66,11 @@ type tupleOp struct {
 	seeded []int
 	wanted func() []int
 
-	picked  []int     // the results that the graph has a node for, in ascending order
-	values  []G.Value // by result, as of the last Do
-	pending []seed    // of the call of Backpropagate that is under way
-	plans   []*runPlan
+	picked   []int  // the results that the graph has a node for, in ascending order
+	pending  []seed // of the call of Backpropagate that is under way
+	plans    []*runPlan
+	outcomes outcomes
+	zeros    map[int]G.Value // for the gradients that Backpropagate has asked for, and dropped
 }
 
 // building is what a body depends on, besides its operands.
@@ -83,50 +81,6 @@ type building struct {
 	// watches gets a Watch on what later steps read of each result that is a key.
 	watches map[int]*graph.Value
 }
-
-// plainOp has the methods of gorgonia.Op that are the same for all of a run's nodes.
-type plainOp struct {
-	name     string
-	id       uint64
-	operands []hm.Type
-	result   graph.Type
-}
-
-var (
-	token  = graph.Type{DType: graph.F64}
-	lastOp atomic.Uint64
-)
-
-func newToken() G.Value { return G.NewF64(0) }
-
-// addNode adds the one node of op, of which p is a part.
-func (p *plainOp) addNode(g *G.ExprGraph, op G.Op, in G.Nodes) *G.Node {
-	p.id, p.operands = lastOp.Add(1), lists.Map(in, (*G.Node).Type)
-	opts := []G.NodeConsOpt{G.WithType(irop.TypeOf(p.result)), G.WithOp(op)}
-	if len(in) > 0 {
-		opts = append(opts, G.WithChildren(slices.Clone(in)))
-	}
-	return G.NewUniqueNode(append(opts, G.In(g), G.WithShape(p.result.Shape...))...)
-}
-
-func (p *plainOp) Type() hm.Type {
-	if len(p.operands) == 0 {
-		return irop.TypeOf(p.result)
-	}
-	return hm.NewFnType(append(slices.Clone(p.operands), irop.TypeOf(p.result))...)
-}
-
-func (p *plainOp) InferShape(...G.DimSizer) (tensor.Shape, error) {
-	return tensor.Shape(slices.Clone(p.result.Shape)), nil
-}
-
-func (p *plainOp) WriteHash(h hash.Hash) { _, _ = fmt.Fprint(h, "fusegraph run ", p.id) }
-func (p *plainOp) Hashcode() uint32      { return irop.Hash(p) }
-func (p *plainOp) Arity() int            { return len(p.operands) }
-func (p *plainOp) String() string        { return p.name }
-func (*plainOp) ReturnsPtr() bool        { return false }
-func (*plainOp) CallsExtern() bool       { return false }
-func (*plainOp) OverwritesInput() int    { return -1 }
 
 // newRun adds a run's node. Its first execution gets the random numbers of start.
 func newRun(g *G.ExprGraph, steps []*step, out []graph.Type, in G.Nodes, start philox.State) *run {
@@ -153,7 +107,7 @@ func newRun(g *G.ExprGraph, steps []*step, out []graph.Type, in G.Nodes, start p
 
 // join adds op's node.
 func (op *tupleOp) join(g *G.ExprGraph, in G.Nodes) {
-	op.node, op.values = op.addNode(g, op, in), make([]G.Value, len(op.out))
+	op.node, op.zeros = op.addNode(g, op, in), map[int]G.Value{}
 	op.run.family = append(op.run.family, op)
 	for i, x := range in {
 		t, _ := gvalue.NodeType(x)
@@ -204,117 +158,21 @@ func (op *tupleOp) SetTraining(training bool) error {
 
 func (r *run) training() bool { return !r.eval.Load() }
 
-// Do implements gorgonia.Op. The picks take the results from op.
+// Do implements gorgonia.Op.
 func (op *tupleOp) Do(values ...G.Value) (G.Value, error) {
 	op.run.mu.Lock()
 	defer op.run.mu.Unlock()
 	in, err := irop.Tensors(values, op.in)
+	var out *outcome
 	switch {
 	case err != nil:
 	case op.of == nil:
-		err = op.run.forward(in)
+		out, err = op.run.forward(in)
 	default:
-		err = op.backward(in)
+		out, err = op.backward(in, values[len(op.of.in)])
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fusegraph: %s: %w", op, err)
 	}
-	return newToken(), nil
-}
-
-// pickOp gives one result of a tupleOp. It adds a second operand, if it has one.
-type pickOp struct {
-	plainOp
-	of    *tupleOp
-	index int
-}
-
-// pick adds a node for a result.
-func (op *tupleOp) pick(result int, name string, addend ...*G.Node) *G.Node {
-	op.need(result)
-	p := &pickOp{plainOp{name: name, result: op.out[result]}, op, result}
-	return p.addNode(op.node.Graph(), p, append(G.Nodes{op.node}, addend...))
-}
-
-func (op *tupleOp) need(result int) {
-	if i, found := slices.BinarySearch(op.picked, result); !found {
-		op.picked = slices.Insert(slices.Clone(op.picked), i, result)
-	}
-}
-
-func (p *pickOp) Do(in ...G.Value) (G.Value, error) {
-	p.of.run.mu.Lock()
-	defer p.of.run.mu.Unlock()
-	v := p.of.values[p.index]
-	if v == nil { // a gradient that Backpropagate has asked for, and dropped
-		v = gvalue.New(graph.NewTensor(p.result, nil))
-		p.of.values[p.index] = v
-	}
-	if len(in) == 1 {
-		return v, nil
-	}
-	addend, err := gvalue.Bytes(in[1])
-	if err != nil {
-		return nil, err
-	}
-	return plus(v, addend)
-}
-
-// plus returns a new value.
-func plus(v G.Value, addend []byte) (G.Value, error) {
-	sum, err := G.CloneValue(v)
-	if err != nil {
-		return nil, err
-	}
-	return sum, gvalue.Add(sum, addend)
-}
-
-// picked translates a pick, for a graph that was rebuilt before. It returns nil for any other node.
-func (im *importer) picked(n *G.Node) *graph.Value {
-	p, ok := n.Op().(*pickOp)
-	if !ok {
-		return nil
-	}
-	tuple := operands(n)[0]
-	if im.tuples[tuple] == nil {
-		in := im.operandsOf(tuple)
-		for _, v := range in {
-			expose(v)
-		}
-		if im.tuples == nil {
-			im.tuples = map[*G.Node]func(int) *graph.Value{}
-		}
-		im.tuples[tuple] = p.of.body(im.Builder, in, building{Env: im.env(tuple)})
-	}
-	im.at(n)
-	v := im.tuples[tuple](p.index)
-	if len(operands(n)) > 1 {
-		v = im.Op(graph.Add, v, im.Reshape(im.operand(use{n, 1}), v.Shape...))
-	}
-	return im.conform(n, v)
-}
-
-// isToken reports whether n's value only orders other nodes.
-func isToken(n *G.Node) bool {
-	switch n.Op().(type) {
-	case *tupleOp, *seedOp:
-		return true
-	}
-	return false
-}
-
-// runRule is the rule for the nodes of a run, or nil. importer.picked gives a pick its value first.
-func runRule(n *G.Node) rule {
-	if _, isPick := n.Op().(*pickOp); !isPick && !isToken(n) {
-		return nil
-	}
-	return func(c call) *graph.Value { return c.Fill(token, 0) }
-}
-
-// runOf returns the run that n is a node of, or of whose gradient, or nil.
-func runOf(n *G.Node) *run {
-	if op, ok := n.Op().(*tupleOp); ok {
-		return op.run
-	}
-	return nil
+	return &out.token, nil
 }

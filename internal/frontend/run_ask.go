@@ -9,6 +9,7 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/parallel"
+	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 )
 
@@ -20,6 +21,7 @@ import (
 type latest struct {
 	valid  bool
 	served demand
+	drawn  philox.State
 	// inputs are copies, since a solver changes weights in place. Where keeper Keeps one, it is not filled in yet.
 	inputs []graph.Tensor
 	keeper Runner
@@ -53,11 +55,11 @@ func (r *run) smallInside() []int {
 }
 
 // remember follows a forward pass.
-func (r *run) remember(p *runPlan, in []graph.Tensor) {
+func (r *run) remember(p *runPlan, in []graph.Tensor, random philox.State) {
 	if r.valid = slices.ContainsFunc(r.steps, func(s *step) bool { return s.inner && !s.asked }); !r.valid {
 		return
 	}
-	if r.served, r.keeper = p.demand, p.Runner; len(r.inputs) != len(in) {
+	if r.served, r.drawn, r.keeper = p.demand, random, p.Runner; len(r.inputs) != len(in) {
 		r.inputs = make([]graph.Tensor, len(in))
 	}
 	for i, t := range in {
@@ -136,9 +138,9 @@ func (r *run) ask(i int) (*G.Node, error) {
 }
 
 // show delivers a result. Later steps are not its users in the graph, so a subgraph may lack its node and its Reads.
-func (r *run) show(i int, t graph.Tensor) (err error) {
+func (r *run) show(i int, t graph.Tensor, v G.Value) (err error) {
 	s := r.steps[i]
-	if r.values[i] = gvalue.New(t); !s.inner {
+	if !s.inner {
 		return nil
 	}
 	if s.asked {
@@ -149,17 +151,12 @@ func (r *run) show(i int, t graph.Tensor) (err error) {
 			continue
 		}
 		if into := attrsOf(user.Op()).readTarget(); r.underLisp() {
-			*into = r.values[i]
+			*into = v
 		} else {
-			err = errors.Join(err, read(into, r.values[i]))
+			err = errors.Join(err, read(into, v))
 		}
 	}
 	return err
-}
-
-// underLisp reports whether the LispMachine is running r. It alone gives nodes gradients where Grad has not been called.
-func (r *run) underLisp() bool {
-	return len(r.family) == 1 && len(r.in) > 0 && dualOf(operands(r.node)[0]) != nil
 }
 
 // detached copies a result, which one of Gorgonia's ops may overwrite even under TraceExec.
@@ -240,7 +237,7 @@ func (r *run) replay(i int) (err error) {
 	if err := r.recall(); err != nil {
 		return err
 	}
-	out, err := p.begin(r.inputs, r.random, nil)
+	out, err := p.begin(r.inputs, r.drawn, nil)
 	if err != nil {
 		return err
 	}

@@ -54,7 +54,7 @@ type runPlan struct {
 	pause   *pause.Point // nil without a backward pass
 	cleanup runtime.Cleanup
 	// Gradients take turns in two sets of buffers, since a card copies fastest to memory that it knows.
-	latest, spare []graph.Tensor
+	latest, spare, filling []graph.Tensor
 }
 
 // mostRunPlans bounds those of one tuple, since each holds an arena.
@@ -149,7 +149,7 @@ func (p *runPlan) begin(in []graph.Tensor, random philox.State, free func(slot i
 	if p.pause == nil {
 		return out, p.Run(in, out, random)
 	}
-	p.spare = out
+	p.filling = out
 	runner := p.Runner // so that a waiting run does not keep p from its cleanup
 	return p.pause.Begin(func() error { return runner.Run(in, out, random) })
 }
@@ -159,7 +159,7 @@ func (p *runPlan) finish(seeds []graph.Tensor) ([]graph.Tensor, error) {
 	if err := p.pause.Resume(seeds); err != nil {
 		return nil, err
 	}
-	p.latest, p.spare = p.spare, p.latest
+	p.latest, p.spare, p.filling = p.filling, p.latest, nil
 	return p.latest, nil
 }
 
@@ -177,7 +177,7 @@ func (f *forecast) expect(back *tupleOp) { f.expected, f.unused = back, 0 }
 
 // guess returns the backward pass that will probably follow, or nil.
 func (r *run) guess() *tupleOp {
-	if r.expected == nil && r.underLisp() {
+	if r.outcomes.last == nil && r.underLisp() {
 		unseeded := func(i int) bool { return r.steps[i].slice != nil || !takesGradient(r.steps[i].node) }
 		r.expected = &tupleOp{seeded: slices.DeleteFunc(slices.Clone(r.picked), unseeded), wanted: r.lispSlots}
 	}
@@ -201,16 +201,16 @@ func (op *tupleOp) demand(seeded, slots []int) (d demand, indices []graph.Tensor
 }
 
 // forward is the Do of a run's node.
-func (r *run) forward(in []graph.Tensor) error {
+func (r *run) forward(in []graph.Tensor) (*outcome, error) {
 	r.random.Run++
-	r.valid, r.all, r.lastSeeded, r.pending = false, nil, nil, nil
+	r.valid, r.all, r.lastSeeded = false, nil, nil
 	var seeded, slots []int
 	if back := r.guess(); back != nil {
 		seeded, slots = back.seeded, back.wanted()
 	}
 	d, indices, err := r.demand(seeded, slots)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	keepsAll := d.seeded == nil && r.everyStep != nil
 	if keepsAll {
@@ -218,27 +218,37 @@ func (r *run) forward(in []graph.Tensor) error {
 	}
 	p, err := r.plan(d)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	in = append(in, indices...)
-	out, err := p.begin(in, r.random, func(slot int) bool { return r.free != nil && r.free(slot) })
+	if len(r.family) > 1 && !r.outcomes.isLast(r.node.Value()) { // a clone of the graph may still be using its gradients
+		r.forgetBuffers()
+	}
+	in, out := append(in, indices...), r.outcomes.add(len(r.out), r.random)
+	results, err := p.begin(in, r.random, func(slot int) bool { return r.free != nil && r.free(slot) })
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if keepsAll {
-		r.all = out
-		out = lists.Map(r.picked, func(i int) graph.Tensor { return graph.Tensor{Type: r.out[i], Bytes: clone(r.all[i].Bytes)} })
+		r.all = results
+		results = lists.Map(r.picked, func(i int) graph.Tensor { return graph.Tensor{Type: r.out[i], Bytes: clone(r.all[i].Bytes)} })
 	} else {
-		r.remember(p, in)
+		r.remember(p, in, r.random)
 	}
-	for i, result := range r.picked {
-		err = errors.Join(err, r.show(result, out[i]))
+	for k, i := range r.picked {
+		out.values[i] = gvalue.New(results[k])
+		err = errors.Join(err, r.show(i, results[k], out.values[i]))
 	}
-	return err
+	return out, err
+}
+
+func (op *tupleOp) forgetBuffers() {
+	for _, p := range op.plans {
+		p.latest, p.spare = nil, nil
+	}
 }
 
 // execute returns the gradients of some slots. Unless the run is waiting for just that, it goes through the forward pass again.
-func (op *tupleOp) execute(seeded, slots []int, in, seeds []graph.Tensor, free func(slot int) bool) ([]graph.Tensor, error) {
+func (op *tupleOp) execute(forward *outcome, seeded, slots []int, in, seeds []graph.Tensor, free func(slot int) bool) ([]graph.Tensor, error) {
 	d, indices, err := op.demand(seeded, slots)
 	if err != nil {
 		return nil, err
@@ -247,16 +257,21 @@ func (op *tupleOp) execute(seeded, slots []int, in, seeds []graph.Tensor, free f
 	if err != nil {
 		return nil, err
 	}
-	if !p.pause.Waiting() {
+	isLast := forward == op.run.outcomes.last
+	if !isLast {
+		op.forgetBuffers()
+		defer op.forgetBuffers()
+	}
+	if !isLast || !p.pause.Waiting() {
 		in = slices.Concat(in, indices)
-		if _, err := p.begin(in, op.run.random, free); err != nil {
+		if _, err := p.begin(in, forward.random, free); err != nil {
 			return nil, err
 		}
 		if op.of == nil {
-			op.run.remember(p, in)
+			op.run.remember(p, in, forward.random)
 		}
 	}
-	if op.of == nil {
+	if isLast {
 		op.run.free = free
 	}
 	return p.finish(seeds)

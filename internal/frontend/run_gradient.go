@@ -3,7 +3,6 @@ package frontend
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
@@ -11,7 +10,6 @@ import (
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
-	"github.com/fusegraph/fusegraph/internal/frontend/irop"
 )
 
 // Both of Gorgonia's ways to differentiate visit a tuple's picks before the tuple. Each pick
@@ -27,9 +25,9 @@ type seed struct {
 	value  G.Value
 }
 
-// takeSeeds returns the pending seeds by result, and those results.
-func (op *tupleOp) takeSeeds() (seeds []seed, seeded []int) {
-	seeds, op.pending = op.pending, nil
+// takeSeeds empties a list, and returns its seeds by result, and those results.
+func takeSeeds(pending *[]seed) (seeds []seed, seeded []int) {
+	seeds, *pending = *pending, nil
 	slices.SortFunc(seeds, func(a, b seed) int { return cmp.Compare(a.result, b.result) })
 	return seeds, lists.Map(seeds, func(s seed) int { return s.result })
 }
@@ -37,7 +35,7 @@ func (op *tupleOp) takeSeeds() (seeds []seed, seeded []int) {
 // seedOp gives a pick's share of its tuple's gradient, which is a token too.
 type seedOp struct{ plainOp }
 
-func (*seedOp) Do(...G.Value) (G.Value, error) { return newToken(), nil }
+func (*seedOp) Do(...G.Value) (G.Value, error) { return G.NewF64(0), nil }
 
 func (*seedOp) DiffWRT(int) []bool { return []bool{false} }
 
@@ -109,7 +107,7 @@ func (op *tupleOp) gradients(wanted []int) G.Nodes {
 
 // addGradient adds the node that takes op's operands, its token and the pending seeds, and picks for some operands.
 func (op *tupleOp) addGradient(picks []int) (back *tupleOp, grads G.Nodes) {
-	seeds, seeded := op.takeSeeds()
+	seeds, seeded := takeSeeds(&op.pending)
 	back = &tupleOp{
 		plainOp: plainOp{name: "gradient of " + op.name, result: token}, run: op.run, of: op, seeded: seeded,
 		out: slices.Concat(op.in, op.out), frozen: slices.Concat(op.frozen, []bool{true}, make([]bool, len(seeds))),
@@ -180,10 +178,15 @@ func (op *tupleOp) differentiate(b *graph.Builder, in []*graph.Value, how buildi
 }
 
 // backward is the Do of a gradient's node.
-func (op *tupleOp) backward(in []graph.Tensor) error {
+func (op *tupleOp) backward(in []graph.Tensor, token G.Value) (*outcome, error) {
 	of, slots := op.of, op.wanted()
+	forward, err := of.outcomes.find(token)
+	if err != nil {
+		return nil, err
+	}
+	out := op.outcomes.add(len(op.out), forward.random)
 	if len(slots) == 0 {
-		return nil
+		return out, nil
 	}
 	seeds := in[len(of.in)+1:]
 	if of.of == nil {
@@ -194,16 +197,16 @@ func (op *tupleOp) backward(in []graph.Tensor) error {
 	}
 	// The sum of an input's gradients has taken the last one in, so that its memory is free.
 	absorbed := func(slot int) bool { return slot < len(of.in) && isAbsorbed(operands(op.node)[slot]) }
-	grads, err := of.execute(op.seeded, slots, in[:len(of.in)], seeds, absorbed)
+	grads, err := of.execute(forward, op.seeded, slots, in[:len(of.in)], seeds, absorbed)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for i, slot := range slots {
-		if op.values[slot] = gvalue.New(grads[i]); slot >= len(of.in) {
+		if out.values[slot] = gvalue.New(grads[i]); slot >= len(of.in) {
 			err = errors.Join(err, op.run.showTotal(slot-len(of.in), grads[i]))
 		}
 	}
-	return err
+	return out, err
 }
 
 // isAbsorbed reports whether n is an input with a gradient buffer of its own, apart from its Deriv's value.
@@ -211,85 +214,6 @@ func isAbsorbed(n *G.Node) bool {
 	sum := Gradient(n)
 	return n.Op() == nil && sum != nil && n.Deriv() != nil && !gvalue.SpanOf(sum).Overlaps(gvalue.SpanOf(n.Deriv().Value()))
 }
-
-// takesGradient reports whether the LispMachine may give a pick a gradient: it counts as a root, or has a user that computes.
-func takesGradient(n *G.Node) bool {
-	users := (*graphUsers.of(n.Graph()))[n]
-	isRoot := len(users) == 0 || len(users) == 1 && isStatement(users[0])
-	return !isDiscrete(n) && (isRoot || slices.ContainsFunc(users, func(x *G.Node) bool { return !isStatement(x) && x != operands(n)[0] }))
-}
-
-// DoDiff implements gorgonia.ADOp.
-func (p *pickOp) DoDiff(_ G.ExecutionContext, in G.Nodes, out *G.Node) error {
-	if !takesGradient(out) {
-		return nil
-	}
-	dy, err := out.Grad()
-	if err != nil {
-		return err
-	}
-	p.of.run.mu.Lock()
-	defer p.of.run.mu.Unlock()
-	p.of.pending = append(p.of.pending, seed{result: p.index, value: dy})
-	if len(in) == 1 {
-		return nil
-	}
-	data, err := gvalue.Bytes(dy)
-	return cmp.Or(err, addGradient(in[1], data))
-}
-
-func addGradient(n *G.Node, data []byte) error {
-	sum, err := n.Grad()
-	if err != nil {
-		return err
-	}
-	return gvalue.Add(sum, data)
-}
-
-// DoDiff implements gorgonia.ADOp.
-func (op *tupleOp) DoDiff(_ G.ExecutionContext, nodes G.Nodes, _ *G.Node) error {
-	op.run.mu.Lock()
-	defer op.run.mu.Unlock()
-	if err := op.doDiff(nodes); err != nil {
-		return fmt.Errorf("fusegraph: gradient of %s: %w", op, err)
-	}
-	return nil
-}
-
-func (op *tupleOp) doDiff(nodes G.Nodes) error {
-	pending, seeded := op.takeSeeds()
-	slots := op.lispSlots()
-	if len(seeded) == 0 || len(slots) == 0 {
-		return nil
-	}
-	in, err := irop.Tensors(lists.Map(nodes, (*G.Node).Value), op.in)
-	if err != nil {
-		return err
-	}
-	seeds, err := irop.Tensors(lists.Map(pending, func(s seed) G.Value { return s.value }), op.types(seeded))
-	if err != nil {
-		return err
-	}
-	if op.of == nil {
-		op.run.expect(&tupleOp{seeded: seeded, wanted: op.lispSlots})
-		op.run.rememberSeeds(seeded, seeds)
-	}
-	grads, err := op.execute(seeded, slots, in, seeds, func(int) bool { return true })
-	if err != nil {
-		return err
-	}
-	for i, slot := range slots {
-		if slot < len(in) {
-			err = errors.Join(err, addGradient(nodes[slot], grads[i].Bytes))
-		} else if n := op.run.steps[slot-len(in)].node; dualOf(n) != nil {
-			err = errors.Join(err, addGradient(n, grads[i].Bytes))
-		}
-	}
-	return err
-}
-
-// lispSlots lists the gradients that the LispMachine wants.
-func (op *tupleOp) lispSlots() []int { return append(op.variables(), op.innerSlots()...) }
 
 func (op *tupleOp) types(results []int) []graph.Type {
 	return lists.Map(results, func(i int) graph.Type { return op.out[i] })

@@ -98,10 +98,8 @@ func (o *Optimized) Node(old *G.Node) *G.Node {
 
 // Close frees what the graph's ops have compiled. None can run afterwards.
 func (o *Optimized) Close() error {
-	o.client.Lock(resident.Bringing)
-	err := o.client.Close()
-	o.client.Unlock()
-	return failure(errors.Join(err, o.rebuilt.Close()))
+	o.client.Train(nil)
+	return failure(o.rebuilt.Close())
 }
 
 // placer chooses the device for each node of an optimized graph.

@@ -1,0 +1,59 @@
+package frontend
+
+import (
+	G "gorgonia.org/gorgonia"
+
+	"github.com/fusegraph/fusegraph/graph"
+)
+
+// A rebuilt graph can be imported like any other, since a run's body is IR.
+
+// picked translates a pick. It returns nil for any other node.
+func (im *importer) picked(n *G.Node) *graph.Value {
+	p, ok := n.Op().(*pickOp)
+	if !ok {
+		return nil
+	}
+	tuple := operands(n)[0]
+	if im.tuples[tuple] == nil {
+		in := im.operandsOf(tuple)
+		for _, v := range in {
+			expose(v)
+		}
+		if im.tuples == nil {
+			im.tuples = map[*G.Node]func(int) *graph.Value{}
+		}
+		im.tuples[tuple] = p.of.body(im.Builder, in, building{Env: im.env(tuple)})
+	}
+	im.at(n)
+	v := im.tuples[tuple](p.index)
+	if len(operands(n)) > 1 {
+		v = im.Op(graph.Add, v, im.Reshape(im.operand(use{n, 1}), v.Shape...))
+	}
+	return im.conform(n, v)
+}
+
+// isToken reports whether n's value only orders other nodes.
+func isToken(n *G.Node) bool {
+	switch n.Op().(type) {
+	case *tupleOp, *seedOp:
+		return true
+	}
+	return false
+}
+
+// runRule is the rule for the nodes of a run, or nil. importer.picked gives a pick its value first.
+func runRule(n *G.Node) rule {
+	if _, isPick := n.Op().(*pickOp); !isPick && !isToken(n) {
+		return nil
+	}
+	return func(c call) *graph.Value { return c.Fill(token, 0) }
+}
+
+// runOf returns the run that n is a node of, or of whose gradient, or nil.
+func runOf(n *G.Node) *run {
+	if op, ok := n.Op().(*tupleOp); ok {
+		return op.run
+	}
+	return nil
+}
