@@ -53,8 +53,8 @@ type runPlan struct {
 	outputs []graph.Type
 	pause   *pause.Point // nil without a backward pass
 	cleanup runtime.Cleanup
-	// Gradients take turns in two sets of buffers, since a card copies fastest to memory that it knows.
-	latest, spare, filling []graph.Tensor
+	// buffers has the gradients. They are used again where they can be, since a card copies fastest to memory that it knows.
+	buffers []graph.Tensor
 }
 
 // mostRunPlans bounds those of one tuple, since each holds an arena.
@@ -137,30 +137,26 @@ func (p *runPlan) close() error {
 	return p.Close()
 }
 
-// begin returns the results. A gradient may replace the one before the last if that is zero, as a solver leaves it, or is free.
+// begin returns the results. A gradient may replace the last one if that is zero, as a solver leaves it, or is free.
 func (p *runPlan) begin(in []graph.Tensor, random philox.State, free func(slot int) bool) ([]graph.Tensor, error) {
 	p.abandon()
 	out := lists.Tabulate(len(p.outputs), func(i int) graph.Tensor {
-		if p.spare != nil && i < len(p.slots) && (free(p.slots[i]) || gvalue.Cleared(p.spare[i].Bytes)) {
-			return p.spare[i]
+		if p.buffers != nil && i < len(p.slots) && (free(p.slots[i]) || gvalue.Cleared(p.buffers[i].Bytes)) {
+			return p.buffers[i]
 		}
 		return graph.NewTensor(p.outputs[i], nil)
 	})
 	if p.pause == nil {
 		return out, p.Run(in, out, random)
 	}
-	p.filling = out
+	p.buffers = out
 	runner := p.Runner // so that a waiting run does not keep p from its cleanup
 	return p.pause.Begin(func() error { return runner.Run(in, out, random) })
 }
 
 // finish returns the gradients of the run that has begun.
 func (p *runPlan) finish(seeds []graph.Tensor) ([]graph.Tensor, error) {
-	if err := p.pause.Resume(seeds); err != nil {
-		return nil, err
-	}
-	p.latest, p.spare, p.filling = p.filling, p.latest, nil
-	return p.latest, nil
+	return p.buffers, p.pause.Resume(seeds)
 }
 
 // forecast says which backward pass to expect after a run. A wrong guess costs only time.
@@ -243,7 +239,7 @@ func (r *run) forward(in []graph.Tensor) (*outcome, error) {
 
 func (op *tupleOp) forgetBuffers() {
 	for _, p := range op.plans {
-		p.latest, p.spare = nil, nil
+		p.buffers = nil
 	}
 }
 
@@ -260,6 +256,8 @@ func (op *tupleOp) execute(forward *outcome, seeded, slots []int, in, seeds []gr
 	isLast := forward == op.run.outcomes.last
 	if !isLast {
 		op.forgetBuffers()
+	}
+	if !isLast || len(op.run.family) > 2 { // another gradient's node may have the same demand
 		defer op.forgetBuffers()
 	}
 	if !isLast || !p.pause.Waiting() {

@@ -204,6 +204,8 @@ func (op *tupleOp) backward(in []graph.Tensor, token G.Value) (*outcome, error) 
 	for i, slot := range slots {
 		if out.values[slot] = gvalue.New(grads[i]); slot >= len(of.in) {
 			err = errors.Join(err, op.run.showTotal(slot-len(of.in), grads[i]))
+		} else {
+			gvalue.SpeedUpAdds(Gradient(operands(op.node)[slot]))
 		}
 	}
 	return out, err
