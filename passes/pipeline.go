@@ -71,6 +71,7 @@ var pipeline = []pass{
 	{name: "join sums", step: joinSums, when: recurs},
 	{name: "simplify joined sums", rules: cleanup, repeat: true, when: recurs},
 	{name: "mark steps", step: markSteps, when: recurs},
+	{name: "join gradients", rules: rules.JoinedGradients, when: trainsGLU},
 	// After differentiation, since the op passes its gradient on unscaled.
 	{name: "recognize dequantize", rules: rules.Dequantize, when: func(c *compilation) bool { return rules.MultipliesCodes(c.Graph) }},
 	// After differentiation, so that backward matmuls share the forward ones' casts.
@@ -91,6 +92,12 @@ func given(ops ...graph.Op) func(*compilation) bool {
 // left is true of graphs in which the passes so far have left such an op.
 func left(op graph.Op) func(*compilation) bool {
 	return func(c *compilation) bool { return has(c.Graph, op) }
+}
+
+// trainsGLU is false on a mesh, where the halves of a gated unit are sharded each by itself,
+// in FP8, where their GEMM can find the scales of each but not of both, and in a recurrence, whose steps are joined instead.
+func trainsGLU(c *compilation) bool {
+	return c.opts.Mesh == nil && !inFP8(c) && !recurs(c) && given(graph.Grad)(c) && c.Counts[graph.DualGemmGLU] > 0
 }
 
 func has(g *graph.Graph, ops ...graph.Op) bool {
