@@ -146,3 +146,15 @@ func TestAnOptimizedRecurrenceIsRight(t *testing.T) {
 	want := p.interpret(t, nil)
 	wantClose(t, "the gradients", slices.Concat(lists.Map(mapped(o, s.weights), func(w *G.Node) list { return gradient(t, w) })...), want[1], 1e-11)
 }
+
+func TestARecurrenceFitsAMemoryLimit(t *testing.T) {
+	p := spelled(unrolled{6, 17, 40, 7, 2}, map[string]string{"gates": "separate"})
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		_, free, _ := p.run(t, tensor.Float32, device)
+		limited := p
+		limited.options = func(s *speller) []fusegraph.Option {
+			return append(p.options(s), fusegraph.WithMemoryLimit(free.PeakBytes*19/20))
+		}
+		limited.verify(t, tensor.Float32, device)
+	})
+}
