@@ -12,8 +12,10 @@ type GEMMCost struct {
 
 	// Stream-K. To send a tile's accumulators through L2, or to read them, takes as long as StreamKSteps of its steps.
 	StreamKCycles, StreamKSteps float64
-	// NormCycles is how long the blocks that share a row take to exchange its statistics.
+	// NormCycles is how long a tile takes to find its rows' statistics, and to exchange them with the other tiles of those rows.
 	NormCycles float64
+	// RowLoopCycles is the latency of a norm in a loop of its own, beyond that of any launch.
+	RowLoopCycles float64
 	// SumStepCycles is how long a spare warp takes to sum its strip of a stage.
 	SumStepCycles float64
 
@@ -90,7 +92,7 @@ type GEMMCost struct {
 var h100GEMM = GEMMCost{
 	LaunchCycles: 3200, ClusterCycles: 200, SplitKCycles: 700, TileCycles: 300,
 
-	StreamKCycles: 2500, StreamKSteps: 3, NormCycles: 3000, SumStepCycles: 400,
+	StreamKCycles: 2500, StreamKSteps: 3, NormCycles: 3000, RowLoopCycles: 1000, SumStepCycles: 400,
 
 	L2BytesPerCycle: 7200, ClusterL2BytesPerCycle: 4750, L2ResidentFraction: 1.0 / 3, StoreBytesPerCycle: 27,
 	SaturatingSMs: 80, ScatterFactor: 1.04, ExposedFraction: 0.04, BurstSteps: 32, BurstReaders: 16,

@@ -105,7 +105,7 @@ func (p *problem) epilogueCycles(c config) float64 {
 	if c.loadSlots > 0 {
 		issue = p.gpu.GEMM.SlotLoadFactor * max(issue, float64(codegen.CeilDiv(chunks, c.loadSlots)-1)*p.gpu.GEMM.SlotLoadCycles)
 	}
-	if p.normParts(c) > 1 {
+	if p.epilogue.norms {
 		issue += p.gpu.GEMM.NormCycles
 	}
 	waiting := count(p.epilogue.stores, staged)*chunks - c.storeSlots - c.heldStores

@@ -127,5 +127,5 @@ func SeparateNormCycles(g *plan.GEMM, gpu arch.Arch) float64 {
 	for _, c := range p.configs() {
 		cycles = min(cycles, p.cycles(c))
 	}
-	return cycles + gpu.GEMM.LaunchCycles + p.memoryCycles(float64(operand.Bytes()*max(2, len(after.StoresOf(plan.Each)))))
+	return cycles + gpu.GEMM.LaunchCycles + gpu.GEMM.RowLoopCycles + p.memoryCycles(float64(operand.Bytes()*max(2, len(after.StoresOf(plan.Each)))))
 }

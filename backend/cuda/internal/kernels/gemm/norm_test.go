@@ -46,3 +46,12 @@ func TestOtherReductionsAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestASmallGEMMSpreadsItsNormOverTheCard(t *testing.T) {
+	for _, k := range []int{256, 1024} {
+		p := newTrial(t, spec{m: 2048, n: 256, k: k, tail: "rms_norm_saving"}, kerneltest.H100).problem
+		if c := p.best(); p.blocks(c) < p.gpu.SMs/2 || p.cycles(c) > SeparateNormCycles(p.GEMM, p.gpu) {
+			t.Errorf("k=%d: got %v on %d blocks, want most of the card and the norm in the epilogue", k, c, p.blocks(c))
+		}
+	}
+}
