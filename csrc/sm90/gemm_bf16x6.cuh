@@ -159,17 +159,23 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
     }
   }
 
-  static FG_INLINE void start_products(float (&part)[kAcc], Fragments& right, u32 terms) {
+  // Tensor cores truncate each term at the size of the largest in its sum. In a small GEMM, where FMAs would round few times
+  // in a row, the high terms of each half are therefore summed apart. Only the short tile has the registers for that.
+  static constexpr int kSums = Cfg::kTileM == 64 && Tiles::kWorkTiles * Tiles::kSteps <= 8 * Cfg::kBlocks ? kHalves : 1;
+
+  static FG_INLINE void start_products(float (&parts)[kSums][kAcc], Fragments& right, u32 terms) {
     wgmma_begin(right);
 #pragma unroll
     for (int i = 0; i < kTermProducts * kHalves; ++i) {
       const int half = i % kHalves;
       const u32 left = terms + term_product(i / kHalves).left * kTermBytes;
       const auto& fragment = right[half][term_product(i / kHalves).right];
+      const bool apart = kSums > 1 && i == kTermProducts * kHalves - 1;
+      auto& part = parts[apart];
       if constexpr (kKMajorA) {
-        wgmma<bf16>(part, fragment, KMajorTerm{left}.k_major(0, 16 * half * sizeof(bf16)), i > 0);
+        wgmma<bf16>(part, fragment, KMajorTerm{left}.k_major(0, 16 * half * sizeof(bf16)), i > 0 && !apart);
       } else {
-        wgmma<bf16>(part, fragment, MNMajorTerm{left}.mn_major(16 * half, 0), i > 0);
+        wgmma<bf16>(part, fragment, MNMajorTerm{left}.mn_major(16 * half, 0), i > 0 && !apart);
       }
     }
     wgmma_commit();
@@ -215,7 +221,7 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
     unrolled<0, kBands>([&]<int band>() {
       const u32 box = stage + (Tiles::kBoxesA + group * kBands + band) * kBoxBytes;
       Fragments right;
-      float part[kAcc];
+      float parts[kSums][kAcc], (&part)[kAcc] = parts[0];
       split_right(right, opaque(box + first));
       pin(right);
       if constexpr (band == 0) shared.term_ring.wait_full(at.terms);
@@ -224,10 +230,12 @@ template <class Cfg, class Epilogue> struct GemmBF16x6 {
       for (int half = 0; half < kHalves; ++half) largest.add(right[half][kHigh]);
       const bool risky = __any_sync(~0u, largest.risky() | (lane_id() == 0 ? shared.risky[at.terms.stage] : 0));  // the lane that releases it
       named_sync(kTurnBarriers + group, 2 * kWarpgroupThreads);
-      start_products(part, right, shared_address(shared.terms[at.terms.stage]));
+      start_products(parts, right, shared_address(shared.terms[at.terms.stage]));
       named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroupThreads);
-      wgmma_wait<0>(part);
+      wgmma_wait<0>(parts);
       if (band == kBands - 1 && lane_id() == 0) shared.term_ring.release(at.terms);
+#pragma unroll
+      for (int i = 0; i < (kSums - 1) * kAcc; ++i) part[i] += parts[kSums - 1][i];
       if (!risky) {
 #pragma unroll
         for (int i = 0; i < kAcc; ++i) acc[band][i] = fmaf(part[i], kPartScale, acc[band][i]);

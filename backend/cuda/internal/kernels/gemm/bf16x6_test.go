@@ -205,9 +205,10 @@ var distributions = map[string]operands{
 		mapped(normal(1), func(x float64, _ int) float64 { return 100 + x }),
 		mapped(normal(2), func(x float64, k int) float64 { return float64(100-k%2*200) + x }),
 	},
-	"wide":      {spread(1, 3), spread(2, 3)},
-	"wider":     {spread(1, 10), spread(2, 10)},
-	"rectified": {mapped(normal(1), func(x float64, _ int) float64 { return max(x, 0) }), normal(2)},
+	"wide":              {spread(1, 3), spread(2, 3)},
+	"wider":             {spread(1, 10), spread(2, 10)},
+	"wide and positive": {mapped(spread(1, 3), magnitude), mapped(spread(2, 3), magnitude)},
+	"rectified":         {mapped(normal(1), func(x float64, _ int) float64 { return max(x, 0) }), normal(2)},
 	"tiny by huge": {
 		mapped(normal(1), func(x float64, _ int) float64 { return x * 0x1p-128 }),
 		mapped(normal(2), func(x float64, _ int) float64 { return x * 0x1p90 }),
@@ -216,7 +217,7 @@ var distributions = map[string]operands{
 
 func TestBF16x6IsAsAccurateAsTheLibrary(t *testing.T) {
 	rig := kerneltest.OpenHopper(t)
-	for _, size := range [][3]int{{1536, 1024, 128}, {640, 512, 512}, {32, 1024, 4096}, {64, 2048, 1024}, {128, 128, 65536}} {
+	for _, size := range [][3]int{{1536, 1024, 128}, {640, 512, 512}, {2048, 128, 512}, {32, 1024, 4096}, {64, 2048, 1024}, {128, 128, 65536}} {
 		tr := newNativeTrial(t, spec{m: size[0], n: size[1], k: size[2], tail: "plain"}, rig.GPU)
 		for name, in := range distributions {
 			a, b, ours, library := tr.multiply(rig, in)
