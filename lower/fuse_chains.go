@@ -10,21 +10,22 @@ import (
 // chainReach is how many steps from a GEMM its prologue and overwrites are looked for, which keeps the time linear.
 const chainReach = 24
 
-// chainer gives GEMMs the loop that makes their A, and the overwrites that take their results, where the target gains by it.
+// chainer gives GEMMs the loop that makes their A, and the overwrites that take their results, cast or not, where the target gains by it.
 type chainer struct {
 	steps   []*plan.Step // nil where one has joined another
 	target  plan.Target
-	touches map[*plan.Buffer]int // the number of steps that read or write it
+	touches map[*plan.Buffer]int  // the number of steps that read or write it
+	written map[*plan.Buffer]bool // the selections of overwrites
 }
 
 func fuseChains(steps []*plan.Step, target plan.Target) []*plan.Step {
 	if !target.Traits().Chains {
 		return steps
 	}
-	c := chainer{steps, target, map[*plan.Buffer]int{}}
+	c := chainer{steps, target, touchCounts(steps), map[*plan.Buffer]bool{}}
 	for _, s := range steps {
-		for _, b := range touched(s.Work) {
-			c.touches[b]++
+		if o, ok := s.Work.(*plan.Overwrite); ok {
+			c.written[o.Selection] = true
 		}
 	}
 	for i, s := range steps {
@@ -36,11 +37,24 @@ func fuseChains(steps []*plan.Step, target plan.Target) []*plan.Step {
 			c.addPrologue(i, w)
 		case *plan.Joined:
 			c.addPrologue(i, w.GEMMs[0])
+		case *plan.Loop:
+			c.addSequel(i, w)
 		case *plan.Overwrite:
 			c.addOverwrite(i, w)
 		}
 	}
 	return slices.DeleteFunc(steps, func(s *plan.Step) bool { return s == nil })
+}
+
+// touchCounts gives the number of steps that read or write each buffer.
+func touchCounts(steps []*plan.Step) map[*plan.Buffer]int {
+	counts := map[*plan.Buffer]int{}
+	for _, s := range steps {
+		for _, b := range touched(s.Work) {
+			counts[b]++
+		}
+	}
+	return counts
 }
 
 func touched(w plan.Work) []*plan.Buffer { return lists.Unique(slices.Concat(w.Buffers())) }
@@ -64,7 +78,7 @@ func chainOf(w plan.Work) *plan.Chain {
 	case *plan.Joined:
 		return &plan.Chain{GEMMs: w.GEMMs}
 	case *plan.Chain:
-		return &plan.Chain{Prologue: w.Prologue, GEMMs: w.GEMMs, Overwrites: slices.Clip(w.Overwrites), Private: slices.Clip(w.Private)}
+		return &plan.Chain{Prologue: w.Prologue, GEMMs: w.GEMMs, Sequels: slices.Clip(w.Sequels), Overwrites: slices.Clip(w.Overwrites), Private: slices.Clip(w.Private)}
 	}
 	return nil
 }
@@ -124,11 +138,32 @@ func (c chainer) addOverwrite(i int, o *plan.Overwrite) {
 	c.merge(j, i, c.steps[j].Name, chain, o.Selection)
 }
 
-// merge puts a chain in place of two steps, of which the first hands a buffer to the last. The steps between them
-// go before it, unless they must follow the first. It does nothing if one must stay between, or if the target declines.
+func (c chainer) addSequel(i int, l *plan.Loop) {
+	reads, writes := l.Buffers()
+	if slices.ContainsFunc(writes, func(b *plan.Buffer) bool { return !c.written[b] }) {
+		return
+	}
+	j := -1
+	for _, b := range reads {
+		if at, found := c.writer(b, i); found {
+			j = max(j, at)
+		}
+	}
+	if j < 0 {
+		return
+	}
+	if chain := chainOf(c.steps[j].Work); chain != nil && !meet(writes, touched(chain)) {
+		chain.Sequels = append(chain.Sequels, l)
+		c.merge(j, i, c.steps[j].Name, chain, nil)
+	}
+}
+
+// merge puts a chain in place of two steps. The first may hand the last a buffer, which need then not be written.
+// The steps between them go before it, unless they must follow the first.
+// It does nothing if one must stay between, or if the target declines.
 func (c chainer) merge(first, last int, name string, chain *plan.Chain, handed *plan.Buffer) {
 	pair := []*plan.Step{c.steps[first], c.steps[last]}
-	if handed.Class == plan.Arena && c.touches[handed] == len(pair) {
+	if handed != nil && handed.Class == plan.Arena && c.touches[handed] == len(pair) {
 		chain.Private = append(chain.Private, handed)
 	}
 	if c.target.CanFuse(chain) != nil {

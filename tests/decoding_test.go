@@ -31,8 +31,9 @@ func TestDecodingTakesFiveLaunchesALayer(t *testing.T) {
 		{Style: optest.Gemma, Width: 640, Hidden: 1024, Heads: 4, KVHeads: 1, HeadSize: 256, Length: 512},
 		{Style: optest.GPT2, Width: 384, Hidden: 1536, Heads: 6, KVHeads: 6, HeadSize: 64, Length: 448},
 	} {
-		for i, batch := range []int{1, 1, 3, 8, 32, 64} {
+		for i, batch := range []int{1, 1, 3, 8, 32, 64, 5, 48} {
 			d.Vocabulary, d.Batch, d.Joined, d.Transposed = 1000, batch, i%2 == 0, i%3 == 0
+			d.FP8 = i >= 6
 			one, _ := launches(d, 1)
 			if three, plan := launches(d, 3); three-one > 2*5 {
 				t.Fatalf("%+v: two more layers take %d more launches\n%s", d, three-one, plan)
@@ -44,9 +45,10 @@ func TestDecodingTakesFiveLaunchesALayer(t *testing.T) {
 // smallDecoders reach each way of computing a norm, and each layout of the weights.
 func smallDecoders() map[string]optest.Decoder {
 	all := map[string]optest.Decoder{
-		"Llama": {Style: optest.Llama, Batch: 1, Heads: 4, KVHeads: 2, HeadSize: 96, Joined: true},
-		"Gemma": {Style: optest.Gemma, Batch: 3, Heads: 2, KVHeads: 1, HeadSize: 256, Transposed: true},
-		"GPT-2": {Style: optest.GPT2, Batch: 11, Heads: 4, KVHeads: 4, HeadSize: 64, Joined: true},
+		"Llama":                   {Style: optest.Llama, Batch: 1, Heads: 4, KVHeads: 2, HeadSize: 96, Joined: true},
+		"Gemma":                   {Style: optest.Gemma, Batch: 3, Heads: 2, KVHeads: 1, HeadSize: 256, Transposed: true},
+		"GPT-2":                   {Style: optest.GPT2, Batch: 11, Heads: 4, KVHeads: 4, HeadSize: 64, Joined: true},
+		"Llama with an FP8 cache": {Style: optest.Llama, Batch: 5, Heads: 4, KVHeads: 2, HeadSize: 96, FP8: true},
 	}
 	for name, d := range all {
 		d.Layers, d.Width, d.Hidden, d.Vocabulary, d.Length = 2, 256, 640, 301, 512

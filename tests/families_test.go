@@ -109,6 +109,19 @@ func familyConvnet(k *optest.Kit) *G.Node {
 	return convolve(y, 24, 2)
 }
 
+func familyCachedChain(k *optest.Kit) *G.Node {
+	cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: G.Float32, Batch: 3, KVHeads: 2, HeadSize: 64, Length: 8, FP8: true})
+	accepted(err)
+	x := k.Data(3, 256)
+	heads := func() *G.Node { return must(G.Reshape(must(G.Mul(x, k.Data(256, 128))), tensor.Shape{3, 1, 2, 64})) }
+	return must(cache.Attention(heads(), heads(), heads(), k.Ints(list{0, 5, 7}, 3), nn.AttentionOptions{Layout: nn.BSHD}))
+}
+
+func familyNorms(k *optest.Kit) *G.Node {
+	norm := func(x *G.Node) *G.Node { return must(nn.LayerNorm(x, k.Var(200), k.Var(200), 1e-5)) }
+	return norm(must(G.Mul(norm(k.Var(300, 200)), k.Data(200, 200))))
+}
+
 var ordered = []fusegraph.Option{fusegraph.WithDeterministic()}
 
 func forced(s fusegraph.Scaling) []fusegraph.Option {
@@ -121,6 +134,7 @@ var families = []family{
 		long := must(G.SoftMax(k.Var(3, 23100), 1))
 		return must(G.Add(must(G.Reshape(must(G.Transpose(short)), tensor.Shape{23100})), must(G.Sum(long, 0))))
 	}},
+	{name: "shared totals", build: familyNorms, kernels: []string{"reduce_and_sum<", " fg_totals("}},
 	{name: "lookup", build: familyLookup, kernels: []string{"gather<", "scatter_add<"}},
 	{name: "ordered lookup", build: familyLookup, more: ordered, kernels: []string{"scatter_in_order<"}},
 	{name: "classifier", build: familyClassifier, more: ordered, kernels: []string{"check_labels<", "cross_entropy<", "list_largest<", "add_in_order<"}},
@@ -155,6 +169,7 @@ var families = []family{
 	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
 	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh", "sm90/attention_align.cuh"}},
+	{name: "chained FP8 cache", build: familyCachedChain, precision: fusegraph.BF16, kernels: []string{"skinny::Heads<2>"}},
 	{name: "FP8 decoding", build: familyDecoding(true), precision: fusegraph.BF16, kernels: []string{"Stored = e4m3", " decode_attention("}},
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/arch"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels"
+	"github.com/fusegraph/fusegraph/backend/cuda/internal/kernels/loop"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/blas"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/runtime/nvrtc"
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/tune"
@@ -52,6 +53,8 @@ func (t *planner) Traits() plan.Traits {
 }
 
 func (t *planner) CanFuse(w plan.Work) error { return kernels.CanFuse(w, t.gpu) }
+
+func (t *planner) PartialSums(l *plan.Loop) int { return loop.PartialSums(l, t.gpu) }
 
 func (t *planner) Select(steps []*plan.Step) error {
 	for _, step := range steps {

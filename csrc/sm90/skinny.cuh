@@ -13,6 +13,7 @@
 #include "sm80/mma.cuh"
 #include "sm90/skinny_epilogue.cuh"
 #include "sm90/skinny_prologue.cuh"
+#include "sm90/skinny_sequel.cuh"
 #include "sm90/tma.cuh"
 
 namespace skinny {
@@ -38,7 +39,7 @@ template <class Cfg> struct Block {
     u8 a[kHoldsA ? Cfg::kM * kHeldRowBytes : Cfg::kStages * Cfg::kStageBytesA];
     Partials<Cfg> partials;
     f32 cells[kMaxReductions][kWarps];
-    u32 drawn;
+    u32 drawn, last_boxes;
     Ring<Cfg::kStages> ring;
     Barrier full_a[Cfg::kStages];
   };
@@ -225,6 +226,7 @@ template <class Cfg> struct Block {
       for (int i = 0; i < (kChains - 1) * kFragments * 4; ++i) acc[0][i / 4][0][i % 4] += acc[kChains - 1][i / 4][0][i % 4];
       shared.partials.exchange(acc[0], warp, tile);
       finisher.finish(members...);
+      if constexpr ((decltype(members.sequel)::kHeads + ...) > 0) run_sequels<Cfg>(first_unit(tile), shared.last_boxes, members...);
       if (tile + 1 < tiles) shared.partials.release();
     }
   }

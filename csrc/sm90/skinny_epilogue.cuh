@@ -3,6 +3,7 @@
 // A Member is one of the launch's GEMMs. It is generated as a Columns with these added:
 //
 //   Body body;        its epilogue, whose second accumulator is that of B2, or of the swapped column
+//   Sequel sequel;    see sm90/skinny_sequel.cuh
 //   Ahead ahead;      what load_ahead(row, col) has read
 //   void finish(row, col, first, second)   computes and stores, from what is in ahead
 #pragma once

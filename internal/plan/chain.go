@@ -17,7 +17,9 @@ type Chain struct {
 	Prologue *Loop
 	// GEMMs are one GEMM, or are as those of a Joined.
 	GEMMs []*GEMM
-	// Overwrites each take their Selection from an epilogue, and have the same Size.
+	// Sequels each load one result of an epilogue, and reduce parts of its rows, as a cast of heads to FP8 does.
+	Sequels []*Loop
+	// Overwrites each take their Selection from an epilogue or a sequel, and have the same Size.
 	Overwrites []*Overwrite
 	// Private lists the buffers that only hand a value from one part to the next. They need not be written.
 	Private []*Buffer
@@ -31,6 +33,9 @@ func (c *Chain) Parts() []Work {
 	}
 	for _, g := range c.GEMMs {
 		parts = append(parts, g)
+	}
+	for _, l := range c.Sequels {
+		parts = append(parts, l)
 	}
 	for _, o := range c.Overwrites {
 		parts = append(parts, o)

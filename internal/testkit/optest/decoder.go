@@ -26,6 +26,7 @@ type Decoder struct {
 	Heads, KVHeads, HeadSize, Length         int
 	Joined                                   bool // one matrix makes Q, K and V
 	Transposed                               bool // matrices are [out, in]
+	FP8                                      bool // the cache is
 }
 
 // DecoderGraph is a Decoder's graph.
@@ -134,7 +135,7 @@ func (g *DecoderGraph) attention(x node) node {
 			qkv[i] = must(nn.RoPE(qkv[i], nn.RoPEOptions{Layout: nn.BSHD, Start: g.start}))
 		}
 	}
-	cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: g.dt, Batch: g.Batch, KVHeads: g.KVHeads, HeadSize: g.HeadSize, Length: g.Length})
+	cache, err := nn.NewKVCache(nn.KVCacheOptions{Dtype: g.dt, Batch: g.Batch, KVHeads: g.KVHeads, HeadSize: g.HeadSize, Length: g.Length, FP8: g.FP8})
 	must(x, err)
 	opts := nn.AttentionOptions{Layout: nn.BSHD}
 	if g.Style == Gemma {

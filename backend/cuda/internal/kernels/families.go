@@ -47,6 +47,7 @@ var families = []family{
 	row("portable_attention_grad", backward.PortableCandidates, nil),
 
 	row("loop", always(func(s *codegen.Sequence, l *plan.Loop) { loop.Append(s, l, s.Name) }), nil),
+	row("batched_totals", loop.TotalsCandidates, nil).only(loop.AreTotals),
 	row("crossed_loops", loop.CrossedCandidates, nil),
 	row("batched_loops", loop.BatchedCandidates, nil),
 

@@ -39,9 +39,32 @@ func reduceRows(s *codegen.Sequence, l *plan.Loop, name string) {
 		add(s, k, fmt.Sprintf("reduce_rows<%v, %d>", y, bands), l, codegen.Shape{Width: width})
 		return
 	}
-	k.Resident = resident(l, y, width*max(y.held, 2), s.GPU) // with one pack, it also holds the next row's
-	k.Blocks = evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(k.Resident, 2)*s.GPU.SMs, s.GPU)
+	k.Resident, k.Blocks = summingGrid(l, y, s.GPU)
+	if parts := l.SumParts(); parts > 1 {
+		k.Blocks = parts
+		add(s, k, fmt.Sprintf("reduce_and_sum<%v>", y), l, codegen.Shape{Width: width})
+		return
+	}
 	addSlabs(s, k, fmt.Sprintf("reduce_and_sum<%v>", y), l, width, k.Blocks)
+}
+
+// summingGrid is that of a loop with row reductions and column sums, in which each block is a slab.
+func summingGrid(l *plan.Loop, y blockShape, gpu arch.Arch) (perSM, blocks int) {
+	perSM = resident(l, y, packWidth(l)*max(y.held, 2), gpu) // with one pack, it also holds the next row's
+	return perSM, evenSlabs(codegen.CeilDiv(l.Rows, y.groups), min(perSM, 2)*gpu.SMs, gpu)
+}
+
+// PartialSums implements plan.PartialSummer's. Only a loop that reduces rows in the same pass leaves its total to another step.
+func PartialSums(l *plan.Loop, gpu arch.Arch) int {
+	if reducesRows, _ := l.Reduces(); !reducesRows {
+		return 1
+	}
+	y := rowShape(l, packWidth(l), gpu)
+	if y.lanes*y.held*packWidth(l) < l.Cols {
+		return 1
+	}
+	_, blocks := summingGrid(l, y, gpu)
+	return blocks
 }
 
 // bandsInFlight is more than 1 for many short rows, such as MXFP8's blocks, where one row gives a thread too little to load.

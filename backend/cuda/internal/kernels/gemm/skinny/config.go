@@ -122,6 +122,9 @@ func (p *problem) configs() (all []config) {
 		if slices.ContainsFunc(p.members, func(m *member) bool { return m.swap%boxCols != 0 && boxCols%m.swap != 0 }) {
 			continue
 		}
+		if slices.ContainsFunc(p.members, func(m *member) bool { return m.sequel != nil && (p.dual || m.sequel.of.Cols%boxCols != 0) }) {
+			continue
+		}
 		c := config{boxCols: boxCols, halves: 1}
 		if p.dual || slices.ContainsFunc(p.members, func(m *member) bool { return m.swap >= boxCols }) {
 			c.halves = 2

@@ -119,6 +119,9 @@ func analyze(c *plan.Chain, gpu arch.Arch) (*problem, error) {
 	if slices.ContainsFunc(c.Overwrites, func(o *plan.Overwrite) bool { return !p.writes(o) }) {
 		return nil, errors.New("an overwrite's rows are not those of a GEMM")
 	}
+	if slices.ContainsFunc(c.Sequels, func(l *plan.Loop) bool { return !p.follows(l) }) {
+		return nil, errors.New("a GEMM has at most one sequel")
+	}
 	if first.K < gpu.Skinny.MinDepth || slices.ContainsFunc(c.GEMMs, func(g *plan.GEMM) bool { return max(g.N, g.K) > maxExtent }) {
 		return nil, errors.New("the weights are too shallow to stream, or too large")
 	}
@@ -150,6 +153,10 @@ func tiles(v plan.View) bool {
 
 func (p *problem) writes(o *plan.Overwrite) bool {
 	return slices.ContainsFunc(p.members, func(m *member) bool {
-		return slices.ContainsFunc(m.writes, func(w rowWrite) bool { return w.Overwrite == o })
+		return m.runs(o) || m.sequel != nil && m.sequel.runs(o)
 	})
+}
+
+func (p *problem) follows(l *plan.Loop) bool {
+	return slices.ContainsFunc(p.members, func(m *member) bool { return m.sequel != nil && m.sequel.of == l })
 }

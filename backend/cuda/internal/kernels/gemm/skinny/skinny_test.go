@@ -21,6 +21,7 @@ type spec struct {
 	m, k       int
 	gemms      string // for each: its columns, and "plain", "residual", "glu" or "swap" with a distance; then "cached" if it is
 	norm       string // "", "cast", "rms", "layer" or "two"
+	head       int    // if not 0, each head of what is cached is first divided by its largest magnitude, which is cached too
 	kMajor     bool
 	half, late bool   // in f16; with weights that a step wrote
 	tiling     [3]int // the box's columns, the tile's units and the split of K
@@ -40,6 +41,8 @@ var specs = []spec{
 	{m: 3, k: 520, gemms: "96 residual", late: true},
 	{m: 7, k: 1000, gemms: "96 residual", tiling: [3]int{16, 1, 2}},
 	{m: 1, k: 8192, gemms: "256 residual", tiling: [3]int{64, 1, 2}},
+	{m: 5, k: 512, gemms: "384 swap 48, 192 swap 48 cached, 192 plain cached", norm: "rms", head: 96},
+	{m: 37, k: 512, gemms: "512 swap 128 cached, 256 plain cached", head: 256, tiling: [3]int{16, 1, 2}},
 }
 
 func (s spec) dtype() graph.DType {
@@ -113,7 +116,9 @@ func (s spec) chain() *plan.Chain {
 		if c.GEMMs = append(c.GEMMs, g); tail == "glu" {
 			g.B2 = new(s.weights(n))
 		}
-		if strings.HasSuffix(text, "cached") {
+		if strings.HasSuffix(text, "cached") && s.head > 0 {
+			s.cacheHeads(c, out.Buffer, n/s.head)
+		} else if strings.HasSuffix(text, "cached") {
 			o := &plan.Overwrite{Indexed: plantest.Indexed(1, 100, s.m, n, s.dtype(), s.dtype())}
 			if o.Selection, c.Overwrites = out.Buffer, append(c.Overwrites, o); tail == "plain" {
 				c.Private = append(c.Private, out.Buffer)
@@ -121,6 +126,18 @@ func (s spec) chain() *plan.Chain {
 		}
 	}
 	return c
+}
+
+func (s spec) cacheHeads(c *plan.Chain, result *plan.Buffer, heads int) {
+	b := plantest.Loop(s.m*heads, s.head, s.dtype())
+	x := b.Load(plan.Dense(result, b.Rows, b.Cols))
+	amax := b.Add(plan.Instr{Kind: plan.RowMax, Args: []int{b.Apply(graph.Abs, x)}})
+	b.Store(plan.PerRow, b.ColumnVector(s.dtype()), amax)
+	c.Sequels = append(c.Sequels, b.Store(plan.Each, b.Matrix(s.dtype()), b.Apply(graph.Div, x, amax)))
+	for _, store := range b.Stores {
+		o := &plan.Overwrite{Indexed: plantest.Indexed(1, 100, s.m, store.View.Buffer.Len/s.m, s.dtype(), s.dtype())}
+		o.Selection, c.Overwrites, c.Private = store.View.Buffer, append(c.Overwrites, o), append(c.Private, store.View.Buffer)
+	}
 }
 
 func (s spec) recipe(t *testing.T, c *plan.Chain, gpu arch.Arch) kernel.Recipe {
