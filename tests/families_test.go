@@ -122,6 +122,19 @@ func familyNorms(k *optest.Kit) *G.Node {
 	return norm(must(G.Mul(norm(k.Var(300, 200)), k.Data(200, 200))))
 }
 
+// familyRecurrence is a gated cell whose gates take so long a K backward that a cluster shares it.
+func familyRecurrence(k *optest.Kit) *G.Node {
+	const batch, width, gates = 20, 250, 4
+	h, w := k.Var(batch, width), must(G.Mul(k.Var(width, gates*width), G.NewConstant(float32(0.05))))
+	for range 4 {
+		z := must(G.Tanh(must(G.Mul(h, w))))
+		for i := range gates {
+			h = must(G.Add(must(G.HadamardProd(h, lastAxis(z, i*width, (i+1)*width))), k.Data(batch, width)))
+		}
+	}
+	return h
+}
+
 var ordered = []fusegraph.Option{fusegraph.WithDeterministic()}
 
 func forced(s fusegraph.Scaling) []fusegraph.Option {
@@ -166,6 +179,7 @@ var families = []family{
 	{name: "TF32 attention", build: familyInference, precision: fusegraph.TF32, kernels: []string{"sm90/attention_transpose.cuh"}},
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention("}},
 	{name: "chained GEMMs", build: familyChains, precision: fusegraph.BF16, kernels: []string{"Source::kHeld", "Source::kShared", "Source::kMemory"}},
+	{name: "recurrence", build: familyRecurrence, precision: fusegraph.BF16, kernels: []string{"sm90/cell.cuh"}},
 	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
 	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
 	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh", "sm90/attention_align.cuh"}},
