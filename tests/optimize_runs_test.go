@@ -386,3 +386,18 @@ func TestClonesOfAnOptimizedGraphKeepTheirOwnResults(t *testing.T) {
 		wantClose(t, "the gradients", observe(t, weights...), observe(t, references...), 1e-12)
 	}
 }
+
+func TestARunIsAsExactAsAMachineInEveryPrecision(t *testing.T) {
+	d := tiny
+	d.layers, d.dropout = 1, 0.25
+	m, seed := newTransformer(G.Float32, d, true), fusegraph.WithSeed(5)
+	exact := lossAndGradients(t, machine(t, m.ExprGraph, onCPU, seed), m.loss, m.weights)
+	for i, opts := range [][]fusegraph.Option{{onCPU, fusegraph.WithPrecision(fusegraph.BF16)}, {onCPU, inFP16}, forcedFP8(onCPU)} {
+		opts = append(opts, seed)
+		o := optimized(t, m.ExprGraph, opts...)
+		got := distance(lossAndGradients(t, G.NewTapeMachine(o.Graph), o.Node(m.loss), mapped(o, m.weights)), exact)
+		if want := distance(lossAndGradients(t, machine(t, m.ExprGraph, opts...), m.loss, m.weights), exact); !(got > want/2 && got < 2*want) {
+			t.Errorf("precision %d: the error is %.2g, and the machine's %.2g", i, got, want)
+		}
+	}
+}
