@@ -401,3 +401,13 @@ func TestARunIsAsExactAsAMachineInEveryPrecision(t *testing.T) {
 		}
 	}
 }
+
+func TestNewBoundsLeaveTheLastRunAlone(t *testing.T) {
+	row := must(G.Slice(must(G.Square(newNet(G.Float64).input(list{1, 2, 3, 4}, 2, 2))), G.S(0)))
+	negated := must(G.Neg(row))
+	summed(negated)
+	o := optimized(t, row.Graph(), onCPU)
+	optest.Run(t, G.NewTapeMachine(o.Graph))
+	check(t, G.UnsafeLet(o.Node(row), G.S(1)))
+	wantClose(t, "the value", floats(t, o.Node(negated).Value()), list{-1, -4}, 0)
+}

@@ -76,7 +76,7 @@ type tupleOp struct {
 // building is what a body depends on, besides its operands.
 type building struct {
 	irop.Env
-	// indices has those of each slice whose bounds are not fixed, by result.
+	// indices has those of each slice that has left its first bounds, by result. If it is nil, slices have their present bounds.
 	indices map[int]*graph.Value
 	// watches gets a Watch on what later steps read of each result that is a key.
 	watches map[int]*graph.Value
@@ -140,9 +140,11 @@ func (r *run) results(b *graph.Builder, in []*graph.Value, how building) func(in
 		return how.watches[i]
 	}
 	result = func(i int) *graph.Value {
-		if s := r.steps[i]; values[i] == nil && s.slice != nil && s.asked {
+		switch s := r.steps[i]; {
+		case values[i] != nil:
+		case how.indices[i] != nil || how.indices == nil && s.slice != nil && s.asked:
 			values[i] = s.slice.build(b, operand(s.in[0]), how.indices[i], r.out[i])
-		} else if values[i] == nil {
+		default:
 			values[i] = s.Body(b, lists.Map(s.in, operand), irop.Env{Training: how.Training, Ordinal: how.Ordinal + s.Ordinal - r.first})
 		}
 		return values[i]

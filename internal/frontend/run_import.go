@@ -57,3 +57,18 @@ func runOf(n *G.Node) *run {
 	}
 	return nil
 }
+
+// deriv is the Deriv that Backpropagate has given n, whatever linkTotal has put in its place.
+func deriv(n *G.Node) *G.Node {
+	d := n.Deriv()
+	if d == nil {
+		return nil
+	}
+	if p, ok := d.Op().(*pickOp); !ok || p.of.of == nil || p.index < len(p.of.of.in) || p.of.run.steps[p.index-len(p.of.of.in)].node != n {
+		return d
+	}
+	if in := operands(d); len(in) > 1 {
+		return in[1]
+	}
+	return nil
+}
