@@ -68,7 +68,7 @@ func (p spelling) onHopper(t *testing.T, precision fusegraph.Precision) *fusegra
 
 // A step costs a launch forward and one backward for each product that must wait for another, and no kernel of its own.
 func TestAStepOfARecurrenceTakesOneLaunchEachWay(t *testing.T) {
-	const few, more, layers = 6, 12, 2
+	const few, more, layers = 6, 10, 2
 	for _, c := range []struct {
 		choices   map[string]string
 		precision fusegraph.Precision

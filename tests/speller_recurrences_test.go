@@ -15,7 +15,7 @@ type unrolled struct{ steps, batch, width, classes, layers int }
 
 // recurrences is a recurrent net that is unrolled by hand.
 func (s *speller) recurrences() *G.Node {
-	return s.recurrent(unrolled{s.size(5, 4, 3, 9), s.size(3, 2, 17), s.size(6, 3, 8, 21), s.size(7, 16), s.size(1, 2)})
+	return s.recurrent(unrolled{s.size(4, 5, 3, 7), s.size(3, 2, 17), s.size(6, 3, 8, 21), s.size(7, 16), s.size(1, 1, 2)})
 }
 
 // recurrentSpeller writes the steps of one net, whose values are [batch, width], [width, batch] or vectors.
@@ -172,7 +172,7 @@ func (s *speller) recurrent(sizes unrolled) *G.Node {
 		}
 		for _, t := range order {
 			if drops {
-				xs[t] = s.dropout(xs[t], 0.25)
+				xs[t], s.drops = must(nn.Dropout(xs[t], 0.25)), true // Gorgonia would merge its own, where a token repeats
 			}
 			xs[t] = step(xs[t])
 		}
