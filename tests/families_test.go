@@ -180,7 +180,7 @@ var families = []family{
 	{name: "decoding", build: familyDecoding(false), precision: fusegraph.BF16, kernels: []string{"overwrite<", " decode_attention("}},
 	{name: "chained GEMMs", build: familyChains, precision: fusegraph.BF16, kernels: []string{"Source::kHeld", "Source::kShared", "Source::kMemory"}},
 	{name: "recurrence", build: familyRecurrence, precision: fusegraph.BF16, kernels: []string{"sm90/cell.cuh"}},
-	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2"}},
+	{name: "FP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"TA = e4m3", "TA = e5m2", "kRowAmaxes = 1"}},
 	{name: "MXFP8 GEMM", build: familyGate(160, 288, 96), precision: fusegraph.FP8, more: forced(fusegraph.MXFP8), kernels: []string{"kScaled = true", "in_patches<"}},
 	{name: "FP8 attention", build: familyInference, precision: fusegraph.FP8, more: forced(fusegraph.CurrentScaling), kernels: []string{"sm90/attention_transpose.cuh", "sm90/attention_align.cuh"}},
 	{name: "chained FP8 cache", build: familyCachedChain, precision: fusegraph.BF16, kernels: []string{"skinny::Heads<2>"}},

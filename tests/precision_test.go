@@ -157,7 +157,7 @@ func TestFP8LayerPlanOnHopper(t *testing.T) {
 		launches, matmuls int
 	}{
 		{fusegraph.CurrentScaling, false, 9, 4}, {fusegraph.DelayedScaling, false, 9, 4},
-		{fusegraph.CurrentScaling, true, 39, 14},
+		{fusegraph.CurrentScaling, true, 41, 14},
 	} {
 		m, resident := large(wide, c.train)
 		r := explain(t, m.ExprGraph, onH100, inFP8, fusegraph.WithScaling(c.scaling), resident)
