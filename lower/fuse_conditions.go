@@ -143,7 +143,7 @@ func (m merger) splitsIntoRows() bool {
 }
 
 func (m merger) transposesPointwise() bool {
-	return m.cols() == 0 || !m.p.transposes && !slices.ContainsFunc(m.g.nodes, func(p *fusionNode) bool { return p.transposes })
+	return m.cols() == 0 || !m.p.transposes && !m.g.transposesCodes()
 }
 
 // samePoint also lets a grid with rows read what is computed once a row, and the

@@ -10,23 +10,26 @@ import (
 // pointwise, and so from also storing transposed codes. That saves a pass over the codes. The target may still decline.
 func (s *fuser) proposeRowMaxima(groups []*fusionGroup) {
 	for _, g := range groups {
-		if !g.nodes[0].transposes || len(g.needs) != 1 {
+		if !slices.ContainsFunc(g.dependents, (*fusionGroup).transposesCodes) {
 			continue
 		}
-		cast := g.needs[0]
-		for _, host := range cast.needs {
-			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.len == cast.len && host.cols == cast.cols && cast.onlyFindsMaximaOf(host) {
+		for _, host := range g.needs {
+			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.len == g.len && host.cols == g.cols && g.onlyFindsMaximaOf(host) {
 				s.reducing[head] = true
 			}
 		}
 	}
 }
 
-// onlyFindsMaximaOf reports whether g reduces, and only to the row maxima of what the host computes.
+func (g *fusionGroup) transposesCodes() bool {
+	return slices.ContainsFunc(g.nodes, func(p *fusionNode) bool { return p.transposes })
+}
+
+// onlyFindsMaximaOf reports whether g reduces rows or columns, and only to the row maxima of what the host computes.
 func (g *fusionGroup) onlyFindsMaximaOf(host *fusionGroup) bool {
 	elsewhere := func(e *expr) bool { return len(e.from.writers) != 1 || e.from.writers[0].group != host }
 	other := func(p *fusionNode) bool {
-		return p.store != plan.Each && (!p.findsRowMax() || slices.ContainsFunc(p.reads, elsewhere))
+		return p.store != plan.Each && p.store != plan.AbsMax && (!p.findsRowMax() || slices.ContainsFunc(p.reads, elsewhere))
 	}
 	return slices.ContainsFunc(g.nodes, (*fusionNode).findsRowMax) && !slices.ContainsFunc(g.nodes, other)
 }

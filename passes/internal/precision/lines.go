@@ -1,6 +1,8 @@
 package precision
 
 import (
+	"math"
+
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/numerics/fp8"
 )
@@ -139,6 +141,9 @@ func (c *caster) weighted(old, v, factors *graph.Value, axes []int) fp8.Tensor {
 		return t
 	case axes != nil:
 		return c.recipe(old).Along(c.b, c.times(v, factors), axes...)
+	case factors.Dim(-1) == 1 && c.has(v, v.Rank()-1): // the amaxes of its rows give that of the whole
+		rows := c.b.Scalar(graph.Min, c.times(fp8.Amax(c.b, v, v.Rank()-1), factors), math.MaxFloat32)
+		return c.recipe(old).Scaled(c.b, c.times(v, factors), c.recipe(old).CurrentScale(c.b, rows))
 	}
 	return c.recipe(old).Current(c.b, c.times(v, factors))
 }
