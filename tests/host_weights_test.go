@@ -76,14 +76,14 @@ func TestLargeWeightsOnTheHostAreTheTruth(t *testing.T) {
 func TestAWeightThatIsDividedKeepsItsMoments(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
 	const length = 300_001
-	trained := func(t *testing.T, device fusegraph.Option, solver G.Solver) list {
+	trained := func(t *testing.T, device fusegraph.Option, solver G.Solver, more ...fusegraph.Option) list {
 		n := newNet(tensor.Float32)
 		w := n.random(1, length)
 		differentiate(t, must(G.Sum(must(G.Sin(w)))), w)
 		for _, resident := range []G.Nodes{nil, nil, {w}, nil} {
 			check(t, G.Let(w, n.value(floats(t, w.Value()), length)))
-			m := machine(t, n.ExprGraph, device, fusegraph.BindDualValues(), fusegraph.WithResident(resident...))
-			for range 3 {
+			m := machine(t, n.ExprGraph, append(more, device, fusegraph.WithResident(resident...))...)
+			for range 6 {
 				check(t, m.RunAll())
 				check(t, solver.Step(G.NodesToValueGrads(G.Nodes{w})))
 			}
@@ -92,9 +92,12 @@ func TestAWeightThatIsDividedKeepsItsMoments(t *testing.T) {
 		return floats(t, w.Value())
 	}
 	needGPU(t)
-	solver := fusegraph.NewMomentum(G.WithLearnRate(0.05))
-	defer solver.Close()
-	wantClose(t, "the weight", trained(t, fusegraph.WithDevice("cuda"), solver), trained(t, fusegraph.WithDevice("cpu"), G.NewMomentum(G.WithLearnRate(0.05))), 1e-5)
+	want := trained(t, fusegraph.WithDevice("cpu"), G.NewMomentum(G.WithLearnRate(0.05)))
+	for _, more := range [][]fusegraph.Option{{fusegraph.BindDualValues()}, nil} {
+		solver := fusegraph.NewMomentum(G.WithLearnRate(0.05))
+		wantClose(t, "the weight", trained(t, fusegraph.WithDevice("cuda"), solver, more...), want, 1e-5)
+		check(t, solver.Close())
+	}
 }
 
 // A run may take over a gradient's memory only once a solver has used that up.

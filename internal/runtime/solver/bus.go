@@ -35,6 +35,10 @@ type mapping struct {
 	// These are unset unless the card updates the weight, or its first bytes.
 	value, grad target.Memory
 	bytes       int
+	// A gradient that is no sum takes turns in two buffers. This is the other one, unless the card has refused it.
+	priorDiff []byte
+	priorGrad target.Memory
+	refused   bool
 }
 
 func sameMemory(a, b []byte) bool { return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0]) }
@@ -46,23 +50,35 @@ func (w *weight) follow(card gpu.Device) (changed bool, err error) {
 		now = mapping{card: card, data: w.data, diff: w.diff}
 	}
 	m := &w.mapping
-	same := now.card == m.card && sameMemory(now.data, m.data) && sameMemory(now.diff, m.diff)
-	if same {
-		changed, m.moved = m.moved, false
-		return changed, nil
+	sameWeight := now.card == m.card && sameMemory(now.data, m.data)
+	switch {
+	case sameWeight && sameMemory(now.diff, m.diff):
+	case sameWeight && sameMemory(now.diff, m.priorDiff) && !m.refused:
+		m.diff, m.priorDiff, m.grad, m.priorGrad = m.priorDiff, m.diff, m.priorGrad, m.grad
+		if m.value != nil && m.grad == nil {
+			if m.grad, err = m.card.Map(m.diff, m.bytes); m.grad == nil {
+				m.moved, m.refused = true, true
+				return true, errors.Join(err, m.unmap())
+			}
+		}
+	default:
+		if now.moved = m.card != nil; sameWeight {
+			now.priorDiff, now.refused = m.diff, m.refused
+		}
+		err, *m = m.unmap(), now
+		return true, err
 	}
-	now.moved = m.card != nil
-	err, *m = m.unmap(), now
-	return true, err
+	changed, m.moved = m.moved, false
+	return changed, nil
 }
 
 func (m *mapping) unmap() (err error) {
-	for _, memory := range []target.Memory{m.value, m.grad} {
+	for _, memory := range []target.Memory{m.value, m.grad, m.priorGrad} {
 		if memory != nil {
 			err = errors.Join(err, memory.Free())
 		}
 	}
-	m.value, m.grad, m.bytes = nil, nil, 0
+	m.value, m.grad, m.priorGrad, m.bytes = nil, nil, nil, 0
 	return err
 }
 
