@@ -60,6 +60,21 @@ func TestStockSolversWorkOnResidentWeightsInAnyOrder(t *testing.T) {
 	})
 }
 
+// The sum was left on the device for a weight that has been replaced since.
+func TestAValidationRunBringsHomeTheSumOfAWeightThatIsThere(t *testing.T) {
+	eachDescent(t, func(t *testing.T, d descent, open func(...fusegraph.Option) *fusegraph.Machine) {
+		trainer := open(fusegraph.BindDualValues())
+		for _, eval := range []*fusegraph.Machine{open(fusegraph.EvalMode()), machine(t, d.ExprGraph, onCPU, fusegraph.EvalMode())} {
+			d.train(t, trainer, 2)
+			check(t, trainer.RunAll())
+			check(t, G.Let(d.w, d.value(list{5}, 2, 2)))
+			train(t, eval, G.NewMomentum(G.WithLearnRate(1)), d.loss, G.Nodes{d.w}, 1)
+			check(t, trainer.RunAll())
+			wantAll(t, "the loss", floats(t, d.loss.Value()), 16, 0)
+		}
+	})
+}
+
 func TestRunsThatRepeatOnResidentInputsMoveNothing(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		for _, repeats := range []bool{false, true} {

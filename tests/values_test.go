@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/gob"
 	"fmt"
+	"math"
 	"runtime"
 	"slices"
 	"testing"
@@ -219,6 +220,50 @@ func TestAValueIsNeverComputedFromLaterInputs(t *testing.T) {
 				check(t, m.RunAll())
 				wantAll(t, "the next run's", doubled.Value().(*tensor.Dense).Float64s()[77:78], -2, 0)
 			}
+		}
+	})
+}
+
+// As in an occlusion test, the input is poked for one run and restored before the read.
+func TestAValueIsNeverComputedFromARestoredInput(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for runs := range 9 {
+			for _, poke := range (list{0, 1e-6}) {
+				n := newNet(tensor.Float64)
+				x := n.input(list{0}, 100_000)
+				doubled, data := must(G.Add(x, x)), x.Value().Data().([]float64)
+				must(G.Sum(doubled))
+				m := machine(t, n.ExprGraph, device)
+				for range runs {
+					check(t, m.RunAll())
+				}
+				data[77] = poke
+				check(t, m.RunAll())
+				data[77] = 0
+				if got, err := doubled.Value().(tensor.Tensor).At(77); err != nil && poke != 0 {
+					wantError(t, err, "overwritten")
+				} else if got != 2*poke {
+					t.Errorf("after %d runs got %v and the error %v, want %v", runs, got, err, 2*poke)
+				}
+			}
+		}
+	})
+}
+
+func TestAStepThatDrownsAWeightIsNotUndone(t *testing.T) {
+	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
+		for _, opts := range [][]G.SolverOpt{{G.WithLearnRate(1e9)}, {G.WithL2Reg(1 - 1e-7)}, {G.WithLearnRate(math.Inf(1))}} {
+			n, solver := newNet(tensor.Float32), fusegraph.NewVanillaSolver(G.WithLearnRate(1))
+			w := n.input(list{0.3}, 2)
+			sine := must(G.Sin(w))
+			loss := must(G.Sum(sine))
+			differentiate(t, loss, w)
+			m := machine(t, n.ExprGraph, device, fusegraph.WithResident(w))
+			train(t, m, solver, loss, G.Nodes{w}, 2)
+			solver.Set(opts...)
+			train(t, m, solver, loss, G.Nodes{w}, 1)
+			_, err := sine.Value().(tensor.Tensor).At(0)
+			wantError(t, err, "overwritten")
 		}
 	})
 }

@@ -62,11 +62,11 @@ func (e *idleness) noteInputs(p *program) bool {
 }
 
 // wantedOnHost reports whether one of Gorgonia's solvers may be about to use a gradient.
-func (m *Machine) wantedOnHost(out *frontend.Output, k *kept) bool {
+func (m *Machine) wantedOnHost(out *frontend.Output, r *resident.Result) bool {
 	if _, home := out.Node.Value().(*tensor.Dense); !home {
 		return false
 	}
-	if steps, host := k.Consumers(); steps > 0 || host {
+	if steps, host := r.Consumers(); steps > 0 || host {
 		return true
 	}
 	grows := out.Accumulates && !m.config.Source.Eval
@@ -80,15 +80,36 @@ func (m *Machine) offerGradients(p *program) (err error) {
 	}
 	offered := false
 	for i, k := range p.results {
-		if out := p.Outputs[i]; k != nil && k.Result == k.shared && m.wantedOnHost(out, k) {
+		if out := p.Outputs[i]; k != nil && k.Result == k.shared && m.wantedOnHost(out, k.shared) {
 			offered = true
 			err = errors.Join(err, k.download(out, true), resident.Refresh(out.Node.Value())) // such a solver changes the weight, and does not say so
+		} else if out.Kind == frontend.GradientOutput && out.Aside() {
+			err = errors.Join(err, m.offerSum(out))
 		}
 	}
 	if offered {
 		m.idle.noteInputs(p)
 	} else {
 		m.idle.inputs = nil
+	}
+	return err
+}
+
+// offerSum does the same for another machine's sum, whose weight may have come home since that ran.
+func (m *Machine) offerSum(out *frontend.Output) error {
+	sum := resident.Withheld(frontend.Gradient(out.Node))
+	if sum == nil || !m.wantedOnHost(out, sum) {
+		return nil
+	}
+	return errors.Join(bringGradient(out, sum), resident.Refresh(out.Node.Value()))
+}
+
+// bringGradient makes a plain tensor the gradient that r has been.
+func bringGradient(out *frontend.Output, r *resident.Result) error {
+	data, err := r.Fetch()
+	if err == nil {
+		out.BindGradient(data)
+		r.Offer()
 	}
 	return err
 }

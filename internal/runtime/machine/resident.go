@@ -132,12 +132,9 @@ func (m *Machine) Download(nodes ...*G.Node) error {
 // replaces even what another machine has given its node since.
 func (k *kept) download(out *frontend.Output, asked bool) error {
 	if k.shared != nil && resident.Withheld(frontend.Gradient(out.Node)) == k.shared {
-		data, err := k.shared.Fetch()
-		if err != nil {
+		if err := bringGradient(out, k.shared); err != nil {
 			return err
 		}
-		out.BindGradient(data)
-		k.shared.Offer()
 		defer out.Unbind()
 	}
 	r := k.Result

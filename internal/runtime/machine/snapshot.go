@@ -2,6 +2,7 @@ package machine
 
 import (
 	"hash/crc32"
+	"math"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -27,13 +28,13 @@ type snapshot struct {
 	contents
 	// The card that ran has it until its next run.
 	onCard bool
-	// The program's own memory serves for as long as it has this checksum. That is taken ever more
-	// rarely while it stays the same; a write that it misses can only make the snapshot fail.
-	data     []byte
-	sum      uint32
-	summed   bool
-	glance   uint64
-	wait, at int // runs until the next checksum, and between the last two
+	// The program's own memory serves for as long as it has this checksum. While that
+	// stays the same it may be taken ever more rarely, and the run then needs a witness.
+	data            []byte
+	sum             uint32
+	summed, skipped bool
+	glance          uint64
+	wait, at        int // runs until the next checksum, and between the last two
 }
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -47,18 +48,28 @@ func checksum(data []byte) uint32 {
 	return sum.Load()
 }
 
+// allowance is the bytes that a run can still afford to checksum, beyond those that are due.
+type allowance int
+
+const (
+	// checksumShare of a run's time goes on that, at checksumRate bytes a second.
+	checksumShare, checksumRate           = 0.02, 15e9
+	unlimited                   allowance = math.MaxInt
+)
+
 // watch follows a large input in host memory, and reports whether the program refills it, so that it must be copied.
-func (s *snapshot) watch(data []byte) (refilled bool) {
+func (s *snapshot) watch(data []byte, left *allowance) (refilled bool) {
 	same, look := unsafe.SliceData(data) == unsafe.SliceData(s.data), glance(data)
 	refilled, s.data, s.glance = same && look != s.glance, data, look
 	switch {
 	case refilled:
 		s.summed, s.wait, s.at = false, 0, 0
-	case same && s.wait > 0:
-		s.wait--
+	case same && s.wait > 0 && len(data) > int(*left):
+		s.wait, s.skipped = s.wait-1, true
 	default:
+		*left = max(*left-allowance(len(data)), 0)
 		sum := checksum(data)
-		if s.at = 2*s.at + 1; !same || !s.summed || sum != s.sum {
+		if s.at = min(2*s.at+1, math.MaxInt16); !same || !s.summed || sum != s.sum {
 			s.at = 0
 		}
 		refilled = same && s.summed && sum != s.sum
@@ -68,19 +79,18 @@ func (s *snapshot) watch(data []byte) (refilled bool) {
 }
 
 // take follows a run that read data from the host, and reports whether it needs a copy. One that changes is sure to be overwritten.
-func (s *snapshot) take(data []byte, changes, onCard, first bool) (copies bool) {
-	s.contents, s.onCard = contents{}, onCard && len(data) > smallOnCard
+func (s *snapshot) take(data []byte, changes, onCard, first bool, left *allowance) (copies bool) {
+	s.contents, s.skipped, s.onCard = contents{}, false, onCard && len(data) > smallOnCard
 	switch {
 	case s.onCard && first && !changes: // so that a machine which runs once fetches nothing when it closes
-		s.watch(data)
+		s.watch(data, left)
 	case s.onCard:
-		s.summed = s.summed && unsafe.SliceData(data) == unsafe.SliceData(s.data) && glance(data) == s.glance
-		s.data = data
+		s.data, s.summed = data, false
 	case changes || len(data) <= smallOnHost:
 		s.data = data
 		return true
 	default:
-		return s.watch(data)
+		return s.watch(data, left)
 	}
 	return false
 }

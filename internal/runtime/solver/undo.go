@@ -31,7 +31,7 @@ func (l *lastStep) note(w *weight, b *batch) {
 	}
 }
 
-// Undo implements resident.Step. The result is exact but for a rounding of the weight and of its change.
+// Undo implements resident.Step. It fails unless the result is exact but for a few roundings of the largest weight.
 func (l *lastStep) Undo(t *resident.Tensor, version uint64, w graph.Tensor) (err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -49,14 +49,40 @@ func (l *lastStep) Undo(t *resident.Tensor, version uint64, w graph.Tensor) (err
 	if err != nil {
 		return errors.Join(resident.ErrOverwritten, err)
 	}
+	var largest, rounded float64 // of the old weights, and of what the step has rounded
 	for i := range w.Len() {
-		before := l.before(w.At(i), i, g, moments)
-		if math.IsNaN(before) { // the step was not finite
-			return resident.ErrOverwritten
-		}
+		after := w.At(i)
+		before := l.before(after, i, g, moments)
 		w.Set(i, before)
+		largest, rounded = max(largest, math.Abs(before)), max(rounded, math.Abs(after)+math.Abs(after-before))
+		for _, m := range moments {
+			if !(math.Abs(m.At(i)) < largestMoment) {
+				return resident.ErrOverwritten
+			}
+		}
+	}
+	if kept := l.kept(); !(kept > 0 && rounded <= mostRoundings*largest*kept) || math.IsInf(rounded, 0) {
+		return resident.ErrOverwritten
 	}
 	return nil
+}
+
+// Beyond largestMoment the step's float32 arithmetic may have overflowed, where that of before does not.
+const mostRoundings, largestMoment = 16, 1e30
+
+// kept is the share of a weight that its decay leaves. Errors grow by the inverse.
+func (l *lastStep) kept() float64 {
+	n := &l.numbers
+	switch l.formula {
+	case method.Vanilla:
+		return 1 + n[negRate]*n[l2]*n[perSample]
+	case method.RMSProp, method.AdaGrad:
+		return 1 - n[l2]
+	case method.AdamW:
+		return n[shrink]
+	default:
+		return 1
+	}
 }
 
 // before inverts rule.update for one element.
@@ -67,18 +93,14 @@ func (l *lastStep) before(w float64, i int, g graph.Tensor, m []graph.Tensor) fl
 	case method.Vanilla:
 		change := g.At(i) * n[scale] * n[perSample]
 		if n[l2] != 0 { // what it would be if it was not clipped
-			change = (g.At(i)*n[scale] + n[l2]*w) * n[perSample] / (1 + n[negRate]*n[l2]*n[perSample])
+			change = (g.At(i)*n[scale] + n[l2]*w) * n[perSample] / l.kept()
 		}
 		return w - n[negRate]*clipped(change)
 	case method.Momentum:
 		return w - m[0].At(i)
 	case method.RMSProp, method.AdaGrad:
-		return (w - n[negRate]*clipped(g.At(i)*n[scale])/math.Sqrt(m[0].At(i)+n[eps])) / (1 - n[l2])
+		return (w - n[negRate]*clipped(g.At(i)*n[scale])/math.Sqrt(m[0].At(i)+n[eps])) / l.kept()
 	default:
-		w -= n[negRate] * m[0].At(i) * n[correction1] / (math.Sqrt(m[1].At(i)*n[correction2]) + n[eps])
-		if l.formula == method.AdamW {
-			w /= n[shrink]
-		}
-		return w
+		return (w - n[negRate]*m[0].At(i)*n[correction1]/(math.Sqrt(m[1].At(i)*n[correction2])+n[eps])) / l.kept()
 	}
 }
