@@ -35,3 +35,23 @@ template <class Real, int N> FG_INLINE void add_atomically(Real* to, const Real 
 #pragma unroll
   for (int i = 0; i < N; ++i) add_atomically(to + i, x[i]);
 }
+
+// add_alone is for elements that no other thread touches, so tiny addends need only a load and a store. It has
+// no branches, since a GEMM's epilogue repeats it a hundred times and would take ten times as long to compile.
+FG_INLINE void add_alone(f32* to, f32 x) {
+  const u32 plain = !(fabsf(x) < kLeastPlainAddend), tiny = !plain && x != 0;
+  asm volatile(
+      "{ .reg .pred p, q; .reg .f32 a; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0; mov.f32 a, 0f00000000;\n"
+      "  @p red.global.add.f32 [%0], %1;\n"
+      "  @q ld.global.f32 a, [%0]; @q add.rn.f32 a, a, %1; @q st.global.f32 [%0], a; }" ::"l"(to), "f"(x), "r"(plain), "r"(tiny) : "memory");
+}
+
+// The pair must be aligned to its size, and needs Hopper.
+FG_INLINE void add_alone(f32* to, f32 x, f32 y) {
+  const u32 plain = !(fminf(fabsf(x), fabsf(y)) < kLeastPlainAddend), tiny = !plain & (x != 0 | y != 0);
+  asm volatile(
+      "{ .reg .pred p, q; .reg .f32 a, b; setp.ne.u32 p, %3, 0; setp.ne.u32 q, %4, 0; mov.f32 a, 0f00000000; mov.f32 b, a;\n"
+      "  @p red.global.add.v2.f32 [%0], {%1, %2};\n"
+      "  @q ld.global.v2.f32 {a, b}, [%0]; @q add.rn.f32 a, a, %1; @q add.rn.f32 b, b, %2; @q st.global.v2.f32 [%0], {a, b}; }"
+      ::"l"(to), "f"(x), "f"(y), "r"(plain), "r"(tiny) : "memory");
+}

@@ -65,9 +65,9 @@ func TestPaddingReachesNoResult(t *testing.T) {
 	}
 }
 
-// addingTrial adds to a running sum in float32, whose rows are odd.
-func addingTrial(t *testing.T) trial {
-	s := spec{m: 150, n: 263, k: 77, tail: "accumulators"}
+// addingTrial adds to a running sum in float32.
+func addingTrial(t *testing.T, cols int) trial {
+	s := spec{m: 150, n: cols, k: 77, tail: "accumulators"}
 	g := s.gemm()
 	e := plantest.Loop(s.m, s.n, graph.F32)
 	sum := e.Matrix(graph.F32)
@@ -80,13 +80,18 @@ func addingTrial(t *testing.T) trial {
 }
 
 func TestOddRowsAreAddedInPlace(t *testing.T) {
-	tr := addingTrial(t)
+	tr := addingTrial(t, 263)
 	kerneltest.Compile(t, kerneltest.H100, tr.recipe(tr.best()))
 	checkWhole(t, kerneltest.OpenHopper(t), []trial{tr})
 }
 
 func TestSumsInPlaceKeepSubnormals(t *testing.T) {
-	rig, tr := kerneltest.OpenHopper(t), addingTrial(t)
+	for _, cols := range []int{263, 264} { // singly, and in pairs
+		keepsSubnormals(t, kerneltest.OpenHopper(t), addingTrial(t, cols))
+	}
+}
+
+func keepsSubnormals(t *testing.T, rig *kerneltest.Rig, tr trial) {
 	in := plantest.Memory{}
 	reads, _ := tr.Buffers()
 	for i, b := range reads {

@@ -40,9 +40,9 @@ func (e *epilogue) unalignedStores() string {
 func (e *epilogue) addPair(v plan.View) string {
 	at := e.body.Address(v)
 	if e.loop.Cols%2 == 0 && codegen.Run(v, 2) == 2 {
-		return fmt.Sprintf("add_atomically<f32, 2>(body.%s, {out.s0.raw(0), out.s0.raw(1)});", at)
+		return fmt.Sprintf("add_alone(body.%s, out.s0.raw(0), out.s0.raw(1));", at)
 	}
-	return fmt.Sprintf("add_atomically(body.%s, out.s0.raw(0)); if (col + 1 < Body::kCols) add_atomically(body.%[1]s + 1, out.s0.raw(1));", at)
+	return fmt.Sprintf("add_alone(body.%s, out.s0.raw(0)); if (col + 1 < Body::kCols) add_alone(body.%[1]s + 1, out.s0.raw(1));", at)
 }
 
 // LineFactor is the largest power of two, up to 16 bytes' worth, that divides the lengths of the contiguous lines of p's
