@@ -49,7 +49,10 @@ type stack struct {
 func newStack(between func(*G.Node) *G.Node) stack {
 	s := stack{net: newNet(G.Float64)}
 	s.weights = G.Nodes{s.random(0.5, 4, 4), s.random(0.5, 4, 4)}
-	s.hidden = must(G.Tanh(must(G.Mul(s.random(1, 3, 4), s.weights[0]))))
+	s.hidden = must(G.Mul(s.random(1, 3, 4), s.weights[0]))
+	for range 4 { // so that its run is long enough to wait for its gradient
+		s.hidden = must(G.Tanh(s.hidden))
+	}
 	next := s.hidden
 	if between != nil {
 		next = between(next)
@@ -223,17 +226,18 @@ func TestASliceInsideARunTakesNewBounds(t *testing.T) {
 		o := optimized(t, n.ExprGraph, device)
 		wantRuns(t, o, 1, 1)
 		vm := G.NewTapeMachine(o.Graph)
-		if plans := compilations(t, func() {
-			for i := range 4 {
-				check(t, G.UnsafeLet(o.Node(row), G.S(i)))
-				optest.Run(t, vm)
-				a, b, grad := float64(2*i+1), float64(2*i+2), make(list, 8)
-				grad[2*i], grad[2*i+1] = -2*a, -2*b
-				wantClose(t, "the row", observe(t, o.Node(row)), list{a * a, b * b, -1, -1}, 0)
-				wantClose(t, "the cost and gradient", append(floats(t, o.Node(cost).Value()), gradient(t, o.Node(x))...), append(list{-a*a - b*b}, grad...), 0)
-			}
-		}); plans > 2 {
-			t.Errorf("%d plans were made", plans)
+		take := func(i int) {
+			check(t, G.UnsafeLet(o.Node(row), G.S(i)))
+			optest.Run(t, vm)
+			a, b, grad := float64(2*i+1), float64(2*i+2), make(list, 8)
+			grad[2*i], grad[2*i+1] = -2*a, -2*b
+			wantClose(t, "the row", observe(t, o.Node(row)), list{a * a, b * b, -1, -1}, 0)
+			wantClose(t, "the cost and gradient", append(floats(t, o.Node(cost).Value()), gradient(t, o.Node(x))...), append(list{-a*a - b*b}, grad...), 0)
+		}
+		take(0)
+		take(1)
+		if plans := compilations(t, func() { take(2); take(0); take(3) }); plans > 0 {
+			t.Errorf("%d plans were made after the first change", plans)
 		}
 		runOnce(t, o.Graph, device)
 		wantAll(t, "the cost under NewMachine", floats(t, o.Node(cost).Value()), -49-64, 0)

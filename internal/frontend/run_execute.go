@@ -137,8 +137,8 @@ func (p *runPlan) close() error {
 	return p.Close()
 }
 
-// begin returns the results. A gradient may replace the last one if that is zero, as a solver leaves it, or is free.
-func (p *runPlan) begin(in []graph.Tensor, random philox.State, free func(slot int) bool) ([]graph.Tensor, error) {
+// prepare returns memory for the outputs. A gradient may replace the last one if that is zero, as a solver leaves it, or is free.
+func (p *runPlan) prepare(free func(slot int) bool) []graph.Tensor {
 	p.abandon()
 	out := lists.Tabulate(len(p.outputs), func(i int) graph.Tensor {
 		if p.buffers != nil && i < len(p.slots) && (free(p.slots[i]) || gvalue.Cleared(p.buffers[i].Bytes)) {
@@ -146,17 +146,27 @@ func (p *runPlan) begin(in []graph.Tensor, random philox.State, free func(slot i
 		}
 		return graph.NewTensor(p.outputs[i], nil)
 	})
+	if p.pause != nil {
+		p.buffers = out
+	}
+	return out
+}
+
+// begin runs the forward pass, and returns the results.
+func (p *runPlan) begin(in []graph.Tensor, random philox.State, free func(slot int) bool) ([]graph.Tensor, error) {
+	out := p.prepare(free)
 	if p.pause == nil {
 		return out, p.Run(in, out, random)
 	}
-	p.buffers = out
 	runner := p.Runner // so that a waiting run does not keep p from its cleanup
 	return p.pause.Begin(func() error { return runner.Run(in, out, random) })
 }
 
-// finish returns the gradients of the run that has begun.
-func (p *runPlan) finish(seeds []graph.Tensor) ([]graph.Tensor, error) {
-	return p.buffers, p.pause.Resume(seeds)
+// both runs the two passes without a stop.
+func (p *runPlan) both(in, seeds []graph.Tensor, random philox.State, free func(slot int) bool) (results, grads []graph.Tensor, err error) {
+	grads = p.prepare(free)
+	results, err = p.pause.Pass(seeds, func() error { return p.Run(in, grads, random) })
+	return results, grads, err
 }
 
 // forecast says which backward pass to expect after a run. A wrong guess costs only time.
@@ -177,10 +187,23 @@ func (r *run) guess() *tupleOp {
 		unseeded := func(i int) bool { return r.steps[i].slice != nil || !takesGradient(r.steps[i].node) }
 		r.expected = &tupleOp{seeded: slices.DeleteFunc(slices.Clone(r.picked), unseeded), wanted: r.lispSlots}
 	}
-	if r.unused++; r.unused > patience || r.compile.Repeats {
+	if r.unused++; r.unused > patience || r.compile.Repeats || r.isTiny() {
 		return nil
 	}
 	return r.expected
+}
+
+// isTiny reports whether going through the forward pass again is quicker than waking a goroutine.
+func (r *run) isTiny() bool {
+	const mostSteps, mostElements = 4, 4096
+	return len(r.steps) <= mostSteps && elements(r.in)+elements(r.out) <= mostElements
+}
+
+func elements(types []graph.Type) (n int) {
+	for _, t := range types {
+		n += t.Len()
+	}
+	return n
 }
 
 // demand returns what a run of op computes with the given backward pass, and the inputs that follow the operands.
@@ -260,19 +283,18 @@ func (op *tupleOp) execute(forward *outcome, seeded, slots []int, in, seeds []gr
 	if !isLast || len(op.run.family) > 2 { // another gradient's node may have the same demand
 		defer op.forgetBuffers()
 	}
-	if !isLast || !p.pause.Waiting() {
-		in = slices.Concat(in, indices)
-		if _, err := p.begin(in, forward.random, free); err != nil {
-			return nil, err
-		}
-		if op.of == nil {
-			op.run.remember(p, in, forward.random)
-		}
-	}
 	if isLast {
 		op.run.free = free
 	}
-	return p.finish(seeds)
+	if isLast && p.pause.Waiting() {
+		return p.buffers, p.pause.Resume(seeds)
+	}
+	in = slices.Concat(in, indices)
+	_, grads, err := p.both(in, seeds, forward.random, free)
+	if err == nil && op.of == nil {
+		op.run.remember(p, in, forward.random)
+	}
+	return grads, err
 }
 
 // close frees the plans of a run and of its gradients.

@@ -38,12 +38,6 @@ func copyInto(dst *graph.Tensor, src graph.Tensor) {
 // smallInside lists all steps if their values are far smaller than the operands, as with a batch of one. Otherwise it returns nil.
 func (r *run) smallInside() []int {
 	const large, small = 1 << 16, 8
-	elements := func(types []graph.Type) (n int) {
-		for _, t := range types {
-			n += t.Len()
-		}
-		return n
-	}
 	if elements(r.in) < max(large, small*elements(r.out)) {
 		return nil
 	}
@@ -107,23 +101,25 @@ func (r *run) replay(i int) (err error) {
 	if err := r.recall(); err != nil {
 		return err
 	}
-	out, err := p.begin(r.inputs, r.drawn, nil)
+	var results, grads []graph.Tensor
+	if d.seeded == nil {
+		results, err = p.begin(r.inputs, r.drawn, nil)
+	} else {
+		results, grads, err = p.both(r.inputs, r.lastSeeds, r.drawn, nil)
+	}
 	if err != nil {
 		return err
 	}
-	if Bind(r.steps[i].node, gvalue.New(out[0])); d.seeded == nil {
+	n := r.steps[i].node
+	switch Bind(n, gvalue.New(results[0])); {
+	case d.seeded == nil:
 		return nil
-	}
-	if out, err = p.finish(r.lastSeeds); err != nil {
-		return err
-	}
-	switch n := r.steps[i].node; {
 	case r.steps[i].total != nil:
-		return r.showTotal(i, out[0])
+		return r.showTotal(i, grads[0])
 	case dualOf(n) != nil:
-		return addGradient(n, out[0].Bytes)
+		return addGradient(n, grads[0].Bytes)
 	default:
-		bindGradient(n, gvalue.New(out[0]))
+		bindGradient(n, gvalue.New(grads[0]))
 		return nil
 	}
 }

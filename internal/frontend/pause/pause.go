@@ -49,6 +49,19 @@ func (p *Point) Begin(run func() error) ([]graph.Tensor, error) {
 	}
 }
 
+// Pass is Begin and Resume in one, on the caller's goroutine.
+func (p *Point) Pass(late []graph.Tensor, run func() error) (early []graph.Tensor, err error) {
+	p.Abandon()
+	p.late <- late
+	err = run()
+	select {
+	case early = <-p.early:
+	case <-p.late: // it has failed on the way
+	}
+	p.given = nil
+	return early, err
+}
+
 // Waiting reports whether a run has begun, and not ended.
 func (p *Point) Waiting() bool { return p.waiting }
 
