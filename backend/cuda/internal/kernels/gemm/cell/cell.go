@@ -34,6 +34,13 @@ func Candidates(c *plan.Cell, gpu arch.Arch) ([]kernel.Candidate, error) {
 	if !ok {
 		return nil, errors.New("the weights do not fit the card's shared memory, or the rows are too many")
 	}
+	most := gpu.Cell.Most16
+	if p.A.Buffer.DType == graph.F32 {
+		most = gpu.Cell.Most32
+	}
+	if p.M*p.N*p.K > most {
+		return nil, errors.New("so large a product gains more by a GEMM's kernel than a launch costs")
+	}
 	return codegen.Only(gpu, func(s *codegen.Sequence) { p.add(s, t) }), nil
 }
 

@@ -144,7 +144,10 @@ func TestRefusals(t *testing.T) {
 		"contiguous along K":    func(c *plan.Cell) { c.GEMM.B.View = plantest.Dense(graph.BF16, c.GEMM.K, c.GEMM.N) },
 		"at another unit":       func(c *plan.Cell) { c.Loops[0].Instrs[1].View.Offset++ },
 		"overwrites an operand": func(c *plan.Cell) { c.Loops[0].Stores[0].View = c.GEMM.A.View },
-		"are pointwise":         func(c *plan.Cell) { c.Loops[0].Stores[0].Kind = plan.ColumnSum },
+		"so large a product": func(c *plan.Cell) {
+			*c = *spec{dtype: graph.BF16, m: 256, k: 1024, parts: 4, units: 1024, pitch: 1024}.cell()
+		},
+		"are pointwise": func(c *plan.Cell) { c.Loops[0].Stores[0].Kind = plan.ColumnSum },
 		"shared memory": func(c *plan.Cell) {
 			*c = *spec{dtype: graph.F32, m: 64, k: 4096, parts: 4, units: 4096, pitch: 4096}.cell()
 		},
