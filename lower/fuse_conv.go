@@ -29,3 +29,14 @@ func (c *cutter) convOperand(v *graph.Value, d graph.DType) *expr {
 	}
 	return e
 }
+
+// alternateConvs has each convolution start on the images that the step before it ended on. Other steps go forwards.
+func alternateConvs(steps []*plan.Step) {
+	backwards := false
+	for _, s := range steps {
+		conv, ok := s.Work.(*plan.Conv)
+		if backwards = ok && conv.Pass != plan.FilterGrad && !backwards; ok {
+			conv.Backwards = backwards
+		}
+	}
+}

@@ -55,7 +55,7 @@ func describeConv(n *graph.Node, exact bool, opts plan.Options) (*plan.Conv, [2]
 	x, w, y := n.In[0], n.In[1], n.Out[0]
 	switch taps := n.Stencil.Size[0] * n.Stencil.Size[1]; n.Op {
 	case graph.ConvNHWCImageGrad:
-		x, y = y, x
+		x = y
 		c.Pass, c.GEMM = plan.ImageGrad, plan.GEMM{M: x.Shape[:3].Len(), N: x.Dim(3), K: taps * w.Dim(0)}
 	case graph.ConvNHWCFilterGrad:
 		w, y = y, w

@@ -52,6 +52,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	for _, q := range append([]*plan.Plan{p}, p.Preparations...) {
 		q.Steps = fuseHorizontally(fuseChains(urgentFirst(hoist(q.Steps)), opts.Target), opts.Target)
 		q.Steps = shareTotals(shareLaunches(q.Steps, opts.Target), opts.Target)
+		alternateConvs(q.Steps)
 		if err := opts.Target.Select(q.Steps); err != nil {
 			return nil, err
 		}

@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -29,5 +30,25 @@ func TestConvolutionThatDoesNotFit(t *testing.T) {
 				t.Errorf("got %v, want an error that names the node and the cause", err)
 			}
 		})
+	}
+}
+
+func TestConvolutionsAlternateDirections(t *testing.T) {
+	g := G.NewGraph()
+	x := G.NewTensor(g, G.Float32, 4, G.WithShape(2, 64, 9, 9), G.WithName("x"))
+	w := G.NewTensor(g, G.Float32, 4, G.WithShape(64, 64, 3, 3), G.WithName("w"))
+	for range 3 {
+		x = must(G.Rectify(must(G.Conv2d(x, w, tensor.Shape{3, 3}, nil, []int{1, 1}, nil))))
+	}
+	r, err := fusegraph.Explain(g, fusegraph.WithTarget("sm_90a"), fusegraph.WithPrecision(fusegraph.BF16))
+	check(t, err)
+	var backwards []bool
+	for line := range strings.Lines(r.Plan()) {
+		if strings.Contains(line, "conv forward") {
+			backwards = append(backwards, strings.Contains(line, " backwards"))
+		}
+	}
+	if !slices.Equal(backwards, []bool{true, false, true}) {
+		t.Errorf("the convolutions go backwards as %v, want every other one:\n%s", backwards, r.Plan())
 	}
 }

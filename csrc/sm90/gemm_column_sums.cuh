@@ -1,7 +1,7 @@
 // Sums down the columns of an epilogue of sm90/gemm.cuh, such as a batch norm's statistics.
 //
-// All the tiles of a block have the same columns, so each lane keeps the sums of a pair of them in every
-// 64 until the kernel ends. The block then leaves its total in the Workspace, and the last to do so
+// All the tiles of a block have the same columns, so their sums stay in registers until the kernel ends: each
+// thread's own if there is room, and else each warp's. The block then leaves its total in the Workspace, and the last to do so
 // adds up all in a fixed order, so results repeat exactly. No block waits for another.
 #pragma once
 #include "sm90/gemm_producer.cuh"
@@ -40,20 +40,12 @@ template <class Cfg, class Epilogue> class ColumnSums {
     }
   }
 
-  // add sums a chunk's terms over its rows. In each round a lane keeps half of its columns, and gives away the others.
   FG_INLINE void add(int across, Terms& terms) {
 #pragma unroll
     for (int k = 0; k < kSums; ++k) {
-      unrolled<0, 3>([&]<int round>() {
-        constexpr int kHalf = 8 >> round;
-        const bool upper = lane_id() & 2 * kHalf;
+      if constexpr (!Conv::kSumsByThread) add_rows(terms[k]);
 #pragma unroll
-        for (int i = 0; i < kHalf; ++i) {
-          const float low = terms[k][i], high = terms[k][kHalf + i];
-          terms[k][i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, 2 * kHalf);
-        }
-      });
-      sums[k][across][0] += terms[k][0], sums[k][across][1] += terms[k][1];
+      for (int i = 0; i < kKept; ++i) sums[k][across][i] += terms[k][i];
     }
   }
 
@@ -61,13 +53,14 @@ template <class Cfg, class Epilogue> class ColumnSums {
   FG_INLINE void store(const Epilogue& epilogue, const Workspace& space, u8* room, u32 warp) {
     if constexpr (kSums > 0) {
       static_assert(Cfg::kRasterGroup == 1 && Cfg::kSplitK == 1 && Cfg::kBatch == 1 && (Tiles::kStreams || Tiles::kClusters % Tiles::kWorkTilesN == 0));
-      static_assert(kWarps * kFloats * sizeof(float) <= Tiles::kStageBytes && kGroups * kFloats * sizeof(double) <= Tiles::kStageBytes);
+      static_assert(kWarps * kFloats * sizeof(float) < Tiles::kStageBytes && kGroups * kFloats * sizeof(double) < Tiles::kStageBytes);
       if (Tiles::helps()) return;
       const Coord first = Tiles::tile_of(Tiles::first_work());
-      const u32 part = Conv::kFirstSumPart + first.row / Cfg::kTileM * (Tiles::kStreams ? Cfg::kStreamParts : 1) + Tiles::part();
+      const u32 down = Tiles::first_work() / Tiles::kWorkTilesN * Cfg::kClusterM + Tiles::rank() % Cfg::kClusterM;
+      const u32 part = Conv::kFirstSumPart + down * (Tiles::kStreams ? Cfg::kStreamParts : 1) + Tiles::part();
       float* const partials = space.partial_sums + first.col * kSums * Conv::kSumParts;
       store_part(partials + part * kFloats, reinterpret_cast<float*>(room), warp);
-      if (!arrives_last(space.counters + Conv::kSumCounters + first.col / Cfg::kTileN)) return;
+      if (!arrives_last(space.counters + Conv::kSumCounters + first.col / Cfg::kTileN, reinterpret_cast<u32*>(room + Tiles::kStageBytes)[-1])) return;
       double* const of_group = reinterpret_cast<double*>(room);
       add_parts(of_group, reinterpret_cast<const float4*>(partials));
       named_sync(kBarrier, kThreads);
@@ -77,20 +70,34 @@ template <class Cfg, class Epilogue> class ColumnSums {
         for (int i = 0; i < kGroups * kSums; ++i) totals[i % kSums] += of_group[i * Cfg::kTileN + col];
         epilogue.store_column(first.col + col, totals);
       }
+      __syncwarp();
+      named_sync(kBarrier, kThreads);  // racecheck forgets that a warp which has exited passed the barrier above
     }
   }
 
  private:
-  float sums[kSums + 1][kAcross][2] = {};
+  static constexpr int kKept = Conv::kSumsByThread ? 16 : 2;
+  float sums[kSums + 1][kAcross][kKept] = {};
+
+  // add_rows sums over a warp's rows, and leaves a lane the pair of columns with its number. In each round it keeps half of those it has.
+  static FG_INLINE void add_rows(float (&x)[16]) {
+    unrolled<0, 3>([&]<int round>() {
+      constexpr int kHalf = 8 >> round;
+      const bool upper = lane_id() & 2 * kHalf;
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) x[i] = (upper ? x[kHalf + i] : x[i]) + __shfl_xor_sync(~0u, upper ? x[i] : x[kHalf + i], 2 * kHalf);
+    });
+  }
 
   // The last block's threads form groups, each of which reads whole parts.
   static constexpr u32 kVectors = kSums > 0 ? kFloats / 4 : 1, kGroups = kThreads > kVectors ? kThreads / kVectors : 1;
 
-  FG_INLINE void store_part(float* to, float* of_warp, u32 warp) const {
+  FG_INLINE void store_part(float* to, float* of_warp, u32 warp) {
     named_sync(kBarrier, kThreads);
 #pragma unroll
     for (int i = 0; i < kSums * kAcross; ++i) {
-      const float* pair = sums[i / kAcross][i % kAcross];
+      auto& pair = sums[i / kAcross][i % kAcross];
+      if constexpr (Conv::kSumsByThread) add_rows(pair);
       reinterpret_cast<float2*>(of_warp + warp * kFloats + i * kPanelCols)[lane_id()] = {pair[0], pair[1]};
     }
     named_sync(kBarrier, kThreads);
@@ -102,14 +109,12 @@ template <class Cfg, class Epilogue> class ColumnSums {
     }
   }
 
-  static FG_INLINE bool arrives_last(u32* arrivals) {
+  static FG_INLINE bool arrives_last(u32* arrivals, u32& earlier) {
     named_sync(kBarrier, kThreads);
-    u32 before = ~0u, last;
-    if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "n"(Conv::kSumParts - 1) : "memory");
+    if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals), "n"(Conv::kSumParts - 1) : "memory");
     __syncwarp();
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, %2; bar.red.popc.u32 %0, %3, %4, p; }"
-                 : "=r"(last) : "r"(before), "n"(Conv::kSumParts - 1), "n"(kBarrier), "n"(kThreads) : "memory");
-    return last;
+    named_sync(kBarrier, kThreads);
+    return earlier == Conv::kSumParts - 1;
   }
 
   // add_parts sums in float32 what it loads at once, since conversions to float64 are slow.

@@ -18,6 +18,8 @@ struct NoConv {
   static constexpr u32 kTaps = 1, kTapsAcross = 1, kChannels = 1, kDilationY = 1, kDilationX = 1;
   static constexpr int kFirstFilterTap = 0, kFilterTapsY = 0, kFilterTapsX = 0;
 
+  static constexpr bool kBackwards = false;  // the last rows of tiles come first
+
   // Batch entry i sums the slice of K that starts at i * kSliceDepth.
   static constexpr u32 kSliceDepth = 0;
 
@@ -27,6 +29,7 @@ struct NoConv {
 
   // For sm90/gemm_column_sums.cuh. Of the kSumParts blocks that share some columns, this GEMM's start at kFirstSumPart.
   static constexpr u32 kSumParts = 0, kFirstSumPart = 0, kSumCounters = 0;
+  static constexpr bool kSumsByThread = false;
 };
 
 template <class Conv> struct Windows {
@@ -52,7 +55,7 @@ template <class Conv> struct Windows {
     return {t.channel, t.down * Conv::kDilationY, t.across * Conv::kDilationX};
   }
 
-  static FG_INLINE u32 filter_tap(Tap t) { return Conv::kFirstFilterTap + t.down * Conv::kFilterTapsY + t.across * Conv::kFilterTapsX; }
+  static FG_INLINE u32 filter_tap(Tap t) { return Conv::kFirstFilterTap + int(t.down) * Conv::kFilterTapsY + int(t.across) * Conv::kFilterTapsX; }
 };
 
 // ResultRows addresses the matrices of an epilogue by the GEMM's rows.

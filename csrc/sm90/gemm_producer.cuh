@@ -97,7 +97,7 @@ template <class Cfg> struct Producer {
     const u32 across = last ? in_group / kLastHeight : in_group / Cfg::kRasterGroup;
     const u32 m = group * Cfg::kRasterGroup + (last ? in_group % kLastHeight : in_group % Cfg::kRasterGroup);
     const u32 n = group % 2 && Conv::kSumParts == 0 ? kWorkTilesN - 1 - across : across;
-    return {batch, (m * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
+    return {batch, ((Conv::kBackwards ? kWorkTilesM - 1 - m : m) * Cfg::kClusterM + rank() % Cfg::kClusterM) * Cfg::kTileM,
             (n * Cfg::kClusterN + rank() / Cfg::kClusterM) * Cfg::kTileN};
   }
 

@@ -23,6 +23,8 @@ type Conv struct {
 	Pass                                     ConvPass
 	Images, Height, Width, Channels, Filters int
 	Stencil                                  graph.Stencil
+	// Backwards asks that the last images be done first, since the step before has just left those in the cache.
+	Backwards bool
 	// GEMM is one product with neither B2 nor Sum. Of its A and B only Buffer and Offset are set.
 	GEMM GEMM
 }
@@ -44,6 +46,9 @@ func (c *Conv) String() string {
 	text := fmt.Sprintf("conv %v images=%dx%dx%dx%d filters=%dx%dx%d stride=%v dilation=%v padding=%v%v A=%s B=%s",
 		c.Pass, c.Images, c.Height, c.Width, c.Channels, c.Filters, s.Size[0], s.Size[1], s.Stride, s.Dilation, s.Before, s.After,
 		place(g.A.Buffer, g.A.Offset), place(g.B.Buffer, g.B.Offset))
+	if c.Backwards {
+		text += " backwards"
+	}
 	if out, ok := g.Plain(); ok {
 		return fmt.Sprintf("%s into %v", text, out)
 	}

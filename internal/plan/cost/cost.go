@@ -146,9 +146,17 @@ func (t *counter) gemm(p *plan.GEMM) {
 // conv counts each window's taps, which are fewer than a strided gradient's M × K.
 func (t *counter) conv(c *plan.Conv) {
 	g, positions := &c.GEMM, c.Positions()
+	patches := float64(c.Images*positions[0]*positions[1]) * float64(c.Stencil.Size[0]*c.Stencil.Size[1]*c.Channels)
 	t.read.whole(g.A.Buffer, g.B.Buffer)
+	switch c.Pass { // a stride may skip pixels
+	case plan.Forward:
+		t.read[g.A.Buffer] = patches
+	case plan.FilterGrad:
+		t.read[g.B.Buffer] = patches
+	case plan.ImageGrad:
+	}
 	t.loop(&g.Epilogue)
-	t.Operations += 2 * float64(c.Images*positions[0]*positions[1]) * float64(c.Filters) * float64(c.Stencil.Size[0]*c.Stencil.Size[1]*c.Channels)
+	t.Operations += 2 * patches * float64(c.Filters)
 	t.Arithmetic = arithmetic(g.A.Buffer, g.TF32)
 }
 

@@ -14,6 +14,7 @@ import (
 // Sums down an epilogue's columns: see csrc/sm90/gemm_column_sums.cuh.
 const (
 	maxColumnSums   = 4
+	columnSumOps    = 2               // for each element, with its share of the shuffles
 	firstSumCounter = maxCounters / 2 // stream-K has those before it
 )
 

@@ -39,8 +39,7 @@ func (v *convolution) filterGrad() ([]*way, error) {
 	whole.conv = &im
 	var ways []*way
 	columns := v.filterColumns(im.windows)
-	scattered := slices.ContainsFunc(g.Epilogue.Views(), func(m *plan.View) bool { return !m.Cols.Fixed() && !contiguous(*m) })
-	if n == g.N && slices.Equal(columns, layout.Dense(n)) && !scattered {
+	if n == g.N && slices.Equal(columns, layout.Dense(n)) && !scatters(&g.Epilogue) {
 		p, err := whole.withEpilogue(&g.Epilogue)
 		if err != nil {
 			return nil, err
@@ -48,7 +47,7 @@ func (v *convolution) filterGrad() ([]*way, error) {
 		ways = p.ways(filterGradName)
 	}
 	for _, count := range whole.sliceCounts() {
-		sliced, err := whole.inSlices(count, &g.Epilogue, columns)
+		sliced, err := v.inSlices(whole, count, columns)
 		if err != nil {
 			return nil, err
 		}
@@ -92,7 +91,7 @@ func (p *problem) sliceCounts() []int {
 }
 
 // inSlices gives the ways to run p in so many slices, and then the epilogue on some of its columns.
-func (p *problem) inSlices(count int, epilogue *plan.Loop, columns layout.Layout) ([]*way, error) {
+func (v *convolution) inSlices(p *problem, count int, columns layout.Layout) ([]*way, error) {
 	partials := &plan.Buffer{DType: graph.F32, Len: count * p.M * p.N}
 	p = p.clone()
 	p.Batch, p.K, p.conv = count, codegen.RoundUp(codegen.CeilDiv(p.K, count), p.depth), new(*p.conv)
@@ -110,14 +109,14 @@ func (p *problem) inSlices(count int, epilogue *plan.Loop, columns layout.Layout
 			s.Scratch(partials)
 			multiply(s)
 			first := plan.View{Buffer: partials, Rows: layout.Of(p.M, p.N), Cols: columns}
-			loop.Append(s, sumOfSlices(first, count, epilogue), "conv_filter_sums")
+			loop.Append(s, sumOfSlices(first, count, v.Channels, &v.GEMM.Epilogue), "conv_filter_sums")
 		}
 	}
 	return ways, nil
 }
 
 // sumOfSlices runs an epilogue on the sum of the matrices that fill the buffer of the first.
-func sumOfSlices(first plan.View, count int, epilogue *plan.Loop) *plan.Loop {
+func sumOfSlices(first plan.View, count, channels int, epilogue *plan.Loop) *plan.Loop {
 	const mostUnrolled = 8
 	apart := first.Buffer.Len / count
 	if count > mostUnrolled { // each element of the result becomes a row, with a column for each slice
@@ -133,5 +132,26 @@ func sumOfSlices(first plan.View, count int, epilogue *plan.Loop) *plan.Loop {
 		sum = l.Apply(graph.Add, sum, l.Add(plan.Instr{Kind: plan.Load, View: first}))
 	}
 	l.Inline(epilogue, sum)
+	if scatters(epilogue) {
+		return withTapsInnermost(l, channels)
+	}
 	return l
+}
+
+// scatters reports whether l has a matrix whose channels are not contiguous.
+func scatters(l *plan.Loop) bool {
+	return slices.ContainsFunc(l.Views(), func(v *plan.View) bool { return !v.Cols.Fixed() && !contiguous(*v) })
+}
+
+// withTapsInnermost visits l's columns in the order of channels-first filters, if it can. The cache merges scattered loads, but not stores.
+func withTapsInnermost(l *plan.Loop, channels int) *plan.Loop {
+	out := l.Explicit()
+	for _, v := range out.Views() {
+		taps, inner, ok := v.Cols.Split(channels)
+		if !ok {
+			return l
+		}
+		v.Cols = layout.Concat(inner, taps)
+	}
+	return out
 }

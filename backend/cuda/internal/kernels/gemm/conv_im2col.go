@@ -27,7 +27,7 @@ func (im images) view(rows, cols layout.Layout) plan.View {
 	return plan.View{Buffer: im.buffer, Offset: im.offset, Rows: rows, Cols: cols}
 }
 
-// matrix has a row for each pixel of dense images. For others it has only about their size.
+// matrix has a row for each pixel of dense images.
 func (im images) matrix() plan.View {
 	return im.view(layout.Of(im.count*im.size[0]*im.size[1], im.strides[2]), layout.Dense(im.channels))
 }
@@ -42,6 +42,12 @@ type windows struct {
 
 func (w windows) tapCount() int    { return w.taps[0] * w.taps[1] }
 func (w windows) windowCount() int { return w.count * w.positions[0] * w.positions[1] }
+
+// matrix is that of the images if w are those. Otherwise it has only the size of what w reads.
+func (w windows) matrix() plan.View {
+	pixels := min(w.windowCount()*w.tapCount(), w.count*w.strides[0]/w.channels)
+	return w.view(layout.Of(pixels, w.strides[2]), layout.Dense(w.channels))
+}
 
 // areImages reports whether each window is the pixel with its number, in dense images.
 func (w windows) areImages() bool {

@@ -60,6 +60,14 @@ var convTails = map[string]func(b *plantest.Builder, c *plan.Conv, d graph.DType
 	"residual_sums": func(b *plantest.Builder, _ *plan.Conv, d graph.DType) {
 		batchNormGrad(b, d, b.Apply(graph.Add, b.Accumulator(), b.Load(b.Matrix(d))), func(y int) int { return b.Apply(graph.Add, y, b.Load(b.Matrix(d))) })
 	},
+	"padded": func(b *plantest.Builder, c *plan.Conv, d graph.DType) {
+		size := c.Positions()
+		padded := func() plan.View {
+			pitch := (size[1] + 2) * b.Cols
+			return plantest.View(d, pitch+b.Cols, plantest.Modes(c.Images, (size[0]+2)*pitch, size[0], pitch, size[1], b.Cols), plantest.Modes(b.Cols, 1))
+		}
+		b.Store(plan.Each, padded(), b.Apply(graph.Add, b.Accumulator(), b.Load(padded())))
+	},
 	"wide": func(b *plantest.Builder, _ *plan.Conv, _ graph.DType) {
 		b.Store(plan.Each, b.Matrix(graph.F32), b.Accumulator())
 	},
@@ -87,6 +95,7 @@ func (s convSpec) conv() *plan.Conv {
 	b := plantest.Loop(c.GEMM.M, c.GEMM.N, graph.F32)
 	convTails[s.tail](b, c, d)
 	c.GEMM.Epilogue, c.GEMM.TF32 = b.Loop, s.tf32
+	c.Backwards = s.h%2 == 1
 	if s.pass != plan.FilterGrad && s.n%2 == 1 { // weights, which are loaded early
 		c.GEMM.B.Buffer.Class = plan.Input
 	}
@@ -104,13 +113,14 @@ var awkwardConvs = []convSpec{
 	{pass: plan.ImageGrad, n: 3, h: 11, w: 12, c: 72, f: 40, stencil: square(3, 1, 2, 2), tail: "residual", dtype: graph.F32, tf32: true},
 	{pass: plan.FilterGrad, n: 9, h: 20, w: 21, c: 64, f: 96, stencil: square(3, 1, 1, 1), tail: "wide", dtype: graph.F32},
 	{pass: plan.Forward, n: 6, h: 17, w: 19, c: 37, f: 50, stencil: lopsided, tail: "dropout"},
-	{pass: plan.Forward, n: 3, h: 20, w: 17, c: 5, f: 24, stencil: lopsided, tail: "plain"},
+	{pass: plan.Forward, n: 3, h: 20, w: 17, c: 5, f: 24, stencil: lopsided, tail: "padded"},
 	{pass: plan.Forward, n: 7, h: 14, w: 14, c: 64, f: 264, stencil: square(1, 1, 0, 1), tail: "moments"},
 	{pass: plan.Forward, n: 2, h: 10, w: 10, c: 192, f: 128, stencil: square(5, 1, 2, 1), tail: "moments"},
 	{pass: plan.Forward, n: 4, h: 32, w: 48, c: 3, f: 72, stencil: square(16, 16, 0, 1), tail: "wide"},
 	{pass: plan.Forward, n: 5, h: 15, w: 15, c: 40, f: 56, stencil: square(3, 2, 1, 1), tail: "residual", dtype: graph.F32, tf32: true},
 	{pass: plan.Forward, n: 5, h: 15, w: 15, c: 40, f: 136, stencil: square(3, 1, 1, 1), tail: "residual", dtype: graph.F32},
 	{pass: plan.ImageGrad, n: 5, h: 14, w: 14, c: 128, f: 136, stencil: square(1, 2, 0, 1), tail: "residual"},
+	{pass: plan.ImageGrad, n: 9, h: 15, w: 14, c: 64, f: 72, stencil: square(1, 2, 0, 1), tail: "sums"},
 	{pass: plan.ImageGrad, n: 5, h: 12, w: 13, c: 192, f: 128, stencil: square(3, 1, 1, 1), tail: "residual_sums"},
 	{pass: plan.ImageGrad, n: 2, h: 17, w: 19, c: 67, f: 21, stencil: lopsided, tail: "dropout"},
 	{pass: plan.ImageGrad, n: 6, h: 16, w: 15, c: 72, f: 64, stencil: square(3, 2, 1, 1), tail: "residual", dtype: graph.F32},

@@ -2,6 +2,7 @@ package gemm
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/fusegraph/fusegraph/backend/cuda/internal/codegen"
@@ -155,15 +156,16 @@ func (e *epilogue) bindStaged(sig *codegen.Signature, c config) (loads, stores s
 			rows, cols = a.tiled.Sizes[1], a.tiled.Sizes[0]
 		}
 		if c.loadSlots > 0 {
-			a.tiled.Box = []int{boxRows, chunkRows, 1}
+			a.tiled.Box = slices.Clone(a.tiled.Box)
+			a.tiled.Box[1] = chunkRows
 		}
-		return fmt.Sprintf("{&%s, %d, %d, %d}", e.phase.rowsOf(a.tiled).bind(sig, "load"), a.tiled.batchStep, rows, cols)
+		return fmt.Sprintf("{&%s, %d, %d, %d}", a.tiled.bind(sig, "load"), a.tiled.batchStep, rows, cols)
 	})
 	stores = codegen.Join(on(e.stores, staged), ", ", func(_ int, a access) string {
 		if a.unaligned {
 			return "nullptr"
 		}
-		return "&" + e.phase.rowsOf(a.tiled).bind(sig, "store")
+		return "&" + a.tiled.bind(sig, "store")
 	})
 	return codegen.Braces(loads), codegen.Braces(stores)
 }

@@ -56,9 +56,25 @@ func (p *problem) epilogueRegisters(c config) int {
 	if c.transposed {
 		return transposedBase + e.packsAtOnce()*e.packRegisters() + e.width*(1+len(e.stores)) + transposedPhilox*min(e.slowDraws, 2)
 	}
+	if p.sumsByThread(c) {
+		return e.registers() + chunkRegisters*c.width/boxRows*e.columnSums()
+	}
+	return e.registers() + (chunkRegisters+2*c.width/boxRows)*e.columnSums()
+}
+
+// sumsByThread reports whether each thread has room for the sums of all its columns, which spares a chunk its shuffles.
+func (p *problem) sumsByThread(c config) bool {
+	const most = 64
+	c.roomy = true
+	n := chunkRegisters * c.width / boxRows * p.epilogue.columnSums()
+	return n > 0 && n <= most && c.accumulators()+p.epilogue.registers()+n <= c.consumerRegisters()
+}
+
+// registers leaves the column sums out.
+func (e *epilogue) registers() int {
 	return epilogueBase + chunkRegisters*count(e.loads, staged) + directRegisters*count(e.loads, direct) +
 		sharedRegisters*count(e.loads, vector, mask, swapped) + columnRegisters*count(e.loads, column) +
-		storeRegisters*(len(e.stores)-1) + (chunkRegisters+2*c.width/boxRows)*e.columnSums() + philoxRegisters*e.slowDraws
+		storeRegisters*(len(e.stores)-1) + philoxRegisters*e.slowDraws
 }
 
 // promotionRegisters is what it needs beside them while it promotes:

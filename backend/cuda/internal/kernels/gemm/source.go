@@ -131,7 +131,7 @@ func (p *problem) configSource(c config) string {
 	line("int kTileM = %d, kTileN = %d, kClusterM = %d, kClusterN = %d", c.tileM, p.tileN(c), c.clusterM, c.clusterN)
 	line("int kFirstBlock = %d, kBlocks = %d, kRasterGroup = %d, kSplitK = %d", p.firstBlock, p.blocks(c), c.rasterGroup, c.splitK)
 	line("int kStreamParts = %d, kStreamSteps = %d, kHelpers = %d", c.stream.parts, c.stream.steps, c.stream.helpers)
-	b.WriteString(p.sumSource() + p.convSource())
+	b.WriteString(p.sumSource() + p.convSource(c))
 	line("int kConsumers = %d, kProducerRegisters = %d, kConsumerRegisters = %d", c.consumers(), c.producerRegisters(), c.consumerRegisters())
 	line("bool kPingPong = %t, kMoveRegisters = %t", c.schedule == pingPong, c.movesRegisters())
 	line("int kStages = %d, kLoadSlots = %d, kStoreSlots = %d, kHeldStores = %d, kSharedBytes = %d",
