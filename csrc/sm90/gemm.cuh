@@ -287,7 +287,8 @@ template <class Cfg, class Epilogue> struct Gemm {
       });
       if constexpr (Epilogue::kNorms) {
         using Moments = RowMoments<Cfg, kBands, Epilogue::Body::kReductions == 2>;
-        finisher.fetch_vectors(mine);  // again, so that each pass holds only its own
+        // In a wide tile each pass holds only its own vectors. A narrow one has fetched all, and so waits for no memory here.
+        if constexpr (Finisher::kAcross > 1) finisher.fetch_vectors(mine);
         const u32 gone = Moments::find(in.workspace, mine, warp, turn, work + kTilesAtOnce * kClusters >= kWorkTiles, acc, finisher.moments);
         unrolled<0, kChunks>([&]<int c>() { finisher.finish(c, mine, acc, {}); });
         Moments::clear(in.workspace, warp, gone);
