@@ -55,7 +55,9 @@ p = add(broadcast(b type=f64[2,3,10]), matmul(x, broadcast(w type=f64[2,4,10])))
 z = slice(p) type=f64[2,3,5] start=(0,0,0) step=(1,1,1)
 return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1)))
 `, "").withGradients(t)
-	g, err := graph.Expand(p.optimize(t).Graph, func(*graph.Node) bool { return false })
+	optimized := p.optimize(t)
+	p.agrees(t, optimized, 1e-12)
+	g, err := graph.Expand(optimized.Graph, func(*graph.Node) bool { return false })
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -63,8 +65,8 @@ return mul(mul(z, sigmoid(z)), slice(p type=f64[2,3,5] start=(0,0,5) step=(1,1,1
 	if err := count(r); err != nil {
 		t.Fatal(err)
 	}
-	if r.Counts[graph.MatMul] != 6 || r.Counts[graph.Sigmoid] != 1 || r.Counts[graph.Pad] != 0 {
-		t.Errorf("want 2 forward and 4 backward matmuls, one sigmoid and no pad, got\n%v", g)
+	if r.Counts[graph.MatMul] != 4 || r.Counts[graph.ReduceSum] != 1 || r.Counts[graph.Sigmoid] != 1 || r.Counts[graph.Pad] != 0 {
+		t.Errorf("want 2 forward and 2 backward matmuls, one sum, one sigmoid and no pad, got\n%v", g)
 	}
 }
 

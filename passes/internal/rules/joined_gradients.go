@@ -11,26 +11,41 @@ import (
 // of one matrix. That matrix's gradient is then one matmul, and so is that of the input.
 var JoinedGradients = []*match.Rule{
 	simplify("joined_gradients", match.OneOf(graph.Add), joinDepths),
-	{Name: "joined_gradients", Rewrite: joinColumns,
-		Match: match.Op(graph.Concat, match.Op(graph.MatMul, anyX, match.Any("a")), match.Op(graph.MatMul, anyX, match.Any("b")))},
-	{Name: "joined_gradients", Rewrite: joinColumnSums, Match: match.Op(graph.Concat,
-		match.Reshaped(match.Op(graph.ReduceSum, match.Any("a")).As("first")), match.Reshaped(match.Op(graph.ReduceSum, match.Any("b")).As("second")))},
+	{Name: "joined_gradients", Match: match.Op(graph.Concat, timesHalf("a"), timesHalf("b")), Rewrite: joinColumns},
+	simplify("joined_gradients", match.Op(graph.Concat, sumOfHalf("a"), sumOfHalf("b")), joinColumnSums),
+}
+
+func timesHalf(name string) match.Pattern {
+	return match.Reshaped(match.Op(graph.MatMul, anyX, match.Any(name)))
+}
+
+func sumOfHalf(name string) match.Pattern {
+	half := match.Any(name)
+	return match.Reshaped(match.Op(graph.ReduceSum, match.Either(match.Op(graph.Reshape, half), half)).As("sum of " + name))
+}
+
+// joinsHalves reports whether a and b are halves, and the root's parts have their columns and lie side by side.
+func joinsHalves(m *match.Match) bool {
+	n, a := m.Root.Node, m.Value("a")
+	return halves(a, m.Value("b")) && n.Axes[0] == m.Root.Rank()-1 && n.In[0].Dim(-1) == a.Dim(1) && n.In[1].Dim(-1) == a.Dim(1)
 }
 
 // joinColumns writes (x·a x·b) as x·(a b).
 func joinColumns(m *match.Match) *graph.Value {
-	if a, b := m.Value("a"), m.Value("b"); m.Root.Node.Axes[0] == 1 && halves(a, b) {
-		return m.Merge(m.B.Op(graph.MatMul, m.Value("x"), m.B.Concat(1, a, b)))
+	if !joinsHalves(m) {
+		return nil
 	}
-	return nil
+	return m.B.Reshape(m.Merge(m.B.Op(graph.MatMul, m.Value("x"), m.B.Concat(1, m.Value("a"), m.Value("b")))), m.Root.Shape...)
 }
 
 // joinColumnSums does as much for the bias's gradient, which that matmul can then sum.
 func joinColumnSums(m *match.Match) *graph.Value {
 	a, b := m.Value("a"), m.Value("b")
-	down := func(sum string) bool { return slices.Equal(m.Value(sum).Node.Axes, []int{0}) }
+	ofColumns := func(sum *graph.Value) bool {
+		return sum.Dim(-1) == a.Dim(1) && sum.Len() == a.Dim(1) && m.SoleUser(sum) != nil
+	}
 	stored := m.Feeds(a, graph.MatMul) || m.Feeds(a, graph.Concat)
-	if !halves(a, b) || !down("first") || !down("second") || m.Root.Dim(m.Root.Node.Axes[0]) != m.Root.Len() || !stored {
+	if !joinsHalves(m) || !ofColumns(m.Value("sum of a")) || !ofColumns(m.Value("sum of b")) || !stored {
 		return nil
 	}
 	return m.B.Reshape(m.B.Reduce(graph.ReduceSum, m.B.Concat(1, a, b), 0), m.Root.Shape...)
