@@ -110,20 +110,20 @@ func TestQuantizedWeightsFollowTheirTensor(t *testing.T) {
 		check(t, err)
 		opts := forcedFP8(device, fusegraph.WithResident(s.w), fusegraph.WithOutputs(s.y))
 		trainer, eval := machine(t, s.ExprGraph, opts...), machine(t, s.ExprGraph, append(opts, fusegraph.EvalMode())...)
-		sees := func(what string, want float64) {
+		forward := machine(t, s.SubgraphRoots(s.y), opts...)
+		seenBy := func(what string, want float64, machines ...*fusegraph.Machine) {
 			t.Helper()
-			for _, m := range []*fusegraph.Machine{eval, trainer} {
+			for _, m := range machines {
 				check(t, m.RunAll())
 				wantClose(t, what, floats(t, s.y.Value()), slices.Repeat(list{want}, 64), 1e-6)
 			}
 		}
-		for range 2 { // after which the trainer no longer expects a solver that writes to the host's tensor
-			sees("at first", 1)
-		}
+		sees := func(what string, want float64) { t.Helper(); seenBy(what, want, eval, trainer, forward) }
+		sees("at first", 1)
 		check(t, G.Let(s.w, s.value(list{3}, 32, 32)))
 		sees("after Let", 96)
 		check(t, s.w.Value().(*tensor.Dense).Memset(float32(5)))
-		sees("before Upload", 96)
+		seenBy("before Upload", 96, forward) // the others expect a solver that writes to the host's tensor
 		check(t, trainer.Upload(s.w))
 		sees("after Upload", 160)
 		check(t, fusegraph.NewVanillaSolver(G.WithLearnRate(0.5)).Step(G.NodesToValueGrads(G.Nodes{s.w})))
