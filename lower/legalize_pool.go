@@ -49,6 +49,8 @@ func (p pooler) replace(b *graph.Builder, n *graph.Node, in []*graph.Value) []*g
 		return []*graph.Value{w.route(w.firstMax(in[0]).Out[1], in[1], in[0].Shape, p.channelsLast)}
 	case p.trained[pool{n.In[0], n.Stencil}]:
 		return w.firstMax(in[0]).Out[:1]
+	case !p.channelsLast: // this stores the operand, which is faster to compute in long rows than tap by tap in short ones
+		return b.Decompose(n, in)
 	}
 	taps := w.taps(in[0])
 	for _, tap := range taps[1:] {
