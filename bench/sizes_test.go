@@ -36,7 +36,7 @@ func sweeps() []sweep {
 
 // BenchmarkOddSizes reports the time of a step at odd sizes, as a multiple of that at aligned ones. Run it with -benchtime 1x.
 func BenchmarkOddSizes(b *testing.B) {
-	at, _, err := open(&settings{device: "cuda", budget: 50 * time.Millisecond})
+	at, _, err := open(&settings{device: "cuda", activations: 1, budget: 50 * time.Millisecond})
 	if err != nil {
 		b.Skip(err)
 	}
