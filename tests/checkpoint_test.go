@@ -138,3 +138,31 @@ func TestABadCheckpointChangesNothing(t *testing.T) {
 	check(t, r.LoadCheckpoint(in("good"), r.solver))
 	wantError(t, r.solver.Step(G.NodesToValueGrads(r.weights[1:])), `moments of "w"`)
 }
+
+// everySolver has them in the order of the numbers that checkpoints store.
+func everySolver() []*fusegraph.Solver {
+	rate := G.WithLearnRate(0.01)
+	return []*fusegraph.Solver{
+		fusegraph.NewVanillaSolver(rate), fusegraph.NewMomentum(rate), fusegraph.NewRMSPropSolver(rate), fusegraph.NewAdamSolver(rate),
+		fusegraph.NewAdamW(rate), fusegraph.NewAdaGradSolver(rate), fusegraph.NewBarzilaiBorweinSolver(rate, G.WithClip(0.05)),
+	}
+}
+
+// inTurn gives each solver a step, from within a sum of gradients to within the next.
+func (r resumable) inTurn(solvers []*fusegraph.Solver) (seen list) {
+	for _, r.solver = range solvers {
+		seen = append(seen, r.runs(1, 3)...)
+	}
+	return seen
+}
+
+// The file was saved where the test says, and is never written again.
+func TestACheckpointOfVersion1StillResumes(t *testing.T) {
+	onHost := func(...*G.Node) []fusegraph.Option { return []fusegraph.Option{onCPU} }
+	first, second := everySolver(), everySolver()
+	whole, resumed := newResumable(t, 1, first[0], onHost), newResumable(t, 2, second[0], onHost)
+	whole.runs(0, 1)
+	whole.inTurn(first) // here
+	check(t, resumed.LoadCheckpoint("testdata/checkpoint_v1.safetensors", second...))
+	wantClose(t, "the losses and the statistics", resumed.inTurn(second), whole.inTurn(first), 1e-4)
+}
