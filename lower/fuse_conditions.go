@@ -124,7 +124,11 @@ func (m merger) fitsEpilogue() bool {
 	return m.first().gemm == nil || m.p.len == m.g.len && (m.p.store == plan.Each || m.p.store == plan.AbsMax || m.first().conv != nil && m.p.store.ReducesColumns())
 }
 
+// statisticsAccepted leaves an epilogue only the moments of a stored value, since it finds them no more accurately than that is rounded.
 func (m merger) statisticsAccepted() bool {
+	if m.first().gemm != nil && m.p.store == plan.ColumnMoments && m.p.value.kind != plan.Load {
+		return false
+	}
 	return m.first().gemm == nil || !m.p.byChannels() || m.first().conv != nil && !m.g.unsummed[m.first()]
 }
 

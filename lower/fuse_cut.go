@@ -234,6 +234,9 @@ func (c *cutter) settle(v *graph.Value, e *expr) {
 	}
 	u := c.usage.of(v)
 	size, loads := e.cost(v.Len())
+	if u.normalized { // the next norm has no other reason to load an earlier one's operand
+		loads = len(fullLoads(e, v.Len()))
+	}
 	if e.kind != plan.Const && u.store || size > maxInlined || u.users > 1 && !u.ofMoments && (loads > 1 || size > maxRecomputed) {
 		c.store(v)
 	}

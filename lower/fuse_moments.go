@@ -15,12 +15,24 @@ func (c *cutter) moments(n *graph.Node) {
 	both.Len *= 2
 	p := c.newNode(x, c.alongRows(x), destination{at: dense(both, both.Len)})
 	p.store, p.cols = plan.ColumnMoments, cols
-	markNormalized(p.value)
+	for _, e := range fullLoads(p.value, x.Len()) {
+		markNormalized(e)
+	}
 	result := p.result().from
 	result.normalizes = true
 	for i, v := range n.Out {
 		c.exprs.Set(v, &expr{kind: plan.Load, from: result, at: memref{both, layout.Join(i*cols, layout.Dense(cols))}})
 	}
+}
+
+// fullLoads lists the different loads of e that read n elements or more.
+func fullLoads(e *expr, n int) (full []*expr) {
+	for _, l := range e.loads() {
+		if l.at.Modes.Distinct() >= n && !slices.ContainsFunc(full, func(seen *expr) bool { return seen.at.equal(l.at) }) {
+			full = append(full, l)
+		}
+	}
+	return full
 }
 
 // markNormalized notes that e, if it is stored, is the operand of a batch norm.

@@ -21,7 +21,9 @@ type usage struct {
 	format  graph.DType
 	// ofMoments marks a function of the moments of columns, element by element. A loop computes that once for each of its columns.
 	ofMoments bool
-	known     bool // the other fields have their starting values
+	// normalized marks the operand of such moments. Rounding it costs accuracy where its mean is large, so it is stored only to save loads.
+	normalized bool
+	known      bool // the other fields have their starting values
 }
 
 type usages struct {
@@ -82,6 +84,8 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 	switch class := n.Op.Class(); {
 	case n.Origin == graph.ScaleFor:
 		u.sensitive, result.exact = true, true
+	case n.Op == graph.Moments:
+		u.normalized = true
 	case n.Op == graph.AbsMax, n.Op == graph.FiniteAbs:
 	case n.Op == graph.Dequantize && i == 1 && n.In[1].Node.Op == graph.Broadcast && n.In[1].Node.In[0].Len() > 1:
 		// A step can read several descales only from memory.
@@ -91,6 +95,7 @@ func (u *usage) note(n *graph.Node, i int, result *usage) {
 	case class == graph.View:
 		u.roundedBy(result.rounded, result.format)
 		u.users += result.users - 1
+		u.normalized = u.normalized || result.normalized
 		u.store = u.store || result.store || n.Op == graph.Unfold
 		// A block's scale is beyond the range of F16, and the error of a norm's factor would spread over a whole channel.
 		u.exact = u.exact || result.exact && n.Out[0].Len() > 1 || n.Origin == graph.Quantize || n.Op == graph.Broadcast && n.Origin == graph.BatchNorm && n.In[0].Node.Op.Class() == graph.Elementwise

@@ -128,3 +128,13 @@ func TestPoolingGivesTheGradientToTheFirstMaximum(t *testing.T) {
 		}
 	}
 }
+
+// The operand's spread is a few steps of BF16, so rounding it would change the result by far more than its own rounding.
+func TestANormsOperandIsNotRoundedForItsMoments(t *testing.T) {
+	g := mustParse(t, `y = conv2d(input(type=f32[2,4,6,6]), input(type=f32[3,4,1,1])) stencil=(1,1)(1,1)(1,1)(0,0)(0,0)
+		x = reshape(add(y, fill(type=f32[2,3,6,6] value=32))) type=f32[2,3,36]
+		mean, variance = moments(x) axes=(0,2)
+		return batch_norm(x, mean, variance, fill(type=f32[1,3,1] value=1), fill(type=f32[1,3,1]) value=0.00001)`)
+	target := convolving{cpu.Open().Target(), func(*plan.Conv) bool { return true }}
+	checkByReference(t, withInputs(g), mustLower(t, g, plan.Options{Target: target, Storage: graph.BF16}), 0.01)
+}
