@@ -9,12 +9,12 @@ import (
 // proposeRowMaxima lets a GEMM store the maxima of its rows, where only those keep a cast of its result from being
 // pointwise, and so from also storing transposed codes. That saves a pass over the codes. The target may still decline.
 func (s *fuser) proposeRowMaxima(groups []*fusionGroup) {
+	feedsTransposition := func(g *fusionGroup) bool { return slices.ContainsFunc(g.dependents, (*fusionGroup).transposesCodes) }
 	for _, g := range groups {
-		if !slices.ContainsFunc(g.dependents, (*fusionGroup).transposesCodes) {
-			continue
-		}
 		for _, host := range g.needs {
-			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.len == g.len && host.cols == g.cols && g.onlyFindsMaximaOf(host) {
+			// On a mesh a collective lies between the two casts, so the second follows only the GEMM directly.
+			if head := host.nodes[0]; head.gemm != nil && head.conv == nil && host.len == g.len && host.cols == g.cols &&
+				g.onlyFindsMaximaOf(host) && (feedsTransposition(g) || feedsTransposition(host)) {
 				s.reducing[head] = true
 			}
 		}

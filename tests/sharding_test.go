@@ -156,6 +156,25 @@ func TestShardedTrainingInFP8(t *testing.T) {
 	}
 }
 
+// An epilogue's amax is of unrounded values, so one that only some layouts found there would give them other codes.
+func TestDataParallelFP8FindsItsScalesWhereOneDeviceDoes(t *testing.T) {
+	inEpilogues := func(sharded bool) (n int) {
+		m, opts := newSequenceModel(tensor.Float32, shardable, true), forcedFP8(onH100)
+		if sharded {
+			opts = append(opts, layout{dp: 2}.options(m)...)
+		}
+		for _, step := range documentOf(t, explain(t, m.ExprGraph, opts...)).Steps {
+			if strings.HasPrefix(step.Work, "gemm") {
+				n += strings.Count(step.Work, "row max")
+			}
+		}
+		return n
+	}
+	if alone, sharded := inEpilogues(false), inEpilogues(true); alone == 0 || sharded != alone {
+		t.Errorf("one device finds %d row amaxes in epilogues, and a rank %d", alone, sharded)
+	}
+}
+
 // Partial sums are rounded before they are added, so in 16 or 8 bits a layout
 // has other errors than one device has. They must be no larger.
 func TestShardedTrainingIsAsAccurate(t *testing.T) {
