@@ -21,9 +21,6 @@ const (
 
 // index says which shard holds each tensor.
 type index struct {
-	Metadata struct {
-		TotalSize int64 `json:"total_size"`
-	} `json:"metadata"`
 	Shards map[string]string `json:"weight_map"`
 }
 

@@ -191,6 +191,17 @@ func TestSaveKeepsItsFileWhenTheOldIndexNamesIt(t *testing.T) {
 	wantValues[float32](t, w, 1, 2)
 }
 
+func TestAnIndexMayHaveAnyMetadata(t *testing.T) {
+	for _, size := range []string{`8.0`, `"8"`} {
+		folder, w := t.TempDir(), empty("w", G.Float32, 2)
+		check(t, safetensors.Save(filepath.Join(folder, "a.safetensors"), holding("w", []float32{1, 2}, 2)))
+		index := `{"metadata":{"total_size":` + size + `},"weight_map":{"w":"a.safetensors"}}`
+		check(t, os.WriteFile(filepath.Join(folder, "model.safetensors.index.json"), []byte(index), 0o600))
+		check(t, safetensors.Load(folder, w))
+		wantValues[float32](t, w, 1, 2)
+	}
+}
+
 func TestDamagedFoldersAreNamed(t *testing.T) {
 	w := holding("w", []float32{1, 2}, 2)
 	for want, shard := range map[string]string{

@@ -154,7 +154,7 @@ func writeFolder(folder string, shards [][]item) error {
 
 // write gives the shards names that no earlier ones have, so that replacing the index replaces them all at once.
 func (x *index) write(folder string, shards [][]item) error {
-	tag := randomTag()
+	tag, size := randomTag(), int64(0)
 	for i, items := range shards {
 		file := fmt.Sprintf("model-%s-%05d-of-%05d%s", tag, i+1, len(shards), extension)
 		if err := writeFile(filepath.Join(folder, file), items); err != nil {
@@ -162,10 +162,14 @@ func (x *index) write(folder string, shards [][]item) error {
 		}
 		for _, t := range items {
 			x.Shards[t.name] = file
-			x.Metadata.TotalSize += t.bytes()
+			size += t.bytes()
 		}
 	}
-	return replace(filepath.Join(folder, indexName), func(w io.Writer) error { return json.NewEncoder(w).Encode(x) })
+	described := struct {
+		Metadata map[string]int64 `json:"metadata"` // which is never read, since other writers spell it in other ways
+		*index
+	}{map[string]int64{"total_size": size}, x}
+	return replace(filepath.Join(folder, indexName), func(w io.Writer) error { return json.NewEncoder(w).Encode(described) })
 }
 
 func randomTag() string { return strings.ToLower(rand.Text()[:10]) }
