@@ -113,3 +113,23 @@ func TestABadNormOrBoundFailsTheStep(t *testing.T) {
 		wantError(t, s.Step(nil), "SetGroup", "nil")
 	}
 }
+
+func TestAGroupFollowsItsTensors(t *testing.T) {
+	first := newDescent(t, nil)
+	solver, later := first.solver, newDescent(t, first.own)
+	solver.SetGroup(G.Nodes{first.w}, G.WithLearnRate(3))
+	solver.SetClipNorm(100)
+	check(t, machine(t, first.ExprGraph, onCPU).RunAll())
+	check(t, solver.Step([]G.ValueGrad{struct{ *G.Node }{first.w}}))
+	check(t, machine(t, later.ExprGraph, onCPU).RunAll())
+	check(t, solver.Step([]G.ValueGrad{later.w}))
+	wantClose(t, "the weight", floats(t, first.own), list{-6, -6, -6, -6}, 0)
+	solver.SetGroup(G.Nodes{later.w}, G.WithLearnRate(4))
+	check(t, machine(t, first.ExprGraph, onCPU).RunAll())
+	check(t, solver.Step([]G.ValueGrad{first.w}))
+	wantClose(t, "the weight after the later graph's call", floats(t, first.own), list{-10, -10, -10, -10}, 0)
+
+	wantError(t, solver.Step([]G.ValueGrad{nil}), "no value")
+	_, err := solver.GradNorm()
+	wantError(t, err, "measured none")
+}

@@ -11,6 +11,7 @@ import (
 
 	G "gorgonia.org/gorgonia"
 
+	"github.com/fusegraph/fusegraph/internal/frontend/gvalue"
 	"github.com/fusegraph/fusegraph/internal/frontend/method"
 )
 
@@ -19,7 +20,7 @@ type Solver struct {
 	mu       sync.Mutex
 	stock    G.Solver // takes the options; never steps
 	settings method.Settings
-	groups   map[*G.Node]*group
+	groups   groups
 	clipNorm float64 // 0 for none
 	state    *state
 	err      error
@@ -27,7 +28,7 @@ type Solver struct {
 
 // New returns a solver with Gorgonia's defaults for m.
 func New(m method.Method, opts []G.SolverOpt) *Solver {
-	s := &Solver{stock: stockOf(m), settings: method.Settings{Method: m}, groups: map[*G.Node]*group{}, state: &state{}}
+	s := &Solver{stock: stockOf(m), settings: method.Settings{Method: m}, groups: groups{map[*G.Node]*group{}, map[gvalue.Span]member{}}, state: &state{}}
 	s.Set(opts)
 	// Gorgonia's solvers have no Close, so ported programs will not call ours.
 	runtime.AddCleanup(s, func(left *state) { _ = left.close() }, s.state)
@@ -63,7 +64,7 @@ func (s *Solver) Set(opts []G.SolverOpt) {
 		s.settings, s.err = configure(s.stock, s.settings.Method, opts)
 	}
 	settled := map[*group]bool{}
-	for _, g := range s.groups {
+	for _, g := range s.groups.byNode {
 		if s.err == nil && !settled[g] {
 			settled[g], s.err = true, s.settle(g)
 		}
@@ -111,7 +112,7 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	err := s.err
-	if err == nil {
+	if s.state.measured = false; err == nil {
 		steps.Add(1)
 		err = s.state.step(s.settings, s.groups, s.clipNorm, model)
 	}

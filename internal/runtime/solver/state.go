@@ -29,7 +29,7 @@ type state struct {
 }
 
 // step updates each weight where its gradient is. It checks them all, and gets all its memory, before it changes any.
-func (s *state) step(settings method.Settings, groups map[*G.Node]*group, clipNorm float64, model []G.ValueGrad) error {
+func (s *state) step(settings method.Settings, groups groups, clipNorm float64, model []G.ValueGrad) error {
 	for len(s.weights) < len(model) {
 		s.weights = append(s.weights, &weight{step: &lastStep{}})
 	}
@@ -46,8 +46,7 @@ func (s *state) step(settings method.Settings, groups map[*G.Node]*group, clipNo
 		if err := locate(i); err != nil {
 			return err
 		}
-		node, _ := model[i].(*G.Node)
-		weights[i].group = groups[node]
+		weights[i].group = groups.of(model[i], weights[i].value)
 	}
 	var next secant
 	if !onDevice {
@@ -55,7 +54,7 @@ func (s *state) step(settings method.Settings, groups map[*G.Node]*group, clipNo
 		settings.Rate, settings.Clip = next.rate, 0
 	}
 	s.order(weights)
-	if s.measured = false; clipNorm > 0 {
+	if clipNorm > 0 {
 		norm, err := s.measure(weights)
 		if err != nil {
 			return err
