@@ -26,8 +26,9 @@ func (m *Machine) SaveCheckpoint(path string, solvers ...*Solver) error {
 	return m.get().Save(lists.Map(solvers, (*Solver).get), func(c machine.Checkpoint) error { return writeCheckpoint(path, c) })
 }
 
-// LoadCheckpoint restores a machine on a graph that was built in the same way, on any device or mesh. Give it solvers of the
-// same kinds in the same order, or only the first few; their settings stay as they are. If it fails, nothing has changed.
+// LoadCheckpoint restores a machine on a graph that was built in the same way, on any device or mesh, whether it trains or not.
+// Give it solvers of the same kinds in the same order, or only the first few; their settings stay as they are.
+// If it fails, nothing has changed.
 func (m *Machine) LoadCheckpoint(path string, solvers ...*Solver) error {
 	return m.get().Load(lists.Map(solvers, (*Solver).get), path, func() (machine.Checkpoint, error) { return readCheckpoint(path) })
 }
@@ -46,10 +47,20 @@ func writeCheckpoint(path string, c machine.Checkpoint) error {
 	}
 	// To Save, any other ending means a folder.
 	whole := path + "." + rand.Text() + ".safetensors"
-	if err := safetensors.Save(whole, nodes...); err != nil {
+	err := os.WriteFile(whole, nil, 0o666)
+	if err != nil {
 		return err
 	}
-	if err := os.Rename(whole, path); err != nil {
+	if old, missing := os.Stat(path); missing == nil { // Save keeps the permissions of the file that it replaces
+		err = os.Chmod(whole, old.Mode().Perm())
+	}
+	if err == nil {
+		err = safetensors.Save(whole, nodes...)
+	}
+	if err == nil {
+		err = os.Rename(whole, path)
+	}
+	if err != nil {
 		return errors.Join(err, os.Remove(whole))
 	}
 	return nil

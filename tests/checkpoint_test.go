@@ -139,6 +139,46 @@ func TestABadCheckpointChangesNothing(t *testing.T) {
 	wantError(t, r.solver.Step(G.NodesToValueGrads(r.weights[1:])), `moments of "w"`)
 }
 
+func TestACheckpointRestoresWeightsAndLeavesBatches(t *testing.T) {
+	path, solver := filepath.Join(t.TempDir(), "run"), fusegraph.NewVanillaSolver(G.WithLearnRate(1))
+	open := func(start float64, opts ...G.VMOpt) (m *fusegraph.Machine, w, other, x *G.Node) {
+		n := newNet(tensor.Float32)
+		w, other, x = named("w", n.input(list{start}, 2)), named("other", n.input(list{start}, 2)), named("x", n.input(list{start}, 2))
+		must(G.Sum(must(G.HadamardProd(must(G.Add(w, other)), x))))
+		m = fusegraph.NewLispMachine(n.ExprGraph, opts...)
+		t.Cleanup(func() { check(t, m.Close()) })
+		return m, w, other, x
+	}
+	m, w, other, _ := open(1)
+	check(t, errors.Join(os.WriteFile(path, nil, 0o600), m.RunAll(), solver.Step([]G.ValueGrad{w}), G.NewVanillaSolver(G.WithLearnRate(2)).Step([]G.ValueGrad{other})))
+	check(t, m.SaveCheckpoint(path, solver))
+	if info, err := os.Stat(path); err != nil || info.Mode().Perm() != 0o600 {
+		t.Errorf("the file has lost its permissions: %v, %v", info, err)
+	}
+	for _, opts := range [][]G.VMOpt{nil, {G.ExecuteFwdOnly()}} {
+		m, w, other, x := open(5, opts...)
+		check(t, m.LoadCheckpoint(path))
+		wantClose(t, "the inputs", slices.Concat(floats(t, w.Value()), floats(t, other.Value()), floats(t, x.Value())), list{0, 0, -1, -1, 5, 5}, 0)
+	}
+	m, _, _, _ = open(5, G.ExecuteFwdOnly())
+	wantError(t, m.SaveCheckpoint(path), "the machine that trains")
+	wantError(t, machine(t, newDescent(t, newNet(tensor.Float32).value(list{0}, 2, 2)).ExprGraph, onCPU).LoadCheckpoint(path), `tensor "w"`)
+	n := newNet(tensor.Float32)
+	must(G.Sum(named("w", n.input(list{1}, 2))))
+	wantError(t, machine(t, n.ExprGraph, onCPU).LoadCheckpoint(path), `no input for its tensor "other"`)
+}
+
+func TestAnEvaluatingMachineLoadsACheckpoint(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "run")
+	onHost := func(...*G.Node) []fusegraph.Option { return []fusegraph.Option{onCPU} }
+	saver, loader := newResumable(t, 1, fusegraph.NewAdamSolver(), onHost), newResumable(t, 2, fusegraph.NewAdamSolver(), onHost)
+	saver.runs(0, 2)
+	check(t, saver.SaveCheckpoint(path, saver.solver))
+	check(t, machine(t, loader.loss.Graph(), onCPU, fusegraph.EvalMode()).LoadCheckpoint(path))
+	wantClose(t, "the statistics", loader.runs(0, 0), saver.runs(0, 0), 0)
+	wantClose(t, "a weight", floats(t, loader.weights[0].Value()), floats(t, saver.weights[0].Value()), 0)
+}
+
 // everySolver has them in the order of the numbers that checkpoints store.
 func everySolver() []*fusegraph.Solver {
 	rate := G.WithLearnRate(0.01)

@@ -11,6 +11,7 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/fusegraph/fusegraph/graph"
+	"github.com/fusegraph/fusegraph/internal/base/lists"
 	"github.com/fusegraph/fusegraph/internal/base/mem"
 	"github.com/fusegraph/fusegraph/internal/base/philox"
 	"github.com/fusegraph/fusegraph/internal/dist/ranks"
@@ -30,6 +31,7 @@ const (
 	versionName       = "fusegraph/version"
 	randomName        = "fusegraph/random"     // the seed and the run number
 	sumPrefix         = "fusegraph/sum/"       // and an input's name: its gradient so far, unless that is zero
+	unsavedPrefix     = "fusegraph/unsaved/"   // and the name of an input that has a gradient, but is no weight
 	scalePrefix       = "fusegraph/loss scale" // and the plan's key
 	solverName        = "fusegraph/solver %d"  // its method and steps; below it are "secant" and "POSITION/MOMENT/NAME"
 )
@@ -68,11 +70,12 @@ func (m *Machine) resumeScale(p *program) {
 	m.scales[p.key.adding] = &lossScale{plan: p}
 }
 
-// carried is an input that training changes.
+// carried is an input that a checkpoint may hold.
 type carried struct {
 	*frontend.Input
 	name    string
 	learned bool
+	changes bool             // by training on this machine
 	sum     *frontend.Output // nil unless runs add to its gradient
 }
 
@@ -81,9 +84,10 @@ func (m *Machine) carried() (all []carried) {
 	evolves := p.evolving()
 	for _, in := range p.Inputs {
 		c := carried{Input: in, name: in.Name, learned: in.Node != nil && m.source.Learns(in.Node)}
-		if !c.learned && !evolves(in) && in.Node != nil || p.foreign[in.Node] != nil {
+		if p.foreign[in.Node] != nil {
 			continue
 		}
+		c.changes = c.learned || evolves(in) || in.Node == nil
 		if uses[in.Name]++; uses[in.Name] > 1 {
 			c.name += fmt.Sprintf(" (%d)", uses[in.Name])
 		}
@@ -142,10 +146,8 @@ func (m *Machine) Save(solvers []*solver.Solver, write func(Checkpoint) error) e
 
 func (m *Machine) checkpoint(solvers []solver.Held) (Checkpoint, error) {
 	c := Checkpoint{versionName: integers(checkpointVersion), randomName: integers(int64(m.config.Random.Seed), int64(m.config.Random.Run))}
-	for _, in := range m.carried() {
-		if err := c.addInput(in); err != nil {
-			return nil, err
-		}
+	if err := m.addInputs(c, slices.Concat(lists.Map(solvers, solver.Held.Stepped)...)); err != nil {
+		return nil, err
 	}
 	for key, s := range m.scales {
 		if c[scalePrefix+key] = reals(s.restored); s.plan != nil {
@@ -168,6 +170,40 @@ func (m *Machine) checkpoint(solvers []solver.Held) (Checkpoint, error) {
 		}
 	}
 	return c, nil
+}
+
+// addInputs takes those that the machine's training changes, and those that the solvers have stepped.
+func (m *Machine) addInputs(c Checkpoint, stepped []string) error {
+	// The LispMachine gives batches a gradient too, and restoring one would overwrite the program's data.
+	sifts := m.config.Source.Differentiate && len(stepped) > 0 && !slices.Contains(stepped, "")
+	before := len(c)
+	for _, in := range m.carried() {
+		weight := in.Node != nil && slices.Contains(stepped, in.Name)
+		if !weight && !in.changes {
+			continue
+		}
+		doubtful := sifts && in.learned && !weight && !m.current.sets(in.Node)
+		if !doubtful || in.Value() != nil {
+			if err := c.addInput(in); err != nil {
+				return err
+			}
+		}
+		// A gradient of zero may be the work of a solver that was not given.
+		if _, unused := c[sumPrefix+in.name]; doubtful && (unused || in.Value() == nil) {
+			delete(c, in.name)
+			delete(c, sumPrefix+in.name)
+			c[unsavedPrefix+in.name] = integers(0)
+		}
+	}
+	if len(c) == before {
+		return errors.New("no input of this machine has a gradient or is updated: call it on the machine that trains, or use safetensors.Save")
+	}
+	return nil
+}
+
+// sets reports whether runs update the input n.
+func (p *program) sets(n *G.Node) bool {
+	return slices.ContainsFunc(p.Outputs, func(o *frontend.Output) bool { return o.Kind == frontend.UpdateOutput && o.Node == n })
 }
 
 func (c Checkpoint) addInput(in carried) error {
@@ -225,12 +261,11 @@ func (m *Machine) restore(c Checkpoint, solvers []solver.Held) error {
 	if err != nil {
 		return err
 	}
-	inputs, memories := m.carried(), make([]solver.Memory, len(solvers))
-	for _, in := range inputs {
-		if err := c.checkInput(in); err != nil {
-			return err
-		}
+	inputs, err := c.held(m.carried())
+	if err != nil {
+		return err
 	}
+	memories := make([]solver.Memory, len(solvers))
 	for i, s := range solvers {
 		if memories[i], err = c.memory(fmt.Sprintf(solverName, i)); err == nil {
 			err = s.Accepts(memories[i])
@@ -251,10 +286,30 @@ func (m *Machine) restore(c Checkpoint, solvers []solver.Held) error {
 	return err
 }
 
-func (c Checkpoint) checkInput(in carried) error {
-	if _, saved := c[in.name]; !saved {
-		return fmt.Errorf("it has no tensor %q", in.name)
+// held returns the inputs that c has. None that training changes may be missing, and no tensor may be left over.
+func (c Checkpoint) held(inputs []carried) (held []carried, err error) {
+	taken := map[string]bool{}
+	for _, in := range inputs {
+		_, saved := c[in.name]
+		switch _, unsaved := c[unsavedPrefix+in.name]; {
+		case saved:
+			if err := c.checkInput(in); err != nil {
+				return nil, err
+			}
+			held, taken[in.name] = append(held, in), true
+		case in.changes && !unsaved:
+			return nil, fmt.Errorf("it has no tensor %q", in.name)
+		}
 	}
+	for _, name := range slices.Sorted(maps.Keys(c)) {
+		if !taken[name] && !strings.HasPrefix(name, "fusegraph/") {
+			return nil, fmt.Errorf("the machine has no input for its tensor %q; package safetensors loads some weights alone", name)
+		}
+	}
+	return held, nil
+}
+
+func (c Checkpoint) checkInput(in carried) error {
 	for _, name := range []string{in.name, sumPrefix + in.name} {
 		if t, saved := c[name]; saved && !t.Type.Equal(in.Type) {
 			return fmt.Errorf("tensor %q is %v, and the graph's is %v", name, t.Type, in.Type)

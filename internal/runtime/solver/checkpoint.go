@@ -46,6 +46,11 @@ func (s *Solver) Hold() (Held, error) {
 // Release ends a Hold.
 func (h Held) Release() { h.solver.mu.Unlock() }
 
+// Stepped names the learnables of its steps so far. One that is no node has the empty name.
+func (h Held) Stepped() []string {
+	return lists.Map(h.solver.state.weights, func(w *weight) string { return w.name })
+}
+
 // Memory copies it to the host, whole, wherever it lies.
 func (h Held) Memory() (Memory, error) {
 	s := h.solver.state
