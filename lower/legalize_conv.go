@@ -2,6 +2,7 @@ package lower
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/fusegraph/fusegraph/graph"
 	"github.com/fusegraph/fusegraph/internal/numerics/exact"
@@ -10,9 +11,7 @@ import (
 
 var channelsLastConvs = []graph.Op{graph.ConvNHWC, graph.ConvNHWCImageGrad, graph.ConvNHWCFilterGrad}
 
-func isChannelsLastConv(n *graph.Node) bool {
-	return n.Op == graph.ConvNHWC || n.Op == graph.ConvNHWCImageGrad || n.Op == graph.ConvNHWCFilterGrad
-}
+func isChannelsLastConv(n *graph.Node) bool { return slices.Contains(channelsLastConvs, n.Op) }
 
 // legalizeConvs leaves the channels-last convolutions that the target has a kernel for, and makes matmuls of the others.
 func legalizeConvs(g *graph.Graph, opts plan.Options) (*graph.Graph, error) {
