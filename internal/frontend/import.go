@@ -34,7 +34,7 @@ type importer struct {
 	hosts        map[*G.Node]*graph.Node
 	named        *G.Node // the last that at was given
 	name         []string
-	tuples       map[*G.Node]func(result int) *graph.Value // see picked
+	tuples       map[*G.Node]*importedTuple
 }
 
 func newImporter(b *graph.Builder, s *Source) *importer {

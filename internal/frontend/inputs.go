@@ -44,6 +44,8 @@ func Inputs(g *G.ExprGraph) (inputs G.Nodes, graphs []*G.ExprGraph) {
 // Value returns what is bound to the input now, or nil. For a handle that is the user's tensor, which may not be current.
 func (in *Input) Value() G.Value {
 	switch {
+	case in.Node != nil && isUnbound(in.Node.Value()):
+		return nil
 	case in.Node != nil:
 		return gvalue.Behind(in.Node.Value())
 	case in.seedOf != nil && Gradient(in.seedOf) != nil:

@@ -90,6 +90,9 @@ func (s *Source) Rebuild(opts RebuildOptions) (out *Rebuilt, err error) {
 		return nil
 	})
 	maps.Copy(r.copies, r.norms)
+	for _, run := range r.runs {
+		run.standInForUnbound()
+	}
 	separateHashes(r.Graph)
 	return r.Rebuilt, err
 }

@@ -164,14 +164,16 @@ func (r *run) training() bool { return !r.eval.Load() }
 func (op *tupleOp) Do(values ...G.Value) (G.Value, error) {
 	op.run.mu.Lock()
 	defer op.run.mu.Unlock()
-	in, err := irop.Tensors(values, op.in)
+	in, lacks, err := op.tensors(values)
 	var out *outcome
 	switch {
 	case err != nil:
 	case op.of == nil:
-		out, err = op.run.forward(in)
+		out, err = op.run.forward(in, lacks)
 	default:
-		out, err = op.backward(in, values[len(op.of.in)])
+		if err = lacks.check(op.seeded...); err == nil {
+			out, err = op.backward(in, values[len(op.of.in)])
+		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fusegraph: %s: %w", op, err)

@@ -44,7 +44,7 @@ func (r *run) ask(i int) (*G.Node, error) {
 	r.need(i)
 	r.linkTotal(i)
 	switch {
-	case !s.inner:
+	case !s.inner, r.outcomes.last != nil && r.outcomes.last.lacks.has(i):
 	case r.valid:
 		return n, r.replay(i)
 	case r.all != nil:

@@ -220,20 +220,24 @@ func (op *tupleOp) demand(seeded, slots []int) (d demand, indices []graph.Tensor
 }
 
 // forward is the Do of a run's node.
-func (r *run) forward(in []graph.Tensor) (*outcome, error) {
+func (r *run) forward(in []graph.Tensor, lacks lacking) (*outcome, error) {
 	r.random.Run++
 	r.valid, r.all, r.lastSeeded = false, nil, nil
 	var seeded, slots []int
-	if back := r.guess(); back != nil {
+	if back := r.guess(); back != nil && lacks == nil {
 		seeded, slots = back.seeded, back.wanted()
 	}
 	d, indices, err := r.demand(seeded, slots)
 	if err != nil {
 		return nil, err
 	}
-	keepsAll := d.seeded == nil && r.everyStep != nil
+	d.results = lacks.without(d.results)
+	picked, keepsAll := d.results, d.seeded == nil && r.everyStep != nil && lacks == nil
 	if keepsAll {
 		d.results = r.everyStep
+	}
+	if len(picked) == 0 && lacks != nil {
+		return nil, lacks.check(r.picked...)
 	}
 	p, err := r.plan(d)
 	if err != nil {
@@ -243,6 +247,7 @@ func (r *run) forward(in []graph.Tensor) (*outcome, error) {
 		r.forgetBuffers()
 	}
 	in, out := append(in, indices...), r.outcomes.add(len(r.out), r.random)
+	out.lacks = lacks
 	results, err := p.begin(in, r.random, func(slot int) bool { return r.free != nil && r.free(slot) })
 	if err != nil {
 		return nil, err
@@ -253,7 +258,7 @@ func (r *run) forward(in []graph.Tensor) (*outcome, error) {
 	} else {
 		r.remember(p, in, r.random)
 	}
-	for k, i := range r.picked {
+	for k, i := range picked {
 		out.values[i] = gvalue.New(results[k])
 		err = errors.Join(err, r.show(i, results[k], out.values[i]))
 	}
@@ -272,6 +277,7 @@ func (op *tupleOp) execute(forward *outcome, seeded, slots []int, in, seeds []gr
 	if err != nil {
 		return nil, err
 	}
+	d.results = forward.lacks.without(d.results)
 	p, err := op.plan(d)
 	if err != nil {
 		return nil, err

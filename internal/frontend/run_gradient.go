@@ -41,15 +41,22 @@ func (*seedOp) DiffWRT(int) []bool { return []bool{false} }
 
 func (*seedOp) SymDiff(G.Nodes, *G.Node, *G.Node) (G.Nodes, error) { return G.Nodes{nil}, nil }
 
-var errElsewhere = errors.New("a node of an optimized graph is differentiated only in that graph")
+var (
+	errElsewhere  = errors.New("fusegraph: a clone of an optimized graph cannot be differentiated: call Grad before you clone")
+	errSecondGrad = errors.New("fusegraph: Grad has been through this run already, and Gorgonia differentiates a node once: make all calls of Grad before Optimize")
+)
 
 func (p *pickOp) DiffWRT(operands int) []bool {
 	return slices.Repeat([]bool{p.result.DType.IsFloat()}, operands)
 }
 
-func (p *pickOp) SymDiff(in G.Nodes, _, grad *G.Node) (G.Nodes, error) {
-	if in[0] != p.of.node {
-		return nil, errElsewhere
+func (p *pickOp) SymDiff(in G.Nodes, out, grad *G.Node) (G.Nodes, error) {
+	if elsewhere := in[0] != p.of.node; elsewhere || p.of.run.node.Deriv() != nil {
+		*nodeDeriv.of(out) = nil // or the next call would skip out, and return an earlier one's gradients
+		if elsewhere {
+			return nil, errElsewhere
+		}
+		return nil, errSecondGrad
 	}
 	p.of.run.mu.Lock()
 	defer p.of.run.mu.Unlock()

@@ -8,6 +8,13 @@ import (
 
 // A rebuilt graph can be imported like any other, since a run's body is IR.
 
+// importedTuple has only the operands that its results so far depend on.
+type importedTuple struct {
+	in     []*graph.Value
+	seen   []bool // by slot
+	result func(int) *graph.Value
+}
+
 // picked translates a pick. It returns nil for any other node.
 func (im *importer) picked(n *G.Node) *graph.Value {
 	p, ok := n.Op().(*pickOp)
@@ -15,18 +22,21 @@ func (im *importer) picked(n *G.Node) *graph.Value {
 		return nil
 	}
 	tuple := operands(n)[0]
-	if im.tuples[tuple] == nil {
-		in := im.operandsOf(tuple)
-		for _, v := range in {
-			expose(v)
-		}
+	t := im.tuples[tuple]
+	if t == nil {
+		t = &importedTuple{in: make([]*graph.Value, len(p.of.in)), seen: make([]bool, len(p.of.in)+len(p.of.out))}
+		t.result = p.of.body(im.Builder, t.in, building{Env: im.env(tuple)})
 		if im.tuples == nil {
-			im.tuples = map[*G.Node]func(int) *graph.Value{}
+			im.tuples = map[*G.Node]*importedTuple{}
 		}
-		im.tuples[tuple] = p.of.body(im.Builder, in, building{Env: im.env(tuple)})
+		im.tuples[tuple] = t
+	}
+	for _, i := range p.of.reads(p.index, t.seen) {
+		t.in[i] = im.operand(use{tuple, i})
+		expose(t.in[i])
 	}
 	im.at(n)
-	v := im.tuples[tuple](p.index)
+	v := t.result(p.index)
 	if len(operands(n)) > 1 {
 		v = im.Op(graph.Add, v, im.Reshape(im.operand(use{n, 1}), v.Shape...))
 	}

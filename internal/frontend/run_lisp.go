@@ -75,7 +75,7 @@ func (op *tupleOp) doDiff(nodes G.Nodes, token G.Value) error {
 	if len(seeded) == 0 || len(slots) == 0 {
 		return nil
 	}
-	in, err := irop.Tensors(lists.Map(nodes, (*G.Node).Value), op.in)
+	in, _, err := op.tensors(lists.Map(nodes, (*G.Node).Value))
 	if err != nil {
 		return err
 	}

@@ -85,6 +85,9 @@ func (p *pickOp) Do(in ...G.Value) (G.Value, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := out.lacks.check(p.index); err != nil {
+		return nil, fmt.Errorf("fusegraph: %s: %w", p, err)
+	}
 	v := out.values[p.index]
 	if v == nil {
 		if p.of.zeros[p.index] == nil {

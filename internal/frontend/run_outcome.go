@@ -15,6 +15,7 @@ import (
 type outcome struct {
 	token  G.F64     // its number
 	values []G.Value // by result
+	lacks  lacking
 	random philox.State
 	seeds  []seed // that the LispMachine has found so far
 }
