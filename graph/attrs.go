@@ -40,6 +40,14 @@ func (a *Attrs) kept() *Attrs {
 	return &kept
 }
 
+// same is a quick test that implies Equal. It fails for different copies of data or of a window, and for a host op.
+func (a *Attrs) same(b *Attrs) bool {
+	return a == b || a.Type.Equal(b.Type) && slices.Equal(a.Axes, b.Axes) && slices.Equal(a.Start, b.Start) && slices.Equal(a.Step, b.Step) &&
+		slices.Equal(a.Part, b.Part) && a.Count == b.Count && math.Float64bits(a.Value) == math.Float64bits(b.Value) &&
+		a.Data == nil && b.Data == nil && a.Window == b.Window && a.Extra == b.Extra && a.Drop == b.Drop && a.Act == b.Act && a.Stencil == b.Stencil &&
+		a.Format == b.Format && a.RoundDown == b.RoundDown && a.Strict == b.Strict && a.Comm == b.Comm && a.Host == nil && b.Host == nil
+}
+
 // Window says that query i sees key j if i+Offset-Left <= j <= i+Offset+Right.
 // A side of -1 is unbounded.
 type Window struct{ Left, Right, Offset int }

@@ -21,7 +21,8 @@ type Builder struct {
 	nodes  []*Node // by id
 	values int     // how many there are
 	known  consTable
-	attrs  Attrs // of the node being added, which may turn out to exist
+	recent [64]*Node // see alike
+	attrs  Attrs     // of the node being added, which may turn out to exist
 }
 
 type buildError struct{ error }
@@ -100,23 +101,60 @@ func (b *Builder) Node(op Op, a Attrs, in ...*Value) *Node {
 }
 
 func (b *Builder) node(op Op, a *Attrs, in []*Value) *Node {
+	last := b.alike(op, a, in)
+	if n := *last; n != nil && n.Op == op && takes(n, in) && n.Attrs.same(a) {
+		return b.copy(n, in)
+	}
 	types, err := op.infer(in, a)
 	if err != nil {
 		b.Fail(err)
 	}
-	return b.known.find(op, a, in, func() *Node {
+	*last = b.known.find(op, a, in, func() *Node {
 		if a != &noAttrs {
 			a = a.kept()
 		}
 		return b.add(op, a, in, len(types), func(i int) Type { return types[i] })
 	})
+	return *last
+}
+
+// alike returns the place of the last node that may differ from a new one only in its operands.
+// An unrolled graph repeats a few of those, whose types need not be inferred again, nor their attributes kept again.
+func (b *Builder) alike(op Op, a *Attrs, in []*Value) **Node {
+	var h uint32
+	mix := func(x int) { h = (h ^ uint32(x)) * 0x9e3779b1 }
+	shape := func(sizes []int) {
+		for _, size := range sizes {
+			mix(size)
+		}
+		mix(-1)
+	}
+	for i := range len(op) {
+		mix(int(op[i]))
+	}
+	shape(a.Type.Shape)
+	for _, v := range in {
+		if v != nil {
+			shape(v.Shape)
+		}
+	}
+	return &b.recent[uint64(h)*uint64(len(b.recent))>>32]
+}
+
+// takes reports whether the values have the types of n's operands.
+func takes(n *Node, in []*Value) bool {
+	return slices.EqualFunc(in, n.In, func(v, w *Value) bool { return v != nil && v.Equal(w.Type) })
 }
 
 // Copy applies n's op, with its attributes, to other operands.
 func (b *Builder) Copy(n *Node, in []*Value) *Node {
-	if !slices.EqualFunc(in, n.In, func(v, w *Value) bool { return v != nil && v.Equal(w.Type) }) {
+	if !takes(n, in) {
 		return b.Node(n.Op, *n.Attrs, in...)
 	}
+	return b.copy(n, in)
+}
+
+func (b *Builder) copy(n *Node, in []*Value) *Node {
 	return b.known.find(n.Op, n.Attrs, in, func() *Node { return b.add(n.Op, n.Attrs, in, len(n.Out), func(i int) Type { return n.Out[i].Type }) })
 }
 

@@ -45,7 +45,7 @@ func (t *consTable) find(op Op, a *Attrs, in []*Value, create func() *Node) *Nod
 
 // Equal reports whether two nodes have the same attributes. It first compares what tells the slices of one tensor apart, which is much cheaper than their text.
 func (a *Attrs) Equal(b *Attrs) bool {
-	return a == b || slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
+	return a.same(b) || slices.Equal(a.Start, b.Start) && identity("", a, nil) == identity("", b, nil)
 }
 
 // identity is equal for nodes that compute the same thing.

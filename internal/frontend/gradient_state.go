@@ -135,6 +135,11 @@ func (o *Output) deliverGradient(data []byte) error {
 	}
 	if sum == nil && o.Accumulates { // a sum starts from +0
 		o.gradient.replaced.Store(false)
+		if o.holder == nil && o.reads == nil && gvalue.AddZero(o.dtype, data) { // nothing else shows data
+			o.BindGradient(data)
+			o.latest = nil
+			return nil
+		}
 		o.BindGradient(mem.Alloc(len(data)))
 		sum = Gradient(o.Node)
 	}

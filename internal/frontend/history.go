@@ -33,13 +33,16 @@ func readHistory(g *G.ExprGraph, all G.Nodes, back *backward) *history {
 		h.asked[n]++
 	}
 	firstBackward := slices.IndexFunc(all, back.isLeftover)
+	var spare []use // most nodes have one use, which needs no allocation of its own
 	for _, n := range all {
-		entries := map[*G.Node]int{}
-		for _, user := range usersEver(g, n) {
+		users, entries := usersEver(g, n), map[*G.Node]int{}
+		for _, user := range users {
 			if _, byGrad := back.made[user]; user != nil && (byGrad || firstBackward >= 0 && user.ID() >= all[firstBackward].ID()) {
 				h.overwritten[n]++
 			}
-			entries[user]++
+			if len(users) > 1 {
+				entries[user]++
+			}
 		}
 		for user, count := range entries {
 			// Grad's own calls repeat nodes too.
@@ -52,9 +55,17 @@ func readHistory(g *G.ExprGraph, all G.Nodes, back *backward) *history {
 		}
 		h.nodes = append(h.nodes, n)
 		for i, x := range operands(n) {
-			if kindOf(n) != "sizeOp" {
-				h.uses[x] = append(h.uses[x], use{n, i})
+			if kindOf(n) == "sizeOp" {
+				break
 			}
+			uses := h.uses[x]
+			if uses == nil {
+				if len(spare) == 0 {
+					spare = make([]use, min(len(all), 256))
+				}
+				uses, spare = spare[:0:1], spare[1:]
+			}
+			h.uses[x] = append(uses, use{n, i})
 		}
 	}
 	return h

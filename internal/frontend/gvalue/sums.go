@@ -45,6 +45,28 @@ func add[T float32 | float64](sum, data []byte, axpy func(n int, a T, x []T, xSt
 	})
 }
 
+// AddZero makes data what adding it to zeros would give, which has no -0. It reports whether dt is a type that it can add.
+func AddZero(dt tensor.Dtype, data []byte) bool {
+	switch dt {
+	case tensor.Float32:
+		addZero[float32](data)
+	case tensor.Float64:
+		addZero[float64](data)
+	default:
+		return false
+	}
+	return true
+}
+
+func addZero[T float32 | float64](data []byte) {
+	parallel.Bytes(len(data), func(from, to int) {
+		values := mem.As[T](data[from:to])
+		for i := range values {
+			values[i] += 0
+		}
+	})
+}
+
 // Clear zeroes data.
 func Clear(data []byte) {
 	parallel.Bytes(len(data), func(from, to int) { clear(data[from:to]) })

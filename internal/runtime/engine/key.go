@@ -76,17 +76,16 @@ func (e *encoder) graph(g *graph.Graph) {
 	}
 	define(g.Inputs)
 	e.int(len(g.Nodes))
-	var none *graph.Attrs // most nodes share one that is empty
+	written := map[*graph.Attrs]int{} // most nodes share theirs with others
 	for _, n := range g.Nodes {
 		e.string(string(n.Op))
 		e.string(string(n.Origin))
 		use(n.In)
 		define(n.Out)
-		if e.flag(n.Attrs != none) {
-			a := reflect.ValueOf(n.Attrs).Elem()
-			if e.value(a); none == nil && a.IsZero() {
-				none = n.Attrs
-			}
+		number := written[n.Attrs]
+		if e.int(number); number == 0 {
+			written[n.Attrs] = len(written) + 1
+			e.value(reflect.ValueOf(n.Attrs).Elem())
 		}
 	}
 	use(g.Outputs)

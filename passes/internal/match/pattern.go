@@ -13,6 +13,8 @@ type Pattern struct {
 	// try calls next for each way in which v matches, until next returns true.
 	// When it returns false it has left m as it found it.
 	try func(m *Match, v *graph.Value, next func() bool) bool
+	// fits is false only where try would fail. It binds nothing and allocates nothing, so it rejects most nodes far sooner.
+	fits func(v *graph.Value) bool
 }
 
 // commutes reports whether op's operands can be swapped with no effect on its
@@ -23,7 +25,7 @@ func commutes(op graph.Op) bool {
 
 // Any matches every value, and names it. A name given twice must meet the same value twice.
 func Any(name string) Pattern {
-	return Pattern{try: func(m *Match, v *graph.Value, next func() bool) bool {
+	return Pattern{fits: func(*graph.Value) bool { return true }, try: func(m *Match, v *graph.Value, next func() bool) bool {
 		if bound := m.Value(name); bound != nil {
 			return bound == v && next()
 		}
@@ -38,17 +40,19 @@ func Any(name string) Pattern {
 
 // Number matches a tensor whose elements are all the constant x. It tells 0 from -0.
 func Number(x float64) Pattern {
-	return Pattern{[]graph.Op{graph.Fill}, func(_ *Match, v *graph.Value, next func() bool) bool {
+	return leaf([]graph.Op{graph.Fill}, func(v *graph.Value) bool {
 		y, ok := v.Uniform()
-		return ok && math.Float64bits(x) == math.Float64bits(y) && next()
-	}}
+		return ok && math.Float64bits(x) == math.Float64bits(y)
+	})
+}
+
+func leaf(roots []graph.Op, fits func(*graph.Value) bool) Pattern {
+	return Pattern{roots, func(_ *Match, v *graph.Value, next func() bool) bool { return fits(v) && next() }, fits}
 }
 
 // OneOf matches the result of any of the ops, whatever its operands, without making it part of the match.
 func OneOf(ops ...graph.Op) Pattern {
-	return Pattern{ops, func(_ *Match, v *graph.Value, next func() bool) bool {
-		return slices.Contains(ops, v.Node.Op) && next()
-	}}
+	return leaf(ops, func(v *graph.Value) bool { return slices.Contains(ops, v.Node.Op) })
 }
 
 // Op matches the result of op on matching operands, in either order if it commutes.
@@ -66,12 +70,19 @@ func Op(op graph.Op, operands ...Pattern) Pattern {
 		}
 		m.inside = m.inside[:before]
 		return false
+	}, func(v *graph.Value) bool {
+		n := v.Node
+		return n.Op == op && (slices.EqualFunc(operands, n.In, func(p Pattern, x *graph.Value) bool { return p.fits(x) }) ||
+			commutes(op) && len(operands) == 2 && operands[0].fits(n.In[1]) && operands[1].fits(n.In[0]))
 	}}
 }
 
 func tryEach(m *Match, patterns []Pattern, values []*graph.Value, next func() bool) bool {
 	if len(patterns) == 0 {
 		return next()
+	}
+	if len(patterns) == 1 {
+		return patterns[0].try(m, values[0], next)
 	}
 	return patterns[0].try(m, values[0], func() bool { return tryEach(m, patterns[1:], values[1:], next) })
 }
@@ -88,6 +99,8 @@ func Either(patterns ...Pattern) Pattern {
 	}
 	return Pattern{slices.Compact(slices.Sorted(slices.Values(roots))), func(m *Match, v *graph.Value, next func() bool) bool {
 		return slices.ContainsFunc(patterns, func(p Pattern) bool { return p.try(m, v, next) })
+	}, func(v *graph.Value) bool {
+		return slices.ContainsFunc(patterns, func(p Pattern) bool { return p.fits(v) })
 	}}
 }
 
@@ -99,5 +112,5 @@ func (p Pattern) As(name string) Pattern {
 	bind := Any(name)
 	return Pattern{p.roots, func(m *Match, v *graph.Value, next func() bool) bool {
 		return p.try(m, v, func() bool { return bind.try(m, v, next) })
-	}}
+	}, p.fits}
 }

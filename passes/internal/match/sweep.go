@@ -22,7 +22,10 @@ type sweep struct {
 	b       *graph.Builder
 	oracle  *probe.Oracle
 	rules   map[graph.Op][]*Rule
-	match   Match // the current attempt; they do not nest
+	match   Match       // the current attempt; they do not nest
+	rule    *Rule       // its rule
+	refusal []note      // why that first declined
+	accept  func() bool // apply, made once
 	applied int
 	limit   int
 	notes   []note
@@ -39,6 +42,7 @@ func Sweep(g *graph.Graph, rules []*Rule, oracle *probe.Oracle) (Outcome, error)
 		rules:  map[graph.Op][]*Rule{},
 		limit:  1000,
 	}
+	s.accept = s.apply
 	for _, n := range g.Nodes {
 		s.limit += 100 * (1 + len(n.In))
 	}
@@ -121,42 +125,47 @@ func (s *sweep) rewrite(n *graph.Node) bool {
 	if pinned(n) || s.of(n).final || arithmetic && n.Out[0].DType.IsInt() {
 		return false
 	}
-	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return s.try(r, n) })
+	return slices.ContainsFunc(s.rules[n.Op], func(r *Rule) bool { return r.Match.fits(n.Out[0]) && s.try(r, n) })
 }
 
 // try applies r to n in the first way that it accepts.
 func (s *sweep) try(r *Rule, n *graph.Node) bool {
 	m := &s.match
 	*m = Match{Root: n.Out[0], B: s.b, Inputs: s.oracle, sweep: s, bindings: m.bindings[:0], inside: append(m.inside[:0], n)}
-	var refusal []note
-	applied := r.Match.try(m, m.Root, func() bool {
-		matched := len(m.inside)
-		s.b.Names, m.subject, m.merged, m.fused, m.final, m.detail = n.Names, n, nil, false, false, ""
-		w := s.vet(r, m, r.Rewrite(m))
-		notes := s.explain(r, m, w != nil)
-		if w == nil {
-			if refusal == nil {
-				refusal = notes
-			}
-			m.inside = m.inside[:matched]
-			return false
-		}
-		if s.applied++; s.applied > s.limit {
-			s.b.Fail(fmt.Errorf("the rule %q never settles, which is a bug in fusegraph; turn the rule off", r.Name))
-		}
-		s.notes = append(s.notes, notes...)
-		if m.final {
-			s.of(m.merged).final = true
-		}
-		if w != m.Root {
-			s.replace(m.Root, w)
-		}
-		return true
-	})
+	s.rule, s.refusal = r, nil
+	applied := r.Match.try(m, m.Root, s.accept)
 	if !applied {
-		s.notes = append(s.notes, refusal...)
+		s.notes = append(s.notes, s.refusal...)
 	}
 	return applied
+}
+
+// apply reports whether the rule of the current attempt takes what has matched.
+func (s *sweep) apply() bool {
+	r, m := s.rule, &s.match
+	n := m.Root.Node
+	matched := len(m.inside)
+	s.b.Names, m.subject, m.merged, m.fused, m.final, m.detail = n.Names, n, nil, false, false, ""
+	w := s.vet(r, m, r.Rewrite(m))
+	notes := s.explain(r, m, w != nil)
+	if w == nil {
+		if s.refusal == nil {
+			s.refusal = notes
+		}
+		m.inside = m.inside[:matched]
+		return false
+	}
+	if s.applied++; s.applied > s.limit {
+		s.b.Fail(fmt.Errorf("the rule %q never settles, which is a bug in fusegraph; turn the rule off", r.Name))
+	}
+	s.notes = append(s.notes, notes...)
+	if m.final {
+		s.of(m.merged).final = true
+	}
+	if w != m.Root {
+		s.replace(m.Root, w)
+	}
+	return true
 }
 
 // vet returns the replacement that a rule proposed, or nil if it must not be used.

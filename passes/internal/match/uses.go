@@ -29,8 +29,16 @@ type state struct {
 
 type usage struct {
 	count       int
-	users       []*graph.Node // includes some that have died since
+	users       []*graph.Node  // includes some that have died since
+	few         [2]*graph.Node // holds users, unless there are more
 	replacement *graph.Value
+}
+
+func (u *usage) addUsers(nodes ...*graph.Node) {
+	if u.users == nil {
+		u.users = u.few[:0]
+	}
+	u.users = append(u.users, nodes...)
 }
 
 func (l *ledger) of(n *graph.Node) *state {
@@ -63,8 +71,7 @@ func (l *ledger) count(v *graph.Value, n int) {
 	case before == 0 && n > 0:
 		for _, operand := range v.Node.In {
 			operand = l.current(operand)
-			u := l.use(operand)
-			u.users = append(u.users, v.Node)
+			l.use(operand).addUsers(v.Node)
 			l.count(operand, 1)
 		}
 	case before > 0 && before+n == 0:
@@ -79,7 +86,7 @@ func (l *ledger) replace(v, w *graph.Value) {
 	from, to := l.use(v), l.use(w)
 	l.count(w, from.count)
 	l.count(v, -from.count)
-	to.users = append(to.users, from.users...)
+	to.addUsers(from.users...)
 	from.users, from.replacement = nil, w
 }
 
