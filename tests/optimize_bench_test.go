@@ -65,7 +65,8 @@ func BenchmarkOptimizeAgainstStock(b *testing.B) {
 		for _, mode := range []string{"forward", "TapeMachine", "LispMachine"} {
 			for _, route := range []string{"given", "optimized"} {
 				b.Run(size.name+"/"+mode+"/"+route, func(b *testing.B) {
-					for run := stockRunOf(b, size.batch, size.width, mode, route); b.Loop(); {
+					y, weights := smallPerceptron(size.batch, size.width)
+					for run := stockRunOf(b, y, weights, mode, route); b.Loop(); {
 						run()
 					}
 				})
@@ -74,8 +75,7 @@ func BenchmarkOptimizeAgainstStock(b *testing.B) {
 	}
 }
 
-func stockRunOf(b testing.TB, batch, width int, mode, route string) func() {
-	y, weights := smallPerceptron(batch, width)
+func stockRunOf(b testing.TB, y *G.Node, weights G.Nodes, mode, route string) func() {
 	g, cost := y.Graph(), must(G.Mean(y))
 	if mode == "TapeMachine" {
 		_, err := G.Grad(cost, weights...)
@@ -91,4 +91,22 @@ func stockRunOf(b testing.TB, batch, width int, mode, route string) func() {
 	}
 	run()
 	return run
+}
+
+// BenchmarkOptimizeSingleOps runs single ops on 32 elements between ops of the user's, as given and optimized.
+func BenchmarkOptimizeSingleOps(b *testing.B) {
+	for _, mode := range []string{"forward", "TapeMachine", "LispMachine"} {
+		for _, route := range []string{"given", "optimized"} {
+			b.Run(mode+"/"+route, func(b *testing.B) {
+				w := newNet(G.Float32).random(1, 32)
+				y := w
+				for range 8 {
+					y = doubling(must(G.Tanh(y)))
+				}
+				for run := stockRunOf(b, y, G.Nodes{w}, mode, route); b.Loop(); {
+					run()
+				}
+			})
+		}
+	}
 }

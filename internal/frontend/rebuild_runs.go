@@ -67,6 +67,20 @@ func (c copier) findRuns() {
 		c.visit(s.placeholders[n])
 	}
 	c.postpone()
+	for _, p := range c.order {
+		if p.isLone() {
+			p.group = nil
+		}
+	}
+}
+
+// isLone reports whether p is a whole run, and so small that the nodes which pick its result and gradients would cost more than it does.
+func (p *part) isLone() bool {
+	if p.group == nil || len(p.group.parts) > 1 || p.heavy || p.f.Random > 0 || kindOf(p.node) == "sliceOp" {
+		return false
+	}
+	types := lists.Map(slices.Concat(p.graph.Inputs, p.graph.Outputs), func(v *graph.Value) graph.Type { return v.Type })
+	return elements(types) <= tinyElements && !slices.ContainsFunc(p.inputs, func(x *G.Node) bool { return x.Op() == nil && x.Value() == nil })
 }
 
 func byID(a, b *G.Node) int { return cmp.Compare(a.ID(), b.ID()) }

@@ -193,10 +193,11 @@ func (r *run) guess() *tupleOp {
 	return r.expected
 }
 
+const tinySteps, tinyElements = 4, 4096
+
 // isTiny reports whether going through the forward pass again is quicker than waking a goroutine.
 func (r *run) isTiny() bool {
-	const mostSteps, mostElements = 4, 4096
-	return len(r.steps) <= mostSteps && elements(r.in)+elements(r.out) <= mostElements
+	return len(r.steps) <= tinySteps && elements(r.in)+elements(r.out) <= tinyElements
 }
 
 func elements(types []graph.Type) (n int) {
