@@ -51,7 +51,7 @@ func Lower(g *graph.Graph, opts plan.Options) (*plan.Plan, error) {
 	p.Preparations = separate(preparations, p.Steps, len(g.Inputs))
 	for _, q := range append([]*plan.Plan{p}, p.Preparations...) {
 		q.Steps = fuseHorizontally(fuseChains(urgentFirst(hoist(q.Steps)), opts.Target), opts.Target)
-		q.Steps = shareTotals(shareLaunches(q.Steps, opts.Target), opts.Target)
+		q.Steps = shareTotals(shareLaunches(copyFirst(q.Steps, opts.Target), opts.Target), opts.Target)
 		alternateConvs(q.Steps)
 		if err := opts.Target.Select(q.Steps); err != nil {
 			return nil, err
