@@ -33,11 +33,12 @@ test-gpu:
 	FUSEGRAPH_REQUIRE_GPU=1 $(GO) test -C $(MODELS) -count=1 -p 1 -timeout 20m ./...
 	FUSEGRAPH_REQUIRE_GPU=1 FUSEGRAPH_PORTABLE=1 $(GO) test -count=1 -timeout 20m ./tests -exhaust
 
-# Runs each kernel family under NVIDIA's compute-sanitizer.
+# Runs each kernel family under NVIDIA's compute-sanitizer. The suppression is for a kernel of cuBLASLt's.
+# A filter by name will not do: under racecheck, one makes the program with riding sums fault.
 sanitize:
 	$(GO) test -c -o build/tests.test ./tests
-	for tool in memcheck racecheck; do \
-		FUSEGRAPH_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --kernel-name-exclude kns=nvjet --error-exitcode 1 build/tests.test -test.run KernelFamilies || exit; \
+	for tool in memcheck 'racecheck --suppressions tests/testdata/racecheck.xml'; do \
+		FUSEGRAPH_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 build/tests.test -test.run KernelFamilies || exit; \
 	done
 
 demo:
