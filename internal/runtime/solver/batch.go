@@ -20,14 +20,14 @@ import (
 
 // batch is the compiled update of the weights of one wave and group on one device.
 type batch struct {
+	loaded
 	device          target.Device
 	wave            int
 	group           *group // nil for the solver's own settings
 	weights         []*weight
 	formula         formula
 	forms           []form
-	derived         [][]plan.Param   // for each weight, the narrow or padded copies to refresh
-	compiled        *engine.Compiled // nil unless it is loaded
+	derived         [][]plan.Param // for each weight, the narrow or padded copies to refresh
 	wide            [numVarying]float64
 	single          [numVarying]float32
 	inputs, outputs []target.Arg // of the step under way
@@ -178,20 +178,8 @@ func (b *batch) compile(s formula) error {
 		return err
 	}
 	// The rules would only reorder Gorgonia's arithmetic.
-	c, err := engine.Compile(g, &engine.Settings{Device: b.device, Target: b.device.Target(), Verbatim: true}, sig, nil)
-	if err == nil {
-		err = c.Load()
-	}
-	if err == nil {
-		b.compiled, b.formula, b.forms, b.derived = c, s, forms, derived
+	if err = b.load(g, &engine.Settings{Device: b.device, Target: b.device.Target(), Verbatim: true}, sig); err == nil {
+		b.formula, b.forms, b.derived = s, forms, derived
 	}
 	return err
-}
-
-func (b *batch) close() error {
-	if b.compiled == nil {
-		return nil
-	}
-	defer func() { b.compiled = nil }()
-	return b.compiled.Close()
 }

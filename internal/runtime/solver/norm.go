@@ -23,11 +23,11 @@ const normEps = 1e-6
 
 // gauge is the compiled sum of the squares of the gradients on one device, or one mesh.
 type gauge struct {
-	place    ranks.Placement
-	weights  []*weight
-	forms    []gradientForm
-	compiled *engine.Compiled // nil unless it is loaded
-	sum      [1]float64
+	loaded
+	place   ranks.Placement
+	weights []*weight
+	forms   []gradientForm
+	sum     [1]float64
 }
 
 // gradientForm is all that a gauge's code takes from one weight.
@@ -122,20 +122,8 @@ func (g *gauge) compile() error {
 	}
 	p := g.place
 	settings := &engine.Settings{Device: p.Hardware, Target: p.Hardware.Target(), Mesh: p.Mesh, World: p.World, Verbatim: true, Deterministic: true}
-	c, err := engine.Compile(ir, settings, sig.For(ir), nil)
-	if err == nil {
-		err = c.Load()
-	}
-	if err == nil {
-		g.compiled, g.forms = c, forms
+	if err = g.load(ir, settings, sig.For(ir)); err == nil {
+		g.forms = forms
 	}
 	return err
-}
-
-func (g *gauge) close() error {
-	if g.compiled == nil {
-		return nil
-	}
-	defer func() { g.compiled = nil }()
-	return g.compiled.Close()
 }
