@@ -250,6 +250,27 @@ func TestAValueIsNeverComputedFromARestoredInput(t *testing.T) {
 	})
 }
 
+func TestAnEditThatNoResultShowsIsStillSeen(t *testing.T) {
+	for runs := range 9 {
+		n := newNet(tensor.Float64)
+		x := n.input(list{1e30, 0}, 100_000)
+		doubled, data := must(G.Add(x, x)), x.Value().Data().([]float64)
+		must(G.Sum(doubled))
+		m := machine(t, n.ExprGraph, onCPU)
+		for range runs {
+			check(t, m.RunAll())
+		}
+		data[77] = 1
+		check(t, m.RunAll())
+		data[77] = 0
+		if got, err := doubled.Value().(tensor.Tensor).At(77); err != nil {
+			wantError(t, err, "overwritten")
+		} else if got != 2.0 {
+			t.Errorf("after %d runs got %v, want 2", runs, got)
+		}
+	}
+}
+
 func TestAStepThatDrownsAWeightIsNotUndone(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device fusegraph.Option) {
 		for _, opts := range [][]G.SolverOpt{{G.WithLearnRate(1e9)}, {G.WithL2Reg(1 - 1e-7)}, {G.WithLearnRate(math.Inf(1))}} {

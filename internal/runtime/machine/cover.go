@@ -3,7 +3,6 @@ package machine
 import (
 	"fmt"
 	"slices"
-	"time"
 	"weak"
 
 	"github.com/fusegraph/fusegraph/internal/base/lists"
@@ -28,19 +27,18 @@ func (m *Machine) recorded(p *program, execute func(*program) error) error {
 	}
 	m.recorder.last.leaveCard()
 	return m.atomically(p, func(p *program) (err error) {
-		start := time.Now()
 		if err = execute(p); err == nil && asideLast {
 			err = m.runAside(p)
 		}
 		if err == nil {
-			m.record(p, time.Since(start))
+			m.record(p)
 		}
 		return err
 	})
 }
 
 // record follows a run of p, before its results overwrite any input.
-func (m *Machine) record(p *program, took time.Duration) {
+func (m *Machine) record(p *program) {
 	if m.deferred == nil && m.config.World == nil && m.config.foreign == nil { // no rank can compute alone, and no one knows what a device pointer held
 		m.deferred = m.source.Undelivered(p.programs()...)
 	}
@@ -63,29 +61,19 @@ func (m *Machine) record(p *program, took time.Duration) {
 	m.recorder.last, p.record, r.random, r.lost = r, r, m.config.Random, false
 	m.records++
 	clear(r.values)
-	if first {
-		p.twin = m.twin(p)
-	}
-	left, skipped := unlimited, false
-	if p.twin != nil {
-		left = allowance(took.Seconds() * checksumShare * checksumRate)
-	}
 	for i := range r.snapshots {
 		s := &r.snapshots[i]
-		if p.snapshot(s, i, first, &left) != nil { // the plan does not read it, or the run would have failed
+		if p.snapshot(s, i, first) != nil { // the plan does not read it, or the run would have failed
 			*s = snapshot{}
 		}
-		if skipped = skipped || s.skipped; s.onCard {
+		if s.onCard {
 			r.card = p.Compiled
 		}
-	}
-	if r.witness.plan = nil; skipped {
-		r.witness.note(p)
 	}
 	r.buffer = copyAll(r.snapshots, r.buffer)
 }
 
-func (p *program) snapshot(s *snapshot, input int, first bool, left *allowance) error {
+func (p *program) snapshot(s *snapshot, input int, first bool) error {
 	data := p.read[input]
 	if s.copied = nil; p.held[input] != nil {
 		held := p.held[input]
@@ -104,7 +92,7 @@ func (p *program) snapshot(s *snapshot, input int, first bool, left *allowance) 
 		}
 		data = t.Bytes
 	}
-	if s.take(data, p.changes[input], p.keeps(input), first, left) {
+	if s.take(data, p.changes[input], p.keeps(input), first) {
 		s.copied = data
 	}
 	return nil

@@ -49,10 +49,9 @@ type program struct {
 	// These are the host inputs and outputs of the run under way. A resident input that it has read is empty.
 	read, buffers [][]byte
 
-	aside         *replay          // for the machine's asks that are apart
-	record        *record          // of its last run
-	twin          *engine.Compiled // for witnesses, if it can have any
-	changes, kept []bool           // by input
+	aside         *replay // for the machine's asks that are apart
+	record        *record // of its last run
+	changes, kept []bool  // by input
 }
 
 // verdict is what a guard last said of a resident input, which is not read again until it changes.

@@ -53,7 +53,6 @@ type record struct {
 	snapshots []snapshot
 	buffer    []byte           // of their copies
 	card      *engine.Compiled // the plan that ran, while its device still has inputs of this run
-	witness   witness
 	random    philox.State
 	lost      bool
 
@@ -107,9 +106,6 @@ func (r *record) forwardFrom(i int) []int {
 func (r *record) compute(indices []int) (err error) {
 	if r.lost {
 		return fmt.Errorf("what its run read is gone: %w", resident.ErrOverwritten)
-	}
-	if err := r.confirm(); err != nil {
-		return err
 	}
 	imported, err := r.origin.Replay(lists.Map(indices, func(i int) frontend.Ask { return r.asks[i] }))
 	if err != nil {

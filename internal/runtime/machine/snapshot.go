@@ -2,7 +2,6 @@ package machine
 
 import (
 	"hash/crc32"
-	"math"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -28,13 +27,11 @@ type snapshot struct {
 	contents
 	// The card that ran has it until its next run.
 	onCard bool
-	// The program's own memory serves for as long as it has this checksum. While that
-	// stays the same it may be taken ever more rarely, and the run then needs a witness.
-	data            []byte
-	sum             uint32
-	summed, skipped bool
-	glance          uint64
-	wait, at        int // runs until the next checksum, and between the last two
+	// The program's own memory serves for as long as it has this checksum.
+	data   []byte
+	sum    uint32
+	summed bool
+	glance uint64
 }
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -48,49 +45,32 @@ func checksum(data []byte) uint32 {
 	return sum.Load()
 }
 
-// allowance is the bytes that a run can still afford to checksum, beyond those that are due.
-type allowance int
-
-const (
-	// checksumShare of a run's time goes on that, at checksumRate bytes a second.
-	checksumShare, checksumRate           = 0.02, 15e9
-	unlimited                   allowance = math.MaxInt
-)
-
 // watch follows a large input in host memory, and reports whether the program refills it, so that it must be copied.
-func (s *snapshot) watch(data []byte, left *allowance) (refilled bool) {
+func (s *snapshot) watch(data []byte) (refilled bool) {
 	same, look := unsafe.SliceData(data) == unsafe.SliceData(s.data), glance(data)
 	refilled, s.data, s.glance = same && look != s.glance, data, look
-	switch {
-	case refilled:
-		s.summed, s.wait, s.at = false, 0, 0
-	case same && s.wait > 0 && len(data) > int(*left):
-		s.wait, s.skipped = s.wait-1, true
-	default:
-		*left = max(*left-allowance(len(data)), 0)
-		sum := checksum(data)
-		if s.at = min(2*s.at+1, math.MaxInt16); !same || !s.summed || sum != s.sum {
-			s.at = 0
-		}
-		refilled = same && s.summed && sum != s.sum
-		s.sum, s.summed, s.wait = sum, true, s.at
+	if refilled {
+		s.summed = false
+		return true
 	}
+	sum := checksum(data)
+	refilled, s.sum, s.summed = same && s.summed && sum != s.sum, sum, true
 	return refilled
 }
 
 // take follows a run that read data from the host, and reports whether it needs a copy. One that changes is sure to be overwritten.
-func (s *snapshot) take(data []byte, changes, onCard, first bool, left *allowance) (copies bool) {
-	s.contents, s.skipped, s.onCard = contents{}, false, onCard && len(data) > smallOnCard
+func (s *snapshot) take(data []byte, changes, onCard, first bool) (copies bool) {
+	s.contents, s.onCard = contents{}, onCard && len(data) > smallOnCard
 	switch {
 	case s.onCard && first && !changes: // so that a machine which runs once fetches nothing when it closes
-		s.watch(data, left)
+		s.watch(data)
 	case s.onCard:
 		s.data, s.summed = data, false
 	case changes || len(data) <= smallOnHost:
 		s.data = data
 		return true
 	default:
-		return s.watch(data, left)
+		return s.watch(data)
 	}
 	return false
 }
